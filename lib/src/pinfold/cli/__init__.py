@@ -1,0 +1,1 @@
+"""The two command lines: an experiment's `launch.py`, and `pinfold`."""

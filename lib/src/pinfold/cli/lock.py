@@ -1,0 +1,67 @@
+"""Write an experiment's requirements.lock, keeping the versions that it already has.
+
+examples:
+  pinfold lock exp108
+  pinfold lock exp108 --upgrade-package jax
+  pinfold lock --all --pin
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+from pinfold.pins.locking import moved_packages, resolve
+from pinfold.pins.project import Project, experiment_folders, monorepo_root, pin_of
+from pinfold.spec.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("experiments", nargs="*", metavar="EXP", help="a name or folder; default: this folder")
+    add("--all", action="store_true", help="every experiment that is not frozen")
+    add("--pin", nargs="?", const="HEAD", metavar="COMMIT", help="move the pin; default: HEAD")
+    add("--upgrade", action="store_true", help="take the newest version of every package")
+    add("--upgrade-package", action="append", default=[], metavar="NAME", help="or of this one")
+    add("--check", action="store_true", help="write nothing; exit 1 if a lock is out of date")
+
+
+def run(options: argparse.Namespace) -> Result:
+    projects = choose_projects(options.experiments, options.all)
+    for project in projects:
+        if project.frozen and not options.check:
+            raise InputError(
+                f"{project.name} is frozen: its pin and lock never move. Work in a copy of it."
+            )
+    resolutions = []
+    for project in projects:
+        _log.info("Resolving %s", project.name)
+        manifest = options.pin and project.text_with_pin(pin_of(project.folder, options.pin))
+        resolutions.append(resolve(project, manifest, options.upgrade_package, options.upgrade))
+    reports, lines = [], []
+    for resolution in resolutions:
+        name, changed = resolution.project.name, resolution.changed
+        moved = moved_packages(resolution.previous, resolution.lock)
+        if changed and not options.check:
+            resolution.write(resolution.project.folder)
+        outcome = ("out of date" if options.check else "written") if changed else "up to date"
+        lines.append(f"{name}: {len(resolution.lock.versions)} packages, {outcome}")
+        if resolution.previous.packages:
+            lines += [
+                f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in moved.items()
+            ]
+        reports.append({"name": name, "changed": changed, "packages": moved})
+    stale = options.check and any(report["changed"] for report in reports)
+    return Result("\n".join(lines), {"experiments": reports}, int(stale))
+
+
+def choose_projects(names: list[str], every: bool) -> list[Project]:
+    if not every:
+        return [Project.find(name) for name in names or ["."]]
+    root = monorepo_root(Path.cwd())
+    if names or root is None:
+        raise InputError("--all takes no names, and works only inside the monorepo.")
+    projects = [Project.load(folder) for folder in experiment_folders(root)]
+    return [project for project in projects if not project.frozen]

@@ -1,0 +1,27 @@
+"""`pinfold VERB`: the commands that work across experiments."""
+
+import sys
+from collections.abc import Sequence
+
+from pinfold.cli import lock
+from pinfold.cli.frame import Parser, Result, run_command
+
+_COMMANDS = {"lock": lock}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = sys.argv[1:] if arguments is None else arguments
+
+    def command() -> Result:
+        parser = Parser(prog="pinfold", description="Work across pinfold's experiments.")
+        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+        for name, module in _COMMANDS.items():
+            summary = (module.__doc__ or "").split("\n")[0]
+            verb = verbs.add_parser(name, help=summary, description=module.__doc__)
+            module.add_arguments(verb)
+            verb.add_argument("--json", action="store_true", help="print one JSON object")
+        options = parser.parse_args(given)
+        result: Result = _COMMANDS[options.verb].run(options)
+        return result
+
+    return run_command(command, given)

@@ -1,0 +1,152 @@
+"""The launcher's options: the harness's own, and those that an experiment's function adds."""
+
+import argparse
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pinfold.cli.frame import Parser
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.kinds import Count, Index, Kind
+from pinfold.spec.run import Run, Scale, parse_overrides
+
+VERBS = {
+    "run": "train what is not finished, then export it (the default)",
+    "plan": "show ids, sizes and memory without training",
+    "status": "show where each run stands",
+    "logs": "print each run's latest log",
+    "stop": "checkpoint and stop the runs, from any shell",
+    "export": "export a kept checkpoint in Hugging Face format",
+}
+_SHORTCUTS = {
+    "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),
+    "microbatch": ("execution.microbatch", "N", "rows that a device takes at once"),
+    "attention": ("execution.attention", "KERNEL", "auto, jax_flash, vanilla, nvte or splash"),
+    "trackers": ("execution.trackers", "NAMES", "also log to wandb, tensorboard, or both"),
+}
+_VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
+    "from_step": ("run", Index, "go back to this kept checkpoint and train on from it"),
+    "stop_at": ("run", Count, "stop after this step, keeping the whole run's schedule"),
+    "force": ("run", bool, "launch even if the memory estimate does not fit"),
+    "attempt": ("logs", Count, "an earlier attempt's log"),
+    "follow": ("logs", bool, "keep printing while the run lasts"),
+    "step": ("export", Index, "the checkpoint; default: the latest"),
+    "verify": ("export", bool, "also load it with torch, in transformers 4 and 5"),
+}
+_EXAMPLES = """examples:
+  uv run launch.py --scale smoke
+  uv run launch.py plan --scale full
+  uv run launch.py --only '*lr1e-3' --set train.steps=500 --set train.seed=1
+  uv run launch.py export --only '*lr1e-3' --verify"""
+
+
+class Options:
+    """Parsed arguments. An option that the verb would ignore is an error."""
+
+    def __init__(self, function: Callable[..., object], arguments: Sequence[str]) -> None:
+        own = _experiment_options(function)
+        parser = _build_parser(function, own)
+        given, unknown = parser.parse_known_intermixed_args(arguments)
+        if unknown:
+            flags = [flag for action in parser._actions for flag in action.option_strings]
+            raise InputError(
+                f"There is no option {unknown[0]!r}. {list_choices(unknown[0], flags)}"
+            )
+        if given.verb not in VERBS:
+            raise InputError(f"There is no verb {given.verb!r}. {list_choices(given.verb, VERBS)}")
+        self.verb: str = given.verb
+        self.scale: str = _value(Kind.of(Scale), given.scale, "scale")
+        self.cluster: str = given.cluster
+        self.store: str | None = given.store
+        self.only: list[str] = given.only
+        self.json: bool = given.json
+        shortcuts = [
+            f"{path}={getattr(given, name)}"
+            for name, (path, _, _) in _SHORTCUTS.items()
+            if getattr(given, name) is not None
+        ]
+        self.overrides = parse_overrides([*given.set, *shortcuts])
+        self.experiment = {
+            name: _value(kind, getattr(given, name), name)
+            for name, (kind, _) in own.items()
+            if getattr(given, name) is not None
+        }
+        self._for_verb: dict[str, Any] = {}
+        for name, (verb, annotation, _) in _VERB_OPTIONS.items():
+            if getattr(given, name) is not None:
+                if verb != self.verb:
+                    raise InputError(f"{_flag(name)} goes with `{verb}`, not with `{self.verb}`.")
+                self._for_verb[name] = _value(Kind.of(annotation), getattr(given, name), name)
+
+    def __getitem__(self, name: str) -> Any:
+        """An option of one verb; None if it was not given."""
+        return self._for_verb.get(name)
+
+
+def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, object]]) -> Parser:
+    verbs = "\n".join(f"  {verb:8}{text}" for verb, text in VERBS.items())
+    settings = "settings for --set:\n  " + "\n  ".join(_settings_by_section())
+    parser = Parser(
+        prog="uv run launch.py",
+        usage="%(prog)s [VERB] [OPTIONS]",
+        description=f"{inspect.getdoc(function) or ''}\n\nverbs:\n{verbs}".strip(),
+        epilog=f"{settings}\n\n{_EXAMPLES}",
+    )
+    add = parser.add_argument
+    add("verb", nargs="?", default="run", help=argparse.SUPPRESS)
+    add("--scale", default="laptop", help="smoke (seconds), laptop (minutes; the default) or full")
+    add("--cluster", default="local", metavar="NAME|FILE", help="a profile; default: local")
+    add("--store", metavar="URL", help="any fsspec location; default: the profile's, else runs/")
+    add("--only", action="append", default=[], metavar="GLOB", help="some runs, by name or id")
+    add("--set", action="append", default=[], metavar="PATH=VALUE", help="override any setting")
+    add("--json", action="store_true", help="print one JSON object")
+    for name, (_, metavar, text) in _SHORTCUTS.items():
+        add(_flag(name), metavar=metavar, help=text)
+    for name, (verb, annotation, text) in _VERB_OPTIONS.items():
+        how: dict[str, Any] = {"action": "store_true"} if annotation is bool else {"metavar": "N"}
+        add(_flag(name), default=None, help=f"{verb}: {text}", **how)
+    group = parser.add_argument_group("options of this experiment")
+    for name, (kind, default) in own.items():
+        how = {"metavar": "|".join(kind.choices) or None}
+        if kind.base is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        try:
+            group.add_argument(_flag(name), help=f"default: {default}".replace("%", "%%"), **how)
+        except argparse.ArgumentError:
+            raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
+    return parser
+
+
+def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[Kind, object]]:
+    """Each parameter after the scale is an option, with its annotation's type and its default."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters:
+        raise InputError("The function given to launch() must take the scale as its argument.")
+    options = {}
+    for parameter in parameters[1:]:
+        annotation = typing.get_type_hints(function, include_extras=True).get(parameter.name)
+        if annotation is None or parameter.default is parameter.empty:
+            raise InputError(
+                f"The option {parameter.name!r} needs a type annotation and a default."
+            )
+        options[parameter.name] = (Kind.of(annotation), parameter.default)
+    return options
+
+
+def _settings_by_section() -> list[str]:
+    sections: dict[str, list[str]] = {}
+    for path in Run.paths():
+        section, _, name = path.rpartition(".")
+        sections.setdefault(section, []).append(name)
+    return [
+        f"{s}.{{{','.join(names)}}}" if s else ", ".join(names) for s, names in sections.items()
+    ]
+
+
+def _value(kind: Kind, given: object, name: str) -> Any:
+    return kind.check(kind.parse(given) if isinstance(given, str) else given, _flag(name))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,91 @@
+"""From a command line to the runs that it means, and the store that they are in."""
+
+import collections
+import fnmatch
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pinfold.cli.options import Options
+from pinfold.dispatch.cluster import load_cluster
+from pinfold.dispatch.plan import Plan, Planner, anchor_paths, record_header
+from pinfold.pins.environment import check_environment
+from pinfold.pins.lock import Lock
+from pinfold.pins.project import Project
+from pinfold.report.runs import describe_run
+from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+from pinfold.store.runs import RUN_ID, Status, Store
+
+Runs = Callable[..., Iterable[Run] | Run]
+_WATCHING_VERBS = ("status", "logs", "stop")
+_log = logging.getLogger(__name__)
+
+
+class Selection:
+    def __init__(self, function: Runs, folder: Path, options: Options) -> None:
+        self.options = options
+        self.project = Project.load(folder)
+        self.cluster = load_cluster(options.cluster, folder)
+        default_store = self.cluster.store or str(self.project.folder / "runs")
+        self.store = Store.open(default_store if options.store is None else options.store)
+        self._runs = _build_runs(function, options)
+        self._lock = Lock.read(self.project.folder)
+        self._drift = self._check_environment()
+
+    def plans(self, read_all: bool = False) -> list[Plan]:
+        planner = Planner(self.project, self._lock, self._drift, self.store, read_all)
+        patterns = self.options.only or ["*"]
+        by_id = any(map(RUN_ID.fullmatch, patterns))
+        named = [run for run in self._runs if by_id or any(_matches(run, p) for p in patterns)]
+        changes = anchor_paths(self.options.overrides, Path.cwd())
+        pairs = [(run, planner.plan(run.override(changes))) for run in named]
+        for pattern in patterns:
+            if not any(_matches(run, pattern) or pattern == plan.id for run, plan in pairs):
+                choices = list_choices(pattern, (run.name for run in self._runs))
+                raise InputError(f"--only {pattern!r} matches no run. {choices}")
+        return [
+            plan for run, plan in pairs if any(_matches(run, p) or p == plan.id for p in patterns)
+        ]
+
+    def describe(self, plan: Plan, status: Status | None = None) -> Document:
+        header = record_header(plan, self.project)
+        return describe_run(header, plan.folder, status or plan.folder.status())
+
+    def _check_environment(self) -> list[str]:
+        try:
+            drift = check_environment(self.project, self._lock)
+        except InputError as error:
+            # A broken environment must not keep anyone from watching or stopping a live run.
+            if self.options.verb not in _WATCHING_VERBS:
+                raise
+            _log.warning("warning: %s", error)
+            return []
+        for line in drift:
+            _log.warning("warning: with an unpinned harness, %s.", line)
+        return drift
+
+
+def distinct(plans: Iterable[Plan]) -> list[Plan]:
+    """One plan for each id. An override can make two runs of a sweep the same run."""
+    first: dict[str, Plan] = {}
+    for plan in plans:
+        if (kept := first.setdefault(plan.id, plan)) is not plan:
+            _log.info("%s has the same settings as %s: one run.", plan.run.label, kept.run.label)
+    return list(first.values())
+
+
+def _build_runs(function: Runs, options: Options) -> list[Run]:
+    built = function(options.scale, **options.experiment)
+    runs = list(built) if isinstance(built, Iterable) else [built]
+    if not runs or not all(isinstance(run, Run) for run in runs):
+        raise InputError(f"The experiment must return a list of Run, not {brief(built)}.")
+    for name, count in collections.Counter(run.label for run in runs).items():
+        if count > 1:
+            raise InputError(f"{count} runs are named {name}. Give each its own name.")
+    return runs
+
+
+def _matches(run: Run, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(run.name, pattern) or fnmatch.fnmatchcase(run.label, pattern)

@@ -1,0 +1,159 @@
+"""Finding a source's files, and naming their content by one digest."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfold.spec.data import Source, has_revision
+from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import digest
+from pinfold.store.location import Location
+
+_FORMATS = {
+    ".parquet": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".txt": "text",
+    ".text": "text",
+}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_KNOWN = "Parquet (.parquet), JSON lines (.jsonl) and text (.txt), the last two also as .gz or .zst"
+_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "manifest")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
+_REMEMBER_FROM_BYTES = 16 * 2**20
+"""Smaller files are hashed every time: that is quick, and trusts no timestamp."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    location: Location
+    format: str
+    size: int
+    version: str | None
+    """Changes whenever the content does, if the file system can tell."""
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def sha256(self) -> str:
+        memo = Location.parse(cache_folder("hashes") / digest([str(self), self.size, self.version]))
+        worth_remembering = self.size >= _REMEMBER_FROM_BYTES or not self.location.local
+        if self.version and memo.exists():
+            return memo.read().decode()
+        with reading(self), self.location.open() as file:
+            value = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        if self.version and worth_remembering:
+            memo.write(value.encode())
+        return value
+
+
+def list_files(path: str) -> list[DataFile]:
+    """The data files that a file, folder, glob or URL names, in the order of their names."""
+    with reading(path):
+        location = Location.parse(path)
+        found = _find_remote(location) if location.fs else _find_local(location.path)
+    if not found:
+        raise InputError(f"There is no data at {path}. Check the path.")
+    if list(found) == [location.path]:
+        chosen = list(found)
+    else:
+        root = posixpath.commonpath([location.path, *found])
+        chosen = [name for name in sorted(found) if not _is_litter(posixpath.relpath(name, root))]
+    unknown = [name for name in chosen if not _format_of(name)]
+    if unknown or not chosen:
+        raise InputError(
+            f"Cannot tell the format of {(unknown or sorted(found))[0]}. pinfold reads {_KNOWN}. "
+            "Rename the file, or pick the data files with a glob such as *.jsonl."
+        )
+    return [
+        DataFile(location.sibling(name), _format_of(name) or "", *found[name]) for name in chosen
+    ]
+
+
+def content_digest(source: Source) -> str:
+    """Names a source's content, wherever its files lie and whatever they are called."""
+    if has_revision(source.path):
+        value = digest(source.path)
+    else:
+        value = digest([[file.format, file.sha256()] for file in list_files(source.path)])
+    if source.sha256 not in (None, value):
+        raise InputError(
+            f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
+            f"expects {source.sha256}. Restore the files, or update the source's sha256."
+        )
+    if source.tokens:
+        _last_digest(source).write(value.encode())
+    return value
+
+
+def digest_without_reading(source: Source) -> str | None:
+    """A source's digest if it is declared, fixed by a revision, or was read here before."""
+    if has_revision(source.path):
+        return digest(source.path)
+    memo = _last_digest(source)
+    return source.sha256 or (memo.read().decode() if memo.exists() else None)
+
+
+@contextlib.contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Turn a file system's or a decoder's own error into one that names the file."""
+    try:
+        yield
+    except PinfoldError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
+
+
+def _last_digest(source: Source) -> Location:
+    return Location.parse(cache_folder("hashes") / digest(source.path))
+
+
+def _find_local(path: str) -> dict[str, tuple[int, str | None]]:
+    # The longest part that exists is taken as it is, so a clone may lie in a folder named `[x]`.
+    base = next(part for part in (Path(path), *Path(path).parents) if part.exists())
+    pattern = os.path.join(glob.escape(str(base)), os.path.relpath(path, base))
+    found: dict[str, tuple[int, str | None]] = {}
+    for match in [path] if base == Path(path) else glob.glob(pattern, recursive=True):
+        inside = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+        for name in filter(os.path.isfile, [match, *inside]):
+            stat = os.stat(name)
+            found[name] = (stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}")
+    return found
+
+
+def _find_remote(location: Location) -> dict[str, tuple[int, str | None]]:
+    fs = location.fs
+    fs.invalidate_cache()
+    entries: dict[str, dict[str, Any]]
+    if glob.has_magic(location.path):
+        entries = fs.glob(location.path, detail=True)
+    elif _format_of(location.path) and fs.isfile(location.path):
+        entries = {location.path: fs.info(location.path)}
+    else:
+        entries = fs.find(location.path, detail=True)
+    return {
+        name: (info["size"] or 0, next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), None))
+        for name, info in entries.items()
+        if info["type"] == "file"
+    }
+
+
+def _format_of(name: str) -> str | None:
+    stem, suffix = posixpath.splitext(name.lower())
+    return _FORMATS.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSED else suffix)
+
+
+def _is_litter(relative: str) -> bool:
+    """What lies beside data without being data: hidden files, `_SUCCESS`, a README."""
+    parts = relative.lower().split("/")
+    hidden = any(part.startswith((".", "_")) and part != "." for part in parts)
+    return hidden or parts[-1].split(".")[0] in _NOT_DATA

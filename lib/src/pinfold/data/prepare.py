@@ -1,0 +1,104 @@
+"""Making a run's data ready, and refusing data that does not suit the run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.data.cached import build_once
+from pinfold.data.packing import Packing, pack
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import Corpus, tokenize
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+
+_VOCABULARY_PADDING = 128
+"""Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
+
+
+def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
+    """One split, tokenized, checked and packed. `digests` names each source and the tokenizer."""
+    source = run.data.sources[split]
+    corpus = tokenize(source, digests[split], run.data.tokenizer, digests["tokenizer"])
+    label = f"data.{split} ({source.path})"
+    if not corpus.documents:
+        raise InputError(f"{label} is empty: it holds no document with any text.")
+    if corpus.first_unknown is not None and corpus.unknown > run.data.max_unknown * corpus.tokens:
+        raise InputError(
+            f"The tokenizer {run.data.tokenizer} does not suit {label}: "
+            f"{corpus.unknown / corpus.tokens:.1%} of the tokens are unknown to it, the first at "
+            f"{corpus.locate(corpus.first_unknown, source)}. Set data.tokenizer to the right one, "
+            "or raise data.max_unknown."
+        )
+    if source.tokens not in (None, corpus.tokens - corpus.documents):
+        raise InputError(
+            f"{label} has {corpus.tokens - corpus.documents:,} tokens, not the {source.tokens:,} "
+            f"that the experiment declares. Check the data and tokenizer, or data.{split}.tokens."
+        )
+    if corpus.longest > run.train.seq_len and run.data.long_documents == "refuse":
+        raise InputError(
+            f"{corpus.locate(corpus.longest_document, source)}: this document has "
+            f"{corpus.longest:,} tokens, and train.seq_len is {run.train.seq_len:,}. Raise that, "
+            "or set data.long_documents=split."
+        )
+    return pack(corpus, run.train.seq_len, run.data.packing)
+
+
+def prepare(run: Run, digests: Mapping[str, str]) -> dict[str, Packing]:
+    """Every split, after the checks that need the tokenizer or more than one split."""
+    _check_vocabulary(run)
+    splits = {split: prepare_split(run, split, digests) for split in run.data.sources}
+    if run.data.validation and not run.data.allow_overlap:
+        train, validation = splits["train"].corpus, splits["validation"].corpus
+        inputs = [train.folder.name, validation.folder.name]
+        _, overlap = build_once("overlaps", inputs, lambda _: _find_overlap(train, validation))
+        if overlap["count"]:
+            raise InputError(
+                f"{overlap['count']:,} of {validation.documents:,} validation documents are also "
+                f"in the training data: {validation.locate(overlap['first'], run.data.validation)} "
+                f"is {train.locate(overlap['twin'], run.data.train)}. Remove them from one side, "
+                "or set data.allow_overlap=true."
+            )
+    return splits
+
+
+def describe(packing: Packing) -> dict[str, Any]:
+    """What became of a split's rows, for the record."""
+    corpus = packing.corpus
+    return {
+        "documents": corpus.documents,
+        "blank_rows": corpus.blank,
+        "split_documents": packing.split_documents,
+        "tokens": corpus.tokens,
+        "unknown_tokens": corpus.unknown,
+        "rows": packing.rows,
+        "padding": round(packing.padding, 4),
+    }
+
+
+def _check_vocabulary(run: Run) -> None:
+    tokenizer = Tokenizer.load(run.data.tokenizer)
+    size, wanted = tokenizer.size, run.model.vocab_size
+    if not size <= wanted <= size + max(_VOCABULARY_PADDING, size // 10):
+        raise InputError(
+            f"The tokenizer {run.data.tokenizer} has {size:,} tokens, but model.vocab_size is "
+            f"{wanted:,}. Set data.tokenizer to the right one, or model.vocab_size={size}."
+        )
+    tokenizer.eos_id  # noqa: B018  (raises if the tokenizer has none)
+
+
+def _find_overlap(train: Corpus, validation: Corpus) -> dict[str, Any]:
+    import numpy as np
+
+    held_out = np.concatenate(list(validation.column("fingerprint")))
+    known = np.unique(held_out)
+    twins = np.full(len(known), -1)
+    start = 0
+    for chunk in train.column("fingerprint"):
+        at = np.minimum(np.searchsorted(known, chunk), len(known) - 1)
+        (hits,) = np.nonzero((known[at] == chunk) & (twins[at] < 0))
+        twins[at[hits]] = start + hits
+        start += len(chunk)
+    twin_of = twins[np.searchsorted(known, held_out)]
+    (leaked,) = np.nonzero(twin_of >= 0)
+    if not len(leaked):
+        return {"count": 0}
+    return {"count": len(leaked), "first": int(leaked[0]), "twin": int(twin_of[leaked[0]])}

@@ -1,0 +1,1 @@
+"""From an experiment's runs to jobs, and from jobs to workers."""

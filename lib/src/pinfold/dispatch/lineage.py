@@ -1,0 +1,62 @@
+"""Finding the checkpoint that a run starts from, and checking that it suits the run."""
+
+from dataclasses import dataclass
+
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.spec.training import Init
+from pinfold.store.documents import Document
+from pinfold.store.runs import RUN_ID, RunFolder, Store
+
+
+@dataclass(frozen=True)
+class Parent:
+    init: Init
+    """With the run's full path and the step filled in."""
+    id: str
+    name: str
+    weights_sha256: str
+
+    @property
+    def digest(self) -> str:
+        """Weights stand for themselves. The rest of a state is fixed by the run that made it."""
+        return self.weights_sha256 + (f"-{self.id}" if self.init.load == "state" else "")
+
+    def describe(self) -> Document:
+        return {"id": self.id, "name": self.name, "weights_sha256": self.weights_sha256} | {
+            "path": self.init.run,
+            "step": self.init.step,
+            "load": self.init.load,
+        }
+
+
+def find_parent(run: Run, init: Init, store: Store, tokenizer_digest: str) -> Parent:
+    by_id = RUN_ID.fullmatch(init.run)
+    folder = store.run(init.run) if by_id else RunFolder(Store.open(init.run).location)
+    record = folder.read_record()
+    if record is None:
+        raise InputError(f"train.init: there is no run at {folder.location}. Give its path or id.")
+    if init.step is None and record["state"] not in ("done", "diverged"):
+        kept = ", ".join(map(str, folder.checkpoints.steps()))
+        raise InputError(
+            f"train.init: {record['name']} has not finished, so its last checkpoint will change. "
+            f"Set train.init.step. Choose from: {kept}."
+        )
+    step = folder.checkpoints.choose(init.step)
+    theirs, ours = record["spec"]["model"], run.model.to_dict()
+    shapes = [key for key in ours if not key.startswith(("rope", "norm"))]
+    if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:
+        listed = ", ".join(f"model.{key}={theirs.get(key)}" for key in unequal)
+        raise InputError(f"train.init: {record['name']} is another shape. It has {listed}.")
+    if record["inputs"]["tokenizer"] != tokenizer_digest:
+        raise InputError(
+            f"train.init: {record['name']} was trained with another tokenizer, "
+            f"{record['spec']['data']['tokenizer']}. Set data.tokenizer to that one."
+        )
+    if init.load == "state" and step >= run.train.total_steps:
+        raise InputError(
+            f"train.init.load=state goes on from step {step}, but the run ends at step "
+            f"{run.train.total_steps}. Raise train.steps, or load only the weights."
+        )
+    resolved = init.replace(run=str(folder.location), step=step)
+    return Parent(resolved, record["id"], record["name"], folder.checkpoints.weights_sha256(step))

@@ -1,0 +1,1 @@
+"""Hugging Face exports, and the checks that make one count."""

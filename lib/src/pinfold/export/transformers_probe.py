@@ -1,0 +1,33 @@
+"""A script: load the export that its argument names as a user would, and write what it gives.
+
+It runs where only torch and transformers are installed, in a folder that holds `probe.json`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+
+def main(folder: str) -> None:
+    import numpy as np
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    probe = json.loads(Path("probe.json").read_bytes())
+    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, local_files_only=True, output_loading_info=True
+    )
+    with torch.inference_mode():
+        np.save("logits.npy", model(torch.tensor([probe["tokens"]])).logits[0].float().numpy())
+    found = {
+        "ids": tokenizer(probe["text"])["input_ids"],
+        "eos_token_id": tokenizer.eos_token_id,
+        "stop_ids": model.generation_config.eos_token_id,
+        "loading_problems": [f"{kind}: {item}" for kind in loading for item in loading[kind]],
+    }
+    Path("found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

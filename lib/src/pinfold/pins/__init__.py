@@ -1,0 +1,1 @@
+"""What holds an experiment still: its pin, its lock, and the identity of its runs."""

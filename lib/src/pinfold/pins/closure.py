@@ -1,0 +1,48 @@
+"""Copying what a run is launched with into the store, so that it outlives the experiment."""
+
+import hashlib
+
+from pinfold.data.files import list_files
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.pins import harness
+from pinfold.pins.project import LOCK, MANIFEST, Project
+from pinfold.spec.data import Source, is_url
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+from pinfold.store.runs import Store
+
+MAX_STORED_DATA_BYTES = 256 * 2**20
+"""A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
+
+
+def store_closure(store: Store, project: Project, run: Run) -> Document:
+    """File names and hashes, by what they are for. Each file is at `store.object(hash)`."""
+    own_files = [project.folder / MANIFEST, project.folder / LOCK, *project.folder.glob("*.py")]
+    wheel_name, wheel = harness.wheel()
+    tokenizer = Tokenizer.load(run.data.tokenizer)
+    return {
+        "harness": {wheel_name: _put(store, wheel)},
+        "experiment": {file.name: _put(store, file.read_bytes()) for file in sorted(own_files)},
+        "tokenizer": {name: _put(store, content) for name, content in tokenizer.files.items()},
+        **{split: _put_source(store, source) for split, source in run.data.sources.items()},
+    }
+
+
+def _put(store: Store, content: bytes) -> str:
+    sha256 = hashlib.sha256(content).hexdigest()
+    if not store.object(sha256).exists():
+        store.object(sha256).write(content)
+    return sha256
+
+
+def _put_source(store: Store, source: Source) -> dict[str, str] | None:
+    if is_url(source.path):
+        return None
+    files = list_files(source.path)
+    if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
+        return None
+    # The number keeps the files' order, and keeps apart equal names from two folders.
+    return {
+        f"{number:06}-{file.location.name}": _put(store, file.location.read())
+        for number, file in enumerate(files)
+    }

@@ -1,0 +1,74 @@
+"""The harness that is running: which one it is, and a wheel of it."""
+
+import base64
+import functools
+import hashlib
+import importlib.metadata
+import io
+import json
+import zipfile
+from pathlib import Path
+
+from pinfold.pins.project import Pin
+from pinfold.store.documents import Document, digest
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def stamp() -> Pin | None:
+    """The pin that `shared/pin` built this harness from."""
+    file = _PACKAGE / "pin.json"
+    return Pin(**json.loads(file.read_bytes())) if file.exists() else None
+
+
+def is_dirty() -> bool:
+    """Whether this is source that can be edited, and not an installed wheel."""
+    return not any(_PACKAGE.parent.glob("pinfold-*.dist-info"))
+
+
+def describe() -> Document:
+    """`tree` enters a run's id. Without a pin, the hash of the harness's files stands in."""
+    if pin := stamp():
+        return {"rev": pin.rev, "tree": pin.tree, "dirty": False}
+    hashes = {name: _record_hash(content) for name, content in _files().items()}
+    return {"rev": None, "tree": digest(hashes)[:40], "dirty": is_dirty()}
+
+
+def edited_files() -> list[str]:
+    """Installed files that are no longer what the wheel held."""
+    record = importlib.metadata.distribution("pinfold").read_text("RECORD") or ""
+    recorded = dict(line.split(",")[:2] for line in record.splitlines())
+    return [
+        name for name, content in _files().items() if recorded.get(name) != _record_hash(content)
+    ]
+
+
+def wheel() -> tuple[str, bytes]:
+    """The name and content of a wheel, the same bytes each time, made without git or a builder."""
+    distribution = importlib.metadata.distribution("pinfold")
+    stem = f"pinfold-{distribution.version}"
+    files = dict(_files())
+    for name in ("METADATA", "WHEEL", "entry_points.txt"):
+        files[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
+    record = [f"{name},{_record_hash(content)},{len(content)}\n" for name, content in files.items()]
+    files[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return f"{stem}-py3-none-any.whl", buffer.getvalue()
+
+
+@functools.cache
+def _files() -> dict[str, bytes]:
+    return {
+        file.relative_to(_PACKAGE.parent).as_posix(): file.read_bytes()
+        for file in sorted(_PACKAGE.rglob("*"))
+        if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
+    }
+
+
+def _record_hash(content: bytes) -> str:
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().strip(
+        "="
+    )

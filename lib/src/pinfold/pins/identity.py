@@ -1,0 +1,28 @@
+"""A run's id: the hash of all that decides its result, and of nothing else."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.store.documents import Document, digest
+
+_PLACEMENT = ("name", "checkpoints", "execution")
+
+
+def deciding_settings(spec: Mapping[str, Any]) -> Document:
+    """A resolved spec without its labels, its placement, and the paths that stand for content."""
+    settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
+    data = settings["data"] = _without(settings["data"], "tokenizer")
+    for split in ("train", "validation"):
+        data[split] = data[split] and _without(data[split], "path", "tokens", "sha256")
+    train = settings["train"] = dict(settings["train"])
+    train["init"] = train["init"] and _without(train["init"], "run")
+    return settings
+
+
+def run_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """`inputs` holds the hashes of the data, tokenizer, initial weights, lock and harness."""
+    return digest({"spec": deciding_settings(spec), "inputs": inputs})[:16]
+
+
+def _without(values: Mapping[str, Any], *keys: str) -> Document:
+    return {key: value for key, value in values.items() if key not in keys}

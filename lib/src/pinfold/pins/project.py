@@ -1,0 +1,135 @@
+"""An experiment's folder, as its `pyproject.toml` describes it."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfold.pins.tools import git
+from pinfold.spec.errors import InputError, list_choices
+
+MANIFEST = "pyproject.toml"
+LOCK = "requirements.lock"
+FULL_HASH = re.compile("[0-9a-f]{40}")
+_MAX_TEXT_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Pin:
+    rev: str
+    tree: str
+    """Git's hash of `lib/` at `rev`. It outlives the commit when history is rewritten."""
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    text: str
+    manifest: dict[str, Any]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Project":
+        file = folder.resolve() / MANIFEST
+        if not file.is_file():
+            raise InputError(f"{folder} is not an experiment: it has no {MANIFEST}.")
+        text = read_text(file)
+        return cls(file.parent, text, parse_toml(text, file))
+
+    @classmethod
+    def find(cls, name: str) -> "Project":
+        """By its path, or by its name from anywhere in the monorepo."""
+        root = monorepo_root(Path.cwd())
+        if (Path(name) / MANIFEST).is_file() or root is None:
+            return cls.load(Path(name))
+        folders = {folder.name: folder for folder in experiment_folders(root)}
+        if name not in folders:
+            raise InputError(f"There is no experiment {name!r}. {list_choices(name, folders)}")
+        return cls.load(folders[name])
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    def setting(self, *keys: str) -> Any:
+        value: Any = self.manifest
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def pin(self) -> Pin | None:
+        """None outside the monorepo, where the harness comes from a wheel or a git URL."""
+        pin = self.setting("tool", "uv", "config-settings-package", "pinfold")
+        return Pin(str(pin.get("rev")), str(pin.get("tree"))) if isinstance(pin, dict) else None
+
+    @property
+    def frozen(self) -> bool:
+        return bool(self.setting("tool", "pinfold", "frozen"))
+
+    def text_with_pin(self, pin: Pin) -> str:
+        line = f'pinfold = {{ rev = "{pin.rev}", tree = "{pin.tree}" }}'
+        text, count = re.subn(r"(?m)^pinfold\s*=\s*\{[^}]*\btree\s*=[^}]*\}", line, self.text)
+        if count != 1:
+            raise InputError(
+                f"{self.folder / MANIFEST} has no pin to move. Add this under "
+                f"[tool.uv.config-settings-package]:\n{line}"
+            )
+        return text
+
+
+def pin_of(folder: Path, revision: str) -> Pin:
+    """The pin of a commit. For HEAD, that is the last commit that changed `lib/`."""
+    root = monorepo_root(folder) or folder
+    if revision == "HEAD" and git(root, "status", "--porcelain", "--", "lib"):
+        raise InputError(
+            "lib/ has uncommitted changes, which a pin cannot name. Commit them first."
+        )
+    only_lib = ["--", "lib"] if revision == "HEAD" else ["--"]
+    rev = git(root, "rev-list", "-1", "--end-of-options", f"{revision}^{{commit}}", *only_lib)
+    tree = tree_of(root, rev) if rev else None
+    if not rev or not tree:
+        raise InputError(f"{revision!r} is not a commit of {root} that has a lib/ folder.")
+    return Pin(rev, tree)
+
+
+def tree_of(folder: Path, rev: str) -> str | None:
+    """The hash of `lib/` at a commit, if this copy's history has that commit."""
+    return git(monorepo_root(folder) or folder, "rev-parse", "--verify", "-q", f"{rev}:./lib")
+
+
+def monorepo_root(start: Path) -> Path | None:
+    start = start.resolve()
+    return next((p for p in (start, *start.parents) if (p / "shared/pin").is_dir()), None)
+
+
+def experiment_folders(root: Path) -> list[Path]:
+    """Found, never listed, so that none is forgotten."""
+    files = (
+        file for name in (MANIFEST, "launch.py") for file in root.glob(f"experiments/*/{name}")
+    )
+    return sorted({file.parent for file in files if not file.parent.name.startswith(".")})
+
+
+def read_text(file: Path) -> str:
+    """A settings file as people save it: with or without a byte-order mark, with any line ends."""
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_TEXT_BYTES + 1)
+        if len(content) > _MAX_TEXT_BYTES:
+            raise InputError(f"{file} is over the limit of {_MAX_TEXT_BYTES:,} bytes.")
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}.") from None

@@ -1,0 +1,1 @@
+"""Whether a run can work where it is sent, answered without JAX."""

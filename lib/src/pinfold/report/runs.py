@@ -1,0 +1,87 @@
+"""A list of runs, as the contract's JSON and as a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pinfold.report.tables import number, printable, short_path, table
+from pinfold.store.documents import Document
+from pinfold.store.runs import RunFolder, Status
+
+
+def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -> Document:
+    """`header` is a record, or what a record will start with."""
+    record = status.record or {}
+    exports = {
+        name: {"path": str(folder.location / name), **details}
+        for name, details in record.get("exports", {}).items()
+        if (folder.location / name / "config.json").exists()
+    }
+    return {
+        **{key: header.get(key) for key in ("name", "id")},
+        "state": status.state,
+        "path": str(folder.location),
+        **{key: header.get(key) for key in ("parameters", "steps", "tokens")},
+        "step": status.step,
+        "dirty": bool(header.get("harness", {}).get("dirty")),
+        "message": status.message,
+        "final": status.metrics,
+        "weights_sha256": record.get("weights_sha256"),
+        "exports": exports,
+    }
+
+
+def results_table(runs: Sequence[Document], rank: bool = True) -> str:
+    def row(run: Document) -> dict[str, str]:
+        final, export = run["final"], run["exports"].get("hf")
+        losses = ("train/loss", "eval/loss", "eval/loss_with_padding")
+        return {
+            "name": run["name"] or "",
+            "id": run["id"],
+            "state": run["state"] + " (dirty)" * run["dirty"],
+            "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
+            **{name: number(final.get(name), ".4f") for name in losses},
+            "tokens/s": number(final.get("throughput/tokens_per_second"), ",.0f"),
+            "verified export": short_path(export["path"]) if export else "",
+        }
+
+    notes = [f"{run['name']}: {printable(run['message'])}" for run in runs if run["message"]]
+    scored = [run for run in runs if run["state"] == "done" and run["final"].get("eval/loss")]
+    if rank and len({run["id"] for run in scored}) > 1:
+        best = min(scored, key=lambda run: run["final"]["eval/loss"])
+        notes.insert(0, f"Best: {best['name']}, with eval/loss {best['final']['eval/loss']:.4f}.")
+    return "\n\n".join(filter(None, [table([row(run) for run in runs]), "\n".join(notes)]))
+
+
+def plan_table(runs: Sequence[Document]) -> str:
+    rows = [
+        {
+            "name": run["name"],
+            "id": run["id"] + "*" * run["provisional"],
+            "state": run["state"] + " (dirty)" * run["dirty"],
+            **{name: f"{run[name]:,}" for name in ("parameters", "steps", "tokens")},
+            "GiB/device": f"{run['memory_gib']:,.2f}",
+            "fits": "yes" if run["fits"] else "no",
+        }
+        for run in runs
+    ]
+    notes = list(dict.fromkeys(problem for run in runs for problem in run["problems"]))
+    if any(run["provisional"] for run in runs):
+        notes.append("* Provisional: the data has no fixed revision, and `run` has yet to hash it.")
+    return "\n\n".join(filter(None, [table(rows), "\n".join(notes)]))
+
+
+def exports_table(runs: Sequence[Document]) -> str:
+    rows = [
+        {
+            "name": run["name"],
+            "step": str(export["step"]),
+            "path": short_path(export["path"]),
+            **{
+                f"error, {k.replace('_', ' ')}": f"{v:.1e}"
+                for k, v in export["logit_error"].items()
+            },
+        }
+        for run in runs
+        for export in run["exports"].values()
+    ]
+    return table(rows)

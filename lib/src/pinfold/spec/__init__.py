@@ -1,0 +1,1 @@
+"""What a run is: frozen dataclasses and pure builders. Imports nothing else of pinfold."""

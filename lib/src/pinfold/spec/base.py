@@ -1,0 +1,159 @@
+"""The base of every spec: a frozen, keyword-only dataclass that checks itself when built."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.kinds import Kind
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Spec:
+    section: ClassVar[str] = ""
+    """How messages name this spec: its path in a run, as `--set` takes it."""
+    shorthand: ClassVar[str | None] = None
+    """The field that bare text stands for, as in `data.train="corpus/"`."""
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """Fields that cannot outlive one another: replacing the first clears the rest."""
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        assign = cls.__init__
+
+        @functools.wraps(assign)
+        def checked_init(self: Spec, /, *unnamed: object, **values: object) -> None:
+            if unnamed:
+                raise InputError(f"{cls.__name__} takes named settings: {', '.join(cls.kinds())}.")
+            cls._require_known(values)
+            cls._require_complete(values)
+            assign(self, **{name: cls._checked(name, value) for name, value in values.items()})
+            self._check()
+
+        cls.__init__ = checked_init  # type: ignore[method-assign]
+
+    def _check(self) -> None:
+        """Raise InputError if the fields, each valid alone, do not fit together."""
+
+    def replace(self, /, **changes: object) -> Self:
+        """A copy with some fields replaced. `override` reaches nested ones."""
+        cleared = {n: None for first, *rest in self.alternatives if first in changes for n in rest}
+        return type(self)(**{**self._values(), **cleared, **changes})
+
+    def override(self, changes: Mapping[str, object]) -> Self:
+        """A copy with settings replaced by path, as in `{"optimizer.lr": 1e-3}`.
+
+        All changes apply at once, so a shape may pass through none that is impossible.
+        """
+        return self._overridden(self, changes)
+
+    def get(self, path: str) -> Any:
+        """The setting at a path; None if a section on the way is unset."""
+        self.kind_at(path)
+        return functools.reduce(lambda v, n: v and getattr(v, n), path.split("."), self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            name: value.to_dict() if isinstance(value, Spec) else _plain(value)
+            for name, value in self._values().items()
+        }
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        cls._require_known(values)
+        built = dict(values)
+        for name, value in values.items():
+            base = cls.kinds()[name].base
+            if issubclass(base, Spec) and isinstance(value, Mapping):
+                built[name] = base.from_dict(value)
+        return cls(**built)
+
+    @classmethod
+    @functools.cache
+    def kinds(cls) -> dict[str, Kind]:
+        hints = typing.get_type_hints(cls, include_extras=True)
+        return {field.name: Kind.of(hints[field.name]) for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def paths(cls) -> Iterator[str]:
+        """The path of every setting that is not itself a section."""
+        for name, kind in cls.kinds().items():
+            if issubclass(kind.base, Spec):
+                yield from (f"{name}.{path}" for path in kind.base.paths())
+            else:
+                yield name
+
+    @classmethod
+    def kind_at(cls, path: str) -> Kind:
+        owner: type = cls
+        walked = ""
+        for name in path.split("."):
+            if not issubclass(owner, Spec):
+                raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
+            if name not in owner.kinds():
+                elsewhere = [p for p in cls.paths() if p.endswith(f".{path.split('.')[-1]}")]
+                hint = f" Elsewhere there is {' and '.join(elsewhere)}." if elsewhere else ""
+                choices = list_choices(walked + name, (walked + n for n in owner.kinds()))
+                raise InputError(f"There is no setting {brief(path)}. {choices}{hint}")
+            kind = owner.kinds()[name]
+            owner, walked = kind.base, f"{walked}{name}."
+        return kind
+
+    @classmethod
+    def _overridden(cls, current: Self | None, changes: Mapping[str, object]) -> Self:
+        own: dict[str, object] = {}
+        nested: dict[str, dict[str, object]] = {}
+        for path, value in changes.items():
+            base = cls.kind_at(path).base
+            name, _, rest = path.partition(".")
+            if not rest and isinstance(value, str) and issubclass(base, Spec) and base.shorthand:
+                rest = base.shorthand
+            if rest:
+                nested.setdefault(name, {})[rest] = value
+            else:
+                own[name] = value
+        for name, inner in nested.items():
+            start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
+            own[name] = typing.cast(Spec, cls.kinds()[name].base)._overridden(start, inner)
+        return cls(**own) if current is None else current.replace(**own)
+
+    @classmethod
+    def _checked(cls, name: str, value: object) -> Any:
+        kind = cls.kinds()[name]
+        if issubclass(kind.base, Spec) and kind.base.shorthand and isinstance(value, str):
+            value = kind.base(**{kind.base.shorthand: value})
+        return kind.check(value, cls._label(name))
+
+    @classmethod
+    def _require_known(cls, values: Mapping[str, object]) -> None:
+        problems = [
+            f"There is no setting {cls._label(name)!r}. {list_choices(name, cls.kinds())}"
+            for name in values
+            if name not in cls.kinds()
+        ]
+        if problems:
+            raise InputError("\n".join(problems))
+
+    @classmethod
+    def _require_complete(cls, values: Mapping[str, object]) -> None:
+        missing = [
+            cls._label(field.name)
+            for field in dataclasses.fields(cls)
+            if field.name not in values and field.default is dataclasses.MISSING
+        ]
+        if missing:
+            raise InputError(f"{cls.__name__} needs a value for {', '.join(missing)}.")
+
+    @classmethod
+    def _label(cls, name: str) -> str:
+        return f"{cls.section}.{name}" if cls.section else name
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.kinds()}
+
+
+def _plain(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value

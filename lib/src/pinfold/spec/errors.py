@@ -1,0 +1,38 @@
+"""The errors that reach users as a message and an exit code, never as a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PinfoldError(Exception):
+    """Work failed, or a check did not pass."""
+
+    exit_code = 1
+
+
+class InputError(PinfoldError):
+    """The request cannot work as given. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+def list_choices(given: str, choices: Iterable[str]) -> str:
+    """The valid choices, led by the closest one if any is close."""
+    names = list(choices)
+    close = difflib.get_close_matches(given.lower(), names, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{hint}Choose from: {', '.join(names)}."
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A value's repr, cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def describe_error(error: BaseException) -> str:
+    """One line on an error that a library raised."""
+    if isinstance(error, OSError) and error.strerror:
+        return str(error.strerror)
+    text = " ".join(str(error).split())[:400]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

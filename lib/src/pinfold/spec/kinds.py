@@ -1,0 +1,130 @@
+"""The types that a setting can have, and how a value is held against one."""
+
+import contextlib
+import math
+import numbers
+import os
+import types
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pinfold.spec.errors import InputError, brief, list_choices
+
+_LARGEST_INTEGER = 2**63 - 1
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclass(frozen=True)
+class Range:
+    """Bounds on a number, as `Annotated` metadata."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def holds(self, value: float) -> bool:
+        return not (
+            (self.at_least is not None and value < self.at_least)
+            or (self.above is not None and value <= self.above)
+            or (self.at_most is not None and value > self.at_most)
+            or (self.below is not None and value >= self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = {name: bound for name, bound in vars(self).items() if bound is not None}
+        return " and ".join(f"{name.replace('_', ' ')} {bound:,}" for name, bound in bounds.items())
+
+
+Count = Annotated[int, Range(at_least=1)]
+Index = Annotated[int, Range(at_least=0)]
+Seed = Annotated[int, Range(at_least=0, below=2**32)]
+Positive = Annotated[float, Range(above=0)]
+NonNegative = Annotated[float, Range(at_least=0)]
+Fraction = Annotated[float, Range(at_least=0, at_most=1)]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """An annotation, taken apart: `[tuple of] base [within bounds] [or None]`."""
+
+    base: type
+    choices: tuple[str, ...] = ()
+    bounds: Range = Range()
+    optional: bool = False
+    many: bool = False
+
+    @classmethod
+    def of(cls, annotation: Any) -> "Kind":
+        optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        if optional:
+            (annotation,) = set(typing.get_args(annotation)) - {types.NoneType}
+        many = typing.get_origin(annotation) is tuple
+        if many:
+            annotation = typing.get_args(annotation)[0]
+        bounds = Range()
+        if typing.get_origin(annotation) is Annotated:
+            annotation, bounds = typing.get_args(annotation)
+        if typing.get_origin(annotation) is Literal:
+            return cls(str, typing.get_args(annotation), bounds, optional, many)
+        return cls(annotation, (), bounds, optional, many)
+
+    def check(self, value: object, label: str) -> Any:
+        """The value in its canonical form, so that `1` and `1.0` give one run id."""
+        if value is None and self.optional:
+            return None
+        if not self.many:
+            return self._check_one(value, label)
+        if not isinstance(value, list | tuple):
+            raise InputError(f"{label} must be a list, not {brief(value)}.")
+        return tuple(self._check_one(item, label) for item in value)
+
+    def parse(self, text: str) -> Any:
+        """What command-line text means for this kind. Text that fits none is left for `check`."""
+        text = text.strip()
+        if self.optional and text.lower() in ("none", "null"):
+            return None
+        if self.many:
+            return [self._parse_one(part.strip()) for part in text.split(",") if part.strip()]
+        return self._parse_one(text)
+
+    def _parse_one(self, text: str) -> Any:
+        if self.base is bool:
+            return _WORDS.get(text.lower(), text)
+        if self.choices:
+            return text.lower() if text.lower() in self.choices else text
+        if self.base in (int, float):
+            with contextlib.suppress(ValueError):
+                return int(text)
+            with contextlib.suppress(ValueError):
+                number = float(text)
+                return int(number) if self.base is int and number.is_integer() else number
+        return text
+
+    def _check_one(self, value: object, label: str) -> Any:
+        if self.choices:
+            if value not in self.choices:
+                choices = list_choices(str(value), self.choices)
+                raise InputError(f"{label} cannot be {brief(value)}. {choices}")
+            return value
+        if self.base is str and isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if self.base in (int, float):
+            wanted = numbers.Integral if self.base is int else numbers.Real
+            if isinstance(value, wanted) and not isinstance(value, bool):
+                return self._check_number(value, label)
+        elif isinstance(value, self.base):
+            return value
+        name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")
+        raise InputError(f"{label} must be {name}{' or none' * self.optional}, not {brief(value)}.")
+
+    def _check_number(self, value: Any, label: str) -> Any:
+        if isinstance(value, numbers.Integral) and abs(int(value)) > _LARGEST_INTEGER:
+            raise InputError(f"{label} is too large: the limit is {_LARGEST_INTEGER:,}.")
+        if not math.isfinite(value):
+            raise InputError(f"{label} must be a finite number, not {value}.")
+        if not self.bounds.holds(value):
+            raise InputError(f"{label} must be {self.bounds}, not {value}.")
+        return self.base(value)

@@ -1,0 +1,107 @@
+"""The shape of a decoder-only transformer, and what follows from it."""
+
+import math
+from typing import Annotated, Literal
+
+from pinfold.spec.base import Spec
+from pinfold.spec.errors import InputError
+from pinfold.spec.kinds import Count, Positive, Range
+
+Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
+
+
+class RopeScaling(Spec):
+    """Llama 3's rescaling of the slow rotary frequencies. The defaults are Llama 3.1's."""
+
+    section = "model.rope_scaling"
+
+    factor: Annotated[float, Range(at_least=1)] = 8.0
+    low_frequency: Positive = 1.0
+    high_frequency: Positive = 4.0
+    original_length: Count = 8192
+
+    def _check(self) -> None:
+        if self.high_frequency <= self.low_frequency:
+            raise InputError(
+                f"model.rope_scaling.high_frequency ({self.high_frequency}) must be above "
+                f"low_frequency ({self.low_frequency})."
+            )
+
+
+class Transformer(Spec):
+    """Pre-norm RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm."""
+
+    section = "model"
+
+    architecture: Literal["qwen3", "llama"] = "qwen3"
+    layers: Dimension
+    width: Dimension
+    mlp_width: Dimension
+    heads: Dimension
+    kv_heads: Dimension | None = None
+    """Default: `heads`."""
+    head_size: Dimension | None = None
+    """Default: `width / heads`."""
+    vocab_size: Dimension
+    tie_embeddings: bool = False
+    norm_eps: Positive = 1e-5
+    rope_theta: Annotated[float, Range(above=1)] = 10_000.0
+    rope_scaling: RopeScaling | None = None
+
+    def _check(self) -> None:
+        if self.head_size is None and self.width % self.heads:
+            raise InputError(
+                f"model.heads ({self.heads}) must divide model.width ({self.width}). "
+                f"Choose from: {divisors(self.width)}; or set model.head_size."
+            )
+        if self.heads % self.effective_kv_heads:
+            raise InputError(
+                f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads}). "
+                f"Choose from: {divisors(self.heads)}."
+            )
+        if self.effective_head_size % 2:
+            raise InputError(
+                f"Rotary positions need an even head size, not {self.effective_head_size}. "
+                "Change model.head_size, model.width or model.heads."
+            )
+        if self.architecture == "llama" and self.width % self.heads:
+            raise InputError(
+                f"transformers loads a llama only if model.heads ({self.heads}) divides "
+                f"model.width ({self.width}). Choose from: {divisors(self.width)}."
+            )
+
+    @property
+    def effective_kv_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def effective_head_size(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def parameters(self) -> int:
+        """The exact number of trained values."""
+        qk_norms = 2 * self.effective_head_size if self.architecture == "qwen3" else 0
+        layer = self.layer_matrix_parameters + 2 * self.width + qk_norms
+        embeddings = self.vocab_size * self.width * (1 if self.tie_embeddings else 2)
+        return self.layers * layer + self.width + embeddings
+
+    @property
+    def layer_matrix_parameters(self) -> int:
+        attention = 2 * (self.heads + self.effective_kv_heads) * self.effective_head_size
+        return self.width * (attention + 3 * self.mlp_width)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, as PaLM counts them for MFU: full attention, no recomputation."""
+        matrices = self.layers * self.layer_matrix_parameters + self.vocab_size * self.width
+        attention = self.layers * self.heads * self.effective_head_size * seq_len
+        return 6 * matrices + 12 * attention
+
+    def resolved(self) -> "Transformer":
+        """With defaults spelled out, so that two spellings of one shape give one run id."""
+        return self.replace(kv_heads=self.effective_kv_heads, head_size=self.effective_head_size)
+
+
+def divisors(number: int) -> str:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return ", ".join(map(str, sorted({*small, *(number // d for d in small)})))

@@ -1,0 +1,1 @@
+"""Where runs live: records, metrics, checkpoints and claims, on any fsspec location."""

@@ -1,0 +1,66 @@
+"""Changes to a run's record. Only the holder of the run's claim makes them."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.store.claims import Claim
+from pinfold.store.documents import Document
+from pinfold.store.metrics import latest_metrics
+from pinfold.store.runs import RunFolder, State
+
+
+class RecordWriter:
+    def __init__(self, folder: RunFolder, claim: Claim, record: Document) -> None:
+        self.folder = folder
+        self.claim = claim
+        self.record = record
+
+    @property
+    def attempt(self) -> Document:
+        latest: Document = self.record["attempts"][-1]
+        return latest
+
+    def begin_attempt(self, details: Mapping[str, Any]) -> None:
+        attempts = self.record["attempts"]
+        if attempts and attempts[-1]["outcome"] == "running":
+            attempts[-1]["outcome"] = "lost"
+        attempts.append(
+            {"number": len(attempts) + 1, "outcome": "running", "started": _now(), **details}
+        )
+        self.update(state="running", message=None)
+
+    def note(self, **details: Any) -> None:
+        """Add to what the record says of this attempt."""
+        self.attempt.update(details)
+        self.update()
+
+    def end_attempt(self, state: State, message: str | None = None, **fields: Any) -> None:
+        self.attempt.update(outcome=state, message=message, ended=_now())
+        self.update(state=state, message=message, **fields)
+
+    def update(self, **fields: Any) -> None:
+        self.record.update(fields)
+        self.claim.confirm()
+        self.folder.write_record(self.record)
+
+
+def new_record(header: Mapping[str, Any]) -> Document:
+    outcome = {"state": "planned", "message": None, "weights_sha256": None}
+    return {**header, **outcome, "final": {}, "exports": {}, "attempts": []}
+
+
+def record_crash(folder: RunFolder, message: str) -> None:
+    """Say in the record why a worker ended, if it died too suddenly to say so itself."""
+    if claim := Claim.acquire(folder.claims):
+        try:
+            record = folder.read_record()
+            if record and record["state"] == "running":
+                writer = RecordWriter(folder, claim, record)
+                writer.end_attempt("failed", message, final=latest_metrics(folder.metrics))
+        finally:
+            claim.release()
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

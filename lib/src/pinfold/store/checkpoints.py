@@ -1,0 +1,74 @@
+"""A run's checkpoints. `step-N` is the state after N updates, and counts once it has its marker."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.spec.errors import InputError
+from pinfold.store.documents import damaged, read_document, write_document
+from pinfold.store.location import Location
+
+_MARKER = "checkpoint.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class CheckpointShelf:
+    folder: Location
+
+    def steps(self) -> list[int]:
+        matches = filter(None, map(_NAME.fullmatch, self.folder.names()))
+        return sorted(int(m[1]) for m in matches if (self.folder / m[0] / _MARKER).exists())
+
+    def choose(self, step: int | None) -> int:
+        """The step asked for, or the latest; an error lists the kept ones."""
+        steps = self.steps()
+        if not steps:
+            raise InputError(f"There is no checkpoint in {self.folder}. Train the run first.")
+        if step is not None and step not in steps:
+            raise InputError(
+                f"There is no checkpoint of step {step} in {self.folder}. "
+                f"Choose from: {', '.join(map(str, steps))}."
+            )
+        return steps[-1] if step is None else step
+
+    def at(self, step: int) -> Location:
+        return self.folder / f"step-{step}"
+
+    def weights_sha256(self, step: int) -> str:
+        marker = read_document(self.at(step) / _MARKER, ["weights_sha256"])
+        if marker is None:
+            raise damaged(self.at(step), f"it has no {_MARKER}")
+        return str(marker["weights_sha256"])
+
+    @contextlib.contextmanager
+    def saving(self, step: int, weights_sha256: str) -> Iterator[Path]:
+        self.delete(step)
+        with self.at(step).building() as folder:
+            yield folder
+        write_document(self.at(step) / _MARKER, {"step": step, "weights_sha256": weights_sha256})
+
+    def delete(self, step: int) -> None:
+        # The marker goes first: a crash half way must not leave a checkpoint that looks whole.
+        (self.at(step) / _MARKER).remove()
+        self.at(step).remove()
+
+    def prune(self, keep: int | None, good_step: int) -> None:
+        """Keep the latest few, and the last at or before `good_step`: later ones may prove bad."""
+        steps = self.steps()
+        last_good = max((step for step in steps if step <= good_step), default=None)
+        for step in steps[:-keep] if keep else []:
+            if step != last_good:
+                self.delete(step)
+
+    def rewind(self, last_step: int) -> None:
+        """Delete the checkpoints past a step, and whatever interrupted saves left behind."""
+        steps = self.steps()
+        for step in reversed(steps):
+            if step > last_step:
+                self.delete(step)
+        for name in set(self.folder.names()) - {self.at(step).name for step in steps}:
+            if _NAME.fullmatch(name.removesuffix(".partial")):
+                (self.folder / name).remove()

@@ -1,0 +1,143 @@
+"""The right to write a run: a lease that one process holds, and that ends when it dies.
+
+Claims are numbered files, and a number can be created only once, so two processes that both find
+the last holder dead cannot both succeed it. A holder on this machine is dead as soon as its
+process is; one elsewhere, once it has not renewed its claim for `LEASE_SECONDS`.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.documents import (
+    Document,
+    UnreadableError,
+    encode,
+    read_document,
+    write_document,
+)
+from pinfold.store.location import Location
+
+LEASE_SECONDS = 90.0
+_RENEW_SECONDS = 15.0
+_UNREADABLE_GRACE_SECONDS = 2.0
+_FIELDS = ("machine", "pid", "started", "renewed", "released")
+
+
+class ClaimLostError(PinfoldError):
+    """The holder stalled past its lease, and another process took the run over."""
+
+
+class Claim:
+    def __init__(self, folder: Location, number: int) -> None:
+        self._folder = folder
+        self._number = number
+        self._renewed = time.time()
+        self._lock = threading.Lock()
+        self._released = threading.Event()
+
+    @classmethod
+    def acquire(cls, folder: Location) -> "Claim | None":
+        """Take the claim, or return None if a live process has it."""
+        number = _last_number(folder)
+        if number and _live_holder(folder / str(number)):
+            return None
+        claim = cls(folder, number + 1)
+        return claim if claim._file.create(encode(claim._describe())) else None
+
+    def keep_alive(self, on_lost: Callable[[], object]) -> None:
+        """Renew in the background until released."""
+
+        def renew_forever() -> None:
+            while not self._released.wait(_RENEW_SECONDS):
+                try:
+                    self._renew()
+                except ClaimLostError:
+                    on_lost()
+                except Exception:
+                    # The store may be back by the next try; `confirm` guards writes meanwhile.
+                    continue
+
+        threading.Thread(target=renew_forever, name="claim", daemon=True).start()
+
+    def confirm(self) -> None:
+        """Call before a write: raises if a stall may have let another process take over."""
+        if time.time() - self._renewed > 2 * _RENEW_SECONDS:
+            self._renew()
+
+    def release(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._released.set()
+            write_document(self._file, self._describe())
+
+    @property
+    def _file(self) -> Location:
+        return self._folder / str(self._number)
+
+    def _renew(self) -> None:
+        with self._lock:
+            now = time.time()
+            write_document(self._file, self._describe())
+            if _last_number(self._folder) > self._number:
+                raise ClaimLostError("Another process has taken this run over.")
+            self._renewed = now
+
+    def _describe(self) -> Document:
+        return {
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "renewed": time.time(),
+            "released": self._released.is_set(),
+        }
+
+
+def holder(folder: Location) -> Document | None:
+    """The live claim's `machine` and `pid`, if there is one."""
+    number = _last_number(folder)
+    return _live_holder(folder / str(number)) if number else None
+
+
+def _last_number(folder: Location) -> int:
+    return max((int(name) for name in folder.names() if name.isdecimal()), default=0)
+
+
+def _live_holder(file: Location) -> Document | None:
+    # A claim is empty between its creation and its first write; if it stays so, its maker died.
+    deadline = time.monotonic() + _UNREADABLE_GRACE_SECONDS
+    while True:
+        try:
+            claim = read_document(file, _FIELDS)
+            return claim if claim and _is_alive(claim) else None
+        except UnreadableError:
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.05)
+
+
+def _is_alive(claim: Document) -> bool:
+    if claim["released"]:
+        return False
+    fresh = bool(time.time() - claim["renewed"] < LEASE_SECONDS)
+    if claim["machine"] != _machine():
+        return fresh
+    try:
+        process = psutil.Process(claim["pid"])
+        # The start time tells a suspended holder from a stranger that got its process id.
+        same_process = abs(process.create_time() - claim["started"]) < 2
+        return process.status() != psutil.STATUS_ZOMBIE and (fresh or same_process)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _machine() -> str:
+    """Names the set of processes that we can see: containers may share a host name."""
+    with contextlib.suppress(OSError):
+        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return socket.gethostname()

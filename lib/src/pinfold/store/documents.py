@@ -1,0 +1,56 @@
+"""Stored JSON files. Each states its format, so that no reader has to guess at a newer one."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.location import Location
+
+FORMAT = 1
+Document = dict[str, Any]
+
+
+class UnreadableError(PinfoldError):
+    """A stored file is damaged, or comes from a newer pinfold."""
+
+
+def encode(document: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **document}, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def write_document(location: Location, document: Mapping[str, Any]) -> None:
+    location.write(encode(document))
+
+
+def read_document(location: Location, required: Iterable[str] = ()) -> Document | None:
+    """The file's content, or None if there is no such file."""
+    try:
+        document = json.loads(location.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError) as error:
+        raise damaged(location, str(error)) from error
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+        raise damaged(location, "it states no format")
+    if document["format"] > FORMAT:
+        raise UnreadableError(
+            f"{location} has format {document['format']}, from a newer pinfold; this one reads up "
+            f"to format {FORMAT}. Open it with the harness that wrote it, or a later one."
+        )
+    if missing := [key for key in required if key not in document]:
+        raise damaged(location, f"it lacks {', '.join(missing)}")
+    return document
+
+
+def damaged(location: object, why: str) -> UnreadableError:
+    return UnreadableError(
+        f"{location} is damaged ({why}). Restore it from a backup, or move its folder away."
+    )
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()

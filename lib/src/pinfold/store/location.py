@@ -1,0 +1,248 @@
+"""A path on any fsspec file system, with the few operations that a store needs made safe.
+
+fsspec's bulk operations read `[` and `*` in a name as a glob and its local writes are not atomic,
+so local paths go through `pathlib` and remote ones through the one-file operations.
+"""
+
+import contextlib
+import os
+import posixpath
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from pinfold.spec.data import is_url
+from pinfold.spec.errors import InputError
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    fs: Any = None
+    """The fsspec file system, or None for this machine's disk."""
+
+    @classmethod
+    def parse(cls, url: str | Path) -> "Location":
+        text = str(url)
+        if text.startswith(("file://", "local://")) or not is_url(text):
+            return cls(os.path.abspath(os.path.expanduser(text.split("://", 1)[-1])))
+        import fsspec
+
+        try:
+            fs, path = fsspec.core.url_to_fs(text)
+        except (ImportError, ValueError, OSError) as error:
+            raise InputError(f"Cannot open {text}: {error}") from error
+        return _Remote(path.rstrip("/"), fs, text.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(os.path.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path
+
+    def sibling(self, path: str) -> "Location":
+        """Another path on the same file system, as a listing gave it."""
+        return Location(path)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def local(self) -> Path | None:
+        return Path(self.path)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def names(self) -> list[str]:
+        """What a folder holds; nothing if there is no such folder."""
+        try:
+            return sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb")
+
+    def read(self, start: int = 0) -> bytes:
+        """The content from an offset; a negative one counts from the end."""
+        with self.open() as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) + start) if start < 0 else start)
+            return file.read()
+
+    def write(self, content: bytes) -> None:
+        """Replace the file in one step: a reader, a crash or a full disk never leaves it torn."""
+        with self._replacement() as partial:
+            partial.write_bytes(content)
+
+    def upload(self, source: Path) -> None:
+        with self._replacement() as partial:
+            shutil.copyfile(source, partial)
+
+    def create(self, content: bytes) -> bool:
+        """Write the file only if nobody else has. Of several callers, exactly one gets True."""
+        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(self.path, "xb") as file:
+                file.write(content)
+        except FileExistsError:
+            return False
+        except OSError:
+            self.remove()
+            raise
+        return True
+
+    def remove(self) -> None:
+        """Delete a file or a whole folder, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.path) if os.path.isdir(self.path) else os.unlink(self.path)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[Path]:
+        """A local folder to fill. It replaces this one only if the block succeeds."""
+        partial = Location(self.path + ".partial")
+        partial.remove()
+        os.makedirs(partial.path)
+        try:
+            yield Path(partial.path)
+            for file in Path(partial.path).rglob("*"):
+                _flush(file)
+            self.remove()
+            os.rename(partial.path, self.path)
+        finally:
+            partial.remove()
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[Path]:
+        """A local folder whose files are in this one, beside its own, by the end of the block."""
+        os.makedirs(self.path, exist_ok=True)
+        yield Path(self.path)
+
+    @contextlib.contextmanager
+    def fetched(self) -> Iterator[Path]:
+        """This folder on the local disk, for the length of the block."""
+        yield Path(self.path)
+
+    @contextlib.contextmanager
+    def _replacement(self) -> Iterator[Path]:
+        target = Path(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+        try:
+            yield partial
+            _flush(partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _Remote(Location):
+    url: str = ""
+
+    def __truediv__(self, name: str) -> Location:
+        return _Remote(f"{self.path}/{name}", self.fs, f"{self.url}/{name}")
+
+    def __str__(self) -> str:
+        return self.url
+
+    def sibling(self, path: str) -> Location:
+        same_start = self.url.endswith(self.path)
+        prefix = (
+            self.url.removesuffix(self.path) if same_start else self.url.split("://")[0] + "://"
+        )
+        return _Remote(path, self.fs, prefix + path)
+
+    @property
+    def local(self) -> None:
+        return None
+
+    @property
+    def _fresh(self) -> Any:
+        # Another process writes here too, so a remembered listing is a wrong one.
+        self.fs.invalidate_cache()
+        return self.fs
+
+    def exists(self) -> bool:
+        return bool(self._fresh.exists(self.path))
+
+    def names(self) -> list[str]:
+        try:
+            paths = {path.rstrip("/") for path in self._fresh.ls(self.path, detail=False)}
+        except FileNotFoundError:
+            return []
+        return sorted(map(posixpath.basename, paths - {self.path}))
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, self._fresh.open(self.path, "rb"))
+
+    def read(self, start: int = 0) -> bytes:
+        # One request, so that a file replaced meanwhile is read as either version, whole.
+        if start and start >= self._fresh.size(self.path):
+            return b""
+        if start < 0 and -start >= self.fs.size(self.path):
+            start = 0
+        return bytes(self._fresh.cat_file(self.path, start=start or None))
+
+    def write(self, content: bytes) -> None:
+        self._make_parent()
+        self.fs.pipe_file(self.path, content)
+
+    def upload(self, source: Path) -> None:
+        self._make_parent()
+        self.fs.put_file(str(source), self.path)
+
+    def create(self, content: bytes) -> bool:
+        self._make_parent()
+        try:
+            self.fs.pipe_file(self.path, content, mode="create")
+        except OSError:
+            # s3fs reports a lost race as EINVAL, not as FileExistsError.
+            if self.exists():
+                return False
+            raise
+        return True
+
+    def remove(self) -> None:
+        for path in self._fresh.find(self.path):
+            self.fs.rm_file(path)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[Path]:
+        with self.adding() as folder:
+            yield folder
+            self.remove()
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            yield Path(scratch)
+            for file in filter(Path.is_file, Path(scratch).rglob("*")):
+                (self / file.relative_to(scratch).as_posix()).upload(file)
+
+    @contextlib.contextmanager
+    def fetched(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            for path in self._fresh.find(self.path):
+                target = Path(scratch, posixpath.relpath(path, self.path))
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self.fs.get_file(path, str(target))
+            yield Path(scratch)
+
+    def _make_parent(self) -> None:
+        # Object stores have no folders, and their `makedirs` would create a mistyped bucket.
+        if not self.fs.async_impl:
+            self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,140 @@
+"""The layout of a store, and what can be read off a run's folder."""
+
+import re
+import uuid
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pinfold.spec.data import check_path
+from pinfold.spec.errors import InputError, describe_error
+from pinfold.store import claims
+from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.documents import (
+    Document,
+    UnreadableError,
+    damaged,
+    read_document,
+    write_document,
+)
+from pinfold.store.location import Location
+from pinfold.store.metrics import Row, latest_metrics
+
+State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
+FINAL_STATES = ("done", "diverged")
+RUN_ID = re.compile(r"[0-9a-f]{16}")
+_RECORD_FIELDS = {
+    "id": str,
+    "name": str,
+    "state": str,
+    "spec": dict,
+    "inputs": dict,
+    "attempts": list,
+    "final": dict,
+    "exports": dict,
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    metrics: Row = field(default_factory=dict)
+    message: str | None = None
+    record: Document | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.metrics.get("step") or 0)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: Location
+
+    @property
+    def metrics(self) -> Location:
+        return self.location / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> CheckpointShelf:
+        return CheckpointShelf(self.location / "checkpoints")
+
+    @property
+    def claims(self) -> Location:
+        return self.location / "claims"
+
+    @property
+    def logs(self) -> Location:
+        return self.location / "logs"
+
+    def log(self, attempt: int, rank: int = 0) -> Location:
+        return self.logs / f"attempt-{attempt}-rank-{rank}.log"
+
+    def read_record(self) -> Document | None:
+        file = self.location / "record.json"
+        record = read_document(file, _RECORD_FIELDS)
+        for key, kind in _RECORD_FIELDS.items():
+            if record and not isinstance(record[key], kind):
+                raise damaged(file, f"its {key} is not a {kind.__name__}")
+        return record
+
+    def write_record(self, record: Document) -> None:
+        write_document(self.location / "record.json", record)
+
+    def status(self) -> Status:
+        """Where the run stands. A record that cannot be read is reported, not raised."""
+        try:
+            record = self.read_record()
+            if record and record["state"] in FINAL_STATES:
+                return Status(record["state"], record["final"], record.get("message"), record)
+            if claims.holder(self.claims):
+                return Status("running", latest_metrics(self.metrics), None, record)
+            # Its holder may have finished between the two reads.
+            record = self.read_record()
+        except UnreadableError as error:
+            return Status("failed", message=str(error))
+        if record is None:
+            return Status("planned")
+        if record["state"] == "running":
+            message = "Its worker ended without notice. Launch it again to resume."
+            return Status("stopped", latest_metrics(self.metrics), message, record)
+        return Status(record["state"], record["final"], record.get("message"), record)
+
+
+@dataclass(frozen=True)
+class Store:
+    location: Location
+
+    @classmethod
+    def open(cls, url: str) -> "Store":
+        check_path(url, "The store")
+        if url.startswith("memory://"):
+            raise InputError("A memory:// store ends with one process. Give a folder or a URL.")
+        return cls(Location.parse(url))
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.location / run_id)
+
+    def run_ids(self) -> list[str]:
+        return [name for name in self.location.names() if RUN_ID.fullmatch(name)]
+
+    def object(self, sha256: str) -> Location:
+        """A file that runs were launched with, under the hash of its content."""
+        return self.location / "objects" / sha256
+
+    def stop_request(self, run_id: str) -> Location:
+        return self.location / "stop-requests" / run_id
+
+    def check_writable(self) -> None:
+        probe = self.location / f".probe-{uuid.uuid4().hex}"
+        try:
+            probe.write(b"pinfold")
+            probe.remove()
+        except Exception as error:  # Each file system has errors of its own.
+            raise InputError(
+                f"Cannot write to the store {self.location}: {describe_error(error)}. "
+                "Fix that, or choose another with --store."
+            ) from error
+
+
+def export_name(step: int, total_steps: int) -> str:
+    return "hf" if step == total_steps else f"hf-step-{step}"

@@ -1,0 +1,63 @@
+"""What the worker needs from a training framework. All policy stays outside it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from pinfold.data.packing import Packing
+from pinfold.spec.errors import describe_error
+from pinfold.spec.run import Run
+from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.documents import Document, damaged
+
+
+class Engine(Protocol):
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+
+    def describe(self) -> Document:
+        """The hardware, with its `peak_flops` if known, and the attention kernel in use."""
+
+    def initialize(self) -> None: ...
+
+    def load(self, folder: Path, what: Literal["weights", "state"]) -> None: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def weights_sha256(self) -> str: ...
+
+    def updates(self, rows: Packing, pad_id: int) -> Iterator[dict[str, float]]:
+        """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step."""
+
+    def evaluate(self, rows: Packing, pad_id: int) -> dict[str, float]: ...
+
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        """NumPy arrays, named and shaped as transformers has them."""
+
+    def logits(self, tokens: Any) -> Any:
+        """For one document, in float32 whatever the run's precision."""
+
+
+def open_engine(run: Run) -> contextlib.AbstractContextManager[Engine]:
+    # Importing a framework takes seconds: the run is claimed and its log is open before that.
+    from pinfold.train.levanter.engine import open_levanter
+
+    return open_levanter(run)
+
+
+def load_checkpoint(
+    engine: Engine, shelf: CheckpointShelf, step: int, what: Literal["weights", "state"] = "state"
+) -> None:
+    """Load a checkpoint, and check that its weights are the ones that were saved."""
+    expected = shelf.weights_sha256(step)
+    with shelf.at(step).fetched() as folder:
+        try:
+            engine.load(folder, what)
+        except (ValueError, OSError) as error:
+            raise damaged(shelf.at(step), describe_error(error)[:200]) from error
+    if engine.weights_sha256() != expected:
+        raise damaged(shelf.at(step), "its weights are not the ones that were saved")

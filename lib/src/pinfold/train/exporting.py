@@ -1,0 +1,43 @@
+"""Exporting an engine's weights. An export takes its place only once it has been verified."""
+
+import logging
+
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.export.verify import check_in_transformers, check_read_back, probe_tokens
+from pinfold.export.writer import write_export
+from pinfold.spec.job import Job
+from pinfold.store.attempts import RecordWriter
+from pinfold.store.runs import export_name
+from pinfold.train.engine import Engine, load_checkpoint, open_engine
+
+_log = logging.getLogger(__name__)
+
+
+def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer) -> None:
+    run = job.run
+    name = export_name(engine.step, run.train.total_steps)
+    tokens = probe_tokens(tokenizer.size, run.train.seq_len)
+    logits = engine.logits(tokens)
+    with (writer.folder.location / name).building() as folder:
+        write_export(folder, run, tokenizer, engine.hugging_face_weights())
+        checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
+        if job.transformers_check:
+            checks |= check_in_transformers(folder, tokenizer, tokens, logits)
+        # While the old export is being replaced, the record must not vouch for it.
+        writer.record["exports"].pop(name, None)
+        writer.update()
+    _log.info("Exported step %d to %s: %s", engine.step, name, checks)
+    writer.record["exports"][name] = {
+        "step": engine.step,
+        "weights_sha256": writer.folder.checkpoints.weights_sha256(engine.step),
+        "verified_tokens": len(tokens),
+        "logit_error": checks,
+    }
+    writer.update()
+
+
+def export_checkpoint(job: Job, writer: RecordWriter) -> None:
+    shelf = writer.folder.checkpoints
+    with open_engine(job.run) as engine:
+        load_checkpoint(engine, shelf, shelf.choose(job.step))
+        export(engine, job, writer, Tokenizer.load(job.run.data.tokenizer))

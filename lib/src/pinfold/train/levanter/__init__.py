@@ -1,0 +1,1 @@
+"""Language-model training through Levanter's `Trainer`."""

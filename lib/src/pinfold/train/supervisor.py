@@ -1,0 +1,156 @@
+"""The policy around an engine's steps: resuming, evaluating, saving, stopping and exporting."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Generator
+
+from pinfold.data.prepare import describe, prepare
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.spec.job import Job
+from pinfold.store.attempts import RecordWriter
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.metrics import MetricsWriter, read_metrics
+from pinfold.store.runs import RunFolder, State
+from pinfold.train.divergence import DivergenceGuard
+from pinfold.train.engine import Engine, load_checkpoint, open_engine
+from pinfold.train.exporting import export
+from pinfold.train.trackers import tracking
+
+_PUBLISH_SECONDS = 10.0
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, job: Job, writer: RecordWriter, stop: threading.Event) -> None:
+        self._job = job
+        self._run = job.run
+        self._writer = writer
+        self._stop = stop
+        self._folder = writer.folder
+        self._shelf = writer.folder.checkpoints
+        self._splits = prepare(job.run, job.inputs)
+        self._tokenizer = Tokenizer.load(job.run.data.tokenizer)
+        self._saved_at = self._published_at = time.monotonic()
+
+    def train(self) -> tuple[State, str | None, Document]:
+        """Returns the run's new state, a message, and what else its record should now say."""
+        with open_engine(self._run) as engine:
+            self._start(engine)
+            state, message = self._take_steps(engine)
+            fields: Document = {"final": self._metrics.final}
+            if state == "done":
+                self._shelf.prune(self._run.checkpoints.keep, engine.step)
+                self._writer.note(phase="exporting")
+                export(engine, self._job, self._writer, self._tokenizer)
+                fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
+            return state, message, fields
+
+    def _start(self, engine: Engine) -> None:
+        init = self._run.train.init
+        resuming = bool(self._shelf.steps())
+        if resuming:
+            load_checkpoint(engine, self._shelf, self._shelf.choose(self._job.step))
+        elif init:
+            parent = RunFolder(Location.parse(init.run)).checkpoints
+            load_checkpoint(engine, parent, parent.choose(init.step), init.load)
+        else:
+            engine.initialize()
+        _log.info("Starting after step %d", engine.step)
+        self._writer.record.update(
+            data={split: describe(packing) for split, packing in self._splits.items()},
+            weights_sha256=None,
+        )
+        details = engine.describe()
+        self._peak_flops = details["hardware"]["peak_flops"]
+        self._writer.note(phase="training", start_step=engine.step, **details)
+        self._shelf.rewind(engine.step)
+        self._metrics = MetricsWriter(self._folder.metrics, engine.step)
+        first_step = (init.step or 0) if init and init.load == "state" else 0
+        self._guard = DivergenceGuard(self._run, first_step)
+        for row in read_metrics(self._folder.metrics):
+            self._guard.observe(row)
+        if not resuming:
+            # A store that cannot take a checkpoint fails now, and not after the first hour.
+            self._save(engine)
+
+    def _take_steps(self, engine: Engine) -> tuple[State, str | None]:
+        last = self._run.train.total_steps
+        if engine.step < last and self._should_stop(engine.step):
+            return "stopped", None
+        with (
+            tracking(self._job, self._folder.location, engine.step) as track,
+            contextlib.closing(self._measured_steps(engine)) as rows,
+        ):
+            for row in rows:
+                step = engine.step
+                if "validation" in self._splits and self._is_due(step, self._run.train.eval_every):
+                    row |= engine.evaluate(self._splits["validation"], self._tokenizer.pad_id)
+                    _log.info("Step %d: %s", step, row)
+                self._append(row)
+                track(row)
+                if why := self._guard.observe(row):
+                    self._metrics.publish()
+                    self._shelf.rewind(self._guard.good_step)
+                    kept = self._shelf.steps()
+                    return "diverged", why + (
+                        f" Last good checkpoint: step {kept[-1]}." if kept else ""
+                    )
+                stopping = step < last and self._should_stop(step)
+                if stopping or self._checkpoint_is_due(step):
+                    self._save(engine)
+                if stopping:
+                    return "stopped", None
+        return "done", None
+
+    def _measured_steps(self, engine: Engine) -> Generator[dict[str, float], None, None]:
+        train, window = self._run.train, self._run.execution.profiler
+        flops = self._run.model.flops_per_token(train.seq_len)
+        profiled = range(window.start, window.start + window.steps) if window else range(0)
+        updates = engine.updates(self._splits["train"], self._tokenizer.pad_id)
+        with contextlib.ExitStack() as trace:
+            first = engine.step + 1
+            for step in range(first, train.total_steps + 1):
+                if step in profiled and step in (first, profiled.start):
+                    folder = trace.enter_context((self._folder.location / "profile").adding())
+                    trace.enter_context(engine.profiling(folder))
+                started = time.perf_counter()
+                values = next(updates)
+                speed = train.tokens_per_step / (time.perf_counter() - started)
+                if step + 1 not in profiled:
+                    trace.close()
+                row = {"step": step, "tokens": step * train.tokens_per_step, **values}
+                row["throughput/tokens_per_second"] = round(speed, 1)
+                if self._peak_flops:
+                    row["throughput/mfu"] = round(speed * flops / self._peak_flops, 6)
+                yield row
+
+    def _append(self, row: dict[str, float]) -> None:
+        self._writer.claim.confirm()
+        self._metrics.append(row)
+        if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
+            self._metrics.publish()
+            self._published_at = time.monotonic()
+
+    def _save(self, engine: Engine) -> None:
+        self._writer.claim.confirm()
+        # The curve first: a checkpoint must never be ahead of it.
+        self._metrics.publish()
+        with self._shelf.saving(engine.step, engine.weights_sha256()) as folder:
+            engine.save(folder)
+            self._writer.claim.confirm()
+        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step)
+        self._saved_at = time.monotonic()
+
+    def _should_stop(self, step: int) -> bool:
+        return self._stop.is_set() or step >= (self._job.stop_at or float("inf"))
+
+    def _checkpoint_is_due(self, step: int) -> bool:
+        policy = self._run.checkpoints
+        overdue = policy.minutes and time.monotonic() - self._saved_at >= 60 * policy.minutes
+        return bool(overdue) or self._is_due(step, policy.every)
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return step == self._run.train.total_steps or (every is not None and step % every == 0)
