@@ -64,7 +64,8 @@ def _extract(tree: str, destination: Path) -> bool:
         archive = subprocess.run([*git, "archive", tree], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
         return False
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(destination, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(destination, filter="data")
     return True
 
 

@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 class _Messages(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
         # In a terminal, a live progress line may be standing where this message goes.
-        return "\r\x1b[K" * self.stream.isatty() + record.getMessage()
+        return ("\r\x1b[K" if self.stream.isatty() else "") + record.getMessage()
 
 
 def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:

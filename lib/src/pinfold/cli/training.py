@@ -90,10 +90,10 @@ def export(selection: Selection) -> Result:
     sweep = Sweep(selection.store, interrupts, Progress(selection.store))
     sweep.run(jobs)
     runs = [selection.describe(one) for one in plans]
-    for one in runs:
-        if failure := sweep.failures.get(one["id"]):
-            one["message"] = failure
-            _log.error("error: %s: %s", one["name"], failure)
+    for described in runs:
+        if failure := sweep.failures.get(described["id"]):
+            described["message"] = failure
+            _log.error("error: %s: %s", described["name"], failure)
     exit_code = INTERRUPTED if interrupts.asked else int(bool(sweep.failures))
     return Result(exports_table(runs), {"runs": runs}, exit_code)
 
@@ -152,8 +152,8 @@ def _job(selection: Selection, plan: Plan, **details: Any) -> Job:
     header = record_header(plan, selection.project) | {"scale": selection.options.scale}
     if details.get("action") != "export":
         header["closure"] = store_closure(selection.store, selection.project, plan.run)
-    place = {"store": str(selection.store.location), "cluster": selection.cluster.name}
-    return Job(id=plan.id, run=plan.run, header=header, **place, **details)
+    store, cluster = str(selection.store.location), selection.cluster.name
+    return Job(id=plan.id, run=plan.run, header=header, store=store, cluster=cluster, **details)
 
 
 def _see_through(

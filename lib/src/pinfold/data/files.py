@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pinfold.spec.data import Source, has_revision
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
@@ -49,7 +49,7 @@ class DataFile:
         if self.version and memo.exists():
             return memo.read().decode()
         with reading(self), self.location.open() as file:
-            value = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            value = hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
         if self.version and worth_remembering:
             memo.write(value.encode())
         return value

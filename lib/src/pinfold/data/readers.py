@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -48,7 +49,7 @@ def read_documents(file: DataFile, source: Source) -> Iterator[Document]:
 
 def _lines(stream: IO[bytes], file: DataFile) -> Iterator[Document]:
     """Lines without their ends, whatever the compression, byte-order mark or kind of line end."""
-    buffered = io.BufferedReader(_decompressed(stream))  # type: ignore[type-var]
+    buffered = io.BufferedReader(_decompressed(stream))
     start = buffered.peek(4)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
     # Bad bytes are kept as surrogates, so that the error can name their line.
@@ -62,10 +63,10 @@ def _lines(stream: IO[bytes], file: DataFile) -> Iterator[Document]:
         yield Document(number, line)
 
 
-def _decompressed(stream: IO[bytes]) -> Any:
+def _decompressed(stream: Any) -> Any:
     """Chosen by the first bytes: browsers unpack a `.gz` and leave its name."""
-    stream = io.BufferedReader(stream)  # type: ignore[type-var,assignment]
-    start = stream.peek(4)[:4]  # type: ignore[attr-defined]
+    stream = io.BufferedReader(stream)
+    start = stream.peek(4)[:4]
     if start.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=stream)
     if start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":  # A frame, or a skippable one.
@@ -86,7 +87,7 @@ def _json_lines(lines: Iterable[Document], file: DataFile, column: str) -> Itera
         except RecursionError:
             raise InputError(f"{where}: this row is nested too deeply. Flatten it.") from None
         except ValueError as error:
-            why = f"{error.msg} at column {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
+            why = re.sub(r": line \d+ (column \d+).*", r" at \1", str(error))
             raise InputError(
                 f"{where}: this is not JSON ({why}). Each line must be one whole JSON object."
             ) from None

@@ -27,7 +27,7 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
     def take(name: str) -> Array:
         if name not in unread:
             raise PinfoldError(f"The export lacks the weight {name}.")
-        with safe_open(unread.pop(name), "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(unread.pop(name), "numpy") as file:
             return jnp.asarray(file.get_tensor(name))
 
     parts = ["input_layernorm", "post_attention_layernorm"]
@@ -55,7 +55,7 @@ def _weight_files(folder: Path) -> dict[str, Path]:
         return {
             name: folder / f for name, f in json.loads(index.read_bytes())["weight_map"].items()
         }
-    with safe_open(folder / "model.safetensors", "numpy") as file:  # type: ignore[no-untyped-call]
+    with safe_open(folder / "model.safetensors", "numpy") as file:
         return dict.fromkeys(file.keys(), folder / "model.safetensors")
 
 

@@ -82,9 +82,7 @@ def pin_of(folder: Path, revision: str) -> Pin:
     """The pin of a commit. For HEAD, that is the last commit that changed `lib/`."""
     root = monorepo_root(folder) or folder
     if revision == "HEAD" and git(root, "status", "--porcelain", "--", "lib"):
-        raise InputError(
-            "lib/ has uncommitted changes, which a pin cannot name. Commit them first."
-        )
+        raise InputError("lib/ has uncommitted changes, which no pin can name. Commit them first.")
     only_lib = ["--", "lib"] if revision == "HEAD" else ["--"]
     rev = git(root, "rev-list", "-1", "--end-of-options", f"{revision}^{{commit}}", *only_lib)
     tree = tree_of(root, rev) if rev else None

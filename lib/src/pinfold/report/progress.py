@@ -58,7 +58,11 @@ def _figures(job: Job, status: Status, phase: str) -> str:
     for name in ("train/loss", "eval/loss"):
         if metrics.get(name) is not None:
             parts.append(f"{name} {metrics[name]:.4f}")
-    if phase == "training" and (speed := metrics.get("throughput/tokens_per_second")):
+    # An attempt's first step includes compiling, so its speed says nothing of the time left.
+    compiled = (
+        status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
+    )
+    if phase == "training" and compiled and (speed := metrics.get("throughput/tokens_per_second")):
         left = (train.total_steps - status.step) * train.tokens_per_step / speed
         parts.append(f"{speed:,.0f} tokens/s  {duration(left)} left")
     return "  ".join(parts)

@@ -9,7 +9,7 @@ _NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]?\d+)?(%|/[\d,]+)?")
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
     """Numbers are aligned right, and a column that is empty in every row is left out."""
-    names = [name for name in dict.fromkeys(n for row in rows for n in row)]
+    names = list(dict.fromkeys(name for row in rows for name in row))
     columns = []
     for name in names:
         cells = [printable(row.get(name, "")) for row in rows]

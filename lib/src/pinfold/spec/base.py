@@ -33,7 +33,7 @@ class Spec:
             assign(self, **{name: cls._checked(name, value) for name, value in values.items()})
             self._check()
 
-        cls.__init__ = checked_init  # type: ignore[method-assign]
+        cls.__init__ = checked_init  # type: ignore[method-assign,assignment]
 
     def _check(self) -> None:
         """Raise InputError if the fields, each valid alone, do not fit together."""

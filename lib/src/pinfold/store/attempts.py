@@ -6,7 +6,6 @@ from typing import Any
 
 from pinfold.store.claims import Claim
 from pinfold.store.documents import Document
-from pinfold.store.metrics import latest_metrics
 from pinfold.store.runs import RunFolder, State
 
 
@@ -57,7 +56,7 @@ def record_crash(folder: RunFolder, message: str) -> None:
             record = folder.read_record()
             if record and record["state"] == "running":
                 writer = RecordWriter(folder, claim, record)
-                writer.end_attempt("failed", message, final=latest_metrics(folder.metrics))
+                writer.end_attempt("failed", message, final=folder.latest(record))
         finally:
             claim.release()
 

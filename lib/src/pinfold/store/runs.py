@@ -80,6 +80,10 @@ class RunFolder:
     def write_record(self, record: Document) -> None:
         write_document(self.location / "record.json", record)
 
+    def latest(self, record: Document | None) -> Row:
+        """The last value of each metric. The record holds those that are logged only seldom."""
+        return (record["final"] if record else {}) | latest_metrics(self.metrics)
+
     def status(self) -> Status:
         """Where the run stands. A record that cannot be read is reported, not raised."""
         try:
@@ -87,7 +91,7 @@ class RunFolder:
             if record and record["state"] in FINAL_STATES:
                 return Status(record["state"], record["final"], record.get("message"), record)
             if claims.holder(self.claims):
-                return Status("running", latest_metrics(self.metrics), None, record)
+                return Status("running", self.latest(record), None, record)
             # Its holder may have finished between the two reads.
             record = self.read_record()
         except UnreadableError as error:
@@ -96,7 +100,7 @@ class RunFolder:
             return Status("planned")
         if record["state"] == "running":
             message = "Its worker ended without notice. Launch it again to resume."
-            return Status("stopped", latest_metrics(self.metrics), message, record)
+            return Status("stopped", self.latest(record), message, record)
         return Status(record["state"], record["final"], record.get("message"), record)
 
 

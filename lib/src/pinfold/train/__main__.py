@@ -1,4 +1,4 @@
-"""`python -m pinfold.train`: do the job on the first line of standard input, while it stays open."""
+"""The worker's entry: do the job on the first line of standard input, while that stays open."""
 
 import json
 import os

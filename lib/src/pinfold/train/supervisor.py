@@ -65,9 +65,10 @@ class Supervisor:
         )
         details = engine.describe()
         self._peak_flops = details["hardware"]["peak_flops"]
-        self._writer.note(phase="training", start_step=engine.step, **details)
         self._shelf.rewind(engine.step)
         self._metrics = MetricsWriter(self._folder.metrics, engine.step)
+        self._writer.record["final"] = self._metrics.final
+        self._writer.note(phase="training", start_step=engine.step, **details)
         first_step = (init.step or 0) if init and init.load == "state" else 0
         self._guard = DivergenceGuard(self._run, first_step)
         for row in read_metrics(self._folder.metrics):
@@ -130,6 +131,8 @@ class Supervisor:
     def _append(self, row: dict[str, float]) -> None:
         self._writer.claim.confirm()
         self._metrics.append(row)
+        if "eval/loss" in row:
+            self._writer.update(final=self._metrics.final)
         if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
             self._metrics.publish()
             self._published_at = time.monotonic()

@@ -21,7 +21,6 @@ from pinfold.store.claims import Claim
 from pinfold.store.documents import Document
 from pinfold.store.growing import GrowingFile
 from pinfold.store.location import Location
-from pinfold.store.metrics import latest_metrics
 from pinfold.store.runs import FINAL_STATES, RunFolder, Store
 from pinfold.train.exporting import export_checkpoint
 from pinfold.train.supervisor import Supervisor
@@ -78,7 +77,7 @@ def _attempt(job: Job, writer: RecordWriter, stop: threading.Event) -> None:
             state, message, fields = Supervisor(job, writer, stop).train()
     except Exception as error:
         with contextlib.suppress(Exception):
-            writer.end_attempt("failed", explain(error), final=latest_metrics(folder.metrics))
+            writer.end_attempt("failed", explain(error), final=folder.latest(writer.record))
         raise
     writer.end_attempt(state, message, **fields)
 
@@ -116,7 +115,10 @@ def _stop_signal(request: Location) -> threading.Event:
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    _repeat(lambda: request.exists() and stop.set(), 0.5 if request.local else _REMOTE_POLL_SECONDS)
+    _repeat(
+        lambda: stop.set() if request.exists() else None,
+        0.5 if request.local else _REMOTE_POLL_SECONDS,
+    )
     return stop
 
 

@@ -26,7 +26,7 @@ _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
 def attention_kernel(run: Run, platform: str) -> str:
-    """Always a named kernel: Levanter falls back in silence from its default, but not from these."""
+    """Always a named kernel: only from its default does Levanter fall back in silence."""
     asked = run.execution.attention
     if asked == "auto":
         return "splash" if platform == "tpu" else "jax_flash"

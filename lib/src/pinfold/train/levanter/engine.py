@@ -119,17 +119,17 @@ class LevanterEngine:
         return metrics
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
-        return jax.profiler.trace(folder)  # type: ignore[no-any-return]
+        return jax.profiler.trace(folder)
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
         return dict(to_torch_compatible_state_dict(self.state.model))
 
     def logits(self, tokens: Any) -> Any:
-        @hax.named_jit(axis_resources=self.trainer.compute_axis_mapping)
         def forward(model: LmHeadModel, ids: hax.NamedArray) -> Any:
             logits = model(ids, AttentionMask.causal())
             return logits.rearrange(("batch", "position", "vocab")).array[0]
 
+        forward = hax.named_jit(forward, axis_resources=self.trainer.compute_axis_mapping)
         # One copy for each device, as kernels that shard the batch need.
         copies = np.tile(tokens, (self.trainer.config.data_axis_size, 1))
         with jax.default_matmul_precision("highest"):

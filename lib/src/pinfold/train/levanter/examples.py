@@ -43,7 +43,7 @@ class TrainingExamples(AsyncDataset):  # type: ignore[misc]
             numbers = batch_rows(self._packing.rows, size, self._seed, batch)
             rows = read_rows(self._packing, numbers, self._pad_id)
             targets = np.stack([row.targets(self._train.count_padding) for row in rows])
-            weights = targets * (size / max(1, targets.sum()))
+            weights = targets * (size / max(1, int(targets.sum())))
             examples += (_example(rows[index % size], weights[index % size]) for index in group)
         return examples
 
