@@ -133,6 +133,8 @@ def _prepare_data(plans: Sequence[Plan]) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     summaries = {}
     for one in plans:
+        if not one.run.data.validation:
+            _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
         for split, packing in prepare(one.run, one.inputs).items():
             summaries[split, packing.folder] = describe(packing)
     for (split, _), data in summaries.items():

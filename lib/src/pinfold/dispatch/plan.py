@@ -121,8 +121,6 @@ def _absolute(path: str, folder: Path) -> str:
 
 def _spelled_out(run: Run, inputs: Mapping[str, str]) -> Run:
     train = run.train
-    if not run.data.validation and (train.eval_every or train.eval_rows):
-        run = run.override({"train.eval_every": None, "train.eval_rows": None})
     steps = train.steps
     if steps is None:
         # A declared size gives the rows that it would fill with no padding.

@@ -1,0 +1,89 @@
+import os
+import shutil
+import socket
+import subprocess
+import uuid
+
+import hypothesis
+import pytest
+
+from support import tiny
+from support.launching import Experiment, wait_for
+
+# Tests that import Levanter or a cloud client themselves must not look for metadata servers.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache for all tests, so that each program is compiled once; never the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ.update(PINFOLD_CACHE=str(cache), MARIN_PREFIX=str(cache / "marin"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PINFOLD_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(tmp_path):
+    tiny.write_data(tmp_path)
+    return tiny.tiny_run(tmp_path)
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return Experiment.create(tmp_path / "exp")
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """An experiment whose one run trained without a break. Tests leave its store as it is."""
+    done = Experiment.create(tmp_path_factory.mktemp("finished") / "an é [x] 100% #1")
+    done.outcome = done()
+    return done
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs MinIO's `minio` on the PATH; .ci/run installs it")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    data = tmp_path_factory.mktemp("minio")
+    (data / "bucket").mkdir()
+    settings = {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret"}
+    settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    server = subprocess.Popen(
+        ["minio", "server", "--quiet", str(data), "--address", f"127.0.0.1:{port}"],
+        env={"PATH": os.environ["PATH"], "HOME": str(data.parent), **settings},
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "testkey")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "testsecret")
+
+        def is_listening():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            wait_for(is_listening, seconds=60, pause=0.1)
+            yield
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.fixture
+def s3(minio):
+    """A fresh prefix on a real S3 server."""
+    return f"s3://bucket/{uuid.uuid4().hex}"

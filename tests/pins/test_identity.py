@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+
+import pinfold as pf
+from pinfold.dispatch.plan import Planner
+from pinfold.pins.lock import Lock
+from pinfold.pins.project import Project
+from pinfold.store.runs import Store
+from support import ROOT, tiny
+
+LOCK = "a==1 --hash=sha256:aa\nb==2 --hash=sha256:bb\n"
+
+
+def id_of(run, lock=LOCK, store="runs"):
+    planner = Planner(Project.load(ROOT), Lock.parse(lock, "lock"), [], Store.open(store), True)
+    return planner.plan(run).id
+
+
+def another(kind, value):
+    if kind.choices:
+        return next(choice for choice in kind.choices if choice != value)
+    if kind.base is bool:
+        return not value
+    if kind.base is str:
+        return "other"
+    return (value or 1) * 2 if kind.base is int else (value or 0.5) * 1.01
+
+
+BY_CONTENT = (".path", ".tokens", ".sha256", ".tokenizer")
+PLACEMENT = ("name", "checkpoints.", "execution.")
+DECIDING = [
+    path
+    for path in pf.Run.paths()
+    if not path.endswith(BY_CONTENT) and not path.startswith((*PLACEMENT, "train.init"))
+]
+
+
+@pytest.mark.parametrize("path", DECIDING)
+def test_every_deciding_setting_moves_the_id(run, path):
+    changed = run.override({path: another(pf.Run.kind_at(path), run.get(path))})
+    assert id_of(changed) != id_of(run)
+
+
+def test_placement_labels_and_spelling_do_not(run, tmp_path):
+    shutil.copytree(tmp_path / "tokenizer", tmp_path / "renamed")
+    same = {
+        "name": "other",
+        "checkpoints": pf.Checkpoints(keep=9),
+        "execution": pf.Execution(microbatch=1, attention="vanilla", trackers=("wandb",)),
+        "data.train": str(shutil.copy(tmp_path / "train.jsonl", tmp_path / "copy.jsonl")),
+        "data.tokenizer": str(tmp_path / "renamed"),
+        "data.seed": 0,
+        "optimizer.clip": 1,
+    }
+    respelled = "# note\nB==2 \\\n  --hash=sha256:bb\n\na==1 --hash=sha256:aa"
+    assert id_of(run.override(same), respelled, "elsewhere") == id_of(run)
+
+
+def test_content_and_the_lock_move_the_id(run, tmp_path):
+    ids = [
+        id_of(run),
+        id_of(run, LOCK.replace("a==1", "a==3")),
+        id_of(run, LOCK.replace("bb", "bc")),
+    ]
+    for name in ("train.jsonl", "validation.jsonl"):
+        tiny.write_jsonl(tmp_path / name, ["w1"])
+        ids.append(id_of(run))
+    tiny.write_tokenizer(tmp_path / "tokenizer", tiny.WORDS[::-1])
+    assert len({*ids, id_of(run)}) == 6

@@ -1,0 +1,35 @@
+import pytest
+
+from pinfold.spec.errors import InputError
+from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.location import Location
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    shelf = CheckpointShelf(Location.parse(tmp_path))
+    for step in (0, 2, 10, 11):
+        with shelf.saving(step, f"hash{step}") as folder:
+            (folder / "state").write_text("x")
+    return shelf
+
+
+def test_only_a_checkpoint_with_its_marker_counts_and_the_rest_is_swept(shelf, tmp_path):
+    for name in ("step-12", "step-13.partial", "notes"):
+        (tmp_path / name).mkdir()
+    assert (shelf.choose(None), shelf.weights_sha256(10)) == (11, "hash10")
+    shelf.rewind(10)
+    assert shelf.folder.names() == ["notes", "step-0", "step-10", "step-2"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "good", "left"), [(2, 11, [10, 11]), (1, 9, [2, 11]), (None, 11, [0, 2, 10, 11])]
+)
+def test_pruning_spares_the_last_good_checkpoint(shelf, keep, good, left):
+    shelf.prune(keep, good)
+    assert shelf.steps() == left
+
+
+def test_a_missing_step_lists_the_kept_ones(shelf):
+    with pytest.raises(InputError, match="Choose from: 0, 2, 10, 11"):
+        shelf.choose(5)

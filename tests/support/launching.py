@@ -1,0 +1,143 @@
+"""Driving a `launch.py` from the outside, as a user or an agent does."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import ROOT, tiny
+
+LAUNCH = """\
+import json
+from pathlib import Path
+
+from pinfold import Run, launch, sweep
+
+
+def runs(scale: str, rates: tuple[float, ...] = (1e-2,), deep: bool = False) -> list[Run]:
+    base = Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_text()))
+    return sweep(base.override({"model.layers": 4 if deep else 2}), {"optimizer.lr": rates})
+
+
+launch(runs)
+"""
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def runs(self):
+        return self.json["runs"]
+
+    @property
+    def run(self):
+        (only,) = self.runs
+        return only
+
+    def expect(self, code):
+        assert self.code == code, f"exit {self.code}\n{self.out}\n{self.err}"
+        assert "Traceback" not in self.err
+        return self
+
+
+def call(command, cwd, env=None):
+    # As from a user's shell, which is not inside the development environment.
+    variables = {k: v for k, v in os.environ.items() if k != "VIRTUAL_ENV"} | (env or {})
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=1500,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+@dataclass
+class Experiment:
+    """One that runs on the harness under test, in the development environment."""
+
+    folder: Path
+
+    @classmethod
+    def create(cls, folder):
+        tiny.write_data(folder)
+        for name in ("pyproject.toml", "requirements.lock"):
+            shutil.copy(ROOT / name, folder)
+        (folder / "run.json").write_text(json.dumps(tiny.tiny_run().to_dict()))
+        (folder / "launch.py").write_text(LAUNCH)
+        return cls(folder)
+
+    def command(self, *arguments):
+        return [sys.executable, str(self.folder / "launch.py"), *map(str, arguments)]
+
+    def __call__(self, *arguments, code=0, env=None):
+        return call(self.command(*arguments, "--json"), self.folder, env).expect(code)
+
+    def text(self, *arguments, code=0):
+        return call(self.command(*arguments), self.folder).expect(code)
+
+    def start(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(self.command(*arguments, "--json"), cwd=self.folder, **pipes)
+
+    def path(self, *arguments):
+        return Path(self("plan", *arguments).run["path"])
+
+
+def finish(process, code=0):
+    out, err = process.communicate(timeout=600)
+    return Outcome(process.returncode, out, err).expect(code)
+
+
+def sets(changes):
+    return [part for path, value in changes.items() for part in ("--set", f"{path}={value}")]
+
+
+def record(path):
+    return json.loads(Path(path, "record.json").read_text())
+
+
+def curve(path):
+    """Every metric that does not depend on the clock."""
+    lines = Path(path, "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if "throughput" not in k} for line in lines]
+
+
+def steps_logged(path):
+    file = Path(path, "metrics.jsonl")
+    return file.read_bytes().count(b"\n") if file.exists() else 0
+
+
+def kept_steps(path):
+    return sorted(int(p.name.removeprefix("step-")) for p in Path(path, "checkpoints").iterdir())
+
+
+def wait_for(condition, seconds=300, pause=0.005):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(pause)
+    return result
+
+
+def is_alive(pid):
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
