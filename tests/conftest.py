@@ -9,6 +9,7 @@ import pytest
 
 from support import tiny
 from support.launching import Experiment, wait_for
+from support.repos import fresh_monorepo
 
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
@@ -87,3 +88,8 @@ def minio(tmp_path_factory):
 def s3(minio):
     """A fresh prefix on a real S3 server."""
     return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def monorepo(tmp_path):
+    return fresh_monorepo(tmp_path / "monorepo")

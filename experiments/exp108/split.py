@@ -60,4 +60,5 @@ def validation_indices(sequences: Sequences, threshold: float, share: float) -> 
     for cluster in groups:
         if len(chosen) + len(cluster) <= share * len(sequences):
             chosen.update(cluster)
-    return chosen or set(min(groups, key=len))
+    smallest = min(groups, key=len)
+    return chosen or set(smallest)
