@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from support import tiny
-from support.launching import call, kept_steps, record, sets
+from support.launching import Experiment, call, kept_steps, record, sets
+from support.repos import replace_in
 
 
 def test_a_finished_run_meets_the_contract(finished):
@@ -142,3 +143,54 @@ def test_an_unreadable_record_is_named_and_left_alone(finished, tmp_path, conten
     assert message in finished("status", "--store", tmp_path / "runs").run["message"]
     assert str(file) in finished("--store", tmp_path / "runs", code=1).err
     assert file.read_text() == content
+
+
+def test_an_id_reaches_a_run_whatever_has_changed_since(finished):
+    run_id = finished.outcome.run["id"]
+    assert finished("status", "--deep", "--only", run_id).run == finished.outcome.run
+    assert finished("plan", "--suffix", "none", "--only", "*-none").run["id"] != run_id
+
+
+def test_a_deleted_export_is_made_again_and_a_closed_pipe_harms_nothing(finished, tmp_path):
+    shutil.copytree(finished.folder / "runs", tmp_path / "runs")
+    export = tmp_path / "runs" / finished.outcome.run["id"] / "hf"
+    shutil.rmtree(export)
+    launcher = finished.start("--store", tmp_path / "runs")
+    launcher.stdout.close()
+    launcher.stderr.close()
+    assert launcher.wait() == 0
+    assert (export / "model.safetensors").exists()
+
+
+def test_a_stop_counts_only_if_it_comes_after_the_launch(experiment):
+    run_id = experiment("stop").run["id"]
+    request = experiment.folder / "runs/stop-requests" / run_id
+    asked = json.loads(request.read_text())
+    request.write_text(json.dumps(asked | {"at": asked["at"] + 3600}))
+    assert experiment(code=1).run["state"] == "planned"
+
+
+def test_a_new_id_is_explained_and_declared_data_is_read_again(finished, tmp_path):
+    copy = Experiment(shutil.copytree(finished.folder, tmp_path / finished.folder.name))
+    texts = tiny.sentences(9, seed=1, shortest=12)
+    url = f"file://{copy.folder}/validation.jsonl"
+    declared = sets(
+        {"data.validation": url, "data.validation.tokens": len(" ".join(texts).split())}
+    )
+    assert "Already finished" in copy(*declared).err
+    tiny.write_jsonl(copy.folder / "validation.jsonl", texts[::-1])
+    (copy.folder / "runs/objects").rename(tmp_path / "objects")
+    (copy.folder / "runs/objects").touch()  # So that the launch ends before it trains.
+    said = copy(*declared, "--set", "train.seed=1", code=1).err
+    assert f"was {finished.outcome.run['id']} and is now" in said
+    assert "train.seed: 0 -> 1" in said and "the validation data changed" in said
+
+
+def test_an_option_of_a_type_that_cannot_be_typed_is_named(experiment):
+    replace_in(experiment.folder / "launch.py", "deep: bool", "deep: list[bool]")
+    assert "Choose from: int, float" in experiment("plan", code=2).err
+
+
+def test_a_store_that_refuses_us_is_bad_input(experiment, s3):
+    for wrong in ({"AWS_SECRET_ACCESS_KEY": "x"}, {"AWS_ACCESS_KEY_ID": ""}):
+        assert "the store" in experiment("--store", s3, env=wrong, code=2).err

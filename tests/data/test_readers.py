@@ -140,3 +140,13 @@ def test_data_that_no_longer_has_its_declared_digest_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("9")
     with pytest.raises(InputError, match="has changed"):
         content_digest(source)
+
+
+def test_no_shard_is_left_out_in_silence(tmp_path):
+    for name in ("_a.txt", "license.2020.txt", "manifest.txt"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["_a.txt", "license.2020.txt", "manifest.txt"]
+    (tmp_path / "b.txt").symlink_to("gone")
+    for path in (tmp_path, tmp_path / "*.txt"):
+        with pytest.raises(InputError, match=r"b\.txt is a link to a missing file"):
+            read(path)

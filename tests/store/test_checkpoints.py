@@ -33,3 +33,9 @@ def test_pruning_spares_the_last_good_checkpoint(shelf, keep, good, left):
 def test_a_missing_step_lists_the_kept_ones(shelf):
     with pytest.raises(InputError, match="Choose from: 0, 2, 10, 11"):
         shelf.choose(5)
+
+
+def test_pruning_spares_a_checkpoint_that_another_run_started_from(shelf):
+    shelf.protect(2, "child")
+    shelf.prune(1, 11)
+    assert shelf.steps() == [2, 11]

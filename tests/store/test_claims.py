@@ -78,3 +78,17 @@ def test_a_suspended_holder_keeps_the_run_but_a_stranger_with_its_pid_does_not(f
 def test_a_claim_whose_maker_died_while_writing_it_does_not_block(folder):
     (folder / "1").write(b"")
     assert Claim.acquire(folder)
+
+
+def test_a_holder_that_renews_during_a_takeover_keeps_the_run(folder, monkeypatch):
+    Claim.acquire(folder)
+    edit(folder / "1", machine="elsewhere", renewed=0)
+    create = type(folder).create
+
+    def renew_then_create(file, content):
+        edit(folder / "1", renewed=time.time())
+        return create(file, content)
+
+    monkeypatch.setattr(type(folder), "create", renew_then_create)
+    assert Claim.acquire(folder) is None
+    assert claims.holder(folder)["machine"] == "elsewhere"

@@ -65,3 +65,10 @@ def test_runs_that_really_diverge_stop_and_the_sweep_goes_on(experiment, finishe
 
     assert experiment(*sweep, code=1).runs[0]["state"] == "diverged"
     assert len(record(overflowed["path"])["attempts"]) == 1
+
+
+def test_a_climb_too_late_to_judge_is_reported_and_keeps_its_last_good_checkpoint(experiment):
+    late = ["--rates", "10", "--set", "divergence.patience=20", "--set", "checkpoints.keep=1"]
+    run = experiment(*late).run
+    assert "ended with its loss high" in run["message"]
+    assert kept_steps(run["path"]) == [0, 12]

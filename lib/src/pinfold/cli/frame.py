@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.spec.secrets import redact, secret_values
 
 INTERRUPTED = 130
 
@@ -36,7 +37,8 @@ class Parser(argparse.ArgumentParser):
 class _Messages(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
         # In a terminal, a live progress line may be standing where this message goes.
-        return ("\r\x1b[K" if self.stream.isatty() else "") + record.getMessage()
+        clear = "\r\x1b[K" if self.stream.isatty() else ""
+        return clear + redact(record.getMessage(), secret_values())
 
 
 def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
@@ -49,16 +51,17 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
         # An experiment's own prints must not break the one JSON object.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             result = command()
-    except BrokenPipeError:
-        result = Result("")
     except (PinfoldError, OSError, KeyboardInterrupt) as error:
         result = _failure(error)
+        result.data["error"] = redact(result.data["error"], secret_values())
         log.error("error: %s", result.data["error"])
-    try:
-        if as_json or result.text:
-            print(json.dumps(result.data, indent=1) if as_json else result.text, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    text = json.dumps(result.data, indent=1) if as_json else result.text
+    for stream, last_words in ((sys.stderr, ""), (sys.stdout, text and text + "\n")):
+        try:
+            print(last_words, end="", file=stream, flush=True)
+        except BrokenPipeError:
+            # Python would try the flush again at exit, and change the exit code when it fails.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return result.exit_code
 
 

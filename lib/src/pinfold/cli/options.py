@@ -1,6 +1,7 @@
 """The launcher's options: the harness's own, and those that an experiment's function adds."""
 
 import argparse
+import contextlib
 import inspect
 import typing
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ VERBS = {
     "logs": "print each run's latest log",
     "stop": "checkpoint and stop the runs, from any shell",
     "export": "export a kept checkpoint in Hugging Face format",
+    "reproduce": "train stored runs again from their records, and compare",
 }
 _SHORTCUTS = {
     "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),
@@ -32,6 +34,7 @@ _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "attempt": ("logs", Count, "an earlier attempt's log"),
     "follow": ("logs", bool, "keep printing while the run lasts"),
     "step": ("export", Index, "the checkpoint; default: the latest"),
+    "steps": ("reproduce", Count, "check only the first N steps"),
     "verify": ("export", bool, "also load it with torch, in transformers 4 and 5"),
 }
 _EXAMPLES = """examples:
@@ -67,6 +70,8 @@ class Options:
             if getattr(given, name) is not None
         ]
         self.overrides = parse_overrides([*given.set, *shortcuts])
+        if given.suffix is not None:
+            self.overrides["suffix"] = given.suffix  # As typed: `none` is a suffix too.
         self.experiment = {
             name: _value(kind, getattr(given, name), name)
             for name, (kind, _) in own.items()
@@ -85,7 +90,7 @@ class Options:
 
 
 def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, object]]) -> Parser:
-    verbs = "\n".join(f"  {verb:8}{text}" for verb, text in VERBS.items())
+    verbs = "\n".join(f"  {verb:11}{text}" for verb, text in VERBS.items())
     settings = "settings for --set:\n  " + "\n  ".join(_settings_by_section())
     parser = Parser(
         prog="uv run launch.py",
@@ -130,8 +135,19 @@ def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[Kind
             raise InputError(
                 f"The option {parameter.name!r} needs a type annotation and a default."
             )
-        options[parameter.name] = (Kind.of(annotation), parameter.default)
+        options[parameter.name] = (_option_kind(parameter.name, annotation), parameter.default)
     return options
+
+
+def _option_kind(name: str, annotation: object) -> Kind:
+    with contextlib.suppress(ValueError):
+        kind = Kind.of(annotation)
+        if kind.base in (int, float, bool, str) and all(isinstance(c, str) for c in kind.choices):
+            return kind
+    raise InputError(
+        f"The option {name!r} has the type {annotation}. Choose from: int, float, bool, str, a "
+        "Literal of strings, tuple[X, ...] and X | None."
+    )
 
 
 def _settings_by_section() -> list[str]:

@@ -15,11 +15,12 @@ from pinfold.pins.project import Project
 from pinfold.report.runs import describe_run
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.run import Run
+from pinfold.store.cache import adopt_archived_cache
 from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID, Status, Store
 
 Runs = Callable[..., Iterable[Run] | Run]
-_WATCHING_VERBS = ("status", "logs", "stop")
+_WATCHING_VERBS = ("status", "logs", "stop", "reproduce")
 _log = logging.getLogger(__name__)
 
 
@@ -30,16 +31,24 @@ class Selection:
         self.cluster = load_cluster(options.cluster, folder)
         default_store = self.cluster.store or str(self.project.folder / "runs")
         self.store = Store.open(default_store if options.store is None else options.store)
+        if options.verb != "plan":
+            self.store.check_reachable()
         self._runs = _build_runs(function, options)
+        adopt_archived_cache(self.project.folder)
         self._lock = Lock.read(self.project.folder)
         self._drift = self._check_environment()
 
     def plans(self, read_all: bool = False) -> list[Plan]:
+        stored = [self._stored_plan(pattern) for pattern in self.options.only]
+        if stored and all(stored):
+            return list(filter(None, stored))
         planner = Planner(self.project, self._lock, self._drift, self.store, read_all)
         patterns = self.options.only or ["*"]
         by_id = any(map(RUN_ID.fullmatch, patterns))
-        named = [run for run in self._runs if by_id or any(_matches(run, p) for p in patterns)]
         changes = anchor_paths(self.options.overrides, Path.cwd())
+        labels = {key: value for key, value in changes.items() if key == "suffix"}
+        runs = [run.override(labels) for run in self._runs]
+        named = [run for run in runs if by_id or any(_matches(run, p) for p in patterns)]
         pairs = [(run, planner.plan(run.override(changes))) for run in named]
         for pattern in patterns:
             if not any(_matches(run, pattern) or pattern == plan.id for run, plan in pairs):
@@ -51,7 +60,19 @@ class Selection:
 
     def describe(self, plan: Plan, status: Status | None = None) -> Document:
         header = record_header(plan, self.project)
-        return describe_run(header, plan.folder, status or plan.folder.status())
+        status = status or plan.folder.status()
+        header["harness"] = (status.record or header).get("harness", {})
+        return describe_run(header, plan.folder, status)
+
+    def _stored_plan(self, pattern: str) -> Plan | None:
+        """An id reaches any run in the store, whatever options or edits have come since."""
+        if self.options.verb in ("run", "plan") or not RUN_ID.fullmatch(pattern):
+            return None
+        folder = self.store.run(pattern)
+        record = folder.read_record()
+        return (
+            record and Plan(Run.from_dict(record["spec"]), pattern, record["inputs"], folder)
+        ) or None
 
     def _check_environment(self) -> list[str]:
         try:

@@ -1,7 +1,9 @@
 """The verbs that start workers, `run` and `export`, and `plan`, which says what `run` would do."""
 
 import dataclasses
+import json
 import logging
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.selection import Selection, distinct
 from pinfold.data.prepare import describe, prepare
 from pinfold.dispatch.interrupts import Interrupts
+from pinfold.dispatch.moved import explain_moved_ids
 from pinfold.dispatch.plan import Plan, record_header
 from pinfold.dispatch.sweep import Sweep
 from pinfold.pins.closure import store_closure
@@ -19,6 +22,7 @@ from pinfold.report.progress import Progress
 from pinfold.report.runs import exports_table, plan_table, results_table
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
+from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.runs import FINAL_STATES, Status
 
 _log = logging.getLogger(__name__)
@@ -48,8 +52,9 @@ def plan(selection: Selection) -> Result:
 
 def run(selection: Selection) -> Result:
     options, interrupts = selection.options, Interrupts()
+    launched = time.time()
     plans = selection.plans()
-    if any(one.provisional or one.run.data.train.tokens for one in plans):
+    if any(source.tokens for one in plans for source in one.run.data.sources.values()):
         # Reading a corpus that declares its size may take hours: refuse what cannot work first.
         _preflight(selection, [one for one in plans if _is_unfinished(selection, one)])
         plans = selection.plans(read_all=True)
@@ -60,6 +65,8 @@ def run(selection: Selection) -> Result:
         one.folder.read_record()  # Raises if it is damaged, or from a newer harness.
         if options["from_step"] is not None:
             one.folder.checkpoints.choose(options["from_step"])
+    for line in explain_moved_ids(selection.store, pending, selection.project.name, options.scale):
+        _log.info(line)
     _prepare_data(pending)
     if pending:
         selection.store.check_writable()
@@ -67,7 +74,15 @@ def run(selection: Selection) -> Result:
         _job(selection, p, step=options["from_step"], stop_at=options["stop_at"]) for p in pending
     ]
     for job in jobs:
-        selection.store.stop_request(job.id).remove()
+        selection.store.clear_stop_request(job.id, made_before=launched)
+    for one in pending:
+        if one.parent:
+            one.parent.protect(one.id)
+    # An export that was deleted, or broken off while it was replaced, is made again.
+    finished = [one for one in distinct(plans) if one not in pending]
+    jobs += [
+        _job(selection, one, action="export") for one in finished if _lacks_export(selection, one)
+    ]
     runs = _see_through(selection, plans, jobs, interrupts)
 
     def succeeded(run: dict[str, Any]) -> bool:
@@ -103,6 +118,11 @@ def _is_unfinished(selection: Selection, plan: Plan) -> bool:
     return rewinding or plan.provisional or plan.folder.status().state not in FINAL_STATES
 
 
+def _lacks_export(selection: Selection, plan: Plan) -> bool:
+    described = selection.describe(plan)
+    return described["state"] == "done" and "hf" not in described["exports"]
+
+
 def _explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Sequence[Plan]) -> None:
     skipped = [one.run.label for one in plans if one.id not in {other.id for other in pending}]
     if skipped:
@@ -122,7 +142,14 @@ def _preflight(selection: Selection, plans: Sequence[Plan]) -> None:
     hardware = local_hardware()
     for one in plans:
         problems = [*checks.placement_problems(one.run, hardware)]
-        problems += checks.credential_problems(one.run)
+        problems += checks.credential_problems(one.run, selection.cluster.secrets)
+        from_step, window = selection.options["from_step"], one.run.execution.profiler
+        if window:
+            resumes = (
+                max(one.folder.checkpoints.steps(), default=0) if from_step is None else from_step
+            )
+            if window.start <= resumes:
+                problems.append(f"It resumes after step {resumes}. Raise execution.profiler.start.")
         if not selection.options["force"] and (problem := checks.memory_problem(one.run, hardware)):
             problems.append(f"{problem} Pass --force to try all the same.")
         if problems:
@@ -136,8 +163,9 @@ def _prepare_data(plans: Sequence[Plan]) -> None:
         if not one.run.data.validation:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
         for split, packing in prepare(one.run, one.inputs).items():
-            summaries[split, packing.folder] = describe(packing)
-    for (split, _), data in summaries.items():
+            seen = one.run.train.total_steps * one.run.train.batch_size / packing.rows
+            summaries[split, packing.folder, seen if split == "train" else 0] = describe(packing)
+    for (split, _, passes), data in summaries.items():
         notes = {
             "blank rows left out": data["blank_rows"],
             "documents longer than a row, split": data["split_documents"],
@@ -147,13 +175,17 @@ def _prepare_data(plans: Sequence[Plan]) -> None:
             f"data.{split}: {data['documents']:,} documents, {data['tokens']:,} tokens in "
             f"{data['rows']:,} rows, {data['padding']:.1%} padding"
             + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
+            + (f"; the run makes {passes:.3g} passes over them" if passes else "")
         )
 
 
 def _job(selection: Selection, plan: Plan, **details: Any) -> Job:
     header = record_header(plan, selection.project) | {"scale": selection.options.scale}
+    details["secrets"] = selection.cluster.secrets
     if details.get("action") != "export":
-        header["closure"] = store_closure(selection.store, selection.project, plan.run)
+        secrets = secret_values(selection.cluster.secrets)
+        refuse_secrets(json.dumps(header).encode(), f"A setting of {plan.run.label}", secrets)
+        header["closure"] = store_closure(selection.store, selection.project, plan.run, secrets)
     store, cluster = str(selection.store.location), selection.cluster.name
     return Job(id=plan.id, run=plan.run, header=header, store=store, cluster=cluster, **details)
 

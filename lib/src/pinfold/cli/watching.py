@@ -1,8 +1,8 @@
 """The verbs that work on runs from the outside: `status`, `logs` and `stop`."""
 
 import codecs
+import contextlib
 import logging
-import sys
 import time
 from collections.abc import Iterator
 
@@ -11,7 +11,6 @@ from pinfold.cli.selection import Selection, distinct
 from pinfold.dispatch.plan import Plan
 from pinfold.report.runs import describe_run, results_table
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import write_document
 from pinfold.store.runs import FINAL_STATES
 
 _STOP_WAIT_SECONDS = 120.0
@@ -49,9 +48,9 @@ def logs(selection: Selection) -> Result:
             continue
         if len(plans) > 1:
             print(f"==> {plan.run.label} <==")
-        for piece in pieces:
-            sys.stdout.write(piece)
-            sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            for piece in pieces:
+                print(piece, end="", flush=True)
     return Result("", {"runs": runs})
 
 
@@ -59,8 +58,8 @@ def stop(selection: Selection) -> Result:
     """Also takes the runs that a live launcher has not started yet off its list."""
     plans = selection.plans()
     for plan in plans:
-        if selection.store.location.exists() and plan.folder.status().state not in FINAL_STATES:
-            write_document(selection.store.stop_request(plan.id), {})
+        if plan.folder.status().state not in FINAL_STATES:
+            selection.store.request_stop(plan.id)
     deadline = time.monotonic() + _STOP_WAIT_SECONDS
     while running := [p.run.label for p in plans if p.folder.status().state == "running"]:
         if time.monotonic() > deadline:

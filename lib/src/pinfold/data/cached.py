@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.store.cache import cache_folder
+from pinfold.store.cache import cache_folder, note_use
 from pinfold.store.documents import Document, UnreadableError, digest, read_document, write_document
 from pinfold.store.location import Location
 
@@ -33,7 +33,7 @@ def build_once(
                 "Free some space, or set PINFOLD_CACHE to another folder."
             ) from error
     else:
-        _note_use(folder)
+        note_use(folder)
     return folder, summary
 
 
@@ -62,14 +62,6 @@ def _summary(folder: Path) -> Document | None:
     except (UnreadableError, OSError):
         pass
     return None
-
-
-def _note_use(folder: Path) -> None:
-    """The folder's time tells which entries have fallen out of use."""
-    try:
-        folder.touch()
-    except OSError:
-        return  # A cache that is shared read-only still serves.
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ _FORMATS = {
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _KNOWN = "Parquet (.parquet), JSON lines (.jsonl) and text (.txt), the last two also as .gz or .zst"
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "manifest")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|manifest)\.json")
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
 _REMEMBER_FROM_BYTES = 16 * 2**20
 """Smaller files are hashed every time: that is quick, and trusts no timestamp."""
@@ -124,6 +125,9 @@ def _find_local(path: str) -> dict[str, tuple[int, str | None]]:
     found: dict[str, tuple[int, str | None]] = {}
     for match in [path] if base == Path(path) else glob.glob(pattern, recursive=True):
         inside = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+        for name in (name for name in [match, *inside] if os.path.islink(name)):
+            if not os.path.exists(name):
+                raise InputError(f"{name} is a link to a missing file. Restore or remove it.")
         for name in filter(os.path.isfile, [match, *inside]):
             stat = os.stat(name)
             found[name] = (stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}")
@@ -155,5 +159,6 @@ def _format_of(name: str) -> str | None:
 def _is_litter(relative: str) -> bool:
     """What lies beside data without being data: hidden files, `_SUCCESS`, a README."""
     parts = relative.lower().split("/")
-    hidden = any(part.startswith((".", "_")) and part != "." for part in parts)
-    return hidden or parts[-1].split(".")[0] in _NOT_DATA
+    hidden = any(part.startswith(".") and part != "." for part in parts)
+    marker = parts[-1].startswith("_") and not _format_of(relative)
+    return hidden or marker or bool(_NOT_DATA.fullmatch(parts[-1]))

@@ -76,6 +76,10 @@ def tokenize(source: Source, source_digest: str, tokenizer: str, tokenizer_diges
 
 def _build(folder: Path, source: Source, expected: str, tokenizer: Tokenizer) -> dict[str, Any]:
     files = list_files(source.path)
+    if source.text_unit != "line" and all(file.format != "text" for file in files):
+        raise InputError(
+            f"text_unit is for text files, and {source.path} has none. Leave it unset."
+        )
     _log.info("Tokenizing %s", source.path)
     reported = time.monotonic()
     with contextlib.closing(_Writer(folder, tokenizer)) as writer:

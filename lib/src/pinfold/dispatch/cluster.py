@@ -1,5 +1,6 @@
 """Cluster profiles: TOML files that say where runs go."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,12 @@ class Cluster(Spec):
     backend: Literal["local"] = "local"
     store: str | None = None
     """The default for `--store`. A relative path starts at the profile's folder."""
+    secrets: tuple[str, ...] = ()
+    """Names of environment variables that workers need. Never their values."""
+
+    def _check(self) -> None:
+        if not all(re.fullmatch("[A-Z_][A-Z0-9_]*", name) for name in self.secrets):
+            raise InputError("secrets takes names of variables, such as HF_TOKEN, never values.")
 
 
 def load_cluster(name: str, experiment: Path) -> Cluster:

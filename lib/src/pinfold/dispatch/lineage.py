@@ -1,5 +1,6 @@
 """Finding the checkpoint that a run starts from, and checking that it suits the run."""
 
+import contextlib
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
@@ -21,6 +22,12 @@ class Parent:
     def digest(self) -> str:
         """Weights stand for themselves. The rest of a state is fixed by the run that made it."""
         return self.weights_sha256 + (f"-{self.id}" if self.init.load == "state" else "")
+
+    def protect(self, child_id: str) -> None:
+        """Keep the checkpoint from being pruned. A parent that we cannot write to is left alone."""
+        shelf = RunFolder(Store.open(self.init.run).location).checkpoints
+        with contextlib.suppress(OSError):
+            shelf.protect(self.init.step or 0, child_id)
 
     def describe(self) -> Document:
         return {"id": self.id, "name": self.name, "weights_sha256": self.weights_sha256} | {

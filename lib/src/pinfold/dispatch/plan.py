@@ -30,8 +30,8 @@ class Plan:
     id: str
     inputs: dict[str, str]
     folder: RunFolder
-    parent: Parent | None
-    provisional: bool
+    parent: Parent | None = None
+    provisional: bool = False
     """The id will change once a source that planning did not read has been hashed."""
 
 
@@ -120,6 +120,7 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _spelled_out(run: Run, inputs: Mapping[str, str]) -> Run:
+    """One spelling for each run, so that saying a default aloud does not train it again."""
     train = run.train
     steps = train.steps
     if steps is None:
@@ -129,8 +130,12 @@ def _spelled_out(run: Run, inputs: Mapping[str, str]) -> Run:
         steps = train.steps_for(rows or prepare_split(run, "train", inputs).rows)
     if steps > 10**9:
         raise InputError(f"train.epochs={train.epochs} is more than the limit of 10^9 steps.")
+    usual_patience = run.divergence.replace(patience=None).patience_for(steps)
+    if run.divergence.patience == usual_patience:
+        run = run.override({"divergence.patience": None})
     return run.override(
         {
+            "schedule.floor": run.schedule.floor or None,
             "model": run.model.resolved(),
             "train.steps": steps,
             "data.seed": train.seed if run.data.seed is None else run.data.seed,

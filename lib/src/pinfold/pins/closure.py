@@ -1,23 +1,29 @@
 """Copying what a run is launched with into the store, so that it outlives the experiment."""
 
 import hashlib
+from collections.abc import Mapping
+from pathlib import Path
 
 from pinfold.data.files import list_files
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import harness
 from pinfold.pins.project import LOCK, MANIFEST, Project
 from pinfold.spec.data import Source, is_url
+from pinfold.spec.errors import PinfoldError
 from pinfold.spec.run import Run
-from pinfold.store.documents import Document
+from pinfold.spec.secrets import refuse_secrets
+from pinfold.store.documents import Document, damaged
 from pinfold.store.runs import Store
 
 MAX_STORED_DATA_BYTES = 256 * 2**20
 """A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
 
 
-def store_closure(store: Store, project: Project, run: Run) -> Document:
+def store_closure(store: Store, project: Project, run: Run, secrets: dict[str, str]) -> Document:
     """File names and hashes, by what they are for. Each file is at `store.object(hash)`."""
     own_files = [project.folder / MANIFEST, project.folder / LOCK, *project.folder.glob("*.py")]
+    for file in own_files:
+        refuse_secrets(file.read_bytes(), file, secrets)
     wheel_name, wheel = harness.wheel()
     tokenizer = Tokenizer.load(run.data.tokenizer)
     return {
@@ -26,6 +32,26 @@ def store_closure(store: Store, project: Project, run: Run) -> Document:
         "tokenizer": {name: _put(store, content) for name, content in tokenizer.files.items()},
         **{split: _put_source(store, source) for split, source in run.data.sources.items()},
     }
+
+
+def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Path]:
+    """Write one part of a closure into a folder, checking each file against its hash."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, sha256 in files.items():
+        (folder / Path(name).name).write_bytes(read_object(store, sha256))
+    return [folder / Path(name).name for name in files]
+
+
+def read_object(store: Store, sha256: str) -> bytes:
+    try:
+        content = store.object(sha256).read()
+    except FileNotFoundError:
+        raise PinfoldError(
+            f"{store.object(sha256)} is missing. When you copy a run, take its store's objects/ too."
+        ) from None
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise damaged(store.object(sha256), "its content does not have its hash")
+    return content
 
 
 def _put(store: Store, content: bytes) -> str:

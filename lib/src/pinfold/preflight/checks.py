@@ -2,7 +2,7 @@
 
 import netrc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pinfold.pins.environment import installed_versions
 from pinfold.preflight.hardware import Hardware
@@ -54,7 +54,9 @@ def placement_problems(run: Run, hardware: Hardware) -> Iterator[str]:
         )
 
 
-def credential_problems(run: Run) -> Iterator[str]:
+def credential_problems(run: Run, secrets: Sequence[str]) -> Iterator[str]:
+    if unset := [name for name in secrets if not os.environ.get(name)]:
+        yield f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
     if "wandb" not in run.execution.trackers:
         return
     mode = os.environ.get("WANDB_MODE", "online")

@@ -1,5 +1,6 @@
 """A run's progress on standard error: one live line in a terminal, plain lines in a pipe."""
 
+import contextlib
 import shutil
 import sys
 import time
@@ -20,6 +21,11 @@ class Progress:
         self._shown_at = self._read_at = 0.0
 
     def __call__(self, job: Job, ended: bool) -> None:
+        # Neither a closed pipe or terminal nor a store that is away for a moment may end a run.
+        with contextlib.suppress(Exception):
+            self._show(job, ended)
+
+    def _show(self, job: Job, ended: bool) -> None:
         now = time.monotonic()
         if not (ended or self._store.location.local or now - self._read_at > _REMOTE_SECONDS):
             return

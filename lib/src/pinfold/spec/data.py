@@ -8,8 +8,12 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Fraction, Seed
 
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
-_URL_PASSWORD = re.compile(r"://[^/@]*:[^/@]*@")
-_URL_SIGNATURE = re.compile(r"://.*[?&][\w-]*(token|signature|sig|key|secret)=", re.IGNORECASE)
+_URL_CREDENTIAL = re.compile(
+    r"://[^/@:]*:(?!\d+/)[^@]*@"  # A password, which may hold slashes; not a port.
+    r"|https?://[^/@]+@"  # A token in the user's place.
+    r"|://[^?]*\?([^&]*&)*[\w-]*(token|signature|sig|key|secret|password|auth|credential)=",
+    re.IGNORECASE,
+)
 
 
 def is_url(path: str) -> bool:
@@ -25,7 +29,7 @@ def check_path(path: str, label: str) -> None:
     """Refuse a location that can move under a run, or that would leak a secret into its record."""
     if not path.strip() or "\0" in path:
         raise InputError(f"{label} is not a path. Give a file, a folder or a URL.")
-    if _URL_PASSWORD.search(path) or _URL_SIGNATURE.search(path):
+    if _URL_CREDENTIAL.search(path):
         raise InputError(
             f"{label} holds a credential, which would end up in the run's record. Remove it from "
             "the URL and pass it through the environment or fsspec's configuration."

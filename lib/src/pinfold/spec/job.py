@@ -25,6 +25,8 @@ class Job(Spec):
     """The checkpoint to train on from, or to export. Default: the latest."""
     stop_at: Count | None = None
     transformers_check: bool = False
+    secrets: tuple[str, ...] = ()
+    """By name."""
 
     @property
     def inputs(self) -> dict[str, Any]:

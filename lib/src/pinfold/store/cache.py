@@ -1,10 +1,31 @@
 """This machine's cache of tokens, file hashes and compiled programs. It is safe to delete."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
+
+from pinfold.store.location import Location
+
+ARCHIVED_CACHE = ".pinfold-cache"
+"""In an archived experiment: what would otherwise be downloaded into the cache."""
 
 
 def cache_folder(kind: str) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get("PINFOLD_CACHE") or home / "pinfold")
     return root.expanduser().absolute() / kind
+
+
+def adopt_archived_cache(experiment: Path) -> None:
+    for entry in (experiment / ARCHIVED_CACHE).glob("*/*"):
+        target = cache_folder(entry.parent.name) / entry.name
+        if not target.exists():
+            with Location.parse(target).building() as folder:
+                shutil.copytree(entry, folder, dirs_exist_ok=True)
+
+
+def note_use(entry: Path) -> None:
+    """An entry's time tells `pinfold gc` whether it has fallen out of use."""
+    with contextlib.suppress(OSError):  # A cache that is shared read-only still serves.
+        os.utime(entry)

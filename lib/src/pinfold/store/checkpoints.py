@@ -11,6 +11,7 @@ from pinfold.store.documents import damaged, read_document, write_document
 from pinfold.store.location import Location
 
 _MARKER = "checkpoint.json"
+_CHILDREN = "started-from"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -60,8 +61,15 @@ class CheckpointShelf:
         steps = self.steps()
         last_good = max((step for step in steps if step <= good_step), default=None)
         for step in steps[:-keep] if keep else []:
-            if step != last_good:
+            if step != last_good and not self.is_protected(step):
                 self.delete(step)
+
+    def protect(self, step: int, child_id: str) -> None:
+        write_document(self.at(step) / _CHILDREN / f"{child_id}.json", {})
+
+    def is_protected(self, step: int) -> bool:
+        """Whether another run has started from this checkpoint."""
+        return bool((self.at(step) / _CHILDREN).names())
 
     def rewind(self, last_step: int) -> None:
         """Delete the checkpoints past a step, and whatever interrupted saves left behind."""

@@ -49,7 +49,13 @@ class Claim:
         if number and _live_holder(folder / str(number)):
             return None
         claim = cls(folder, number + 1)
-        return claim if claim._file.create(encode(claim._describe())) else None
+        if not claim._file.create(encode(claim._describe())):
+            return None
+        # A holder that woke and renewed just before we wrote has not seen us, and would go on.
+        if number and _live_holder(folder / str(number), grace=0):
+            claim._file.remove()
+            return None
+        return claim
 
     def keep_alive(self, on_lost: Callable[[], object]) -> None:
         """Renew in the background until released."""
@@ -108,9 +114,9 @@ def _last_number(folder: Location) -> int:
     return max((int(name) for name in folder.names() if name.isdecimal()), default=0)
 
 
-def _live_holder(file: Location) -> Document | None:
+def _live_holder(file: Location, grace: float = _UNREADABLE_GRACE_SECONDS) -> Document | None:
     # A claim is empty between its creation and its first write; if it stays so, its maker died.
-    deadline = time.monotonic() + _UNREADABLE_GRACE_SECONDS
+    deadline = time.monotonic() + grace
     while True:
         try:
             claim = read_document(file, _FIELDS)

@@ -1,7 +1,11 @@
 """The layout of a store, and what can be read off a run's folder."""
 
+import contextlib
 import re
+import time
+import typing
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,6 +30,8 @@ _RECORD_FIELDS = {
     "id": str,
     "name": str,
     "state": str,
+    "steps": int,
+    "harness": dict,
     "spec": dict,
     "inputs": dict,
     "attempts": list,
@@ -75,6 +81,8 @@ class RunFolder:
         for key, kind in _RECORD_FIELDS.items():
             if record and not isinstance(record[key], kind):
                 raise damaged(file, f"its {key} is not a {kind.__name__}")
+        if record and (flaw := _flaw(record)):
+            raise damaged(file, flaw)
         return record
 
     def write_record(self, record: Document) -> None:
@@ -128,16 +136,53 @@ class Store:
     def stop_request(self, run_id: str) -> Location:
         return self.location / "stop-requests" / run_id
 
+    def request_stop(self, run_id: str) -> None:
+        write_document(self.stop_request(run_id), {"at": time.time()})
+
+    def clear_stop_request(self, run_id: str, made_before: float) -> None:
+        try:
+            request = read_document(self.stop_request(run_id), ["at"])
+        except UnreadableError:
+            request = {"at": 0}
+        if request and request["at"] < made_before:
+            self.stop_request(run_id).remove()
+
+    def check_reachable(self) -> None:
+        with self._explaining("read"):
+            (self.location / "stop-requests").names()
+
     def check_writable(self) -> None:
         probe = self.location / f".probe-{uuid.uuid4().hex}"
-        try:
+        with self._explaining("write to"):
             probe.write(b"pinfold")
             probe.remove()
+
+    @contextlib.contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Each file system has errors of its own.
             raise InputError(
-                f"Cannot write to the store {self.location}: {describe_error(error)}. "
+                f"Cannot {action} the store {self.location}: {describe_error(error)}. "
                 "Fix that, or choose another with --store."
             ) from error
+
+
+def _flaw(record: Document) -> str | None:
+    """What readers rely on beyond the top level."""
+    if record["state"] not in typing.get_args(State):
+        return "its state is unknown"
+    if not all(isinstance(record["spec"].get(part), dict) for part in ("model", "data", "train")):
+        return "its spec is incomplete"
+    if not {"train", "tokenizer", "lock", "harness"} <= record["inputs"].keys():
+        return "its inputs are incomplete"
+    if not all(isinstance(one, dict) and "outcome" in one for one in record["attempts"]):
+        return "an attempt has no outcome"
+    if not all(isinstance(one, dict) for one in record["exports"].values()):
+        return "an export is not described"
+    if not all(isinstance(value, int | float | None) for value in record["final"].values()):
+        return "a final metric is not a number"
+    return None
 
 
 def export_name(step: int, total_steps: int) -> str:

@@ -20,6 +20,10 @@ class DivergenceGuard:
         self.good_step = first_step
         """The last step whose weights are known to give a healthy loss."""
 
+    @property
+    def is_troubled(self) -> bool:
+        return self._bad_steps > 0
+
     def observe(self, row: Mapping[str, float | None]) -> str | None:
         """Take in one step's metrics. Returns why the run has diverged, if it has."""
         step, loss = int(row["step"] or 0), row["train/loss"]

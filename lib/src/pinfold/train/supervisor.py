@@ -10,6 +10,7 @@ from pinfold.data.prepare import describe, prepare
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.job import Job
 from pinfold.store.attempts import RecordWriter
+from pinfold.store.cache import note_use
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter, read_metrics
@@ -32,6 +33,8 @@ class Supervisor:
         self._folder = writer.folder
         self._shelf = writer.folder.checkpoints
         self._splits = prepare(job.run, job.inputs)
+        packings = self._splits.values()
+        self._cache_entries = [f for one in packings for f in (one.folder, one.corpus.folder)]
         self._tokenizer = Tokenizer.load(job.run.data.tokenizer)
         self._saved_at = self._published_at = time.monotonic()
 
@@ -42,7 +45,13 @@ class Supervisor:
             state, message = self._take_steps(engine)
             fields: Document = {"final": self._metrics.final}
             if state == "done":
-                self._shelf.prune(self._run.checkpoints.keep, engine.step)
+                good_step = engine.step
+                if self._guard.is_troubled:
+                    good_step = self._guard.good_step
+                    message = (
+                        f"It ended with its loss high or not finite since step {good_step + 2}."
+                    )
+                self._shelf.prune(self._run.checkpoints.keep, good_step)
                 self._writer.note(phase="exporting")
                 export(engine, self._job, self._writer, self._tokenizer)
                 fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
@@ -65,6 +74,8 @@ class Supervisor:
         )
         details = engine.describe()
         self._peak_flops = details["hardware"]["peak_flops"]
+        self._writer.record["caches"] = [f"{e.parent.name}/{e.name}" for e in self._cache_entries]
+        self._drop_exports_past(engine.step)
         self._shelf.rewind(engine.step)
         self._metrics = MetricsWriter(self._folder.metrics, engine.step)
         self._writer.record["final"] = self._metrics.final
@@ -76,6 +87,12 @@ class Supervisor:
         if not resuming:
             # A store that cannot take a checkpoint fails now, and not after the first hour.
             self._save(engine)
+
+    def _drop_exports_past(self, step: int) -> None:
+        exports = self._writer.record["exports"]
+        for name in [name for name in exports if exports[name]["step"] > step]:
+            del exports[name]
+            (self._folder.location / name).remove()
 
     def _take_steps(self, engine: Engine) -> tuple[State, str | None]:
         last = self._run.train.total_steps
@@ -146,6 +163,8 @@ class Supervisor:
             self._writer.claim.confirm()
         self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step)
         self._saved_at = time.monotonic()
+        for entry in self._cache_entries:
+            note_use(entry)
 
     def _should_stop(self, step: int) -> bool:
         return self._stop.is_set() or step >= (self._job.stop_at or float("inf"))

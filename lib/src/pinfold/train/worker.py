@@ -2,31 +2,27 @@
 
 import contextlib
 import errno
-import logging
 import os
 import platform
 import signal
 import socket
-import sys
 import threading
-import time
-import traceback
-from collections.abc import Callable, Iterator
 
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import BUSY_EXIT_CODE, Job
+from pinfold.spec.secrets import redact, secret_values
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
 from pinfold.store.documents import Document
-from pinfold.store.growing import GrowingFile
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, RunFolder, Store
+from pinfold.train.background import REMOTE_POLL_SECONDS, repeat
 from pinfold.train.exporting import export_checkpoint
+from pinfold.train.log import logging_to
 from pinfold.train.supervisor import Supervisor
 
 _RECORDED_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_", "NCCL_")
-_REMOTE_POLL_SECONDS = 10.0
 
 
 def work(job: Job) -> int:
@@ -36,14 +32,15 @@ def work(job: Job) -> int:
             return _work_if_free(job)
         except Exception as error:
             with contextlib.suppress(OSError):
-                print(explain(error).replace("\n", " "), file=to_launcher, flush=True)
+                print(explain(error, job).replace("\n", " "), file=to_launcher, flush=True)
             return 1
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, job: Job) -> str:
+    secrets = secret_values(job.secrets)
     if isinstance(error, PinfoldError):
-        return str(error)
-    text = describe_error(error)
+        return redact(str(error), secrets)
+    text = redact(describe_error(error), secrets)
     if any(os.strerror(code) in f"{text} {error}" for code in (errno.ENOSPC, errno.EDQUOT)):
         return "The disk is full. Free some space and launch again: the run will resume."
     return text
@@ -60,7 +57,7 @@ def _work_if_free(job: Job) -> int:
     try:
         writer = RecordWriter(folder, claim, folder.read_record() or new_record(job.header))
         if job.action == "export":
-            with _logging_to(folder.logs / "export.log"):
+            with logging_to(folder.logs / "export.log", job.secrets):
                 export_checkpoint(job, writer)
         elif job.step is not None or writer.record["state"] not in FINAL_STATES:
             _attempt(job, writer, _stop_signal(store.stop_request(job.id)))
@@ -73,11 +70,11 @@ def _attempt(job: Job, writer: RecordWriter, stop: threading.Event) -> None:
     folder: RunFolder = writer.folder
     writer.begin_attempt(_placement(job))
     try:
-        with _logging_to(folder.log(writer.attempt["number"])):
+        with logging_to(folder.log(writer.attempt["number"]), job.secrets):
             state, message, fields = Supervisor(job, writer, stop).train()
     except Exception as error:
         with contextlib.suppress(Exception):
-            writer.end_attempt("failed", explain(error), final=folder.latest(writer.record))
+            writer.end_attempt("failed", explain(error, job), final=folder.latest(writer.record))
         raise
     writer.end_attempt(state, message, **fields)
 
@@ -90,7 +87,12 @@ def _placement(job: Job) -> Document:
         "python": platform.python_version(),
         "execution": job.run.execution.to_dict(),
         "checkpoints": job.run.checkpoints.to_dict(),
-        "environment": {k: v for k, v in os.environ.items() if k.startswith(_RECORDED_VARIABLES)},
+        "environment": {
+            name: redact(value, secret_values(job.secrets))
+            for name, value in os.environ.items()
+            if name.startswith(_RECORDED_VARIABLES)
+        },
+        "secrets": list(job.secrets),
     }
 
 
@@ -115,42 +117,8 @@ def _stop_signal(request: Location) -> threading.Event:
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    _repeat(
+    repeat(
         lambda: stop.set() if request.exists() else None,
-        0.5 if request.local else _REMOTE_POLL_SECONDS,
+        0.5 if request.local else REMOTE_POLL_SECONDS,
     )
     return stop
-
-
-@contextlib.contextmanager
-def _logging_to(location: Location) -> Iterator[None]:
-    """From here on, all that this process prints, from Python or from C++, goes to the log."""
-    log = GrowingFile(location)
-    with log.path.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s %(message)s")
-    logging.getLogger("pinfold").setLevel(logging.INFO)
-    if not location.local:
-        _repeat(log.publish, _REMOTE_POLL_SECONDS)
-    try:
-        yield
-    except Exception:
-        with contextlib.suppress(OSError):
-            traceback.print_exc()
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            log.publish()
-
-
-def _repeat(action: Callable[[], object], seconds: float) -> None:
-    def forever() -> None:
-        while True:
-            # A store that is away for a moment is no reason to end the run.
-            with contextlib.suppress(Exception):
-                action()
-            time.sleep(seconds)
-
-    threading.Thread(target=forever, daemon=True).start()

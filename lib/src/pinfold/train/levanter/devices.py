@@ -21,7 +21,7 @@ def start_jax() -> str:
     """Returns the platform. Compiled programs are shared by all runs on this machine."""
     if not jax.config.jax_compilation_cache_dir:
         # A program compiled for one processor can crash on another that shares the home folder.
-        folder = cache_folder("xla") / digest([_processor(), _cpu_info("flags|Features")])[:16]
+        folder = cache_folder("xla") / _processor_features()
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     found, expected = jax.default_backend(), local_hardware().platform
@@ -38,7 +38,8 @@ def describe_hardware(precision: str) -> Document:
     hardware = {"platform": device.platform, "devices": jax.device_count()}
     if device.platform == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return hardware | {"kind": _processor(), "cores": cores, "peak_flops": _matmul_flops()}
+        cpu = {"kind": _processor(), "features": _processor_features(), "cores": cores}
+        return hardware | cpu | {"peak_flops": _matmul_flops()}
     peak = device_flops_for_jax_device(
         device.device_kind, "bf16" if precision == "bfloat16" else "fp32"
     )
@@ -47,6 +48,11 @@ def describe_hardware(precision: str) -> Document:
 
 def _processor() -> str:
     return f"{_cpu_info('model name') or platform.processor()} ({platform.machine()})"
+
+
+def _processor_features() -> str:
+    """Virtual machines give one name to processors whose instructions, and rounding, differ."""
+    return digest([_processor(), _cpu_info("flags|Features")])[:16]
 
 
 def _cpu_info(field: str) -> str:

@@ -1,0 +1,41 @@
+"""Secrets are passed by name. Their values stay in the environment, and out of all that is kept."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from pinfold.spec.errors import InputError
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)(_KEY|_ID)?$", re.IGNORECASE
+)
+_SHORTEST = 8
+"""A shorter value, such as `true`, would match by chance."""
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def secret_values(named: Iterable[str] = ()) -> dict[str, str]:
+    """The variables that a profile names, and those whose names say what they are."""
+    names = {*named, *filter(is_secret_name, os.environ)}
+    values = {name: os.environ.get(name, "") for name in sorted(names)}
+    return {name: value for name, value in values.items() if len(value) >= _SHORTEST}
+
+
+def redact(text: str, secrets: dict[str, str]) -> str:
+    for name, value in secrets.items():
+        # By line, since a log is filtered a line at a time and a key file has many.
+        for line in value.splitlines():
+            text = text.replace(line, f"${name}") if len(line) >= _SHORTEST else text
+    return text
+
+
+def refuse_secrets(content: bytes, where: object, secrets: dict[str, str]) -> None:
+    for name, value in secrets.items():
+        if os.fsencode(value) in content:
+            raise InputError(
+                f"{where} holds the value of {name}, and would be stored with it. Remove the "
+                "value, and read the variable from the environment."
+            )
