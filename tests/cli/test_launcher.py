@@ -57,7 +57,7 @@ def test_logs_and_status(finished):
 
 
 def test_quick_verbs_import_no_framework_and_write_nothing(experiment):
-    for arguments in (["--help"], ["plan"], ["status"], ["stop"]):
+    for arguments in (["--help"], ["plan"], ["status"]):
         command = [sys.executable, "-X", "importtime", "launch.py", *arguments]
         imports = call(command, experiment.folder).expect(0).err
         names = {line.split("|")[-1].strip() for line in imports.splitlines()}

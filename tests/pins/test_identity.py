@@ -52,6 +52,7 @@ def test_placement_labels_and_spelling_do_not(run, tmp_path):
         "data.tokenizer": str(tmp_path / "renamed"),
         "data.seed": 0,
         "optimizer.clip": 1,
+        "divergence.patience": 5,
     }
     respelled = "# note\nB==2 \\\n  --hash=sha256:bb\n\na==1 --hash=sha256:aa"
     assert id_of(run.override(same), respelled, "elsewhere") == id_of(run)

@@ -65,7 +65,16 @@ def test_a_mistake_names_its_cause_and_the_choices(build, words):
     assert all(word in str(error.value) for word in words), error.value
 
 
-@pytest.mark.parametrize("url", ["sftp://me:hunter2@host/a", "https://host/a?X-Signature=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sftp://me:hunter2@host/a",
+        "s3://KEY:a/hunter2@b/x",
+        "https://hunter2@host/a",
+        "https://host/a?x=1&password=hunter2",
+        "https://host/a?X-Signature=hunter2",
+    ],
+)
 def test_a_credential_in_a_url_is_refused_without_repeating_it(url):
     with pytest.raises(pf.InputError, match="credential") as error:
         pf.Source(path=url)

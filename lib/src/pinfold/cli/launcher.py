@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli import training, watching
+from pinfold.cli import reproduce, training, watching
 from pinfold.cli.frame import Result, run_command
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Runs, Selection
@@ -13,6 +13,7 @@ _VERBS = {
     "run": training.run,
     "plan": training.plan,
     "export": training.export,
+    "reproduce": reproduce.launcher_verb,
     "status": watching.status,
     "logs": watching.logs,
     "stop": watching.stop,

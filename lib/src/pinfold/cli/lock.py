@@ -8,12 +8,11 @@ examples:
 
 import argparse
 import logging
-from pathlib import Path
 
+from pinfold.cli.choosing import choose_projects
 from pinfold.cli.frame import Result
 from pinfold.pins.locking import moved_packages, resolve
-from pinfold.pins.project import Project, experiment_folders, monorepo_root, pin_of
-from pinfold.spec.errors import InputError
+from pinfold.pins.project import pin_of
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    projects = choose_projects(options.experiments, options.all)
+    projects = choose_projects(options.experiments, options.all, skip_frozen=True)
     for project in projects:
-        if project.frozen and not options.check:
-            raise InputError(
-                f"{project.name} is frozen: its pin and lock never move. Work in a copy of it."
-            )
+        if not options.check:
+            project.require_unfrozen()
     resolutions = []
     for project in projects:
         _log.info("Resolving %s", project.name)
@@ -55,13 +52,3 @@ def run(options: argparse.Namespace) -> Result:
         reports.append({"name": name, "changed": changed, "packages": moved})
     stale = options.check and any(report["changed"] for report in reports)
     return Result("\n".join(lines), {"experiments": reports}, int(stale))
-
-
-def choose_projects(names: list[str], every: bool) -> list[Project]:
-    if not every:
-        return [Project.find(name) for name in names or ["."]]
-    root = monorepo_root(Path.cwd())
-    if names or root is None:
-        raise InputError("--all takes no names, and works only inside the monorepo.")
-    projects = [Project.load(folder) for folder in experiment_folders(root)]
-    return [project for project in projects if not project.frozen]

@@ -1,12 +1,23 @@
 """`pinfold VERB`: the commands that work across experiments."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
-from pinfold.cli import lock
+from pinfold.cli import archive, audit, bump, diff, gc, listing, lock, new, reproduce
 from pinfold.cli.frame import Parser, Result, run_command
 
-_COMMANDS = {"lock": lock}
+_COMMANDS = {
+    "new": new,
+    "list": listing,
+    "lock": lock,
+    "audit": audit,
+    "bump": bump,
+    "reproduce": reproduce,
+    "diff": diff,
+    "archive": archive,
+    "gc": gc,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.add_arguments(verb)
             verb.add_argument("--json", action="store_true", help="print one JSON object")
         options = parser.parse_args(given)
+        # So that scratch folders are removed, and half-done changes undone, however we are ended.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         result: Result = _COMMANDS[options.verb].run(options)
         return result
 

@@ -47,7 +47,7 @@ def read_object(store: Store, sha256: str) -> bytes:
         content = store.object(sha256).read()
     except FileNotFoundError:
         raise PinfoldError(
-            f"{store.object(sha256)} is missing. When you copy a run, take its store's objects/ too."
+            f"{store.object(sha256)} is missing. Copy a run with its store's objects/."
         ) from None
     if hashlib.sha256(content).hexdigest() != sha256:
         raise damaged(store.object(sha256), "its content does not have its hash")

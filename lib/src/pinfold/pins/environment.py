@@ -4,8 +4,16 @@ import os
 import sys
 
 from pinfold.pins import harness
-from pinfold.pins.lock import Lock, canonical_name
-from pinfold.pins.project import LOCK, MANIFEST, Project, parse_toml, read_text, tree_of
+from pinfold.pins.lock import Lock
+from pinfold.pins.project import (
+    LOCK,
+    MANIFEST,
+    Project,
+    canonical_name,
+    parse_toml,
+    read_text,
+    tree_of,
+)
 from pinfold.spec.errors import InputError
 
 

@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import io
 import json
+import sys
 import zipfile
 from pathlib import Path
 
@@ -43,11 +44,15 @@ def edited_files() -> list[str]:
     ]
 
 
-def wheel() -> tuple[str, bytes]:
-    """The name and content of a wheel, the same bytes each time, made without git or a builder."""
-    distribution = importlib.metadata.distribution("pinfold")
+def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
+    """The name and content of a wheel, the same bytes each time, made without git or a builder.
+
+    It is of this harness, or of the one that is installed in `site_packages`.
+    """
+    path = [str(site_packages)] if site_packages else sys.path
+    distribution = next(iter(importlib.metadata.distributions(name="pinfold", path=path)))
     stem = f"pinfold-{distribution.version}"
-    files = dict(_files())
+    files = dict(_files(site_packages / "pinfold" if site_packages else _PACKAGE))
     for name in ("METADATA", "WHEEL", "entry_points.txt"):
         files[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
     record = [f"{name},{_record_hash(content)},{len(content)}\n" for name, content in files.items()]
@@ -60,10 +65,10 @@ def wheel() -> tuple[str, bytes]:
 
 
 @functools.cache
-def _files() -> dict[str, bytes]:
+def _files(package: Path = _PACKAGE) -> dict[str, bytes]:
     return {
-        file.relative_to(_PACKAGE.parent).as_posix(): file.read_bytes()
-        for file in sorted(_PACKAGE.rglob("*"))
+        file.relative_to(package.parent).as_posix(): file.read_bytes()
+        for file in sorted(package.rglob("*"))
         if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
     }
 

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.pins.project import LOCK, read_text
+from pinfold.pins.project import LOCK, canonical_name, read_text
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import digest
 
 HEADER = "# Written by `pinfold lock`; do not edit. Format 1.\n"
 _FORMAT = re.compile(r"#.* Format (\d+)\.")
+_REQUESTED = re.compile(r"(?m)^# Requested: (.*)")
 _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:==\s*([^\s;]+)|@\s*(\S+))\s*(?:;\s*(.+))?")
 
 
@@ -39,6 +40,8 @@ class Locked:
 @dataclass(frozen=True)
 class Lock:
     packages: tuple[Locked, ...]
+    requested: tuple[str, ...] | None = None
+    """The manifest's own dependencies by name, if noted: it shows one removed without locking."""
 
     @classmethod
     def read(cls, folder: Path) -> "Lock":
@@ -61,7 +64,8 @@ class Lock:
             if held and not line.endswith("\\"):
                 packages.append(_parse_entry(held, f"{origin}:{first}"))
                 held = ""
-        return cls(tuple(sorted(packages)))
+        requested = _REQUESTED.search(text)
+        return cls(tuple(sorted(packages)), tuple(requested[1].split()) if requested else None)
 
     @property
     def sha256(self) -> str:
@@ -77,11 +81,8 @@ class Lock:
         return {name: ", ".join(sorted(versions)) for name, versions in grouped.items()}
 
     def __str__(self) -> str:
-        return HEADER + "".join(f"{package}\n" for package in self.packages)
-
-
-def canonical_name(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+        requested = f"# Requested: {' '.join(self.requested)}\n" if self.requested else ""
+        return HEADER + requested + "".join(f"{package}\n" for package in self.packages)
 
 
 def _parse_entry(entry: str, where: str) -> Locked:

@@ -6,13 +6,13 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.pins.lock import Lock, Locked, canonical_name
-from pinfold.pins.project import LOCK, MANIFEST, Project, parse_toml, read_text
-from pinfold.pins.tools import uv
+from pinfold.pins.lock import Lock, Locked
+from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name, parse_toml
+from pinfold.pins.tools import uv, uv_or_fail
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.store.location import Location
 
@@ -32,9 +32,9 @@ class Resolution:
 
     @property
     def changed(self) -> bool:
-        file = self.project.folder / LOCK
-        same_lock = file.exists() and read_text(file) == str(self.lock)
-        return not same_lock or self.manifest != self.project.text
+        same_packages = self.lock.packages == self.previous.packages
+        same_requests = self.previous.requested in (None, self.lock.requested)
+        return not (same_packages and same_requests and self.manifest == self.project.text)
 
     def write(self, folder: Path) -> None:
         Location.parse(folder / LOCK).write(str(self.lock).encode())
@@ -48,10 +48,17 @@ def resolve(
     manifest: str | None = None,
     upgrade: Collection[str] = (),
     upgrade_all: bool = False,
+    exact: Mapping[str, str] | None = None,
+    previous: Lock | None = None,
 ) -> Resolution:
-    """Lock a project, or a changed manifest for it, moving as few versions as will do."""
+    """Lock a project, or a changed manifest for it, moving as few versions as will do.
+
+    `exact` gives packages in `upgrade` a version, where the newest is not wanted.
+    """
     manifest = project.text if manifest is None else manifest
-    previous = _previous_lock(project)
+    changed = Project(project.folder, manifest, parse_toml(manifest, project.folder / MANIFEST))
+    previous = previous or _previous_lock(project)
+    wanted = [Locked(name, version, "", ()) for name, version in (exact or {}).items()]
     released = {canonical_name(name) for name in upgrade}
     for name in released - set(previous.versions):
         choices = list_choices(name, previous.versions)
@@ -62,7 +69,9 @@ def resolve(
     if upgrade_all or released:
         cutoff = now
     while True:
-        lock, failure = _resolve_in_scratch(project, _with_block(manifest, cutoff, held, project))
+        lock, failure = _resolve_in_scratch(
+            changed, _with_block(manifest, cutoff, held + wanted, project)
+        )
         if lock:
             text = _with_block(manifest, cutoff, lock.packages, project)
             return Resolution(project, text, lock, previous)
@@ -142,16 +151,14 @@ def _resolve_in_scratch(project: Project, manifest: str) -> tuple[Lock | None, s
         extras = project.setting("project", "optional-dependencies") or {}
         for extra, added in [(name, set(_export(folder, name)) - packages) for name in extras]:
             packages |= {_for_extra(package, extra) for package in added}
-    return Lock(tuple(sorted(packages))), ""
+    return Lock(tuple(sorted(packages)), project.requested), ""
 
 
 def _export(folder: Path, extra: str | None = None) -> tuple[Locked, ...]:
     options = ["--frozen", "--no-header", "--no-annotate", "--no-emit-local", "--no-emit-project"]
     options += ["--no-emit-package", "pinfold", *(["--extra", extra] if extra else [])]
-    result = uv(folder, "export", "--python", sys.executable, *options)
-    if result.returncode:
-        raise PinfoldError(f"uv could not export the lock:\n{result.stderr.strip()}")
-    return Lock.parse(result.stdout, "uv's export").packages
+    text = uv_or_fail(folder, "export the lock", "export", "--python", sys.executable, *options)
+    return Lock.parse(text, "uv's export").packages
 
 
 def _for_extra(package: Locked, extra: str) -> Locked:

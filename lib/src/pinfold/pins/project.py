@@ -1,7 +1,9 @@
 """An experiment's folder, as its `pyproject.toml` describes it."""
 
 import re
+import shutil
 import tomllib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +69,48 @@ class Project:
     def frozen(self) -> bool:
         return bool(self.setting("tool", "pinfold", "frozen"))
 
+    def require_unfrozen(self) -> None:
+        if self.frozen:
+            raise InputError(
+                f"{self.name} is frozen: its pin, lock and results never move. Work in a copy, "
+                f"made with `pinfold new DIR --from {self.name}`."
+            )
+
+    @property
+    def requirements(self) -> list[str]:
+        """Of the project, its extras and its dependency groups."""
+        groups = [self.setting("project", "dependencies")]
+        for table in (
+            self.setting("project", "optional-dependencies"),
+            self.setting("dependency-groups"),
+        ):
+            groups += table.values() if isinstance(table, dict) else []
+        return [
+            r for group in groups if isinstance(group, list) for r in group if isinstance(r, str)
+        ]
+
+    @property
+    def requested(self) -> tuple[str, ...]:
+        return tuple(sorted({requirement_name(text) for text in self.requirements}))
+
+    def files(self) -> list[Path]:
+        """What the experiment is made of: not its environment, runs, caches or hidden files."""
+        found = []
+        for folder, folders, names in self.folder.walk():
+            derived = ("runs", "uv.lock") if folder == self.folder else ()
+            folders[:] = [f for f in folders if f not in (*derived, "__pycache__") and f[0] != "."]
+            kept = (
+                n for n in names if n == ".python-version" or (n not in derived and n[0] != ".")
+            )
+            found += [folder / name for name in kept if (folder / name).is_file()]
+        return sorted(found)
+
+    def copy_to(self, folder: Path, leaving_out: Collection[Path] = ()) -> None:
+        for file in set(self.files()) - set(leaving_out):
+            target = folder / file.relative_to(self.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+
     def text_with_pin(self, pin: Pin) -> str:
         line = f'pinfold = {{ rev = "{pin.rev}", tree = "{pin.tree}" }}'
         text, count = re.subn(r"(?m)^pinfold\s*=\s*\{[^}]*\btree\s*=[^}]*\}", line, self.text)
@@ -76,6 +120,14 @@ class Project:
                 f"[tool.uv.config-settings-package]:\n{line}"
             )
         return text
+
+
+def canonical_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def requirement_name(requirement: str) -> str:
+    return canonical_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
 def pin_of(folder: Path, revision: str) -> Pin:
@@ -96,9 +148,39 @@ def tree_of(folder: Path, rev: str) -> str | None:
     return git(monorepo_root(folder) or folder, "rev-parse", "--verify", "-q", f"{rev}:./lib")
 
 
+def commits_between(root: Path, pin: Pin, revision: str) -> list[str] | None:
+    """The commits that changed `lib/` after a pin, oldest first; None if history lacks the pin."""
+    commits = (git(root, "rev-list", "--first-parent", revision, "--", "lib") or "").split()
+    trees = trees_of(root, commits)
+    return commits[: trees.index(pin.tree)][::-1] if pin.tree in trees else None
+
+
+def trees_of(root: Path, commits: Sequence[str]) -> list[str | None]:
+    """`tree_of` for many commits, in one call of git."""
+    queries = "".join(f"{commit}:./lib\n" for commit in commits)
+    lines = (git(root, "cat-file", "--batch-check=%(objectname)", given=queries) or "").splitlines()
+    answers = lines if len(lines) == len(commits) else [""] * len(commits)
+    return [answer if FULL_HASH.fullmatch(answer) else None for answer in answers]
+
+
 def monorepo_root(start: Path) -> Path | None:
     start = start.resolve()
     return next((p for p in (start, *start.parents) if (p / "shared/pin").is_dir()), None)
+
+
+def discover(start: Path) -> tuple[Path, list[Path]]:
+    """The root and the experiments: the monorepo's, or else those in or just below a folder."""
+    if root := monorepo_root(start):
+        return root, experiment_folders(root)
+    start = start.resolve()
+    launchers = [
+        *start.glob("launch.py"),
+        *start.glob("*/launch.py"),
+        *start.glob("experiments/*/launch.py"),
+    ]
+    if not launchers:
+        raise InputError(f"There is no experiment in {start}. Run this inside the monorepo.")
+    return start, sorted(file.parent for file in launchers)
 
 
 def experiment_folders(root: Path) -> list[Path]:

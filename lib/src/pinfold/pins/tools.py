@@ -5,14 +5,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, PinfoldError
 
 
-def git(folder: Path, *arguments: str) -> str | None:
+def git(folder: Path, *arguments: str, given: str = "") -> str | None:
     """Git's output, or None if it failed or is missing: a ZIP download has no history to ask."""
     try:
         result = subprocess.run(
             ["git", "-C", str(folder), *arguments],
+            input=given,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -23,19 +24,37 @@ def git(folder: Path, *arguments: str) -> str | None:
     return result.stdout.rstrip("\n")
 
 
-def uv(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+def uv(
+    folder: Path, *arguments: str, show_progress: bool = False
+) -> subprocess.CompletedProcess[str]:
     """Run uv in a folder, unaffected by the project that we were started from."""
     program = os.environ.get("UV") or shutil.which("uv")
     if not program:
         raise InputError("This needs uv, which is not on the PATH. See docs.astral.sh/uv.")
     inherited = ("VIRTUAL_ENV", "UV_PROJECT", "UV_PROJECT_ENVIRONMENT", "UV_FROZEN", "UV_LOCKED")
     environment = {name: value for name, value in os.environ.items() if name not in inherited}
+    return run_program([program, "--color=never", *arguments], folder, environment, show_progress)
+
+
+def run_program(
+    command: list[str], folder: Path, environment: dict[str, str] | None, show_progress: bool
+) -> subprocess.CompletedProcess[str]:
+    """With `show_progress`, its standard error is ours, and is not in the result."""
     return subprocess.run(
-        [program, "--color=never", *arguments],
+        command,
         cwd=folder,
         env=environment,
-        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=None if show_progress else subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
         check=False,
     )
+
+
+def uv_or_fail(folder: Path, purpose: str, *arguments: str) -> str:
+    result = uv(folder, *arguments)
+    if result.returncode:
+        raise PinfoldError(f"uv could not {purpose}:\n{result.stderr.strip()}")
+    return result.stdout

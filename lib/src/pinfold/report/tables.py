@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 _NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]?\d+)?(%|/[\d,]+)?")
 
 
-def table(rows: Sequence[Mapping[str, str]]) -> str:
+def table(rows: Sequence[Mapping[str, str]], align_numbers: bool = True) -> str:
     """Numbers are aligned right, and a column that is empty in every row is left out."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     columns = []
@@ -15,7 +15,11 @@ def table(rows: Sequence[Mapping[str, str]]) -> str:
         cells = [printable(row.get(name, "")) for row in rows]
         if any(cells):
             width = max(map(len, [name, *cells]))
-            numeric = name != "id" and all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+            numeric = (
+                align_numbers
+                and name not in ("id", "pin")
+                and all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+            )
             columns.append([c.rjust(width) if numeric else c.ljust(width) for c in [name, *cells]])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 

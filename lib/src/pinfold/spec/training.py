@@ -23,7 +23,7 @@ class Init(Spec):
     step: Index | None = None
     """Default: the last, which needs the run to be finished."""
     load: Literal["weights", "state"] = "weights"
-    """`state` also keeps the optimizer's moments and the step, from which the next batch follows."""
+    """`state` also keeps the optimizer's moments and the step, which picks the next batch."""
 
     def _check(self) -> None:
         check_path(self.run, "train.init.run")

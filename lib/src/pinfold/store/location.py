@@ -66,6 +66,11 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def size(self) -> int:
+        """Of a file, or of all that a folder holds."""
+        paths = [Path(self.path), *Path(self.path).rglob("*")]
+        return sum(path.lstat().st_size for path in paths if not path.is_dir())
+
     def open(self) -> BinaryIO:
         return open(self.path, "rb")
 
@@ -177,6 +182,9 @@ class _Remote(Location):
         except FileNotFoundError:
             return []
         return sorted(map(posixpath.basename, paths - {self.path}))
+
+    def size(self) -> int:
+        return sum(info["size"] for info in self._fresh.find(self.path, detail=True).values())
 
     def open(self) -> BinaryIO:
         return cast(BinaryIO, self._fresh.open(self.path, "rb"))

@@ -57,6 +57,10 @@ class RunFolder:
     location: Location
 
     @property
+    def store(self) -> "Store":
+        return Store(Location.parse(str(self.location).rpartition("/")[0] or "/"))
+
+    @property
     def metrics(self) -> Location:
         return self.location / "metrics.jsonl"
 

@@ -1,0 +1,50 @@
+"""List unreferenced caches and old checkpoints; free them with --delete.
+
+It never touches a live run, an export, a run's latest checkpoint, or a checkpoint that another
+run started from.
+
+examples:
+  pinfold gc
+  pinfold gc --store s3://bucket/runs --delete
+"""
+
+import argparse
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+from pinfold.pins.project import discover
+from pinfold.report.tables import short_path, table
+from pinfold.spec.errors import InputError
+from pinfold.spec.kinds import Kind, NonNegative
+from pinfold.store.garbage import find_garbage
+from pinfold.store.runs import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--store", action="append", metavar="URL", help="default: every experiment's runs/")
+    add("--days", type=float, default=7, help="spare caches used within this many days; default: 7")
+    add("--delete", action="store_true", help="delete what is listed")
+
+
+def run(options: argparse.Namespace) -> Result:
+    days = Kind.of(NonNegative).check(options.days, "--days")
+    urls = options.store or [str(folder / "runs") for folder in discover(Path.cwd())[1]]
+    stores = [Store.open(url) for url in urls]
+    for store in stores:
+        store.check_reachable()
+        if options.store and not store.run_ids():
+            raise InputError(f"{store.location} is not a store: it holds no run.")
+    garbage = list(find_garbage(stores, days))
+    if options.delete:
+        garbage = [item for item in garbage if item.delete()]
+    items = [{"kind": g.kind, "path": str(g.location), "bytes": g.bytes} for g in garbage]
+    total = sum(item.bytes for item in garbage)
+    rows = [
+        {"kind": g.kind, "MiB": f"{g.bytes / 2**20:,.1f}", "path": short_path(str(g.location))}
+        for g in garbage
+    ]
+    size = f"{total / 2**20:,.1f} MiB"
+    closing = f"Freed {size}." if options.delete else f"Pass --delete to free {size}."
+    text = f"{table(rows)}\n\n{closing}" if garbage else "Nothing to free."
+    return Result(text, {"deleted": options.delete, "bytes": total, "items": items})

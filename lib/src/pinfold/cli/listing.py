@@ -1,0 +1,73 @@
+"""Show each experiment, how far its pin is behind, and its results.
+
+example:
+  pinfold list
+"""
+
+import argparse
+import collections
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+from pinfold.pins.project import Project, commits_between, discover
+from pinfold.pins.results import COMMITTED_SCALES, final_metrics, read_results
+from pinfold.report.tables import number, printable, table
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.documents import Document
+from pinfold.store.runs import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none of its own."""
+
+
+def run(options: argparse.Namespace) -> Result:
+    root, folders = discover(Path.cwd())
+    experiments = [_describe(root, folder) for folder in folders]
+    notes = [printable(problem) for one in experiments for problem in one["problems"]]
+    text = "\n\n".join(filter(None, [table(list(map(_row, experiments))), "\n".join(notes)]))
+    return Result(text, {"experiments": experiments})
+
+
+def _describe(root: Path, folder: Path) -> Document:
+    """A file that cannot be read becomes one of its `problems`, and the rest is still shown."""
+    found: Document = {"name": folder.name, "path": str(folder), "results": {}, "problems": []}
+    try:
+        project = Project.load(folder)
+        behind = commits_between(root, project.pin, "HEAD") if project.pin else None
+        found |= {
+            "description": project.setting("project", "description"),
+            "frozen": project.frozen,
+            "pin": project.pin and vars(project.pin),
+            "behind": None if behind is None else len(behind),
+        }
+    except PinfoldError as error:
+        found["problems"].append(str(error))
+    for scale in COMMITTED_SCALES:
+        try:
+            found["results"][scale] = [
+                {"name": run["name"], "id": run["id"], "final": final_metrics(run)}
+                for run in read_results(folder, scale) or []
+            ]
+        except PinfoldError as error:
+            found["problems"].append(str(error))
+    store = Store.open(str(folder / "runs"))
+    statuses = [store.run(run_id).status() for run_id in store.run_ids()]
+    found["problems"] += [one.message for one in statuses if one.message and not one.record]
+    return found | {"runs": dict(collections.Counter(one.state for one in statuses))}
+
+
+def _row(experiment: Document) -> dict[str, str]:
+    def best(scale: str) -> float | None:
+        losses = (run["final"].get("eval/loss") for run in experiment["results"].get(scale, []))
+        return min((loss for loss in losses if loss is not None), default=None)
+
+    pin, behind = experiment.get("pin"), experiment.get("behind")
+    return {
+        "name": experiment["name"],
+        "pin": (pin["rev"][:12] if pin else "") + " (frozen)" * bool(experiment.get("frozen")),
+        "commits behind": "unknown" if pin and behind is None else number(behind, "d"),
+        **{f"{scale} eval/loss": number(best(scale), ".4f") for scale in COMMITTED_SCALES},
+        "in runs/": ", ".join(f"{count} {state}" for state, count in experiment["runs"].items()),
+        "description": str(experiment.get("description") or ""),
+    }

@@ -1,0 +1,35 @@
+"""Make a pinned, locked experiment that trains at once.
+
+In the monorepo it pins the current lib/. Elsewhere it pins the wheel or the git commit that this
+pinfold was installed from.
+
+examples:
+  pinfold new experiments/exp900
+  pinfold new experiments/exp901 --from exp108
+"""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+from pinfold.pins.project import Project
+from pinfold.pins.scaffold import create_experiment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--from", dest="original", metavar="EXP", help="copy this experiment")
+
+
+def run(options: argparse.Namespace) -> Result:
+    original = Project.find(options.original) if options.original else None
+    folder = options.folder.resolve()
+    resolution = create_experiment(folder, original)
+    project, packages = resolution.project, len(resolution.lock.versions)
+    text = (
+        f"Made {options.folder}, with {packages} packages locked. Next:\n"
+        f"  cd {shlex.quote(str(options.folder))} && uv run launch.py --scale smoke"
+    )
+    data = {"name": project.name, "path": str(folder), "pin": project.pin and vars(project.pin)}
+    return Result(text, data | {"source": project.setting("tool", "uv", "sources", "pinfold")})

@@ -1,0 +1,183 @@
+"""One tar file in which `uv run launch.py` works with no network and no git history."""
+
+import io
+import json
+import logging
+import os
+import platform
+import sys
+import tarfile
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.data.files import list_files
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.pins import contracts, harness
+from pinfold.pins.audit.secrets import credential_findings
+from pinfold.pins.lock import Lock
+from pinfold.pins.locking import constraints
+from pinfold.pins.project import MANIFEST, Project, monorepo_root
+from pinfold.pins.tools import git, uv_or_fail
+from pinfold.pins.wheels import locked_wheels
+from pinfold.spec.data import has_revision, is_url
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Scale
+from pinfold.spec.secrets import refuse_secrets, secret_values
+from pinfold.store.cache import ARCHIVED_CACHE
+from pinfold.store.documents import Document, digest, encode
+
+_SCANNED_BYTES = 2**24
+_log = logging.getLogger(__name__)
+
+
+def write_archive(project: Project, file: Path, max_data_bytes: int, extra: str) -> Document:
+    """Returns what `archive.json` in it says."""
+    root = monorepo_root(project.folder) or project.folder
+    home = project.folder.relative_to(root)
+    _log.info("Planning %s in its own environment", project.name)
+    uv_or_fail(
+        project.folder, "install the experiment", "sync", "--inexact", "--no-compile-bytecode"
+    )
+    plans = {
+        s: contracts.launch(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)
+    }
+    specs = [run["spec"] for runs in plans.values() for run in runs]
+    data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
+    ignored = _ignored(project)
+    sources = [f for f in project.files() if f not in data_left_out and f not in ignored]
+    members: dict[Path, Path | bytes] = {f.relative_to(root): f for f in [*sources, *data]}
+    members |= dict(_tokenizer_members(specs, root, home))
+    _refuse_credentials(members, sources)
+
+    _log.info("Collecting wheels")
+    (site_packages,) = project.folder.glob(".venv/lib/python*/site-packages")
+    wheel_name, wheel = harness.wheel(site_packages)
+    members[Path(".wheels", wheel_name)] = wheel
+    members |= {Path(".wheels", one.name): one for one in locked_wheels(project, extra)}
+    wheels = os.path.relpath(root / ".wheels", project.folder)
+    members[home / f"{MANIFEST}.original"] = project.folder / MANIFEST
+    members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra).encode()
+    summary = {
+        "experiment": project.name,
+        "folder": (project.name / home).as_posix(),
+        "pin": project.pin and vars(project.pin),
+        "platform": f"{sys.platform} {platform.machine()}",
+        "python": "{}.{}".format(*sys.version_info),
+        "extra": extra or None,
+        "ids": {scale: {run["name"]: run["id"] for run in runs} for scale, runs in plans.items()},
+        "left_out": left_out,
+    }
+    members[Path("archive.json")] = encode(summary)
+    _write_tar(file, project.name, members)
+    return summary
+
+
+def _choose_data(
+    specs: list[Document], root: Path, budget: int
+) -> tuple[list[Path], set[Path], dict[str, str]]:
+    """The files to take, those to leave, and why each source is left. Smaller scales go first."""
+    taken: dict[Path, None] = {}
+    passed_over: set[Path] = set()
+    left_out = {}
+    sources = (spec["data"][split] for spec in specs for split in ("train", "validation"))
+    for path in dict.fromkeys(source["path"] for source in sources if source):
+        if is_url(path) or not Path(path).is_relative_to(root):
+            left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
+            continue
+        files = {Path(str(file)): file.size for file in list_files(path)}
+        size = sum(size for file, size in files.items() if file not in taken)
+        if size > budget:
+            left_out[os.path.relpath(path, root)] = (
+                f"its {size / 2**20:,.1f} MiB are over --max-data"
+            )
+            passed_over |= files.keys()
+            continue
+        budget -= size
+        # A data set's source and licence travel with it.
+        notices = [n for f in files for p in ("README*", "LICEN[CS]E*") for n in f.parent.glob(p)]
+        taken |= dict.fromkeys([*files, *notices])
+    return list(taken), passed_over - taken.keys(), left_out
+
+
+def _tokenizer_members(
+    specs: list[Document], root: Path, home: Path
+) -> Iterator[tuple[Path, bytes]]:
+    for path in dict.fromkeys(spec["data"]["tokenizer"] for spec in specs):
+        if has_revision(path):
+            folder = home / ARCHIVED_CACHE / "tokenizers" / digest(path)
+        elif not is_url(path) and Path(path).is_relative_to(root):
+            folder = Path(path.removesuffix("/tokenizer.json")).relative_to(root)
+        else:
+            raise InputError(f"The tokenizer {path} is outside the project. Copy it in first.")
+        yield from (
+            (folder / name, content) for name, content in Tokenizer.load(path).files.items()
+        )
+
+
+def _ignored(project: Project) -> set[Path]:
+    listed = git(
+        project.folder,
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    )
+    ignored = [project.folder / name for name in (listed or "").split("\0") if name.strip("./")]
+    return {f for f in project.files() if any(f.is_relative_to(path) for path in ignored)}
+
+
+def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) -> None:
+    secrets = secret_values()
+    for member in members.values():
+        if isinstance(member, Path) and member.stat().st_size <= _SCANNED_BYTES:
+            refuse_secrets(member.read_bytes(), member, secrets)
+    for finding in (finding for file in sources for finding in credential_findings(file)):
+        raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
+
+
+def _offline_manifest(project: Project, wheels: str, harness_wheel: str, extra: str) -> str:
+    """The same packages, from the archive's wheels. The lock is untouched, so the ids are too."""
+    extras = project.setting("project", "optional-dependencies") or {}
+    needed = [package for package in Lock.read(project.folder).packages if package.applies(extra)]
+    exact = sorted({line.partition(" ;")[0] for line in constraints(needed)})
+    dependencies = "".join(f"    {json.dumps(line)},\n" for line in ["pinfold", *exact])
+    here = f"sys_platform == '{sys.platform}' and platform_machine == '{platform.machine()}'"
+    return f"""\
+# Written by `pinfold archive`. The experiment's own manifest is {MANIFEST}.original.
+[project]
+name = {json.dumps(project.setting("project", "name"))}
+version = "0"
+requires-python = {json.dumps(project.setting("project", "requires-python") or "")}
+optional-dependencies = {{ {", ".join(f"{json.dumps(name)} = []" for name in extras)} }}
+dependencies = [
+{dependencies}]
+
+[tool.uv]
+offline = true
+no-index = true
+find-links = [{json.dumps(wheels)}]
+environments = [{json.dumps(here)}]
+sources.pinfold = {{ path = {json.dumps(f"{wheels}/{harness_wheel}")} }}
+"""
+
+
+def _write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:
+    """Not compressed: wheels already are. No member names its owner or its time."""
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        with tarfile.open(partial, "w") as archive:
+            for name, member in sorted(members.items()):
+                info = tarfile.TarInfo((top / name).as_posix())
+                info.size = member.stat().st_size if isinstance(member, Path) else len(member)
+                if isinstance(member, Path) and os.access(member, os.X_OK):
+                    info.mode = 0o755
+                with (
+                    member.open("rb") if isinstance(member, Path) else io.BytesIO(member) as content
+                ):
+                    archive.addfile(info, content)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)

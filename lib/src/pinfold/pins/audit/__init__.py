@@ -1,0 +1,1 @@
+"""Finding, without running anything, what would keep an experiment from reproducing."""

@@ -1,0 +1,51 @@
+"""Driving an experiment in its own environment, through the design's contracts alone.
+
+Its harness may be years older than this one, so only `launch.py`'s fixed options, its JSON,
+`record.json` and `metrics.jsonl` are used.
+"""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pinfold.pins.results import Outcome, read_outcome
+from pinfold.pins.tools import uv
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.runs import FINAL_STATES, RunFolder
+
+
+def launch(folder: Path, *arguments: str, show_progress: bool = False) -> list[Document]:
+    """The `runs` that `uv run launch.py` gives."""
+    command = ["run", "--quiet", "--no-compile-bytecode", "launch.py", *arguments, "--json"]
+    return runs_in(uv(folder, *command, show_progress=show_progress), folder.name)
+
+
+def runs_in(result: subprocess.CompletedProcess[str], what: str) -> list[Document]:
+    try:
+        answer = json.loads(result.stdout)
+    except ValueError:
+        answer = {"error": (result.stderr or "").strip() or "see its output above."}
+    if "runs" not in answer:
+        kind = InputError if result.returncode == 2 and result.stdout else PinfoldError
+        raise kind(f"{what} did not launch: {answer.get('error')}")
+    return list(answer["runs"])
+
+
+def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
+    """Train one scale afresh in a scratch store, or in the experiment's, where it may be done."""
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        store = [] if own_store else ["--store", scratch]
+        try:
+            runs = launch(folder, "--scale", scale, *store, show_progress=True)
+        except InputError as error:
+            raise PinfoldError(str(error)) from None
+        for run in runs:
+            if run["state"] not in FINAL_STATES:
+                why = run.get("message") or ""
+                raise PinfoldError(f"{folder.name}: {run['name']} is {run['state']}. {why}".strip())
+        return [
+            read_outcome(RunFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
+        ]

@@ -1,0 +1,91 @@
+"""What can be deleted without losing a result, and deleting it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.store.cache import cache_folder
+from pinfold.store.claims import Claim
+from pinfold.store.location import Location
+from pinfold.store.runs import RunFolder, Status, Store
+
+_CACHES = ("tokens", "packings", "overlaps", "tokenizers", "environments", "wheels", "hashes")
+
+
+@dataclass(frozen=True)
+class Garbage:
+    kind: str
+    location: Location
+    bytes: int
+    run: RunFolder | None = None
+
+    def delete(self) -> bool:
+        """False if its run has come alive, or been started from, since it was listed."""
+        if self.run is None:
+            self.location.remove()
+            return True
+        claim = Claim.acquire(self.run.claims)
+        if claim is None:
+            return False
+        try:
+            step = int(self.location.name.removeprefix("step-"))
+            shelf = self.run.checkpoints
+            if step not in shelf.steps()[:-1] or shelf.is_protected(step):
+                return False
+            shelf.delete(step)
+            return True
+        finally:
+            claim.release()
+
+
+def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbage]:
+    runs = {store: [(f, f.status()) for f in map(store.run, store.run_ids())] for store in stores}
+    records = [status.record for found in runs.values() for _, status in found if status.record]
+    parents = {(r["lineage"]["id"], r["lineage"]["step"]) for r in records if r.get("lineage")}
+    for store, found in runs.items():
+        for folder, status in found:
+            if status.record and status.state != "running":
+                yield from _old_checkpoints(folder, status, parents)
+        # A launcher stores the objects of runs that have no record yet, and an unreadable record
+        # may name any of them.
+        if all(status.record and status.state != "running" for _, status in found):
+            yield from _loose_objects(store, [status for _, status in found], unused_days)
+    in_use = {name for record in records for name in record.get("caches", [])}
+    entries = [entry for kind in _CACHES for entry in cache_folder(kind).glob("*")]
+    for entry in sorted([*entries, *cache_folder("xla").glob("*/*")]):
+        referenced = f"{entry.parent.name}/{entry.name}" in in_use
+        if entry.suffix != ".lock" and not referenced and _is_idle(entry, unused_days):
+            yield _garbage("cache", Location.parse(entry))
+
+
+def _old_checkpoints(
+    folder: RunFolder, status: Status, parents: set[tuple[str, int]]
+) -> Iterator[Garbage]:
+    """All but the latest, which a run resumes and exports from."""
+    shelf = folder.checkpoints
+    # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
+    if status.state == "done" and status.message:
+        return
+    for step in shelf.steps()[:-1]:
+        if (folder.location.name, step) not in parents and not shelf.is_protected(step):
+            yield _garbage("checkpoint", shelf.at(step), folder)
+
+
+def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> Iterator[Garbage]:
+    closures = [(status.record or {}).get("closure", {}) for status in statuses]
+    used = {
+        sha for closure in closures for part in closure.values() for sha in (part or {}).values()
+    }
+    for name in sorted(set((store.location / "objects").names()) - used):
+        local = store.object(name).local
+        if local is None or _is_idle(local, unused_days):
+            yield _garbage("object", store.object(name))
+
+
+def _is_idle(entry: Path, days: float) -> bool:
+    return time.time() - entry.stat().st_mtime >= days * 86_400
+
+
+def _garbage(kind: str, location: Location, run: RunFolder | None = None) -> Garbage:
+    return Garbage(kind, location, location.size(), run)
