@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> Result:
             continue
         reports.append(dataclasses.asdict(done) | {"moved": done.moved})
         lines += _describe(done, project, options.bisect)
-    held_back = any((r.get("moved") or r.get("error")) and not r["changed"] for r in reports)
+    held_back = any((r.get("runs") or r.get("error")) and not r["changed"] for r in reports)
     return Result("\n".join(lines), {"experiments": reports}, int(held_back))
 
 
@@ -76,6 +76,9 @@ def _describe(done: Bump, project: Project, bisected: bool) -> list[str]:
         f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in done.packages.items()
     ]
     lines += [f"  {str(run).splitlines()[0]}" for run in done.runs]
+    lines += [
+        f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in done.stale
+    ]
     if done.moved and bisected:
         lines.append(f"  Moved by {done.culprit or 'no harness commit that could be tried'}.")
     if not done.changed:

@@ -40,9 +40,13 @@ def run(options: argparse.Namespace) -> Result:
         garbage = [item for item in garbage if item.delete()]
     items = [{"kind": g.kind, "path": str(g.location), "bytes": g.bytes} for g in garbage]
     total = sum(item.bytes for item in garbage)
+    groups: dict[tuple[str, str], list[int]] = {}
+    for item in garbage:
+        folder = short_path(str(item.location)).rpartition("/")[0]
+        groups.setdefault((item.kind, folder), []).append(item.bytes)
     rows = [
-        {"kind": g.kind, "MiB": f"{g.bytes / 2**20:,.1f}", "path": short_path(str(g.location))}
-        for g in garbage
+        {"kind": kind, "count": str(len(sizes)), "MiB": f"{sum(sizes) / 2**20:,.1f}", "in": folder}
+        for (kind, folder), sizes in groups.items()
     ]
     size = f"{total / 2**20:,.1f} MiB"
     closing = f"Freed {size}." if options.delete else f"Pass --delete to free {size}."

@@ -149,6 +149,10 @@ def _download(path: str, destination: Path) -> None:
     for name in _FILES:
         try:
             file = hf_hub_download(repository, name, subfolder=subfolder or None, revision=revision)
-        except errors.RemoteEntryNotFoundError:
+        except errors.EntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client knows a missing file.
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if name == "tokenizer.json" or getattr(response, "status_code", None) != 404:
+                raise
             continue
         (destination / name).write_bytes(Path(file).read_bytes())

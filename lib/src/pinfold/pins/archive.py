@@ -14,7 +14,7 @@ from pathlib import Path
 from pinfold.data.files import list_files
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import contracts, harness
-from pinfold.pins.audit.secrets import credential_findings
+from pinfold.pins.audit.secrets import refuse_credentials
 from pinfold.pins.lock import Lock
 from pinfold.pins.locking import constraints
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
@@ -134,8 +134,8 @@ def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) 
     for member in members.values():
         if isinstance(member, Path) and member.stat().st_size <= _SCANNED_BYTES:
             refuse_secrets(member.read_bytes(), member, secrets)
-    for finding in (finding for file in sources for finding in credential_findings(file)):
-        raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
+    for file in sources:
+        refuse_credentials(file)
 
 
 def _offline_manifest(project: Project, wheels: str, harness_wheel: str, extra: str) -> str:

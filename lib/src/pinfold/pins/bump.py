@@ -24,7 +24,7 @@ from pinfold.pins.project import (
     pin_of,
     requirement_name,
 )
-from pinfold.pins.results import Outcome, encode_results, results_file
+from pinfold.pins.results import Outcome, encode_results, read_results, results_file
 from pinfold.pins.tools import git, uv_or_fail
 from pinfold.pins.verdict import Verdict, compare_sweeps
 from pinfold.spec.errors import PinfoldError
@@ -41,6 +41,8 @@ class Bump:
     packages: dict[str, list[str | None]]
     changed: bool = False
     runs: list[Verdict] = field(default_factory=list)
+    stale: list[Verdict] = field(default_factory=list)
+    """Committed results that the experiment no longer gave, even before the bump."""
     culprit: str | None = None
     """The commit that moved the numbers, and its subject."""
 
@@ -59,6 +61,7 @@ def bump(
     """`packages` maps names to a version, or to None for the newest that the manifest allows."""
     if pin and project.pin and pin.tree == project.pin.tree:
         pin = None
+    found, committed = _snapshot(project.folder), read_results(project.folder, "smoke")
     exact = {name: version for name, version in packages.items() if version}
     manifest = _allowing(project, project.text_with_pin(pin) if pin else project.text, exact)
     resolution = resolve(project, manifest, list(packages), exact=exact)
@@ -69,12 +72,19 @@ def bump(
     with _scratch_copy(project) as scratch:
         _log.info("%s: before", project.name)
         before = contracts.train(scratch, "smoke")
+        if committed:
+            checked = compare_sweeps(committed, before, None, ids_must_match=False)
+            report.stale = [verdict for verdict in checked if verdict.verdict == "different"]
         _log.info("%s: after", project.name)
         after = _train_with(resolution, scratch)
         report.runs = compare_sweeps(before, after, 0.0, ids_must_match=False)
         if report.moved and find_culprit and pin:
             report.culprit = _bisect(project, pin, scratch, before, bool(packages))
-    if accept or not report.moved:
+    if accept or not (report.moved or report.stale):
+        if _snapshot(project.folder) != found:
+            raise PinfoldError(
+                f"{project.name} was edited during the bump, so nothing was written."
+            )
         with _all_or_nothing(project.folder):
             resolution.write(project.folder)
             Location.parse(results_file(project.folder, "smoke")).write(
@@ -156,10 +166,14 @@ def _scratch_copy(project: Project) -> Iterator[Path]:
         yield scratch
 
 
+def _snapshot(folder: Path) -> dict[Path, bytes | None]:
+    files = [folder / MANIFEST, folder / LOCK, results_file(folder, "smoke")]
+    return {file: file.read_bytes() if file.exists() else None for file in files}
+
+
 @contextlib.contextmanager
 def _all_or_nothing(folder: Path) -> Iterator[None]:
-    files = [folder / MANIFEST, folder / LOCK, results_file(folder, "smoke")]
-    saved = {file: file.read_bytes() if file.exists() else None for file in files}
+    saved = _snapshot(folder)
     held = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
     try:
         yield

@@ -1,12 +1,14 @@
 """Copying what a run is launched with into the store, so that it outlives the experiment."""
 
 import hashlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.data.files import list_files
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import harness
+from pinfold.pins.audit.secrets import refuse_credentials
 from pinfold.pins.project import LOCK, MANIFEST, Project
 from pinfold.spec.data import Source, is_url
 from pinfold.spec.errors import PinfoldError
@@ -15,6 +17,7 @@ from pinfold.spec.secrets import refuse_secrets
 from pinfold.store.documents import Document, damaged
 from pinfold.store.runs import Store
 
+_REFRESH_SECONDS = 3600
 MAX_STORED_DATA_BYTES = 256 * 2**20
 """A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
 
@@ -24,6 +27,7 @@ def store_closure(store: Store, project: Project, run: Run, secrets: dict[str, s
     own_files = [project.folder / MANIFEST, project.folder / LOCK, *project.folder.glob("*.py")]
     for file in own_files:
         refuse_secrets(file.read_bytes(), file, secrets)
+        refuse_credentials(file)
     wheel_name, wheel = harness.wheel()
     tokenizer = Tokenizer.load(run.data.tokenizer)
     return {
@@ -56,8 +60,10 @@ def read_object(store: Store, sha256: str) -> bytes:
 
 def _put(store: Store, content: bytes) -> str:
     sha256 = hashlib.sha256(content).hexdigest()
-    if not store.object(sha256).exists():
-        store.object(sha256).write(content)
+    # An old copy is written again, so that `pinfold gc` does not take it before a record names it.
+    stored = store.object(sha256)
+    if not stored.exists() or time.time() - stored.modified() > _REFRESH_SECONDS:
+        stored.write(content)
     return sha256
 
 

@@ -94,16 +94,20 @@ class Project:
         return tuple(sorted({requirement_name(text) for text in self.requirements}))
 
     def files(self) -> list[Path]:
-        """What the experiment is made of: not its environment, runs, caches or hidden files."""
+        """What the experiment is made of: not its environment, runs, archives or hidden files."""
         found = []
-        for folder, folders, names in self.folder.walk():
+        for folder, folders, names in self.folder.walk(follow_symlinks=True):
             derived = ("runs", "uv.lock") if folder == self.folder else ()
             folders[:] = [f for f in folders if f not in (*derived, "__pycache__") and f[0] != "."]
+            # A link back up the tree would be walked for ever.
+            folders[:] = [
+                f for f in folders if not folder.resolve().is_relative_to((folder / f).resolve())
+            ]
             kept = (
                 n for n in names if n == ".python-version" or (n not in derived and n[0] != ".")
             )
-            found += [folder / name for name in kept if (folder / name).is_file()]
-        return sorted(found)
+            found += [folder / name for name in kept if not (derived and name.endswith(".tar"))]
+        return sorted(filter(Path.is_file, found))
 
     def copy_to(self, folder: Path, leaving_out: Collection[Path] = ()) -> None:
         for file in set(self.files()) - set(leaving_out):
@@ -170,6 +174,8 @@ def monorepo_root(start: Path) -> Path | None:
 
 def discover(start: Path) -> tuple[Path, list[Path]]:
     """The root and the experiments: the monorepo's, or else those in or just below a folder."""
+    if not start.is_dir():
+        raise InputError(f"There is no folder {start}.")
     if root := monorepo_root(start):
         return root, experiment_folders(root)
     start = start.resolve()

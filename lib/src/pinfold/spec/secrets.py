@@ -6,9 +6,12 @@ from collections.abc import Iterable
 
 from pinfold.spec.errors import InputError
 
-_SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)(_KEY|_ID)?$", re.IGNORECASE
+SECRET_NAME = (
+    r"(?:(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!mask_)(?<!per_)(?<!stop_)token"
+    r"|secret|password|passwd|(?:api|access|private)_?key|(?-i:_KEY))(?:_(?:key|id|read|write))?"
 )
+"""How the name of a secret ends, as a pattern that ignores case. A tokenizer's tokens are not."""
+_SECRET_NAME = re.compile(f"{SECRET_NAME}$", re.IGNORECASE)
 _SHORTEST = 8
 """A shorter value, such as `true`, would match by chance."""
 

@@ -17,6 +17,7 @@ import psutil
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import (
     Document,
+    NewerFormatError,
     UnreadableError,
     encode,
     read_document,
@@ -121,7 +122,9 @@ def _live_holder(file: Location, grace: float = _UNREADABLE_GRACE_SECONDS) -> Do
         try:
             claim = read_document(file, _FIELDS)
             return claim if claim and _is_alive(claim) else None
-        except UnreadableError:
+        except NewerFormatError:
+            raise  # Its holder may well be alive.
+        except (UnreadableError, TypeError, ValueError, OverflowError):
             if time.monotonic() > deadline:
                 return None
             time.sleep(0.05)

@@ -16,6 +16,10 @@ class UnreadableError(PinfoldError):
     """A stored file is damaged, or comes from a newer pinfold."""
 
 
+class NewerFormatError(UnreadableError):
+    pass
+
+
 def encode(document: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **document}, indent=1, allow_nan=False).encode() + b"\n"
 
@@ -35,7 +39,7 @@ def read_document(location: Location, required: Iterable[str] = ()) -> Document 
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise damaged(location, "it states no format")
     if document["format"] > FORMAT:
-        raise UnreadableError(
+        raise NewerFormatError(
             f"{location} has format {document['format']}, from a newer pinfold; this one reads up "
             f"to format {FORMAT}. Open it with the harness that wrote it, or a later one."
         )

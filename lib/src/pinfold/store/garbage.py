@@ -3,12 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
 from pinfold.store.location import Location
-from pinfold.store.runs import RunFolder, Status, Store
+from pinfold.store.runs import FINAL_STATES, RunFolder, Status, Store
 
 _CACHES = ("tokens", "packings", "overlaps", "tokenizers", "environments", "wheels", "hashes")
 
@@ -45,7 +44,7 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
     parents = {(r["lineage"]["id"], r["lineage"]["step"]) for r in records if r.get("lineage")}
     for store, found in runs.items():
         for folder, status in found:
-            if status.record and status.state != "running":
+            if status.record and status.state in FINAL_STATES:
                 yield from _old_checkpoints(folder, status, parents)
         # A launcher stores the objects of runs that have no record yet, and an unreadable record
         # may name any of them.
@@ -55,14 +54,18 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
     entries = [entry for kind in _CACHES for entry in cache_folder(kind).glob("*")]
     for entry in sorted([*entries, *cache_folder("xla").glob("*/*")]):
         referenced = f"{entry.parent.name}/{entry.name}" in in_use
-        if entry.suffix != ".lock" and not referenced and _is_idle(entry, unused_days):
+        if (
+            entry.suffix != ".lock"
+            and not referenced
+            and _is_idle(Location.parse(entry), unused_days)
+        ):
             yield _garbage("cache", Location.parse(entry))
 
 
 def _old_checkpoints(
     folder: RunFolder, status: Status, parents: set[tuple[str, int]]
 ) -> Iterator[Garbage]:
-    """All but the latest, which a run resumes and exports from."""
+    """All but the latest. An unfinished run is left alone: its latest may yet prove bad."""
     shelf = folder.checkpoints
     # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
     if status.state == "done" and status.message:
@@ -78,13 +81,12 @@ def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> 
         sha for closure in closures for part in closure.values() for sha in (part or {}).values()
     }
     for name in sorted(set((store.location / "objects").names()) - used):
-        local = store.object(name).local
-        if local is None or _is_idle(local, unused_days):
+        if _is_idle(store.object(name), unused_days):
             yield _garbage("object", store.object(name))
 
 
-def _is_idle(entry: Path, days: float) -> bool:
-    return time.time() - entry.stat().st_mtime >= days * 86_400
+def _is_idle(entry: Location, days: float) -> bool:
+    return time.time() - entry.modified() >= days * 86_400
 
 
 def _garbage(kind: str, location: Location, run: RunFolder | None = None) -> Garbage:

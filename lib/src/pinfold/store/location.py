@@ -66,6 +66,9 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def modified(self) -> float:
+        return os.path.getmtime(self.path)
+
     def size(self) -> int:
         """Of a file, or of all that a folder holds."""
         paths = [Path(self.path), *Path(self.path).rglob("*")]
@@ -182,6 +185,9 @@ class _Remote(Location):
         except FileNotFoundError:
             return []
         return sorted(map(posixpath.basename, paths - {self.path}))
+
+    def modified(self) -> float:
+        return float(self._fresh.modified(self.path).timestamp())
 
     def size(self) -> int:
         return sum(info["size"] for info in self._fresh.find(self.path, detail=True).values())

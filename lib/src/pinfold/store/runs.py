@@ -32,6 +32,7 @@ _RECORD_FIELDS = {
     "state": str,
     "steps": int,
     "harness": dict,
+    "closure": dict,
     "spec": dict,
     "inputs": dict,
     "attempts": list,
@@ -182,6 +183,20 @@ def _flaw(record: Document) -> str | None:
         return "its inputs are incomplete"
     if not all(isinstance(one, dict) and "outcome" in one for one in record["attempts"]):
         return "an attempt has no outcome"
+    details = (
+        one.get(k, {})
+        for one in record["attempts"]
+        for k in ("hardware", "execution", "environment")
+    )
+    if not all(isinstance(detail, dict) for detail in details):
+        return "an attempt is incomplete"
+    if not all(isinstance(part, dict | None) for part in record["closure"].values()):
+        return "its closure is incomplete"
+    lineage = record.get("lineage")
+    if lineage and not (isinstance(lineage, dict) and {"id", "step"} <= lineage.keys()):
+        return "its lineage is incomplete"
+    if not isinstance(record.get("caches", []), list):
+        return "its caches are not a list"
     if not all(isinstance(one, dict) for one in record["exports"].values()):
         return "an export is not described"
     if not all(isinstance(value, int | float | None) for value in record["final"].values()):

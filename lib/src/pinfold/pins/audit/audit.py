@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pinfold.pins.audit.code import code_findings
+from pinfold.pins.audit.code import code_findings, script_findings
 from pinfold.pins.audit.dependencies import dependency_findings
 from pinfold.pins.audit.findings import Finding
 from pinfold.pins.audit.history import History
@@ -13,7 +13,7 @@ from pinfold.pins.project import MANIFEST, Project
 from pinfold.pins.tools import git
 from pinfold.spec.errors import InputError
 
-_SCANNED = ("experiments", "shared/clusters", ".ci", ".github")
+_SCANNED = ("experiments", "shared", ".ci", ".github", ".githooks", ":(glob)*")
 
 
 def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]]:
@@ -41,6 +41,8 @@ def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]
         experiment = next((parent for parent in file.parents if parent in folders), None)
         if experiment and file.suffix == ".py":
             findings += code_findings(file, experiment, names - {experiment.name})
+        elif experiment and file.suffix != ".md":
+            findings += script_findings(file)
     notes = []
     if not history.complete and any(project.pin for project in projects):
         notes.append("This copy lacks its git history, so pins were not held against it.")

@@ -6,13 +6,17 @@ import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pinfold.pins.audit.findings import Finding, is_allowed, written_text
+from pinfold.pins.audit.findings import Finding, is_allowed, matching_lines, written_text
 from pinfold.pins.project import FULL_HASH
 from pinfold.spec.data import has_revision
 
 _HUB_CALLS = ("from_pretrained", "load_dataset", "hf_hub_download", "snapshot_download")
 _HUB_SETTINGS = ("tokenizer", "model", "model_id", "model_name", "dataset", "repo_id")
 _HUB_URL = re.compile(r"https://(huggingface\.co|hf\.co)/.*/resolve/(?![0-9a-f]{40}/)")
+_LOCAL_NAMES = ("runs", "json", "csv", "text", "parquet", "arrow")
+"""The store, and the loaders that `load_dataset` has built in."""
+_PYTHONPATH = re.compile(r"\bPYTHONPATH\+?=")
+_COPY_IT = "Copy the code in, or lock it as a dependency."
 _PATH_EDITS = ("append", "insert", "extend", "remove", "pop", "clear")
 _UNKNOWN = "\0"
 """Stands for a part of a string that only running the code would give."""
@@ -36,6 +40,11 @@ def code_findings(file: Path, experiment: Path, others: Collection[str]) -> Iter
                     yield Finding(file, node.lineno, *fault)
 
 
+def script_findings(file: Path) -> Iterator[Finding]:
+    for line in matching_lines(written_text(file), _PYTHONPATH):
+        yield Finding(file, line, "sys-path", "This edits sys.path, through PYTHONPATH.", _COPY_IT)
+
+
 class _Module:
     def __init__(self, tree: ast.Module, experiment: Path, others: Collection[str]) -> None:
         self._experiment = experiment
@@ -57,12 +66,15 @@ class _Module:
                 ):
                     self._constants[target.id] = text
 
+        joins = (node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr | ast.BinOp))
+        self._joined = set(map(self._text, joins))
+
     def faults(self, node: ast.AST) -> Iterator[_Fault]:
         if self._edits_path(node):
             yield (
                 "sys-path",
                 "This edits sys.path.",
-                "Copy the code in, or lock it as a dependency.",
+                _COPY_IT,
             )
         if other := self._other_experiment(node):
             fix = "Copy what you need, or move it to lib/ or shared/."
@@ -89,6 +101,8 @@ class _Module:
             names = [module + alias.name for alias in node.names]
         elif isinstance(node, ast.Call) and node.args and "import" in self._dotted(node.func):
             names = [self._text(node.args[0])]
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+            names = [self._text(node.right).split("/")[0]]
         elif text := self._whole_string(node):
             names = re.findall(r"(?:^|/)(?:\.\.|experiments)/([\w-]+)(?:/|$)", text)
         firsts = (name.removeprefix("experiments.").split(".")[0] for name in names)
@@ -97,11 +111,19 @@ class _Module:
     def _moving_input(self, node: ast.AST) -> str | None:
         if text := self._whole_string(node):
             # A bucket has no revisions, and counts by the hashes of its files.
-            on_hub = re.match(r"hf://(?!buckets/).", text) and f"@{_UNKNOWN}" not in text
-            completed = any(c != text and c.startswith(text) for c in self._constants.values())
+            computed = re.search(rf"@[{{%]|^[^@]*@?{_UNKNOWN}", text)
+            on_hub = re.match(r"hf://(?!buckets/).", text) and not computed
+            completed = any(one.startswith(f"{text}@") for one in self._joined)
             moving = on_hub and not has_revision(text) and not completed
             return text if moving or _HUB_URL.match(text) else None
-        if isinstance(node, ast.keyword) and node.arg in _HUB_SETTINGS:
+        setting = node.arg if isinstance(node, ast.keyword) else None
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            setting = node.target.id
+        if (
+            isinstance(node, ast.keyword | ast.AnnAssign)
+            and node.value
+            and setting in _HUB_SETTINGS
+        ):
             name = self._text(node.value)
             return name if "/" in name and self._is_hub_name(name) else None
         if isinstance(node, ast.Call) and self._dotted(node.func).endswith(_HUB_CALLS):
@@ -113,13 +135,16 @@ class _Module:
             )
             name = self._text(node.args[0]) if node.args else first or ""
             revision = given.get("revision", "")
-            fixed = FULL_HASH.fullmatch(revision) or _UNKNOWN in revision or "data_files" in given
+            fixed = FULL_HASH.fullmatch(revision) or _UNKNOWN in revision
             return name if self._is_hub_name(name) and not fixed else None
         return None
 
     def _is_hub_name(self, name: str) -> bool:
         shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-        return bool(shaped) and not (self._experiment / name.split("/")[0]).exists()
+        first = name.split("/")[0]
+        return (
+            bool(shaped) and first not in _LOCAL_NAMES and not (self._experiment / first).exists()
+        )
 
     def _whole_string(self, node: ast.AST) -> str:
         is_string = isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp)

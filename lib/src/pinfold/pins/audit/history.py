@@ -66,13 +66,14 @@ class History:
 
     @functools.cached_property
     def _kept_trees(self) -> set[str | None]:
-        """With the tip of the branch at hand: any kind of merge keeps that one's `lib/`."""
+        """With this branch's tip, which any merge keeps as long as main has not moved `lib/`."""
         patterns = [f"refs/{pattern}" for pattern in _KEPT_BRANCHES]
         branches = git(self._root, "for-each-ref", "--format=%(refname)", *patterns) or "HEAD"
         commits = git(
             self._root, "rev-list", "--full-history", "--tags", *branches.split(), "--", "lib"
         )
-        return set(trees_of(self._root, ["HEAD", *(commits or "").split()]))
+        overtaken = git(self._root, "rev-list", "-1", *branches.split(), "^HEAD", "--", "lib")
+        return set(trees_of(self._root, [*(commits or "").split(), *["HEAD"] * (not overtaken)]))
 
     @functools.cached_property
     def _frozen_at(self) -> dict[Path, tuple[str, Project]]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.pins.audit.findings import Finding, matching_lines, written_text
+from pinfold.spec.errors import InputError
+from pinfold.spec.secrets import SECRET_NAME
 
-_NAME = r"(?:token|secret|password|passwd|(?:api|access|private)_?key)(?:_key|_id)?"
 _QUOTE = r"""\\?["']"""
 _CREDENTIALS = {
     "a known kind of key": (
@@ -14,15 +15,20 @@ _CREDENTIALS = {
         r"|(?:AKIA|ASIA)[A-Z0-9]{16}|sk-[\w-]{20}|xox[abps]-[\w-]{10}|AIza[\w-]{35}|wandb_v1_\w{20})"
         r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
     ),
+    "a key in a login": (
+        r"(?i)(?:\bBearer |\blogin[ (]+(?:\w+=)?[\"']?)(?=[\w.-]{0,99}\d)[\w.-]{24}"
+    ),
     "a password in a URL": r"://[^\s/@:\"'{$]{1,99}:(?!\d+/)[^\s@\"'{$<]{1,199}@",
-    "a secret as a shell default": rf"(?i)\$\{{\w{{0,60}}{_NAME}:?[-=](?:{_QUOTE})?[^\s$}}\"']",
+    "a secret as a shell default": (
+        rf"(?i)\$\{{\w{{0,60}}{SECRET_NAME}:?[-=](?:{_QUOTE})?[^\s$}}\"']"
+    ),
     "a secret as a variable's default": (
-        rf"(?i)(?:getenv|environ\.get|environ\.setdefault)\(\s*{_QUOTE}\w{{0,60}}{_NAME}{_QUOTE}"
+        rf"(?i)(?:getenv|environ\.get|environ\.setdefault)\(\s*{_QUOTE}\w{{0,60}}{SECRET_NAME}{_QUOTE}"
         rf"\s*(?:,\s*(?:default\s*=\s*)?|\)\s*or\s+){_QUOTE}[^\"']"
     ),
     # A digit or quotes tell a value from a variable's name.
     "a secret's value": (
-        rf"(?i){_NAME}(?:{_QUOTE}\]?)?[ \t]*[=:][ \t]*(?:{_QUOTE})?"
+        rf"(?i){SECRET_NAME}(?:{_QUOTE}\]?)?[ \t]*[=:][ \t]*(?:{_QUOTE})?"
         r"(?=[\w+/=-]{0,99}\d)(?=[\w+/=-]{0,99}[a-z])[A-Za-z0-9][\w+/=-]{11,}(?![\w+/=(.\[-])"
         rf"|(?:password|passwd|secret)(?:{_QUOTE}\]?)?[ \t]*[=:][ \t]*"
         rf"{_QUOTE}[^\s\"'${{<]{{6,}}{_QUOTE}"
@@ -43,6 +49,12 @@ def credential_findings(file: Path) -> Iterator[Finding]:
     for line, what in found.items():
         fix = "Revoke it, and read it from an environment variable that has no default."
         yield Finding(file, line, "credential", f"This holds {what}.", fix)
+
+
+def refuse_credentials(file: Path) -> None:
+    """Before a file is copied to where others can read it."""
+    for finding in credential_findings(file):
+        raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
 
 
 def home_findings(file: Path) -> Iterator[Finding]:
