@@ -93,3 +93,16 @@ def s3(minio):
 @pytest.fixture
 def monorepo(tmp_path):
     return fresh_monorepo(tmp_path / "monorepo")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left alone with one."""
+    longest = [
+        "test_as_documented.py",
+        "test_bump.py",
+        "test_new.py",
+        "test_recovery.py",
+        "test_reproduce.py",
+    ]
+    rank = {name: position for position, name in enumerate(longest)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(longest)))

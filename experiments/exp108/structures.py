@@ -57,7 +57,8 @@ def _read_structure(file: Path) -> gemmi.Structure:
             raise StructureError(f"{file}: it is over the limit of {MAX_FILE_BYTES:,} bytes")
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         lines = content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
-        text = "\n".join(lines) + "\n"
+        # PDB is read by column, and a no-break space from a web page is two bytes wide.
+        text = "\n".join(lines).replace("\xa0", " ") + "\n"
         if re.search(r"(?im)^data_", text):
             structure = gemmi.make_structure_from_block(gemmi.cif.read_string(text)[0])
         else:

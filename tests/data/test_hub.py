@@ -46,7 +46,8 @@ def hub(experiment):
                 "ETag": f'"{len(body)}"',
                 "X-Repo-Commit": COMMIT,
             }
-            if code == 404:
+            # Like some mirrors, it gives no reason for the 404 of one of the optional files.
+            if code == 404 and not path.endswith(".jinja"):
                 headers["X-Error-Code"] = "EntryNotFound" if COMMIT in path else "RevisionNotFound"
             for name, value in headers.items():
                 self.send_header(name, str(value))

@@ -77,6 +77,7 @@ def test_contacts_are_the_same_however_the_structure_is_saved(own, tmp_path):
     structure.setup_entities()
     files = {
         "a.pdb": text.encode(),
+        "a.Pdb": text.replace(" ", "\xa0", 9).encode(),
         "a.PDB.GZ": gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig")),
         "a.ent": "\n".join(f"{line[:72]:72}1ABC 123" for line in text.splitlines()).encode(),
         "a.cif": structure.make_mmcif_document().as_string().encode("utf-8-sig"),

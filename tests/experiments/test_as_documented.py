@@ -1,0 +1,94 @@
+"""Every command of the README and AGENTS.md, on the real pins, in a copy of the repository."""
+
+import collections
+import gzip
+import json
+import math
+import re
+
+import pytest
+
+from pinfold.pins.results import read_outcome, read_results
+from pinfold.pins.verdict import compare_sweeps
+from pinfold.store.runs import Store
+from support import ROOT
+from support.launching import call, record
+from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
+
+_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    if git(ROOT, "rev-parse", "--is-shallow-repository") == "true":
+        pytest.skip("old pins need the whole history: git fetch --unshallow")
+    return copy_with_history(tmp_path_factory.mktemp("documented") / "pinfold")
+
+
+def follow(document, root):
+    """Runs each shell block from the repository's root, and returns what they printed."""
+    text = (root / document).read_text()
+    assert not re.findall(r"`(?:uv|git|cd) [^`]*`", _BLOCK.sub("", text)), (
+        "a command outside a block"
+    )
+    blocks = _BLOCK.findall(text)
+    assert {language for language, _ in blocks} <= {"sh", "text", "python"}
+    scripts = [script for language, script in blocks if language == "sh"]
+    assert scripts
+    # The suite cannot run itself, so there pytest stops once it has collected the tests.
+    env = AUTHOR | {"PYTEST_ADDOPTS": "--collect-only -q"}
+    return [call(["bash", "-euxo", "pipefail", "-c", s], root, env).expect(0).out for s in scripts]
+
+
+def unigram_loss(root):
+    """On the same targets as eval/loss, with add-one smoothing."""
+    (sample,) = root.glob("shared/data/contacts-v1-*")
+
+    def targets(side):
+        lines = gzip.decompress((sample / f"{side}.jsonl.gz").read_bytes()).splitlines()
+        return [t for line in lines for t in [*json.loads(line)["document"].split()[1:], "<eos>"]]
+
+    counts, held_out = collections.Counter(targets("train")), targets("validation")
+    total = counts.total() + 2845
+    return -sum(math.log((counts[token] + 1) / total) for token in held_out) / len(held_out)
+
+
+def test_the_readme(copy):
+    table = follow("README.md", copy)[0]
+    records = [record(file.parent) for file in copy.glob("experiments/exp108/runs/*/record.json")]
+    assert len(records) == 3
+    for run in records:
+        assert run["exports"]["hf"]["verified_tokens"] == 2048 and f"{run['id']}/hf" in table
+    (shown,) = re.findall(r"(?s)```text\nname +id.*?```", (copy / "README.md").read_text())
+    losses = {
+        line.split()[0]: float(line.split()[5]) for line in shown.splitlines() if "/hf" in line
+    }
+    assert losses == pytest.approx({r["name"]: r["final"]["eval/loss"] for r in records}, abs=2e-3)
+    folder = copy / "experiments/exp108"
+    outcomes = [read_outcome(Store.open(str(folder / "runs")).run(run["id"])) for run in records]
+    for verdict in compare_sweeps(read_results(folder, "laptop"), outcomes, None, True):
+        assert verdict.verdict != "different", verdict
+    assert min(run["final"]["eval/loss"] for run in records) < min(5.7, unigram_loss(copy))
+    assert git(copy, "status", "--porcelain") == ""
+
+
+def test_the_frozen_exp75_trains_from_its_pin(copy):
+    folder = copy / "experiments/exp75"
+    full = uv(folder, "run", "launch.py", "plan", "--scale", "full", "--json").run
+    assert full["parameters"] == 1_471_374_336
+    run = uv(folder, "run", "launch.py", "--scale", "smoke", "--json").run
+    assert (run["id"], run["state"]) == ("28da9fa99b680b10", "done")
+    assert run["final"]["eval/loss"] == pytest.approx(7.21422, rel=1e-4)
+    assert record(run["path"])["harness"]["tree"] == "811866a07b49ff54d0f2e588126a5f4952210021"
+
+
+def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(copy):
+    found = pinfold(copy, "diff", "exp75", "exp108 --variant deep").json["differences"]
+    settings = {d["name"]: (d["a"], d["b"]) for d in found if d["section"] == "settings"}
+    assert list(settings) == ["parameters", "model.layers", "optimizer.lr", "train.steps"]
+    assert settings["model.layers"] == (24, 48) and not any(d["section"] == "data" for d in found)
+
+
+def test_the_runbooks(copy):
+    """Last, since they change the copy."""
+    assert len(follow("AGENTS.md", copy)) >= 4

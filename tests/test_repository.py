@@ -1,0 +1,28 @@
+import re
+
+from pinfold.pins.project import Project, experiment_folders
+from support import ROOT
+from support.repos import git
+
+
+def test_every_experiment_that_is_not_frozen_pins_the_committed_lib():
+    projects = [Project.load(folder) for folder in experiment_folders(ROOT)]
+    trees = {project.pin.tree for project in projects if not project.frozen}
+    assert trees == {git(ROOT, "rev-parse", "HEAD:lib")}
+
+
+def test_lib_holds_only_what_a_zip_download_can_hash_to_the_same_tree():
+    for line in git(ROOT, "ls-files", "--stage", "lib").splitlines():
+        mode, path = line.split()[0], line.split("\t")[1]
+        assert mode == "100644" and not re.search(r"/(\.|dist/)", path), line
+
+
+def test_links_in_the_docs_resolve():
+    documents = [ROOT / name for name in git(ROOT, "ls-files", "*.md").splitlines()]
+    links = [
+        document.parent / target
+        for document in documents
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", document.read_text())
+    ]
+    assert len(links) > 5
+    assert [link for link in links if not link.exists()] == []
