@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from pinfold.spec.errors import InputError
@@ -9,7 +11,8 @@ from pinfold.store.location import Location
 def shelf(tmp_path):
     shelf = CheckpointShelf(Location.parse(tmp_path))
     for step in (0, 2, 10, 11):
-        with shelf.saving(step, f"hash{step}") as folder:
+        with shelf.saving(step, f"hash{step}") as target:
+            folder = Path(target)
             (folder / "state").write_text("x")
     return shelf
 

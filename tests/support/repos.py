@@ -39,7 +39,8 @@ def copy_with_history(destination):
     """The working tree, with the history that its real pins point into."""
     git(ROOT, "clone", "-q", "--no-checkout", ROOT, destination)
     shutil.copytree(ROOT, destination, ignore=_NOT_SOURCE, dirs_exist_ok=True)
-    git(destination, "checkout", "-q", "-B", "main")
+    git(destination, "update-ref", "refs/heads/main", "HEAD")
+    git(destination, "symbolic-ref", "HEAD", "refs/heads/main")
     commit(destination, "The working tree")
     return destination
 

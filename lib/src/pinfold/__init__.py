@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pinfold.spec.data import Data, Source
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.spec.execution import Checkpoints, Execution, Profiler
+from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.optimizer import AdamW, Divergence, Schedule
 from pinfold.spec.run import Run, Scale, sweep
@@ -21,6 +21,7 @@ __all__ = [
     "Execution",
     "Init",
     "InputError",
+    "Mesh",
     "PinfoldError",
     "Profiler",
     "RopeScaling",

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from pinfold.dispatch.backends import close_backends
+from pinfold.report.progress import CLEAR
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.spec.secrets import redact, secret_values
 
@@ -36,8 +38,8 @@ class Parser(argparse.ArgumentParser):
 
 class _Messages(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
-        # In a terminal, a live progress line may be standing where this message goes.
-        clear = "\r\x1b[K" if self.stream.isatty() else ""
+        # In a terminal, live progress lines may be standing where this message goes.
+        clear = CLEAR if self.stream.isatty() else ""
         return clear + redact(record.getMessage(), secret_values())
 
 
@@ -55,8 +57,13 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
         result = _failure(error)
         result.data["error"] = redact(result.data["error"], secret_values())
         log.error("error: %s", result.data["error"])
+    finally:
+        close_backends()
     text = json.dumps(result.data, indent=1) if as_json else result.text
-    for stream, last_words in ((sys.stderr, ""), (sys.stdout, text and text + "\n")):
+    for stream, last_words in (
+        (sys.stderr, CLEAR * sys.stderr.isatty()),
+        (sys.stdout, text and text + "\n"),
+    ):
         try:
             print(last_words, end="", file=stream, flush=True)
         except BrokenPipeError:

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli import reproduce, training, watching
+from pinfold.cli import planning, reproduce, training, watching
 from pinfold.cli.frame import Result, run_command
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Runs, Selection
 
 _VERBS = {
     "run": training.run,
-    "plan": training.plan,
+    "plan": planning.plan,
     "export": training.export,
     "reproduce": reproduce.launcher_verb,
     "status": watching.status,

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pinfold.cli import archive, audit, bump, diff, gc, listing, lock, new, reproduce
+from pinfold.cli import archive, audit, bump, diff, gc, listing, lock, new, reproduce, stage
 from pinfold.cli.frame import Parser, Result, run_command
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "reproduce": reproduce,
     "diff": diff,
     "archive": archive,
+    "stage": stage,
     "gc": gc,
 }
 

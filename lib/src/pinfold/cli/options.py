@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pinfold.cli.frame import Parser
+from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Count, Index, Kind
 from pinfold.spec.run import Run, Scale, parse_overrides
 
 VERBS = {
     "run": "train what is not finished, then export it (the default)",
-    "plan": "show ids, sizes and memory without training",
+    "plan": "show ids, sizes, memory and time, and what would keep a run from working",
     "status": "show where each run stands",
     "logs": "print each run's latest log",
     "stop": "checkpoint and stop the runs, from any shell",
@@ -27,10 +28,24 @@ _SHORTCUTS = {
     "attention": ("execution.attention", "KERNEL", "auto, jax_flash, vanilla, nvte or splash"),
     "trackers": ("execution.trackers", "NAMES", "also log to wandb, tensorboard, or both"),
 }
+_PLACEMENT = {
+    "nodes": ("nodes", "N", "hosts for each run; on this machine, processes"),
+    "accelerator": ("accelerator", "NAME", "of each node, such as H100:8, or a TPU such as v5p-8"),
+    "priority": ("priority", "BAND", "on Iris: batch, interactive or production"),
+    "region": ("iris.region", "NAME", "on Iris"),
+    "max_runs": ("max_runs", "N", "how many runs may be queued or running at once"),
+    "stagger": ("stagger", "SECONDS", "wait this long between two starts"),
+}
 _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "from_step": ("run", Index, "go back to this kept checkpoint and train on from it"),
     "stop_at": ("run", Count, "stop after this step, keeping the whole run's schedule"),
-    "force": ("run", bool, "launch even if the memory estimate does not fit"),
+    "force": ("run", bool, "launch past the memory estimate, and the profile's nodes and regions"),
+    "detach": ("run", bool, "return at once, and leave the runs going"),
+    "after": ("run", tuple[str, ...], "first wait for a run's id or path, job:ID or pid:ID to end"),
+    "show": ("plan", bool, "print exactly what would be submitted"),
+    "exact": ("plan", bool, "compile the step, and give XLA's own count of its memory"),
+    "rank": ("logs", Index, "another host's log"),
+    "job": ("logs", bool, "the scheduler's output instead: the install, and early failures"),
     "attempt": ("logs", Count, "an earlier attempt's log"),
     "follow": ("logs", bool, "keep printing while the run lasts"),
     "step": ("export", Index, "the checkpoint; default: the latest"),
@@ -39,7 +54,8 @@ _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
 }
 _EXAMPLES = """examples:
   uv run launch.py --scale smoke
-  uv run launch.py plan --scale full
+  uv run launch.py plan --scale full --cluster coreweave
+  uv run launch.py --scale full --cluster slurm --nodes 2 --detach
   uv run launch.py --only '*lr1e-3' --set train.steps=500 --set train.seed=1
   uv run launch.py export --only '*lr1e-3' --verify"""
 
@@ -72,6 +88,11 @@ class Options:
         self.overrides = parse_overrides([*given.set, *shortcuts])
         if given.suffix is not None:
             self.overrides["suffix"] = given.suffix  # As typed: `none` is a suffix too.
+        self.placement = {
+            path: _value(Cluster.kind_at(path), getattr(given, name), name)
+            for name, (path, _, _) in _PLACEMENT.items()
+            if getattr(given, name) is not None
+        }
         self.experiment = {
             name: _value(kind, getattr(given, name), name)
             for name, (kind, _) in own.items()
@@ -106,10 +127,12 @@ def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, ob
     add("--only", action="append", default=[], metavar="GLOB", help="some runs, by name or id")
     add("--set", action="append", default=[], metavar="PATH=VALUE", help="override any setting")
     add("--json", action="store_true", help="print one JSON object")
-    for name, (_, metavar, text) in _SHORTCUTS.items():
+    for name, (_, metavar, text) in (_SHORTCUTS | _PLACEMENT).items():
         add(_flag(name), metavar=metavar, help=text)
     for name, (verb, annotation, text) in _VERB_OPTIONS.items():
         how: dict[str, Any] = {"action": "store_true"} if annotation is bool else {"metavar": "N"}
+        if name == "after":
+            how = {"metavar": "WHAT", "action": "append"}
         add(_flag(name), default=None, help=f"{verb}: {text}", **how)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():

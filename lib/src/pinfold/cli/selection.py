@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pinfold.cli.options import Options
-from pinfold.dispatch.cluster import load_cluster
 from pinfold.dispatch.plan import Plan, Planner, anchor_paths, record_header
+from pinfold.dispatch.profiles import load_cluster
+from pinfold.dispatch.submitting import live_status
 from pinfold.pins.environment import check_environment
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
 from pinfold.report.runs import describe_run
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.run import Run
+from pinfold.store import s3
 from pinfold.store.cache import adopt_archived_cache
 from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID, Status, Store
@@ -28,21 +30,27 @@ class Selection:
     def __init__(self, function: Runs, folder: Path, options: Options) -> None:
         self.options = options
         self.project = Project.load(folder)
-        self.cluster = load_cluster(options.cluster, folder)
+        self.cluster = load_cluster(options.cluster, folder, options.placement)
         default_store = self.cluster.store or str(self.project.folder / "runs")
         self.store = Store.open(default_store if options.store is None else options.store)
-        if options.verb != "plan":
-            self.store.check_reachable()
+        # `run` first says all that it can without the store.
+        if options.verb not in ("plan", "run"):
+            self.check_store()
         self._runs = _build_runs(function, options)
         adopt_archived_cache(self.project.folder)
-        self._lock = Lock.read(self.project.folder)
+        self.lock = Lock.read(self.project.folder)
         self._drift = self._check_environment()
+
+    def check_store(self) -> None:
+        if problem := s3.credentials_problem(str(self.store.location)):
+            raise InputError(problem)
+        self.store.check_reachable()
 
     def plans(self, read_all: bool = False) -> list[Plan]:
         stored = [self._stored_plan(pattern) for pattern in self.options.only]
         if stored and all(stored):
             return list(filter(None, stored))
-        planner = Planner(self.project, self._lock, self._drift, self.store, read_all)
+        planner = Planner(self.project, self.lock, self._drift, self.store, read_all)
         patterns = self.options.only or ["*"]
         by_id = any(map(RUN_ID.fullmatch, patterns))
         changes = anchor_paths(self.options.overrides, Path.cwd())
@@ -60,7 +68,7 @@ class Selection:
 
     def describe(self, plan: Plan, status: Status | None = None) -> Document:
         header = record_header(plan, self.project)
-        status = status or plan.folder.status()
+        status = status or live_status(plan.folder)
         header["harness"] = (status.record or header).get("harness", {})
         return describe_run(header, plan.folder, status)
 
@@ -76,7 +84,7 @@ class Selection:
 
     def _check_environment(self) -> list[str]:
         try:
-            drift = check_environment(self.project, self._lock)
+            drift = check_environment(self.project, self.lock)
         except InputError as error:
             # A broken environment must not keep anyone from watching or stopping a live run.
             if self.options.verb not in _WATCHING_VERBS:

@@ -1,109 +1,100 @@
-"""The verbs that start workers, `run` and `export`, and `plan`, which says what `run` would do."""
+"""The verbs that start workers: `run` and `export`."""
 
 import dataclasses
-import json
 import logging
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from pinfold.cli.frame import INTERRUPTED, Result
+from pinfold.cli.jobs import make_job
+from pinfold.cli.planning import refuse_unworkable
 from pinfold.cli.selection import Selection, distinct
 from pinfold.data.prepare import describe, prepare
+from pinfold.dispatch import background
+from pinfold.dispatch.awaiting import find_awaited
 from pinfold.dispatch.interrupts import Interrupts
 from pinfold.dispatch.moved import explain_moved_ids
-from pinfold.dispatch.plan import Plan, record_header
+from pinfold.dispatch.plan import Plan
+from pinfold.dispatch.submitting import live_status
 from pinfold.dispatch.sweep import Sweep
-from pinfold.pins.closure import store_closure
-from pinfold.preflight import checks
-from pinfold.preflight.hardware import local_hardware
-from pinfold.preflight.memory import memory_gib
 from pinfold.report.progress import Progress
-from pinfold.report.runs import exports_table, plan_table, results_table
+from pinfold.report.runs import exports_table, results_table
+from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
-from pinfold.spec.secrets import refuse_secrets, secret_values
-from pinfold.store.runs import FINAL_STATES, Status
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import Document
+from pinfold.store.runs import FINAL_STATES
 
+_FIRST_START_SECONDS = 30.0
 _log = logging.getLogger(__name__)
 
 
-def plan(selection: Selection) -> Result:
-    hardware = local_hardware()
-    runs = []
-    for one in selection.plans():
-        problems = [checks.memory_problem(one.run, hardware)]
-        problems += checks.placement_problems(one.run, hardware)
-        # A remote store may need credentials, which planning must not.
-        status = one.folder.status() if one.folder.location.local else Status("planned")
-        runs.append(
-            selection.describe(one, status)
-            | {
-                "memory_gib": round(memory_gib(one.run, hardware.devices or 1), 4),
-                "fits": checks.fits(one.run, hardware),
-                "problems": list(filter(None, problems)),
-                "provisional": one.provisional,
-                "spec": one.run.to_dict(),
-                "inputs": one.inputs,
-            }
-        )
-    return Result(plan_table(runs), {"runs": runs})
-
-
 def run(selection: Selection) -> Result:
-    options, interrupts = selection.options, Interrupts()
-    launched = time.time()
+    options, store = selection.options, selection.store
+    launched, interrupts = time.time(), Interrupts()
     plans = selection.plans()
+    # Before a remote store is asked, or a large corpus read. A finished run needs nothing.
+    refuse_unworkable(
+        selection, [p for p in plans if not store.location.local or _is_unfinished(selection, p)]
+    )
+    selection.check_store()
+    after = [find_awaited(text, selection.cluster, store) for text in options["after"] or ()]
+    if any(_is_unfinished(selection, one) for one in plans):
+        store.check_writable()
     if any(source.tokens for one in plans for source in one.run.data.sources.values()):
-        # Reading a corpus that declares its size may take hours: refuse what cannot work first.
-        _preflight(selection, [one for one in plans if _is_unfinished(selection, one)])
         plans = selection.plans(read_all=True)
     pending = [one for one in distinct(plans) if _is_unfinished(selection, one)]
     _explain_skipped(selection, plans, pending)
-    _preflight(selection, pending)
     for one in pending:
-        one.folder.read_record()  # Raises if it is damaged, or from a newer harness.
-        if options["from_step"] is not None:
-            one.folder.checkpoints.choose(options["from_step"])
-    for line in explain_moved_ids(selection.store, pending, selection.project.name, options.scale):
+        _check_resumable(one, options["from_step"])
+    for line in explain_moved_ids(store, pending, selection.project.name, options.scale):
         _log.info(line)
-    _prepare_data(pending)
-    if pending:
-        selection.store.check_writable()
-    jobs = [
-        _job(selection, p, step=options["from_step"], stop_at=options["stop_at"]) for p in pending
-    ]
-    for job in jobs:
-        selection.store.clear_stop_request(job.id, made_before=launched)
+    _prepare_data([one for one in pending if _is_read_here(selection, one)])
+    details = {"step": options["from_step"], "stop_at": options["stop_at"]}
+    jobs = [make_job(selection, one, **details) for one in pending]
     for one in pending:
+        store.clear_stop_request(one.id, made_before=launched)
         if one.parent:
             one.parent.protect(one.id)
     # An export that was deleted, or broken off while it was replaced, is made again.
     finished = [one for one in distinct(plans) if one not in pending]
     jobs += [
-        _job(selection, one, action="export") for one in finished if _lacks_export(selection, one)
+        make_job(selection, p, action="export") for p in finished if _lacks_export(selection, p)
     ]
-    runs = _see_through(selection, plans, jobs, interrupts)
+
+    sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after)
+    extra: Document = {}
+    if options["detach"] and background.is_needed(sweep, jobs):
+        extra["launcher"] = _leave_to_background(sweep, jobs)
+    else:
+        sweep.run(jobs, wait=not options["detach"])
+    runs = [_outcome(selection, one, sweep) for one in plans]
 
     def succeeded(run: dict[str, Any]) -> bool:
+        if options["detach"]:
+            return bool(extra or run["state"] in ("running", "done"))
         paused = run["state"] == "stopped" and run["step"] >= (options["stop_at"] or run["steps"])
         return bool(run["state"] == "done" or paused)
 
     exit_code = INTERRUPTED if interrupts.asked else int(not all(map(succeeded, runs)))
-    return Result(results_table(runs), {"runs": runs}, exit_code)
+    return Result(results_table(runs), {"runs": runs, **extra}, exit_code)
 
 
 def export(selection: Selection) -> Result:
     options, interrupts = selection.options, Interrupts()
     plans = distinct(selection.plans())
     for one in plans:
-        if one.folder.status().state == "running":
+        if live_status(one.folder).state == "running":
             raise InputError(f"{one.run.label} is running. Stop it, or wait for it, to export it.")
         one.folder.checkpoints.choose(options["step"])
+    if selection.cluster.backend != "local":
+        refuse_unworkable(selection, plans)
     details = {"step": options["step"], "transformers_check": bool(options["verify"])}
-    jobs = [_job(selection, one, action="export", **details) for one in plans]
-    sweep = Sweep(selection.store, interrupts, Progress(selection.store))
-    sweep.run(jobs)
+    sweep = Sweep(selection.store, selection.cluster, selection.lock, interrupts, Progress())
+    sweep.run([make_job(selection, one, action="export", **details) for one in plans])
     runs = [selection.describe(one) for one in plans]
     for described in runs:
         if failure := sweep.failures.get(described["id"]):
@@ -138,22 +129,23 @@ def _explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Seque
             )
 
 
-def _preflight(selection: Selection, plans: Sequence[Plan]) -> None:
-    hardware = local_hardware()
-    for one in plans:
-        problems = [*checks.placement_problems(one.run, hardware)]
-        problems += checks.credential_problems(one.run, selection.cluster.secrets)
-        from_step, window = selection.options["from_step"], one.run.execution.profiler
-        if window:
-            resumes = (
-                max(one.folder.checkpoints.steps(), default=0) if from_step is None else from_step
+def _check_resumable(plan: Plan, from_step: int | None) -> None:
+    plan.folder.read_record()  # Raises if it is damaged, or from a newer harness.
+    shelf, window = plan.folder.checkpoints, plan.run.execution.profiler
+    if from_step is not None:
+        shelf.choose(from_step)
+    if window:
+        resumes = max(shelf.steps(), default=0) if from_step is None else from_step
+        if window.start <= resumes:
+            raise InputError(
+                f"{plan.run.label} resumes after step {resumes}. Raise execution.profiler.start."
             )
-            if window.start <= resumes:
-                problems.append(f"It resumes after step {resumes}. Raise execution.profiler.start.")
-        if not selection.options["force"] and (problem := checks.memory_problem(one.run, hardware)):
-            problems.append(f"{problem} Pass --force to try all the same.")
-        if problems:
-            raise InputError(f"{one.run.label} cannot run here. " + "\n".join(problems))
+
+
+def _is_read_here(selection: Selection, plan: Plan) -> bool:
+    """A remote corpus that declares its size is not downloaded to a machine that only launches."""
+    train = plan.run.data.train
+    return selection.cluster.is_this_machine or not (train.tokens and is_url(train.path))
 
 
 def _prepare_data(plans: Sequence[Plan]) -> None:
@@ -179,27 +171,22 @@ def _prepare_data(plans: Sequence[Plan]) -> None:
         )
 
 
-def _job(selection: Selection, plan: Plan, **details: Any) -> Job:
-    header = record_header(plan, selection.project) | {"scale": selection.options.scale}
-    details["secrets"] = selection.cluster.secrets
-    if details.get("action") != "export":
-        secrets = secret_values(selection.cluster.secrets)
-        refuse_secrets(json.dumps(header).encode(), f"A setting of {plan.run.label}", secrets)
-        header["closure"] = store_closure(selection.store, selection.project, plan.run, secrets)
-    store, cluster = str(selection.store.location), selection.cluster.name
-    return Job(id=plan.id, run=plan.run, header=header, store=store, cluster=cluster, **details)
+def _leave_to_background(sweep: Sweep, jobs: Sequence[Job]) -> Document:
+    log = cache_folder("launchers") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    process = background.start(sweep, jobs, log)
+    _log.info("Process %d goes on with the sweep. Its log is %s.", process.pid, log)
+    # So that a `status` straight after this finds the first run going.
+    deadline = time.monotonic() + _FIRST_START_SECONDS * (not sweep.after)
+    while process.poll() is None and time.monotonic() < deadline:
+        if any(live_status(sweep.store.run(job.id)).state == "running" for job in jobs):
+            break
+        time.sleep(0.25)
+    return {"pid": process.pid, "log": str(log)}
 
 
-def _see_through(
-    selection: Selection, plans: Sequence[Plan], jobs: Sequence[Job], interrupts: Interrupts
-) -> list[dict[str, Any]]:
-    sweep = Sweep(selection.store, interrupts, Progress(selection.store))
-    sweep.run(jobs)
-    runs = []
-    for one in plans:
-        status = one.folder.status()
-        if failure := sweep.failures.get(one.id):
-            message = f"{failure} (`launch.py logs --only {one.id}` has more.)"
-            status = dataclasses.replace(status, state="failed", message=message)
-        runs.append(selection.describe(one, status))
-    return runs
+def _outcome(selection: Selection, plan: Plan, sweep: Sweep) -> Document:
+    status = live_status(plan.folder)
+    if failure := sweep.failures.get(plan.id):
+        message = f"{failure} (`launch.py logs --only {plan.id}` has more.)"
+        status = dataclasses.replace(status, state="failed", message=message)
+    return selection.describe(plan, status)

@@ -7,13 +7,19 @@ import time
 from collections.abc import Iterator
 
 from pinfold.cli.frame import Result
+from pinfold.cli.options import Options
 from pinfold.cli.selection import Selection, distinct
+from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
+from pinfold.dispatch.submitting import Submission, live_status
 from pinfold.report.runs import describe_run, results_table
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES
 
 _STOP_WAIT_SECONDS = 120.0
+_FOLLOW_SECONDS = 0.5
+_ASK_SCHEDULER_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -24,7 +30,7 @@ def status(selection: Selection) -> Result:
     if not selection.options.only:
         for run_id in sorted(set(selection.store.run_ids()) - {run["id"] for run in runs}):
             folder = selection.store.run(run_id)
-            found = folder.status()
+            found = live_status(folder)
             header = found.record or {"id": run_id, "name": run_id}
             if header.get("experiment", selection.project.name) == selection.project.name:
                 others.append(describe_run(header, folder, found))
@@ -38,11 +44,13 @@ def status(selection: Selection) -> Result:
 def logs(selection: Selection) -> Result:
     options = selection.options
     plans = distinct(selection.plans())
-    if not any(plan.folder.logs.names() for plan in plans):
+    if not any(plan.folder.logs.names() or plan.folder.submissions.count() for plan in plans):
         raise InputError("These runs have no logs yet. Give the options that they were run with.")
+    if options["job"] and (options["attempt"] or options["rank"] or options["follow"]):
+        raise InputError("--job prints a whole job's output once. Leave out the other options.")
     runs = []
     for plan in plans:
-        pieces = _read_log(plan, options["attempt"], bool(options["follow"]))
+        pieces = _read_logs(plan, options)
         if options.json:
             runs.append({"log": "".join(pieces)} | selection.describe(plan))
             continue
@@ -61,27 +69,75 @@ def stop(selection: Selection) -> Result:
         if plan.folder.status().state not in FINAL_STATES:
             selection.store.request_stop(plan.id)
     deadline = time.monotonic() + _STOP_WAIT_SECONDS
-    while running := [p.run.label for p in plans if p.folder.status().state == "running"]:
-        if time.monotonic() > deadline:
-            _log.warning("%s will stop after its current step.", ", ".join(running))
+    while running := [p for p in plans if not _has_stopped(p, time.monotonic() > deadline)]:
+        if time.monotonic() > deadline + _ASK_SCHEDULER_SECONDS:
+            _log.warning("%s has yet to stop.", ", ".join(plan.run.label for plan in running))
             break
-        time.sleep(0.25)
+        time.sleep(0.25 if selection.cluster.backend == "local" else 1)
     runs = [selection.describe(plan) for plan in plans]
     return Result(results_table(runs), {"runs": runs})
 
 
-def _read_log(plan: Plan, attempt: int | None, follow: bool) -> Iterator[str]:
-    attempts = len((plan.folder.read_record() or {}).get("attempts", []))
-    if attempt and attempt > attempts:
-        raise InputError(f"{plan.run.label} has had {attempts} attempts, so there is no {attempt}.")
-    file = plan.folder.log(attempt or attempts)
+def _has_stopped(plan: Plan, out_of_patience: bool) -> bool:
+    """A job that is training gets time to save. Any other has nothing to lose."""
+    submission, stored = Submission.latest(plan.folder), plan.folder.status()
+    try:
+        if not submission or not (found := submission.poll()).is_live:
+            return live_status(plan.folder).state != "running"
+        attempts = (stored.record or {}).get("attempts", [])
+        own = attempts[submission.document["attempts_before"] :]
+        is_working = own and ("start_step" in own[-1] or own[-1]["outcome"] != "running")
+        if out_of_patience or found.state == "queued" or not is_working:
+            submission.cancel()
+    except SchedulerError as error:
+        raise PinfoldError(
+            f"{error} {plan.run.label} will find the request to stop in the store."
+        ) from error
+    return False
+
+
+def _read_logs(plan: Plan, options: Options) -> Iterator[str]:
+    """The latest attempt's log, and with `--follow` those of the attempts that come after it."""
+    submission, attempts = Submission.latest(plan.folder), _attempts(plan)
+    asked, rank = options["attempt"], options["rank"] or 0
+    if asked and asked > len(attempts):
+        raise InputError(
+            f"{plan.run.label} has had {len(attempts)} attempts, so there is no {asked}."
+        )
+    if options["job"]:
+        yield submission.output() if submission else ""
+        return
+    number = asked or len(attempts)
+    if submission and not asked and submission.document["action"] == "train":
+        number = max(number, submission.document["attempts_before"] + 1)
+    if 0 < number <= len(attempts) and rank >= (
+        ranks := len(attempts[number - 1].get("hosts", "0"))
+    ):
+        raise InputError(f"Attempt {number} of {plan.run.label} has ranks 0 to {ranks - 1}.")
+    yield from _read_from(plan, max(1, number), rank, bool(options["follow"]), onward=not asked)
+    if submission and number > len(_attempts(plan)):
+        _log.info("No worker has started in job %s. This is the job's own output.", submission.id)
+        yield submission.output()
+
+
+def _read_from(plan: Plan, attempt: int, rank: int, follow: bool, onward: bool) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     offset = 0
     while True:
-        more_to_come = follow and plan.folder.status().state == "running"
+        has_worker = plan.folder.status().state == "running"
+        is_live = follow and (has_worker or live_status(plan.folder).state == "running")
+        is_last = attempt >= len(_attempts(plan))
+        file = plan.folder.log(attempt, rank)
         content = file.read(offset) if file.exists() else b""
         offset += len(content)
         yield decoder.decode(content)
-        if not more_to_come:
+        if follow and onward and not is_last:
+            attempt, offset = attempt + 1, 0
+        elif is_live and is_last:
+            time.sleep(_FOLLOW_SECONDS if has_worker else _ASK_SCHEDULER_SECONDS)
+        else:
             return
-        time.sleep(0.5)
+
+
+def _attempts(plan: Plan) -> list[Document]:
+    return list((plan.folder.read_record() or {}).get("attempts", []))

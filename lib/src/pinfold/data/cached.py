@@ -12,6 +12,13 @@ from pinfold.store.documents import Document, UnreadableError, digest, read_docu
 from pinfold.store.location import Location
 
 _SUMMARY = "summary.json"
+_shared: Location | None = None
+
+
+def share_through(location: Location) -> None:
+    """From now on, fetch entries from there before building them, and leave new ones there."""
+    global _shared
+    _shared = location
 
 
 def build_once(
@@ -26,7 +33,7 @@ def build_once(
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{folder}.lock"):
-                summary = _summary(folder) or _build(folder, build)
+                summary = _summary(folder) or _fetch(folder) or _build(folder, build)
         except OSError as error:
             raise PinfoldError(
                 f"Cannot write the cache in {folder.parent}: {describe_error(error)}. "
@@ -50,7 +57,20 @@ def _build(folder: Path, build: Callable[[Path], Document]) -> Document:
         summary = build(partial)
         sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
         write_document(Location.parse(partial / _SUMMARY), {"summary": summary, "sizes": sizes})
+    if _shared:
+        for name in [*sizes, _SUMMARY]:  # The summary last: with it, the entry counts.
+            (_shared / folder.parent.name / folder.name / name).upload(folder / name)
     return summary
+
+
+def _fetch(folder: Path) -> Document | None:
+    theirs = _shared and _shared / folder.parent.name / folder.name
+    if not theirs or not (theirs / _SUMMARY).exists():
+        return None
+    with Location.parse(folder).building() as partial:
+        for name in theirs.names():
+            (theirs / name).download(partial / name)
+    return _summary(folder)
 
 
 def _summary(folder: Path) -> Document | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from pinfold.data.manifest import Manifest
 from pinfold.spec.data import Source, has_revision
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store.cache import cache_folder
@@ -29,6 +30,7 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _KNOWN = "Parquet (.parquet), JSON lines (.jsonl) and text (.txt), the last two also as .gz or .zst"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|manifest)\.json")
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
+_MANIFEST_LEVELS = 4
 _REMEMBER_FROM_BYTES = 16 * 2**20
 """Smaller files are hashed every time: that is quick, and trusts no timestamp."""
 
@@ -60,7 +62,7 @@ def list_files(path: str) -> list[DataFile]:
     """The data files that a file, folder, glob or URL names, in the order of their names."""
     with reading(path):
         location = Location.parse(path)
-        found = _find_remote(location) if location.fs else _find_local(location.path)
+        found = find_all(location)
     if not found:
         raise InputError(f"There is no data at {path}. Check the path.")
     if list(found) == [location.path]:
@@ -79,12 +81,17 @@ def list_files(path: str) -> list[DataFile]:
     ]
 
 
+def find_all(location: Location) -> dict[str, tuple[int, str | None]]:
+    """The size and version of every file, data or not, by path."""
+    return _find_remote(location) if location.fs else _find_local(location.path)
+
+
 def content_digest(source: Source) -> str:
     """Names a source's content, wherever its files lie and whatever they are called."""
     if has_revision(source.path):
         value = digest(source.path)
     else:
-        value = digest([[file.format, file.sha256()] for file in list_files(source.path)])
+        value = digest([[file.format, sha256] for file, sha256 in _hashed(source.path)])
     if source.sha256 not in (None, value):
         raise InputError(
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
@@ -112,6 +119,33 @@ def reading(what: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
+
+
+def _hashed(path: str) -> Iterator[tuple[DataFile, str]]:
+    files = list_files(path)
+    folder, manifest = _manifest_above(files)
+    if manifest and not manifest.complete:
+        raise InputError(f"{folder} is only partly staged. Run the same `pinfold stage` again.")
+    for file in files:
+        name = posixpath.relpath(file.location.path, folder.path)
+        staged = manifest and manifest.vouches_for(name, file.size, file.version)
+        yield file, staged or file.sha256()
+
+
+def _manifest_above(files: list[DataFile]) -> tuple[Location, Manifest | None]:
+    """A source may be a split inside a staged folder."""
+    common = posixpath.commonpath([posixpath.dirname(file.location.path) for file in files])
+    folder = files[0].location.sibling(common)
+    # A web server has no folders to look in.
+    for _ in range(0 if str(folder).startswith("http") else _MANIFEST_LEVELS):
+        # We may have leave to read the data, and not what lies above it.
+        with contextlib.suppress(OSError):
+            if manifest := Manifest.read(folder):
+                return folder, manifest
+        if "/" not in folder.path.strip("/"):
+            break
+        folder = folder.sibling(posixpath.dirname(folder.path))
+    return folder, None
 
 
 def _last_digest(source: Source) -> Location:
@@ -144,11 +178,11 @@ def _find_remote(location: Location) -> dict[str, tuple[int, str | None]]:
         entries = {location.path: fs.info(location.path)}
     else:
         entries = fs.find(location.path, detail=True)
-    return {
-        name: (info["size"] or 0, next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), None))
-        for name, info in entries.items()
-        if info["type"] == "file"
-    }
+    return {name: size_and_version(i) for name, i in entries.items() if i["type"] == "file"}
+
+
+def size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
+    return info["size"] or 0, next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), None)
 
 
 def _format_of(name: str) -> str | None:

@@ -8,49 +8,65 @@ import subprocess
 import sys
 import tempfile
 
-from pinfold.spec.job import Job
+from pinfold.spec.job import ERROR_PREFIX, HOST_VARIABLE, RANK_VARIABLE, Job
 
 
 class LocalWorker:
+    """With several nodes, each is a process on this machine."""
+
     def __init__(self, job: Job) -> None:
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (closed in `close`)
+        self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
+        self._ranks = [self._start(job, rank) for rank in range(job.placement.nodes)]
+
+    def _start(self, job: Job, rank: int) -> subprocess.Popen[bytes]:
         # The worker watches its standard input, which closes however this process ends. A session
         # of its own keeps the terminal's Ctrl-C from reaching it in the middle of a save.
-        self._process = subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", "-m", "pinfold.train"],
+            env=os.environ | {RANK_VARIABLE: str(rank), HOST_VARIABLE: "127.0.0.1"},
             stdin=subprocess.PIPE,
             stdout=self._errors,
             stderr=self._errors,
             start_new_session=True,
         )
-        if self._process.stdin:
+        if process.stdin:
             with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(json.dumps(job.to_dict()).encode() + b"\n")
-                self._process.stdin.flush()
+                process.stdin.write(json.dumps(job.to_dict()).encode() + b"\n")
+                process.stdin.flush()
+        return process
 
-    def wait(self, seconds: float) -> int | None:
-        """The exit code, or None if the worker is still running after that long."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(seconds)
-        return None
+    def poll(self) -> int | None:
+        """Rank 0's exit code, or None while it runs."""
+        leader, *others = self._ranks
+        if any(rank.poll() for rank in others):
+            # Rank 0 records the cause and ends, unless that rank died before it could join.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return leader.wait(15)
+            return 1
+        return leader.poll()
 
     def stop(self) -> None:
         """Ask for a checkpoint and an exit after the current step."""
-        self._process.terminate()
+        self._ranks[0].terminate()
 
     def close(self) -> str:
         """End the worker and all that it started. Returns why it failed, if it did."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        code = self._process.wait()
-        if self._process.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.close()
+        for rank in self._ranks:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(rank.pid, signal.SIGKILL)
+            rank.wait()
+            if rank.stdin:
+                with contextlib.suppress(BrokenPipeError):
+                    rank.stdin.close()
         with self._errors as errors:
             errors.seek(0)
-            said = errors.read().decode(errors="replace").strip().rsplit("\n", 1)[-1]
+            lines = errors.read().decode(errors="replace").strip().splitlines()
+        ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
+        code, who = self._ranks[0].returncode, "Rank 0" if self._ranks[1:] else "The worker"
+        if ours:
+            return ours[0]
         if code == -signal.SIGKILL:
-            return "The worker was killed (SIGKILL). If memory ran out, lower --microbatch."
+            return f"{who} was killed (SIGKILL). If memory ran out, lower --microbatch."
         if code < 0:
-            return f"The worker died of {signal.Signals(-code).name}."
-        return said or f"The worker exited with code {code}."
+            return f"{who} died of {signal.Signals(-code).name}."
+        return lines[-1] if lines else f"{who} exited with code {code}."

@@ -1,75 +1,137 @@
-"""Seeing a list of jobs through, one at a time, beside any other launcher on the same store."""
+"""Seeing a list of jobs through, beside any other launcher on the same store."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from pinfold.dispatch.awaiting import is_over
 from pinfold.dispatch.interrupts import Interrupts
-from pinfold.dispatch.local import LocalWorker
-from pinfold.spec.job import BUSY_EXIT_CODE, Job
-from pinfold.store.attempts import record_crash
-from pinfold.store.runs import FINAL_STATES, Store
+from pinfold.dispatch.submitting import Submission, submit
+from pinfold.dispatch.tracking import LocalJob, SubmittedJob, Tracked
+from pinfold.pins.lock import Lock
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import Job
+from pinfold.store.documents import Document
+from pinfold.store.outages import riding_out
+from pinfold.store.runs import FINAL_STATES, Status, Store
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
+_REMOTE_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
+class Display(Protocol):
+    def show(self, job: Job, status: Status, ended: bool) -> None: ...
+
+
+@dataclass
 class Sweep:
-    def __init__(
-        self, store: Store, interrupts: Interrupts, show_progress: Callable[[Job, bool], None]
-    ) -> None:
-        self._store = store
-        self._interrupts = interrupts
-        self._show_progress = show_progress
-        self.failures: dict[str, str] = {}
-        """By run id. A worker that met a full disk could not write this into its record."""
+    store: Store
+    cluster: Cluster
+    lock: Lock
+    interrupts: Interrupts
+    display: Display
+    after: Sequence[Document] = ()
+    failures: dict[str, str] = field(default_factory=dict)
+    """By run id."""
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        """A job that fails or diverges does not hold up the others."""
-        pending = list(jobs)
-        awaited: set[str] = set()
-        with self._interrupts.listening():
-            while pending and not self._interrupts.asked:
-                job = next((job for job in pending if not self._is_taken(job)), None)
-                if job is None:
-                    if pending[0].id not in awaited:
-                        awaited.add(pending[0].id)
-                        _log.info("%s is with another launcher; waiting.", pending[0].run.label)
-                    self._show_progress(pending[0], False)
-                    time.sleep(_POLL_SECONDS)
-                elif self._is_settled(job) or self._work(job):
-                    pending.remove(job)
-                else:
-                    time.sleep(_POLL_SECONDS)
+    def run(self, jobs: Sequence[Job], wait: bool = True) -> None:
+        """A job that fails does not hold up the others. Without `wait`, submitting is enough."""
+        self._pending = list(jobs)
+        self._active: list[Tracked] = []
+        self._announced: set[str] = set()
+        self._start_due = self._display_due = 0.0
+        self._pause = 0.25 if self.store.location.local else _REMOTE_SECONDS
+        try:
+            with self.interrupts.listening(), riding_out():
+                while (self._pending or (self._active and wait)) and not self.interrupts.urgent:
+                    self._collect()
+                    if self.interrupts.asked:
+                        self._pending.clear()
+                        self._active = [one for one in self._active if one.leave()]
+                    if not self._start_one():
+                        time.sleep(_POLL_SECONDS)
+        finally:
+            for one in self._active:
+                one.close()
 
-    def _is_taken(self, job: Job) -> bool:
-        return self._store.run(job.id).status().state == "running"
+    def _collect(self) -> None:
+        is_due = time.monotonic() >= self._display_due
+        if is_due:
+            self._display_due = time.monotonic() + self._pause
+        for one in list(self._active):
+            if end := one.poll():
+                self._active.remove(one)
+                if end.again:
+                    self._pending.insert(0, one.job)
+                    self._start_due = time.monotonic() + self._pause
+                    continue
+                if end.failure:
+                    self.failures[one.job.id] = end.failure
+            if end or is_due:
+                self.display.show(one.job, one.status(), bool(end))
+
+    def _start_one(self) -> bool:
+        """Returns whether the list got shorter."""
+        is_full = len(self._active) >= (run_limit(self.cluster) or float("inf"))
+        if not self._pending or is_full or time.monotonic() < self._start_due:
+            return False
+        self.after = [awaited for awaited in self.after if not is_over(awaited)]
+        for job in self._pending:
+            if self._is_settled(job) or (not self.after and self._take(job)):
+                self._pending.remove(job)
+                return True
+        if self.after:
+            self._announce(f"Waiting for {self.after[0]['label']} to end.")
+        else:
+            job = self._pending[0]
+            self._announce(f"{job.run.label} is with another launcher; waiting.")
+            self.display.show(job, self.store.run(job.id).status(), False)
+        is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
+        self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
+        return False
 
     def _is_settled(self, job: Job) -> bool:
         if job.action != "train":
             return False
-        finished = self._store.run(job.id).status().state in FINAL_STATES and job.step is None
-        return finished or self._store.stop_request(job.id).exists()
+        finished = self.store.run(job.id).status().state in FINAL_STATES and job.step is None
+        return finished or self.store.stop_request(job.id).exists()
 
-    def _work(self, job: Job) -> bool:
-        """Run a worker to its end. False if another process got the run first."""
-        worker = LocalWorker(job)
-        stopping = False
-        try:
-            while (code := worker.wait(_POLL_SECONDS)) is None and not self._interrupts.urgent:
-                self._show_progress(job, False)
-                if self._interrupts.asked and not stopping:
-                    stopping = True
-                    worker.stop()
-                    _log.info("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
-        finally:
-            failure = worker.close()
-        if code == BUSY_EXIT_CODE:
+    def _take(self, job: Job) -> bool:
+        """Adopt the run's live job, or start one. False if another launcher's worker has it."""
+        folder, label = self.store.run(job.id), job.run.label
+        if (last := Submission.latest(folder)) and last.poll().is_live:
+            _log.info("%s is already job %s on %s.", label, last.id, last.cluster.name)
+            self._active.append(SubmittedJob(job, last))
+            return True
+        if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        if code and not (stopping and code < 0):
-            self.failures[job.id] = failure
-            with contextlib.suppress(OSError):
-                record_crash(self._store.run(job.id), failure)
-        self._show_progress(job, True)
+        if self.cluster.backend == "local":
+            self._active.append(LocalJob(job, folder))
+        elif submission := submit(job, self.cluster, self.lock, folder):
+            if submission.id:
+                _log.info("%s is job %s on %s.", label, submission.id, self.cluster.name)
+            self._active.append(SubmittedJob(job, submission))
+        else:
+            return False
+        self._start_due = time.monotonic() + self.cluster.stagger
         return True
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            _log.info("%s", message)
+
+
+def run_limit(cluster: Cluster) -> int | None:
+    return cluster.max_runs or (1 if cluster.is_this_machine else None)
+
+
+def _held_by_ended_job(last: Submission | None) -> bool:
+    """Its lease has yet to run out, and the next worker will wait for that."""
+    attempts = (last.folder.read_record() or {}).get("attempts") if last else None
+    if not last or not attempts or last.poll().state == "forgotten":
+        return False
+    return bool(attempts[-1].get("submission") == last.document["number"])

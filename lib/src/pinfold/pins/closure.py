@@ -22,8 +22,13 @@ MAX_STORED_DATA_BYTES = 256 * 2**20
 """A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
 
 
-def store_closure(store: Store, project: Project, run: Run, secrets: dict[str, str]) -> Document:
-    """File names and hashes, by what they are for. Each file is at `store.object(hash)`."""
+def store_closure(
+    store: Store | None, project: Project, run: Run, secrets: dict[str, str]
+) -> Document:
+    """File names and hashes, by what they are for. Each file is at `store.object(hash)`.
+
+    With no store, nothing is written.
+    """
     own_files = [project.folder / MANIFEST, project.folder / LOCK, *project.folder.glob("*.py")]
     for file in own_files:
         refuse_secrets(file.read_bytes(), file, secrets)
@@ -58,8 +63,10 @@ def read_object(store: Store, sha256: str) -> bytes:
     return content
 
 
-def _put(store: Store, content: bytes) -> str:
+def _put(store: Store | None, content: bytes) -> str:
     sha256 = hashlib.sha256(content).hexdigest()
+    if store is None:
+        return sha256
     # An old copy is written again, so that `pinfold gc` does not take it before a record names it.
     stored = store.object(sha256)
     if not stored.exists() or time.time() - stored.modified() > _REFRESH_SECONDS:
@@ -67,7 +74,7 @@ def _put(store: Store, content: bytes) -> str:
     return sha256
 
 
-def _put_source(store: Store, source: Source) -> dict[str, str] | None:
+def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
     if is_url(source.path):
         return None
     files = list_files(source.path)

@@ -12,6 +12,7 @@ from pinfold.store.documents import digest
 HEADER = "# Written by `pinfold lock`; do not edit. Format 1.\n"
 _FORMAT = re.compile(r"#.* Format (\d+)\.")
 _REQUESTED = re.compile(r"(?m)^# Requested: (.*)")
+_EXTRA = re.compile(r"(?:\((.*)\) and )?extra == '([^']+)'")
 _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:==\s*([^\s;]+)|@\s*(\S+))\s*(?:;\s*(.+))?")
 
 
@@ -26,6 +27,17 @@ class Locked:
     @property
     def from_url(self) -> bool:
         return "://" in self.version
+
+    @property
+    def extra(self) -> str | None:
+        """The extra that alone brings the package in."""
+        match = _EXTRA.fullmatch(self.marker)
+        return match[2] if match else None
+
+    @property
+    def marker_without_extra(self) -> str:
+        match = _EXTRA.fullmatch(self.marker)
+        return (match[1] or "") if match else self.marker
 
     def applies(self, extra: str = "") -> bool:
         """Whether this machine needs the package, with the given extra or with none."""

@@ -79,5 +79,6 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
         spec["train"]["init"]["run"] = str(store.run(lineage["id"]).location)
     last = record["attempts"][-1].get("execution", {}) if record["attempts"] else {}
     spec["execution"] |= last | {"trackers": [], "profiler": None}
+    spec["execution"].pop("mesh", None)  # It was for that attempt's devices.
     spec["checkpoints"] |= {"every": None, "minutes": None}
     (folder / "run.json").write_text(json.dumps(spec))

@@ -84,13 +84,15 @@ def _placement(attempt: Document) -> Document:
     """What can change a result by rounding."""
     hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
     flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
+    is_spread = hardware.get("devices", 1) > 1 and {"mesh", "hosts"} <= attempt.keys()
     return {
         **hardware,
         **{key: attempt.get(key) for key in ("attention", "microbatch")},
         "gradient_checkpointing": attempt.get("execution", {}).get("gradient_checkpointing"),
         **flags,
+        **({"mesh": attempt["mesh"], "hosts": len(attempt["hosts"])} if is_spread else {}),
     }
 
 
 def _rounds(variable: str) -> bool:
-    return variable != "JAX_PLATFORMS" and "CACHE" not in variable
+    return not any(part in variable for part in ("JAX_PLATFORMS", "CACHE", "XLA_PYTHON_CLIENT_"))

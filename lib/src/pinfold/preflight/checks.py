@@ -1,50 +1,65 @@
-"""Reasons that a run cannot work on some hardware, each with its fix."""
+"""Reasons that a run cannot work where it is sent, each with its fix. None needs the cluster."""
 
 import netrc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from pinfold.data.files import list_files
+from pinfold.pins.closure import MAX_STORED_DATA_BYTES
 from pinfold.pins.environment import installed_versions
-from pinfold.preflight.hardware import Hardware
-from pinfold.preflight.memory import memory_gib
+from pinfold.pins.lock import Lock
+from pinfold.preflight.hardware import Hardware, local_hardware
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.data import is_url
 from pinfold.spec.run import Run
+from pinfold.store.location import SHARDED_SCHEMES
+from pinfold.store.runs import Store
 
 _KERNEL_NEEDS = {"nvte": ("gpu", "transformer-engine"), "splash": ("tpu", "libtpu")}
+_RUNTIMES = {"gpu": ("jax-cuda", "jax[cuda13]"), "tpu": ("libtpu", "jax[tpu]")}
 
 
-def fits(run: Run, hardware: Hardware) -> bool:
-    available = hardware.memory_gib
-    return available is None or memory_gib(run, hardware.devices or 1) <= available
-
-
-def memory_problem(run: Run, hardware: Hardware) -> str | None:
-    if fits(run, hardware):
-        return None
-    share = max(1, run.train.batch_size // (hardware.devices or 1))
-    smaller = (size for size in range(min(share, 4096), 0, -1) if share % size == 0)
-    fitting = (n for n in smaller if fits(run.override({"execution.microbatch": n}), hardware))
-    microbatch = next(fitting, None)
-    return (
-        f"It needs about {memory_gib(run, hardware.devices or 1):,.1f} GiB a device, and there is "
-        f"{hardware.memory_gib:,.1f}. "
-        + (f"--microbatch {microbatch} fits." if microbatch else "No microbatch makes it fit.")
-    )
-
-
-def placement_problems(run: Run, hardware: Hardware) -> Iterator[str]:
-    if hardware.devices and run.train.batch_size % (
-        hardware.devices * (run.execution.microbatch or 1)
-    ):
+def capacity_problems(cluster: Cluster) -> Iterator[str]:
+    """What the profile says that the cluster cannot give."""
+    if cluster.node_count > (cluster.max_nodes or cluster.node_count):
         yield (
-            f"train.batch_size ({run.train.batch_size}) must be a multiple of the "
-            f"{hardware.devices} devices times the microbatch ({run.execution.microbatch or 1})."
+            f"{cluster.name} allows at most {cluster.max_nodes} nodes, not {cluster.node_count}. "
+            "Lower --nodes."
         )
-    if needs := _KERNEL_NEEDS.get(run.execution.attention):
-        platform, package = needs
-        if hardware.platform != platform or package not in installed_versions():
+    device, iris = cluster.device, cluster.iris
+    if device and iris and iris.regions:
+        names = {device.kind.lower(), device.kind.lower().rpartition("-")[0]}
+        having = [r for r, kinds in iris.regions.items() if names & {k.lower() for k in kinds}]
+        if not having:
+            kinds = sorted({kind for kinds in iris.regions.values() for kind in kinds})
+            yield f"No region of {cluster.name} has {device.kind}. There is: {', '.join(kinds)}."
+        elif iris.region not in (None, *having):
             yield (
-                f"The attention kernel {run.execution.attention} needs a {platform.upper()} and "
-                f"the package {package}. Here, choose from: auto, jax_flash, vanilla."
+                f"The region {iris.region} has no {device.kind}. "
+                f"Choose --region from: {', '.join(having)}."
+            )
+
+
+def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock) -> Iterator[str]:
+    platform = hardware.platform
+    if cluster.installs:
+        packages = {p.name for p in lock.packages if p.extra in (None, platform)}
+        where, fix = "the lock", f"Add %s to the `{platform}` extra, and run `uv run pinfold lock`."
+    else:
+        packages = set(installed_versions())
+        where, fix = "this environment", f"Install %s with `uv run --extra {platform}`."
+    runtime = _RUNTIMES.get(platform)
+    if runtime and not any(name.startswith(runtime[0]) for name in packages):
+        yield f"Nothing in {where} can drive a {platform.upper()}. {fix % runtime[1]}"
+    if needs := _KERNEL_NEEDS.get(run.execution.attention):
+        kernel, (kind, package) = run.execution.attention, needs
+        others = "Or choose from: auto, jax_flash, vanilla."
+        if platform != kind:
+            yield f"The attention kernel {kernel} needs a {kind.upper()} and {package}. {others}"
+        elif not any(name.startswith(package) for name in packages):
+            yield (
+                f"The attention kernel {kernel} needs {package}, which {where} does not have. "
+                f"{fix % package} {others}"
             )
     profiler, steps = run.execution.profiler, run.train.total_steps
     if profiler and profiler.start + profiler.steps - 1 > steps:
@@ -54,20 +69,46 @@ def placement_problems(run: Run, hardware: Hardware) -> Iterator[str]:
         )
 
 
-def credential_problems(run: Run, secrets: Sequence[str]) -> Iterator[str]:
-    if unset := [name for name in secrets if not os.environ.get(name)]:
-        yield f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
+def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
+    where = str(store.location)
+    if cluster.node_count > 1 and is_url(where) and not where.startswith(SHARDED_SCHEMES):
+        yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
+    if cluster.is_this_machine and cluster.node_count > 1 and local_hardware().platform != "cpu":
+        yield "Several nodes on one machine would fight for its accelerators. Use one."
+    if cluster.sees_local_files:
+        return
+    if not is_url(where):
+        yield (
+            f"The store {where} is a folder on this machine, which a job on {cluster.name} cannot "
+            "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
+        )
+    elif (parent := run.get("train.init.run")) and not is_url(parent):
+        yield f"train.init.run is {parent}, which {cluster.name} cannot see. Copy it to the store."
+    for split, source in run.data.sources.items():
+        files = [] if is_url(source.path) else list_files(source.path)
+        if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
+            yield (
+                f"data.{split} is on this machine, and too large to travel with the job. Copy it "
+                f"with `uv run pinfold stage {source.path} s3://BUCKET/PREFIX`, and point at that."
+            )
+
+
+def tracker_problems(run: Run, cluster: Cluster) -> Iterator[str]:
     if "wandb" not in run.execution.trackers:
         return
     mode = os.environ.get("WANDB_MODE", "online")
     if mode == "disabled":
         yield "The wandb tracker was asked for, but WANDB_MODE=disabled. Unset that."
-    elif mode not in ("offline", "dryrun") and not _has_wandb_key():
+    elif mode in ("offline", "dryrun") or os.environ.get("WANDB_API_KEY"):
+        return
+    elif not cluster.sees_local_files:
+        yield f"The wandb tracker needs WANDB_API_KEY here, to pass on to {cluster.name}."
+    elif not _has_wandb_login():
         yield "The wandb tracker needs WANDB_API_KEY, `wandb login`, or WANDB_MODE=offline."
 
 
-def _has_wandb_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+def _has_wandb_login() -> bool:
+    if os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai").split("://")[-1].strip("/")
     try:

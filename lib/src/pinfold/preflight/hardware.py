@@ -1,27 +1,55 @@
-"""The devices that a worker on this machine will find."""
+"""The devices that a job will find: on this machine, or as a profile describes them."""
 
 import contextlib
 import functools
 import os
 import re
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from pinfold.pins.environment import installed_versions
+from pinfold.spec.accelerators import Platform
+from pinfold.spec.cluster import Cluster
 
 GIB = 2**30
+GPU_MEMORY_SHARE = 0.9
+"""What workers let JAX take. Its own default of 0.75 wastes a fifth; NCCL needs the rest."""
+_CORE_FLOPS = 50e9
+"""A guess at a recent core's float32 matrix product."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    platform: Literal["cpu", "gpu", "tpu"]
+    platform: Platform
     devices: int | None
+    """Over all nodes."""
     memory_gib: float | None
-    """Of one device. None, like `devices`, where only JAX could tell."""
+    """What a run can use of one device. None, like `devices`, where only JAX could tell."""
+    kind: str = "CPU"
+    peak_flops: float | None = None
+    """Of one device, in bfloat16."""
+
+
+def hardware_of(cluster: Cluster) -> Hardware:
+    variables = {name: str(value) for name, value in (cluster.env or {}).items()} | os.environ
+    nodes, device = cluster.node_count, cluster.device
+    if device:
+        usable = device.memory_gib * (_gpu_share(variables) if device.platform == "gpu" else 1)
+        devices = nodes * device.per_node
+        return Hardware(device.platform, devices, usable, device.kind, device.peak_flops)
+    if cluster.is_this_machine and local_hardware().platform != "cpu":
+        return local_hardware()
+    forced = re.search(r"host_platform_device_count=([1-9]\d*)", variables.get("XLA_FLAGS", ""))
+    per_node = int(forced[1]) if forced else 1
+    memory, cores = cluster.memory_gib, float(cluster.cpus or 1)
+    if cluster.is_this_machine:
+        memory, cores = _host_memory() / GIB / nodes, (os.cpu_count() or 1) / nodes
+    peak = cores * _CORE_FLOPS / per_node
+    return Hardware("cpu", nodes * per_node, memory and memory / per_node, "CPU", peak)
 
 
 @functools.cache
@@ -29,12 +57,17 @@ def local_hardware() -> Hardware:
     installed = installed_versions()
     if os.environ.get("JAX_PLATFORMS") != "cpu":
         if "libtpu" in installed:
-            return Hardware("tpu", None, None)
+            return Hardware("tpu", None, None, "TPU")
         if any(name.startswith("jax-cuda") for name in installed):
             return _gpus()
-    forced = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    devices = int(forced[1]) if forced else 1
-    return Hardware("cpu", devices, _host_memory() / GIB / devices)
+    return Hardware("cpu", None, None)
+
+
+def _gpu_share(variables: Mapping[str, str]) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        if 0 < (share := float(variables["XLA_PYTHON_CLIENT_MEM_FRACTION"])) <= 1:
+            return share
+    return GPU_MEMORY_SHARE
 
 
 def _gpus() -> Hardware:
@@ -44,9 +77,9 @@ def _gpus() -> Hardware:
         mebibytes = [float(line) for line in output.stdout.split()]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = len(visible.split(",")) if visible else len(mebibytes)
-        return Hardware("gpu", devices, min(mebibytes) / 1024)
+        return Hardware("gpu", devices, min(mebibytes) / 1024 * _gpu_share(os.environ), "GPU")
     except (OSError, subprocess.SubprocessError, ValueError):
-        return Hardware("gpu", None, None)
+        return Hardware("gpu", None, None, "GPU")
 
 
 def _host_memory() -> int:

@@ -1,43 +1,73 @@
-"""The memory that one device needs for a training step, counted from the run's shapes."""
+"""The memory that one device needs for a training step, counted from the run's shapes.
+
+The counts of saved arrays are what JAX keeps of a Levanter layer for the backward pass. The other
+factors were fitted to XLA's analysis, and `benchmarks/memory.py` checks them on other shapes.
+"""
 
 from pinfold.preflight.hardware import GIB
+from pinfold.spec.accelerators import Platform
 from pinfold.spec.run import Run
 
 _FLOAT32 = 4
-_ATTENTION_BLOCK = 512
+_VOCABULARY_BLOCK = 8192
+"""Levanter's loss never holds more logits of a token than this."""
+_FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
-def memory_by_part(run: Run, devices: int) -> dict[str, float]:
-    """In GiB, with weights and optimizer state sharded over all devices."""
-    model, train = run.model, run.train
-    share = max(1, train.batch_size // devices)
-    rows = min(run.execution.microbatch or share, share)
-    tokens = rows * train.seq_len
-    compute = 2 if train.precision == "bfloat16" else _FLOAT32
-    shard = model.parameters / devices
+def flash_block(seq_len: int, platform: str) -> int:
+    """jax_flash needs a block that divides the row, and turns into vanilla if it is longer."""
+    return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
 
-    heads = model.heads + model.effective_kv_heads
-    layer = compute * tokens * (6 * model.width + 4 * model.mlp_width)
-    layer += compute * tokens * 4 * heads * model.effective_head_size
+
+def memory_by_part(
+    run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
+) -> dict[str, float]:
+    """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
+    model, tokens = run.model, rows * run.train.seq_len
+    is_narrow = run.train.precision == "bfloat16"
+    # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
+    compute = 2 if is_narrow and platform != "cpu" else _FLOAT32
+    layer_weights = model.layer_matrix_parameters / tensor
+    unsplit = model.parameters - model.layers * model.layer_matrix_parameters
+    held = (model.layers * layer_weights + unsplit) / shards
+    head = model.vocab_size * model.width
+
+    layer = tokens * _saved_by_a_layer(run, compute, tensor)
+    live = 0.85 if is_narrow and platform == "cpu" else 1.1
+    scores = _FLOAT32 * rows * model.heads / tensor
     if run.execution.attention == "vanilla":
-        layer += 3 * _FLOAT32 * tokens * model.heads * train.seq_len
-        scores = 0
+        layer += scores * run.train.seq_len**2
+        working = live * layer + scores * run.train.seq_len**2
     else:
-        scores = 4 * _FLOAT32 * rows * model.heads * min(train.seq_len, _ATTENTION_BLOCK) ** 2
-    if run.execution.gradient_checkpointing:
-        activations = model.layers * compute * tokens * model.width + 2 * layer
-    else:
-        activations = (model.layers + 1) * layer
+        working = live * layer + 4 * scores * flash_block(run.train.seq_len, platform) ** 2
+    kept = compute * tokens * model.width if run.execution.gradient_checkpointing else layer
+    logits = 2.3 * _FLOAT32 * tokens * min(model.vocab_size, _VOCABULARY_BLOCK)
+    if shards > 1:
+        # A layer or the head is gathered whole to be used, and has a whole gradient for a moment.
+        working += 2 * compute * layer_weights
+        logits += 3 * compute * head
 
     parts = {
-        "weights": shard * (_FLOAT32 + (compute if compute < _FLOAT32 else 0)),
-        "optimizer": shard * 2 * _FLOAT32,
-        "gradients": shard * _FLOAT32 * (2 if rows < share else 1),
-        "activations": activations + scores,
-        "logits": 2 * _FLOAT32 * tokens * model.vocab_size,
+        "weights": held * (_FLOAT32 + 2 * is_narrow),
+        "optimizer": held * 2 * _FLOAT32,
+        "gradients": held * _FLOAT32 * (1 + accumulates),
+        # The loss is done with its room before the backward pass needs it.
+        "activations": model.layers * kept + max(0, working - logits),
+        "logits": logits,
     }
+    if platform == "cpu" and not (accumulates or is_narrow):
+        # Peculiar to the CPU: it does not fuse the update, which then needs an array of its own.
+        parts["optimizer"] += max(0, held * _FLOAT32 - parts["activations"] - logits)
     return {name: size / GIB for name, size in parts.items()}
 
 
-def memory_gib(run: Run, devices: int) -> float:
-    return sum(memory_by_part(run, devices).values())
+def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:
+    """Bytes a token. A norm keeps three arrays in float32, and two in the run's precision."""
+    model = run.model
+    norm = 3 * _FLOAT32 + 2 * compute
+    queries = model.heads * model.effective_head_size
+    keys = model.effective_kv_heads * model.effective_head_size
+    split = compute * (3 * queries + 2 * keys + 6 * model.mlp_width)
+    if model.architecture == "qwen3":
+        split += norm * (queries + keys)
+    return 2 * (norm + 1.5 * compute) * model.width + split / tensor

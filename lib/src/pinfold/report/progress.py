@@ -1,48 +1,45 @@
-"""A run's progress on standard error: one live line in a terminal, plain lines in a pipe."""
+"""Progress on standard error: a live line for each run in a terminal, plain lines in a pipe."""
 
 import contextlib
 import shutil
 import sys
 import time
 
-from pinfold.report.tables import duration
+from pinfold.report.tables import duration, printable
 from pinfold.spec.job import Job
-from pinfold.store.runs import Status, Store
+from pinfold.store.runs import Status
 
+CLEAR = "\r\x1b[J"
 _PIPED_SECONDS = 5.0
-_REMOTE_SECONDS = 5.0
 
 
 class Progress:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self._live = sys.stderr.isatty()
-        self._shown = ("", "", "")
-        self._shown_at = self._read_at = 0.0
+        self._shown: dict[str, tuple[str, str, float]] = {}
+        """By run id: its phase, its line, and when that was printed."""
 
-    def __call__(self, job: Job, ended: bool) -> None:
-        # Neither a closed pipe or terminal nor a store that is away for a moment may end a run.
-        with contextlib.suppress(Exception):
-            self._show(job, ended)
-
-    def _show(self, job: Job, ended: bool) -> None:
-        now = time.monotonic()
-        if not (ended or self._store.location.local or now - self._read_at > _REMOTE_SECONDS):
-            return
-        self._read_at = now
-        status = self._store.run(job.id).status()
+    def show(self, job: Job, status: Status, ended: bool) -> None:
         phase = _phase(job, status, ended)
-        if phase == "finishing":
-            return
-        line = f"{job.run.label}  {phase}  {_figures(job, status, phase)}".rstrip()
-        if self._live:
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r\x1b[K{line[:width]}", end="\n" if ended else "", file=sys.stderr, flush=True)
-        elif self._shown[:2] != (job.id, phase) or (
-            line != self._shown[2] and now - self._shown_at > _PIPED_SECONDS
-        ):
+        if phase != "finishing":
+            line = f"{job.run.label}  {phase}  {_figures(job, status, phase)}".rstrip()
+            with contextlib.suppress(OSError):  # A closed pipe or terminal must not end a run.
+                (self._redraw if self._live else self._print)(job.id, phase, line, ended)
+
+    def _print(self, run_id: str, phase: str, line: str, ended: bool) -> None:
+        last_phase, last_line, at = self._shown.get(run_id, ("", "", 0.0))
+        if phase != last_phase or (line != last_line and time.monotonic() - at > _PIPED_SECONDS):
+            self._shown[run_id] = (phase, line, time.monotonic())
             print(line, file=sys.stderr, flush=True)
-            self._shown, self._shown_at = (job.id, phase, line), now
+
+    def _redraw(self, run_id: str, phase: str, line: str, ended: bool) -> None:
+        """The cursor goes back to the first live line, so any message takes their place."""
+        self._shown[run_id] = (phase, line, 0.0)
+        lasting = f"{self._shown.pop(run_id)[1]}\n" if ended else ""
+        size = shutil.get_terminal_size()
+        lines = [text[: size.columns - 1] for _, text, _ in self._shown.values()][: size.lines - 1]
+        block = "".join(f"{text}\n" for text in lines) + f"\x1b[{len(lines)}A" * bool(lines)
+        print(f"{CLEAR}{lasting}{block}", end="", file=sys.stderr, flush=True)
 
 
 def _phase(job: Job, status: Status, ended: bool) -> str:
@@ -50,6 +47,8 @@ def _phase(job: Job, status: Status, ended: bool) -> str:
         return "export ended" if ended else "exporting"
     if ended:
         return status.state
+    if status.job and status.job["state"] == "queued" and status.state == "running":
+        return "queued"
     attempts = status.record["attempts"] if status.record else []
     if status.state == "running" and attempts and attempts[-1]["outcome"] == "running":
         return str(attempts[-1].get("phase", "starting"))
@@ -57,6 +56,8 @@ def _phase(job: Job, status: Status, ended: bool) -> str:
 
 
 def _figures(job: Job, status: Status, phase: str) -> str:
+    if phase == "queued" and status.job:
+        return printable(status.job["detail"])
     if phase == "starting" or job.action == "export" or not status.step:
         return ""
     train, metrics = job.run.train, status.metrics

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pinfold.report.tables import number, printable, short_path, table
+from pinfold.report.tables import duration, number, printable, short_path, table
 from pinfold.store.documents import Document
 from pinfold.store.runs import RunFolder, Status
 
@@ -27,17 +27,21 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
         "final": status.metrics,
         "weights_sha256": record.get("weights_sha256"),
         "exports": exports,
+        "job": status.job,
     }
 
 
 def results_table(runs: Sequence[Document], rank: bool = True) -> str:
     def row(run: Document) -> dict[str, str]:
         final, export = run["final"], run["exports"].get("hf")
+        job = run["job"] if run["state"] != "done" else None
+        is_queued = bool(job and job["state"] == "queued")
         losses = ("train/loss", "eval/loss", "eval/loss_with_padding")
         return {
             "name": run["name"] or "",
             "id": run["id"],
-            "state": run["state"] + " (dirty)" * run["dirty"],
+            "state": run["state"] + " (queued)" * is_queued + " (dirty)" * run["dirty"],
+            "job": f"{job.get('id', '')} on {job['cluster']}" if job else "",
             "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
             **{name: number(final.get(name), ".4f") for name in losses},
             "tokens/s": number(final.get("throughput/tokens_per_second"), ",.0f"),
@@ -45,6 +49,11 @@ def results_table(runs: Sequence[Document], rank: bool = True) -> str:
         }
 
     notes = [f"{run['name']}: {printable(run['message'])}" for run in runs if run["message"]]
+    notes += [
+        f"{run['name']} is queued: {printable(run['job']['detail'])}"
+        for run in runs
+        if run["job"] and run["job"]["state"] == "queued" and run["job"]["detail"]
+    ]
     scored = [run for run in runs if run["state"] == "done" and run["final"].get("eval/loss")]
     if rank and len({run["id"] for run in scored}) > 1:
         best = min(scored, key=lambda run: run["final"]["eval/loss"])
@@ -59,15 +68,29 @@ def plan_table(runs: Sequence[Document]) -> str:
             "id": run["id"] + "*" * run["provisional"],
             "state": run["state"] + " (dirty)" * run["dirty"],
             **{name: f"{run[name]:,}" for name in ("parameters", "steps", "tokens")},
+            "microbatch": str(run["microbatch"]),
             "GiB/device": f"{run['memory_gib']:,.2f}",
+            "XLA's GiB": number(run.get("exact", {}).get("memory_gib"), ",.2f"),
             "fits": "yes" if run["fits"] else "no",
+            "time": duration(run["hours"] * 3600) if run["hours"] else "",
+            "GPU-hours": number(run["gpu_hours"] or None, ",.1f"),
         }
         for run in runs
     ]
-    notes = list(dict.fromkeys(problem for run in runs for problem in run["problems"]))
+    notes = list(dict.fromkeys(note for run in runs for note in _plan_notes(run)))
     if any(run["provisional"] for run in runs):
         notes.append("* Provisional: the data has no fixed revision, and `run` has yet to hash it.")
     return "\n\n".join(filter(None, [table(rows), "\n".join(notes)]))
+
+
+def _plan_notes(run: Document) -> list[str]:
+    hardware = run["hardware"]
+    size = hardware["memory_gib"] and f" with {hardware['memory_gib']:,.1f} GiB usable each"
+    speed = run["hours"] and f" The time assumes {run['mfu']:.0%} MFU."
+    where = f"On {hardware['devices'] or 'some'} x {hardware['kind']}{size or ''}.{speed or ''}"
+    stand_in = "exact" in run and run["exact"]["platform"] != hardware["platform"]
+    warning = "XLA compiled for this machine's CPU, whose figure only stands in for that device's."
+    return [where, *[warning] * stand_in, *run["problems"]]
 
 
 def exports_table(runs: Sequence[Document]) -> str:

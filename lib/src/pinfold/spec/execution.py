@@ -1,9 +1,12 @@
 """How a run is carried out. None of this is in its id: it moves a result by rounding at most."""
 
+import math
 from typing import Literal
 
 from pinfold.spec.base import Spec
+from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Positive
+from pinfold.spec.model import divisors
 
 Attention = Literal["auto", "jax_flash", "vanilla", "nvte", "splash"]
 
@@ -29,6 +32,31 @@ class Profiler(Spec):
     steps: Count = 2
 
 
+class Mesh(Spec):
+    """How devices share the work. The three sizes multiply to the number of devices."""
+
+    section = "execution.mesh"
+
+    data: Count | None = None
+    """Whole copies of the model. Default: 1, or what is left if `fsdp` is given."""
+    fsdp: Count | None = None
+    """Devices that each hold a slice of one copy, and take rows of their own. Default: the rest."""
+    tensor: Count = 1
+    """Devices that split the heads and the MLP of the same rows."""
+
+    def sizes(self, devices: int) -> tuple[int, int, int]:
+        """Data, fsdp and tensor."""
+        rest = max(1, devices // ((self.data or 1) * (self.fsdp or 1) * self.tensor))
+        sizes = (self.data or (rest if self.fsdp else 1), self.fsdp or rest, self.tensor)
+        if math.prod(sizes) != devices:
+            given = ", ".join(f"{name}={size}" for name, size in self.to_dict().items() if size)
+            raise InputError(
+                f"execution.mesh ({given}) does not suit {devices} device(s). Its sizes must "
+                f"multiply to that; choose each from: {divisors(devices)}."
+            )
+        return sizes
+
+
 class Execution(Spec):
     section = "execution"
 
@@ -36,6 +64,7 @@ class Execution(Spec):
     """`auto` is `splash` on a TPU and `jax_flash` elsewhere."""
     gradient_checkpointing: bool = True
     microbatch: Count | None = None
-    """Rows that one device takes at once. Default: its whole share of the batch."""
+    """Rows that one device takes at once. Default: the most of its share that fits."""
+    mesh: Mesh = Mesh()
     profiler: Profiler | None = None
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()

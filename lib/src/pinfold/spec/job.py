@@ -2,12 +2,41 @@
 
 from typing import Any, Literal
 
+from pinfold.spec.accelerators import Platform
 from pinfold.spec.base import Spec
 from pinfold.spec.kinds import Count, Index
 from pinfold.spec.run import Run
 
 BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
+INTERRUPTED_EXIT_CODE = 76
+"""The scheduler ended the attempt. It has saved, and the job should start again."""
+HANDOVER_FILE = "handover"
+"""Left in the job's folder by a worker that saved because its time limit was near."""
+HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
+"""Each back end translates its own into these."""
+TUNING_VARIABLES = ("XLA_FLAGS", "XLA_PYTHON_CLIENT_", "LIBTPU_INIT_ARGS", "JAX_", "NCCL_")
+"""How the names start that are forwarded to workers, and recorded."""
+ERROR_PREFIX = "pinfold: "
+"""Starts the line of a job's output that says why it failed."""
+
+
+class Placement(Spec):
+    section = "placement"
+
+    cluster: str = "local"
+    platform: Platform | None = None
+    """What the worker must find. None on the launcher's machine: whatever is installed there."""
+    devices_per_node: Count | None = None
+    nodes: Count = 1
+    environment: dict | None = None  # type: ignore[type-arg]
+    """Variables that the worker sets before it imports a framework."""
+    submission: Count | None = None
+    """Its number among the run's submissions to a scheduler. None for a local worker."""
+    gang: str = ""
+    """Tells this job's ranks from those of another job for the same run."""
+    retries: Index = 0
+    shared_cache: str | None = None
 
 
 class Job(Spec):
@@ -16,7 +45,7 @@ class Job(Spec):
     action: Literal["train", "export"] = "train"
     id: str
     store: str
-    cluster: str
+    placement: Placement = Placement()
     run: Run
     """Resolved: steps counted, defaults spelled out, paths absolute."""
     header: dict  # type: ignore[type-arg]

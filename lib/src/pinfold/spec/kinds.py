@@ -13,7 +13,13 @@ from pinfold.spec.errors import InputError, brief, list_choices
 
 _LARGEST_INTEGER = 2**63 - 1
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    dict: "a table",
+}
 
 
 @dataclass(frozen=True)

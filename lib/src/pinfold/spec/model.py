@@ -102,6 +102,10 @@ class Transformer(Spec):
         return self.replace(kv_heads=self.effective_kv_heads, head_size=self.effective_head_size)
 
 
-def divisors(number: int) -> str:
+def divisor_list(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return ", ".join(map(str, sorted({*small, *(number // d for d in small)})))
+    return sorted({*small, *(number // d for d in small)})
+
+
+def divisors(number: int) -> str:
+    return ", ".join(map(str, divisor_list(number)))

@@ -1,6 +1,7 @@
 """Changes to a run's record. Only the holder of the run's claim makes them."""
 
 import datetime
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ class RecordWriter:
         self.folder = folder
         self.claim = claim
         self.record = record
+        self.is_attempting = False
+        self._writing = threading.RLock()
 
     @property
     def attempt(self) -> Document:
@@ -27,6 +30,7 @@ class RecordWriter:
         attempts.append(
             {"number": len(attempts) + 1, "outcome": "running", "started": _now(), **details}
         )
+        self.is_attempting = True
         self.update(state="running", message=None)
 
     def note(self, **details: Any) -> None:
@@ -35,13 +39,16 @@ class RecordWriter:
         self.update()
 
     def end_attempt(self, state: State, message: str | None = None, **fields: Any) -> None:
-        self.attempt.update(outcome=state, message=message, ended=_now())
-        self.update(state=state, message=message, **fields)
+        with self._writing:
+            self.attempt.update(outcome=state, message=message, ended=_now())
+            self.update(state=state, message=message, **fields)
+            self.is_attempting = False
 
     def update(self, **fields: Any) -> None:
-        self.record.update(fields)
-        self.claim.confirm()
-        self.folder.write_record(self.record)
+        with self._writing:
+            self.record.update(fields)
+            self.claim.confirm()
+            self.folder.write_record(self.record)
 
 
 def new_record(header: Mapping[str, Any]) -> Document:

@@ -4,11 +4,10 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import damaged, read_document, write_document
-from pinfold.store.location import Location
+from pinfold.store.location import SHARDED_SCHEMES, Location
 
 _MARKER = "checkpoint.json"
 _CHILDREN = "started-from"
@@ -45,11 +44,21 @@ class CheckpointShelf:
         return str(marker["weights_sha256"])
 
     @contextlib.contextmanager
-    def saving(self, step: int, weights_sha256: str) -> Iterator[Path]:
+    def saving(self, step: int, weights_sha256: str) -> Iterator[str]:
+        """The folder or URL to write to."""
         self.delete(step)
-        with self.at(step).building() as folder:
-            yield folder
+        with self._direct(step) or self.at(step).building() as target:
+            yield str(target)
         write_document(self.at(step) / _MARKER, {"step": step, "weights_sha256": weights_sha256})
+
+    @contextlib.contextmanager
+    def loading(self, step: int) -> Iterator[str]:
+        with self._direct(step) or self.at(step).fetched() as source:
+            yield str(source)
+
+    def _direct(self, step: int) -> contextlib.AbstractContextManager[str] | None:
+        url = str(self.at(step))
+        return contextlib.nullcontext(url) if url.startswith(SHARDED_SCHEMES) else None
 
     def delete(self, step: int) -> None:
         # The marker goes first: a crash half way must not leave a checkpoint that looks whole.

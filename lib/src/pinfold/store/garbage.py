@@ -51,6 +51,9 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
         if all(status.record and status.state != "running" for _, status in found):
             yield from _loose_objects(store, [status for _, status in found], unused_days)
     in_use = {name for record in records for name in record.get("caches", [])}
+    for store, found in runs.items():
+        if all(status.record and status.state in FINAL_STATES for _, status in found):
+            yield from _shared_entries(store)
     entries = [entry for kind in _CACHES for entry in cache_folder(kind).glob("*")]
     for entry in sorted([*entries, *cache_folder("xla").glob("*/*")]):
         referenced = f"{entry.parent.name}/{entry.name}" in in_use
@@ -83,6 +86,13 @@ def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> 
     for name in sorted(set((store.location / "objects").names()) - used):
         if _is_idle(store.object(name), unused_days):
             yield _garbage("object", store.object(name))
+
+
+def _shared_entries(store: Store) -> Iterator[Garbage]:
+    """They only spare unfinished runs from tokenizing again."""
+    for kind in store.shared_cache.names():
+        for name in (store.shared_cache / kind).names():
+            yield _garbage("cache", store.shared_cache / kind / name)
 
 
 def _is_idle(entry: Location, days: float) -> bool:

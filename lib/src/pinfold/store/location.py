@@ -17,6 +17,11 @@ from typing import Any, BinaryIO, cast
 
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
+from pinfold.store import s3
+from pinfold.store.outages import patient
+
+SHARDED_SCHEMES = ("s3://", "gs://")
+"""Where several hosts can each write their part of a checkpoint, as on a shared disk."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Location:
             return cls(os.path.abspath(os.path.expanduser(text.split("://", 1)[-1])))
         import fsspec
 
+        if text.startswith("s3://"):
+            s3.configure_fsspec()
         try:
             fs, path = fsspec.core.url_to_fs(text)
         except (ImportError, ValueError, OSError) as error:
@@ -91,6 +98,9 @@ class Location:
     def upload(self, source: Path) -> None:
         with self._replacement() as partial:
             shutil.copyfile(source, partial)
+
+    def download(self, target: Path) -> None:
+        shutil.copyfile(self.path, target)
 
     def create(self, content: bytes) -> bool:
         """Write the file only if nobody else has. Of several callers, exactly one gets True."""
@@ -176,9 +186,11 @@ class _Remote(Location):
         self.fs.invalidate_cache()
         return self.fs
 
+    @patient
     def exists(self) -> bool:
         return bool(self._fresh.exists(self.path))
 
+    @patient
     def names(self) -> list[str]:
         try:
             paths = {path.rstrip("/") for path in self._fresh.ls(self.path, detail=False)}
@@ -186,15 +198,19 @@ class _Remote(Location):
             return []
         return sorted(map(posixpath.basename, paths - {self.path}))
 
+    @patient
     def modified(self) -> float:
         return float(self._fresh.modified(self.path).timestamp())
 
+    @patient
     def size(self) -> int:
         return sum(info["size"] for info in self._fresh.find(self.path, detail=True).values())
 
+    @patient
     def open(self) -> BinaryIO:
         return cast(BinaryIO, self._fresh.open(self.path, "rb"))
 
+    @patient
     def read(self, start: int = 0) -> bytes:
         # One request, so that a file replaced meanwhile is read as either version, whole.
         if start and start >= self._fresh.size(self.path):
@@ -203,14 +219,21 @@ class _Remote(Location):
             start = 0
         return bytes(self._fresh.cat_file(self.path, start=start or None))
 
+    @patient
     def write(self, content: bytes) -> None:
         self._make_parent()
         self.fs.pipe_file(self.path, content)
 
+    @patient
     def upload(self, source: Path) -> None:
         self._make_parent()
         self.fs.put_file(str(source), self.path)
 
+    @patient
+    def download(self, target: Path) -> None:
+        self.fs.get_file(self.path, str(target))
+
+    @patient
     def create(self, content: bytes) -> bool:
         self._make_parent()
         try:
@@ -222,6 +245,7 @@ class _Remote(Location):
             raise
         return True
 
+    @patient
     def remove(self) -> None:
         for path in self._fresh.find(self.path):
             self.fs.rm_file(path)
@@ -245,7 +269,7 @@ class _Remote(Location):
             for path in self._fresh.find(self.path):
                 target = Path(scratch, posixpath.relpath(path, self.path))
                 target.parent.mkdir(parents=True, exist_ok=True)
-                self.fs.get_file(path, str(target))
+                self.sibling(path).download(target)
             yield Path(scratch)
 
     def _make_parent(self) -> None:

@@ -22,10 +22,12 @@ from pinfold.store.documents import (
 )
 from pinfold.store.location import Location
 from pinfold.store.metrics import Row, latest_metrics
+from pinfold.store.submissions import Submissions
 
 State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
 FINAL_STATES = ("done", "diverged")
 RUN_ID = re.compile(r"[0-9a-f]{16}")
+_OTHER_STORE = "Fix that, or choose another with --store."
 _RECORD_FIELDS = {
     "id": str,
     "name": str,
@@ -47,6 +49,8 @@ class Status:
     metrics: Row = field(default_factory=dict)
     message: str | None = None
     record: Document | None = None
+    job: Document | None = None
+    """What a scheduler says of the run's latest job, if it was asked."""
 
     @property
     def step(self) -> int:
@@ -77,7 +81,15 @@ class RunFolder:
     def logs(self) -> Location:
         return self.location / "logs"
 
-    def log(self, attempt: int, rank: int = 0) -> Location:
+    @property
+    def submissions(self) -> Submissions:
+        return Submissions(self.location / "submissions")
+
+    def gang(self, name: str) -> Location:
+        """Where rank 0 of a job leaves its address until the other ranks have called."""
+        return self.location / "gangs" / f"{name}.json"
+
+    def log(self, attempt: int, rank: int | str = 0) -> Location:
         return self.logs / f"attempt-{attempt}-rank-{rank}.log"
 
     def read_record(self) -> Document | None:
@@ -138,6 +150,11 @@ class Store:
         """A file that runs were launched with, under the hash of its content."""
         return self.location / "objects" / sha256
 
+    @property
+    def shared_cache(self) -> Location:
+        """Tokens that one worker made, for those on other machines."""
+        return self.location / "cache"
+
     def stop_request(self, run_id: str) -> Location:
         return self.location / "stop-requests" / run_id
 
@@ -153,23 +170,22 @@ class Store:
             self.stop_request(run_id).remove()
 
     def check_reachable(self) -> None:
-        with self._explaining("read"):
+        with self._explaining("read", _OTHER_STORE):
             (self.location / "stop-requests").names()
 
-    def check_writable(self) -> None:
+    def check_writable(self, fix: str = _OTHER_STORE) -> None:
         probe = self.location / f".probe-{uuid.uuid4().hex}"
-        with self._explaining("write to"):
+        with self._explaining("write to", fix):
             probe.write(b"pinfold")
             probe.remove()
 
     @contextlib.contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
+    def _explaining(self, action: str, fix: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each file system has errors of its own.
             raise InputError(
-                f"Cannot {action} the store {self.location}: {describe_error(error)}. "
-                "Fix that, or choose another with --store."
+                f"Cannot {action} the store {self.location}: {describe_error(error)}. {fix}"
             ) from error
 
 

@@ -1,13 +1,24 @@
-"""The worker's entry: do the job on the first line of standard input, while that stays open."""
+"""The worker's entry, the same on every back end.
 
+The job is in the file that the argument names. Without one, it is on the first line of standard
+input, and the worker lives only while that stays open.
+"""
+
+import contextlib
 import json
 import os
 import signal
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
-from pinfold.spec.job import Job
-from pinfold.train.worker import work
+from pinfold.spec.job import ERROR_PREFIX, RANK_VARIABLE, Job
+from pinfold.store.outages import riding_out
+from pinfold.train import environment
+from pinfold.train.failures import explain
+from pinfold.train.follower import follow
+from pinfold.train.worker import Leader
 
 
 def _die_with_launcher() -> None:
@@ -17,11 +28,35 @@ def _die_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL) if os.getpgrp() == os.getpid() else os._exit(1)
 
 
+def _work(job: Job) -> int:
+    output = os.dup(2)  # Standard error itself is about to become the attempt's log.
+
+    def report(message: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(output, os.fsencode(f"{ERROR_PREFIX}{' '.join(message.splitlines())}\n"))
+
+    try:
+        environment.enter(job)
+        inputs = tempfile.TemporaryDirectory(prefix="pinfold-")
+        with riding_out(), inputs:
+            if job.placement.submission:
+                job = environment.with_stored_inputs(job, Path(inputs.name))
+            if rank := int(os.environ.get(RANK_VARIABLE, 0)):
+                follow(job, rank, inputs.cleanup)
+            return Leader(job, report).work()
+    except Exception as error:
+        report(explain(error, job))
+        return 1
+
+
 def main() -> None:
-    job = Job.from_dict(json.loads(sys.stdin.buffer.readline()))
-    threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
+    if sys.argv[1:]:
+        text = Path(sys.argv[1]).read_bytes()
+    else:
+        text = sys.stdin.buffer.readline()
+        threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
     # All is written by now, and the libraries' own threads and exit hooks can only delay or hang.
-    os._exit(work(job))
+    os._exit(_work(Job.from_dict(json.loads(text))))
 
 
 if __name__ == "__main__":

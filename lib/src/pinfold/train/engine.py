@@ -2,17 +2,34 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from pinfold.data.packing import Packing
 from pinfold.spec.errors import describe_error
+from pinfold.spec.job import Placement
 from pinfold.spec.run import Run
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import Document, damaged
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A process's place among the hosts of a job."""
+
+    placement: Placement = field(default_factory=Placement)
+    rank: int = 0
+    coordinator: str | None = None
+    """`HOST:PORT` on rank 0, kept free for the framework's own rendezvous."""
+
+
+ALONE = Seat()
+
+
 class Engine(Protocol):
+    """On several hosts, every rank makes the same calls in the same order."""
+
     @property
     def step(self) -> int:
         """The number of updates so far."""
@@ -22,9 +39,9 @@ class Engine(Protocol):
 
     def initialize(self) -> None: ...
 
-    def load(self, folder: Path, what: Literal["weights", "state"]) -> None: ...
+    def load(self, source: str, what: Literal["weights", "state"]) -> None: ...
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, target: str) -> None: ...
 
     def weights_sha256(self) -> str: ...
 
@@ -32,6 +49,9 @@ class Engine(Protocol):
         """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step."""
 
     def evaluate(self, rows: Packing, pad_id: int) -> dict[str, float]: ...
+
+    def step_memory(self) -> dict[str, int]:
+        """The compiler's count of one device's bytes in a step, made without any weights."""
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
 
@@ -42,11 +62,11 @@ class Engine(Protocol):
         """For one document, in float32 whatever the run's precision."""
 
 
-def open_engine(run: Run) -> contextlib.AbstractContextManager[Engine]:
+def open_engine(run: Run, seat: Seat = ALONE) -> contextlib.AbstractContextManager[Engine]:
     # Importing a framework takes seconds: the run is claimed and its log is open before that.
     from pinfold.train.levanter.engine import open_levanter
 
-    return open_levanter(run)
+    return open_levanter(run, seat)
 
 
 def load_checkpoint(
@@ -54,10 +74,11 @@ def load_checkpoint(
 ) -> None:
     """Load a checkpoint, and check that its weights are the ones that were saved."""
     expected = shelf.weights_sha256(step)
-    with shelf.at(step).fetched() as folder:
+    with shelf.loading(step) as source:
         try:
-            engine.load(folder, what)
+            engine.load(source, what)
         except (ValueError, OSError) as error:
+            shelf.weights_sha256(step)  # Raises if it is the store that is at fault.
             raise damaged(shelf.at(step), describe_error(error)[:200]) from error
     if engine.weights_sha256() != expected:
         raise damaged(shelf.at(step), "its weights are not the ones that were saved")

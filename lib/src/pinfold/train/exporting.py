@@ -8,7 +8,7 @@ from pinfold.export.writer import write_export
 from pinfold.spec.job import Job
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.runs import export_name
-from pinfold.train.engine import Engine, load_checkpoint, open_engine
+from pinfold.train.engine import Engine, load_checkpoint
 
 _log = logging.getLogger(__name__)
 
@@ -36,8 +36,7 @@ def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer)
     writer.update()
 
 
-def export_checkpoint(job: Job, writer: RecordWriter) -> None:
+def export_checkpoint(engine: Engine, job: Job, writer: RecordWriter) -> None:
     shelf = writer.folder.checkpoints
-    with open_engine(job.run) as engine:
-        load_checkpoint(engine, shelf, shelf.choose(job.step))
-        export(engine, job, writer, Tokenizer.load(job.run.data.tokenizer))
+    load_checkpoint(engine, shelf, shelf.choose(job.step))
+    export(engine, job, writer, Tokenizer.load(job.run.data.tokenizer))

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pinfold.spec.secrets import secret_values
 from pinfold.store.growing import GrowingFile
@@ -17,8 +17,11 @@ _DRAIN_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def logging_to(location: Location, secret_names: Sequence[str]) -> Iterator[None]:
-    """All that this process prints, from Python or from C++, goes to the log."""
+def logging_to(location: Location, secret_names: Sequence[str]) -> Iterator[Callable[[], None]]:
+    """All that this process prints, from Python or from C++, goes to the log.
+
+    Yields what completes the log, for a thread that ends the process before the block is left.
+    """
     log = GrowingFile(location)
     redactor = None
     with log.path.open("ab") as file:
@@ -32,19 +35,23 @@ def logging_to(location: Location, secret_names: Sequence[str]) -> Iterator[None
     logging.getLogger("pinfold").setLevel(logging.INFO)
     if not location.local:
         repeat(log.publish, REMOTE_POLL_SECONDS)
-    try:
-        yield
-    except Exception:
-        with contextlib.suppress(OSError):
-            traceback.print_exc()
-        raise
-    finally:
+
+    def complete() -> None:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             if redactor:
                 _print_to(os.open(os.devnull, os.O_WRONLY))
                 redactor.wait(_DRAIN_SECONDS)
         with contextlib.suppress(OSError):
             log.publish()
+
+    try:
+        yield complete
+    except Exception:
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
+        raise
+    finally:
+        complete()
 
 
 def _print_to(descriptor: int) -> None:

@@ -4,11 +4,15 @@ It is a process and not a thread, so that it still writes out what a crashing wo
 """
 
 import os
+import signal
 import sys
 
 from pinfold.spec.secrets import redact, secret_values
 
 if __name__ == "__main__":
+    # A scheduler signals every process of a job, and the worker has more to say after that.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     secrets = secret_values(sys.argv[1:])
     for line in sys.stdin.buffer:
         try:

@@ -16,7 +16,7 @@ from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter, read_metrics
 from pinfold.store.runs import RunFolder, State
 from pinfold.train.divergence import DivergenceGuard
-from pinfold.train.engine import Engine, load_checkpoint, open_engine
+from pinfold.train.engine import Engine, load_checkpoint
 from pinfold.train.exporting import export
 from pinfold.train.trackers import tracking
 
@@ -38,24 +38,21 @@ class Supervisor:
         self._tokenizer = Tokenizer.load(job.run.data.tokenizer)
         self._saved_at = self._published_at = time.monotonic()
 
-    def train(self) -> tuple[State, str | None, Document]:
+    def train(self, engine: Engine) -> tuple[State, str | None, Document]:
         """Returns the run's new state, a message, and what else its record should now say."""
-        with open_engine(self._run) as engine:
-            self._start(engine)
-            state, message = self._take_steps(engine)
-            fields: Document = {"final": self._metrics.final}
-            if state == "done":
-                good_step = engine.step
-                if self._guard.is_troubled:
-                    good_step = self._guard.good_step
-                    message = (
-                        f"It ended with its loss high or not finite since step {good_step + 2}."
-                    )
-                self._shelf.prune(self._run.checkpoints.keep, good_step)
-                self._writer.note(phase="exporting")
-                export(engine, self._job, self._writer, self._tokenizer)
-                fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
-            return state, message, fields
+        self._start(engine)
+        state, message = self._take_steps(engine)
+        fields: Document = {"final": self._metrics.final}
+        if state == "done":
+            good_step = engine.step
+            if self._guard.is_troubled:
+                good_step = self._guard.good_step
+                message = f"It ended with its loss high or not finite since step {good_step + 2}."
+            self._shelf.prune(self._run.checkpoints.keep, good_step)
+            self._writer.note(phase="exporting")
+            export(engine, self._job, self._writer, self._tokenizer)
+            fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
+        return state, message, fields
 
     def _start(self, engine: Engine) -> None:
         init = self._run.train.init
@@ -158,8 +155,8 @@ class Supervisor:
         self._writer.claim.confirm()
         # The curve first: a checkpoint must never be ahead of it.
         self._metrics.publish()
-        with self._shelf.saving(engine.step, engine.weights_sha256()) as folder:
-            engine.save(folder)
+        with self._shelf.saving(engine.step, engine.weights_sha256()) as target:
+            engine.save(target)
             self._writer.claim.confirm()
         self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step)
         self._saved_at = time.monotonic()

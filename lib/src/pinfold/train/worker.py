@@ -1,124 +1,196 @@
-"""One job from start to end: claim the run, keep its log, do the work, and say how it went."""
+"""Rank 0 of a job, from start to end: claim the run, do the work, and say how it went."""
 
 import contextlib
-import errno
 import os
 import platform
-import signal
-import socket
-import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
 
-from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.job import BUSY_EXIT_CODE, Job
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import (
+    BUSY_EXIT_CODE,
+    HANDOVER_FILE,
+    INTERRUPTED_EXIT_CODE,
+    TUNING_VARIABLES,
+    Job,
+)
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store.attempts import RecordWriter, new_record
-from pinfold.store.cache import cache_folder
-from pinfold.store.claims import Claim
+from pinfold.store.claims import LEASE_SECONDS, Claim
 from pinfold.store.documents import Document
-from pinfold.store.location import Location
-from pinfold.store.runs import FINAL_STATES, RunFolder, Store
-from pinfold.train.background import REMOTE_POLL_SECONDS, repeat
+from pinfold.store.runs import FINAL_STATES, Store
 from pinfold.train.exporting import export_checkpoint
+from pinfold.train.failures import explain
+from pinfold.train.gang import Gang
 from pinfold.train.log import logging_to
+from pinfold.train.mirror import open_mirrored
+from pinfold.train.stopping import Stop
 from pinfold.train.supervisor import Supervisor
 
-_RECORDED_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_", "NCCL_")
+_RECEIPT_SECONDS = 60.0
 
 
-def work(job: Job) -> int:
-    """Returns the exit code. On failure, the last line of standard error says why."""
-    with os.fdopen(os.dup(2), "w") as to_launcher:
+class Leader:
+    def __init__(self, job: Job, report: Callable[[str], object]) -> None:
+        """`report` tells the launcher or the job's output why the job failed."""
+        self._job = job
+        self._report = report
+        self._store = Store.open(job.store)
+        self._folder = self._store.run(job.id)
+        self._stop = Stop()
+        self._gang = Gang(self._stop.on_signal)
+        self._writer: RecordWriter | None = None
+        self._close_log: Callable[[], object] = lambda: None
+
+    def work(self) -> int:
+        """Returns the exit code."""
         try:
-            return _work_if_free(job)
+            self._gang.gather(self._folder, self._job.placement)
+            code = self._work_if_free()
         except Exception as error:
-            with contextlib.suppress(OSError):
-                print(explain(error, job).replace("\n", " "), file=to_launcher, flush=True)
-            return 1
+            self._gang.await_cause()
+            self._fail("Rank 0: " * (self._job.placement.nodes > 1) + explain(error, self._job))
+            code = 1
+        if self._writer:
+            self._writer.claim.release()
+        self._gang.dismiss(int(code == 1))
+        return code
 
-
-def explain(error: BaseException, job: Job) -> str:
-    secrets = secret_values(job.secrets)
-    if isinstance(error, PinfoldError):
-        return redact(str(error), secrets)
-    text = redact(describe_error(error), secrets)
-    if any(os.strerror(code) in f"{text} {error}" for code in (errno.ENOSPC, errno.EDQUOT)):
-        return "The disk is full. Free some space and launch again: the run will resume."
-    return text
-
-
-def _work_if_free(job: Job) -> int:
-    store = Store.open(job.store)
-    folder = store.run(job.id)
-    _keep_libraries_at_home(job)
-    claim = Claim.acquire(folder.claims)
-    if claim is None:
-        return BUSY_EXIT_CODE
-    claim.keep_alive(on_lost=lambda: os._exit(BUSY_EXIT_CODE))
-    try:
-        writer = RecordWriter(folder, claim, folder.read_record() or new_record(job.header))
+    def _work_if_free(self) -> int:
+        job, folder = self._job, self._folder
+        submission = self._submission()
+        if submission is None:
+            return 0
+        claim = self._claim()
+        if claim is None:
+            self._report("Another worker holds this run.")
+            return BUSY_EXIT_CODE
+        claim.keep_alive(on_lost=lambda: os._exit(BUSY_EXIT_CODE))
+        self._writer = RecordWriter(folder, claim, new_record(job.header))
+        writer = self._writer
+        writer.record = folder.read_record() or writer.record
+        self._gang.on_failure = self._abort
         if job.action == "export":
-            with logging_to(folder.logs / "export.log", job.secrets):
-                export_checkpoint(job, writer)
-        elif job.step is not None or writer.record["state"] not in FINAL_STATES:
-            _attempt(job, writer, _stop_signal(store.stop_request(job.id)))
-    finally:
-        claim.release()
-    return 0
+            self._gang.watch()
+            with self._logging("export-rank-{rank}.log"), open_mirrored(job, self._gang) as engine:
+                export_checkpoint(engine, job, writer)
+            return 0
+        earlier = [
+            attempt
+            for attempt in writer.record["attempts"]
+            if submission and attempt.get("submission") == submission["number"]
+        ]
+        if any("start_step" in attempt for attempt in earlier):
+            # The job has gone back to the chosen step once, and must not at every restart.
+            job = job.replace(step=None)
+        if job.step is None and writer.record["state"] in FINAL_STATES:
+            return 0
+        writer.begin_attempt(self._placement(submission))
+        self._gang.watch()
+        # A handover before a time limit is planned, and loses nothing unless it made no step.
+        restarts = sum(not _is_handover(attempt) for attempt in earlier)
+        if restarts > job.placement.retries:
+            raise PinfoldError(
+                f"The job was interrupted {restarts} times, and the profile allows "
+                f"{job.placement.retries} retries. Launch it again to go on from its checkpoint."
+            )
+        return self._attempt(job, writer)
 
+    def _attempt(self, job: Job, writer: RecordWriter) -> int:
+        self._stop.listen(self._store.stop_request(job.id))
+        with (
+            self._logging(self._folder.log(writer.attempt["number"], "{rank}").name),
+            open_mirrored(job, self._gang) as engine,
+        ):
+            supervisor = Supervisor(job, writer, self._stop)
+            # After rank 0, so that the others find the tokens in the shared cache.
+            with self._gang.all_doing("prepare"):
+                pass
+            state, message, fields = supervisor.train(engine)
+            writer.attempt["end_step"] = engine.step
+        cause = self._stop.cause if state == "stopped" and job.placement.submission else None
+        if cause in (None, "request") or writer.attempt["end_step"] >= (
+            job.stop_at or float("inf")
+        ):
+            writer.end_attempt(state, message, **fields)
+            return 0
+        writer.attempt["interrupted_by"] = cause
+        writer.end_attempt(state, f"Interrupted by the scheduler ({cause}).", **fields)
+        if cause == "time limit":
+            Path(HANDOVER_FILE).touch()
+        return INTERRUPTED_EXIT_CODE
 
-def _attempt(job: Job, writer: RecordWriter, stop: threading.Event) -> None:
-    folder: RunFolder = writer.folder
-    writer.begin_attempt(_placement(job))
-    try:
-        with logging_to(folder.log(writer.attempt["number"]), job.secrets):
-            state, message, fields = Supervisor(job, writer, stop).train()
-    except Exception as error:
+    def _submission(self) -> Document | None:
+        """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
+        number, submissions = self._job.placement.submission, self._folder.submissions
+        if number is None:
+            return {}
+        deadline = time.monotonic() + _RECEIPT_SECONDS
+        # The launcher adds the scheduler's answer a moment after the job is in.
+        while (latest := submissions.latest()) and latest["number"] == number:
+            if latest["job"] or time.monotonic() > deadline:
+                stopped = self._job.action == "train" and self._store.stop_request(self._job.id)
+                return None if stopped and stopped.exists() else latest
+            time.sleep(0.5)
+        if latest is None:
+            raise PinfoldError(f"This node does not see the store {self._job.store}.")
+        return None
+
+    def _claim(self) -> Claim | None:
+        # After a preemption, the last worker's lease has yet to run out.
+        patience = 2 * LEASE_SECONDS if self._job.placement.submission else 0
+        deadline = time.monotonic() + patience
+        while not (claim := Claim.acquire(self._folder.claims)) and time.monotonic() < deadline:
+            time.sleep(1)
+        return claim
+
+    def _logging(self, name: str) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        with self._gang.all_doing("log", name):
+            log = logging_to(self._folder.logs / name.format(rank=0), self._job.secrets)
+            self._close_log = stack.enter_context(log)
+        return stack
+
+    def _fail(self, message: str) -> None:
+        self._report(message)
         with contextlib.suppress(Exception):
-            writer.end_attempt("failed", explain(error, job), final=folder.latest(writer.record))
-        raise
-    writer.end_attempt(state, message, **fields)
+            if (writer := self._writer) and writer.is_attempting:
+                writer.end_attempt("failed", message, final=self._folder.latest(writer.record))
+
+    def _abort(self, message: str) -> None:
+        """From a watcher's thread: ours is in a collective that will never end."""
+        try:
+            self._fail(message)
+            self._close_log()
+            if self._writer:
+                self._writer.claim.release()
+        finally:
+            os._exit(1)
+
+    def _placement(self, submission: Document) -> Document:
+        job, secrets = self._job, secret_values(self._job.secrets)
+        forwarded = job.placement.environment or {}
+        return {
+            "cluster": job.placement.cluster,
+            "submission": job.placement.submission,
+            "job": submission.get("job"),
+            "host": self._gang.hosts[0],
+            "hosts": self._gang.hosts,
+            "pid": os.getpid(),
+            "python": platform.python_version(),
+            "execution": job.run.execution.to_dict(),
+            "checkpoints": job.run.checkpoints.to_dict(),
+            "environment": {
+                name: redact(value, secrets)
+                for name, value in os.environ.items()
+                if name.startswith(TUNING_VARIABLES)
+            },
+            "forwarded": {name: redact(value, secrets) for name, value in forwarded.items()},
+            "secrets": list(job.secrets),
+        }
 
 
-def _placement(job: Job) -> Document:
-    return {
-        "cluster": job.cluster,
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "python": platform.python_version(),
-        "execution": job.run.execution.to_dict(),
-        "checkpoints": job.run.checkpoints.to_dict(),
-        "environment": {
-            name: redact(value, secret_values(job.secrets))
-            for name, value in os.environ.items()
-            if name.startswith(_RECORDED_VARIABLES)
-        },
-        "secrets": list(job.secrets),
-    }
-
-
-def _keep_libraries_at_home(job: Job) -> None:
-    """Left alone, they ask cloud metadata servers, the hub and error trackers."""
-    os.environ["MARIN_PREFIX"] = str(cache_folder("marin"))
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ["WANDB_ERROR_REPORTING"] = "false"
-    if "wandb" not in job.run.execution.trackers:
-        os.environ["WANDB_MODE"] = "disabled"
-    # A cloud machine's own credentials come from its metadata server, so asking for that cloud's
-    # storage is asking for the look-up.
-    locations = f"{job.store} {job.run.data} {job.run.train.init}"
-    if "s3://" not in locations:
-        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    if "gs://" not in locations and "gcs://" not in locations:
-        os.environ["NO_GCE_CHECK"] = "true"
-
-
-def _stop_signal(request: Location) -> threading.Event:
-    """Set by SIGTERM, or when `launch.py stop` leaves a request in the store."""
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    repeat(
-        lambda: stop.set() if request.exists() else None,
-        0.5 if request.local else REMOTE_POLL_SECONDS,
-    )
-    return stop
+def _is_handover(attempt: Document) -> bool:
+    progressed = attempt.get("end_step", 0) > attempt.get("start_step", 0)
+    return bool(attempt.get("interrupted_by") == "time limit" and progressed)

@@ -1,9 +1,12 @@
 """A run's spec as Levanter's configs."""
 
+import functools
 import math
 from pathlib import Path
 
+import jax
 import jmp
+from jax.experimental import mesh_utils
 from levanter.distributed import DistributedConfig
 from levanter.layers.attention import AttentionBackend
 from levanter.layers.rotary import (
@@ -16,13 +19,14 @@ from levanter.models.qwen import Qwen3Config
 from levanter.optim.config import AdamConfig
 from levanter.tracker import NoopConfig
 from levanter.trainer import TrainerConfig
+from levanter.utils.mesh import MeshConfig
 
+from pinfold.preflight.memory import flash_block
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import Transformer
 from pinfold.spec.run import Run
 
 _KERNEL_PLATFORM = {"nvte": "gpu", "splash": "tpu"}
-_FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
 def attention_kernel(run: Run, platform: str) -> str:
@@ -41,8 +45,7 @@ def attention_kernel(run: Run, platform: str) -> str:
 def model_config(run: Run, platform: str) -> LlamaConfig:
     model, seq_len = run.model, run.train.seq_len
     kernel = attention_kernel(run, platform)
-    # jax_flash needs a block that divides the row, and turns into vanilla if it is longer.
-    block = max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
+    block = flash_block(seq_len, platform)
     return {"qwen3": Qwen3Config, "llama": LlamaConfig}[model.architecture](
         max_seq_len=seq_len,
         hidden_dim=model.width,
@@ -78,8 +81,33 @@ def adam_config(run: Run) -> AdamConfig:
     )
 
 
+class _OneMesh(TrainerConfig):  # type: ignore[misc]
+    """Levanter takes each GPU host for a slice, and never shards weights across slices."""
+
+    num_slices = 1
+
+    @functools.cached_property
+    def device_mesh(self) -> jax.sharding.Mesh:
+        shape = {**self.mesh.axes, "replica_dcn": 1}
+        # The tensor axis, which talks the most, varies fastest and so stays within a host.
+        devices = mesh_utils.create_device_mesh(
+            tuple(shape.values()), allow_split_physical_axes=True
+        )
+        return jax.sharding.Mesh(devices, tuple(shape))
+
+
+def mesh_config(run: Run, devices: int) -> MeshConfig:
+    copies, shards, tensor = run.execution.mesh.sizes(devices)
+    return MeshConfig(
+        axes={"replica": copies, "data": shards, "model": tensor},
+        # Levanter maps only `heads`, an axis that its query, key and value weights do not have.
+        shared_mapping={"kv_head": "model"},
+    )
+
+
 def trainer_config(run: Run, scratch: Path) -> TrainerConfig:
-    return TrainerConfig(
+    return _OneMesh(
+        mesh=mesh_config(run, jax.device_count()),
         id="pinfold",
         seed=run.train.seed,
         mp=jmp.get_policy(f"params=float32,compute={run.train.precision},output=float32"),

@@ -12,25 +12,57 @@ import jax.numpy as jnp
 from fray.device_flops import device_flops_for_jax_device
 
 from pinfold.preflight.hardware import local_hardware
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document, digest
+from pinfold.train.engine import Seat
 
 
-def start_jax() -> str:
+def start_jax(seat: Seat) -> str:
     """Returns the platform. Compiled programs are shared by all runs on this machine."""
     if not jax.config.jax_compilation_cache_dir:
         # A program compiled for one processor can crash on another that shares the home folder.
         folder = cache_folder("xla") / _processor_features()
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    found, expected = jax.default_backend(), local_hardware().platform
-    if found != expected:
-        raise PinfoldError(
-            f"The {expected} extra is installed, but JAX found only a {found.upper()}. Check the "
-            "driver, or set JAX_PLATFORMS=cpu to train on the CPU."
+    if seat.coordinator:
+        # It would take SIGTERM for itself, and the worker would never save.
+        jax.config.update("jax_enable_preemption_service", False)
+        on_loopback = seat.coordinator.startswith("127.")
+        jax.distributed.initialize(
+            seat.coordinator,
+            seat.placement.nodes,
+            seat.rank,
+            # Detection asks metadata servers, and on Slurm gives a process only one of its GPUs.
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=seat.coordinator if on_loopback else None,
         )
-    return str(found)
+    _check_devices(seat.placement)
+    return str(jax.default_backend())
+
+
+def _check_devices(placement: Placement) -> None:
+    expected = placement.platform or local_hardware().platform
+    try:
+        found, count = jax.default_backend(), jax.local_device_count()
+        for device in jax.local_devices():
+            (jax.device_put(1.0, device) + 1).block_until_ready()
+    except RuntimeError as error:
+        raise PinfoldError(
+            f"The {expected.upper()} is unusable: {describe_error(error)}"
+        ) from error
+    if found != expected:
+        other_way = "" if placement.platform else ", or set JAX_PLATFORMS=cpu to train on the CPU"
+        raise PinfoldError(
+            f"This job needs a {expected.upper()}, but JAX found only a {found.upper()} on "
+            f"{platform.node()}. Check the driver{other_way}."
+        )
+    if placement.devices_per_node not in (None, count):
+        raise PinfoldError(
+            f"This job asked for {placement.devices_per_node} devices a node, but JAX found "
+            f"{count} on {platform.node()}. Check the node, and the profile's accelerator."
+        )
 
 
 def describe_hardware(precision: str) -> Document:
@@ -39,7 +71,7 @@ def describe_hardware(precision: str) -> Document:
     if device.platform == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cpu = {"kind": _processor(), "features": _processor_features(), "cores": cores}
-        return hardware | cpu | {"peak_flops": _matmul_flops()}
+        return hardware | cpu | {"peak_flops": _matmul_flops() * jax.process_count()}
     peak = device_flops_for_jax_device(
         device.device_kind, "bf16" if precision == "bfloat16" else "fp32"
     )

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from haliax.state_dict import to_torch_compatible_state_dict
-from levanter.checkpoint import load_checkpoint, save_checkpoint
+from jax.experimental import multihost_utils
 from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmExample, LmHeadModel
 from levanter.trainer import Trainer
@@ -23,13 +23,15 @@ from levanter.trainer import Trainer
 from pinfold.data.packing import Packing
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
+from pinfold.train.engine import Seat
 from pinfold.train.levanter import config, devices, optimizer
 from pinfold.train.levanter.examples import TrainingExamples, ValidationExamples
+from pinfold.train.levanter.storage import load_checkpoint, save_checkpoint
 
 
 @contextlib.contextmanager
-def open_levanter(run: Run) -> Iterator["LevanterEngine"]:
-    platform = devices.start_jax()
+def open_levanter(run: Run, seat: Seat) -> Iterator["LevanterEngine"]:
+    platform = devices.start_jax(seat)
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         trainer_config = config.trainer_config(run, Path(scratch))
         trainer_config.initialize()
@@ -46,6 +48,13 @@ def _loss(model: LmHeadModel, example: LmExample, *, key: Any = None) -> Any:
     """The mean over rows of each one's weighted sum; `TrainingExamples` says why."""
     weighted = model.compute_next_token_loss(example, key=key, reduction=None)
     return hax.sum(weighted) / example.tokens.axis_size("batch")
+
+
+def _whole(array: jax.Array) -> Any:
+    """In this host's memory, whichever hosts hold its shards."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
 
 
 class LevanterEngine:
@@ -68,33 +77,34 @@ class LevanterEngine:
         return {
             "attention": str(self.model_config.attn_backend),
             "microbatch": self.trainer.config.per_device_parallelism,
+            "mesh": list(self._run.execution.mesh.sizes(jax.device_count())),
             "hardware": devices.describe_hardware(self._run.train.precision),
         }
 
     def initialize(self) -> None:
         self._adopt(self._fresh_state())
 
-    def load(self, folder: Path, what: Literal["weights", "state"]) -> None:
+    def load(self, source: str, what: Literal["weights", "state"]) -> None:
         shape = eqx.filter_eval_shape(self._fresh_state)
         where = {
             "axis_mapping": self.trainer.parameter_axis_mapping,
             "mesh": self.trainer.device_mesh,
         }
         if what == "state":
-            self._adopt(load_checkpoint(shape, str(folder), **where))
+            self._adopt(load_checkpoint(shape, source, **where))
         else:
-            model = load_checkpoint(shape.model, str(folder), subpath="model", **where)
+            model = load_checkpoint(shape.model, source, subpath="model", **where)
             state = self.trainer.initial_state(self._training_key, model=model)
             self._adopt(hax.shard(state, self.trainer.parameter_axis_mapping))
 
-    def save(self, folder: Path) -> None:
-        save_checkpoint(self.state.saveable_state, self.step, str(folder), is_temporary=False)
+    def save(self, target: str) -> None:
+        save_checkpoint(self.state.saveable_state, self.step, target, is_temporary=False)
 
     def weights_sha256(self) -> str:
         hasher = hashlib.sha256()
         for path, leaf in jax.tree.leaves_with_path(self.state.model):
             hasher.update(f"{jax.tree_util.keystr(path)} {leaf.dtype} {leaf.shape}\n".encode())
-            hasher.update(np.ascontiguousarray(leaf).data)
+            hasher.update(np.ascontiguousarray(_whole(leaf)).data)
         return hasher.hexdigest()
 
     def updates(self, rows: Packing, pad_id: int) -> Iterator[dict[str, float]]:
@@ -118,11 +128,44 @@ class LevanterEngine:
             metrics["eval/loss_with_padding"] = unmasked / max(1, positions)
         return metrics
 
+    def step_memory(self) -> dict[str, int]:
+        trainer, train = self.trainer, self._run.train
+        rows = (trainer.TrainBatch, hax.Axis("position", train.seq_len))
+
+        def blank_batch() -> LmExample:
+            ids = hax.zeros(rows, jnp.int32)
+            mask = AttentionMask.causal().with_segment_ids(ids)
+            return LmExample(tokens=ids, loss_weight=hax.zeros(rows), attn_mask=mask)
+
+        def placed(make: Any, mapping: Any) -> Any:
+            shapes = eqx.filter_eval_shape(make)
+            shardings = hax.partitioning.infer_resource_partitions(shapes, mapping)
+            pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(shardings), strict=True)
+            leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in pairs]
+            return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+        state = placed(self._fresh_state, trainer.parameter_axis_mapping)
+        batch = placed(blank_batch, trainer.compute_axis_mapping)
+        step = jax.jit(
+            lambda state, batch: trainer._train_step(state, (batch,), {}, _no_hooks=True),
+            donate_argnums=(0, 1),
+        )
+        found: Any = step.lower(state, batch).compile().memory_analysis()
+        return {
+            "state": found.argument_size_in_bytes,
+            "results": found.output_size_in_bytes - found.alias_size_in_bytes,
+            "temporaries": found.temp_size_in_bytes,
+        }
+
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
         return jax.profiler.trace(folder)
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
-        return dict(to_torch_compatible_state_dict(self.state.model))
+        model = jax.tree.map(_whole, self.state.model)
+        # Renaming and reshaping are each host's own business, on its own processor.
+        host = jax.sharding.Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("host",))
+        with hax.axis_mapping({}), jax.set_mesh(host):
+            return dict(to_torch_compatible_state_dict(model))
 
     def logits(self, tokens: Any) -> Any:
         def forward(model: LmHeadModel, ids: hax.NamedArray) -> Any:
@@ -133,9 +176,7 @@ class LevanterEngine:
         # One copy for each device, as kernels that shard the batch need.
         copies = np.tile(tokens, (self.trainer.config.data_axis_size, 1))
         with jax.default_matmul_precision("highest"):
-            return np.asarray(
-                forward(self.state.eval_model, hax.named(copies, ("batch", "position")))
-            )
+            return _whole(forward(self.state.eval_model, hax.named(copies, ("batch", "position"))))
 
     def _fresh_state(self) -> Any:
         vocabulary = hax.Axis("vocab", self._run.model.vocab_size)

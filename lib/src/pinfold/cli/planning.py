@@ -1,0 +1,138 @@
+"""`plan`, which says what `run` would do, and the refusals that `run` takes from it."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+
+from pinfold.cli.frame import Result
+from pinfold.cli.jobs import make_job
+from pinfold.cli.selection import Selection
+from pinfold.dispatch.backends import backend_for
+from pinfold.dispatch.bundle import START
+from pinfold.dispatch.plan import Plan
+from pinfold.dispatch.profiles import uses_s3
+from pinfold.dispatch.submitting import next_bundle
+from pinfold.preflight import checks
+from pinfold.preflight.exact import compiled_memory
+from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, memory_problem
+from pinfold.preflight.hardware import hardware_of
+from pinfold.report.runs import plan_table
+from pinfold.spec.errors import InputError
+from pinfold.store import s3
+from pinfold.store.documents import Document
+from pinfold.store.runs import Status
+
+_log = logging.getLogger(__name__)
+
+
+def plan(selection: Selection) -> Result:
+    cluster, options = selection.cluster, selection.options
+    hardware = hardware_of(cluster)
+    mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
+    runs: list[Document] = []
+    compiled: dict[str, Document] = {}
+    for one in selection.plans():
+        found = fit(one.run, hardware)
+        doubts, hours = _doubts(selection, found), found.hours(mfu)
+        # A remote store may need credentials, which planning must not.
+        status = one.folder.status() if one.folder.location.local else Status("planned")
+        described = selection.describe(one, status) | {
+            "memory_gib": round(found.memory_gib, 4),
+            "memory": {part: round(size, 4) for part, size in found.memory.items()},
+            "fits": not (doubts or found.layout_problem),
+            "microbatch": found.microbatch,
+            "nodes": cluster.node_count,
+            "hardware": dataclasses.asdict(hardware),
+            "mfu": mfu,
+            "hours": hours,
+            "gpu_hours": hours and hours * (hardware.devices or 0) * (hardware.platform != "cpu"),
+            "problems": doubts + _faults(selection, found),
+            "provisional": one.provisional,
+            "spec": one.run.to_dict(),
+            "inputs": one.inputs,
+        }
+        if options["exact"] and not found.layout_problem:
+            # The rate is not compiled into the step, so a sweep over it needs one answer.
+            step = str(found.run.override({"name": "step", "optimizer.lr": 1.0}))
+            if step not in compiled:
+                _log.info("Compiling the step of %s", one.run.label)
+                compiled[step] = compiled_memory(found, cluster.is_this_machine)
+            described["exact"] = compiled[step]
+        if options["show"]:
+            described["submission"] = _submission(selection, one)
+        runs.append(described)
+    shown = [_show(run["name"], run["submission"]) for run in runs if "submission" in run]
+    return Result("\n\n".join([*shown, plan_table(runs)]), {"runs": runs})
+
+
+def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
+    """With every reason that needs no server, at once."""
+    cluster = selection.cluster
+    for one in plans:
+        found = fit(one.run, hardware_of(cluster))
+        problems = _faults(selection, found) + _missing_here(selection, one)
+        if not selection.options["force"] and (doubts := _doubts(selection, found)):
+            problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
+        if problems:
+            where = "here" if cluster.backend == "local" else f"on {cluster.name}"
+            raise InputError(f"{one.run.label} cannot run {where}. " + "\n".join(problems))
+
+
+def _doubts(selection: Selection, found: Fit) -> list[str]:
+    """What rests on an estimate or on the profile's word, and so can be overruled."""
+    cluster = selection.cluster
+    return [*filter(None, [memory_problem(found, cluster)]), *checks.capacity_problems(cluster)]
+
+
+def _faults(selection: Selection, found: Fit) -> list[str]:
+    cluster = selection.cluster
+    return [
+        *filter(None, [found.layout_problem]),
+        *checks.software_problems(found.run, cluster, found.hardware, selection.lock),
+        *checks.storage_problems(found.run, cluster, selection.store),
+    ]
+
+
+def _missing_here(selection: Selection, plan: Plan) -> list[str]:
+    """Credentials and tools, which matter only at launch."""
+    cluster = selection.cluster
+    problems = [*checks.tracker_problems(plan.run, cluster)]
+    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or (cluster.modal and cluster.modal.secrets)
+    if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
+        problems.append(
+            f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
+        )
+    elif problem := s3.credentials_problem(str(selection.store.location)):
+        problems.append(problem)
+    elif uses_s3(plan.run, selection.store) and not (cluster.sees_local_files or has_keys):
+        _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
+    if cluster.backend != "local":
+        problems += backend_for(cluster).problems()
+    return problems
+
+
+def _submission(selection: Selection, plan: Plan) -> Document:
+    cluster, job = selection.cluster, make_job(selection, plan, dry=True)
+    if cluster.backend == "local":
+        return {"backend": "local", "files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
+    earlier = plan.folder.submissions.count() if plan.folder.location.local else 0
+    bundle = next_bundle(job, cluster, selection.lock, earlier)
+    request = backend_for(cluster).request(bundle)
+    texts = {
+        name: content.decode()
+        if name.endswith((".sh", ".json"))
+        else f"{len(content):,} bytes, SHA-256 {hashlib.sha256(content).hexdigest()}"
+        for name, content in bundle.files.items()
+    }
+    if cluster.backend == "modal":
+        del texts[START]  # Its image has done the installing.
+    return {"backend": cluster.backend, **request, "files": request.get("files", {}) | texts}
+
+
+def _show(name: str, submission: Document) -> str:
+    settings = {key: value for key, value in submission.items() if key != "files"}
+    parts = {"request": json.dumps(settings, indent=1), **submission["files"]}
+    return "\n\n".join(f"==> {name}: {title} <==\n{text.rstrip()}" for title, text in parts.items())

@@ -1,0 +1,50 @@
+"""Copy a corpus to another store, with the manifest that names its content.
+
+Run it again to go on after an interruption. If nothing has changed, it copies nothing.
+
+examples:
+  pinfold stage corpus/ s3://bucket/data/corpus --cluster coreweave
+  pinfold stage 'hf://datasets/OWNER/NAME@COMMIT/data/*.parquet' /scratch/corpus
+"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+from pinfold.data.staging import Stager
+from pinfold.dispatch.profiles import load_cluster
+from pinfold.spec.data import check_path
+from pinfold.spec.errors import InputError
+from pinfold.store import s3
+from pinfold.store.runs import Store
+
+_MOST_WORKERS = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a file, folder, glob or fsspec URL")
+    parser.add_argument("destination", metavar="DEST", help="an empty folder or prefix")
+    parser.add_argument("--cluster", metavar="NAME|FILE", help="take S3 settings from a profile")
+    parser.add_argument("--workers", type=int, default=8, metavar="N", help="default: 8")
+
+
+def run(options: argparse.Namespace) -> Result:
+    check_path(options.source, "SOURCE")
+    check_path(options.destination, "DEST")
+    if not 1 <= options.workers <= _MOST_WORKERS:
+        raise InputError(f"--workers must be from 1 to {_MOST_WORKERS}, not {options.workers}.")
+    if options.cluster:
+        load_cluster(options.cluster, Path.cwd())
+    for url in (options.source, options.destination):
+        if problem := s3.credentials_problem(url):
+            raise InputError(problem)
+    stager = Stager(options.source, options.destination, options.workers)
+    Store.open(options.destination).check_writable("Fix that, or choose another DEST.")
+    staged = stager.run()
+    text = (
+        f"Copied {staged.copied_files:,} of {staged.files:,} files "
+        f"({staged.copied_bytes / 2**20:,.1f} of {staged.bytes / 2**20:,.1f} MiB) to "
+        f"{options.destination}.\nsha256: {staged.sha256}"
+    )
+    return Result(text, {"destination": options.destination, **dataclasses.asdict(staged)})

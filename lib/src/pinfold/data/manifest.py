@@ -1,0 +1,44 @@
+"""`manifest.json`: the hashes of a staged corpus, so that naming its content reads none of it."""
+
+import json
+import posixpath
+from dataclasses import dataclass, field
+
+from pinfold.store.documents import Document, damaged, read_document, write_document
+from pinfold.store.location import Location
+
+NAME = "manifest.json"
+_KIND = "pinfold corpus"
+
+
+@dataclass
+class Manifest:
+    files: dict[str, Document] = field(default_factory=dict)
+    """By name within the folder: `sha256` and `size`, and the `version` of copy and `source`."""
+    complete: bool = False
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest | None":
+        """None also for another tool's file of the same name."""
+        file = folder / NAME
+        if not file.exists() or json.dumps(_KIND).encode() not in file.read():
+            return None
+        document = read_document(file, ["files", "complete"]) or {}
+        files = document.get("files")
+        if not isinstance(files, dict) or not all(map(_is_entry, files.values())):
+            raise damaged(file, "a file in it is not described")
+        return cls(files, bool(document["complete"]))
+
+    def write(self, folder: Location) -> None:
+        files = dict(sorted(self.files.items()))
+        write_document(folder / NAME, {"kind": _KIND, "complete": self.complete, "files": files})
+
+    def vouches_for(self, name: str, size: int, version: str | None) -> str | None:
+        """The file's hash, unless it has been replaced since it was staged."""
+        entry = self.files.get(posixpath.normpath(name))
+        is_same = entry and version and (entry["size"], entry["version"]) == (size, version)
+        return str(entry["sha256"]) if entry and is_same else None
+
+
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and {"sha256", "size", "version", "source"} <= entry.keys()

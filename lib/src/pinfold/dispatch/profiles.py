@@ -1,0 +1,115 @@
+"""Reading a cluster profile, and what follows from it for a job."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from pinfold.pins.project import monorepo_root, parse_toml, read_text
+from pinfold.preflight.hardware import local_hardware
+from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
+from pinfold.spec.data import is_url
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.job import TUNING_VARIABLES, Placement
+from pinfold.spec.run import Run
+from pinfold.spec.schedulers import VOLUME_PATH
+from pinfold.spec.secrets import is_secret_name
+from pinfold.store import s3
+from pinfold.store.outages import PATIENCE_VARIABLE
+from pinfold.store.runs import Store
+
+_PATHS = ("store", "iris.config", "slurm.folder")
+_WANDB_SETTINGS = ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL")
+_S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = None) -> Cluster:
+    """By file, or by name from `shared/clusters/`. Outside the monorepo, `local` is built in.
+
+    Its S3 settings take effect at once, for every client in this process.
+    """
+    root = monorepo_root(near)
+    shipped = {file.stem: file for file in root.glob("shared/clusters/*.toml")} if root else {}
+    file = shipped.get(name.lower()) or Path(name).expanduser()
+    if file.is_file():
+        cluster = _read(file)
+    elif name == "local":
+        cluster = Cluster()
+    else:
+        choices = list_choices(name, sorted({"local", *shipped}))
+        raise InputError(f"There is no cluster profile or file {name!r}. {choices}")
+    if changes and "iris.region" in changes and cluster.backend != "iris":
+        raise InputError(f"--region is for Iris, and {cluster.name} uses {cluster.backend}.")
+    cluster = cluster.override(changes or {})
+    if cluster.s3:
+        s3.adopt(cluster.s3)
+    return cluster
+
+
+def _read(file: Path) -> Cluster:
+    settings = parse_toml(read_text(file), file)
+    try:
+        cluster = Cluster.from_dict({"name": file.stem, **settings})
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    paths = {setting: cluster.get(setting) for setting in _PATHS}
+    image = cluster.get("slurm.container.image")
+    if image and not is_url(image) and image.endswith((".sif", ".sqsh")):
+        paths["slurm.container.image"] = image
+    return cluster.override(
+        {
+            setting: os.path.normpath(file.parent.resolve() / os.path.expanduser(path))
+            for setting, path in paths.items()
+            if path and not is_url(path)
+        }
+    )
+
+
+def forwarded(cluster: Cluster) -> dict[str, str]:
+    """The profile's variables, under the launcher's own tuning flags."""
+    ours = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(TUNING_VARIABLES)
+        and not (name in (*NEVER_FORWARDED, *cluster.secrets) or is_secret_name(name))
+    }
+    return {name: str(value) for name, value in (cluster.env or {}).items()} | ours
+
+
+def secrets_for(cluster: Cluster, run: Run, store: Store) -> tuple[str, ...]:
+    """The profile's, and the keys of what the run was asked to use, where we have them."""
+    implied = [*_S3_KEYS] if uses_s3(run, store) else []
+    implied += ["WANDB_API_KEY"] if "wandb" in run.execution.trackers else []
+    return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))
+
+
+def uses_s3(run: Run, store: Store) -> bool:
+    paths = [str(store.location), *(source.path for source in run.data.sources.values())]
+    paths.append(run.get("train.init.run") or "")
+    return any(path.startswith("s3://") for path in paths)
+
+
+def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:
+    environment = forwarded(cluster)
+    placement = Placement(cluster=cluster.name, nodes=cluster.node_count, gang=uuid.uuid4().hex)
+    if cluster.backend == "local":
+        return placement.replace(environment=environment)
+    wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if "wandb" in run.execution.trackers else ())]
+    environment |= {name: os.environ[name] for name in wanted if name in os.environ}
+    environment |= s3.variables() if uses_s3(run, store) else {}
+    shared_cache = None if store.location.local else str(store.shared_cache)
+    if cluster.backend == "modal":
+        shared_cache = f"{VOLUME_PATH}/cache"
+        environment.setdefault("JAX_COMPILATION_CACHE_DIR", f"{VOLUME_PATH}/xla")
+    device = cluster.device
+    if cluster.is_this_machine:
+        platform = local_hardware().platform
+    else:
+        platform = device.platform if device else "cpu"
+    return placement.replace(
+        platform=platform,
+        devices_per_node=device and device.per_node,
+        environment=environment,
+        retries=cluster.restarts,
+        shared_cache=shared_cache,
+    )

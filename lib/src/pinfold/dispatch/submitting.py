@@ -1,0 +1,173 @@
+"""Handing a job to a scheduler, once, and finding it again from any shell."""
+
+import contextlib
+import dataclasses
+import time
+from dataclasses import dataclass
+
+from pinfold.dispatch.backends import Backend, JobState, SchedulerError, backend_for
+from pinfold.dispatch.bundle import Bundle, make_bundle
+from pinfold.pins.lock import Lock
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import ERROR_PREFIX, Job
+from pinfold.spec.secrets import redact, secret_values
+from pinfold.store import claims
+from pinfold.store.documents import Document, UnreadableError, damaged
+from pinfold.store.runs import FINAL_STATES, RunFolder, State, Status
+
+
+@dataclass
+class Submission:
+    folder: RunFolder
+    document: Document
+
+    @classmethod
+    def latest(cls, folder: RunFolder) -> "Submission | None":
+        document = folder.submissions.latest()
+        return cls(folder, document) if document else None
+
+    @property
+    def cluster(self) -> Cluster:
+        try:
+            return Cluster.from_dict(self.document["cluster"])
+        except InputError as error:
+            raise damaged(self.folder.submissions.folder, str(error)) from None
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.cluster)
+
+    @property
+    def id(self) -> str:
+        return str((self.document["job"] or {}).get("id", ""))
+
+    def poll(self) -> JobState:
+        """An end is written down, since schedulers forget."""
+        submissions = self.folder.submissions
+        if not self.document["job"] and not self.document["end"]:
+            if claims.holder(submissions.claims):
+                return JobState("queued", "being submitted")
+            self.document = submissions.read(self.document["number"]) or self.document
+        if end := self.document["end"]:
+            return JobState(end["state"], end["detail"])
+        if not self.document["job"]:
+            return JobState("forgotten", "Its launcher ended while it submitted the job.")
+        found = self.backend.poll(self.document["job"])
+        if found.state in ("failed", "forgotten"):
+            found = dataclasses.replace(found, detail=self._explain(found.detail))
+        if not found.is_live:
+            self.document["end"] = dataclasses.asdict(found)
+            with contextlib.suppress(OSError):  # A store that we may only read.
+                submissions.write(self.document)
+        return found
+
+    def output(self) -> str:
+        text = self.backend.output(self.document["job"]) if self.document["job"] else ""
+        return redact(text, secret_values(self.cluster.secrets))
+
+    def cancel(self) -> None:
+        if self.document["job"]:
+            self.backend.cancel(self.document["job"])
+
+    def describe(self, state: JobState | None) -> Document:
+        job = {key: value for key, value in (self.document["job"] or {}).items() if key != "local"}
+        return {
+            **job,
+            "cluster": self.cluster.name,
+            "backend": self.cluster.backend,
+            "submission": self.document["number"],
+            "state": state.state if state else "unknown",
+            "detail": state.detail if state else "",
+        }
+
+    def _explain(self, detail: str) -> str:
+        """The first rank's error: the others' are usually its echo."""
+        with contextlib.suppress(SchedulerError):
+            lines = [line for line in self.output().splitlines() if line.strip()]
+            ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
+            return ours[0] if ours else " ".join([detail, *lines[-1:]])[:800]
+        return detail
+
+
+def next_bundle(job: Job, cluster: Cluster, lock: Lock, earlier: int) -> Bundle:
+    number = earlier + 1
+    placement = job.placement.replace(submission=number, gang=f"submission-{number}")
+    return make_bundle(job.replace(placement=placement), cluster, lock)
+
+
+def submit(job: Job, cluster: Cluster, lock: Lock, folder: RunFolder) -> Submission | None:
+    """None if another launcher has a live job for the run, or is submitting one."""
+    claim = claims.Claim.acquire(folder.submissions.claims)
+    if claim is None:
+        return None
+    claim.keep_alive(on_lost=lambda: None)
+    try:
+        last = Submission.latest(folder)
+        if last and last.document["job"] and last.poll().is_live:
+            return None
+        bundle = next_bundle(job, cluster, lock, folder.submissions.count())
+        document: Document = {
+            "number": bundle.job.placement.submission,
+            "action": job.action,
+            "cluster": cluster.to_dict(),
+            "submitted": time.time(),
+            "attempts_before": len((folder.read_record() or {}).get("attempts", [])),
+            "job": None,
+            "end": None,
+        }
+        # First, so that if we die now, the next launcher's job overtakes this one.
+        folder.submissions.write(document)
+        try:
+            document["job"] = backend_for(cluster).submit(bundle)
+        except SchedulerError as error:
+            detail = redact(f"The job was not submitted. {error}", secret_values(job.secrets))
+            document["end"] = {"state": "failed", "detail": detail}
+        folder.submissions.write(document)
+        return Submission(folder, document)
+    finally:
+        claim.release()
+
+
+def live_status(folder: RunFolder) -> Status:
+    """What the store says, completed by the scheduler: only it knows of a queue or a dead node."""
+    status = folder.status()
+    if status.state in FINAL_STATES and not folder.submissions.count():
+        return status
+    try:
+        submission = Submission.latest(folder)
+        if not submission or not _is_current(submission.document, status):
+            return status
+        try:
+            found = submission.poll()
+        except SchedulerError as error:
+            unknown = f"Could not ask {submission.cluster.name} about job {submission.id}. {error}"
+            message = status.message if status.state in FINAL_STATES else unknown
+            return dataclasses.replace(status, message=message, job=submission.describe(None))
+    except UnreadableError as error:
+        return dataclasses.replace(status, message=str(error))
+    return merge(folder.status(), submission, found)
+
+
+def merge(status: Status, submission: Submission, found: JobState) -> Status:
+    """`status` must have been read after `found`: the job may have ended in between."""
+    status = dataclasses.replace(status, job=submission.describe(found))
+    attempts = (status.record or {}).get("attempts", [])[submission.document["attempts_before"] :]
+    has_ended = bool(attempts) and attempts[-1]["outcome"] != "running"
+    if submission.document["action"] != "train" or (has_ended and status.state in FINAL_STATES):
+        return status
+    if found.is_live:
+        return dataclasses.replace(status, state="running", message=None)
+    if status.state in FINAL_STATES or (found.state == "forgotten" and status.state == "running"):
+        return status
+    if has_ended and not attempts[-1].get("interrupted_by"):
+        return status
+    state: State = "failed" if found.state == "failed" and not has_ended else "stopped"
+    message = f"{status.message} {found.detail}" if has_ended else found.detail or None
+    return dataclasses.replace(status, state=state, message=message)
+
+
+def _is_current(submission: Document, status: Status) -> bool:
+    """False once a local worker has taken the run further."""
+    later = (status.record or {}).get("attempts", [])[submission["attempts_before"] :]
+    return not later or later[-1].get("submission") == submission["number"]

@@ -1,0 +1,38 @@
+"""Asking XLA what a step needs, in a process of its own so that the launcher never imports JAX."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+from pinfold.preflight.fitting import Fit
+from pinfold.preflight.hardware import GIB
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.documents import Document
+
+
+def compiled_memory(found: Fit, on_this_machine: bool) -> Document:
+    """For another machine's devices, as many CPU devices stand in. Nothing is allocated."""
+    platform, run, environment = found.hardware.platform, found.run, dict(os.environ)
+    if platform == "cpu" or not on_this_machine:
+        platform = "cpu"
+        flags = environment.get("XLA_FLAGS", "") * on_this_machine
+        flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", flags)
+        flags += f" --xla_force_host_platform_device_count={found.hardware.devices}"
+        environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags.strip()}
+        if run.execution.attention in ("nvte", "splash"):
+            run = run.override({"execution.attention": "jax_flash"})
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "pinfold.train.measure"],
+        input=json.dumps(run.to_dict()),
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        why = done.stderr.strip().rpartition("\n")[2]
+        raise PinfoldError(f"XLA could not compile the step of {run.label}: {why}")
+    parts = {name: size / GIB for name, size in json.loads(done.stdout.splitlines()[-1]).items()}
+    return {"platform": platform, "memory_gib": round(sum(parts.values()), 4), "parts": parts}

@@ -1,0 +1,121 @@
+"""Fitting a run onto a cluster's devices: its microbatch, its memory and its time."""
+
+import contextlib
+import itertools
+import math
+from dataclasses import dataclass
+
+from pinfold.preflight.hardware import Hardware, hardware_of
+from pinfold.preflight.memory import memory_by_part
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
+from pinfold.spec.model import divisor_list, divisors
+from pinfold.spec.run import Run
+
+ASSUMED_MFU = {"gpu": 0.15, "tpu": 0.4, "cpu": 0.5}
+"""The GPU's is what the published exp108 reached on H100s. The others are guesses."""
+_HEADROOM = 0.85
+"""A microbatch that we pick leaves room for the estimate's error."""
+_MOST_NODES_SUGGESTED = 256
+
+
+@dataclass(frozen=True)
+class Fit:
+    run: Run
+    """With its microbatch picked, if it had none and its whole share would not fit."""
+    hardware: Hardware
+    microbatch: int
+    memory: dict[str, float]
+    layout_problem: str | None
+
+    @property
+    def memory_gib(self) -> float:
+        return sum(self.memory.values())
+
+    @property
+    def has_room(self) -> bool:
+        return self.memory_gib <= (self.hardware.memory_gib or float("inf"))
+
+    def hours(self, mfu: float) -> float | None:
+        """Of training steps alone: no queue, compiling, evaluation or checkpoint."""
+        train, hardware = self.run.train, self.hardware
+        if not (hardware.peak_flops and hardware.devices):
+            return None
+        # Accelerators multiply float32 at half their bfloat16 rate, at best.
+        slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
+        flops = self.run.model.flops_per_token(train.seq_len) * train.tokens_per_step * slower
+        return flops * train.total_steps / (hardware.peak_flops * hardware.devices * mfu) / 3600
+
+
+def fit(run: Run, hardware: Hardware) -> Fit:
+    devices, problem = hardware.devices or 1, None
+    try:
+        _, shards, tensor = _layout(run, devices)
+    except InputError as error:
+        # Memory is still worth a figure, as if the devices did divide the work.
+        shards, tensor, problem = devices, 1, str(error) if hardware.devices else None
+    share = max(1, run.train.batch_size * tensor // devices)
+    given = run.execution.microbatch
+    for rows in [given] if given else reversed(divisor_list(share)):
+        memory = memory_by_part(run, rows, rows < share, shards, tensor, hardware.platform)
+        if sum(memory.values()) <= _HEADROOM * (hardware.memory_gib or float("inf")):
+            break
+    if rows < share and not problem:
+        run = run.override({"execution.microbatch": rows})
+    return Fit(run, hardware, rows, memory, problem)
+
+
+def memory_problem(found: Fit, cluster: Cluster) -> str | None:
+    if found.has_room:
+        return None
+    return (
+        f"It needs about {found.memory_gib:,.1f} GiB a device, and there is "
+        f"{found.hardware.memory_gib:,.1f}. {_remedy(found.run, cluster)}"
+    )
+
+
+def _remedy(run: Run, cluster: Cluster) -> str:
+    free = run.override({"execution.microbatch": None})
+    variants = {"": free}
+    if not run.execution.gradient_checkpointing:
+        setting = "execution.gradient_checkpointing"
+        variants[f" --set {setting}=true"] = free.override({setting: True})
+    can_grow = not cluster.is_this_machine and not (cluster.device and cluster.device.nodes)
+    counts = range(cluster.node_count, _MOST_NODES_SUGGESTED + 1 if can_grow else 0)
+    for nodes, (flags, variant) in itertools.product(
+        counts or [cluster.node_count], variants.items()
+    ):
+        with contextlib.suppress(InputError):
+            other = fit(variant, hardware_of(cluster.replace(nodes=nodes)))
+            if other.has_room and not other.layout_problem:
+                more = f"--nodes {nodes} " * (nodes != cluster.node_count)
+                beyond = nodes > (cluster.max_nodes or nodes)
+                note = f", but {cluster.name} allows only {cluster.max_nodes} nodes" * beyond
+                return f"{more}--microbatch {other.microbatch}{flags} fits{note}."
+    return f"No microbatch {'or number of nodes ' * can_grow}makes it fit."
+
+
+def _layout(run: Run, devices: int) -> tuple[int, int, int]:
+    """The mesh's sizes, if the batch and every sharded dimension divide by them."""
+    copies, shards, tensor = run.execution.mesh.sizes(devices)
+    model, batch, microbatch = run.model, run.train.batch_size, run.execution.microbatch
+    groups = copies * shards
+    if batch % (groups * (microbatch or 1)):
+        times = f", times the microbatch ({microbatch})" * bool(microbatch)
+        step = groups * (microbatch or 1)
+        raise InputError(
+            f"train.batch_size ({batch}) must be a multiple of the {groups} devices that take rows"
+            f"{times}. Set it to {-(-batch // step) * step}, or change --nodes or --microbatch."
+        )
+    if model.width % shards:
+        raise InputError(
+            f"model.width ({model.width}) cannot be sharded over {shards} devices. Set "
+            f"execution.mesh.fsdp to one of: {divisors(math.gcd(model.width, devices // tensor))}."
+        )
+    if (common := math.gcd(model.effective_kv_heads, model.mlp_width)) % tensor:
+        raise InputError(
+            f"execution.mesh.tensor ({tensor}) must divide model.kv_heads "
+            f"({model.effective_kv_heads}) and model.mlp_width ({model.mlp_width}). "
+            f"Choose from: {divisors(math.gcd(common, devices))}."
+        )
+    return copies, shards, tensor

@@ -1,0 +1,77 @@
+"""Waiting for a remote store that has gone away, while there is work to lose."""
+
+import contextlib
+import errno
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from pinfold.spec.errors import InputError, describe_error
+
+PATIENCE_VARIABLE = "PINFOLD_STORE_PATIENCE"
+_USUAL_PATIENCE = 600.0
+_TRANSIENT = {
+    "ClientError": "aiohttp",
+    "ConnectionError": "botocore",
+    "HTTPClientError": "botocore",
+}
+_patience = 0.0
+
+
+class StoreAwayError(OSError):
+    pass
+
+
+def patience() -> float:
+    """Seconds."""
+    text = os.environ.get(PATIENCE_VARIABLE) or str(_USUAL_PATIENCE)
+    if not text.replace(".", "", 1).isdecimal():
+        raise InputError(f"{PATIENCE_VARIABLE} must be a number of seconds, not {text!r}.")
+    return float(text)
+
+
+@contextlib.contextmanager
+def riding_out() -> Iterator[None]:
+    """In all threads. Outside this, as in `status`, a store that is away is an error at once."""
+    global _patience
+    before, _patience = _patience, patience()
+    try:
+        yield
+    finally:
+        _patience = before
+
+
+def patient[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(operation)
+    def retrying(*arguments: P.args, **options: P.kwargs) -> R:
+        global _patience
+        started = time.monotonic()
+        while True:
+            try:
+                return operation(*arguments, **options)
+            except Exception as error:
+                if not _is_transient(error):
+                    raise
+                waited = time.monotonic() - started
+                if waited >= _patience:
+                    # What tidies up after this failure must not wait as long again.
+                    _patience = 0.0
+                    message = f"The store does not answer ({describe_error(error)})"
+                    raise StoreAwayError(errno.EHOSTUNREACH, message) from error
+                with contextlib.suppress(OSError):
+                    print(f"Waiting for the store: {describe_error(error)}", file=sys.stderr)
+                time.sleep(min(30, 1 + waited / 4))
+
+    return retrying
+
+
+def _is_transient(error: BaseException) -> bool:
+    # By name, so that a local store imports neither library. s3fs turns a 503 into EBUSY.
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return getattr(error, "errno", None) == errno.EBUSY or any(
+        _TRANSIENT.get(kind.__name__) == kind.__module__.partition(".")[0]
+        for kind in type(error).__mro__
+    )

@@ -1,0 +1,115 @@
+"""One S3 set-up for every client: s3fs, boto3 and TensorStore.
+
+It lives in the environment, so that it reaches workers, and commands that take no profile.
+"""
+
+import os
+from typing import Any
+
+from pinfold.spec.cluster import S3
+from pinfold.spec.errors import InputError
+
+_ENDPOINT, _ADDRESSING, _REGION = "AWS_ENDPOINT_URL", "PINFOLD_S3_ADDRESSING", "AWS_DEFAULT_REGION"
+
+
+def adopt(settings: S3) -> None:
+    if settings.endpoint:
+        os.environ.pop(f"{_ENDPOINT}_S3", None)
+    values = {
+        _ENDPOINT: settings.endpoint,
+        _ADDRESSING: settings.addressing,
+        _REGION: settings.region,
+    }
+    os.environ.update({name: value for name, value in values.items() if value})
+
+
+def variables() -> dict[str, str]:
+    """What a worker on another machine needs to reach the same server in the same way."""
+    values = {_ENDPOINT: _endpoint(), _ADDRESSING: _addressing(), _REGION: _region()}
+    return {name: value for name, value in values.items() if value}
+
+
+def configure_fsspec() -> None:
+    """As fsspec's defaults, which also reach the file systems that other libraries open."""
+    import fsspec.config
+
+    options = fsspec.config.conf.setdefault("s3", {})
+    if endpoint := _endpoint():
+        options["endpoint_url"] = endpoint
+    if addressing := _addressing():
+        options.setdefault("config_kwargs", {})["s3"] = {"addressing_style": addressing}
+    if region := _region():
+        options.setdefault("client_kwargs", {})["region_name"] = region
+
+
+def client(connections: int = 10) -> Any:
+    import boto3
+    import botocore.config
+
+    config = botocore.config.Config(
+        s3={"addressing_style": _addressing() or "auto"},
+        max_pool_connections=connections,
+        retries={"mode": "standard", "max_attempts": 5},
+        # Many servers lack the newer checksums. Uploads carry an MD5, which all of them verify.
+        request_checksum_calculation="when_required",
+    )
+    return boto3.Session().client("s3", _region(), endpoint_url=_endpoint(), config=config)
+
+
+def tensorstore_spec(url: str) -> dict[str, Any]:
+    import fsspec.config
+
+    bucket, _, path = url.removeprefix("s3://").partition("/")
+    spec: dict[str, Any] = {"driver": "s3", "path": path, "bucket": bucket}
+    # An endpoint may also come from fsspec's or AWS's files, which TensorStore does not read.
+    known = client().meta
+    endpoint = fsspec.config.conf.get("s3", {}).get("endpoint_url") or known.endpoint_url
+    if _endpoint() or not endpoint.endswith(".amazonaws.com"):
+        spec |= {"endpoint": endpoint, "aws_region": _region() or "us-east-1"}
+        if _addressing() == "virtual":
+            spec["endpoint"] = endpoint.replace("://", f"://{spec.pop('bucket')}.", 1)
+    return spec
+
+
+def credentials_problem(url: str) -> str | None:
+    """Found before any request, so that nobody waits for a server to turn them away."""
+    if not url.startswith("s3://") or _has_credentials():
+        return None
+    return (
+        f"There are no credentials for {url}. Export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
+        "For this machine's own role, set AWS_EC2_METADATA_DISABLED=false."
+    )
+
+
+def _has_credentials() -> bool:
+    """A machine's role, which only its metadata server knows, counts only when it is asked for."""
+    import botocore.exceptions
+    import botocore.session
+    import fsspec.config
+
+    if {"key", "anon", "profile"} & fsspec.config.conf.get("s3", {}).keys():
+        return True
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false":
+        return True
+    session = botocore.session.Session()
+    try:
+        session.get_component("credential_provider").remove("iam-role")
+        return session.get_credentials() is not None
+    except botocore.exceptions.BotoCoreError:
+        return False
+
+
+def _endpoint() -> str | None:
+    endpoint = os.environ.get(f"{_ENDPOINT}_S3") or os.environ.get(_ENDPOINT)
+    return endpoint.rstrip("/") if endpoint else None
+
+
+def _region() -> str | None:
+    return os.environ.get(_REGION) or os.environ.get("AWS_REGION")
+
+
+def _addressing() -> str | None:
+    style = os.environ.get(_ADDRESSING, "").lower()
+    if style not in ("", "path", "virtual"):
+        raise InputError(f"{_ADDRESSING} cannot be {style!r}. Choose from: path, virtual.")
+    return style or ("path" if _endpoint() else None)

@@ -1,0 +1,58 @@
+"""Every rank but the first: do what rank 0 says, and end when it does."""
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from pinfold.spec.job import Job
+from pinfold.store.documents import Document
+from pinfold.store.runs import Store
+from pinfold.train.failures import explain
+from pinfold.train.gang import join
+from pinfold.train.log import logging_to
+from pinfold.train.mirror import Mirror
+from pinfold.train.stopping import SIGNALS
+
+
+def follow(job: Job, rank: int, before_exit: Callable[[], object]) -> NoReturn:
+    folder = Store.open(job.store).run(job.id)
+    link = join(folder, job.placement, rank)
+    for number in SIGNALS:
+        signal.signal(number, lambda number, _: link.send(signal=number))
+    calls: queue.Queue[Document] = queue.Queue()
+    last_things = [before_exit]
+
+    def listen() -> None:
+        while (message := link.receive()) and "exit" not in message:
+            calls.put(message)
+        # From this thread, since the other may be stuck in a collective.
+        for action in last_things:
+            with contextlib.suppress(Exception):
+                action()
+        os._exit(message["exit"] if message else 1)
+
+    listener = threading.Thread(target=listen)
+    listener.start()
+    stack = contextlib.ExitStack()
+    mirror = Mirror(job, rank, stack)
+    try:
+        while message := calls.get():
+            if message["call"] == "log":
+                (name,) = message["arguments"]
+                log = logging_to(folder.logs / name.format(rank=rank), job.secrets)
+                last_things.insert(0, stack.enter_context(log))
+            else:
+                mirror.do(message["call"], message["arguments"])
+            link.send(done=True)
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
+        link.send(error=explain(error, job))
+    # Staying keeps the scheduler from killing rank 0 before it has recorded the error.
+    listener.join()
+    os._exit(1)

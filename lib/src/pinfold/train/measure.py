@@ -1,0 +1,20 @@
+"""`plan --exact`: compile the step of the run on standard input, and print its memory."""
+
+import json
+import os
+import sys
+
+from pinfold.spec.errors import describe_error
+from pinfold.spec.run import Run
+from pinfold.train.engine import open_engine
+from pinfold.train.environment import keep_libraries_at_home
+
+if __name__ == "__main__":
+    keep_libraries_at_home()
+    try:
+        with open_engine(Run.from_dict(json.load(sys.stdin))) as engine:
+            print(json.dumps(engine.step_memory()), flush=True)
+    except Exception as error:
+        print(describe_error(error), file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)

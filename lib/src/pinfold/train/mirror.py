@@ -1,0 +1,100 @@
+"""An engine on several hosts: each call that rank 0 makes, the other ranks make too."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pinfold.data.packing import Packing
+from pinfold.data.prepare import prepare
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.spec.job import Job
+from pinfold.store.documents import Document
+from pinfold.train.engine import Engine, Seat, open_engine
+from pinfold.train.gang import Gang
+
+
+@contextlib.contextmanager
+def open_mirrored(job: Job, gang: Gang) -> Iterator[Engine]:
+    with contextlib.ExitStack() as stack:
+        with gang.all_doing("open", gang.coordinator):
+            seat = Seat(job.placement, 0, gang.coordinator)
+            engine = stack.enter_context(open_engine(job.run, seat))
+        yield _Mirrored(engine, gang)
+
+
+class _Mirrored:
+    def __init__(self, engine: Engine, gang: Gang) -> None:
+        self._engine = engine
+        self._gang = gang
+
+    @property
+    def step(self) -> int:
+        return self._engine.step
+
+    def describe(self) -> Document:
+        return dict(self._everywhere("describe"))
+
+    def initialize(self) -> None:
+        self._everywhere("initialize")
+
+    def load(self, source: str, what: Literal["weights", "state"]) -> None:
+        self._everywhere("load", source, what)
+
+    def save(self, target: str) -> None:
+        self._everywhere("save", target)
+
+    def weights_sha256(self) -> str:
+        return str(self._everywhere("weights_sha256"))
+
+    def updates(self, rows: Packing, pad_id: int) -> Iterator[dict[str, float]]:
+        updates = self._engine.updates(rows, pad_id)
+        while True:
+            with self._gang.all_doing("update"):
+                values = next(updates)
+            yield values
+
+    def evaluate(self, rows: Packing, pad_id: int) -> dict[str, float]:
+        with self._gang.all_doing("evaluate"):
+            return self._engine.evaluate(rows, pad_id)
+
+    def step_memory(self) -> dict[str, int]:
+        return dict(self._everywhere("step_memory"))
+
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
+        return self._engine.profiling(folder)
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        return dict(self._everywhere("hugging_face_weights"))
+
+    def logits(self, tokens: Any) -> Any:
+        return self._everywhere("logits", tokens.tolist())
+
+    def _everywhere(self, call: str, *arguments: object) -> Any:
+        with self._gang.all_doing(call, *arguments):
+            return getattr(self._engine, call)(*arguments)
+
+
+class Mirror:
+    """The other side: what a rank does for each call. It reads the data for itself."""
+
+    def __init__(self, job: Job, rank: int, stack: contextlib.ExitStack) -> None:
+        self._job = job
+        self._rank = rank
+        self._stack = stack
+
+    def do(self, call: str, arguments: list[Any]) -> None:
+        job = self._job
+        if call == "open":
+            seat = Seat(job.placement, self._rank, *arguments)
+            self._engine = self._stack.enter_context(open_engine(job.run, seat))
+        elif call == "prepare":
+            self._splits = prepare(job.run, job.inputs)
+            self._pad_id = Tokenizer.load(job.run.data.tokenizer).pad_id
+            self._updates = self._engine.updates(self._splits["train"], self._pad_id)
+        elif call == "update":
+            next(self._updates)
+        elif call == "evaluate":
+            self._engine.evaluate(self._splits["validation"], self._pad_id)
+        else:
+            getattr(self._engine, call)(*arguments)
