@@ -1,15 +1,14 @@
 import os
-import shutil
-import socket
-import subprocess
 import uuid
 
 import hypothesis
 import pytest
 
 from support import tiny
-from support.launching import Experiment, wait_for
+from support.hooks import Hooks
+from support.launching import Experiment
 from support.repos import fresh_monorepo
+from support.servers import Minio
 
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
@@ -54,34 +53,17 @@ def finished(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    if not shutil.which("minio"):
-        pytest.skip("needs MinIO's `minio` on the PATH; .ci/run installs it")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    data = tmp_path_factory.mktemp("minio")
-    (data / "bucket").mkdir()
-    settings = {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret"}
-    settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
-    server = subprocess.Popen(
-        ["minio", "server", "--quiet", str(data), "--address", f"127.0.0.1:{port}"],
-        env={"PATH": os.environ["PATH"], "HOME": str(data.parent), **settings},
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "testkey")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "testsecret")
+    with Minio(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
 
-        def is_listening():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
 
-        try:
-            wait_for(is_listening, seconds=60, pause=0.1)
-            yield
-        finally:
-            server.kill()
-            server.wait()
+@pytest.fixture
+def hooks(tmp_path):
+    made = Hooks(tmp_path / "hooks")
+    yield made
+    made.release()
 
 
 @pytest.fixture
@@ -100,6 +82,10 @@ def pytest_collection_modifyitems(items):
     longest = [
         "test_as_documented.py",
         "test_bump.py",
+        "test_slurm.py",
+        "test_gangs.py",
+        "test_iris.py",
+        "test_engine.py",
         "test_new.py",
         "test_recovery.py",
         "test_reproduce.py",

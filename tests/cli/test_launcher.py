@@ -192,5 +192,5 @@ def test_an_option_of_a_type_that_cannot_be_typed_is_named(experiment):
 
 
 def test_a_store_that_refuses_us_is_bad_input(experiment, s3):
-    for wrong in ({"AWS_SECRET_ACCESS_KEY": "x"}, {"AWS_ACCESS_KEY_ID": ""}):
-        assert "the store" in experiment("--store", s3, env=wrong, code=2).err
+    assert "the store" in experiment("--store", s3, env={"AWS_SECRET_ACCESS_KEY": "x"}, code=2).err
+    assert "no credentials" in experiment("--store", s3, env={"AWS_ACCESS_KEY_ID": ""}, code=2).err

@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from support import ROOT, tiny
 
 LAUNCH = """\
@@ -47,7 +49,7 @@ class Outcome:
         return only
 
     def expect(self, code):
-        assert self.code == code, f"exit {self.code}\n{self.out}\n{self.err}"
+        assert code in (self.code, None), f"exit {self.code}\n{self.out}\n{self.err}"
         assert "Traceback" not in self.err
         return self
 
@@ -90,16 +92,25 @@ class Experiment:
     def text(self, *arguments, code=0):
         return call(self.command(*arguments), self.folder).expect(code)
 
-    def start(self, *arguments):
+    def start(self, *arguments, env=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(self.command(*arguments, "--json"), cwd=self.folder, **pipes)
+        command, variables = self.command(*arguments, "--json"), os.environ | (env or {})
+        return subprocess.Popen(command, cwd=self.folder, env=variables, **pipes)
+
+    def profile(self, text, name="cluster"):
+        """The options that select a profile with this text."""
+        (self.folder / f"{name}.toml").write_text(text)
+        return ["--cluster", self.folder / f"{name}.toml"]
 
     def path(self, *arguments):
         return Path(self("plan", *arguments).run["path"])
 
 
 def finish(process, code=0):
-    out, err = process.communicate(timeout=600)
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
     return Outcome(process.returncode, out, err).expect(code)
 
 
@@ -115,6 +126,13 @@ def curve(path):
     """Every metric that does not depend on the clock."""
     lines = Path(path, "metrics.jsonl").read_text().splitlines()
     return [{k: v for k, v in json.loads(line).items() if "throughput" not in k} for line in lines]
+
+
+def assert_same_but_for_rounding(path, other):
+    ours, theirs = curve(path), curve(other)
+    assert [row["step"] for row in ours] == [row["step"] for row in theirs]
+    for one, two in zip(ours, theirs, strict=True):
+        assert one == pytest.approx(two, rel=1e-4)
 
 
 def steps_logged(path):

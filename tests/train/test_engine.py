@@ -79,6 +79,7 @@ SHOWN_ELSEWHERE = {
     "train/test_lineage.py": "train.init.run train.init.step train.init.load",
     "train/test_knobs.py": "execution.profiler.start execution.profiler.steps execution.trackers "
     "checkpoints.minutes",
+    "train/test_mesh.py": "execution.mesh.data execution.mesh.fsdp execution.mesh.tensor",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }
 

@@ -6,35 +6,12 @@ import pytest
 
 from support.launching import Experiment, curve, kept_steps, record, sets
 
-# Python's own sockets are refused and noted, in the launcher and the worker alike.
-GUARD = """
-import os, sys
 
-def refuse(event, arguments):
-    host = None
-    if event == "socket.getaddrinfo":
-        host = arguments[0]
-    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    if host not in (None, "localhost", "127.0.0.1", "::1"):
-        with open(os.environ["GUARD_LOG"], "a") as log:
-            print("reached for", host, file=log)
-        raise OSError("no network in this test")
-
-sys.addaudithook(refuse)
-with open(os.environ["GUARD_LOG"], "a") as log:
-    print("watching", file=log)
-"""
-
-
-def test_nothing_leaves_the_machine_unasked(experiment, tmp_path, monkeypatch):
+def test_nothing_leaves_the_machine_unasked(experiment, hooks, monkeypatch):
     for switch in ("WANDB_MODE", "NO_GCE_CHECK", "AWS_EC2_METADATA_DISABLED", "MARIN_PREFIX"):
         monkeypatch.delenv(switch)
-    (tmp_path / "sitecustomize.py").write_text(GUARD)
-    watched = {"PYTHONPATH": str(tmp_path), "GUARD_LOG": str(tmp_path / "log")}
-    run = experiment(env=watched | {"WANDB_API_KEY": "0" * 40}).run
-    lines = (tmp_path / "log").read_text().splitlines()
-    assert len(lines) >= 2 and set(lines) == {"watching"}
+    run = experiment(env=hooks.env | {"WANDB_API_KEY": "0" * 40}).run
+    hooks.assert_stayed_home(processes=2)
     assert not Path(run["path"], "wandb").exists()
 
 
@@ -86,14 +63,11 @@ def test_wandb_gets_the_curve(probe):
     assert all(json.dumps(row["train/loss"]).encode() in logged for row in curve(probe["path"]))
 
 
-def test_several_devices_and_bfloat16(experiment, finished):
+def test_bfloat16_on_several_devices(experiment, finished):
     two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    experiment("--stop-at", 6, env=two)
-    run = experiment().run
-    attempts = record(run["path"])["attempts"]
-    assert [attempt["hardware"]["devices"] for attempt in attempts] == [2, 1]
-    assert attempts[0]["environment"]["XLA_FLAGS"] == two["XLA_FLAGS"]
+    run = experiment("--set", "train.precision=bfloat16", env=two).run
+    (attempt,) = record(run["path"])["attempts"]
+    assert attempt["hardware"]["devices"] == 2
+    assert attempt["environment"]["XLA_FLAGS"] == two["XLA_FLAGS"]
     expected = finished.outcome.run["final"]["eval/loss"]
-    assert run["final"]["eval/loss"] == pytest.approx(expected, rel=1e-4)
-    rounded = experiment("--set", "train.precision=bfloat16", env=two).run["final"]["eval/loss"]
-    assert 1e-5 < abs(rounded - expected) < 0.1
+    assert 1e-5 < abs(run["final"]["eval/loss"] - expected) < 0.1

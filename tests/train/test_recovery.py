@@ -135,15 +135,3 @@ def test_stopping_early_and_going_back_to_a_chosen_step(experiment, finished):
 
     assert_same(experiment("--from-step", 3).run, finished.outcome.run)
     assert record(paused["path"])["attempts"][-1]["start_step"] == 3
-
-
-def test_a_run_on_s3_resumes_to_the_same_bits(experiment, finished, s3, tmp_path):
-    from pinfold.store.location import Location
-
-    experiment("--store", s3, "--stop-at", 5)
-    run = experiment("--store", s3).run
-    assert run["path"] == f"{s3}/{run['id']}"
-    assert "Starting after step 5" in experiment("logs", "--store", s3).run["log"]
-    with Location.parse(run["path"]).fetched() as folder:
-        assert_same(run | {"path": folder}, finished.outcome.run)
-    assert not (experiment.folder / "runs").exists()

@@ -45,7 +45,7 @@ def memory_by_part(
     if shards > 1:
         # A layer or the head is gathered whole to be used, and has a whole gradient for a moment.
         working += 2 * compute * layer_weights
-        logits += 3 * compute * head
+        logits += (2.25 if is_narrow else 2.75) * _FLOAT32 * head
 
     parts = {
         "weights": held * (_FLOAT32 + 2 * is_narrow),

@@ -3,6 +3,7 @@
 It lives in the environment, so that it reaches workers, and commands that take no profile.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -36,8 +37,11 @@ def configure_fsspec() -> None:
     options = fsspec.config.conf.setdefault("s3", {})
     if endpoint := _endpoint():
         options["endpoint_url"] = endpoint
+    config = options.setdefault("config_kwargs", {})
+    # s3fs retries on top of botocore, and `outages` on top of both.
+    config.setdefault("retries", {"mode": "standard", "total_max_attempts": 1})
     if addressing := _addressing():
-        options.setdefault("config_kwargs", {})["s3"] = {"addressing_style": addressing}
+        config["s3"] = {"addressing_style": addressing}
     if region := _region():
         options.setdefault("client_kwargs", {})["region_name"] = region
 
@@ -61,10 +65,11 @@ def tensorstore_spec(url: str) -> dict[str, Any]:
 
     bucket, _, path = url.removeprefix("s3://").partition("/")
     spec: dict[str, Any] = {"driver": "s3", "path": path, "bucket": bucket}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        spec["aws_credentials"] = {"type": "environment"}
     # An endpoint may also come from fsspec's or AWS's files, which TensorStore does not read.
-    known = client().meta
-    endpoint = fsspec.config.conf.get("s3", {}).get("endpoint_url") or known.endpoint_url
-    if _endpoint() or not endpoint.endswith(".amazonaws.com"):
+    endpoint = _endpoint() or fsspec.config.conf.get("s3", {}).get("endpoint_url")
+    if endpoint := endpoint or _endpoint_in_aws_files():
         spec |= {"endpoint": endpoint, "aws_region": _region() or "us-east-1"}
         if _addressing() == "virtual":
             spec["endpoint"] = endpoint.replace("://", f"://{spec.pop('bucket')}.", 1)
@@ -102,6 +107,12 @@ def _has_credentials() -> bool:
 def _endpoint() -> str | None:
     endpoint = os.environ.get(f"{_ENDPOINT}_S3") or os.environ.get(_ENDPOINT)
     return endpoint.rstrip("/") if endpoint else None
+
+
+@functools.cache
+def _endpoint_in_aws_files() -> str | None:
+    endpoint = str(client().meta.endpoint_url)
+    return None if endpoint.endswith(".amazonaws.com") else endpoint
 
 
 def _region() -> str | None:

@@ -67,8 +67,9 @@ class IrisBackend:
         with self._connected(job) as client:
             from iris.rpc import job_pb2
 
+            _ask(client, "/pinfold/is-anyone-there")
             job_id = client.submit(**_arguments(self.request(bundle), bundle)).job_id
-            band = _stored_request(client, job_id).priority_band
+            band = _ask(client, job_id.to_wire()).request.priority_band
             name = job_pb2.PriorityBand.Name(band).removeprefix("PRIORITY_BAND_").lower()
         return job | {"id": job_id.to_wire(), "priority": name}
 
@@ -76,15 +77,11 @@ class IrisBackend:
         if _has_gone(job):
             return JobState("forgotten", "Its local Iris cluster has ended.")
         with self._connected(job) as client:
-            from connectrpc.code import Code
-            from connectrpc.errors import ConnectError
+            from iris.client.client import job_status_from_proto
 
-            try:
-                status = client.job_status(_name(job))
-            except ConnectError as error:
-                if error.code != Code.NOT_FOUND:
-                    raise
+            if (answer := _ask(client, job["id"])) is None:
                 return JobState("forgotten", "Iris no longer knows the job.")
+            status = job_status_from_proto(answer.job)
         if status.state in ("pending", "building", "unspecified"):
             return JobState("queued", status.pending_reason)
         if status.state in ("running", "succeeded"):
@@ -96,6 +93,8 @@ class IrisBackend:
         if _has_gone(job):
             return ""
         with self._connected(job) as client:
+            if _ask(client, job["id"]) is None:
+                return ""
             entries = client.job(_name(job)).logs(max_lines=_OUTPUT_LINES, tail=True)
         return "".join(entry.data.rstrip("\n") + "\n" for entry in entries)
 
@@ -174,12 +173,23 @@ def _arguments(request: Document, bundle: Bundle) -> dict[str, Any]:
     }
 
 
-def _stored_request(client: Any, job_id: Any) -> Any:
-    """What the controller holds. The typed status has no band."""
+def _ask(client: Any, job_id: str) -> Any:
+    """The controller's own answer, or None for a job that it does not know.
+
+    The typed status has no band. And the client's calls retry for half an hour when nobody answers,
+    so this goes before each of them.
+    """
+    from connectrpc.code import Code
+    from connectrpc.errors import ConnectError
     from iris.rpc import controller_pb2
 
-    question = controller_pb2.Controller.GetJobStatusRequest(job_id=job_id.to_wire())
-    return client._cluster_client._client.get_job_status(question).request
+    question = controller_pb2.Controller.GetJobStatusRequest(job_id=job_id)
+    try:
+        return client._cluster_client._client.get_job_status(question)
+    except ConnectError as error:
+        if error.code == Code.NOT_FOUND:
+            return None
+        raise
 
 
 def _name(job: Document) -> Any:

@@ -19,7 +19,6 @@ from pinfold.spec.secrets import is_secret_name
 from pinfold.store.documents import Document
 
 _LINGER_SECONDS = 5.0
-"""How long a launcher that has no live job waits for its cluster to go."""
 
 
 class LocalCluster:
@@ -83,12 +82,13 @@ def _serve(workers: int, scratch: str) -> None:
         os.write(to_launcher, f"{url}\n".encode())
         sys.stdin.buffer.read()
         with IrisClient.remote(url) as client:
-            while client.active_job_names_for_prefix("/"):
+            if client.active_job_names_for_prefix("/"):
                 with contextlib.suppress(OSError):
                     os.write(to_launcher, b"busy\n")
-                    os.close(to_launcher)
-                to_launcher = -1
-                time.sleep(1)
+                while client.active_job_names_for_prefix("/"):
+                    time.sleep(1)
+                # So that a launcher which adopted a job can still learn how it ended.
+                time.sleep(_LINGER_SECONDS)
     finally:
         cluster.close()
 

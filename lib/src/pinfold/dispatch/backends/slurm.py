@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.dispatch.backends import JobState, SchedulerError
-from pinfold.dispatch.backends.slurm_scripts import OUTPUT, batch_script, task_script
+from pinfold.dispatch.backends.slurm_scripts import batch_script, task_script
 from pinfold.dispatch.bundle import Bundle
 from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
 from pinfold.spec.errors import describe_error
@@ -20,7 +20,7 @@ from pinfold.store.location import Location
 from pinfold.store.runs import Store
 
 _TOOLS = ("sbatch", "squeue", "scancel")
-_BATCH, _TASK = "batch.sh", "task.sh"
+_BATCH, _TASK, _OUTPUT = "batch.sh", "task.sh", "output.log"
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT", "SUSPENDED")
 _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "STOPPED", "RESIZING")
 _MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
@@ -41,8 +41,11 @@ class SlurmBackend:
 
     def request(self, bundle: Bundle) -> Document:
         folder = self._folder(bundle)
+        # Slurm reads % as a pattern, in the working folder too, unless the path has a backslash.
+        output = str(folder / _OUTPUT)
+        output = output.replace(*(("\\", "\\\\") if "\\" in output else ("%", "%%")))
         return {
-            "command": ["sbatch", "--parsable", _BATCH],
+            "command": ["sbatch", "--parsable", f"--output={output}", _BATCH],
             "folder": str(folder),
             "files": {
                 _BATCH: batch_script(self._cluster, bundle, folder, _TASK),
@@ -84,7 +87,7 @@ class SlurmBackend:
         return JobState("cancelled" if state.startswith("CANCELLED") else "failed", detail)
 
     def output(self, job: Document) -> str:
-        file = Location.parse(job["folder"]) / OUTPUT
+        file = Location.parse(job["folder"]) / _OUTPUT
         return file.read(-_OUTPUT_BYTES).decode(errors="replace") if file.exists() else ""
 
     def cancel(self, job: Document) -> None:

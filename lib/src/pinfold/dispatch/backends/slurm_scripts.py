@@ -11,7 +11,6 @@ from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, RANK_VARIABLE
 from pinfold.spec.schedulers import LIMITS, Container, Slurm
 from pinfold.store.cache import cache_folder
 
-OUTPUT = "output.log"
 
 
 def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> str:
@@ -28,7 +27,6 @@ def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> s
         "qos": slurm.qos,
         "time": slurm.time,
         "signal": f"USR1@{slurm.margin}",
-        "output": OUTPUT,
         "open-mode": "append",
         "export": "ALL",
     }

@@ -1,0 +1,65 @@
+"""Watching and holding every Python process of a launch, through `sitecustomize`."""
+
+from support.launching import wait_for
+
+_SITECUSTOMIZE = """
+import os, socket, sys, time
+
+folder = os.path.dirname(__file__)
+steps = 0
+
+def note(line):
+    with open(f"{folder}/sockets", "a") as log:
+        print(line, file=log)
+
+def hook(event, arguments):
+    global steps
+    if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
+        steps += 1
+        if os.path.exists(f"{folder}/hold-{steps}"):
+            open(f"{folder}/held", "w").close()
+            while os.path.exists(f"{folder}/hold-{steps}"):
+                time.sleep(0.02)
+    host = None
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    if host not in (None, "localhost", "127.0.0.1", "::1"):
+        note(f"reached for {host}")
+        raise OSError("no network in this test")
+
+def resolve(host, *rest, look_up=socket.getaddrinfo, **options):
+    # As curl and systemd do, so that BUCKET.localhost needs no line in /etc/hosts.
+    return look_up("127.0.0.1" if str(host).endswith(".localhost") else host, *rest, **options)
+
+socket.getaddrinfo = resolve
+sys.addaudithook(hook)
+note("watching")
+"""
+
+
+class Hooks:
+    """Python's sockets are refused beyond loopback, and noted. A worker can be held at a step."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        self.env = {"PYTHONPATH": str(folder)}
+
+    def hold(self, steps):
+        """After an attempt has taken this many, before it logs the last of them."""
+        (self.folder / "held").unlink(missing_ok=True)
+        (self.folder / f"hold-{steps}").touch()
+
+    def await_held(self):
+        wait_for((self.folder / "held").exists, pause=0.05)
+
+    def release(self):
+        for file in self.folder.glob("hold-*"):
+            file.unlink()
+
+    def assert_stayed_home(self, processes):
+        lines = (self.folder / "sockets").read_text().splitlines()
+        assert len(lines) >= processes and set(lines) == {"watching"}
