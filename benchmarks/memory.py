@@ -17,35 +17,35 @@ TIED: dict[str, object] = {"model.tie_embeddings": True}
 KEEP: dict[str, object] = {"execution.gradient_checkpointing": False}
 # Layers, width, MLP width, heads, KV heads, vocabulary, row length, batch, devices; then the rest.
 SHAPES: dict[str, tuple[tuple[int, ...], dict[str, object]]] = {
-    "exp108, laptop scale": ((2, 64, 256, 2, 1, 2845, 2048, 1, 1), KEEP),
-    "exp108": ((24, 2816, 11264, 44, 11, 2845, 8192, 128, 32), BF16),
-    "exp108, microbatch 1": (
-        (24, 2816, 11264, 44, 11, 2845, 8192, 128, 8),
-        BF16 | {"execution.microbatch": 1},
+    "1M, no checkpointing": ((4, 96, 384, 3, 1, 2845, 1024, 2, 1), KEEP),
+    "exp108, 2 nodes": ((24, 2816, 11264, 44, 11, 2845, 8192, 128, 16), BF16),
+    "exp108, microbatch 2": (
+        (24, 2816, 11264, 44, 11, 2845, 8192, 128, 4),
+        BF16 | {"execution.microbatch": 2},
     ),
-    "exp108 deep, no checkpointing": ((48, 2048, 8192, 32, 8, 2845, 8192, 128, 16), BF16 | KEEP),
-    "exp75": ((24, 2048, 8192, 32, 8, 2845, 8192, 16, 4), BF16),
-    "124M, tied": ((12, 768, 2048, 12, 12, 50257, 1024, 16, 1), LLAMA | TIED),
-    "135M, short rows": ((30, 576, 1536, 9, 3, 49152, 256, 4, 1), LLAMA | TIED),
-    "190M, vanilla attention": (
-        (12, 768, 3072, 12, 12, 100352, 4096, 2, 1),
+    "exp108 deep, no checkpointing": ((48, 2048, 8192, 32, 8, 2845, 8192, 32, 32), BF16 | KEEP),
+    "exp75": ((24, 2048, 8192, 32, 8, 2845, 8192, 128, 8), BF16),
+    "350M, tied": ((24, 1024, 2816, 16, 16, 50257, 1024, 8, 1), LLAMA | TIED),
+    "360M, short rows": ((32, 960, 2560, 15, 5, 49152, 512, 2, 1), LLAMA | TIED),
+    "600M, vanilla attention": (
+        (16, 1280, 5120, 16, 16, 100352, 2048, 4, 1),
         {"execution.attention": "vanilla"},
     ),
-    "0.5B, microbatch 2": (
-        (28, 1024, 3072, 16, 8, 151936, 4096, 8, 1),
-        BF16 | TIED | {"execution.microbatch": 2},
+    "1.5B, microbatch 1": (
+        (28, 2048, 6144, 16, 8, 151936, 4096, 4, 1),
+        BF16 | TIED | {"execution.microbatch": 1},
     ),
-    "1B, 2 copies": (
-        (16, 2048, 8192, 32, 8, 128256, 2048, 16, 8),
+    "3B, 2 copies": (
+        (28, 3072, 8192, 24, 8, 128256, 2048, 32, 8),
         LLAMA | BF16 | {"execution.mesh.data": 2},
     ),
-    "4B, float32, no checkpointing": ((36, 2560, 9728, 32, 8, 151936, 1024, 4, 4), KEEP),
-    "8B": ((32, 4096, 14336, 32, 8, 128256, 4096, 32, 8), LLAMA | BF16),
-    "8B, tensor 4": (
-        (32, 4096, 14336, 32, 8, 128256, 4096, 8, 16),
-        LLAMA | BF16 | {"execution.mesh.tensor": 4},
+    "1B, no checkpointing": ((22, 2048, 5632, 32, 4, 32000, 2048, 4, 2), LLAMA | KEEP),
+    "7B": ((32, 4096, 11008, 32, 32, 32000, 4096, 32, 16), LLAMA | BF16),
+    "8B, tensor 2": (
+        (36, 4096, 12288, 32, 8, 151936, 8192, 8, 8),
+        BF16 | {"execution.mesh.tensor": 2},
     ),
-    "14B, long rows": ((40, 5120, 17408, 40, 8, 151936, 32768, 16, 16), BF16),
+    "32B, long rows": ((64, 5120, 25600, 64, 8, 151936, 16384, 32, 32), BF16),
 }
 
 

@@ -20,4 +20,7 @@ jobs:
         with:
           python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/run
+      # As root, for the tests on real Slurm.
+      - run: |
+          sudo git config --system --add safe.directory '*'
+          sudo env "PATH=$PATH" .ci/run

@@ -79,7 +79,7 @@ def test_two_hosts_with_virtual_addressing_in_every_client(
 
 
 @pytest.mark.parametrize(
-    ("style", "endpoint"), [("path", "https://s3.example"), ("virtual", "https://b.s3.example")]
+    ("style", "endpoint"), [("path", "https://s3.example"), ("virtual", "https://data.s3.example")]
 )
 def test_one_setting_gives_boto3_and_tensorstore_the_same_address(style, endpoint, monkeypatch):
     monkeypatch.setattr("fsspec.config.conf", {})
@@ -88,7 +88,7 @@ def test_one_setting_gives_boto3_and_tensorstore_the_same_address(style, endpoin
         settings | {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
     ).items():
         monkeypatch.setenv(name, value)
-    spec = s3.tensorstore_spec("s3://b/key")
+    spec = s3.tensorstore_spec("s3://data/key")
     assert (spec["endpoint"], "bucket" in spec) == (endpoint, style == "path")
-    url = s3.client().generate_presigned_url("get_object", {"Bucket": "b", "Key": "key"})
-    assert url.startswith(f"{endpoint}{'/b' * (style == 'path')}/key?")
+    url = s3.client().generate_presigned_url("get_object", {"Bucket": "data", "Key": "key"})
+    assert url.startswith(f"{endpoint}{'/data' * (style == 'path')}/key?")

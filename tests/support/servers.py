@@ -115,9 +115,9 @@ StorageUser=root
 @contextlib.contextmanager
 def slurm_cluster(accounting):
     """Two nodes. Yields the variables that reach them."""
-    need("slurmctld", "slurmd", "sbatch", "munged", *["slurmdbd", "mariadbd"] * accounting)
     if os.geteuid():
         pytest.skip("Slurm's daemons need root")
+    need("slurmctld", "slurmd", "sbatch", "munged", *["slurmdbd", "mariadbd"] * accounting)
     with contextlib.ExitStack() as stack:
         # Not pytest's folder: a socket's path has at most 107 bytes.
         d = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))

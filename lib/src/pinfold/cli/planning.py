@@ -21,7 +21,7 @@ from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, memory_problem
 from pinfold.preflight.hardware import hardware_of
 from pinfold.report.runs import plan_table
 from pinfold.spec.errors import InputError
-from pinfold.store import s3
+from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status
 
@@ -105,7 +105,7 @@ def _missing_here(selection: Selection, plan: Plan) -> list[str]:
         problems.append(
             f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
         )
-    elif problem := s3.credentials_problem(str(selection.store.location)):
+    elif problem := credentials_problem(str(selection.store.location)):
         problems.append(problem)
     elif uses_s3(plan.run, selection.store) and not (cluster.sees_local_files or has_keys):
         _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")

@@ -16,8 +16,8 @@ from pinfold.pins.project import Project
 from pinfold.report.runs import describe_run
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.run import Run
-from pinfold.store import s3
 from pinfold.store.cache import adopt_archived_cache
+from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID, Status, Store
 
@@ -42,7 +42,7 @@ class Selection:
         self._drift = self._check_environment()
 
     def check_store(self) -> None:
-        if problem := s3.credentials_problem(str(self.store.location)):
+        if problem := credentials_problem(str(self.store.location)):
             raise InputError(problem)
         self.store.check_reachable()
 

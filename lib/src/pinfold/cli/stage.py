@@ -16,7 +16,7 @@ from pinfold.data.staging import Stager
 from pinfold.dispatch.profiles import load_cluster
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
-from pinfold.store import s3
+from pinfold.store.credentials import credentials_problem
 from pinfold.store.runs import Store
 
 _MOST_WORKERS = 64
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> Result:
     if options.cluster:
         load_cluster(options.cluster, Path.cwd())
     for url in (options.source, options.destination):
-        if problem := s3.credentials_problem(url):
+        if problem := credentials_problem(url):
             raise InputError(problem)
     stager = Stager(options.source, options.destination, options.workers)
     Store.open(options.destination).check_writable("Fix that, or choose another DEST.")

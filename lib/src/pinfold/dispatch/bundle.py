@@ -19,6 +19,7 @@ UV_VERSION = "0.13.15"
 _OPENING = f"""\
 #!/bin/bash
 set -eu
+HOSTNAME=$(uname -n)
 fail() {{ echo "{ERROR_PREFIX}$1" >&2; exit 1; }}
 # The warning of a time limit must not kill a job that is still starting.
 trap '' USR1

@@ -5,13 +5,14 @@ so local paths go through `pathlib` and remote ones through the one-file operati
 """
 
 import contextlib
+import functools
 import os
 import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -27,23 +28,16 @@ SHARDED_SCHEMES = ("s3://", "gs://")
 @dataclass(frozen=True)
 class Location:
     path: str
-    fs: Any = None
-    """The fsspec file system, or None for this machine's disk."""
 
     @classmethod
     def parse(cls, url: str | Path) -> "Location":
         text = str(url)
         if text.startswith(("file://", "local://")) or not is_url(text):
             return cls(os.path.abspath(os.path.expanduser(text.split("://", 1)[-1])))
-        import fsspec
-
-        if text.startswith("s3://"):
-            s3.configure_fsspec()
-        try:
-            fs, path = fsspec.core.url_to_fs(text)
-        except (ImportError, ValueError, OSError) as error:
-            raise InputError(f"Cannot open {text}: {error}") from error
-        return _Remote(path.rstrip("/"), fs, text.rstrip("/"))
+        # A cloud's file system looks for credentials as soon as it is made, and `plan` must not.
+        is_cloud = text.startswith(SHARDED_SCHEMES)
+        path = text.split("://", 1)[1] if is_cloud else _open(text)[1]
+        return _Remote(path.rstrip("/"), text.rstrip("/"), functools.cache(lambda: _open(text)[0]))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(os.path.join(self.path, name))
@@ -54,6 +48,11 @@ class Location:
     def sibling(self, path: str) -> "Location":
         """Another path on the same file system, as a listing gave it."""
         return Location(path)
+
+    @property
+    def fs(self) -> Any:
+        """The fsspec file system, or None for this machine's disk."""
+        return None
 
     @property
     def name(self) -> str:
@@ -161,10 +160,15 @@ class Location:
 
 @dataclass(frozen=True)
 class _Remote(Location):
-    url: str = ""
+    url: str
+    connect: Callable[[], Any] = field(compare=False, repr=False)
+
+    @property
+    def fs(self) -> Any:
+        return self.connect()
 
     def __truediv__(self, name: str) -> Location:
-        return _Remote(f"{self.path}/{name}", self.fs, f"{self.url}/{name}")
+        return _Remote(f"{self.path}/{name}", f"{self.url}/{name}", self.connect)
 
     def __str__(self) -> str:
         return self.url
@@ -174,7 +178,7 @@ class _Remote(Location):
         prefix = (
             self.url.removesuffix(self.path) if same_start else self.url.split("://")[0] + "://"
         )
-        return _Remote(path, self.fs, prefix + path)
+        return _Remote(path, prefix + path, self.connect)
 
     @property
     def local(self) -> None:
@@ -276,6 +280,18 @@ class _Remote(Location):
         # Object stores have no folders, and their `makedirs` would create a mistyped bucket.
         if not self.fs.async_impl:
             self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
+
+
+def _open(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    if url.startswith("s3://"):
+        s3.configure_fsspec()
+    try:
+        fs, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError, OSError) as error:
+        raise InputError(f"Cannot open {url}: {error}") from error
+    return fs, path
 
 
 def _flush(path: Path) -> None:

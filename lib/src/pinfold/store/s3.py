@@ -76,34 +76,6 @@ def tensorstore_spec(url: str) -> dict[str, Any]:
     return spec
 
 
-def credentials_problem(url: str) -> str | None:
-    """Found before any request, so that nobody waits for a server to turn them away."""
-    if not url.startswith("s3://") or _has_credentials():
-        return None
-    return (
-        f"There are no credentials for {url}. Export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
-        "For this machine's own role, set AWS_EC2_METADATA_DISABLED=false."
-    )
-
-
-def _has_credentials() -> bool:
-    """A machine's role, which only its metadata server knows, counts only when it is asked for."""
-    import botocore.exceptions
-    import botocore.session
-    import fsspec.config
-
-    if {"key", "anon", "profile"} & fsspec.config.conf.get("s3", {}).keys():
-        return True
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false":
-        return True
-    session = botocore.session.Session()
-    try:
-        session.get_component("credential_provider").remove("iam-role")
-        return session.get_credentials() is not None
-    except botocore.exceptions.BotoCoreError:
-        return False
-
-
 def _endpoint() -> str | None:
     endpoint = os.environ.get(f"{_ENDPOINT}_S3") or os.environ.get(_ENDPOINT)
     return endpoint.rstrip("/") if endpoint else None

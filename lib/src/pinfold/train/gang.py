@@ -23,6 +23,7 @@ from pinfold.store.runs import RunFolder
 _JOIN_SECONDS = 1800.0
 """Hosts start together, but each installs the lock at its own pace."""
 _GREETING_SECONDS = 10.0
+_UNREACHABLE_SECONDS = 180.0
 _LEAVE_SECONDS = 30.0
 _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 """A host that has lost its power closes nothing. It counts as dead after 90 s."""
@@ -150,6 +151,9 @@ def join(folder: RunFolder, placement: Placement, rank: int) -> Link:
                     return link
             except OSError as error:
                 why = f"{notice['host']}:{notice['port']}: {error}"
+                # Only a refusal suggests an old notice. A name or a route will not get better.
+                if not isinstance(error, ConnectionError):
+                    deadline = min(deadline, time.monotonic() + _UNREACHABLE_SECONDS)
         time.sleep(0.5)
     raise PinfoldError(f"Could not reach rank 0: {why}.")
 

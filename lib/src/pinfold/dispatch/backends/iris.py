@@ -77,7 +77,7 @@ class IrisBackend:
         if _has_gone(job):
             return JobState("forgotten", "Its local Iris cluster has ended.")
         with self._connected(job) as client:
-            from iris.client.client import job_status_from_proto
+            from iris.client.workload_codec import job_status_from_proto
 
             if (answer := _ask(client, job["id"])) is None:
                 return JobState("forgotten", "Iris no longer knows the job.")

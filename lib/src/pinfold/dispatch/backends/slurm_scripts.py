@@ -12,7 +12,6 @@ from pinfold.spec.schedulers import LIMITS, Container, Slurm
 from pinfold.store.cache import cache_folder
 
 
-
 def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> str:
     slurm, device = cluster.slurm or Slurm(), cluster.device
     settings = {
@@ -62,7 +61,9 @@ def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> s
 
 def task_script(cluster: Cluster, bundle: Bundle, folder: Path) -> str:
     container = cluster.slurm and cluster.slurm.container
-    lines = ["#!/bin/bash", f'export {RANK_VARIABLE}="$SLURM_PROCID" {HOST_VARIABLE}="$HOSTNAME"']
+    # Slurm sets HOSTNAME to its own name for the first node, which need not resolve.
+    seat = f'export {RANK_VARIABLE}="$SLURM_PROCID" {HOST_VARIABLE}="$(uname -n)"'
+    lines = ["#!/bin/bash", seat]
     wrapper = ""
     if container:
         lines.append(f"export PINFOLD_CACHE={shlex.quote(str(cache_folder('')))}")

@@ -1,0 +1,39 @@
+"""`--detach` and `--after` on this machine."""
+
+import subprocess
+
+import pytest
+
+from support.launching import finish, is_alive, record, wait_for
+
+
+def test_a_detached_sweep_waits_for_a_process_and_another_launcher_for_its_run(experiment, hooks):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as awaited:
+        hooks.hold(2)
+        flags = ["--detach", "--after", awaited.pid, "--stop-at", 2]
+        first = experiment(*flags, env=hooks.env)
+        assert first.run["state"] == experiment("status").run["state"] == "planned"
+    hooks.await_held()
+    second = experiment.start("--set", "train.seed=1", "--stop-at", 1, "--after", first.run["id"])
+    assert any("Waiting for run" in line for line in second.stderr)
+    hooks.release()
+    (ours,), (theirs,) = (
+        record(run["path"])["attempts"] for run in (finish(second).run, first.run)
+    )
+    assert ours["started"] >= theirs["ended"] and theirs["outcome"] == "stopped"
+    wait_for(lambda: not is_alive(first.json["launcher"]["pid"]), seconds=30)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--after", "0123456789abcdef"], "no run has been launched"),
+        (["--after", "pid:me"], "takes a process id"),
+        (["--after", "job:7"], "no run in this store has the job"),
+        (["--priority", "batch"], "would be ignored by the local back end"),
+        (["--region", "us-east1"], "--region is for Iris"),
+        (["--max-runs", "0"], "--max-runs must be at least 1"),
+    ],
+)
+def test_bad_options(experiment, arguments, message):
+    assert message in experiment(*arguments, code=2).err

@@ -1,0 +1,155 @@
+"""What `plan` says, and `run` refuses, with no cluster, credentials or JAX."""
+
+import pytest
+
+import pinfold as pf
+from pinfold.dispatch.profiles import load_cluster
+from pinfold.preflight.fitting import fit, memory_problem
+from pinfold.preflight.hardware import Hardware, hardware_of
+from pinfold.spec.cluster import Cluster
+from support import ROOT
+from support.launching import sets
+
+PROFILES = ROOT / "shared/clusters"
+NO_CREDENTIALS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "MODAL_TOKEN_ID": ""}
+FULL = {"model.layers": 24, "model.width": 2816, "model.mlp_width": 11264, "model.heads": 44}
+FULL |= {"model.kv_heads": 11, "model.head_size": 64, "train.seq_len": 8192, "train.steps": 71312}
+FULL |= {"train.batch_size": 128, "train.precision": "bfloat16", "model.vocab_size": 2845}
+DEEP = FULL | {"model.layers": 48, "model.width": 2048, "model.mlp_width": 8192}
+DEEP |= {"model.heads": 32, "model.kv_heads": 8}
+H100S = Cluster(backend="slurm", accelerator="H100:8", max_nodes=4)
+
+
+@pytest.fixture
+def launch(experiment, hooks):
+    """With exp108's extras in the lock. Any reach beyond loopback, or for JAX, fails the test."""
+    lock = experiment.folder / "requirements.lock"
+    extras = "jax-cuda13-plugin==0 ; extra == 'gpu'\nlibtpu==0 ; extra == 'tpu'\n"
+    lock.write_text(lock.read_text() + extras)
+    with (hooks.folder / "sitecustomize.py").open("a") as file:
+        file.write('sys.modules["jax"] = None\n')
+
+    def run(*arguments, cluster, code=0, env=None):
+        flags = ["--cluster", PROFILES / f"{cluster}.toml", *sets(FULL), *arguments]
+        return experiment(*flags, code=code, env=hooks.env | NO_CREDENTIALS | (env or {}))
+
+    yield run
+    hooks.assert_stayed_home(processes=1)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "devices"),
+    [("coreweave", 32), ("tpu-v5p-8", 4), ("tpu-v6e-8", 8), ("slurm", 8), ("modal", 8)],
+)
+def test_every_shipped_profile_plans_and_shows_its_job(launch, cluster, devices):
+    run = launch("plan", "--show", cluster=cluster).run
+    assert (run["fits"], run["problems"], run["hardware"]["devices"]) == (True, [], devices)
+    assert run["memory_gib"] == pytest.approx(sum(run["memory"].values()), abs=1e-3)
+    assert run["gpu_hours"] == pytest.approx(run["hours"] * devices)
+    assert f'"cluster": "{cluster}"' in run["submission"]["files"]["job.json"]
+
+
+def test_coreweave_is_32_h100s_at_batch_priority_and_the_published_speed(launch):
+    env = {"JAX_PLATFORMS": "cpu", "NCCL_DEBUG": "INFO"}
+    run = launch("plan", "--show", cluster="coreweave", env=env).run
+    job = run["submission"]
+    assert (job["replicas"], job["device"], job["priority"]) == (4, ["gpu", "H100", 8], "batch")
+    sent = job["files"]["job.json"]
+    assert "NCCL_DEBUG" in sent and "cwobject" in sent and "JAX_PLATFORMS" not in sent
+    # The published runs made about 6,500 tokens a second a GPU.
+    assert run["tokens"] / (run["gpu_hours"] * 3600) == pytest.approx(6500, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "arguments", "message", "fits"),
+    [
+        ("local", ["--nodes", 64], "No microbatch makes it fit", False),
+        ("coreweave", ["--nodes", 1, "--microbatch", 16], "--microbatch 8 fits", False),
+        ("coreweave", ["--nodes", 8], "at most 4 nodes", False),
+        ("coreweave", ["--nodes", 3], "multiple of the 24 devices", False),
+        ("tpu-v5p-8", ["--region", "us-east1"], "--region from: us-central1, us-east5", False),
+        ("tpu-v5p-8", ["--accelerator", "v4-8"], "No region of tpu-v5p-8 has v4-8", False),
+        ("coreweave", ["--store", "here"], "is a folder on this machine", True),
+        ("coreweave", ["--attention", "nvte"], "which the lock does not have", True),
+        ("coreweave", ["--attention", "splash"], "needs a TPU", True),
+    ],
+)
+def test_plan_names_and_run_refuses(launch, experiment, cluster, arguments, message, fits):
+    run = launch("plan", *arguments, cluster=cluster).run
+    assert run["fits"] == fits and any(message in problem for problem in run["problems"])
+    assert message in launch(*arguments, cluster=cluster, code=2).err
+    assert not (experiment.folder / "runs").exists()
+
+
+def test_force_overrules_the_profile_and_not_what_is_missing(launch):
+    error = launch("--nodes", 8, "--force", cluster="coreweave", code=2, env={"PATH": ""}).err
+    assert "at most" not in error and "export AWS_ACCESS_KEY_ID" in error and "kubectl" in error
+    no_login = {"GOOGLE_APPLICATION_CREDENTIALS": "/nonexistent"}
+    assert "gcloud auth" in launch(cluster="tpu-v6e-8", code=2, env=no_login).err
+    assert "sbatch" in launch(cluster="slurm", code=2, env={"PATH": ""}).err
+
+
+def test_a_lock_without_the_accelerators_extra(experiment):
+    run = experiment("plan", "--cluster", PROFILES / "slurm.toml").run
+    assert any("jax[cuda13] to the `gpu` extra" in problem for problem in run["problems"])
+
+
+def test_the_microbatch_is_picked_only_when_the_whole_share_is_too_much(run):
+    full = run.override(FULL)
+    assert fit(full, hardware_of(H100S.replace(nodes=4))).run.execution.microbatch is None
+    picked = fit(full, hardware_of(H100S))
+    assert picked.run.execution.microbatch == 8 and picked.has_room
+
+
+def test_the_remedy_may_be_more_nodes(run):
+    large = run.override(FULL | {"model.layers": 400})
+    remedy = memory_problem(fit(large, hardware_of(H100S)), H100S)
+    assert "--nodes 4 --microbatch 1 fits" in remedy
+    assert fit(large, hardware_of(H100S.replace(nodes=4))).has_room
+
+
+def test_the_published_692_gib(run):
+    settings = DEEP | {"execution.gradient_checkpointing": False, "execution.microbatch": 8}
+    found = fit(run.override(settings), Hardware("gpu", 16, None))
+    assert found.memory_gib == pytest.approx(692, rel=0.05)
+
+
+def test_exact_asks_xla(experiment):
+    shape = {"model.width": 384, "model.mlp_width": 1024, "model.layers": 6, "train.seq_len": 512}
+    run = experiment("plan", "--exact", "--nodes", 2, *sets(shape)).run
+    assert run["exact"]["memory_gib"] != run["memory_gib"]
+    assert run["memory_gib"] == pytest.approx(run["exact"]["memory_gib"], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('backend = "slrum"', "Did you mean 'slurm'?"),
+        ('backend = "slurm"\n[slurm]\npartiton = "a"', "Did you mean 'partition'?"),
+        ('backend = "slurm"\nnodes = "two"', "nodes must be a whole number"),
+        ('backend = "slurm"\naccelerator = "H1000:8"', "Did you mean 'H100:8'?"),
+        ('backend = "slurm"\naccelerator = "v5p-8"', "only the iris back end"),
+        ('backend = "slurm"\npriority = "batch"', "would be ignored by the slurm"),
+        ('[slurm]\nqos = "high"', "would be ignored by the local"),
+        ('backend = "slurm"\n[slurm]\nqos = "a\\nrm -r ~"', "must be one word"),
+        ('backend = "slurm"\n[slurm]\ntime = "12:00"', "HH:MM:SS"),
+        ('backend = "slurm"\n[slurm]\ntime = "00:05:00"', "leaves nothing"),
+        ('backend = "slurm"\n[slurm]\noptions = ["--nodes=9"]', "pinfold sets"),
+        ('backend = "slurm"\n[slurm.container]\nruntime = "docker"', "slurm.container.image"),
+        ('backend = "iris"', "needs [iris]"),
+        ('backend = "iris"\naccelerator = "v6e-16"\nnodes = 2\niris.cluster = "a"', "has 4 host"),
+        ('backend = "modal"\nretries = 11', "at most 10"),
+        ('backend = "modal"\nnodes = 2\naccelerator = "B200:4"', "whole hosts"),
+        ('backend = "modal"\nmodal.hours = 48', "at most 24"),
+        ('env.HF_TOKEN = "x"', "is a secret"),
+        ('env.JAX_PLATFORMS = "cpu"', "set by the worker"),
+        ("env = [1]", "must be a table"),
+        ('s3.endpoint = "https://a.example/bucket"', "no bucket"),
+        ('s3.addressing = "vhost"', "path, virtual"),
+    ],
+)
+def test_a_profiles_mistakes_are_named(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(pf.InputError) as raised:
+        load_cluster(str(tmp_path / "mine.toml"), tmp_path)
+    assert message in str(raised.value) and "mine.toml" in str(raised.value)
