@@ -19,7 +19,7 @@ def audit_seconds(root: Path) -> float:
     times = []
     for _ in range(3):
         started = time.perf_counter()
-        command = [Path(sys.executable).with_name("pinfold"), "audit"]
+        command = [str(Path(sys.executable).with_name("pinfold")), "audit"]
         subprocess.run(command, cwd=root, check=True, stdout=subprocess.DEVNULL)
         times.append(time.perf_counter() - started)
     return min(times)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from pinfold.dispatch.backends.iris import IN_A_GANG
 from pinfold.dispatch.backends.iris_local import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
@@ -111,6 +112,20 @@ def test_retries_are_bounded_and_stop_works_from_another_shell(experiment, hooks
     run = finish(stopper).run
     assert (run["state"], run["step"], run["job"]["state"] != "running") == ("stopped", 4, True)
     assert not any(TOKEN.encode() in f.read_bytes() for f in path.parent.rglob("*") if f.is_file())
+
+
+@pytest.mark.parametrize(("code", "waits"), [(0, False), (1, False), (76, True), (134, True)])
+def test_a_rank_that_lost_its_gang_waits_for_iris_to_restart_it(tmp_path, code, waits):
+    (tmp_path / "start.sh").write_text(f"exit {code}")
+    script = f"sleep() {{ echo waits; }}\n{IN_A_GANG}"
+    assert bool(call(["bash", "-c", script], tmp_path).expect(code).out) == waits
+
+
+def test_a_rank_that_is_told_to_go_saves_and_goes(tmp_path):
+    worker = "trap 'echo saved; exit 76' TERM; kill -TERM $PPID; while :; do /bin/sleep 0.1; done"
+    (tmp_path / "start.sh").write_text(f"/bin/sleep 1; {worker}")
+    script = f"sleep() {{ echo waits; }}\n{IN_A_GANG}"
+    assert call(["bash", "-c", script], tmp_path).expect(76).out == "saved\n"
 
 
 def test_a_controller_that_is_not_there_is_an_error_at_once(experiment):

@@ -7,8 +7,9 @@ import sys
 import pytest
 from modal_proto import api_pb2
 
+from pinfold.store.location import Location
 from support.fake_modal import FakeModal
-from support.launching import call
+from support.launching import call, sets
 
 TOKEN = "planted-0123456789"
 CONTAINER = """
@@ -71,10 +72,23 @@ def test_what_reaches_modal_and_watching_it_from_other_shells(experiment, modal,
     assert experiment("stop", *flags, env=modal.env).run["state"] == "stopped"
     assert modal.seen("FunctionCallCancel")[0].terminate_containers
 
-    again = experiment(*flags, "--detach", env=env).run["job"]
-    modal.complete(again["id"], 1)
-    run = experiment("status", *flags, env=modal.env).run
-    assert (run["state"], run["message"]) == ("failed", "no luck")
+    for end, how in ((modal.complete, 1), (modal.fail, ModuleNotFoundError("pinfold"))):
+        end(experiment(*flags, "--detach", env=env).run["job"]["id"], how)
+        run = experiment("status", *flags, env=modal.env).run
+        assert (run["state"], run["message"]) == ("failed", "no luck")
+
+
+def test_a_large_corpus_is_not_tokenized_here_and_any_machine_finds_its_run(
+    experiment, modal, s3, tmp_path
+):
+    (Location.parse(s3) / "corpus/a.jsonl").upload(experiment.folder / "train.jsonl")
+    flags = experiment.profile(f'backend = "modal"\nstore = "{s3}"')
+    flags += sets({"data.train": f"{s3}/corpus", "data.train.tokens": 272})
+    launched = experiment(*flags, "--detach", env=modal.env)
+    assert "Tokenizing" not in launched.err
+    elsewhere = modal.env | {"PINFOLD_CACHE": str(tmp_path / "another machine's")}
+    run = experiment("stop", *flags, env=elsewhere).run
+    assert (run["id"], run["state"]) == (launched.run["id"], "stopped")
 
 
 def test_the_function_hands_over_at_its_time_limit_and_goes_on(

@@ -104,6 +104,7 @@ def test_a_queued_job_is_shown_awaited_limited_and_stopped(experiment, slurm):
     assert abs(first - second) >= 2
     assert "(queued)" in call(experiment.command("status", *three), "/", slurm).out
     assert "Could not ask" in experiment("status", *three, env={"PATH": ""}).runs[0]["message"]
+    assert "--force" in experiment(env={"PATH": ""}, code=1).run["message"]
 
     stopped = experiment("stop", *three, env=slurm).runs
     assert [run["state"] for run in stopped] == ["stopped", "stopped", "planned"]
@@ -151,7 +152,12 @@ def test_apptainer_with_its_mounts_and_limits(experiment, finished, slurm, tmp_p
     assert " 999 " in (process / "limits").read_text()
     finish(launcher)
     # Stopped on one back end, it goes on on another.
-    assert experiment().run["weights_sha256"] == finished.outcome.run["weights_sha256"]
+    submission = path / "submissions/1.json"
+    submission.write_text(json.dumps(json.loads(submission.read_text()) | {"end": None}))
+    on_a_laptop = experiment(env={"PATH": ""}).run
+    assert on_a_laptop["weights_sha256"] == finished.outcome.run["weights_sha256"]
+    refused = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "nope"')
+    assert "partition" in experiment(*refused, "--from-step", 9, env=slurm, code=1).run["message"]
 
 
 @pytest.mark.parametrize("accounting", [False, True])

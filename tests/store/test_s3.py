@@ -65,15 +65,24 @@ def test_a_server_that_goes_away_in_the_middle_of_a_checkpoint(experiment, finis
     )
 
 
-def test_two_hosts_with_virtual_addressing_in_every_client(
+def test_two_hosts_with_virtual_addressing_in_every_client_and_a_server_that_stumbles(
     experiment, finished, server, relay, hooks
 ):
     cluster = profile(experiment, relay, "virtual")
+    # Ours, Levanter's and TensorStore's.
+    codes = {"metrics.jsonl": 502, "metadata.json": 500, "manifest.ocdbt": 503}
+
+    def stumble(method, path):
+        if method == "PUT" and (code := codes.pop(path.rpartition("/")[2], None)):
+            return f"HTTP/1.1 {code} No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
+        return None
+
+    relay.before = stumble
     run = experiment(*cluster, "--nodes", 2, env=server.environment | hooks.env).run
     assert run["final"]["eval/loss"] == pytest.approx(
         finished.outcome.run["final"]["eval/loss"], 1e-4
     )
-    assert "hf" in run["exports"]
+    assert "hf" in run["exports"] and not codes
     assert {host for _, host, _ in relay.requests} == {f"bucket.localhost:{relay.port}"}
     assert any(path.endswith("manifest.ocdbt") for _, _, path in relay.requests)
 

@@ -50,6 +50,12 @@ class FakeModal:
             "data": pickle.dumps(value),
         }
 
+    def fail(self, call_id, error):
+        self.results[call_id] = {
+            "status": _STATUS.GENERIC_STATUS_FAILURE,
+            "data": pickle.dumps(error),
+        }
+
     def __mapping__(self):
         methods = api_pb2.DESCRIPTOR.services_by_name["ModalClient"].methods
         return {f"/modal.client.ModalClient/{m.name}": self._handler(m) for m in methods}

@@ -13,6 +13,7 @@ class Relay:
         self.requests = []
         """Method, host and path."""
         self.before = lambda method, path: None
+        """Called for each request. If it returns bytes, they are the answer."""
         self._target = target_port
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
@@ -39,7 +40,9 @@ class Relay:
                 if is_request and (match := _REQUEST.match(data)):
                     host = re.search(rb"(?im)^host: (\S+)", match[3])[1].decode()
                     self.requests.append((match[1].decode(), host, match[2].decode()))
-                    self.before(match[1].decode(), match[2].decode())
+                    if answer := self.before(match[1].decode(), match[2].decode()):
+                        source.sendall(answer)
+                        break
                 sink.sendall(data)
         for end in (source, sink):
             with contextlib.suppress(OSError):

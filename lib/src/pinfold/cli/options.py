@@ -39,7 +39,11 @@ _PLACEMENT = {
 _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "from_step": ("run", Index, "go back to this kept checkpoint and train on from it"),
     "stop_at": ("run", Count, "stop after this step, keeping the whole run's schedule"),
-    "force": ("run", bool, "launch past the memory estimate, and the profile's nodes and regions"),
+    "force": (
+        "run",
+        bool,
+        "launch past the memory estimate, the profile's limits, or a silent scheduler",
+    ),
     "detach": ("run", bool, "return at once, and leave the runs going"),
     "after": ("run", tuple[str, ...], "first wait for a run's id or path, job:ID or pid:ID to end"),
     "show": ("plan", bool, "print exactly what would be submitted"),

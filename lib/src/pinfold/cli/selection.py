@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pinfold.cli.options import Options
-from pinfold.dispatch.plan import Plan, Planner, anchor_paths, record_header
+from pinfold.dispatch.plan import Effort, Plan, Planner, anchor_paths, record_header
 from pinfold.dispatch.profiles import load_cluster
 from pinfold.dispatch.submitting import live_status
 from pinfold.pins.environment import check_environment
@@ -46,11 +46,12 @@ class Selection:
             raise InputError(problem)
         self.store.check_reachable()
 
-    def plans(self, read_all: bool = False) -> list[Plan]:
+    def plans(self, effort: Effort | None = None) -> list[Plan]:
+        effort = effort or ("guess" if self.options.verb in ("run", "plan") else "recall")
         stored = [self._stored_plan(pattern) for pattern in self.options.only]
         if stored and all(stored):
             return list(filter(None, stored))
-        planner = Planner(self.project, self.lock, self._drift, self.store, read_all)
+        planner = Planner(self.project, self.lock, self._drift, self.store, effort)
         patterns = self.options.only or ["*"]
         by_id = any(map(RUN_ID.fullmatch, patterns))
         changes = anchor_paths(self.options.overrides, Path.cwd())

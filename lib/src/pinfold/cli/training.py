@@ -21,7 +21,6 @@ from pinfold.dispatch.submitting import live_status
 from pinfold.dispatch.sweep import Sweep
 from pinfold.report.progress import Progress
 from pinfold.report.runs import exports_table, results_table
-from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.store.cache import cache_folder
@@ -44,8 +43,8 @@ def run(selection: Selection) -> Result:
     after = [find_awaited(text, selection.cluster, store) for text in options["after"] or ()]
     if any(_is_unfinished(selection, one) for one in plans):
         store.check_writable()
-    if any(source.tokens for one in plans for source in one.run.data.sources.values()):
-        plans = selection.plans(read_all=True)
+    if any(source.is_large for one in plans for source in one.run.data.sources.values()):
+        plans = _with_final_ids(selection, plans)
     pending = [one for one in distinct(plans) if _is_unfinished(selection, one)]
     _explain_skipped(selection, plans, pending)
     for one in pending:
@@ -66,6 +65,7 @@ def run(selection: Selection) -> Result:
     ]
 
     sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after)
+    sweep.force = bool(options["force"])
     extra: Document = {}
     if options["detach"] and background.is_needed(sweep, jobs):
         extra["launcher"] = _leave_to_background(sweep, jobs)
@@ -104,6 +104,23 @@ def export(selection: Selection) -> Result:
     return Result(exports_table(runs), {"runs": runs}, exit_code)
 
 
+def _with_final_ids(selection: Selection, plans: Sequence[Plan]) -> list[Plan]:
+    if any(one.provisional for one in plans):
+        _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
+    # On a cluster, the worker checks a declared digest as it reads.
+    final = selection.plans("read" if selection.cluster.is_this_machine else "trust")
+    large = {
+        source.path: one.inputs[split]
+        for one in final
+        for split, source in one.run.data.sources.items()
+        if source.is_large
+    }
+    for path, sha256 in large.items():
+        if selection.store.source_digest(path) != sha256:
+            selection.store.note_source(path, sha256)
+    return final
+
+
 def _is_unfinished(selection: Selection, plan: Plan) -> bool:
     rewinding = selection.options["from_step"] is not None
     return rewinding or plan.provisional or plan.folder.status().state not in FINAL_STATES
@@ -134,6 +151,8 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
     shelf, window = plan.folder.checkpoints, plan.run.execution.profiler
     if from_step is not None:
         shelf.choose(from_step)
+        if live_status(plan.folder).state == "running":
+            raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
     if window:
         resumes = max(shelf.steps(), default=0) if from_step is None else from_step
         if window.start <= resumes:
@@ -144,8 +163,7 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
 
 def _is_read_here(selection: Selection, plan: Plan) -> bool:
     """A remote corpus that declares its size is not downloaded to a machine that only launches."""
-    train = plan.run.data.train
-    return selection.cluster.is_this_machine or not (train.tokens and is_url(train.path))
+    return selection.cluster.is_this_machine or not plan.run.data.train.is_large
 
 
 def _prepare_data(plans: Sequence[Plan]) -> None:
@@ -187,6 +205,7 @@ def _leave_to_background(sweep: Sweep, jobs: Sequence[Job]) -> Document:
 def _outcome(selection: Selection, plan: Plan, sweep: Sweep) -> Document:
     status = live_status(plan.folder)
     if failure := sweep.failures.get(plan.id):
-        message = f"{failure} (`launch.py logs --only {plan.id}` has more.)"
+        more = f" (`launch.py logs --only {plan.id}` has more.)" * bool(plan.folder.logs.names())
+        message = failure + more
         status = dataclasses.replace(status, state="failed", message=message)
     return selection.describe(plan, status)

@@ -17,7 +17,7 @@ from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES
 
-_STOP_WAIT_SECONDS = 120.0
+_STOP_WAIT_SECONDS = 600.0
 _FOLLOW_SECONDS = 0.5
 _ASK_SCHEDULER_SECONDS = 5.0
 _log = logging.getLogger(__name__)
@@ -75,21 +75,22 @@ def stop(selection: Selection) -> Result:
             break
         time.sleep(0.25 if selection.cluster.backend == "local" else 1)
     runs = [selection.describe(plan) for plan in plans]
-    return Result(results_table(runs), {"runs": runs})
+    return Result(results_table(runs), {"runs": runs}, int(bool(running)))
 
 
 def _has_stopped(plan: Plan, out_of_patience: bool) -> bool:
     """A job that is training gets time to save. Any other has nothing to lose."""
-    submission, stored = Submission.latest(plan.folder), plan.folder.status()
+    submission = Submission.latest(plan.folder)
     try:
         if not submission or not (found := submission.poll()).is_live:
             return live_status(plan.folder).state != "running"
-        attempts = (stored.record or {}).get("attempts", [])
-        own = attempts[submission.document["attempts_before"] :]
+        own = submission.attempts()
         is_working = own and ("start_step" in own[-1] or own[-1]["outcome"] != "running")
         if out_of_patience or found.state == "queued" or not is_working:
             submission.cancel()
     except SchedulerError as error:
+        if submission and submission.worker_has_left():
+            return plan.folder.status().state != "running"
         raise PinfoldError(
             f"{error} {plan.run.label} will find the request to stop in the store."
         ) from error

@@ -10,6 +10,7 @@ from pathlib import Path
 from pinfold.dispatch.backends import close_backends
 from pinfold.dispatch.interrupts import Interrupts
 from pinfold.dispatch.sweep import Sweep, run_limit
+from pinfold.pins import harness
 from pinfold.pins.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import PinfoldError
@@ -33,6 +34,7 @@ def start(sweep: Sweep, jobs: Sequence[Job], log: Path) -> subprocess.Popen[byte
         "cluster": sweep.cluster.to_dict(),
         "lock": str(sweep.lock),
         "after": sweep.after,
+        "force": sweep.force,
         "jobs": [job.to_dict() for job in jobs],
     }
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -59,9 +61,11 @@ class _Ends:
 def _main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("pinfold").setLevel(logging.INFO)
+    harness.wheel()  # Now: hours on, a bump may have replaced the installed files.
     order = json.load(sys.stdin)
     cluster, lock = Cluster.from_dict(order["cluster"]), Lock.parse(order["lock"], "the lock")
     sweep = Sweep(Store.open(order["store"]), cluster, lock, Interrupts(), _Ends(), order["after"])
+    sweep.force = order["force"]
     try:
         sweep.run([Job.from_dict(job) for job in order["jobs"]], wait=cluster.backend == "local")
     except (PinfoldError, OSError) as error:

@@ -1,6 +1,7 @@
 """What a scheduler gets for a job: a few files, and one script that installs and starts it."""
 
 import dataclasses
+import hashlib
 import json
 import shlex
 import sys
@@ -68,7 +69,8 @@ class Bundle:
 
     @property
     def name(self) -> str:
-        return f"pinfold-{self.job.id}-{self.job.placement.submission}"
+        """One run may be in two stores."""
+        return f"pinfold-{self.job.id}-{digest(self.job.store)[:6]}-{self.job.placement.submission}"
 
 
 def make_bundle(job: Job, cluster: Cluster, lock: Lock) -> Bundle:
@@ -80,7 +82,7 @@ def make_bundle(job: Job, cluster: Cluster, lock: Lock) -> Bundle:
     if cluster.installs:
         files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel}
         python = _INSTALL.format(
-            key=digest([needed.sha256, job.inputs["harness"]])[:32],
+            key=digest([needed.sha256, hashlib.sha256(wheel).hexdigest()])[:32],
             uv=UV_VERSION,
             python=shlex.quote(f"{sys.base_prefix}/bin/python3" * cluster.sees_local_files),
             version=f"{sys.version_info.major}.{sys.version_info.minor}",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pinfold.data.files import content_digest, digest_without_reading
 from pinfold.data.prepare import prepare_split
@@ -14,12 +15,13 @@ from pinfold.pins import harness
 from pinfold.pins.identity import run_id
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
-from pinfold.spec.data import Source, is_url
+from pinfold.spec.data import Source, has_revision, is_url
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document, digest
 from pinfold.store.runs import RUN_ID, RunFolder, Store
 
+Effort = Literal["guess", "recall", "trust", "read"]
 _PATH_SETTINGS = ("data.train.path", "data.validation.path", "data.tokenizer", "train.init.run")
 
 
@@ -36,14 +38,18 @@ class Plan:
 
 
 class Planner:
-    """With `read_all` false, a source that declares its size is left unread."""
+    """A remote source that declares its size is known by `effort`.
+
+    `guess` asks nobody, `recall` asks the store, `trust` reads it unless it declares its digest
+    too, and `read` reads it.
+    """
 
     def __init__(
-        self, project: Project, lock: Lock, drift: list[str], store: Store, read_all: bool
+        self, project: Project, lock: Lock, drift: list[str], store: Store, effort: Effort
     ) -> None:
         self._project = project
         self._store = store
-        self._read_all = read_all
+        self._effort = effort
         self._environment = {"lock": lock.sha256, "harness": harness.describe()["tree"]}
         if drift:
             self._environment["drift"] = digest(drift)
@@ -72,9 +78,13 @@ class Planner:
         return Plan(run, identity, inputs, self._store.run(identity), parent, provisional)
 
     def _read_source_digest(self, source: Source) -> str | None:
-        if source.tokens and is_url(source.path) and not self._read_all:
-            return digest_without_reading(source)
-        return content_digest(source)
+        if not source.is_large or self._effort == "read":
+            return content_digest(source)
+        if self._effort == "trust":
+            return source.sha256 or content_digest(source)
+        is_named = source.sha256 or has_revision(source.path)
+        asks = self._effort == "recall" and not is_named
+        return (asks and self._store.source_digest(source.path)) or digest_without_reading(source)
 
 
 def record_header(plan: Plan, project: Project) -> Document:

@@ -79,14 +79,18 @@ def forwarded(cluster: Cluster) -> dict[str, str]:
 def secrets_for(cluster: Cluster, run: Run, store: Store) -> tuple[str, ...]:
     """The profile's, and the keys of what the run was asked to use, where we have them."""
     implied = [*_S3_KEYS] if uses_s3(run, store) else []
+    implied += ["HF_TOKEN"] if any(path.startswith("hf://") for path in _paths(run)) else []
     implied += ["WANDB_API_KEY"] if "wandb" in run.execution.trackers else []
     return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))
 
 
 def uses_s3(run: Run, store: Store) -> bool:
-    paths = [str(store.location), *(source.path for source in run.data.sources.values())]
-    paths.append(run.get("train.init.run") or "")
-    return any(path.startswith("s3://") for path in paths)
+    return any(path.startswith("s3://") for path in [str(store.location), *_paths(run)])
+
+
+def _paths(run: Run) -> list[str]:
+    """What a worker reads from where it lies."""
+    return [*(source.path for source in run.data.sources.values()), run.get("train.init.run") or ""]
 
 
 def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:
@@ -96,7 +100,7 @@ def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:
         return placement.replace(environment=environment)
     wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if "wandb" in run.execution.trackers else ())]
     environment |= {name: os.environ[name] for name in wanted if name in os.environ}
-    environment |= s3.variables() if uses_s3(run, store) else {}
+    environment |= s3.variables(cluster.s3) if uses_s3(run, store) else {}
     shared_cache = None if store.location.local else str(store.shared_cache)
     if cluster.backend == "modal":
         shared_cache = f"{VOLUME_PATH}/cache"

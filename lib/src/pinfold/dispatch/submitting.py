@@ -56,11 +56,34 @@ class Submission:
         found = self.backend.poll(self.document["job"])
         if found.state in ("failed", "forgotten"):
             found = dataclasses.replace(found, detail=self._explain(found.detail))
-        if not found.is_live:
+        # Not "forgotten": another site's Slurm says that of a job that is alive and well.
+        if not found.is_live and found.state != "forgotten":
             self.document["end"] = dataclasses.asdict(found)
             with contextlib.suppress(OSError):  # A store that we may only read.
                 submissions.write(self.document)
         return found
+
+    def is_live(self, assume_ended: bool = False) -> bool:
+        """Where the scheduler cannot be asked, the worker's last word will do. Else that raises."""
+        try:
+            return self.poll().is_live
+        except SchedulerError:
+            if assume_ended or self.worker_has_left():
+                return False
+            raise
+
+    def worker_has_left(self) -> bool:
+        """Whether an attempt has ended in a way that no restart follows."""
+        attempts = self.attempts()
+        if not attempts or attempts[-1].get("interrupted_by"):
+            return False
+        is_ours = attempts[-1].get("submission") == self.document["number"]
+        return bool(attempts[-1]["outcome"] != "running" or not is_ours)
+
+    def attempts(self) -> list[Document]:
+        """Those that began after it was submitted."""
+        attempts = (self.folder.read_record() or {}).get("attempts", [])
+        return list(attempts[self.document["attempts_before"] :])
 
     def output(self) -> str:
         text = self.backend.output(self.document["job"]) if self.document["job"] else ""
@@ -96,17 +119,18 @@ def next_bundle(job: Job, cluster: Cluster, lock: Lock, earlier: int) -> Bundle:
     return make_bundle(job.replace(placement=placement), cluster, lock)
 
 
-def submit(job: Job, cluster: Cluster, lock: Lock, folder: RunFolder) -> Submission | None:
-    """None if another launcher has a live job for the run, or is submitting one."""
+def submit(
+    job: Job, cluster: Cluster, lock: Lock, folder: RunFolder, earlier: int
+) -> Submission | None:
+    """None if another launcher has submitted since we counted `earlier` jobs, or is about to."""
     claim = claims.Claim.acquire(folder.submissions.claims)
     if claim is None:
         return None
     claim.keep_alive(on_lost=lambda: None)
     try:
-        last = Submission.latest(folder)
-        if last and last.document["job"] and last.poll().is_live:
+        if folder.submissions.count() != earlier:
             return None
-        bundle = next_bundle(job, cluster, lock, folder.submissions.count())
+        bundle = next_bundle(job, cluster, lock, earlier)
         document: Document = {
             "number": bundle.job.placement.submission,
             "action": job.action,
@@ -132,8 +156,6 @@ def submit(job: Job, cluster: Cluster, lock: Lock, folder: RunFolder) -> Submiss
 def live_status(folder: RunFolder) -> Status:
     """What the store says, completed by the scheduler: only it knows of a queue or a dead node."""
     status = folder.status()
-    if status.state in FINAL_STATES and not folder.submissions.count():
-        return status
     try:
         submission = Submission.latest(folder)
         if not submission or not _is_current(submission.document, status):
@@ -142,7 +164,8 @@ def live_status(folder: RunFolder) -> Status:
             found = submission.poll()
         except SchedulerError as error:
             unknown = f"Could not ask {submission.cluster.name} about job {submission.id}. {error}"
-            message = status.message if status.state in FINAL_STATES else unknown
+            is_settled = status.state in FINAL_STATES or submission.worker_has_left()
+            message = status.message if is_settled else unknown
             return dataclasses.replace(status, message=message, job=submission.describe(None))
     except UnreadableError as error:
         return dataclasses.replace(status, message=str(error))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pinfold.dispatch.awaiting import is_over
+from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.interrupts import Interrupts
 from pinfold.dispatch.submitting import Submission, submit
 from pinfold.dispatch.tracking import LocalJob, SubmittedJob, Tracked
@@ -34,6 +35,8 @@ class Sweep:
     interrupts: Interrupts
     display: Display
     after: Sequence[Document] = ()
+    force: bool = False
+    """Take a job for ended when its scheduler cannot be asked."""
     failures: dict[str, str] = field(default_factory=dict)
     """By run id."""
 
@@ -102,15 +105,28 @@ class Sweep:
     def _take(self, job: Job) -> bool:
         """Adopt the run's live job, or start one. False if another launcher's worker has it."""
         folder, label = self.store.run(job.id), job.run.label
-        if (last := Submission.latest(folder)) and last.poll().is_live:
-            _log.info("%s is already job %s on %s.", label, last.id, last.cluster.name)
+        last = Submission.latest(folder)
+        try:
+            is_live = last and last.is_live(assume_ended=self.force)
+        except SchedulerError as error:
+            self.failures[job.id] = (
+                f"Its last job may still be live, and its scheduler cannot be asked. {error} "
+                "Try again, or pass --force to start it all the same."
+            )
+            return True
+        if last and is_live:
+            _log.info(
+                "%s is already job %s on %s, and keeps the options that it was launched with.",
+                *(label, last.id, last.cluster.name),
+            )
             self._active.append(SubmittedJob(job, last))
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
+        earlier = last.document["number"] if last else 0
         if self.cluster.backend == "local":
             self._active.append(LocalJob(job, folder))
-        elif submission := submit(job, self.cluster, self.lock, folder):
+        elif submission := submit(job, self.cluster, self.lock, folder, earlier):
             if submission.id:
                 _log.info("%s is job %s on %s.", label, submission.id, self.cluster.name)
             self._active.append(SubmittedJob(job, submission))
@@ -131,7 +147,6 @@ def run_limit(cluster: Cluster) -> int | None:
 
 def _held_by_ended_job(last: Submission | None) -> bool:
     """Its lease has yet to run out, and the next worker will wait for that."""
-    attempts = (last.folder.read_record() or {}).get("attempts") if last else None
-    if not last or not attempts or last.poll().state == "forgotten":
+    if not last or not last.document["end"] or not (attempts := last.attempts()):
         return False
     return bool(attempts[-1].get("submission") == last.document["number"])

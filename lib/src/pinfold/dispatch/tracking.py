@@ -94,7 +94,11 @@ class SubmittedJob:
             return None
         if self._submission.document["action"] != self.job.action:
             return End(again=True)
-        failed = self.job.action != "train" and self._found.state != "succeeded"
+        # On a run that was done before, the record cannot show that this job came to nothing.
+        is_unrecorded = self.job.action != "train" or (
+            self.job.step is not None and not self._submission.attempts()
+        )
+        failed = is_unrecorded and self._found.state not in ("succeeded", "forgotten")
         return End(self._found.detail if failed else None)
 
     def status(self) -> Status:

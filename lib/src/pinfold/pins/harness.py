@@ -44,6 +44,7 @@ def edited_files() -> list[str]:
     ]
 
 
+@functools.cache
 def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
     """The name and content of a wheel, the same bytes each time, made without git or a builder.
 

@@ -36,17 +36,21 @@ class S3(Spec):
     section = "s3"
 
     endpoint: str | None = None
+    node_endpoint: str | None = None
+    """The same server, as a cluster's nodes reach it."""
     addressing: Literal["path", "virtual"] | None = None
     """Default: `path` with an endpoint, else `virtual`."""
     region: str | None = None
 
     def _check(self) -> None:
-        if self.endpoint is not None:
-            check_path(self.endpoint, "s3.endpoint")
-            if not re.fullmatch(r"https?://[^/\s]+/?", self.endpoint):
+        for name in ("endpoint", "node_endpoint"):
+            if (url := getattr(self, name)) is None:
+                continue
+            check_path(url, f"s3.{name}")
+            if not re.fullmatch(r"https?://[^/\s]+/?", url):
                 raise InputError(
-                    "s3.endpoint must be a server's address with no bucket, such as "
-                    f"https://cwobject.com, not {brief(self.endpoint)}."
+                    f"s3.{name} must be a server's address with no bucket, such as "
+                    f"https://cwobject.com, not {brief(url)}."
                 )
 
 

@@ -64,6 +64,11 @@ class Source(Spec):
         if self.sha256 is not None and not re.fullmatch("[0-9a-f]{64}", self.sha256):
             raise InputError(f"The sha256 of {self.path} must be 64 lower-case hex digits.")
 
+    @property
+    def is_large(self) -> bool:
+        """Remote, and with its size declared so that it need not be read to plan."""
+        return bool(self.tokens) and is_url(self.path)
+
 
 class Data(Spec):
     section = "data"

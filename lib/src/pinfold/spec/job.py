@@ -10,7 +10,7 @@ from pinfold.spec.run import Run
 BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
 INTERRUPTED_EXIT_CODE = 76
-"""The scheduler ended the attempt. It has saved, and the job should start again."""
+"""The attempt ended through no fault of the run, and the job should start again."""
 HANDOVER_FILE = "handover"
 """Left in the job's folder by a worker that saved because its time limit was near."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"

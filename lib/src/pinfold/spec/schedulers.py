@@ -12,8 +12,8 @@ _WORD = re.compile(r"[\w.,:+=/@&|*()\[\]-]+", re.ASCII)
 """What can stand on an #SBATCH line and mean only itself."""
 _SLURM_TIME = re.compile(r"(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", re.ASCII)
 _OWN_SBATCH_OPTIONS = (
-    "account array chdir cpus-per-task error export gres job-name mem no-requeue nodes ntasks "
-    "ntasks-per-node open-mode output partition qos requeue signal time wait wrap"
+    "account array chdir clusters cpus-per-task error export gres job-name mem no-requeue nodes "
+    "ntasks ntasks-per-node open-mode output partition qos requeue signal time wait wrap"
 )
 VOLUME_PATH = "/pinfold"
 """Where a Modal container has its volume."""
@@ -107,7 +107,7 @@ class Slurm(Spec):
                 )
             if option[2:].partition("=")[0] in _OWN_SBATCH_OPTIONS.split():
                 raise InputError(
-                    f"slurm.options has {option}, which pinfold sets from the profile. Remove it."
+                    f"slurm.options has {option}, which pinfold sets or cannot follow. Remove it."
                 )
         if self.time is not None:
             self._check_time(self.time)

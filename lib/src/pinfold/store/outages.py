@@ -52,7 +52,7 @@ def patient[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
             try:
                 return operation(*arguments, **options)
             except Exception as error:
-                if not _is_transient(error):
+                if not is_transient(error):
                     raise
                 waited = time.monotonic() - started
                 if waited >= _patience:
@@ -67,11 +67,17 @@ def patient[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
     return retrying
 
 
-def _is_transient(error: BaseException) -> bool:
-    # By name, so that a local store imports neither library. s3fs turns a 503 into EBUSY.
+def is_transient(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
-    return getattr(error, "errno", None) == errno.EBUSY or any(
+    # s3fs raises an OSError from botocore's error, which holds the server's answer.
+    answer = getattr(error.__cause__ or error, "response", None)
+    if isinstance(answer, dict) and (
+        code := answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    ):
+        return bool(code in (408, 429) or (code >= 500 and code != 501))
+    # By name, so that a local store imports neither library.
+    return any(
         _TRANSIENT.get(kind.__name__) == kind.__module__.partition(".")[0]
         for kind in type(error).__mro__
     )

@@ -17,6 +17,7 @@ from pinfold.store.documents import (
     Document,
     UnreadableError,
     damaged,
+    digest,
     read_document,
     write_document,
 )
@@ -154,6 +155,17 @@ class Store:
     def shared_cache(self) -> Location:
         """Tokens that one worker made, for those on other machines."""
         return self.location / "cache"
+
+    def source_digest(self, path: str) -> str | None:
+        """What a remote source held when a run was last launched on it, from whichever machine."""
+        note = read_document(self._source_note(path), ["sha256"])
+        return str(note["sha256"]) if note else None
+
+    def note_source(self, path: str, sha256: str) -> None:
+        write_document(self._source_note(path), {"path": path, "sha256": sha256})
+
+    def _source_note(self, path: str) -> Location:
+        return self.location / "sources" / f"{digest(path)[:32]}.json"
 
     def stop_request(self, run_id: str) -> Location:
         return self.location / "stop-requests" / run_id

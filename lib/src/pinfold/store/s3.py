@@ -24,9 +24,10 @@ def adopt(settings: S3) -> None:
     os.environ.update({name: value for name, value in values.items() if value})
 
 
-def variables() -> dict[str, str]:
+def variables(settings: S3 | None) -> dict[str, str]:
     """What a worker on another machine needs to reach the same server in the same way."""
-    values = {_ENDPOINT: _endpoint(), _ADDRESSING: _addressing(), _REGION: _region()}
+    endpoint = (settings and settings.node_endpoint) or _endpoint()
+    values = {_ENDPOINT: endpoint, _ADDRESSING: _addressing(), _REGION: _region()}
     return {name: value for name, value in values.items() if value}
 
 
@@ -65,8 +66,6 @@ def tensorstore_spec(url: str) -> dict[str, Any]:
 
     bucket, _, path = url.removeprefix("s3://").partition("/")
     spec: dict[str, Any] = {"driver": "s3", "path": path, "bucket": bucket}
-    if os.environ.get("AWS_ACCESS_KEY_ID"):
-        spec["aws_credentials"] = {"type": "environment"}
     # An endpoint may also come from fsspec's or AWS's files, which TensorStore does not read.
     endpoint = _endpoint() or fsspec.config.conf.get("s3", {}).get("endpoint_url")
     if endpoint := endpoint or _endpoint_in_aws_files():

@@ -37,6 +37,7 @@ def _work(job: Job) -> int:
 
     try:
         environment.enter(job)
+        environment.check_harness(job)
         inputs = tempfile.TemporaryDirectory(prefix="pinfold-")
         with riding_out(), inputs:
             if job.placement.submission:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from pinfold.data import cached
+from pinfold.pins import harness
 from pinfold.pins.closure import fetch_files
 from pinfold.preflight.hardware import GPU_MEMORY_SHARE
 from pinfold.spec.cluster import NEVER_FORWARDED
@@ -28,6 +29,16 @@ def enter(job: Job) -> None:
     keep_libraries_at_home(locations, wandb="wandb" in job.run.execution.trackers)
     if placement.shared_cache:
         cached.share_through(Location.parse(placement.shared_cache))
+
+
+def check_harness(job: Job) -> None:
+    """A job that waited may start in an environment that has been bumped since."""
+    stamp, wanted = harness.stamp(), job.header["harness"]
+    if stamp and wanted["rev"] and stamp.tree != wanted["tree"]:
+        raise PinfoldError(
+            f"The job was made by the harness {wanted['rev']}, but {stamp.rev} has been installed "
+            "since. Launch it again."
+        )
 
 
 def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from pinfold.spec.job import Job
+from pinfold.spec.job import INTERRUPTED_EXIT_CODE, Job
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store
 from pinfold.train.failures import explain
@@ -25,7 +25,7 @@ def follow(job: Job, rank: int, before_exit: Callable[[], object]) -> NoReturn:
     for number in SIGNALS:
         signal.signal(number, lambda number, _: link.send(signal=number))
     calls: queue.Queue[Document] = queue.Queue()
-    last_things = [before_exit]
+    last_things, has_failed = [before_exit], threading.Event()
 
     def listen() -> None:
         while (message := link.receive()) and "exit" not in message:
@@ -34,7 +34,9 @@ def follow(job: Job, rank: int, before_exit: Callable[[], object]) -> NoReturn:
         for action in last_things:
             with contextlib.suppress(Exception):
                 action()
-        os._exit(message["exit"] if message else 1)
+        os._exit(
+            1 if has_failed.is_set() else message["exit"] if message else INTERRUPTED_EXIT_CODE
+        )
 
     listener = threading.Thread(target=listen)
     listener.start()
@@ -52,6 +54,7 @@ def follow(job: Job, rank: int, before_exit: Callable[[], object]) -> NoReturn:
     except Exception as error:
         with contextlib.suppress(OSError):
             traceback.print_exc()
+        has_failed.set()
         link.send(error=explain(error, job))
     # Staying keeps the scheduler from killing rank 0 before it has recorded the error.
     listener.join()

@@ -58,8 +58,8 @@ class Gang:
     def __init__(self, on_signal: Callable[[int], object]) -> None:
         self.coordinator: str | None = None
         self.hosts = [socket.gethostname()]
-        self.on_failure: Callable[[str], object] = lambda _: None
-        """Called once, from another thread, with the first rank's error."""
+        self.on_failure: Callable[[str, bool], object] = lambda *_: None
+        """Called once, from another thread, with the first rank's error and whether it is lost."""
         self._on_signal = on_signal
         self._links: dict[int, Link] = {}
         self._watchers: list[threading.Thread] = []
@@ -133,7 +133,7 @@ class Gang:
             self._on_signal(message["signal"]) if "signal" in message else self._replies.put(None)
         if self._ending.acquire(blocking=False):
             cause = message["error"] if message else "Its process or its host died."
-            self.on_failure(f"Rank {rank} on {self.hosts[rank]}: {cause}")
+            self.on_failure(f"Rank {rank} on {self.hosts[rank]}: {cause}", message is None)
 
 
 def join(folder: RunFolder, placement: Placement, rank: int) -> Link:

@@ -54,7 +54,7 @@ class Leader:
             code = 1
         if self._writer:
             self._writer.claim.release()
-        self._gang.dismiss(int(code == 1))
+        self._gang.dismiss(0 if code == BUSY_EXIT_CODE else code)
         return code
 
     def _work_if_free(self) -> int:
@@ -129,6 +129,8 @@ class Leader:
         deadline = time.monotonic() + _RECEIPT_SECONDS
         # The launcher adds the scheduler's answer a moment after the job is in.
         while (latest := submissions.latest()) and latest["number"] == number:
+            if latest["end"] and not latest["job"]:
+                return None  # Its launcher took it for refused, so nobody could watch or stop it.
             if latest["job"] or time.monotonic() > deadline:
                 stopped = self._job.action == "train" and self._store.stop_request(self._job.id)
                 return None if stopped and stopped.exists() else latest
@@ -158,7 +160,7 @@ class Leader:
             if (writer := self._writer) and writer.is_attempting:
                 writer.end_attempt("failed", message, final=self._folder.latest(writer.record))
 
-    def _abort(self, message: str) -> None:
+    def _abort(self, message: str, is_lost: bool) -> None:
         """From a watcher's thread: ours is in a collective that will never end."""
         try:
             self._fail(message)
@@ -166,7 +168,7 @@ class Leader:
             if self._writer:
                 self._writer.claim.release()
         finally:
-            os._exit(1)
+            os._exit(INTERRUPTED_EXIT_CODE if is_lost else 1)
 
     def _placement(self, submission: Document) -> Document:
         job, secrets = self._job, secret_values(self._job.secrets)

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,20 @@ from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE
 from pinfold.spec.schedulers import Iris
 from pinfold.store.documents import Document
 
-_COMMAND = (
+_SEAT = (
     'cd "$IRIS_WORKDIR" && task="${IRIS_TASK_ID##*/}" && '
-    f'export {RANK_VARIABLE}="${{task%%:*}}" {HOST_VARIABLE}="$IRIS_ADVERTISE_HOST" && '
-    f"exec bash {START}"
+    f'export {RANK_VARIABLE}="${{task%%:*}}" {HOST_VARIABLE}="$IRIS_ADVERTISE_HOST" || exit 1\n'
 )
+_ALONE = f"exec bash {START}"
+# Iris restarts a gang when it sees one task preempted, but fails it if another exits before that.
+# So a rank that ends through no fault of the run waits to be restarted, unless it was told to go.
+IN_A_GANG = f"""\
+bash {START} & worker=$!
+trap 'told=1; kill -TERM $worker 2>/dev/null' TERM
+while wait $worker; code=$?; kill -0 $worker 2>/dev/null; do :; done
+if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
+exit $code
+"""
 _GIB = 2**30
 _OUTPUT_LINES = 2000
 
@@ -45,9 +55,10 @@ class IrisBackend:
 
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
+        is_gang = device and cluster.node_count > 1
         return {
             "name": bundle.name,
-            "command": ["bash", "-c", _COMMAND],
+            "command": ["bash", "-c", _SEAT + (IN_A_GANG if is_gang else _ALONE)],
             "replicas": cluster.node_count,
             "device": device and [device.platform, device.kind, device.per_node],
             "cpus": cluster.cpus or 1,
@@ -65,13 +76,9 @@ class IrisBackend:
             self._local = self._resources.enter_context(LocalCluster(self._cluster.node_count))
         job: Document = {"local": self._local.address} if self._local else {}
         with self._connected(job) as client:
-            from iris.rpc import job_pb2
-
             _ask(client, "/pinfold/is-anyone-there")
-            job_id = client.submit(**_arguments(self.request(bundle), bundle)).job_id
-            band = _ask(client, job_id.to_wire()).request.priority_band
-            name = job_pb2.PriorityBand.Name(band).removeprefix("PRIORITY_BAND_").lower()
-        return job | {"id": job_id.to_wire(), "priority": name}
+            job_id = client.submit(**_arguments(self.request(bundle), bundle)).job_id.to_wire()
+        return job | {"id": job_id, "priority": _band(client, job_id)}
 
     def poll(self, job: Document) -> JobState:
         if _has_gone(job):
@@ -171,6 +178,18 @@ def _arguments(request: Document, bundle: Bundle) -> dict[str, Any]:
         "max_retries_preemption": request["max_retries_preemption"],
         "priority_band": job_pb2.PriorityBand.Value(f"PRIORITY_BAND_{request['priority'].upper()}"),
     }
+
+
+def _band(client: Any, job_id: str) -> str | None:
+    """None if the controller will not say: the job is in, and must not be taken for refused."""
+    from iris.rpc import job_pb2
+
+    for _ in range(3):
+        with contextlib.suppress(Exception):
+            band = _ask(client, job_id).request.priority_band
+            return str(job_pb2.PriorityBand.Name(band)).removeprefix("PRIORITY_BAND_").lower()
+        time.sleep(2)
+    return None
 
 
 def _ask(client: Any, job_id: str) -> Any:

@@ -81,8 +81,13 @@ class ModalBackend:
             except (errors.RemoteError, errors.FunctionCallError) as error:
                 is_cancelled = "cancel" in str(error).lower()
                 return JobState("cancelled" if is_cancelled else "failed", f"Modal says: {error}")
-            except (InterruptedError, errors.FunctionTimeoutError, errors.InternalFailure) as error:
-                return JobState("failed", f"Modal has used up its retries: {error}")
+            except Exception as error:
+                # `get` also raises whatever the container did, once its retries are used up.
+                sources = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+                unanswered = errors.ConnectionError | errors.ClientClosed | ConnectionError
+                if "grpclib" in sources or isinstance(error, unanswered):
+                    raise
+                return JobState("failed", f"Modal gave up: {describe_error(error)}")
         return JobState("failed", f"It exited with code {code}.") if code else JobState("succeeded")
 
     def output(self, job: Document) -> str:

@@ -15,7 +15,7 @@ from pinfold.spec.errors import describe_error
 from pinfold.spec.schedulers import Slurm
 from pinfold.spec.secrets import is_secret_name
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.runs import Store
 
@@ -101,8 +101,7 @@ class SlurmBackend:
         beside_run = Store.open(job.store).run(job.id).submissions.folder.local
         if beside_run and not self._slurm.folder:
             return beside_run / str(job.placement.submission)
-        base = Path(self._slurm.folder or cache_folder("jobs"))
-        return base / f"{bundle.name}-{digest(job.store)[:8]}"
+        return Path(self._slurm.folder or cache_folder("jobs"), bundle.name)
 
 
 def _environment(bundle: Bundle) -> dict[str, str]:

@@ -21,7 +21,10 @@ from pinfold.train.engine import Seat
 
 def start_jax(seat: Seat) -> str:
     """Returns the platform. Compiled programs are shared by all runs on this machine."""
-    if not jax.config.jax_compilation_cache_dir:
+    # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
+    # to join them in tuning kernels.
+    tunes_together = seat.coordinator and seat.placement.platform in ("gpu", "tpu")
+    if not (jax.config.jax_compilation_cache_dir or tunes_together):
         # A program compiled for one processor can crash on another that shares the home folder.
         folder = cache_folder("xla") / _processor_features()
         jax.config.update("jax_compilation_cache_dir", str(folder))

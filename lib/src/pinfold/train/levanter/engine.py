@@ -98,7 +98,7 @@ class LevanterEngine:
             self._adopt(hax.shard(state, self.trainer.parameter_axis_mapping))
 
     def save(self, target: str) -> None:
-        save_checkpoint(self.state.saveable_state, self.step, target, is_temporary=False)
+        save_checkpoint(self.state.saveable_state, self.step, target)
 
     def weights_sha256(self) -> str:
         hasher = hashlib.sha256()

@@ -1,27 +1,56 @@
-"""Levanter's checkpoints, with TensorStore held to the same S3 set-up as every other client."""
+"""Levanter's checkpoints, held to the same S3 set-up and patience as all else in the store."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from levanter import tensorstore_serialization
-from levanter.checkpoint import load_checkpoint, save_checkpoint
+from levanter import checkpoint, tensorstore_serialization
 
 from pinfold.store import outages, s3
-
-__all__ = ["load_checkpoint", "save_checkpoint"]
 
 _RETRY_SECONDS = 2
 _levanters_spec = tensorstore_serialization.build_kvstore_spec
 
 
-def _kvstore_spec(path: str) -> dict[str, Any]:
+def save_checkpoint(state: Any, step: int, target: str) -> None:
+    with _patient_s3fs(target):
+        checkpoint.save_checkpoint(state, step, target, is_temporary=False)
+
+
+def load_checkpoint(shape: Any, source: str, **options: Any) -> Any:
+    with _patient_s3fs(source):
+        return checkpoint.load_checkpoint(shape, source, **options)
+
+
+@contextlib.contextmanager
+def _patient_s3fs(path: str) -> Iterator[None]:
+    """For Levanter's small files. Retrying the whole call would leave the other ranks behind."""
     if not path.startswith("s3://"):
-        return dict(_levanters_spec(path))
+        yield
+        return
+    import s3fs
+
+    usual, patience = s3fs.S3FileSystem.retries, outages.patience()
+    # s3fs's first ten pauses take 29 s together, and each later one 15.
+    s3fs.S3FileSystem.retries = usual if patience < 29 else 10 + round(patience / 15)
+    s3fs.set_custom_error_handler(outages.is_transient)
+    try:
+        yield
+    finally:
+        s3fs.S3FileSystem.retries = usual
+
+
+def _kvstore_spec(path: str) -> dict[str, Any]:
+    theirs = dict(_levanters_spec(path))
+    if not path.startswith("s3://"):
+        return theirs
     retries = {
         "max_retries": max(1, round(outages.patience() / _RETRY_SECONDS)),
         "initial_delay": "1s",
         "max_delay": f"{_RETRY_SECONDS}s",
     }
-    return s3.tensorstore_spec(path) | {"s3_request_retries": retries}
+    credentials = {key: value for key, value in theirs.items() if key == "aws_credentials"}
+    return s3.tensorstore_spec(path) | credentials | {"s3_request_retries": retries}
 
 
 # Levanter's own always puts the bucket in a custom endpoint's host name, and has no hook.
