@@ -116,6 +116,7 @@ def test_the_published_692_gib(run):
 
 def test_exact_asks_xla(experiment):
     shape = {"model.width": 384, "model.mlp_width": 1024, "model.layers": 6, "train.seq_len": 512}
+    shape |= {"model.head_size": 96}
     run = experiment("plan", "--exact", "--nodes", 2, *sets(shape)).run
     assert run["exact"]["memory_gib"] != run["memory_gib"]
     assert run["memory_gib"] == pytest.approx(run["exact"]["memory_gib"], rel=0.15)
@@ -124,6 +125,8 @@ def test_exact_asks_xla(experiment):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# Nothing.", "is empty"),
+        ('backend = "SLURM"\nmax_nodes = 0', "max_nodes must be at least 1"),
         ('backend = "slrum"', "Did you mean 'slurm'?"),
         ('backend = "slurm"\n[slurm]\npartiton = "a"', "Did you mean 'partition'?"),
         ('backend = "slurm"\nnodes = "two"', "nodes must be a whole number"),

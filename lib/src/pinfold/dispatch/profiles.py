@@ -48,6 +48,10 @@ def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = N
 
 def _read(file: Path) -> Cluster:
     settings = parse_toml(read_text(file), file)
+    if not settings:
+        raise InputError(
+            f'{file} is empty. A profile starts with a line such as backend = "slurm".'
+        )
     try:
         cluster = Cluster.from_dict({"name": file.stem, **settings})
     except InputError as error:

@@ -111,6 +111,8 @@ class Kind:
 
     def _check_one(self, value: object, label: str) -> Any:
         if self.choices:
+            if isinstance(value, str) and value.lower() in self.choices:
+                return value if value in self.choices else value.lower()
             if value not in self.choices:
                 choices = list_choices(str(value), self.choices)
                 raise InputError(f"{label} cannot be {brief(value)}. {choices}")
