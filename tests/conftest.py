@@ -4,12 +4,14 @@ import uuid
 import hypothesis
 import pytest
 
+from pinfold.pins.bytecode import keep_bytecode
 from support import tiny
 from support.hooks import Hooks
 from support.launching import Experiment
 from support.repos import fresh_monorepo
 from support.servers import Minio
 
+keep_bytecode()
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")

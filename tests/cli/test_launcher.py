@@ -193,4 +193,5 @@ def test_an_option_of_a_type_that_cannot_be_typed_is_named(experiment):
 
 def test_a_store_that_refuses_us_is_bad_input(experiment, s3):
     assert "the store" in experiment("--store", s3, env={"AWS_SECRET_ACCESS_KEY": "x"}, code=2).err
+    assert "no bucket nope" in experiment("status", "--store", "s3://nope/runs", code=2).err
     assert "no credentials" in experiment("--store", s3, env={"AWS_ACCESS_KEY_ID": ""}, code=2).err

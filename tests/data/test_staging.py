@@ -76,6 +76,8 @@ def test_a_killed_upload_goes_on_from_its_last_part(tmp_path, s3, relay):
     process = subprocess.Popen(command, cwd=tmp_path, env=os.environ | relay.env)
     relay.before = lambda _, path: "partNumber=3" in path and process.send_signal(signal.SIGKILL)
     assert process.wait(120) == -signal.SIGKILL
+    with pytest.raises(pf.InputError, match="partly staged"):
+        digest(s3)
     relay.before = lambda *_: None
     relay.requests.clear()
     outcome = pinfold(tmp_path, "stage", "big.txt", s3, env=relay.env)
@@ -94,6 +96,24 @@ def test_a_corpus_that_is_half_staged_is_refused(corpus, tmp_path):
         digest(tmp_path / "copy/train")
     assert pinfold(tmp_path, "stage", corpus, "copy").json["copied_files"] == 0
     assert digest(tmp_path / "copy") == digest(corpus)
+    (tmp_path / "copy/train/a.jsonl").unlink()
+    with pytest.raises(pf.InputError, match="has gone"):
+        digest(tmp_path / "copy/train")
+    assert digest(tmp_path / "copy/validation") == digest(corpus / "validation")
+    (corpus / "train/a.jsonl").unlink()
+    pinfold(tmp_path, "stage", corpus, "copy")
+    assert digest(tmp_path / "copy") == digest(corpus)
+
+
+@pytest.mark.parametrize("spelling", ["{}/x[1]", "{}//x/"])
+def test_any_spelling_of_a_prefix_is_one_place(corpus, s3, spelling):
+    first, second = (spelling.format(f"{s3}/{name}") for name in "ab")
+    (Location.parse(first) / "train/a.jsonl").write(b"Someone's own.")
+    assert "not staged" in pinfold(corpus, "stage", corpus, first, code=2).err
+    copies = [pinfold(corpus, "stage", corpus, second).json["copied_files"] for _ in range(2)]
+    assert copies == [3, 0] and digest(second) == digest(corpus)
+    bare = {"AWS_ENDPOINT_URL": "127.0.0.1:1"}
+    assert "http://" in pinfold(corpus, "stage", corpus, second, env=bare, code=2).err
 
 
 def test_nothing_of_anyone_elses_is_overwritten(corpus, tmp_path):

@@ -128,6 +128,14 @@ def test_a_rank_that_is_told_to_go_saves_and_goes(tmp_path):
     assert call(["bash", "-c", script], tmp_path).expect(76).out == "saved\n"
 
 
+def test_a_jobs_output_outlives_its_local_cluster(experiment, hooks):
+    with (hooks.folder / "sitecustomize.py").open("a") as file:
+        file.write('if "PINFOLD_RANK" in os.environ:\n    sys.modules["psutil"] = None\n')
+    assert "psutil" in experiment(*IRIS_LOCAL, env=hooks.env, code=1).run["message"]
+    wait_for(lambda: not is_running(submitted(experiment.path())["local"]), seconds=60, pause=0.5)
+    assert "Traceback" in experiment("logs", "--job").run["log"]
+
+
 def test_a_controller_that_is_not_there_is_an_error_at_once(experiment):
     cluster = experiment.profile(
         'backend = "iris"\nshared_filesystem = true\n'

@@ -12,7 +12,9 @@ def test_a_detached_sweep_waits_for_a_process_and_another_launcher_for_its_run(e
         hooks.hold(2)
         flags = ["--detach", "--after", awaited.pid, "--stop-at", 2]
         first = experiment(*flags, env=hooks.env)
-        assert first.run["state"] == experiment("status").run["state"] == "planned"
+        waiting = experiment("status").run
+        assert waiting["state"] == "planned"
+        assert f"in process {first.json['launcher']['pid']}" in waiting["message"]
     hooks.await_held()
     second = experiment.start("--set", "train.seed=1", "--stop-at", 1, "--after", first.run["id"])
     assert any("Waiting for run" in line for line in second.stderr)
@@ -30,6 +32,7 @@ def test_a_detached_sweep_waits_for_a_process_and_another_launcher_for_its_run(e
         (["--after", "0123456789abcdef"], "no run has been launched"),
         (["--after", "pid:me"], "takes a process id"),
         (["--after", "job:7"], "no run in this store has the job"),
+        (["--store", "s3:/bucket/runs"], "exactly two slashes"),
         (["--priority", "batch"], "would be ignored by the local back end"),
         (["--region", "us-east1"], "--region is for Iris"),
         (["--max-runs", "0"], "--max-runs must be at least 1"),

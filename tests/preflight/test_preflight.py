@@ -66,7 +66,7 @@ def test_coreweave_is_32_h100s_at_batch_priority_and_the_published_speed(launch)
         ("local", ["--nodes", 64], "No microbatch makes it fit", False),
         ("coreweave", ["--nodes", 1, "--microbatch", 16], "--microbatch 8 fits", False),
         ("coreweave", ["--nodes", 8], "at most 4 nodes", False),
-        ("coreweave", ["--nodes", 3], "multiple of the 24 devices", False),
+        ("coreweave", ["--nodes", 3], "choose --nodes from: 1, 2, 4", False),
         ("tpu-v5p-8", ["--region", "us-east1"], "--region from: us-central1, us-east5", False),
         ("tpu-v5p-8", ["--accelerator", "v4-8"], "No region of tpu-v5p-8 has v4-8", False),
         ("coreweave", ["--store", "here"], "is a folder on this machine", True),
@@ -90,6 +90,8 @@ def test_force_overrules_the_profile_and_not_what_is_missing(launch):
 
 
 def test_a_lock_without_the_accelerators_extra(experiment):
+    unknown = experiment.profile('backend = "slurm"')
+    assert "unknown and so unchecked" in experiment.text("plan", *unknown).out
     run = experiment("plan", "--cluster", PROFILES / "slurm.toml").run
     assert any("jax[cuda13] to the `gpu` extra" in problem for problem in run["problems"])
 
@@ -139,6 +141,10 @@ def test_exact_asks_xla(experiment):
         ('backend = "slurm"\n[slurm]\ntime = "00:05:00"', "leaves nothing"),
         ('backend = "slurm"\n[slurm]\noptions = ["--nodes=9"]', "pinfold sets"),
         ('backend = "slurm"\n[slurm.container]\nruntime = "docker"', "slurm.container.image"),
+        ('backend = "slurm"\npartition = "a"', "there is slurm.partition"),
+        ('backend = "slurm"\naccelerator = "A100:8"', "from: A100-40GB:8, A100-80GB:8."),
+        ('backend = "slurm"\naccelerator = "H100:8"\nslurm.gres = "gpu:4"', "Make them agree"),
+        ('backend = "slurm"\ndevice_memory_gib = 80', "needs an accelerator"),
         ('backend = "iris"', "needs [iris]"),
         ('backend = "iris"\naccelerator = "v6e-16"\nnodes = 2\niris.cluster = "a"', "has 4 host"),
         ('backend = "modal"\nretries = 11', "at most 10"),

@@ -46,7 +46,7 @@ def test_status_shows_the_error_of_the_rank_that_failed_first(experiment, hooks)
     message = experiment("status").run["message"]
     assert message.startswith("Rank 1 on ") and "import of jmp halted" in message
     assert "Traceback" in experiment("logs", "--rank", 1).run["log"]
-    assert "ranks 0 to 1" in experiment("logs", "--rank", 2, code=2).err
+    assert "attempt 1 is 1" in experiment("logs", "--rank", 2, code=2).err
 
 
 def test_no_two_runs_on_a_host_are_given_one_port():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from pinfold.pins.bytecode import keep_bytecode
 from pinfold.spec.data import Data, Source
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
@@ -42,6 +43,7 @@ def launch(runs: Callable[..., Iterable[Run] | Run]) -> NoReturn:
     `runs` takes the scale and returns the experiment's runs. Each further parameter, with a type
     and a default, becomes an option, and its docstring opens `--help`.
     """
+    keep_bytecode()
     from pinfold.cli.launcher import main
 
     sys.exit(main(runs, Path(sys._getframe(1).f_globals["__file__"]).resolve().parent))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pinfold.cli import archive, audit, bump, diff, gc, listing, lock, new, reproduce, stage
 from pinfold.cli.frame import Parser, Result, run_command
+from pinfold.pins.bytecode import keep_bytecode
 
 _COMMANDS = {
     "new": new,
@@ -22,6 +23,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    keep_bytecode()
     given = sys.argv[1:] if arguments is None else arguments
 
     def command() -> Result:

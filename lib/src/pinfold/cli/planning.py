@@ -17,7 +17,7 @@ from pinfold.dispatch.profiles import uses_s3
 from pinfold.dispatch.submitting import next_bundle
 from pinfold.preflight import checks
 from pinfold.preflight.exact import compiled_memory
-from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, memory_problem
+from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
 from pinfold.report.runs import plan_table
 from pinfold.spec.errors import InputError
@@ -90,7 +90,7 @@ def _doubts(selection: Selection, found: Fit) -> list[str]:
 def _faults(selection: Selection, found: Fit) -> list[str]:
     cluster = selection.cluster
     return [
-        *filter(None, [found.layout_problem]),
+        *filter(None, [layout_problem(found, cluster)]),
         *checks.software_problems(found.run, cluster, found.hardware, selection.lock),
         *checks.storage_problems(found.run, cluster, selection.store),
     ]

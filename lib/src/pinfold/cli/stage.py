@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import dataclasses
+import logging
 from pathlib import Path
 
 from pinfold.cli.frame import Result
@@ -41,7 +42,11 @@ def run(options: argparse.Namespace) -> Result:
             raise InputError(problem)
     stager = Stager(options.source, options.destination, options.workers)
     Store.open(options.destination).check_writable("Fix that, or choose another DEST.")
-    staged = stager.run()
+    try:
+        staged = stager.run()
+    except KeyboardInterrupt:
+        logging.getLogger(__name__).info("The same command goes on from here.")
+        raise
     text = (
         f"Copied {staged.copied_files:,} of {staged.files:,} files "
         f"({staged.copied_bytes / 2**20:,.1f} of {staged.bytes / 2**20:,.1f} MiB) to "

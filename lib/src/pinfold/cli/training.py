@@ -17,7 +17,7 @@ from pinfold.dispatch.awaiting import find_awaited
 from pinfold.dispatch.interrupts import Interrupts
 from pinfold.dispatch.moved import explain_moved_ids
 from pinfold.dispatch.plan import Plan
-from pinfold.dispatch.submitting import live_status
+from pinfold.dispatch.submitting import live_status, waiter
 from pinfold.dispatch.sweep import Sweep
 from pinfold.report.progress import Progress
 from pinfold.report.runs import exports_table, results_table
@@ -193,10 +193,13 @@ def _leave_to_background(sweep: Sweep, jobs: Sequence[Job]) -> Document:
     log = cache_folder("launchers") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
     process = background.start(sweep, jobs, log)
     _log.info("Process %d goes on with the sweep. Its log is %s.", process.pid, log)
-    # So that a `status` straight after this finds the first run going.
-    deadline = time.monotonic() + _FIRST_START_SECONDS * (not sweep.after)
+    # So that a `status` straight after this finds the runs waiting, or the first one going.
+    deadline = time.monotonic() + _FIRST_START_SECONDS
+    folders = [sweep.store.run(job.id) for job in jobs]
     while process.poll() is None and time.monotonic() < deadline:
-        if any(live_status(sweep.store.run(job.id)).state == "running" for job in jobs):
+        if sweep.after and waiter(folders[-1]):
+            break
+        if any(live_status(folder).state == "running" for folder in folders):
             break
         time.sleep(0.25)
     return {"pid": process.pid, "log": str(log)}

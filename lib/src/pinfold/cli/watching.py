@@ -11,7 +11,7 @@ from pinfold.cli.options import Options
 from pinfold.cli.selection import Selection, distinct
 from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
-from pinfold.dispatch.submitting import Submission, live_status
+from pinfold.dispatch.submitting import Submission, live_status, waiter
 from pinfold.report.runs import describe_run, results_table
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
@@ -44,7 +44,11 @@ def status(selection: Selection) -> Result:
 def logs(selection: Selection) -> Result:
     options = selection.options
     plans = distinct(selection.plans())
+    while options["follow"] and any(waiter(plan.folder) for plan in plans[:1]):
+        time.sleep(_FOLLOW_SECONDS if selection.store.location.local else _ASK_SCHEDULER_SECONDS)
     if not any(plan.folder.logs.names() or plan.folder.submissions.count() for plan in plans):
+        if any(waiter(plan.folder) for plan in plans):
+            raise InputError("These runs are waiting to start. Add --follow to wait with them.")
         raise InputError("These runs have no logs yet. Give the options that they were run with.")
     if options["job"] and (options["attempt"] or options["rank"] or options["follow"]):
         raise InputError("--job prints a whole job's output once. Leave out the other options.")
@@ -67,6 +71,8 @@ def stop(selection: Selection) -> Result:
     plans = selection.plans()
     for plan in plans:
         if plan.folder.status().state not in FINAL_STATES:
+            if waiter(plan.folder):
+                _log.info("%s was waiting, and will not start.", plan.run.label)
             selection.store.request_stop(plan.id)
     deadline = time.monotonic() + _STOP_WAIT_SECONDS
     while running := [p for p in plans if not _has_stopped(p, time.monotonic() > deadline)]:
@@ -106,7 +112,9 @@ def _read_logs(plan: Plan, options: Options) -> Iterator[str]:
             f"{plan.run.label} has had {len(attempts)} attempts, so there is no {asked}."
         )
     if options["job"]:
-        yield submission.output() if submission else ""
+        if not (output := submission.output() if submission else ""):
+            _log.info("No job of %s has printed anything outside its logs.", plan.run.label)
+        yield output
         return
     number = asked or len(attempts)
     if submission and not asked and submission.document["action"] == "train":
@@ -114,10 +122,10 @@ def _read_logs(plan: Plan, options: Options) -> Iterator[str]:
     if 0 < number <= len(attempts) and rank >= (
         ranks := len(attempts[number - 1].get("hosts", "0"))
     ):
-        raise InputError(f"Attempt {number} of {plan.run.label} has ranks 0 to {ranks - 1}.")
+        raise InputError(f"The last rank of {plan.run.label}'s attempt {number} is {ranks - 1}.")
     yield from _read_from(plan, max(1, number), rank, bool(options["follow"]), onward=not asked)
     if submission and number > len(_attempts(plan)):
-        _log.info("No worker has started in job %s. This is the job's own output.", submission.id)
+        _log.info("No worker has started in job %s. Its own output, if any:", submission.id)
         yield submission.output()
 
 

@@ -70,6 +70,8 @@ def list_files(path: str) -> list[DataFile]:
     else:
         root = posixpath.commonpath([location.path, *found])
         chosen = [name for name in sorted(found) if not _is_litter(posixpath.relpath(name, root))]
+    if not chosen and Manifest.read(location):
+        raise _partly_staged(location)
     unknown = [name for name in chosen if not _format_of(name)]
     if unknown or not chosen:
         raise InputError(
@@ -125,11 +127,20 @@ def _hashed(path: str) -> Iterator[tuple[DataFile, str]]:
     files = list_files(path)
     folder, manifest = _manifest_above(files)
     if manifest and not manifest.complete:
-        raise InputError(f"{folder} is only partly staged. Run the same `pinfold stage` again.")
+        raise _partly_staged(folder)
+    within = Location.parse(path).path + "/"
+    present = {file.location.path for file in files}
+    for name in manifest.files if manifest else ():
+        if (lost := folder / name).path.startswith(within) and lost.path not in present:
+            raise InputError(f"{lost} was staged, and has gone. Run `pinfold stage` again.")
     for file in files:
         name = posixpath.relpath(file.location.path, folder.path)
         staged = manifest and manifest.vouches_for(name, file.size, file.version)
         yield file, staged or file.sha256()
+
+
+def _partly_staged(folder: Location) -> InputError:
+    return InputError(f"{folder} is only partly staged. Run the same `pinfold stage` again.")
 
 
 def _manifest_above(files: list[DataFile]) -> tuple[Location, Manifest | None]:
@@ -172,7 +183,8 @@ def _find_remote(location: Location) -> dict[str, tuple[int, str | None]]:
     fs = location.fs
     fs.invalidate_cache()
     entries: dict[str, dict[str, Any]]
-    if glob.has_magic(location.path):
+    # As on disk, a name that exists is taken as it is, brackets and all.
+    if glob.has_magic(location.path) and ("*" in location.path or not location.exists()):
         entries = fs.glob(location.path, detail=True)
     elif _format_of(location.path) and fs.isfile(location.path):
         entries = {location.path: fs.info(location.path)}

@@ -39,6 +39,8 @@ class Staged:
 
 class Stager:
     def __init__(self, source: str, destination: str, workers: int) -> None:
+        if "*" in destination:
+            raise InputError(f"{destination} is a pattern. Choose an empty folder or prefix.")
         self._folder = Location.parse(destination)
         self._files = _named(source, self._folder)
         self._workers = workers
@@ -51,7 +53,8 @@ class Stager:
     def run(self) -> Staged:
         manifest, present = self._look()
         todo = [name for name in self._files if not self._is_staged(name, manifest, present)]
-        if todo or not manifest.complete:
+        if todo or not manifest.complete or manifest.files.keys() != self._files.keys():
+            manifest.files = {n: entry for n, entry in manifest.files.items() if n in self._files}
             manifest.complete = False
             for name in todo:
                 manifest.files[name] = dict.fromkeys(["sha256", "size", "version", "source"])
@@ -73,6 +76,8 @@ class Stager:
             manifest = Manifest.read(self._folder)
             found = find_all(self._folder) if self._folder.exists() else {}
         present = {posixpath.relpath(path, self._folder.path): one for path, one in found.items()}
+        if "." in present:
+            raise InputError(f"{self._folder} is a file. Choose an empty folder or prefix.")
         ours = {NAME, *manifest.files} if manifest else set()
         if foreign := sorted(present.keys() - ours):
             raise InputError(
@@ -85,7 +90,6 @@ class Stager:
                 f"{self._folder} holds {extra[0]}, which the source does not, so the two would be "
                 "different corpora. Delete it, or choose an empty destination."
             )
-        manifest.files = {n: entry for n, entry in manifest.files.items() if n in self._files}
         return manifest, present
 
     def _is_staged(

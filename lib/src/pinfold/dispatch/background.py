@@ -15,6 +15,7 @@ from pinfold.pins.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
+from pinfold.store.claims import Claim
 from pinfold.store.runs import Status, Store
 
 _log = logging.getLogger("pinfold.background")
@@ -66,8 +67,14 @@ def _main() -> None:
     cluster, lock = Cluster.from_dict(order["cluster"]), Lock.parse(order["lock"], "the lock")
     sweep = Sweep(Store.open(order["store"]), cluster, lock, Interrupts(), _Ends(), order["after"])
     sweep.force = order["force"]
+    jobs = [Job.from_dict(job) for job in order["jobs"]]
     try:
-        sweep.run([Job.from_dict(job) for job in order["jobs"]], wait=cluster.backend == "local")
+        marks = {job.id: Claim.acquire(sweep.store.waiting(job.id)) for job in jobs}
+        held = {run_id: mark for run_id, mark in marks.items() if mark}
+        for mark in held.values():
+            mark.keep_alive(on_lost=lambda: None)
+        sweep.on_start = lambda job: held[job.id].release() if job.id in held else None
+        sweep.run(jobs, wait=cluster.backend == "local")
     except (PinfoldError, OSError) as error:
         sys.exit(f"error: {error}")
     finally:

@@ -39,7 +39,7 @@ def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = N
         choices = list_choices(name, sorted({"local", *shipped}))
         raise InputError(f"There is no cluster profile or file {name!r}. {choices}")
     if changes and "iris.region" in changes and cluster.backend != "iris":
-        raise InputError(f"--region is for Iris, and {cluster.name} uses {cluster.backend}.")
+        raise InputError(f"--region is for Iris, not the {cluster.backend} back end. Leave it out.")
     cluster = cluster.override(changes or {})
     if cluster.s3:
         s3.adopt(cluster.s3)
@@ -55,7 +55,10 @@ def _read(file: Path) -> Cluster:
     try:
         cluster = Cluster.from_dict({"name": file.stem, **settings})
     except InputError as error:
-        raise InputError(f"{file}: {error}") from None
+        stray = settings.keys() - Cluster.kinds().keys()
+        homes = [p for p in Cluster.paths() if "." in p and p.rpartition(".")[2] in stray]
+        hint = f" In a section there is {' and '.join(homes)}." * bool(homes)
+        raise InputError(f"{file}: {error}{hint}") from None
     paths = {setting: cluster.get(setting) for setting in _PATHS}
     image = cluster.get("slurm.container.image")
     if image and not is_url(image) and image.endswith((".sif", ".sqsh")):

@@ -155,6 +155,23 @@ def submit(
 
 def live_status(folder: RunFolder) -> Status:
     """What the store says, completed by the scheduler: only it knows of a queue or a dead node."""
+    status = _with_job(folder)
+    if status.state not in ("running", *FINAL_STATES) and (who := waiter(folder)):
+        return dataclasses.replace(status, message=f"It is waiting to start, in {who}.")
+    return status
+
+
+def waiter(folder: RunFolder) -> str | None:
+    """The background launcher that has the run on its list."""
+    store, run_id = folder.store, folder.location.name
+    with contextlib.suppress(UnreadableError):
+        holder = claims.holder(store.waiting(run_id))
+        if holder and not store.stop_request(run_id).exists():
+            return f"process {holder['pid']} on {holder['machine'].partition('/')[0]}"
+    return None
+
+
+def _with_job(folder: RunFolder) -> Status:
     status = folder.status()
     try:
         submission = Submission.latest(folder)

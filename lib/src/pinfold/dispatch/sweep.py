@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,6 +37,8 @@ class Sweep:
     after: Sequence[Document] = ()
     force: bool = False
     """Take a job for ended when its scheduler cannot be asked."""
+    on_start: Callable[[Job], object] = lambda _: None
+    """Called as a job leaves the list, whether it has started or need not."""
     failures: dict[str, str] = field(default_factory=dict)
     """By run id."""
 
@@ -85,6 +87,7 @@ class Sweep:
         for job in self._pending:
             if self._is_settled(job) or (not self.after and self._take(job)):
                 self._pending.remove(job)
+                self.on_start(job)
                 return True
         if self.after:
             self._announce(f"Waiting for {self.after[0]['label']} to end.")

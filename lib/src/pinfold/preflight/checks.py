@@ -53,13 +53,13 @@ def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock
         yield f"Nothing in {where} can drive a {platform.upper()}. {fix % runtime[1]}"
     if needs := _KERNEL_NEEDS.get(run.execution.attention):
         kernel, (kind, package) = run.execution.attention, needs
-        others = "Or choose from: auto, jax_flash, vanilla."
+        others = "auto, jax_flash, vanilla"
         if platform != kind:
-            yield f"The attention kernel {kernel} needs a {kind.upper()} and {package}. {others}"
+            yield f"The attention kernel {kernel} needs a {kind.upper()}. Choose from: {others}."
         elif not any(name.startswith(package) for name in packages):
             yield (
                 f"The attention kernel {kernel} needs {package}, which {where} does not have. "
-                f"{fix % package} {others}"
+                f"{fix % package} Or choose from: {others}."
             )
     profiler, steps = run.execution.profiler, run.train.total_steps
     if profiler and profiler.start + profiler.steps - 1 > steps:

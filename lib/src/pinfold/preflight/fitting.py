@@ -65,6 +65,22 @@ def fit(run: Run, hardware: Hardware) -> Fit:
     return Fit(run, hardware, rows, memory, problem)
 
 
+def layout_problem(found: Fit, cluster: Cluster) -> str | None:
+    """With the nearest node counts that have none."""
+    if not found.layout_problem or not _can_grow(cluster):
+        return found.layout_problem
+    working = []
+    for nodes in range(1, (cluster.max_nodes or 2 * cluster.node_count) + 1):
+        with contextlib.suppress(InputError):
+            _layout(found.run, hardware_of(cluster.replace(nodes=nodes)).devices or 1)
+            working.append(str(nodes))
+    return found.layout_problem + f" Or choose --nodes from: {', '.join(working)}." * bool(working)
+
+
+def _can_grow(cluster: Cluster) -> bool:
+    return not cluster.is_this_machine and not (cluster.device and cluster.device.nodes)
+
+
 def memory_problem(found: Fit, cluster: Cluster) -> str | None:
     if found.has_room:
         return None
@@ -80,7 +96,7 @@ def _remedy(run: Run, cluster: Cluster) -> str:
     if not run.execution.gradient_checkpointing:
         setting = "execution.gradient_checkpointing"
         variants[f" --set {setting}=true"] = free.override({setting: True})
-    can_grow = not cluster.is_this_machine and not (cluster.device and cluster.device.nodes)
+    can_grow = _can_grow(cluster)
     counts = range(cluster.node_count, _MOST_NODES_SUGGESTED + 1 if can_grow else 0)
     for nodes, (flags, variant) in itertools.product(
         counts or [cluster.node_count], variants.items()
@@ -102,10 +118,11 @@ def _layout(run: Run, devices: int) -> tuple[int, int, int]:
     groups = copies * shards
     if batch % (groups * (microbatch or 1)):
         times = f", times the microbatch ({microbatch})" * bool(microbatch)
+        other_way = ", or change --microbatch" * bool(microbatch)
         step = groups * (microbatch or 1)
         raise InputError(
             f"train.batch_size ({batch}) must be a multiple of the {groups} devices that take rows"
-            f"{times}. Set it to {-(-batch // step) * step}, or change --nodes or --microbatch."
+            f"{times}. Set it to {-(-batch // step) * step}{other_way}."
         )
     if model.width % shards:
         raise InputError(

@@ -14,6 +14,7 @@ import psutil
 from pinfold.pins.environment import installed_versions
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
 
 GIB = 2**30
 GPU_MEMORY_SHARE = 0.9
@@ -64,10 +65,11 @@ def local_hardware() -> Hardware:
 
 
 def _gpu_share(variables: Mapping[str, str]) -> float:
-    with contextlib.suppress(KeyError, ValueError):
-        if 0 < (share := float(variables["XLA_PYTHON_CLIENT_MEM_FRACTION"])) <= 1:
+    text = variables.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or str(GPU_MEMORY_SHARE)
+    with contextlib.suppress(ValueError):
+        if (share := float(text)) > 0:
             return share
-    return GPU_MEMORY_SHARE
+    raise InputError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be a share such as 0.9, not {text!r}.")
 
 
 def _gpus() -> Hardware:

@@ -41,7 +41,7 @@ def results_table(runs: Sequence[Document], rank: bool = True) -> str:
             "name": run["name"] or "",
             "id": run["id"],
             "state": run["state"] + " (queued)" * is_queued + " (dirty)" * run["dirty"],
-            "job": f"{job.get('id', '')} on {job['cluster']}" if job else "",
+            "job": job.get("id", "") if job else "",
             "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
             **{name: number(final.get(name), ".4f") for name in losses},
             "tokens/s": number(final.get("throughput/tokens_per_second"), ",.0f"),
@@ -87,10 +87,14 @@ def _plan_notes(run: Document) -> list[str]:
     hardware = run["hardware"]
     size = hardware["memory_gib"] and f" with {hardware['memory_gib']:,.1f} GiB usable each"
     speed = run["hours"] and f" The time assumes {run['mfu']:.0%} MFU."
-    where = f"On {hardware['devices'] or 'some'} x {hardware['kind']}{size or ''}.{speed or ''}"
+    count = (
+        f"{hardware['devices'] or 'some'} {'chips of a' if hardware['platform'] == 'tpu' else 'x'}"
+    )
+    size = size or ", whose memory is unknown and so unchecked (see accelerator and memory_gib)"
+    where = f"On {count} {hardware['kind']}{size}.{speed or ''}"
     stand_in = "exact" in run and run["exact"]["platform"] != hardware["platform"]
     warning = "XLA compiled for this machine's CPU, whose figure only stands in for that device's."
-    return [where, *[warning] * stand_in, *run["problems"]]
+    return [where, *[warning] * stand_in, *(f"`run` would refuse: {p}" for p in run["problems"])]
 
 
 def exports_table(runs: Sequence[Document]) -> str:

@@ -60,7 +60,8 @@ class Accelerator:
         if gpu and memory_gib:
             return cls("gpu", gpu[1], int(gpu[2] or 1), memory_gib, None)
         names = [*(f"{name}:8" for name in _GPUS), *(f"{name}-8" for name in _TPUS)]
+        alike = [name for name in names if gpu and name.startswith(f"{gpu[1].upper()}-")]
         raise InputError(
-            f"There is no accelerator {brief(text)}. {list_choices(text, names)} The number may "
-            "differ. For another GPU, give device_memory_gib in the profile."
+            f"There is no accelerator {brief(text)}. {list_choices(text, alike or names)} The "
+            "number may differ. For another GPU, give device_memory_gib in the profile."
         )

@@ -117,9 +117,19 @@ class Cluster(Spec):
             raise InputError(f"{device.kind} is a TPU, which only the iris back end can ask for.")
         if device and device.nodes and self.nodes not in (None, device.nodes):
             raise InputError(
-                f"A {device.kind} has {device.nodes} host(s), not {self.nodes}. Leave nodes unset, "
-                "and choose a slice with accelerator."
+                f"A {device.kind} has {device.nodes} host(s), not {self.nodes}. Choose a slice "
+                "with accelerator, not with nodes."
             )
+        if self.device_memory_gib and not device:
+            raise InputError("device_memory_gib needs an accelerator. A CPU node has memory_gib.")
+        gres = re.fullmatch(r"gpu(?::[\w-]+)?:(\d+)", self.get("slurm.gres") or "")
+        if gres and int(gres[1]) != (device.per_node if device else 0):
+            raise InputError(
+                f"slurm.gres asks for {gres[1]} GPUs a node, but accelerator is "
+                f"{self.accelerator or 'unset'}. Make them agree."
+            )
+        if self.backend == "modal" and device and device.per_node > 8:
+            raise InputError("A Modal host has at most 8 GPUs. Ask for 8, and more nodes.")
         if not self.installs and not self.sees_local_files:
             raise InputError("install = false needs shared_filesystem = true.")
         if self.backend == "modal" and (self.retries or 0) > 10:

@@ -29,6 +29,8 @@ def check_path(path: str, label: str) -> None:
     """Refuse a location that can move under a run, or that would leak a secret into its record."""
     if not path.strip() or "\0" in path:
         raise InputError(f"{label} is not a path. Give a file, a folder or a URL.")
+    if typo := re.match(r"(s3|gs|hf|https?):/(?!/)|(s3|gs|hf):///", path, re.IGNORECASE):
+        raise InputError(f"{label} starts with {typo[0]}. A URL has exactly two slashes there.")
     if _URL_CREDENTIAL.search(path):
         raise InputError(
             f"{label} holds a credential, which would end up in the run's record. Remove it from "

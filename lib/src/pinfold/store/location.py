@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import uuid
@@ -36,6 +37,9 @@ class Location:
             return cls(os.path.abspath(os.path.expanduser(text.split("://", 1)[-1])))
         # A cloud's file system looks for credentials as soon as it is made, and `plan` must not.
         is_cloud = text.startswith(SHARDED_SCHEMES)
+        if is_cloud:
+            # `$BUCKET/` and `/name` give a doubled slash, which some clients keep and some drop.
+            text = re.sub("(?<!:)/{2,}", "/", text)
         path = text.split("://", 1)[1] if is_cloud else _open(text)[1]
         return _Remote(path.rstrip("/"), text.rstrip("/"), functools.cache(lambda: _open(text)[0]))
 
@@ -198,7 +202,12 @@ class _Remote(Location):
     def names(self) -> list[str]:
         try:
             paths = {path.rstrip("/") for path in self._fresh.ls(self.path, detail=False)}
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error.__cause__):
+                bucket = self.path.partition("/")[0]
+                raise InputError(
+                    f"There is no bucket {bucket}. Create it, or fix {self}."
+                ) from None
             return []
         return sorted(map(posixpath.basename, paths - {self.path}))
 

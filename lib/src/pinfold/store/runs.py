@@ -167,6 +167,10 @@ class Store:
     def _source_note(self, path: str) -> Location:
         return self.location / "sources" / f"{digest(path)[:32]}.json"
 
+    def waiting(self, run_id: str) -> Location:
+        """Claimed by a background launcher that has yet to start the run."""
+        return self.location / "waiting" / run_id
+
     def stop_request(self, run_id: str) -> Location:
         return self.location / "stop-requests" / run_id
 
@@ -195,9 +199,12 @@ class Store:
     def _explaining(self, action: str, fix: str) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except Exception as error:  # Each file system has errors of its own.
             raise InputError(
-                f"Cannot {action} the store {self.location}: {describe_error(error)}. {fix}"
+                f"Cannot {action} the store {self.location}: {describe_error(error).rstrip('.')}. "
+                + fix
             ) from error
 
 

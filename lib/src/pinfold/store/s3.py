@@ -5,6 +5,7 @@ It lives in the environment, so that it reaches workers, and commands that take 
 
 import functools
 import os
+import re
 from typing import Any
 
 from pinfold.spec.cluster import S3
@@ -77,6 +78,8 @@ def tensorstore_spec(url: str) -> dict[str, Any]:
 
 def _endpoint() -> str | None:
     endpoint = os.environ.get(f"{_ENDPOINT}_S3") or os.environ.get(_ENDPOINT)
+    if endpoint and not re.match(r"https?://[^/\s]", endpoint):
+        raise InputError(f"{_ENDPOINT} must start with http:// or https://.")
     return endpoint.rstrip("/") if endpoint else None
 
 

@@ -13,6 +13,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+from pinfold.pins.bytecode import keep_bytecode
 from pinfold.spec.job import ERROR_PREFIX, RANK_VARIABLE, Job
 from pinfold.store.outages import riding_out
 from pinfold.train import environment
@@ -51,6 +52,7 @@ def _work(job: Job) -> int:
 
 
 def main() -> None:
+    keep_bytecode()
     if sys.argv[1:]:
         text = Path(sys.argv[1]).read_bytes()
     else:

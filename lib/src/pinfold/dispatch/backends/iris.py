@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -17,7 +18,9 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE
 from pinfold.spec.schedulers import Iris
+from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
+from pinfold.store.location import Location
 
 _SEAT = (
     'cd "$IRIS_WORKDIR" && task="${IRIS_TASK_ID##*/}" && '
@@ -56,9 +59,13 @@ class IrisBackend:
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
         is_gang = device and cluster.node_count > 1
+        # A local cluster's own logs would end with it.
+        output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
+        keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""
         return {
             "name": bundle.name,
-            "command": ["bash", "-c", _SEAT + (IN_A_GANG if is_gang else _ALONE)],
+            "output": output,
+            "command": ["bash", "-c", keep + _SEAT + (IN_A_GANG if is_gang else _ALONE)],
             "replicas": cluster.node_count,
             "device": device and [device.platform, device.kind, device.per_node],
             "cpus": cluster.cpus or 1,
@@ -74,15 +81,25 @@ class IrisBackend:
     def submit(self, bundle: Bundle) -> Document:
         if self._iris.local and self._local is None:
             self._local = self._resources.enter_context(LocalCluster(self._cluster.node_count))
-        job: Document = {"local": self._local.address} if self._local else {}
+        request, job = self.request(bundle), {}
+        if self._local:
+            Location.parse(request["output"]).write(b"")
+            job = {"local": self._local.address | {"output": request["output"]}}
         with self._connected(job) as client:
             _ask(client, "/pinfold/is-anyone-there")
-            job_id = client.submit(**_arguments(self.request(bundle), bundle)).job_id.to_wire()
+            job_id = client.submit(**_arguments(request, bundle)).job_id.to_wire()
         return job | {"id": job_id, "priority": _band(client, job_id)}
 
     def poll(self, job: Document) -> JobState:
-        if _has_gone(job):
-            return JobState("forgotten", "Its local Iris cluster has ended.")
+        try:
+            if "local" not in job or is_running(job["local"]):
+                return self._poll(job)
+        except SchedulerError as error:
+            if "local" not in job or "refused" not in str(error):
+                raise
+        return JobState("forgotten", "Its local Iris cluster has ended.")
+
+    def _poll(self, job: Document) -> JobState:
         with self._connected(job) as client:
             from iris.client.workload_codec import job_status_from_proto
 
@@ -97,8 +114,9 @@ class IrisBackend:
         return JobState("cancelled" if status.state == "killed" else "failed", detail)
 
     def output(self, job: Document) -> str:
-        if _has_gone(job):
-            return ""
+        if "local" in job:
+            file = Location.parse(job["local"]["output"])
+            return file.read().decode(errors="replace") if file.exists() else ""
         with self._connected(job) as client:
             if _ask(client, job["id"]) is None:
                 return ""
@@ -215,7 +233,3 @@ def _name(job: Document) -> Any:
     from iris.cluster.types import JobName
 
     return JobName.from_wire(job["id"])
-
-
-def _has_gone(job: Document) -> bool:
-    return "local" in job and not is_running(job["local"])
