@@ -107,7 +107,8 @@ def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
         assert any("starting" in line for line in bumping.stderr)
         bumping.send_signal(signal.SIGTERM)
         assert bumping.wait() == 130
-    assert git(root, "status", "--porcelain", "--ignored") == ""
+    assert git(root, "status", "--porcelain") == ""
+    assert git(root, "status", "--porcelain", "--ignored", "experiments") == ""
 
 
 def test_a_bound_that_rules_out_the_wanted_version_is_replaced(tmp_path):

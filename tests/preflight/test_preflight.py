@@ -55,7 +55,7 @@ def test_coreweave_is_32_h100s_at_batch_priority_and_the_published_speed(launch)
     job = run["submission"]
     assert (job["replicas"], job["device"], job["priority"]) == (4, ["gpu", "H100", 8], "batch")
     sent = job["files"]["job.json"]
-    assert "NCCL_DEBUG" in sent and "cwobject" in sent and "JAX_PLATFORMS" not in sent
+    assert "NCCL_DEBUG" in sent and "cwlota" in sent and "JAX_PLATFORMS" not in sent
     # The published runs made about 6,500 tokens a second a GPU.
     assert run["tokens"] / (run["gpu_hours"] * 3600) == pytest.approx(6500, rel=0.05)
 

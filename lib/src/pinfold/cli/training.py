@@ -41,9 +41,9 @@ def run(selection: Selection) -> Result:
     )
     selection.check_store()
     after = [find_awaited(text, selection.cluster, store) for text in options["after"] or ()]
-    if any(_is_unfinished(selection, one) for one in plans):
-        store.check_writable()
     if any(source.is_large for one in plans for source in one.run.data.sources.values()):
+        if any(_is_unfinished(selection, one) for one in plans):
+            store.check_writable()  # Before hours of reading.
         plans = _with_final_ids(selection, plans)
     pending = [one for one in distinct(plans) if _is_unfinished(selection, one)]
     _explain_skipped(selection, plans, pending)
@@ -52,6 +52,8 @@ def run(selection: Selection) -> Result:
     for line in explain_moved_ids(store, pending, selection.project.name, options.scale):
         _log.info(line)
     _prepare_data([one for one in pending if _is_read_here(selection, one)])
+    if pending:
+        store.check_writable()
     details = {"step": options["from_step"], "stop_at": options["stop_at"]}
     jobs = [make_job(selection, one, **details) for one in pending]
     for one in pending:

@@ -90,8 +90,12 @@ def _placement(attempt: Document) -> Document:
         **{key: attempt.get(key) for key in ("attention", "microbatch")},
         "gradient_checkpointing": attempt.get("execution", {}).get("gradient_checkpointing"),
         **flags,
-        **({"mesh": attempt["mesh"], "hosts": len(attempt["hosts"])} if is_spread else {}),
+        **(_spread(attempt) if is_spread else {}),
     }
+
+
+def _spread(attempt: Document) -> Document:
+    return {"mesh": " x ".join(map(str, attempt["mesh"])), "hosts": len(attempt["hosts"])}
 
 
 def _rounds(variable: str) -> bool:

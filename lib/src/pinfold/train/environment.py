@@ -46,6 +46,8 @@ def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
     os.environ["MARIN_PREFIX"] = str(cache_folder("marin"))
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
+    # Else Levanter cannot be imported on a node with no git.
+    os.environ["GIT_PYTHON_REFRESH"] = "quiet"
     if not wandb:
         os.environ["WANDB_MODE"] = "disabled"
     # A cloud machine's own credentials come from its metadata server, so asking for that cloud's
