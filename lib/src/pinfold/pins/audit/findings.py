@@ -12,6 +12,8 @@ ALLOW = "audit: allow"
 """In a comment, this lets its line pass."""
 MAX_FILE_BYTES = 2**20
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".gz", ".zst", ".whl", ".tar", ".csv", ".lock")
+_CURVE_ROW = re.compile(r'(?m)^ +\{"step": \d+(?:, "[a-z_/]+": (?:[-+.e\d]+|null))*\},?$')
+"""Numbers only, and most of the text of an experiment with committed results."""
 
 
 @dataclass(frozen=True, order=True)
@@ -30,7 +32,7 @@ def written_text(file: Path) -> str:
     if generated or file.stat().st_size > MAX_FILE_BYTES:
         return ""
     try:
-        return read_text(file)
+        return _CURVE_ROW.sub("", read_text(file))
     except InputError:
         content = file.read_bytes()
         return "" if b"\0" in content else content.decode("latin-1")
