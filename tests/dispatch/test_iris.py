@@ -8,7 +8,7 @@ import time
 import pytest
 
 from pinfold.dispatch.backends.iris import IN_A_GANG
-from pinfold.dispatch.backends.iris_local import is_running
+from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
 from support.servers import free_port

@@ -40,3 +40,10 @@ def test_a_detached_sweep_waits_for_a_process_and_another_launcher_for_its_run(e
 )
 def test_bad_options(experiment, arguments, message):
     assert message in experiment(*arguments, code=2).err
+
+
+def test_a_status_that_cannot_be_read_does_not_end_a_sweep(experiment):
+    launch = experiment.folder / "launch.py"
+    fault = "import pinfold.dispatch.tracking as t\nt.LocalJob.status = lambda _: 1 / 0\n"
+    launch.write_text(fault + launch.read_text())
+    assert experiment("--stop-at", 1).run["step"] == 1

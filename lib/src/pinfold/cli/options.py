@@ -135,7 +135,7 @@ def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, ob
         add(_flag(name), metavar=metavar, help=text)
     for name, (verb, annotation, text) in _VERB_OPTIONS.items():
         how: dict[str, Any] = {"action": "store_true"} if annotation is bool else {"metavar": "N"}
-        if name == "after":
+        if Kind.of(annotation).many:
             how = {"metavar": "WHAT", "action": "append"}
         add(_flag(name), default=None, help=f"{verb}: {text}", **how)
     group = parser.add_argument_group("options of this experiment")

@@ -11,7 +11,7 @@ from pinfold.cli.frame import Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.selection import Selection
 from pinfold.dispatch.backends import backend_for
-from pinfold.dispatch.bundle import START
+from pinfold.dispatch.bundle import JOB, START
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.profiles import uses_s3
 from pinfold.dispatch.submitting import next_bundle
@@ -117,7 +117,7 @@ def _missing_here(selection: Selection, plan: Plan) -> list[str]:
 def _submission(selection: Selection, plan: Plan) -> Document:
     cluster, job = selection.cluster, make_job(selection, plan, dry=True)
     if cluster.backend == "local":
-        return {"backend": "local", "files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
+        return {"backend": "local", "files": {JOB: json.dumps(job.to_dict(), indent=1)}}
     earlier = plan.folder.submissions.count() if plan.folder.location.local else 0
     bundle = next_bundle(job, cluster, selection.lock, earlier)
     request = backend_for(cluster).request(bundle)

@@ -76,7 +76,7 @@ def launcher_verb(selection: Selection) -> Result:
 
 
 def find_run(path: str) -> RunFolder:
-    folder = RunFolder(Store.open(path.removesuffix("/record.json")).location)
+    folder = RunFolder.open(path.removesuffix("/record.json"))
     Store(folder.location).check_reachable()
     if folder.read_record() is None:
         raise InputError(f"There is no run at {path}: it has no record.json.")

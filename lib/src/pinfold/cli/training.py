@@ -66,8 +66,8 @@ def run(selection: Selection) -> Result:
         make_job(selection, p, action="export") for p in finished if _lacks_export(selection, p)
     ]
 
-    sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after)
-    sweep.force = bool(options["force"])
+    force = bool(options["force"])
+    sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after, force)
     extra: Document = {}
     if options["detach"] and background.is_needed(sweep, jobs):
         extra["launcher"] = _leave_to_background(sweep, jobs)
@@ -129,7 +129,7 @@ def _is_unfinished(selection: Selection, plan: Plan) -> bool:
 
 
 def _lacks_export(selection: Selection, plan: Plan) -> bool:
-    described = selection.describe(plan)
+    described = selection.describe(plan, plan.folder.status())
     return described["state"] == "done" and "hf" not in described["exports"]
 
 

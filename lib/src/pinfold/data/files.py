@@ -6,7 +6,7 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -93,7 +93,7 @@ def content_digest(source: Source) -> str:
     if has_revision(source.path):
         value = digest(source.path)
     else:
-        value = digest([[file.format, sha256] for file, sha256 in _hashed(source.path)])
+        value = digest_of_files(_hashed(source.path))
     if source.sha256 not in (None, value):
         raise InputError(
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
@@ -102,6 +102,10 @@ def content_digest(source: Source) -> str:
     if source.tokens:
         _last_digest(source).write(value.encode())
     return value
+
+
+def digest_of_files(hashes: Iterable[tuple[DataFile, str]]) -> str:
+    return digest([[file.format, sha256] for file, sha256 in hashes])
 
 
 def digest_without_reading(source: Source) -> str | None:

@@ -15,11 +15,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from pinfold.data.files import DataFile, find_all, list_files, reading, size_and_version
+from pinfold.data.files import (
+    DataFile,
+    digest_of_files,
+    find_all,
+    list_files,
+    reading,
+    size_and_version,
+)
 from pinfold.data.manifest import NAME, Manifest
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store import s3
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.multipart import Uploader, part_size
 
@@ -65,10 +72,10 @@ class Stager:
                 manifest.complete = True
             finally:
                 manifest.write(self._folder)
-        hashes = [[f.format, manifest.files[name]["sha256"]] for name, f in self._files.items()]
+        hashes = [(f, manifest.files[name]["sha256"]) for name, f in self._files.items()]
         sizes = {name: file.size for name, file in self._files.items()}
         copied = sum(sizes[name] for name in todo)
-        return Staged(len(sizes), sum(sizes.values()), len(todo), copied, digest(hashes))
+        return Staged(len(sizes), sum(sizes.values()), len(todo), copied, digest_of_files(hashes))
 
     def _look(self) -> tuple[Manifest, dict[str, tuple[int, str | None]]]:
         """Nothing is overwritten that an earlier `stage` did not put there."""

@@ -10,6 +10,7 @@ from pinfold.dispatch.submitting import Submission, live_status
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import Document
+from pinfold.store.processes import is_running
 from pinfold.store.runs import RUN_ID, RunFolder, Store
 
 _KINDS = ("run", "job", "pid")
@@ -33,7 +34,7 @@ def find_awaited(text: str, cluster: Cluster, store: Store) -> Document:
             return found | {"pid": int(name), "started": 0}
     if kind == "job":
         return found | _find_job(name, cluster, store)
-    folder = store.run(name) if RUN_ID.fullmatch(name) else RunFolder(Store.open(name).location)
+    folder = store.find(name)
     if not folder.location.names():
         raise InputError(
             f"--after: no run has been launched at {folder.location}. Give a run's id or path, "
@@ -44,13 +45,9 @@ def find_awaited(text: str, cluster: Cluster, store: Store) -> Document:
 
 def is_over(awaited: Document) -> bool:
     if "pid" in awaited:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(awaited["pid"])
-            same = abs(process.create_time() - awaited["started"]) < 2
-            return not same or bool(process.status() == psutil.STATUS_ZOMBIE)
-        return True
+        return not is_running(awaited)
     if "run" in awaited:
-        status = live_status(RunFolder(Store.open(awaited["run"]).location))
+        status = live_status(RunFolder.open(awaited["run"]))
         unknown = status.job and status.job["state"] == "unknown" and status.state == "planned"
         return status.state != "running" and not unknown
     with contextlib.suppress(SchedulerError):

@@ -65,16 +65,19 @@ def _main() -> None:
     harness.wheel()  # Now: hours on, a bump may have replaced the installed files.
     order = json.load(sys.stdin)
     cluster, lock = Cluster.from_dict(order["cluster"]), Lock.parse(order["lock"], "the lock")
-    sweep = Sweep(Store.open(order["store"]), cluster, lock, Interrupts(), _Ends(), order["after"])
-    sweep.force = order["force"]
+    store = Store.open(order["store"])
+    sweep = Sweep(store, cluster, lock, Interrupts(), _Ends(), order["after"], order["force"])
     jobs = [Job.from_dict(job) for job in order["jobs"]]
     try:
         marks = {job.id: Claim.acquire(sweep.store.waiting(job.id)) for job in jobs}
         held = {run_id: mark for run_id, mark in marks.items() if mark}
         for mark in held.values():
             mark.keep_alive(on_lost=lambda: None)
-        sweep.on_start = lambda job: held[job.id].release() if job.id in held else None
-        sweep.run(jobs, wait=cluster.backend == "local")
+        sweep.run(
+            jobs,
+            wait=cluster.backend == "local",
+            on_start=lambda job: held[job.id].release() if job.id in held else None,
+        )
     except (PinfoldError, OSError) as error:
         sys.exit(f"error: {error}")
     finally:

@@ -7,7 +7,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.spec.training import Init
 from pinfold.store.documents import Document
-from pinfold.store.runs import RUN_ID, RunFolder, Store
+from pinfold.store.runs import RunFolder, Store
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Parent:
 
     def protect(self, child_id: str) -> None:
         """Keep the checkpoint from being pruned. A parent that we cannot write to is left alone."""
-        shelf = RunFolder(Store.open(self.init.run).location).checkpoints
+        shelf = RunFolder.open(self.init.run).checkpoints
         with contextlib.suppress(OSError):
             shelf.protect(self.init.step or 0, child_id)
 
@@ -38,8 +38,7 @@ class Parent:
 
 
 def find_parent(run: Run, init: Init, store: Store, tokenizer_digest: str) -> Parent:
-    by_id = RUN_ID.fullmatch(init.run)
-    folder = store.run(init.run) if by_id else RunFolder(Store.open(init.run).location)
+    folder = store.find(init.run)
     record = folder.read_record()
     if record is None:
         raise InputError(f"train.init: there is no run at {folder.location}. Give its path or id.")

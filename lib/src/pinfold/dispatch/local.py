@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from pinfold.spec.job import ERROR_PREFIX, HOST_VARIABLE, RANK_VARIABLE, Job
+from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE, Job, first_error
 
 
 class LocalWorker:
@@ -61,10 +61,9 @@ class LocalWorker:
         with self._errors as errors:
             errors.seek(0)
             lines = errors.read().decode(errors="replace").strip().splitlines()
-        ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
         code, who = self._ranks[0].returncode, "Rank 0" if self._ranks[1:] else "The worker"
-        if ours:
-            return ours[0]
+        if ours := first_error(lines):
+            return ours
         if code == -signal.SIGKILL:
             return f"{who} was killed (SIGKILL). If memory ran out, lower --microbatch."
         if code < 0:

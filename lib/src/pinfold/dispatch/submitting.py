@@ -10,7 +10,7 @@ from pinfold.dispatch.bundle import Bundle, make_bundle
 from pinfold.pins.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import ERROR_PREFIX, Job
+from pinfold.spec.job import Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged
@@ -81,9 +81,11 @@ class Submission:
         return bool(attempts[-1]["outcome"] != "running" or not is_ours)
 
     def attempts(self) -> list[Document]:
+        return self.attempts_in(self.folder.read_record())
+
+    def attempts_in(self, record: Document | None) -> list[Document]:
         """Those that began after it was submitted."""
-        attempts = (self.folder.read_record() or {}).get("attempts", [])
-        return list(attempts[self.document["attempts_before"] :])
+        return list((record or {}).get("attempts", [])[self.document["attempts_before"] :])
 
     def output(self) -> str:
         text = self.backend.output(self.document["job"]) if self.document["job"] else ""
@@ -105,11 +107,9 @@ class Submission:
         }
 
     def _explain(self, detail: str) -> str:
-        """The first rank's error: the others' are usually its echo."""
         with contextlib.suppress(SchedulerError):
             lines = [line for line in self.output().splitlines() if line.strip()]
-            ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
-            return ours[0] if ours else " ".join([detail, *lines[-1:]])[:800]
+            return first_error(lines) or " ".join([detail, *lines[-1:]])[:800]
         return detail
 
 
@@ -175,7 +175,7 @@ def _with_job(folder: RunFolder) -> Status:
     status = folder.status()
     try:
         submission = Submission.latest(folder)
-        if not submission or not _is_current(submission.document, status):
+        if not submission or not _is_current(submission, status):
             return status
         try:
             found = submission.poll()
@@ -192,7 +192,7 @@ def _with_job(folder: RunFolder) -> Status:
 def merge(status: Status, submission: Submission, found: JobState) -> Status:
     """`status` must have been read after `found`: the job may have ended in between."""
     status = dataclasses.replace(status, job=submission.describe(found))
-    attempts = (status.record or {}).get("attempts", [])[submission.document["attempts_before"] :]
+    attempts = submission.attempts_in(status.record)
     has_ended = bool(attempts) and attempts[-1]["outcome"] != "running"
     if submission.document["action"] != "train" or (has_ended and status.state in FINAL_STATES):
         return status
@@ -207,7 +207,7 @@ def merge(status: Status, submission: Submission, found: JobState) -> Status:
     return dataclasses.replace(status, state=state, message=message)
 
 
-def _is_current(submission: Document, status: Status) -> bool:
+def _is_current(submission: Submission, status: Status) -> bool:
     """False once a local worker has taken the run further."""
-    later = (status.record or {}).get("attempts", [])[submission["attempts_before"] :]
-    return not later or later[-1].get("submission") == submission["number"]
+    later = submission.attempts_in(status.record)
+    return not later or later[-1].get("submission") == submission.document["number"]

@@ -1,5 +1,6 @@
 """Seeing a list of jobs through, beside any other launcher on the same store."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -37,13 +38,19 @@ class Sweep:
     after: Sequence[Document] = ()
     force: bool = False
     """Take a job for ended when its scheduler cannot be asked."""
-    on_start: Callable[[Job], object] = lambda _: None
-    """Called as a job leaves the list, whether it has started or need not."""
     failures: dict[str, str] = field(default_factory=dict)
     """By run id."""
 
-    def run(self, jobs: Sequence[Job], wait: bool = True) -> None:
-        """A job that fails does not hold up the others. Without `wait`, submitting is enough."""
+    def run(
+        self,
+        jobs: Sequence[Job],
+        wait: bool = True,
+        on_start: Callable[[Job], object] = lambda _: None,
+    ) -> None:
+        """A job that fails does not hold up the others. Without `wait`, submitting is enough.
+
+        `on_start` is called as a job leaves the list, whether it has started or need not.
+        """
         self._pending = list(jobs)
         self._active: list[Tracked] = []
         self._announced: set[str] = set()
@@ -56,7 +63,9 @@ class Sweep:
                     if self.interrupts.asked:
                         self._pending.clear()
                         self._active = [one for one in self._active if one.leave()]
-                    if not self._start_one():
+                    if started := self._start_one():
+                        on_start(started)
+                    else:
                         time.sleep(_POLL_SECONDS)
         finally:
             for one in self._active:
@@ -76,28 +85,27 @@ class Sweep:
                 if end.failure:
                     self.failures[one.job.id] = end.failure
             if end or is_due:
-                self.display.show(one.job, one.status(), bool(end))
+                self._show(one.job, one.status, bool(end))
 
-    def _start_one(self) -> bool:
-        """Returns whether the list got shorter."""
+    def _start_one(self) -> Job | None:
+        """Returns the job that has left the list, if one has."""
         is_full = len(self._active) >= (run_limit(self.cluster) or float("inf"))
         if not self._pending or is_full or time.monotonic() < self._start_due:
-            return False
+            return None
         self.after = [awaited for awaited in self.after if not is_over(awaited)]
         for job in self._pending:
             if self._is_settled(job) or (not self.after and self._take(job)):
                 self._pending.remove(job)
-                self.on_start(job)
-                return True
+                return job
         if self.after:
             self._announce(f"Waiting for {self.after[0]['label']} to end.")
         else:
             job = self._pending[0]
             self._announce(f"{job.run.label} is with another launcher; waiting.")
-            self.display.show(job, self.store.run(job.id).status(), False)
+            self._show(job, self.store.run(job.id).status, False)
         is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
         self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
-        return False
+        return None
 
     def _is_settled(self, job: Job) -> bool:
         if job.action != "train":
@@ -137,6 +145,11 @@ class Sweep:
             return False
         self._start_due = time.monotonic() + self.cluster.stagger
         return True
+
+    def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
+        # A store that cannot be read for a progress line is no reason to kill a worker.
+        with contextlib.suppress(Exception):
+            self.display.show(job, read_status(), ended)
 
     def _announce(self, message: str) -> None:
         if message not in self._announced:

@@ -1,5 +1,6 @@
 """What a worker is told: everything is JSON, and nothing needs git or the experiment's code."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pinfold.spec.accelerators import Platform
@@ -19,6 +20,11 @@ TUNING_VARIABLES = ("XLA_FLAGS", "XLA_PYTHON_CLIENT_", "LIBTPU_INIT_ARGS", "JAX_
 """How the names start that are forwarded to workers, and recorded."""
 ERROR_PREFIX = "pinfold: "
 """Starts the line of a job's output that says why it failed."""
+
+
+def first_error(lines: Iterable[str]) -> str | None:
+    """The first rank's to speak: the others' are usually its echo."""
+    return next((line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line), None)
 
 
 class Placement(Spec):

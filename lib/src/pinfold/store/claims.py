@@ -24,6 +24,7 @@ from pinfold.store.documents import (
     write_document,
 )
 from pinfold.store.location import Location
+from pinfold.store.processes import is_running
 
 LEASE_SECONDS = 90.0
 _RENEW_SECONDS = 15.0
@@ -136,13 +137,8 @@ def _is_alive(claim: Document) -> bool:
     fresh = bool(time.time() - claim["renewed"] < LEASE_SECONDS)
     if claim["machine"] != _machine():
         return fresh
-    try:
-        process = psutil.Process(claim["pid"])
-        # The start time tells a suspended holder from a stranger that got its process id.
-        same_process = abs(process.create_time() - claim["started"]) < 2
-        return process.status() != psutil.STATUS_ZOMBIE and (fresh or same_process)
-    except psutil.NoSuchProcess:
-        return False
+    # The start time matters only for a suspended holder, and moves when the clock is set.
+    return is_running(claim, whatever_its_start=fresh)
 
 
 def _machine() -> str:

@@ -62,6 +62,10 @@ class Status:
 class RunFolder:
     location: Location
 
+    @classmethod
+    def open(cls, url: str) -> "RunFolder":
+        return cls(Store.open(url).location)
+
     @property
     def store(self) -> "Store":
         return Store(Location.parse(str(self.location).rpartition("/")[0] or "/"))
@@ -143,6 +147,9 @@ class Store:
 
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(self.location / run_id)
+
+    def find(self, id_or_path: str) -> RunFolder:
+        return self.run(id_or_path) if RUN_ID.fullmatch(id_or_path) else RunFolder.open(id_or_path)
 
     def run_ids(self) -> list[str]:
         return [name for name in self.location.names() if RUN_ID.fullmatch(name)]

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.dispatch.backends import JobState, SchedulerError
-from pinfold.dispatch.backends.iris_local import LocalCluster, is_running
+from pinfold.dispatch.backends.iris_local import LocalCluster
 from pinfold.dispatch.bundle import START, Bundle
+from pinfold.preflight.hardware import GIB
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE
@@ -21,6 +22,7 @@ from pinfold.spec.schedulers import Iris
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
+from pinfold.store.processes import is_running
 
 _SEAT = (
     'cd "$IRIS_WORKDIR" && task="${IRIS_TASK_ID##*/}" && '
@@ -36,7 +38,6 @@ while wait $worker; code=$?; kill -0 $worker 2>/dev/null; do :; done
 if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
 exit $code
 """
-_GIB = 2**30
 _OUTPUT_LINES = 2000
 
 
@@ -178,8 +179,8 @@ def _arguments(request: Document, bundle: Bundle) -> dict[str, Any]:
         "entrypoint": types.Entrypoint(command=request["command"], workdir_files=bundle.files),
         "resources": types.ResourceSpec(
             cpu=request["cpus"],
-            memory=int(request["memory_gib"] * _GIB),
-            disk=int(request["disk_gib"] * _GIB),
+            memory=int(request["memory_gib"] * GIB),
+            disk=int(request["disk_gib"] * GIB),
             device=device,
         ),
         "environment": types.EnvironmentSpec(

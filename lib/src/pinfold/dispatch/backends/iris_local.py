@@ -57,14 +57,6 @@ class LocalCluster:
                     self._process.wait(_LINGER_SECONDS)
 
 
-def is_running(address: Document) -> bool:
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(address["pid"])
-        same = abs(process.create_time() - address["started"]) < 2
-        return bool(same and process.status() != psutil.STATUS_ZOMBIE)
-    return False
-
-
 def _serve(workers: int, scratch: str) -> None:
     to_launcher = os.dup(1)
     os.dup2(2, 1)

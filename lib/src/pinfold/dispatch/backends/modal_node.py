@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from pinfold.dispatch.bundle import JOB
 from pinfold.spec.job import HOST_VARIABLE, INTERRUPTED_EXIT_CODE, RANK_VARIABLE
 
 
@@ -21,8 +22,8 @@ def run_node(job: str, handover_after: float) -> int:
         rank = cluster.container_rank()
         environment |= {RANK_VARIABLE: str(rank), HOST_VARIABLE: cluster.container_ips()[rank]}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
-        Path(folder, "job.json").write_text(job)
-        command = [sys.executable, "-P", "-m", "pinfold.train", "job.json"]
+        Path(folder, JOB).write_text(job)
+        command = [sys.executable, "-P", "-m", "pinfold.train", JOB]
         worker = subprocess.Popen(command, cwd=folder, env=environment)
         try:
             code = worker.wait(handover_after)
