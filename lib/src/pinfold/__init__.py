@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from pinfold.pins.bytecode import keep_bytecode
-from pinfold.spec.data import Data, Source
+from pinfold.spec import rules
+from pinfold.spec.data import Data, Source, missing
+from pinfold.spec.dpo import Dpo, Lora
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
+from pinfold.spec.ladder import Size, ladder, wsds_rule
 from pinfold.spec.model import RopeScaling, Transformer
-from pinfold.spec.optimizer import AdamW, Divergence, Schedule
-from pinfold.spec.run import Run, Scale, sweep
+from pinfold.spec.optimizer import AdamW, Divergence
+from pinfold.spec.run import Run, Rung, Scale, sweep
+from pinfold.spec.schedule import Schedule
 from pinfold.spec.training import Init, Training
 
 __all__ = [
@@ -19,22 +23,38 @@ __all__ = [
     "Checkpoints",
     "Data",
     "Divergence",
+    "Dpo",
     "Execution",
     "Init",
     "InputError",
+    "Lora",
     "Mesh",
     "PinfoldError",
     "Profiler",
     "RopeScaling",
     "Run",
+    "Rung",
     "Scale",
     "Schedule",
+    "Size",
     "Source",
     "Training",
     "Transformer",
+    "ladder",
     "launch",
+    "missing",
+    "pretrained",
+    "rules",
     "sweep",
+    "wsds_rule",
 ]
+
+
+def pretrained(path: str) -> Transformer:
+    """The shape and weights of a Hugging Face model: a folder, or `hf://OWNER/MODEL@COMMIT`."""
+    from pinfold.data.pretrained import Pretrained
+
+    return Pretrained(path).model
 
 
 def launch(runs: Callable[..., Iterable[Run] | Run]) -> NoReturn:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from pinfold.cli.selection import Selection
-from pinfold.dispatch.plan import Plan, record_header
+from pinfold.dispatch.plan import Plan, record_header, shorter_runs
 from pinfold.dispatch.profiles import placement_for, secrets_for
 from pinfold.pins.closure import store_closure
 from pinfold.preflight.fitting import fit
@@ -15,7 +15,7 @@ from pinfold.spec.secrets import refuse_secrets, secret_values
 
 def make_job(selection: Selection, plan: Plan, dry: bool = False, **details: Any) -> Job:
     """Puts the run's closure into the store, unless it is `dry`."""
-    cluster, store = selection.cluster, selection.store
+    cluster, store = selection.cluster_for(plan.run), selection.store
     names = secrets_for(cluster, plan.run, store)
     secrets = secret_values(names)
     header = record_header(plan, selection.project) | {"scale": selection.options.scale}
@@ -37,5 +37,6 @@ def make_job(selection: Selection, plan: Plan, dry: bool = False, **details: Any
         store=str(store.location),
         placement=placement,
         secrets=names,
+        shorter_runs=tuple(shorter_runs(plan)),
         **details,
     )

@@ -29,14 +29,15 @@ _log = logging.getLogger(__name__)
 
 
 def plan(selection: Selection) -> Result:
-    cluster, options = selection.cluster, selection.options
-    hardware = hardware_of(cluster)
-    mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
+    options = selection.options
     runs: list[Document] = []
     compiled: dict[str, Document] = {}
     for one in selection.plans():
+        cluster = selection.cluster_for(one.run)
+        hardware = hardware_of(cluster)
+        mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
         found = fit(one.run, hardware)
-        doubts, hours = _doubts(selection, found), found.hours(mfu)
+        doubts, hours = _doubts(selection, found), found.hours(mfu, one.tokens)
         # A remote store may need credentials, which planning must not.
         status = one.folder.status() if one.folder.location.local else Status("planned")
         described = selection.describe(one, status) | {
@@ -70,8 +71,8 @@ def plan(selection: Selection) -> Result:
 
 def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
     """With every reason that needs no server, at once."""
-    cluster = selection.cluster
     for one in plans:
+        cluster = selection.cluster_for(one.run)
         found = fit(one.run, hardware_of(cluster))
         problems = _faults(selection, found) + _missing_here(selection, one)
         if not selection.options["force"] and (doubts := _doubts(selection, found)):
@@ -83,13 +84,14 @@ def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
 
 def _doubts(selection: Selection, found: Fit) -> list[str]:
     """What rests on an estimate or on the profile's word, and so can be overruled."""
-    cluster = selection.cluster
+    cluster = selection.cluster_for(found.run)
     return [*filter(None, [memory_problem(found, cluster)]), *checks.capacity_problems(cluster)]
 
 
 def _faults(selection: Selection, found: Fit) -> list[str]:
-    cluster = selection.cluster
+    cluster = selection.cluster_for(found.run)
     return [
+        *checks.missing_inputs(found.run),
         *filter(None, [layout_problem(found, cluster)]),
         *checks.software_problems(found.run, cluster, found.hardware, selection.lock),
         *checks.storage_problems(found.run, cluster, selection.store),
@@ -115,7 +117,7 @@ def _missing_here(selection: Selection, plan: Plan) -> list[str]:
 
 
 def _submission(selection: Selection, plan: Plan) -> Document:
-    cluster, job = selection.cluster, make_job(selection, plan, dry=True)
+    cluster, job = selection.cluster_for(plan.run), make_job(selection, plan, dry=True)
     if cluster.backend == "local":
         return {"backend": "local", "files": {JOB: json.dumps(job.to_dict(), indent=1)}}
     earlier = plan.folder.submissions.count() if plan.folder.location.local else 0

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from pinfold.cli.options import Options
 from pinfold.dispatch.plan import Effort, Plan, Planner, anchor_paths, record_header
-from pinfold.dispatch.profiles import load_cluster
+from pinfold.dispatch.profiles import load_cluster, sized_for
 from pinfold.dispatch.submitting import live_status
 from pinfold.pins.environment import check_environment
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
 from pinfold.report.runs import describe_run
+from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.run import Run
 from pinfold.store.cache import adopt_archived_cache
@@ -67,6 +68,9 @@ class Selection:
             plan for run, plan in pairs if any(_matches(run, p) or p == plan.id for p in patterns)
         ]
 
+    def cluster_for(self, run: Run) -> Cluster:
+        return self.cluster if "nodes" in self.options.placement else sized_for(self.cluster, run)
+
     def describe(self, plan: Plan, status: Status | None = None) -> Document:
         header = record_header(plan, self.project)
         status = status or live_status(plan.folder)
@@ -80,7 +84,10 @@ class Selection:
         folder = self.store.run(pattern)
         record = folder.read_record()
         return (
-            record and Plan(Run.from_dict(record["spec"]), pattern, record["inputs"], folder)
+            record
+            and Plan(
+                Run.from_dict(record["spec"]), pattern, record["inputs"], folder, record["tokens"]
+            )
         ) or None
 
     def _check_environment(self) -> list[str]:

@@ -11,7 +11,8 @@ from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.planning import refuse_unworkable
 from pinfold.cli.selection import Selection, distinct
-from pinfold.data.prepare import describe, prepare
+from pinfold.data.prepare import prepare
+from pinfold.data.pretrained import check_shapes
 from pinfold.dispatch import background
 from pinfold.dispatch.awaiting import find_awaited
 from pinfold.dispatch.interrupts import Interrupts
@@ -19,6 +20,7 @@ from pinfold.dispatch.moved import explain_moved_ids
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import live_status, waiter
 from pinfold.dispatch.sweep import Sweep
+from pinfold.report.data import describe_data
 from pinfold.report.progress import Progress
 from pinfold.report.runs import exports_table, results_table
 from pinfold.spec.errors import InputError
@@ -51,6 +53,8 @@ def run(selection: Selection) -> Result:
         _check_resumable(one, options["from_step"])
     for line in explain_moved_ids(store, pending, selection.project.name, options.scale):
         _log.info(line)
+    for one in pending:
+        check_shapes(one.run)
     _prepare_data([one for one in pending if _is_read_here(selection, one)])
     if pending:
         store.check_writable()
@@ -130,7 +134,9 @@ def _is_unfinished(selection: Selection, plan: Plan) -> bool:
 
 def _lacks_export(selection: Selection, plan: Plan) -> bool:
     described = selection.describe(plan, plan.folder.status())
-    return described["state"] == "done" and "hf" not in described["exports"]
+    return (
+        described["state"] == "done" and not plan.run.benchmark and "hf" not in described["exports"]
+    )
 
 
 def _explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Sequence[Plan]) -> None:
@@ -170,25 +176,14 @@ def _is_read_here(selection: Selection, plan: Plan) -> bool:
 
 def _prepare_data(plans: Sequence[Plan]) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
-    summaries = {}
+    lines: dict[str, None] = {}
     for one in plans:
-        if not one.run.data.validation:
+        data = prepare(one.run, one.inputs)
+        if not data.has_evaluation:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
-        for split, packing in prepare(one.run, one.inputs).items():
-            seen = one.run.train.total_steps * one.run.train.batch_size / packing.rows
-            summaries[split, packing.folder, seen if split == "train" else 0] = describe(packing)
-    for (split, _, passes), data in summaries.items():
-        notes = {
-            "blank rows left out": data["blank_rows"],
-            "documents longer than a row, split": data["split_documents"],
-            "unknown tokens": data["unknown_tokens"],
-        }
-        _log.info(
-            f"data.{split}: {data['documents']:,} documents, {data['tokens']:,} tokens in "
-            f"{data['rows']:,} rows, {data['padding']:.1%} padding"
-            + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
-            + (f"; the run makes {passes:.3g} passes over them" if passes else "")
-        )
+        lines |= dict.fromkeys(describe_data(one.run, data))
+    for line in lines:
+        _log.info("%s", line)
 
 
 def _leave_to_background(sweep: Sweep, jobs: Sequence[Job]) -> Document:

@@ -99,7 +99,7 @@ def content_digest(source: Source) -> str:
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
             f"expects {source.sha256}. Restore the files, or update the source's sha256."
         )
-    if source.tokens:
+    if source.tokens or source.pairs:
         _last_digest(source).write(value.encode())
     return value
 

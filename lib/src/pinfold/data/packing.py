@@ -1,4 +1,4 @@
-"""Packing documents into rows of one length. No token is dropped, and no row mixes up two."""
+"""Packing documents into rows of one length. No token is dropped."""
 
 import array
 import bisect
@@ -31,10 +31,29 @@ class Packing:
     def padding(self) -> float:
         return 1 - self.corpus.tokens / (self.rows * self.seq_len)
 
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, self.corpus.folder]
+
+    def describe(self) -> dict[str, Any]:
+        """What became of a split's rows, for the record."""
+        corpus = self.corpus
+        return {
+            "documents": corpus.documents,
+            "blank_rows": corpus.blank,
+            "split_documents": self.split_documents,
+            "tokens": corpus.tokens,
+            "unknown_tokens": corpus.unknown,
+            "rows": self.rows,
+            "padding": round(self.padding, 4),
+        }
+
 
 def pack(corpus: Corpus, seq_len: int, strategy: str) -> Packing:
     def build(folder: Path) -> dict[str, Any]:
-        lengths = (length for chunk in corpus.column("length") for length in chunk.tolist())
+        lengths: Iterable[int] = (n for chunk in corpus.column("length") for n in chunk.tolist())
+        if strategy == "chunks":
+            lengths = [corpus.tokens]
         arrange = best_fit if strategy == "best_fit" else in_order
         rows = written = 0
         with (folder / "pieces").open("wb") as pieces, (folder / "offsets").open("wb") as offsets:

@@ -1,17 +1,40 @@
 """Making a run's data ready, and refusing data that does not suit the run."""
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pinfold.data.cached import build_once
 from pinfold.data.packing import Packing, pack
+from pinfold.data.preferences import prepare_pairs
+from pinfold.data.questions import Questions
+from pinfold.data.tasks import prepare_task
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import Corpus, tokenize
+from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
 _VOCABULARY_PADDING = 128
 """Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run's data, by split."""
+
+    texts: dict[str, Packing]
+    questions: dict[str, Questions]
+    inputs: Mapping[str, str]
+
+    @property
+    def splits(self) -> dict[str, Packing | Questions]:
+        return {**self.questions, **self.texts}
+
+    @property
+    def has_evaluation(self) -> bool:
+        return not all(map(is_trained_on, self.splits))
 
 
 def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
@@ -42,36 +65,29 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
     return pack(corpus, run.train.seq_len, run.data.packing)
 
 
-def prepare(run: Run, digests: Mapping[str, str]) -> dict[str, Packing]:
+def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split."""
     _check_vocabulary(run)
-    splits = {split: prepare_split(run, split, digests) for split in run.data.sources}
-    if run.data.validation and not run.data.allow_overlap:
-        train, validation = splits["train"].corpus, splits["validation"].corpus
-        inputs = [train.folder.name, validation.folder.name]
-        _, overlap = build_once("overlaps", inputs, lambda _: _find_overlap(train, validation))
-        if overlap["count"]:
-            raise InputError(
-                f"{overlap['count']:,} of {validation.documents:,} validation documents are also "
-                f"in the training data: {validation.locate(overlap['first'], run.data.validation)} "
-                f"is {train.locate(overlap['twin'], run.data.train)}. Remove them from one side, "
-                "or set data.allow_overlap=true."
-            )
-    return splits
+    questions = prepare_pairs(run, run.dpo, digests) if run.dpo else {}
+    tasks = [split for split in run.data.sources if split.startswith("tasks.")]
+    questions |= {split: prepare_task(run, split, digests) for split in tasks}
+    texts = {s: prepare_split(run, s, digests) for s in run.data.sources if s not in questions}
+    for trained, held_out in itertools.product(texts, repeat=2):
+        if is_trained_on(trained) and not is_trained_on(held_out) and not run.data.allow_overlap:
+            _check_apart(run, trained, texts[trained].corpus, held_out, texts[held_out].corpus)
+    return Prepared(texts, questions, digests)
 
 
-def describe(packing: Packing) -> dict[str, Any]:
-    """What became of a split's rows, for the record."""
-    corpus = packing.corpus
-    return {
-        "documents": corpus.documents,
-        "blank_rows": corpus.blank,
-        "split_documents": packing.split_documents,
-        "tokens": corpus.tokens,
-        "unknown_tokens": corpus.unknown,
-        "rows": packing.rows,
-        "padding": round(packing.padding, 4),
-    }
+def _check_apart(run: Run, trained: str, train: Corpus, held_out: str, validation: Corpus) -> None:
+    inputs, sources = [train.folder.name, validation.folder.name], run.data.sources
+    _, overlap = build_once("overlaps", inputs, lambda _: _find_overlap(train, validation))
+    if overlap["count"]:
+        raise InputError(
+            f"{overlap['count']:,} of {validation.documents:,} {held_out} documents are also "
+            f"in the training data: {validation.locate(overlap['first'], sources[held_out])} "
+            f"is {train.locate(overlap['twin'], sources[trained])}. Remove them from one side, "
+            "or set data.allow_overlap=true."
+        )
 
 
 def _check_vocabulary(run: Run) -> None:

@@ -15,7 +15,7 @@ from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief, list_choices
 
 MAX_DOCUMENT_CHARACTERS = 2**24
-_PARQUET_BATCH_ROWS = 256
+PARQUET_BATCH_ROWS = 256
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -49,18 +49,22 @@ def read_documents(file: DataFile, source: Source) -> Iterator[Document]:
 
 def _lines(stream: IO[bytes], file: DataFile) -> Iterator[Document]:
     """Lines without their ends, whatever the compression, byte-order mark or kind of line end."""
-    buffered = io.BufferedReader(_decompressed(stream))
-    start = buffered.peek(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
-    # Bad bytes are kept as surrogates, so that the error can name their line.
-    text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+    text = open_text(stream)
     for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
         # Files joined with `cat` have a mark at the start of later lines too.
         line = line.removesuffix("\n").removeprefix("\ufeff")
         _check_length(len(line), file, number)
-        if "\0" in line or not _is_unicode(line):
+        if "\0" in line or not is_unicode(line):
             raise InputError(f"{place(file, number)}: this is not UTF-8 text. Save it as UTF-8.")
         yield Document(number, line)
+
+
+def open_text(stream: IO[bytes]) -> IO[str]:
+    buffered = io.BufferedReader(_decompressed(stream))
+    start = buffered.peek(4)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
+    # Bad bytes are kept as surrogates, so that the error can name their line.
+    return io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
 
 
 def _decompressed(stream: Any) -> Any:
@@ -100,13 +104,17 @@ def _json_lines(lines: Iterable[Document], file: DataFile, column: str) -> Itera
         yield _document(row[key], file, line.line, key)
 
 
-def _parquet(stream: IO[bytes], file: DataFile, column: str) -> Iterator[Document]:
+def open_parquet(stream: IO[bytes]) -> Any:
     import pyarrow.parquet
 
     # Without a buffer size, pyarrow loads a whole row group's column at once.
-    table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    return pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
+def _parquet(stream: IO[bytes], file: DataFile, column: str) -> Iterator[Document]:
+    table = open_parquet(stream)
     key = _find_column(table.schema_arrow.names, column, str(file))
-    batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[key], use_threads=False)
+    batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[key], use_threads=False)
     values = (value for batch in batches for value in batch.column(0).to_pylist())
     for number, value in enumerate(values, 1):
         yield _document(value, file, number, key)
@@ -147,7 +155,7 @@ def _document(value: object, file: DataFile, line: int, column: str) -> Document
             f"{place(file, line)}: {column!r} must be text, not {shown}. Fix or remove the row."
         )
     _check_length(len(value), file, line)
-    if not _is_unicode(value):
+    if not is_unicode(value):
         raise InputError(f"{place(file, line)}: {column!r} holds half of a Unicode surrogate pair.")
     return Document(line, value)
 
@@ -160,7 +168,7 @@ def _check_length(characters: int, file: DataFile, line: int) -> None:
         )
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     with contextlib.suppress(UnicodeEncodeError):
         return text.isascii() or bool(text.encode())
     return False

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,8 +54,27 @@ def batch_rows(rows: int, batch_size: int, seed: int, batch: int) -> list[int]:
     This depends on nothing but its arguments, so a resumed run needs no saved position, and sees
     the same batches on any number of devices.
     """
-    places = (divmod(batch * batch_size + slot, rows) for slot in range(batch_size))
-    return [int(_epoch_order(rows, seed, epoch)[index]) for epoch, index in places]
+    return [row_at(rows, seed, batch * batch_size + slot) for slot in range(batch_size)]
+
+
+def row_at(rows: int, seed: int, place: int) -> int:
+    epoch, index = divmod(place, rows)
+    return int(_epoch_order(rows, seed, epoch)[index])
+
+
+def source_at(weights: Sequence[Fraction], place: int) -> tuple[int, int]:
+    """Which source of a mixture fills a place in the run, and how many places it has filled before.
+
+    Each source in turn takes its share of the places that are left, evenly spaced. So any stretch
+    of the run has the mixture's proportions, to within a few rows.
+    """
+    rest = sum(weights)
+    for source, weight in enumerate(weights[:-1]):
+        taken = place * weight // rest
+        if (place + 1) * weight // rest > taken:
+            return source, taken
+        place, rest = place - taken, rest - weight
+    return len(weights) - 1, place
 
 
 def spread_rows(rows: int, limit: int | None) -> list[int]:
@@ -63,6 +83,6 @@ def spread_rows(rows: int, limit: int | None) -> list[int]:
     return [index * rows // count for index in range(count)]
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=128)
 def _epoch_order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(rows)

@@ -5,13 +5,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pinfold.data.files import reading
-from pinfold.spec.data import has_revision
+from pinfold.data.hub import small_files
+from pinfold.spec.data import has_revision, why_missing
 from pinfold.spec.errors import InputError
-from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 
@@ -27,7 +26,7 @@ _ROLES = ("bos", "eos", "pad", "unk")
 
 def tokenizer_digest(path: str) -> str:
     """Names a tokenizer's content. One at a hub revision is named without a download."""
-    if has_revision(path):
+    if has_revision(path) or why_missing(path):
         return digest(path)
     files = Tokenizer.load(path).files
     return digest({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
@@ -41,7 +40,9 @@ class Tokenizer:
     @classmethod
     def load(cls, path: str) -> "Tokenizer":
         with reading(f"the tokenizer {path}"):
-            folder = Location.parse(_downloaded(path) if has_revision(path) else path)
+            folder = Location.parse(
+                small_files(path, _FILES, "tokenizers") if has_revision(path) else path
+            )
             if folder.name == "tokenizer.json":
                 folder = Location.parse(str(folder).removesuffix("/tokenizer.json"))
             files = {name: (folder / name).read() for name in _FILES if (folder / name).exists()}
@@ -126,33 +127,3 @@ class Tokenizer:
     def _json(self, name: str) -> dict[str, Any]:
         with reading(f"{self.path}/{name}"):
             return dict(json.loads(self.files.get(name, b"{}")))
-
-
-def _downloaded(path: str) -> Path:
-    """A hub tokenizer's files in the cache. A commit never changes, so they are fetched once."""
-    import filelock
-
-    folder = cache_folder("tokenizers") / digest(path)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            with Location.parse(folder).building() as partial:
-                _download(path, partial)
-    return folder
-
-
-def _download(path: str, destination: Path) -> None:
-    from huggingface_hub import errors, hf_hub_download
-
-    repository, _, rest = path.removeprefix("hf://").partition("@")
-    revision, _, subfolder = rest.removesuffix("/tokenizer.json").partition("/")
-    for name in _FILES:
-        try:
-            file = hf_hub_download(repository, name, subfolder=subfolder or None, revision=revision)
-        except errors.EntryNotFoundError as error:
-            # A mirror's 404 lacks the header by which the client knows a missing file.
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            if name == "tokenizer.json" or getattr(response, "status_code", None) != 404:
-                raise
-            continue
-        (destination / name).write_bytes(Path(file).read_bytes())

@@ -1,6 +1,7 @@
 """Finding the checkpoint that a run starts from, and checking that it suits the run."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
@@ -37,7 +38,7 @@ class Parent:
         }
 
 
-def find_parent(run: Run, init: Init, store: Store, tokenizer_digest: str) -> Parent:
+def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -> Parent:
     folder = store.find(init.run)
     record = folder.read_record()
     if record is None:
@@ -50,15 +51,16 @@ def find_parent(run: Run, init: Init, store: Store, tokenizer_digest: str) -> Pa
         )
     step = folder.checkpoints.choose(init.step)
     theirs, ours = record["spec"]["model"], run.model.to_dict()
-    shapes = [key for key in ours if not key.startswith(("rope", "norm"))]
+    shapes = [key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding"))]
     if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:
         listed = ", ".join(f"model.{key}={theirs.get(key)}" for key in unequal)
         raise InputError(f"train.init: {record['name']} is another shape. It has {listed}.")
-    if record["inputs"]["tokenizer"] != tokenizer_digest:
+    if record["inputs"]["tokenizer"] != inputs["tokenizer"]:
         raise InputError(
             f"train.init: {record['name']} was trained with another tokenizer, "
             f"{record['spec']['data']['tokenizer']}. Set data.tokenizer to that one."
         )
+    _check_adapters(run, init, record, inputs, folder)
     if init.load == "state" and step >= run.train.total_steps:
         raise InputError(
             f"train.init.load=state goes on from step {step}, but the run ends at step "
@@ -66,3 +68,27 @@ def find_parent(run: Run, init: Init, store: Store, tokenizer_digest: str) -> Pa
         )
     resolved = init.replace(run=str(folder.location), step=step)
     return Parent(resolved, record["id"], record["name"], folder.checkpoints.weights_sha256(step))
+
+
+def _check_adapters(
+    run: Run, init: Init, record: Document, inputs: Mapping[str, str], folder: RunFolder
+) -> None:
+    """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
+    spec, lora = record["spec"], run.get("dpo.lora")
+    theirs = [
+        (spec.get("dpo") or {}).get("lora"),
+        record["inputs"].get("weights") or spec["train"]["seed"],
+    ]
+    ours = [lora and lora.to_dict(), inputs.get("weights") or run.train.seed]
+    if (theirs[0] or ours[0]) and theirs != ours:
+        raise InputError(
+            f"train.init: {record['name']} has another adapter, or other weights under it. To "
+            f"start from its model, set model.weights={folder.location}/hf instead."
+        )
+    if run.dpo and init.load == "state" and record.get("lineage") and not run.dpo.reference:
+        parent = record["lineage"]
+        if parent.get("load") != "state":
+            raise InputError(
+                f"train.init.load=state would lose the reference of {record['name']}, which is the "
+                f"run {parent['id']}. Load only the weights, which then become the reference."
+            )

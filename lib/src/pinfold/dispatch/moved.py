@@ -13,6 +13,7 @@ _WORDING = {
     "validation": "the validation data",
     "tokenizer": "the tokenizer",
     "init": "the initial checkpoint",
+    "weights": "the pretrained weights",
     "lock": "the lock",
     "harness tree": "the harness",
 }

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Literal
 
 from pinfold.data.files import content_digest, digest_without_reading
-from pinfold.data.prepare import prepare_split
+from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
+from pinfold.dispatch.length import measure
 from pinfold.dispatch.lineage import Parent, find_parent
 from pinfold.pins import harness
 from pinfold.pins.identity import run_id
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
-from pinfold.spec.data import Source, has_revision, is_url
-from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
+from pinfold.spec.data import Source, has_revision, is_url, why_missing
+from pinfold.spec.run import Run, is_location
 from pinfold.store.documents import Document, digest
 from pinfold.store.runs import RUN_ID, RunFolder, Store
 
 Effort = Literal["guess", "recall", "trust", "read"]
-_PATH_SETTINGS = ("data.train.path", "data.validation.path", "data.tokenizer", "train.init.run")
+_DPO_EVALUATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Plan:
     id: str
     inputs: dict[str, str]
     folder: RunFolder
+    tokens: int
     parent: Parent | None = None
     provisional: bool = False
     """The id will change once a source that planning did not read has been hashed."""
@@ -55,6 +56,7 @@ class Planner:
             self._environment["drift"] = digest(drift)
         self._source_digest = functools.cache(self._read_source_digest)
         self._tokenizer_digest = functools.cache(tokenizer_digest)
+        self._weights_digest = functools.cache(lambda path: Pretrained(path).digest())
 
     def plan(self, run: Run) -> Plan:
         run = _with_absolute_paths(run, self._project.folder)
@@ -65,19 +67,23 @@ class Planner:
                 for split, known in digests.items()
             },
             "tokenizer": self._tokenizer_digest(run.data.tokenizer),
+            **{name: self._weights_digest(one.path) for name, one in pretrained_in(run).items()},
             **self._environment,
         }
-        run = _spelled_out(run, inputs)
+        steps, tokens = measure(run, inputs)
+        run = _spelled_out(run, steps)
         parent = None
         if run.train.init:
-            parent = find_parent(run, run.train.init, self._store, inputs["tokenizer"])
+            parent = find_parent(run, run.train.init, self._store, inputs)
             run = run.override({"train.init": parent.init})
             inputs["init"] = parent.digest
         identity = run_id(run.to_dict(), inputs)
-        provisional = None in digests.values()
-        return Plan(run, identity, inputs, self._store.run(identity), parent, provisional)
+        provisional = None in digests.values() or any(map(why_missing, run.locations.values()))
+        return Plan(run, identity, inputs, self._store.run(identity), tokens, parent, provisional)
 
     def _read_source_digest(self, source: Source) -> str | None:
+        if why_missing(source.path):
+            return None
         if not source.is_large or self._effort == "read":
             return content_digest(source)
         if self._effort == "trust":
@@ -95,8 +101,11 @@ def record_header(plan: Plan, project: Project) -> Document:
         "name": run.label,
         "experiment": project.name,
         "parameters": run.model.parameters,
+        "trained_parameters": run.trained_parameters,
+        "non_embedding_parameters": run.model.non_embedding_parameters,
         "steps": run.train.total_steps,
-        "tokens": run.train.total_steps * run.train.tokens_per_step,
+        "tokens": plan.tokens,
+        **({"milestones": run.milestones} if run.milestones else {}),
         "spec": run.to_dict(),
         "inputs": plan.inputs,
         "harness": harness.describe(),
@@ -104,23 +113,31 @@ def record_header(plan: Plan, project: Project) -> Document:
     }
 
 
+def shorter_runs(plan: Plan) -> list[str]:
+    """The ids of the `wsds` runs that end where one of this run's periods does, longest first."""
+    run = plan.run
+    *ends, _ = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
+    # A number of evaluations puts them at other steps in a run of another length.
+    shorter = [] if run.train.evaluations else [_spelled_out(run, end) for end in reversed(ends)]
+    return [run_id(one.to_dict(), plan.inputs) for one in shorter]
+
+
 def anchor_paths(changes: Mapping[str, object], folder: Path) -> dict[str, object]:
     """Overrides with their relative paths taken from a folder."""
-    settings = {*_PATH_SETTINGS, "data.train", "data.validation", "train.init"}
     return {
-        path: _absolute(value, folder) if path in settings and isinstance(value, str) else value
+        path: _absolute(value, folder) if isinstance(value, str) and is_location(path) else value
         for path, value in changes.items()
     }
 
 
 def _with_absolute_paths(run: Run, folder: Path) -> Run:
-    changes = anchor_paths(
-        {path: run.get(path) for path in _PATH_SETTINGS if run.get(path)}, folder
-    )
     # Only the spelling of each path changes, so what its source declares still holds.
-    for split, source in run.data.sources.items():
-        changes |= {f"data.{split}.tokens": source.tokens, f"data.{split}.sha256": source.sha256}
-    return run.override(changes)
+    declared = {
+        f"data.{split}.{name}": source.get(name)
+        for split, source in run.data.sources.items()
+        for name in ("tokens", "pairs", "sha256")
+    }
+    return run.override(anchor_paths(run.locations, folder) | declared)
 
 
 def _absolute(path: str, folder: Path) -> str:
@@ -129,25 +146,18 @@ def _absolute(path: str, folder: Path) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))
 
 
-def _spelled_out(run: Run, inputs: Mapping[str, str]) -> Run:
+def _spelled_out(run: Run, steps: int) -> Run:
     """One spelling for each run, so that saying a default aloud does not train it again."""
-    train = run.train
-    steps = train.steps
-    if steps is None:
-        # A declared size gives the rows that it would fill with no padding.
-        declared = run.data.train.tokens
-        rows = -(-declared // train.seq_len) if declared else None
-        steps = train.steps_for(rows or prepare_split(run, "train", inputs).rows)
-    if steps > 10**9:
-        raise InputError(f"train.epochs={train.epochs} is more than the limit of 10^9 steps.")
-    usual_patience = run.divergence.replace(patience=None).patience_for(steps)
-    if run.divergence.patience == usual_patience:
-        run = run.override({"divergence.patience": None})
-    return run.override(
-        {
-            "schedule.floor": run.schedule.floor or None,
-            "model": run.model.resolved(),
-            "train.steps": steps,
-            "data.seed": train.seed if run.data.seed is None else run.data.seed,
-        }
-    )
+    changes: dict[str, object] = {
+        "schedule": run.schedule.resolved(steps, run.train.tokens_per_step),
+        "model": run.model.resolved(),
+        "train.steps": steps,
+        "data.seed": run.train.seed if run.data.seed is None else run.data.seed,
+    }
+    if run.divergence.patience == run.divergence.replace(patience=None).patience_for(steps):
+        changes["divergence.patience"] = None
+    if run.dpo and not (run.train.eval_every or run.train.evaluations):
+        changes["train.evaluations"] = _DPO_EVALUATIONS
+    if run.dpo and run.dpo.lora:
+        changes["dpo.lora"] = run.dpo.lora.resolved()
+    return run.override(changes)

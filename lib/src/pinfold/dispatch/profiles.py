@@ -97,7 +97,15 @@ def uses_s3(run: Run, store: Store) -> bool:
 
 def _paths(run: Run) -> list[str]:
     """What a worker reads from where it lies."""
-    return [*(source.path for source in run.data.sources.values()), run.get("train.init.run") or ""]
+    return [path for setting, path in run.locations.items() if setting != "data.tokenizer"]
+
+
+def sized_for(cluster: Cluster, run: Run) -> Cluster:
+    """With enough GPU nodes for the devices that the run asks for."""
+    device, wanted = cluster.device, run.execution.devices
+    if not (wanted and device) or device.nodes:
+        return cluster
+    return cluster.replace(nodes=-(-wanted // device.per_node))
 
 
 def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:

@@ -130,6 +130,8 @@ def submit(
     try:
         if folder.submissions.count() != earlier:
             return None
+        if job.placement.nodes != cluster.node_count:
+            cluster = cluster.replace(nodes=job.placement.nodes)
         bundle = next_bundle(job, cluster, lock, earlier)
         document: Document = {
             "number": bundle.job.placement.submission,

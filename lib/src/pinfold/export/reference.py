@@ -30,10 +30,11 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
         with safe_open(unread.pop(name), "numpy") as file:
             return jnp.asarray(file.get_tensor(name))
 
-    parts = ["input_layernorm", "post_attention_layernorm"]
+    parts = ["post_attention_layernorm"]
+    parts += ["post_feedforward_layernorm" if _is_olmo(config) else "input_layernorm"]
     parts += [f"self_attn.{name}_proj" for name in "qkvo"]
     parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
-    parts += ["self_attn.q_norm", "self_attn.k_norm"] if config["model_type"] == "qwen3" else []
+    parts += ["self_attn.q_norm", "self_attn.k_norm"] if config["model_type"] != "llama" else []
     angles = np.arange(len(tokens), dtype=np.float32)[:, None] * _rope_frequencies(config)
     layer = jax.jit(functools.partial(_layer, config))
     with jax.default_matmul_precision("highest"):
@@ -41,12 +42,19 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
         hidden = embeddings[tokens]
         for number in range(config["num_hidden_layers"]):
             weights = {part: take(f"model.layers.{number}.{part}.weight") for part in parts}
-            hidden = layer(weights, hidden, angles)
+            slides = _is_olmo(config) and config["layer_types"][number] == "sliding_attention"
+            hidden = layer(
+                weights, hidden, angles, config["sliding_window"] if slides else len(tokens)
+            )
         head = embeddings if config["tie_word_embeddings"] else take("lm_head.weight")
         logits = _rms_norm(config, hidden, take("model.norm.weight")) @ head.T
     if unread:
         raise PinfoldError(f"The export has weights that no layer uses: {', '.join(unread)}.")
     return np.asarray(logits)
+
+
+def _is_olmo(config: dict[str, Any]) -> bool:
+    return bool(config["model_type"] == "olmo3")
 
 
 def _weight_files(folder: Path) -> dict[str, Path]:
@@ -81,16 +89,27 @@ def _rms_norm(config: dict[str, Any], x: Array, gain: Array) -> Array:
 
 
 def _layer(
-    config: dict[str, Any], weights: dict[str, Array], hidden: Array, angles: Array
+    config: dict[str, Any], weights: dict[str, Array], hidden: Array, angles: Array, window: Array
 ) -> Array:
     length, size = len(hidden), config["head_dim"]
-    normed = _rms_norm(config, hidden, weights["input_layernorm"])
+    behind = jnp.arange(length)[:, None] - jnp.arange(length)
+
+    def norm(x: Array, name: str, if_olmo: bool) -> Array:
+        return (
+            _rms_norm(config, x, weights[name])
+            if name in weights and if_olmo == _is_olmo(config)
+            else x
+        )
+
+    normed = norm(hidden, "input_layernorm", if_olmo=False)
 
     def heads(name: str, count: int) -> Array:
-        x = (normed @ weights[f"self_attn.{name}_proj"].T).reshape(length, count, size)
-        x = x.swapaxes(0, 1)
-        if f"self_attn.{name}_norm" in weights:
-            x = _rms_norm(config, x, weights[f"self_attn.{name}_norm"])
+        x = norm(
+            normed @ weights[f"self_attn.{name}_proj"].T, f"self_attn.{name}_norm", if_olmo=True
+        )
+        x = norm(
+            x.reshape(length, count, size).swapaxes(0, 1), f"self_attn.{name}_norm", if_olmo=False
+        )
         if name != "v":
             first, second = jnp.split(x, 2, -1)
             cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -99,13 +118,16 @@ def _layer(
 
     def attend(head: tuple[Array, Array, Array]) -> Array:
         query, key, value = head
-        scores = jnp.where(jnp.tri(length, dtype=bool), query @ key.T / size**0.5, -jnp.inf)
+        scores = jnp.where((behind >= 0) & (behind < window), query @ key.T / size**0.5, -jnp.inf)
         return jax.nn.softmax(scores) @ value
 
     query = heads("q", config["num_attention_heads"])
     key, value = (heads(name, config["num_key_value_heads"]) for name in "kv")
     attended = jax.lax.map(attend, (query, key, value)).swapaxes(0, 1).reshape(length, -1)
-    hidden += attended @ weights["self_attn.o_proj"].T
-    normed = _rms_norm(config, hidden, weights["post_attention_layernorm"])
+    hidden += norm(
+        attended @ weights["self_attn.o_proj"].T, "post_attention_layernorm", if_olmo=True
+    )
+    normed = norm(hidden, "post_attention_layernorm", if_olmo=False)
     gate, up = (normed @ weights[f"mlp.{name}_proj"].T for name in ("gate", "up"))
-    return hidden + (jax.nn.silu(gate) * up) @ weights["mlp.down_proj"].T
+    mixed = (jax.nn.silu(gate) * up) @ weights["mlp.down_proj"].T
+    return hidden + norm(mixed, "post_feedforward_layernorm", if_olmo=True)

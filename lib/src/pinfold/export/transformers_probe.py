@@ -1,6 +1,6 @@
 """A script: load the export that its argument names as a user would, and write what it gives.
 
-It runs where only torch and transformers are installed, in a folder that holds `probe.json`.
+It runs where only torch, transformers and PEFT are installed, in a folder that holds `probe.json`.
 """
 
 import json
@@ -18,8 +18,16 @@ def main(folder: str) -> None:
     model, loading = AutoModelForCausalLM.from_pretrained(
         folder, local_files_only=True, output_loading_info=True
     )
+    models = {"merged": model}
+    if probe["base"]:
+        from peft import PeftModel
+
+        base = AutoModelForCausalLM.from_pretrained(**probe["base"], dtype=torch.float32)
+        models["adapter"] = PeftModel.from_pretrained(base, f"{folder}/adapter")
     with torch.inference_mode():
-        np.save("logits.npy", model(torch.tensor([probe["tokens"]])).logits[0].float().numpy())
+        tokens = torch.tensor([probe["tokens"]])
+        logits = {name: one(tokens).logits[0].float().numpy() for name, one in models.items()}
+    np.savez("logits.npz", allow_pickle=False, **logits)
     found = {
         "ids": tokenizer(probe["text"])["input_ids"],
         "eos_token_id": tokenizer.eos_token_id,

@@ -1,6 +1,7 @@
 """Holding an export against the trainer's logits, at full length."""
 
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.export.writer import ADAPTER, BASE
 from pinfold.pins.tools import uv
+from pinfold.spec.data import is_url
 from pinfold.spec.errors import PinfoldError
 
 TOLERANCE = 1e-3
 """Of the largest difference in a logit, as a share of the largest logit."""
 _TORCH = "2.16.0"
 _TRANSFORMERS = ("4.57.6", "5.12.1")
+_PEFT = "0.22.0"
 _PACKAGES_AS_OF = "2026-12-25T00:00:00Z"
 _SAMPLE_TOKENS = 64
 
@@ -44,7 +48,7 @@ def check_in_transformers(
     wanted = {
         "ids": tokenizer.backend.encode(text).ids,
         "eos_token_id": tokenizer.eos_id,
-        "stop_ids": tokenizer.eos_id,
+        "stop_ids": json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"],
         "loading_problems": [],
     }
     errors = {}
@@ -53,26 +57,46 @@ def check_in_transformers(
         found, logits = _run_in_transformers(version, folder, text, tokens)
         for key in (key for key in wanted if found[key] != wanted[key]):
             raise PinfoldError(f"In {label}, the export has {key} {found[key]}, not {wanted[key]}.")
-        errors[label] = _logit_error(f"in {label}", logits, expected)
+        errors[label] = _logit_error(f"in {label}", logits["merged"], expected)
+        if "adapter" in logits:
+            errors[f"PEFT {_PEFT}"] = _logit_error("as an adapter", logits["adapter"], expected)
     return errors
+
+
+def run_with_torch(folder: Path, version: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Python, in an environment of its own with torch, this version of transformers, and PEFT."""
+    packages = [f"torch=={_TORCH}", f"transformers=={version}", f"peft=={_PEFT}"]
+    isolation = ["--isolated", "--no-project", "--exclude-newer", _PACKAGES_AS_OF]
+    python = ["--python", sys.executable, "python", "-I"]
+    return uv(folder, "run", *isolation, *(f"--with={p}" for p in packages), *python, *arguments)
+
+
+def _base_of_adapter(folder: Path) -> dict[str, str] | None:
+    """As `from_pretrained` takes it. None if there is no adapter, or its base is in a bucket."""
+    if not (folder / ADAPTER).exists():
+        return None
+    config = json.loads((folder / ADAPTER / "adapter_config.json").read_bytes())
+    name = str(folder / BASE) if (folder / BASE).exists() else config["base_model_name_or_path"]
+    found = {"pretrained_model_name_or_path": name, "revision": config["revision"] or "main"}
+    return None if is_url(name) else found
 
 
 def _run_in_transformers(
     version: str, folder: Path, text: str, tokens: Any
 ) -> tuple[dict[str, Any], Any]:
     script = Path(__file__).with_name("transformers_probe.py")
-    packages = ["--with", f"torch=={_TORCH}", "--with", f"transformers=={version}"]
-    isolation = ["--isolated", "--no-project", "--exclude-newer", _PACKAGES_AS_OF]
+    base = _base_of_adapter(folder) if version == _TRANSFORMERS[-1] else None
+    probe = {"text": text, "tokens": tokens.tolist(), "base": base}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as name:
         scratch = Path(name)
-        (scratch / "probe.json").write_text(json.dumps({"text": text, "tokens": tokens.tolist()}))
-        command = ["--python", sys.executable, "python", "-I", str(script), str(folder)]
-        result = uv(scratch, "run", *isolation, *packages, *command)
+        (scratch / "probe.json").write_text(json.dumps(probe))
+        result = run_with_torch(scratch, version, str(script), str(folder))
         sys.stderr.write(result.stderr)
         if result.returncode:
             why = result.stderr.strip().rsplit("\n", 1)[-1]
             raise PinfoldError(f"Could not load the export in transformers {version}: {why}")
-        return json.loads((scratch / "found.json").read_bytes()), np.load(scratch / "logits.npy")
+        with np.load(scratch / "logits.npz") as logits:
+            return json.loads((scratch / "found.json").read_bytes()), dict(logits)
 
 
 def _sample_text(tokenizer: Tokenizer, tokens: Any) -> str:

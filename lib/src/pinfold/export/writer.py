@@ -1,5 +1,6 @@
 """Writing a model as files that transformers 4 and 5 both read the same way."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,21 +10,62 @@ import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
+from pinfold.data.chat import Chat
+from pinfold.data.pretrained import Pretrained
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.export.adapter import merged, peft_config, peft_weights, split_adapter
+from pinfold.spec.errors import InputError
 from pinfold.spec.model import Transformer
 from pinfold.spec.run import Run
 
 MAX_SHARD_BYTES = 5 * 10**9
-_CLASSES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+ADAPTER, BASE = "adapter", "base"
+"""Folders in an export. The base is written only if it is random, and so nowhere else to be had."""
+_CLASSES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM", "olmo3": "Olmo3ForCausalLM"}
 
 
-def write_export(folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any]) -> None:
-    token_ids = {f"{role}_token_id": tokenizer.special_id(role) for role in ("bos", "eos")}
-    token_ids["pad_token_id"] = tokenizer.pad_id
-    _write_json(folder / "config.json", model_config(run.model, run.train.seq_len) | token_ids)
-    _write_json(folder / "generation_config.json", token_ids)
-    _write_tokenizer(folder, tokenizer, run.train.seq_len)
+def write_export(
+    folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any], home: str = ""
+) -> None:
+    """`home` is where the folder will be. An adapter among the weights is merged, and kept too."""
+    if run.dpo and (lora := run.dpo.lora):
+        base, adapter = split_adapter(weights)
+        if not run.model.weights:
+            (folder / BASE).mkdir()
+            _write_model(folder / BASE, run, tokenizer, base)
+        (folder / ADAPTER).mkdir()
+        config = peft_config(lora, run.model.weights or f"{home or folder}/{BASE}")
+        _write_json(folder / ADAPTER / "adapter_config.json", config)
+        _save(peft_weights(adapter), folder / ADAPTER / "adapter_model.safetensors")
+        weights = merged(base, adapter, lora)
+    _write_model(folder, run, tokenizer, weights)
+
+
+def _write_model(folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any]) -> None:
+    start = Pretrained(run.model.weights) if run.model.weights else None
+    # Tuning on short rows does not shorten what a model can read.
+    length = max(run.train.seq_len, start.config.get("max_position_embeddings", 0) if start else 0)
+    stops = [tokenizer.eos_id, *(start.stop_ids if start else ()), *_end_of_turn(run, tokenizer)]
+    token_ids = {
+        "bos_token_id": tokenizer.special_id("bos"),
+        "eos_token_id": sorted(set(stops)) if len(set(stops)) > 1 else stops[0],
+        "pad_token_id": tokenizer.pad_id,
+    }
+    sampling = dict(start.generation if start else {})
+    for stale in ("_from_model_config", "transformers_version"):
+        sampling.pop(stale, None)
+    _write_json(folder / "config.json", model_config(run.model, length) | token_ids)
+    _write_json(folder / "generation_config.json", sampling | token_ids)
+    _write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)
     _write_weights(folder, weights)
+
+
+def _end_of_turn(run: Run, tokenizer: Tokenizer) -> list[int]:
+    # A language model's tokenizer may have no template, or one that it never trained with.
+    with contextlib.suppress(InputError):
+        if (token := Chat(tokenizer, run.data.chat_template).end_of_turn) is not None:
+            return [token]
+    return []
 
 
 def model_config(model: Transformer, seq_len: int) -> dict[str, Any]:
@@ -34,7 +76,9 @@ def model_config(model: Transformer, seq_len: int) -> dict[str, Any]:
         "high_freq_factor": model.rope_scaling.high_frequency,
         "original_max_position_embeddings": model.rope_scaling.original_length,
     }
+    windows = {"layer_types": model.layer_types, "sliding_window": model.sliding_window or seq_len}
     return {
+        **(windows if model.architecture == "olmo3" else {}),
         "architectures": [_CLASSES[model.architecture]],
         "model_type": model.architecture,
         "vocab_size": model.vocab_size,
@@ -59,7 +103,7 @@ def model_config(model: Transformer, seq_len: int) -> dict[str, Any]:
     }
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, seq_len: int) -> None:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, template: object, seq_len: int) -> None:
     tokenizer.backend.save(str(folder / "tokenizer.json"))
     config: dict[str, Any] = {
         # The one name under which both versions load tokenizer.json just as it is.
@@ -69,28 +113,32 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, seq_len: int) -> None:
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": token for role, token in tokenizer.special_tokens.items()},
     }
-    if tokenizer.chat_template:
-        config["chat_template"] = tokenizer.chat_template
-    if isinstance(tokenizer.chat_template, str):
-        (folder / "chat_template.jinja").write_text(tokenizer.chat_template, "utf-8")
+    if template:
+        config["chat_template"] = template
+    if isinstance(template, str):
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
     _write_json(folder / "tokenizer_config.json", config)
 
 
 def _write_weights(folder: Path, weights: Mapping[str, Any]) -> None:
     split = split_state_dict_into_shards_factory(
         dict(weights),
-        get_storage_size=lambda array: int(array.nbytes),
+        get_storage_size=lambda array: 4 * int(array.size),
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=MAX_SHARD_BYTES,
     )
     for file, names in split.filename_to_tensors.items():
-        # safetensors writes an array's memory as it lies, so a transposed view must be copied.
-        arrays = {name: np.ascontiguousarray(weights[name]) for name in names}
-        save_file(arrays, folder / file, metadata={"format": "pt"})
-        (folder / file).chmod((folder / "config.json").stat().st_mode)
+        _save({name: weights[name] for name in names}, folder / file)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _save(weights: Mapping[str, Any], file: Path) -> None:
+    # safetensors writes an array's memory as it lies, so a transposed view must be copied.
+    arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
+    save_file(arrays, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def _write_json(file: Path, content: Mapping[str, Any]) -> None:

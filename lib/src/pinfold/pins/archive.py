@@ -20,7 +20,7 @@ from pinfold.pins.locking import constraints
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
 from pinfold.pins.tools import git, uv_or_fail
 from pinfold.pins.wheels import locked_wheels
-from pinfold.spec.data import has_revision, is_url
+from pinfold.spec.data import by_split, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Scale
 from pinfold.spec.secrets import refuse_secrets, secret_values
@@ -80,8 +80,13 @@ def _choose_data(
     taken: dict[Path, None] = {}
     passed_over: set[Path] = set()
     left_out = {}
-    sources = (spec["data"][split] for spec in specs for split in ("train", "validation"))
-    for path in dict.fromkeys(source["path"] for source in sources if source):
+    for spec in specs:
+        for path in filter(
+            None, [spec["model"].get("weights"), (spec.get("dpo") or {}).get("reference")]
+        ):
+            left_out[path] = "it is a pretrained model"
+    sources = (source for spec in specs for source in by_split(spec["data"]).values())
+    for path in dict.fromkeys(source["path"] for source in sources):
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
@@ -97,13 +102,16 @@ def _choose_data(
         # A data set's source and licence travel with it.
         notices = [n for f in files for p in ("README*", "LICEN[CS]E*") for n in f.parent.glob(p)]
         taken |= dict.fromkeys([*files, *notices])
-    return list(taken), passed_over - taken.keys(), left_out
+    named = {path: why for path, why in left_out.items() if not why_missing(path)}
+    return list(taken), passed_over - taken.keys(), named
 
 
 def _tokenizer_members(
     specs: list[Document], root: Path, home: Path
 ) -> Iterator[tuple[Path, bytes]]:
     for path in dict.fromkeys(spec["data"]["tokenizer"] for spec in specs):
+        if why_missing(path):
+            continue
         if has_revision(path):
             folder = home / ARCHIVED_CACHE / "tokenizers" / digest(path)
         elif not is_url(path) and Path(path).is_relative_to(root):

@@ -7,7 +7,7 @@ from typing import Any
 from pinfold.pins.identity import deciding_settings
 from pinfold.store.documents import Document
 
-_DATA_INPUTS = ("train", "validation", "tokenizer", "init")
+_NOT_DATA = ("lock", "drift", "harness")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def facts(run: Mapping[str, Any]) -> dict[str, Document]:
     inputs = run["inputs"]
     return {
         "settings": dict(flatten(deciding_settings(run["spec"]))),
-        "data": {name: inputs.get(name) for name in _DATA_INPUTS},
+        "data": {name: value for name, value in inputs.items() if name not in _NOT_DATA},
         "packages": {"lock": inputs["lock"], "unlocked packages": inputs.get("drift")},
         "harness": {"harness tree": inputs["harness"]},
     }
@@ -57,7 +57,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, value
+            yield prefix + name, ",".join(map(str, value)) if isinstance(value, list) else value
 
 
 def shown(value: Any) -> str:

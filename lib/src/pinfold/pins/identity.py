@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pinfold.spec.data import NAMED_SOURCES
 from pinfold.store.documents import Document, digest
 
-_PLACEMENT = ("name", "checkpoints", "execution")
+_PLACEMENT = ("name", "rung", "checkpoints", "execution")
+_CONTENT = ("path", "tokens", "pairs", "sha256")
 
 
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
@@ -13,7 +15,12 @@ def deciding_settings(spec: Mapping[str, Any]) -> Document:
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
     data = settings["data"] = _without(settings["data"], "tokenizer")
     for split in ("train", "validation"):
-        data[split] = data[split] and _without(data[split], "path", "tokens", "sha256")
+        data[split] = data[split] and _without(data[split], *_CONTENT)
+    for kind in filter(data.get, NAMED_SOURCES):
+        data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
+    settings["model"] = _without(settings["model"], "weights")
+    if settings.get("dpo"):
+        settings["dpo"] = _without(settings["dpo"], "reference")
     train = settings["train"] = dict(settings["train"])
     train["init"] = train["init"] and _without(train["init"], "run")
     return settings

@@ -10,7 +10,7 @@ from pinfold.pins.closure import fetch_files, read_object
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import LOCK, MANIFEST
 from pinfold.pins.tools import uv_or_fail
-from pinfold.spec.data import has_revision
+from pinfold.spec.data import by_split, has_revision
 from pinfold.store.cache import cache_folder, note_use
 from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
@@ -65,13 +65,13 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
     (folder / "launch.py").write_text(_LAUNCH)
     spec = json.loads(json.dumps(record["spec"]))
     data = spec["data"]
-    for split in ("train", "validation"):
+    for split, source in by_split(data).items():
         if closure.get(split):
             fetch_files(store, closure[split], folder / split)
-            data[split]["path"] = split
-        elif data[split]:
+            source["path"] = split
+        else:
             # Too large to have been copied: what lies at its path must still be the same.
-            data[split]["sha256"] = record["inputs"][split]
+            source["sha256"] = record["inputs"][split]
     if not has_revision(data["tokenizer"]):
         fetch_files(store, closure["tokenizer"], folder / "tokenizer")
         data["tokenizer"] = "tokenizer"

@@ -21,11 +21,12 @@ def reproduce(
 ) -> Verdict:
     """A run that has not finished is checked as far as it has come."""
     old, record = read_outcome(folder), folder.read_record() or {}
-    if not old["curve"]:
+    trained = [row["step"] for row in old["curve"] if row["step"]]
+    if not trained:
         raise InputError(f"{old['name']} has not trained a step yet, so there is nothing to check.")
-    whole = old["state"] in FINAL_STATES and (steps is None or steps >= len(old["curve"]))
-    old["curve"] = old["curve"][:steps]
-    last_step = old["curve"][-1]["step"]
+    whole = old["state"] in FINAL_STATES and (steps is None or steps >= len(trained))
+    last_step = trained[:steps][-1]
+    old["curve"] = [row for row in old["curve"] if row["step"] <= last_step]
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         try:
             rebuild_experiment(folder.store, record, Path(scratch))

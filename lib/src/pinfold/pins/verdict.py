@@ -14,6 +14,8 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
 LOOSER = {"train/grad_norm": 100, "weights": 10}
 """These amplify rounding, and are allowed this many times the tolerance."""
+_DIFFERENCES = {"dpo_margin": 10, "_reward": 1}
+"""These subtract far larger sums, so near zero their error is held against this size instead."""
 
 
 @dataclass
@@ -56,9 +58,10 @@ def compare(
     old: Outcome, new: Outcome, tolerance: float, weights_error: float | None = None
 ) -> Verdict:
     """`weights_error` is the relative distance between the two exports, if both are at hand."""
-    verdict = Verdict(old["name"], old["id"], "identical", len(old["curve"]), tolerance)
+    steps = sum(row["step"] > 0 for row in old["curve"])
+    verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
     for step, metric, before, after in _unequal(old["curve"], new["curve"]):
-        error = _relative_error(before, after) / LOOSER.get(metric, 1)
+        error = _relative_error(metric, before, after) / LOOSER.get(metric, 1)
         if error > tolerance:
             verdict.first_different_step = step
             verdict.reasons.append(f"step {step} has {metric} {after}, not {before}")
@@ -120,7 +123,8 @@ def _unequal(old: list[Document], new: list[Document]) -> Iterator[tuple[int, st
                 yield step, metric, ours, theirs
 
 
-def _relative_error(before: object, after: object) -> float:
+def _relative_error(metric: str, before: object, after: object) -> float:
     if isinstance(before, int | float) and isinstance(after, int | float):
-        return abs(before - after) / max(abs(before), abs(after))
+        floor = next((size for part, size in _DIFFERENCES.items() if part in metric), 0)
+        return abs(before - after) / max(abs(before), abs(after), floor)
     return math.inf

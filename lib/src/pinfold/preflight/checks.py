@@ -1,5 +1,6 @@
 """Reasons that a run cannot work where it is sent, each with its fix. None needs the cluster."""
 
+import collections
 import netrc
 import os
 from collections.abc import Iterator
@@ -10,13 +11,21 @@ from pinfold.pins.environment import installed_versions
 from pinfold.pins.lock import Lock
 from pinfold.preflight.hardware import Hardware, local_hardware
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_url
+from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.runs import Store
 
 _KERNEL_NEEDS = {"nvte": ("gpu", "transformer-engine"), "splash": ("tpu", "libtpu")}
 _RUNTIMES = {"gpu": ("jax-cuda", "jax[cuda13]"), "tpu": ("libtpu", "jax[tpu]")}
+
+
+def missing_inputs(run: Run) -> Iterator[str]:
+    by_reason = collections.defaultdict(list)
+    for setting, path in run.locations.items():
+        by_reason[why_missing(path)].append(setting.removesuffix(".path"))
+    for why in filter(None, by_reason):
+        yield f"It lacks {' and '.join(by_reason[why])}. {why}"
 
 
 def capacity_problems(cluster: Cluster) -> Iterator[str]:
@@ -82,8 +91,9 @@ def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
             f"The store {where} is a folder on this machine, which a job on {cluster.name} cannot "
             "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
         )
-    elif (parent := run.get("train.init.run")) and not is_url(parent):
-        yield f"train.init.run is {parent}, which {cluster.name} cannot see. Copy it to the store."
+    for setting, path in run.locations.items():
+        if not setting.startswith("data.") and not is_url(path) and is_url(where):
+            yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
     for split, source in run.data.sources.items():
         files = [] if is_url(source.path) else list_files(source.path)
         if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:

@@ -36,15 +36,17 @@ class Fit:
     def has_room(self) -> bool:
         return self.memory_gib <= (self.hardware.memory_gib or float("inf"))
 
-    def hours(self, mfu: float) -> float | None:
+    def hours(self, mfu: float, tokens: int) -> float | None:
         """Of training steps alone: no queue, compiling, evaluation or checkpoint."""
         train, hardware = self.run.train, self.hardware
         if not (hardware.peak_flops and hardware.devices):
             return None
         # Accelerators multiply float32 at half their bfloat16 rate, at best.
         slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
-        flops = self.run.model.flops_per_token(train.seq_len) * train.tokens_per_step * slower
-        return flops * train.total_steps / (hardware.peak_flops * hardware.devices * mfu) / 3600
+        flops = self.run.model.flops_per_token(train.seq_len) * tokens * slower
+        # Frozen weights need no gradient, which is one of a step's three products.
+        flops = flops * 2 // 3 if self.run.get("dpo.lora") else flops
+        return flops / (hardware.peak_flops * hardware.devices * mfu) / 3600
 
 
 def fit(run: Run, hardware: Hardware) -> Fit:
@@ -113,7 +115,7 @@ def _remedy(run: Run, cluster: Cluster) -> str:
 
 def _layout(run: Run, devices: int) -> tuple[int, int, int]:
     """The mesh's sizes, if the batch and every sharded dimension divide by them."""
-    copies, shards, tensor = run.execution.mesh.sizes(devices)
+    copies, shards, tensor = run.execution.mesh.sizes(devices, run.model.width)
     model, batch, microbatch = run.model, run.train.batch_size, run.execution.microbatch
     groups = copies * shards
     if batch % (groups * (microbatch or 1)):

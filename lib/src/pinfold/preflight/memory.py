@@ -11,11 +11,17 @@ from pinfold.spec.run import Run
 _FLOAT32 = 4
 _VOCABULARY_BLOCK = 8192
 """Levanter's loss never holds more logits of a token than this."""
+LOGITS_AT_ONCE = 1024
+"""Scoring options holds all the logits of this many tokens."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
-def flash_block(seq_len: int, platform: str) -> int:
+def flash_block(run: Run, platform: str) -> int:
     """jax_flash needs a block that divides the row, and turns into vanilla if it is longer."""
+    seq_len = run.train.seq_len
+    # DPO's rows are as long as their pairs need, and would be padded to a small block's multiple.
+    if run.dpo and not run.data.texts:
+        return max(_FLASH_BLOCK.values())
     return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
 
 
@@ -23,7 +29,11 @@ def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
     """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
-    model, tokens = run.model, rows * run.train.seq_len
+    model, length, lora = run.model, run.train.seq_len, run.get("dpo.lora")
+    if run.dpo:
+        # However many pairs a device takes, its row is at most the two transcripts of one.
+        rows, length, accumulates = 1, 2 * length, True
+    tokens = rows * length
     is_narrow = run.train.precision == "bfloat16"
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
     compute = 2 if is_narrow and platform != "cpu" else _FLOAT32
@@ -35,22 +45,31 @@ def memory_by_part(
     layer = tokens * _saved_by_a_layer(run, compute, tensor)
     live = 0.85 if is_narrow and platform == "cpu" else 1.1
     scores = _FLOAT32 * rows * model.heads / tensor
-    if run.execution.attention == "vanilla":
-        layer += scores * run.train.seq_len**2
-        working = live * layer + scores * run.train.seq_len**2
+    if run.execution.attention == "vanilla" or length < flash_block(run, platform):
+        layer += scores * length**2
+        working = live * layer + scores * length**2
     else:
-        working = live * layer + 4 * scores * flash_block(run.train.seq_len, platform) ** 2
+        working = live * layer + 4 * scores * min(length, flash_block(run, platform)) ** 2
     kept = compute * tokens * model.width if run.execution.gradient_checkpointing else layer
     logits = 2.3 * _FLOAT32 * tokens * min(model.vocab_size, _VOCABULARY_BLOCK)
-    if shards > 1:
+    if run.dpo:
+        logits = 3 * _FLOAT32 * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
+        working += length**2  # The mask of its tree.
+    if shards > 1 and lora:
+        working += compute * layer_weights
+        logits += compute * head
+    elif shards > 1:
         # A layer or the head is gathered whole to be used, and has a whole gradient for a moment.
         working += 2 * compute * layer_weights
         logits += (2.25 if is_narrow else 2.75) * _FLOAT32 * head
 
+    trained = lora.parameters(model) / shards if lora else held
+    # A cached reference is in memory only before there are gradients.
+    frozen = held * compute if lora else held * _FLOAT32 * run.execution.live_reference
     parts = {
-        "weights": held * (_FLOAT32 + 2 * is_narrow),
-        "optimizer": held * 2 * _FLOAT32,
-        "gradients": held * _FLOAT32 * (1 + accumulates),
+        "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
+        "optimizer": trained * 2 * _FLOAT32,
+        "gradients": trained * _FLOAT32 * (1 + accumulates),
         # The loss is done with its room before the backward pass needs it.
         "activations": model.layers * kept + max(0, working - logits),
         "logits": logits,
@@ -68,6 +87,6 @@ def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:
     queries = model.heads * model.effective_head_size
     keys = model.effective_kv_heads * model.effective_head_size
     split = compute * (3 * queries + 2 * keys + 6 * model.mlp_width)
-    if model.architecture == "qwen3":
+    if model.architecture != "llama":
         split += norm * (queries + keys)
     return 2 * (norm + 1.5 * compute) * model.width + split / tensor

@@ -70,6 +70,6 @@ def _figures(job: Job, status: Status, phase: str) -> str:
         status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
     )
     if phase == "training" and compiled and (speed := metrics.get("throughput/tokens_per_second")):
-        left = (train.total_steps - status.step) * train.tokens_per_step / speed
+        left = (train.total_steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
         parts.append(f"{speed:,.0f} tokens/s  {duration(left)} left")
     return "  ".join(parts)

@@ -53,22 +53,23 @@ class Spec:
     def get(self, path: str) -> Any:
         """The setting at a path; None if a section on the way is unset."""
         self.kind_at(path)
-        return functools.reduce(lambda v, n: v and getattr(v, n), path.split("."), self)
+        value: Any = self
+        for name in path.split("."):
+            value = value and (value if isinstance(value, dict) else vars(value)).get(name)
+        return value
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            name: value.to_dict() if isinstance(value, Spec) else _plain(value)
-            for name, value in self._values().items()
-        }
+        return {name: _plain(value) for name, value in self._values().items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         cls._require_known(values)
         built = dict(values)
         for name, value in values.items():
-            base = cls.kinds()[name].base
+            base, named = cls.kinds()[name].base, cls.kinds()[name].named
             if issubclass(base, Spec) and isinstance(value, Mapping):
-                built[name] = base.from_dict(value)
+                read = base.from_dict
+                built[name] = {k: read(v) for k, v in value.items()} if named else read(value)
         return cls(**built)
 
     @classmethod
@@ -82,15 +83,18 @@ class Spec:
         """The path of every setting that is not itself a section."""
         for name, kind in cls.kinds().items():
             if issubclass(kind.base, Spec):
-                yield from (f"{name}.{path}" for path in kind.base.paths())
+                yield from (f"{name}{'.NAME' * kind.named}.{path}" for path in kind.base.paths())
             else:
                 yield name
 
     @classmethod
     def kind_at(cls, path: str) -> Kind:
         owner: type = cls
-        walked = ""
+        walked, kind = "", Kind(cls)
         for name in path.split("."):
+            if kind.named:
+                kind, walked = Kind(owner, optional=True), f"{walked}{name}."
+                continue
             if not issubclass(owner, Spec):
                 raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
             if name not in owner.kinds():
@@ -109,22 +113,47 @@ class Spec:
         for path, value in changes.items():
             base = cls.kind_at(path).base
             name, _, rest = path.partition(".")
-            if not rest and isinstance(value, str) and issubclass(base, Spec) and base.shorthand:
-                rest = base.shorthand
+            if isinstance(value, str) and issubclass(base, Spec) and base.shorthand:
+                if cls.kind_at(path).named:
+                    raise InputError(
+                        f"{cls._label(path)} holds several. Set it as {cls._label(path)}.NAME."
+                    )
+                rest = f"{rest}.{base.shorthand}".lstrip(".")
             if rest:
                 nested.setdefault(name, {})[rest] = value
             else:
                 own[name] = value
         for name, inner in nested.items():
             start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
-            own[name] = typing.cast(Spec, cls.kinds()[name].base)._overridden(start, inner)
+            section = typing.cast(Spec, cls.kinds()[name].base)
+            apply = section._each_overridden if cls.kinds()[name].named else section._overridden
+            own[name] = apply(start, inner)
         return cls(**own) if current is None else current.replace(**own)
+
+    @classmethod
+    def _each_overridden(cls, current: Any, changes: Mapping[str, object]) -> dict[str, Any]:
+        entries: dict[str, Any] = dict(current or {}) | {
+            p: v for p, v in changes.items() if "." not in p
+        }
+        for name in {path.partition(".")[0] for path in changes if "." in path}:
+            start = f"{name}."
+            inner = {p.removeprefix(start): v for p, v in changes.items() if p.startswith(start)}
+            entries[name] = cls._overridden(entries.get(name), inner)
+        return entries
 
     @classmethod
     def _checked(cls, name: str, value: object) -> Any:
         kind = cls.kinds()[name]
-        if issubclass(kind.base, Spec) and kind.base.shorthand and isinstance(value, str):
-            value = kind.base(**{kind.base.shorthand: value})
+
+        def spelled_out(one: object) -> object:
+            if issubclass(kind.base, Spec) and kind.base.shorthand and isinstance(one, str):
+                return kind.base(**{kind.base.shorthand: one})
+            return one
+
+        if not kind.named:
+            value = spelled_out(value)
+        elif isinstance(value, Mapping):
+            value = {key: spelled_out(one) for key, one in value.items()}
         return kind.check(value, cls._label(name))
 
     @classmethod
@@ -156,4 +185,8 @@ class Spec:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Spec):
+        return value.to_dict()
+    if isinstance(value, dict):
+        return {name: _plain(one) for name, one in value.items()}
     return list(value) if isinstance(value, tuple) else value

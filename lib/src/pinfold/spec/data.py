@@ -1,12 +1,15 @@
 """Where a run's text comes from, and how it becomes rows of tokens."""
 
 import re
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Count, Fraction, Seed
+from pinfold.spec.kinds import Count, Fraction, Positive, Seed
 
+_MISSING = "missing://"
+NAMED_SOURCES = ("mixture", "texts", "tasks")
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
 _URL_CREDENTIAL = re.compile(
     r"://[^/@:]*:(?!\d+/)[^@]*@"  # A password, which may hold slashes; not a port.
@@ -20,6 +23,15 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def missing(reason: str) -> str:
+    """Stands for a path that the user must supply: `plan` works, and `run` gives `reason`."""
+    return _MISSING + reason
+
+
+def why_missing(path: str) -> str | None:
+    return path.removeprefix(_MISSING) if path.startswith(_MISSING) else None
+
+
 def has_revision(path: str) -> bool:
     """Whether a path names Hugging Face files at a commit, which cannot change."""
     return bool(_HUB_REVISION.match(path))
@@ -27,6 +39,8 @@ def has_revision(path: str) -> bool:
 
 def check_path(path: str, label: str) -> None:
     """Refuse a location that can move under a run, or that would leak a secret into its record."""
+    if why_missing(path):
+        return
     if not path.strip() or "\0" in path:
         raise InputError(f"{label} is not a path. Give a file, a folder or a URL.")
     if typo := re.match(r"(s3|gs|hf|https?):/(?!/)|(s3|gs|hf):///", path, re.IGNORECASE):
@@ -48,7 +62,7 @@ class Source(Spec):
     """Documents in a file, folder, glob or fsspec URL: Parquet, JSON lines or text."""
 
     shorthand = "path"
-    alternatives = (("path", "tokens", "sha256"),)
+    alternatives = (("path", "tokens", "pairs", "sha256"),)
 
     path: str
     """Relative to the experiment's folder; on the command line, to the current one."""
@@ -58,8 +72,12 @@ class Source(Spec):
     """What one document is, in a text file."""
     tokens: Count | None = None
     """The size without end-of-document tokens, so that planning reads nothing. It is checked."""
+    pairs: Count | None = None
+    """The same for preference data: how many pairs are kept."""
     sha256: str | None = None
     """The digest of the content, as `record.json` gives it. It is checked."""
+    weight: Positive | None = None
+    """In a mixture, a source's share of the rows is in proportion to this. Default: 1."""
 
     def _check(self) -> None:
         check_path(self.path, "A data path")
@@ -69,7 +87,7 @@ class Source(Spec):
     @property
     def is_large(self) -> bool:
         """Remote, and with its size declared so that it need not be read to plan."""
-        return bool(self.tokens) and is_url(self.path)
+        return bool(self.tokens or self.pairs) and is_url(self.path)
 
 
 class Data(Spec):
@@ -77,10 +95,19 @@ class Data(Spec):
 
     train: Source
     validation: Source | None = None
+    mixture: dict[str, Source] | None = None
+    """More sources to train on beside `train`, by name."""
+    texts: dict[str, Source] | None = None
+    """Sets on which each evaluation also reports the language-model loss."""
+    tasks: dict[str, Source] | None = None
+    """Multiple-choice tasks for each evaluation, each named `TASK` or `GROUP/TASK`."""
     tokenizer: str
     """A folder with `tokenizer.json` and `tokenizer_config.json`, or `hf://OWNER/MODEL@COMMIT`."""
-    packing: Literal["best_fit", "in_order"] = "best_fit"
-    """`in_order` starts a new row when the next document does not fit, so it pads more."""
+    chat_template: str | None = None
+    """Jinja text, in place of the tokenizer's own. The export carries it."""
+    packing: Literal["best_fit", "in_order", "chunks"] = "best_fit"
+    """`in_order` starts a new row when the next document does not fit, so it pads more. `chunks`
+    cuts the joined documents every `seq_len` tokens, and attention crosses them."""
     long_documents: Literal["split", "refuse"] = "split"
     seed: Seed | None = None
     """Orders the rows. Default: `train.seed`."""
@@ -91,7 +118,36 @@ class Data(Spec):
 
     def _check(self) -> None:
         check_path(self.tokenizer, "data.tokenizer")
+        if self.chat_template is not None and "{" not in self.chat_template:
+            raise InputError(
+                "data.chat_template must be a template's Jinja text. For a file, write "
+                '--set data.chat_template="$(cat FILE)".'
+            )
+        for split, source in self.sources.items():
+            if source.weight and not (self.mixture and is_trained_on(split)):
+                raise InputError(
+                    f"data.{split}.weight would be ignored: only data.train and data.mixture have "
+                    "weights, and only if there is a mixture."
+                )
+        groups = {name.partition("/")[0] for name in self.tasks or {} if "/" in name}
+        for name in groups & set(self.tasks or {}):
+            raise InputError(f"data.tasks has both a task and a group named {name}. Rename one.")
 
     @property
     def sources(self) -> dict[str, Source]:
-        return {"train": self.train} | ({"validation": self.validation} if self.validation else {})
+        """By split, which is the setting's path within `data`."""
+        return by_split(vars(self))
+
+
+def by_split(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The sources in the fields of a `Data`, or in its JSON from any harness."""
+    plain = {split: data[split] for split in ("train", "validation") if data.get(split)}
+    return plain | {
+        f"{kind}.{name}": source
+        for kind in NAMED_SOURCES
+        for name, source in (data.get(kind) or {}).items()
+    }
+
+
+def is_trained_on(split: str) -> bool:
+    return split == "train" or split.startswith("mixture.")

@@ -20,7 +20,9 @@ class Checkpoints(Spec):
     """In steps."""
     minutes: Positive | None = 10.0
     keep: Count | None = 3
-    """How many of the latest to keep. None keeps all."""
+    """How many of the latest to keep. None keeps all. Those around a `wsds` decay all stay."""
+    export_every: Count | None = None
+    """In steps: also export the model then, as `hf-step-N`."""
 
 
 class Profiler(Spec):
@@ -38,16 +40,17 @@ class Mesh(Spec):
     section = "execution.mesh"
 
     data: Count | None = None
-    """Whole copies of the model. Default: 1, or what is left if `fsdp` is given."""
+    """Whole copies of the model. Default: as few as the model's width allows."""
     fsdp: Count | None = None
     """Devices that each hold a slice of one copy, and take rows of their own. Default: the rest."""
     tensor: Count = 1
     """Devices that split the heads and the MLP of the same rows."""
 
-    def sizes(self, devices: int) -> tuple[int, int, int]:
+    def sizes(self, devices: int, width: int) -> tuple[int, int, int]:
         """Data, fsdp and tensor."""
         rest = max(1, devices // ((self.data or 1) * (self.fsdp or 1) * self.tensor))
-        sizes = (self.data or (rest if self.fsdp else 1), self.fsdp or rest, self.tensor)
+        shards = self.fsdp or (rest if self.data else math.gcd(rest, width))
+        sizes = (self.data or (rest if self.fsdp else rest // shards), shards, self.tensor)
         if math.prod(sizes) != devices:
             given = ", ".join(f"{name}={size}" for name, size in self.to_dict().items() if size)
             raise InputError(
@@ -65,6 +68,10 @@ class Execution(Spec):
     gradient_checkpointing: bool = True
     microbatch: Count | None = None
     """Rows that one device takes at once. Default: the most of its share that fits."""
+    devices: Count | None = None
+    """On a cluster of GPU nodes, take enough nodes for this many, unless `--nodes` is given."""
     mesh: Mesh = Mesh()
+    live_reference: bool = False
+    """In DPO, run the reference beside every batch, and keep none of its log-probabilities."""
     profiler: Profiler | None = None
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()

@@ -58,6 +58,8 @@ class Job(Spec):
     """What the run's record starts with: its inputs' hashes, closure and lineage."""
     step: Index | None = None
     """The checkpoint to train on from, or to export. Default: the latest."""
+    shorter_runs: tuple[str, ...] = ()
+    """The ids of runs that are the start of this one, the longest first."""
     stop_at: Count | None = None
     transformers_check: bool = False
     secrets: tuple[str, ...] = ()

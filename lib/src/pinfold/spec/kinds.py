@@ -4,14 +4,17 @@ import contextlib
 import math
 import numbers
 import os
+import re
 import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pinfold.spec.errors import InputError, brief, list_choices
 
 _LARGEST_INTEGER = 2**63 - 1
+_ENTRY_NAME = re.compile(r"([a-z0-9_]{1,40}/)?[a-z0-9_]{1,40}")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {
     int: "a whole number",
@@ -54,19 +57,23 @@ Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 
 @dataclass(frozen=True)
 class Kind:
-    """An annotation, taken apart: `[tuple of] base [within bounds] [or None]`."""
+    """An annotation, taken apart: `[tuple or dict of] base [within bounds] [or None]`."""
 
     base: type
     choices: tuple[str, ...] = ()
     bounds: Range = Range()
     optional: bool = False
     many: bool = False
+    named: bool = False
+    """Sections under names that the user gives."""
 
     @classmethod
     def of(cls, annotation: Any) -> "Kind":
         optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         if optional:
             (annotation,) = set(typing.get_args(annotation)) - {types.NoneType}
+        if typing.get_origin(annotation) is dict:
+            return cls(typing.get_args(annotation)[1], optional=optional, named=True)
         many = typing.get_origin(annotation) is tuple
         if many:
             annotation = typing.get_args(annotation)[0]
@@ -81,6 +88,8 @@ class Kind:
         """The value in its canonical form, so that `1` and `1.0` give one run id."""
         if value is None and self.optional:
             return None
+        if self.named:
+            return self._check_named(value, label)
         if not self.many:
             return self._check_one(value, label)
         if not isinstance(value, list | tuple):
@@ -108,6 +117,17 @@ class Kind:
                 number = float(text)
                 return int(number) if self.base is int and number.is_integer() else number
         return text
+
+    def _check_named(self, value: object, label: str) -> dict[str, Any] | None:
+        if not isinstance(value, Mapping):
+            raise InputError(f"{label} must be a dict by name, or set as {label}.NAME.")
+        for name in (name for name in value if not _ENTRY_NAME.fullmatch(str(name))):
+            raise InputError(
+                f"{label} cannot hold the name {brief(name)}. Use up to 40 lower-case letters, "
+                "digits and _, with at most one / after a group's name."
+            )
+        kept = sorted(name for name in value if value[name] is not None)
+        return {name: self._check_one(value[name], f"{label}.{name}") for name in kept} or None
 
     def _check_one(self, value: object, label: str) -> Any:
         if self.choices:

@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Literal
 
 from pinfold.spec.base import Spec
+from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Positive, Range
 
@@ -29,11 +30,16 @@ class RopeScaling(Spec):
 
 
 class Transformer(Spec):
-    """Pre-norm RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm."""
+    """RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm to `llama`.
+
+    `olmo3` norms each sublayer's output instead of its input, and queries and keys at full width.
+    """
 
     section = "model"
 
-    architecture: Literal["qwen3", "llama"] = "qwen3"
+    architecture: Literal["qwen3", "llama", "olmo3"] = "qwen3"
+    weights: str | None = None
+    """A Hugging Face model to start from: a folder, or `hf://OWNER/MODEL@COMMIT`."""
     layers: Dimension
     width: Dimension
     mlp_width: Dimension
@@ -47,8 +53,19 @@ class Transformer(Spec):
     norm_eps: Positive = 1e-5
     rope_theta: Annotated[float, Range(above=1)] = 10_000.0
     rope_scaling: RopeScaling | None = None
+    sliding_window: Count | None = None
+    """In `olmo3`, how many tokens a layer sees; every fourth layer, and the last, sees all."""
 
     def _check(self) -> None:
+        if self.weights is not None:
+            check_path(self.weights, "model.weights")
+        if self.sliding_window and self.architecture != "olmo3":
+            raise InputError("Only olmo3 has a sliding window. Set model.sliding_window to none.")
+        if self.rope_scaling and self.architecture == "olmo3":
+            raise InputError(
+                "transformers 4 and 5 scale an olmo3's positions differently. "
+                "Set model.rope_scaling to none."
+            )
         if self.head_size is None and self.width % self.heads:
             raise InputError(
                 f"model.heads ({self.heads}) must divide model.width ({self.width}). "
@@ -81,10 +98,25 @@ class Transformer(Spec):
     @property
     def parameters(self) -> int:
         """The exact number of trained values."""
-        qk_norms = 2 * self.effective_head_size if self.architecture == "qwen3" else 0
+        normed = {"llama": 0, "qwen3": 2, "olmo3": self.heads + self.effective_kv_heads}
+        qk_norms = normed[self.architecture] * self.effective_head_size
         layer = self.layer_matrix_parameters + 2 * self.width + qk_norms
         embeddings = self.vocab_size * self.width * (1 if self.tie_embeddings else 2)
         return self.layers * layer + self.width + embeddings
+
+    @property
+    def non_embedding_parameters(self) -> int:
+        """The N of scaling laws, as OLMo counts it: the output head is included."""
+        return self.parameters - self.vocab_size * self.width * (not self.tie_embeddings)
+
+    @property
+    def layer_types(self) -> list[str]:
+        """As transformers names them."""
+        full = {*range(3, self.layers, 4), self.layers - 1}
+        return [
+            "sliding_attention" if self.sliding_window and layer not in full else "full_attention"
+            for layer in range(self.layers)
+        ]
 
     @property
     def layer_matrix_parameters(self) -> int:

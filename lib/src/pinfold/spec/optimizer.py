@@ -1,10 +1,9 @@
-"""The optimizer, its learning-rate schedule, and the rule that ends a run gone wrong."""
+"""The optimizer, and the rule that ends a run gone wrong."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pinfold.spec.base import Spec
-from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Count, Fraction, NonNegative, Positive, Range
+from pinfold.spec.kinds import Count, NonNegative, Positive, Range
 
 Beta = Annotated[float, Range(at_least=0, below=1)]
 
@@ -23,32 +22,9 @@ class AdamW(Spec):
     """The largest global gradient norm."""
     skip_nonfinite: bool = False
     """Drop an update whose loss or gradient is not finite, instead of ending the run."""
-
-
-class Schedule(Spec):
-    """Linear warmup from zero, a plateau at the peak if time is left, then the decay."""
-
-    section = "schedule"
-
-    shape: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup: Fraction = 0.01
-    """The share of all steps, rounded down."""
-    decay: Fraction | None = None
-    """The share of all steps, rounded down. Default: all that follow the warmup."""
-    floor: Fraction | None = None
-    """Where the decay ends, as a share of the peak. Default: zero."""
-
-    def _check(self) -> None:
-        if self.shape == "constant" and (self.decay is not None or self.floor is not None):
-            raise InputError(
-                "A constant schedule has no decay: set schedule.decay and schedule.floor to none, "
-                "or choose the shape cosine or linear."
-            )
-        if self.warmup + (self.decay or 0) > 1:
-            raise InputError(
-                f"schedule.warmup ({self.warmup}) and schedule.decay ({self.decay}) are shares of "
-                "the run, so together they can be at most 1."
-            )
+    skip_outliers: Annotated[int, Range(at_least=4, at_most=2**16)] | None = None
+    """Drop an update whose loss or gradient norm is six deviations above the mean of this many
+    steps before it. It acts once half as many have been taken."""
 
 
 class Divergence(Spec):

@@ -7,14 +7,37 @@ from typing import Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.data import Data
+from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.execution import Checkpoints, Execution
 from pinfold.spec.model import Transformer, divisors
-from pinfold.spec.optimizer import AdamW, Divergence, Schedule
+from pinfold.spec.optimizer import AdamW, Divergence
+from pinfold.spec.schedule import Schedule
 from pinfold.spec.training import Training
 
 Scale = Literal["smoke", "laptop", "full"]
 _NAME = re.compile(r"\w[\w.+=-]{0,119}")
+_OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
+_NOT_IN_DPO = (
+    "data.mixture",
+    "data.train.tokens",
+    "data.validation.tokens",
+    "train.tokens",
+    "train.count_padding",
+    "train.z_loss",
+    "schedule.warmup_tokens",
+    "schedule.restarts",
+)
+_ONLY_IN_DPO = ("data.train.pairs", "data.validation.pairs", "execution.live_reference")
+
+
+class Rung(Spec):
+    """A run's place in a ladder. Like its name, these are labels, and not in the id."""
+
+    section = "rung"
+
+    ladder: str
+    size: str
 
 
 class Run(Spec):
@@ -22,11 +45,15 @@ class Run(Spec):
     """A label for people. It is not in the id, so renaming a run does not train it again."""
     suffix: str | None = None
     """In the id: gives a probe a folder of its own, apart from the run that it copies."""
+    rung: Rung | None = None
+    benchmark: Literal["steps"] | None = None
+    """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
     model: Transformer
     optimizer: AdamW
     schedule: Schedule = Schedule()
     data: Data
     train: Training
+    dpo: Dpo | None = None
     divergence: Divergence = Divergence()
     checkpoints: Checkpoints = Checkpoints()
     execution: Execution = Execution()
@@ -44,6 +71,34 @@ class Run(Spec):
                 f"execution.microbatch ({microbatch}) must divide train.batch_size ({batch}). "
                 f"Choose from: {divisors(batch)}."
             )
+        for path in (p for p in (_NOT_IN_DPO if self.dpo else _ONLY_IN_DPO) if self.get(p)):
+            raise InputError(
+                f"{path} {'does not apply to' if self.dpo else 'needs'} DPO. Unset it."
+            )
+        if self.dpo and self.dpo.holdout and self.data.validation:
+            raise InputError("Give only one of data.validation and dpo.holdout; set one to none.")
+        if self.data.mixture and self.train.epochs:
+            raise InputError("A mixture has no epochs. Give train.steps or train.tokens.")
+
+    @property
+    def locations(self) -> dict[str, str]:
+        """Every path or URL that the run reads, by setting."""
+        settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
+        return {setting: self.get(setting) for setting in settings if self.get(setting)}
+
+    @property
+    def trained_parameters(self) -> int:
+        lora = self.dpo and self.dpo.lora
+        return lora.parameters(self.model) if lora else self.model.parameters
+
+    @property
+    def milestones(self) -> list[int]:
+        """The steps that are evaluated and whose checkpoints stay, whatever else is asked."""
+        return self.schedule.milestones(self.train.total_steps, self.train.tokens_per_step)
+
+    def lr_at(self, step: int) -> float:
+        share = self.schedule.share(step, self.train.total_steps, self.train.tokens_per_step)
+        return self.optimizer.lr * share
 
     @property
     def label(self) -> str:
@@ -82,6 +137,14 @@ def _tag(path: str, value: object, position: int) -> str:
     if _NAME.fullmatch(str(value)):
         return f"{field}={str(value).lower()}"
     return f"{field}{position}"
+
+
+def is_location(setting: str) -> bool:
+    """Whether text given for this setting is a path."""
+    section = Run.kind_at(setting).base
+    if issubclass(section, Spec):
+        return section.shorthand is not None
+    return setting in _OTHER_LOCATIONS or setting.endswith(".path")
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
@@ -65,12 +65,12 @@ class CheckpointShelf:
         (self.at(step) / _MARKER).remove()
         self.at(step).remove()
 
-    def prune(self, keep: int | None, good_step: int) -> None:
+    def prune(self, keep: int | None, good_step: int, milestones: Sequence[int] = ()) -> None:
         """Keep the latest few, and the last at or before `good_step`: later ones may prove bad."""
         steps = self.steps()
         last_good = max((step for step in steps if step <= good_step), default=None)
         for step in steps[:-keep] if keep else []:
-            if step != last_good and not self.is_protected(step):
+            if step not in (last_good, *milestones) and not self.is_protected(step):
                 self.delete(step)
 
     def protect(self, step: int, child_id: str) -> None:

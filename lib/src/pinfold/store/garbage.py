@@ -9,7 +9,18 @@ from pinfold.store.claims import Claim
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, RunFolder, Status, Store
 
-_CACHES = ("tokens", "packings", "overlaps", "tokenizers", "environments", "wheels", "hashes")
+_CACHES = (
+    "tokens",
+    "packings",
+    "overlaps",
+    "questions",
+    "references",
+    "models",
+    "tokenizers",
+    "environments",
+    "wheels",
+    "hashes",
+)
 
 
 @dataclass(frozen=True)
@@ -68,12 +79,12 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
 def _old_checkpoints(
     folder: RunFolder, status: Status, parents: set[tuple[str, int]]
 ) -> Iterator[Garbage]:
-    """All but the latest. An unfinished run is left alone: its latest may yet prove bad."""
+    """Not the latest or a milestone, nor any of an unfinished run: its latest may yet prove bad."""
     shelf = folder.checkpoints
     # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
     if status.state == "done" and status.message:
         return
-    for step in shelf.steps()[:-1]:
+    for step in sorted(set(shelf.steps()[:-1]) - set((status.record or {}).get("milestones", []))):
         if (folder.location.name, step) not in parents and not shelf.is_protected(step):
             yield _garbage("checkpoint", shelf.at(step), folder)
 

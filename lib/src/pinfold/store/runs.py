@@ -237,8 +237,8 @@ def _flaw(record: Document) -> str | None:
     lineage = record.get("lineage")
     if lineage and not (isinstance(lineage, dict) and {"id", "step"} <= lineage.keys()):
         return "its lineage is incomplete"
-    if not isinstance(record.get("caches", []), list):
-        return "its caches are not a list"
+    for key in (k for k in ("caches", "milestones") if not isinstance(record.get(k, []), list)):
+        return f"its {key} are not a list"
     if not all(isinstance(one, dict) for one in record["exports"].values()):
         return "an export is not described"
     if not all(isinstance(value, int | float | None) for value in record["final"].values()):

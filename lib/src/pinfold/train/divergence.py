@@ -26,7 +26,9 @@ class DivergenceGuard:
 
     def observe(self, row: Mapping[str, float | None]) -> str | None:
         """Take in one step's metrics. Returns why the run has diverged, if it has."""
-        step, loss = int(row["step"] or 0), row["train/loss"]
+        if not row["step"]:
+            return None  # The evaluation before training.
+        step, loss = int(row["step"]), row["train/loss"]
         if "eval/loss" in row and not _is_finite(row["eval/loss"]):
             return f"The validation loss is not finite at step {step}."
         if loss is None or not _is_finite(loss) or not _is_finite(row["train/grad_norm"]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from pinfold.data.packing import Packing
+from pinfold.data.prepare import Prepared
 from pinfold.spec.errors import describe_error
 from pinfold.spec.job import Placement
 from pinfold.spec.run import Run
@@ -45,18 +45,18 @@ class Engine(Protocol):
 
     def weights_sha256(self) -> str: ...
 
-    def updates(self, rows: Packing, pad_id: int) -> Iterator[dict[str, float]]:
-        """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step."""
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step.
 
-    def evaluate(self, rows: Packing, pad_id: int) -> dict[str, float]: ...
+        With `tokens`, if the step's are not the run's `tokens_per_step`.
+        """
 
-    def step_memory(self) -> dict[str, int]:
-        """The compiler's count of one device's bytes in a step, made without any weights."""
+    def evaluate(self, data: Prepared) -> dict[str, float]: ...
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
-        """NumPy arrays, named and shaped as transformers has them."""
+        """NumPy arrays, named and shaped as transformers and PEFT have them."""
 
     def logits(self, tokens: Any) -> Any:
         """For one document, in float32 whatever the run's precision."""

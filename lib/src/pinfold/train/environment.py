@@ -25,7 +25,7 @@ def enter(job: Job) -> None:
     if placement.platform == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
     _read_secrets(job.secrets)
-    locations = f"{job.store} {job.run.data} {job.run.train.init}"
+    locations = " ".join([job.store, *job.run.locations.values()])
     keep_libraries_at_home(locations, wandb="wandb" in job.run.execution.trackers)
     if placement.shared_cache:
         cached.share_through(Location.parse(placement.shared_cache))
@@ -67,7 +67,7 @@ def with_stored_inputs(job: Job, folder: Path) -> Job:
         if closure.get(split) and job.action == "train":
             fetch_files(store, closure[split], folder / split)
             changes[f"data.{split}"] = source.replace(
-                path=str(folder / split), tokens=source.tokens
+                path=str(folder / split), tokens=source.tokens, pairs=source.pairs
             )
     return job.replace(run=job.run.override(changes))
 

@@ -18,8 +18,9 @@ def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer)
     name = export_name(engine.step, run.train.total_steps)
     tokens = probe_tokens(tokenizer.size, run.train.seq_len)
     logits = engine.logits(tokens)
-    with (writer.folder.location / name).building() as folder:
-        write_export(folder, run, tokenizer, engine.hugging_face_weights())
+    home = writer.folder.location / name
+    with home.building() as folder:
+        write_export(folder, run, tokenizer, engine.hugging_face_weights(), str(home))
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits)
@@ -29,7 +30,7 @@ def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer)
     _log.info("Exported step %d to %s: %s", engine.step, name, checks)
     writer.record["exports"][name] = {
         "step": engine.step,
-        "weights_sha256": writer.folder.checkpoints.weights_sha256(engine.step),
+        "weights_sha256": engine.weights_sha256(),
         "verified_tokens": len(tokens),
         "logit_error": checks,
     }

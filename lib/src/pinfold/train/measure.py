@@ -6,13 +6,15 @@ import sys
 
 from pinfold.spec.errors import describe_error
 from pinfold.spec.run import Run
-from pinfold.train.engine import open_engine
+from pinfold.train.engine import ALONE
 from pinfold.train.environment import keep_libraries_at_home
 
 if __name__ == "__main__":
     keep_libraries_at_home()
     try:
-        with open_engine(Run.from_dict(json.load(sys.stdin))) as engine:
+        from pinfold.train.levanter.engine import open_levanter
+
+        with open_levanter(Run.from_dict(json.load(sys.stdin)), ALONE) as engine:
             print(json.dumps(engine.step_memory()), flush=True)
     except Exception as error:
         print(describe_error(error), file=sys.stderr, flush=True)

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pinfold.data.packing import Packing
-from pinfold.data.prepare import prepare
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.prepare import Prepared, prepare
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document
 from pinfold.train.engine import Engine, Seat, open_engine
@@ -47,19 +45,16 @@ class _Mirrored:
     def weights_sha256(self) -> str:
         return str(self._everywhere("weights_sha256"))
 
-    def updates(self, rows: Packing, pad_id: int) -> Iterator[dict[str, float]]:
-        updates = self._engine.updates(rows, pad_id)
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        updates = self._engine.updates(data)
         while True:
             with self._gang.all_doing("update"):
                 values = next(updates)
             yield values
 
-    def evaluate(self, rows: Packing, pad_id: int) -> dict[str, float]:
+    def evaluate(self, data: Prepared) -> dict[str, float]:
         with self._gang.all_doing("evaluate"):
-            return self._engine.evaluate(rows, pad_id)
-
-    def step_memory(self) -> dict[str, int]:
-        return dict(self._everywhere("step_memory"))
+            return self._engine.evaluate(data)
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
         return self._engine.profiling(folder)
@@ -89,12 +84,11 @@ class Mirror:
             seat = Seat(job.placement, self._rank, *arguments)
             self._engine = self._stack.enter_context(open_engine(job.run, seat))
         elif call == "prepare":
-            self._splits = prepare(job.run, job.inputs)
-            self._pad_id = Tokenizer.load(job.run.data.tokenizer).pad_id
-            self._updates = self._engine.updates(self._splits["train"], self._pad_id)
+            self._data = prepare(job.run, job.inputs)
+            self._updates = self._engine.updates(self._data)
         elif call == "update":
             next(self._updates)
         elif call == "evaluate":
-            self._engine.evaluate(self._splits["validation"], self._pad_id)
+            self._engine.evaluate(self._data)
         else:
             getattr(self._engine, call)(*arguments)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Generator
 
-from pinfold.data.prepare import describe, prepare
+from pinfold.data.prepare import prepare
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.job import Job
 from pinfold.store.attempts import RecordWriter
@@ -32,9 +32,10 @@ class Supervisor:
         self._stop = stop
         self._folder = writer.folder
         self._shelf = writer.folder.checkpoints
-        self._splits = prepare(job.run, job.inputs)
-        packings = self._splits.values()
-        self._cache_entries = [f for one in packings for f in (one.folder, one.corpus.folder)]
+        self._data = prepare(job.run, job.inputs)
+        self._cache_entries = [f for split in self._data.splits.values() for f in split.folders]
+        self._milestones = job.run.milestones
+        self._evaluation_steps = job.run.train.evaluation_steps()
         self._tokenizer = Tokenizer.load(job.run.data.tokenizer)
         self._saved_at = self._published_at = time.monotonic()
 
@@ -43,12 +44,12 @@ class Supervisor:
         self._start(engine)
         state, message = self._take_steps(engine)
         fields: Document = {"final": self._metrics.final}
-        if state == "done":
+        if state == "done" and not self._run.benchmark:
             good_step = engine.step
             if self._guard.is_troubled:
                 good_step = self._guard.good_step
                 message = f"It ended with its loss high or not finite since step {good_step + 2}."
-            self._shelf.prune(self._run.checkpoints.keep, good_step)
+            self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones)
             self._writer.note(phase="exporting")
             export(engine, self._job, self._writer, self._tokenizer)
             fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
@@ -59,6 +60,8 @@ class Supervisor:
         resuming = bool(self._shelf.steps())
         if resuming:
             load_checkpoint(engine, self._shelf, self._shelf.choose(self._job.step))
+        elif shorter := self._finished_shorter_run():
+            self._go_on_from(shorter, engine)
         elif init:
             parent = RunFolder(Location.parse(init.run)).checkpoints
             load_checkpoint(engine, parent, parent.choose(init.step), init.load)
@@ -66,7 +69,7 @@ class Supervisor:
             engine.initialize()
         _log.info("Starting after step %d", engine.step)
         self._writer.record.update(
-            data={split: describe(packing) for split, packing in self._splits.items()},
+            data={name: split.describe() for name, split in self._data.splits.items()},
             weights_sha256=None,
         )
         details = engine.describe()
@@ -81,9 +84,25 @@ class Supervisor:
         self._guard = DivergenceGuard(self._run, first_step)
         for row in read_metrics(self._folder.metrics):
             self._guard.observe(row)
-        if not resuming:
-            # A store that cannot take a checkpoint fails now, and not after the first hour.
-            self._save(engine)
+        if resuming or self._run.benchmark:
+            return
+        if not engine.step and not self._metrics.final and self._evaluation_is_due(0):
+            self._append({"step": 0, "tokens": 0} | engine.evaluate(self._data))
+        # A store that cannot take a checkpoint fails now, and not after the first hour.
+        self._save(engine)
+
+    def _finished_shorter_run(self) -> RunFolder | None:
+        for folder in map(self._folder.store.run, self._job.shorter_runs):
+            status = folder.status()
+            if status.state == "done" and status.step in folder.checkpoints.steps():
+                return folder
+        return None
+
+    def _go_on_from(self, shorter: RunFolder, engine: Engine) -> None:
+        """Its steps are this run's first, so its curve is too."""
+        load_checkpoint(engine, shorter.checkpoints, shorter.checkpoints.choose(None))
+        self._folder.metrics.write(shorter.metrics.read())
+        self._writer.record["continues"] = {"id": shorter.location.name, "step": engine.step}
 
     def _drop_exports_past(self, step: int) -> None:
         exports = self._writer.record["exports"]
@@ -99,10 +118,12 @@ class Supervisor:
             tracking(self._job, self._folder.location, engine.step) as track,
             contextlib.closing(self._measured_steps(engine)) as rows,
         ):
+            if not engine.step and self._metrics.final:
+                track({k: v for k, v in self._metrics.final.items() if v is not None})
             for row in rows:
                 step = engine.step
-                if "validation" in self._splits and self._is_due(step, self._run.train.eval_every):
-                    row |= engine.evaluate(self._splits["validation"], self._tokenizer.pad_id)
+                if self._evaluation_is_due(step):
+                    row |= engine.evaluate(self._data)
                     _log.info("Step %d: %s", step, row)
                 self._append(row)
                 track(row)
@@ -113,8 +134,11 @@ class Supervisor:
                     return "diverged", why + (
                         f" Last good checkpoint: step {kept[-1]}." if kept else ""
                     )
+                # Before the checkpoint: a run that resumes after a step never comes back to it.
+                if step < last and self._is_due(step, self._run.checkpoints.export_every):
+                    export(engine, self._job, self._writer, self._tokenizer)
                 stopping = step < last and self._should_stop(step)
-                if stopping or self._checkpoint_is_due(step):
+                if (stopping or self._checkpoint_is_due(step)) and not self._run.benchmark:
                     self._save(engine)
                 if stopping:
                     return "stopped", None
@@ -124,7 +148,7 @@ class Supervisor:
         train, window = self._run.train, self._run.execution.profiler
         flops = self._run.model.flops_per_token(train.seq_len)
         profiled = range(window.start, window.start + window.steps) if window else range(0)
-        updates = engine.updates(self._splits["train"], self._tokenizer.pad_id)
+        updates = engine.updates(self._data)
         with contextlib.ExitStack() as trace:
             first = engine.step + 1
             for step in range(first, train.total_steps + 1):
@@ -133,19 +157,23 @@ class Supervisor:
                     trace.enter_context(engine.profiling(folder))
                 started = time.perf_counter()
                 values = next(updates)
-                speed = train.tokens_per_step / (time.perf_counter() - started)
+                seconds = time.perf_counter() - started
                 if step + 1 not in profiled:
                     trace.close()
-                row = {"step": step, "tokens": step * train.tokens_per_step, **values}
+                tokens = values.pop("tokens", train.tokens_per_step)
+                before = self._metrics.final.get("tokens") or (step - 1) * tokens
+                row, speed = {"step": step, "tokens": before + tokens, **values}, tokens / seconds
+                row["throughput/step_seconds"] = round(seconds, 5)
                 row["throughput/tokens_per_second"] = round(speed, 1)
-                if self._peak_flops:
+                # DPO computes shared tokens once, so its count of tokens says little of its FLOPs.
+                if self._peak_flops and not self._run.dpo:
                     row["throughput/mfu"] = round(speed * flops / self._peak_flops, 6)
                 yield row
 
     def _append(self, row: dict[str, float]) -> None:
         self._writer.claim.confirm()
         self._metrics.append(row)
-        if "eval/loss" in row:
+        if any(name.startswith("eval/") for name in row):
             self._writer.update(final=self._metrics.final)
         if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
             self._metrics.publish()
@@ -158,7 +186,7 @@ class Supervisor:
         with self._shelf.saving(engine.step, engine.weights_sha256()) as target:
             engine.save(target)
             self._writer.claim.confirm()
-        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step)
+        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step, self._milestones)
         self._saved_at = time.monotonic()
         for entry in self._cache_entries:
             note_use(entry)
@@ -169,7 +197,14 @@ class Supervisor:
     def _checkpoint_is_due(self, step: int) -> bool:
         policy = self._run.checkpoints
         overdue = policy.minutes and time.monotonic() - self._saved_at >= 60 * policy.minutes
-        return bool(overdue) or self._is_due(step, policy.every)
+        return bool(overdue) or self._is_milestone(step) or self._is_due(step, policy.every)
+
+    def _evaluation_is_due(self, step: int) -> bool:
+        is_due = step in self._evaluation_steps or self._is_milestone(step)
+        return is_due and self._data.has_evaluation and not self._run.benchmark
+
+    def _is_milestone(self, step: int) -> bool:
+        return step == self._run.train.total_steps or step in self._milestones
 
     def _is_due(self, step: int, every: int | None) -> bool:
-        return step == self._run.train.total_steps or (every is not None and step % every == 0)
+        return every is not None and step % every == 0 and not self._run.benchmark

@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import jmp
@@ -15,6 +16,7 @@ from levanter.layers.rotary import (
     RotaryEmbeddingsConfig,
 )
 from levanter.models.llama import LlamaConfig
+from levanter.models.olmo3 import Olmo3Config
 from levanter.models.qwen import Qwen3Config
 from levanter.optim.config import AdamConfig
 from levanter.tracker import NoopConfig
@@ -42,11 +44,14 @@ def attention_kernel(run: Run, platform: str) -> str:
     return asked
 
 
-def model_config(run: Run, platform: str) -> LlamaConfig:
+def model_config(run: Run, platform: str) -> Any:
     model, seq_len = run.model, run.train.seq_len
     kernel = attention_kernel(run, platform)
-    block = flash_block(seq_len, platform)
-    return {"qwen3": Qwen3Config, "llama": LlamaConfig}[model.architecture](
+    block = flash_block(run, platform)
+    olmo3 = functools.partial(
+        Olmo3Config, layer_types=tuple(model.layer_types), sliding_window=model.sliding_window
+    )
+    return {"qwen3": Qwen3Config, "llama": LlamaConfig, "olmo3": olmo3}[model.architecture](
         max_seq_len=seq_len,
         hidden_dim=model.width,
         intermediate_dim=model.mlp_width,
@@ -64,8 +69,8 @@ def model_config(run: Run, platform: str) -> LlamaConfig:
 
 
 def adam_config(run: Run) -> AdamConfig:
-    """At a peak rate of 1: `optimizer.build` keeps the real one in the optimizer's state."""
-    optimizer, schedule = run.optimizer, run.schedule
+    """At a constant rate of 1: `optimizer.build` keeps the real one in the optimizer's state."""
+    optimizer = run.optimizer
     return AdamConfig(
         learning_rate=1.0,
         beta1=optimizer.beta1,
@@ -74,10 +79,9 @@ def adam_config(run: Run) -> AdamConfig:
         weight_decay=optimizer.weight_decay,
         # No clipping as an endless bound, so that the state has one layout either way.
         max_grad_norm=optimizer.clip or math.inf,
-        lr_schedule=schedule.shape,
-        warmup=schedule.warmup,
-        decay=schedule.decay,
-        min_lr_ratio=schedule.floor or 0.0,
+        skip_bad_steps=optimizer.skip_outliers or False,
+        lr_schedule="constant",
+        warmup=0,
     )
 
 
@@ -97,7 +101,7 @@ class _OneMesh(TrainerConfig):  # type: ignore[misc]
 
 
 def mesh_config(run: Run, devices: int) -> MeshConfig:
-    copies, shards, tensor = run.execution.mesh.sizes(devices)
+    copies, shards, tensor = run.execution.mesh.sizes(devices, run.model.width)
     return MeshConfig(
         axes={"replica": copies, "data": shards, "model": tensor},
         # Levanter maps only `heads`, an axis that its query, key and value weights do not have.

@@ -68,17 +68,23 @@ def _check_devices(placement: Placement) -> None:
         )
 
 
-def describe_hardware(precision: str) -> Document:
+def identity() -> Document:
     device = jax.devices()[0]
     hardware = {"platform": device.platform, "devices": jax.device_count()}
-    if device.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        cpu = {"kind": _processor(), "features": _processor_features(), "cores": cores}
-        return hardware | cpu | {"peak_flops": _matmul_flops() * jax.process_count()}
+    if device.platform != "cpu":
+        return hardware | {"kind": device.device_kind}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return hardware | {"kind": _processor(), "features": _processor_features(), "cores": cores}
+
+
+def describe_hardware(precision: str) -> Document:
+    hardware = identity()
+    if hardware["platform"] == "cpu":
+        return hardware | {"peak_flops": _matmul_flops() * jax.process_count()}
     peak = device_flops_for_jax_device(
-        device.device_kind, "bf16" if precision == "bfloat16" else "fp32"
+        hardware["kind"], "bf16" if precision == "bfloat16" else "fp32"
     )
-    return hardware | {"kind": device.device_kind, "peak_flops": peak and peak * jax.device_count()}
+    return hardware | {"peak_flops": peak and peak * jax.device_count()}
 
 
 def _processor() -> str:

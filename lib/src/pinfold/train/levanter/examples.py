@@ -1,7 +1,8 @@
 """Packed rows as the data sets that Levanter's loader reads."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import haliax as hax
@@ -11,7 +12,8 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmExample
 
 from pinfold.data.packing import Packing
-from pinfold.data.rows import Row, batch_rows, read_rows, spread_rows
+from pinfold.data.rows import Row, read_rows, row_at, source_at, spread_rows
+from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 
 
@@ -23,11 +25,13 @@ class TrainingExamples(AsyncDataset):  # type: ignore[misc]
     the rows of its whole batch: any average of equal parts is then the mean over all targets.
     """
 
-    def __init__(self, run: Run, packing: Packing, pad_id: int) -> None:
+    def __init__(self, run: Run, texts: Mapping[str, Packing], pad_id: int) -> None:
         super().__init__()
         self._train = run.train
         self._seed = run.data.seed or 0
-        self._packing = packing
+        sources = {s: one for s, one in run.data.sources.items() if is_trained_on(s)}
+        self._packings = [texts[split] for split in sources]
+        self._weights = [Fraction(str(source.weight or 1)) for source in sources.values()]
         self._pad_id = pad_id
 
     def is_finite(self) -> bool:
@@ -40,12 +44,16 @@ class TrainingExamples(AsyncDataset):  # type: ignore[misc]
         size = self._train.batch_size
         examples: list[LmExample] = []
         for batch, group in itertools.groupby(indices, lambda index: index // size):
-            numbers = batch_rows(self._packing.rows, size, self._seed, batch)
-            rows = read_rows(self._packing, numbers, self._pad_id)
+            rows = [self._row(batch * size + slot) for slot in range(size)]
             targets = np.stack([row.targets(self._train.count_padding) for row in rows])
             weights = targets * (size / max(1, int(targets.sum())))
             examples += (_example(rows[index % size], weights[index % size]) for index in group)
         return examples
+
+    def _row(self, place: int) -> Row:
+        source, earlier = source_at(self._weights, place)
+        packing = self._packings[source]
+        return read_rows(packing, [row_at(packing.rows, self._seed, earlier)], self._pad_id)[0]
 
 
 class ValidationExamples(AsyncDataset):  # type: ignore[misc]

@@ -1,5 +1,6 @@
-"""Levanter's AdamW, with its peak rate as state, and with non-finite steps skipped on request."""
+"""Levanter's AdamW, with its rate as state, and with non-finite steps skipped on request."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,44 +13,49 @@ from pinfold.train.levanter.config import adam_config
 
 class OptimizerState(NamedTuple):
     adam: Any
-    peak_lr: jax.Array
-    """As a constant it would be compiled into the step, and each rate of a sweep compiled anew."""
+    lr: jax.Array
+    """Set before each step. Compiled in, every rate and schedule would need its own program."""
     grad_norm: jax.Array
-
-    @property
-    def lr(self) -> float:
-        """The rate of the last update."""
-        return float(self.peak_lr) * float(self.adam.hyperparams["learning_rate"])
+    skipped: jax.Array
 
 
 def build(run: Run) -> optax.GradientTransformationExtraArgs:
-    """Its state starts with a peak rate of zero; `with_peak_lr` sets the real one."""
-    adam = adam_config(run).build(run.train.total_steps)
+    adam = adam_config(run).build(1)
 
     def init(params: Any) -> OptimizerState:
-        zero = jnp.zeros((), jnp.float32)
-        return OptimizerState(adam.init(params), zero, zero)
+        return OptimizerState(adam.init(params), *(jnp.zeros((), jnp.float32) for _ in range(3)))
 
     def update(
         grads: Any, state: OptimizerState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptimizerState]:
         norm = optax.global_norm(grads)
         updates, after = adam.update(grads, state.adam, params, **extra)
-        updates = jax.tree.map(lambda update: update * state.peak_lr, updates)
         if run.optimizer.skip_nonfinite:
-            # Unlike `optax.apply_if_finite`, this lets the schedule move on with the steps.
             finite = jnp.isfinite(norm) & jnp.isfinite(extra["loss"])
             updates = jax.tree.map(lambda update: jnp.where(finite, update, 0), updates)
-            moments = jax.tree.map(
-                lambda new, old: jnp.where(finite, new, old),
-                after.inner_state,
-                state.adam.inner_state,
-            )
-            after = after._replace(inner_state=moments)
-        return updates, OptimizerState(after, state.peak_lr, norm)
+            after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), after, state.adam)
+        skipped = jnp.float32(_updates_made(after) == _updates_made(state.adam))
+        updates = jax.tree.map(lambda update: update * state.lr, updates)
+        return updates, OptimizerState(after, state.lr, norm, skipped)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def with_peak_lr(state: OptimizerState, lr: float) -> OptimizerState:
-    return state._replace(peak_lr=jax.device_put(jnp.float32(lr), state.peak_lr.sharding))
+def with_lr(trainer_state: Any, lr: float) -> Any:
+    state = trainer_state.opt_state
+    placed = jax.device_put(jnp.float32(lr), state.lr.sharding)
+    return dataclasses.replace(trainer_state, opt_state=state._replace(lr=placed))
+
+
+def metrics(run: Run, state: OptimizerState) -> dict[str, float]:
+    """Of the last update."""
+    found = {"train/grad_norm": float(state.grad_norm), "train/lr": float(state.lr)}
+    may_skip = run.optimizer.skip_nonfinite or run.optimizer.skip_outliers
+    return found | {"train/skipped": float(state.skipped)} if may_skip else found
+
+
+def _updates_made(state: Any) -> Any:
+    def is_adam(node: object) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    return next(filter(is_adam, jax.tree.leaves(state, is_adam))).count

@@ -1,0 +1,163 @@
+"""A Hugging Face model that a run starts from: its shape, its stop ids and its weight files."""
+
+import contextlib
+import functools
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pinfold.data import hub
+from pinfold.data.files import DataFile, find_all, reading
+from pinfold.spec.data import check_path, has_revision, why_missing
+from pinfold.spec.errors import InputError
+from pinfold.spec.model import RopeScaling, Transformer
+from pinfold.spec.run import Run
+from pinfold.store.documents import digest
+from pinfold.store.location import Location
+
+_INDEX = "model.safetensors.index.json"
+_DESCRIPTIONS = ("config.json", "generation_config.json", _INDEX)
+_ASSUMED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+}
+
+
+class Pretrained:
+    def __init__(self, path: str) -> None:
+        check_path(path, "A model's path")
+        self.path = path
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        if not (config := self._json("config.json")):
+            raise InputError(
+                f"There is no config.json in {self.path}. A model is a folder that "
+                "`save_pretrained` wrote, or hf://OWNER/MODEL@COMMIT."
+            )
+        return config
+
+    @functools.cached_property
+    def model(self) -> Transformer:
+        config = self.config
+        if config.get("model_type") not in Transformer.kinds()["architecture"].choices:
+            raise self._unsupported("model_type", config.get("model_type"))
+        for key in (key for key in _ASSUMED if config.get(key, _ASSUMED[key]) != _ASSUMED[key]):
+            raise self._unsupported(key, config[key])
+        with reading(f"{self.path}/config.json"):
+            rope = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+            is_windowed = "sliding_attention" in (config.get("layer_types") or ())
+            model = Transformer(
+                architecture=config["model_type"],
+                weights=self.path,
+                layers=config["num_hidden_layers"],
+                width=config["hidden_size"],
+                mlp_width=config["intermediate_size"],
+                heads=config["num_attention_heads"],
+                kv_heads=config.get("num_key_value_heads"),
+                head_size=config.get("head_dim"),
+                vocab_size=config["vocab_size"],
+                tie_embeddings=config.get("tie_word_embeddings", False),
+                norm_eps=config["rms_norm_eps"],
+                rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10_000.0),
+                rope_scaling=self._rope_scaling(rope),
+                sliding_window=config["sliding_window"] if is_windowed else None,
+            )
+        if config.get("layer_types") not in (None, model.layer_types):
+            raise self._unsupported("layer_types", "in another pattern")
+        return model.resolved()
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        found = [source.get("eos_token_id") for source in (self.generation, self.config)]
+        listed = (ids if isinstance(ids, list) else [ids] for ids in found)
+        return [one for ids in listed for one in ids if isinstance(one, int)]
+
+    def digest(self) -> str:
+        """Names the content. A model at a hub revision is named without a download."""
+        if has_revision(self.path) or why_missing(self.path):
+            return digest(self.path)
+        self.config  # noqa: B018  (raises if this is no model)
+        with reading(self.path):
+            found = find_all(self._folder)
+        files = {name: self._folder / name for name in [*_DESCRIPTIONS, *self._shards]}
+        for name in (name for name in self._shards if files[name].path not in found):
+            raise InputError(f"{self.path} has no {name}. pinfold reads weights as safetensors.")
+        present = {n: DataFile(f, "", *found[f.path]) for n, f in files.items() if f.path in found}
+        return digest({name: file.sha256() for name, file in present.items()})
+
+    @contextlib.contextmanager
+    def weight_files(self) -> Iterator[list[Path]]:
+        with contextlib.ExitStack() as stack:
+            with reading(f"the weights of {self.path}"):
+                if has_revision(self.path):
+                    files = [hub.download(self.path, name) for name in self._shards]
+                else:
+                    folder = stack.enter_context(self._folder.fetched())
+                    files = [folder / name for name in self._shards]
+            yield list(filter(None, files))
+
+    @functools.cached_property
+    def _folder(self) -> Location:
+        with reading(f"the model {self.path}"):
+            on_hub = has_revision(self.path)
+            return Location.parse(
+                hub.small_files(self.path, _DESCRIPTIONS, "models") if on_hub else self.path
+            )
+
+    @property
+    def _shards(self) -> list[str]:
+        with reading(f"{self.path}/{_INDEX}"):
+            names = self._json(_INDEX).get("weight_map", {}).values()
+            return sorted(set(map(posixpath.basename, names))) or ["model.safetensors"]
+
+    def _json(self, name: str) -> dict[str, Any]:
+        file = self._folder / name
+        with reading(f"{self.path}/{name}"):
+            return dict(json.loads(file.read())) if file.exists() else {}
+
+    def _rope_scaling(self, rope: dict[str, Any]) -> RopeScaling | None:
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "default" and not any(isinstance(value, dict) for value in rope.values()):
+            return None
+        if kind != "llama3":
+            raise self._unsupported("rope_type", kind if kind != "default" else "by layer")
+        return RopeScaling(
+            factor=rope["factor"],
+            low_frequency=rope["low_freq_factor"],
+            high_frequency=rope["high_freq_factor"],
+            original_length=rope["original_max_position_embeddings"],
+        )
+
+    def _unsupported(self, key: str, value: object) -> InputError:
+        return InputError(
+            f"{self.path} has {key} {value}, which pinfold cannot train. It takes unquantized "
+            "llama, qwen3 and olmo3 models with no biases, and plain or Llama 3 rotary positions."
+        )
+
+
+def pretrained_in(run: Run) -> dict[str, Pretrained]:
+    """By their names among the run's inputs."""
+    paths = {"weights": run.model.weights, "reference": run.get("dpo.reference")}
+    return {name: Pretrained(path) for name, path in paths.items() if path}
+
+
+def check_shapes(run: Run) -> None:
+    ours = run.model.resolved().replace(weights=None).to_dict()
+    for pretrained in pretrained_in(run).values():
+        theirs = pretrained.model.replace(weights=None).to_dict()
+        if unequal := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
+            raise InputError(
+                f"{pretrained.path} is another shape than the run's model. It has "
+                f"{', '.join(unequal)}. Set those, or use pinfold.pretrained(PATH) as the model."
+            )

@@ -1,0 +1,95 @@
+"""Streaming whole rows, such as preference pairs, from JSON, JSON lines or Parquet."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from pinfold.data.files import DataFile, list_files, reading
+from pinfold.data.readers import (
+    MAX_DOCUMENT_CHARACTERS,
+    PARQUET_BATCH_ROWS,
+    is_unicode,
+    open_parquet,
+    open_text,
+    place,
+)
+from pinfold.spec.errors import InputError, brief
+
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_CHUNK_CHARACTERS = 2**16
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    fields: dict[str, Any]
+    """Under lower-case names, and without those that are null."""
+
+    @classmethod
+    def of(cls, value: object, where: str) -> "Record":
+        if not isinstance(value, dict):
+            raise InputError(f"{where}: expected an object with named fields, not {brief(value)}.")
+        given = {name: one for name, one in value.items() if one is not None}
+        fields = {name.strip().lower(): one for name, one in given.items()}
+        if len(fields) < len(given):
+            raise InputError(f"{where}: two fields differ only in letter case. Keep one.")
+        return cls(where, fields)
+
+    def first(self, names: Iterable[str]) -> Any:
+        return next((self.fields[name] for name in names if name in self.fields), None)
+
+    def text(self, value: object, what: str) -> str:
+        if not isinstance(value, str):
+            raise self.error(f"{what} must be text, not {brief(value)}.")
+        if not is_unicode(value):
+            raise self.error(f"{what} is not UTF-8 text. Save the file as UTF-8.")
+        return value
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.where}: {message}")
+
+
+def read_records(path: str) -> Iterator[Record]:
+    for file in list_files(path):
+        with reading(file), file.location.open() as stream:
+            rows = _parquet(stream) if file.format == "parquet" else _json(open_text(stream), file)
+            for line, row in rows:
+                yield Record.of(row, place(file, line))
+
+
+def _parquet(stream: IO[bytes]) -> Iterator[tuple[int, object]]:
+    batches = open_parquet(stream).iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _json(text: IO[str], file: DataFile) -> Iterator[tuple[int, object]]:
+    """Values one after another, or inside a list, however they are spread over lines."""
+    decoder, held, at, line, in_list = json.JSONDecoder(), "", 0, 1, False
+    while True:
+        gap = _BETWEEN_ROWS.match(held, at)
+        start = gap.end() if gap else at
+        line, at = line + held.count("\n", at, start), start
+        if held.startswith("]" if in_list else "[", at):
+            at, in_list = at + 1, not in_list
+            continue
+        try:
+            value, end = decoder.raw_decode(held, at)
+        except RecursionError:
+            raise InputError(f"{place(file, line)}: this row is nested too deeply.") from None
+        except ValueError as error:
+            unread = len(held) - at
+            more = unread <= MAX_DOCUMENT_CHARACTERS and text.read(max(_CHUNK_CHARACTERS, unread))
+            if more:
+                held, at = held[at:] + more, 0
+                continue
+            if not unread and not in_list:
+                return
+            raise InputError(
+                f"{place(file, line)}: this is not a whole JSON row of at most "
+                f"{MAX_DOCUMENT_CHARACTERS:,} characters ({getattr(error, 'msg', error)}). "
+                "Fix or remove it."
+            ) from None
+        yield line, value
+        line, at = line + held.count("\n", at, end), end

@@ -1,0 +1,90 @@
+"""Multiple-choice tasks: each choice follows the question as plain text."""
+
+import importlib.metadata
+import os
+import string
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pinfold.data.questions import Option, Question, Questions, store_questions
+from pinfold.data.records import Record, read_records
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.run import Run
+
+MAX_CHOICES = 26
+_QUESTIONS = ("question", "query", "context", "ctx", "prompt")
+_CHOICES = ("choices", "options", "endings")
+_ANSWERS = ("answer", "label", "gold", "answerkey")
+
+
+def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
+    path, seq_len = run.data.sources[split].path, run.train.seq_len
+
+    def make() -> Iterator[Question | str]:
+        tokenizer = Tokenizer.load(run.data.tokenizer)
+        return (_encode(record, tokenizer, seq_len) for record in read_records(path))
+
+    library = importlib.metadata.version("tokenizers")
+    task = store_questions(["task", digests[split], digests["tokenizer"], seq_len, library], make)
+    if not task.rows:
+        raise InputError(f"data.{split} ({path}) is empty: it holds no question.")
+    return task
+
+
+def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
+    """A question that is too long loses its start, and the same part for every choice."""
+    question, choices, answer = _read(record)
+    texts = [question, *(f"{question} {choice}" for choice in choices)]
+    context, *wholes = (one.ids for one in tokenizer.backend.encode_batch_fast(texts))
+    if context[-1:] == [tokenizer.eos_id]:  # Some tokenizers close every text.
+        context, wholes = context[:-1], [whole[:-1] for whole in wholes]
+    shared = len(os.path.commonprefix([context, *wholes]))
+    cut = max(0, max(map(len, wholes)) - seq_len)
+    if not shared or any(len(whole) <= shared for whole in wholes):
+        raise record.error("the question and every choice must each have a token of their own.")
+    if cut >= shared:
+        raise record.error(f"a choice does not fit in {seq_len:,} tokens. Raise train.seq_len.")
+    options = [
+        Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
+    ]
+    return Question(options, answer)
+
+
+def _read(record: Record) -> tuple[str, list[str], int]:
+    found: list[Any] = [record.first(names) for names in (_QUESTIONS, _CHOICES, _ANSWERS)]
+    if any(value is None for value in found):
+        raise record.error(
+            "a task's row needs the fields 'question', 'choices' and 'answer', and this one has: "
+            f"{', '.join(list(record.fields)[:20]) or 'none'}."
+        )
+    question, choices, answer = found
+    labels = choices.get("label") if isinstance(choices, dict) else None  # As in ARC.
+    choices = choices.get("text") if isinstance(choices, dict) else choices
+    if not isinstance(choices, list) or not 2 <= len(choices) <= MAX_CHOICES:
+        raise record.error(f"'choices' must be a list of 2 to {MAX_CHOICES}, not {brief(choices)}.")
+    texts = [record.text(choice, "a choice").strip() for choice in choices]
+    number = _answer(record, answer, texts, labels if isinstance(labels, list) else None)
+    return record.text(question, "the question").rstrip(), texts, number
+
+
+def _answer(record: Record, answer: object, texts: list[str], labels: list[object] | None) -> int:
+    if type(answer) is int and not labels and 0 <= answer < len(texts):
+        return answer
+    numbers, letters = list(map(str, range(len(texts)))), list(string.ascii_uppercase[: len(texts)])
+    namings = [list(map(str, labels[: len(texts)]))] if labels else [texts, numbers, letters]
+    given = str(answer).strip()
+    meant = {
+        names.index(spelling)
+        for names in namings
+        for spelling in [given.upper() if names is letters else given]
+        if spelling in names
+    }
+    if len(meant) != 1:
+        problem = "could mean more than one choice" if meant else "names no choice"
+        raise record.error(
+            f"the answer {brief(answer)} {problem}. Give its number, counted from 0."
+        )
+    return meant.pop()

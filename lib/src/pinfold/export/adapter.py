@@ -1,0 +1,49 @@
+"""A LoRA adapter: merged into its base, and in PEFT's format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pinfold.spec.data import has_revision
+from pinfold.spec.dpo import Lora
+
+Weights = Mapping[str, Any]
+
+
+def split_adapter(weights: Weights) -> tuple[Weights, Weights]:
+    base = {name: array for name, array in weights.items() if ".lora_" not in name}
+    return base, {name: array for name, array in weights.items() if name not in base}
+
+
+def merged(base: Weights, adapter: Weights, lora: Lora) -> Weights:
+    def merge(name: str) -> Any:
+        a, b = (adapter.get(name.replace(".weight", f".lora_{side}.weight")) for side in "AB")
+        if a is None or b is None:
+            return base[name]
+        return np.asarray(base[name], np.float32) + np.float32(lora.scale) * np.asarray(
+            b
+        ) @ np.asarray(a)
+
+    return {name: merge(name) for name in base}
+
+
+def peft_weights(adapter: Weights) -> Weights:
+    return {f"base_model.model.{name}": array for name, array in adapter.items()}
+
+
+def peft_config(lora: Lora, base: str) -> dict[str, Any]:
+    name, _, revision = base.removeprefix("hf://").partition("@")
+    on_hub = has_revision(base) and "/" not in revision
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": name if on_hub else base,
+        "revision": revision if on_hub else None,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha or lora.rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": [f"{target}_proj" for target in lora.targets],
+        "inference_mode": True,
+    }

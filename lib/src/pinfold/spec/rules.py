@@ -1,0 +1,57 @@
+"""Rules that give a run's settings from its size. N is always the non-embedding parameter count.
+
+docs/ladders.md says where each stops holding.
+"""
+
+import math
+from dataclasses import dataclass
+
+from pinfold.spec.errors import InputError
+
+_FITTED_AT = 108e6
+"""The size at which Porian et al. 2024 ("Resolving Discrepancies in Compute-Optimal Scaling of
+Language Models") anchor their laws for the batch and the rate."""
+
+
+def batch_tokens(parameters: int) -> int:
+    """Porian et al.: 160 rows of 2,048 tokens at 108M, growing as N^(2/3)."""
+    return round(2048 * 160 * math.pow(parameters / _FITTED_AT, 2 / 3))
+
+
+def learning_rate(parameters: int) -> float:
+    """Porian et al.: 0.0047 at 108M, falling as N^(-1/3). OLMo 3's ladder halves it, as here."""
+    return 0.0047 * math.pow(parameters / _FITTED_AT, -1 / 3) / 2
+
+
+def warmup_tokens(parameters: int) -> int:
+    """Porian et al.: as many tokens as there are parameters."""
+    return parameters
+
+
+def chinchilla_tokens(parameters: int, multiple: float) -> int:
+    """Hoffmann et al. 2022: 20 tokens a parameter make the most of a compute budget."""
+    return int(20 * parameters * multiple)
+
+
+@dataclass(frozen=True)
+class Batching:
+    tokens: int
+    devices: int
+    accumulation: int
+
+
+def batching(target: int, microbatch: int, min_devices: int, max_devices: int) -> Batching:
+    """OLMo 3's: the batch nearest a target that whole microbatches make. All are in tokens.
+
+    Devices are added `min_devices` at a time, and past `max_devices` they accumulate.
+    """
+    if max_devices < min_devices:
+        raise InputError(
+            f"This size needs at least {min_devices} devices, and the limit is {max_devices}. "
+            "Raise the limit, or leave the size out."
+        )
+    microbatch = min(microbatch, target)
+    groups = max(1, round(target / (microbatch * min_devices)))
+    devices = min_devices * min(max_devices // min_devices, groups)
+    accumulation = max(1, round(groups * min_devices / devices))
+    return Batching(microbatch * devices * accumulation, devices, accumulation)

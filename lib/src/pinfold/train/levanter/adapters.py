@@ -1,0 +1,43 @@
+"""Levanter's LoRA, with the adapters held apart from the frozen weights that they sit on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from levanter.adaptor.lora import LoraConfig, LoraLinear, is_lora_param, loraize
+
+from pinfold.spec.dpo import Lora
+
+
+def with_adapters(model: Any, lora: Lora, key: jax.Array) -> Any:
+    # Levanter's default zeroes A. PEFT and the published runs zero B.
+    config = LoraConfig(
+        target_modules=[f".{name}_proj" for name in lora.targets],
+        r=lora.rank,
+        alpha=lora.scale * lora.rank,
+        zero_init_b=True,
+        a_init_mode="random",
+    )
+    return loraize(model, config, key)
+
+
+def adapters_of(model: Any) -> list[Any]:
+    """A and B of each."""
+    found = filter(is_lora_param, jax.tree.leaves(model, is_lora_param))
+    return [{"lora_A": one.lora_A, "lora_B": one.lora_B} for one in found]
+
+
+def attach(adapters: list[Any], base: Any, adapted_shape: Any) -> Any:
+    """`adapted_shape` says where they go. No array is copied."""
+    left = iter(adapters)
+
+    def join(shape: Any, part: Any) -> Any:
+        if not _is_adapted(shape):
+            return part
+        return LoraLinear(part, dataclasses.replace(shape.lora, **next(left)))
+
+    return jax.tree.map(join, adapted_shape, base, is_leaf=_is_adapted)
+
+
+def _is_adapted(node: object) -> bool:
+    return isinstance(node, LoraLinear)

@@ -1,0 +1,72 @@
+"""Moving weights between a host's memory and the devices of all hosts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import haliax as hax
+import jax
+import numpy as np
+from haliax.state_dict import from_torch_compatible_state_dict, to_torch_compatible_state_dict
+from jax.experimental import multihost_utils
+from safetensors import safe_open
+
+from pinfold.data.files import reading
+from pinfold.data.pretrained import Pretrained
+
+
+def whole(array: jax.Array) -> Any:
+    """In this host's memory, whichever hosts hold its shards."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def to_hugging_face(model: Any) -> dict[str, Any]:
+    model = jax.tree.map(lambda leaf: whole(leaf) if isinstance(leaf, jax.Array) else leaf, model)
+    with _on_this_host():
+        return dict(to_torch_compatible_state_dict(model))
+
+
+def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> Any:
+    """Each host reads the whole model, and gives its devices only their shards."""
+    with Pretrained(path).weight_files() as files, reading(f"the weights of {path}"):
+        tensors: dict[str, Any] = {}
+        for name in files:
+            with safe_open(name, "numpy") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        with _on_this_host():
+            model = from_torch_compatible_state_dict(shape, tensors)
+
+    def place(array: Any, sharding: Any) -> jax.Array:
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda part: np.asarray(array)[part].astype(dtype)
+        )
+
+    return with_shardings(place, model, axis_mapping)
+
+
+def placed_shapes(shapes: Any, axis_mapping: Any) -> Any:
+    """For compiling a step without allocating anything."""
+    return with_shardings(
+        lambda one, sharding: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=sharding),
+        shapes,
+        axis_mapping,
+    )
+
+
+def with_shardings(function: Any, tree: Any, axis_mapping: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    shardings = jax.tree.leaves(hax.partitioning.infer_resource_partitions(shapes, axis_mapping))
+    return jax.tree.unflatten(
+        structure, [function(*p) for p in zip(leaves, shardings, strict=True)]
+    )
+
+
+@contextlib.contextmanager
+def _on_this_host() -> Iterator[None]:
+    """Renaming and reshaping are each host's own business, on its own processor."""
+    host = jax.sharding.Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("host",))
+    with hax.axis_mapping({}), jax.set_mesh(host):
+        yield
