@@ -60,7 +60,7 @@ def runs(
 
     full = run.override({"name": "full", "dpo.lora": None})
     if scale != "full":
-        rates = [1e-4, 3e-4, 1e-3] if scale == "laptop" else [1e-2, 3e-2]
+        rates = [3e-4, 1e-3, 3e-3] if scale == "laptop" else [1e-2, 3e-2]
         base, rates = (full, [r / 20 for r in rates]) if method == "full" else (run, rates)
         return pf.sweep(base, {"optimizer.lr": rates, "data.seed": seeds or [0]})
     original = full.override({"name": "full-batch128", "train.batch_size": 128})

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from pinfold.spec.errors import PinfoldError
 TOLERANCE = 1e-3
 """Of the largest difference in a logit, as a share of the largest logit."""
 _TORCH = "2.16.0"
-_TRANSFORMERS = ("4.57.6", "5.12.1")
+TRANSFORMERS = ("4.57.6", "5.12.1")
 _PEFT = "0.22.0"
 _PACKAGES_AS_OF = "2026-12-25T00:00:00Z"
 _SAMPLE_TOKENS = 64
@@ -52,7 +53,7 @@ def check_in_transformers(
         "loading_problems": [],
     }
     errors = {}
-    for version in _TRANSFORMERS:
+    for version in TRANSFORMERS:
         label = f"transformers {version}"
         found, logits = _run_in_transformers(version, folder, text, tokens)
         for key in (key for key in wanted if found[key] != wanted[key]):
@@ -63,9 +64,11 @@ def check_in_transformers(
     return errors
 
 
-def run_with_torch(folder: Path, version: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+def run_with_torch(
+    folder: Path, version: str, *arguments: str, more: Sequence[str] = ()
+) -> subprocess.CompletedProcess[str]:
     """Python, in an environment of its own with torch, this version of transformers, and PEFT."""
-    packages = [f"torch=={_TORCH}", f"transformers=={version}", f"peft=={_PEFT}"]
+    packages = [f"torch=={_TORCH}", f"transformers=={version}", f"peft=={_PEFT}", *more]
     isolation = ["--isolated", "--no-project", "--exclude-newer", _PACKAGES_AS_OF]
     python = ["--python", sys.executable, "python", "-I"]
     return uv(folder, "run", *isolation, *(f"--with={p}" for p in packages), *python, *arguments)
@@ -85,7 +88,7 @@ def _run_in_transformers(
     version: str, folder: Path, text: str, tokens: Any
 ) -> tuple[dict[str, Any], Any]:
     script = Path(__file__).with_name("transformers_probe.py")
-    base = _base_of_adapter(folder) if version == _TRANSFORMERS[-1] else None
+    base = _base_of_adapter(folder) if version == TRANSFORMERS[-1] else None
     probe = {"text": text, "tokens": tokens.tolist(), "base": base}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as name:
         scratch = Path(name)

@@ -1,6 +1,7 @@
 """Setting JAX up, and describing what it found."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -21,6 +22,8 @@ from pinfold.train.engine import Seat
 
 def start_jax(seat: Seat) -> str:
     """Returns the platform. Compiled programs are shared by all runs on this machine."""
+    if (seat.placement.platform or local_hardware().platform) == "cpu":
+        _keep_freed_memory()
     # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
     # to join them in tuning kernels.
     tunes_together = seat.coordinator and seat.placement.platform in ("gpu", "tpu")
@@ -43,6 +46,14 @@ def start_jax(seat: Seat) -> str:
         )
     _check_devices(seat.placement)
     return str(jax.default_backend())
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a step's buffers back to the kernel, which then clears them anew for the next."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _check_devices(placement: Placement) -> None:

@@ -49,7 +49,7 @@ class DpoEngine(LevanterEngine):
             lambda state, gradient, loss: state.take_step(
                 gradient, loss=loss, key=state.training_key
             )[0],
-            donate_args=(True, True, False),
+            donate_args=(True,),
         )
         self._looked_up: dict[str, Any] = {}
 

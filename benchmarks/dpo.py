@@ -1,0 +1,122 @@
+"""exp4634's default sweep beside TRL with PEFT: the same model, adapter, pairs, order and cores.
+
+Each side is timed from its command to its exports, with the model downloaded and the packages
+installed, and with no other cache. It takes about a quarter of an hour on two cores.
+
+Run: uv run benchmarks/dpo.py [EXPERIMENT]
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from pinfold import Run
+from pinfold.data.chat import Chat
+from pinfold.data.pretrained import Pretrained
+from pinfold.data.rows import batch_rows
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.export.verify import TRANSFORMERS, run_with_torch
+from pinfold.pins.contracts import launch
+from pinfold.store.documents import Document
+
+TRL = "trl==1.20.0"
+
+
+def with_trl(folder: Path, *arguments: str) -> None:
+    done = run_with_torch(folder, TRANSFORMERS[-1], *arguments, more=[TRL])
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def sweep_with_trl(folder: Path, runs: Sequence[Run], base: Path, start: Path) -> None:
+    """`start` is an export of step 0, from which TRL takes the first adapter and the tokenizer."""
+    run = runs[0]
+    size, steps = run.train.batch_size, run.train.total_steps
+    pairs = {
+        split: list(map(json.loads, Path(source.path).read_text().splitlines()))
+        for split, source in run.data.sources.items()
+    }
+    seen = (
+        batch_rows(len(pairs["train"]), size, run.data.seed or 0, step) for step in range(steps)
+    )
+    tokenizer = Tokenizer.load(str(start))
+    adapter = json.loads((start / "adapter/adapter_config.json").read_text())
+    order = {
+        "base": str(base),
+        "start": str(start),
+        "end_of_turn": tokenizer.backend.id_to_token(Chat(tokenizer).end_of_turn),
+        "lora": {key: adapter[key] for key in ("r", "lora_alpha", "target_modules", "task_type")},
+        "train": [pairs["train"][row] for rows in seen for row in rows],
+        "validation": pairs["validation"],
+        "rates": [one.optimizer.lr for one in runs],
+        "settings": {
+            "beta": run.get("dpo.beta"),
+            "max_steps": steps,
+            "per_device_train_batch_size": size,
+            "per_device_eval_batch_size": size,
+            "warmup_steps": run.schedule.warmup_steps(steps, run.train.tokens_per_step),
+            "adam_beta2": run.optimizer.beta2,
+            "eval_steps": sorted(run.train.evaluation_steps())[1],
+        },
+    }
+    (folder / "order.json").write_text(json.dumps(order))
+    with_trl(folder, str(Path(__file__).with_name("trl_sweep.py")))
+
+
+def disagreement(ours: Path, theirs: Path) -> dict[str, float]:
+    """The largest difference along the curves, and the distance between the trained B matrices."""
+    curve = {row["step"]: row for row in map(json.loads, (ours / "metrics.jsonl").open())}
+    log = json.loads((theirs / "log.json").read_text())
+    names = {"loss": "train/loss", "grad_norm": "train/grad_norm", "eval_loss": "eval/loss"}
+    found = {
+        name: max(abs(row[key] / curve[row["step"]][name] - 1) for row in log if key in row)
+        for key, name in names.items()
+    }
+    file = "adapter/adapter_model.safetensors"
+    return found | {"adapter": distance(load_file(ours / "hf" / file), load_file(theirs / file))}
+
+
+def distance(ours: Document, theirs: Document) -> float:
+    names = sorted(name for name in {*ours, *theirs} if "lora_B" in name)
+    a, b = (np.concatenate([side[name].ravel() for name in names]) for side in (ours, theirs))
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+
+def main() -> None:
+    experiment = Path(
+        sys.argv[1] if sys.argv[1:] else Path(__file__).parents[1] / "experiments/exp4634"
+    )
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        runs = [Run.from_dict(planned["spec"]) for planned in launch(experiment, "plan")]
+        with Pretrained(runs[0].model.weights or "").weight_files() as files:
+            base = files[0].parent
+        with_trl(scratch, "-c", "from trl import DPOTrainer")
+        os.environ["PINFOLD_CACHE"], store = (
+            str(scratch / "cache"),
+            ["--store", str(scratch / "runs")],
+        )
+
+        started = time.perf_counter()
+        done = launch(experiment, *store, show_progress=True)
+        ours = time.perf_counter() - started
+        (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
+        started = time.perf_counter()
+        sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
+        theirs = time.perf_counter() - started
+
+        print(f"pinfold {ours:.0f} s, TRL {theirs:.0f} s: {theirs / ours:.2f} times as fast")
+        for number, run in enumerate(done):
+            apart = disagreement(Path(run["path"]), scratch / str(number))
+            print(run["name"], *(f"{name} {value:.1e}" for name, value in apart.items()), sep="  ")
+
+
+if __name__ == "__main__":
+    main()
