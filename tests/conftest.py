@@ -84,10 +84,12 @@ def pytest_collection_modifyitems(items):
     longest = [
         "test_as_documented.py",
         "test_bump.py",
+        "test_dpo.py",
         "test_slurm.py",
         "test_gangs.py",
         "test_iris.py",
         "test_engine.py",
+        "test_ladder.py",
         "test_new.py",
         "test_recovery.py",
         "test_reproduce.py",

@@ -1,10 +1,13 @@
+from fractions import Fraction
+
+import hypothesis
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, strategies
 from hypothesis import strategies as st
 
 from pinfold.data.packing import best_fit, cut, in_order
-from pinfold.data.rows import Row, batch_rows, spread_rows
+from pinfold.data.rows import Row, batch_rows, source_at, spread_rows
 
 
 @pytest.mark.parametrize("arrange", [best_fit, in_order])
@@ -42,3 +45,15 @@ def test_each_epoch_visits_every_row_in_a_new_order_whatever_the_batch_size():
 
 def test_a_limited_evaluation_spans_the_data():
     assert (spread_rows(10, 3), spread_rows(2, 5)) == ([0, 3, 6], [0, 1])
+
+
+@hypothesis.given(
+    strategies.lists(strategies.integers(1, 50), min_size=1, max_size=5),
+    strategies.integers(1, 300),
+)
+def test_a_mixture_keeps_its_shares_and_reads_each_source_in_order(weights, places):
+    found = [source_at(list(map(Fraction, weights)), place) for place in range(places)]
+    for source, weight in enumerate(weights):
+        taken = [earlier for which, earlier in found if which == source]
+        assert taken == list(range(len(taken)))
+        assert abs(len(taken) - places * weight / sum(weights)) < len(weights)

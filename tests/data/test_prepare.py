@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, processors
 
 from pinfold import InputError
 from pinfold.data import tokens
-from pinfold.data.prepare import describe
 from pinfold.data.rows import read_rows
 from support import ROOT
 from support.launching import call
@@ -28,13 +27,13 @@ def test_data_is_tokenized_once_and_again_only_when_an_input_changes(run, tmp_pa
     prepared(run)
     assert len(builds) == 1
     write_jsonl(tmp_path / "moved.jsonl", ["w1 w2"])
-    assert read_rows(prepared(run)["train"], [0], 0)[0].tokens[:4].tolist() == [4, 5, 1, 0]
+    assert read_rows(prepared(run).texts["train"], [0], 0)[0].tokens[:4].tolist() == [4, 5, 1, 0]
     write_tokenizer(tmp_path / "tokenizer", WORDS[::-1])
-    assert read_rows(prepared(run)["train"], [0], 0)[0].tokens[:4].tolist() == [30, 29, 1, 0]
+    assert read_rows(prepared(run).texts["train"], [0], 0)[0].tokens[:4].tolist() == [30, 29, 1, 0]
 
 
 def test_a_damaged_cache_is_built_again(run):
-    file = prepared(run)["train"].corpus.folder / "tokens"
+    file = prepared(run).texts["train"].corpus.folder / "tokens"
     whole = file.read_bytes()
     file.write_bytes(whole[:-4])
     prepared(run)
@@ -43,7 +42,7 @@ def test_a_damaged_cache_is_built_again(run):
 
 def test_every_row_is_accounted_for(run, tmp_path):
     write_jsonl(tmp_path / "train.jsonl", ["w1 " * 70, "", " ", "w2 <unk> w3", "w1 " * 28 + "?"])
-    assert describe(prepared(run)["train"]) == {
+    assert prepared(run).texts["train"].describe() == {
         "documents": 3,
         "blank_rows": 2,
         "split_documents": 1,
@@ -55,14 +54,14 @@ def test_every_row_is_accounted_for(run, tmp_path):
 
 
 def test_a_tokenizers_own_truncation_padding_and_eos_change_nothing(run, tmp_path):
-    expected = describe(prepared(run)["train"])
+    expected = prepared(run).texts["train"].describe()
     file = str(tmp_path / "tokenizer/tokenizer.json")
     tokenizer = Tokenizer.from_file(file)
     tokenizer.enable_truncation(4)
     tokenizer.enable_padding(length=30)
     tokenizer.post_processor = processors.TemplateProcessing("$A <eos>", None, [("<eos>", 1)])
     tokenizer.save(file)
-    assert describe(prepared(run)["train"]) == expected
+    assert prepared(run).texts["train"].describe() == expected
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_validation_documents_in_training_are_found_in_both_files(run, tmp_path)
     run = run.override({"data.train": str(tmp_path / "more")})
     with pytest.raises(InputError, match=r"2 of 3 .*validation.jsonl:2 is .*b.jsonl:3\."):
         prepared(run)
-    assert prepared(run.override({"data.allow_overlap": True}))["validation"].rows == 1
+    assert prepared(run.override({"data.allow_overlap": True})).texts["validation"].rows == 1
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ PEAK = """
 import json, resource, sys
 from pinfold import Run
 from support.tiny import prepared
-tokens = prepared(Run.from_dict(json.loads(sys.argv[1])))["train"].corpus.tokens
+tokens = prepared(Run.from_dict(json.loads(sys.argv[1]))).texts["train"].corpus.tokens
 import pathlib, re
 status = pathlib.Path("/proc/self/status")
 # On Linux, ru_maxrss starts from the parent's.
@@ -142,3 +141,17 @@ def test_memory_stays_flat_at_ten_times_the_corpus(run, tmp_path, suffix):
     print(f"{few:,} tokens: {small_peak}; {many:,} tokens: {large_peak}")
     assert many == 10 * few
     assert large_peak <= 1.3 * small_peak
+
+
+def test_chunks_fill_every_row_but_the_last(run):
+    packing = prepared(run.override({"data.packing": "chunks"})).texts["train"]
+    rows = read_rows(packing, range(packing.rows), 0)
+    stream = [token for row in rows for token in row.tokens[row.segments == 0].tolist()]
+    assert len(stream) == packing.corpus.tokens and stream.count(1) == packing.corpus.documents
+    assert all(row.targets()[:-1].all() for row in rows[:-1])
+
+
+def test_a_named_text_must_be_apart_from_every_source_of_the_mixture(run, tmp_path):
+    other = write_jsonl(tmp_path / "other.jsonl", sentences(5, seed=7, shortest=15))
+    with pytest.raises(InputError, match=r"5 of 5 texts\.mine documents are also"):
+        prepared(run.override({"data.mixture.more": other, "data.texts.mine": other}))

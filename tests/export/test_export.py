@@ -24,7 +24,7 @@ def trained(folder, changes):
     tokens = verify.probe_tokens(tokenizer.size, run.train.seq_len)
     with open_engine(run) as engine:
         engine.initialize()
-        list(itertools.islice(engine.updates(tiny.prepared(run)["train"], 0), 4))
+        list(itertools.islice(engine.updates(tiny.prepared(run)), 4))
         return run, engine.hugging_face_weights(), (tokenizer, tokens, engine.logits(tokens))
 
 

@@ -75,11 +75,11 @@ class Experiment:
     folder: Path
 
     @classmethod
-    def create(cls, folder):
+    def create(cls, folder, run=None):
         tiny.write_data(folder)
         for name in ("pyproject.toml", "requirements.lock"):
             shutil.copy(ROOT / name, folder)
-        (folder / "run.json").write_text(json.dumps(tiny.tiny_run().to_dict()))
+        (folder / "run.json").write_text(json.dumps((run or tiny.tiny_run()).to_dict()))
         (folder / "launch.py").write_text(LAUNCH)
         return cls(folder)
 
@@ -132,7 +132,7 @@ def assert_same_but_for_rounding(path, other):
     ours, theirs = curve(path), curve(other)
     assert [row["step"] for row in ours] == [row["step"] for row in theirs]
     for one, two in zip(ours, theirs, strict=True):
-        assert one == pytest.approx(two, rel=1e-4)
+        assert one == pytest.approx(two, rel=1e-4, abs=1e-4 if "eval/dpo_loss" in ours[0] else None)
 
 
 def steps_logged(path):
@@ -159,3 +159,12 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def on_this_harness(name, destination):
+    """A copy of a real experiment that runs on the harness under test."""
+    skipped = shutil.ignore_patterns(".venv", "runs", "uv.lock")
+    shutil.copytree(ROOT / "experiments" / name, destination, ignore=skipped)
+    for file in ("pyproject.toml", "requirements.lock"):
+        shutil.copy(ROOT / file, destination)
+    return Experiment(destination)

@@ -72,10 +72,12 @@ def tiny_run(folder="."):
 
 
 def prepared(run):
-    """A run's packed splits."""
+    """A run's data, as a worker gets it."""
     from pinfold.data.files import content_digest
     from pinfold.data.prepare import prepare
+    from pinfold.data.pretrained import pretrained_in
     from pinfold.data.tokenizer import tokenizer_digest
 
     digests = {split: content_digest(source) for split, source in run.data.sources.items()}
+    digests |= {name: one.digest() for name, one in pretrained_in(run).items()}
     return prepare(run, digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)})

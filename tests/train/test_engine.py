@@ -20,11 +20,11 @@ from support.tiny import prepared
 
 
 def train(run, steps=2):
-    splits = prepared(run)
+    data = prepared(run)
     with open_engine(run.override({"data.seed": run.data.seed or run.train.seed})) as engine:
         engine.initialize()
-        rows = list(itertools.islice(engine.updates(splits["train"], 0), steps))
-        return rows, engine.evaluate(splits["validation"], 0), engine.hugging_face_weights()
+        rows = list(itertools.islice(engine.updates(data), steps))
+        return rows, engine.evaluate(data), engine.hugging_face_weights()
 
 
 # A value for each setting, and where Levanter must then have it.
@@ -52,10 +52,7 @@ REACHES_CONFIG = {
     "optimizer.eps": (1e-4, lambda c: c.adam.epsilon, 1e-4),
     "optimizer.weight_decay": (0.3, lambda c: c.adam.weight_decay, 0.3),
     "optimizer.clip": (None, lambda c: c.adam.max_grad_norm, math.inf),
-    "schedule.shape": ("linear", lambda c: c.adam.lr_schedule, "linear"),
-    "schedule.warmup": (0.5, lambda c: c.adam.warmup, 0.5),
-    "schedule.decay": (0.25, lambda c: c.adam.decay, 0.25),
-    "schedule.floor": (0.3, lambda c: c.adam.min_lr_ratio, 0.3),
+    "optimizer.skip_outliers": (8, lambda c: c.adam.skip_bad_steps, 8),
     "train.steps": (7, lambda c: c.trainer.num_train_steps, 7),
     "train.batch_size": (6, lambda c: c.trainer.train_batch_size, 6),
     "train.seq_len": (48, lambda c: c.model.max_seq_len, 48),
@@ -70,11 +67,19 @@ REACHES_CONFIG = {
     "execution.microbatch": (2, lambda c: c.trainer.per_device_parallelism, 2),
 }
 # The settings that pinfold acts on itself, by the test that shows their effect.
+SOURCES = ("train", "validation", "mixture.NAME", "texts.NAME", "tasks.NAME")
 SHOWN_ELSEWHERE = {
     "train/test_engine.py": "model.vocab_size optimizer.lr optimizer.skip_nonfinite data.seed "
     "data.packing train.count_padding train.eval_rows",
     "data/": "data.tokenizer data.long_documents data.max_unknown data.allow_overlap "
-    + " ".join(f"data.{s}.{f}" for s in ("train", "validation") for f in pf.Source.kinds()),
+    + " ".join(f"data.{s}.{f}" for s in SOURCES for f in pf.Source.kinds()),
+    "data/test_preferences.py": "data.chat_template dpo.holdout dpo.one_per_prompt dpo.long_pairs",
+    "spec/test_schedule.py": " ".join(f"schedule.{name}" for name in pf.Schedule.kinds())
+    + " train.tokens train.evaluations",
+    "train/test_dpo.py": "dpo.beta dpo.reference dpo.lora.rank dpo.lora.alpha dpo.lora.targets "
+    "execution.live_reference model.weights checkpoints.export_every",
+    "train/test_ladder.py": "rung.ladder rung.size benchmark model.sliding_window train.z_loss",
+    "experiments/test_exp494.py": "execution.devices",
     "train/test_divergence.py": "divergence.margin divergence.patience",
     "train/test_lineage.py": "train.init.run train.init.step train.init.load",
     "train/test_knobs.py": "execution.profiler.start execution.profiler.steps execution.trackers "
@@ -109,13 +114,14 @@ def test_each_setting_reaches_levanter(run, tmp_path, path):
     "changes",
     [
         {"model.vocab_size": 40},
+        {"model.architecture": "olmo3", "model.rope_scaling": None, "model.sliding_window": 4},
         {"model.architecture": "llama", "model.tie_embeddings": True, "model.head_size": None},
     ],
 )
 def test_the_parameter_count_is_that_of_levanters_model(run, changes):
     run = run.override(changes)
     with open_engine(run) as engine:
-        model = eqx.filter_eval_shape(engine._fresh_state).model
+        model = engine._model_shape
     assert run.model.parameters == sum(leaf.size for leaf in jax.tree.leaves(model))
 
 
@@ -136,7 +142,8 @@ def test_the_microbatch_and_the_kernel_change_a_result_by_rounding_alone(run):
 def test_losses_are_means_over_the_targets_of_documents_read_alone(run):
     """So no attention crosses documents, and neither padding nor filler rows count."""
     run = run.override({"data.packing": "in_order", "schedule.warmup": 0.5})
-    packing = prepared(run)["validation"]
+    data = prepared(run)
+    packing = data.texts["validation"]
     rows = read_rows(packing, range(packing.rows), 0)
     assert packing.rows % run.train.batch_size and max(row.segments.max() for row in rows) > 0
     whole_batch = run.override({"train.batch_size": packing.rows, "execution.microbatch": 1})
@@ -148,12 +155,11 @@ def test_losses_are_means_over_the_targets_of_documents_read_alone(run):
                 tokens = row.tokens[row.segments == segment]
                 logits = engine.logits(np.resize(tokens, run.train.seq_len))
                 losses += list(-jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]])
-        assert engine.evaluate(packing, 0) == {
-            "eval/loss": pytest.approx(np.mean(losses), rel=1e-5)
-        }
+        assert engine.evaluate(data) == {"eval/loss": pytest.approx(np.mean(losses), rel=1e-5)}
     with open_engine(whole_batch) as engine:
         engine.initialize()
-        assert next(engine.updates(packing, 0))["train/loss"] == pytest.approx(
+        swapped = dataclasses.replace(data, texts={"train": packing})
+        assert next(engine.updates(swapped))["train/loss"] == pytest.approx(
             np.mean(losses), rel=1e-5
         )
 
@@ -166,7 +172,7 @@ def test_counting_padding_trains_on_it_and_reports_both_losses(run):
 
 def test_data_settings_reach_the_batches(run):
     def first_batch(run):
-        examples = TrainingExamples(run, prepared(run)["train"], 0).as_sync_dataset()
+        examples = TrainingExamples(run, prepared(run).texts, 0).as_sync_dataset()
         return [example.tokens.array.tolist() for example in examples.get_batch(range(4))]
 
     batches = [
@@ -174,14 +180,17 @@ def test_data_settings_reach_the_batches(run):
     ]
     assert batches[0] == first_batch(run) and batches[0] not in batches[1:]
     limited = run.override({"train.eval_rows": 2})
-    assert len(ValidationExamples(limited, prepared(run)["validation"], 0).as_sync_dataset()) == 2
+    assert (
+        len(ValidationExamples(limited, prepared(run).texts["validation"], 0).as_sync_dataset())
+        == 2
+    )
 
 
 @pytest.mark.parametrize(("asked", "seq_len"), [("auto", 32), ("jax_flash", 300), ("vanilla", 32)])
 def test_the_recorded_kernel_is_the_one_in_the_traced_program(run, asked, seq_len):
     run = run.override({"execution.attention": asked, "train.seq_len": seq_len})
     with open_engine(run) as engine:
-        model = eqx.filter_eval_shape(engine._fresh_state).model
+        model = engine._model_shape
         tokens = hax.zeros({"batch": 1, "position": seq_len}, jnp.int32)
         jaxpr = eqx.filter_make_jaxpr(lambda model: model(tokens))(model)[0]
         traced = "_flash_attention" in jaxpr.pretty_print(name_stack=True, use_color=False)
@@ -204,30 +213,53 @@ def updates_of(transformation, state, gradients):
 
 def ours(run, gradients):
     transformation = optimizer.build(run)
-    state = optimizer.with_peak_lr(transformation.init({"w": jnp.ones(2)}), run.optimizer.lr)
+    state = transformation.init({"w": jnp.ones(2)})._replace(lr=jnp.float32(run.optimizer.lr))
     return list(updates_of(transformation, state, gradients))
 
 
-def test_the_optimizer_is_levanters_adamw_on_the_stated_schedule(run):
-    run = run.override({"train.steps": 10})
+def test_the_optimizer_is_levanters_adamw(run):
     gradients = [[step, -0.3] for step in np.linspace(0, 2, 10)]
     bare = dataclasses.replace(config.adam_config(run), learning_rate=1e-2).build(10)
     theirs = updates_of(bare, bare.init({"w": jnp.ones(2)}), gradients)
-    cosine = [0.1 + 0.9 * (1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]
-    for (update, state), (expected, _), share in zip(
-        ours(run, gradients), theirs, [0, 0.5, *cosine], strict=True
-    ):
+    for (update, _), (expected, _) in zip(ours(run, gradients), theirs, strict=True):
         np.testing.assert_allclose(update, expected, rtol=1e-5)
-        assert state.lr == pytest.approx(1e-2 * share, rel=1e-5)
 
 
-def test_a_skipped_step_changes_nothing_but_the_schedule(run):
-    run = run.override({"optimizer.skip_nonfinite": True})
-    clean = ours(run, [[1.0, 2.0]] * 3)
-    (_, before), (skipped, after), (update, last) = ours(
-        run, [[1.0, 2.0], [math.inf, 0], [1.0, 2.0]]
-    )
-    assert not skipped.any()
-    assert eqx.tree_equal(before.adam.inner_state, after.adam.inner_state)
-    assert np.isfinite(update).all() and update.any()
-    assert last.lr == clean[2][1].lr
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shape": "cosine", "warmup": 0.2, "floor": 0.1},
+        {"shape": "cosine", "warmup": 0.13, "decay": 0.5},
+        {"shape": "linear", "warmup": 0, "decay": 0.15, "floor": 0.01},
+        {"shape": "linear", "warmup": 0.3},
+        {"shape": "constant", "warmup": 0.25},
+    ],
+)
+def test_the_schedules_are_levanters(run, settings):
+    schedule = pf.Schedule(**settings)
+    theirs = dataclasses.replace(
+        config.adam_config(run),
+        lr_schedule=schedule.shape,
+        warmup=schedule.warmup,
+        decay=schedule.decay,
+        min_lr_ratio=schedule.floor or 0.0,
+    ).lr_scheduler(23)
+    shares = [schedule.share(step, 23, 1) for step in range(1, 24)]
+    assert shares == pytest.approx([float(theirs(done)) for done in range(23)], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bad"),
+    [
+        ({"optimizer.skip_nonfinite": True}, math.inf),
+        ({"optimizer.skip_outliers": 8}, 100.0),
+        ({"optimizer.skip_outliers": 8, "optimizer.skip_nonfinite": True}, math.nan),
+    ],
+)
+def test_a_skipped_step_leaves_the_weights_and_the_moments(run, settings, bad):
+    usual = [[1.0, 2.0], [1.1, 2.0]] * 3
+    *_, (expected, _) = ours(run, [*usual, [1.0, 2.0]])
+    steps = ours(run.override(settings), [*usual, [bad, 0], [1.0, 2.0]])
+    assert [float(state.skipped) for _, state in steps] == [0] * 6 + [1, 0]
+    assert not steps[-2][0].any()
+    np.testing.assert_allclose(steps[-1][0], expected, rtol=1e-6)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli import planning, reproduce, training, watching
+from pinfold.cli import measuring, planning, reproduce, training, watching
 from pinfold.cli.frame import Result, run_command
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Runs, Selection
@@ -16,6 +16,8 @@ _VERBS = {
     "reproduce": reproduce.launcher_verb,
     "status": watching.status,
     "logs": watching.logs,
+    "metrics": measuring.metrics,
+    "benchmark": measuring.benchmark,
     "stop": watching.stop,
 }
 

@@ -4,7 +4,20 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pinfold.cli import archive, audit, bump, diff, gc, listing, lock, new, reproduce, stage
+from pinfold.cli import (
+    archive,
+    audit,
+    bump,
+    compare,
+    diff,
+    fit,
+    gc,
+    listing,
+    lock,
+    new,
+    reproduce,
+    stage,
+)
 from pinfold.cli.frame import Parser, Result, run_command
 from pinfold.pins.bytecode import keep_bytecode
 
@@ -19,6 +32,8 @@ _COMMANDS = {
     "archive": archive,
     "stage": stage,
     "gc": gc,
+    "fit": fit,
+    "compare": compare,
 }
 
 

@@ -19,6 +19,8 @@ VERBS = {
     "status": "show where each run stands",
     "logs": "print each run's latest log",
     "stop": "checkpoint and stop the runs, from any shell",
+    "metrics": "print every evaluation of the runs, as a table or as CSV",
+    "benchmark": "time a few steps of each run, with no checkpoint or evaluation",
     "export": "export a kept checkpoint in Hugging Face format",
     "reproduce": "train stored runs again from their records, and compare",
 }
@@ -40,7 +42,7 @@ _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "from_step": ("run", Index, "go back to this kept checkpoint and train on from it"),
     "stop_at": ("run", Count, "stop after this step, keeping the whole run's schedule"),
     "force": (
-        "run",
+        "run benchmark",
         bool,
         "launch past the memory estimate, the profile's limits, or a silent scheduler",
     ),
@@ -48,12 +50,14 @@ _VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "after": ("run", tuple[str, ...], "first wait for a run's id or path, job:ID or pid:ID to end"),
     "show": ("plan", bool, "print exactly what would be submitted"),
     "exact": ("plan", bool, "compile the step, and give XLA's own count of its memory"),
+    "plot": ("plan", str, "draw the learning-rate schedules into a .png, .svg or .pdf file"),
+    "csv": ("metrics", bool, "print CSV"),
     "rank": ("logs", Index, "another host's log"),
     "job": ("logs", bool, "the scheduler's output instead: the install, and early failures"),
     "attempt": ("logs", Count, "an earlier attempt's log"),
     "follow": ("logs", bool, "keep printing while the run lasts"),
     "step": ("export", Index, "the checkpoint; default: the latest"),
-    "steps": ("reproduce", Count, "check only the first N steps"),
+    "steps": ("reproduce benchmark", Count, "only the first N steps; a benchmark's default is 20"),
     "verify": ("export", bool, "also load it with torch, in transformers 4 and 5"),
 }
 _EXAMPLES = """examples:
@@ -83,6 +87,7 @@ class Options:
         self.cluster: str = given.cluster
         self.store: str | None = given.store
         self.only: list[str] = given.only
+        self.max_size: str | None = given.max_size
         self.json: bool = given.json
         shortcuts = [
             f"{path}={getattr(given, name)}"
@@ -103,10 +108,11 @@ class Options:
             if getattr(given, name) is not None
         }
         self._for_verb: dict[str, Any] = {}
-        for name, (verb, annotation, _) in _VERB_OPTIONS.items():
+        for name, (verbs, annotation, _) in _VERB_OPTIONS.items():
             if getattr(given, name) is not None:
-                if verb != self.verb:
-                    raise InputError(f"{_flag(name)} goes with `{verb}`, not with `{self.verb}`.")
+                if self.verb not in verbs.split():
+                    wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
+                    raise InputError(f"{_flag(name)} goes with {wanted}, not with `{self.verb}`.")
                 self._for_verb[name] = _value(Kind.of(annotation), getattr(given, name), name)
 
     def __getitem__(self, name: str) -> Any:
@@ -129,6 +135,7 @@ def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, ob
     add("--cluster", default="local", metavar="NAME|FILE", help="a profile; default: local")
     add("--store", metavar="URL", help="any fsspec location; default: the profile's, else runs/")
     add("--only", action="append", default=[], metavar="GLOB", help="some runs, by name or id")
+    add("--max-size", metavar="SIZE", help="a ladder's rungs up to a label or a count, as in 1B")
     add("--set", action="append", default=[], metavar="PATH=VALUE", help="override any setting")
     add("--json", action="store_true", help="print one JSON object")
     for name, (_, metavar, text) in (_SHORTCUTS | _PLACEMENT).items():
@@ -137,7 +144,9 @@ def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, ob
         how: dict[str, Any] = {"action": "store_true"} if annotation is bool else {"metavar": "N"}
         if Kind.of(annotation).many:
             how = {"metavar": "WHAT", "action": "append"}
-        add(_flag(name), default=None, help=f"{verb}: {text}", **how)
+        elif annotation is str:
+            how = {"metavar": "FILE"}
+        add(_flag(name), default=None, help=f"{', '.join(verb.split())}: {text}", **how)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():
         how = {"metavar": "|".join(kind.choices) or None}

@@ -19,6 +19,8 @@ from pinfold.preflight import checks
 from pinfold.preflight.exact import compiled_memory
 from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
+from pinfold.report.ladders import describe_rung, ladder_plan
+from pinfold.report.plots import check_plot_file, plot_schedules
 from pinfold.report.runs import plan_table
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
@@ -32,7 +34,9 @@ def plan(selection: Selection) -> Result:
     options = selection.options
     runs: list[Document] = []
     compiled: dict[str, Document] = {}
-    for one in selection.plans():
+    check_plot_file(options["plot"])
+    plans = selection.plans()
+    for one in plans:
         cluster = selection.cluster_for(one.run)
         hardware = hardware_of(cluster)
         mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
@@ -55,6 +59,9 @@ def plan(selection: Selection) -> Result:
             "spec": one.run.to_dict(),
             "inputs": one.inputs,
         }
+        if one.run.rung:
+            wanted = None if cluster.device else one.run.execution.devices
+            described |= describe_rung(one.run, wanted or hardware.devices or 1, found.microbatch)
         if options["exact"] and not found.layout_problem:
             # The rate is not compiled into the step, so a sweep over it needs one answer.
             step = str(found.run.override({"name": "step", "optimizer.lr": 1.0}))
@@ -66,6 +73,10 @@ def plan(selection: Selection) -> Result:
             described["submission"] = _submission(selection, one)
         runs.append(described)
     shown = [_show(run["name"], run["submission"]) for run in runs if "submission" in run]
+    if rungs := [run for run in runs if run["rung"]]:
+        shown.append(ladder_plan([one.run for one in plans if one.run.rung], rungs))
+    if options["plot"]:
+        plot_schedules(options["plot"], [one.run for one in plans])
     return Result("\n\n".join([*shown, plan_table(runs)]), {"runs": runs})
 
 

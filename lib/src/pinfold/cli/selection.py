@@ -23,7 +23,8 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID, Status, Store
 
 Runs = Callable[..., Iterable[Run] | Run]
-_WATCHING_VERBS = ("status", "logs", "stop", "reproduce")
+_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "reproduce")
+_STARTING_VERBS = ("run", "plan", "benchmark")
 _log = logging.getLogger(__name__)
 
 
@@ -35,9 +36,9 @@ class Selection:
         default_store = self.cluster.store or str(self.project.folder / "runs")
         self.store = Store.open(default_store if options.store is None else options.store)
         # `run` first says all that it can without the store.
-        if options.verb not in ("plan", "run"):
+        if options.verb not in _STARTING_VERBS:
             self.check_store()
-        self._runs = _build_runs(function, options)
+        self._runs = _up_to(options.max_size, _build_runs(function, options))
         adopt_archived_cache(self.project.folder)
         self.lock = Lock.read(self.project.folder)
         self._drift = self._check_environment()
@@ -48,7 +49,7 @@ class Selection:
         self.store.check_reachable()
 
     def plans(self, effort: Effort | None = None) -> list[Plan]:
-        effort = effort or ("guess" if self.options.verb in ("run", "plan") else "recall")
+        effort = effort or ("guess" if self.options.verb in _STARTING_VERBS else "recall")
         stored = [self._stored_plan(pattern) for pattern in self.options.only]
         if stored and all(stored):
             return list(filter(None, stored))
@@ -79,7 +80,7 @@ class Selection:
 
     def _stored_plan(self, pattern: str) -> Plan | None:
         """An id reaches any run in the store, whatever options or edits have come since."""
-        if self.options.verb in ("run", "plan") or not RUN_ID.fullmatch(pattern):
+        if self.options.verb in _STARTING_VERBS or not RUN_ID.fullmatch(pattern):
             return None
         folder = self.store.run(pattern)
         record = folder.read_record()
@@ -122,6 +123,24 @@ def _build_runs(function: Runs, options: Options) -> list[Run]:
         if count > 1:
             raise InputError(f"{count} runs are named {name}. Give each its own name.")
     return runs
+
+
+def _up_to(size: str | None, runs: list[Run]) -> list[Run]:
+    """A label means its rung, whose exact count may be larger: OLMo's 1B has 1.28B."""
+    if size is None:
+        return runs
+    from pinfold.report.scaling.rows import count_of
+
+    counts = [(run.get("rung.size") or "", run.model.non_embedding_parameters) for run in runs]
+    labels = ", ".join(dict.fromkeys(label for label, _ in counts if label))
+    if not labels:
+        raise InputError("--max-size is for a ladder, and these runs are none. Use --only.")
+    if named := [count for label, count in counts if label.lower() == size.strip().lower()]:
+        return [run for run, (_, count) in zip(runs, counts, strict=True) if count <= max(named)]
+    limit = count_of(size, f"--max-size takes one of {labels}; or it")
+    if kept := [run for run, (_, count) in zip(runs, counts, strict=True) if count <= limit]:
+        return kept
+    raise InputError(f"No rung is as small as --max-size {size}. Choose from: {labels}.")
 
 
 def _matches(run: Run, pattern: str) -> bool:

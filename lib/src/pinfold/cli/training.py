@@ -21,7 +21,10 @@ from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import live_status, waiter
 from pinfold.dispatch.sweep import Sweep
 from pinfold.report.data import describe_data
+from pinfold.report.evaluations import finished_periods
+from pinfold.report.ladders import left_out_text
 from pinfold.report.progress import Progress
+from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.runs import exports_table, results_table
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
@@ -86,7 +89,10 @@ def run(selection: Selection) -> Result:
         return bool(run["state"] == "done" or paused)
 
     exit_code = INTERRUPTED if interrupts.asked else int(not all(map(succeeded, runs)))
-    return Result(results_table(runs), {"runs": runs, **extra}, exit_code)
+    ranked, fitted = ranking(runs), _predict_top_rung(plans, runs)
+    summary = left_out_text(fitted) if fitted else ranking_text(ranked)
+    extra |= {"ranking": ranked} | ({"left_out": fitted} if fitted else {})
+    return Result(results_table(runs, summary), {"runs": runs, **extra}, exit_code)
 
 
 def export(selection: Selection) -> Result:
@@ -108,6 +114,18 @@ def export(selection: Selection) -> Result:
             _log.error("error: %s: %s", described["name"], failure)
     exit_code = INTERRUPTED if interrupts.asked else int(bool(sweep.failures))
     return Result(exports_table(runs), {"runs": runs}, exit_code)
+
+
+def _predict_top_rung(plans: Sequence[Plan], runs: Sequence[Document]) -> Document | None:
+    """If these runs are one whole ladder."""
+    ladders = {one.run.get("rung.ladder") for one in plans}
+    if len(ladders) > 1 or None in ladders or any(run["state"] != "done" for run in runs):
+        return None
+    from pinfold.report.scaling.law import Point, leave_out_largest
+
+    rows = finished_periods(one.folder for one in distinct(plans))
+    points = [Point(row["params"], row["tokens"], row["loss"]) for row in rows if row["loss"]]
+    return leave_out_largest(points) if len({point.params for point in points}) > 1 else None
 
 
 def _with_final_ids(selection: Selection, plans: Sequence[Plan]) -> list[Plan]:

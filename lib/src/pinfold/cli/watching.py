@@ -12,6 +12,7 @@ from pinfold.cli.selection import Selection, distinct
 from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import Submission, live_status, waiter
+from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.runs import describe_run, results_table
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
@@ -34,11 +35,12 @@ def status(selection: Selection) -> Result:
             header = found.record or {"id": run_id, "name": run_id}
             if header.get("experiment", selection.project.name) == selection.project.name:
                 others.append(describe_run(header, folder, found))
-    text = results_table(runs)
+    ranked = ranking(runs)
+    text = results_table(runs, ranking_text(ranked))
     if others:
         others.sort(key=lambda run: run["name"])
-        text += f"\n\nOther runs in this store:\n{results_table(others, rank=False)}"
-    return Result(text, {"runs": runs, "other_runs": others})
+        text += f"\n\nOther runs in this store:\n{results_table(others)}"
+    return Result(text, {"runs": runs, "ranking": ranked, "other_runs": others})
 
 
 def logs(selection: Selection) -> Result:

@@ -13,7 +13,7 @@ from pinfold.data.tokenizer import tokenizer_digest
 from pinfold.dispatch.length import measure
 from pinfold.dispatch.lineage import Parent, find_parent
 from pinfold.pins import harness
-from pinfold.pins.identity import run_id
+from pinfold.pins.identity import recipe_id, run_id
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
 from pinfold.spec.data import Source, has_revision, is_url, why_missing
@@ -106,6 +106,7 @@ def record_header(plan: Plan, project: Project) -> Document:
         "steps": run.train.total_steps,
         "tokens": plan.tokens,
         **({"milestones": run.milestones} if run.milestones else {}),
+        "recipe": recipe_id(run.to_dict(), plan.inputs),
         "spec": run.to_dict(),
         "inputs": plan.inputs,
         "harness": harness.describe(),

@@ -31,5 +31,12 @@ def run_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
     return digest({"spec": deciding_settings(spec), "inputs": inputs})[:16]
 
 
+def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """The same for runs that differ only in their seeds."""
+    return run_id(
+        {**spec, **{part: _without(spec[part], "seed") for part in ("train", "data")}}, inputs
+    )
+
+
 def _without(values: Mapping[str, Any], *keys: str) -> Document:
     return {key: value for key, value in values.items() if key not in keys}

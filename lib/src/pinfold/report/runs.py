@@ -21,6 +21,10 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
         "state": status.state,
         "path": str(folder.location),
         **{key: header.get(key) for key in ("parameters", "steps", "tokens")},
+        **{key: header.get(key) for key in ("trained_parameters", "non_embedding_parameters")},
+        "recipe": header.get("recipe"),
+        "rung": header.get("spec", {}).get("rung"),
+        "milestones": header.get("milestones", []),
         "step": status.step,
         "dirty": bool(header.get("harness", {}).get("dirty")),
         "message": status.message,
@@ -31,18 +35,19 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
     }
 
 
-def results_table(runs: Sequence[Document], rank: bool = True) -> str:
+def results_table(runs: Sequence[Document], summary: str = "") -> str:
     def row(run: Document) -> dict[str, str]:
         final, export = run["final"], run["exports"].get("hf")
         job = run["job"] if run["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
-        losses = ("train/loss", "eval/loss", "eval/loss_with_padding")
+        losses = ("train/loss", "eval/loss", "eval/loss_with_padding", "eval/dpo_accuracy")
         return {
             "name": run["name"] or "",
             "id": run["id"],
             "state": run["state"] + " (queued)" * is_queued + " (dirty)" * run["dirty"],
             "job": job.get("id", "") if job else "",
             "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
+            **(_progress(run) if run["rung"] else {}),
             **{name: number(final.get(name), ".4f") for name in losses},
             "tokens/s": number(final.get("throughput/tokens_per_second"), ",.0f"),
             "verified export": short_path(export["path"]) if export else "",
@@ -54,11 +59,15 @@ def results_table(runs: Sequence[Document], rank: bool = True) -> str:
         for run in runs
         if run["job"] and run["job"]["state"] == "queued" and run["job"]["detail"]
     ]
-    scored = [run for run in runs if run["state"] == "done" and run["final"].get("eval/loss")]
-    if rank and len({run["id"] for run in scored}) > 1:
-        best = min(scored, key=lambda run: run["final"]["eval/loss"])
-        notes.insert(0, f"Best: {best['name']}, with eval/loss {best['final']['eval/loss']:.4f}.")
-    return "\n\n".join(filter(None, [table([row(run) for run in runs]), "\n".join(notes)]))
+    return "\n\n".join(filter(None, [table([row(run) for run in runs]), summary, "\n".join(notes)]))
+
+
+def _progress(run: Document) -> dict[str, str]:
+    passed = sum(step <= run["step"] for step in run["milestones"])
+    return {
+        "progress": f"{100 * run['step'] // run['steps']}%",
+        "milestones": f"{passed}/{len(run['milestones'])}" if run["milestones"] else "",
+    }
 
 
 def plan_table(runs: Sequence[Document]) -> str:

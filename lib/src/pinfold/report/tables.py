@@ -1,10 +1,12 @@
 """Plain-text tables."""
 
+import csv
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
 
-_NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]?\d+)?(%|/[\d,]+)?")
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?([%kMBT]|/[\d,]+)?( ± [\d.]+)?")
 
 
 def table(rows: Sequence[Mapping[str, str]], align_numbers: bool = True) -> str:
@@ -43,3 +45,27 @@ def duration(seconds: float) -> str:
         return f"{seconds / 86_400:,.1f} days"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def rounded(count: float) -> str:
+    """Three digits, as in 6.89B."""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size * 0.9995 <= count < 1e15:
+            return f"{count / size:.3g}{suffix}"
+    return f"{count:.3g}"
+
+
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, list(dict.fromkeys(k for row in rows for k in row)), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()

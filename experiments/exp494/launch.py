@@ -1,0 +1,116 @@
+from typing import Literal
+
+from corpus import write_corpus
+
+import pinfold as pf
+
+OLMO_MIX = pf.missing("Stage OLMo-mix-0925, or your own text, and pass --set data.train=URL.")
+DOLMA2 = "hf://allenai/dolma2-tokenizer@5292e5d6c0f40b67cc765fe41bec991cf4345b5c"
+# fmt: off
+#   label   width  layers  heads    MLP  microbatch in 4,096 tokens an H100
+OLMO3 = [
+    ("190M",  768,     12,    12,  3072, 16),
+    ("370M", 1024,     16,    16,  4096, 12),
+    ("600M", 1280,     16,    16,  5120, 10),
+    ("760M", 1536,     16,    16,  6144, 10),
+    ("1B",   2048,     16,    16,  8192,  8),
+    ("3B",   3328,     16,    16, 13312,  4),
+    ("7B",   4096,     32,    32, 11008,  2),
+    ("13B",  5120,     40,    40, 13824,  2),
+]
+SMALL = [("16k", 16, 2, 1), ("30k", 24, 2, 1), ("50k", 32, 2, 1), ("70k", 40, 2, 1), ("130k", 56, 2, 1)]
+# fmt: on
+
+
+def runs(
+    scale: pf.Scale,
+    multiple: float | None = None,
+    max_devices: int = 64,
+    gpu: Literal["h100", "b200"] = "h100",
+    length: Literal["2048", "4096", "8192"] = "8192",
+) -> list[pf.Run]:
+    """OLMo 3's model ladder: do the small rungs predict the next one?
+
+    --multiple is the duration in Chinchilla multiples: 4 at the full scale, else 2. Raise it, and
+    each rung goes on from where it ended. The other options shape the full scale's batches.
+    """
+    base = pf.Run(
+        name="olmo3",
+        model=pf.Transformer(
+            architecture="olmo3",
+            layers=12,
+            width=768,
+            mlp_width=3072,
+            heads=12,
+            vocab_size=100_352,
+            norm_eps=1e-6,
+            rope_theta=500_000,
+            sliding_window=4096,
+        ),
+        optimizer=pf.AdamW(lr=1e-3, weight_decay=0.1, skip_outliers=128),
+        data=pf.Data(train=pf.Source(path=OLMO_MIX), tokenizer=DOLMA2, packing="chunks"),
+        train=pf.Training(
+            steps=1, batch_size=1, seq_len=int(length), seed=42, precision="bfloat16", z_loss=1e-5
+        ),
+        checkpoints=pf.Checkpoints(every=1000, keep=1),
+    )
+    if scale == "full":
+        sizes = [
+            pf.Size(
+                label=label,
+                width=width,
+                layers=layers,
+                heads=heads,
+                mlp_width=mlp_width,
+                microbatch_tokens=microbatch * 4096 * (2 if gpu == "b200" else 1),
+                min_devices=32 if label == "13B" else 8,
+            )
+            for label, width, layers, heads, mlp_width, microbatch in OLMO3
+        ]
+        return pf.ladder(
+            base, sizes, pf.wsds_rule(4 if multiple is None else multiple, max_devices)
+        )
+
+    if (max_devices, gpu, length) != (64, "h100", "8192"):
+        raise pf.InputError("--max-devices, --gpu and --length go with --scale full.")
+    write_corpus()
+    sizes = [pf.Size(label=label, width=w, layers=n, heads=h) for label, w, n, h in SMALL]
+    if scale == "smoke":
+        rule = pf.wsds_rule(
+            multiple or 1 / 16,
+            first_multiple=1 / 32,
+            batch_tokens=lambda _: 1024,
+            learning_rate=small_rate,
+        )
+        return pf.ladder(base.override(LAPTOP | SMOKE), sizes[:2], rule)
+    rule = pf.wsds_rule(
+        2 if multiple is None else multiple, batch_tokens=small_batch, learning_rate=small_rate
+    )
+    return pf.ladder(base.override(LAPTOP), sizes, rule)
+
+
+def small_batch(parameters: int) -> int:
+    return pf.rules.batch_tokens(parameters)
+
+
+def small_rate(parameters: int) -> float:
+    return pf.rules.learning_rate(parameters) / 2
+
+
+LAPTOP: dict[str, object] = {
+    "model.vocab_size": 512,
+    "model.sliding_window": 32,
+    "data.train": "corpus/train.jsonl",
+    "data.validation": "corpus/validation.jsonl",
+    "data.tasks.next_words": "corpus/next_words.jsonl",
+    "data.tokenizer": "tokenizer",
+    "train.seq_len": 64,
+    "train.precision": "float32",
+    "checkpoints.every": None,
+    "execution.attention": "vanilla",
+    "execution.gradient_checkpointing": False,
+}
+SMOKE: dict[str, object] = {"train.eval_rows": 32, "data.tasks.next_words": None}
+
+if __name__ == "__main__":
+    pf.launch(runs)

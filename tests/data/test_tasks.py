@@ -1,0 +1,52 @@
+import pytest
+
+from pinfold import InputError
+from support.chat import write_rows
+from support.tiny import prepared
+
+QUESTION = {"question": "w1 w2", "choices": ["w3", "w4 w5"], "answer": 1}
+
+
+def task(run, tmp_path, row):
+    run = run.override({"data.tasks.one": write_rows(tmp_path / "task.jsonl", [row])})
+    (question,) = prepared(run).questions["tasks.one"].read([0])
+    return [(o.tokens.tolist(), int(o.scored.sum())) for o in question.options], question.answer
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        QUESTION,
+        QUESTION | {"answer": "b"},
+        QUESTION | {"answer": "w4 w5"},
+        {"ctx": "w1 w2 ", "endings": [" w3", "w4 w5"], "label": "1"},
+        {
+            "question": "w1 w2",
+            "choices": {"text": ["w3", "w4 w5"], "label": ["1", "2"]},
+            "answerKey": "2",
+        },
+    ],
+)
+def test_a_task_in_its_published_layouts(run, tmp_path, row):
+    assert task(run, tmp_path, row) == ([([4, 5, 6], 1), ([4, 5, 7, 8], 2)], 1)
+
+
+def test_a_long_question_loses_its_start(run, tmp_path):
+    options, _ = task(run.override({"train.seq_len": 3}), tmp_path, QUESTION)
+    assert options == [([5, 6], 1), ([5, 7, 8], 2)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"answer": 2}, "names no choice"),
+        ({"choices": ["1", "0"], "answer": "1"}, "more than one choice"),
+        ({"choices": ["w1"]}, "a list of 2 to 26"),
+        ({"choices": ["w1", ""]}, "a token of their own"),
+        ({"choices": ["w1", "w2 " * 40]}, "does not fit"),
+        ({"answer": None}, "needs the fields"),
+    ],
+)
+def test_a_bad_question_is_named(run, tmp_path, changes, message):
+    with pytest.raises(InputError, match=f"task.jsonl:1: .*{message}"):
+        task(run, tmp_path, QUESTION | changes)
