@@ -1,7 +1,7 @@
 """exp4634's default sweep beside TRL with PEFT: the same model, adapter, pairs, order and cores.
 
 Each side is timed from its command to its exports, with the model downloaded and the packages
-installed, and with no other cache. It takes about a quarter of an hour on two cores.
+installed, and with no other cache. It takes about twenty minutes on two cores.
 
 Run: uv run benchmarks/dpo.py [EXPERIMENT]
 """
@@ -108,6 +108,8 @@ def main() -> None:
         done = launch(experiment, *store, show_progress=True)
         ours = time.perf_counter() - started
         (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
+        # What pinfold's worker does for itself: freed memory is kept for the next step.
+        os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
         started = time.perf_counter()
         sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
         theirs = time.perf_counter() - started

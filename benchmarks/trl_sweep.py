@@ -6,7 +6,7 @@ a folder with the merged model, the adapter, the first gradient and the logged m
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset
@@ -26,6 +26,17 @@ class FirstGradient(TrainerCallback):  # type: ignore[misc]
             save_file(get_peft_model_state_dict(model, found), self._file)
 
 
+class SweepTrainer(DPOTrainer):  # type: ignore[misc]
+    """TRL's own cache of the reference misses from one trainer to the next."""
+
+    scored: ClassVar[dict[str, Dataset]] = {}
+
+    def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
+        if name not in self.scored:
+            self.scored[name] = super()._precompute_ref_logps(dataset, name, batch_size)
+        return self.scored[name]
+
+
 def main() -> None:
     order = json.loads(Path("order.json").read_text())
     start = Path(order["start"])
@@ -37,7 +48,8 @@ def main() -> None:
         # that the template writes after the turn.
         turns = [{"role": "user", "content": pair["prompt"]}]
         prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        return pair | {"prompt": prompt}
+        # And it lets the tokenizer add its own BOS to that.
+        return pair | {"prompt": prompt.removeprefix(tokenizer.decode(tokenizer("")["input_ids"]))}
 
     train, validation = (
         Dataset.from_list(list(map(as_text, order[s]))) for s in ("train", "validation")
@@ -45,8 +57,7 @@ def main() -> None:
     for number, rate in enumerate(order["rates"]):
         folder = Path(str(number))
         folder.mkdir()
-        torch.manual_seed(0)  # The same hash for every rate, so that TRL reuses the reference.
-        trainer = DPOTrainer(
+        trainer = SweepTrainer(
             model=AutoModelForCausalLM.from_pretrained(order["base"], dtype=torch.float32),
             processing_class=tokenizer,
             peft_config=LoraConfig(**order["lora"]),

@@ -15,6 +15,8 @@ keep_bytecode()
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
+# Tiny models spend their time compiling. Tests of real runs take `AS_USERS_RUN` instead.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

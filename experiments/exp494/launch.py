@@ -18,8 +18,8 @@ OLMO3 = [
     ("7B",   4096,     32,    32, 11008,  2),
     ("13B",  5120,     40,    40, 13824,  2),
 ]
-SMALL = [("16k", 16, 2, 1), ("30k", 24, 2, 1), ("50k", 32, 2, 1), ("70k", 40, 2, 1), ("130k", 56, 2, 1)]
 # fmt: on
+SMALL_WIDTHS = {"17k": 16, "31k": 24, "49k": 32, "72k": 40, "130k": 56}
 
 
 def runs(
@@ -74,7 +74,7 @@ def runs(
     if (max_devices, gpu, length) != (64, "h100", "8192"):
         raise pf.InputError("--max-devices, --gpu and --length go with --scale full.")
     write_corpus()
-    sizes = [pf.Size(label=label, width=w, layers=n, heads=h) for label, w, n, h in SMALL]
+    sizes = [pf.Size(label=label, width=w, layers=2, heads=1) for label, w in SMALL_WIDTHS.items()]
     if scale == "smoke":
         rule = pf.wsds_rule(
             multiple or 1 / 16,
@@ -83,17 +83,12 @@ def runs(
             learning_rate=small_rate,
         )
         return pf.ladder(base.override(LAPTOP | SMOKE), sizes[:2], rule)
-    rule = pf.wsds_rule(
-        2 if multiple is None else multiple, batch_tokens=small_batch, learning_rate=small_rate
-    )
+    rule = pf.wsds_rule(2 if multiple is None else multiple, learning_rate=small_rate)
     return pf.ladder(base.override(LAPTOP), sizes, rule)
 
 
-def small_batch(parameters: int) -> int:
-    return pf.rules.batch_tokens(parameters)
-
-
 def small_rate(parameters: int) -> float:
+    """Half the rule's, which is a thousand times below the sizes that it was fitted on."""
     return pf.rules.learning_rate(parameters) / 2
 
 

@@ -56,6 +56,8 @@ HH = "\n\nHuman: w1 w2\n\nAssistant:"
     "row",
     [
         ROW,
+        ROW | {"input": "w1 w2", "history": [], "messages": turns("w1 w2", "w3")},
+        ROW | {"prompt": "w2", "messages": turns("w1 w2")},
         {"Question": "w1 w2", "Chosen": "w3", "REJECTED ": "w4 w5", "system": ""},
         {"instruction": "w1", "input": "w2", "chosen_response": "w3", "rejected_response": "w4 w5"},
         ROW | {"chosen": "w3 <end>", "rejected": "w4 w5<eos>\n"},
@@ -119,7 +121,9 @@ def test_only_the_turns_after_the_transcripts_part_are_scored(run):
 )
 def test_an_hh_prompt_and_reply_rebuild_each_side(chosen, rejected):
     opening = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nHuman: d\n\nAssistant:"
-    pair = read_pair(Record("here", {"chosen": opening + chosen, "rejected": opening + rejected}))
+    pair = read_pair(
+        Record.of({"chosen": opening + chosen, "rejected": opening + rejected}, "here")
+    )
     assert pair.prompt == turns("a", "b", "c\n\nd")
     assert [pair.chosen[0]["content"], pair.rejected[0]["content"]] == [
         chosen.strip(),
@@ -151,19 +155,26 @@ def test_templates_of_other_habits(run, tmp_path, template, config, expected):
 
 def test_kept_and_dropped_add_up_to_the_file(run):
     long = ROW | {"rejected": "w1 " * 40}
-    rows = [ROW, ROW | {"chosen": " \n"}, ROW | {"chosen": "w4  w5"}, long, long]
+    rows = [
+        ROW,
+        ROW | {"chosen": " \n"},
+        ROW | {"rejected": None},
+        ROW | {"chosen": "w4  w5"},
+        long,
+        long,
+    ]
     rows += [{"chosen": [], "rejected": turns("w1", "w2")}, *pairs(9, seed=2)]
     write_rows(run.data.train.path, rows)
     counts = prepared(run.override({"dpo.holdout": 0.25})).questions["train"].counts
     assert counts == {
-        "read": 15,
+        "read": 16,
         "kept": 8,
-        "blank": 2,
+        "blank": 3,
         "identical": 1,
         "too_long": 2,
         "held_out": 2,
     }
-    with pytest.raises(InputError, match=r"pairs.jsonl:4: a transcript has 47 tokens"):
+    with pytest.raises(InputError, match=r"pairs.jsonl:5: a transcript has 47 tokens"):
         prepared(run.override({"dpo.long_pairs": "refuse"}))
 
 
@@ -209,7 +220,18 @@ def test_a_bad_file_is_named(run, tmp_path, text, message):
 
 
 KEYS = strategies.sampled_from(
-    ["chosen", "rejected", "prompt", "input", "system", "conversations", "role", "content", "text"]
+    [
+        "chosen",
+        "rejected",
+        "prompt",
+        "input",
+        "system",
+        "history",
+        "conversations",
+        "role",
+        "content",
+        "text",
+    ]
 )
 VALUES = strategies.recursive(
     strategies.sampled_from([None, 1, "", "user", "assistant", HH, "Human:", "\n\nAssistant: a"]),
@@ -227,3 +249,9 @@ def test_any_row_gives_text_turns_or_a_message(chosen, rejected, more):
         assert str(error).startswith("here: ")
     else:
         assert all(isinstance(t["content"], str) for t in pair.prompt + pair.chosen + pair.rejected)
+
+
+def test_alpacas_history_comes_before_the_prompt(run):
+    earlier = "<bos> system w7 <end> user w8 <end> assistant w9 <end>"
+    found = read(run, [ROW | {"system": "w7", "history": [["w8", "w9"]]}])
+    assert found[0] == EXPECTED[0].replace("<bos>", earlier)

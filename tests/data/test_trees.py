@@ -19,9 +19,10 @@ def test_each_scored_token_sees_exactly_its_own_text(texts, devices, row_questio
         for options in texts
     ]
     passes = Layout(devices, 12, row_questions, shares).passes(questions)
-    pad, seen = sizer(passes[:1], lambda tokens: tokens), {}
+    pad, seen = sizer(passes[:1], lambda tokens: tokens, 12), {}
     for one in passes:
         rows = pad(one)
+        assert rows.tokens.shape[1] <= max(12, one.size[0])
         assert len(one.members) == devices and max(map(len, one.members)) <= row_questions
         for members, *row in zip(one.members, *rows, strict=True):
             tokens, positions, ends, sources, targets, owners = row

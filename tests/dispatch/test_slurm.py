@@ -42,6 +42,7 @@ def test_two_nodes_install_the_lock_and_get_what_is_forwarded(experiment, finish
     assert (len(attempt["hosts"]), attempt["hardware"]["devices"]) == (2, 2)
     assert attempt["forwarded"] == {
         "JAX_DEBUG_NANS": "false",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "NCCL_DEBUG": "WARN",
         "NCCL_IB_HCA": "$(touch hacked) 'x",
     }

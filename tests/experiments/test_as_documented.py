@@ -12,7 +12,7 @@ from pinfold.pins.results import read_outcome, read_results
 from pinfold.pins.verdict import compare_sweeps
 from pinfold.store.runs import Store
 from support import ROOT
-from support.launching import call, record
+from support.launching import AS_USERS_RUN, call, record
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
 _BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
@@ -36,7 +36,11 @@ def follow(document, root):
     scripts = [script for language, script in blocks if language == "sh"]
     assert scripts
     # The suite cannot run itself, so there pytest stops once it has collected the tests.
-    env = AUTHOR | {"PYTEST_ADDOPTS": "--collect-only -q"}
+    env = (
+        AUTHOR
+        | (AS_USERS_RUN if document == "README.md" else {})
+        | {"PYTEST_ADDOPTS": "--collect-only -q"}
+    )
     return [call(["bash", "-euxo", "pipefail", "-c", s], root, env).expect(0).out for s in scripts]
 
 

@@ -5,7 +5,7 @@ import pytest
 from pinfold.data.chat import Chat
 from pinfold.data.tokenizer import Tokenizer
 from support import ROOT
-from support.launching import curve, on_this_harness, sets
+from support.launching import AS_USERS_RUN, curve, on_this_harness, sets
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,7 @@ def test_the_full_scale_is_the_published_sweep_and_says_what_it_lacks(exp):
     assert sizes == {(1700, 8_030_261_248, 167_772_160)}
     assert sorted(run["steps"] for run in runs if run not in lora) == [850] * 12 + [1700] * 3
     assert "are private. Pass --data PATH" in exp("--scale", "full", code=2).err
+    assert "Only some of" in exp("plan", "--scale", "full", *sets({"dpo.lora.rank": 8}), code=2).err
     own = exp("plan", "--scale", "full", "--data", "data/train.jsonl").runs[0]
     assert own["steps"] == 3 and "private" not in str(own["problems"])
 
@@ -36,7 +37,7 @@ def test_the_real_chat_model_starts_at_ln_2_and_its_tokens_are_those_of_transfor
     from transformers import AutoTokenizer
 
     few = {"train.steps": 1, "train.eval_rows": 2, "train.batch_size": 2, "train.seq_len": 80}
-    run = exp("--only", "*lr1e-3*", *sets(few)).run
+    run = exp("--only", "*lr1e-3*", *sets(few), env=AS_USERS_RUN).run
     before, first = curve(run["path"])
     assert [before["eval/loss"], first["train/loss"]] == pytest.approx([0.693147] * 2, abs=1e-5)
     assert before["eval/dpo_accuracy"] == 0 and first["eval/loss"] != before["eval/loss"]

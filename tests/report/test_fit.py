@@ -1,4 +1,3 @@
-
 import hypothesis
 import numpy as np
 import pytest

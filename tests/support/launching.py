@@ -13,6 +13,7 @@ import pytest
 
 from support import ROOT, tiny
 
+AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 LAUNCH = """\
 import json
 from pathlib import Path

@@ -139,9 +139,11 @@ def test_an_adapter_starts_as_published_and_named_texts_are_reported_apart(run, 
     run = run.override({"train.precision": "bfloat16"})
     with open_engine(run) as engine:
         engine.initialize()
-        _, adapter = split_adapter(engine.hugging_face_weights())
+        base, adapter = split_adapter(engine.hugging_face_weights())
         metrics = engine.evaluate(tiny.prepared(run))
     assert metrics["eval/loss"] == pytest.approx(LN2) and metrics["eval/texts/mine/loss"] > 3
+    stored = load_file(Path(run.model.weights, "model.safetensors"))
+    assert all(np.array_equal(base[name], stored[name]) for name in stored)
     assert sum(array.size for array in adapter.values()) == run.trained_parameters
     assert {name.split(".")[4] for name in adapter} == {"k_proj", "down_proj"}
     a, b = (adapter[f"model.layers.0.mlp.down_proj.lora_{side}.weight"] for side in "AB")
@@ -231,6 +233,8 @@ def test_two_processes_agree_with_one(tuned, tmp_path):
 def test_a_trained_adapter_is_the_reference_of_a_run_that_starts_from_it(tuned, tmp_path):
     flags = ["--store", tmp_path / "runs", "--set", f"train.init={tuned.run['path']}"]
     assert "another adapter" in tuned("plan", *flags, "--set", "dpo.lora.rank=2", code=2).err
+    other = sets({"train.init.load": "state", "train.init.step": 3, "model.weights": None})
+    assert "other weights under it" in tuned("plan", *flags, *other, code=2).err
     tuned(*flags, "--stop-at", 2)
     # Live, so that the resumed run must find its reference again, and no cache can.
     child = tuned(*flags, "--stop-at", 5, "--set", "execution.live_reference=true").run
@@ -255,3 +259,15 @@ def test_weights_that_do_not_suit_are_refused(run, tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(theirs | config))
     with pytest.raises(pf.InputError, match=message):
         check_shapes(run.override({"model.weights": str(tmp_path)}))
+
+
+def test_a_base_that_was_replaced_is_not_merged_into(run, tuned):
+    file = Path(run.model.weights, "generation_config.json")
+    content = file.read_text()
+    file.write_text("{}")
+    try:
+        assert (
+            "not the one in the run's id" in tuned("export", "--only", tuned.run["id"], code=1).err
+        )
+    finally:
+        file.write_text(content)

@@ -109,7 +109,12 @@ def test_a_mixtures_batches_have_its_weights(run, tmp_path):
 @pytest.fixture(scope="module")
 def ladder(tmp_path_factory):
     base = tiny.tiny_run().override(
-        {"train.eval_every": None, "checkpoints.keep": 1, "checkpoints.every": None}
+        {
+            "train.eval_every": None,
+            "checkpoints.keep": 1,
+            "checkpoints.every": None,
+            "schedule.floor": None,
+        }
     )
     made = Experiment.create(tmp_path_factory.mktemp("ladder"), base)
     (made.folder / "launch.py").write_text(LAUNCH)
@@ -149,6 +154,9 @@ def test_an_idea_is_compared_at_each_period(ladder):
     assert [point["tokens"] for point in points] == [18 * 128, 37 * 128]
     assert points[1]["change"] == idea["final"]["eval/loss"] - ladder.run["final"]["eval/loss"] > 0
     assert "--where ladder=tiny-idea" in pinfold(ladder.folder, "fit", "runs", code=2).err
+    file = Path(idea["path"], "record.json")
+    file.write_text(file.read_text().replace('"suffix": "idea"', '"suffix": null'))
+    assert "in more than one way" in pinfold(ladder.folder, "fit", "runs", code=2).err
 
 
 def test_a_benchmark_leaves_only_its_timing(ladder, tmp_path):

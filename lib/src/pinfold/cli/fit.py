@@ -85,7 +85,7 @@ def store_rows(url: str) -> list[Document]:
         raise InputError(f"There is no store or file at {url}. Check the path.")
     if url.startswith(("http://", "https://")) or not store.location.names():
         return []
-    rows = [row for row in finished_periods(map(store.run, store.run_ids())) if row["loss"]]
+    rows = finished_periods(map(store.run, store.run_ids()))
     if not rows:
         raise InputError(
             f"{url} has no run that was evaluated after a decay. Give a store, such as runs/."
@@ -98,6 +98,14 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
         if len(values := sorted({row[column] or "" for row in rows})) > 1:
             choices = " or ".join(hint.format(column=column, value=value) for value in values)
             raise InputError(f"These runs are of more than one {column}. Choose with {choices}.")
+    recipes = {row["params"]: row for row in rows if row["ladder"]}
+    for row in rows:
+        if (other := recipes.get(row["params"], row))["recipe"] != row["recipe"]:
+            raise InputError(
+                f"{row['name']} was trained in more than one way; `pinfold diff {row['id']} "
+                f"{other['id']}` says how. Leave one out with --where recipe!={row['recipe']} or "
+                f"--where recipe!={other['recipe']}. --suffix keeps an idea's runs apart."
+            )
 
 
 def _prediction(fit: "Fit", params: float, tokens: float) -> Document:

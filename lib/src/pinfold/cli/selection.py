@@ -60,6 +60,13 @@ class Selection:
         labels = {key: value for key, value in changes.items() if key == "suffix"}
         runs = [run.override(labels) for run in self._runs]
         named = [run for run in runs if by_id or any(_matches(run, p) for p in patterns)]
+        for section in ("dpo", "dpo.lora"):
+            is_set = any(path.startswith(f"{section}.") for path in changes)
+            if is_set and len({run.get(section) is None for run in named}) > 1:
+                raise InputError(
+                    f"Only some of these runs have {section}, and --set would give it to all. "
+                    "Pick them with --only."
+                )
         pairs = [(run, planner.plan(run.override(changes))) for run in named]
         for pattern in patterns:
             if not any(_matches(run, pattern) or pattern == plan.id for run, plan in pairs):

@@ -189,7 +189,9 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
 
 def _is_read_here(selection: Selection, plan: Plan) -> bool:
     """A remote corpus that declares its size is not downloaded to a machine that only launches."""
-    return selection.cluster.is_this_machine or not plan.run.data.train.is_large
+    return selection.cluster.is_this_machine or not any(
+        source.is_large for source in plan.run.data.sources.values()
+    )
 
 
 def _prepare_data(plans: Sequence[Plan]) -> None:

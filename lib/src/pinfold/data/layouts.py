@@ -29,12 +29,16 @@ class Pair:
 
 def read_pair(record: Record) -> Pair:
     sides = [record.first(names) for names in _SIDES]
-    if None in sides:
+    if not all(record.names.intersection(names) for names in _SIDES):
         raise record.error(
             "a preference pair needs the fields 'chosen' and 'rejected', and this row has: "
             f"{', '.join(list(record.fields)[:20]) or 'none'}. Rename them, or remove the row."
         )
-    prompt = record.first(_PROMPTS)
+    if None in sides:
+        return Pair([], [], [])
+    given = [record.fields[name] for name in _PROMPTS if name in record.fields]
+    # Turns that still wait for a reply are the whole prompt, where text beside them is its last.
+    prompt = next(filter(lambda one: _awaits_reply(record, one), given), record.first(_PROMPTS))
     if all(isinstance(side, str) for side in sides) and not isinstance(prompt, list):
         opening = "" if prompt is None else record.text(prompt, "the prompt")
         texts = [record.text(side, "a reply") for side in sides]
@@ -80,10 +84,29 @@ def _transcript(record: Record, prompt: object, side: list[Message]) -> list[Mes
                 f"these replies have no prompt. Put it in one of: {', '.join(_PROMPTS)}."
             )
         more = record.fields.get("input")
-        if isinstance(prompt, str) and more and more is not prompt:  # Alpaca's layout.
+        if isinstance(prompt, str) and more and more != prompt:  # Alpaca's layout.
             prompt += "\n\n" + record.text(more, "'input'")
-        side = _turns(record, prompt, "user") + side
+        side = _history(record) + _turns(record, prompt, "user") + side
     return side if not side or side[0]["role"] == "system" else _system(record) + side
+
+
+def _awaits_reply(record: Record, turns: object) -> bool:
+    is_dialogue = isinstance(turns, list) and turns and isinstance(turns[-1], dict)
+    return bool(is_dialogue) and _turns(record, turns, "user")[-1]["role"] != "assistant"
+
+
+def _history(record: Record) -> list[Message]:
+    """Alpaca's earlier exchanges."""
+    history = record.fields.get("history", [])
+    if not isinstance(history, list) or not all(
+        isinstance(h, list) and len(h) == 2 for h in history
+    ):
+        raise record.error("'history' must be a list of [question, answer] lists.")
+    return [
+        {"role": role, "content": record.text(text, "a turn of 'history'")}
+        for exchange in history
+        for role, text in zip(("user", "assistant"), exchange, strict=True)
+    ]
 
 
 def _system(record: Record) -> list[Message]:

@@ -26,6 +26,8 @@ class Record:
     where: str
     fields: dict[str, Any]
     """Under lower-case names, and without those that are null."""
+    names: frozenset[str]
+    """Of all fields, null ones too."""
 
     @classmethod
     def of(cls, value: object, where: str) -> "Record":
@@ -35,7 +37,7 @@ class Record:
         fields = {name.strip().lower(): one for name, one in given.items()}
         if len(fields) < len(given):
             raise InputError(f"{where}: two fields differ only in letter case. Keep one.")
-        return cls(where, fields)
+        return cls(where, fields, frozenset(name.strip().lower() for name in value))
 
     def first(self, names: Iterable[str]) -> Any:
         return next((self.fields[name] for name in names if name in self.fields), None)

@@ -110,15 +110,26 @@ def grow(options: Sequence[Option], shares: bool) -> Tree:
     return Tree(tokens[:count], positions[:count], ends[:count], starts, wanted, owners)
 
 
-def sizer(samples: Iterable[Pass], rounded: Callable[[int], int]) -> Callable[[Pass], Tree]:
-    """Pads a pass to one of a few sizes. The largest of the samples sets one of them."""
+def sizer(
+    samples: Iterable[Pass], rounded: Callable[[int], int], most: int
+) -> Callable[[Pass], Tree]:
+    """Pads a pass to one of a few sizes, and never past `most` tokens that it does not need.
+
+    The largest of the samples sets one of the sizes.
+    """
     tokens, targets = map(max, zip(*(one.size for one in samples), strict=True))
 
+    def step_for(ratio: float) -> float:
+        return math.pow(_GROWTH, math.ceil(math.log(ratio, _GROWTH)))
+
     def pad(one: Pass) -> Tree:
-        ratio = max(one.size[0] / tokens, one.size[1] / targets)
-        factor = _GROWTH ** math.ceil(math.log(ratio, _GROWTH))
-        length = rounded(max(one.size[0], math.ceil(tokens * factor)))
-        return one.padded(length, max(one.size[1], math.ceil(targets * factor)))
+        factor = step_for(one.size[0] / tokens)
+        factors = factor, max(factor, step_for(one.size[1] / targets))
+        length, scored = (
+            max(needed, min(most, math.ceil(usual * scale)))
+            for needed, usual, scale in zip(one.size, (tokens, targets), factors, strict=True)
+        )
+        return one.padded(rounded(length), scored)
 
     return pad
 

@@ -85,10 +85,13 @@ def _check_adapters(
             f"train.init: {record['name']} has another adapter, or other weights under it. To "
             f"start from its model, set model.weights={folder.location}/hf instead."
         )
-    if run.dpo and init.load == "state" and record.get("lineage") and not run.dpo.reference:
-        parent = record["lineage"]
-        if parent.get("load") != "state":
+    if run.dpo and init.load == "state" and not run.dpo.reference:
+        has_own = (
+            "reference" in record["inputs"]
+            or (record.get("lineage") or {}).get("load") == "weights"
+        )
+        if has_own or not spec.get("dpo") or theirs != ours:
             raise InputError(
-                f"train.init.load=state would lose the reference of {record['name']}, which is the "
-                f"run {parent['id']}. Load only the weights, which then become the reference."
+                f"train.init.load=state would go on from {record['name']} with a reference that it "
+                "did not have. Load only the weights, which then become the reference."
             )

@@ -10,7 +10,7 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import harness
 from pinfold.pins.audit.secrets import refuse_credentials
 from pinfold.pins.project import LOCK, MANIFEST, Project
-from pinfold.spec.data import Source, is_url, why_missing
+from pinfold.spec.data import Source, is_url
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets
@@ -34,7 +34,9 @@ def store_closure(
         refuse_secrets(file.read_bytes(), file, secrets)
         refuse_credentials(file)
     wheel_name, wheel = harness.wheel()
-    tokenizer = {} if why_missing(run.data.tokenizer) else Tokenizer.load(run.data.tokenizer).files
+    # Only to show a job, nothing is downloaded.
+    path = run.data.tokenizer
+    tokenizer = {} if store is None and is_url(path) else Tokenizer.load(path).files
     return {
         "harness": {wheel_name: _put(store, wheel)},
         "experiment": {file.name: _put(store, file.read_bytes()) for file in sorted(own_files)},

@@ -64,8 +64,8 @@ def memory_by_part(
         logits += (2.25 if is_narrow else 2.75) * _FLOAT32 * head
 
     trained = lora.parameters(model) / shards if lora else held
-    # A cached reference is in memory only before there are gradients.
-    frozen = held * compute if lora else held * _FLOAT32 * run.execution.live_reference
+    # Without LoRA, DPO holds a second model while it scores the reference, or throughout.
+    frozen = held * compute if lora else held * _FLOAT32 * bool(run.dpo)
     parts = {
         "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
         "optimizer": trained * 2 * _FLOAT32,

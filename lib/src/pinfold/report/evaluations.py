@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from pinfold.pins.identity import recipe_id
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document, damaged
@@ -19,6 +20,7 @@ def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
         except InputError as error:
             raise damaged(folder.location / "record.json", str(error)) from None
         ends = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
+        recipe = _recipe(run, record["inputs"])
         kept = _kept_checkpoints(folder, record)
         ladder = run.rung and "-".join(filter(None, [run.rung.ladder, run.suffix]))
         for row in read_metrics(folder.metrics):
@@ -29,6 +31,7 @@ def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
                     "experiment": record.get("experiment"),
                     "scale": record.get("scale"),
                     "ladder": ladder,
+                    "recipe": recipe,
                     "size": run.get("rung.size"),
                     "params": run.model.non_embedding_parameters,
                     "step": row["step"],
@@ -43,8 +46,18 @@ def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
 def finished_periods(folders: Iterable[RunFolder]) -> list[Document]:
     """Each once: a longer run repeats the periods of the shorter one that it goes on from."""
     rows = (row for row in evaluations(folders) if row["decayed"])
-    keys = ("experiment", "scale", "ladder", "params", "tokens", "loss")
-    return list({tuple(row[key] for key in keys): row for row in rows}.values())
+    keys = ("experiment", "scale", "ladder", "recipe", "params", "tokens", "loss")
+    once = {(*map(row.get, keys), *(v for k, v in row.items() if "/" in k)): row for row in rows}
+    return list(once.values())
+
+
+def _recipe(run: Run, inputs: Document) -> str:
+    """The same for runs of one size that differ only in their seeds, their length or their pin."""
+    any_length = {"train.steps": 1, "schedule.restarts": None, "train.eval_every": None}
+    data = {
+        name: value for name, value in inputs.items() if name not in ("lock", "harness", "drift")
+    }
+    return recipe_id(run.override(any_length).to_dict(), data)[:8]
 
 
 def _kept_checkpoints(folder: RunFolder, record: Document) -> dict[int, str]:

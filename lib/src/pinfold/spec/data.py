@@ -129,9 +129,9 @@ class Data(Spec):
                     f"data.{split}.weight would be ignored: only data.train and data.mixture have "
                     "weights, and only if there is a mixture."
                 )
-        groups = {name.partition("/")[0] for name in self.tasks or {} if "/" in name}
-        for name in groups & set(self.tasks or {}):
-            raise InputError(f"data.tasks has both a task and a group named {name}. Rename one.")
+        groups = {split.partition("/")[0] for split in self.sources if "/" in split}
+        for split in groups & set(self.sources):
+            raise InputError(f"data.{split} is both a source and a group. Rename one.")
 
     @property
     def sources(self) -> dict[str, Source]:

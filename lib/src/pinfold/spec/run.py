@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import Data
+from pinfold.spec.data import Data, Source
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.execution import Checkpoints, Execution
@@ -20,15 +20,13 @@ _NAME = re.compile(r"\w[\w.+=-]{0,119}")
 _OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
 _NOT_IN_DPO = (
     "data.mixture",
-    "data.train.tokens",
-    "data.validation.tokens",
     "train.tokens",
     "train.count_padding",
     "train.z_loss",
     "schedule.warmup_tokens",
     "schedule.restarts",
 )
-_ONLY_IN_DPO = ("data.train.pairs", "data.validation.pairs", "execution.live_reference")
+_ONLY_IN_DPO = ("execution.live_reference",)
 
 
 class Rung(Spec):
@@ -75,10 +73,23 @@ class Run(Spec):
             raise InputError(
                 f"{path} {'does not apply to' if self.dpo else 'needs'} DPO. Unset it."
             )
+        self._check_sources()
         if self.dpo and self.dpo.holdout and self.data.validation:
             raise InputError("Give only one of data.validation and dpo.holdout; set one to none.")
         if self.data.mixture and self.train.epochs:
             raise InputError("A mixture has no epochs. Give train.steps or train.tokens.")
+
+    def _check_sources(self) -> None:
+        """Text, pairs and tasks each have settings that mean nothing to the others."""
+        for split, source in self.data.sources.items():
+            is_pairs = bool(self.dpo) and split in ("train", "validation")
+            is_text = not (is_pairs or split.startswith("tasks."))
+            unused = ["column", "text_unit", "tokens"] * (not is_text) + ["pairs"] * (not is_pairs)
+            for name in (name for name in unused if source.get(name) != getattr(Source, name)):
+                raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
+        for name in ("packing", "long_documents", "max_unknown"):
+            if self.dpo and not self.data.texts and self.data.get(name) != getattr(Data, name):
+                raise InputError(f"data.{name} is for text, and not for pairs: see dpo.long_pairs.")
 
     @property
     def locations(self) -> dict[str, str]:

@@ -31,7 +31,7 @@ class Schedule(Spec):
     floor: Fraction | None = None
     """Where the decay ends, as a share of the peak. Default: zero."""
     restarts: tuple[Count, ...] | None = None
-    """In `wsds`: the tokens at which a period ends before the run does, to the nearest step."""
+    """In `wsds`: the tokens at which a period ends before the run does, in whole steps."""
 
     def _check(self) -> None:
         if self.shape == "constant" and (self.decay is not None or self.floor is not None):
@@ -65,7 +65,7 @@ class Schedule(Spec):
         return spelled.replace(warmup=_USUAL_WARMUP) if is_unsaid else spelled
 
     def period_ends(self, steps: int, tokens_per_step: int) -> list[int]:
-        ends = {round(tokens / tokens_per_step) for tokens in self.restarts or ()}
+        ends = {tokens // tokens_per_step for tokens in self.restarts or ()}
         return [*sorted(end for end in ends if 0 < end < steps), steps]
 
     def milestones(self, steps: int, tokens_per_step: int) -> list[int]:

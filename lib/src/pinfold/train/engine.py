@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from pinfold.data.prepare import Prepared
-from pinfold.spec.errors import describe_error
-from pinfold.spec.job import Placement
+from pinfold.data.pretrained import pretrained_in
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.job import Job, Placement
 from pinfold.spec.run import Run
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import Document, damaged
@@ -67,6 +68,15 @@ def open_engine(run: Run, seat: Seat = ALONE) -> contextlib.AbstractContextManag
     from pinfold.train.levanter.engine import open_levanter
 
     return open_levanter(run, seat)
+
+
+def check_pretrained(job: Job) -> None:
+    """A folder of weights may have been replaced since the run was planned."""
+    for name, model in pretrained_in(job.run).items():
+        if model.digest() != job.inputs[name]:
+            raise PinfoldError(
+                f"The model at {model.path} is not the one in the run's id. Restore it."
+            )
 
 
 def load_checkpoint(

@@ -8,12 +8,13 @@ from typing import Any, Literal
 from pinfold.data.prepare import Prepared, prepare
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document
-from pinfold.train.engine import Engine, Seat, open_engine
+from pinfold.train.engine import Engine, Seat, check_pretrained, open_engine
 from pinfold.train.gang import Gang
 
 
 @contextlib.contextmanager
 def open_mirrored(job: Job, gang: Gang) -> Iterator[Engine]:
+    check_pretrained(job)
     with contextlib.ExitStack() as stack:
         with gang.all_doing("open", gang.coordinator):
             seat = Seat(job.placement, 0, gang.coordinator)

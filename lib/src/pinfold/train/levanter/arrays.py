@@ -6,6 +6,7 @@ from typing import Any
 
 import haliax as hax
 import jax
+import jax.numpy as jnp
 import numpy as np
 from haliax.state_dict import from_torch_compatible_state_dict, to_torch_compatible_state_dict
 from jax.experimental import multihost_utils
@@ -29,18 +30,23 @@ def to_hugging_face(model: Any) -> dict[str, Any]:
 
 
 def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> Any:
-    """Each host reads the whole model, and gives its devices only their shards."""
+    """Each host reads the whole model, and gives its devices only their shards.
+
+    Weights that the files hold as `dtype` stay so, and all others become float32: none is rounded.
+    """
     with Pretrained(path).weight_files() as files, reading(f"the weights of {path}"):
         tensors: dict[str, Any] = {}
-        for name in files:
-            with safe_open(name, "numpy") as file:
-                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         with _on_this_host():
+            for name in files:
+                # Not as NumPy arrays: haliax cannot place those if there are several devices.
+                with safe_open(name, "numpy") as file:
+                    tensors |= {key: jnp.asarray(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
             model = from_torch_compatible_state_dict(shape, tensors)
 
     def place(array: Any, sharding: Any) -> jax.Array:
+        kept = dtype if array.dtype == dtype else np.float32
         return jax.make_array_from_callback(
-            array.shape, sharding, lambda part: np.asarray(array)[part].astype(dtype)
+            array.shape, sharding, lambda part: np.asarray(array)[part].astype(kept)
         )
 
     return with_shardings(place, model, axis_mapping)

@@ -34,6 +34,11 @@ from pinfold.train.levanter.scoring import Scorer
 from pinfold.train.levanter.storage import load_checkpoint, save_checkpoint
 
 
+def _logits(model: LmHeadModel, ids: hax.NamedArray) -> Any:
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32) if eqx.is_array(x) else x, model)
+    return wide(ids, AttentionMask.causal()).rearrange(("batch", "position", "vocab")).array[0]
+
+
 class LevanterEngine(abc.ABC):
     """The state, and so a checkpoint, holds only the weights that are trained."""
 
@@ -133,11 +138,7 @@ class LevanterEngine(abc.ABC):
         return to_hugging_face(self.model)
 
     def logits(self, tokens: Any) -> Any:
-        def forward(model: LmHeadModel, ids: hax.NamedArray) -> Any:
-            logits = self.trainer.mp.cast_to_param(model)(ids, AttentionMask.causal())
-            return logits.rearrange(("batch", "position", "vocab")).array[0]
-
-        forward = hax.named_jit(forward, axis_resources=self.trainer.compute_axis_mapping)
+        forward = hax.named_jit(_logits, axis_resources=self.trainer.compute_axis_mapping)
         # One copy for each device, as kernels that shard the batch need. What is added at the
         # end, to fill a kernel's block, is seen by no earlier token.
         padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
@@ -161,9 +162,7 @@ class LevanterEngine(abc.ABC):
         if path := weights or self._run.model.weights:
             mapping = self.trainer.parameter_axis_mapping
             return from_hugging_face(self._model_shape, path, dtype, mapping)
-        return self._sharded(
-            lambda key: jax.tree.map(lambda x: x.astype(dtype), self._random_model(key))
-        )(self._model_key)
+        return self._sharded(self._random_model)(self._model_key)
 
     def _sharded(self, function: Any, **options: Any) -> Any:
         """Compiled, with its results spread over the devices as weights are."""

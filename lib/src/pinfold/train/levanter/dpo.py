@@ -56,8 +56,11 @@ class DpoEngine(LevanterEngine):
     def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
         run, pairs = self._run, data.questions["train"]
         size, steps, seed = run.train.batch_size, run.train.total_steps, run.data.seed or 0
-        is_live = run.execution.live_reference or size * steps < _WORTH_CACHING * pairs.rows
-        known = None if is_live else self._reference(data, "train", range(pairs.rows))
+        is_brief = size * steps < _WORTH_CACHING * pairs.rows and not run.benchmark
+        is_live = run.execution.live_reference or is_brief
+        # A benchmark times the steps of a run that has its reference, and any values will do.
+        looks_up = not (is_live or run.benchmark)
+        known = self._reference(data, "train", range(pairs.rows)) if looks_up else None
         batches = (pairs.read(batch_rows(pairs.rows, size, seed, step)) for step in range(steps))
         pad = self._scorer.sizer(one for batch in batches for one in self._layout.passes(batch))
         for step in range(self.step, steps):

@@ -63,7 +63,9 @@ class Scorer:
         return whole(self._jitted(model, rows, options))
 
     def sizer(self, passes: Iterator[Pass] | list[Pass]) -> Callable[[Pass], Tree]:
-        return sizer(itertools.islice(passes, _SAMPLE_PASSES), self.row_length)
+        return sizer(
+            itertools.islice(passes, _SAMPLE_PASSES), self.row_length, 2 * self.layout.row_tokens
+        )
 
     def row_length(self, tokens: int) -> int:
         """The next that the kernel takes. Below its block, jax_flash takes any."""
