@@ -16,6 +16,7 @@ from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.optimizer import AdamW, Divergence
 from pinfold.spec.run import Run, Rung, Scale, sweep
 from pinfold.spec.schedule import Schedule
+from pinfold.spec.task import Task, Torch
 from pinfold.spec.training import Init, Training
 
 __all__ = [
@@ -38,6 +39,8 @@ __all__ = [
     "Schedule",
     "Size",
     "Source",
+    "Task",
+    "Torch",
     "Training",
     "Transformer",
     "ladder",

@@ -32,7 +32,7 @@ def make_job(selection: Selection, plan: Plan, dry: bool = False, **details: Any
         refuse_secrets(sent, "The profile, or a forwarded variable,", secrets)
     return Job(
         id=plan.id,
-        run=fit(plan.run, hardware_of(cluster)).run,
+        run=fit(plan.run, hardware_of(cluster, plan.run)).run,
         header=header,
         store=str(store.location),
         placement=placement,

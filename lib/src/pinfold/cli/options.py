@@ -28,6 +28,7 @@ _SHORTCUTS = {
     "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),
     "microbatch": ("execution.microbatch", "N", "rows that a device takes at once"),
     "attention": ("execution.attention", "KERNEL", "auto, jax_flash, vanilla, nvte or splash"),
+    "compile": ("execution.compile", "on|off", "with torch: use torch.compile; default: on"),
     "trackers": ("execution.trackers", "NAMES", "also log to wandb, tensorboard, or both"),
 }
 _PLACEMENT = {

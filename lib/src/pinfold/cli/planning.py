@@ -36,9 +36,11 @@ def plan(selection: Selection) -> Result:
     compiled: dict[str, Document] = {}
     check_plot_file(options["plot"])
     plans = selection.plans()
+    if options["exact"] and any(one.run.torch for one in plans):
+        raise InputError("--exact asks XLA, which torch does not use. `benchmark` measures memory.")
     for one in plans:
         cluster = selection.cluster_for(one.run)
-        hardware = hardware_of(cluster)
+        hardware = hardware_of(cluster, one.run)
         mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
         found = fit(one.run, hardware)
         doubts, hours = _doubts(selection, found), found.hours(mfu, one.tokens)
@@ -84,7 +86,7 @@ def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
     """With every reason that needs no server, at once."""
     for one in plans:
         cluster = selection.cluster_for(one.run)
-        found = fit(one.run, hardware_of(cluster))
+        found = fit(one.run, hardware_of(cluster, one.run))
         problems = _faults(selection, found) + _missing_here(selection, one)
         if not selection.options["force"] and (doubts := _doubts(selection, found)):
             problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]

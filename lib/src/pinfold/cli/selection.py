@@ -1,9 +1,10 @@
 """From a command line to the runs that it means, and the store that they are in."""
 
 import collections
+import contextlib
 import fnmatch
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pinfold.cli.options import Options
@@ -80,10 +81,10 @@ class Selection:
         return self.cluster if "nodes" in self.options.placement else sized_for(self.cluster, run)
 
     def describe(self, plan: Plan, status: Status | None = None) -> Document:
-        header = record_header(plan, self.project)
         status = status or live_status(plan.folder)
-        header["harness"] = (status.record or header).get("harness", {})
-        return describe_run(header, plan.folder, status)
+        labels = {"name": plan.run.label, "spec": plan.run.to_dict()}
+        header = status.record or record_header(plan, self.project)
+        return describe_run(header | labels, plan.folder, status)
 
     def _stored_plan(self, pattern: str) -> Plan | None:
         """An id reaches any run in the store, whatever options or edits have come since."""
@@ -121,6 +122,19 @@ def distinct(plans: Iterable[Plan]) -> list[Plan]:
     return list(first.values())
 
 
+def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
+    """What a torch task has to say of its finished runs."""
+    done = [
+        (p.run.torch, run) for p, run in zip(plans, runs, strict=True) if run["state"] == "done"
+    ]
+    if len({torch and torch.task for torch, _ in done}) != 1 or not (first := done[0][0]):
+        return ""
+    # A run that is picked by its id may be older than the task's code.
+    with contextlib.suppress(InputError):
+        return first.load().summary([run | {"options": t and t.options} for t, run in done])
+    return ""
+
+
 def _build_runs(function: Runs, options: Options) -> list[Run]:
     built = function(options.scale, **options.experiment)
     runs = list(built) if isinstance(built, Iterable) else [built]
@@ -138,7 +152,7 @@ def _up_to(size: str | None, runs: list[Run]) -> list[Run]:
         return runs
     from pinfold.report.scaling.rows import count_of
 
-    counts = [(run.get("rung.size") or "", run.model.non_embedding_parameters) for run in runs]
+    counts = [(run.get("rung.size") or "", run.non_embedding_parameters) for run in runs]
     labels = ", ".join(dict.fromkeys(label for label, _ in counts if label))
     if not labels:
         raise InputError("--max-size is for a ladder, and these runs are none. Use --only.")

@@ -17,6 +17,7 @@ from pinfold.data.staging import Stager
 from pinfold.dispatch.profiles import load_cluster
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
+from pinfold.spec.kinds import Kind, Range
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.runs import Store
 
@@ -27,20 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a file, folder, glob or fsspec URL")
     parser.add_argument("destination", metavar="DEST", help="an empty folder or prefix")
     parser.add_argument("--cluster", metavar="NAME|FILE", help="take S3 settings from a profile")
+    parser.add_argument("--raw", action="store_true", help="every file, as of a Zarr store")
     parser.add_argument("--workers", type=int, default=8, metavar="N", help="default: 8")
 
 
 def run(options: argparse.Namespace) -> Result:
     check_path(options.source, "SOURCE")
     check_path(options.destination, "DEST")
-    if not 1 <= options.workers <= _MOST_WORKERS:
-        raise InputError(f"--workers must be from 1 to {_MOST_WORKERS}, not {options.workers}.")
+    Kind(int, bounds=Range(at_least=1, at_most=_MOST_WORKERS)).check(options.workers, "--workers")
     if options.cluster:
         load_cluster(options.cluster, Path.cwd())
     for url in (options.source, options.destination):
         if problem := credentials_problem(url):
             raise InputError(problem)
-    stager = Stager(options.source, options.destination, options.workers)
+    stager = Stager(options.source, options.destination, options.workers, options.raw)
     Store.open(options.destination).check_writable("Fix that, or choose another DEST.")
     try:
         staged = stager.run()

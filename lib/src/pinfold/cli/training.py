@@ -10,7 +10,7 @@ from typing import Any
 from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.planning import refuse_unworkable
-from pinfold.cli.selection import Selection, distinct
+from pinfold.cli.selection import Selection, distinct, task_summary
 from pinfold.data.prepare import prepare
 from pinfold.data.pretrained import check_shapes
 from pinfold.dispatch import background
@@ -26,6 +26,7 @@ from pinfold.report.ladders import left_out_text
 from pinfold.report.progress import Progress
 from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.runs import exports_table, results_table
+from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.store.cache import cache_folder
@@ -90,7 +91,7 @@ def run(selection: Selection) -> Result:
 
     exit_code = INTERRUPTED if interrupts.asked else int(not all(map(succeeded, runs)))
     ranked, fitted = ranking(runs), _predict_top_rung(plans, runs)
-    summary = left_out_text(fitted) if fitted else ranking_text(ranked)
+    summary = left_out_text(fitted) if fitted else task_summary(plans, runs) or ranking_text(ranked)
     extra |= {"ranking": ranked} | ({"left_out": fitted} if fitted else {})
     return Result(results_table(runs, summary), {"runs": runs, **extra}, exit_code)
 
@@ -99,6 +100,11 @@ def export(selection: Selection) -> Result:
     options, interrupts = selection.options, Interrupts()
     plans = distinct(selection.plans())
     for one in plans:
+        if one.run.model.is_custom:
+            raise InputError(
+                f"{one.run.label} is a custom model, which has no Hugging Face format. Its weights "
+                f"are in {one.folder.checkpoints.folder}: docs/torch.md says how to read them."
+            )
         if live_status(one.folder).state == "running":
             raise InputError(f"{one.run.label} is running. Stop it, or wait for it, to export it.")
         one.folder.checkpoints.choose(options["step"])
@@ -153,7 +159,7 @@ def _is_unfinished(selection: Selection, plan: Plan) -> bool:
 def _lacks_export(selection: Selection, plan: Plan) -> bool:
     described = selection.describe(plan, plan.folder.status())
     return (
-        described["state"] == "done" and not plan.run.benchmark and "hf" not in described["exports"]
+        described["state"] == "done" and plan.run.is_exported and "hf" not in described["exports"]
     )
 
 
@@ -174,23 +180,24 @@ def _explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Seque
 
 def _check_resumable(plan: Plan, from_step: int | None) -> None:
     plan.folder.read_record()  # Raises if it is damaged, or from a newer harness.
-    shelf, window = plan.folder.checkpoints, plan.run.execution.profiler
+    shelf = plan.folder.checkpoints
     if from_step is not None:
         shelf.choose(from_step)
         if live_status(plan.folder).state == "running":
             raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
-    if window:
+    for setting in filter(plan.run.get, ("execution.profiler.start", "execution.capture_step")):
         resumes = max(shelf.steps(), default=0) if from_step is None else from_step
-        if window.start <= resumes:
-            raise InputError(
-                f"{plan.run.label} resumes after step {resumes}. Raise execution.profiler.start."
-            )
+        if plan.run.get(setting) <= resumes:
+            raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 
 
 def _is_read_here(selection: Selection, plan: Plan) -> bool:
-    """A remote corpus that declares its size is not downloaded to a machine that only launches."""
+    """A remote corpus is not downloaded to a machine that only launches, if its size is known or
+    a token budget makes it irrelevant. Raw data is only opened."""
     return selection.cluster.is_this_machine or not any(
-        source.is_large for source in plan.run.data.sources.values()
+        (source.is_large and not source.raw)
+        or (plan.run.train.tokens and has_revision(source.path))
+        for source in plan.run.data.sources.values()
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pinfold.cli.frame import Result
 from pinfold.cli.options import Options
-from pinfold.cli.selection import Selection, distinct
+from pinfold.cli.selection import Selection, distinct, task_summary
 from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import Submission, live_status, waiter
@@ -26,7 +26,8 @@ _log = logging.getLogger(__name__)
 
 def status(selection: Selection) -> Result:
     """The selected runs, then the experiment's others: under other settings, or an earlier pin."""
-    runs = [selection.describe(plan) for plan in selection.plans()]
+    plans = selection.plans()
+    runs = [selection.describe(plan) for plan in plans]
     others = []
     if not selection.options.only:
         for run_id in sorted(set(selection.store.run_ids()) - {run["id"] for run in runs}):
@@ -36,7 +37,7 @@ def status(selection: Selection) -> Result:
             if header.get("experiment", selection.project.name) == selection.project.name:
                 others.append(describe_run(header, folder, found))
     ranked = ranking(runs)
-    text = results_table(runs, ranking_text(ranked))
+    text = results_table(runs, task_summary(plans, runs) or ranking_text(ranked))
     if others:
         others.sort(key=lambda run: run["name"])
         text += f"\n\nOther runs in this store:\n{results_table(others)}"

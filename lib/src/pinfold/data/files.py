@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from pinfold.data.manifest import NAME as MANIFEST
 from pinfold.data.manifest import Manifest
 from pinfold.spec.data import Source, has_revision
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
@@ -39,6 +40,7 @@ _REMEMBER_FROM_BYTES = 16 * 2**20
 class DataFile:
     location: Location
     format: str
+    """For a raw file, its name within its source, which is all that tells a reader what it is."""
     size: int
     version: str | None
     """Changes whenever the content does, if the file system can tell."""
@@ -58,13 +60,15 @@ class DataFile:
         return value
 
 
-def list_files(path: str) -> list[DataFile]:
+def list_files(path: str, raw: bool = False) -> list[DataFile]:
     """The data files that a file, folder, glob or URL names, in the order of their names."""
     with reading(path):
         location = Location.parse(path)
-        found = find_all(location)
+        found = find_all(location, hidden=raw)
     if not found:
         raise InputError(f"There is no data at {path}. Check the path.")
+    if raw:
+        return _raw_files(location, found)
     if list(found) == [location.path]:
         chosen = list(found)
     else:
@@ -83,9 +87,22 @@ def list_files(path: str) -> list[DataFile]:
     ]
 
 
-def find_all(location: Location) -> dict[str, tuple[int, str | None]]:
+def _raw_files(folder: Location, found: dict[str, tuple[int, str | None]]) -> list[DataFile]:
+    if not all(path.startswith(f"{folder.path}/") for path in found):
+        raise InputError(f"Raw data must be a folder, and {folder} is none. Put it in one.")
+    names = {posixpath.relpath(path, folder.path): path for path in sorted(found)}
+    if MANIFEST in names and Manifest.read(folder):
+        del names[MANIFEST]
+    return [
+        DataFile(folder.sibling(path), name, *found[path])
+        for name, path in names.items()
+        if posixpath.basename(name) != ".DS_Store"
+    ]
+
+
+def find_all(location: Location, hidden: bool = False) -> dict[str, tuple[int, str | None]]:
     """The size and version of every file, data or not, by path."""
-    return _find_remote(location) if location.fs else _find_local(location.path)
+    return _find_remote(location) if location.fs else _find_local(location.path, hidden)
 
 
 def content_digest(source: Source) -> str:
@@ -93,13 +110,13 @@ def content_digest(source: Source) -> str:
     if has_revision(source.path):
         value = digest(source.path)
     else:
-        value = digest_of_files(_hashed(source.path))
+        value = digest_of_files(_hashed(source.path, source.raw))
     if source.sha256 not in (None, value):
         raise InputError(
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
             f"expects {source.sha256}. Restore the files, or update the source's sha256."
         )
-    if source.tokens or source.pairs:
+    if source.tokens or source.pairs or source.raw:
         _last_digest(source).write(value.encode())
     return value
 
@@ -127,8 +144,8 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
 
 
-def _hashed(path: str) -> Iterator[tuple[DataFile, str]]:
-    files = list_files(path)
+def _hashed(path: str, raw: bool) -> Iterator[tuple[DataFile, str]]:
+    files = list_files(path, raw)
     folder, manifest = _manifest_above(files)
     if manifest and not manifest.complete:
         raise _partly_staged(folder)
@@ -167,13 +184,15 @@ def _last_digest(source: Source) -> Location:
     return Location.parse(cache_folder("hashes") / digest(source.path))
 
 
-def _find_local(path: str) -> dict[str, tuple[int, str | None]]:
+def _find_local(path: str, hidden: bool) -> dict[str, tuple[int, str | None]]:
     # The longest part that exists is taken as it is, so a clone may lie in a folder named `[x]`.
     base = next(part for part in (Path(path), *Path(path).parents) if part.exists())
     pattern = os.path.join(glob.escape(str(base)), os.path.relpath(path, base))
     found: dict[str, tuple[int, str | None]] = {}
     for match in [path] if base == Path(path) else glob.glob(pattern, recursive=True):
-        inside = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+        inside = glob.glob(
+            os.path.join(glob.escape(match), "**"), recursive=True, include_hidden=hidden
+        )
         for name in (name for name in [match, *inside] if os.path.islink(name)):
             if not os.path.exists(name):
                 raise InputError(f"{name} is a link to a missing file. Restore or remove it.")

@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pinfold.data.cached import build_once
+from pinfold.data.files import content_digest
 from pinfold.data.packing import Packing, pack
 from pinfold.data.preferences import prepare_pairs
 from pinfold.data.questions import Questions
+from pinfold.data.raw import Raw, open_examples
 from pinfold.data.tasks import prepare_task
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import Corpus, tokenize
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
+from pinfold.spec.task import Task
 
 _VOCABULARY_PADDING = 128
 """Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
@@ -27,10 +30,11 @@ class Prepared:
     texts: dict[str, Packing]
     questions: dict[str, Questions]
     inputs: Mapping[str, str]
+    raw: dict[str, Raw] = field(default_factory=dict)
 
     @property
-    def splits(self) -> dict[str, Packing | Questions]:
-        return {**self.questions, **self.texts}
+    def splits(self) -> dict[str, Packing | Questions | Raw]:
+        return {**self.questions, **self.texts, **self.raw}
 
     @property
     def has_evaluation(self) -> bool:
@@ -67,6 +71,8 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
 
 def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split."""
+    if run.torch and run.data.train.raw:
+        return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
     _check_vocabulary(run)
     questions = prepare_pairs(run, run.dpo, digests) if run.dpo else {}
     tasks = [split for split in run.data.sources if split.startswith("tasks.")]
@@ -76,6 +82,14 @@ def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
         if is_trained_on(trained) and not is_trained_on(held_out) and not run.data.allow_overlap:
             _check_apart(run, trained, texts[trained].corpus, held_out, texts[held_out].corpus)
     return Prepared(texts, questions, digests)
+
+
+def _prepare_raw(run: Run, task: Task, digests: Mapping[str, str]) -> dict[str, Raw]:
+    for split, source in run.data.sources.items():
+        # Each node would have to download all of a remote one.
+        if not source.is_large:
+            content_digest(source.replace(sha256=digests[split]))
+    return {split: Raw(len(open_examples(run, task, split))) for split in run.data.sources}
 
 
 def _check_apart(run: Run, trained: str, train: Corpus, held_out: str, validation: Corpus) -> None:

@@ -1,7 +1,7 @@
 """Reading packed rows, and the order in which training sees them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from pinfold.data.cached import read_array
 from pinfold.data.packing import Packing
 from pinfold.data.tokens import TOKEN_TYPE
+from pinfold.spec.data import is_trained_on
+from pinfold.spec.run import Run
 
 PADDING_SEGMENT = -1
 
@@ -75,6 +77,21 @@ def source_at(weights: Sequence[Fraction], place: int) -> tuple[int, int]:
             return source, taken
         place, rest = place - taken, rest - weight
     return len(weights) - 1, place
+
+
+class Order:
+    """Which row of which source fills each place in a run."""
+
+    def __init__(self, run: Run, rows: Mapping[str, int]) -> None:
+        sources = {s: one for s, one in run.data.sources.items() if is_trained_on(s)}
+        self._splits = [(split, rows[split]) for split in sources]
+        self._weights = [Fraction(str(source.weight or 1)) for source in sources.values()]
+        self._seed = run.data.seed or 0
+
+    def at(self, place: int) -> tuple[str, int]:
+        source, earlier = source_at(self._weights, place)
+        split, rows = self._splits[source]
+        return split, row_at(rows, self._seed, earlier)
 
 
 def spread_rows(rows: int, limit: int | None) -> list[int]:

@@ -45,12 +45,13 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, source: str, destination: str, workers: int) -> None:
+    def __init__(self, source: str, destination: str, workers: int, raw: bool = False) -> None:
         if "*" in destination:
             raise InputError(f"{destination} is a pattern. Choose an empty folder or prefix.")
         self._folder = Location.parse(destination)
-        self._files = _named(source, self._folder)
+        self._files = _named(source, self._folder, raw)
         self._workers = workers
+        self._raw = raw
         uses_s3 = source.startswith("s3://") or destination.startswith("s3://")
         self._client = s3.client(2 * workers) if uses_s3 else None
         self._giving_up = threading.Event()
@@ -81,7 +82,7 @@ class Stager:
         """Nothing is overwritten that an earlier `stage` did not put there."""
         with reading(self._folder):
             manifest = Manifest.read(self._folder)
-            found = find_all(self._folder) if self._folder.exists() else {}
+            found = find_all(self._folder, self._raw) if self._folder.exists() else {}
         present = {posixpath.relpath(path, self._folder.path): one for path, one in found.items()}
         if "." in present:
             raise InputError(f"{self._folder} is a file. Choose an empty folder or prefix.")
@@ -176,9 +177,9 @@ class Stager:
         return file.location.open()
 
 
-def _named(source: str, destination: Location) -> dict[str, DataFile]:
+def _named(source: str, destination: Location, raw: bool) -> dict[str, DataFile]:
     """By their paths below the source's folder, which keeps their order and so their digest."""
-    files, origin = list_files(source), Location.parse(source)
+    files, origin = list_files(source, raw), Location.parse(source)
     fixed = itertools.takewhile(lambda part: not glob.has_magic(part), origin.path.split("/"))
     root = origin.path if origin.exists() else "/".join(fixed)
     if root == files[0].location.path:

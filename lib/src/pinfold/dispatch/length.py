@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from pinfold.data.prepare import prepare_split
+from pinfold.data.raw import open_examples
 from pinfold.data.records import read_records
 from pinfold.spec.data import why_missing
 from pinfold.spec.dpo import Dpo
@@ -30,6 +31,8 @@ def _rows(run: Run, inputs: Mapping[str, str]) -> int:
     if declared := run.data.train.tokens:
         return -(-declared // run.train.seq_len)
     _require(run, "data.train.path", "data.tokenizer")
+    if run.torch and run.data.train.raw:
+        return len(open_examples(run, run.torch.load(), "train"))
     return prepare_split(run, "train", inputs).rows
 
 

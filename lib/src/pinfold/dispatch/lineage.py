@@ -50,6 +50,11 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
             f"Set train.init.step. Choose from: {kept}."
         )
     step = folder.checkpoints.choose(init.step)
+    if bool(record["spec"].get("torch")) != bool(run.torch):
+        raise InputError(
+            f"train.init: torch and Levanter cannot load each other's checkpoints, and "
+            f"{record['name']} was trained with the other."
+        )
     theirs, ours = record["spec"]["model"], run.model.to_dict()
     shapes = [key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding"))]
     if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:

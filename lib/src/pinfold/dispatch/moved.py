@@ -14,6 +14,7 @@ _WORDING = {
     "tokenizer": "the tokenizer",
     "init": "the initial checkpoint",
     "weights": "the pretrained weights",
+    "code": "the task's code",
     "lock": "the lock",
     "harness tree": "the harness",
 }

@@ -15,6 +15,7 @@ from pinfold.dispatch.lineage import Parent, find_parent
 from pinfold.pins import harness
 from pinfold.pins.identity import recipe_id, run_id
 from pinfold.pins.lock import Lock
+from pinfold.pins.modules import modules_of
 from pinfold.pins.project import Project
 from pinfold.spec.data import Source, has_revision, is_url, why_missing
 from pinfold.spec.run import Run, is_location
@@ -56,6 +57,7 @@ class Planner:
             self._environment["drift"] = digest(drift)
         self._source_digest = functools.cache(self._read_source_digest)
         self._tokenizer_digest = functools.cache(tokenizer_digest)
+        self._code_digest = functools.cache(lambda name: digest(modules_of(name, project.folder)))
         self._weights_digest = functools.cache(lambda path: Pretrained(path).digest())
 
     def plan(self, run: Run) -> Plan:
@@ -66,10 +68,13 @@ class Planner:
                 split: known or digest(run.data.sources[split].path)
                 for split, known in digests.items()
             },
-            "tokenizer": self._tokenizer_digest(run.data.tokenizer),
+            "tokenizer": run.data.tokenizer and self._tokenizer_digest(run.data.tokenizer),
             **{name: self._weights_digest(one.path) for name, one in pretrained_in(run).items()},
             **self._environment,
         }
+        if run.torch:
+            inputs["code"] = self._code_digest(run.torch.module)
+            run.torch.load().check(run)
         steps, tokens = measure(run, inputs)
         run = _spelled_out(run, steps)
         parent = None
@@ -100,9 +105,9 @@ def record_header(plan: Plan, project: Project) -> Document:
         "id": plan.id,
         "name": run.label,
         "experiment": project.name,
-        "parameters": run.model.parameters,
+        "parameters": run.parameters,
         "trained_parameters": run.trained_parameters,
-        "non_embedding_parameters": run.model.non_embedding_parameters,
+        "non_embedding_parameters": run.non_embedding_parameters,
         "steps": run.train.total_steps,
         "tokens": plan.tokens,
         **({"milestones": run.milestones} if run.milestones else {}),
@@ -152,6 +157,7 @@ def _spelled_out(run: Run, steps: int) -> Run:
     changes: dict[str, object] = {
         "schedule": run.schedule.resolved(steps, run.train.tokens_per_step),
         "model": run.model.resolved(),
+        "torch": run.torch and run.torch.resolved(),
         "train.steps": steps,
         "data.seed": run.train.seed if run.data.seed is None else run.data.seed,
     }

@@ -1,12 +1,13 @@
 """Reading a cluster profile, and what follows from it for a job."""
 
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.pins.project import monorepo_root, parse_toml, read_text
-from pinfold.preflight.hardware import local_hardware
+from pinfold.preflight.hardware import hardware_of
 from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError, list_choices
@@ -101,16 +102,29 @@ def _paths(run: Run) -> list[str]:
 
 
 def sized_for(cluster: Cluster, run: Run) -> Cluster:
-    """With enough GPU nodes for the devices that the run asks for."""
+    """With just the GPUs that the run asks for, in as few nodes as hold them."""
     device, wanted = cluster.device, run.execution.devices
     if not (wanted and device) or device.nodes:
         return cluster
-    return cluster.replace(nodes=-(-wanted // device.per_node))
+    return resized(cluster, -(-wanted // device.per_node), min(wanted, device.per_node))
+
+
+def resized(cluster: Cluster, nodes: int, devices_per_node: int | None) -> Cluster:
+    changes: dict[str, object] = {"nodes": nodes} if nodes != cluster.node_count else {}
+    if (device := cluster.device) and devices_per_node not in (None, device.per_node):
+        changes["accelerator"] = f"{device.kind}:{devices_per_node}"
+        if gres := cluster.get("slurm.gres"):
+            changes["slurm.gres"] = re.sub(r":\d+$", f":{devices_per_node}", gres)
+    return cluster.override(changes)
 
 
 def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:
     environment = forwarded(cluster)
     placement = Placement(cluster=cluster.name, nodes=cluster.node_count, gang=uuid.uuid4().hex)
+    hardware = hardware_of(cluster, run)
+    if run.torch:
+        processes = (hardware.devices or 1) // cluster.node_count
+        placement = placement.replace(processes=processes, platform=hardware.platform)
     if cluster.backend == "local":
         return placement.replace(environment=environment)
     wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if "wandb" in run.execution.trackers else ())]
@@ -121,12 +135,8 @@ def placement_for(cluster: Cluster, run: Run, store: Store) -> Placement:
         shared_cache = f"{VOLUME_PATH}/cache"
         environment.setdefault("JAX_COMPILATION_CACHE_DIR", f"{VOLUME_PATH}/xla")
     device = cluster.device
-    if cluster.is_this_machine:
-        platform = local_hardware().platform
-    else:
-        platform = device.platform if device else "cpu"
     return placement.replace(
-        platform=platform,
+        platform=hardware.platform,
         devices_per_node=device and device.per_node,
         environment=environment,
         retries=cluster.restarts,

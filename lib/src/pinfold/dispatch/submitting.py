@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pinfold.dispatch.backends import Backend, JobState, SchedulerError, backend_for
 from pinfold.dispatch.bundle import Bundle, make_bundle
+from pinfold.dispatch.profiles import resized
 from pinfold.pins.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
@@ -130,8 +131,7 @@ def submit(
     try:
         if folder.submissions.count() != earlier:
             return None
-        if job.placement.nodes != cluster.node_count:
-            cluster = cluster.replace(nodes=job.placement.nodes)
+        cluster = resized(cluster, job.placement.nodes, job.placement.devices_per_node)
         bundle = next_bundle(job, cluster, lock, earlier)
         document: Document = {
             "number": bundle.job.placement.submission,

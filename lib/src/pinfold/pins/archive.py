@@ -86,11 +86,11 @@ def _choose_data(
         ):
             left_out[path] = "it is a pretrained model"
     sources = (source for spec in specs for source in by_split(spec["data"]).values())
-    for path in dict.fromkeys(source["path"] for source in sources):
+    for path, raw in {source["path"]: source.get("raw", False) for source in sources}.items():
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
-        files = {Path(str(file)): file.size for file in list_files(path)}
+        files = {Path(str(file)): file.size for file in list_files(path, raw)}
         size = sum(size for file, size in files.items() if file not in taken)
         if size > budget:
             left_out[os.path.relpath(path, root)] = (
@@ -110,7 +110,7 @@ def _tokenizer_members(
     specs: list[Document], root: Path, home: Path
 ) -> Iterator[tuple[Path, bytes]]:
     for path in dict.fromkeys(spec["data"]["tokenizer"] for spec in specs):
-        if why_missing(path):
+        if not path or why_missing(path):
             continue
         if has_revision(path):
             folder = home / ARCHIVED_CACHE / "tokenizers" / digest(path)

@@ -9,6 +9,7 @@ from pinfold.data.files import list_files
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import harness
 from pinfold.pins.audit.secrets import refuse_credentials
+from pinfold.pins.modules import modules_of
 from pinfold.pins.project import LOCK, MANIFEST, Project
 from pinfold.spec.data import Source, is_url
 from pinfold.spec.errors import PinfoldError
@@ -36,10 +37,16 @@ def store_closure(
     wheel_name, wheel = harness.wheel()
     # Only to show a job, nothing is downloaded.
     path = run.data.tokenizer
-    tokenizer = {} if store is None and is_url(path) else Tokenizer.load(path).files
+    tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
+    code = modules_of(run.torch.module, project.folder) if run.torch else {}
     return {
         "harness": {wheel_name: _put(store, wheel)},
         "experiment": {file.name: _put(store, file.read_bytes()) for file in sorted(own_files)},
+        **(
+            {"code": {name: _put(store, text.encode()) for name, text in code.items()}}
+            if code
+            else {}
+        ),
         "tokenizer": {name: _put(store, content) for name, content in tokenizer.items()},
         **{split: _put_source(store, source) for split, source in run.data.sources.items()},
     }
@@ -49,8 +56,11 @@ def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Pa
     """Write one part of a closure into a folder, checking each file against its hash."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, sha256 in files.items():
-        (folder / Path(name).name).write_bytes(read_object(store, sha256))
-    return [folder / Path(name).name for name in files]
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise PinfoldError(f"The run's record names a file outside its closure: {name!r}.")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(read_object(store, sha256))
+    return [folder / name for name in files]
 
 
 def read_object(store: Store, sha256: str) -> bytes:
@@ -79,9 +89,11 @@ def _put(store: Store | None, content: bytes) -> str:
 def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
     if is_url(source.path):
         return None
-    files = list_files(source.path)
+    files = list_files(source.path, source.raw)
     if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
         return None
+    if source.raw:
+        return {file.format: _put(store, file.location.read()) for file in files}
     # The number keeps the files' order, and keeps apart equal names from two folders.
     return {
         f"{number:06}-{file.location.name}": _put(store, file.location.read())

@@ -72,13 +72,18 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
         else:
             # Too large to have been copied: what lies at its path must still be the same.
             source["sha256"] = record["inputs"][split]
-    if not has_revision(data["tokenizer"]):
+    if data["tokenizer"] and not has_revision(data["tokenizer"]):
         fetch_files(store, closure["tokenizer"], folder / "tokenizer")
         data["tokenizer"] = "tokenizer"
     if (lineage := record.get("lineage")) and store.run(lineage["id"]).location.exists():
         spec["train"]["init"]["run"] = str(store.run(lineage["id"]).location)
     last = record["attempts"][-1].get("execution", {}) if record["attempts"] else {}
     spec["execution"] |= last | {"trackers": [], "profiler": None}
-    spec["execution"].pop("mesh", None)  # It was for that attempt's devices.
+    if not (spec.get("torch") and spec["execution"]["devices"]):
+        spec["execution"].pop("mesh", None)  # It was for that attempt's devices.
+    if spec.get("torch"):
+        # Its random draws go by the microbatch.
+        sizes = [one["microbatch"] for one in record["attempts"] if "microbatch" in one]
+        spec["execution"] |= {"microbatch": sizes[-1], "capture_step": None}
     spec["checkpoints"] |= {"every": None, "minutes": None}
     (folder / "run.json").write_text(json.dumps(spec))

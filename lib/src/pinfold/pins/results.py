@@ -89,6 +89,7 @@ def _placement(attempt: Document) -> Document:
         **hardware,
         **{key: attempt.get(key) for key in ("attention", "microbatch")},
         "gradient_checkpointing": attempt.get("execution", {}).get("gradient_checkpointing"),
+        **({"compiled": attempt["compiled"]} if "compiled" in attempt else {}),
         **flags,
         **(_spread(attempt) if is_spread else {}),
     }

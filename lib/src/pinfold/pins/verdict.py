@@ -43,8 +43,9 @@ class Verdict:
 
 
 def usual_tolerance(outcome: Outcome) -> float:
-    precision = outcome["facts"].get("settings", {}).get("train.precision")
-    return TOLERANCES.get(precision, TOLERANCES["float32"])
+    settings = outcome["facts"].get("settings", {})
+    usual = TOLERANCES.get(settings.get("train.precision"), TOLERANCES["float32"])
+    return float(settings.get("torch.tolerance") or usual)
 
 
 def same_placement(a: Outcome, b: Outcome) -> bool:

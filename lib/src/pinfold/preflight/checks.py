@@ -3,13 +3,15 @@
 import collections
 import netrc
 import os
+import shutil
+import sys
 from collections.abc import Iterator
 
 from pinfold.data.files import list_files
 from pinfold.pins.closure import MAX_STORED_DATA_BYTES
 from pinfold.pins.environment import installed_versions
 from pinfold.pins.lock import Lock
-from pinfold.preflight.hardware import Hardware, local_hardware
+from pinfold.preflight.hardware import Hardware, hardware_of, has_cuda, local_hardware
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.run import Run
@@ -58,7 +60,9 @@ def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock
         packages = set(installed_versions())
         where, fix = "this environment", f"Install %s with `uv run --extra {platform}`."
     runtime = _RUNTIMES.get(platform)
-    if runtime and not any(name.startswith(runtime[0]) for name in packages):
+    if run.torch:
+        yield from _torch_problems(run, cluster, hardware, packages)
+    elif runtime and not any(name.startswith(runtime[0]) for name in packages):
         yield f"Nothing in {where} can drive a {platform.upper()}. {fix % runtime[1]}"
     if needs := _KERNEL_NEEDS.get(run.execution.attention):
         kernel, (kind, package) = run.execution.attention, needs
@@ -78,9 +82,28 @@ def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock
         )
 
 
+def _torch_problems(
+    run: Run, cluster: Cluster, hardware: Hardware, packages: set[str]
+) -> Iterator[str]:
+    if "torch" not in packages:
+        yield "torch is not locked. Add it to the dependencies, and run `uv run pinfold lock`."
+    elif hardware.platform == "tpu":
+        yield "The torch worker runs on CPUs and NVIDIA GPUs, not on a TPU. Choose another cluster."
+    elif hardware.platform == "gpu" and not has_cuda(packages):
+        yield "The locked torch is a CPU build. Lock the CUDA one: docs/torch.md says how."
+    compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    if run.execution.compile and cluster.is_this_machine and not shutil.which(compiler):
+        yield f"torch.compile needs {compiler}. Install it, or pass --compile off."
+    if (run.execution.capture_step or 0) > run.train.total_steps:
+        yield f"execution.capture_step is after the run's {run.train.total_steps} steps. Lower it."
+    if cluster.is_this_machine and cluster.node_count > 1 and hardware.platform != "cpu":
+        yield "Several nodes on one machine would fight for its GPUs. Set execution.devices."
+
+
 def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
     where = str(store.location)
-    if cluster.node_count > 1 and is_url(where) and not where.startswith(SHARDED_SCHEMES):
+    is_spread = cluster.node_count > 1 or (run.torch and hardware_of(cluster, run).devices != 1)
+    if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
     if cluster.is_this_machine and cluster.node_count > 1 and local_hardware().platform != "cpu":
         yield "Several nodes on one machine would fight for its accelerators. Use one."
@@ -95,11 +118,12 @@ def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
         if not setting.startswith("data.") and not is_url(path) and is_url(where):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
     for split, source in run.data.sources.items():
-        files = [] if is_url(source.path) else list_files(source.path)
+        files = [] if is_url(source.path) else list_files(source.path, source.raw)
         if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
             yield (
                 f"data.{split} is on this machine, and too large to travel with the job. Copy it "
-                f"with `uv run pinfold stage {source.path} s3://BUCKET/PREFIX`, and point at that."
+                f"with `uv run pinfold stage {'--raw ' * source.raw}{source.path} "
+                "s3://BUCKET/PREFIX`, and point at that."
             )
 
 

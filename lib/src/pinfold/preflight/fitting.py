@@ -43,7 +43,7 @@ class Fit:
             return None
         # Accelerators multiply float32 at half their bfloat16 rate, at best.
         slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
-        flops = self.run.model.flops_per_token(train.seq_len) * tokens * slower
+        flops = self.run.flops_per_token * tokens * slower
         # Frozen weights need no gradient, which is one of a step's three products.
         flops = flops * 2 // 3 if self.run.get("dpo.lora") else flops
         return flops / (hardware.peak_flops * hardware.devices * mfu) / 3600
@@ -74,7 +74,7 @@ def layout_problem(found: Fit, cluster: Cluster) -> str | None:
     working = []
     for nodes in range(1, (cluster.max_nodes or 2 * cluster.node_count) + 1):
         with contextlib.suppress(InputError):
-            _layout(found.run, hardware_of(cluster.replace(nodes=nodes)).devices or 1)
+            _layout(found.run, hardware_of(cluster.replace(nodes=nodes), found.run).devices or 1)
             working.append(str(nodes))
     return found.layout_problem + f" Or choose --nodes from: {', '.join(working)}." * bool(working)
 
@@ -104,7 +104,7 @@ def _remedy(run: Run, cluster: Cluster) -> str:
         counts or [cluster.node_count], variants.items()
     ):
         with contextlib.suppress(InputError):
-            other = fit(variant, hardware_of(cluster.replace(nodes=nodes)))
+            other = fit(variant, hardware_of(cluster.replace(nodes=nodes), variant))
             if other.has_room and not other.layout_problem:
                 more = f"--nodes {nodes} " * (nodes != cluster.node_count)
                 beyond = nodes > (cluster.max_nodes or nodes)
@@ -126,7 +126,7 @@ def _layout(run: Run, devices: int) -> tuple[int, int, int]:
             f"train.batch_size ({batch}) must be a multiple of the {groups} devices that take rows"
             f"{times}. Set it to {-(-batch // step) * step}{other_way}."
         )
-    if model.width % shards:
+    if model.width % shards and not run.torch:
         raise InputError(
             f"model.width ({model.width}) cannot be sharded over {shards} devices. Set "
             f"execution.mesh.fsdp to one of: {divisors(math.gcd(model.width, devices // tensor))}."

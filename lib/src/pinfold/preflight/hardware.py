@@ -1,11 +1,12 @@
 """The devices that a job will find: on this machine, or as a profile describes them."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from pinfold.pins.environment import installed_versions
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
 
 GIB = 2**30
 GPU_MEMORY_SHARE = 0.9
@@ -35,17 +37,21 @@ class Hardware:
     """Of one device, in bfloat16."""
 
 
-def hardware_of(cluster: Cluster) -> Hardware:
+def hardware_of(cluster: Cluster, run: Run | None = None) -> Hardware:
     variables = {name: str(value) for name, value in (cluster.env or {}).items()} | os.environ
     nodes, device = cluster.node_count, cluster.device
     if device:
         usable = device.memory_gib * (_gpu_share(variables) if device.platform == "gpu" else 1)
         devices = nodes * device.per_node
         return Hardware(device.platform, devices, usable, device.kind, device.peak_flops)
-    if cluster.is_this_machine and local_hardware().platform != "cpu":
-        return local_hardware()
+    is_torch, wanted = bool(run and run.torch), run.execution.devices if run else None
+    here = _torch_gpus(wanted) if is_torch and cluster.is_this_machine else local_hardware()
+    if cluster.is_this_machine and here.platform != "cpu":
+        return here
     forced = re.search(r"host_platform_device_count=([1-9]\d*)", variables.get("XLA_FLAGS", ""))
     per_node = int(forced[1]) if forced else 1
+    if is_torch:
+        per_node = -(-(wanted or 1) // nodes)
     memory, cores = cluster.memory_gib, float(cluster.cpus or 1)
     if cluster.is_this_machine:
         memory, cores = _host_memory() / GIB / nodes, (os.cpu_count() or 1) / nodes
@@ -64,6 +70,19 @@ def local_hardware() -> Hardware:
     return Hardware("cpu", None, None)
 
 
+def has_cuda(packages: Iterable[str]) -> bool:
+    """Whether the torch among these is a CUDA build, which alone depends on NVIDIA's libraries."""
+    return any(name.startswith("nvidia-cudnn") for name in packages)
+
+
+def _torch_gpus(wanted: int | None) -> Hardware:
+    """The usual build of torch is for CUDA, so having it does not mean that a GPU is expected."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not has_cuda(installed_versions()) or not (found := _gpus().devices):
+        return Hardware("cpu", None, None)
+    return dataclasses.replace(_gpus(), devices=min(found, wanted or found))
+
+
 def _gpu_share(variables: Mapping[str, str]) -> float:
     text = variables.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or str(GPU_MEMORY_SHARE)
     with contextlib.suppress(ValueError):
@@ -72,6 +91,7 @@ def _gpu_share(variables: Mapping[str, str]) -> float:
     raise InputError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be a share such as 0.9, not {text!r}.")
 
 
+@functools.cache
 def _gpus() -> Hardware:
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:

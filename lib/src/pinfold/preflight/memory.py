@@ -7,6 +7,7 @@ factors were fitted to XLA's analysis, and `benchmarks/memory.py` checks them on
 from pinfold.preflight.hardware import GIB
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.run import Run
+from pinfold.spec.task import Task
 
 _FLOAT32 = 4
 _VOCABULARY_BLOCK = 8192
@@ -29,6 +30,8 @@ def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
     """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
+    if run.torch:
+        return _with_torch(run, run.torch.load(), rows, shards)
     model, length, lora = run.model, run.train.seq_len, run.get("dpo.lora")
     if run.dpo:
         # However many pairs a device takes, its row is at most the two transcripts of one.
@@ -77,6 +80,27 @@ def memory_by_part(
     if platform == "cpu" and not (accumulates or is_narrow):
         # Peculiar to the CPU: it does not fuse the update, which then needs an array of its own.
         parts["optimizer"] += max(0, held * _FLOAT32 - parts["activations"] - logits)
+    return {name: size / GIB for name, size in parts.items()}
+
+
+def _with_torch(run: Run, task: Task, rows: int, shards: int) -> dict[str, float]:
+    """For blocks like a transformer's, with attention that keeps no scores."""
+    model, tokens = run.model, rows * run.train.seq_len
+    compute = 2 if run.train.precision == "bfloat16" else _FLOAT32
+    block = tokens * (
+        8 * _FLOAT32 * model.width + compute * (6 * model.width + 4 * model.mlp_width)
+    )
+    kept = _FLOAT32 * tokens * model.width if run.execution.gradient_checkpointing else block
+    held = _FLOAT32 * run.parameters / shards
+    # A block, and all that is outside the blocks, are gathered whole, with their gradients.
+    gathered = _FLOAT32 * (run.parameters / model.layers + 2 * model.vocab_size * model.width)
+    parts = {
+        "weights": held + gathered * (shards > 1),
+        "optimizer": 2 * held,
+        "gradients": held + gathered * (shards > 1),
+        "activations": model.layers * kept + block,
+        "logits": _FLOAT32 * tokens * task.activations_outside_blocks(run),
+    }
     return {name: size / GIB for name, size in parts.items()}
 
 

@@ -13,7 +13,10 @@ def describe_data(run: Run, data: Prepared) -> Iterator[str]:
     }
     for name, split in data.splits.items():
         counts = split.describe()
-        line = _text(counts) if name in data.texts else _questions(counts, name)
+        if name in data.raw:
+            line = f"{split.rows:,} examples"
+        else:
+            line = _text(counts) if name in data.texts else _questions(counts, name)
         if name in weights:
             rows = (
                 run.train.total_steps * run.train.batch_size * weights[name] / sum(weights.values())

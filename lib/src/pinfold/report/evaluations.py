@@ -33,7 +33,8 @@ def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
                     "ladder": ladder,
                     "recipe": recipe,
                     "size": run.get("rung.size"),
-                    "params": run.model.non_embedding_parameters,
+                    "params": record.get("non_embedding_parameters")
+                    or run.non_embedding_parameters,
                     "step": row["step"],
                     "tokens": row.get("tokens"),
                     "decayed": row["step"] in ends,

@@ -65,3 +65,9 @@ class Accelerator:
             f"There is no accelerator {brief(text)}. {list_choices(text, alike or names)} The "
             "number may differ. For another GPU, give device_memory_gib in the profile."
         )
+
+
+def peak_flops_of(name: str) -> float | None:
+    """In bfloat16, for a GPU as its driver names it: `NVIDIA H100 80GB HBM3`."""
+    words = re.split(r"[\s-]", name.upper())
+    return next((gpu[1] * 1e12 for kind, gpu in _GPUS.items() if kind.split("-")[0] in words), None)

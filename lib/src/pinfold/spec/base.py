@@ -95,6 +95,9 @@ class Spec:
             if kind.named:
                 kind, walked = Kind(owner, optional=True), f"{walked}{name}."
                 continue
+            if owner is dict:
+                kind, owner, walked = Kind(object), object, f"{walked}{name}."
+                continue
             if not issubclass(owner, Spec):
                 raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
             if name not in owner.kinds():
@@ -125,6 +128,9 @@ class Spec:
                 own[name] = value
         for name, inner in nested.items():
             start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
+            if cls.kinds()[name].base is dict:
+                own[name] = (start or {}) | inner
+                continue
             section = typing.cast(Spec, cls.kinds()[name].base)
             apply = section._each_overridden if cls.kinds()[name].named else section._overridden
             own[name] = apply(start, inner)

@@ -78,6 +78,8 @@ class Source(Spec):
     """The digest of the content, as `record.json` gives it. It is checked."""
     weight: Positive | None = None
     """In a mixture, a source's share of the rows is in proportion to this. Default: 1."""
+    raw: bool = False
+    """Any files, which a torch task reads itself. They count by their names and content."""
 
     def _check(self) -> None:
         check_path(self.path, "A data path")
@@ -86,8 +88,8 @@ class Source(Spec):
 
     @property
     def is_large(self) -> bool:
-        """Remote, and with its size declared so that it need not be read to plan."""
-        return bool(self.tokens or self.pairs) and is_url(self.path)
+        """Remote, and raw or with its size declared, so that it need not be read to plan."""
+        return bool(self.tokens or self.pairs or self.raw) and is_url(self.path)
 
 
 class Data(Spec):
@@ -101,8 +103,9 @@ class Data(Spec):
     """Sets on which each evaluation also reports the language-model loss."""
     tasks: dict[str, Source] | None = None
     """Multiple-choice tasks for each evaluation, each named `TASK` or `GROUP/TASK`."""
-    tokenizer: str
-    """A folder with `tokenizer.json` and `tokenizer_config.json`, or `hf://OWNER/MODEL@COMMIT`."""
+    tokenizer: str = ""
+    """A folder with `tokenizer.json` and `tokenizer_config.json`, or `hf://OWNER/MODEL@COMMIT`.
+    Raw data has none."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's own. The export carries it."""
     packing: Literal["best_fit", "in_order", "chunks"] = "best_fit"
@@ -117,7 +120,15 @@ class Data(Spec):
     """Accept validation documents that are also in training."""
 
     def _check(self) -> None:
-        check_path(self.tokenizer, "data.tokenizer")
+        if self.tokenizer or not self.train.raw:
+            check_path(self.tokenizer, "data.tokenizer")
+        for split in (
+            s for s, source in self.sources.items() if source.raw == bool(self.tokenizer)
+        ):
+            raise InputError(
+                f"Text needs data.tokenizer, and raw data has none. Set data.{split}.raw="
+                f"{str(not self.tokenizer).lower()}, or change data.tokenizer."
+            )
         if self.chat_template is not None and "{" not in self.chat_template:
             raise InputError(
                 "data.chat_template must be a template's Jinja text. For a file, write "

@@ -1,11 +1,11 @@
 """How a run is carried out. None of this is in its id: it moves a result by rounding at most."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Count, Positive
+from pinfold.spec.kinds import Count, Positive, Range
 from pinfold.spec.model import divisors
 
 Attention = Literal["auto", "jax_flash", "vanilla", "nvte", "splash"]
@@ -69,9 +69,16 @@ class Execution(Spec):
     microbatch: Count | None = None
     """Rows that one device takes at once. Default: the most of its share that fits."""
     devices: Count | None = None
-    """On a cluster of GPU nodes, take enough nodes for this many, unless `--nodes` is given."""
+    """On a cluster of GPU nodes, take just this many, unless `--nodes` is given. On CPUs, torch
+    starts this many processes."""
     mesh: Mesh = Mesh()
     live_reference: bool = False
     """In DPO, run the reference beside every batch, and keep none of its log-probabilities."""
+    compile: bool = True
+    """With torch: `torch.compile` each block."""
+    loader_workers: Annotated[int, Range(at_least=0, at_most=256)] = 0
+    """With torch: processes that read batches ahead, for each device."""
+    capture_step: Count | None = None
+    """With torch: save this step's activations and gradients into the run's `capture/` folder."""
     profiler: Profiler | None = None
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()

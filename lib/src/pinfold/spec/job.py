@@ -1,4 +1,4 @@
-"""What a worker is told: everything is JSON, and nothing needs git or the experiment's code."""
+"""What a worker is told: everything is JSON, and nothing needs git."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -16,7 +16,14 @@ HANDOVER_FILE = "handover"
 """Left in the job's folder by a worker that saved because its time limit was near."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
 """Each back end translates its own into these."""
-TUNING_VARIABLES = ("XLA_FLAGS", "XLA_PYTHON_CLIENT_", "LIBTPU_INIT_ARGS", "JAX_", "NCCL_")
+TUNING_VARIABLES = (
+    "XLA_FLAGS",
+    "XLA_PYTHON_CLIENT_",
+    "LIBTPU_INIT_ARGS",
+    "JAX_",
+    "NCCL_",
+    "PYTORCH_",
+)
 """How the names start that are forwarded to workers, and recorded."""
 ERROR_PREFIX = "pinfold: "
 """Starts the line of a job's output that says why it failed."""
@@ -35,6 +42,8 @@ class Placement(Spec):
     """What the worker must find. None on the launcher's machine: whatever is installed there."""
     devices_per_node: Count | None = None
     nodes: Count = 1
+    processes: Count = 1
+    """On each node. torch needs one for each device."""
     environment: dict | None = None  # type: ignore[type-arg]
     """Variables that the worker sets before it imports a framework."""
     submission: Count | None = None
@@ -43,6 +52,10 @@ class Placement(Spec):
     """Tells this job's ranks from those of another job for the same run."""
     retries: Index = 0
     shared_cache: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.processes
 
 
 class Job(Spec):

@@ -9,6 +9,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Positive, Range
 
 Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
+_NOT_CUSTOM = ("kv_heads", "head_size", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling")
 
 
 class RopeScaling(Spec):
@@ -33,11 +34,12 @@ class Transformer(Spec):
     """RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm to `llama`.
 
     `olmo3` norms each sublayer's output instead of its input, and queries and keys at full width.
+    `custom` is whatever a torch task builds from the layers, widths and heads.
     """
 
     section = "model"
 
-    architecture: Literal["qwen3", "llama", "olmo3"] = "qwen3"
+    architecture: Literal["qwen3", "llama", "olmo3", "custom"] = "qwen3"
     weights: str | None = None
     """A Hugging Face model to start from: a folder, or `hf://OWNER/MODEL@COMMIT`."""
     layers: Dimension
@@ -48,7 +50,8 @@ class Transformer(Spec):
     """Default: `heads`."""
     head_size: Dimension | None = None
     """Default: `width / heads`."""
-    vocab_size: Dimension
+    vocab_size: Annotated[int, Range(at_least=0, at_most=2**24)] = 0
+    """Only a `custom` model may have none."""
     tie_embeddings: bool = False
     norm_eps: Positive = 1e-5
     rope_theta: Annotated[float, Range(above=1)] = 10_000.0
@@ -57,6 +60,11 @@ class Transformer(Spec):
     """In `olmo3`, how many tokens a layer sees; every fourth layer, and the last, sees all."""
 
     def _check(self) -> None:
+        if not (self.vocab_size or self.is_custom):
+            raise InputError("model.vocab_size must be given, and at least 1.")
+        for name in _NOT_CUSTOM * self.is_custom:
+            if getattr(self, name) != getattr(Transformer, name):
+                raise InputError(f"model.{name} does not apply to a custom model. Unset it.")
         if self.weights is not None:
             check_path(self.weights, "model.weights")
         if self.sliding_window and self.architecture != "olmo3":
@@ -76,7 +84,7 @@ class Transformer(Spec):
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads}). "
                 f"Choose from: {divisors(self.heads)}."
             )
-        if self.effective_head_size % 2:
+        if self.effective_head_size % 2 and not self.is_custom:
             raise InputError(
                 f"Rotary positions need an even head size, not {self.effective_head_size}. "
                 "Change model.head_size, model.width or model.heads."
@@ -86,6 +94,10 @@ class Transformer(Spec):
                 f"transformers loads a llama only if model.heads ({self.heads}) divides "
                 f"model.width ({self.width}). Choose from: {divisors(self.width)}."
             )
+
+    @property
+    def is_custom(self) -> bool:
+        return self.architecture == "custom"
 
     @property
     def effective_kv_heads(self) -> int:
@@ -131,6 +143,8 @@ class Transformer(Spec):
 
     def resolved(self) -> "Transformer":
         """With defaults spelled out, so that two spellings of one shape give one run id."""
+        if self.is_custom:
+            return self
         return self.replace(kv_heads=self.effective_kv_heads, head_size=self.effective_head_size)
 
 

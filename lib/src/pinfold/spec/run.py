@@ -13,20 +13,24 @@ from pinfold.spec.execution import Checkpoints, Execution
 from pinfold.spec.model import Transformer, divisors
 from pinfold.spec.optimizer import AdamW, Divergence
 from pinfold.spec.schedule import Schedule
+from pinfold.spec.task import Torch
 from pinfold.spec.training import Training
 
 Scale = Literal["smoke", "laptop", "full"]
 _NAME = re.compile(r"\w[\w.+=-]{0,119}")
 _OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
-_NOT_IN_DPO = (
-    "data.mixture",
-    "train.tokens",
-    "train.count_padding",
-    "train.z_loss",
-    "schedule.warmup_tokens",
-    "schedule.restarts",
-)
-_ONLY_IN_DPO = ("execution.live_reference",)
+_UNUSED = {
+    "does not apply to DPO": "data.mixture train.tokens train.count_padding train.z_loss "
+    "schedule.warmup_tokens schedule.restarts",
+    "needs DPO": "execution.live_reference",
+    "does not apply to torch": "dpo model.weights data.tasks train.count_padding train.z_loss "
+    "optimizer.skip_outliers execution.attention execution.mesh.tensor",
+    "needs torch": "execution.compile execution.loader_workers execution.capture_step",
+    "does not apply to raw data": "model.vocab_size data.texts data.chat_template data.packing "
+    "data.long_documents data.max_unknown data.allow_overlap",
+    "needs a model that is exported": "checkpoints.export_every",
+}
+"""Settings that must keep their defaults, by why."""
 
 
 class Rung(Spec):
@@ -52,6 +56,8 @@ class Run(Spec):
     data: Data
     train: Training
     dpo: Dpo | None = None
+    torch: Torch | None = None
+    """Train the experiment's own model with torch, in place of Levanter's."""
     divergence: Divergence = Divergence()
     checkpoints: Checkpoints = Checkpoints()
     execution: Execution = Execution()
@@ -69,21 +75,33 @@ class Run(Spec):
                 f"execution.microbatch ({microbatch}) must divide train.batch_size ({batch}). "
                 f"Choose from: {divisors(batch)}."
             )
-        for path in (p for p in (_NOT_IN_DPO if self.dpo else _ONLY_IN_DPO) if self.get(p)):
-            raise InputError(
-                f"{path} {'does not apply to' if self.dpo else 'needs'} DPO. Unset it."
-            )
+        if not self.torch and (self.model.is_custom or self.data.train.raw):
+            raise InputError("A custom model, or raw data, needs torch.task.")
+        self._check_unused()
         self._check_sources()
         if self.dpo and self.dpo.holdout and self.data.validation:
             raise InputError("Give only one of data.validation and dpo.holdout; set one to none.")
         if self.data.mixture and self.train.epochs:
             raise InputError("A mixture has no epochs. Give train.steps or train.tokens.")
 
+    def _check_unused(self) -> None:
+        reasons = [
+            "does not apply to DPO" if self.dpo else "needs DPO",
+            "does not apply to torch" if self.torch else "needs torch",
+            *["does not apply to raw data"] * self.data.train.raw,
+            *["needs a model that is exported"] * self.model.is_custom,
+        ]
+        for why in reasons:
+            for path in _UNUSED[why].split():
+                section, _, name = path.rpartition(".")
+                if self.get(path) != getattr(type(self.get(section) if section else self), name):
+                    raise InputError(f"{path} {why}. Unset it.")
+
     def _check_sources(self) -> None:
         """Text, pairs and tasks each have settings that mean nothing to the others."""
         for split, source in self.data.sources.items():
             is_pairs = bool(self.dpo) and split in ("train", "validation")
-            is_text = not (is_pairs or split.startswith("tasks."))
+            is_text = not (is_pairs or source.raw or split.startswith("tasks."))
             unused = ["column", "text_unit", "tokens"] * (not is_text) + ["pairs"] * (not is_pairs)
             for name in (name for name in unused if source.get(name) != getattr(Source, name)):
                 raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
@@ -100,7 +118,25 @@ class Run(Spec):
     @property
     def trained_parameters(self) -> int:
         lora = self.dpo and self.dpo.lora
-        return lora.parameters(self.model) if lora else self.model.parameters
+        return lora.parameters(self.model) if lora else self.parameters
+
+    @property
+    def parameters(self) -> int:
+        return self.torch.load().parameters(self) if self.torch else self.model.parameters
+
+    @property
+    def non_embedding_parameters(self) -> int:
+        return self.parameters if self.model.is_custom else self.model.non_embedding_parameters
+
+    @property
+    def flops_per_token(self) -> int:
+        if self.torch:
+            return self.torch.load().flops_per_token(self)
+        return self.model.flops_per_token(self.train.seq_len)
+
+    @property
+    def is_exported(self) -> bool:
+        return not (self.benchmark or self.model.is_custom)
 
     @property
     def milestones(self) -> list[int]:

@@ -81,3 +81,21 @@ def is_transient(error: BaseException) -> bool:
         _TRANSIENT.get(kind.__name__) == kind.__module__.partition(".")[0]
         for kind in type(error).__mro__
     )
+
+
+@contextlib.contextmanager
+def patient_s3fs(path: str) -> Iterator[None]:
+    """For a framework's own writes. Retrying its whole call would leave the other ranks behind."""
+    if not path.startswith("s3://"):
+        yield
+        return
+    import s3fs
+
+    usual, seconds = s3fs.S3FileSystem.retries, patience()
+    # s3fs's first ten pauses take 29 s together, and each later one 15.
+    s3fs.S3FileSystem.retries = usual if seconds < 29 else 10 + round(seconds / 15)
+    s3fs.set_custom_error_handler(is_transient)
+    try:
+        yield
+    finally:
+        s3fs.S3FileSystem.retries = usual

@@ -14,11 +14,12 @@ import threading
 from pathlib import Path
 
 from pinfold.pins.bytecode import keep_bytecode
-from pinfold.spec.job import ERROR_PREFIX, RANK_VARIABLE, Job
+from pinfold.spec.job import ERROR_PREFIX, Job
 from pinfold.store.outages import riding_out
 from pinfold.train import environment
 from pinfold.train.failures import explain
 from pinfold.train.follower import follow
+from pinfold.train.torch import node
 from pinfold.train.worker import Leader
 
 
@@ -39,11 +40,14 @@ def _work(job: Job) -> int:
     try:
         environment.enter(job)
         environment.check_harness(job)
+        if node.needs_torchrun(job.placement):
+            return node.start_processes(job)
         inputs = tempfile.TemporaryDirectory(prefix="pinfold-")
         with riding_out(), inputs:
+            environment.add_stored_code(job, Path(inputs.name))
             if job.placement.submission:
                 job = environment.with_stored_inputs(job, Path(inputs.name))
-            if rank := int(os.environ.get(RANK_VARIABLE, 0)):
+            if rank := node.rank(job.placement):
                 follow(job, rank, inputs.cleanup)
             return Leader(job, report).work()
     except Exception as error:
@@ -53,6 +57,8 @@ def _work(job: Job) -> int:
 
 def main() -> None:
     keep_bytecode()
+    # Until there is a step to save, the warning of a time limit must not kill the worker.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.argv[1:]:
         text = Path(sys.argv[1]).read_bytes()
     else:

@@ -17,12 +17,14 @@ from pinfold.store.documents import Document, damaged
 
 @dataclass(frozen=True)
 class Seat:
-    """A process's place among the hosts of a job."""
+    """A process's place among those of a job."""
 
     placement: Placement = field(default_factory=Placement)
     rank: int = 0
     coordinator: str | None = None
     """`HOST:PORT` on rank 0, kept free for the framework's own rendezvous."""
+    folder: str | None = None
+    """The run's, in its store."""
 
 
 ALONE = Seat()
@@ -54,6 +56,9 @@ class Engine(Protocol):
 
     def evaluate(self, data: Prepared) -> dict[str, float]: ...
 
+    def probe(self, data: Prepared) -> dict[str, float]:
+        """For a benchmark: the speed of parts of a step, each alone."""
+
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
@@ -65,6 +70,10 @@ class Engine(Protocol):
 
 def open_engine(run: Run, seat: Seat = ALONE) -> contextlib.AbstractContextManager[Engine]:
     # Importing a framework takes seconds: the run is claimed and its log is open before that.
+    if run.torch:
+        from pinfold.train.torch.engine import open_torch
+
+        return open_torch(run, run.torch.load(), seat)
     from pinfold.train.levanter.engine import open_levanter
 
     return open_levanter(run, seat)

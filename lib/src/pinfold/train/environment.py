@@ -1,6 +1,7 @@
 """Making a worker's process ready, before it imports a framework or opens the store."""
 
 import os
+import sys
 from pathlib import Path
 
 from pinfold.data import cached
@@ -11,6 +12,7 @@ from pinfold.spec.cluster import NEVER_FORWARDED
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
 from pinfold.store.cache import cache_folder
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
 from pinfold.store.runs import Store
 
@@ -61,8 +63,9 @@ def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
 def with_stored_inputs(job: Job, folder: Path) -> Job:
     """On the store's copies of its tokenizer and data: the launcher's may be far off, or edited."""
     store, closure = Store.open(job.store), job.header["closure"]
-    fetch_files(store, closure["tokenizer"], folder / "tokenizer")
-    changes: dict[str, object] = {"data.tokenizer": str(folder / "tokenizer")}
+    changes: dict[str, object] = {}
+    if fetch_files(store, closure["tokenizer"], folder / "tokenizer"):
+        changes["data.tokenizer"] = str(folder / "tokenizer")
     for split, source in job.run.data.sources.items():
         if closure.get(split) and job.action == "train":
             fetch_files(store, closure[split], folder / split)
@@ -70,6 +73,15 @@ def with_stored_inputs(job: Job, folder: Path) -> Job:
                 path=str(folder / split), tokens=source.tokens, pairs=source.pairs
             )
     return job.replace(run=job.run.override(changes))
+
+
+def add_stored_code(job: Job, folder: Path) -> None:
+    """Only the modules in the run's id can be imported, as they were when it was launched."""
+    if code := job.header["closure"].get("code"):
+        files = fetch_files(Store.open(job.store), code, folder / "code")
+        if digest({file.name: file.read_bytes().decode() for file in files}) != job.inputs["code"]:
+            raise PinfoldError("The task's code changed while the run was launched. Launch again.")
+        sys.path.insert(0, str(folder / "code"))
 
 
 def _read_secrets(names: tuple[str, ...]) -> None:

@@ -13,8 +13,8 @@ from pinfold.train.engine import Engine, load_checkpoint
 _log = logging.getLogger(__name__)
 
 
-def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer) -> None:
-    run = job.run
+def export(engine: Engine, job: Job, writer: RecordWriter) -> None:
+    run, tokenizer = job.run, Tokenizer.load(job.run.data.tokenizer)
     name = export_name(engine.step, run.train.total_steps)
     tokens = probe_tokens(tokenizer.size, run.train.seq_len)
     logits = engine.logits(tokens)
@@ -40,4 +40,4 @@ def export(engine: Engine, job: Job, writer: RecordWriter, tokenizer: Tokenizer)
 def export_checkpoint(engine: Engine, job: Job, writer: RecordWriter) -> None:
     shelf = writer.folder.checkpoints
     load_checkpoint(engine, shelf, shelf.choose(job.step))
-    export(engine, job, writer, Tokenizer.load(job.run.data.tokenizer))
+    export(engine, job, writer)

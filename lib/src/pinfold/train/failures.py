@@ -15,6 +15,6 @@ def explain(error: BaseException, job: Job) -> str:
     text = redact(describe_error(error), secrets)
     if any(os.strerror(code) in f"{text} {error}" for code in (errno.ENOSPC, errno.EDQUOT)):
         return "The disk is full. Free some space and launch again: the run will resume."
-    if "RESOURCE_EXHAUSTED" in text:
+    if "RESOURCE_EXHAUSTED" in text or "OutOfMemoryError" in text:
         return f"A device ran out of memory. Lower --microbatch, or add nodes. {text}"
     return text

@@ -68,7 +68,7 @@ class Gang:
 
     def gather(self, folder: RunFolder, placement: Placement) -> None:
         """Publish our address in the store, and wait for every other rank to call."""
-        if placement.nodes == 1:
+        if placement.ranks == 1:
             return
         host, password = os.environ.get(HOST_VARIABLE) or socket.gethostname(), uuid.uuid4().hex
         self._held = _hold_port(host)
@@ -77,11 +77,11 @@ class Gang:
         notice, hosts = folder.gang(placement.gang), {0: socket.gethostname()}
         deadline = time.monotonic() + _JOIN_SECONDS
         with _bound(host) as server:
-            server.listen(placement.nodes)
+            server.listen(placement.ranks)
             server.settimeout(1)
             address = {"host": host, "port": server.getsockname()[1], "password": password}
             write_document(notice, address)
-            while missing := sorted(set(range(placement.nodes)) - set(hosts)):
+            while missing := sorted(set(range(placement.ranks)) - set(hosts)):
                 if time.monotonic() > deadline:
                     raise PinfoldError(
                         f"Rank {missing[0]} did not join within {_JOIN_SECONDS / 60:.0f} minutes. "

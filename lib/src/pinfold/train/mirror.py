@@ -17,9 +17,14 @@ def open_mirrored(job: Job, gang: Gang) -> Iterator[Engine]:
     check_pretrained(job)
     with contextlib.ExitStack() as stack:
         with gang.all_doing("open", gang.coordinator):
-            seat = Seat(job.placement, 0, gang.coordinator)
-            engine = stack.enter_context(open_engine(job.run, seat))
+            engine = stack.enter_context(_open(job, 0, gang.coordinator))
         yield _Mirrored(engine, gang)
+
+
+def _open(
+    job: Job, rank: int, coordinator: str | None
+) -> contextlib.AbstractContextManager[Engine]:
+    return open_engine(job.run, Seat(job.placement, rank, coordinator, f"{job.store}/{job.id}"))
 
 
 class _Mirrored:
@@ -57,6 +62,10 @@ class _Mirrored:
         with self._gang.all_doing("evaluate"):
             return self._engine.evaluate(data)
 
+    def probe(self, data: Prepared) -> dict[str, float]:
+        with self._gang.all_doing("probe"):
+            return self._engine.probe(data)
+
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
         return self._engine.profiling(folder)
 
@@ -82,14 +91,13 @@ class Mirror:
     def do(self, call: str, arguments: list[Any]) -> None:
         job = self._job
         if call == "open":
-            seat = Seat(job.placement, self._rank, *arguments)
-            self._engine = self._stack.enter_context(open_engine(job.run, seat))
+            self._engine = self._stack.enter_context(_open(job, self._rank, *arguments))
         elif call == "prepare":
             self._data = prepare(job.run, job.inputs)
             self._updates = self._engine.updates(self._data)
         elif call == "update":
             next(self._updates)
-        elif call == "evaluate":
-            self._engine.evaluate(self._data)
+        elif call in ("evaluate", "probe"):
+            getattr(self._engine, call)(self._data)
         else:
             getattr(self._engine, call)(*arguments)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Generator
 
 from pinfold.data.prepare import prepare
-from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.job import Job
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
@@ -36,7 +35,6 @@ class Supervisor:
         self._cache_entries = [f for split in self._data.splits.values() for f in split.folders]
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
-        self._tokenizer = Tokenizer.load(job.run.data.tokenizer)
         self._saved_at = self._published_at = time.monotonic()
 
     def train(self, engine: Engine) -> tuple[State, str | None, Document]:
@@ -44,14 +42,17 @@ class Supervisor:
         self._start(engine)
         state, message = self._take_steps(engine)
         fields: Document = {"final": self._metrics.final}
-        if state == "done" and not self._run.benchmark:
+        if state == "done" and self._run.benchmark:
+            self._writer.note(probes=engine.probe(self._data))
+        elif state == "done":
             good_step = engine.step
             if self._guard.is_troubled:
                 good_step = self._guard.good_step
                 message = f"It ended with its loss high or not finite since step {good_step + 2}."
             self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones)
-            self._writer.note(phase="exporting")
-            export(engine, self._job, self._writer, self._tokenizer)
+            if self._run.is_exported:
+                self._writer.note(phase="exporting")
+                export(engine, self._job, self._writer)
             fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
         return state, message, fields
 
@@ -136,7 +137,7 @@ class Supervisor:
                     )
                 # Before the checkpoint: a run that resumes after a step never comes back to it.
                 if step < last and self._is_due(step, self._run.checkpoints.export_every):
-                    export(engine, self._job, self._writer, self._tokenizer)
+                    export(engine, self._job, self._writer)
                 stopping = step < last and self._should_stop(step)
                 if (stopping or self._checkpoint_is_due(step)) and not self._run.benchmark:
                     self._save(engine)
@@ -146,7 +147,7 @@ class Supervisor:
 
     def _measured_steps(self, engine: Engine) -> Generator[dict[str, float], None, None]:
         train, window = self._run.train, self._run.execution.profiler
-        flops = self._run.model.flops_per_token(train.seq_len)
+        flops = self._run.flops_per_token
         profiled = range(window.start, window.start + window.steps) if window else range(0)
         updates = engine.updates(self._data)
         with contextlib.ExitStack() as trace:

@@ -50,7 +50,7 @@ class Leader:
             code = self._work_if_free()
         except Exception as error:
             self._gang.await_cause()
-            self._fail("Rank 0: " * (self._job.placement.nodes > 1) + explain(error, self._job))
+            self._fail("Rank 0: " * (self._job.placement.ranks > 1) + explain(error, self._job))
             code = 1
         if self._writer:
             self._writer.claim.release()

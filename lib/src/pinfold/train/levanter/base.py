@@ -122,6 +122,10 @@ class LevanterEngine(abc.ABC):
                         groups[f"eval/tasks/{scope}/{metric}"].append(value)
         return metrics | {name: float(np.mean(groups[name])) for name in sorted(groups)}
 
+    def probe(self, data: Prepared) -> dict[str, float]:
+        """Its loader and its collectives work inside the step, and cannot be timed apart."""
+        return {}
+
     def step_memory(self) -> dict[str, int]:
         """The compiler's count of one device's bytes in a step, made without any weights."""
         found = self._lowered_step().compile().memory_analysis()

@@ -1,12 +1,6 @@
 """Setting JAX up, and describing what it found."""
 
-import contextlib
-import ctypes
-import os
 import platform
-import re
-import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +10,21 @@ from pinfold.preflight.hardware import local_hardware
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import Document
+from pinfold.train import processor
 from pinfold.train.engine import Seat
 
 
 def start_jax(seat: Seat) -> str:
     """Returns the platform. Compiled programs are shared by all runs on this machine."""
     if (seat.placement.platform or local_hardware().platform) == "cpu":
-        _keep_freed_memory()
+        processor.keep_freed_memory()
     # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
     # to join them in tuning kernels.
     tunes_together = seat.coordinator and seat.placement.platform in ("gpu", "tpu")
     if not (jax.config.jax_compilation_cache_dir or tunes_together):
         # A program compiled for one processor can crash on another that shares the home folder.
-        folder = cache_folder("xla") / _processor_features()
+        folder = cache_folder("xla") / processor.features()
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if seat.coordinator:
@@ -46,14 +41,6 @@ def start_jax(seat: Seat) -> str:
         )
     _check_devices(seat.placement)
     return str(jax.default_backend())
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands a step's buffers back to the kernel, which then clears them anew for the next."""
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _check_devices(placement: Placement) -> None:
@@ -84,8 +71,7 @@ def identity() -> Document:
     hardware = {"platform": device.platform, "devices": jax.device_count()}
     if device.platform != "cpu":
         return hardware | {"kind": device.device_kind}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return hardware | {"kind": _processor(), "features": _processor_features(), "cores": cores}
+    return hardware | processor.identity()
 
 
 def describe_hardware(precision: str) -> Document:
@@ -98,28 +84,6 @@ def describe_hardware(precision: str) -> Document:
     return hardware | {"peak_flops": peak and peak * jax.device_count()}
 
 
-def _processor() -> str:
-    return f"{_cpu_info('model name') or platform.processor()} ({platform.machine()})"
-
-
-def _processor_features() -> str:
-    """Virtual machines give one name to processors whose instructions, and rounding, differ."""
-    return digest([_processor(), _cpu_info("flags|Features")])[:16]
-
-
-def _cpu_info(field: str) -> str:
-    with contextlib.suppress(OSError):
-        if match := re.search(rf"(?m)^(?:{field})\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return ""
-
-
-def _matmul_flops(size: int = 1024, repeats: int = 5) -> float:
-    """A CPU has no published peak, so MFU is held against its best float32 matrix product."""
-    matrix = jnp.ones((size, size), jnp.float32)
-    seconds = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        seconds.append(time.perf_counter() - started)
-    return float(round(2 * size**3 / min(seconds)))
+def _matmul_flops() -> float:
+    matrix = jnp.ones((processor.MATRIX_SIZE,) * 2, jnp.float32)
+    return processor.peak_flops(lambda: (matrix @ matrix).block_until_ready())

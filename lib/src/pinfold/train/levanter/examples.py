@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 import haliax as hax
@@ -12,12 +11,11 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmExample
 
 from pinfold.data.packing import Packing
-from pinfold.data.rows import Row, read_rows, row_at, source_at, spread_rows
-from pinfold.spec.data import is_trained_on
+from pinfold.data.rows import Order, Row, read_rows, spread_rows
 from pinfold.spec.run import Run
 
 
-class TrainingExamples(AsyncDataset):  # type: ignore[misc]
+class TrainingExamples(AsyncDataset):
     """Every batch of a run, end to end.
 
     Levanter averages the microbatches' losses, which would give a microbatch with few targets as
@@ -28,10 +26,8 @@ class TrainingExamples(AsyncDataset):  # type: ignore[misc]
     def __init__(self, run: Run, texts: Mapping[str, Packing], pad_id: int) -> None:
         super().__init__()
         self._train = run.train
-        self._seed = run.data.seed or 0
-        sources = {s: one for s, one in run.data.sources.items() if is_trained_on(s)}
-        self._packings = [texts[split] for split in sources]
-        self._weights = [Fraction(str(source.weight or 1)) for source in sources.values()]
+        self._texts = texts
+        self._order = Order(run, {split: packing.rows for split, packing in texts.items()})
         self._pad_id = pad_id
 
     def is_finite(self) -> bool:
@@ -51,12 +47,11 @@ class TrainingExamples(AsyncDataset):  # type: ignore[misc]
         return examples
 
     def _row(self, place: int) -> Row:
-        source, earlier = source_at(self._weights, place)
-        packing = self._packings[source]
-        return read_rows(packing, [row_at(packing.rows, self._seed, earlier)], self._pad_id)[0]
+        split, number = self._order.at(place)
+        return read_rows(self._texts[split], [number], self._pad_id)[0]
 
 
-class ValidationExamples(AsyncDataset):  # type: ignore[misc]
+class ValidationExamples(AsyncDataset):
     """Weights of one on the targets. The loader fills up the last batch with rows of zeros."""
 
     def __init__(self, run: Run, packing: Packing, pad_id: int) -> None:

@@ -1,7 +1,5 @@
 """Levanter's checkpoints, held to the same S3 set-up and patience as all else in the store."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from levanter import checkpoint, tensorstore_serialization
@@ -13,31 +11,13 @@ _levanters_spec = tensorstore_serialization.build_kvstore_spec
 
 
 def save_checkpoint(state: Any, step: int, target: str) -> None:
-    with _patient_s3fs(target):
+    with outages.patient_s3fs(target):
         checkpoint.save_checkpoint(state, step, target, is_temporary=False)
 
 
 def load_checkpoint(shape: Any, source: str, **options: Any) -> Any:
-    with _patient_s3fs(source):
+    with outages.patient_s3fs(source):
         return checkpoint.load_checkpoint(shape, source, **options)
-
-
-@contextlib.contextmanager
-def _patient_s3fs(path: str) -> Iterator[None]:
-    """For Levanter's small files. Retrying the whole call would leave the other ranks behind."""
-    if not path.startswith("s3://"):
-        yield
-        return
-    import s3fs
-
-    usual, patience = s3fs.S3FileSystem.retries, outages.patience()
-    # s3fs's first ten pauses take 29 s together, and each later one 15.
-    s3fs.S3FileSystem.retries = usual if patience < 29 else 10 + round(patience / 15)
-    s3fs.set_custom_error_handler(outages.is_transient)
-    try:
-        yield
-    finally:
-        s3fs.S3FileSystem.retries = usual
 
 
 def _kvstore_spec(path: str) -> dict[str, Any]:

@@ -1,0 +1,118 @@
+"""Setting torch up, and spreading a model over the devices."""
+
+import datetime
+import functools
+import os
+import platform
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from pinfold.spec.accelerators import peak_flops_of
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.run import Run
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import Document
+from pinfold.train import processor
+from pinfold.train.engine import Seat
+
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
+"""The others wait while rank 0 tokenizes or exports. A dead rank is known at once, by the gang."""
+
+
+def start_torch(seat: Seat) -> Any:
+    """Returns this process's device. Compiled programs are shared by all runs on this machine."""
+    placement, device = seat.placement, torch.device("cpu")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor") / processor.features())
+    on_loopback = (seat.coordinator or "").startswith("127.")
+    if placement.platform == "gpu":
+        if (found := torch.cuda.device_count()) < placement.processes:
+            raise PinfoldError(
+                f"This job needs {placement.processes} GPU(s) a node, but torch found {found} on "
+                f"{platform.node()}. Check the driver, and the profile's accelerator."
+            )
+        device = torch.device("cuda", seat.rank % placement.processes)
+        torch.cuda.set_device(device)
+    else:
+        processor.keep_freed_memory()
+        neighbours = placement.ranks if on_loopback else placement.processes
+        torch.set_num_threads(max(1, processor.cores() // neighbours))
+    if seat.coordinator:
+        if on_loopback:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        host, _, port = seat.coordinator.rpartition(":")
+        store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, seat.rank == 0)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=seat.rank,
+            world_size=placement.ranks,
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
+    return device
+
+
+def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+        peak = peak_flops_of(kind) if precision == "bfloat16" else None
+        return {
+            "platform": "gpu",
+            "devices": ranks,
+            "kind": kind,
+            "peak_flops": peak and peak * ranks,
+        }
+    matrix = torch.ones((processor.MATRIX_SIZE,) * 2)
+    peak = processor.peak_flops(lambda: matrix @ matrix) * ranks
+    return {"platform": "cpu", "devices": ranks, **processor.identity(), "peak_flops": peak}
+
+
+def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
+    """Changes the model in place. Returns what a training step calls: it, or DDP around it."""
+    blocks = next((m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), None)
+    if not blocks:
+        raise InputError("The task's model must keep its blocks in a torch.nn.ModuleList.")
+    for block in blocks:
+        # Blocks share one program, so a deep model compiles as quickly as a shallow one.
+        if run.execution.compile:
+            exact = {"emulate_precision_casts": True}
+            block.forward = torch.compile(block.forward, dynamic=False, options=exact)
+        if run.execution.gradient_checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    copies, shards, _ = run.execution.mesh.sizes(ranks, run.model.width)
+    if shards > 1:
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+        sizes = {"data": copies, "fsdp": shards} if copies > 1 else {"fsdp": shards}
+        mesh = dist.init_device_mesh(
+            device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
+        for part in (*blocks, model):
+            fully_shard(part, mesh=mesh)
+        if run.is_exported:
+            register_fsdp_forward_method(model, "logits")
+        return model
+    model.to(device)
+    if ranks == 1:
+        return model
+    # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
+    keeps_order = device.type == "cpu"
+    return torch.nn.parallel.DistributedDataParallel(
+        model, find_unused_parameters=keeps_order, gradient_as_bucket_view=True
+    )
+
+
+def whole(tensor: Any) -> Any:
+    """Gathered from all ranks, if it is sharded."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+
+def summed(values: list[float]) -> list[float]:
+    """Over all ranks."""
+    totals = torch.tensor(values, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(totals)
+    return list(totals.tolist())
