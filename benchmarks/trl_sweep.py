@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 
-class FirstGradient(TrainerCallback):  # type: ignore[misc]
+class FirstGradient(TrainerCallback):
     def __init__(self, file: Path) -> None:
         self._file = file
 
@@ -26,7 +26,7 @@ class FirstGradient(TrainerCallback):  # type: ignore[misc]
             save_file(get_peft_model_state_dict(model, found), self._file)
 
 
-class SweepTrainer(DPOTrainer):  # type: ignore[misc]
+class SweepTrainer(DPOTrainer):
     """TRL's own cache of the reference misses from one trainer to the next."""
 
     scored: ClassVar[dict[str, Dataset]] = {}

@@ -1,3 +1,4 @@
+import functools
 import os
 import uuid
 
@@ -43,16 +44,31 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def experiment(tmp_path):
-    return Experiment.create(tmp_path / "exp")
+def framework():
+    return "levanter"
+
+
+@pytest.fixture
+def experiment(tmp_path, framework):
+    return Experiment.create(tmp_path / "exp", framework=framework)
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory):
+def trained_once(tmp_path_factory):
+    @functools.cache
+    def train(framework, *options):
+        folder = tmp_path_factory.mktemp("finished") / "an é [x] 100% #1"
+        done = Experiment.create(folder, framework=framework)
+        done.outcome = done(*options)
+        return done
+
+    return train
+
+
+@pytest.fixture
+def finished(trained_once, framework):
     """An experiment whose one run trained without a break. Tests leave its store as it is."""
-    done = Experiment.create(tmp_path_factory.mktemp("finished") / "an é [x] 100% #1")
-    done.outcome = done()
-    return done
+    return trained_once(framework)
 
 
 @pytest.fixture(scope="session")
@@ -88,12 +104,15 @@ def pytest_collection_modifyitems(items):
         "test_bump.py",
         "test_dpo.py",
         "test_slurm.py",
+        "test_torch.py",
+        "test_recovery.py",
+        "test_exp46.py",
+        "test_exp16.py",
         "test_gangs.py",
         "test_iris.py",
         "test_engine.py",
         "test_ladder.py",
         "test_new.py",
-        "test_recovery.py",
         "test_reproduce.py",
     ]
     rank = {name: position for position, name in enumerate(longest)}

@@ -57,6 +57,24 @@ def test_two_nodes_install_the_lock_and_get_what_is_forwarded(experiment, finish
     assert "Saving checkpoint" in experiment("logs", "--store", store, "--rank", 1).run["log"]
 
 
+@pytest.mark.parametrize("framework", ["torch"])
+def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
+    experiment, finished, slurm, hooks
+):
+    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2"), slurm | hooks.env
+    options = [*cluster, "--set", "execution.devices=4", "--set", "execution.mesh.data=2"]
+    hooks.hold(8)
+    launcher = experiment.start(*options, env=env)
+    hooks.await_held()
+    control(slurm, "scancel", "--signal=USR1", experiment("status", env=slurm).run["job"]["id"])
+    hooks.release()
+    run = finish(launcher).run
+    attempts = record(run["path"])["attempts"]
+    assert [one.get("interrupted_by") for one in attempts] == ["time limit", None]
+    assert attempts[-1]["mesh"] == [2, 2, 1] and "hf" in run["exports"]
+    assert_same_but_for_rounding(run["path"], finished.outcome.run["path"])
+
+
 def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished, slurm, hooks):
     cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 1"), slurm | hooks.env
     hooks.hold(4)

@@ -1,9 +1,10 @@
+import contextlib
+import functools
 import shutil
-
-import pytest
 
 import pinfold as pf
 from pinfold.dispatch.plan import Planner
+from pinfold.pins.identity import run_id
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
 from pinfold.store.runs import Store
@@ -17,29 +18,60 @@ def id_of(run, lock=LOCK, store="runs"):
     return planner.plan(run).id
 
 
+BY_CONTENT = (
+    ".path",
+    ".tokens",
+    ".pairs",
+    ".sha256",
+    ".tokenizer",
+    ".weights",
+    ".reference",
+    ".run",
+)
+PLACEMENT = ("name", "rung.", "checkpoints.", "execution.")
+
+
+def nested(settings):
+    spec = {}
+    for path, value in settings.items():
+        *sections, name = path.split(".")
+        functools.reduce(lambda part, key: part.setdefault(key, {}), sections, spec)[name] = value
+    return spec
+
+
+def test_every_setting_is_in_the_id_unless_it_is_placement_or_stands_for_content():
+    settings = dict.fromkeys(pf.Run.paths(), 1)
+    usual = run_id(nested(settings), {})
+    deciding = {path for path in settings if run_id(nested(settings | {path: 2}), {}) != usual}
+    assert deciding - {"train.tokens"} == {
+        path
+        for path in settings
+        if not path.endswith(BY_CONTENT) and not path.startswith(PLACEMENT)
+    }
+
+
 def another(kind, value):
     if kind.choices:
         return next(choice for choice in kind.choices if choice != value)
     if kind.base is bool:
         return not value
-    if kind.base is str:
-        return "other"
-    return (value or 1) * 2 if kind.base is int else (value or 0.5) * 1.01
+    return (value or 2) * 2 if kind.base is int else (value or 0.5) * 1.01
 
 
-BY_CONTENT = (".path", ".tokens", ".sha256", ".tokenizer")
-PLACEMENT = ("name", "checkpoints.", "execution.")
-DECIDING = [
-    path
-    for path in pf.Run.paths()
-    if not path.endswith(BY_CONTENT) and not path.startswith((*PLACEMENT, "train.init"))
-]
-
-
-@pytest.mark.parametrize("path", DECIDING)
-def test_every_deciding_setting_moves_the_id(run, path):
-    changed = run.override({path: another(pf.Run.kind_at(path), run.get(path))})
-    assert id_of(changed) != id_of(run)
+def test_planning_drops_none_on_the_way(run):
+    moved = {}
+    for path in pf.Run.paths():
+        kind = pf.Run.kind_at(path)
+        if not path.startswith(PLACEMENT) and (kind.choices or kind.base in (bool, int, float)):
+            with contextlib.suppress(pf.InputError):  # It does not suit this run.
+                moved[path] = id_of(run.override({path: another(kind, run.get(path))})) != id_of(
+                    run
+                )
+    assert len(moved) > 40
+    assert [path for path in moved if not moved[path]] == [
+        "data.train.tokens",
+        "data.validation.tokens",
+    ]
 
 
 def test_placement_labels_and_spelling_do_not(run, tmp_path):

@@ -20,6 +20,10 @@ def hook(event, arguments):
             open(f"{folder}/held", "w").close()
             while os.path.exists(f"{folder}/hold-{steps}"):
                 time.sleep(0.02)
+    ending = os.environ.get("HOLD_AT")
+    if ending and event in ("open", "os.rename") and str(arguments[0]).endswith(ending):
+        open(f"{folder}/held", "w").close()
+        time.sleep(600)
     host = None
     if event == "socket.getaddrinfo":
         host = arguments[0]
@@ -52,6 +56,11 @@ class Hooks:
         """After an attempt has taken this many, before it logs the last of them."""
         (self.folder / "held").unlink(missing_ok=True)
         (self.folder / f"hold-{steps}").touch()
+
+    def holding_at(self, ending):
+        """Variables with which a worker stops for good where it opens or renames such a path."""
+        (self.folder / "held").unlink(missing_ok=True)
+        return self.env | {"HOLD_AT": ending}
 
     def await_held(self):
         wait_for((self.folder / "held").exists, pause=0.05)

@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, tiny
+from support.torch_environments import python_of
 
 AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+on_both_frameworks = pytest.mark.parametrize("framework", ["levanter", "torch"])
 LAUNCH = """\
 import json
 from pathlib import Path
@@ -71,21 +73,26 @@ def call(command, cwd, env=None):
 
 @dataclass
 class Experiment:
-    """One that runs on the harness under test, in the development environment."""
+    """One that runs on the harness under test."""
 
     folder: Path
+    python: str = sys.executable
 
     @classmethod
-    def create(cls, folder, run=None):
+    def create(cls, folder, run=None, framework="levanter"):
         tiny.write_data(folder)
-        for name in ("pyproject.toml", "requirements.lock"):
-            shutil.copy(ROOT / name, folder)
+        source, names, python = ROOT, ["pyproject.toml", "requirements.lock"], sys.executable
+        if framework == "torch":
+            source, python, run = ROOT / "experiments/exp46", python_of("exp46"), tiny.torch_run()
+            names += ["recipe.py", "decoder.py", "linear.py", "nvfp4.py"]
+        for name in names:
+            shutil.copy(source / name, folder)
         (folder / "run.json").write_text(json.dumps((run or tiny.tiny_run()).to_dict()))
         (folder / "launch.py").write_text(LAUNCH)
-        return cls(folder)
+        return cls(folder, python)
 
     def command(self, *arguments):
-        return [sys.executable, str(self.folder / "launch.py"), *map(str, arguments)]
+        return [self.python, str(self.folder / "launch.py"), *map(str, arguments)]
 
     def __call__(self, *arguments, code=0, env=None):
         return call(self.command(*arguments, "--json"), self.folder, env).expect(code)
@@ -166,6 +173,8 @@ def on_this_harness(name, destination):
     """A copy of a real experiment that runs on the harness under test."""
     skipped = shutil.ignore_patterns(".venv", "runs", "uv.lock")
     shutil.copytree(ROOT / "experiments" / name, destination, ignore=skipped)
+    if "\ntorch==" in (destination / "requirements.lock").read_text():
+        return Experiment(destination, python_of(name))
     for file in ("pyproject.toml", "requirements.lock"):
         shutil.copy(ROOT / file, destination)
     return Experiment(destination)

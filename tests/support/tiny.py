@@ -71,6 +71,13 @@ def tiny_run(folder="."):
     )
 
 
+def torch_run(folder="."):
+    """The same, on exp46's decoder with nothing quantized."""
+    task = pf.Torch(task="recipe:Recipe", options={"precise_blocks": 1})
+    changes = {"torch": task, "model.rope_scaling": None, "execution.compile": False}
+    return tiny_run(folder).override(changes)
+
+
 def prepared(run):
     """A run's data, as a worker gets it."""
     from pinfold.data.files import content_digest

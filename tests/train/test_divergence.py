@@ -4,7 +4,7 @@ import random
 import pytest
 
 from pinfold.train.divergence import DivergenceGuard
-from support.launching import curve, kept_steps, record
+from support.launching import curve, kept_steps, on_both_frameworks, record
 from support.tiny import tiny_run
 
 
@@ -46,6 +46,7 @@ def test_a_loss_that_is_not_finite(bad):
     assert watch([3.0] * 9 + [bad] * 200, **skipping) == (59, 8)
 
 
+@on_both_frameworks
 def test_runs_that_really_diverge_stop_and_the_sweep_goes_on(experiment, finished):
     sweep = [
         "--rates",

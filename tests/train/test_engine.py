@@ -85,6 +85,9 @@ SHOWN_ELSEWHERE = {
     "train/test_knobs.py": "execution.profiler.start execution.profiler.steps execution.trackers "
     "checkpoints.minutes",
     "train/test_mesh.py": "execution.mesh.data execution.mesh.fsdp execution.mesh.tensor",
+    "train/test_torch.py": "torch.task torch.options torch.tolerance execution.compile "
+    "execution.capture_step",
+    "experiments/test_exp16.py": "execution.loader_workers",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }
 

@@ -1,4 +1,4 @@
-"""Two real processes, joined by JAX's distributed runtime."""
+"""Two real processes, joined by JAX's or torch's distributed runtime."""
 
 import os
 import signal
@@ -8,7 +8,13 @@ from pathlib import Path
 import psutil
 
 from pinfold.train.gang import _hold_port
-from support.launching import assert_same_but_for_rounding, finish, is_alive, record
+from support.launching import (
+    assert_same_but_for_rounding,
+    finish,
+    is_alive,
+    on_both_frameworks,
+    record,
+)
 
 
 def ranks(launcher):
@@ -16,6 +22,7 @@ def ranks(launcher):
     return {int(worker.environ()["PINFOLD_RANK"]): worker.pid for worker in workers}
 
 
+@on_both_frameworks
 def test_a_dead_rank_ends_the_attempt_and_one_host_goes_on_with_the_same_batches(
     experiment, finished, hooks
 ):

@@ -127,7 +127,7 @@ def test_each_decay_has_a_checkpoint_and_an_evaluation_on_both_sides(ladder):
     assert milestones == [16, 18, 35, 37] == kept_steps(path)
     assert [row["step"] for row in curve(path) if "eval/loss" in row] == milestones
     assert [row["step"] for row in curve(path) if not row["train/lr"]] == [18, 37]
-    assert "checkpoints/step" not in pinfold(ladder.folder, "gc", "runs").out
+    assert "checkpoints/step" not in pinfold(ladder.folder, "gc").out
     status = ladder.text("status").out.splitlines()
     assert "100%" in status[1] and "4/4" in status[1] and " 0%" in status[2]
     rows = list(csv.DictReader(io.StringIO(ladder.text("metrics", "--csv").out)))

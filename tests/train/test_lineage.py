@@ -2,7 +2,7 @@ import pytest
 
 from pinfold.store.location import Location
 from pinfold.store.runs import RunFolder
-from support.launching import curve, record, sets
+from support.launching import curve, on_both_frameworks, record, sets
 
 
 @pytest.fixture
@@ -10,6 +10,7 @@ def parent(finished):
     return finished.outcome.run
 
 
+@on_both_frameworks
 def test_the_whole_state_goes_on_as_the_parent_did(experiment, parent):
     init = {"train.init": parent["path"], "train.init.step": 9, "train.init.load": "state"}
     child = experiment(*sets(init)).run
@@ -27,6 +28,7 @@ def test_the_whole_state_takes_the_new_runs_rate(experiment, parent):
     assert child["final"]["train/lr"] == pytest.approx(2 * parent["final"]["train/lr"])
 
 
+@on_both_frameworks
 def test_weights_alone_start_a_new_schedule(experiment, parent):
     child = experiment("--set", f"train.init={parent['path']}").run
     first, parents_first = curve(child["path"])[0], curve(parent["path"])[0]

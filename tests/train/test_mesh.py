@@ -11,7 +11,6 @@ from support.launching import assert_same_but_for_rounding, call, record, sets
 EIGHT = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
 SHARDS = """
 import json, sys
-import equinox as eqx
 import haliax as hax
 from pinfold.train.engine import open_engine
 from support.tiny import tiny_run
@@ -22,7 +21,7 @@ for mesh in json.loads(sys.argv[1]):
     with open_engine(run) as engine:
         if not found:
             engine.initialize()
-        state = engine.state or eqx.filter_eval_shape(engine._fresh_state)
+        state = engine.state or engine._state_shape()
         attention, shapes = state.model.transformer.layers.stacked.self_attn, {}
         for name in ("q_proj", "k_proj", "v_proj"):
             weight = getattr(attention, name).weight
@@ -62,7 +61,10 @@ def test_all_three_at_once_change_a_result_by_rounding_alone(experiment, finishe
         ({"execution.mesh.tensor": 3}, "choose each from: 1, 2, 4, 8"),
         ({"execution.mesh.tensor": 4}, "must divide model.kv_heads (2)"),
         ({"execution.mesh.data": 2, "execution.mesh.fsdp": 2}, "does not suit 8 device(s)"),
-        ({"train.batch_size": 8, "model.width": 20}, "execution.mesh.fsdp to one of: 1, 2, 4"),
+        (
+            {"train.batch_size": 8, "model.width": 20, "execution.mesh.fsdp": 8},
+            "execution.mesh.fsdp to one of: 1, 2, 4",
+        ),
         ({}, "Set it to 8"),
     ],
 )

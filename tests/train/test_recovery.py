@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from support.launching import (
-    Experiment,
     curve,
     finish,
     is_alive,
     kept_steps,
+    on_both_frameworks,
     record,
     sets,
     steps_logged,
@@ -23,9 +23,9 @@ from support.launching import (
 LONG = sets({"train.steps": 150, "train.eval_every": 50, "checkpoints.every": 10})
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return Experiment.create(tmp_path_factory.mktemp("unbroken"))(*LONG).run
+@pytest.fixture
+def unbroken(trained_once, framework):
+    return trained_once(framework, *LONG).outcome.run
 
 
 def assert_same(run, unbroken):
@@ -41,17 +41,18 @@ def worker_of(path):
     return record(path)["attempts"][-1]["pid"]
 
 
-def test_kill_9_while_starting_training_saving_and_exporting(experiment, unbroken):
+@on_both_frameworks
+def test_kill_9_while_starting_training_saving_and_exporting(experiment, unbroken, hooks):
     path = experiment.path(*LONG)
     moments = [
-        ("launcher", lambda: (path / "record.json").exists()),
-        ("worker", lambda: steps_logged(path) >= 24),
-        ("launcher", lambda: steps_logged(path) >= 50 and any(path.glob("checkpoints/*.partial"))),
-        ("worker", lambda: (path / "hf.partial").exists()),
+        ("launcher", "attempt-1-rank-0.log"),
+        ("worker", "step-30.partial"),
+        ("launcher", "step-60.partial"),
+        ("worker", "hf.partial/config.json"),
     ]
-    for victim, has_come in moments:
-        launcher = experiment.start(*LONG)
-        wait_for(has_come, pause=0.001)
+    for victim, where in moments:
+        launcher = experiment.start(*LONG, env=hooks.holding_at(where))
+        hooks.await_held()
         worker = worker_of(path)
         os.kill(launcher.pid if victim == "launcher" else worker, signal.SIGKILL)
         if victim == "worker":
@@ -66,7 +67,7 @@ def test_kill_9_while_starting_training_saving_and_exporting(experiment, unbroke
     assert_same(experiment(*LONG).run, unbroken)
     attempts = record(path)["attempts"]
     assert [a["outcome"] for a in attempts] == ["lost", "failed", "lost", "failed", "done"]
-    assert attempts[2]["start_step"] >= 20 and attempts[4]["start_step"] == 150
+    assert [a["start_step"] for a in attempts[1:]] == [0, 20, 50, 150]
     assert len(list((path / "logs").iterdir())) >= 4
 
 
@@ -123,13 +124,14 @@ def test_a_full_disk(experiment, unbroken, small_disk):
     assert record(path)["attempts"][-1]["start_step"] >= 20
 
 
+@on_both_frameworks
 def test_stopping_early_and_going_back_to_a_chosen_step(experiment, finished):
     paused = experiment("--stop-at", 5).run
     assert (paused["state"], kept_steps(paused["path"])) == ("stopped", [3, 5])
     assert "Choose from: 3, 5" in experiment("--from-step", 4, code=2).err
 
     checkpoint = Path(paused["path"], "checkpoints/step-5")
-    for file in (checkpoint / "d").iterdir():
+    for file in [*checkpoint.glob("d/*"), *checkpoint.glob("*.distcp")]:
         file.write_bytes(b"")
     assert f"{checkpoint} is damaged" in experiment(code=1).run["message"]
 

@@ -1,26 +1,25 @@
-"""Running an export as transformers would, from its files alone and without torch.
+"""Running an export as transformers would, from its files alone, in NumPy.
 
 This shares no code with the trainer or the writer. A fault in how they name, order or describe
 weights would cancel out in a round trip through their own loader; here it shows.
 """
 
-import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from safetensors import safe_open
 
 from pinfold.spec.errors import PinfoldError
 
 Array = Any
+_QUERIES_AT_ONCE = 256
 
 
 def reference_logits(folder: Path, tokens: Array) -> Array:
-    """Loads one layer at a time, so that it fits beside a trainer's state."""
+    """Loads one layer at a time, so that a large model fits."""
     config = json.loads((folder / "config.json").read_bytes())
     unread = _weight_files(folder)
 
@@ -28,7 +27,7 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
         if name not in unread:
             raise PinfoldError(f"The export lacks the weight {name}.")
         with safe_open(unread.pop(name), "numpy") as file:
-            return jnp.asarray(file.get_tensor(name))
+            return file.get_tensor(name)
 
     parts = ["post_attention_layernorm"]
     parts += ["post_feedforward_layernorm" if _is_olmo(config) else "input_layernorm"]
@@ -36,21 +35,18 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
     parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
     parts += ["self_attn.q_norm", "self_attn.k_norm"] if config["model_type"] != "llama" else []
     angles = np.arange(len(tokens), dtype=np.float32)[:, None] * _rope_frequencies(config)
-    layer = jax.jit(functools.partial(_layer, config))
-    with jax.default_matmul_precision("highest"):
-        embeddings = take("model.embed_tokens.weight")
-        hidden = embeddings[tokens]
-        for number in range(config["num_hidden_layers"]):
-            weights = {part: take(f"model.layers.{number}.{part}.weight") for part in parts}
-            slides = _is_olmo(config) and config["layer_types"][number] == "sliding_attention"
-            hidden = layer(
-                weights, hidden, angles, config["sliding_window"] if slides else len(tokens)
-            )
-        head = embeddings if config["tie_word_embeddings"] else take("lm_head.weight")
-        logits = _rms_norm(config, hidden, take("model.norm.weight")) @ head.T
+    embeddings = take("model.embed_tokens.weight")
+    hidden = embeddings[tokens]
+    for number in range(config["num_hidden_layers"]):
+        weights = {part: take(f"model.layers.{number}.{part}.weight") for part in parts}
+        slides = _is_olmo(config) and config["layer_types"][number] == "sliding_attention"
+        window = config["sliding_window"] if slides else len(tokens)
+        hidden = _layer(config, weights, hidden, angles, window)
+    head = embeddings if config["tie_word_embeddings"] else take("lm_head.weight")
+    logits = _rms_norm(config, hidden, take("model.norm.weight")) @ head.T
     if unread:
         raise PinfoldError(f"The export has weights that no layer uses: {', '.join(unread)}.")
-    return np.asarray(logits)
+    return logits
 
 
 def _is_olmo(config: dict[str, Any]) -> bool:
@@ -85,14 +81,13 @@ def _rope_frequencies(config: dict[str, Any]) -> Array:
 
 
 def _rms_norm(config: dict[str, Any], x: Array, gain: Array) -> Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config["rms_norm_eps"]) * gain
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + config["rms_norm_eps"]) * gain
 
 
 def _layer(
-    config: dict[str, Any], weights: dict[str, Array], hidden: Array, angles: Array, window: Array
+    config: dict[str, Any], weights: dict[str, Array], hidden: Array, angles: Array, window: int
 ) -> Array:
     length, size = len(hidden), config["head_dim"]
-    behind = jnp.arange(length)[:, None] - jnp.arange(length)
 
     def norm(x: Array, name: str, if_olmo: bool) -> Array:
         return (
@@ -111,23 +106,37 @@ def _layer(
             x.reshape(length, count, size).swapaxes(0, 1), f"self_attn.{name}_norm", if_olmo=False
         )
         if name != "v":
-            first, second = jnp.split(x, 2, -1)
-            cos, sin = jnp.cos(angles), jnp.sin(angles)
-            x = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-        return jnp.repeat(x, config["num_attention_heads"] // count, 0)
-
-    def attend(head: tuple[Array, Array, Array]) -> Array:
-        query, key, value = head
-        scores = jnp.where((behind >= 0) & (behind < window), query @ key.T / size**0.5, -jnp.inf)
-        return jax.nn.softmax(scores) @ value
+            first, second = np.split(x, 2, -1)
+            cos, sin = np.cos(angles), np.sin(angles)
+            x = np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+        return np.repeat(x, config["num_attention_heads"] // count, 0)
 
     query = heads("q", config["num_attention_heads"])
     key, value = (heads(name, config["num_key_value_heads"]) for name in "kv")
-    attended = jax.lax.map(attend, (query, key, value)).swapaxes(0, 1).reshape(length, -1)
+    attended = _attention(query, key, value, window).swapaxes(0, 1).reshape(length, -1)
     hidden += norm(
         attended @ weights["self_attn.o_proj"].T, "post_attention_layernorm", if_olmo=True
     )
     normed = norm(hidden, "post_attention_layernorm", if_olmo=False)
     gate, up = (normed @ weights[f"mlp.{name}_proj"].T for name in ("gate", "up"))
-    mixed = (jax.nn.silu(gate) * up) @ weights["mlp.down_proj"].T
+    mixed = (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ weights["mlp.down_proj"].T
     return hidden + norm(mixed, "post_feedforward_layernorm", if_olmo=True)
+
+
+def _attention(query: Array, key: Array, value: Array, window: int) -> Array:
+    """Each is heads x positions x size."""
+    length, size = query.shape[1:]
+    attended = np.empty_like(query)
+
+    def attend(head: int) -> None:
+        for start in range(0, length, _QUERIES_AT_ONCE):
+            end = min(length, start + _QUERIES_AT_ONCE)
+            behind = np.arange(start, end)[:, None] - np.arange(end)
+            scores = query[head, start:end] @ key[head, :end].T / size**0.5
+            scores[(behind < 0) | (behind >= window)] = -np.inf
+            shares = np.exp(scores - scores.max(-1, keepdims=True))
+            attended[head, start:end] = shares @ value[head, :end] / shares.sum(-1, keepdims=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(attend, range(len(query))))
+    return attended

@@ -5,6 +5,7 @@ input, and the worker lives only while that stays open.
 """
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -57,6 +58,8 @@ def _work(job: Job) -> int:
 
 def main() -> None:
     keep_bytecode()
+    # Importing a framework makes millions of objects, and almost no garbage.
+    gc.set_threshold(200_000, 20, 20)
     # Until there is a step to save, the warning of a time limit must not kill the worker.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.argv[1:]:

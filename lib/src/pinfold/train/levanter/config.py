@@ -85,7 +85,7 @@ def adam_config(run: Run) -> AdamConfig:
     )
 
 
-class _OneMesh(TrainerConfig):  # type: ignore[misc]
+class _OneMesh(TrainerConfig):
     """Levanter takes each GPU host for a slice, and never shards weights across slices."""
 
     num_slices = 1

@@ -90,7 +90,8 @@ class Batches:
             # A fork would inherit the locks of the worker's threads, and of fsspec's.
             multiprocessing_context="spawn" if workers else None,
         )
-        return iter(loader)
+        batches: Iterator[Batch] = iter(loader)
+        return batches
 
 
 def weight_of(batch: Batch) -> float:

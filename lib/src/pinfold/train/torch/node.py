@@ -29,7 +29,7 @@ def rank(placement: Placement) -> int:
         return node
     # torchrun gives each a session of its own, where a kill of the node's group does not reach.
     agent = int(os.environ[_AGENT_VARIABLE])
-    repeat(lambda: os.getppid() == agent or os.killpg(0, signal.SIGKILL), 0.1)
+    repeat(lambda: None if os.getppid() == agent else os.killpg(0, signal.SIGKILL), 0.1)
     return node * placement.processes + int(os.environ["LOCAL_RANK"])
 
 
