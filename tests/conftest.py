@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 from pinfold.pins.bytecode import keep_bytecode
-from support import tiny
+from support import ROOT, tiny
 from support.hooks import Hooks
 from support.launching import Experiment
 from support.repos import fresh_monorepo
@@ -29,6 +29,8 @@ def shared_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ.update(PINFOLD_CACHE=str(cache), MARIN_PREFIX=str(cache / "marin"))
+    os.environ["PYTHONPATH"] = str(ROOT / "tests/support/shared_bytecode")
+    os.makedirs(os.environ.setdefault("SHARED_BYTECODE", f"{cache}-of-bytecode"), exist_ok=True)
 
 
 @pytest.fixture

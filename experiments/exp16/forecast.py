@@ -81,7 +81,11 @@ class Forecast(pf.Task):
         # The aggregation's keys and values are computed for every channel.
         model = run.model
         matrices = self._matrices(run) + 2 * (CHANNELS - 1) * model.width**2
-        return 6 * matrices + 12 * model.width * (model.layers * run.train.seq_len + CHANNELS)
+        # The state itself needs no gradient.
+        spared = 2 * CHANNELS * self.patch**2 * model.width
+        return (
+            6 * matrices - spared + 12 * model.width * (model.layers * run.train.seq_len + CHANNELS)
+        )
 
     def activations_outside_blocks(self, run: pf.Run) -> int:
         return (5 * CHANNELS + 2 * self.head_depth) * run.model.width
@@ -96,7 +100,7 @@ class Forecast(pf.Task):
             f"{run['name']}: mean squared error {final['eval/loss']:.4f}; persistence has "
             f"{final['eval/persistence']:.4f}, and the mean {final['eval/climatology']:.4f}."
             for run in runs
-            if "eval/persistence" in (final := run["final"])
+            if (final := run["final"]).get("eval/loss") is not None
         )
 
     def _matrices(self, run: pf.Run) -> int:

@@ -34,7 +34,7 @@ def runs(scale: pf.Scale, sample: Literal["10bt", "100bt"] = "100bt") -> list[pf
             seed=42,
             precision="bfloat16",
         ),
-        checkpoints=pf.Checkpoints(every=1000, keep=None),
+        checkpoints=pf.Checkpoints(every=1000, minutes=None, keep=None),
     )
     models = [base, base.override(ONE_BILLION)]
     if scale != "full":
@@ -64,7 +64,7 @@ LAPTOP: dict[str, object] = {
     "train.seq_len": 128,
     "train.precision": "float32",
     "train.eval_rows": 256,
-    "checkpoints.every": None,
+    "checkpoints.every": 100,
     "execution.gradient_checkpointing": False,
 }
 SMOKE: dict[str, object] = {

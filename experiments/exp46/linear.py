@@ -36,9 +36,14 @@ class Linear(nn.Module):
             "rows": inputs.flatten(0, -2).float(),
             "tiles": self.weight,
         }
-        found = []
+        found, is_narrow = (
+            [],
+            self.emulate_bfloat16 or torch.is_autocast_enabled(inputs.device.type),
+        )
         for layout, exact in operands.items():
-            rounded = quantize(exact, layout, self.rule).decoded if self.rule else _narrowed(exact)
+            rounded = _narrowed(exact) if is_narrow else exact
+            if self.rule:
+                rounded = quantize(exact, layout, self.rule).decoded
             found.append((rounded.view_as(exact) - exact).square().sum() / exact.square().sum())
         return torch.stack(found)
 

@@ -47,15 +47,20 @@ class Recipe(pf.Task):
         return True
 
     def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
-        evaluated = [run for run in runs if "eval/input_error" in run["final"]]
-        baselines = [run["final"]["eval/loss"] for run in evaluated if not run["options"]["rule"]]
+        evaluated = [run for run in runs if run["final"].get("eval/loss") is not None]
+        baselines = [
+            (run["parameters"], run["final"]["eval/loss"])
+            for run in evaluated
+            if not run["options"]["rule"]
+        ]
         width = max((len(run["name"]) for run in evaluated), default=0)
         lines = [f"{'':{width}}  eval/loss  gap to bf16  input error  weight error"]
         for run in evaluated:
             loss, *errors = (
                 run["final"][f"eval/{n}"] for n in ("loss", "input_error", "weight_error")
             )
-            gap = f"{loss - baselines[0]:+.4f}" if len(baselines) == 1 else ""
+            own = [loss for size, loss in baselines if size == run["parameters"]]
+            gap = f"{loss - own[0]:+.4f}" if len(own) == 1 else ""
             figures = f"{loss:9.4f}  {gap:>11}  {errors[0]:11.2e}  {errors[1]:12.2e}"
             lines.append(f"{run['name']:{width}}  {figures}")
         return "\n".join(lines) if evaluated else ""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,7 @@ def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
     experiment, finished, slurm, hooks
 ):
     cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2"), slurm | hooks.env
+    env["OWN_NAMES"] = f"{socket.gethostname()} {socket.gethostbyname(socket.gethostname())}"
     options = [*cluster, "--set", "execution.devices=4", "--set", "execution.mesh.data=2"]
     hooks.hold(8)
     launcher = experiment.start(*options, env=env)

@@ -11,7 +11,7 @@ from weather import States
 import pinfold as pf
 
 
-@pytest.mark.parametrize(("size", "count"), enumerate([9_487_392, 93_363_744, 1_067_079_968]))
+@pytest.mark.parametrize(("size", "count"), [(0, 9_487_392), (1, 93_363_744), (2, 1_067_079_968)])
 def test_the_built_models_have_the_published_sizes(size, count, monkeypatch):
     run = runs("full")[size]
     rates = torch.linspace(0, 0.1, run.model.layers)
@@ -28,7 +28,7 @@ def test_the_flops_behind_mfu_are_what_torch_counts():
     state = torch.zeros(1, 18, 16, 32)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         run.torch.load().build(run)({"state": state, "target": state})["loss"].backward()
-    assert run.flops_per_token * 32 == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert run.flops_per_token * 32 == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_a_sample_is_a_state_and_the_one_six_hours_later():

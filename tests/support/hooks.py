@@ -7,6 +7,7 @@ import os, socket, sys, time
 
 folder = os.path.dirname(__file__)
 steps = 0
+own_names = os.environ.get("OWN_NAMES", "").split()
 
 def note(line):
     with open(f"{folder}/sockets", "a") as log:
@@ -29,7 +30,7 @@ def hook(event, arguments):
         host = arguments[0]
     elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
         host = arguments[1][0]
-    if host not in (None, "localhost", "127.0.0.1", "::1"):
+    if host not in (None, "localhost", "127.0.0.1", "::1", *own_names):
         note(f"reached for {host}")
         raise OSError("no network in this test")
 

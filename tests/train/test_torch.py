@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import pinfold as pf
+from pinfold.data import files
 from pinfold.dispatch.profiles import sized_for
 from pinfold.pins.lock import Lock
 from pinfold.pins.modules import modules_of
@@ -158,11 +159,11 @@ def test_the_locked_build_must_suit_the_cluster():
 
 
 def test_a_run_asks_for_just_its_devices():
-    cluster = H100S.override({"slurm.gres": "gpu:h100:8"})
+    cluster = H100S.override({"slurm.gres": "gpu:h100:8,nvme:2"})
     one, many = (
         sized_for(cluster, tiny.torch_run().override({"execution.devices": n})) for n in (1, 16)
     )
-    assert (one.accelerator, one.slurm.gres, one.node_count) == ("H100:1", "gpu:h100:1", 1)
+    assert (one.accelerator, one.slurm.gres, one.node_count) == ("H100:1", "gpu:h100:1,nvme:2", 1)
     assert (many.accelerator, many.node_count) == ("H100:8", 2)
 
 
@@ -173,3 +174,18 @@ def test_a_gpu_is_known_by_its_drivers_name():
 
 def test_a_task_may_declare_its_tolerance():
     assert usual_tolerance({"facts": {"settings": {"torch.tolerance": 0.02}}}) == 0.02
+
+
+def test_raw_data_counts_by_names_and_content_and_is_read_once(tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr(files, "_REMEMBER_FROM_BYTES", 4)
+    for name in (".zarray", "0", "1"):
+        (tmp_path / "store").mkdir(exist_ok=True)
+        (tmp_path / "store" / name).write_text("abc")
+    source = pf.Source(path=str(tmp_path / "store"), raw=True)
+    digests = [files.content_digest(source)]
+    (tmp_path / "store/1").rename(tmp_path / "store/2")
+    digests.append(files.content_digest(source))
+    (tmp_path / "store/.zarray").write_text("abcd")
+    digests.append(files.content_digest(source))
+    monkeypatch.delattr(files.DataFile, "sha256")
+    assert len(set(digests)) == 3 and files.content_digest(source) == digests[-1]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pinfold.pins.bytecode import keep_bytecode
 from pinfold.spec import rules
@@ -45,6 +45,7 @@ __all__ = [
     "Transformer",
     "ladder",
     "launch",
+    "load_runs",
     "missing",
     "pretrained",
     "rules",
@@ -58,6 +59,13 @@ def pretrained(path: str) -> Transformer:
     from pinfold.data.pretrained import Pretrained
 
     return Pretrained(path).model
+
+
+def load_runs(store: str | Path) -> Any:
+    """A pandas data frame with a row for each run: its state, settings and latest metrics."""
+    from pinfold.report.overview import data_frame, read_store
+
+    return data_frame(read_store(str(store)))
 
 
 def launch(runs: Callable[..., Iterable[Run] | Run]) -> NoReturn:

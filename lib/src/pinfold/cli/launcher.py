@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli import measuring, planning, reproduce, training, watching
+from pinfold.cli import measuring, planning, report, reproduce, training, watching
 from pinfold.cli.frame import Result, run_command
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Runs, Selection
@@ -14,6 +14,7 @@ _VERBS = {
     "plan": planning.plan,
     "export": training.export,
     "reproduce": reproduce.launcher_verb,
+    "report": report.launcher_verb,
     "status": watching.status,
     "logs": watching.logs,
     "metrics": measuring.metrics,

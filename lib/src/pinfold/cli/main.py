@@ -15,6 +15,7 @@ from pinfold.cli import (
     listing,
     lock,
     new,
+    report,
     reproduce,
     stage,
 )
@@ -34,6 +35,7 @@ _COMMANDS = {
     "gc": gc,
     "fit": fit,
     "compare": compare,
+    "report": report,
 }
 
 

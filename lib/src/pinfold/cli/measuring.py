@@ -7,7 +7,7 @@ from pinfold.cli import training
 from pinfold.cli.frame import Result
 from pinfold.cli.selection import Selection, distinct, task_summary
 from pinfold.report.evaluations import evaluations
-from pinfold.report.speed import add_efficiency, speed_tables, timing
+from pinfold.report.speed import add_efficiency, speed_tables, timing, warmup_steps
 from pinfold.report.tables import as_csv, number, table
 from pinfold.spec.errors import InputError
 from pinfold.store.runs import RunFolder
@@ -42,10 +42,11 @@ def metrics(selection: Selection) -> Result:
 
 def benchmark(selection: Selection) -> Result:
     """Each is a run of its own, named after the time, so that any back end can take it."""
-    steps = selection.options["steps"] or _STEPS
-    if steps < 2:
-        raise InputError("--steps must be at least 2: the first step compiles, and is not timed.")
     whole = selection.plans()
+    untimed = max(warmup_steps(plan.run, 0) for plan in whole)
+    steps = selection.options["steps"] or max(_STEPS, 8 * untimed)
+    if steps <= untimed:
+        raise InputError(f"--steps must be at least {untimed + 1}: the steps before only warm up.")
     overrides = selection.options.overrides
     for length in ("train.epochs", "train.tokens"):
         overrides.pop(length, None)

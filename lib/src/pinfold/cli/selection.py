@@ -24,7 +24,7 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID, Status, Store
 
 Runs = Callable[..., Iterable[Run] | Run]
-_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "reproduce")
+_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
 _STARTING_VERBS = ("run", "plan", "benchmark")
 _log = logging.getLogger(__name__)
 

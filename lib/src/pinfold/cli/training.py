@@ -11,7 +11,7 @@ from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.planning import refuse_unworkable
 from pinfold.cli.selection import Selection, distinct, task_summary
-from pinfold.data.prepare import prepare
+from pinfold.data.prepare import check_vocabulary, prepare
 from pinfold.data.pretrained import check_shapes
 from pinfold.dispatch import background
 from pinfold.dispatch.awaiting import find_awaited
@@ -59,6 +59,7 @@ def run(selection: Selection) -> Result:
         _log.info(line)
     for one in pending:
         check_shapes(one.run)
+        check_vocabulary(one.run)
     _prepare_data([one for one in pending if _is_read_here(selection, one)])
     if pending:
         store.check_writable()
@@ -194,11 +195,10 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
 def _is_read_here(selection: Selection, plan: Plan) -> bool:
     """A remote corpus is not downloaded to a machine that only launches, if its size is known or
     a token budget makes it irrelevant. Raw data is only opened."""
-    return selection.cluster.is_this_machine or not any(
-        (source.is_large and not source.raw)
-        or (plan.run.train.tokens and has_revision(source.path))
-        for source in plan.run.data.sources.values()
-    )
+    data = plan.run.data
+    is_budgeted = plan.run.train.tokens and has_revision(data.train.path)
+    is_declared = any(source.is_large and not source.raw for source in data.sources.values())
+    return selection.cluster.is_this_machine or not (is_budgeted or is_declared)
 
 
 def _prepare_data(plans: Sequence[Plan]) -> None:

@@ -110,7 +110,7 @@ def content_digest(source: Source) -> str:
     if has_revision(source.path):
         value = digest(source.path)
     else:
-        value = digest_of_files(_hashed(source.path, source.raw))
+        value = _digest_of_listing(source.path, list_files(source.path, source.raw), source.raw)
     if source.sha256 not in (None, value):
         raise InputError(
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
@@ -144,8 +144,19 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
 
 
-def _hashed(path: str, raw: bool) -> Iterator[tuple[DataFile, str]]:
-    files = list_files(path, raw)
+def _digest_of_listing(path: str, files: list[DataFile], raw: bool) -> str:
+    """Raw data can be a million small files, so it is remembered as a whole."""
+    is_large = raw and sum(file.size for file in files) >= _REMEMBER_FROM_BYTES
+    if not (is_large and all(file.version for file in files)):
+        return digest_of_files(_hashed(path, files))
+    listing = digest([path, *([file.format, file.size, file.version] for file in files)])
+    memo = Location.parse(cache_folder("hashes") / listing)
+    if not memo.exists():
+        memo.write(digest_of_files(_hashed(path, files)).encode())
+    return memo.read().decode()
+
+
+def _hashed(path: str, files: list[DataFile]) -> Iterator[tuple[DataFile, str]]:
     folder, manifest = _manifest_above(files)
     if manifest and not manifest.complete:
         raise _partly_staged(folder)

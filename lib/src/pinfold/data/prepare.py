@@ -73,7 +73,7 @@ def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split."""
     if run.torch and run.data.train.raw:
         return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
-    _check_vocabulary(run)
+    check_vocabulary(run)
     questions = prepare_pairs(run, run.dpo, digests) if run.dpo else {}
     tasks = [split for split in run.data.sources if split.startswith("tasks.")]
     questions |= {split: prepare_task(run, split, digests) for split in tasks}
@@ -104,7 +104,9 @@ def _check_apart(run: Run, trained: str, train: Corpus, held_out: str, validatio
         )
 
 
-def _check_vocabulary(run: Run) -> None:
+def check_vocabulary(run: Run) -> None:
+    if run.data.train.raw:
+        return
     tokenizer = Tokenizer.load(run.data.tokenizer)
     size, wanted = tokenizer.size, run.model.vocab_size
     if not size <= wanted <= size + max(_VOCABULARY_PADDING, size // 10):

@@ -79,12 +79,15 @@ def make_bundle(job: Job, cluster: Cluster, lock: Lock) -> Bundle:
     needed = _for_platform(lock, job.placement.platform or "cpu")
     # uv has no hash for a package from a git URL, and takes hashes for all or for none.
     hashes = "" if any(package.from_url for package in needed.packages) else "--require-hashes "
+    image = cluster.get("slurm.container.image")
     if cluster.installs:
         files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel}
         python = _INSTALL.format(
-            key=digest([needed.sha256, hashlib.sha256(wheel).hexdigest()])[:32],
+            key=digest([needed.sha256, hashlib.sha256(wheel).hexdigest(), image])[:32],
             uv=UV_VERSION,
-            python=shlex.quote(f"{sys.base_prefix}/bin/python3" * cluster.sees_local_files),
+            python=shlex.quote(
+                f"{sys.base_prefix}/bin/python3" * (cluster.sees_local_files and not image)
+            ),
             version=f"{sys.version_info.major}.{sys.version_info.minor}",
             hashes=hashes,
             requirements=REQUIREMENTS,

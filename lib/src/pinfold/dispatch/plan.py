@@ -92,7 +92,7 @@ class Planner:
         if not source.is_large or self._effort == "read":
             return content_digest(source)
         if self._effort == "trust":
-            return source.sha256 or content_digest(source)
+            return (not source.raw and source.sha256) or content_digest(source)
         is_named = source.sha256 or has_revision(source.path)
         asks = self._effort == "recall" and not is_named
         return (asks and self._store.source_digest(source.path)) or digest_without_reading(source)

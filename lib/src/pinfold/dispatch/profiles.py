@@ -114,7 +114,7 @@ def resized(cluster: Cluster, nodes: int, devices_per_node: int | None) -> Clust
     if (device := cluster.device) and devices_per_node not in (None, device.per_node):
         changes["accelerator"] = f"{device.kind}:{devices_per_node}"
         if gres := cluster.get("slurm.gres"):
-            changes["slurm.gres"] = re.sub(r":\d+$", f":{devices_per_node}", gres)
+            changes["slurm.gres"] = re.sub(r"(\bgpu[^,]*:)\d+", rf"\g<1>{devices_per_node}", gres)
     return cluster.override(changes)
 
 

@@ -79,11 +79,13 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
         spec["train"]["init"]["run"] = str(store.run(lineage["id"]).location)
     last = record["attempts"][-1].get("execution", {}) if record["attempts"] else {}
     spec["execution"] |= last | {"trackers": [], "profiler": None}
+    ran = [one for one in record["attempts"] if "microbatch" in one]
+    if spec.get("torch") and ran[-1]["hardware"]["platform"] != "cpu":
+        spec["execution"]["devices"] = None  # Processes are to be had anywhere, and GPUs are not.
     if not (spec.get("torch") and spec["execution"]["devices"]):
         spec["execution"].pop("mesh", None)  # It was for that attempt's devices.
     if spec.get("torch"):
         # Its random draws go by the microbatch.
-        sizes = [one["microbatch"] for one in record["attempts"] if "microbatch" in one]
-        spec["execution"] |= {"microbatch": sizes[-1], "capture_step": None}
+        spec["execution"] |= {"microbatch": ran[-1]["microbatch"], "capture_step": None}
     spec["checkpoints"] |= {"every": None, "minutes": None}
     (folder / "run.json").write_text(json.dumps(spec))

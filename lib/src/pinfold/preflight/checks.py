@@ -96,6 +96,8 @@ def _torch_problems(
         yield f"torch.compile needs {compiler}. Install it, or pass --compile off."
     if (run.execution.capture_step or 0) > run.train.total_steps:
         yield f"execution.capture_step is after the run's {run.train.total_steps} steps. Lower it."
+    if cluster.is_this_machine and (run.execution.devices or 0) > (hardware.devices or 0):
+        yield f"execution.devices is more than the {hardware.devices} GPU(s) here. Lower it."
     if cluster.is_this_machine and cluster.node_count > 1 and hardware.platform != "cpu":
         yield "Several nodes on one machine would fight for its GPUs. Set execution.devices."
 

@@ -1,7 +1,7 @@
 """Figures, as PNG, SVG or PDF files."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,12 @@ from pinfold.report.tables import rounded
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
-_SUFFIXES = (".png", ".svg", ".pdf")
+SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_plot_file(file: str | None) -> None:
-    if file is not None and Path(file).suffix.lower() not in _SUFFIXES:
-        raise InputError(f"--plot takes a file that ends in one of: {', '.join(_SUFFIXES)}.")
+    if file is not None and Path(file).suffix.lower() not in SUFFIXES:
+        raise InputError(f"--plot takes a file that ends in one of: {', '.join(SUFFIXES)}.")
     if file is not None and not Path(file).parent.is_dir():
         raise InputError(f"--plot: there is no folder {Path(file).parent}. Create it.")
 
@@ -29,6 +29,16 @@ def plot_schedules(file: str, runs: Sequence[Run]) -> None:
             steps = sorted({1, last, *around, *(round(last ** (n / 500)) for n in range(500))})
             tokens = [step * run.train.tokens_per_step for step in steps]
             axes.plot(tokens, list(map(run.lr_at, steps)), label=run.label, linewidth=1)
+
+
+def plot_losses(file: str, curves: Sequence[tuple[str, Mapping[str, list[list[float]]]]]) -> None:
+    with _axes(file, "step", "loss", "linear") as axes:
+        for number, (name, curve) in enumerate(curves):
+            # Between two dollar signs, Matplotlib reads a formula.
+            style = {"color": f"C{number}", "label": name.replace("$", r"\$")}
+            axes.plot(*curve.get("train/loss", ([], [])), linewidth=0.8, alpha=0.7, **style)
+            axes.plot(*curve.get("eval/loss", ([], [])), "o", color=style["color"], markersize=4)
+        axes.set_title("Lines: training. Points: validation", fontsize="medium")
 
 
 def plot_law(file: str, points: Sequence[tuple[float, float, float]], law: Any) -> None:
@@ -49,14 +59,14 @@ def plot_law(file: str, points: Sequence[tuple[float, float, float]], law: Any) 
 
 
 @contextlib.contextmanager
-def _axes(file: str, x: str, y: str) -> Iterator[Any]:
+def _axes(file: str, x: str, y: str, x_scale: str = "log") -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
     # So that the same figure gives the same file.
     with matplotlib.rc_context({"svg.hashsalt": "pinfold", "svg.fonttype": "none"}):
         figure = Figure(figsize=(7, 4.2), layout="constrained")
-        axes = figure.add_subplot(xlabel=x, ylabel=y, xscale="log")
+        axes = figure.add_subplot(xlabel=x, ylabel=y, xscale=x_scale)
         axes.grid(alpha=0.2)
         yield axes
         figure.legend(loc="outside right center", fontsize="small", frameon=False)

@@ -12,10 +12,15 @@ from pinfold.store.runs import RunFolder
 _WARMUP_SHARE = 0.25
 
 
+def warmup_steps(run: Run, steps: int) -> int:
+    """The first step compiles, and meanwhile each loader process reads two batches ahead."""
+    return max(1 + 2 * run.execution.loader_workers, int(steps * _WARMUP_SHARE))
+
+
 def timing(folder: RunFolder, whole: Run) -> Document:
-    """After the first quarter of the steps. Rates are totals over time, so stalls count."""
+    """Rates are totals over time, so stalls count."""
     rows = list(read_metrics(folder.metrics))
-    rows = rows[max(1, int(len(rows) * _WARMUP_SHARE)) :]
+    rows = rows[warmup_steps(whole, len(rows)) :]
     if not rows:
         return {}
     seconds, speed, mfu, waited, memory = (

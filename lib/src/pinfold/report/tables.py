@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?([%kMBT]|/[\d,]+)?( ± [\d.]+)?")
 
@@ -58,7 +58,7 @@ def rounded(count: float) -> str:
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
-    def cell(value: object) -> object:
+    def inert(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value
 
@@ -66,6 +66,22 @@ def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
     writer = csv.DictWriter(
         text, list(dict.fromkeys(k for row in rows for k in row)), lineterminator="\n"
     )
-    writer.writeheader()
-    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+    writer.writerow({name: inert(name) for name in writer.fieldnames})
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_markdown(rows: Sequence[Mapping[str, object]]) -> str:
+    def line(values: Iterable[object]) -> str:
+        texts = (
+            re.sub(r"[\\`*|<>\[\]~&$]|\b_|_\b", r"\\\g<0>", printable(cell(v))) for v in values
+        )
+        return f"| {' | '.join(texts)} |\n"
+
+    return line(rows[0]) + "|---" * len(rows[0]) + "|\n" + "".join(line(r.values()) for r in rows)

@@ -10,6 +10,7 @@ from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, RunFolder, Status, Store
 
 _CACHES = (
+    "curves",
     "tokens",
     "packings",
     "overlaps",
@@ -66,7 +67,8 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
         if all(status.record and status.state in FINAL_STATES for _, status in found):
             yield from _shared_entries(store)
     entries = [entry for kind in _CACHES for entry in cache_folder(kind).glob("*")]
-    for entry in sorted([*entries, *cache_folder("xla").glob("*/*")]):
+    programs = [entry for kind in ("xla", "inductor") for entry in cache_folder(kind).glob("*/*")]
+    for entry in sorted([*entries, *programs]):
         referenced = f"{entry.parent.name}/{entry.name}" in in_use
         if (
             entry.suffix != ".lock"

@@ -123,10 +123,13 @@ class Gang:
         self._ending.acquire(blocking=False)
         if not self._watchers:
             self.watch()
-        for link in self._links.values():
-            link.send(exit=exit_code)
+        self.tell_to_exit(exit_code)
         for watcher in self._watchers:
             watcher.join(_LEAVE_SECONDS)
+
+    def tell_to_exit(self, exit_code: int) -> None:
+        for link in self._links.values():
+            link.send(exit=exit_code)
 
     def _watch(self, rank: int, link: Link) -> None:
         while (message := link.receive()) and "error" not in message:

@@ -168,7 +168,9 @@ class Leader:
             if self._writer:
                 self._writer.claim.release()
         finally:
-            os._exit(INTERRUPTED_EXIT_CODE if is_lost else 1)
+            code = INTERRUPTED_EXIT_CODE if is_lost else 1
+            self._gang.tell_to_exit(code)
+            os._exit(code)
 
     def _placement(self, submission: Document) -> Document:
         job, secrets = self._job, secret_values(self._job.secrets)

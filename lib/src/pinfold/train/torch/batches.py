@@ -14,6 +14,7 @@ from pinfold.data.rows import Order, read_rows, spread_rows
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.run import Run
 from pinfold.spec.task import Example, Task
+from pinfold.store.outages import patient_s3fs
 from pinfold.train.stopping import SIGNALS
 
 Batch = dict[str, Any]
@@ -37,9 +38,10 @@ class _Examples:
                 "segments": row.segments,
                 "weights": weights,
             }
-        if split not in self._opened:
-            self._opened[split] = open_examples(self._run, self._task, split)
-        return self._opened[split][number]
+        with patient_s3fs(self._run.data.sources[split].path):
+            if split not in self._opened:
+                self._opened[split] = open_examples(self._run, self._task, split)
+            return self._opened[split][number]
 
     @functools.cached_property
     def _pad_id(self) -> int:

@@ -4,9 +4,10 @@ import datetime
 import functools
 import os
 import platform
-import sys
+import socket
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
@@ -41,10 +42,14 @@ def start_torch(seat: Seat) -> Any:
         neighbours = placement.ranks if on_loopback else placement.processes
         torch.set_num_threads(max(1, processor.cores() // neighbours))
     if seat.coordinator:
-        if on_loopback:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         host, _, port = seat.coordinator.rpartition(":")
         store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, seat.rank == 0)
+        # gloo would listen where the host's name points, often at loopback. The last rank is on
+        # another host if any is, so it knows rank 0 by an address that all can reach.
+        if seat.rank == placement.ranks - 1:
+            store.set("leader", socket.getaddrinfo(host.strip("[]"), port)[0][4][0])
+        if interface := _interface_towards(store.get("leader").decode(), int(port)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=store,
@@ -53,6 +58,15 @@ def start_torch(seat: Seat) -> Any:
             timeout=_COLLECTIVE_TIMEOUT,
         )
     return device
+
+
+def _interface_towards(address: str, port: int) -> str | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect((address, port))  # This sends nothing.
+        own = route.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if own in (a.address for a in found)), None)
 
 
 def describe_hardware(device: Any, ranks: int, precision: str) -> Document:

@@ -69,7 +69,9 @@ class TorchEngine:
 
     def save(self, target: str) -> None:
         with _checkpoint_errors(), patient_s3fs(target):
-            dcp.save(self._state(), checkpoint_id=target)
+            # Buffers can differ between ranks, and the weights' hash is rank 0's.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(self._state(), checkpoint_id=target, planner=planner)
 
     def weights_sha256(self) -> str:
         hasher = hashlib.sha256()
@@ -91,7 +93,7 @@ class TorchEngine:
                 metrics = self._update(step, self._gradients(step, parts))
             self.step = step
             yield metrics | {
-                "throughput/data_seconds": round(waited, 5),
+                "throughput/data_seconds": round(summed([waited])[0] / self._ranks, 5),
                 "throughput/peak_memory_gib": round(probes.peak_memory_gib(self._device), 3),
             }
 
@@ -183,9 +185,11 @@ class TorchEngine:
         return metrics
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
-        """In a pass of its own over the first microbatch, so that the run's result is the same."""
-        with torch.compiler.set_stance("force_eager"), probes.capturing(self.model) as tensors:
-            self._gradients(step, parts[:1])
+        """In a pass of its own over one row, so that the run's result is the same."""
+        row = {name: values[:1] for name, values in parts[0].items()}
+        watched = self.model if self._seat.rank == 0 else torch.nn.Identity()
+        with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:
+            self._gradients(step, [row])
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
                 tensors |= {name: whole(parameter), f"{name}_gradient": whole(parameter.grad)}

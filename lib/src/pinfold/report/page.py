@@ -1,0 +1,49 @@
+"""One HTML file that needs no network."""
+
+import importlib.metadata
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jinja2
+
+from pinfold.report.curves import Curves, curves_of
+from pinfold.report.figures import color, figures
+from pinfold.report.overview import Stored, overview
+from pinfold.report.tables import cell, short_path
+from pinfold.store.documents import UnreadableError
+
+_READERS = 4
+"""Each holds one run's whole metrics file."""
+
+
+def page(title: str, runs: Sequence[Stored]) -> str:
+    notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
+
+    def read(run: Stored) -> Curves:
+        try:
+            return curves_of(run) if run.record else {}
+        except UnreadableError as error:
+            notes.append(str(error))
+            return {}
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        curves = list(pool.map(read, runs))
+    plotly = importlib.metadata.distribution("plotly").locate_file(
+        "plotly/package_data/plotly.min.js"
+    )
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    return templates.get_template("page.html").render(
+        title=title,
+        rows=overview(runs),
+        notes=notes,
+        figures=figures(runs, curves),
+        runs=[run for run in runs if run.record],
+        plotly=plotly.read_text("utf-8"),
+        cell=cell,
+        color=color,
+        quoted_path=lambda run: shlex.quote(short_path(str(run.folder.location))),
+    )
