@@ -37,7 +37,7 @@ def write_weather(folder: Path, rows: int, columns: int, hours: int) -> None:
     east, north = draws.integers(1, 5, shape), draws.uniform(-4, 4, shape)
     phase, speed = draws.uniform(0, 2 * np.pi, shape), draws.uniform(0.8, 1.2, shape)
     mixes = {name: draws.normal(size=(len(one), _PATTERNS)) for name, one in _CLIMATE.items()}
-    grid = {
+    grid: dict[str, Any] = {
         "level": list(LEVELS),
         "latitude": 90 - (np.arange(rows) + 0.5) * 180 / rows,
         "longitude": np.arange(columns) * 360 / columns,

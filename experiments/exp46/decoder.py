@@ -73,7 +73,7 @@ class Decoder(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         tokens, weights = batch["tokens"], batch["weights"]
-        with contextlib.nullcontext([]) if self.training else self._noting_errors() as errors:
+        with self._noting_errors() as errors:
             logits = self._logits(tokens, batch["segments"]).float().flatten(0, 1)
         losses = nn.functional.cross_entropy(logits, tokens.roll(-1, 1).flatten(), reduction="none")
         sums = {"loss": (losses * weights.flatten()).sum()}
@@ -105,6 +105,7 @@ class Decoder(nn.Module):
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[list[Tensor]]:
+        """In evaluation only."""
         errors: list[Tensor] = []
 
         def note(layer: Linear, inputs: tuple[Tensor]) -> None:
@@ -112,7 +113,7 @@ class Decoder(nn.Module):
 
         with contextlib.ExitStack() as hooks:
             for layer in self.model.layers[: self.quantized_blocks].modules():
-                if isinstance(layer, Linear):
+                if isinstance(layer, Linear) and not self.training:
                     hooks.enter_context(layer.register_forward_pre_hook(note))
             yield errors
 

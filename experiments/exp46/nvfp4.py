@@ -64,9 +64,8 @@ def quantize(
     ideal = largest / (top * tensor_scale.clamp(min=torch.finfo(torch.float32).tiny))
     scales = [round_e4m3(ideal * factor) for factor in ([1] if is_static else [1, 1.5])]
     units = [torch.where(scale > 0, scale * tensor_scale, torch.inf) for scale in scales]
-    return Quantized(
-        *rounded(blocks, within, rule, seeds, scales, units, tensor_scale), tensor_scale
-    )
+    scaled, chosen = rounded(blocks, within, rule, seeds, scales, units, tensor_scale)
+    return Quantized(scaled, chosen, tensor_scale)
 
 
 def _blocks(matrix: Tensor, layout: Layout) -> tuple[Tensor, str]:

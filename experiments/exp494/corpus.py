@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("corpus")
@@ -22,7 +23,7 @@ def write_corpus() -> None:
     ordered = sorted(filter(None, paragraphs), key=_hash)
     validation = [text for text in ordered if _hash(text) % HELD_OUT == 0]
     train = [text for text in ordered if _hash(text) % HELD_OUT]
-    contents = [
+    contents: list[Sequence[object]] = [
         *([{"text": text} for text in side] for side in (train, validation)),
         _next_words(validation),
     ]

@@ -73,12 +73,12 @@ def test_the_page(store, browser):
             f"return document.querySelectorAll('.plot')[{number}].{expression}"
         )
 
-    assert texts("#runs th")[4:7] == ["optimizer.lr", "train.seed", "train/loss"]
+    assert texts("#runs th")[7:] == ["optimizer.lr", "train.seed"]
     assert HOSTILE in texts("#runs td") and not browser.find_elements("css selector", "img, b")
     assert "uv run pinfold reproduce runs/0000000000000003" in texts("#pins code")
     for wanted in (["7", "8", "9", "10", "11", "12"], ["12", "11", "10", "9", "8", "7"]):
         browser.find_element("xpath", "//button[text()='eval/loss']").click()
-        assert texts("#runs td:nth-child(8)") == wanted
+        assert texts("#runs td:nth-child(6)") == wanted
 
     traces = {one["name"]: one for one in of_plot(0, "data")}
     spiky = traces["run0"]

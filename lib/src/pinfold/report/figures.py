@@ -29,8 +29,8 @@ def color(number: int) -> str:
 
 
 def figures(runs: Sequence[Stored], curves: Sequence[Curves]) -> list[Document]:
-    found = [_over_steps(name, runs, curves) for name in _TITLES if any(name in c for c in curves)]
-    return [*found[:-1], *_sweeps(runs), *_ladders(runs), *found[-1:]]
+    *losses, speed = (_over_steps(name, runs, curves) for name in _TITLES)
+    return [one for one in (*losses, *_sweeps(runs), *_ladders(runs), speed) if one["data"]]
 
 
 def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -> Document:
@@ -138,8 +138,9 @@ def _trace(
         "name": html.escape(name),
         "x": list(x),
         "y": list(y),
-        "text": list(map(html.escape, labels)) or html.escape(name),
-        "hovertemplate": "%{text}<br>%{x}: %{y}<extra></extra>",
+        "text": list(map(html.escape, labels)),
+        "hovertemplate": ("%{text}" if labels else "%{fullData.name}")
+        + "<br>%{x}: %{y}<extra></extra>",
         "line": {"color": color(number), "width": 1.4},
         "marker": {"color": color(number), "size": 6},
     } | more
@@ -148,9 +149,10 @@ def _trace(
 def _figure(
     title: str, traces: list[Document], x: str, y: str, x_kind: str = "linear", note: str = ""
 ) -> Document:
-    axis = {"gridcolor": "#eceff3", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    axis = {"gridcolor": "#eceff3", "zeroline": False, "automargin": True}
+    ticks = {"dtick": "D2", "tickformat": "~g"} if x_kind == "log" else {}
     layout = {
-        "xaxis": axis | {"title": {"text": html.escape(x)}, "type": x_kind},
+        "xaxis": axis | {"title": {"text": html.escape(x)}, "type": x_kind} | ticks,
         "yaxis": axis | {"title": {"text": html.escape(y)}},
         "margin": {"t": 28, "r": 8, "b": 44, "l": 56},
         "legend": {"orientation": "h", "y": -0.22},

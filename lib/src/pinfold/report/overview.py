@@ -53,8 +53,8 @@ def overview(runs: Sequence[Stored]) -> list[Document]:
     metrics = [name for name in HEADLINE_METRICS if any(name in run.status.metrics for run in runs)]
     return [
         _head(run)
-        | {path: run.settings.get(path) for path in paths}
         | {name: run.status.metrics.get(name) for name in metrics}
+        | {path: run.settings.get(path) for path in paths}
         for run in runs
     ]
 

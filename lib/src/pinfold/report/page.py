@@ -42,7 +42,7 @@ def page(title: str, runs: Sequence[Stored]) -> str:
         notes=notes,
         figures=figures(runs, curves),
         runs=[run for run in runs if run.record],
-        plotly=plotly.read_text("utf-8"),
+        plotly=Path(str(plotly)).read_text("utf-8"),
         cell=cell,
         color=color,
         quoted_path=lambda run: shlex.quote(short_path(str(run.folder.location))),
