@@ -71,6 +71,8 @@ def _read(record: Record) -> tuple[str, list[str], int]:
 
 
 def _answer(record: Record, answer: object, texts: list[str], labels: list[object] | None) -> int:
+    # pandas writes a column of whole numbers with a point once it has held a gap.
+    answer = int(answer) if isinstance(answer, float) and answer.is_integer() else answer
     if type(answer) is int and not labels and 0 <= answer < len(texts):
         return answer
     numbers, letters = list(map(str, range(len(texts)))), list(string.ascii_uppercase[: len(texts)])
