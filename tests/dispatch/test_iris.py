@@ -89,6 +89,7 @@ def test_iris_local_survives_preemption_to_the_bits_of_a_local_run(
     wait_for(lambda: not is_running(job["local"]), seconds=60, pause=0.1)
 
 
+@pytest.mark.slow
 def test_retries_are_bounded_and_stop_works_from_another_shell(experiment, hooks):
     text = 'backend = "iris"\nretries = 0\nsecrets = ["MY_LOGIN"]\n[iris]\nlocal = true'
     cluster, env, path = (

@@ -151,6 +151,7 @@ def test_a_node_without_its_gpu_fails_at_the_start(experiment, slurm, tmp_path):
     assert "needs a GPU, but JAX found only a CPU" in run["message"] and run["step"] == 0
 
 
+@pytest.mark.slow
 def test_apptainer_with_its_mounts_and_limits(experiment, finished, slurm, tmp_path):
     need("apptainer")
     image, python = tmp_path / "image", Path(sys.executable).resolve()

@@ -38,6 +38,7 @@ def test_the_published_runs_on_slurm_in_a_container(exp16):
         assert f'"processes": {gpus}' in files["job.json"]
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16, s3, tmp_path):
     local = exp16("plan", *SMOKE).run["spec"]["data"]["train"]["path"]
     pinfold(exp16.folder, "stage", "--raw", local, s3)

@@ -40,6 +40,7 @@ def touch_lib(root, name):
     return commit(root, name)
 
 
+@pytest.mark.slow
 def test_a_bump_that_keeps_the_numbers_and_a_run_that_goes_on_after_it(root):
     small = root / "experiments/small"
     earlier = uv(small, *SMOKE, "--stop-at", "5").run
@@ -71,6 +72,7 @@ def test_a_bump_that_keeps_the_numbers_and_a_run_that_goes_on_after_it(root):
     assert bumped["stale"] and not bumped["moved"] and not bumped["changed"]
 
 
+@pytest.mark.slow
 def test_moved_numbers_are_bisected_and_change_nothing_unless_accepted(root):
     touch_lib(root, "before")
     replace_in(root / "lib/src/pinfold/data/rows.py", "[seed, epoch]", "[seed, epoch + 1]")

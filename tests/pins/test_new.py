@@ -45,6 +45,7 @@ def test_from_a_wheel(origin, tmp_path):
     assert (run["state"], run["dirty"]) == ("done", False)
 
 
+@pytest.mark.slow
 def test_from_a_git_url(origin, tmp_path):
     experiment = made_by(f"git+{origin.as_uri()}#subdirectory=lib", tmp_path)
     rev = git(origin, "rev-parse", "HEAD")
@@ -73,6 +74,7 @@ def test_a_failure_leaves_nothing_behind(origin, tmp_path):
     assert done.code and "Traceback" not in done.err and not (tmp_path / "a").exists()
 
 
+@pytest.mark.slow
 def test_an_archive_trains_with_no_network_no_history_and_an_empty_cache(origin, tmp_path):
     isolate = ["unshare", "--map-root-user", "--net"]
     if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:

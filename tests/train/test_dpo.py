@@ -225,11 +225,13 @@ def test_a_resumed_run_has_the_same_bits_and_a_sweep_shares_the_reference(tuned,
     assert log.count("are in the cache") == 2 and "Computing the reference" not in log
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one(tuned, tmp_path):
     spread = tuned("--store", tmp_path, "--nodes", 2).run
     assert_same_but_for_rounding(spread["path"], tuned.run["path"])
 
 
+@pytest.mark.slow
 def test_a_trained_adapter_is_the_reference_of_a_run_that_starts_from_it(tuned, tmp_path):
     flags = ["--store", tmp_path / "runs", "--set", f"train.init={tuned.run['path']}"]
     assert "another adapter" in tuned("plan", *flags, "--set", "dpo.lora.rank=2", code=2).err

@@ -63,6 +63,7 @@ def test_wandb_gets_the_curve(probe):
     assert all(json.dumps(row["train/loss"]).encode() in logged for row in curve(probe["path"]))
 
 
+@pytest.mark.slow
 def test_bfloat16_on_several_devices(experiment, finished):
     two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     run = experiment("--set", "train.precision=bfloat16", env=two).run

@@ -139,6 +139,7 @@ def test_each_decay_has_a_checkpoint_and_an_evaluation_on_both_sides(ladder):
     assert "cannot determine the law" in pinfold(ladder.folder, "fit", "runs", code=2).err
 
 
+@pytest.mark.slow
 def test_a_higher_multiple_goes_on_and_ends_with_the_bits_of_a_fresh_run(ladder, tmp_path):
     flags = ["--max-size", "8k", "--multiple", 1 / 16]
     longer, fresh = ladder(*flags).run, ladder(*flags, "--store", tmp_path).run

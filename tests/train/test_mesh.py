@@ -47,6 +47,7 @@ def test_each_device_holds_its_share_of_the_kv_heads_and_of_the_width():
     assert found == [dict.fromkeys(["q_proj", "k_proj", "v_proj"], shard) for _, shard in cases]
 
 
+@pytest.mark.slow
 def test_all_three_at_once_change_a_result_by_rounding_alone(experiment, finished):
     mesh = sets({"execution.mesh.data": 2, "execution.mesh.tensor": 2})
     run = experiment(*mesh, env=EIGHT).run

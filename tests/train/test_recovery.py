@@ -71,6 +71,7 @@ def test_kill_9_while_starting_training_saving_and_exporting(experiment, unbroke
     assert len(list((path / "logs").iterdir())) >= 4
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_stop_save_the_step_they_land_on_and_end_the_sweep(experiment, unbroken):
     path = experiment.path(*LONG)
     sweep = [*LONG, "--rates", "1e-2,2e-2"]
@@ -89,6 +90,7 @@ def test_ctrl_c_and_stop_save_the_step_they_land_on_and_end_the_sweep(experiment
     assert_same(experiment(*LONG).run, unbroken)
 
 
+@pytest.mark.slow
 def test_two_launchers_train_a_run_once(experiment, unbroken):
     for outcome in [finish(launcher) for launcher in [experiment.start(*LONG) for _ in range(2)]]:
         assert_same(outcome.run, unbroken)
@@ -106,6 +108,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk(experiment, unbroken, small_disk):
     options = [*LONG, "--store", small_disk / "runs"]
     path = experiment.path(*options)

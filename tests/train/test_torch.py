@@ -79,6 +79,7 @@ def test_a_step_that_is_not_finite_is_skipped_whole(experiment):
     assert before == skipped != after and run["final"]["eval/loss"] < 3.4
 
 
+@pytest.mark.slow
 def test_torchrun_with_fsdp_on_s3_dies_whole_and_ddp_goes_on(experiment, finished, hooks, s3):
     from pinfold.store.location import Location
 
