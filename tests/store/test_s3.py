@@ -31,6 +31,7 @@ def profile(experiment, relay, addressing):
     return experiment.profile(f'store = "{STORE}"\n[s3]\n{settings}')
 
 
+@pytest.mark.slow
 def test_a_server_that_goes_away_in_the_middle_of_a_checkpoint(experiment, finished, server, relay):
     cluster, gone = profile(experiment, relay, "path"), threading.Event()
 
