@@ -1,6 +1,6 @@
 """Time `pinfold audit` on this repository, and on a copy with 100 experiments.
 
-Run: uv run benchmarks/audit.py
+Run: uv run -m benchmarks.audit
 """
 
 import shutil

@@ -1,22 +1,20 @@
 """exp4634's default sweep beside TRL with PEFT: the same model, adapter, pairs, order and cores.
 
 Each side is timed from its command to its exports, with the model downloaded and the packages
-installed, and with no other cache. It takes about twenty minutes on two cores.
-
-Run: uv run benchmarks/dpo.py [EXPERIMENT]
+installed, and with no other cache.
 """
 
 import json
 import os
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
 
+from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold import Run
 from pinfold.data.chat import Chat
 from pinfold.data.pretrained import Pretrained
@@ -89,36 +87,26 @@ def distance(ours: Document, theirs: Document) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def main() -> None:
-    experiment = Path(
-        sys.argv[1] if sys.argv[1:] else Path(__file__).parents[1] / "experiments/exp4634"
-    )
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        runs = [Run.from_dict(planned["spec"]) for planned in launch(experiment, "plan")]
-        with Pretrained(runs[0].model.weights or "").weight_files() as files:
-            base = files[0].parent
-        with_trl(scratch, "-c", "from trl import DPOTrainer")
-        os.environ["PINFOLD_CACHE"], store = (
-            str(scratch / "cache"),
-            ["--store", str(scratch / "runs")],
-        )
+def sweep(scratch: Path) -> Iterator[Measure]:
+    experiment = EXPERIMENT.with_name("exp4634")
+    scratch.mkdir()
+    runs = [Run.from_dict(planned["spec"]) for planned in launch(experiment, "plan")]
+    with Pretrained(runs[0].model.weights or "").weight_files() as files:
+        base = files[0].parent
+    with_trl(scratch, "-c", "from trl import DPOTrainer")
+    store = ["--store", str(with_empty_cache(scratch / "ours") / "runs")]
 
-        started = time.perf_counter()
-        done = launch(experiment, *store, show_progress=True)
-        ours = time.perf_counter() - started
-        (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
-        # What pinfold's worker does for itself: freed memory is kept for the next step.
-        os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-        started = time.perf_counter()
-        sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
-        theirs = time.perf_counter() - started
+    started = time.perf_counter()
+    done = launch(experiment, *store, show_progress=True)
+    ours = time.perf_counter() - started
+    (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
+    # What pinfold's worker does for itself: freed memory is kept for the next step.
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+    started = time.perf_counter()
+    sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
+    theirs = time.perf_counter() - started
 
-        print(f"pinfold {ours:.0f} s, TRL {theirs:.0f} s: {theirs / ours:.2f} times as fast")
-        for number, run in enumerate(done):
-            apart = disagreement(Path(run["path"]), scratch / str(number))
-            print(run["name"], *(f"{name} {value:.1e}" for name, value in apart.items()), sep="  ")
-
-
-if __name__ == "__main__":
-    main()
+    for number, run in enumerate(done):
+        apart = disagreement(Path(run["path"]), scratch / str(number))
+        print(run["name"], *(f"{name} {value:.1e}" for name, value in apart.items()), sep="  ")
+    yield Measure("LoRA-DPO sweep, against TRL with PEFT", ours, theirs, "s", 1 / 1.5)

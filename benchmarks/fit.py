@@ -2,7 +2,7 @@
 
 With no argument, on 250 points drawn around Besiroglu et al.'s law, with heavy-tailed noise.
 
-Run: uv run benchmarks/fit.py [CSV LOSS_COLUMN [COLUMN=VALUE ...]]
+Run: uv run -m benchmarks.fit [CSV LOSS_COLUMN [COLUMN=VALUE ...]]
 """
 
 import itertools

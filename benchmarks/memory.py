@@ -1,6 +1,6 @@
 """Hold the memory estimate against XLA's analysis of the compiled step, as a Markdown table.
 
-None of these shapes was used to fit the estimate. Run: uv run benchmarks/memory.py
+None of these shapes was used to fit the estimate. Run: uv run -m benchmarks.memory
 """
 
 import sys

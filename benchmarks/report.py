@@ -1,18 +1,12 @@
-"""`status` and `report` on 1,000 runs against 100, and `report` on 100 runs of 100,000 steps.
+"""`status` and `report` on large stores, whose runs are copies of exp108's smoke run."""
 
-The runs are copies of exp108's smoke run. Run: uv run benchmarks/report.py
-"""
-
+import functools
 import json
-import os
-import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.timing import EXPERIMENT, Measure, best_of, seconds, with_empty_cache
 from pinfold.pins.contracts import launch
-from pinfold.pins.tools import uv_or_fail
-
-EXPERIMENT = Path(__file__).parents[1] / "experiments/exp108"
 
 
 def copies(original: Path, store: Path, count: int, steps: int) -> str:
@@ -33,28 +27,17 @@ def copies(original: Path, store: Path, count: int, steps: int) -> str:
     return str(store)
 
 
-def seconds(*command: str) -> float:
-    started = time.perf_counter()
-    uv_or_fail(EXPERIMENT, "run the command", "run", *command)
-    return time.perf_counter() - started
-
-
-def main() -> None:
-    original = Path(launch(EXPERIMENT, "--scale", "smoke")[0]["path"])
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        os.environ["PINFOLD_CACHE"] = str(scratch / "cache")
-        stores = [copies(original, scratch / str(count), count, 200) for count in (100, 1000)]
-        status = ["launch.py", "status", "--scale", "smoke", "--store"]
-        report = ["pinfold", "report", "--output", str(scratch / "report.html")]
-        for verb, command in {"status": status, "report": report}.items():
-            few, many = (min(seconds(*command, store) for _ in range(2)) for store in stores)
-            print(f"{verb}: {few:.2f} s on 100 runs, {many:.2f} s on 1,000: {many / few:.1f} times")
-        long = copies(original, scratch / "long", 100, 100_000)
-        first, again = seconds(*report, long), seconds(*report, long)
-        size = (scratch / "report.html").stat().st_size / 1e6
-        print(f"100 runs of 100,000 steps: {first:.1f} s, then {again:.1f} s; {size:.1f} MB")
-
-
-if __name__ == "__main__":
-    main()
+def stores(scratch: Path) -> Iterator[Measure]:
+    with_empty_cache(scratch)
+    (run,) = launch(EXPERIMENT, "--scale=smoke", "--only=*1e-3", f"--store={scratch}/runs")
+    original = Path(run["path"])
+    few, many = (copies(original, scratch / str(count), count, 200) for count in (100, 1000))
+    status = ["launch.py", "status", "--scale", "smoke", "--store"]
+    report = ["pinfold", "report", "--output", str(scratch / "report.html")]
+    for verb, command in {"status": status, "report": report}.items():
+        ours, theirs = best_of(2, *(functools.partial(seconds, *command, s) for s in (many, few)))
+        yield Measure(f"{verb} on 1,000 runs, against 100", ours, theirs, "s", 11)
+    long = copies(original, scratch / "long", 100, 100_000)
+    first, again = seconds(*report, long), seconds(*report, long)
+    size = (scratch / "report.html").stat().st_size / 1e6
+    print(f"report on 100 runs of 100,000 steps: {first:.1f} s, then {again:.1f} s; {size:.1f} MB")

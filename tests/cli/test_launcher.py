@@ -61,7 +61,13 @@ def test_quick_verbs_import_no_framework_and_write_nothing(experiment):
         command = [sys.executable, "-X", "importtime", "launch.py", *arguments]
         imports = call(command, experiment.folder).expect(0).err
         names = {line.split("|")[-1].strip() for line in imports.splitlines()}
-        assert "pinfold" in names and not names & {"jax", "levanter", "transformers", "torch"}
+        assert "pinfold" in names and not names & {
+            "jax",
+            "levanter",
+            "numpy",
+            "transformers",
+            "torch",
+        }
     assert not (experiment.folder / "runs").exists()
 
 
@@ -122,7 +128,8 @@ def test_a_profile_gives_the_default_store(experiment, tmp_path):
         (sets({"train.batch_size": 2**24, "execution.microbatch": 2**24}), "fits. Pass --force"),
         (["--store", "train.jsonl/runs"], "Cannot write to the store"),
         (["--from-step", "3"], "There is no checkpoint"),
-        (["export"], "Train the run first"),
+        (["export"], "an id from `status`"),
+        (["--set", "optimizer.lr=1e-3,3e-3"], "pf.sweep"),
         (["logs"], "no logs yet"),
     ],
 )

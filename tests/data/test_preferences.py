@@ -203,6 +203,7 @@ def test_validation_keeps_a_pair_for_each_prompt_and_none_from_training(run, tmp
         ("", "no pair to use: 0 read"),
         (json.dumps(ROW) + '\n\n{"text": "a"}', r":3: .* needs the fields 'chosen' .* has: text"),
         (json.dumps(ROW) + '\n{"prompt": "a', ":2: this is not a whole JSON row"),
+        ('{\n"a": 1,\n"b": 2\n"c": 3, "and": "so on"}', r":1: .*delimiter on line 4"),
         (json.dumps([ROW])[:-1], "not a whole JSON row"),
         ('{"chosen": "a", "rejected": "b"}', "have no prompt"),
         (json.dumps(ROW | {"chosen": 3}), "expected an object"),

@@ -19,6 +19,7 @@ def task(run, tmp_path, row):
         QUESTION,
         QUESTION | {"answer": "b"},
         QUESTION | {"answer": 1.0},
+        QUESTION | {"choices": {"Text": ["w3", "w4 w5"], "Label": ["A", "B"]}, "answer": "b"},
         QUESTION | {"answer": "w4 w5"},
         {"ctx": "w1 w2 ", "endings": [" w3", "w4 w5"], "label": "1"},
         {

@@ -87,25 +87,12 @@ def test_the_frozen_exp75_trains_from_its_pin(copy):
     assert record(run["path"])["harness"]["tree"] == "811866a07b49ff54d0f2e588126a5f4952210021"
 
 
-@pytest.fixture(scope="module")
-def across_pins(copy):
-    return pinfold(copy, "diff", "exp75", "exp108 --variant deep").json["differences"]
-
-
-def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(across_pins):
-    settings = {
-        d["name"]: (d["a"], d["b"])
-        for d in across_pins
-        if d["section"] == "settings" and d["a"] is not None
-    }
+def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(copy):
+    found = pinfold(copy, "diff", "exp75", "exp108 --variant deep").json["differences"]
+    settings = {d["name"]: (d["a"], d["b"]) for d in found if d["section"] == "settings"}
     assert list(settings) == ["parameters", "model.layers", "optimizer.lr", "train.steps"]
     assert settings["model.layers"] == (24, 48)
-    assert not any(d["section"] == "data" for d in across_pins)
-
-
-@pytest.mark.xfail(strict=True, reason="`diff` lists data.*.raw as none against false")
-def test_a_switch_that_an_older_harness_lacks_is_no_difference_while_it_is_off(across_pins):
-    assert [d for d in across_pins if d["section"] == "settings" and d["a"] is None] == []
+    assert not any(d["section"] == "data" for d in found)
 
 
 def test_the_runbooks(copy):

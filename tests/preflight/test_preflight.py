@@ -93,21 +93,21 @@ def test_a_lock_without_the_accelerators_extra(experiment):
     unknown = experiment.profile('backend = "slurm"')
     assert "unknown and so unchecked" in experiment.text("plan", *unknown).out
     run = experiment("plan", "--cluster", PROFILES / "slurm.toml").run
-    assert any("jax[cuda13] to the `gpu` extra" in problem for problem in run["problems"])
+    assert any("pinfold[gpu] to the `gpu` extra" in problem for problem in run["problems"])
 
 
 def test_the_microbatch_is_picked_only_when_the_whole_share_is_too_much(run):
     full = run.override(FULL)
-    assert fit(full, hardware_of(H100S.replace(nodes=4))).run.execution.microbatch is None
-    picked = fit(full, hardware_of(H100S))
+    assert fit(full, hardware_of(H100S.replace(nodes=4), full)).run.execution.microbatch is None
+    picked = fit(full, hardware_of(H100S, full))
     assert picked.run.execution.microbatch == 8 and picked.has_room
 
 
 def test_the_remedy_may_be_more_nodes(run):
     large = run.override(FULL | {"model.layers": 400})
-    remedy = memory_problem(fit(large, hardware_of(H100S)), H100S)
+    remedy = memory_problem(fit(large, hardware_of(H100S, large)), H100S)
     assert "--nodes 4 --microbatch 1 fits" in remedy
-    assert fit(large, hardware_of(H100S.replace(nodes=4))).has_room
+    assert fit(large, hardware_of(H100S.replace(nodes=4), large)).has_room
 
 
 def test_the_published_692_gib(run):

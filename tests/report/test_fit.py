@@ -1,7 +1,5 @@
-import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies
 
 from benchmarks import fit as published
 from pinfold import InputError
@@ -91,6 +89,10 @@ def test_a_csv_as_people_save_it(tmp_path, content):
         ("params,tokens,loss\n1,2,3,5", "4 cells"),
         ("params,tokens,loss,Loss\n1,2,3,4", "is there twice"),
         ("params,tokens,loss\n0,2,3", "above 0"),
+        ("params;tokens;loss\n1;2;3,512\n1;2;3.412", "Use one decimal mark"),
+        ("params;tokens;loss\n125.000;2;3", "may group thousands"),
+        ("run,params,tokens,loss\na,1,2,3\nTotal,1,2,3", "a.csv:3 sums up"),
+        ("# exported\nparams,tokens,loss\n1,2,3", "above the column names"),
     ],
 )
 def test_a_bad_csv_is_named(tmp_path, text, message):
@@ -99,14 +101,22 @@ def test_a_bad_csv_is_named(tmp_path, text, message):
         rows.points_in(rows.read_csv(str(tmp_path / "a.csv")), COLUMNS)
 
 
-@hypothesis.given(strategies.text('0123456789,.;e-"\n\t kB', max_size=25))
-def test_any_csv_gives_positive_numbers_or_a_message(tmp_path_factory, text):
-    file = tmp_path_factory.getbasetemp() / "fuzz.csv"
-    file.write_text(f"params,tokens,loss\n1,{text}")
-    try:
-        assert all(min(point) > 0 for point in rows.points_in(rows.read_csv(str(file)), COLUMNS))
-    except InputError as error:
-        assert "fuzz.csv" in str(error)
+def test_a_column_has_one_way_to_group_thousands(tmp_path):
+    def sizes(*cells):
+        lines = "".join(f"{cell};1;3\n" for cell in cells)
+        (tmp_path / "a.csv").write_text(f"params;tokens;loss\n{lines}")
+        return [p.params for p in rows.points_in(rows.read_csv(str(tmp_path / "a.csv")), COLUMNS)]
+
+    assert sizes("125.000", "1.250.000") == sizes("125,000", "1,250k") == [125e3, 125e4]
+    assert sizes("1.125", "0.5", "2.500M") == [1.125, 0.5, 2.5e6]
+
+
+def test_rows_before_a_decay_are_left_out_however_that_is_said():
+    said = ["FALSE", "0", "no", "True", "1", "", None]
+    kept = rows.after_decay([{"decayed": word, rows.PLACE: "here"} for word in said])
+    assert [row["decayed"] for row in kept] == said[3:]
+    with pytest.raises(InputError, match="here: decayed must be true or false"):
+        rows.after_decay([{"decayed": "FALSCH", rows.PLACE: "here"}])
 
 
 def test_text_in_a_csv_stays_text():

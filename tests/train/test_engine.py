@@ -13,6 +13,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.data.rows import read_rows
+from pinfold.preflight.attention import attention_kernel
 from pinfold.train.engine import open_engine
 from pinfold.train.levanter import config, optimizer
 from pinfold.train.levanter.examples import TrainingExamples, ValidationExamples
@@ -105,7 +106,10 @@ def test_each_setting_reaches_levanter(run, tmp_path, path):
         trainer: object
 
     def configs(run):
-        model, adam = config.model_config(run, "cpu"), config.adam_config(run)
+        model, adam = (
+            config.model_config(run, "cpu", attention_kernel(run, "cpu", [])),
+            config.adam_config(run),
+        )
         return Configs(model, adam, config.trainer_config(run, tmp_path))
 
     value, read, expected = REACHES_CONFIG[path]

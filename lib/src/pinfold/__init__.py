@@ -14,7 +14,7 @@ from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
 from pinfold.spec.ladder import Size, ladder, wsds_rule
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.optimizer import AdamW, Divergence
-from pinfold.spec.run import Run, Rung, Scale, sweep
+from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.task import Task, Torch
 from pinfold.spec.training import Init, Training
@@ -34,7 +34,6 @@ __all__ = [
     "Profiler",
     "RopeScaling",
     "Run",
-    "Rung",
     "Scale",
     "Schedule",
     "Size",

@@ -2,6 +2,10 @@
 
 A comment `audit: allow` lets its line pass. To audit before each commit:
   git config core.hooksPath .githooks
+
+examples:
+  pinfold audit
+  pinfold audit ~/my-experiments --json
 """
 
 import argparse

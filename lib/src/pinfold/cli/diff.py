@@ -15,7 +15,7 @@ import typing
 from pathlib import Path
 
 from pinfold.cli.frame import Result
-from pinfold.cli.reproduce import find_run
+from pinfold.cli.reproduce import find_run, with_store
 from pinfold.pins import contracts
 from pinfold.pins.closure import read_object
 from pinfold.pins.differences import differences, facts, merged, shown
@@ -61,7 +61,7 @@ def _side(text: str, scale: str) -> dict[str, Document]:
     if "://" in text or Path(text).exists():
         return _run(text)
     if RUN_ID.fullmatch(text):
-        return _run(f"runs/{text}")
+        return _run(with_store(text))
     try:
         name, *options = shlex.split(text)
     except ValueError:

@@ -54,8 +54,7 @@ def run(options: argparse.Namespace) -> Result:
     if stored:
         require_one_ladder(chosen, "--where {column}={value}")
     elif not any(one.strip().lower().startswith("decayed") for one in options.where):
-        # As `launch.py metrics --csv` writes it, with the evaluations before each decay too.
-        chosen = [row for row in chosen if str(row.get("decayed")).lower() != "false"] or chosen
+        chosen = rows.after_decay(chosen)
     points = rows.points_in(chosen, vars(options))
     fit = law.fit(points)
     params = params or 10 * max(point.params for point in points)

@@ -1,7 +1,8 @@
 """Show each experiment, how far its pin is behind, and its results.
 
-example:
+examples:
   pinfold list
+  pinfold list --json
 """
 
 import argparse

@@ -3,12 +3,14 @@
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from pinfold.cli import (
     archive,
     audit,
     bump,
     compare,
+    completion,
     diff,
     fit,
     gc,
@@ -21,6 +23,7 @@ from pinfold.cli import (
 )
 from pinfold.cli.frame import Parser, Result, run_command
 from pinfold.pins.bytecode import keep_bytecode
+from pinfold.pins.project import experiment_folders, monorepo_root
 
 _COMMANDS = {
     "new": new,
@@ -36,7 +39,27 @@ _COMMANDS = {
     "fit": fit,
     "compare": compare,
     "report": report,
+    "completion": completion,
 }
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="pinfold", description="Work across pinfold's experiments.")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").split("\n")[0]
+        verb = verbs.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(verb)
+        verb.add_argument("--json", action="store_true", help="print one JSON object")
+        for action in verb._actions:
+            if "EXP" in str(action.metavar) or action.metavar in ("A", "B"):
+                completion.offering(action, _experiment_names, files=True)
+    return parser
+
+
+def _experiment_names() -> list[str]:
+    root = monorepo_root(Path.cwd())
+    return [folder.name for folder in experiment_folders(root)] if root else []
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,13 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = sys.argv[1:] if arguments is None else arguments
 
     def command() -> Result:
-        parser = Parser(prog="pinfold", description="Work across pinfold's experiments.")
-        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-        for name, module in _COMMANDS.items():
-            summary = (module.__doc__ or "").split("\n")[0]
-            verb = verbs.add_parser(name, help=summary, description=module.__doc__)
-            module.add_arguments(verb)
-            verb.add_argument("--json", action="store_true", help="print one JSON object")
+        parser = build_parser()
+        completion.answer_shell(parser)
         options = parser.parse_args(given)
         # So that scratch folders are removed, and half-done changes undone, however we are ended.
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -2,10 +2,12 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 
 from pinfold.cli import training
 from pinfold.cli.frame import Result
 from pinfold.cli.selection import Selection, distinct, task_summary
+from pinfold.dispatch.plan import Plan
 from pinfold.report.evaluations import evaluations
 from pinfold.report.speed import add_efficiency, speed_tables, timing, warmup_steps
 from pinfold.report.tables import as_csv, number, table
@@ -41,24 +43,30 @@ def metrics(selection: Selection) -> Result:
 
 
 def benchmark(selection: Selection) -> Result:
-    """Each is a run of its own, named after the time, so that any back end can take it."""
     whole = selection.plans()
+    result = timed(selection, whole, steps_to_time(selection, whole))
+    runs = result.data["runs"]
+    add_efficiency(runs, [plan.run for plan in whole])
+    parts = [result.text * bool(result.exit_code), speed_tables(runs), task_summary(whole, runs)]
+    return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
+
+
+def steps_to_time(selection: Selection, whole: Sequence[Plan]) -> int:
     untimed = max(warmup_steps(plan.run, 0) for plan in whole)
-    steps = selection.options["steps"] or max(_STEPS, 8 * untimed)
+    steps: int = selection.options["steps"] or max(_STEPS, 8 * untimed)
     if steps <= untimed:
         raise InputError(f"--steps must be at least {untimed + 1}: the steps before only warm up.")
-    overrides = selection.options.overrides
-    for length in ("train.epochs", "train.tokens"):
-        overrides.pop(length, None)
+    return steps
+
+
+def timed(selection: Selection, whole: Sequence[Plan], steps: int) -> Result:
+    """Each is a run of its own, named after the time, so that any back end can take it."""
     moment = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    label = f"{overrides.get('suffix') or 'benchmark'}-{moment}"
-    overrides |= {"benchmark": "steps", "suffix": label, "train.steps": steps}
-    selection.options.only = [plan.run.name for plan in whole]
-    result = training.run(selection)
+    label = f"{selection.options.overrides.get('suffix') or selection.options.verb}-{moment}"
+    changes = {"benchmark": "steps", "suffix": label, "train.steps": steps}
+    result = training.run(selection.varied([plan.run.name for plan in whole], changes))
     runs = [
         run | timing(RunFolder.open(run["path"]), plan.run)
         for run, plan in zip(result.data["runs"], whole, strict=True)
     ]
-    add_efficiency(runs, [plan.run for plan in whole])
-    parts = [result.text * bool(result.exit_code), speed_tables(runs), task_summary(whole, runs)]
-    return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
+    return Result(result.text, {"runs": runs}, result.exit_code)

@@ -5,30 +5,22 @@ import contextlib
 import inspect
 import typing
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from pinfold.cli.completion import answer_shell, offering
 from pinfold.cli.frame import Parser
+from pinfold.cli.verbs import VERB_OPTIONS, VERBS
+from pinfold.pins.project import shipped_profiles
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.kinds import Count, Index, Kind
+from pinfold.spec.kinds import Kind
 from pinfold.spec.run import Run, Scale, parse_overrides
 
-VERBS = {
-    "run": "train what is not finished, then export it (the default)",
-    "plan": "show ids, sizes, memory and time, and what would keep a run from working",
-    "status": "show where each run stands",
-    "logs": "print each run's latest log",
-    "stop": "checkpoint and stop the runs, from any shell",
-    "metrics": "print every evaluation of the runs, as a table or as CSV",
-    "report": "write a page on the runs that opens offline; or their table, or their curves",
-    "benchmark": "time a few steps of each run, with no checkpoint or evaluation",
-    "export": "export a kept checkpoint in Hugging Face format",
-    "reproduce": "train stored runs again from their records, and compare",
-}
 _SHORTCUTS = {
     "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),
     "microbatch": ("execution.microbatch", "N", "rows that a device takes at once"),
-    "attention": ("execution.attention", "KERNEL", "auto, jax_flash, vanilla, nvte or splash"),
+    "attention": ("execution.attention", "KERNEL", "auto, fa4, jax_flash, vanilla, nvte or splash"),
     "compile": ("execution.compile", "on|off", "with torch: use torch.compile; default: on"),
     "trackers": ("execution.trackers", "NAMES", "also log to wandb, tensorboard, or both"),
 }
@@ -40,35 +32,7 @@ _PLACEMENT = {
     "max_runs": ("max_runs", "N", "how many runs may be queued or running at once"),
     "stagger": ("stagger", "SECONDS", "wait this long between two starts"),
 }
-_VERB_OPTIONS: dict[str, tuple[str, Any, str]] = {
-    "from_step": ("run", Index, "go back to this kept checkpoint and train on from it"),
-    "stop_at": ("run", Count, "stop after this step, keeping the whole run's schedule"),
-    "force": (
-        "run benchmark",
-        bool,
-        "launch past the memory estimate, the profile's limits, or a silent scheduler",
-    ),
-    "detach": ("run", bool, "return at once, and leave the runs going"),
-    "after": ("run", tuple[str, ...], "first wait for a run's id or path, job:ID or pid:ID to end"),
-    "show": ("plan", bool, "print exactly what would be submitted"),
-    "exact": ("plan", bool, "compile the step, and give XLA's own count of its memory"),
-    "plot": ("plan", str, "draw the learning-rate schedules into a .png, .svg or .pdf file"),
-    "output": ("report", str, ".html, .csv, .md, .png, .svg or .pdf; default: report.html"),
-    "csv": ("metrics", bool, "print CSV"),
-    "rank": ("logs", Index, "another host's log"),
-    "job": ("logs", bool, "the scheduler's output instead: the install, and early failures"),
-    "attempt": ("logs", Count, "an earlier attempt's log"),
-    "follow": ("logs", bool, "keep printing while the run lasts"),
-    "step": ("export", Index, "the checkpoint; default: the latest"),
-    "steps": ("reproduce benchmark", Count, "only the first N steps; a benchmark's default is 20"),
-    "verify": ("export", bool, "also load it with torch, in transformers 4 and 5"),
-}
-_EXAMPLES = """examples:
-  uv run launch.py --scale smoke
-  uv run launch.py plan --scale full --cluster coreweave
-  uv run launch.py --scale full --cluster slurm --nodes 2 --detach
-  uv run launch.py --only '*lr1e-3' --set train.steps=500 --set train.seed=1
-  uv run launch.py export --only '*lr1e-3' --verify"""
+_PROGRAM = "uv run launch.py"
 
 
 class Options:
@@ -77,15 +41,19 @@ class Options:
     def __init__(self, function: Callable[..., object], arguments: Sequence[str]) -> None:
         own = _experiment_options(function)
         parser = _build_parser(function, own)
+        answer_shell(parser)
         given, unknown = parser.parse_known_intermixed_args(arguments)
         if unknown:
             flags = [flag for action in parser._actions for flag in action.option_strings]
             raise InputError(
                 f"There is no option {unknown[0]!r}. {list_choices(unknown[0], flags)}"
             )
-        if given.verb not in VERBS:
+        if given.verb not in (None, *VERBS):
             raise InputError(f"There is no verb {given.verb!r}. {list_choices(given.verb, VERBS)}")
-        self.verb: str = given.verb
+        if given.help:
+            _build_parser(function, own, given.verb).print_help()
+            parser.exit()
+        self.verb: str = given.verb or "run"
         self.scale: str = _value(Kind.of(Scale), given.scale, "scale")
         self.cluster: str = given.cluster
         self.store: str | None = given.store
@@ -111,7 +79,7 @@ class Options:
             if getattr(given, name) is not None
         }
         self._for_verb: dict[str, Any] = {}
-        for name, (verbs, annotation, _) in _VERB_OPTIONS.items():
+        for name, (verbs, annotation, _, _) in VERB_OPTIONS.items():
             if getattr(given, name) is not None:
                 if self.verb not in verbs.split():
                     wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
@@ -123,43 +91,67 @@ class Options:
         return self._for_verb.get(name)
 
 
-def _build_parser(function: Callable[..., object], own: dict[str, tuple[Kind, object]]) -> Parser:
-    verbs = "\n".join(f"  {verb:11}{text}" for verb, text in VERBS.items())
-    settings = "settings for --set:\n  " + "\n  ".join(_settings_by_section())
+def _build_parser(
+    function: Callable[..., object], own: dict[str, tuple[Kind, object]], verb: str | None = None
+) -> Parser:
+    """With a verb, its help is that verb's alone."""
     parser = Parser(
-        prog="uv run launch.py",
-        usage="%(prog)s [VERB] [OPTIONS]",
-        description=f"{inspect.getdoc(function) or ''}\n\nverbs:\n{verbs}".strip(),
-        epilog=f"{settings}\n\n{_EXAMPLES}",
+        prog=_PROGRAM,
+        usage=f"%(prog)s {verb or '[VERB]'} [OPTIONS]",
+        description=f"{inspect.getdoc(function) or ''}\n\n{_about(verb)}".strip(),
+        epilog=None if verb else "settings for --set:\n  " + "\n  ".join(_settings_by_section()),
+        add_help=False,
     )
-    add = parser.add_argument
-    add("verb", nargs="?", default="run", help=argparse.SUPPRESS)
-    add("--scale", default="laptop", help="smoke (seconds), laptop (minutes; the default) or full")
-    add("--cluster", default="local", metavar="NAME|FILE", help="a profile; default: local")
+    of_verb = parser.add_argument_group(f"options of {verb or 'one verb'}")
+    for name, (verbs, annotation, metavar, text) in VERB_OPTIONS.items():
+        action = "append" if Kind.of(annotation).many else "store"
+        how: dict[str, Any] = {"action": action, "metavar": metavar}
+        if verb is None or verb in verbs.split():
+            text = text if verb else f"{', '.join(verbs.split())}: {text}"
+            how = how if metavar else {"action": "store_true"}
+            offering(
+                of_verb.add_argument(_flag(name), default=None, help=text, **how),
+                Kind.of(annotation).choices,
+            )
+    add = parser.add_argument_group("options of every verb").add_argument
+    offering(add("verb", nargs="?", help="see above"), VERBS)
+    add("-h", "--help", action="store_true", help="this text; after a verb, that verb's")
+    scales = "smoke (seconds), laptop (minutes; the default) or full"
+    offering(add("--scale", default="laptop", help=scales), Kind.of(Scale).choices)
+    cluster = add(
+        "--cluster", default="local", metavar="NAME|FILE", help="a profile; default: local"
+    )
+    offering(cluster, lambda: shipped_profiles(Path.cwd()), files=True)
     add("--store", metavar="URL", help="any fsspec location; default: the profile's, else runs/")
     add("--only", action="append", default=[], metavar="GLOB", help="some runs, by name or id")
     add("--max-size", metavar="SIZE", help="a ladder's rungs up to a label or a count, as in 1B")
-    add("--set", action="append", default=[], metavar="PATH=VALUE", help="override any setting")
+    setting = add("--set", action="append", default=[], metavar="PATH=VALUE", help="any setting")
+    offering(setting, lambda: [f"{path}=" for path in Run.paths()])
     add("--json", action="store_true", help="print one JSON object")
-    for name, (_, metavar, text) in (_SHORTCUTS | _PLACEMENT).items():
-        add(_flag(name), metavar=metavar, help=text)
-    for name, (verb, annotation, text) in _VERB_OPTIONS.items():
-        how: dict[str, Any] = {"action": "store_true"} if annotation is bool else {"metavar": "N"}
-        if Kind.of(annotation).many:
-            how = {"metavar": "WHAT", "action": "append"}
-        elif annotation is str:
-            how = {"metavar": "FILE"}
-        add(_flag(name), default=None, help=f"{', '.join(verb.split())}: {text}", **how)
+    for owner, table in ((Run, _SHORTCUTS), (Cluster, _PLACEMENT)):
+        for name, (path, metavar, text) in table.items():
+            offering(add(_flag(name), metavar=metavar, help=text), owner.kind_at(path).choices)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():
         how = {"metavar": "|".join(kind.choices) or None}
         if kind.base is bool:
             how = {"action": argparse.BooleanOptionalAction}
         try:
-            group.add_argument(_flag(name), help=f"default: {default}".replace("%", "%%"), **how)
+            text = f"default: {default}".replace("%", "%%")
+            offering(group.add_argument(_flag(name), help=text, **how), kind.choices)
         except argparse.ArgumentError:
             raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
     return parser
+
+
+def _about(verb: str | None) -> str:
+    if verb:
+        examples = [f"{verb} {one}".removeprefix("run ") for one in VERBS[verb].examples]
+        opening = f"{verb}: {VERBS[verb].summary}"
+    else:
+        examples = ["--scale smoke", "plan --scale full --cluster coreweave", "tune --help"]
+        opening = "verbs:" + "".join(f"\n  {name:11}{one.summary}" for name, one in VERBS.items())
+    return f"{opening}\n\nexamples:" + "".join(f"\n  {_PROGRAM} {one}" for one in examples)
 
 
 def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[Kind, object]]:
@@ -200,6 +192,8 @@ def _settings_by_section() -> list[str]:
 
 
 def _value(kind: Kind, given: object, name: str) -> Any:
+    if kind.choices and isinstance(given, list):
+        given = ",".join(given)
     return kind.check(kind.parse(given) if isinstance(given, str) else given, _flag(name))
 
 

@@ -11,11 +11,12 @@ from pinfold.cli.frame import Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.selection import Selection
 from pinfold.dispatch.backends import backend_for
-from pinfold.dispatch.bundle import JOB, START
+from pinfold.dispatch.bundle import JOB
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.profiles import uses_s3
 from pinfold.dispatch.submitting import next_bundle
 from pinfold.preflight import checks
+from pinfold.preflight.attention import attention_kernel
 from pinfold.preflight.exact import compiled_memory
 from pinfold.preflight.fitting import ASSUMED_MFU, Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
@@ -43,6 +44,7 @@ def plan(selection: Selection) -> Result:
         hardware = hardware_of(cluster, one.run)
         mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
         found = fit(one.run, hardware)
+        packages = checks.packages_on(cluster, hardware.platform, selection.lock)
         doubts, hours = _doubts(selection, found), found.hours(mfu, one.tokens)
         # A remote store may need credentials, which planning must not.
         status = one.folder.status() if one.folder.location.local else Status("planned")
@@ -51,12 +53,15 @@ def plan(selection: Selection) -> Result:
             "memory": {part: round(size, 4) for part, size in found.memory.items()},
             "fits": not (doubts or found.layout_problem),
             "microbatch": found.microbatch,
+            "attention": None
+            if one.run.torch
+            else attention_kernel(one.run, hardware.platform, packages),
             "nodes": cluster.node_count,
             "hardware": dataclasses.asdict(hardware),
             "mfu": mfu,
             "hours": hours,
             "gpu_hours": hours and hours * (hardware.devices or 0) * (hardware.platform != "cpu"),
-            "problems": doubts + _faults(selection, found),
+            "problems": obstacles(selection, found),
             "provisional": one.provisional,
             "spec": one.run.to_dict(),
             "inputs": one.inputs,
@@ -93,6 +98,11 @@ def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
         if problems:
             where = "here" if cluster.backend == "local" else f"on {cluster.name}"
             raise InputError(f"{one.run.label} cannot run {where}. " + "\n".join(problems))
+
+
+def obstacles(selection: Selection, found: Fit) -> list[str]:
+    """Why `run` would refuse, short of what only a launch needs."""
+    return _doubts(selection, found) + _faults(selection, found)
 
 
 def _doubts(selection: Selection, found: Fit) -> list[str]:
@@ -142,8 +152,6 @@ def _submission(selection: Selection, plan: Plan) -> Document:
         else f"{len(content):,} bytes, SHA-256 {hashlib.sha256(content).hexdigest()}"
         for name, content in bundle.files.items()
     }
-    if cluster.backend == "modal":
-        del texts[START]  # Its image has done the installing.
     return {"backend": cluster.backend, **request, "files": request.get("files", {}) | texts}
 
 

@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import fnmatch
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def _matches(one: Stored, pattern: str) -> bool:
 
 
 def _output(given: str | None) -> Path:
-    file = Path(given or "report.html").expanduser()
+    file = Path(os.path.expanduser(given or "report.html"))
     if file.suffix.lower() not in _ENDINGS or file.is_dir():
         raise InputError(f"--output takes a file that ends in one of: {', '.join(_ENDINGS)}.")
     if not file.parent.is_dir():

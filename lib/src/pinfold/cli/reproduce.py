@@ -19,7 +19,7 @@ from pinfold.cli.choosing import choose_projects
 from pinfold.cli.frame import Result
 from pinfold.cli.selection import Selection, distinct
 from pinfold.pins import contracts
-from pinfold.pins.project import Project
+from pinfold.pins.project import Project, discover
 from pinfold.pins.reproduce import reproduce
 from pinfold.pins.results import COMMITTED_SCALES, encode_results, read_results, results_file
 from pinfold.pins.verdict import Verdict, compare_sweeps
@@ -28,7 +28,7 @@ from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.kinds import Count, Kind, NonNegative
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.runs import RunFolder, Store
+from pinfold.store.runs import RUN_ID, RunFolder, Store
 
 _WORST_LAST = ("identical", "within tolerance", "different")
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("targets", nargs="*", metavar="RUN_PATH|EXP")
+    add("targets", nargs="*", metavar="RUN|EXP", help="a run's path or id; an experiment")
     add("--all", action="store_true", help="every experiment, frozen ones too")
     add("--steps", type=int, metavar="N", help="a run: check only its first N steps")
     add("--extra", choices=["gpu", "tpu"], help="a run: install this extra, to use an accelerator")
@@ -50,6 +50,7 @@ def run(options: argparse.Namespace) -> Result:
     Kind.of(NonNegative | None).check(options.tolerance, "--tolerance")
     if not options.targets and not options.all:
         raise InputError("Give a run's path, an experiment, or --all.")
+    options.targets = list(map(with_store, options.targets))
     if options.all or not any(map(_names_a_run, options.targets)):
         if options.steps or options.extra:
             raise InputError("--steps and --extra go with a run's path, not with an experiment.")
@@ -81,6 +82,14 @@ def find_run(path: str) -> RunFolder:
     if folder.read_record() is None:
         raise InputError(f"There is no run at {path}: it has no record.json.")
     return folder
+
+
+def with_store(target: str) -> str:
+    """A bare id is looked up in every experiment's own store."""
+    if not RUN_ID.fullmatch(target) or Path(target).exists():
+        return target
+    found = (folder / "runs" / target for folder in discover(Path.cwd())[1])
+    return str(next(filter(Path.exists, found), f"runs/{target}"))
 
 
 def _names_a_run(target: str) -> bool:

@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import copy
 import fnmatch
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.cli.options import Options
@@ -14,6 +15,7 @@ from pinfold.dispatch.submitting import live_status
 from pinfold.pins.environment import check_environment
 from pinfold.pins.lock import Lock
 from pinfold.pins.project import Project
+from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.runs import describe_run
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief, list_choices
@@ -25,7 +27,7 @@ from pinfold.store.runs import RUN_ID, Status, Store
 
 Runs = Callable[..., Iterable[Run] | Run]
 _WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
-_STARTING_VERBS = ("run", "plan", "benchmark")
+_STARTING_VERBS = ("run", "plan", "benchmark", "tune")
 _log = logging.getLogger(__name__)
 
 
@@ -77,6 +79,15 @@ class Selection:
             plan for run, plan in pairs if any(_matches(run, p) or p == plan.id for p in patterns)
         ]
 
+    def varied(self, names: Iterable[str], changes: Mapping[str, object]) -> "Selection":
+        """Some of the runs, with further overrides. A new length replaces any that was given."""
+        other = copy.copy(self)
+        options = other.options = copy.copy(self.options)
+        replaced = ("train.epochs", "train.tokens") if "train.steps" in changes else ()
+        kept = {path: value for path, value in options.overrides.items() if path not in replaced}
+        options.only, options.overrides = list(names), kept | dict(changes)
+        return other
+
     def cluster_for(self, run: Run) -> Cluster:
         return self.cluster if "nodes" in self.options.placement else sized_for(self.cluster, run)
 
@@ -120,6 +131,11 @@ def distinct(plans: Iterable[Plan]) -> list[Plan]:
         if (kept := first.setdefault(plan.id, plan)) is not plan:
             _log.info("%s has the same settings as %s: one run.", plan.run.label, kept.run.label)
     return list(first.values())
+
+
+def summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
+    """What stands under a table of runs."""
+    return task_summary(plans, runs) or ranking_text(ranking(runs))
 
 
 def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:

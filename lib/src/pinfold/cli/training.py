@@ -10,7 +10,7 @@ from typing import Any
 from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.planning import refuse_unworkable
-from pinfold.cli.selection import Selection, distinct, task_summary
+from pinfold.cli.selection import Selection, distinct, summary
 from pinfold.data.prepare import check_vocabulary, prepare
 from pinfold.data.pretrained import check_shapes
 from pinfold.dispatch import background
@@ -24,7 +24,7 @@ from pinfold.report.data import describe_data
 from pinfold.report.evaluations import finished_periods
 from pinfold.report.ladders import left_out_text
 from pinfold.report.progress import Progress
-from pinfold.report.ranking import ranking, ranking_text
+from pinfold.report.ranking import ranking
 from pinfold.report.runs import exports_table, results_table
 from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError
@@ -59,7 +59,8 @@ def run(selection: Selection) -> Result:
         _log.info(line)
     for one in pending:
         check_shapes(one.run)
-        check_vocabulary(one.run)
+        if not _is_read_here(selection, one):
+            check_vocabulary(one.run)
     _prepare_data([one for one in pending if _is_read_here(selection, one)])
     if pending:
         store.check_writable()
@@ -91,16 +92,21 @@ def run(selection: Selection) -> Result:
         return bool(run["state"] == "done" or paused)
 
     exit_code = INTERRUPTED if interrupts.asked else int(not all(map(succeeded, runs)))
-    ranked, fitted = ranking(runs), _predict_top_rung(plans, runs)
-    summary = left_out_text(fitted) if fitted else task_summary(plans, runs) or ranking_text(ranked)
-    extra |= {"ranking": ranked} | ({"left_out": fitted} if fitted else {})
-    return Result(results_table(runs, summary), {"runs": runs, **extra}, exit_code)
+    fitted = _predict_top_rung(plans, runs)
+    closing = left_out_text(fitted) if fitted else summary(plans, runs)
+    extra |= {"ranking": ranking(runs)} | ({"left_out": fitted} if fitted else {})
+    return Result(results_table(runs, closing), {"runs": runs, **extra}, exit_code)
 
 
 def export(selection: Selection) -> Result:
     options, interrupts = selection.options, Interrupts()
     plans = distinct(selection.plans())
     for one in plans:
+        if not one.folder.checkpoints.steps():
+            raise InputError(
+                f"{one.run.label} has no checkpoint. Train it first, or give --only an id from "
+                "`status`, which reaches a run of an earlier pin or of other options."
+            )
         if one.run.model.is_custom:
             raise InputError(
                 f"{one.run.label} is a custom model, which has no Hugging Face format. Its weights "
@@ -186,8 +192,13 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
         shelf.choose(from_step)
         if live_status(plan.folder).state == "running":
             raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
+    resumes = max(shelf.steps(), default=0) if from_step is None else from_step
+    if (status := plan.folder.status()).state != "running" and status.step > resumes:
+        _log.info(
+            "%s had reached step %d, and goes on from its checkpoint of step %d.",
+            *(plan.run.label, status.step, resumes),
+        )
     for setting in filter(plan.run.get, ("execution.profiler.start", "execution.capture_step")):
-        resumes = max(shelf.steps(), default=0) if from_step is None else from_step
         if plan.run.get(setting) <= resumes:
             raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 

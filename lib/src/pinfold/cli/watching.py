@@ -4,15 +4,15 @@ import codecs
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pinfold.cli.frame import Result
 from pinfold.cli.options import Options
-from pinfold.cli.selection import Selection, distinct, task_summary
+from pinfold.cli.selection import Selection, distinct, summary
 from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import Submission, live_status, waiter
-from pinfold.report.ranking import ranking, ranking_text
+from pinfold.report.ranking import ranking
 from pinfold.report.runs import describe_run, results_table
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
@@ -28,20 +28,30 @@ def status(selection: Selection) -> Result:
     """The selected runs, then the experiment's others: under other settings, or an earlier pin."""
     plans = selection.plans()
     runs = [selection.describe(plan) for plan in plans]
-    others = []
-    if not selection.options.only:
-        for run_id in sorted(set(selection.store.run_ids()) - {run["id"] for run in runs}):
-            folder = selection.store.run(run_id)
-            found = live_status(folder)
-            header = found.record or {"id": run_id, "name": run_id}
-            if header.get("experiment", selection.project.name) == selection.project.name:
-                others.append(describe_run(header, folder, found))
-    ranked = ranking(runs)
-    text = results_table(runs, task_summary(plans, runs) or ranking_text(ranked))
+    others = [] if selection.options.only else _other_runs(selection, plans)
+    text = results_table(runs, summary(plans, runs))
     if others:
-        others.sort(key=lambda run: run["name"])
-        text += f"\n\nOther runs in this store:\n{results_table(others)}"
-    return Result(text, {"runs": runs, "ranking": ranked, "other_runs": others})
+        # Why a run once failed is news only when that run is asked about.
+        quiet = [
+            run | {"message": None}
+            if run["id"] != run["name"] and run["state"] != "running"
+            else run
+            for run in others
+        ]
+        text += "\n\nOther runs in this store, which --only ID reaches:\n"
+        text += results_table(quiet, with_origin=True)
+    return Result(text, {"runs": runs, "ranking": ranking(runs), "other_runs": others})
+
+
+def _other_runs(selection: Selection, plans: Sequence[Plan]) -> list[Document]:
+    others = []
+    for run_id in sorted(set(selection.store.run_ids()) - {plan.id for plan in plans}):
+        folder = selection.store.run(run_id)
+        found = live_status(folder)
+        header = found.record or {"id": run_id, "name": (found.job or {}).get("run") or run_id}
+        if header.get("experiment", selection.project.name) == selection.project.name:
+            others.append(describe_run(header, folder, found))
+    return sorted(others, key=lambda run: run["name"])
 
 
 def logs(selection: Selection) -> Result:
@@ -72,6 +82,12 @@ def logs(selection: Selection) -> Result:
 def stop(selection: Selection) -> Result:
     """Also takes the runs that a live launcher has not started yet off its list."""
     plans = selection.plans()
+    if all(live_status(plan.folder).state != "running" for plan in plans):
+        for run in (run for run in _other_runs(selection, plans) if run["state"] == "running"):
+            _log.warning(
+                "warning: %s was launched with other options, and goes on. Stop it with --only %s.",
+                *(run["name"], run["id"]),
+            )
     for plan in plans:
         if plan.folder.status().state not in FINAL_STATES:
             if waiter(plan.folder):

@@ -25,7 +25,10 @@ class Chat:
         self._tokenizer = tokenizer
         found: Any = template or tokenizer.chat_template
         if isinstance(found, list):
-            found = next((one["template"] for one in found if one.get("name") == "default"), None)
+            named = (one for one in found if isinstance(one, dict))
+            found = next(
+                (one.get("template") for one in named if one.get("name") == "default"), None
+            )
         if not isinstance(found, str):
             raise InputError(
                 f"The tokenizer {tokenizer.path} has no chat template. Use a chat model's, or "

@@ -40,10 +40,11 @@ _REMEMBER_FROM_BYTES = 16 * 2**20
 class DataFile:
     location: Location
     format: str
-    """For a raw file, its name within its source, which is all that tells a reader what it is."""
     size: int
     version: str | None
     """Changes whenever the content does, if the file system can tell."""
+    raw_name: str | None = None
+    """Within its source. It is all that tells a task what a raw file is, so it is content too."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -94,7 +95,7 @@ def _raw_files(folder: Location, found: dict[str, tuple[int, str | None]]) -> li
     if MANIFEST in names and Manifest.read(folder):
         del names[MANIFEST]
     return [
-        DataFile(folder.sibling(path), name, *found[path])
+        DataFile(folder.sibling(path), "raw", *found[path], name)
         for name, path in names.items()
         if posixpath.basename(name) != ".DS_Store"
     ]
@@ -122,7 +123,7 @@ def content_digest(source: Source) -> str:
 
 
 def digest_of_files(hashes: Iterable[tuple[DataFile, str]]) -> str:
-    return digest([[file.format, sha256] for file, sha256 in hashes])
+    return digest([[file.raw_name or file.format, sha256] for file, sha256 in hashes])
 
 
 def digest_without_reading(source: Source) -> str | None:
@@ -149,7 +150,7 @@ def _digest_of_listing(path: str, files: list[DataFile], raw: bool) -> str:
     is_large = raw and sum(file.size for file in files) >= _REMEMBER_FROM_BYTES
     if not (is_large and all(file.version for file in files)):
         return digest_of_files(_hashed(path, files))
-    listing = digest([path, *([file.format, file.size, file.version] for file in files)])
+    listing = digest([path, *([file.raw_name, file.size, file.version] for file in files)])
     memo = Location.parse(cache_folder("hashes") / listing)
     if not memo.exists():
         memo.write(digest_of_files(_hashed(path, files)).encode())

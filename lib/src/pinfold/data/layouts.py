@@ -123,7 +123,8 @@ def _turns(record: Record, value: object, role: str) -> list[Message]:
 def _message(record: Record, value: object) -> Message:
     turn = Record.of(value, record.where)
     speaker, content = turn.first(["role", "from"]), turn.first(["content", "value"])
-    role = _ROLES.get(str(speaker).lower(), str(speaker).lower())
+    name = str(speaker).strip().lower()
+    role = _ROLES.get(name, name)
     if role not in _KNOWN_ROLES:
         raise record.error(
             f"a turn's role cannot be {brief(speaker)}. Choose from: {', '.join(_KNOWN_ROLES)}."

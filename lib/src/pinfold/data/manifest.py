@@ -4,7 +4,7 @@ import json
 import posixpath
 from dataclasses import dataclass, field
 
-from pinfold.store.documents import Document, damaged, read_document, write_document
+from pinfold.store.documents import Document, damaged, decode, write_document
 from pinfold.store.location import Location
 
 NAME = "manifest.json"
@@ -21,9 +21,10 @@ class Manifest:
     def read(cls, folder: Location) -> "Manifest | None":
         """None also for another tool's file of the same name."""
         file = folder / NAME
-        if not file.exists() or json.dumps(_KIND).encode() not in file.read():
+        content = file.read() if file.exists() else b""
+        if json.dumps(_KIND).encode() not in content:
             return None
-        document = read_document(file, ["files", "complete"]) or {}
+        document = decode(content, file, ["files", "complete"])
         files = document.get("files")
         if not isinstance(files, dict) or not all(map(_is_entry, files.values())):
             raise damaged(file, "a file in it is not described")

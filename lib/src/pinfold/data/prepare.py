@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pinfold.data.cached import build_once
 from pinfold.data.files import content_digest
 from pinfold.data.packing import Packing, pack
-from pinfold.data.preferences import prepare_pairs
-from pinfold.data.questions import Questions
 from pinfold.data.raw import Raw, open_examples
-from pinfold.data.tasks import prepare_task
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import Corpus, tokenize
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.spec.task import Task
+
+if TYPE_CHECKING:
+    from pinfold.data.questions import Questions
 
 _VOCABULARY_PADDING = 128
 """Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
@@ -28,12 +28,12 @@ class Prepared:
     """A run's data, by split."""
 
     texts: dict[str, Packing]
-    questions: dict[str, Questions]
+    questions: dict[str, "Questions"]
     inputs: Mapping[str, str]
     raw: dict[str, Raw] = field(default_factory=dict)
 
     @property
-    def splits(self) -> dict[str, Packing | Questions | Raw]:
+    def splits(self) -> dict[str, "Packing | Questions | Raw"]:
         return {**self.questions, **self.texts, **self.raw}
 
     @property
@@ -71,6 +71,10 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
 
 def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split."""
+    # These import NumPy, which `plan` can do without.
+    from pinfold.data.preferences import prepare_pairs
+    from pinfold.data.tasks import prepare_task
+
     if run.torch and run.data.train.raw:
         return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
     check_vocabulary(run)

@@ -81,7 +81,8 @@ class Pretrained:
     def stop_ids(self) -> list[int]:
         found = [source.get("eos_token_id") for source in (self.generation, self.config)]
         listed = (ids if isinstance(ids, list) else [ids] for ids in found)
-        return [one for ids in listed for one in ids if isinstance(one, int)]
+        with reading(f"eos_token_id in {self.path}"):
+            return [int(one) for ids in listed for one in ids if one is not None]
 
     def digest(self) -> str:
         """Names the content. A model at a hub revision is named without a download."""

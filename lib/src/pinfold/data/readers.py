@@ -93,7 +93,8 @@ def _json_lines(lines: Iterable[Document], file: DataFile, column: str) -> Itera
         except ValueError as error:
             why = re.sub(r": line \d+ (column \d+).*", r" at \1", str(error))
             raise InputError(
-                f"{where}: this is not JSON ({why}). Each line must be one whole JSON object."
+                f"{where}: this is not JSON ({why}). Each line must be one whole JSON object, "
+                "with no list around them."
             ) from None
         if not isinstance(row, dict):
             raise InputError(

@@ -88,10 +88,22 @@ def _json(text: IO[str], file: DataFile) -> Iterator[tuple[int, object]]:
                 continue
             if not unread and not in_list:
                 return
-            raise InputError(
-                f"{place(file, line)}: this is not a whole JSON row of at most "
-                f"{MAX_DOCUMENT_CHARACTERS:,} characters ({getattr(error, 'msg', error)}). "
-                "Fix or remove it."
-            ) from None
+            raise _broken(error, held[at:], at, file, line) from None
         yield line, value
         line, at = line + held.count("\n", at, end), end
+
+
+def _broken(error: ValueError, rest: str, at: int, file: DataFile, line: int) -> InputError:
+    """`rest` is the text from the row's start, which is at `at` and on `line`."""
+    inside = max(0, getattr(error, "pos", at) - at)
+    why = getattr(error, "msg", str(error))
+    is_cut = why.startswith("Unterminated") or inside >= len(rest) - 10
+    if is_cut and len(rest) > MAX_DOCUMENT_CHARACTERS:
+        return InputError(
+            f"{place(file, line)}: a row may have at most {MAX_DOCUMENT_CHARACTERS:,} characters."
+        )
+    fault = line + rest.count("\n", 0, inside)
+    later = f" on line {fault}" * (fault > line and not is_cut)
+    return InputError(
+        f"{place(file, line)}: this is not a whole JSON row ({why}{later}). Fix or remove it."
+    )

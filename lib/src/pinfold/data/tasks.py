@@ -61,8 +61,9 @@ def _read(record: Record) -> tuple[str, list[str], int]:
             f"{', '.join(list(record.fields)[:20]) or 'none'}."
         )
     question, choices, answer = found
-    labels = choices.get("label") if isinstance(choices, dict) else None  # As in ARC.
-    choices = choices.get("text") if isinstance(choices, dict) else choices
+    labels = None
+    if isinstance(choices, dict):  # As in ARC.
+        labels, choices = map(Record.of(choices, record.where).fields.get, ("label", "text"))
     if not isinstance(choices, list) or not 2 <= len(choices) <= MAX_CHOICES:
         raise record.error(f"'choices' must be a list of 2 to {MAX_CHOICES}, not {brief(choices)}.")
     texts = [record.text(choice, "a choice").strip() for choice in choices]
@@ -76,17 +77,17 @@ def _answer(record: Record, answer: object, texts: list[str], labels: list[objec
     if type(answer) is int and not labels and 0 <= answer < len(texts):
         return answer
     numbers, letters = list(map(str, range(len(texts)))), list(string.ascii_uppercase[: len(texts)])
-    namings = [list(map(str, labels[: len(texts)]))] if labels else [texts, numbers, letters]
+    own = [str(label).strip().upper() for label in (labels or [])[: len(texts)]]
+    namings = [own] if own else [texts, numbers, letters]
     given = str(answer).strip()
     meant = {
         names.index(spelling)
         for names in namings
-        for spelling in [given.upper() if names is letters else given]
+        for spelling in [given if names is texts else given.upper()]
         if spelling in names
     }
     if len(meant) != 1:
         problem = "could mean more than one choice" if meant else "names no choice"
-        raise record.error(
-            f"the answer {brief(answer)} {problem}. Give its number, counted from 0."
-        )
+        fix = f"one of its labels: {', '.join(own)}" if own else "its number, counted from 0"
+        raise record.error(f"the answer {brief(answer)} {problem}. Give {fix}.")
     return meant.pop()

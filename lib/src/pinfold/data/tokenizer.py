@@ -62,9 +62,7 @@ class Tokenizer:
         import tokenizers
 
         with reading(f"{self.path}/tokenizer.json"):
-            backend = tokenizers.Tokenizer.from_str(
-                self.files["tokenizer.json"].decode("utf-8-sig")
-            )
+            backend = tokenizers.Tokenizer.from_str(self._text("tokenizer.json"))
         # A saved tokenizer may carry either, and would then cut or pad documents in silence.
         backend.no_truncation()
         backend.no_padding()
@@ -103,7 +101,8 @@ class Tokenizer:
     @property
     def chat_template(self) -> object:
         if "chat_template.jinja" in self.files:
-            return self.files["chat_template.jinja"].decode("utf-8-sig")
+            with reading(f"{self.path}/chat_template.jinja"):
+                return self._text("chat_template.jinja")
         return self._json("tokenizer_config.json").get("chat_template")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -123,6 +122,9 @@ class Tokenizer:
     def _numbered_token(self, role: str) -> str | None:
         number = self._json("config.json").get(f"{role}_token_id")
         return self.backend.id_to_token(number) if isinstance(number, int) and number >= 0 else None
+
+    def _text(self, name: str) -> str:
+        return self.files[name].decode(json.detect_encoding(self.files[name]))
 
     def _json(self, name: str) -> dict[str, Any]:
         with reading(f"{self.path}/{name}"):

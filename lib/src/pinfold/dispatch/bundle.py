@@ -95,7 +95,8 @@ def make_bundle(job: Job, cluster: Cluster, lock: Lock) -> Bundle:
         )
     else:
         python = _LAUNCHERS_OWN.format(python=shlex.quote(sys.executable))
-    files[START] = f'{_OPENING}{python}exec "$python" -P -m pinfold.train {JOB}\n'.encode()
+    if cluster.backend != "modal":  # Whose image does the installing.
+        files[START] = f'{_OPENING}{python}exec "$python" -P -m pinfold.train {JOB}\n'.encode()
     return Bundle(job, files, wheel_name, f"--no-deps {hashes}".strip())
 
 

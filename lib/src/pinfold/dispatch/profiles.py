@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from pinfold.pins.project import monorepo_root, parse_toml, read_text
+from pinfold.pins.project import parse_toml, read_text, shipped_profiles
 from pinfold.preflight.hardware import hardware_of
 from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
 from pinfold.spec.data import is_url
@@ -29,9 +29,8 @@ def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = N
 
     Its S3 settings take effect at once, for every client in this process.
     """
-    root = monorepo_root(near)
-    shipped = {file.stem: file for file in root.glob("shared/clusters/*.toml")} if root else {}
-    file = shipped.get(name.lower()) or Path(name).expanduser()
+    shipped = shipped_profiles(near)
+    file = shipped.get(name.lower()) or Path(os.path.expanduser(name))
     if file.is_file():
         cluster = _read(file)
     elif name == "local":

@@ -103,6 +103,7 @@ class Submission:
             "cluster": self.cluster.name,
             "backend": self.cluster.backend,
             "submission": self.document["number"],
+            "run": self.document.get("run"),
             "state": state.state if state else "unknown",
             "detail": state.detail if state else "",
         }
@@ -136,6 +137,7 @@ def submit(
         document: Document = {
             "number": bundle.job.placement.submission,
             "action": job.action,
+            "run": job.run.label,
             "cluster": cluster.to_dict(),
             "submitted": time.time(),
             "attempts_before": len((folder.read_record() or {}).get("attempts", [])),

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -106,7 +107,8 @@ class SubmittedJob:
 
     def leave(self) -> bool:
         label, job = self.job.run.label, self._submission.id
-        _log.info("%s goes on as job %s. `launch.py stop` ends it.", label, job)
+        stop = shlex.join(["stop", "--only", self.job.id, "--store", self.job.store])
+        _log.info("%s goes on as job %s. `launch.py %s` ends it.", label, job, stop)
         return False
 
     def close(self) -> None:

@@ -93,7 +93,7 @@ def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
     if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
         return None
     if source.raw:
-        return {file.format: _put(store, file.location.read()) for file in files}
+        return {str(file.raw_name): _put(store, file.location.read()) for file in files}
     # The number keeps the files' order, and keeps apart equal names from two folders.
     return {
         f"{number:06}-{file.location.name}": _put(store, file.location.read())

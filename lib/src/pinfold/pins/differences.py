@@ -48,8 +48,13 @@ def differences(a: Mapping[str, Document], b: Mapping[str, Document]) -> list[Di
     for section in {**a, **b}:
         ours, theirs = a.get(section, {}), b.get(section, {})
         pairs = ((name, ours.get(name), theirs.get(name)) for name in ours | theirs)
-        found += [Difference(section, name, x, y) for name, x, y in pairs if x != y]
+        found += [Difference(section, name, x, y) for name, x, y in pairs if _differ(x, y)]
     return found
+
+
+def _differ(a: object, b: object) -> bool:
+    """A switch that one side's harness lacks is off there."""
+    return a != b and not all(one is None or one is False for one in (a, b))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Holding the running environment against an experiment's pin and lock."""
 
 import os
+import re
 import sys
 
 from pinfold.pins import harness
@@ -33,7 +34,7 @@ def package_differences(project: Project, lock: Lock, installed: dict[str, str])
     extras = ["", *(project.setting("project", "optional-dependencies") or {})]
     allowed = {p.name: p for p in lock.packages if any(map(p.applies, extras))}
     own = {"pinfold", canonical_name(str(project.setting("project", "name")))}
-    derived = _derived_hashes(project)
+    unlocked = _unlocked_files(project, lock)
     lines = []
     for name in sorted((installed.keys() | allowed.keys()) - own):
         locked, version = allowed.get(name), installed.get(name)
@@ -44,7 +45,7 @@ def package_differences(project: Project, lock: Lock, installed: dict[str, str])
                 lines.append(f"{name} {locked.version} is locked, but not installed")
         elif not locked.from_url and version != locked.version:
             lines.append(f"{name} is {version}, but {locked.version} is locked")
-        elif derived.get((name, version), set()) - set(locked.hashes):
+        elif (name, version) in unlocked:
             lines.append(f"{name} {version} has files in uv.lock whose hashes are not locked")
     return lines
 
@@ -92,16 +93,17 @@ def _check_pin(project: Project) -> None:
         )
 
 
-def _derived_hashes(project: Project) -> dict[tuple[str, str], set[str]]:
+def _unlocked_files(project: Project, lock: Lock) -> set[tuple[str, str]]:
     """uv checks each download against `uv.lock`, so holding that against ours closes the chain."""
     file = project.folder / "uv.lock"
-    if not file.exists():
-        return {}
+    text = read_text(file) if file.exists() else ""
+    strays = set(re.findall(r"""hash\s*=\s*["']([^"']+)""", text))
+    strays.difference_update(*(package.hashes for package in lock.packages))
+    # Parsing takes a fifth of a `plan`, and is needed only to name the packages.
+    packages = parse_toml(text, file).get("package", []) if strays else []
     return {
-        (package["name"], package.get("version")): {
-            artifact["hash"]
-            for artifact in [package.get("sdist", {}), *package.get("wheels", [])]
-            if "hash" in artifact
-        }
-        for package in parse_toml(read_text(file), file).get("package", [])
+        (package["name"], package.get("version"))
+        for package in packages
+        for artifact in [package.get("sdist", {}), *package.get("wheels", [])]
+        if artifact.get("hash") in strays
     }

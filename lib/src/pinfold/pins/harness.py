@@ -3,11 +3,10 @@
 import base64
 import functools
 import hashlib
-import importlib.metadata
 import io
 import json
+import os
 import sys
-import zipfile
 from pathlib import Path
 
 from pinfold.pins.project import Pin
@@ -37,7 +36,7 @@ def describe() -> Document:
 
 def edited_files() -> list[str]:
     """Installed files that are no longer what the wheel held."""
-    record = importlib.metadata.distribution("pinfold").read_text("RECORD") or ""
+    record = "".join(map(Path.read_text, _PACKAGE.parent.glob("pinfold-*.dist-info/RECORD")))
     recorded = dict(line.split(",")[:2] for line in record.splitlines())
     return [
         name for name, content in _files().items() if recorded.get(name) != _record_hash(content)
@@ -50,6 +49,9 @@ def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
 
     It is of this harness, or of the one that is installed in `site_packages`.
     """
+    import importlib.metadata
+    import zipfile
+
     path = [str(site_packages)] if site_packages else sys.path
     distribution = next(iter(importlib.metadata.distributions(name="pinfold", path=path)))
     stem = f"pinfold-{distribution.version}"
@@ -67,14 +69,14 @@ def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
 
 @functools.cache
 def _files(package: Path = _PACKAGE) -> dict[str, bytes]:
-    return {
-        file.relative_to(package.parent).as_posix(): file.read_bytes()
-        for file in sorted(package.rglob("*"))
-        if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
-    }
+    files: dict[str, bytes] = {}
+    for folder, folders, names in os.walk(package):
+        folders[:] = (name for name in folders if name != "__pycache__")
+        inside = package.name + folder.removeprefix(str(package))
+        files |= {f"{inside}/{n}": Path(folder, n).read_bytes() for n in names if n[0] != "."}
+    return dict(sorted(files.items()))
 
 
 def _record_hash(content: bytes) -> str:
-    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().strip(
-        "="
-    )
+    encoded = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
+    return f"sha256={encoded.decode().strip('=')}"

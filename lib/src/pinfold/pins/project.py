@@ -117,7 +117,7 @@ class Project:
 
     def text_with_pin(self, pin: Pin) -> str:
         line = f'pinfold = {{ rev = "{pin.rev}", tree = "{pin.tree}" }}'
-        text, count = re.subn(r"(?m)^pinfold\s*=\s*\{[^}]*\btree\s*=[^}]*\}", line, self.text)
+        text, count = re.subn(r"(?m)^[ \t]*pinfold\s*=\s*\{[^}]*\btree\s*=[^}]*\}", line, self.text)
         if count != 1:
             raise InputError(
                 f"{self.folder / MANIFEST} has no pin to move. Add this under "
@@ -149,7 +149,7 @@ def pin_of(folder: Path, revision: str) -> Pin:
 
 def tree_of(folder: Path, rev: str) -> str | None:
     """The hash of `lib/` at a commit, if this copy's history has that commit."""
-    return git(monorepo_root(folder) or folder, "rev-parse", "--verify", "-q", f"{rev}:./lib")
+    return trees_of(monorepo_root(folder) or folder, [rev])[0]
 
 
 def commits_between(root: Path, pin: Pin, revision: str) -> list[str] | None:
@@ -170,6 +170,11 @@ def trees_of(root: Path, commits: Sequence[str]) -> list[str | None]:
 def monorepo_root(start: Path) -> Path | None:
     start = start.resolve()
     return next((p for p in (start, *start.parents) if (p / "shared/pin").is_dir()), None)
+
+
+def shipped_profiles(near: Path) -> dict[str, Path]:
+    root = monorepo_root(near)
+    return {file.stem: file for file in root.glob("shared/clusters/*.toml")} if root else {}
 
 
 def discover(start: Path) -> tuple[Path, list[Path]]:

@@ -77,15 +77,21 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
         data["tokenizer"] = "tokenizer"
     if (lineage := record.get("lineage")) and store.run(lineage["id"]).location.exists():
         spec["train"]["init"]["run"] = str(store.run(lineage["id"]).location)
-    last = record["attempts"][-1].get("execution", {}) if record["attempts"] else {}
-    spec["execution"] |= last | {"trackers": [], "profiler": None}
-    ran = [one for one in record["attempts"] if "microbatch" in one]
-    if spec.get("torch") and ran[-1]["hardware"]["platform"] != "cpu":
-        spec["execution"]["devices"] = None  # Processes are to be had anywhere, and GPUs are not.
-    if not (spec.get("torch") and spec["execution"]["devices"]):
-        spec["execution"].pop("mesh", None)  # It was for that attempt's devices.
-    if spec.get("torch"):
-        # Its random draws go by the microbatch.
-        spec["execution"] |= {"microbatch": ran[-1]["microbatch"], "capture_step": None}
+    spec["execution"] = _execution(spec, record["attempts"])
     spec["checkpoints"] |= {"every": None, "minutes": None}
     (folder / "run.json").write_text(json.dumps(spec))
+
+
+def _execution(spec: Document, attempts: list[Document]) -> Document:
+    """The last attempt's, but for what belonged to its devices or only watched the run."""
+    last = attempts[-1].get("execution", {}) if attempts else {}
+    execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}
+    if spec.get("torch"):
+        ran = [one for one in attempts if "microbatch" in one][-1]
+        # Its random draws go by the microbatch.
+        execution |= {"microbatch": ran["microbatch"], "capture_step": None}
+        # Processes are to be had anywhere, and GPUs are not.
+        if ran["hardware"]["platform"] == "cpu" and execution["devices"]:
+            return execution
+        execution["devices"] = None
+    return {name: value for name, value in execution.items() if name != "mesh"}

@@ -53,11 +53,13 @@ def create_experiment(folder: Path, original: Project | None) -> Resolution:
 
 def _with_source(manifest: str, source: str) -> str:
     """Without the old pin or a frozen mark, and with the harness taken from `source`."""
-    manifest = re.sub(r"(?m)^frozen\s*=.*\n|^pinfold\s*=\s*\{[^}]*\btree\s*=.*\n", "", manifest)
+    manifest = re.sub(
+        r"(?m)^[ \t]*frozen\s*=.*\n|^[ \t]*pinfold\s*=\s*\{[^}]*\btree\s*=.*\n", "", manifest
+    )
     manifest = re.sub(
         r"(?m)^\[tool\.(pinfold|uv\.config-settings-package)\]\n+(?=\[|\Z)", "", manifest
     )
-    manifest, count = re.subn(r"(?m)^pinfold\s*=\s*\{.*\}", lambda _: source, manifest)
+    manifest, count = re.subn(r"(?m)^[ \t]*pinfold\s*=\s*\{.*\}", lambda _: source, manifest)
     if count != 1:
         raise InputError("The original needs a line `pinfold = {...}` under [tool.uv.sources].")
     return manifest

@@ -11,15 +11,15 @@ from pinfold.data.files import list_files
 from pinfold.pins.closure import MAX_STORED_DATA_BYTES
 from pinfold.pins.environment import installed_versions
 from pinfold.pins.lock import Lock
-from pinfold.preflight.hardware import Hardware, hardware_of, has_cuda, local_hardware
+from pinfold.preflight.attention import KERNEL_NEEDS, kernel_problem
+from pinfold.preflight.hardware import Hardware, hardware_of, has_cuda
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.runs import Store
 
-_KERNEL_NEEDS = {"nvte": ("gpu", "transformer-engine"), "splash": ("tpu", "libtpu")}
-_RUNTIMES = {"gpu": ("jax-cuda", "jax[cuda13]"), "tpu": ("libtpu", "jax[tpu]")}
+_RUNTIMES = {"gpu": ("jax-cuda", "pinfold[gpu]"), "tpu": ("libtpu", "jax[tpu]")}
 
 
 def missing_inputs(run: Run) -> Iterator[str]:
@@ -51,29 +51,35 @@ def capacity_problems(cluster: Cluster) -> Iterator[str]:
             )
 
 
+def packages_on(cluster: Cluster, platform: str, lock: Lock) -> set[str]:
+    """Those that a worker there will have."""
+    if cluster.installs:
+        return {p.name for p in lock.packages if p.extra in (None, platform)}
+    return set(installed_versions())
+
+
 def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock) -> Iterator[str]:
     platform = hardware.platform
+    packages = packages_on(cluster, platform, lock)
     if cluster.installs:
-        packages = {p.name for p in lock.packages if p.extra in (None, platform)}
         where, fix = "the lock", f"Add %s to the `{platform}` extra, and run `uv run pinfold lock`."
     else:
-        packages = set(installed_versions())
         where, fix = "this environment", f"Install %s with `uv run --extra {platform}`."
     runtime = _RUNTIMES.get(platform)
     if run.torch:
         yield from _torch_problems(run, cluster, hardware, packages)
     elif runtime and not any(name.startswith(runtime[0]) for name in packages):
         yield f"Nothing in {where} can drive a {platform.upper()}. {fix % runtime[1]}"
-    if needs := _KERNEL_NEEDS.get(run.execution.attention):
-        kernel, (kind, package) = run.execution.attention, needs
-        others = "auto, jax_flash, vanilla"
-        if platform != kind:
-            yield f"The attention kernel {kernel} needs a {kind.upper()}. Choose from: {others}."
-        elif not any(name.startswith(package) for name in packages):
-            yield (
-                f"The attention kernel {kernel} needs {package}, which {where} does not have. "
-                f"{fix % package} Or choose from: {others}."
-            )
+    kernel = run.execution.attention
+    if problem := kernel_problem(run, platform):
+        yield problem
+    elif kernel in KERNEL_NEEDS and (package := KERNEL_NEEDS[kernel][1]) not in packages:
+        yield (
+            f"The attention kernel {kernel} needs {package}, which {where} does not have. "
+            f"{fix % package} Or pass --attention auto."
+        )
+    if cluster.is_this_machine and cluster.node_count > 1 and platform != "cpu":
+        yield "Several nodes on one machine would fight for its accelerators. Use one."
     profiler, steps = run.execution.profiler, run.train.total_steps
     if profiler and profiler.start + profiler.steps - 1 > steps:
         yield (
@@ -98,8 +104,6 @@ def _torch_problems(
         yield f"execution.capture_step is after the run's {run.train.total_steps} steps. Lower it."
     if cluster.is_this_machine and (run.execution.devices or 0) > (hardware.devices or 0):
         yield f"execution.devices is more than the {hardware.devices} GPU(s) here. Lower it."
-    if cluster.is_this_machine and cluster.node_count > 1 and hardware.platform != "cpu":
-        yield "Several nodes on one machine would fight for its GPUs. Set execution.devices."
 
 
 def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
@@ -107,8 +111,6 @@ def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
     is_spread = cluster.node_count > 1 or (run.torch and hardware_of(cluster, run).devices != 1)
     if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
-    if cluster.is_this_machine and cluster.node_count > 1 and local_hardware().platform != "cpu":
-        yield "Several nodes on one machine would fight for its accelerators. Use one."
     if cluster.sees_local_files:
         return
     if not is_url(where):

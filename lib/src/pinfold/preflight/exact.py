@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+from pinfold.preflight.attention import KERNEL_NEEDS
 from pinfold.preflight.fitting import Fit
 from pinfold.preflight.hardware import GIB
 from pinfold.spec.errors import PinfoldError
@@ -21,7 +22,7 @@ def compiled_memory(found: Fit, on_this_machine: bool) -> Document:
         flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", flags)
         flags += f" --xla_force_host_platform_device_count={found.hardware.devices}"
         environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags.strip()}
-        if run.execution.attention in ("nvte", "splash"):
+        if run.execution.attention in KERNEL_NEEDS:
             run = run.override({"execution.attention": "jax_flash"})
     done = subprocess.run(
         [sys.executable, "-P", "-m", "pinfold.train.measure"],

@@ -37,14 +37,14 @@ class Hardware:
     """Of one device, in bfloat16."""
 
 
-def hardware_of(cluster: Cluster, run: Run | None = None) -> Hardware:
+def hardware_of(cluster: Cluster, run: Run) -> Hardware:
     variables = {name: str(value) for name, value in (cluster.env or {}).items()} | os.environ
     nodes, device = cluster.node_count, cluster.device
     if device:
         usable = device.memory_gib * (_gpu_share(variables) if device.platform == "gpu" else 1)
         devices = nodes * device.per_node
         return Hardware(device.platform, devices, usable, device.kind, device.peak_flops)
-    is_torch, wanted = bool(run and run.torch), run.execution.devices if run else None
+    is_torch, wanted = bool(run.torch), run.execution.devices
     here = _torch_gpus(wanted) if is_torch and cluster.is_this_machine else local_hardware()
     if cluster.is_this_machine and here.platform != "cpu":
         return here

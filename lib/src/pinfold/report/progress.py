@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 
-from pinfold.report.tables import duration, printable
+from pinfold.report.tables import duration, printable, rounded
 from pinfold.spec.job import Job
 from pinfold.store.runs import Status
 
@@ -37,9 +37,15 @@ class Progress:
         self._shown[run_id] = (phase, line, 0.0)
         lasting = f"{self._shown.pop(run_id)[1]}\n" if ended else ""
         size = shutil.get_terminal_size()
-        lines = [text[: size.columns - 1] for _, text, _ in self._shown.values()][: size.lines - 1]
+        lines = [_fitted(text, size.columns - 1) for _, text, _ in self._shown.values()]
+        lines = lines[: size.lines - 1]
         block = "".join(f"{text}\n" for text in lines) + f"\x1b[{len(lines)}A" * bool(lines)
         print(f"{CLEAR}{lasting}{block}", end="", file=sys.stderr, flush=True)
+
+
+def _fitted(line: str, width: int) -> str:
+    """Without the fields that would be cut."""
+    return line if len(line) <= width else line[: width + 2].rsplit("  ", 1)[0][:width]
 
 
 def _phase(job: Job, status: Status, ended: bool) -> str:
@@ -50,8 +56,11 @@ def _phase(job: Job, status: Status, ended: bool) -> str:
     if status.job and status.job["state"] == "queued" and status.state == "running":
         return "queued"
     attempts = status.record["attempts"] if status.record else []
-    if status.state == "running" and attempts and attempts[-1]["outcome"] == "running":
-        return str(attempts[-1].get("phase", "starting"))
+    last = attempts[-1] if attempts else {}
+    # A worker that was killed leaves its attempt open, until the next one starts.
+    is_current = not status.job or last.get("submission") == status.job["submission"]
+    if status.state == "running" and last.get("outcome") == "running" and is_current:
+        return str(last.get("phase", "starting"))
     return "finishing" if status.state in ("done", "diverged") and job.step is None else "starting"
 
 
@@ -62,14 +71,14 @@ def _figures(job: Job, status: Status, phase: str) -> str:
         return ""
     train, metrics = job.run.train, status.metrics
     parts = [f"step {status.step}/{train.total_steps}"]
-    for name in ("train/loss", "eval/loss"):
-        if metrics.get(name) is not None:
-            parts.append(f"{name} {metrics[name]:.4f}")
+    parts += [f"loss {metrics['train/loss']:.4f}"] if metrics.get("train/loss") is not None else []
     # An attempt's first step includes compiling, so its speed says nothing of the time left.
     compiled = (
         status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
     )
     if phase == "training" and compiled and (speed := metrics.get("throughput/tokens_per_second")):
         left = (train.total_steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
-        parts.append(f"{speed:,.0f} tokens/s  {duration(left)} left")
+        parts += [f"{duration(left)} left", f"{rounded(speed)} tokens/s"]
+    # Last, since a narrow terminal drops what does not fit.
+    parts += [f"eval {metrics['eval/loss']:.4f}"] if metrics.get("eval/loss") is not None else []
     return "  ".join(parts)

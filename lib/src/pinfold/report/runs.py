@@ -22,7 +22,8 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
         "path": str(folder.location),
         **{key: header.get(key) for key in ("parameters", "steps", "tokens")},
         **{key: header.get(key) for key in ("trained_parameters", "non_embedding_parameters")},
-        "recipe": header.get("recipe"),
+        **{key: header.get(key) for key in ("recipe", "scale")},
+        "pin": header.get("harness", {}).get("rev"),
         "rung": header.get("spec", {}).get("rung"),
         "milestones": header.get("milestones", []),
         "step": status.step,
@@ -35,7 +36,7 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
     }
 
 
-def results_table(runs: Sequence[Document], summary: str = "") -> str:
+def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool = False) -> str:
     def row(run: Document) -> dict[str, str]:
         final, export = run["final"], run["exports"].get("hf")
         job = run["job"] if run["state"] != "done" else None
@@ -45,6 +46,9 @@ def results_table(runs: Sequence[Document], summary: str = "") -> str:
             "name": run["name"] or "",
             "id": run["id"],
             "state": run["state"] + " (queued)" * is_queued + " (dirty)" * run["dirty"],
+            **(
+                {"scale": run["scale"] or "", "pin": (run["pin"] or "")[:12]} if with_origin else {}
+            ),
             "job": job.get("id", "") if job else "",
             "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
             **(_progress(run) if run["rung"] else {}),
@@ -95,12 +99,13 @@ def plan_table(runs: Sequence[Document]) -> str:
 def _plan_notes(run: Document) -> list[str]:
     hardware = run["hardware"]
     size = hardware["memory_gib"] and f" with {hardware['memory_gib']:,.1f} GiB usable each"
-    speed = run["hours"] and f" The time assumes {run['mfu']:.0%} MFU."
+    speed = run["hours"] and f" The time is that of the steps alone, at {run['mfu']:.0%} MFU."
     count = (
         f"{hardware['devices'] or 'some'} {'chips of a' if hardware['platform'] == 'tpu' else 'x'}"
     )
     size = size or ", whose memory is unknown and so unchecked (see accelerator and memory_gib)"
-    where = f"On {count} {hardware['kind']}{size}.{speed or ''}"
+    kernel = f" Attention is {run['attention']}." * bool(run["attention"])
+    where = f"On {count} {hardware['kind']}{size}.{kernel}{speed or ''}"
     stand_in = "exact" in run and run["exact"]["platform"] != hardware["platform"]
     warning = "XLA compiled for this machine's CPU, whose figure only stands in for that device's."
     return [where, *[warning] * stand_in, *(f"`run` would refuse: {p}" for p in run["problems"])]

@@ -39,7 +39,7 @@ def timing(folder: RunFolder, whole: Run) -> Document:
         "data_wait_share": sum(waited) / sum(seconds) if whole.torch else None,
         "peak_memory_gib": max(memory) or None,
         "whole_run_seconds": mean * whole.train.total_steps,
-        "hardware": attempt["hardware"],
+        **{key: attempt.get(key) for key in ("hardware", "attention", "microbatch")},
         **attempt.get("probes", {}),
     }
 
@@ -88,3 +88,20 @@ def speed_tables(runs: Sequence[Document]) -> str:
         for run in timed
     ]
     return "\n\n".join(filter(None, [table(speeds), table(details)]))
+
+
+def probe_table(ranked: Sequence[Document]) -> str:
+    rows = [
+        {
+            "rank": str(place),
+            "seconds a step": f"{run['step_seconds']:.3f} ± {run['step_seconds_std']:.3f}",
+            "tokens/s": f"{run['tokens_per_second']:,.0f}",
+            "MFU": number(run["mfu"], ".1%"),
+            "attention": run["attention"] or "",
+            "microbatch": str(run["microbatch"]),
+            "estimated GiB": f"{run['memory_gib']:,.2f}",
+            "probe": run["probe"],
+        }
+        for place, run in enumerate(ranked, 1)
+    ]
+    return table(rows)

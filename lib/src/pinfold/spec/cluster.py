@@ -69,7 +69,7 @@ class Cluster(Spec):
     cpus: Count | None = None
     memory_gib: Positive | None = None
     """Of one node, like `cpus`."""
-    mfu: Annotated[float, Range(above=0, at_most=1)] | None = None
+    mfu: Annotated[float, Range(at_least=0.0001, at_most=1)] | None = None
     priority: Priority | None = None
     retries: Index | None = None
     max_runs: Count | None = None

@@ -8,7 +8,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Positive, Range
 from pinfold.spec.model import divisors
 
-Attention = Literal["auto", "jax_flash", "vanilla", "nvte", "splash"]
+Attention = Literal["auto", "fa4", "jax_flash", "vanilla", "nvte", "splash"]
 
 
 class Checkpoints(Spec):
@@ -64,7 +64,7 @@ class Execution(Spec):
     section = "execution"
 
     attention: Attention = "auto"
-    """`auto` is `splash` on a TPU and `jax_flash` elsewhere."""
+    """`auto` is `fa4` on a GPU if that suits the run, `splash` on a TPU, and else `jax_flash`."""
     gradient_checkpointing: bool = True
     microbatch: Count | None = None
     """Rows that one device takes at once. Default: the most of its share that fits."""

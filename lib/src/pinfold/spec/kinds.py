@@ -139,6 +139,8 @@ class Kind:
             return value
         if self.base is str and isinstance(value, os.PathLike):
             return os.fspath(value)
+        if isinstance(value, str) and "\0" in value:
+            raise InputError(f"{label} holds a NUL character. Remove it.")
         if self.base in (int, float):
             wanted = numbers.Integral if self.base is int else numbers.Real
             if isinstance(value, wanted) and not isinstance(value, bool):

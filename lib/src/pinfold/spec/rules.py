@@ -8,6 +8,15 @@ from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
 
+__all__ = [
+    "Batching",
+    "batch_tokens",
+    "batching",
+    "chinchilla_tokens",
+    "learning_rate",
+    "warmup_tokens",
+]
+
 _FITTED_AT = 108e6
 """The size at which Porian et al. 2024 ("Resolving Discrepancies in Compute-Optimal Scaling of
 Language Models") anchor their laws for the batch and the rate."""

@@ -209,6 +209,11 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:
         if issubclass(kind.base, Spec) and not kind.base.shorthand and value is not None:
             inner = ", ".join(f"{path}.{name}" for name in kind.base.kinds())
             raise InputError(f"{path} is a section. Choose from: {inner}.")
+        if kind.base in (int, float) and isinstance(value, str) and "," in value:
+            raise InputError(
+                f"{path} must be a number with no comma, not {brief(value)}. For several runs, "
+                "list the values in `pf.sweep` in launch.py."
+            )
         if changes.setdefault(path, value) is not value and changes[path] != value:
             raise InputError(f"{path} is set twice, to {changes[path]} and {value}. Keep one.")
     return changes

@@ -14,7 +14,7 @@ ARCHIVED_CACHE = ".pinfold-cache"
 def cache_folder(kind: str) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get("PINFOLD_CACHE") or home / "pinfold")
-    return root.expanduser().absolute() / kind
+    return Path(os.path.expanduser(root)).absolute() / kind
 
 
 def adopt_archived_cache(experiment: Path) -> None:

@@ -31,9 +31,14 @@ def write_document(location: Location, document: Mapping[str, Any]) -> None:
 def read_document(location: Location, required: Iterable[str] = ()) -> Document | None:
     """The file's content, or None if there is no such file."""
     try:
-        document = json.loads(location.read())
+        return decode(location.read(), location, required)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def decode(content: bytes, location: Location, required: Iterable[str]) -> Document:
+    try:
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise damaged(location, str(error)) from error
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):

@@ -129,7 +129,10 @@ class RunFolder:
         if record is None:
             return Status("planned")
         if record["state"] == "running":
-            message = "Its worker ended without notice. Launch it again to resume."
+            step = max(self.checkpoints.steps(), default=0)
+            message = (
+                f"Its worker ended without notice. Launch it again to resume from step {step}."
+            )
             return Status("stopped", self.latest(record), message, record)
         return Status(record["state"], record["final"], record.get("message"), record)
 

@@ -24,6 +24,7 @@ _BATCH, _TASK, _OUTPUT = "batch.sh", "task.sh", "output.log"
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT", "SUSPENDED")
 _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "STOPPED", "RESIZING")
 _MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
+_MAY_NEVER_START = ": it may never start. Hold the profile's resources and time against `sinfo`."
 _OUTPUT_BYTES = 2**18
 
 
@@ -75,7 +76,8 @@ class SlurmBackend:
             return JobState("forgotten", "Slurm no longer knows the job.")
         reason = "" if reason in ("None", "0:0") else reason
         if state.startswith(_QUEUED):
-            return JobState("queued", reason)
+            is_stuck = reason.startswith(("Partition", "BadConstraints", "ReqNodeNotAvail"))
+            return JobState("queued", reason + _MAY_NEVER_START * is_stuck)
         if state in _RUNNING:
             return JobState("running")
         if state in _MAY_BE_REQUEUED and _row(rows, job["id"]):

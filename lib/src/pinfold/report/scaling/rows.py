@@ -13,6 +13,7 @@ from pinfold.data.files import reading
 from pinfold.data.readers import open_text
 from pinfold.report.scaling.law import Point
 from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.kinds import Kind
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
@@ -27,8 +28,10 @@ _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 def read_csv(path: str) -> list[Document]:
     with reading(path), Location.parse(path).open() as stream:
         text = open_text(stream).read(MAX_CHARACTERS + 1).removeprefix("\ufeff")
-    if len(text) > MAX_CHARACTERS or "\0" in text:
-        raise InputError(f"{path} is not a CSV file of at most {MAX_CHARACTERS:,} characters.")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save it as CSV.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
     # Spreadsheets may name their separator in a first line.
     text = re.sub(r"\A\s*sep=.(?=\n)", "", text, flags=re.IGNORECASE)
     header = text.lstrip().partition("\n")[0]
@@ -45,8 +48,10 @@ def read_csv(path: str) -> list[Document]:
         if "".join(cells[len(names) :]).strip():
             raise InputError(
                 f"{path}:{number} has {len(cells)} cells, and the header {len(names)}. Put quotes "
-                "around cells that hold the separator."
+                "around cells that hold the separator, and remove anything above the column names."
             )
+        if cells[0].strip().lower().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
+            raise InputError(f"{path}:{number} sums up the other rows, and is no run. Remove it.")
         row: Document = {}
         for name, cell in itertools.zip_longest(names, cells[: len(names)], fillvalue=""):
             row[name] = cell.strip() if name not in row else None  # Twice, and so ambiguous.
@@ -76,6 +81,18 @@ def select(rows: Sequence[Document], conditions: Sequence[str]) -> list[Document
     return kept
 
 
+def after_decay(rows: Sequence[Document]) -> list[Document]:
+    """`launch.py metrics --csv` also writes the evaluations before each decay."""
+    flags = Kind(bool)
+    kept = []
+    for row in rows:
+        text = str(row.get("decayed") or "true")
+        word = {"1": "true", "0": "false"}.get(text, text)
+        if flags.check(flags.parse(word), f"{row[PLACE]}: decayed"):
+            kept.append(row)
+    return kept or list(rows)
+
+
 def points_in(rows: Sequence[Document], columns: Mapping[str, str]) -> list[Point]:
     """`columns` names the column of each field of a point."""
     values = []
@@ -99,23 +116,18 @@ def _column(rows: Sequence[Document], name: str, flag: str) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row if column != PLACE))
     if (name := name.strip().lower()) not in columns:
         raise InputError(
-            f"There is no column {name!r}. {list_choices(name, columns[:30])} Name it with {flag}."
+            f"There is no column {name!r}. {list_choices(name, columns[:30])} Name it with "
+            f"{flag}. In a file, the column names must be on the first line."
         )
     return name
 
 
 def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> list[float]:
-    """A comma marks decimals in a small number, or where it cannot be grouping thousands."""
-    texts = [cell for row in rows if isinstance(cell := row.get(column), str) and "," in cell]
-    grouped = all(re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) for text in texts)
+    has_decimal_comma = _has_decimal_comma(rows, column, is_small)
     found = []
     for row in rows:
         cell = row.get(column)
-        value = (
-            _parse(cell, bool(texts) and (is_small or not grouped))
-            if isinstance(cell, str)
-            else cell
-        )
+        value = _parse(cell, has_decimal_comma) if isinstance(cell, str) else cell
         if value is None:
             what = (
                 "is missing, or is there twice"
@@ -127,6 +139,35 @@ def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> l
             )
         found.append(value)
     return found
+
+
+def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) -> bool:
+    """One answer for a whole column. In a small number, no mark groups thousands."""
+    evidence: dict[bool | None, Document] = {}
+    for row in rows:
+        if not isinstance(cell := row.get(column), str):
+            continue
+        for mark, other in (",.", ".,"):
+            if mark in cell:
+                grouped = rf"[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d*)?\s*[kmbt]?"
+                if is_small or not re.fullmatch(grouped, cell.lower()):
+                    if cell.rfind(mark) > cell.rfind(other):
+                        evidence.setdefault(mark == ",", row)
+                elif cell.count(mark) > 1 or other in cell:
+                    evidence.setdefault(mark == ".", row)
+                elif mark == "." and cell[-1].isdecimal() and column in ("params", "tokens"):
+                    evidence.setdefault(None, row)
+    if True in evidence and False in evidence:
+        one, other_one = (f"{evidence[k][column]} at {evidence[k][PLACE]}" for k in (True, False))
+        raise InputError(f"{column} has both {one} and {other_one}. Use one decimal mark.")
+    if list(evidence) == [None] and not any("," in str(row.get(column)) for row in rows):
+        row = evidence[None]
+        if all(len(str(r.get(column)).partition(".")[2]) in (0, 3) for r in rows):
+            raise InputError(
+                f"{row[PLACE]}: the point in {column} {row[column]} may group thousands, or mark "
+                "decimals. Write counts out in full, with no marks."
+            )
+    return True in evidence
 
 
 def _parse(text: str, decimal_comma: bool) -> float | None:

@@ -1,9 +1,11 @@
 """Moving weights between a host's memory and the devices of all hosts."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,17 @@ def whole(array: jax.Array) -> Any:
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def compiled(function: Any, axis_mapping: Any) -> Any:
+    """haliax's `named_jit` traces a function twice, and spends milliseconds on every call."""
+
+    @functools.wraps(function)
+    def mapped(*arguments: Any) -> Any:
+        with hax.axis_mapping(axis_mapping):
+            return function(*arguments)
+
+    return eqx.filter_jit(mapped)
 
 
 def to_hugging_face(model: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.train.levanter import config, devices
-from pinfold.train.levanter.arrays import from_hugging_face, to_hugging_face, whole
+from pinfold.train.levanter.arrays import compiled, from_hugging_face, to_hugging_face, whole
 from pinfold.train.levanter.examples import ValidationExamples
 from pinfold.train.levanter.scoring import Scorer
 from pinfold.train.levanter.storage import load_checkpoint, save_checkpoint
@@ -42,15 +42,16 @@ def _logits(model: LmHeadModel, ids: hax.NamedArray) -> Any:
 class LevanterEngine(abc.ABC):
     """The state, and so a checkpoint, holds only the weights that are trained."""
 
-    def __init__(self, run: Run, trainer: Trainer, platform: str) -> None:
+    def __init__(self, run: Run, trainer: Trainer, kernel: str) -> None:
         self._run = run
         self.trainer = trainer
-        self.model_config = config.model_config(run, platform)
+        self._kernel = kernel
+        self.model_config = config.model_config(run, jax.default_backend(), kernel)
         # As Levanter's `train_lm` splits them, so that a seed gives the same initial weights.
         self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
             jax.random.PRNGKey(trainer.config.seed), 4
         )
-        self._sum_losses = hax.named_jit(self._losses, axis_resources=trainer.compute_axis_mapping)
+        self._sum_losses = compiled(self._losses, trainer.compute_axis_mapping)
         self._scorer = Scorer(run, trainer, self.model_config)
         self.state: Any = None
 
@@ -84,7 +85,7 @@ class LevanterEngine(abc.ABC):
 
     def describe(self) -> Document:
         return {
-            "attention": str(self.model_config.attn_backend),
+            "attention": self._kernel,
             "microbatch": self.trainer.config.per_device_parallelism,
             "mesh": list(self._run.execution.mesh.sizes(jax.device_count(), self._run.model.width)),
             "hardware": devices.describe_hardware(self._run.train.precision),
@@ -142,7 +143,7 @@ class LevanterEngine(abc.ABC):
         return to_hugging_face(self.model)
 
     def logits(self, tokens: Any) -> Any:
-        forward = hax.named_jit(_logits, axis_resources=self.trainer.compute_axis_mapping)
+        forward = compiled(_logits, self.trainer.compute_axis_mapping)
         # One copy for each device, as kernels that shard the batch need. What is added at the
         # end, to fill a kernel's block, is seen by no earlier token.
         padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
@@ -207,7 +208,7 @@ class LevanterEngine(abc.ABC):
         examples = ValidationExamples(self._run, rows, self._pad_id)
         totals, model = np.zeros(4), self.model
         for batch in self.trainer.data_loader(examples, self.trainer.EvalBatch):
-            totals += np.array(self._sum_losses(model, batch), np.float64)
+            totals += whole(self._sum_losses(model, batch))
         masked, targets, unmasked, positions = totals.tolist()
         metrics = {f"{prefix}/loss": masked / max(1, targets)}
         if self._run.train.count_padding:

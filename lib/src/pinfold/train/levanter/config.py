@@ -24,29 +24,13 @@ from levanter.trainer import TrainerConfig
 from levanter.utils.mesh import MeshConfig
 
 from pinfold.preflight.memory import flash_block
-from pinfold.spec.errors import InputError
 from pinfold.spec.model import Transformer
 from pinfold.spec.run import Run
 
-_KERNEL_PLATFORM = {"nvte": "gpu", "splash": "tpu"}
 
-
-def attention_kernel(run: Run, platform: str) -> str:
-    """Always a named kernel: only from its default does Levanter fall back in silence."""
-    asked = run.execution.attention
-    if asked == "auto":
-        return "splash" if platform == "tpu" else "jax_flash"
-    if _KERNEL_PLATFORM.get(asked, platform) != platform:
-        raise InputError(
-            f"The attention kernel {asked} needs a {_KERNEL_PLATFORM[asked].upper()}, and JAX "
-            f"found a {platform.upper()}. Choose from: auto, jax_flash, vanilla."
-        )
-    return asked
-
-
-def model_config(run: Run, platform: str) -> Any:
+def model_config(run: Run, platform: str, kernel: str) -> Any:
     model, seq_len = run.model, run.train.seq_len
-    kernel = attention_kernel(run, platform)
+    kernel = "jax_flash" if kernel == "fa4" else kernel  # Whose place it takes.
     block = flash_block(run, platform)
     olmo3 = functools.partial(
         Olmo3Config, layer_types=tuple(model.layer_types), sliding_window=model.sliding_window

@@ -37,8 +37,8 @@ _WORTH_CACHING = 0.5
 
 
 class DpoEngine(LevanterEngine):
-    def __init__(self, run: Run, dpo: Dpo, trainer: Trainer, platform: str) -> None:
-        super().__init__(run, trainer, platform)
+    def __init__(self, run: Run, dpo: Dpo, trainer: Trainer, kernel: str) -> None:
+        super().__init__(run, trainer, kernel)
         self._dpo = dpo
         self._layout = dataclasses.replace(
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
@@ -181,7 +181,7 @@ class DpoEngine(LevanterEngine):
             "seed": None if run.model.weights else run.train.seed,
             "precision": run.train.precision,
             "has_adapter": bool(self._dpo.lora),
-            "attention": str(self.model_config.attn_backend),
+            "attention": self._kernel,
             "mesh": [*self.trainer.device_mesh.shape.values(), jax.process_count()],
             "devices": [devices.identity(), os.environ.get("XLA_FLAGS")],
         }

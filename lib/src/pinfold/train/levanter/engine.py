@@ -9,9 +9,12 @@ from pathlib import Path
 
 from levanter.trainer import Trainer
 
+from pinfold.pins.environment import installed_versions
+from pinfold.preflight.attention import attention_kernel, kernel_problem
+from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.train.engine import Seat
-from pinfold.train.levanter import config, devices, optimizer
+from pinfold.train.levanter import config, devices, fa4, optimizer
 from pinfold.train.levanter.base import LevanterEngine
 from pinfold.train.levanter.dpo import DpoEngine
 from pinfold.train.levanter.language import LanguageEngine, language_loss
@@ -20,6 +23,11 @@ from pinfold.train.levanter.language import LanguageEngine, language_loss
 @contextlib.contextmanager
 def open_levanter(run: Run, seat: Seat) -> Iterator[LevanterEngine]:
     platform = devices.start_jax(seat)
+    if problem := kernel_problem(run, platform):
+        raise InputError(problem)
+    kernel = attention_kernel(run, platform, installed_versions())
+    if kernel == "fa4" and not fa4.is_sound(run):
+        kernel = "jax_flash"
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         trainer_config = config.trainer_config(run, Path(scratch))
         trainer_config.initialize()
@@ -29,9 +37,12 @@ def open_levanter(run: Run, seat: Seat) -> Iterator[LevanterEngine]:
                 logging.getLogger().removeHandler(handler)
                 handler.close()
     loss = functools.partial(language_loss, run.train.z_loss)
-    with Trainer(trainer_config, optimizer.build(run), loss, add_default_hooks=False) as trainer:
+    with (
+        Trainer(trainer_config, optimizer.build(run), loss, add_default_hooks=False) as trainer,
+        fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
+    ):
         yield (
-            DpoEngine(run, run.dpo, trainer, platform)
+            DpoEngine(run, run.dpo, trainer, kernel)
             if run.dpo
-            else LanguageEngine(run, trainer, platform)
+            else LanguageEngine(run, trainer, kernel)
         )

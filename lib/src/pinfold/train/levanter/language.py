@@ -30,11 +30,24 @@ def language_loss(
 class LanguageEngine(LevanterEngine):
     def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
         loader = self.trainer.data_loader(TrainingExamples(self._run, data.texts, self._pad_id))
-        for batch in loader.iter_from_step(self.step):
-            state = optimizer.with_lr(self.state, self._run.lr_at(self.step + 1))
-            info = self.trainer.train_step(state, batch)
-            self.state = info.state
-            yield {"train/loss": info.loss} | optimizer.metrics(self._run, info.opt_state)
+        step = self._compiled_step(self.state)
+        for number, batch in enumerate(loader.iter_from_step(self.step), self.step + 1):
+            self.state, loss = step(optimizer.with_lr(self.state, self._run.lr_at(number)), batch)
+            yield {"train/loss": float(loss)} | optimizer.metrics(self._run, self.state.opt_state)
+
+    def _compiled_step(self, like: Any) -> Any:
+        """Levanter's step, without the wrapper that works out every sharding at each call."""
+
+        def step(state: Any, batch: LmExample) -> tuple[Any, Any]:
+            with hax.axis_mapping(self.trainer.parameter_axis_mapping):
+                result = self.trainer._train_step(state, (batch,), {}, _no_hooks=True)
+            return result.new_state, result.loss
+
+        return jax.jit(
+            step,
+            donate_argnums=0,
+            out_shardings=(jax.tree.map(lambda leaf: leaf.sharding, like), None),
+        )
 
     def _validate(self, data: Prepared) -> dict[str, float]:
         return self._text_losses("eval", data.texts["validation"])
@@ -59,8 +72,4 @@ class LanguageEngine(LevanterEngine):
 
         state = placed_shapes(self._state_shape(), trainer.parameter_axis_mapping)
         batch = placed_shapes(eqx.filter_eval_shape(blank_batch), trainer.compute_axis_mapping)
-        step = jax.jit(
-            lambda state, batch: trainer._train_step(state, (batch,), {}, _no_hooks=True),
-            donate_argnums=(0, 1),
-        )
-        return step.lower(state, batch)
+        return self._compiled_step(state).lower(state, batch)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from levanter.tracker import defer_tracker_for_jit
 
 from pinfold.spec.run import Run
 from pinfold.train.levanter.config import adam_config
@@ -29,7 +31,9 @@ def build(run: Run) -> optax.GradientTransformationExtraArgs:
         grads: Any, state: OptimizerState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptimizerState]:
         norm = optax.global_norm(grads)
-        updates, after = adam.update(grads, state.adam, params, **extra)
+        # Skipping outliers logs through a call to the host, which no compilation cache can hold.
+        with defer_tracker_for_jit():
+            updates, after = adam.update(grads, state.adam, params, **extra)
         if run.optimizer.skip_nonfinite:
             finite = jnp.isfinite(norm) & jnp.isfinite(extra["loss"])
             updates = jax.tree.map(lambda update: jnp.where(finite, update, 0), updates)
@@ -43,7 +47,7 @@ def build(run: Run) -> optax.GradientTransformationExtraArgs:
 
 def with_lr(trainer_state: Any, lr: float) -> Any:
     state = trainer_state.opt_state
-    placed = jax.device_put(jnp.float32(lr), state.lr.sharding)
+    placed = jax.device_put(np.float32(lr), state.lr.sharding)
     return dataclasses.replace(trainer_state, opt_state=state._replace(lr=placed))
 
 

@@ -17,7 +17,7 @@ from pinfold.data.tasks import MAX_CHOICES
 from pinfold.data.trees import Layout, Pass, Tree, sizer
 from pinfold.preflight.memory import LOGITS_AT_ONCE
 from pinfold.spec.run import Run
-from pinfold.train.levanter.arrays import whole
+from pinfold.train.levanter.arrays import compiled, whole
 
 _ROW_QUESTIONS = 64
 _CHUNK_QUESTIONS = 256
@@ -37,7 +37,7 @@ class Scorer:
             row_questions=_ROW_QUESTIONS,
             shares=self._takes_masks and not is_windowed,
         )
-        self._jitted = hax.named_jit(self.log_probs, axis_resources=trainer.compute_axis_mapping)
+        self._jitted = compiled(self.log_probs, trainer.compute_axis_mapping)
 
     def score(
         self, model: Any, questions: Questions, rows: Sequence[int]

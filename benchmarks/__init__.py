@@ -1,0 +1,1 @@
+"""Run: uv run -m benchmarks"""

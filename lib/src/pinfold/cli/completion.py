@@ -1,0 +1,47 @@
+"""Print the script that completes `uv run launch.py` and `uv run pinfold` in bash or zsh.
+
+Source it after uv's own completion, which it keeps for all other commands.
+
+examples:
+  pinfold completion > ~/.pinfold-completion.sh
+  echo 'source ~/.pinfold-completion.sh' >> ~/.bashrc
+"""
+
+import argparse
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pinfold.cli.frame import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none of its own."""
+
+
+def run(options: argparse.Namespace) -> Result:
+    script = Path(__file__).with_name("completion.sh").read_text()
+    return Result(script.rstrip(), {"script": script})
+
+
+def answer_shell(parser: argparse.ArgumentParser) -> None:
+    """If a shell is asking for completions, give them and exit."""
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser, always_complete_options=False, append_space=False)
+
+
+def offering(
+    action: argparse.Action, words: Iterable[str] | Callable[[], Iterable[str]], files: bool = False
+) -> None:
+    """What a shell offers for an argument. With no words, that is file names."""
+
+    def complete(prefix: str, **_: object) -> list[str]:
+        from argcomplete.completers import FilesCompleter
+
+        found = words() if callable(words) else words
+        return [*found, *(FilesCompleter()(prefix) if files else ())]
+
+    if words:
+        vars(action)["completer"] = complete

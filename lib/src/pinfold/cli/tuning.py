@@ -1,0 +1,153 @@
+"""`tune`: short probes, an axis at a time, each axis starting from the fastest so far."""
+
+import contextlib
+import logging
+import os
+import shlex
+import typing
+from collections.abc import Iterator
+
+from pinfold.cli.frame import INTERRUPTED, Result
+from pinfold.cli.measuring import steps_to_time, timed
+from pinfold.cli.planning import obstacles
+from pinfold.cli.selection import Selection
+from pinfold.cli.verbs import Axis
+from pinfold.dispatch.plan import Plan
+from pinfold.dispatch.profiles import forwarded
+from pinfold.preflight.attention import attention_kernel
+from pinfold.preflight.checks import packages_on
+from pinfold.preflight.fitting import Fit, fit
+from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.probes import SETTINGS, Probe, alternatives, applies
+from pinfold.report.speed import probe_table
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import Document
+
+_NOISE = 0.02
+"""A smaller gain is not worth a flag."""
+
+_log = logging.getLogger(__name__)
+
+
+def tune(selection: Selection) -> Result:
+    tuner = _Tuner(selection)
+    with contextlib.suppress(KeyboardInterrupt):
+        tuner.search()
+    if not (ranked := sorted(tuner.measured, key=lambda run: run["step_seconds"])):
+        if tuner.is_interrupted:
+            raise KeyboardInterrupt
+        reasons = "".join(f"\n  {one['probe']}: {one['why']}" for one in tuner.skipped)
+        raise PinfoldError(f"No probe of {tuner.plan.run.label} could be timed.{reasons}")
+    best = tuner.best
+    environment = {"XLA_FLAGS": tuner.all_flags(best)} if best.xla_flags else {}
+    words = [*(f"{k}={shlex.quote(v)}" for k, v in environment.items()), "uv run launch.py ..."]
+    closing = f"Launch with: {' '.join([*words, *best.options])}"
+    if best == Probe():
+        closing = f"Nothing is more than {_NOISE:.0%} faster than the run as given."
+    notes = "\n".join(f"Not timed: {one['probe']}. {one['why']}" for one in tuner.skipped)
+    data = {
+        "runs": ranked,
+        "skipped": tuner.skipped,
+        "best": {"options": best.options, "environment": environment},
+    }
+    text = "\n\n".join(filter(None, [probe_table(ranked), notes, closing]))
+    return Result(text, data, INTERRUPTED if tuner.is_interrupted else 0)
+
+
+class _Tuner:
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self.plan = _one_run(selection.plans())
+        self._steps = steps_to_time(selection, [self.plan])
+        self._cluster = selection.cluster_for(self.plan.run)
+        self._hardware = hardware_of(self._cluster, self.plan.run)
+        self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
+        self._axes = _axes(selection, self.plan)
+        self.measured: list[Document] = []
+        self.skipped: list[Document] = []
+        self.best, self._best_seconds = Probe(), float("inf")
+        self.is_interrupted = True
+
+    def search(self) -> None:
+        self._try(Probe())
+        for axis in self._axes:
+            start, found = self.best, self._fitted(self.best)
+            for change in self._alternatives(axis, found):
+                self._try(start | change)
+        self.is_interrupted = False
+
+    def all_flags(self, probe: Probe) -> str:
+        return f"{self._given_flags} {probe.xla_flags}".strip()
+
+    def _alternatives(self, axis: str, found: Fit) -> list[Probe]:
+        platform, selection = self._hardware.platform, self._selection
+        packages = packages_on(self._cluster, platform, selection.lock)
+        kernel = attention_kernel(found.run, platform, packages)
+        per_node = (self._hardware.devices or 1) // self._cluster.node_count
+        return alternatives(axis, found, kernel, per_node, selection.options["xla_flags"])
+
+    def _fitted(self, probe: Probe) -> Fit:
+        return fit(self.plan.run.override(probe.changes), self._hardware)
+
+    def _try(self, probe: Probe) -> None:
+        found = self._fitted(probe)
+        if problems := obstacles(self._selection, found):
+            # Another way may fit where the given one does not; no way mends any other fault.
+            if probe == Probe() and found.has_room:
+                raise InputError(f"{self.plan.run.label} cannot be tuned. {' '.join(problems)}")
+            self.skipped.append({"probe": str(probe), "why": problems[0]})
+            return
+        _log.info("Probe %d: %s", len(self.measured) + 1, probe)
+        with _xla_flags(self.all_flags(probe)):
+            varied = self._selection.varied([self.plan.run.name], probe.changes)
+            result = timed(varied, [self.plan], self._steps)
+        if result.exit_code == INTERRUPTED:
+            raise KeyboardInterrupt
+        (run,) = result.data["runs"]
+        if run["state"] != "done":
+            self.skipped.append({"probe": str(probe), "why": run["message"] or run["state"]})
+            return
+        self.measured.append(run | {"probe": str(probe), "memory_gib": found.memory_gib})
+        if run["step_seconds"] * (1 + _NOISE) < self._best_seconds:
+            self.best, self._best_seconds = probe, run["step_seconds"]
+
+
+def _one_run(plans: list[Plan]) -> Plan:
+    """A sweep over rates or seeds has one speed, so its first run stands for all."""
+
+    def work(plan: Plan) -> str:
+        run, train = plan.run, plan.run.train
+        batches = (train.batch_size, train.seq_len, train.precision)
+        return str((run.model, run.torch, run.get("dpo.lora"), run.execution, batches))
+
+    if len(set(map(work, plans))) > 1:
+        names = ", ".join(plan.run.name for plan in plans)
+        raise InputError(f"These runs differ in their work. Pick one with --only: {names}.")
+    return plans[0]
+
+
+def _axes(selection: Selection, plan: Plan) -> list[str]:
+    """What the command line sets is held as it is."""
+    options = selection.options
+    held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in options.overrides)]
+    for axis in options["over"] or ():
+        if axis in held:
+            raise InputError(f"--over {axis} would change {SETTINGS[axis]}. Leave one of them out.")
+        if not applies(axis, plan.run):
+            raise InputError(f"--over {axis} does not apply to this run's framework. Leave it out.")
+    axes = [axis for axis in typing.get_args(Axis) if axis in (options["over"] or [axis])]
+    if options["xla_flags"] and ("xla" not in axes or plan.run.torch):
+        raise InputError("--xla-flags needs a Levanter run, and xla among the axes of --over.")
+    return [axis for axis in axes if axis not in held and applies(axis, plan.run)]
+
+
+@contextlib.contextmanager
+def _xla_flags(flags: str) -> Iterator[None]:
+    """Every back end forwards the launcher's own."""
+    before = os.environ.pop("XLA_FLAGS", None)
+    os.environ.update({"XLA_FLAGS": flags} if flags else {})
+    try:
+        yield
+    finally:
+        os.environ.pop("XLA_FLAGS", None)
+        os.environ.update({} if before is None else {"XLA_FLAGS": before})

@@ -1,0 +1,107 @@
+"""The launcher's verbs, and the options that belong to only some of them."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+from pinfold.spec.kinds import Count, Index
+
+Axis = Literal["attention", "compile", "checkpointing", "microbatch", "mesh", "xla"]
+"""What `tune` varies, in this order."""
+
+
+class Verb(NamedTuple):
+    function: str
+    """Imported only when it is asked for."""
+    summary: str
+    examples: list[str]
+
+
+class VerbOption(NamedTuple):
+    verbs: str
+    annotation: Any
+    metavar: str
+    help: str
+
+
+VERBS = {
+    "run": Verb(
+        "training:run",
+        "train what is not finished, then export it (the default)",
+        [
+            "--scale smoke",
+            "--only '*lr1e-3' --set train.steps=500 --set train.seed=1",
+            "--scale full --cluster slurm --nodes 2 --detach",
+        ],
+    ),
+    "plan": Verb(
+        "planning:plan",
+        "show ids, sizes, memory and time, and what would keep a run from working",
+        ["--scale full --cluster coreweave", "--scale full --cluster slurm --show"],
+    ),
+    "status": Verb(
+        "watching:status", "show where each run stands", ["--scale full --cluster coreweave"]
+    ),
+    "logs": Verb(
+        "watching:logs",
+        "print each run's latest log",
+        ["--only '*lr1e-3' --follow", "--cluster slurm --job"],
+    ),
+    "stop": Verb(
+        "watching:stop", "checkpoint and stop the runs, from any shell", ["--only '*lr2e-3'"]
+    ),
+    "metrics": Verb(
+        "measuring:metrics", "print every evaluation of the runs, as a table or as CSV", ["--csv"]
+    ),
+    "report": Verb(
+        "report:launcher_verb",
+        "write a page on the runs that opens offline; or their table, or their curves",
+        ["--output sweep.html", "--output losses.png"],
+    ),
+    "benchmark": Verb(
+        "measuring:benchmark",
+        "time a few steps of each run, with no checkpoint or evaluation",
+        ["--only '*lr1e-3' --steps 50"],
+    ),
+    "tune": Verb(
+        "tuning:tune",
+        "time ways to carry out one run, and print the flags of the fastest",
+        [
+            "--scale full --cluster coreweave",
+            "--over attention,microbatch",
+            "--over xla --xla-flags=--xla_gpu_autotune_level=2",
+        ],
+    ),
+    "export": Verb(
+        "training:export",
+        "export a kept checkpoint in Hugging Face format",
+        ["--only '*lr1e-3' --verify", "--step 100"],
+    ),
+    "reproduce": Verb(
+        "reproduce:launcher_verb",
+        "train stored runs again from their records, and compare",
+        ["--only '*lr1e-3' --steps 20"],
+    ),
+}
+
+# fmt: off
+VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
+    "from_step": ("run", Index, "N", "go back to this kept checkpoint and train on from it"),
+    "stop_at": ("run", Count, "N", "stop after this step, keeping the whole run's schedule"),
+    "force": ("run benchmark", bool, "", "launch past an estimate, a limit or a silent scheduler"),
+    "detach": ("run", bool, "", "return at once, and leave the runs going"),
+    "after": ("run", tuple[str, ...], "WHAT", "first wait for a run's id or path, job:ID, pid:ID"),
+    "show": ("plan", bool, "", "print exactly what would be submitted"),
+    "exact": ("plan", bool, "", "compile the step, and give XLA's own count of its memory"),
+    "plot": ("plan", str, "FILE", "draw the learning-rate schedules: .png, .svg or .pdf"),
+    "output": ("report", str, "FILE", ".html, .csv, .md, .png, .svg or .pdf; default: report.html"),
+    "csv": ("metrics", bool, "", "print CSV"),
+    "rank": ("logs", Index, "N", "another host's log"),
+    "job": ("logs", bool, "", "the scheduler's output instead: the install, and early failures"),
+    "attempt": ("logs", Count, "N", "an earlier attempt's log"),
+    "follow": ("logs", bool, "", "keep printing while the run lasts"),
+    "step": ("export", Index, "N", "the checkpoint; default: the latest"),
+    "steps": ("reproduce benchmark tune", Count, "N", "only the first N steps; timing takes 20"),
+    "over": ("tune", tuple[Axis, ...], "AXES", f"of {', '.join(get_args(Axis))}; default: all"),
+    "xla_flags": ("tune", tuple[str, ...], "FLAGS", "try these instead of the usual; repeatable"),
+    "verify": ("export", bool, "", "also load it with torch, in transformers 4 and 5"),
+}.items()}
+# fmt: on

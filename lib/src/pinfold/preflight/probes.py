@@ -1,0 +1,84 @@
+"""The ways to carry out a run that `tune` tries. None of them changes the run's id."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pinfold.preflight.attention import KERNEL_NEEDS
+from pinfold.preflight.fitting import Fit
+from pinfold.spec.model import divisor_list
+from pinfold.spec.run import Run
+
+SETTINGS = {
+    "attention": "execution.attention",
+    "compile": "execution.compile",
+    "checkpointing": "execution.gradient_checkpointing",
+    "microbatch": "execution.microbatch",
+    "mesh": "execution.mesh",
+}
+_XLA_FLAGS = {
+    "cpu": ["--xla_cpu_prefer_vector_width=512", "--xla_cpu_multi_thread_eigen=false"],
+    "gpu": ["--xla_gpu_enable_triton_gemm=false", "--xla_gpu_enable_latency_hiding_scheduler=true"],
+    "tpu": [],
+}
+
+
+@dataclass(frozen=True)
+class Probe:
+    changes: dict[str, object] = field(default_factory=dict)
+    xla_flags: str = ""
+
+    def __or__(self, other: "Probe") -> "Probe":
+        return Probe(self.changes | other.changes, other.xla_flags or self.xla_flags)
+
+    @property
+    def options(self) -> list[str]:
+        """As `launch.py` takes them."""
+        words = []
+        for path, value in self.changes.items():
+            name, text = path.removeprefix("execution."), str(value).lower()
+            has_flag = name in ("attention", "microbatch", "compile")
+            words += [f"--{name}", text] if has_flag else ["--set", f"{path}={text}"]
+        return words
+
+    def __str__(self) -> str:
+        variable = [f"XLA_FLAGS={shlex.quote(self.xla_flags)}"] * bool(self.xla_flags)
+        return " ".join([*variable, *self.options]) or "as given"
+
+
+def applies(axis: str, run: Run) -> bool:
+    return axis not in (("attention", "xla") if run.torch else ("compile",))
+
+
+def alternatives(
+    axis: str, found: Fit, kernel: str, per_node: int, xla_flags: Sequence[str] | None
+) -> list[Probe]:
+    """Along one axis, from a run that is fitted as `found` and gets the attention `kernel`."""
+    run, platform, devices = found.run, found.hardware.platform, found.hardware.devices or 1
+    if axis == "xla":
+        return [Probe(xla_flags=flags) for flags in xla_flags or _XLA_FLAGS[platform]]
+    if axis == "mesh":
+        return _meshes(found, devices, per_node)
+    values: list[object]
+    if axis == "attention":
+        fused = [name for name, (needed, _) in KERNEL_NEEDS.items() if needed == platform]
+        values = [name for name in (*fused, "jax_flash", "vanilla") if name != kernel]
+    elif axis == "microbatch":
+        sizes = divisor_list(max(1, run.train.batch_size * run.execution.mesh.tensor // devices))
+        smaller, larger = (
+            [n for n in sizes if n <= found.microbatch // 2],
+            [n for n in sizes if n > found.microbatch],
+        )
+        values = [*smaller[-1:], *larger[:1]]
+    else:
+        values = [not run.get(SETTINGS[axis])]
+    return [Probe({SETTINGS[axis]: value}) for value in values]
+
+
+def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:
+    """Sharded over all, sharded within a node, not sharded, and with heads split in two."""
+    shapes = [(1, devices, 1), (devices // per_node, per_node, 1), (devices, 1, 1)]
+    shapes += [(1, devices // 2, 2)] * (devices % 2 == 0 and not found.run.torch)
+    present = found.run.execution.mesh.sizes(devices, found.run.model.width)
+    paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
+    return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]
