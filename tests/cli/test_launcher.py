@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.store.claims import Claim
+from pinfold.store.runs import Store
 from support import tiny
 from support.launching import Experiment, call, kept_steps, record, sets
 from support.repos import replace_in
@@ -202,3 +204,11 @@ def test_a_store_that_refuses_us_is_bad_input(experiment, s3):
     assert "the store" in experiment("--store", s3, env={"AWS_SECRET_ACCESS_KEY": "x"}, code=2).err
     assert "no bucket nope" in experiment("status", "--store", "s3://nope/runs", code=2).err
     assert "no credentials" in experiment("--store", s3, env={"AWS_ACCESS_KEY_ID": ""}, code=2).err
+
+
+def test_stop_names_a_live_run_that_its_options_do_not_reach(finished, tmp_path):
+    live = Store.open(str(tmp_path)).run(finished.outcome.run["id"])
+    live.write_record(record(finished.outcome.run["path"]) | {"state": "running"})
+    assert Claim.acquire(live.claims)
+    said = finished("stop", "--deep", "--store", tmp_path).err
+    assert f"Stop it with --only {live.location.name}" in said

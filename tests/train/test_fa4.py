@@ -67,3 +67,29 @@ def test_auto_takes_it_only_where_it_suits_the_run(run, change):
     assert "needs bfloat16" in kernel_problem(
         run.override(change | {"execution.attention": "fa4"}), "gpu"
     )
+
+
+COMPILE_FOR_AN_H100 = """
+from unittest import mock
+import jax
+from levanter.grug.attention import _fa4_cute
+from pinfold.train.levanter import fa4
+
+_fa4_cute.gpu_compute_capability = lambda: 90
+_fa4_cute.jax = mock.Mock(wraps=jax, default_backend=lambda: "gpu", Array=jax.Array)
+for group, size in ((4, 64), (1, 128)):
+    query = jax.ShapeDtypeStruct((1, 8192, 11, group, size), "bfloat16")
+    key = jax.ShapeDtypeStruct((1, 8192, 11, size), "bfloat16")
+    step = jax.value_and_grad(lambda *x: fa4._kernel(*x, None).astype(float).sum(), (0, 1, 2))
+    traced = jax.jit(step).trace(query, key, key, jax.ShapeDtypeStruct((1, 8192), "int32"))
+    print(traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @CuteDSL"))
+"""
+
+
+@pytest.mark.slow
+def test_the_locked_gpu_extra_compiles_both_passes_for_an_h100():
+    command = ["uv", "run", "--quiet", "--isolated", "--extra", "gpu", "python", "-c"]
+    target = {"CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_ARCH": "sm_90"}
+    done = call([*command, COMPILE_FOR_AN_H100], ROOT / "experiments/exp108", target)
+    assert done.code == 0, done.err
+    assert [int(count) >= 2 for count in done.out.split()[-2:]] == [True, True]

@@ -24,9 +24,12 @@ def make_job(selection: Selection, plan: Plan, dry: bool = False, **details: Any
         header["closure"] = (plan.folder.read_record() or {}).get("closure")
     else:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {plan.run.label}", secrets)
-        header["closure"] = store_closure(
-            None if dry else store, selection.project, plan.run, secrets
-        )
+        # The runs of a sweep have the same files, which are read and stored once.
+        key = str((dry, names, plan.inputs, plan.run.locations))
+        if key not in selection.closures:
+            target = None if dry else store
+            selection.closures[key] = store_closure(target, selection.project, plan.run, secrets)
+        header["closure"] = selection.closures[key]
     if cluster.backend != "local":
         sent = json.dumps([placement.to_dict(), cluster.to_dict()]).encode()
         refuse_secrets(sent, "The profile, or a forwarded variable,", secrets)

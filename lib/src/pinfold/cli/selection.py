@@ -45,6 +45,7 @@ class Selection:
         adopt_archived_cache(self.project.folder)
         self.lock = Lock.read(self.project.folder)
         self._drift = self._check_environment()
+        self.closures: dict[str, Document] = {}
 
     def check_store(self) -> None:
         if problem := credentials_problem(str(self.store.location)):

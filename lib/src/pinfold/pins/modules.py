@@ -23,7 +23,7 @@ def modules_of(first: str, experiment: Path) -> dict[str, str]:
                 "would start each run anew. Move what it needs into a module of its own."
             )
         if file.is_file() and file.name not in found:
-            found[file.name] = read_text(file).replace("\r\n", "\n")
+            found[file.name] = read_text(file)
             waiting += _imported(found[file.name], file)
         elif not file.is_file() and any((experiment / name).glob("*.py")):
             raise InputError(
