@@ -9,12 +9,16 @@ VALIDATION_SHA256 = "19bc7d9d9a42f2df6e9cedb0181ee592a7ad8e9b25b4de5d95501e04813
 
 
 def runs(
-    scale: pf.Scale, variant: Literal["wide", "deep"] = "wide", published_loss: bool = False
+    scale: pf.Scale,
+    variant: Literal["wide", "deep"] = "wide",
+    published_loss: bool = False,
+    full_width: bool = False,
 ) -> list[pf.Run]:
     """Does a 3B Qwen3 model protein contacts better than exp75's 1.5B one?
 
     --variant deep is the 48-layer model that proved unstable. --published-loss counts padding in
-    the loss, as the published runs did, and reports the loss both ways.
+    the loss, as the published runs did, and reports the loss both ways. --full-width gives the
+    laptop scale the published width, length and precision, to time kernels on one GPU.
     """
     layers, width = {"wide": (24, 2816), "deep": (48, 2048)}[variant]
     run = pf.Run(
@@ -47,25 +51,27 @@ def runs(
         ),
     )
     if scale != "full":
-        run = run.override(LAPTOP | {"model.layers": layers // 12})
+        run = run.override(LAPTOP | {"model.layers": layers // 12} | ({} if full_width else NARROW))
     if scale == "smoke":
         run = run.override(SMOKE)
     return pf.sweep(run, {"optimizer.lr": [5e-4, 1e-3, 2e-3]})
 
 
-LAPTOP: dict[str, object] = {
+NARROW: dict[str, object] = {
     "model.width": 64,
     "model.mlp_width": 256,
     "model.heads": 2,
     "model.kv_heads": 1,
+    "train.seq_len": 2048,
+    "train.precision": "float32",
+}
+LAPTOP: dict[str, object] = {
     "data.train.path": f"{SAMPLE}/train.jsonl.gz",
     "data.train.sha256": TRAIN_SHA256,
     "data.validation.path": f"{SAMPLE}/validation.jsonl.gz",
     "data.validation.sha256": VALIDATION_SHA256,
     "train.epochs": 0.6,
     "train.batch_size": 1,
-    "train.seq_len": 2048,
-    "train.precision": "float32",
     "train.eval_every": 50,
     "checkpoints.every": 50,
     "execution.gradient_checkpointing": False,
