@@ -207,8 +207,9 @@ def test_the_recorded_kernel_is_the_one_in_the_traced_program(run, asked, seq_le
 
 @pytest.mark.parametrize("kernel", ["nvte", "splash"])
 def test_a_kernel_that_is_missing_is_an_error_in_the_worker_too(run, kernel):
-    with pytest.raises(pf.InputError, match="JAX found a CPU"):
-        config.model_config(run.override({"execution.attention": kernel}), "cpu")
+    asked = run.override({"execution.attention": kernel})
+    with pytest.raises(pf.InputError, match=f"{kernel} needs a [GT]PU"), open_engine(asked):
+        pass
 
 
 def updates_of(transformation, state, gradients):
