@@ -32,7 +32,10 @@ class LanguageEngine(LevanterEngine):
         loader = self.trainer.data_loader(TrainingExamples(self._run, data.texts, self._pad_id))
         step = self._compiled_step(self.state)
         for number, batch in enumerate(loader.iter_from_step(self.step), self.step + 1):
-            self.state, loss = step(optimizer.with_lr(self.state, self._run.lr_at(number)), batch)
+            state = optimizer.with_lr(self.state, self._run.lr_at(number))
+            # Counted from 0, as in Levanter's own traces.
+            with jax.profiler.StepTraceAnnotation("train", step_num=number - 1):
+                self.state, loss = step(state, batch)
             yield {"train/loss": float(loss)} | optimizer.metrics(self._run, self.state.opt_state)
 
     def _compiled_step(self, like: Any) -> Any:
