@@ -1,5 +1,7 @@
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis import strategies
 
 from benchmarks import fit as published
 from pinfold import InputError
@@ -99,6 +101,16 @@ def test_a_bad_csv_is_named(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         rows.points_in(rows.read_csv(str(tmp_path / "a.csv")), COLUMNS)
+
+
+@hypothesis.given(strategies.text('0123456789,.;e-"\n\t kB', max_size=25))
+def test_any_csv_gives_positive_numbers_or_a_message(tmp_path_factory, text):
+    file = tmp_path_factory.getbasetemp() / "fuzz.csv"
+    file.write_text(f"params,tokens,loss\n1,{text}")
+    try:
+        assert all(min(point) > 0 for point in rows.points_in(rows.read_csv(str(file)), COLUMNS))
+    except InputError as error:
+        assert "fuzz.csv" in str(error)
 
 
 def test_a_column_has_one_way_to_group_thousands(tmp_path):
