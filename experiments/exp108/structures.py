@@ -59,7 +59,7 @@ def _read_structure(file: Path) -> gemmi.Structure:
         lines = content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
         # PDB is read by column, and a no-break space from a web page is two bytes wide.
         text = "\n".join(lines).replace("\xa0", " ") + "\n"
-        if re.search(r"(?im)^\s*data_", text):
+        if re.search(r"(?im)^[^\S\n]*data_", text):
             structure = gemmi.make_structure_from_block(gemmi.cif.read_string(text)[0])
         else:
             structure = _parse_pdb(text)
