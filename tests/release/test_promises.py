@@ -1,0 +1,165 @@
+"""The two promises: a release's programs keep working, and what it stored still opens."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import pinfold as pf
+from pinfold.pins.lock import Lock
+from pinfold.pins.project import experiment_folders
+from pinfold.pins.results import read_outcome, read_results
+from pinfold.pins.verdict import compare_sweeps
+from pinfold.store.documents import digest
+from pinfold.store.runs import RunFolder
+from support import ROOT, releases
+from support.launching import Experiment, curve, record, sets
+from support.repos import pinfold
+from support.torch_environments import python_of
+
+CURRENT = [folder.name for folder in experiment_folders(ROOT)]
+RELEASED = {"87d10e0": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp75"]}
+_NOT_THE_PROGRAM = ("README.md", "pyproject.toml", "requirements.lock", "uv.lock", "losses.png")
+_trained = {}
+
+
+def smoke_on_the_live_lib(folder):
+    """Trained once for each program: until an experiment changes, it is the release's."""
+    files = sorted(f for f in folder.rglob("*") if f.is_file() and f.name not in _NOT_THE_PROGRAM)
+    key = digest([[f.name, f.read_bytes().hex()] for f in files if f.parent.name != "results"])
+    if key not in _trained:
+        is_torch = "torch" in {package.name for package in Lock.read(folder).needed_here()}
+        experiment = Experiment(folder, python_of(folder.name) if is_torch else sys.executable)
+        runs = experiment("--scale", "smoke").runs
+        _trained[key] = [read_outcome(RunFolder.open(run["path"])) for run in runs]
+    return _trained[key]
+
+
+def assert_gives_its_curves(folder):
+    committed = read_results(folder, "smoke")
+    verdicts = compare_sweeps(committed, smoke_on_the_live_lib(folder), None, False)
+    assert verdicts and [str(one) for one in verdicts if one.verdict == "different"] == []
+
+
+@pytest.mark.parametrize(("release", "name"), [(r, n) for r in RELEASED for n in RELEASED[r]])
+def test_a_releases_experiment_gives_its_curves_on_the_live_lib(release, name, tmp_path):
+    releases.unpack(release, "experiments", tmp_path)
+    assert sorted(folder.name for folder in tmp_path.glob("experiments/*")) == RELEASED[release]
+    assert_gives_its_curves(tmp_path / "experiments" / name)
+
+
+@pytest.mark.parametrize("name", CURRENT)
+def test_todays_experiment_gives_its_committed_curves_on_the_live_lib(name, tmp_path):
+    derived = shutil.ignore_patterns(".venv", "runs", "corpus", "__pycache__")
+    shutil.copytree(ROOT / "experiments" / name, tmp_path / "experiments" / name, ignore=derived)
+    shutil.copytree(ROOT / "shared/data", tmp_path / "shared/data")
+    assert_gives_its_curves(tmp_path / "experiments" / name)
+
+
+def test_every_release_with_fixtures_is_tested():
+    assert list(RELEASED) == releases.RELEASES
+
+
+@pytest.fixture(params=releases.RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def lab(release, tmp_path):
+    return releases.unpack(release, "lab", tmp_path / "lab")
+
+
+@pytest.fixture
+def shapes(release):
+    return json.loads((ROOT / "tests/release" / release / "shapes.json").read_text())
+
+
+def experiment_of(folder):
+    return Experiment(folder, python_of("exp46") if folder.name == "torch" else sys.executable)
+
+
+def stored(lab, kind):
+    return min(lab.glob(f"{kind}/runs/*/record.json")).parent
+
+
+def test_json_keeps_its_keys_and_their_types(lab, shapes):
+    lost = {}
+    for command in releases.LAUNCHER_COMMANDS:
+        folder, words = releases.arguments_of(command, lab, by_path=False)
+        if "@" not in command and "plan" not in command:
+            continue  # It is about the release's ids, and is held to its shape below.
+        lost[command] = releases.lost(shapes[command], experiment_of(folder)(*words).json)
+    for command in releases.TOOL_COMMANDS:
+        folder, words = releases.arguments_of(command, lab, by_path=True)
+        lost[command] = releases.lost(shapes[command], pinfold(folder, *words).json)
+    # Under this harness the runs have other ids, so `plan` finds no results of theirs.
+    of_results = (".runs.[].final.", ".runs.[].exports.", ".runs.[].weights_sha256")
+    # Nor is it pinned here.
+    of_pins = (".runs.[].pin", ".runs.[].scale", ".runs.[].message", ".runs.[].inputs.")
+    for command in filter(lambda command: " plan" in command, lost):
+        lost[command] = [p for p in lost[command] if not p.startswith(of_results + of_pins)]
+    assert {command: paths for command, paths in lost.items() if paths} == {}
+
+
+def test_a_lost_key_or_a_changed_type_is_seen():
+    then = releases.shape({"runs": [{"step": 1, "job": None, "id": "a"}]})
+    assert releases.lost(then, {"runs": [{"step": 1.5, "job": {}, "id": "b", "new": 1}]}) == []
+    assert releases.lost(then, {"runs": [{"step": "1", "job": None}]}) == [
+        ".runs.[].step",
+        ".runs.[].id",
+    ]
+
+
+@pytest.mark.parametrize("kind", releases.KINDS)
+def test_a_stored_run_opens_whole(lab, kind):
+    path = stored(lab, kind)
+    before = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    run = experiment_of(lab / kind)("status", "--only", path.name).run
+    then = record(path)
+    assert (run["state"], run["final"]) == (then["state"], then["final"])
+    assert run["exports"].keys() == then["exports"].keys()
+    assert read_outcome(RunFolder.open(str(path)))["curve"] == curve(path)
+    assert path.name in set(pf.load_runs(path.parent).reset_index()["id"])
+    assert {file: file.read_bytes() for file in before} == before
+
+
+@pytest.mark.parametrize(("kind", "step"), [("stopped", 5), ("torch", 9)])
+def test_a_stored_checkpoint_goes_on_to_the_releases_curve(lab, shapes, kind, step):
+    init = {"train.init": stored(lab, kind), "train.init.step": step, "train.init.load": "state"}
+    whole = stored(lab, kind.replace("stopped", "finished"))
+    outcome = experiment_of(lab / kind)(*sets(init))
+    for now, then in zip(curve(outcome.run["path"]), curve(whole)[step:], strict=True):
+        assert now == pytest.approx(then, rel=1e-4)
+    finished = shapes[f"{kind.replace('stopped', 'finished')} run"]
+    assert releases.lost(finished, outcome.json) == [".runs.[].pin"]
+
+
+@pytest.mark.parametrize("kind", ["finished", "dpo", "ladder"])
+def test_a_stored_checkpoint_exports_to_the_releases_weights(lab, kind, tmp_path):
+    from safetensors.numpy import load_file
+
+    path = stored(lab, kind)
+    # Records name their inputs by path, and these are those of the machine that wrote them.
+    file = path / "record.json"
+    file.write_text(file.read_text().replace("/example/lab", str(lab)))
+    then = load_file(shutil.move(path / "hf", tmp_path / "then") / Path("model.safetensors"))
+    experiment_of(lab / kind)("export", "--only", path.name)
+    now = load_file(path / "hf/model.safetensors")
+    assert now.keys() == then.keys()
+    for name, weights in then.items():
+        assert now[name] == pytest.approx(weights, abs=1e-6)
+
+
+def test_a_stored_run_is_reproduced_by_its_own_harness(lab):
+    verdict = pinfold(lab, "reproduce", stored(lab, "finished"), "--steps", 3).run
+    assert verdict["verdict"] != "different" and verdict["steps"] == 3
+
+
+def test_the_fixtures_name_no_machine(lab):
+    for file in lab.glob("*/runs/*/record.json"):
+        assert {attempt["host"] for attempt in record(file.parent)["attempts"]} == {"example"}
+    contents = [file.read_bytes() for file in lab.rglob("*") if file.is_file()]
+    assert not any(start in one for one in contents for start in (b"/home/", b"/root/", b"/tmp/"))
