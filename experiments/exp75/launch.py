@@ -1,4 +1,10 @@
+import runpy
+from pathlib import Path
+
 import pinfold as pf
+
+# This pin predates the harness's own check of installed files and its install for an accelerator.
+PROLOGUE = Path(__file__).parent / "../../shared/pin/prologue.py"
 
 CORPUS = "hf://buckets/open-athena/MarinFold/data/document_structures/contacts_v1"
 SAMPLE = "../../shared/data/contacts-v1-a75b3577"
@@ -63,4 +69,6 @@ SMOKE: dict[str, object] = {
 }
 
 if __name__ == "__main__":
+    if PROLOGUE.exists():  # An archive has its packages with it.
+        runpy.run_path(str(PROLOGUE))["prepare"](__file__)
     pf.launch(runs)

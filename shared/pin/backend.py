@@ -1,7 +1,7 @@
 """A PEP 517 back end that builds `lib/` as it was at an experiment's pin.
 
-This is the only live code on an old experiment's path: keep it small, free of dependencies, and
-able to build every tree that was ever pinned. The tree names its own builder.
+This folder is the only live code on an old experiment's path: keep it small, free of dependencies,
+and able to build every tree that was ever pinned. The tree names its own builder.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 import tomllib
@@ -21,24 +22,39 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 LITTER = shutil.ignore_patterns("__pycache__", ".*", "dist", "uv.lock")
+# With a copy from `pinfold packages pull`, building asks no index. By what a tree requires.
+BUILDERS = {
+    "flit_core==4.2.0": (
+        "flit_core-4.2.0-py3-none-any.whl",
+        "2bee22dc8ba89c2e35b4e1ad575e596aac945c85672dd8f3cad21b629036e044",
+    ),
+}
 Settings = dict[str, str] | None
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    with _pinned_source(config_settings) as build_system:
-        return list(build_system["requires"])
+    with pinned_source(config_settings) as build_system:
+        return [one for one in build_system["requires"] if not _pulled(one)]
 
 
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     destination = str(Path(wheel_directory).resolve())
-    with _pinned_source(config_settings) as build_system:
+    with pinned_source(config_settings) as build_system:
+        sys.path[:0] = filter(None, map(_pulled, build_system["requires"]))
         return str(importlib.import_module(build_system["build-backend"]).build_wheel(destination))
 
 
+def _pulled(requirement: str) -> str | None:
+    name, sha256 = BUILDERS.get(requirement, ("", ""))
+    wheel = ROOT / "shared/wheels" / name
+    is_locked = wheel.is_file() and hashlib.sha256(wheel.read_bytes()).hexdigest() == sha256
+    return str(wheel) if is_locked else None
+
+
 @contextlib.contextmanager
-def _pinned_source(settings: Settings) -> Iterator[dict[str, Any]]:
+def pinned_source(settings: Settings) -> Iterator[dict[str, Any]]:
     """Work in a stamped copy of the pinned tree; yield its `[build-system]`."""
     pin = {key: str((settings or {}).get(key)) for key in ("rev", "tree")}
     if not all(re.fullmatch("[0-9a-f]{40}", value) for value in pin.values()):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pinfold.cli.frame import Result
 from pinfold.pins.archive import write_archive
+from pinfold.pins.packages.cache import PackageCache
 from pinfold.pins.project import Project
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Kind, NonNegative
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="default: EXP.tar")
     add("--max-data", type=float, default=256, metavar="MIB", help="data to include; default: 256")
     add("--extra", default="", help="also the wheels of this extra, such as gpu")
+    add("--packages", metavar="STORE", help="take wheels from this store's package cache first")
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -39,7 +41,8 @@ def run(options: argparse.Namespace) -> Result:
     if file.exists() or not file.parent.is_dir():
         why = "exists already" if file.exists() else "is in a folder that does not exist"
         raise InputError(f"{file} {why}. Choose another with --output.")
-    summary = write_archive(project, file, budget, options.extra)
+    cache = PackageCache.in_store(options.packages) if options.packages else None
+    summary = write_archive(project, file, budget, options.extra, cache)
     size = file.stat().st_size
     lines = [
         f"Wrote {file}: {size / 2**20:,.0f} MiB, for {summary['platform']}.",

@@ -75,6 +75,7 @@ def _describe(done: Bump, project: Project, bisected: bool) -> list[str]:
     lines += [
         f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in done.packages.items()
     ]
+    lines += [f"  {note}" for note in done.notes]
     lines += [f"  {str(run).splitlines()[0]}" for run in done.runs]
     lines += [
         f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in done.stale
@@ -83,7 +84,9 @@ def _describe(done: Bump, project: Project, bisected: bool) -> list[str]:
         lines.append(f"  Moved by {done.culprit or 'no harness commit that could be tried'}.")
     if not done.changed:
         return [*lines, "  Nothing was changed. Pass --accept to take the new numbers."]
+    if not done.wrote_results:
+        return [*lines, "  Wrote pyproject.toml and requirements.lock. Its results still hold."]
     lines.append("  Wrote pyproject.toml, requirements.lock and results/smoke.json.")
-    if results_file(project.folder, "laptop").exists():
+    if (done.moved or done.stale) and results_file(project.folder, "laptop").exists():
         lines.append(f"  Next: pinfold reproduce {done.name} --scale laptop --update")
     return lines

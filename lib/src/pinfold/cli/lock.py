@@ -4,6 +4,7 @@ examples:
   pinfold lock exp108
   pinfold lock exp108 --upgrade-package jax
   pinfold lock --all --pin
+  pinfold lock exp75 --manifest-only
 """
 
 import argparse
@@ -11,8 +12,10 @@ import logging
 
 from pinfold.cli.choosing import choose_projects
 from pinfold.cli.frame import Result
-from pinfold.pins.locking import moved_packages, resolve
+from pinfold.pins.locking import keep_lock, moved_packages, resolve
 from pinfold.pins.project import pin_of
+from pinfold.pins.sourcing import prologue_advice
+from pinfold.spec.errors import InputError
 
 _log = logging.getLogger(__name__)
 
@@ -25,15 +28,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--upgrade", action="store_true", help="take the newest version of every package")
     add("--upgrade-package", action="append", default=[], metavar="NAME", help="or of this one")
     add("--check", action="store_true", help="write nothing; exit 1 if a lock is out of date")
+    add(
+        "--manifest-only",
+        action="store_true",
+        help="keep the lock and the ids, and ask no index; also for a frozen experiment",
+    )
 
 
 def run(options: argparse.Namespace) -> Result:
-    projects = choose_projects(options.experiments, options.all, skip_frozen=True)
+    if options.manifest_only and (options.pin or options.upgrade or options.upgrade_package):
+        raise InputError("--manifest-only moves no pin and no package. Leave one of them out.")
+    projects = choose_projects(options.experiments, options.all, not options.manifest_only)
     for project in projects:
-        if not options.check:
+        if not (options.check or options.manifest_only):
             project.require_unfrozen()
     resolutions = []
     for project in projects:
+        if options.manifest_only:
+            resolutions.append(keep_lock(project))
+            continue
         _log.info("Resolving %s", project.name)
         manifest = options.pin and project.text_with_pin(pin_of(project.folder, options.pin))
         resolutions.append(resolve(project, manifest, options.upgrade_package, options.upgrade))
@@ -49,6 +62,9 @@ def run(options: argparse.Namespace) -> Result:
             lines += [
                 f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in moved.items()
             ]
-        reports.append({"name": name, "changed": changed, "packages": moved})
+        advice = prologue_advice(resolution.project.with_text(resolution.manifest))
+        notes = [*resolution.notes, *filter(None, [advice])]
+        lines += [f"  {note}" for note in notes]
+        reports.append({"name": name, "changed": changed, "packages": moved, "notes": notes})
     stale = options.check and any(report["changed"] for report in reports)
     return Result("\n".join(lines), {"experiments": reports}, int(stale))

@@ -17,8 +17,10 @@ from pinfold.cli import (
     listing,
     lock,
     new,
+    packages,
     report,
     reproduce,
+    run,
     stage,
 )
 from pinfold.cli.frame import Parser, Result, run_command
@@ -28,11 +30,13 @@ from pinfold.pins.project import experiment_folders, monorepo_root
 _COMMANDS = {
     "new": new,
     "list": listing,
+    "run": run,
     "lock": lock,
     "audit": audit,
     "bump": bump,
     "reproduce": reproduce,
     "diff": diff,
+    "packages": packages,
     "archive": archive,
     "stage": stage,
     "gc": gc,

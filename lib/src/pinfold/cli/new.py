@@ -28,8 +28,10 @@ def run(options: argparse.Namespace) -> Result:
     resolution = create_experiment(folder, original)
     project, packages = resolution.project, len(resolution.lock.versions)
     text = (
-        f"Made {options.folder}, with {packages} packages locked. Next:\n"
+        "".join(f"{note}\n" for note in resolution.notes)
+        + f"Made {options.folder}, with {packages} packages locked. Next:\n"
         f"  cd {shlex.quote(str(options.folder))} && uv run launch.py --scale smoke"
     )
     data = {"name": project.name, "path": str(folder), "pin": project.pin and vars(project.pin)}
-    return Result(text, data | {"source": project.setting("tool", "uv", "sources", "pinfold")})
+    source = project.setting("tool", "uv", "sources", "pinfold")
+    return Result(text, data | {"source": source, "notes": list(resolution.notes)})

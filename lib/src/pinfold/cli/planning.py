@@ -24,6 +24,7 @@ from pinfold.report.ladders import describe_rung, ladder_plan
 from pinfold.report.plots import check_plot_file, plot_schedules
 from pinfold.report.runs import plan_table
 from pinfold.spec.errors import InputError
+from pinfold.spec.job import Job
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status
@@ -45,7 +46,7 @@ def plan(selection: Selection) -> Result:
         mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
         found = fit(one.run, hardware)
         packages = checks.packages_on(cluster, hardware.platform, selection.lock)
-        doubts, hours = _doubts(selection, found), found.hours(mfu, one.tokens)
+        doubts, hours = doubts_about(selection, found), found.hours(mfu, one.tokens)
         # A remote store may need credentials, which planning must not.
         status = one.folder.status() if one.folder.location.local else Status("planned")
         described = selection.describe(one, status) | {
@@ -77,9 +78,11 @@ def plan(selection: Selection) -> Result:
                 compiled[step] = compiled_memory(found, cluster.is_this_machine)
             described["exact"] = compiled[step]
         if options["show"]:
-            described["submission"] = _submission(selection, one)
+            described["submission"] = describe_submission(
+                selection, one, make_job(selection, one, dry=True)
+            )
         runs.append(described)
-    shown = [_show(run["name"], run["submission"]) for run in runs if "submission" in run]
+    shown = [show_submission(run["name"], run["submission"]) for run in runs if "submission" in run]
     if rungs := [run for run in runs if run["rung"]]:
         shown.append(ladder_plan([one.run for one in plans if one.run.rung], rungs))
     if options["plot"]:
@@ -90,28 +93,33 @@ def plan(selection: Selection) -> Result:
 def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:
     """With every reason that needs no server, at once."""
     for one in plans:
-        cluster = selection.cluster_for(one.run)
-        found = fit(one.run, hardware_of(cluster, one.run))
-        problems = _faults(selection, found) + _missing_here(selection, one)
-        if not selection.options["force"] and (doubts := _doubts(selection, found)):
-            problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
-        if problems:
-            where = "here" if cluster.backend == "local" else f"on {cluster.name}"
-            raise InputError(f"{one.run.label} cannot run {where}. " + "\n".join(problems))
+        found = fit(one.run, hardware_of(selection.cluster_for(one.run), one.run))
+        refuse(selection, one, doubts_about(selection, found), faults_of(selection, found))
+
+
+def refuse(selection: Selection, plan: Plan, doubts: list[str], faults: list[str]) -> None:
+    """Raises if there is any of these, or if the launch lacks a credential or a tool."""
+    problems = faults + _missing_here(selection, plan)
+    if doubts and not selection.options["force"]:
+        problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
+    if problems:
+        cluster = selection.cluster
+        where = "here" if cluster.backend == "local" else f"on {cluster.name}"
+        raise InputError(f"{plan.run.label} cannot run {where}. " + "\n".join(problems))
 
 
 def obstacles(selection: Selection, found: Fit) -> list[str]:
     """Why `run` would refuse, short of what only a launch needs."""
-    return _doubts(selection, found) + _faults(selection, found)
+    return doubts_about(selection, found) + faults_of(selection, found)
 
 
-def _doubts(selection: Selection, found: Fit) -> list[str]:
+def doubts_about(selection: Selection, found: Fit) -> list[str]:
     """What rests on an estimate or on the profile's word, and so can be overruled."""
     cluster = selection.cluster_for(found.run)
     return [*filter(None, [memory_problem(found, cluster)]), *checks.capacity_problems(cluster)]
 
 
-def _faults(selection: Selection, found: Fit) -> list[str]:
+def faults_of(selection: Selection, found: Fit) -> list[str]:
     cluster = selection.cluster_for(found.run)
     return [
         *checks.missing_inputs(found.run),
@@ -139,12 +147,12 @@ def _missing_here(selection: Selection, plan: Plan) -> list[str]:
     return problems
 
 
-def _submission(selection: Selection, plan: Plan) -> Document:
-    cluster, job = selection.cluster_for(plan.run), make_job(selection, plan, dry=True)
+def describe_submission(selection: Selection, plan: Plan, job: Job) -> Document:
+    cluster = selection.cluster_for(plan.run)
     if cluster.backend == "local":
         return {"backend": "local", "files": {JOB: json.dumps(job.to_dict(), indent=1)}}
     earlier = plan.folder.submissions.count() if plan.folder.location.local else 0
-    bundle = next_bundle(job, cluster, selection.lock, earlier)
+    bundle = next_bundle(job, cluster, selection.lock, earlier, dry=True)
     request = backend_for(cluster).request(bundle)
     texts = {
         name: content.decode()
@@ -155,7 +163,7 @@ def _submission(selection: Selection, plan: Plan) -> Document:
     return {"backend": cluster.backend, **request, "files": request.get("files", {}) | texts}
 
 
-def _show(name: str, submission: Document) -> str:
+def show_submission(name: str, submission: Document) -> str:
     settings = {key: value for key, value in submission.items() if key != "files"}
     parts = {"request": json.dumps(settings, indent=1), **submission["files"]}
     return "\n\n".join(f"==> {name}: {title} <==\n{text.rstrip()}" for title, text in parts.items())

@@ -19,11 +19,11 @@ from pinfold.cli.choosing import choose_projects
 from pinfold.cli.frame import Result
 from pinfold.cli.selection import Selection, distinct
 from pinfold.pins import contracts
+from pinfold.pins.packages.accelerators import accelerator_here
 from pinfold.pins.project import Project, discover
 from pinfold.pins.reproduce import reproduce
 from pinfold.pins.results import COMMITTED_SCALES, encode_results, read_results, results_file
 from pinfold.pins.verdict import Verdict, compare_sweeps
-from pinfold.preflight.hardware import local_hardware
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.kinds import Count, Kind, NonNegative
 from pinfold.store.documents import Document
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="every experiment, frozen ones too")
     add("--steps", type=int, metavar="N", help="a run: check only its first N steps")
     add("--extra", choices=["gpu", "tpu"], help="a run: install this extra, to use an accelerator")
+    add("--packages", metavar="STORE", help="a run: install from this store's package cache")
     add("--scale", choices=COMMITTED_SCALES, help="an experiment: which results; default: smoke")
     add("--update", action="store_true", help="an experiment: write its results instead")
     add("--tolerance", type=float, metavar="X", help="the relative difference to allow")
@@ -52,13 +53,16 @@ def run(options: argparse.Namespace) -> Result:
         raise InputError("Give a run's path, an experiment, or --all.")
     options.targets = list(map(with_store, options.targets))
     if options.all or not any(map(_names_a_run, options.targets)):
-        if options.steps or options.extra:
-            raise InputError("--steps and --extra go with a run's path, not with an experiment.")
+        if options.steps or options.extra or options.packages:
+            raise InputError(
+                "--steps and --extra go with a run's path, not with an experiment. So does "
+                "--packages: for an experiment, run `pinfold packages pull` first."
+            )
         return _experiments(options)
     if options.scale or options.update:
         raise InputError("--scale and --update go with an experiment, not with a run's path.")
     folders = [find_run(target) for target in options.targets]
-    return _runs(folders, options.steps, options.tolerance, options.extra or "")
+    return _runs(folders, options.steps, options.tolerance, options.extra or "", options.packages)
 
 
 def launcher_verb(selection: Selection) -> Result:
@@ -68,8 +72,9 @@ def launcher_verb(selection: Selection) -> Result:
             f"Not trained yet: {', '.join(untrained)}. Train them, or pick others with --only; an "
             "id from `status` reaches a run of an earlier pin."
         )
-    extra = local_hardware().platform.replace("cpu", "")
-    result = _runs([plan.folder for plan in plans], selection.options["steps"], None, extra)
+    extra = accelerator_here(selection.project, selection.lock) or ""
+    folders, packages = [plan.folder for plan in plans], selection.cluster.packages
+    result = _runs(folders, selection.options["steps"], None, extra, packages)
     runs = [selection.describe(p) | v for p, v in zip(plans, result.data["runs"], strict=True)]
     for described, plan in zip(runs, plans, strict=True):
         described["steps"] = plan.run.train.total_steps
@@ -98,9 +103,13 @@ def _names_a_run(target: str) -> bool:
 
 
 def _runs(
-    folders: Sequence[RunFolder], steps: int | None, tolerance: float | None, extra: str
+    folders: Sequence[RunFolder],
+    steps: int | None,
+    tolerance: float | None,
+    extra: str,
+    packages: str | None,
 ) -> Result:
-    verdicts = [reproduce(folder, steps, tolerance, extra) for folder in folders]
+    verdicts = [reproduce(folder, steps, tolerance, extra, packages) for folder in folders]
     data = _summary(verdicts)
     return Result("\n".join(map(str, verdicts)), data, int(data["verdict"] == "different"))
 
@@ -136,7 +145,9 @@ def _check(project: Project, scale: str, tolerance: float | None) -> list[Verdic
     committed = read_results(project.folder, scale)
     if committed is None:
         raise PinfoldError(f"there is no {results_file(project.folder, scale)}")
-    return compare_sweeps(committed, contracts.train(project.folder, scale), tolerance, True)
+    # Ids move with every bump, and results need not. Only a frozen experiment's are a promise.
+    trained = contracts.train(project.folder, scale)
+    return compare_sweeps(committed, trained, tolerance, ids_must_match=project.frozen)
 
 
 def _update(projects: Sequence[Project], scale: str) -> Result:

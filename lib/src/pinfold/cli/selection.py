@@ -5,15 +5,20 @@ import contextlib
 import copy
 import fnmatch
 import logging
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.cli.options import Options
 from pinfold.dispatch.plan import Effort, Plan, Planner, anchor_paths, record_header
-from pinfold.dispatch.profiles import load_cluster, sized_for
+from pinfold.dispatch.profiles import load_cluster, package_caches, sized_for
 from pinfold.dispatch.submitting import live_status
+from pinfold.pins import harness
 from pinfold.pins.environment import check_environment
 from pinfold.pins.lock import Lock
+from pinfold.pins.packages.accelerators import accelerator_here, install_accelerator
+from pinfold.pins.packages.verifying import ProjectEnvironment
 from pinfold.pins.project import Project
 from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.runs import describe_run
@@ -28,6 +33,7 @@ from pinfold.store.runs import RUN_ID, Status, Store
 Runs = Callable[..., Iterable[Run] | Run]
 _WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
 _STARTING_VERBS = ("run", "plan", "benchmark", "tune")
+_WORKING_VERBS = (*_STARTING_VERBS, "export")
 _log = logging.getLogger(__name__)
 
 
@@ -45,6 +51,8 @@ class Selection:
         adopt_archived_cache(self.project.folder)
         self.lock = Lock.read(self.project.folder)
         self._drift = self._check_environment()
+        if options.verb in _WORKING_VERBS:
+            self._install_accelerator()
         self.closures: dict[str, Document] = {}
 
     def check_store(self) -> None:
@@ -113,6 +121,10 @@ class Selection:
 
     def _check_environment(self) -> list[str]:
         try:
+            environment = ProjectEnvironment(self.project.folder, self.lock)
+            if environment.is_in_use and not harness.is_dirty() and environment.verify():
+                # The launcher may have imported some of what has just been replaced.
+                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
             drift = check_environment(self.project, self.lock)
         except InputError as error:
             # A broken environment must not keep anyone from watching or stopping a live run.
@@ -123,6 +135,20 @@ class Selection:
         for line in drift:
             _log.warning("warning: with an unpinned harness, %s.", line)
         return drift
+
+    def _install_accelerator(self) -> None:
+        """Into our own environment, if that is where workers will run."""
+        cluster = self.cluster
+        if cluster.is_this_machine:
+            name = accelerator_here(self.project, self.lock)
+        elif cluster.installs or self.options.verb == "plan" or not cluster.device:
+            return
+        else:
+            name = cluster.device.platform
+        # An accelerator that the lock lacks is among the problems that preflight lists.
+        if name and (cluster.is_this_machine or any(p.extra == name for p in self.lock.packages)):
+            caches = package_caches(cluster, self.store)
+            install_accelerator(self.project, self.lock, name, caches)
 
 
 def distinct(plans: Iterable[Plan]) -> list[Plan]:

@@ -52,7 +52,7 @@ def run(selection: Selection) -> Result:
             store.check_writable()  # Before hours of reading.
         plans = _with_final_ids(selection, plans)
     pending = [one for one in distinct(plans) if _is_unfinished(selection, one)]
-    _explain_skipped(selection, plans, pending)
+    explain_skipped(selection, plans, pending)
     for one in pending:
         _check_resumable(one, options["from_step"])
     for line in explain_moved_ids(store, pending, selection.project.name, options.scale):
@@ -75,7 +75,18 @@ def run(selection: Selection) -> Result:
     jobs += [
         make_job(selection, p, action="export") for p in finished if _lacks_export(selection, p)
     ]
+    return see_through(selection, plans, jobs, after, interrupts)
 
+
+def see_through(
+    selection: Selection,
+    plans: Sequence[Plan],
+    jobs: Sequence[Job],
+    after: Sequence[Document],
+    interrupts: Interrupts,
+) -> Result:
+    """Starts the jobs, and says where all the planned runs then stand."""
+    options, store = selection.options, selection.store
     force = bool(options["force"])
     sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after, force)
     extra: Document = {}
@@ -170,7 +181,7 @@ def _lacks_export(selection: Selection, plan: Plan) -> bool:
     )
 
 
-def _explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Sequence[Plan]) -> None:
+def explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Sequence[Plan]) -> None:
     skipped = [one.run.label for one in plans if one.id not in {other.id for other in pending}]
     if skipped:
         _log.info("Already finished: %s.", ", ".join(skipped))

@@ -6,14 +6,20 @@ import json
 import shlex
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
+from pinfold.dispatch.node_packages import NodePackages, node_packages
 from pinfold.pins import harness
 from pinfold.pins.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import ERROR_PREFIX, Job
 from pinfold.store.documents import digest
+from pinfold.store.runs import Store
 
 JOB, START, REQUIREMENTS = "job.json", "start.sh", "requirements.txt"
+LINKS, LINK_VARIABLES = "packages.html", "packages.sh"
+STANDALONE = Path(__file__).with_name("standalone")
+_LAUNCHER_NODE = "launcher_node.py"
 UV_VERSION = "0.13.15"
 """For nodes that have no uv of their own."""
 
@@ -39,12 +45,23 @@ if [[ ! -x $environment/bin/python ]]; then
     }} || fail "$HOSTNAME has neither uv nor pip. Install uv there, or use an image that has it."
     base={python}
     [[ -x $base ]] || base={version}
-    install=("$uv" pip install --python "$new/env" --no-deps)
-    "$uv" venv --quiet --no-project --relocatable --python "$base" "$new/env" &&
-        "${{install[@]}}" --quiet {hashes}--requirements {requirements} &&
-        "${{install[@]}}" --quiet {wheel} || {{
+    install() {{ "$uv" pip install --quiet --python "$new/env" "$@"; }}
+    install_lock() (
+        locked=({options} --requirements {requirements})
+        if [[ -e {links} ]]; then
+            source ./{link_variables}
+            locked+=(--find-links "$PWD/{links}")
+            # An index that is away would fail the install, even with nothing to get from it.
+            install --no-index "${{locked[@]}}" && exit
+        fi
+        install "${{locked[@]}}"
+    )
+    why=$(exec 2>&1; "$uv" venv --quiet --no-project --relocatable --python "$base" "$new/env" &&
+        install_lock && install --no-deps --no-index {wheel}) || {{
         rm -rf "$new"
-        fail "Could not install the lock on $HOSTNAME; \\`launch.py logs --job\\` says why."
+        echo "$why" >&2
+        why=$(tr -s '[:space:]' ' ' <<<"${{why##*error: }}")
+        fail "Could not install the lock on $HOSTNAME: ${{why:0:600}}"
     }}
     # An environment whose Python has gone would stand in the way for ever.
     [[ ! -d $environment || -x $environment/bin/python ]] || rm -rf "$environment"
@@ -53,6 +70,13 @@ if [[ ! -x $environment/bin/python ]]; then
 fi
 touch "$environment"
 python="$environment/bin/python"
+"""
+# Iris hands secrets over as files.
+_KEYS_FROM_FILES = """\
+for name in AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN; do
+    file="${RIGGING_SECRETS_DIR:-}/$name"
+    if [[ -n ${RIGGING_SECRETS_DIR:-} && -e $file ]]; then export "$name=$(<"$file")"; fi
+done
 """
 _LAUNCHERS_OWN = """\
 python={python}
@@ -66,6 +90,9 @@ class Bundle:
     files: dict[str, bytes]
     wheel: str
     install_options: str
+    arguments: list[str]
+    """Python's, in the folder with the files."""
+    packages: NodePackages
 
     @property
     def name(self) -> str:
@@ -73,31 +100,49 @@ class Bundle:
         return f"pinfold-{self.job.id}-{digest(self.job.store)[:6]}-{self.job.placement.submission}"
 
 
-def make_bundle(job: Job, cluster: Cluster, lock: Lock) -> Bundle:
+def make_bundle(job: Job, cluster: Cluster, lock: Lock, dry: bool = False) -> Bundle:
+    """With `dry`, a package cache in a remote store is not looked at."""
     files = {JOB: json.dumps(job.to_dict(), indent=1).encode()}
-    wheel_name, wheel = harness.wheel()
-    needed = _for_platform(lock, job.placement.platform or "cpu")
-    # uv has no hash for a package from a git URL, and takes hashes for all or for none.
-    hashes = "" if any(package.from_url for package in needed.packages) else "--require-hashes "
-    image = cluster.get("slurm.container.image")
-    if cluster.installs:
-        files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel}
-        python = _INSTALL.format(
-            key=digest([needed.sha256, hashlib.sha256(wheel).hexdigest(), image])[:32],
-            uv=UV_VERSION,
-            python=shlex.quote(
-                f"{sys.base_prefix}/bin/python3" * (cluster.sees_local_files and not image)
-            ),
-            version=f"{sys.version_info.major}.{sys.version_info.minor}",
-            hashes=hashes,
-            requirements=REQUIREMENTS,
-            wheel=shlex.quote(wheel_name),
-        )
+    if job.launcher:
+        file = Path(job.launcher["wheel"])
+        wheel_name, wheel, own_python = file.name, file.read_bytes(), job.launcher["python"]
+        files[_LAUNCHER_NODE] = (STANDALONE / _LAUNCHER_NODE).read_bytes()
+        arguments = ["-P", _LAUNCHER_NODE, JOB]
     else:
-        python = _LAUNCHERS_OWN.format(python=shlex.quote(sys.executable))
+        (wheel_name, wheel), own_python = harness.wheel(), sys.executable
+        arguments = ["-P", "-m", "pinfold.train", JOB]
+    needed, packages = _for_platform(lock, job.placement.platform or "cpu"), NodePackages()
+    python = _LAUNCHERS_OWN.format(python=shlex.quote(own_python))
+    if cluster.installs:
+        packages = node_packages(cluster, Store.open(job.store), needed, dry)
+        files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel} | _link_files(packages)
+        python = _install_script(cluster, needed, wheel_name, wheel)
     if cluster.backend != "modal":  # Whose image does the installing.
-        files[START] = f'{_OPENING}{python}exec "$python" -P -m pinfold.train {JOB}\n'.encode()
-    return Bundle(job, files, wheel_name, f"--no-deps {hashes}".strip())
+        files[START] = f'{_OPENING}{python}exec "$python" {shlex.join(arguments)}\n'.encode()
+    return Bundle(job, files, wheel_name, " ".join(needed.install_options), arguments, packages)
+
+
+def _install_script(cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes) -> str:
+    image = cluster.get("slurm.container.image")
+    sees_our_python = cluster.sees_local_files and not image
+    return _INSTALL.format(
+        key=digest([lock.sha256, hashlib.sha256(wheel).hexdigest(), image])[:32],
+        uv=UV_VERSION,
+        python=shlex.quote(f"{sys.base_prefix}/bin/python3" if sees_our_python else ""),
+        version=f"{sys.version_info.major}.{sys.version_info.minor}",
+        options=" ".join(lock.install_options),
+        requirements=REQUIREMENTS,
+        links=LINKS,
+        link_variables=LINK_VARIABLES,
+        wheel=shlex.quote(wheel_name),
+    )
+
+
+def _link_files(packages: NodePackages) -> dict[str, bytes]:
+    if not packages.page:
+        return {}
+    exports = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in packages.variables.items())
+    return {LINKS: packages.page, LINK_VARIABLES: (exports + _KEYS_FROM_FILES).encode()}
 
 
 def _for_platform(lock: Lock, platform: str) -> Lock:

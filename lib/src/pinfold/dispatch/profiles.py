@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from pinfold.pins.packages.cache import PackageCache
 from pinfold.pins.project import parse_toml, read_text, shipped_profiles
 from pinfold.preflight.hardware import hardware_of
 from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
@@ -19,7 +20,7 @@ from pinfold.store import s3
 from pinfold.store.outages import PATIENCE_VARIABLE
 from pinfold.store.runs import Store
 
-_PATHS = ("store", "iris.config", "slurm.folder")
+_PATHS = ("store", "packages", "iris.config", "slurm.folder")
 _WANDB_SETTINGS = ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL")
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -72,6 +73,12 @@ def _read(file: Path) -> Cluster:
     )
 
 
+def package_caches(cluster: Cluster, store: Store) -> list[PackageCache]:
+    """The profile's, then the one in the runs' own store. Either may be empty."""
+    named = [PackageCache.in_store(cluster.packages)] if cluster.packages else []
+    return [*named, PackageCache(store.packages)]
+
+
 def forwarded(cluster: Cluster) -> dict[str, str]:
     """The profile's variables, under the launcher's own tuning flags."""
     ours = {
@@ -85,7 +92,8 @@ def forwarded(cluster: Cluster) -> dict[str, str]:
 
 def secrets_for(cluster: Cluster, run: Run, store: Store) -> tuple[str, ...]:
     """The profile's, and the keys of what the run was asked to use, where we have them."""
-    implied = [*_S3_KEYS] if uses_s3(run, store) else []
+    installs_from_s3 = cluster.installs and (cluster.packages or "").startswith("s3://")
+    implied = [*_S3_KEYS] if uses_s3(run, store) or installs_from_s3 else []
     implied += ["HF_TOKEN"] if any(path.startswith("hf://") for path in _paths(run)) else []
     implied += ["WANDB_API_KEY"] if "wandb" in run.execution.trackers else []
     return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))

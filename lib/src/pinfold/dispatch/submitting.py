@@ -78,8 +78,13 @@ class Submission:
         attempts = self.attempts()
         if not attempts or attempts[-1].get("interrupted_by"):
             return False
-        is_ours = attempts[-1].get("submission") == self.document["number"]
-        return bool(attempts[-1]["outcome"] != "running" or not is_ours)
+        return attempts[-1]["outcome"] != "running" or not self.made(attempts[-1])
+
+    def made(self, attempt: Document) -> bool:
+        """Whether a later attempt is this job's. An experiment's own launcher knows of no job."""
+        if self.document.get("own_launcher"):
+            return bool(attempt.get("cluster") == self.document["cluster"]["name"])
+        return bool(attempt.get("submission") == self.document["number"])
 
     def attempts(self) -> list[Document]:
         return self.attempts_in(self.folder.read_record())
@@ -115,10 +120,10 @@ class Submission:
         return detail
 
 
-def next_bundle(job: Job, cluster: Cluster, lock: Lock, earlier: int) -> Bundle:
+def next_bundle(job: Job, cluster: Cluster, lock: Lock, earlier: int, dry: bool = False) -> Bundle:
     number = earlier + 1
     placement = job.placement.replace(submission=number, gang=f"submission-{number}")
-    return make_bundle(job.replace(placement=placement), cluster, lock)
+    return make_bundle(job.replace(placement=placement), cluster, lock, dry)
 
 
 def submit(
@@ -138,7 +143,8 @@ def submit(
             "number": bundle.job.placement.submission,
             "action": job.action,
             "run": job.run.label,
-            "cluster": cluster.to_dict(),
+            "cluster": _readable_by_older_pins(cluster),
+            **({"own_launcher": True} if job.launcher else {}),
             "submitted": time.time(),
             "attempts_before": len((folder.read_record() or {}).get("attempts", [])),
             "job": None,
@@ -155,6 +161,16 @@ def submit(
         return Submission(folder, document)
     finally:
         claim.release()
+
+
+def _readable_by_older_pins(cluster: Cluster) -> Document:
+    """They share the store, and refuse a profile with a key that they do not know."""
+
+    def without_unset(values: Document) -> Document:
+        kept = {key: value for key, value in values.items() if value is not None}
+        return {k: without_unset(v) if isinstance(v, dict) else v for k, v in kept.items()}
+
+    return without_unset(cluster.replace(packages=None).to_dict())
 
 
 def live_status(folder: RunFolder) -> Status:
@@ -214,4 +230,4 @@ def merge(status: Status, submission: Submission, found: JobState) -> Status:
 def _is_current(submission: Submission, status: Status) -> bool:
     """False once a local worker has taken the run further."""
     later = submission.attempts_in(status.record)
-    return not later or later[-1].get("submission") == submission.document["number"]
+    return not later or submission.made(later[-1])

@@ -165,4 +165,4 @@ def _held_by_ended_job(last: Submission | None) -> bool:
     """Its lease has yet to run out, and the next worker will wait for that."""
     if not last or not last.document["end"] or not (attempts := last.attempts()):
         return False
-    return bool(attempts[-1].get("submission") == last.document["number"])
+    return last.made(attempts[-1])

@@ -107,8 +107,12 @@ class SubmittedJob:
 
     def leave(self) -> bool:
         label, job = self.job.run.label, self._submission.id
-        stop = shlex.join(["stop", "--only", self.job.id, "--store", self.job.store])
-        _log.info("%s goes on as job %s. `launch.py %s` ends it.", label, job, stop)
+        launcher = self.job.launcher
+        program = ["pinfold", "run", launcher["experiment"]] if launcher else ["launch.py"]
+        stop = shlex.join([*program, "stop", "--only", self.job.id, "--store", self.job.store])
+        # The profile has the store's S3 settings.
+        hint = "%s goes on as job %s. `%s`, with the same --cluster, ends it."
+        _log.info(hint, label, job, stop)
         return False
 
     def close(self) -> None:

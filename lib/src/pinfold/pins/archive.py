@@ -16,10 +16,11 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import contracts, harness
 from pinfold.pins.audit.secrets import refuse_credentials
 from pinfold.pins.lock import Lock
-from pinfold.pins.locking import constraints
+from pinfold.pins.manifest import constraints
+from pinfold.pins.packages.cache import PackageCache
+from pinfold.pins.packages.copying import collect_wheels
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
 from pinfold.pins.tools import git, uv_or_fail
-from pinfold.pins.wheels import locked_wheels
 from pinfold.spec.data import by_split, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Scale
@@ -31,7 +32,9 @@ _SCANNED_BYTES = 2**24
 _log = logging.getLogger(__name__)
 
 
-def write_archive(project: Project, file: Path, max_data_bytes: int, extra: str) -> Document:
+def write_archive(
+    project: Project, file: Path, max_data_bytes: int, extra: str, cache: PackageCache | None
+) -> Document:
     """Returns what `archive.json` in it says."""
     root = monorepo_root(project.folder) or project.folder
     home = project.folder.relative_to(root)
@@ -43,18 +46,14 @@ def write_archive(project: Project, file: Path, max_data_bytes: int, extra: str)
         s: contracts.launch(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)
     }
     specs = [run["spec"] for runs in plans.values() for run in runs]
-    data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
-    ignored = _ignored(project)
-    sources = [f for f in project.files() if f not in data_left_out and f not in ignored]
-    members: dict[Path, Path | bytes] = {f.relative_to(root): f for f in [*sources, *data]}
-    members |= dict(_tokenizer_members(specs, root, home))
-    _refuse_credentials(members, sources)
+    members, left_out = experiment_members(project, specs, max_data_bytes)
 
     _log.info("Collecting wheels")
     (site_packages,) = project.folder.glob(".venv/lib/python*/site-packages")
     wheel_name, wheel = harness.wheel(site_packages)
     members[Path(".wheels", wheel_name)] = wheel
-    members |= {Path(".wheels", one.name): one for one in locked_wheels(project, extra)}
+    locked = collect_wheels(project, Lock.read(project.folder).needed_here(extra), cache)
+    members |= {Path(".wheels", one.name): one for one in locked}
     wheels = os.path.relpath(root / ".wheels", project.folder)
     members[home / f"{MANIFEST}.original"] = project.folder / MANIFEST
     members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra).encode()
@@ -69,8 +68,22 @@ def write_archive(project: Project, file: Path, max_data_bytes: int, extra: str)
         "left_out": left_out,
     }
     members[Path("archive.json")] = encode(summary)
-    _write_tar(file, project.name, members)
+    write_tar(file, project.name, members)
     return summary
+
+
+def experiment_members(
+    project: Project, specs: list[Document], max_data_bytes: int
+) -> tuple[dict[Path, Path | bytes], dict[str, str]]:
+    """What these runs need of the checkout, by its path in there; and why any data is left out."""
+    root = monorepo_root(project.folder) or project.folder
+    data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
+    ignored = _ignored(project)
+    sources = [f for f in project.files() if f not in data_left_out and f not in ignored]
+    members: dict[Path, Path | bytes] = {f.relative_to(root): f for f in [*sources, *data]}
+    members |= dict(_tokenizer_members(specs, root, project.folder.relative_to(root)))
+    _refuse_credentials(members, sources)
+    return members, left_out
 
 
 def _choose_data(
@@ -149,7 +162,7 @@ def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) 
 def _offline_manifest(project: Project, wheels: str, harness_wheel: str, extra: str) -> str:
     """The same packages, from the archive's wheels. The lock is untouched, so the ids are too."""
     extras = project.setting("project", "optional-dependencies") or {}
-    needed = [package for package in Lock.read(project.folder).packages if package.applies(extra)]
+    needed = Lock.read(project.folder).needed_here(extra)
     exact = sorted({line.partition(" ;")[0] for line in constraints(needed)})
     dependencies = "".join(f"    {json.dumps(line)},\n" for line in ["pinfold", *exact])
     here = f"sys_platform == '{sys.platform}' and platform_machine == '{platform.machine()}'"
@@ -172,13 +185,13 @@ sources.pinfold = {{ path = {json.dumps(f"{wheels}/{harness_wheel}")} }}
 """
 
 
-def _write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:
+def write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:
     """Not compressed: wheels already are. No member names its owner or its time."""
     partial = file.with_name(f".{file.name}.partial")
     try:
         with tarfile.open(partial, "w") as archive:
             for name, member in sorted(members.items()):
-                info = tarfile.TarInfo((top / name).as_posix())
+                info = tarfile.TarInfo(Path(top, name).as_posix())
                 info.size = member.stat().st_size if isinstance(member, Path) else len(member)
                 if isinstance(member, Path) and os.access(member, os.X_OK):
                     info.mode = 0o755

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 
 from pinfold.pins import contracts
 from pinfold.pins.locking import Resolution, moved_packages, resolve
+from pinfold.pins.manifest import OWN_WHEELS
 from pinfold.pins.project import (
     LOCK,
     MANIFEST,
@@ -45,6 +46,8 @@ class Bump:
     """Committed results that the experiment no longer gave, even before the bump."""
     culprit: str | None = None
     """The commit that moved the numbers, and its subject."""
+    notes: tuple[str, ...] = ()
+    wrote_results: bool = False
 
     @property
     def moved(self) -> bool:
@@ -66,7 +69,7 @@ def bump(
     manifest = _allowing(project, project.text_with_pin(pin) if pin else project.text, exact)
     resolution = resolve(project, manifest, list(packages), exact=exact)
     moved = moved_packages(resolution.previous, resolution.lock)
-    report = Bump(project.name, project.pin, pin or project.pin, moved)
+    report = Bump(project.name, project.pin, pin or project.pin, moved, notes=resolution.notes)
     if not (pin or moved):
         return report
     with _scratch_copy(project) as scratch:
@@ -85,11 +88,13 @@ def bump(
             raise PinfoldError(
                 f"{project.name} was edited during the bump, so nothing was written."
             )
+        # Results that still hold stay as they are, though their runs have new ids.
+        report.wrote_results = bool(report.moved or report.stale or not committed)
         with _all_or_nothing(project.folder):
             resolution.write(project.folder)
-            Location.parse(results_file(project.folder, "smoke")).write(
-                encode_results("smoke", after)
-            )
+            if report.wrote_results:
+                file = results_file(project.folder, "smoke")
+                Location.parse(file).write(encode_results("smoke", after))
         report.changed = True
     return report
 
@@ -163,6 +168,8 @@ def _scratch_copy(project: Project) -> Iterator[Path]:
             real, scratch = real / part, scratch / part
             scratch.mkdir()
         project.copy_to(scratch)
+        if (project.folder / OWN_WHEELS).exists():
+            (scratch / OWN_WHEELS).symlink_to(project.folder / OWN_WHEELS)
         yield scratch
 
 

@@ -40,14 +40,16 @@ def store_closure(
     tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
     code = modules_of(run.torch.module, project.folder) if run.torch else {}
     return {
-        "harness": {wheel_name: _put(store, wheel)},
-        "experiment": {file.name: _put(store, file.read_bytes()) for file in sorted(own_files)},
+        "harness": {wheel_name: put_object(store, wheel)},
+        "experiment": {
+            file.name: put_object(store, file.read_bytes()) for file in sorted(own_files)
+        },
         **(
-            {"code": {name: _put(store, text.encode()) for name, text in code.items()}}
+            {"code": {name: put_object(store, text.encode()) for name, text in code.items()}}
             if code
             else {}
         ),
-        "tokenizer": {name: _put(store, content) for name, content in tokenizer.items()},
+        "tokenizer": {name: put_object(store, content) for name, content in tokenizer.items()},
         **{split: _put_source(store, source) for split, source in run.data.sources.items()},
     }
 
@@ -75,7 +77,7 @@ def read_object(store: Store, sha256: str) -> bytes:
     return content
 
 
-def _put(store: Store | None, content: bytes) -> str:
+def put_object(store: Store | None, content: bytes) -> str:
     sha256 = hashlib.sha256(content).hexdigest()
     if store is None:
         return sha256
@@ -93,9 +95,9 @@ def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
     if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
         return None
     if source.raw:
-        return {str(file.raw_name): _put(store, file.location.read()) for file in files}
+        return {str(file.raw_name): put_object(store, file.location.read()) for file in files}
     # The number keeps the files' order, and keeps apart equal names from two folders.
     return {
-        f"{number:06}-{file.location.name}": _put(store, file.location.read())
+        f"{number:06}-{file.location.name}": put_object(store, file.location.read())
         for number, file in enumerate(files)
     }

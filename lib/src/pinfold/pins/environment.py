@@ -1,20 +1,11 @@
 """Holding the running environment against an experiment's pin and lock."""
 
 import os
-import re
 import sys
 
 from pinfold.pins import harness
 from pinfold.pins.lock import Lock
-from pinfold.pins.project import (
-    LOCK,
-    MANIFEST,
-    Project,
-    canonical_name,
-    parse_toml,
-    read_text,
-    tree_of,
-)
+from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name, tree_of
 from pinfold.spec.errors import InputError
 
 
@@ -30,11 +21,9 @@ def installed_versions() -> dict[str, str]:
 
 
 def package_differences(project: Project, lock: Lock, installed: dict[str, str]) -> list[str]:
-    """One line for each package that is missing, stray, or not the locked one."""
-    extras = ["", *(project.setting("project", "optional-dependencies") or {})]
-    allowed = {p.name: p for p in lock.packages if any(map(p.applies, extras))}
+    """One line for each package that is missing, stray, or not at the locked version."""
+    allowed = {p.name: p for p in lock.packages if p.applies(p.extra or "")}
     own = {"pinfold", canonical_name(str(project.setting("project", "name")))}
-    unlocked = _unlocked_files(project, lock)
     lines = []
     for name in sorted((installed.keys() | allowed.keys()) - own):
         locked, version = allowed.get(name), installed.get(name)
@@ -45,8 +34,6 @@ def package_differences(project: Project, lock: Lock, installed: dict[str, str])
                 lines.append(f"{name} {locked.version} is locked, but not installed")
         elif not locked.from_url and version != locked.version:
             lines.append(f"{name} is {version}, but {locked.version} is locked")
-        elif (name, version) in unlocked:
-            lines.append(f"{name} {version} has files in uv.lock whose hashes are not locked")
     return lines
 
 
@@ -91,19 +78,3 @@ def _check_pin(project: Project) -> None:
             f"{project.folder / MANIFEST} pins commit {pin.rev} with tree {pin.tree}, but that "
             f"commit's lib/ is {tree}. Set both with `uv run pinfold lock --pin COMMIT`."
         )
-
-
-def _unlocked_files(project: Project, lock: Lock) -> set[tuple[str, str]]:
-    """uv checks each download against `uv.lock`, so holding that against ours closes the chain."""
-    file = project.folder / "uv.lock"
-    text = read_text(file) if file.exists() else ""
-    strays = set(re.findall(r"""hash\s*=\s*["']([^"']+)""", text))
-    strays.difference_update(*(package.hashes for package in lock.packages))
-    # Parsing takes a fifth of a `plan`, and is needed only to name the packages.
-    packages = parse_toml(text, file).get("package", []) if strays else []
-    return {
-        (package["name"], package.get("version"))
-        for package in packages
-        for artifact in [package.get("sdist", {}), *package.get("wheels", [])]
-        if artifact.get("hash") in strays
-    }

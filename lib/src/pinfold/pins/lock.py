@@ -1,5 +1,6 @@
 """`requirements.lock`: every package's version, markers and hashes, with no address."""
 
+import dataclasses
 import functools
 import re
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import digest
 
 HEADER = "# Written by `pinfold lock`; do not edit. Format 1.\n"
+GROUP_PREFIX = "group-"
+"""A dependency group is marked as the extra `group-NAME`, which every harness can read."""
 _FORMAT = re.compile(r"#.* Format (\d+)\.")
 _REQUESTED = re.compile(r"(?m)^# Requested: (.*)")
 _EXTRA = re.compile(r"(?:\((.*)\) and )?extra == '([^']+)'")
@@ -23,6 +26,10 @@ class Locked:
     """Or the URL, for a package that the manifest takes from one."""
     marker: str
     hashes: tuple[str, ...]
+
+    @property
+    def pin(self) -> str:
+        return f"{self.name}=={self.version}"
 
     @property
     def from_url(self) -> bool:
@@ -39,14 +46,34 @@ class Locked:
         match = _EXTRA.fullmatch(self.marker)
         return (match[1] or "") if match else self.marker
 
-    def applies(self, extra: str = "") -> bool:
-        """Whether this machine needs the package, with the given extra or with none."""
-        return _evaluate(self.marker, extra) if self.marker else True
+    def applies(self, extra: str = "", platform: tuple[str, str] | None = None) -> bool:
+        """Whether the package is needed, with the given extra or with none.
+
+        `platform` is a `sys_platform` and a `platform_machine`; by default, this machine's.
+        """
+        return _evaluate(self.marker, extra, platform) if self.marker else True
+
+    def for_extra(self, extra: str) -> "Locked":
+        """Installers read the marker as false, so the file as it stands installs no extra."""
+        condition = f"({self.marker}) and " if self.marker else ""
+        return dataclasses.replace(self, marker=f"{condition}extra == '{extra}'")
 
     def __str__(self) -> str:
         requirement = f"{self.name}{' @ ' if self.from_url else '=='}{self.version}"
         marker = f" ; {self.marker}" if self.marker else ""
         return " \\\n".join([requirement + marker, *(f"    --hash={h}" for h in self.hashes)])
+
+
+BUILDER = Locked(
+    "flit-core",
+    "4.2.0",
+    "",
+    (
+        "sha256:2bee22dc8ba89c2e35b4e1ad575e596aac945c85672dd8f3cad21b629036e044",
+        "sha256:84e4e4d8fdd45ba2613800a3ebc6834de26d47ec9746efc3719f94181137b460",
+    ),
+)
+"""What builds every harness so far. It is in no lock, and so in no id."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +119,15 @@ class Lock:
             grouped.setdefault(package.name, set()).add(package.version)
         return {name: ", ".join(sorted(versions)) for name, versions in grouped.items()}
 
+    @property
+    def install_options(self) -> list[str]:
+        """uv has no hash for a package from a git URL, and takes hashes for all or for none."""
+        has_urls = any(package.from_url for package in self.packages)
+        return ["--no-deps"] if has_urls else ["--no-deps", "--require-hashes"]
+
+    def needed_here(self, extra: str = "") -> list[Locked]:
+        return list({p.name: p for p in self.packages if p.applies(extra)}.values())
+
     def __str__(self) -> str:
         requested = f"# Requested: {' '.join(self.requested)}\n" if self.requested else ""
         return HEADER + requested + "".join(f"{package}\n" for package in self.packages)
@@ -110,11 +146,14 @@ def _parse_entry(entry: str, where: str) -> Locked:
 
 
 @functools.cache
-def _evaluate(marker: str, extra: str) -> bool:
+def _evaluate(marker: str, extra: str, platform: tuple[str, str] | None) -> bool:
     from packaging.markers import Marker
 
+    values = {"extra": extra}
+    if platform:
+        values |= {"sys_platform": platform[0], "platform_machine": platform[1]}
     try:
-        return bool(Marker(marker).evaluate({"extra": extra}))
+        return bool(Marker(marker).evaluate(values))
     except ValueError:
         raise InputError(
             f"{LOCK} has a broken marker, {brief(marker)}. Run `uv run pinfold lock`."

@@ -1,24 +1,27 @@
-"""`pinfold lock`: resolve with uv, and write the lock and the manifest's generated block."""
+"""`pinfold lock`: which versions and hashes a project gets, with an index that may lack some."""
 
+import contextlib
 import dataclasses
-import datetime
-import json
 import re
-import sys
-import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.pins.lock import Lock, Locked
-from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name, parse_toml
-from pinfold.pins.tools import uv, uv_or_fail
+from pinfold.pins.manifest import (
+    has_generated_block,
+    make_wheels_folder,
+    manifest_for,
+    wheels_folder,
+)
+from pinfold.pins.packages import index
+from pinfold.pins.packages.cache import file_hash
+from pinfold.pins.packages.platforms import PLATFORMS
+from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name
+from pinfold.pins.resolving import Attempt, attempt
+from pinfold.pins.tools import uv_reason
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.store.location import Location
-
-_BEGIN = "# Written by `pinfold lock`, so that `uv run` resolves to requirements.lock. Do not edit."
-_BLOCK = re.compile(rf"(?ms)^{re.escape(_BEGIN)}\n.*?^constraint-dependencies = \[$.*?^\]\n?")
-_UV_TABLE = re.compile(r"(?ms)^\[tool\.uv\][^\n]*\n.*?(?=\n*^\[|\n*\Z)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Resolution:
     manifest: str
     lock: Lock
     previous: Lock
+    notes: tuple[str, ...] = ()
+    """What the index kept from being locked."""
 
     @property
     def changed(self) -> bool:
@@ -37,10 +42,18 @@ class Resolution:
         return not (same_packages and same_requests and self.manifest == self.project.text)
 
     def write(self, folder: Path) -> None:
-        Location.parse(folder / LOCK).write(str(self.lock).encode())
+        make_wheels_folder(folder)
+        if self.lock is not self.previous:
+            Location.parse(folder / LOCK).write(str(self.lock).encode())
         Location.parse(folder / MANIFEST).write(self.manifest.encode())
         # uv would prefer what the derived lock holds, and trust the old pin's dependencies in it.
         (folder / "uv.lock").unlink(missing_ok=True)
+
+
+def keep_lock(project: Project) -> Resolution:
+    """Only the manifest, brought in line with the lock as it stands. No index is asked."""
+    lock = Lock.read(project.folder)
+    return Resolution(project, manifest_for(project, lock.packages), lock, lock)
 
 
 def resolve(
@@ -55,8 +68,7 @@ def resolve(
 
     `exact` gives packages in `upgrade` a version, where the newest is not wanted.
     """
-    manifest = project.text if manifest is None else manifest
-    changed = Project(project.folder, manifest, parse_toml(manifest, project.folder / MANIFEST))
+    changed = project if manifest is None else project.with_text(manifest)
     previous = previous or _previous_lock(project)
     wanted = [Locked(name, version, "", ()) for name, version in (exact or {}).items()]
     released = {canonical_name(name) for name in upgrade}
@@ -64,24 +76,14 @@ def resolve(
         choices = list_choices(name, previous.versions)
         raise InputError(f"{project.name} does not lock {name!r}. {choices}")
     held = [] if upgrade_all else [p for p in previous.packages if p.name not in released]
-    now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    cutoff = str(project.setting("tool", "uv", "exclude-newer") or now)
-    if upgrade_all or released:
-        cutoff = now
-    while True:
-        lock, failure = _resolve_in_scratch(
-            changed, _with_block(manifest, cutoff, held + wanted, project)
-        )
-        if lock:
-            text = _with_block(manifest, cutoff, lock.packages, project)
-            return Resolution(project, text, lock, previous)
-        blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", failure)}
-        still_held = [package for package in held if package.name not in blamed]
-        if "No solution found" not in failure:
-            raise PinfoldError(f"uv could not lock {project.name}:\n{failure}")
-        if cutoff == now and still_held == held:
-            raise InputError(f"The dependencies of {project.name} cannot be met:\n{failure}")
-        cutoff, held = now, still_held
+    resolver = _Resolver(changed, held, wanted)
+    notes = [resolver.add(name, previous) for name in changed.accelerators]
+    found = resolver.found
+    packages = {_with_hashes(changed, p, found, held) for p in resolver.resolved} | resolver.kept
+    notes += _uncovered(packages - set(previous.packages), found)
+    lock = Lock(tuple(sorted(packages)), changed.requested)
+    text = manifest_for(changed, lock.packages)
+    return Resolution(project, text, lock, previous, tuple(filter(None, notes)))
 
 
 def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
@@ -89,25 +91,115 @@ def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
     return {n: [old.get(n), new.get(n)] for n in sorted(old | new) if old.get(n) != new.get(n)}
 
 
-def constraints(packages: Iterable[Locked]) -> list[str]:
-    """Exact versions. Only a package that is locked at several needs markers."""
-    lock = Lock(tuple(package for package in packages if not package.from_url))
-    versions = lock.versions
-    lines = {
-        f"{p.name}=={p.version}" + (f" ; {p.marker}" if "," in versions[p.name] else "")
-        for p in lock.packages
-    }
-    return sorted(lines, key=lambda line: line.split("=="))
+class _Resolver:
+    """Resolves what a CPU needs, and then takes in one accelerator after another."""
+
+    def __init__(self, project: Project, held: list[Locked], wanted: list[Locked]) -> None:
+        self._project = project
+        self._held = held
+        self._wanted = wanted
+        self._accelerators: list[str] = []
+        self._assumed: set[Locked] = set()
+        self.found = self._attempt([], set(), may_move_lost=True)
+        if self.found.failure:
+            raise self._unmet(self.found.failure)
+
+    @property
+    def kept(self) -> set[Locked]:
+        """Earlier entries that the index could not confirm, at the versions of the rest."""
+        resolved = {package.name for package in self.resolved if package.extra is None}
+        return {package for package in self._assumed if package.name not in resolved}
+
+    @property
+    def resolved(self) -> set[Locked]:
+        assumed = {(package.name, package.extra) for package in self._assumed}
+        return {p for p in self.found.packages if (p.name, p.extra) not in assumed}
+
+    def add(self, name: str, previous: Lock) -> str | None:
+        """Returns a note if the index refuses one of the accelerator's packages."""
+        found = self._attempt([*self._accelerators, name], self._assumed)
+        if not found.failure:
+            self.found, self._accelerators = found, [*self._accelerators, name]
+            return None
+        if not index.is_refusal(found.failure):
+            raise self._unmet(found.failure)
+        why = uv_reason(found.failure)
+        earlier = {p for p in previous.packages if p.extra == name and p.hashes and not p.from_url}
+        if earlier:
+            found = self._attempt([*self._accelerators, name], self._assumed | earlier)
+        if found.failure:
+            return f"The {name} packages are left out, so no {name.upper()} can be used. {why}"
+        self.found, self._accelerators = found, [*self._accelerators, name]
+        self._assumed |= earlier
+        return f"The {name} packages keep their earlier entries, since the index lacks one. {why}"
+
+    def _attempt(
+        self, accelerators: list[str], assumed: set[Locked], may_move_lost: bool = False
+    ) -> Attempt:
+        """Lets go of the held versions that uv blames, until it succeeds or none is left."""
+        held = self._held
+        while True:
+            found = attempt(self._project, [*held, *self._wanted, *assumed], accelerators, assumed)
+            if not found.failure:
+                self._held = held
+                return found
+            is_refusal = index.is_refusal(found.failure)
+            if "No solution found" not in found.failure and not is_refusal:
+                raise PinfoldError(f"uv could not lock {self._project.name}:\n{found.failure}")
+            blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", found.failure)}
+            still_held = [package for package in held if package.name not in blamed]
+            if still_held == held or (is_refusal and not may_move_lost):
+                return found
+            held = still_held
+
+    def _unmet(self, failure: str) -> InputError:
+        return InputError(f"The dependencies of {self._project.name} cannot be met:\n{failure}")
 
 
-def with_absolute_sources(project: Project, manifest: str) -> str:
-    """The manifest as it must read in another folder."""
-    for source in (project.setting("tool", "uv", "sources") or {}).values():
-        if isinstance(source, dict) and isinstance(path := source.get("path"), str):
-            absolute = json.dumps(str(project.folder / path), ensure_ascii=False)
-            pattern = rf"""(\bpath\s*=\s*)["']{re.escape(path)}["']"""
-            manifest = re.sub(pattern, r"\1" + absolute.replace("\\", r"\\"), manifest)
-    return manifest
+def _with_hashes(
+    project: Project, package: Locked, found: Attempt, held: Sequence[Locked]
+) -> Locked:
+    """A version that stays keeps its hashes, whatever files the index has gained or lost."""
+    earlier = [one for one in held if one.pin == package.pin and one.hashes]
+    hashes = {value for one in earlier for value in one.hashes}
+    if not earlier or not _platforms_of([package]) <= _platforms_of(earlier):
+        hashes |= set(package.hashes)
+        files = found.files.get(package.pin, {})
+        if None in files.values() and not package.from_url:
+            hashes |= _taken_hashes(project, package, files)
+    return dataclasses.replace(package, hashes=tuple(sorted(hashes)))
+
+
+def _platforms_of(packages: Collection[Locked]) -> set[str]:
+    return {n for n, one in PLATFORMS.items() for p in packages if one.needs(p, p.extra or "")}
+
+
+def _taken_hashes(project: Project, package: Locked, names: Collection[str]) -> set[str]:
+    """Neither a folder of wheels nor every index gives them."""
+    pulled = [wheels_folder(project.folder) / name for name in names]
+    hashes = {file_hash(file) for file in pulled if file.exists()}
+    for platform in PLATFORMS.values():
+        with contextlib.suppress(index.IndexUnreachableError):
+            hashes |= {file.hash for file in index.list_files(project, package, platform)}
+    if not hashes:
+        raise PinfoldError(f"No hash of {package.pin} could be had. Lock it from an index.")
+    return hashes
+
+
+def _uncovered(packages: Collection[Locked], found: Attempt) -> Iterator[str]:
+    for name, platform in PLATFORMS.items():
+        lacking = {
+            package.name
+            for package in packages
+            if platform.needs(package, package.extra or "")
+            and (files := found.files.get(package.pin))
+            and not platform.choose(files)
+        }
+        if lacking:
+            yield (
+                f"The index has no file for {name} of {', '.join(sorted(lacking))}. To run there, "
+                "lock those with --upgrade-package and an index that has them."
+            )
 
 
 def _previous_lock(project: Project) -> Lock:
@@ -117,51 +209,6 @@ def _previous_lock(project: Project) -> Lock:
     except InputError as error:
         if "newer pinfold" in str(error):
             raise
-    generated = _BLOCK.search(project.text)
-    lines = project.setting("tool", "uv", "constraint-dependencies") if generated else []
+    stated = project.setting("tool", "uv", "constraint-dependencies")
+    lines = stated if has_generated_block(project) else []
     return Lock.parse("\n".join(lines), str(project.folder / MANIFEST))
-
-
-def _with_block(manifest: str, cutoff: str, packages: Iterable[Locked], project: Project) -> str:
-    lines = "".join(f"    {json.dumps(line)},\n" for line in constraints(packages))
-    block = f'{_BEGIN}\nexclude-newer = "{cutoff}"\nconstraint-dependencies = [\n{lines}]\n'
-    if generated := _BLOCK.search(manifest):
-        return manifest[: generated.start()] + block + manifest[generated.end() :]
-    own = parse_toml(manifest, project.folder / MANIFEST).get("tool", {}).get("uv", {})
-    if taken := {"exclude-newer", "constraint-dependencies"} & set(own):
-        raise InputError(
-            f"`pinfold lock` writes {' and '.join(sorted(taken))} itself. Remove that from "
-            f"{project.folder / MANIFEST}, and state any bounds in its dependencies."
-        )
-    if table := _UV_TABLE.search(manifest):
-        before, after = manifest[: table.end()].rstrip("\n"), manifest[table.end() :].lstrip("\n")
-        return f"{before}\n\n{block}" + (f"\n{after}" if after else "")
-    return f"{manifest.rstrip()}\n\n[tool.uv]\n{block}"
-
-
-def _resolve_in_scratch(project: Project, manifest: str) -> tuple[Lock | None, str]:
-    """Away from the project, so that a failure or an interruption leaves it as it was."""
-    with tempfile.TemporaryDirectory(prefix="pinfold-lock-") as scratch:
-        folder = Path(scratch)
-        (folder / MANIFEST).write_text(with_absolute_sources(project, manifest), "utf-8")
-        result = uv(folder, "lock", "--python", sys.executable)
-        if result.returncode:
-            return None, result.stderr.strip()
-        packages = set(_export(folder))
-        extras = project.setting("project", "optional-dependencies") or {}
-        for extra, added in [(name, set(_export(folder, name)) - packages) for name in extras]:
-            packages |= {_for_extra(package, extra) for package in added}
-    return Lock(tuple(sorted(packages)), project.requested), ""
-
-
-def _export(folder: Path, extra: str | None = None) -> tuple[Locked, ...]:
-    options = ["--frozen", "--no-header", "--no-annotate", "--no-emit-local", "--no-emit-project"]
-    options += ["--no-emit-package", "pinfold", *(["--extra", extra] if extra else [])]
-    text = uv_or_fail(folder, "export the lock", "export", "--python", sys.executable, *options)
-    return Lock.parse(text, "uv's export").packages
-
-
-def _for_extra(package: Locked, extra: str) -> Locked:
-    """Installers read the marker as false, so the file as it stands installs no extra."""
-    condition = f"({package.marker}) and " if package.marker else ""
-    return dataclasses.replace(package, marker=f"{condition}extra == '{extra}'")

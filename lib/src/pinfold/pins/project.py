@@ -13,6 +13,7 @@ from pinfold.spec.errors import InputError, list_choices
 
 MANIFEST = "pyproject.toml"
 LOCK = "requirements.lock"
+ACCELERATORS = ("gpu", "tpu")
 FULL_HASH = re.compile("[0-9a-f]{40}")
 _MAX_TEXT_BYTES = 2**24
 
@@ -53,6 +54,9 @@ class Project:
     def name(self) -> str:
         return self.folder.name
 
+    def with_text(self, text: str) -> "Project":
+        return Project(self.folder, text, parse_toml(text, self.folder / MANIFEST))
+
     def setting(self, *keys: str) -> Any:
         value: Any = self.manifest
         for key in keys:
@@ -77,11 +81,30 @@ class Project:
             )
 
     @property
+    def accelerators(self) -> dict[str, list[str]]:
+        """The requirements of each that has any. `uv add --optional gpu` puts one in the extra."""
+        listed = self.setting("tool", "pinfold", "accelerators") or {}
+        if not isinstance(listed, dict) or not all(
+            name in ACCELERATORS and isinstance(one, list) and all(isinstance(r, str) for r in one)
+            for name, one in listed.items()
+        ):
+            raise InputError(
+                f"[tool.pinfold.accelerators] in {self.folder / MANIFEST} takes gpu and tpu, each "
+                'with a list of requirements, as in gpu = ["pinfold[gpu]"].'
+            )
+        found = {}
+        for name in ACCELERATORS:
+            in_extra = self.setting("project", "optional-dependencies", name) or []
+            found[name] = list(dict.fromkeys([*listed.get(name, []), *in_extra]))
+        return {name: requirements for name, requirements in found.items() if requirements}
+
+    @property
     def requirements(self) -> list[str]:
-        """Of the project, its extras and its dependency groups."""
+        """Of the project, its extras, its accelerators and its dependency groups."""
         groups = [self.setting("project", "dependencies")]
         for table in (
             self.setting("project", "optional-dependencies"),
+            self.setting("tool", "pinfold", "accelerators"),
             self.setting("dependency-groups"),
         ):
             groups += table.values() if isinstance(table, dict) else []

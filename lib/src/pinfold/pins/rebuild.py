@@ -1,19 +1,15 @@
 """Rebuilding a run's environment and inputs from its record and its store's objects."""
 
-import dataclasses
 import json
-import logging
-import sys
 from pathlib import Path
 
 from pinfold.pins.closure import fetch_files, read_object
 from pinfold.pins.lock import Lock
+from pinfold.pins.packages.cache import PackageCache
+from pinfold.pins.packages.installing import locked_environment
 from pinfold.pins.project import LOCK, MANIFEST
-from pinfold.pins.tools import uv_or_fail
 from pinfold.spec.data import by_split, has_revision
-from pinfold.store.cache import cache_folder, note_use
-from pinfold.store.documents import Document, digest
-from pinfold.store.location import Location
+from pinfold.store.documents import Document
 from pinfold.store.runs import Store
 
 # Only public names: the harness that runs this is the record's, however old.
@@ -26,35 +22,21 @@ from pinfold import Run, launch
 launch(lambda scale: [Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_bytes()))])
 """
 _MANIFEST = '[project]\nname = "rerun"\noptional-dependencies = { gpu = [], tpu = [] }\n'
-_log = logging.getLogger(__name__)
 
 
-def rebuild_environment(store: Store, record: Document, extra: str) -> Path:
-    """A Python with exactly the record's lock, by hash, and its harness. Kept in the cache."""
-    import filelock
+def rebuild_environment(
+    store: Store, record: Document, extra: str, packages: str | None = None
+) -> Path:
+    """A Python with exactly the record's lock, by hash, and its harness. Kept in the cache.
 
+    `packages` names a store with a package cache, beside any in the run's own.
+    """
     closure = record["closure"]
-    lock_hash = closure["experiment"][LOCK]
-    key = digest([lock_hash, closure["harness"], extra, sys.base_prefix])[:32]
-    folder = cache_folder("environments") / key
-    python, ready = folder / "env/bin/python", folder / "ready"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
-        if not (ready.exists() and python.exists()):
-            _log.info("Rebuilding the environment of %s", record["name"])
-            Location.parse(folder).remove()
-            (wheel,) = fetch_files(store, closure["harness"], folder)
-            lock = Lock.parse(read_object(store, lock_hash).decode("utf-8-sig"), LOCK)
-            needed = [dataclasses.replace(p, marker="") for p in lock.packages if p.applies(extra)]
-            (folder / LOCK).write_text(str(Lock(tuple(needed))))
-            uv_or_fail(folder, "make an environment", "venv", "--python", sys.executable, "env")
-            install = ["pip", "install", "--python", str(python), "--no-deps"]
-            hashes = [] if any(package.from_url for package in needed) else ["--require-hashes"]
-            uv_or_fail(folder, "install the run's lock", *install, *hashes, "-r", LOCK)
-            uv_or_fail(folder, "install the run's harness", *install, wheel.name)
-            ready.touch()
-    note_use(folder)
-    return python
+    lock = Lock.parse(read_object(store, closure["experiment"][LOCK]).decode("utf-8-sig"), LOCK)
+    ((name, sha256),) = closure["harness"].items()
+    caches = [PackageCache.in_store(url) for url in (packages, str(store.location)) if url]
+    wheel = (Path(name).name, read_object(store, sha256))
+    return locked_environment(lock, wheel, extra, caches, Path.cwd())
 
 
 def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:

@@ -17,7 +17,11 @@ from pinfold.store.runs import FINAL_STATES, RunFolder
 
 
 def reproduce(
-    folder: RunFolder, steps: int | None = None, tolerance: float | None = None, extra: str = ""
+    folder: RunFolder,
+    steps: int | None = None,
+    tolerance: float | None = None,
+    extra: str = "",
+    packages: str | None = None,
 ) -> Verdict:
     """A run that has not finished is checked as far as it has come."""
     old, record = read_outcome(folder), folder.read_record() or {}
@@ -30,7 +34,7 @@ def reproduce(
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         try:
             rebuild_experiment(folder.store, record, Path(scratch))
-            python = rebuild_environment(folder.store, record, extra)
+            python = rebuild_environment(folder.store, record, extra, packages)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder.location / "record.json", f"it lacks {error}") from error
         command = [str(python), "launch.py", "--json", *["--stop-at", str(last_step)] * (not whole)]

@@ -9,9 +9,11 @@ import urllib.request
 from pathlib import Path
 
 from pinfold.pins import harness
-from pinfold.pins.project import Pin, Project, experiment_folders, monorepo_root, pin_of
+from pinfold.pins.project import Pin, Project, experiment_folders, monorepo_root, pin_of, read_text
 from pinfold.pins.tools import git
 from pinfold.spec.errors import InputError
+
+_PROLOGUE = "shared/pin/prologue.py"
 
 
 def harness_source(folder: Path) -> str:
@@ -36,6 +38,20 @@ def harness_source(folder: Path) -> str:
     (folder / "harness").mkdir(exist_ok=True)
     (folder / "harness" / name).write_bytes(content)
     return f"pinfold = {_table(path=f'harness/{name}')}"
+
+
+def prologue_advice(project: Project) -> str | None:
+    """For a launcher whose pinned harness cannot check files or install for an accelerator."""
+    launcher, root = project.folder / "launch.py", monorepo_root(project.folder)
+    if not (root and project.pin and launcher.exists()) or _PROLOGUE in read_text(launcher):
+        return None
+    files = git(root, "ls-tree", "-r", "--name-only", project.pin.tree)
+    if not files or "prologue.py" in files:
+        return None
+    return (
+        "Its pinned harness installs no accelerator's packages by itself. Bump it, or have "
+        f"launch.py run {_PROLOGUE} first, as docs/packages.md shows."
+    )
 
 
 def _current_pin(root: Path) -> Pin:

@@ -1,8 +1,10 @@
 """Running git and uv."""
 
 import os
+import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.spec.errors import InputError, PinfoldError
@@ -25,7 +27,10 @@ def git(folder: Path, *arguments: str, given: str = "") -> str | None:
 
 
 def uv(
-    folder: Path, *arguments: str, show_progress: bool = False
+    folder: Path,
+    *arguments: str,
+    show_progress: bool = False,
+    variables: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run uv in a folder, unaffected by the project that we were started from."""
     program = os.environ.get("UV") or shutil.which("uv")
@@ -33,6 +38,7 @@ def uv(
         raise InputError("This needs uv, which is not on the PATH. See docs.astral.sh/uv.")
     inherited = ("VIRTUAL_ENV", "UV_PROJECT", "UV_PROJECT_ENVIRONMENT", "UV_FROZEN", "UV_LOCKED")
     environment = {name: value for name, value in os.environ.items() if name not in inherited}
+    environment |= variables or {}
     return run_program([program, "--color=never", *arguments], folder, environment, show_progress)
 
 
@@ -51,6 +57,13 @@ def run_program(
         errors="replace",
         check=False,
     )
+
+
+def uv_reason(stderr: str) -> str:
+    """uv's error on one line, without its progress and its hints."""
+    error = stderr[max(0, stderr.find("error:")) :].partition("\nhint:")[0]
+    reason = re.sub(r"^error: (No solution found[^\n]*\n\s*cause:)?", "", error)
+    return " ".join(reason.split())[:600]
 
 
 def uv_or_fail(folder: Path, purpose: str, *arguments: str) -> str:

@@ -55,27 +55,24 @@ def packages_on(cluster: Cluster, platform: str, lock: Lock) -> set[str]:
     """Those that a worker there will have."""
     if cluster.installs:
         return {p.name for p in lock.packages if p.extra in (None, platform)}
-    return set(installed_versions())
+    return {*installed_versions(), *(p.name for p in lock.packages if p.extra == platform)}
 
 
 def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock) -> Iterator[str]:
     platform = hardware.platform
     packages = packages_on(cluster, platform, lock)
-    if cluster.installs:
-        where, fix = "the lock", f"Add %s to the `{platform}` extra, and run `uv run pinfold lock`."
-    else:
-        where, fix = "this environment", f"Install %s with `uv run --extra {platform}`."
+    fix = f"List %s as {platform} under [tool.pinfold.accelerators], and run `uv run pinfold lock`."
     runtime = _RUNTIMES.get(platform)
     if run.torch:
         yield from _torch_problems(run, cluster, hardware, packages)
     elif runtime and not any(name.startswith(runtime[0]) for name in packages):
-        yield f"Nothing in {where} can drive a {platform.upper()}. {fix % runtime[1]}"
+        yield f"Nothing in the lock can drive a {platform.upper()}. {fix % runtime[1]}"
     kernel = run.execution.attention
     if problem := kernel_problem(run, platform):
         yield problem
     elif kernel in KERNEL_NEEDS and (package := KERNEL_NEEDS[kernel][1]) not in packages:
         yield (
-            f"The attention kernel {kernel} needs {package}, which {where} does not have. "
+            f"The attention kernel {kernel} needs {package}, which the lock does not have. "
             f"{fix % package} Or pass --attention auto."
         )
     if cluster.is_this_machine and cluster.node_count > 1 and platform != "cpu":
@@ -111,6 +108,12 @@ def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
     is_spread = cluster.node_count > 1 or (run.torch and hardware_of(cluster, run).devices != 1)
     if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
+    packages = cluster.packages or ""
+    is_in_reach = packages.startswith("s3://") or (
+        cluster.sees_local_files and not is_url(packages)
+    )
+    if packages and cluster.installs and not is_in_reach:
+        yield f"The nodes of {cluster.name} cannot install from {packages}. Push to an s3:// store."
     if cluster.sees_local_files:
         return
     if not is_url(where):

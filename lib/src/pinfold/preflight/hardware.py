@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import re
-import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from pinfold.pins.environment import installed_versions
+from pinfold.pins.packages.accelerators import gpu_memories
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
@@ -91,16 +91,13 @@ def _gpu_share(variables: Mapping[str, str]) -> float:
     raise InputError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be a share such as 0.9, not {text!r}.")
 
 
-@functools.cache
 def _gpus() -> Hardware:
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        output = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
-        mebibytes = [float(line) for line in output.stdout.split()]
+        mebibytes = list(map(float, gpu_memories()))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = len(visible.split(",")) if visible else len(mebibytes)
         return Hardware("gpu", devices, min(mebibytes) / 1024 * _gpu_share(os.environ), "GPU")
-    except (OSError, subprocess.SubprocessError, ValueError):
+    except ValueError:  # There is none, or the driver gives no size.
         return Hardware("gpu", None, None, "GPU")
 
 

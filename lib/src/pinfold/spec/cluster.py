@@ -59,6 +59,8 @@ class Cluster(Spec):
     backend: BackendName = "local"
     store: str | None = None
     """The default for `--store`. A relative path starts at the profile's folder."""
+    packages: str | None = None
+    """A store with a package cache, which nodes install from. Default: the runs' own store."""
     secrets: tuple[str, ...] = ()
     """Names of environment variables that workers need. Never their values."""
     env: dict | None = None  # type: ignore[type-arg]
@@ -86,8 +88,9 @@ class Cluster(Spec):
     def _check(self) -> None:
         if not all(map(_VARIABLE.fullmatch, self.secrets)):
             raise InputError("secrets takes names of variables, such as HF_TOKEN, never values.")
-        if self.store is not None:
-            check_path(self.store, "store")
+        for name in ("store", "packages"):
+            if (path := getattr(self, name)) is not None:
+                check_path(path, name)
         for name, backends in _ONLY_FOR.items():
             if getattr(self, name) is not None and self.backend not in backends:
                 raise InputError(

@@ -77,6 +77,8 @@ class Job(Spec):
     transformers_check: bool = False
     secrets: tuple[str, ...] = ()
     """By name."""
+    launcher: dict | None = None  # type: ignore[type-arg]
+    """With `pinfold run`: how to start the experiment's own launcher, in place of our worker."""
 
     @property
     def inputs(self) -> dict[str, Any]:

@@ -21,6 +21,11 @@ LIMITS = {"memlock": "-l", "stack": "-s", "nofile": "-n"}
 """With the flag of `ulimit`."""
 
 
+def _check_version(version: str | None, setting: str) -> None:
+    if version not in (None, "latest") and not re.fullmatch(r"\d[\w.+!]*", str(version), re.ASCII):
+        raise InputError(f'{setting} must be one version, or "latest", not {brief(version)}.')
+
+
 class Iris(Spec):
     section = "iris"
 
@@ -37,8 +42,11 @@ class Iris(Spec):
     image: str | None = None
     tools: tuple[str, ...] = ()
     """Programs that the client needs to reach the controller."""
+    version: str | None = None
+    """Of `marin-iris`, the client, or `latest`. Default: the one that was tested."""
 
     def _check(self) -> None:
+        _check_version(self.version, "iris.version")
         if sum(map(bool, (self.cluster, self.config, self.controller, self.local))) != 1:
             raise InputError("[iris] needs exactly one of cluster, config, controller and local.")
         if self.controller:
@@ -137,8 +145,11 @@ class Modal(Spec):
     hours: Annotated[float, Range(above=0, at_most=24)] = 24.0
     margin: Count = 600
     """Seconds before `hours` at which a run checkpoints and goes on in a new container."""
+    version: str | None = None
+    """Of the client, as in `iris.version`."""
 
     def _check(self) -> None:
+        _check_version(self.version, "modal.version")
         for name in (self.volume, *self.secrets):
             if not re.fullmatch(r"[\w.-]{1,63}", name, re.ASCII):
                 raise InputError(f"A name in Modal has letters, digits and . _ -: {brief(name)}.")

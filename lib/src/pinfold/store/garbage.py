@@ -20,6 +20,8 @@ _CACHES = (
     "tokenizers",
     "environments",
     "wheels",
+    "harnesses",
+    "checkouts",
     "hashes",
 )
 

@@ -76,6 +76,11 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def paths(self) -> list[str]:
+        """Of every file below a folder, relative to it."""
+        files = filter(Path.is_file, Path(self.path).rglob("*"))
+        return sorted(file.relative_to(self.path).as_posix() for file in files)
+
     def modified(self) -> float:
         return os.path.getmtime(self.path)
 
@@ -210,6 +215,10 @@ class _Remote(Location):
                 ) from None
             return []
         return sorted(map(posixpath.basename, paths - {self.path}))
+
+    @patient
+    def paths(self) -> list[str]:
+        return sorted(posixpath.relpath(path, self.path) for path in self._fresh.find(self.path))
 
     @patient
     def modified(self) -> float:

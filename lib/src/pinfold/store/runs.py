@@ -162,6 +162,11 @@ class Store:
         return self.location / "objects" / sha256
 
     @property
+    def packages(self) -> Location:
+        """Locked wheels, if `pinfold packages push` has put any here."""
+        return self.location / "packages"
+
+    @property
     def shared_cache(self) -> Location:
         """Tokens that one worker made, for those on other machines."""
         return self.location / "cache"

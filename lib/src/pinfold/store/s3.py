@@ -32,6 +32,16 @@ def variables(settings: S3 | None) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
+def bucket_for_nodes(settings: S3 | None, bucket: str) -> tuple[str, str]:
+    """The bucket's HTTP address and its region, for a client that knows nothing of S3's rules."""
+    region = _region() or "us-east-1"
+    endpoint = variables(settings).get(_ENDPOINT) or _endpoint_in_aws_files()
+    endpoint = (endpoint or f"https://s3.{region}.amazonaws.com").rstrip("/")
+    if _addressing() == "virtual":
+        return endpoint.replace("://", f"://{bucket}.", 1), region
+    return f"{endpoint}/{bucket}", region
+
+
 def configure_fsspec() -> None:
     """As fsspec's defaults, which also reach the file systems that other libraries open."""
     import fsspec.config

@@ -29,7 +29,7 @@ class Backend(Protocol):
     """A `job` is what `submit` returned: JSON, with the `id` that the scheduler's tools take."""
 
     def problems(self) -> Iterator[str]:
-        """Missing tools and credentials, found without contacting anything."""
+        """Missing tools and credentials, found without contacting the scheduler."""
 
     def request(self, bundle: Bundle) -> Document:
         """All that `submit` sends beside the bundle's files. It needs no client."""

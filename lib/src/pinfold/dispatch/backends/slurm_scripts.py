@@ -100,10 +100,12 @@ def _docker(
 
 
 def _mounts(container: Container, bundle: Bundle, folder: Path) -> list[str]:
-    """The profile's, and what every job needs: its folder, the cache, and a store on disk."""
+    """The profile's, and what every job needs: its folder, the caches, and a store on disk."""
     store = bundle.job.store
     own = [*[store] * store.startswith("/"), str(cache_folder(""))]
-    own += [str(folder)] * (not any(map(folder.is_relative_to, own)))
+    for path in (str(folder), *bundle.packages.folders):
+        if not any(map(Path(path).is_relative_to, own)):
+            own.append(path)
     for path in own:
         if ":" in path or "," in path:
             raise InputError(f"A container cannot mount {path}. Use a path with no colon or comma.")

@@ -8,7 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from pinfold.pins.audit.findings import Finding, line_of
 from pinfold.pins.lock import Lock
-from pinfold.pins.locking import constraints
+from pinfold.pins.manifest import constraints, needless_demands
 from pinfold.pins.project import FULL_HASH, LOCK, MANIFEST, Project, canonical_name, read_text
 from pinfold.spec.errors import InputError
 
@@ -29,8 +29,20 @@ def dependency_findings(project: Project, harness: Project | None) -> Iterator[F
         yield Finding(
             project.folder / LOCK, int(at[1]) if at else 1, "unlocked", message, _relock(project)
         )
+    # `pinfold lock` leaves out, and says so, an accelerator whose packages the index refuses.
+    locked = {package.extra for package in lock.packages} if lock else set()
+    try:
+        left_out = [texts for name, texts in project.accelerators.items() if name not in locked]
+    except InputError as error:
+        left_out, message = [], str(error).replace(f" in {project.folder / MANIFEST}", "")
+        yield _finding(project, "accelerators]", "unreadable", message, "Correct it.")
     for text in project.requirements:
-        yield from _requirement_findings(project, text, lock, harness)
+        against = None if any(text in texts for texts in left_out) else lock
+        yield from _requirement_findings(project, text, against, harness)
+    for name in needless_demands(project):
+        message = f"With {name} as it is, `uv run` needs more of an index than what it installs."
+        fix = f"Run `pinfold lock {project.name}{' --manifest-only' if project.frozen else ''}`."
+        yield _finding(project, f"{name} =", "needs-index", message, fix)
     if lock:
         yield from _lock_findings(project, lock)
     if not project.setting("tool", "uv", "required-version"):
@@ -100,7 +112,7 @@ def _lock_findings(project: Project, lock: Lock) -> Iterator[Finding]:
             )
     stated = project.setting("tool", "uv", "constraint-dependencies")
     stated = set(map(str, stated)) if isinstance(stated, list) else set()
-    if not stated or not project.setting("tool", "uv", "exclude-newer"):
+    if not stated:
         message = "The generated block is missing, so `uv run` would resolve afresh."
         yield _finding(project, "[tool.uv]", "lock-mismatch", message, fix)
     elif unequal := sorted(stated ^ set(constraints(lock.packages))):

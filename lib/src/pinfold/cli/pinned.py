@@ -1,0 +1,207 @@
+"""The runs of an experiment whose harness is not this one, as its own launcher plans them."""
+
+import functools
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinfold.cli import planning
+from pinfold.cli.options import Options
+from pinfold.cli.selection import Selection
+from pinfold.data.files import content_digest
+from pinfold.dispatch.plan import Effort, Plan
+from pinfold.dispatch.profiles import load_cluster, package_caches, placement_for, secrets_for
+from pinfold.dispatch.submitting import live_status
+from pinfold.pins.archive import experiment_members, write_tar
+from pinfold.pins.checkout import Checkout
+from pinfold.pins.closure import MAX_STORED_DATA_BYTES, put_object
+from pinfold.pins.contracts import runs_in
+from pinfold.pins.lock import Lock
+from pinfold.pins.packages.accelerators import accelerator_here, require_locked
+from pinfold.pins.packages.installing import locked_environment
+from pinfold.pins.project import monorepo_root
+from pinfold.pins.tools import run_program
+from pinfold.preflight import checks
+from pinfold.preflight.fitting import fit
+from pinfold.preflight.hardware import hardware_of
+from pinfold.report.runs import describe_run
+from pinfold.spec.data import is_url, why_missing
+from pinfold.spec.job import Job
+from pinfold.spec.run import Run
+from pinfold.spec.secrets import refuse_secrets, secret_values
+from pinfold.store.credentials import credentials_problem
+from pinfold.store.documents import Document
+from pinfold.store.runs import Status, Store
+
+_log = logging.getLogger(__name__)
+
+
+class PinnedSelection(Selection):
+    """`options` say where the runs go. `arguments` say which they are, and go to the launcher."""
+
+    def __init__(self, checkout: Checkout, options: Options, arguments: Sequence[str]) -> None:
+        self.options = options
+        self.project = checkout.project
+        self.cluster = load_cluster(options.cluster, checkout.home, options.placement)
+        default_store = self.cluster.store or str(checkout.home / "runs")
+        self.store = Store.open(default_store if options.store is None else options.store)
+        self.lock = Lock.read(self.project.folder)
+        self._checkout = checkout
+        self._arguments = list(arguments)
+        self._planned: dict[str, tuple[Document, list[str]]] = {}
+        """By id, what the launcher said of a run, and the arguments that give it."""
+
+    @functools.cached_property
+    def python(self) -> Path:
+        """Of the experiment's own environment, with an accelerator's packages if it will train."""
+        cluster, wheel, extra = self.cluster, self._checkout.harness_wheel(), None
+        if cluster.is_this_machine and self.options.verb in ("run", "plan"):
+            extra = accelerator_here(self.project, self.lock)
+        elif cluster.device and not cluster.installs and self.project.accelerators:
+            extra = cluster.device.platform
+        if extra:
+            require_locked(self.project, self.lock, extra)
+        caches = package_caches(cluster, self.store)
+        # `plan` needs no credentials, and `run` names the missing ones among its problems.
+        caches = [cache for cache in caches if not credentials_problem(str(cache.folder))]
+        harness = (wheel.name, wheel.read_bytes())
+        return locked_environment(self.lock, harness, extra or "", caches, self._checkout.home)
+
+    def plans(self, effort: Effort | None = None) -> list[Plan]:
+        stored = [self._stored_plan(pattern) for pattern in self.options.only]
+        if stored and all(stored):
+            return list(filter(None, stored))
+        plans = self._ask(self._arguments, self.options.only)
+        if effort is None and self.options.verb in ("run", "plan"):
+            return plans
+        return [self._with_final_id(plan, effort) if plan.provisional else plan for plan in plans]
+
+    def describe(self, plan: Plan, status: Status | None = None) -> Document:
+        status = status or live_status(plan.folder)
+        pin = {"harness": {"rev": self.project.pin and self.project.pin.rev}}
+        header = status.record or self._planned[plan.id][0] | pin
+        return describe_run(header | {"name": plan.run.label}, plan.folder, status)
+
+    def obstacles(self, plan: Plan) -> list[str]:
+        """Why `run` would refuse, short of what only a launch needs."""
+        return [one for kind in self._problems(plan) for one in kind]
+
+    def refuse_unworkable(self, plans: Sequence[Plan]) -> None:
+        for plan in plans:
+            doubts, faults = self._problems(plan)
+            planning.refuse(self, plan, doubts, faults)
+
+    def make_job(self, plan: Plan, dry: bool = False) -> Job:
+        """Puts the experiment into the store for nodes that cannot see it, unless it is `dry`."""
+        cluster, run = self.cluster_for(plan.run), plan.run
+        root = monorepo_root(self.project.folder) or self.project.folder
+        options = ["--force"] if self.options["force"] else []
+        if self.options["stop_at"]:
+            options.append(f"--stop-at={self.options['stop_at']}")
+        # An early harness does not choose one that fits.
+        if not run.torch and (rows := fit(run, hardware_of(cluster, run)).run.execution.microbatch):
+            options.append(f"--microbatch={rows}")
+        is_in_place = self._is_seen_in_place
+        working_folder = Path.cwd() if Path.cwd().is_relative_to(root) else root
+        launcher = {
+            "experiment": self.project.name,
+            "python": str(self.python),
+            "wheel": str(self._checkout.harness_wheel()),
+            "root": str(root) if is_in_place else None,
+            "snapshot": None if is_in_place else self._store_snapshot(plan, dry),
+            "working_folder": str(Path.cwd() if is_in_place else working_folder.relative_to(root)),
+            "script": os.path.relpath(self.project.folder / "launch.py", root),
+            "arguments": self._planned[plan.id][1],
+            "options": options,
+        }
+        placement, names = (
+            placement_for(cluster, run, self.store),
+            secrets_for(cluster, run, self.store),
+        )
+        sent = json.dumps([launcher, run.to_dict(), placement.to_dict(), cluster.to_dict()])
+        refuse_secrets(sent.encode(), "An option, the profile or a variable", secret_values(names))
+        return Job(
+            id=plan.id,
+            store=str(self.store.location),
+            placement=placement,
+            run=run,
+            header={},
+            secrets=names,
+            launcher=launcher,
+        )
+
+    @property
+    def _is_seen_in_place(self) -> bool:
+        return self.cluster.sees_local_files and not self.cluster.get("slurm.container")
+
+    def _ask(self, arguments: list[str], only: Sequence[str]) -> list[Plan]:
+        command = [str(self.python), str(self.project.folder / "launch.py"), "plan", *arguments]
+        command += [f"--store={self.store.location}", *(f"--only={one}" for one in only), "--json"]
+        plans = []
+        for said in runs_in(run_program(command, Path.cwd(), None, False), self.project.name):
+            self._planned[said["id"]] = said, arguments
+            run, folder = Run.from_dict(said["spec"]), self.store.run(said["id"])
+            plans.append(
+                Plan(
+                    run,
+                    said["id"],
+                    said["inputs"],
+                    folder,
+                    said["tokens"],
+                    None,
+                    said["provisional"],
+                )
+            )
+        return plans
+
+    def _with_final_id(self, plan: Plan, effort: Effort | None) -> Plan:
+        """The launcher is told the hash of each remote source, which it would learn only later."""
+        arguments = list(self._arguments)
+        for split, source in plan.run.data.sources.items():
+            if not source.is_large or source.sha256 or why_missing(source.path):
+                continue
+            if effort == "trust":
+                _log.info("Hashing %s, for the id of %s", source.path, plan.run.label)
+                self.store.note_source(source.path, content_digest(source))
+            if sha256 := self.store.source_digest(source.path):
+                arguments.append(f"--set=data.{split}.sha256={sha256}")
+        same = (
+            one for one in self._ask(arguments, [plan.run.name]) if one.run.label == plan.run.label
+        )
+        return next(same)
+
+    def _problems(self, plan: Plan) -> tuple[list[str], list[str]]:
+        """Those that `--force` overrules, and the others."""
+        cluster, run = self.cluster_for(plan.run), plan.run
+        if cluster.node_count > 1:
+            return [], [
+                f"`pinfold run` gives a run one node, not {cluster.node_count}. Pass --nodes 1, or "
+                "bump the experiment and use its own launcher."
+            ]
+        if run.torch:
+            # Its memory is counted by its own code, which needs its own torch.
+            doubts = list(checks.capacity_problems(cluster))
+            faults = [
+                *checks.missing_inputs(run),
+                *checks.storage_problems(run, cluster, self.store),
+            ]
+        else:
+            found = fit(run, hardware_of(cluster, run))
+            doubts, faults = planning.doubts_about(self, found), planning.faults_of(self, found)
+        root = monorepo_root(self.project.folder) or self.project.folder
+        travelling = {} if self._is_seen_in_place else run.locations
+        for setting, path in travelling.items():
+            if not is_url(path) and not why_missing(path) and not Path(path).is_relative_to(root):
+                faults.append(
+                    f"{setting} is outside {root}, so it cannot travel. Copy it in first."
+                )
+        return doubts, faults
+
+    def _store_snapshot(self, plan: Plan, dry: bool) -> str:
+        members, _ = experiment_members(self.project, [plan.run.to_dict()], MAX_STORED_DATA_BYTES)
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            write_tar(file := Path(scratch, "experiment.tar"), "", members)
+            return put_object(None if dry else self.store, file.read_bytes())

@@ -1,0 +1,1 @@
+"""Scripts for environments that do not have this harness. None of them imports pinfold."""

@@ -1,0 +1,98 @@
+"""Asking the index for a package's files. uv does the asking, so its settings and logins hold."""
+
+import contextlib
+import netrc
+import os
+import re
+import shutil
+import sys
+import tempfile
+import tomllib
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.pins.lock import Locked
+from pinfold.pins.packages.platforms import Platform
+from pinfold.pins.project import MANIFEST, Project
+from pinfold.pins.tools import uv, uv_reason
+from pinfold.spec.errors import PinfoldError, describe_error
+
+_REFUSAL = re.compile(
+    r"was not found in the|there (is|are) no versions? of|ha(s|ve) no \S* ?\S* ?wheels"
+    r"|\((403 Forbidden|404 Not Found)\)"
+)
+_INDEX_SETTINGS = ("index", "index-url", "extra-index-url", "index-strategy", "no-index")
+_TIMEOUT_SECONDS = 300
+
+
+class IndexUnreachableError(PinfoldError):
+    pass
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    url: str
+    hash: str
+    """As a lock writes it: `sha256:HEX`."""
+
+
+def is_refusal(uv_error: str) -> bool:
+    """Whether uv failed for what the index lacks or withholds, and not for a conflict."""
+    return bool(_REFUSAL.search(" ".join(uv_error.split())))
+
+
+def list_files(project: Project, package: Locked, platform: Platform) -> list[Listed]:
+    """What the index has of this version. It takes one request, for the package's own page.
+
+    Where the index gives no hashes, uv downloads the files to take them.
+    """
+    import tomlkit
+
+    settings = {key: project.setting("tool", "uv", key) for key in _INDEX_SETTINGS}
+    if project.setting("tool", "uv", "sources", package.name, "index"):
+        settings["sources"] = {package.name: project.setting("tool", "uv", "sources", package.name)}
+    requirement = f"{package.name}=={package.version}"
+    manifest = {
+        "project": {"name": "pinfold-query", "version": "0", "dependencies": [requirement]},
+        "tool": {"uv": {key: value for key, value in settings.items() if value}},
+    }
+    options = ["--quiet", "--no-deps", "--format=pylock.toml", "--python", sys.executable]
+    if platform.target:
+        options += ["--python-platform", platform.target]
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        Path(scratch, MANIFEST).write_text(tomlkit.dumps(manifest), "utf-8")
+        # uv would leave out the wheels for any macOS after 13.
+        newest = {"MACOSX_DEPLOYMENT_TARGET": "99.0"}
+        result = uv(Path(scratch), "pip", "compile", *options, MANIFEST, variables=newest)
+    if result.returncode and is_refusal(result.stderr):
+        return []
+    if result.returncode:
+        raise IndexUnreachableError(f"The index could not be asked: {uv_reason(result.stderr)}")
+    (entry,) = tomllib.loads(result.stdout)["packages"]
+    files = [*entry.get("wheels", []), *filter(None, [entry.get("sdist")])]
+    urls = [file.get("url") or Path(scratch, file["path"]).resolve().as_uri() for file in files]
+    return [
+        Listed(file_name(url), url, f"sha256:{file['hashes'].get('sha256')}")
+        for file, url in zip(files, urls, strict=True)
+    ]
+
+
+def download(file: Listed, target: Path) -> None:
+    logins = urllib.request.HTTPPasswordMgrWithPriorAuth()
+    address = urllib.parse.urlsplit(file.url)
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        if login := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
+            logins.add_password(None, file.url, login[0], login[2], is_authenticated=True)
+    opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(logins))
+    try:
+        with opener.open(file.url, timeout=_TIMEOUT_SECONDS) as body, target.open("wb") as out:
+            shutil.copyfileobj(body, out)
+    except OSError as error:
+        raise PinfoldError(f"Could not download {file.name}: {describe_error(error)}") from error
+
+
+def file_name(url: str) -> str:
+    return urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])
