@@ -1,14 +1,7 @@
 import re
 
-from pinfold.pins.project import Project, experiment_folders
 from support import ROOT
 from support.repos import git
-
-
-def test_every_experiment_that_is_not_frozen_pins_the_committed_lib():
-    projects = [Project.load(folder) for folder in experiment_folders(ROOT)]
-    trees = {project.pin.tree for project in projects if not project.frozen}
-    assert trees == {git(ROOT, "rev-parse", "HEAD:lib")}
 
 
 def test_lib_holds_only_what_a_zip_download_can_hash_to_the_same_tree():

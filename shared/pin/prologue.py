@@ -14,7 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-PIN = {"rev": "", "tree": ""}
+PIN = {
+    "rev": "f41ea4942ef19e7bf2f5b0e87427f5609eb3b78b",
+    "tree": "ceba4edfe348dcc75fc8a579f69ac707dd74ccb8",
+}
 
 
 def prepare(launcher: str) -> None:

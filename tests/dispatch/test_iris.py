@@ -1,19 +1,19 @@
 """A real Iris controller, with real workers, on loopback."""
 
 import json
-import subprocess
 import sys
 import time
 
 import pytest
 
-from pinfold.dispatch.backends.iris import IN_A_GANG
+from pinfold.dispatch.backends.iris import IN_A_GANG, TESTED_VERSION
 from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
-from support.servers import free_port
+from support.servers import free_port, iris_controller
 
 IRIS_LOCAL = ["--cluster", ROOT / "shared/clusters/iris-local.toml"]
+OVER_14_DAYS_OLDER = "0.2.152.dev37849924057"
 TOKEN = "planted-0123456789"
 PREEMPT = """
 import sys
@@ -22,34 +22,6 @@ from iris.cluster.types import TaskAttempt
 
 with IrisClient.remote(sys.argv[1]) as client:
     client.preempt_tasks([TaskAttempt.from_wire(sys.argv[2] + "/0")])
-"""
-# Regions, and a gang of two GPU hosts that Iris's in-memory cloud provides.
-FLEET = """
-import sys
-from pinfold.dispatch.backends.iris_local import _stay_on_loopback
-
-_stay_on_loopback()
-from iris.cluster import local_cluster
-from iris.cluster.config import IrisClusterConfig, make_local_config
-
-def group(name, region, vms, **device):
-    resources = dict(cpu=8, ram="64GB", disk="100GB", capacity_type="on-demand", **device)
-    return dict(
-        name=name, buffer_slices=1, max_slices=1, num_vms=vms, resources=resources,
-        slice_template=dict(num_vms=vms, gcp=dict(zone=region + "-a")),
-        worker=dict(attributes={"region": region, "leafgroup": name}),
-    )
-
-groups = {
-    "cpu": group("cpu", "us-west1", 1, device_type="cpu"),
-    "gpu": group("gpu", "us-east1", 2, device_type="gpu", device_variant="H100", device_count=8),
-}
-local_cluster.save_credentials = lambda _: None
-config = make_local_config(IrisClusterConfig.model_validate({"scale_groups": groups}))
-cluster = local_cluster.LocalCluster(config)
-print(cluster.start(), flush=True)
-sys.stdin.read()
-cluster.close()
 """
 
 
@@ -147,9 +119,8 @@ def test_a_controller_that_is_not_there_is_an_error_at_once(experiment):
 
 @pytest.fixture
 def fleet(tmp_path):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", FLEET], cwd=tmp_path, **pipes) as server:
-        yield server.stdout.readline().strip()
+    with iris_controller(tmp_path) as url:
+        yield url
 
 
 def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_extra(
@@ -158,7 +129,7 @@ def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_ext
     from iris.client.client import IrisClient
     from iris.cluster.types import JobName
 
-    from pinfold.dispatch.backends.iris import _ask
+    from pinfold.dispatch.standalone.iris_calls import ask
 
     lock = experiment.folder / "requirements.lock"
     lock.write_text(lock.read_text() + "jax-cuda13-plugin==0.0.0 ; extra == 'gpu'\n")
@@ -172,11 +143,11 @@ def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_ext
     run = experiment(*flags, env=driver, code=1).run
 
     # It was placed and started, and then refused a package that has no hash.
-    assert "Could not install the lock" in run["message"]
+    assert "Could not install the lock" in run["message"] and "jax-cuda13-plugin" in run["message"]
     assert "jax-cuda13-plugin" in experiment("logs", *flags, "--job").run["log"]
     name = JobName.from_wire(run["job"]["id"])
     with IrisClient.remote(fleet) as client:
-        request = _ask(client, run["job"]["id"]).request
+        request = ask(client, run["job"]["id"]).request
         assert len({task.worker_id for task in client.list_tasks(name)}) == 2
     assert name.is_root and run["job"]["priority"] == "batch"
     assert request.coscheduling.group_by == "leafgroup" and TOKEN not in str(request)
@@ -184,3 +155,18 @@ def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_ext
 
     message = experiment(*flags, "--region", "us-west1", code=1).run["message"]
     assert "not submitted" in message and "us-west1" in message
+
+
+def test_a_client_that_is_too_old_is_replaced_in_the_profile_and_moves_no_id(experiment, fleet):
+    def launch(version):
+        cluster = experiment.profile(
+            f'backend = "iris"\nshared_filesystem = true\ninstall = false\n'
+            f'[iris]\ncontroller = "{fleet}"\nversion = "{version}"'
+        )
+        return experiment(*cluster, "--stop-at", 1, code=None)
+
+    refused = launch(OVER_14_DAYS_OLDER).run
+    assert "client is too old" in refused["message"] and "iris.version" in refused["message"]
+    run = launch(TESTED_VERSION).run
+    assert (run["id"], run["step"]) == (refused["id"], 1)
+    assert "marin-iris[controller]==0.0.1 could not be installed" in launch("0.0.1").expect(2).err

@@ -7,6 +7,7 @@ import sys
 import pytest
 from modal_proto import api_pb2
 
+from pinfold.dispatch.bundle import STANDALONE
 from pinfold.store.location import Location
 from support.fake_modal import FakeModal
 from support.launching import call, sets
@@ -16,6 +17,7 @@ CONTAINER = """
 import importlib, json, sys
 
 module, function, arguments = json.load(open(sys.argv[1]))
+sys.path.append(sys.argv[2])
 try:
     print(getattr(importlib.import_module(module), function)(*arguments))
 except InterruptedError:
@@ -97,14 +99,16 @@ def test_the_function_hands_over_at_its_time_limit_and_goes_on(
     cluster = experiment.profile(f'backend = "modal"\nstore = "{s3}"')
     job = experiment(*cluster, "--detach", env=modal.env).run["job"]
     (function,) = (request.function for request in modal.seen("FunctionCreate"))
-    text, handover_after = spawned(modal)
-    text = text.replace('"/pinfold/', f'"{tmp_path}/volume/')
+    files, handover_after, *rest = spawned(modal)
+    files["job.json"] = files["job.json"].replace('"/pinfold/', f'"{tmp_path}/volume/')
+    mounted = {f.filename for request in modal.seen("MountGetOrCreate") for f in request.files}
+    assert f"/root/{function.module_name}.py" in mounted
     experiment.folder.rename(away := tmp_path / "out of the container's sight")
 
     def container(seconds):
-        what = [function.module_name, function.function_name, [text, seconds]]
+        what = [function.module_name, function.function_name, [files, seconds, *rest]]
         (tmp_path / "call.json").write_text(json.dumps(what))
-        command = [sys.executable, "-c", CONTAINER, tmp_path / "call.json"]
+        command = [sys.executable, "-c", CONTAINER, tmp_path / "call.json", STANDALONE]
         return call(command, "/", {"PINFOLD_CACHE": str(tmp_path / "c")}).expect(0).out.strip()
 
     assert container(5) == "retry"

@@ -71,7 +71,7 @@ def test_the_readme(copy):
     assert losses == pytest.approx({r["name"]: r["final"]["eval/loss"] for r in records}, abs=2e-3)
     folder = copy / "experiments/exp108"
     outcomes = [read_outcome(Store.open(str(folder / "runs")).run(run["id"])) for run in records]
-    for verdict in compare_sweeps(read_results(folder, "laptop"), outcomes, None, True):
+    for verdict in compare_sweeps(read_results(folder, "laptop"), outcomes, None, False):
         assert verdict.verdict != "different", verdict
     assert min(run["final"]["eval/loss"] for run in records) < min(5.7, unigram_loss(copy))
     assert git(copy, "status", "--porcelain") == ""

@@ -10,9 +10,10 @@ import pytest
 
 from pinfold.pins.bump import _allowing
 from pinfold.pins.project import Project, pin_of
-from support.launching import record
+from support.launching import call, record
 from support.repos import commit, fresh_monorepo, git, pinfold, replace_in, uv
 
+PINFOLD = Path(sys.executable).with_name("pinfold")
 SMOKE = ["run", "launch.py", "--scale", "smoke", "--json"]
 
 
@@ -47,6 +48,11 @@ def test_a_bump_that_keeps_the_numbers_and_a_run_that_goes_on_after_it(root):
     new = touch_lib(root, "harmless")
     (bumped,) = pinfold(root, "bump", "--all").json["experiments"]
     assert (bumped["name"], bumped["moved"], bumped["new_pin"]["rev"]) == ("small", False, new)
+    commit(root, "Bump")
+    results = (small / "results/smoke.json").read_bytes()
+    touch_lib(root, "harmless_again")
+    assert "Next" not in call([PINFOLD, "bump", "small"], root).expect(0).out
+    assert (small / "results/smoke.json").read_bytes() == results
     assert git(root, "diff", "--name-only") == "experiments/small/pyproject.toml"
     assert pinfold(root, "audit").json["findings"] == []
     assert pinfold(root, "bump", "small").json["experiments"][0]["changed"] is False
@@ -104,7 +110,7 @@ def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
     assert "cannot be met" in pinfold(root, "bump", "small", "--package", "numpy==0.1", code=2).err
     assert "broken" in pinfold(root, "bump", "small", "--accept", code=1).err
 
-    command = [Path(sys.executable).with_name("pinfold"), "bump", "small", "--accept"]
+    command = [PINFOLD, "bump", "small", "--accept"]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as bumping:
         assert any("starting" in line for line in bumping.stderr)
         bumping.send_signal(signal.SIGTERM)

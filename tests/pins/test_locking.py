@@ -46,7 +46,8 @@ def test_the_lock_has_hashes_and_no_address_and_installs_as_it_stands(small, tmp
     assert "://" not in text and str(tmp_path) not in text + (small / "pyproject.toml").read_text()
     assert all(package.hashes for package in lock.packages)
     generated = tomllib.loads((small / "pyproject.toml").read_text())["tool"]["uv"]
-    assert "six==1.16.0" in generated["constraint-dependencies"] and generated["exclude-newer"]
+    assert "six==1.16.0" in generated["constraint-dependencies"]
+    assert "exclude-newer" not in generated
     uv(small, "venv", tmp_path / "env")
     python = ["--python", tmp_path / "env/bin/python"]
     uv(small, "pip", "install", *python, "--require-hashes", "-r", "requirements.lock")

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from pinfold.pins.lock import Lock
 from pinfold.pins.project import Pin, pin_of
 from support.launching import call
 from support.repos import commit, fresh_monorepo, git, repin, replace_in, uv
@@ -139,8 +140,9 @@ def test_an_environment_that_differs_from_the_lock_is_refused_by_name(origin, ex
     uv(work / EXP, "sync")
     assert ids(work) == expected
     lock = work / EXP / "requirements.lock"
-    replace_in(lock, lock.read_text().split("sha256:")[1][:64], "0" * 64)
-    assert "whose hashes are not locked" in uv(work / EXP, "run", *PLAN, code=2).err
+    for value in Lock.read(work / EXP).packages[0].hashes:
+        replace_in(lock, value, "sha256:" + value[:6:-1])
+    assert "absl-py==" in uv(work / EXP, "run", *PLAN, code=2).err.partition("with a hash")[2]
 
     git(work, "checkout", ".")
     (installed,) = (work / EXP).glob(".venv/lib/*/site-packages/pinfold")

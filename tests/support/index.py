@@ -10,6 +10,10 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from pinfold.pins.lock import BUILDER, Lock
+from pinfold.pins.packages.copying import collect_wheels
+from pinfold.pins.project import Project
+
 
 class Index:
     """Serves `files`. A test may change them, `yanked` and `gives_hashes` as it goes."""
@@ -18,7 +22,7 @@ class Index:
         self.files = {Path(file).name: Path(file) for file in files}
         self.yanked, self.gives_hashes, self.requests = set(), True, []
         handler = functools.partial(_Handler, self)
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self._server = _Server(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/simple"
 
     def __enter__(self):
@@ -31,6 +35,15 @@ class Index:
     def close(self):
         self._server.shutdown()
         self._server.server_close()
+
+    def variables(self, scratch):
+        """With which uv knows only this index, and starts with an empty cache in `scratch`."""
+        return {
+            "UV_DEFAULT_INDEX": self.url,
+            "UV_CACHE_DIR": str(scratch / "uv-cache"),
+            "UV_PYTHON_DOWNLOADS": "never",
+            "UV_HTTP_RETRIES": "0",
+        }
 
     def add(self, file):
         self.files[file.name] = file
@@ -49,6 +62,13 @@ class Index:
             return f'<a href="/files/{html.escape(file.name)}{fragment}"{yanked}>{file.name}</a>'
 
         return "".join(link(file) for k, file in self.files.items() if _project(k) == name)
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256  # uv opens 50 connections at once.
+
+    def handle_error(self, *_):
+        """uv hangs up once it has what it wants of a file."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -106,6 +126,13 @@ def _sha256(file, _modified):
 
 def _project(file_name):
     return canonicalize_name(file_name.partition("-")[0])
+
+
+def cpu_wheels(*folders, only=None):
+    """This machine's wheels for these projects' CPU runs, and the builder, from the real index."""
+    packages = {p.pin: p for folder in folders for p in Lock.read(folder).needed_here()}
+    chosen = [package for package in packages.values() if only is None or package.name in only]
+    return collect_wheels(Project.load(folders[0]), [BUILDER, *chosen], None)
 
 
 def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", text="locked"):

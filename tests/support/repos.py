@@ -16,7 +16,16 @@ AUTHOR = {
     for field, value in (("NAME", "test"), ("EMAIL", "test@example.invalid"))
 }
 _NOT_SOURCE = shutil.ignore_patterns(
-    ".git", ".venv", "uv.lock", "runs", "tools", "dist", "__pycache__", ".*_cache", ".hypothesis"
+    "*.whl",
+    ".git",
+    ".venv",
+    "uv.lock",
+    "runs",
+    "tools",
+    "dist",
+    "__pycache__",
+    ".*_cache",
+    ".hypothesis",
 )
 
 

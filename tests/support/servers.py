@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -162,3 +163,43 @@ def slurm_cluster(accounting):
         finally:
             ask("scancel", "--user=root")
             wait_for(lambda: not ask("squeue", "-h").stdout, seconds=60, pause=0.2)
+
+
+# Regions, and a gang of two GPU hosts that Iris's in-memory cloud provides.
+_FLEET = """
+import sys
+from pinfold.dispatch.standalone.iris_cluster import stay_on_loopback
+
+stay_on_loopback()
+from iris.cluster import local_cluster
+from iris.cluster.config import IrisClusterConfig, make_local_config
+
+def group(name, region, vms, **device):
+    resources = dict(cpu=8, ram="64GB", disk="100GB", capacity_type="on-demand", **device)
+    return dict(
+        name=name, buffer_slices=1, max_slices=1, num_vms=vms, resources=resources,
+        slice_template=dict(num_vms=vms, gcp=dict(zone=region + "-a")),
+        worker=dict(attributes={"region": region, "leafgroup": name}),
+    )
+
+groups = {
+    "cpu": group("cpu", "us-west1", 1, device_type="cpu"),
+    "gpu": group("gpu", "us-east1", 2, device_type="gpu", device_variant="H100", device_count=8),
+}
+local_cluster.save_credentials = lambda _: None
+config = make_local_config(IrisClusterConfig.model_validate({"scale_groups": groups}))
+cluster = local_cluster.LocalCluster(config)
+print(cluster.start(), flush=True)
+sys.stdin.read()
+cluster.close()
+"""
+
+
+@contextlib.contextmanager
+def iris_controller(folder, env=None):
+    """Yields its URL. Its tasks inherit its environment, which has none of the tests' secrets."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    variables = {k: v for k, v in os.environ.items() if "_ACCESS_KEY" not in k} | (env or {})
+    command = [sys.executable, "-c", _FLEET]
+    with subprocess.Popen(command, cwd=folder, env=variables, **pipes) as server:
+        yield server.stdout.readline().strip()

@@ -72,9 +72,7 @@ def _unpacked(root: Path, revision: str, path: str) -> Path:
     """With the `shared/` of its day, where its relative paths lead."""
     commit = git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     if not commit or git(root, "cat-file", "-e", f"{commit}:./{path}/{MANIFEST}") is None:
-        raise InputError(
-            f"{revision!r} is not a commit that has {path}. See `git log -- {path}`."
-        )
+        raise InputError(f"{revision!r} is not a commit that has {path}. See `git log -- {path}`.")
 
     def unpack(folder: Path) -> None:
         command = ["git", "-C", os.fspath(root), "archive", commit, path, "shared"]

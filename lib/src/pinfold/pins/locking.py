@@ -19,7 +19,6 @@ from pinfold.pins.packages.cache import file_hash
 from pinfold.pins.packages.platforms import PLATFORMS
 from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name
 from pinfold.pins.resolving import Attempt, attempt
-from pinfold.pins.tools import uv_reason
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.store.location import Location
 
@@ -121,17 +120,16 @@ class _Resolver:
         if not found.failure:
             self.found, self._accelerators = found, [*self._accelerators, name]
             return None
-        if not index.is_refusal(found.failure):
+        if not (why := index.refusal_in(found.failure)):
             raise self._unmet(found.failure)
-        why = uv_reason(found.failure)
         earlier = {p for p in previous.packages if p.extra == name and p.hashes and not p.from_url}
         if earlier:
             found = self._attempt([*self._accelerators, name], self._assumed | earlier)
         if found.failure:
-            return f"The {name} packages are left out, so no {name.upper()} can be used. {why}"
+            return f"The {name} packages are left out, so no {name.upper()} can be used: {why}."
         self.found, self._accelerators = found, [*self._accelerators, name]
         self._assumed |= earlier
-        return f"The {name} packages keep their earlier entries, since the index lacks one. {why}"
+        return f"The {name} packages keep their earlier entries: {why}."
 
     def _attempt(
         self, accelerators: list[str], assumed: set[Locked], may_move_lost: bool = False
@@ -143,7 +141,7 @@ class _Resolver:
             if not found.failure:
                 self._held = held
                 return found
-            is_refusal = index.is_refusal(found.failure)
+            is_refusal = bool(index.refusal_in(found.failure))
             if "No solution found" not in found.failure and not is_refusal:
                 raise PinfoldError(f"uv could not lock {self._project.name}:\n{found.failure}")
             blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", found.failure)}

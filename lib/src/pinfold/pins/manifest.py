@@ -69,7 +69,8 @@ def manifest_for(project: Project, packages: Iterable[Locked]) -> str:
     if len(markers := settings.get("environments", [])) > 1:
         either = " or ".join(f"({marker})" for marker in markers)
         settings["environments"] = tomlkit.item([either]).multiline(True)
-    return tomlkit.dumps(document)
+    # A table that tomlkit adds has no blank line after it.
+    return re.sub(r"(?m)^\]\n\[", "]\n\n[", tomlkit.dumps(document))
 
 
 def constraints(packages: Iterable[Locked]) -> list[str]:

@@ -20,8 +20,9 @@ from pinfold.pins.tools import uv, uv_reason
 from pinfold.spec.errors import PinfoldError, describe_error
 
 _REFUSAL = re.compile(
-    r"was not found in the|there (is|are) no versions? of|ha(s|ve) no \S* ?\S* ?wheels"
-    r"|\((403 Forbidden|404 Not Found)\)"
+    r"\S+ was not found in the (package registry|provided package locations|cache)"
+    r"|there (is|are) no versions? of \S+|\S+ ha(s|ve) no (\S+ ){0,2}?wheels"
+    r"|\S+ ha(s|ve) no `[^`]+`-compatible wheels|\((403 Forbidden|404 Not Found)\)"
 )
 _INDEX_SETTINGS = ("index", "index-url", "extra-index-url", "index-strategy", "no-index")
 _TIMEOUT_SECONDS = 300
@@ -39,9 +40,12 @@ class Listed:
     """As a lock writes it: `sha256:HEX`."""
 
 
-def is_refusal(uv_error: str) -> bool:
-    """Whether uv failed for what the index lacks or withholds, and not for a conflict."""
-    return bool(_REFUSAL.search(" ".join(uv_error.split())))
+def refusal_in(uv_error: str) -> str | None:
+    """What the index lacks or withholds, in uv's words. None if uv failed for another reason."""
+    found = _REFUSAL.search(" ".join(uv_error.split()))
+    if found and found[0].startswith("("):  # The package is named elsewhere in the message.
+        return uv_reason(uv_error)
+    return found[0] if found else None
 
 
 def list_files(project: Project, package: Locked, platform: Platform) -> list[Listed]:
@@ -67,7 +71,7 @@ def list_files(project: Project, package: Locked, platform: Platform) -> list[Li
         # uv would leave out the wheels for any macOS after 13.
         newest = {"MACOSX_DEPLOYMENT_TARGET": "99.0"}
         result = uv(Path(scratch), "pip", "compile", *options, MANIFEST, variables=newest)
-    if result.returncode and is_refusal(result.stderr):
+    if result.returncode and refusal_in(result.stderr):
         return []
     if result.returncode:
         raise IndexUnreachableError(f"The index could not be asked: {uv_reason(result.stderr)}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from pinfold.pins.lock import Lock, Locked
 from pinfold.pins.packages.cache import PackageCache, links_page
 from pinfold.pins.packages.copying import Need, describe_missing, for_each
+from pinfold.pins.packages.index import refusal_in
 from pinfold.pins.packages.platforms import HERE
 from pinfold.pins.project import monorepo_root
 from pinfold.pins.tools import uv, uv_or_fail, uv_reason
@@ -42,10 +43,14 @@ def install(
         command = ["pip", "install", "--python", str(environment), "--no-compile-bytecode"]
         command += [*lock.install_options, f"--requirements={requirements}", f"--find-links={page}"]
         command += [f"--reinstall-package={package.name}" for package in packages]
-        result = uv(folder, *command, "--no-index")
+        result = at_hand = uv(folder, *command, "--no-index")
         if result.returncode and indexes is not None:
             result = uv(folder, *command, *(f"--index={url}" for url in indexes))
-    return uv_reason(result.stderr) if result.returncode else None
+    if not result.returncode:
+        return None
+    # An index that does not answer leaves it unsaid which package was wanted of it.
+    lacking = None if refusal_in(result.stderr) else refusal_in(at_hand.stderr)
+    return uv_reason(result.stderr) + (f" Without the index, {lacking}." if lacking else "")
 
 
 def locked_environment(
