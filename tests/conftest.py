@@ -102,10 +102,13 @@ def monorepo(tmp_path):
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no process is left alone with one."""
     longest = [
+        "test_fresh_machine.py",
+        "test_promises.py",
         "test_as_documented.py",
         "test_bump.py",
         "test_dpo.py",
         "test_slurm.py",
+        "test_pinned.py",
         "test_torch.py",
         "test_recovery.py",
         "test_exp46.py",

@@ -121,7 +121,7 @@ class Selection:
 
     def _check_environment(self) -> list[str]:
         try:
-            environment = ProjectEnvironment(self.project.folder, self.lock)
+            environment = ProjectEnvironment(self.project, self.lock)
             if environment.is_in_use and not harness.is_dirty() and environment.verify():
                 # The launcher may have imported some of what has just been replaced.
                 os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -60,7 +60,7 @@ if [[ ! -x $environment/bin/python ]]; then
         install_lock && install --no-deps --no-index {wheel}) || {{
         rm -rf "$new"
         echo "$why" >&2
-        why=$(sed '/^\(hint\|warning\):/d' <<<"$why" | tr -s '[:space:]' ' ')
+        why=$(sed -E '/^(hint|warning):/d' <<<"$why" | tr -s '[:space:]' ' ')
         fail "Could not install the lock on $HOSTNAME: ${{why:0:800}}"
     }}
     # An environment whose Python has gone would stand in the way for ever.

@@ -18,7 +18,7 @@ from pinfold.pins.audit.secrets import refuse_credentials
 from pinfold.pins.lock import Lock
 from pinfold.pins.manifest import constraints
 from pinfold.pins.packages.cache import PackageCache
-from pinfold.pins.packages.copying import collect_wheels
+from pinfold.pins.packages.copying import BUILT, collect_wheels
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
 from pinfold.pins.tools import git, uv_or_fail
 from pinfold.spec.data import by_split, has_revision, is_url, why_missing
@@ -56,7 +56,8 @@ def write_archive(
     members |= {Path(".wheels", one.name): one for one in locked}
     wheels = os.path.relpath(root / ".wheels", project.folder)
     members[home / f"{MANIFEST}.original"] = project.folder / MANIFEST
-    members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra).encode()
+    built = sorted(one.name for one in locked if one.parent.name == BUILT)
+    members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra, built).encode()
     summary = {
         "experiment": project.name,
         "folder": (project.name / home).as_posix(),
@@ -159,7 +160,9 @@ def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) 
         refuse_credentials(file)
 
 
-def _offline_manifest(project: Project, wheels: str, harness_wheel: str, extra: str) -> str:
+def _offline_manifest(
+    project: Project, wheels: str, harness_wheel: str, extra: str, built: list[str]
+) -> str:
     """The same packages, from the archive's wheels. The lock is untouched, so the ids are too."""
     extras = project.setting("project", "optional-dependencies") or {}
     needed = Lock.read(project.folder).needed_here(extra)
@@ -175,6 +178,10 @@ requires-python = {json.dumps(project.setting("project", "requires-python") or "
 optional-dependencies = {{ {", ".join(f"{json.dumps(name)} = []" for name in extras)} }}
 dependencies = [
 {dependencies}]
+
+[tool.pinfold]
+# From locked source archives, so the lock has no hash of these.
+built-wheels = {json.dumps(built)}
 
 [tool.uv]
 offline = true

@@ -23,7 +23,7 @@ _FILE_LINE = re.compile(r'(?m)^(?:sdist = | +)\{ .*\bhash = "([^"]+)".* \},?\n')
 
 def prepare(folder: Path, arguments: Sequence[str]) -> bool:
     project, lock = Project.load(folder), Lock.read(folder)
-    environment = ProjectEnvironment(project.folder, lock)
+    environment = ProjectEnvironment(project, lock)
     if _ONLY_WATCHING & set(arguments) or not environment.is_in_use:
         return False
     replaced = environment.verify()

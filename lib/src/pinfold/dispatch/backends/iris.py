@@ -33,6 +33,7 @@ if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
 exit $code
 """
 TESTED_VERSION = "0.2.227.dev40316220070"
+_FINELOG = "0.2.71.dev40003900277"
 _TOO_OLD = ' Set iris.version in the profile to the cluster\'s version, or to "latest".'
 
 
@@ -129,7 +130,7 @@ class IrisBackend:
 
 
 def iris_client(version: str) -> Client:
-    # Left to itself, a resolver takes finelog's last final release, which Iris cannot use.
-    finelog = "==0.2.71.dev40003900277" if version == TESTED_VERSION else ">=0.dev0"
-    iris = ">=0.dev0" if version == "latest" else f"=={version}"
+    # Both are published as development builds, and uv would prefer a final release from long ago.
+    iris = f">={TESTED_VERSION}" if version == "latest" else f"=={version}"
+    finelog = f"{'==' if version == TESTED_VERSION else '>='}{_FINELOG}"
     return Client("iris", [f"marin-iris[controller]{iris}", f"marin-finelog{finelog}"])

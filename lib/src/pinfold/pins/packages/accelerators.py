@@ -105,7 +105,7 @@ def install_accelerator(
     """Into the project's own environment, beside what uv put there."""
     require_locked(project, lock, name)
     packages = [package for package in lock.needed_here(name) if package.extra == name]
-    environment = ProjectEnvironment(project.folder, lock)
+    environment = ProjectEnvironment(project, lock)
     if not environment.is_in_use or not (missing := environment.lacks(packages)):
         return
     _log.info("Installing %d package(s) for the %s, once", len(missing), name.upper())

@@ -19,6 +19,8 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import note_use
 from pinfold.store.location import Location
 
+BUILT = ".built"
+"""Beside a source archive in this machine's cache: the folder with the wheel made of it."""
 _PARALLEL_REQUESTS = 8
 
 
@@ -179,7 +181,7 @@ def collect_wheels(
 
     def collect(need: Need) -> None:
         file = Path(downloader.fetch(need)[0].location.path)
-        built = file.with_name(".built")
+        built = file.with_name(BUILT)
         if file.suffix != ".whl" and not built.exists():
             with Location.parse(built).building() as folder:
                 uv_or_fail(folder, f"build {file.name}", "build", "--wheel", "-o.", str(file))

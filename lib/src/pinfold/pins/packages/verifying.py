@@ -17,7 +17,7 @@ from pinfold.pins.lock import Lock, Locked
 from pinfold.pins.packages.index import file_name
 from pinfold.pins.packages.installing import install
 from pinfold.pins.packages.platforms import HERE
-from pinfold.pins.project import LOCK, canonical_name, parse_toml, read_text
+from pinfold.pins.project import LOCK, Project, canonical_name, parse_toml, read_text
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
@@ -29,8 +29,9 @@ _log = logging.getLogger(__name__)
 class ProjectEnvironment:
     """The environment that `uv run` keeps for a project."""
 
-    def __init__(self, folder: Path, lock: Lock) -> None:
-        self._folder = folder
+    def __init__(self, project: Project, lock: Lock) -> None:
+        self._folder = folder = project.folder
+        self._built = set(project.setting("tool", "pinfold", "built-wheels") or [])
         self._lock = lock
         self.path = (folder / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")).resolve()
         self._packages = self.path / "lib/python{}.{}/site-packages".format(*sys.version_info)
@@ -91,7 +92,10 @@ class ProjectEnvironment:
 
     def _is_vouched_for(self, package: Locked, record: Path, derived: Document) -> bool:
         """Whether uv installed it under today's `uv.lock`, which offers it only locked files."""
-        hashes = {file.get("hash") for file in _suitable(package, derived)}
+        files = _suitable(package, derived)
+        if any(file_name(file.get("path", "")) in self._built for file in files):
+            return True  # An archive's own.
+        hashes = {file.get("hash") for file in files}
         if not hashes or not hashes <= set(package.hashes):
             return False
         return record.stat().st_mtime_ns >= (self._folder / "uv.lock").stat().st_mtime_ns
