@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 PIN = {
-    "rev": "f41ea4942ef19e7bf2f5b0e87427f5609eb3b78b",
-    "tree": "ceba4edfe348dcc75fc8a579f69ac707dd74ccb8",
+    "rev": "114a070960f3db35e297bf33161443de2ffafbbd",
+    "tree": "3aaf13fa6f250b4471d1838a94a3a786cecf163d",
 }
 
 
