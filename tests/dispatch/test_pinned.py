@@ -86,6 +86,16 @@ def test_on_the_local_iris_cluster_and_then_here(root, tmp_path):
     assert [one["cluster"] for one in attempts] == ["iris-local", "local"]
 
 
+@pytest.mark.parametrize(
+    "experiment", ["exp108@87d10e0", pytest.param("exp46", marks=pytest.mark.slow)]
+)
+def test_a_launcher_that_knows_clusters_does_not_wait_for_its_own_job(root, tmp_path, experiment):
+    name = "*1e-3" if "108" in experiment else "*bf16"
+    options = ["--scale", "smoke", "--only", name, "--store", tmp_path, "--stop-at", 1]
+    run = pinfold(root, "run", experiment, *options, "--cluster", "iris-local").run
+    assert (run["state"], run["step"], run["job"]["state"]) == ("stopped", 1, "succeeded")
+
+
 def test_what_cannot_work_is_refused_before_the_queue(root, tmp_path):
     two = profile(tmp_path, 'backend = "slurm"\nnodes = 2')
     assert "--nodes 1" in pinfold(root, *EXP75, *two, code=2).err

@@ -59,6 +59,7 @@ def test_two_nodes_install_the_lock_and_get_what_is_forwarded(experiment, finish
 
 
 @pytest.mark.parametrize("framework", ["torch"])
+@pytest.mark.slow
 def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
     experiment, finished, slurm, hooks
 ):
@@ -77,6 +78,7 @@ def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
     assert_same_but_for_rounding(run["path"], finished.outcome.run["path"])
 
 
+@pytest.mark.slow
 def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished, slurm, hooks):
     cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 1"), slurm | hooks.env
     hooks.hold(4)

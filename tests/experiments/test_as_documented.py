@@ -77,6 +77,11 @@ def test_the_readme(copy):
     assert git(copy, "status", "--porcelain") == ""
 
 
+@pytest.mark.slow
+def test_every_experiment_reproduces_on_its_own_pin(copy):
+    assert pinfold(copy, "reproduce", "--all").json["verdict"] != "different"
+
+
 def test_the_frozen_exp75_trains_from_its_pin(copy):
     folder = copy / "experiments/exp75"
     full = uv(folder, "run", "launch.py", "plan", "--scale", "full", "--json").run
@@ -95,6 +100,7 @@ def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(copy):
     assert not any(d["section"] == "data" for d in found)
 
 
+@pytest.mark.slow
 def test_the_runbooks(copy):
     """Last, since they change the copy."""
     assert len(follow("AGENTS.md", copy)) >= 4

@@ -54,6 +54,7 @@ def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16,
     assert pinfold(tmp_path, "reproduce", one["path"]).json["verdict"] == "identical"
 
 
+@pytest.mark.slow
 def test_a_benchmark_measures_each_device_count_anew(exp16):
     one, two = exp16("benchmark", *SMOKE, "--devices", "1,2", "--steps", 8).runs
     assert [run["hardware"]["devices"] for run in (one, two)] == [1, 2]

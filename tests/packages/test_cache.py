@@ -120,6 +120,19 @@ def test_a_named_platform_gets_its_own_wheels_and_what_uv_resolves_for_others(la
     assert any(pin.startswith("numpy==") for pin in pushed["missing"])
 
 
+def test_a_named_platform_gets_the_wheels_that_this_machine_passed_over(lab, tmp_path):
+    wheels = [lab.wheel("native", tag=f"py3-none-manylinux_2_{n}_{HERE.machine}") for n in (17, 28)]
+    for wheel in wheels:
+        lab.index.add(wheel)
+    replace_in(lab.folder / "pyproject.toml", '["pinfold", ', '["pinfold", "native==1.0", ')
+    lab.pinfold("lock", "small")
+    push = ["packages", "push", "small", "--to", tmp_path / "store"]
+    assert wheels[1].name in report(lab.pinfold(*push))["copied"]
+    assert report(lab.pinfold(*push, "--platform", f"linux-{HERE.machine}"))["copied"] == [
+        wheels[0].name
+    ]
+
+
 def test_which_files_suit_a_platform():
     tags = (
         "cp311-cp311-linux_x86_64 cp39-abi3-manylinux2014_x86_64 cp312-cp312-musllinux_1_2_x86_64"

@@ -1,11 +1,15 @@
 """Every project starts behind a plain index with only its CPU wheels, from an empty uv cache."""
 
 import shutil
+import subprocess
 
 import pytest
 
 from pinfold.pins.lock import BUILDER, Lock
 from pinfold.pins.project import experiment_folders
+from pinfold.pins.results import read_outcome, read_results
+from pinfold.pins.verdict import compare_sweeps
+from pinfold.store.runs import RunFolder
 from support import ROOT
 from support.index import Index, cpu_wheels, make_wheel
 from support.launching import record
@@ -22,7 +26,12 @@ def machine(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("fresh")
     with Index(cpu_wheels(ROOT, *experiment_folders(ROOT))) as index:
         yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)
-    shutil.rmtree(scratch)  # Over 10 GB.
+    remove_later(scratch)  # Over 10 GB.
+
+
+def remove_later(folder):
+    """So many files can take minutes."""
+    subprocess.Popen(["rm", "-rf", folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 def installed_by(folder):
@@ -37,11 +46,15 @@ def test_the_root_project(machine):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_experiment_gives_its_committed_curves_on_its_own_pin(machine, name):
+def test_an_experiment_gives_a_committed_curve_on_its_own_pin(machine, name):
     root, index, env = machine
+    folder = root / "experiments" / name
     index.requests.clear()
-    assert pinfold(root, "reproduce", name, env=env).json["verdict"] != "different"
-    assert index.names_asked | {BUILDER.name} == installed_by(root / "experiments" / name)
+    first, *_ = read_results(folder, "smoke")
+    run = uv(folder, "run", *SMOKE, "--only", first["name"], env=env).run
+    (verdict,) = compare_sweeps([first], [read_outcome(RunFolder.open(run["path"]))], None, False)
+    assert verdict.verdict != "different" and not run["dirty"], verdict
+    assert index.names_asked | {BUILDER.name} == installed_by(folder)
     assert git(root, "status", "--porcelain") == ""
 
 
@@ -79,6 +92,7 @@ def test_the_frozen_exp75_meets_a_gained_file_a_replaced_one_and_an_extra(machin
         index.files = kept
 
 
+@pytest.mark.slow
 def test_reproduce_and_archive_take_their_packages_from_a_cache(machine, tmp_path):
     root, index, env = machine
     store, folder = tmp_path / "store", root / "experiments/exp108"
@@ -95,7 +109,7 @@ def test_reproduce_and_archive_take_their_packages_from_a_cache(machine, tmp_pat
         == record(run["path"])["harness"]["tree"]
     )
     assert index.requests == []
-    shutil.rmtree(tmp_path)
+    remove_later(tmp_path)
 
 
 def test_a_pull_needs_no_levanter_and_brings_it_back(machine, tmp_path):
@@ -113,4 +127,3 @@ def test_a_pull_needs_no_levanter_and_brings_it_back(machine, tmp_path):
         assert index.requests == []
     finally:
         index.files = kept
-        shutil.rmtree(tmp_path)

@@ -6,6 +6,8 @@ import pytest
 
 from pinfold.pins.lock import Lock
 from pinfold.pins.packages.accelerators import extras_in
+from pinfold.pins.prologue import _only_watches, _trains_here
+from support import ROOT
 from support.index import sha256
 from support.repos import replace_in
 
@@ -126,6 +128,34 @@ def test_a_refused_accelerator_keeps_its_entries_or_is_left_out(lab):
     lab.index.add(lab.wheel("libtpu", version="2.0", requires=[f"{lab.package}>1"]))
     lab.index.add(lab.wheel(version="2.0"))
     assert "cannot be met" in lab.pinfold("lock", "small", code=2).err
+
+
+def test_a_package_that_a_cpu_comes_to_need_is_locked_with_what_it_needs(lab):
+    lab.index.add(lab.wheel("kernels"))
+    replace_in(lab.folder / "pyproject.toml", "\ngpu = []", '\ngpu = ["kernels==1.0"]')
+    lab.pinfold("lock", "small")
+    lab.index.lose("kernels")
+    replace_in(lab.folder / "pyproject.toml", '["pinfold", ', '["pinfold", "jax-cuda13-plugin", ')
+    lab.pinfold("lock", "small")
+    extras = {package.name: package.extra for package in Lock.read(lab.folder).packages}
+    assert [extras[n] for n in ("jax-cuda13-plugin", "nvidia-fake", "kernels")] == [
+        None,
+        None,
+        "gpu",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "watches", "is_here"),
+    [
+        ("--json status --cluster=slurm", True, False),
+        ("--scale smoke stop --cluster iris-local", True, True),
+        ("--suffix report --cluster local", False, True),
+        ("--store logs", False, True),
+    ],
+)
+def test_what_the_prologue_reads_of_an_old_launchers_arguments(given, watches, is_here):
+    assert (_only_watches(given.split()), _trains_here(ROOT, given.split())) == (watches, is_here)
 
 
 def test_a_dependency_group_is_locked_as_the_advice_says(lab):

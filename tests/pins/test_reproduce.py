@@ -103,6 +103,17 @@ def test_other_ways_to_differ(pair, change, tolerance, weights_error, reason):
     assert verdict.verdict == "different" and reason in str(verdict)
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "expected"),
+    [(2.7833e-6, 2.8406e-6, "within tolerance"), (0.0100, 0.0103, "different")],
+)
+def test_a_measure_of_rounding_may_itself_round_otherwise(pair, then, now, expected):
+    """The first pair is exp46's error of bfloat16 weights, on two makes of CPU."""
+    for run, value in zip(pair, (then, now), strict=True):
+        run["curve"][-1]["eval/weight_error"] = value
+    assert compare(*pair, 0.02).verdict == expected
+
+
 def test_committed_results_must_match_in_their_runs_and_ids(pair):
     old, new = pair
     new["id"], new["facts"]["packages"]["lock"] = "moved", "other"

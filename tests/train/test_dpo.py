@@ -81,6 +81,7 @@ def test_the_sheets_check_values():
 
 
 @pytest.mark.parametrize("kind", [{}, FULL])
+@pytest.mark.slow
 def test_the_microbatch_a_live_reference_and_blocks_change_only_rounding(run, kind, monkeypatch):
     rows = train(run.override(kind))
     assert rows[0]["eval/loss"] == pytest.approx(LN2, abs=1e-6)
@@ -154,6 +155,7 @@ def test_an_adapter_starts_as_published_and_named_texts_are_reported_apart(run, 
     )
 
 
+@pytest.mark.slow
 def test_ten_steps_and_the_first_gradient_are_trls(run, tuned, tmp_path):
     start = tuned("export", "--step", 0).run["exports"]["hf-step-0"]["path"]
     beside_trl.sweep_with_trl(tmp_path, [run], Path(run.model.weights), Path(start))
@@ -213,6 +215,7 @@ def test_a_full_export_carries_the_training_template_and_stops_at_its_end_of_tur
     assert json.loads(done.stdout or "null") == [10, 28, 4, 5, 31, 29, 31], done.stderr
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits_and_a_sweep_shares_the_reference(tuned, tmp_path):
     store = ["--store", tmp_path]
     tuned(*store, "--stop-at", 4)

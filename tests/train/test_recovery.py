@@ -128,6 +128,7 @@ def test_a_full_disk(experiment, unbroken, small_disk):
 
 
 @on_both_frameworks
+@pytest.mark.slow
 def test_stopping_early_and_going_back_to_a_chosen_step(experiment, finished):
     paused = experiment("--stop-at", 5).run
     assert (paused["state"], kept_steps(paused["path"])) == ("stopped", [3, 5])

@@ -14,7 +14,6 @@ from pinfold.cli.choosing import choose_projects
 from pinfold.cli.frame import Result
 from pinfold.pins.locking import keep_lock, moved_packages, resolve
 from pinfold.pins.project import pin_of
-from pinfold.pins.sourcing import prologue_advice
 from pinfold.spec.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -62,8 +61,7 @@ def run(options: argparse.Namespace) -> Result:
             lines += [
                 f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in moved.items()
             ]
-        advice = prologue_advice(resolution.project.with_text(resolution.manifest))
-        notes = [*resolution.notes, *filter(None, [advice])]
+        notes = list(resolution.notes)
         lines += [f"  {note}" for note in notes]
         reports.append({"name": name, "changed": changed, "packages": moved, "notes": notes})
     stale = options.check and any(report["changed"] for report in reports)

@@ -32,7 +32,6 @@ from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.job import Job
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets, secret_values
-from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status, Store
 
@@ -57,7 +56,7 @@ class PinnedSelection(Selection):
     @functools.cached_property
     def python(self) -> Path:
         """Of the experiment's own environment, with an accelerator's packages if it will train."""
-        cluster, wheel, extra = self.cluster, self._checkout.harness_wheel(), None
+        cluster, extra = self.cluster, None
         if cluster.is_this_machine and self.options.verb in ("run", "plan"):
             extra = accelerator_here(self.project, self.lock)
         elif cluster.device and not cluster.installs and self.project.accelerators:
@@ -65,9 +64,7 @@ class PinnedSelection(Selection):
         if extra:
             require_locked(self.project, self.lock, extra)
         caches = package_caches(cluster, self.store)
-        # `plan` needs no credentials, and `run` names the missing ones among its problems.
-        caches = [cache for cache in caches if not credentials_problem(str(cache.folder))]
-        harness = (wheel.name, wheel.read_bytes())
+        harness = (self._wheel.name, self._wheel.read_bytes())
         return locked_environment(self.lock, harness, extra or "", caches, self._checkout.home)
 
     def plans(self, effort: Effort | None = None) -> list[Plan]:
@@ -109,7 +106,7 @@ class PinnedSelection(Selection):
         launcher = {
             "experiment": self.project.name,
             "python": str(self.python),
-            "wheel": str(self._checkout.harness_wheel()),
+            "wheel": str(self._wheel),
             "root": str(root) if is_in_place else None,
             "snapshot": None if is_in_place else self._store_snapshot(plan, dry),
             "working_folder": str(Path.cwd() if is_in_place else working_folder.relative_to(root)),
@@ -117,10 +114,10 @@ class PinnedSelection(Selection):
             "arguments": self._planned[plan.id][1],
             "options": options,
         }
-        placement, names = (
-            placement_for(cluster, run, self.store),
-            secrets_for(cluster, run, self.store),
-        )
+        placement = placement_for(cluster, run, self.store)
+        if cluster.is_this_machine:  # Its launcher finds out, in its own environment.
+            placement = placement.replace(platform=None)
+        names = secrets_for(cluster, run, self.store)
         sent = json.dumps([launcher, run.to_dict(), placement.to_dict(), cluster.to_dict()])
         refuse_secrets(sent.encode(), "An option, the profile or a variable", secret_values(names))
         return Job(
@@ -132,6 +129,10 @@ class PinnedSelection(Selection):
             secrets=names,
             launcher=launcher,
         )
+
+    @functools.cached_property
+    def _wheel(self) -> Path:
+        return self._checkout.harness_wheel(package_caches(self.cluster, self.store))
 
     @property
     def _is_seen_in_place(self) -> bool:

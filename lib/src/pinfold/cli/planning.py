@@ -134,12 +134,13 @@ def _missing_here(selection: Selection, plan: Plan) -> list[str]:
     cluster = selection.cluster
     problems = [*checks.tracker_problems(plan.run, cluster)]
     has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or (cluster.modal and cluster.modal.secrets)
+    stores = [str(selection.store.location), cluster.packages or ""]
     if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
         problems.append(
             f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
         )
-    elif problem := credentials_problem(str(selection.store.location)):
-        problems.append(problem)
+    elif lacking := [*filter(None, map(credentials_problem, stores))]:
+        problems.append(lacking[0])
     elif uses_s3(plan.run, selection.store) and not (cluster.sees_local_files or has_keys):
         _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
     if cluster.backend != "local":

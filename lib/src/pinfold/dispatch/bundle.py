@@ -45,18 +45,22 @@ if [[ ! -x $environment/bin/python ]]; then
     }} || fail "$HOSTNAME has neither uv nor pip. Install uv there, or use an image that has it."
     base={python}
     [[ -x $base ]] || base={version}
-    install() {{ "$uv" pip install --quiet --python "$new/env" "$@"; }}
+    # Away from the job's folder, which may lie in a project whose manifest has moved on.
+    install() {{ "$uv" pip install --quiet --directory "$new" --python "$new/env" "$@"; }}
     install_lock() (
         locked=({options} --requirements {requirements})
         if [[ -e {links} ]]; then
-            source ./{link_variables}
-            locked+=(--find-links "$PWD/{links}")
+            cp {links} "$new" && source ./{link_variables}
+            locked+=(--find-links {links})
             # An index that is away would fail the install, even with nothing to get from it.
             install --no-index "${{locked[@]}}" && exit
         fi
-        install "${{locked[@]}}"
+        # Last with that project's settings after all, which may name a mirror or pulled wheels.
+        install "${{locked[@]}}" ||
+            "$uv" pip install --python "$new/env" "${{locked[@]}}" &>/dev/null
     )
     why=$(exec 2>&1; "$uv" venv --quiet --no-project --relocatable --python "$base" "$new/env" &&
+        cp {requirements} {wheel} "$new" &&
         install_lock && install --no-deps --no-index {wheel}) || {{
         rm -rf "$new"
         echo "$why" >&2

@@ -17,6 +17,7 @@ from pinfold.spec.run import Run
 from pinfold.spec.schedulers import VOLUME_PATH
 from pinfold.spec.secrets import is_secret_name
 from pinfold.store import s3
+from pinfold.store.credentials import credentials_problem
 from pinfold.store.outages import PATIENCE_VARIABLE
 from pinfold.store.runs import Store
 
@@ -74,9 +75,13 @@ def _read(file: Path) -> Cluster:
 
 
 def package_caches(cluster: Cluster, store: Store) -> list[PackageCache]:
-    """The profile's, then the one in the runs' own store. Either may be empty."""
+    """The profile's, then the one in the runs' own store. Either may be empty.
+
+    One for which we have no credentials is passed over: `plan` needs none, and `run` asks for them.
+    """
     named = [PackageCache.in_store(cluster.packages)] if cluster.packages else []
-    return [*named, PackageCache(store.packages)]
+    caches = [*named, PackageCache(store.packages)]
+    return [cache for cache in caches if not credentials_problem(str(cache.folder))]
 
 
 def forwarded(cluster: Cluster) -> dict[str, str]:

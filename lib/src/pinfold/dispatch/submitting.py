@@ -49,7 +49,8 @@ class Submission:
         if not self.document["job"] and not self.document["end"]:
             if claims.holder(submissions.claims):
                 return JobState("queued", "being submitted")
-            self.document = submissions.read(self.document["number"]) or self.document
+            again = submissions.read(self.document["number"], "own_launcher" in self.document)
+            self.document = again or self.document
         if end := self.document["end"]:
             return JobState(end["state"], end["detail"])
         if not self.document["job"]:

@@ -116,7 +116,7 @@ class Sweep:
     def _take(self, job: Job) -> bool:
         """Adopt the run's live job, or start one. False if another launcher's worker has it."""
         folder, label = self.store.run(job.id), job.run.label
-        last = Submission.latest(folder)
+        earlier, last = folder.submissions.count(), Submission.latest(folder)
         try:
             is_live = last and last.is_live(assume_ended=self.force)
         except SchedulerError as error:
@@ -134,7 +134,6 @@ class Sweep:
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        earlier = last.document["number"] if last else 0
         if self.cluster.backend == "local":
             self._active.append(LocalJob(job, folder))
         elif submission := submit(job, self.cluster, self.lock, folder, earlier):

@@ -6,14 +6,16 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.pins import harness
-from pinfold.pins.manifest import wheels_folder
+from pinfold.pins.lock import BUILDER
+from pinfold.pins.packages.cache import PackageCache, links_page
+from pinfold.pins.packages.installing import cached_links, pulled_links
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
-from pinfold.pins.tools import git, uv_or_fail
+from pinfold.pins.tools import git, uv, uv_or_fail
 from pinfold.spec.errors import InputError
 from pinfold.store.cache import cache_folder, note_use
 from pinfold.store.documents import digest
@@ -41,7 +43,7 @@ class Checkout:
         project = Project.find(name)
         return cls(project, project.folder)
 
-    def harness_wheel(self) -> Path:
+    def harness_wheel(self, caches: Sequence[PackageCache]) -> Path:
         project, source = self.project, self.project.setting("tool", "uv", "sources", "pinfold")
         source = source if isinstance(source, dict) else {}
         if str(source.get("path")).endswith(".whl"):
@@ -57,12 +59,16 @@ class Checkout:
             raise InputError(f"{project.name} pins no harness. `pinfold audit` says how to pin it.")
 
         def build(folder: Path) -> None:
-            pulled = wheels_folder(self.home)
-            links = [f"--find-links={pulled}"] if pulled.exists() else []
-            with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
-                options = ["--no-deps", "--python", sys.executable, "--target", scratch, *links]
-                uv_or_fail(Path(scratch), "build the harness", "pip", "install", *options, *what)
-                name, content = harness.wheel(Path(scratch))
+            links = [*cached_links([BUILDER], caches), *pulled_links(self.home)]
+            with tempfile.TemporaryDirectory(prefix="pinfold-") as temporary:
+                scratch = Path(temporary)
+                (scratch / "links.html").write_bytes(links_page(links))
+                (scratch / "builder.txt").write_text(str(BUILDER))
+                command = ["pip", "install", "--no-deps", "--python", sys.executable, *what]
+                command += ["--target=site", "-flinks.html", "--build-constraints=builder.txt"]
+                if uv(scratch, *command, "--no-index").returncode:
+                    uv_or_fail(scratch, "build the harness", *command)
+                name, content = harness.wheel(scratch / "site")
             (folder / name).write_bytes(content)
 
         return next(_cached("harnesses", digest(what[-2:])[:32], build).glob("*.whl"))

@@ -5,6 +5,7 @@ Its harness may be years older than this one, so only `launch.py`'s fixed option
 """
 
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -20,7 +21,10 @@ from pinfold.store.runs import FINAL_STATES, RunFolder
 def launch(folder: Path, *arguments: str, show_progress: bool = False) -> list[Document]:
     """The `runs` that `uv run launch.py` gives."""
     command = ["run", "--quiet", "--no-compile-bytecode", "launch.py", *arguments, "--json"]
-    return runs_in(uv(folder, *command, show_progress=show_progress), folder.name)
+    # Committed results are a CPU's, and a GPU's packages are gigabytes that a check need not bring.
+    variables = {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu"}
+    result = uv(folder, *command, show_progress=show_progress, variables=variables)
+    return runs_in(result, folder.name)
 
 
 def runs_in(result: subprocess.CompletedProcess[str], what: str) -> list[Document]:

@@ -19,6 +19,7 @@ from pinfold.pins.packages.cache import file_hash
 from pinfold.pins.packages.platforms import PLATFORMS
 from pinfold.pins.project import LOCK, MANIFEST, Project, canonical_name
 from pinfold.pins.resolving import Attempt, attempt
+from pinfold.pins.sourcing import prologue_advice
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.store.location import Location
 
@@ -32,7 +33,7 @@ class Resolution:
     lock: Lock
     previous: Lock
     notes: tuple[str, ...] = ()
-    """What the index kept from being locked."""
+    """What the index kept from being locked, and what the user has yet to do."""
 
     @property
     def changed(self) -> bool:
@@ -52,7 +53,8 @@ class Resolution:
 def keep_lock(project: Project) -> Resolution:
     """Only the manifest, brought in line with the lock as it stands. No index is asked."""
     lock = Lock.read(project.folder)
-    return Resolution(project, manifest_for(project, lock.packages), lock, lock)
+    notes = tuple(filter(None, [prologue_advice(project)]))
+    return Resolution(project, manifest_for(project, lock.packages), lock, lock, notes)
 
 
 def resolve(
@@ -79,7 +81,7 @@ def resolve(
     notes = [resolver.add(name, previous) for name in changed.accelerators]
     found = resolver.found
     packages = {_with_hashes(changed, p, found, held) for p in resolver.resolved} | resolver.kept
-    notes += _uncovered(packages - set(previous.packages), found)
+    notes += [*_uncovered(packages - set(previous.packages), found), prologue_advice(changed)]
     lock = Lock(tuple(sorted(packages)), changed.requested)
     text = manifest_for(changed, lock.packages)
     return Resolution(project, text, lock, previous, tuple(filter(None, notes)))
@@ -98,37 +100,35 @@ class _Resolver:
         self._held = held
         self._wanted = wanted
         self._accelerators: list[str] = []
-        self._assumed: set[Locked] = set()
+        self.kept: set[Locked] = set()
+        """Earlier entries of the accelerators that the index could not confirm."""
         self.found = self._attempt([], set(), may_move_lost=True)
         if self.found.failure:
             raise self._unmet(self.found.failure)
 
     @property
-    def kept(self) -> set[Locked]:
-        """Earlier entries that the index could not confirm, at the versions of the rest."""
-        resolved = {package.name for package in self.resolved if package.extra is None}
-        return {package for package in self._assumed if package.name not in resolved}
-
-    @property
     def resolved(self) -> set[Locked]:
-        assumed = {(package.name, package.extra) for package in self._assumed}
+        assumed = {(package.name, package.extra) for package in self.kept}
         return {p for p in self.found.packages if (p.name, p.extra) not in assumed}
 
     def add(self, name: str, previous: Lock) -> str | None:
         """Returns a note if the index refuses one of the accelerator's packages."""
-        found = self._attempt([*self._accelerators, name], self._assumed)
+        found = self._attempt([*self._accelerators, name], self.kept)
         if not found.failure:
             self.found, self._accelerators = found, [*self._accelerators, name]
             return None
         if not (why := index.refusal_in(found.failure)):
             raise self._unmet(found.failure)
         earlier = {p for p in previous.packages if p.extra == name and p.hashes and not p.from_url}
+        # What a CPU needs by now must be resolved in earnest, with all that it needs in turn.
+        on_a_cpu = {package.name for package in self.found.packages if package.extra is None}
+        earlier = {package for package in earlier if package.name not in on_a_cpu}
         if earlier:
-            found = self._attempt([*self._accelerators, name], self._assumed | earlier)
+            found = self._attempt([*self._accelerators, name], self.kept | earlier)
         if found.failure:
             return f"The {name} packages are left out, so no {name.upper()} can be used: {why}."
         self.found, self._accelerators = found, [*self._accelerators, name]
-        self._assumed |= earlier
+        self.kept |= earlier
         return f"The {name} packages keep their earlier entries: {why}."
 
     def _attempt(

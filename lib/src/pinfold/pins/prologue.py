@@ -4,6 +4,7 @@
 launcher's arguments. It prints whether it replaced a package.
 """
 
+import argparse
 import logging
 import re
 import sys
@@ -13,25 +14,42 @@ from pathlib import Path
 from pinfold.pins.lock import Lock
 from pinfold.pins.packages.accelerators import accelerator_here, install_accelerator
 from pinfold.pins.packages.verifying import ProjectEnvironment
-from pinfold.pins.project import Project
+from pinfold.pins.project import Project, parse_toml, read_text, shipped_profiles
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
 
-_ONLY_WATCHING = {"status", "logs", "stop", "metrics", "report", "-h", "--help"}
+_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report")
 _FILE_LINE = re.compile(r'(?m)^(?:sdist = | +)\{ .*\bhash = "([^"]+)".* \},?\n')
 
 
 def prepare(folder: Path, arguments: Sequence[str]) -> bool:
     project, lock = Project.load(folder), Lock.read(folder)
     environment = ProjectEnvironment(project, lock)
-    if _ONLY_WATCHING & set(arguments) or not environment.is_in_use:
+    if _only_watches(arguments) or not environment.is_in_use:
         return False
     replaced = environment.verify()
     _forget_unlocked_files(project.folder / "uv.lock", lock)
-    elsewhere = re.search(r"--cluster[= ](?!\S*local\b)", " ".join(arguments))
-    if not elsewhere and (accelerator := accelerator_here(project, lock)):
+    if _trains_here(folder, arguments) and (accelerator := accelerator_here(project, lock)):
         install_accelerator(project, lock, accelerator)
     return replaced
+
+
+def _only_watches(arguments: Sequence[str]) -> bool:
+    """A word after an option may be its value, so in doubt the launcher is taken to work."""
+    words = [word for word in arguments if word != "--json"]
+    return bool({"-h", "--help"} & set(words)) or any(
+        word in _WATCHING_VERBS and (not before.startswith("--") or "=" in before)
+        for before, word in zip(["", *words], words, strict=False)
+    )
+
+
+def _trains_here(folder: Path, arguments: Sequence[str]) -> bool:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cluster", nargs="?")
+    name = parser.parse_known_args(arguments)[0].cluster or "local"
+    file = shipped_profiles(folder).get(name.lower()) or Path(name).expanduser()
+    profile = parse_toml(read_text(file), file) if file.is_file() else {}
+    return bool(profile.get("backend", "local") == "local" or profile.get("iris", {}).get("local"))
 
 
 def _forget_unlocked_files(derived: Path, lock: Lock) -> None:

@@ -9,11 +9,16 @@ import urllib.request
 from pathlib import Path
 
 from pinfold.pins import harness
+from pinfold.pins.manifest import needless_demands
 from pinfold.pins.project import Pin, Project, experiment_folders, monorepo_root, pin_of, read_text
 from pinfold.pins.tools import git
 from pinfold.spec.errors import InputError
 
 _PROLOGUE = "shared/pin/prologue.py"
+_TOO_OLD = (
+    "{} does not install an accelerator's packages, and would train on the CPU even with "
+    "--extra gpu. Move it to this harness; docs/packages.md says more."
+)
 
 
 def harness_source(folder: Path) -> str:
@@ -41,17 +46,20 @@ def harness_source(folder: Path) -> str:
 
 
 def prologue_advice(project: Project) -> str | None:
-    """For a launcher whose pinned harness cannot check files or install for an accelerator."""
+    """For a launcher whose harness may be too old to install an accelerator's packages.
+
+    `project` is as it was before its accelerators left their extras.
+    """
     launcher, root = project.folder / "launch.py", monorepo_root(project.folder)
-    if not (root and project.pin and launcher.exists()) or _PROLOGUE in read_text(launcher):
+    if not (project.accelerators and launcher.exists()) or _PROLOGUE in read_text(launcher):
         return None
+    if not (root and project.pin):
+        is_moved = set(needless_demands(project)) & project.accelerators.keys()
+        return _TOO_OLD.format("If its harness is older than this one, it") if is_moved else None
     files = git(root, "ls-tree", "-r", "--name-only", project.pin.tree)
     if not files or "prologue.py" in files:
         return None
-    return (
-        "Its pinned harness installs no accelerator's packages by itself. Bump it, or have "
-        f"launch.py run {_PROLOGUE} first, as docs/packages.md shows."
-    )
+    return _TOO_OLD.format("Its pinned harness") + f" Or have launch.py run {_PROLOGUE} first."
 
 
 def _current_pin(root: Path) -> Pin:

@@ -14,9 +14,9 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
 LOOSER = {"train/grad_norm": 100, "weights": 10}
 """These amplify rounding, and are allowed this many times the tolerance."""
-_DIFFERENCES = {"dpo_margin": 10, "_reward": 1, "accuracy": 2500}
-"""Their error is held against at least this size: they subtract far larger sums, or count wins,
-of which rounding can turn a near tie."""
+_DIFFERENCES = {"dpo_margin": 10, "_reward": 1, "accuracy": 2500, "_error": 1e-3}
+"""Their error is held against at least this size: they subtract far larger sums, count wins, of
+which rounding can turn a near tie, or measure rounding itself."""
 
 
 @dataclass

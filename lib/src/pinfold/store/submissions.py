@@ -1,10 +1,14 @@
 """The jobs that were handed to a scheduler for a run, so that any shell can find them again."""
 
+import os
+import re
 from dataclasses import dataclass
 
 from pinfold.store.documents import Document, damaged, read_document, write_document
 from pinfold.store.location import Location
 
+_NAME = re.compile(r"([0-9]+)(\.launcher)?\.json")
+_INSIDE_A_LAUNCHERS_JOB = "PINFOLD_OWN_LAUNCHER"
 _FIELDS = {
     "number": int,
     "action": str,
@@ -26,15 +30,15 @@ class Submissions:
         return self.folder / "claims"
 
     def count(self) -> int:
-        stems = (name.removesuffix(".json") for name in self.folder.names() if ".json" in name)
-        return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+        return max(self._last_numbers().values(), default=0)
 
     def latest(self) -> Document | None:
-        number = self.count()
-        return self.read(number) if number else None
+        numbers = self._last_numbers().items()
+        found = filter(None, (self.read(number, own_launcher) for own_launcher, number in numbers))
+        return max(found, key=lambda one: one.get("submitted", 0), default=None)
 
-    def read(self, number: int) -> Document | None:
-        file = self.folder / f"{number}.json"
+    def read(self, number: int, own_launcher: bool = False) -> Document | None:
+        file = self._file(number, own_launcher)
         submission = read_document(file, _FIELDS)
         for key, kind in _FIELDS.items():
             if submission and not isinstance(submission[key], kind):
@@ -42,4 +46,20 @@ class Submissions:
         return submission
 
     def write(self, submission: Document) -> None:
-        write_document(self.folder / f"{submission['number']}.json", submission)
+        own_launcher = bool(submission.get("own_launcher"))
+        write_document(self._file(submission["number"], own_launcher), submission)
+
+    def _file(self, number: int, own_launcher: bool) -> Location:
+        return self.folder / f"{number}{'.launcher' if own_launcher else ''}.json"
+
+    def _last_numbers(self) -> dict[bool, int]:
+        """By whether the job runs the experiment's own launcher, as those of `pinfold run` do.
+
+        That launcher must not see its own job, or it would wait for it. An older one overlooks
+        the file by its name, and this one is told that it is inside such a job.
+        """
+        last: dict[bool, int] = {}
+        for match in filter(None, map(_NAME.fullmatch, self.folder.names())):
+            if not (match[2] and _INSIDE_A_LAUNCHERS_JOB in os.environ):
+                last[bool(match[2])] = max(int(match[1]), last.get(bool(match[2]), 0))
+        return last

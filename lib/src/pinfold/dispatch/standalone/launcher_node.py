@@ -39,8 +39,8 @@ def main(job: Json, scratch: Path) -> int:
     planned = _Launch([*command, "plan"], folder)
     if not planned.signalled:
         found = planned.run("This is not the run that was submitted. ").get("hardware", {})
-        if found.get("platform", placement["platform"]) != placement["platform"]:
-            _fail(f"This job needs a {placement['platform'].upper()}, and its node shows none.")
+        if (wanted := placement["platform"]) and found.get("platform", wanted) != wanted:
+            _fail(f"This job needs a {wanted.upper()}, and its node shows none.")
     last = planned if planned.signalled else _Launch([*command, *launcher["options"]], folder)
     if last.signalled and last.exit_code:
         if last.signalled == signal.SIGUSR1:
@@ -86,7 +86,7 @@ def _enter(job: Json) -> None:
     placement = job["placement"]
     for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "PINFOLD_RANK", "PINFOLD_HOST"):
         os.environ.pop(name, None)
-    os.environ.update(placement["environment"] or {})
+    os.environ.update(placement["environment"] or {}, PINFOLD_OWN_LAUNCHER="1")
     if placement["platform"] == "cpu":
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     if folder := os.environ.get("RIGGING_SECRETS_DIR"):  # Iris hands them over as files.

@@ -141,10 +141,18 @@ def push(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transf
     held = {need: need.among(cache) for need in needs}
 
     def copy(need: Need) -> None:
-        if held[need]:
-            transfer.present += [file.name for file in held[need]]
+        present = [file.name for file in held[need]]
+        transfer.present += present
+        # A wheel that was pushed for one machine may not suit all machines of its platform.
+        if present and (need.platform == HERE or present[0].endswith("-none-any.whl")):
             return
-        for file in downloader.fetch(need):
+        try:
+            files = downloader.fetch(need)
+        except PinfoldError:
+            if present:
+                return
+            raise
+        for file in (file for file in files if file.name not in present):
             cache.place(file.name, file.hash).location.upload(Path(file.location.path))
             transfer.copied.append(file.name)
 

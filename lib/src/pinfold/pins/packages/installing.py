@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from pinfold.pins.lock import Lock, Locked
+from pinfold.pins.manifest import wheels_folder
 from pinfold.pins.packages.cache import PackageCache, links_page
 from pinfold.pins.packages.copying import Need, describe_missing, for_each
 from pinfold.pins.packages.index import refusal_in
 from pinfold.pins.packages.platforms import HERE
-from pinfold.pins.project import monorepo_root
 from pinfold.pins.tools import uv, uv_or_fail, uv_reason
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import cache_folder, note_use
@@ -58,16 +58,14 @@ def locked_environment(
 ) -> Path:
     """A Python with exactly a lock and a harness's wheel, the same for all who ask for those.
 
-    `near` is a folder of the checkout whose pulled wheels may be used.
+    `near` is the experiment, or a folder of the monorepo, whose pulled wheels may be used.
     """
     name, wheel = harness
     packages = lock.needed_here(extra)
 
     def fill(folder: Path, environment: Path) -> None:
         _log.info("Installing %d locked packages", len(packages))
-        root = monorepo_root(near)
-        pulled = [file.as_uri() for file in root.glob("shared/wheels/*.whl")] if root else []
-        links = [*cached_links(packages, caches), *pulled]
+        links = [*cached_links(packages, caches), *pulled_links(near)]
         if why := install(folder, environment, packages, links):
             raise PinfoldError(f"The locked packages could not be installed: {why}")
         (folder / name).write_bytes(wheel)
@@ -95,6 +93,10 @@ def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Pa
             ready.touch()
     note_use(folder)
     return python
+
+
+def pulled_links(near: Path) -> list[str]:
+    return [file.as_uri() for file in wheels_folder(near).glob("*.whl")]
 
 
 def cached_links(packages: Iterable[Locked], caches: Sequence[PackageCache]) -> list[str]:
