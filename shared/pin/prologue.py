@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 PIN = {
-    "rev": "114a070960f3db35e297bf33161443de2ffafbbd",
-    "tree": "3aaf13fa6f250b4471d1838a94a3a786cecf163d",
+    "rev": "c0c21f10dc4249a6dd01065ee92e17250323ac8d",
+    "tree": "0d8eee9cb94a018ea06d78f2b542d576f876dbcd",
 }
 
 
