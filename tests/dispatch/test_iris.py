@@ -13,7 +13,8 @@ from support.launching import call, curve, finish, record, wait_for
 from support.servers import free_port, iris_controller
 
 IRIS_LOCAL = ["--cluster", ROOT / "shared/clusters/iris-local.toml"]
-OVER_14_DAYS_OLDER = "0.2.152.dev37849924057"
+# No client that is 14 days older has all that pinfold calls, so a test sets the controller's date.
+AN_OLDER_CLIENT, A_FORTNIGHT_ON = "0.2.224.dev40027069267", {"IRIS_REVISION_DATE": "2026-11-07"}
 TOKEN = "planted-0123456789"
 PREEMPT = """
 import sys
@@ -157,7 +158,7 @@ def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_ext
     assert "not submitted" in message and "us-west1" in message
 
 
-def test_a_client_that_is_too_old_is_replaced_in_the_profile_and_moves_no_id(experiment, fleet):
+def test_a_client_that_is_too_old_is_replaced_in_the_profile_and_moves_no_id(experiment, tmp_path):
     def launch(version):
         cluster = experiment.profile(
             f'backend = "iris"\nshared_filesystem = true\ninstall = false\n'
@@ -165,8 +166,9 @@ def test_a_client_that_is_too_old_is_replaced_in_the_profile_and_moves_no_id(exp
         )
         return experiment(*cluster, "--stop-at", 1, code=None)
 
-    refused = launch(OVER_14_DAYS_OLDER).run
-    assert "client is too old" in refused["message"] and "iris.version" in refused["message"]
-    run = launch(TESTED_VERSION).run
+    with iris_controller(tmp_path, A_FORTNIGHT_ON) as fleet:
+        refused = launch(AN_OLDER_CLIENT).run
+        assert "client is too old" in refused["message"] and "iris.version" in refused["message"]
+        run = launch(TESTED_VERSION).run
     assert (run["id"], run["step"]) == (refused["id"], 1)
     assert "marin-iris[controller]==0.0.1 could not be installed" in launch("0.0.1").expect(2).err

@@ -67,6 +67,7 @@ def test_on_slurm_it_is_queued_stopped_and_handed_over_at_a_time_limit(root, tmp
     ]
 
 
+@pytest.mark.slow
 def test_on_iris_it_travels_through_s3_to_a_node_that_sees_none_of_its_files(root, s3, tmp_path):
     with iris_controller(tmp_path) as url:
         text = f'backend = "iris"\nstore = "{s3}"\n[iris]\ncontroller = "{url}"'

@@ -82,6 +82,7 @@ def test_every_experiment_reproduces_on_its_own_pin(copy):
     assert pinfold(copy, "reproduce", "--all").json["verdict"] != "different"
 
 
+@pytest.mark.slow
 def test_the_frozen_exp75_trains_from_its_pin(copy):
     folder = copy / "experiments/exp75"
     full = uv(folder, "run", "launch.py", "plan", "--scale", "full", "--json").run

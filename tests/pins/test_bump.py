@@ -100,6 +100,7 @@ def test_moved_numbers_are_bisected_and_change_nothing_unless_accepted(root):
     assert pinfold(root, "audit").json["findings"] == []
 
 
+@pytest.mark.slow
 def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
     (root / "lib/src/pinfold/train/levanter/engine.py").write_text("raise RuntimeError('broken')")
     commit(root, "Break the engine")

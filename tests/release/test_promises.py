@@ -153,6 +153,7 @@ def test_a_stored_checkpoint_exports_to_the_releases_weights(lab, kind, tmp_path
         assert now[name] == pytest.approx(weights, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_reproduced_by_its_own_harness(lab):
     verdict = pinfold(lab, "reproduce", stored(lab, "finished"), "--steps", 3).run
     assert verdict["verdict"] != "different" and verdict["steps"] == 3

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from pinfold.train.gang import _hold_port
 from support.launching import (
@@ -23,6 +24,7 @@ def ranks(launcher):
 
 
 @on_both_frameworks
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_attempt_and_one_host_goes_on_with_the_same_batches(
     experiment, finished, hooks
 ):

@@ -61,8 +61,10 @@ class Client:
             self.close()
             raise
         answer = json.loads(line) if line else {"error": f"its client ended. {self._last_words()}"}
-        if "error" in answer:
-            raise SchedulerError(f"{self._section.title()}: {answer['error']}")
+        if error := answer.get("error"):
+            if error.startswith(("ImportError", "ModuleNotFoundError", "AttributeError")):
+                error += f". This harness cannot use {self._name}: change {self._section}.version."
+            raise SchedulerError(f"{self._section.title()}: {error}")
         return answer["value"]
 
     def close(self) -> None:
