@@ -8,6 +8,7 @@ import pytest
 from modal_proto import api_pb2
 
 from pinfold.dispatch.bundle import STANDALONE
+from pinfold.pins.lock import Lock
 from pinfold.store.location import Location
 from support.fake_modal import FakeModal
 from support.launching import call, sets
@@ -118,6 +119,19 @@ def test_the_function_hands_over_at_its_time_limit_and_goes_on(
     run = experiment("status", *cluster, env=modal.env).run
     assert run["weights_sha256"] == finished.outcome.run["weights_sha256"]
     assert list(tmp_path.glob("volume/cache/tokens/*/summary.json"))
+
+
+def test_the_image_is_built_from_a_package_cache_in_the_store(experiment, modal, s3):
+    sha256 = Lock.read(experiment.folder).packages[0].hashes[0].removeprefix("sha256:")
+    (Location.parse(s3) / f"packages/{sha256}/absl_py-1-py3-none-any.whl").write(b"")
+    experiment(*experiment.profile(f'backend = "modal"\nstore = "{s3}"'), "--detach", env=modal.env)
+    images = [request.image for request in modal.seen("ImageGetOrCreate")]
+    (image,) = (
+        i for i in images if any("packages.html" in c and "RUN" in c for c in i.dockerfile_commands)
+    )
+    # The cache lacks the other packages, so the index is still needed.
+    assert image.secret_ids and not any("--no-index" in one for one in image.dockerfile_commands)
+    assert any("UV_S3_ENDPOINT_URL" in one.env_dict for one in modal.seen("SecretGetOrCreate"))
 
 
 def test_no_token(experiment, modal, s3):

@@ -117,6 +117,7 @@ def lab(served, tmp_path):
     env = env | {"PINFOLD_CACHE": str(tmp_path / "cache"), "JAX_PLATFORMS": ""}
     made = Lab(tmp_path / "repo", index, env, f"p{uuid.uuid4().hex[:8]}")
     index.files, index.yanked, index.gives_hashes = {}, set(), True
+    index.authorization = None
     gpu = [made.wheel("jax-cuda13-plugin", requires=["nvidia-fake"]), made.wheel("nvidia-fake")]
     for file in [*real, *gpu, made.wheel("libtpu"), made.wheel()]:
         index.add(file)

@@ -1,5 +1,6 @@
 """A lab's own copy of the packages, in a folder and on a real S3 server."""
 
+import base64
 import shutil
 
 import pytest
@@ -131,6 +132,14 @@ def test_a_named_platform_gets_the_wheels_that_this_machine_passed_over(lab, tmp
     assert report(lab.pinfold(*push, "--platform", f"linux-{HERE.machine}"))["copied"] == [
         wheels[0].name
     ]
+
+
+def test_an_index_with_a_login_is_pushed_from_and_its_password_is_not_shown(lab, tmp_path):
+    lab.index.authorization = f"Basic {base64.b64encode(b'lab:planted/0123').decode()}"
+    env = {"UV_DEFAULT_INDEX": lab.index.url.replace("://", "://lab:planted%2F0123@")}
+    outcome = lab.pinfold("packages", "push", "small", "--to", tmp_path / "store", env=env)
+    assert lab.wheel().name in report(outcome)["copied"]
+    assert "planted" not in outcome.out + outcome.err
 
 
 def test_which_files_suit_a_platform():

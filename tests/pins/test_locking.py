@@ -91,6 +91,8 @@ def test_a_lock_that_fails_or_is_frozen_changes_nothing(monorepo, small):
     commit(monorepo, "Freeze")
     assert "is frozen" in pinfold(small, "lock", code=2).err
     assert git(monorepo, "status", "--porcelain") == ""
+    (small / "pyproject.toml").write_text("")
+    assert "has no [project]" in pinfold(small, "lock", code=2).err
 
 
 @pytest.mark.parametrize(

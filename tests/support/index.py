@@ -16,11 +16,12 @@ from pinfold.pins.project import Project
 
 
 class Index:
-    """Serves `files`. A test may change them, `yanked` and `gives_hashes` as it goes."""
+    """Serves `files`. A test may change them, and its other attributes, as it goes."""
 
     def __init__(self, files=()):
         self.files = {Path(file).name: Path(file) for file in files}
         self.yanked, self.gives_hashes, self.requests = set(), True, []
+        self.authorization = None
         handler = functools.partial(_Handler, self)
         self._server = _Server(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/simple"
@@ -78,6 +79,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self._index.requests.append(self.path)
+        if self.headers.get("Authorization") != self._index.authorization:
+            return self._begin(401, 0, {"WWW-Authenticate": 'Basic realm="index"'})
         _, section, name, *_ = [*self.path.replace("%2B", "+").split("/"), ""]
         if section == "simple" and (page := self._index.page(name).encode()):
             self._begin(200, len(page), {"Content-Type": "text/html"})
@@ -86,6 +89,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._send(self._index.files[name])
         else:
             self._begin(403, 0, {})
+        return None
 
     def do_HEAD(self):
         file = self._index.files.get(self.path.rpartition("/")[2])

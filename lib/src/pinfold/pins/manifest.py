@@ -46,7 +46,7 @@ def needless_demands(project: Project) -> list[str]:
     settings = project.setting("tool", "uv") or {}
     found = {
         "exclude-newer": settings.get("exclude-newer"),
-        "environments": len(settings.get("environments") or []) > 1,
+        "environments": _are_several(settings.get("environments")),
         **{
             name: project.setting("project", "optional-dependencies", name) for name in ACCELERATORS
         },
@@ -58,15 +58,17 @@ def manifest_for(project: Project, packages: Iterable[Locked]) -> str:
     """The project's manifest as it is committed beside a lock of these packages."""
     import tomlkit
 
+    if not project.setting("project", "name"):
+        raise InputError(f"{project.folder / MANIFEST} has no [project] with a name. Restore it.")
     document: Any = tomlkit.parse(_with_block(project, packages))
-    extras = document.get("project", {}).get("optional-dependencies", {})
+    extras = document["project"].get("optional-dependencies", {})
     for name in filter(extras.get, ACCELERATORS):
         own = document["tool"].setdefault("pinfold", tomlkit.table(is_super_table=True))
         listed = tomlkit.item(project.accelerators[name])
         own.setdefault("accelerators", tomlkit.table())[name] = listed.multiline(True)
         extras[name] = tomlkit.array().comment(_EMPTY_EXTRA)
     settings = document["tool"]["uv"]
-    if len(markers := settings.get("environments", [])) > 1:
+    if _are_several(markers := settings.get("environments")):
         either = " or ".join(f"({marker})" for marker in markers)
         settings["environments"] = tomlkit.item([either]).multiline(True)
     # A table that tomlkit adds has no blank line after it.
@@ -79,6 +81,10 @@ def constraints(packages: Iterable[Locked]) -> list[str]:
     versions = lock.versions
     lines = {p.pin + (f" ; {p.marker}" if "," in versions[p.name] else "") for p in lock.packages}
     return sorted(lines, key=lambda line: line.split("=="))
+
+
+def _are_several(markers: object) -> bool:
+    return isinstance(markers, list) and len(markers) > 1
 
 
 def _with_block(project: Project, packages: Iterable[Locked]) -> str:

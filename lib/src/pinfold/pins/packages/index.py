@@ -9,7 +9,6 @@ import sys
 import tempfile
 import tomllib
 import urllib.parse
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +24,7 @@ _REFUSAL = re.compile(
     r"|\S+ ha(s|ve) no `[^`]+`-compatible wheels|\((403 Forbidden|404 Not Found)\)"
 )
 _INDEX_SETTINGS = ("index", "index-url", "extra-index-url", "index-strategy", "no-index")
+_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 _TIMEOUT_SECONDS = 300
 
 
@@ -85,17 +85,31 @@ def list_files(project: Project, package: Locked, platform: Platform) -> list[Li
 
 
 def download(file: Listed, target: Path) -> None:
-    logins = urllib.request.HTTPPasswordMgrWithPriorAuth()
-    address = urllib.parse.urlsplit(file.url)
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if login := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
-            logins.add_password(None, file.url, login[0], login[2], is_authenticated=True)
+    import http.client
+    import urllib.request
+
+    address, logins = urllib.parse.urlsplit(file.url), urllib.request.HTTPPasswordMgrWithPriorAuth()
+    url = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
+    if login := _login(address):
+        logins.add_password(None, url, *login, is_authenticated=True)
     opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(logins))
     try:
-        with opener.open(file.url, timeout=_TIMEOUT_SECONDS) as body, target.open("wb") as out:
+        with opener.open(url, timeout=_TIMEOUT_SECONDS) as body, target.open("wb") as out:
             shutil.copyfileobj(body, out)
-    except OSError as error:
+    except (OSError, http.client.HTTPException) as error:
         raise PinfoldError(f"Could not download {file.name}: {describe_error(error)}") from error
+
+
+def _login(address: urllib.parse.SplitResult) -> tuple[str, str] | None:
+    """For this host, from an index's address or from `~/.netrc`."""
+    indexes = [urllib.parse.urlsplit(os.environ.get(name, "")) for name in _INDEX_VARIABLES]
+    for one in (address, *indexes):
+        if one.username and one.hostname == address.hostname:
+            return urllib.parse.unquote(one.username), urllib.parse.unquote(one.password or "")
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
+            return found[0], found[2]
+    return None
 
 
 def file_name(url: str) -> str:
