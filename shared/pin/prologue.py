@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 PIN = {
-    "rev": "c0c21f10dc4249a6dd01065ee92e17250323ac8d",
-    "tree": "0d8eee9cb94a018ea06d78f2b542d576f876dbcd",
+    "rev": "25ef048d42028b6620ce5b152976a1a3721a68b9",
+    "tree": "475440c5e951f1e80ebf85584561636b9f675e0c",
 }
 
 
