@@ -9,6 +9,7 @@ from support.launching import record
 UNKNOWN_FLAG = "--xla_no_such_flag=1"
 
 
+@pytest.mark.slow
 def test_probes_are_ranked_by_speed_and_the_winners_flags_can_be_launched(experiment):
     probes = ["--over", "microbatch,xla", f"--xla-flags={UNKNOWN_FLAG}", "--steps", 4]
     found = experiment("tune", "--rates", "1e-2,2e-2", *probes).json

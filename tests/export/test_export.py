@@ -80,6 +80,7 @@ def test_reading_back_catches_a_fault_in_the_files(qwen, tmp_path, fault, messag
         verify.check_read_back(tmp_path, *probe)
 
 
+@pytest.mark.slow
 def test_a_tied_sharded_llama_loads_in_both_transformers(tmp_path, monkeypatch):
     run, weights, probe = trained(tmp_path, LLAMA)
     folder = tmp_path / "hf"

@@ -53,6 +53,7 @@ def test_from_a_git_url(origin, tmp_path):
     assert uv(experiment, *SMOKE).run["state"] == "done"
 
 
+@pytest.mark.slow
 def test_a_copy_has_the_originals_runs_wherever_it_lies(origin, tmp_path):
     def plans(folder):
         return uv(folder, *SMOKE, "plan").runs

@@ -93,7 +93,7 @@ def test_a_lock_without_the_accelerators_extra(experiment):
     unknown = experiment.profile('backend = "slurm"')
     assert "unknown and so unchecked" in experiment.text("plan", *unknown).out
     run = experiment("plan", "--cluster", PROFILES / "slurm.toml").run
-    assert any("pinfold[gpu] to the `gpu` extra" in problem for problem in run["problems"])
+    assert any("pinfold[gpu] as gpu under" in problem for problem in run["problems"])
 
 
 def test_the_microbatch_is_picked_only_when_the_whole_share_is_too_much(run):

@@ -66,6 +66,7 @@ def test_a_server_that_goes_away_in_the_middle_of_a_checkpoint(experiment, finis
     )
 
 
+@pytest.mark.slow
 def test_two_hosts_with_virtual_addressing_in_every_client_and_a_server_that_stumbles(
     experiment, finished, server, relay, hooks
 ):

@@ -4,6 +4,9 @@ import sys
 import pytest
 
 import pinfold as pf
+from pinfold.pins.checkout import Checkout
+from pinfold.pins.lock import Lock
+from pinfold.pins.packages.installing import locked_environment
 from pinfold.preflight.attention import attention_kernel, kernel_problem
 from pinfold.train.engine import open_engine
 from support import ROOT
@@ -29,6 +32,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_it_gives_plain_attentions_step_on_a_mesh_with_a_window_and_padding(run, tmp_path):
     olmo = {"model.architecture": "olmo3", "model.rope_scaling": None, "model.sliding_window": 5}
     changes = SUITED | olmo | {"execution.mesh.tensor": 2, "train.count_padding": True}
@@ -88,8 +92,11 @@ for group, size in ((4, 64), (1, 128)):
 
 @pytest.mark.slow
 def test_the_locked_gpu_extra_compiles_both_passes_for_an_h100():
-    command = ["uv", "run", "--quiet", "--isolated", "--extra", "gpu", "python", "-c"]
+    folder = ROOT / "experiments/exp108"
+    wheel = Checkout.find(str(folder)).harness_wheel([])
+    harness = (wheel.name, wheel.read_bytes())
+    python = locked_environment(Lock.read(folder), harness, "gpu", [], folder)
     target = {"CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_ARCH": "sm_90"}
-    done = call([*command, COMPILE_FOR_AN_H100], ROOT / "experiments/exp108", target)
+    done = call([python, "-c", COMPILE_FOR_AN_H100], folder, target)
     assert done.code == 0, done.err
     assert [int(count) >= 2 for count in done.out.split()[-2:]] == [True, True]

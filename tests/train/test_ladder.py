@@ -37,6 +37,7 @@ pf.launch(runs)
 """
 
 
+@pytest.mark.slow
 def test_an_olmo3_trains_with_z_loss_scores_tasks_and_loads_in_transformers(run, tmp_path):
     rows = [
         {
