@@ -8,6 +8,7 @@ import codecs
 import collections
 import gzip
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from contacts import MIN_SEPARATION, Contact, canonical_residue
 CONTACT_ANGSTROMS = 4.0
 MAX_FILE_BYTES = 2**29
 STRUCTURE_FILE = re.compile(r"(.+)\.(pdb|ent|cif|mmcif)(\.gz)?", re.IGNORECASE)
+_PDB_HEADING = re.compile("HEADER|TITLE|REMARK|SEQRES|CRYST1|MODEL")
 _BACKBONE = ("N", "CA", "C", "O", "OXT")
 
 
@@ -59,7 +61,7 @@ def _read_structure(file: Path) -> gemmi.Structure:
         lines = content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
         # PDB is read by column, and a no-break space from a web page is two bytes wide.
         text = "\n".join(lines).replace("\xa0", " ") + "\n"
-        if re.search(r"(?im)^[^\S\n]*data_", text):
+        if is_cif := bool(re.search(r"(?im)^[^\S\n]*data_", text)):
             structure = gemmi.make_structure_from_block(gemmi.cif.read_string(text)[0])
         else:
             structure = _parse_pdb(text)
@@ -67,7 +69,37 @@ def _read_structure(file: Path) -> gemmi.Structure:
         raise StructureError(f"{file}: {' '.join(str(error).split())}") from error
     if not len(structure) or not structure[0].count_atom_sites():
         raise StructureError(f"{file}: it holds no atoms")
+    _check_ending(file, lines, structure, is_cif)
     return structure
+
+
+def _check_ending(file: Path, lines: list[str], structure: gemmi.Structure, is_cif: bool) -> None:
+    """gemmi reads a file that is cut short as a shorter protein. Only a last line says it ended."""
+    lines = [line.strip() for line in lines if line.strip()]
+    atoms = [n for n, line in enumerate(lines) if line.startswith(("ATOM", "HETATM"))]
+    if not atoms:
+        return
+    after, closing = lines[atoms[-1] + 1 :], "#" if is_cif else "END"
+    # Anything after the atoms of an mmCIF file shows that they are all there.
+    marks = ("#", "loop_", "_") if is_cif else ("END", "CONECT", "MASTER")
+    if any(line.startswith(marks) for line in after):
+        return
+    # Programs that write a heading also write an end; a bare list of atoms may have neither.
+    has_heading = "#" in lines if is_cif else any(map(_PDB_HEADING.match, lines[: atoms[0]]))
+    last, earlier = lines[atoms[-1]], lines[atoms[max(0, len(atoms) - 2)]]
+    is_torn = len(last.split()) < len(earlier.split()) if is_cif else len(last) < len(earlier) - 2
+    if has_heading or is_torn or "ATOM".startswith(lines[-1]) or _ends_inside_a_residue(structure):
+        raise StructureError(
+            f"{file}: it is cut short. Fetch it again or, if it is whole, end it with a line "
+            f"that says {closing}"
+        )
+    print(f"{file}: it has no last line {closing}, so it may be cut short", file=sys.stderr)
+
+
+def _ends_inside_a_residue(structure: gemmi.Structure) -> bool:
+    *earlier, last = (residue for chain in structure[-1] for residue in chain)
+    backbone = {atom.name for residue in earlier[-1:] for atom in residue} & {"N", "CA", "C", "O"}
+    return last.het_flag != "H" and not backbone <= {atom.name for atom in last}
 
 
 def _parse_pdb(text: str) -> gemmi.Structure:

@@ -1,5 +1,6 @@
 """exp108's own modules, and its plans against the published figures."""
 
+import contextlib
 import gzip
 import json
 import shutil
@@ -88,6 +89,23 @@ def test_contacts_are_the_same_however_the_structure_is_saved(own, tmp_path):
         assert (chain.entry, chain.residues, chain.contacts) == ("a", CHAIN, [(0, 7, 1)]), name
     (tmp_path / "far.pdb").write_text(pdb(CHAIN, gap=4.1))
     assert next(own.structures.read_chains(tmp_path / "far.pdb")).contacts == []
+
+
+def test_a_structure_that_is_cut_anywhere_is_never_read_short_in_silence(own, tmp_path, capsys):
+    bare = pdb(CHAIN)
+    structure = gemmi.read_pdb_string(bare)
+    structure.setup_entities()
+    cif = structure.make_mmcif_document().as_string().replace("\nloop_", "\n#\nloop_") + "#\n"
+    for name, text in {"bare.pdb": bare, "a.pdb": "HEADER    X\n" + bare, "a.cif": cif}.items():
+        first, warned = text.index("\nATOM" if name != "bare.pdb" else "ATOM"), 0
+        for length in range(first, len(text) - 4, 7):
+            (tmp_path / name).write_text(text[:length])
+            with contextlib.suppress(own.structures.StructureError):
+                list(own.structures.read_chains(tmp_path / name))
+                assert "may be cut short" in capsys.readouterr().err, (name, length)
+                warned += 1
+        # Only a bare list of atoms may be whole without its last line.
+        assert bool(warned) == (name == "bare.pdb")
 
 
 def entries(file):
