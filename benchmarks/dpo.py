@@ -49,7 +49,7 @@ def sweep_with_trl(folder: Path, runs: Sequence[Run], base: Path, start: Path) -
     order = {
         "base": str(base),
         "start": str(start),
-        "end_of_turn": tokenizer.backend.id_to_token(Chat(tokenizer).end_of_turn),
+        "end_of_turn": tokenizer.backend.id_to_token(Chat(tokenizer).frame.end_of_turn),
         "lora": {key: adapter[key] for key in ("r", "lora_alpha", "target_modules", "task_type")},
         "train": [pairs["train"][row] for rows in seen for row in rows],
         "validation": pairs["validation"],

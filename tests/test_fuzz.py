@@ -1,6 +1,9 @@
-"""The parsers that we wrote, on seeded nonsense: each gives a value, or a message for the user."""
+"""The parsers that we wrote, on seeded nonsense: each gives a value, or a message for the user.
 
-import contextlib
+Each test mixes the nonsense with input whose meaning it knows, and counts both outcomes.
+"""
+
+import collections
 import json
 import math
 
@@ -21,8 +24,30 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.run import parse_overrides
 from support.tiny import tiny_run
 
-fuzzed = settings(max_examples=150, suppress_health_check=list(HealthCheck))
-refused = contextlib.suppress(pf.InputError)
+
+def fuzz(check, *strategies, naming=""):
+    """`check` asserts on what is accepted. Neither outcome may be rare."""
+    outcomes = collections.Counter()
+
+    @settings(max_examples=150, suppress_health_check=list(HealthCheck))
+    @given(st.tuples(*strategies))
+    def attempt(arguments):
+        try:
+            check(*arguments)
+        except pf.InputError as error:
+            assert naming in str(error) and str(error).endswith(".")
+            outcomes["refused"] += 1
+        else:
+            outcomes["accepted"] += 1
+
+    attempt()
+    assert min(outcomes["accepted"], outcomes["refused"]) >= 10, outcomes
+
+
+def sometimes(strategy, otherwise):
+    return st.booleans().flatmap(lambda noisy: strategy if noisy else st.just(otherwise))
+
+
 ODD = ["", " ", "0", "1", "-1", "2", "0.5", "1e400", "nan", "9" * 5000, "none", "true", "\u0663"]
 ODD += [
     "\0",
@@ -57,12 +82,16 @@ def settings_of(spec):
     return st.sampled_from(sorted({*leaves, *(path.rpartition(".")[0] for path in leaves)} - {""}))
 
 
-@fuzzed
-@given(st.lists(st.tuples(settings_of(pf.Run) | text, text).map("=".join), max_size=3))
-def test_overrides(assignments):
-    with refused:
-        run = tiny_run().override(parse_overrides(assignments))
+def test_overrides():
+    def check(noise, seed, rate, spelling):
+        known = [f"train.seed={seed}", f" Optimizer.LR ={rate:{spelling}}"]
+        run = tiny_run().override(parse_overrides([*noise, *known]))
+        assert (run.train.seed, run.optimizer.lr) == (seed, rate)
         assert pf.Run.from_dict(json.loads(json.dumps(run.to_dict(), allow_nan=False))) == run
+
+    noise = st.lists(st.tuples(settings_of(pf.Run) | text, text).map("=".join), max_size=2)
+    rates = st.sampled_from([0.5, 2.0, 3e-4])
+    fuzz(check, sometimes(noise, []), st.integers(0, 2**32 - 1), rates, st.sampled_from("efg"))
 
 
 toml_values = st.recursive(
@@ -73,60 +102,83 @@ toml_values = st.recursive(
 )
 
 
-@fuzzed
-@given(
-    backend=st.sampled_from(["'local'", "'slurm'", "'modal'", "'iris'\niris.cluster = 'c'"]),
-    lines=st.lists(st.tuples(settings_of(Cluster), toml_values).map(" = ".join), max_size=2),
-)
-def test_profiles(tmp_path, monkeypatch, backend, lines):
+def test_profiles(tmp_path, monkeypatch):
     monkeypatch.setattr("os.environ", {})  # A profile's S3 settings go there.
-    (tmp_path / "a.toml").write_text("\n".join([f"backend = {backend}", *lines]))
-    with refused:
+
+    def check(backend, most, lines):
+        known = [f"backend = '{backend}'", f"max_runs = {most}"]
+        known += ["iris.cluster = 'c'"] * (backend == "iris")
+        (tmp_path / "a.toml").write_text("\n".join([*known, *lines]))
         cluster = load_cluster(str(tmp_path / "a.toml"), tmp_path)
+        assert (cluster.backend, cluster.max_runs) == (backend, most)
         assert Cluster.from_dict(json.loads(json.dumps(cluster.to_dict()))) == cluster
         assert fit(tiny_run(), hardware_of(cluster, tiny_run())).memory_gib > 0
 
+    lines = st.lists(st.tuples(settings_of(Cluster), toml_values).map(" = ".join), max_size=2)
+    backends = st.sampled_from(["local", "slurm", "modal", "iris"])
+    fuzz(check, backends, st.integers(1, 999), sometimes(lines, []))
 
-@fuzzed
-@given(others, values | turns, values | turns)
-def test_preference_rows(fields, chosen, rejected):
-    with refused:
-        pair = read_pair(Record.of(fields | {"chosen": chosen, "rejected": rejected}, "row"))
+
+def test_preference_rows():
+    def check(noise, words, as_turns):
+        prompt, chosen, rejected = (f"{n}{word}" for n, word in zip("pcr", words, strict=True))
+        row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        if as_turns:
+            asked = {"role": "user", "content": row.pop("prompt")}
+            row = {k: [asked, {"from": "gpt", "value": reply}] for k, reply in row.items()}
+        pair = read_pair(Record.of(row | noise, "row"))
         for turn in (*pair.prompt, *pair.chosen, *pair.rejected):
             assert is_unicode(turn["content"]) and turn["role"] in (*TURNS[:3], "tool")
+        if not noise.keys() & {*row, "Chosen"}:
+            assert any(prompt in turn["content"] for turn in pair.prompt)
+            assert [pair.chosen[-1]["content"], pair.rejected[-1]["content"]] == [chosen, rejected]
+
+    fuzz(check, sometimes(others, {}), st.tuples(text, text, text), st.booleans(), naming="row: ")
 
 
-@fuzzed
-@given(text, st.lists(text, min_size=2) | values, values)
-def test_task_rows(question, choices, answer):
-    with refused:
+def test_task_rows():
+    def check(noise, question, count, right, spelling):
+        choices, right = [f"choice {n}" for n in range(count)], right % count
+        answer = [right, str(right), "abcde"[right], choices[right]][spelling]
         row = {"question": question, "choices": choices, "answer": answer}
-        _, texts, number = tasks._read(Record.of(row, "row"))
-        assert 0 <= number < len(texts)
+        found = tasks._read(Record.of(row | noise, "row"))
+        assert 0 <= found[2] < len(found[1])
+        if not noise.keys() & row.keys():
+            assert found == (question.rstrip(), choices, right)
+
+    noise = st.dictionaries(st.sampled_from(["choices", "answer", "label"]), values, max_size=2)
+    fuzz(check, sometimes(noise, {}), text, st.integers(2, 5), st.integers(0, 4), st.integers(0, 3))
 
 
-@fuzzed
-@given(st.lists(st.sampled_from([*'[]{},:\n" 1', '{"a": 1}', '"a"', "\ufeff"])).map("".join))
-def test_json_rows(tmp_path, content):
-    (tmp_path / "a.json").write_text(content)
-    with refused:
-        assert len(list(read_records(str(tmp_path / "a.json")))) <= content.count("}")
+def test_json_rows(tmp_path):
+    def check(noise, numbers, between, in_list):
+        body = between.join(json.dumps({"b": n}) for n in numbers)
+        (tmp_path / "a.json").write_text((f"[{body}]" if in_list else body) + noise)
+        found = [one.fields for one in read_records(pf.Source(path=str(tmp_path / "a.json")))]
+        assert found[: len(numbers)] == [{"b": n} for n in numbers]
+        assert len(found) == len(numbers) + noise.count("}")
+
+    noise = st.lists(st.sampled_from([*'[]{},:\n" 1', '{"a": 1}', '"a"', "\ufeff"])).map("".join)
+    numbers, between = st.lists(st.integers()), st.sampled_from(["\n", ",", "\r\n\r\n"])
+    fuzz(check, sometimes(noise, ""), numbers, between, st.booleans())
 
 
 cells = st.text("0123456789.,e-kB' \"", max_size=9) | st.sampled_from(["1", "2,5", "nan", "1e999"])
 
 
-@fuzzed
-@given(
-    st.lists(st.lists(cells, min_size=3, max_size=4), max_size=3), st.sampled_from(",;\t"), cells
-)
-def test_csv(tmp_path, table, separator, bound):
-    lines = map(separator.join, [["params", "tokens", "loss"], *table])
-    (tmp_path / "a.csv").write_text("\n".join(lines))
-    with refused:
-        chosen = rows.select(rows.read_csv(str(tmp_path / "a.csv")), [f"loss!={bound}"])
-        points = rows.points_in(chosen, {name: name for name in ("params", "tokens", "loss")})
+def test_csv(tmp_path):
+    def check(noise, separator, millions, loss):
+        first = [f"{millions}M", str(20 * millions), f"{loss / 10_000:.4f}"]
+        lines = map(separator.join, [["params", "tokens", "loss"], first, *noise])
+        (tmp_path / "a.csv").write_text("\n".join(lines))
+        read = rows.read_csv(str(tmp_path / "a.csv"))
+        points = rows.points_in(read, {name: name for name in ("params", "tokens", "loss")})
+        assert points[0] == (millions * 1e6, 20 * millions, loss / 10_000)
         assert all(0 < value < math.inf for point in points for value in point)
+
+    noise = st.lists(st.lists(cells, min_size=3, max_size=4), max_size=3)
+    counts = st.integers(1, 99_999)
+    fuzz(check, sometimes(noise, []), st.sampled_from(",;\t"), counts, counts, naming="a.csv")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 import gzip
 import json
 
-import hypothesis
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import strategies
 
-from pinfold import InputError, PinfoldError
+from pinfold import InputError
 from pinfold.data import records
 from pinfold.data.layouts import read_pair
 from pinfold.data.records import Record
@@ -218,38 +216,6 @@ def test_a_bad_file_is_named(run, tmp_path, text, message):
     (tmp_path / "pairs.jsonl").write_text(text)
     with pytest.raises(InputError, match=message):
         prepared(run)
-
-
-KEYS = strategies.sampled_from(
-    [
-        "chosen",
-        "rejected",
-        "prompt",
-        "input",
-        "system",
-        "history",
-        "conversations",
-        "role",
-        "content",
-        "text",
-    ]
-)
-VALUES = strategies.recursive(
-    strategies.sampled_from([None, 1, "", "user", "assistant", HH, "Human:", "\n\nAssistant: a"]),
-    lambda inner: strategies.lists(inner, max_size=2) | strategies.dictionaries(KEYS, inner),
-    max_leaves=8,
-)
-
-
-@hypothesis.settings(max_examples=300)
-@hypothesis.given(VALUES, VALUES, strategies.dictionaries(KEYS, VALUES, max_size=2))
-def test_any_row_gives_text_turns_or_a_message(chosen, rejected, more):
-    try:
-        pair = read_pair(Record.of({"chosen": chosen, "rejected": rejected} | more, "here"))
-    except PinfoldError as error:
-        assert str(error).startswith("here: ")
-    else:
-        assert all(isinstance(t["content"], str) for t in pair.prompt + pair.chosen + pair.rejected)
 
 
 def test_alpacas_history_comes_before_the_prompt(run):

@@ -1,6 +1,7 @@
 import pytest
 
 from pinfold import InputError
+from pinfold.report.data import describe_data
 from support.chat import write_rows
 from support.tiny import prepared
 
@@ -52,3 +53,26 @@ def test_a_long_question_loses_its_start(run, tmp_path):
 def test_a_bad_question_is_named(run, tmp_path, changes, message):
     with pytest.raises(InputError, match=f"task.jsonl:1: .*{message}"):
         task(run, tmp_path, QUESTION | changes)
+
+
+@pytest.mark.parametrize("more", [{"context": "w7"}, {"Passage": "w7 w8"}, {"label": 0}])
+def test_a_field_that_changes_the_question_is_refused_until_it_is_ignored(run, tmp_path, more):
+    (name,) = map(str.lower, more)
+    with pytest.raises(InputError, match=f"'{name}' would not .*data.tasks.one.ignore={name}"):
+        task(run, tmp_path, QUESTION | more)
+    file = write_rows(tmp_path / "task.jsonl", [QUESTION | more])
+    ignoring = run.override({"data.tasks.one": file, "data.tasks.one.ignore": [name]})
+    assert prepared(ignoring).questions["tasks.one"].read([0])[0].answer == 1
+
+
+def test_what_is_cut_and_how_many_are_scored_is_said(run, tmp_path):
+    labels = {"subject": "high school", "ctx_a": "w1", "explanation": "It is so."}
+    rows = [QUESTION | labels] * 3 + [QUESTION | {"question": "w1 " * 40}]
+    file = write_rows(tmp_path / "task.jsonl", rows)
+    run = run.override({"data.tasks.one": file, "train.eval_rows": 2})
+    data = prepared(run)
+    assert data.describe(2)["tasks.one"]["scored"] == 2
+    assert (
+        "data.tasks.one: 4 of 4 questions kept; in 1, the question loses its start, to fit in "
+        "train.seq_len; only 2 of 4 scored, by train.eval_rows"
+    ) in describe_data(run, data)

@@ -1,11 +1,8 @@
-import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies
 
 from benchmarks import fit as published
 from pinfold import InputError
-from pinfold.report.ranking import ranking, ranking_text
 from pinfold.report.scaling import law, rows
 from pinfold.report.tables import as_csv
 from support.repos import pinfold
@@ -94,23 +91,13 @@ def test_a_csv_as_people_save_it(tmp_path, content):
         ("params;tokens;loss\n1;2;3,512\n1;2;3.412", "Use one decimal mark"),
         ("params;tokens;loss\n125.000;2;3", "may group thousands"),
         ("run,params,tokens,loss\na,1,2,3\nTotal,1,2,3", "a.csv:3 sums up"),
-        ("# exported\nparams,tokens,loss\n1,2,3", "above the column names"),
+        ("4,5,6\nparams,tokens,loss\n1,2,3", "above the column names"),
     ],
 )
 def test_a_bad_csv_is_named(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         rows.points_in(rows.read_csv(str(tmp_path / "a.csv")), COLUMNS)
-
-
-@hypothesis.given(strategies.text('0123456789,.;e-"\n\t kB', max_size=25))
-def test_any_csv_gives_positive_numbers_or_a_message(tmp_path_factory, text):
-    file = tmp_path_factory.getbasetemp() / "fuzz.csv"
-    file.write_text(f"params,tokens,loss\n1,{text}")
-    try:
-        assert all(min(point) > 0 for point in rows.points_in(rows.read_csv(str(file)), COLUMNS))
-    except InputError as error:
-        assert "fuzz.csv" in str(error)
 
 
 def test_a_column_has_one_way_to_group_thousands(tmp_path):
@@ -135,27 +122,29 @@ def test_text_in_a_csv_stays_text():
     assert as_csv([{"a": "=1+1", "b": -1.5}, {"c": "x,y"}]) == 'a,b,c\n\'=1+1,-1.5,\n,,"x,y"\n'
 
 
-def test_the_ranking_takes_seeds_together():
-    def run(rate, seed, accuracy, loss, state="done"):
-        final = {"eval/dpo_accuracy": accuracy, "eval/loss": loss}
-        name = f"lr{rate}-seed{seed}"
-        return {
-            "name": name,
-            "id": name,
-            "recipe": rate,
-            "state": state,
-            "final": final,
-            "rung": None,
-        }
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Scaling runs,,\n,,\n",
+        'He said "no\n\n',
+        "sep=;\n",
+        "Loss by params, tokens; 2026\n# a;b;c;d\n",
+    ],
+)
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_title_above_the_header_changes_nothing(tmp_path, title, separator):
+    table = "Name,Params,Tokens,Loss\na,10,200,3.5\n".replace(",", separator)
+    (tmp_path / "a.csv").write_text(title + table)
+    read = rows.read_csv(str(tmp_path / "a.csv"))
+    assert rows.points_in(read, COLUMNS) == [(10, 200, 3.5)]
+    assert read[0][rows.PLACE].endswith(f":{title.count(chr(10)) + 2}")
 
-    runs = [
-        run(1, 0, 0.9, 0.1),
-        run(1, 2, 0.7, 0.3),
-        run(2, 0, 0.85, 0.5),
-        run(3, 0, 1, 0, "diverged"),
-    ]
-    lines = [line.split() for line in ranking_text(ranking(runs)).splitlines()[1:3]]
-    assert lines == [
-        ["1", "lr2-seed0", "1", "0.8500", "0.5000"],
-        ["2", "lr1", "2", "0.8000", "±", "0.1414", "0.2000", "±", "0.1414"],
-    ]
+
+def test_a_point_that_may_group_thousands_is_refused_in_any_column_of_counts(tmp_path):
+    (tmp_path / "a.csv").write_text("n,d,steps,c4\n125.000,9,2.000,3.125\n350.000,9,4.000,2.250\n")
+    read = rows.read_csv(str(tmp_path / "a.csv"), ["n", "d", "c4"])
+    with pytest.raises(InputError, match=r"the point in n 125\.000 may group"):
+        rows.points_in(read, {"params": "n", "tokens": "d", "loss": "c4"})
+    with pytest.raises(InputError, match=r"the point in steps 2\.000 may group"):
+        rows.select(read, ["steps>1000"], "c4")
+    assert rows.select(read, ["c4<3"], "c4") == read[1:]

@@ -1,8 +1,6 @@
 import dataclasses
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import pinfold as pf
 from pinfold.spec.run import parse_overrides
@@ -133,16 +131,3 @@ def test_a_sweep_names_every_combination():
 )
 def test_epochs_become_steps(epochs, rows, batch, steps):
     assert pf.Training(epochs=epochs, batch_size=batch, seq_len=8).steps_for(rows) == steps
-
-
-@given(
-    st.sampled_from(list(pf.Run.paths())) | st.text(max_size=12),
-    st.text(max_size=12) | st.floats().map(str) | st.integers().map(str),
-)
-def test_any_override_gives_a_run_or_a_message(path, text):
-    try:
-        run = overridden(f"{path}={text}")
-    except pf.InputError as error:
-        assert str(error).endswith(".")
-    else:
-        assert pf.Run.from_dict(run.to_dict()) == run

@@ -11,7 +11,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from pinfold.cli.fit import require_one_ladder, store_rows
+from pinfold.cli.fit import require_comparable, require_one_ladder, store_rows
 from pinfold.cli.frame import Result
 from pinfold.report.ladders import compare, comparison_text
 from pinfold.spec.data import is_url
@@ -39,5 +39,6 @@ def run(options: argparse.Namespace) -> Result:
         sides.append(select(rows, [*options.where, *named]))
         require_one_ladder(sides[-1], "{column}={value}, by name or in --where")
     metric = "loss" if options.metric == "eval/loss" else options.metric
+    require_comparable([*sides[0], *sides[1]], metric)
     found = compare(sides[0], sides[1], metric)
     return Result(comparison_text(found, metric), {"metric": metric, "points": found})

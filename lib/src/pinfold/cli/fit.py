@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pinfold.cli.frame import Result
+from pinfold.pins.differences import facts
+from pinfold.report.comparable import unlike
 from pinfold.report.evaluations import finished_periods
 from pinfold.report.ladders import left_out_text
 from pinfold.report.plots import check_plot_file, plot_law
@@ -49,10 +51,14 @@ def run(options: argparse.Namespace) -> Result:
         rows.count_of(text, flag) if text else None
         for text, flag in ((size, "--predict"), (length, "--predict"), (options.budget, "--budget"))
     )
+    columns = [options.params, options.tokens, options.loss]
     stored = store_rows(options.source)
-    chosen = rows.select(stored or rows.read_csv(options.source), options.where)
+    chosen = rows.select(
+        stored or rows.read_csv(options.source, columns), options.where, options.loss
+    )
     if stored:
         require_one_ladder(chosen, "--where {column}={value}")
+        require_comparable(chosen, options.loss)
     elif not any(one.strip().lower().startswith("decayed") for one in options.where):
         chosen = rows.after_decay(chosen)
     points = rows.points_in(chosen, vars(options))
@@ -89,7 +95,8 @@ def store_rows(url: str) -> list[Document]:
         raise InputError(
             f"{url} has no run that was evaluated after a decay. Give a store, such as runs/."
         )
-    return [row | {PLACE: f"{row['name']}, step {row['step']}"} for row in rows]
+    known = {one: facts(store.run(one).read_record() or {}) for one in {r["id"] for r in rows}}
+    return [r | {PLACE: f"{r['name']}, step {r['step']}", "facts": known[r["id"]]} for r in rows]
 
 
 def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
@@ -104,6 +111,17 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
                 f"{row['name']} was trained in more than one way; `pinfold diff {row['id']} "
                 f"{other['id']}` says how. Leave one out with --where recipe!={row['recipe']} or "
                 f"--where recipe!={other['recipe']}. --suffix keeps an idea's runs apart."
+            )
+
+
+def require_comparable(rows: Sequence[Document], metric: str) -> None:
+    """Of rows from a store, whose `facts` say what each was measured on."""
+    scored = "eval/loss" if metric == "loss" else metric
+    for row in rows:
+        if apart := unlike(rows[0]["facts"], row["facts"], scored):
+            raise InputError(
+                f"{rows[0]['name']} and {row['name']} differ in {' and '.join(apart)}, so their "
+                f"{scored} cannot be compared. Choose among the runs with --where."
             )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from pinfold.cli.frame import Result
 from pinfold.pins.project import Project, commits_between, discover
 from pinfold.pins.results import COMMITTED_SCALES, final_metrics, read_results
+from pinfold.report.comparable import unlike
 from pinfold.report.tables import number, printable, table
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
@@ -46,9 +47,11 @@ def _describe(root: Path, folder: Path) -> Document:
         found["problems"].append(str(error))
     for scale in COMMITTED_SCALES:
         try:
+            outcomes = read_results(folder, scale) or []
             found["results"][scale] = [
                 {"name": run["name"], "id": run["id"], "final": final_metrics(run)}
-                for run in read_results(folder, scale) or []
+                | {"is_like_first": not unlike(outcomes[0]["facts"], run["facts"])}
+                for run in outcomes
             ]
         except PinfoldError as error:
             found["problems"].append(str(error))
@@ -60,7 +63,8 @@ def _describe(root: Path, folder: Path) -> Document:
 
 def _row(experiment: Document) -> dict[str, str]:
     def best(scale: str) -> float | None:
-        losses = (run["final"].get("eval/loss") for run in experiment["results"].get(scale, []))
+        alike = (run for run in experiment["results"].get(scale, []) if run["is_like_first"])
+        losses = (run["final"].get("eval/loss") for run in alike)
         return min((loss for loss in losses if loss is not None), default=None)
 
     pin, behind = experiment.get("pin"), experiment.get("behind")

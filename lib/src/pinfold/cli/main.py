@@ -22,6 +22,7 @@ from pinfold.cli import (
     reproduce,
     run,
     stage,
+    verify,
 )
 from pinfold.cli.frame import Parser, Result, run_command
 from pinfold.pins.bytecode import keep_bytecode
@@ -40,6 +41,7 @@ _COMMANDS = {
     "archive": archive,
     "stage": stage,
     "gc": gc,
+    "verify": verify,
     "fit": fit,
     "compare": compare,
     "report": report,

@@ -1,6 +1,7 @@
 """`plan`, which says what `run` would do, and the refusals that `run` takes from it."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -10,11 +11,15 @@ from collections.abc import Sequence
 from pinfold.cli.frame import Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.selection import Selection
+from pinfold.data.prepare import check_tokenizer
+from pinfold.data.pretrained import check_weights
+from pinfold.data.tokenizer import Tokenizer
 from pinfold.dispatch.backends import backend_for
 from pinfold.dispatch.bundle import JOB
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.profiles import uses_s3
 from pinfold.dispatch.submitting import next_bundle
+from pinfold.pins.modules import idle_methods, modules_of
 from pinfold.preflight import checks
 from pinfold.preflight.attention import attention_kernel
 from pinfold.preflight.exact import compiled_memory
@@ -23,8 +28,10 @@ from pinfold.preflight.hardware import hardware_of
 from pinfold.report.ladders import describe_rung, ladder_plan
 from pinfold.report.plots import check_plot_file, plot_schedules
 from pinfold.report.runs import plan_table
+from pinfold.spec.data import has_revision, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
+from pinfold.spec.task import HOOKS
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status
@@ -38,6 +45,8 @@ def plan(selection: Selection) -> Result:
     compiled: dict[str, Document] = {}
     check_plot_file(options["plot"])
     plans = selection.plans()
+    warn_of_idle_methods(selection, plans)
+    _check_inputs(plans)
     if options["exact"] and any(one.run.torch for one in plans):
         raise InputError("--exact asks XLA, which torch does not use. `benchmark` measures memory.")
     for one in plans:
@@ -88,6 +97,29 @@ def plan(selection: Selection) -> Result:
     if options["plot"]:
         plot_schedules(options["plot"], [one.run for one in plans])
     return Result("\n\n".join([*shown, plan_table(runs)]), {"runs": runs})
+
+
+def warn_of_idle_methods(selection: Selection, plans: Sequence[Plan]) -> None:
+    for torch in {one.run.torch.task: one.run.torch for one in plans if one.run.torch}.values():
+        task = type(torch.load())
+        if idle := idle_methods(task, modules_of(torch.module, selection.project.folder).values()):
+            _log.warning(
+                "warning: nothing calls %s. The harness calls only these methods of a task: %s.",
+                ", ".join(f"{task.__name__}.{name}" for name in idle),
+                ", ".join(HOOKS),
+            )
+
+
+def _check_inputs(plans: Sequence[Plan]) -> None:
+    """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
+    load, seen = functools.cache(Tokenizer.load), set()
+    for run in (one.run for one in plans):
+        path = run.data.tokenizer
+        if path and not (has_revision(path) or why_missing(path)):
+            check_tokenizer(run, load(path))
+        if (weights := (run.model.weights, run.get("dpo.reference"))) not in seen:
+            seen.add(weights)
+            check_weights(run)
 
 
 def refuse_unworkable(selection: Selection, plans: Sequence[Plan]) -> None:

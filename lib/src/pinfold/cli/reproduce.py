@@ -90,9 +90,11 @@ def find_run(path: str) -> RunFolder:
 
 
 def with_store(target: str) -> str:
-    """A bare id is looked up in every experiment's own store."""
+    """A bare id is looked up in `./runs`, and then in every experiment's own store."""
     if not RUN_ID.fullmatch(target) or Path(target).exists():
         return target
+    if Path("runs", target).exists():
+        return f"runs/{target}"
     found = (folder / "runs" / target for folder in discover(Path.cwd())[1])
     return str(next(filter(Path.exists, found), f"runs/{target}"))
 

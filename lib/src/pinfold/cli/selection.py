@@ -15,6 +15,7 @@ from pinfold.dispatch.plan import Effort, Plan, Planner, anchor_paths, record_he
 from pinfold.dispatch.profiles import load_cluster, package_caches, sized_for
 from pinfold.dispatch.submitting import live_status
 from pinfold.pins import harness
+from pinfold.pins.differences import facts
 from pinfold.pins.environment import check_environment
 from pinfold.pins.lock import Lock
 from pinfold.pins.packages.accelerators import accelerator_here, install_accelerator
@@ -162,7 +163,12 @@ def distinct(plans: Iterable[Plan]) -> list[Plan]:
 
 def summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
     """What stands under a table of runs."""
-    return task_summary(plans, runs) or ranking_text(ranking(runs))
+    return task_summary(plans, runs) or ranking_text(rank(plans, runs))
+
+
+def rank(plans: Sequence[Plan], runs: Sequence[Document]) -> list[Document]:
+    known = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
+    return ranking([run | {"facts": one} for run, one in zip(runs, known, strict=True)])
 
 
 def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
@@ -183,6 +189,7 @@ def _build_runs(function: Runs, options: Options) -> list[Run]:
     runs = list(built) if isinstance(built, Iterable) else [built]
     if not runs or not all(isinstance(run, Run) for run in runs):
         raise InputError(f"The experiment must return a list of Run, not {brief(built)}.")
+    runs = [run if type(run) is Run else run.as_plain(Run) for run in runs]
     for name, count in collections.Counter(run.label for run in runs).items():
         if count > 1:
             raise InputError(f"{count} runs are named {name}. Give each its own name.")

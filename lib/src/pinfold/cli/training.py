@@ -9,10 +9,10 @@ from typing import Any
 
 from pinfold.cli.frame import INTERRUPTED, Result
 from pinfold.cli.jobs import make_job
-from pinfold.cli.planning import refuse_unworkable
-from pinfold.cli.selection import Selection, distinct, summary
+from pinfold.cli.planning import refuse_unworkable, warn_of_idle_methods
+from pinfold.cli.selection import Selection, distinct, rank, summary
 from pinfold.data.prepare import check_vocabulary, prepare
-from pinfold.data.pretrained import check_shapes
+from pinfold.data.pretrained import check_shapes, check_weights
 from pinfold.dispatch import background
 from pinfold.dispatch.awaiting import find_awaited
 from pinfold.dispatch.interrupts import Interrupts
@@ -24,13 +24,14 @@ from pinfold.report.data import describe_data
 from pinfold.report.evaluations import finished_periods
 from pinfold.report.ladders import left_out_text
 from pinfold.report.progress import Progress
-from pinfold.report.ranking import ranking
 from pinfold.report.runs import exports_table, results_table
 from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.store.cache import cache_folder
+from pinfold.store.damage import Fault, export_faults
 from pinfold.store.documents import Document
+from pinfold.store.metrics import curve_fault
 from pinfold.store.runs import FINAL_STATES
 
 _FIRST_START_SECONDS = 30.0
@@ -41,6 +42,7 @@ def run(selection: Selection) -> Result:
     options, store = selection.options, selection.store
     launched, interrupts = time.time(), Interrupts()
     plans = selection.plans()
+    warn_of_idle_methods(selection, plans)
     # Before a remote store is asked, or a large corpus read. A finished run needs nothing.
     refuse_unworkable(
         selection, [p for p in plans if not store.location.local or _is_unfinished(selection, p)]
@@ -59,6 +61,7 @@ def run(selection: Selection) -> Result:
         _log.info(line)
     for one in pending:
         check_shapes(one.run)
+        check_weights(one.run)
         if not _is_read_here(selection, one):
             check_vocabulary(one.run)
     _prepare_data([one for one in pending if _is_read_here(selection, one)])
@@ -70,10 +73,11 @@ def run(selection: Selection) -> Result:
         store.clear_stop_request(one.id, made_before=launched)
         if one.parent:
             one.parent.protect(one.id)
-    # An export that was deleted, or broken off while it was replaced, is made again.
-    finished = [one for one in distinct(plans) if one not in pending]
     jobs += [
-        make_job(selection, p, action="export") for p in finished if _lacks_export(selection, p)
+        make_job(selection, one, action="export", step=step)
+        for one in distinct(plans)
+        if one not in pending
+        for step in _lacking_exports(one)
     ]
     return see_through(selection, plans, jobs, after, interrupts)
 
@@ -89,6 +93,7 @@ def see_through(
     options, store = selection.options, selection.store
     force = bool(options["force"])
     sweep = Sweep(store, selection.cluster, selection.lock, interrupts, Progress(), after, force)
+    sweep.profile = options.cluster
     extra: Document = {}
     if options["detach"] and background.is_needed(sweep, jobs):
         extra["launcher"] = _leave_to_background(sweep, jobs)
@@ -105,7 +110,7 @@ def see_through(
     exit_code = INTERRUPTED if interrupts.asked else int(not all(map(succeeded, runs)))
     fitted = _predict_top_rung(plans, runs)
     closing = left_out_text(fitted) if fitted else summary(plans, runs)
-    extra |= {"ranking": ranking(runs)} | ({"left_out": fitted} if fitted else {})
+    extra |= {"ranking": rank(plans, runs)} | ({"left_out": fitted} if fitted else {})
     return Result(results_table(runs, closing), {"runs": runs, **extra}, exit_code)
 
 
@@ -130,6 +135,7 @@ def export(selection: Selection) -> Result:
         refuse_unworkable(selection, plans)
     details = {"step": options["step"], "transformers_check": bool(options["verify"])}
     sweep = Sweep(selection.store, selection.cluster, selection.lock, interrupts, Progress())
+    sweep.profile = options.cluster
     sweep.run([make_job(selection, one, action="export", **details) for one in plans])
     runs = [selection.describe(one) for one in plans]
     for described in runs:
@@ -174,11 +180,21 @@ def _is_unfinished(selection: Selection, plan: Plan) -> bool:
     return rewinding or plan.provisional or plan.folder.status().state not in FINAL_STATES
 
 
-def _lacks_export(selection: Selection, plan: Plan) -> bool:
-    described = selection.describe(plan, plan.folder.status())
-    return (
-        described["state"] == "done" and plan.run.is_exported and "hf" not in described["exports"]
-    )
+def _lacking_exports(plan: Plan) -> list[int]:
+    """Those that are damaged, or were deleted or broken off, and can be made again."""
+    record = plan.folder.status().record
+    if not (record and record["state"] == "done" and plan.run.is_exported):
+        return []
+    last, kept = plan.run.train.total_steps, plan.folder.checkpoints.steps()
+    steps = [] if "hf" in record["exports"] else [last]
+    for name, export in record["exports"].items():
+        is_wanted = name == "hf" or (plan.folder.location / name).exists()
+        if is_wanted and (faults := export_faults(plan.folder, record, name)):
+            can_mend = name == "hf" or export["step"] in kept
+            fix = "It is made again." if can_mend else "Its checkpoint is gone: delete it."
+            _log.warning("warning: %s %s", faults[0], fix)
+            steps += [export["step"]] * can_mend
+    return steps
 
 
 def explain_skipped(selection: Selection, plans: Sequence[Plan], pending: Sequence[Plan]) -> None:
@@ -204,7 +220,11 @@ def _check_resumable(plan: Plan, from_step: int | None) -> None:
         if live_status(plan.folder).state == "running":
             raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
     resumes = max(shelf.steps(), default=0) if from_step is None else from_step
-    if (status := plan.folder.status()).state != "running" and status.step > resumes:
+    status = plan.folder.status()
+    mark = shelf.curve_mark(resumes) if resumes and status.state != "running" else None
+    if why := mark and curve_fault(plan.folder.metrics, mark):
+        _log.warning("warning: %s", Fault(str(plan.folder.metrics), why))
+    if status.state != "running" and status.step > resumes:
         _log.info(
             "%s had reached step %d, and goes on from its checkpoint of step %d.",
             *(plan.run.label, status.step, resumes),

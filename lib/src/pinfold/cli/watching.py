@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from pinfold.cli.frame import Result
 from pinfold.cli.options import Options
-from pinfold.cli.selection import Selection, distinct, summary
+from pinfold.cli.selection import Selection, distinct, rank, summary
 from pinfold.dispatch.backends import SchedulerError
 from pinfold.dispatch.plan import Plan
 from pinfold.dispatch.submitting import Submission, live_status, waiter
-from pinfold.report.ranking import ranking
 from pinfold.report.runs import describe_run, results_table
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
@@ -40,7 +39,7 @@ def status(selection: Selection) -> Result:
         ]
         text += "\n\nOther runs in this store, which --only ID reaches:\n"
         text += results_table(quiet, with_origin=True)
-    return Result(text, {"runs": runs, "ranking": ranking(runs), "other_runs": others})
+    return Result(text, {"runs": runs, "ranking": rank(plans, runs), "other_runs": others})
 
 
 def _other_runs(selection: Selection, plans: Sequence[Plan]) -> list[Document]:

@@ -1,121 +1,150 @@
 """Turning a transcript into tokens with a model's chat template, and finding its replies."""
 
-import datetime
-import functools
-import json
-import os
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pinfold.data.layouts import Message
-from pinfold.data.questions import Option
+from pinfold.data.fields import importance
+from pinfold.data.frame import Frame
+from pinfold.data.template import Template
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.spec.errors import InputError, describe_error
+from pinfold.data.tracing import Origin, Span, Trace
+from pinfold.data.turns import Message
+from pinfold.spec.errors import InputError
 
-_MARK = "\ue000\ue001"
-"""Stands in for a reply, to show where a template puts it. No template writes these characters."""
-_TODAY = datetime.date(2026, 1, 1)
-"""For templates that ask. The real date would change a run's tokens overnight."""
+
+class LostError(InputError):
+    """The template leaves out something that a chat means."""
+
+    def __init__(self, field: str, template: Template) -> None:
+        super().__init__(f"The {template.label} leaves it out")
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Places among a transcript's tokens."""
+
+    prompt_end: int
+    """After the text of the turn before."""
+    text_start: int
+    """Its own text may follow some of the template's, such as an empty block of reasoning."""
+    end: int
+
+
+@dataclass(frozen=True)
+class Transcript:
+    tokens: NDArray[np.int32]
+    scored: NDArray[np.bool_]
+    replies: dict[int, Reply]
+    """By their number among the turns after the prompt."""
+    losses: list[str]
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None = None, name: str = "default"
+    ) -> None:
+        """`name` picks one of a tokenizer's several templates."""
         self._tokenizer = tokenizer
-        found: Any = template or tokenizer.chat_template
-        if isinstance(found, list):
-            named = (one for one in found if isinstance(one, dict))
-            found = next(
-                (one.get("template") for one in named if one.get("name") == "default"), None
-            )
-        if not isinstance(found, str):
-            raise InputError(
-                f"The tokenizer {tokenizer.path} has no chat template. Use a chat model's, or "
-                "set data.chat_template."
-            )
-        self.template: str = found
-
-    @functools.cached_property
-    def end_of_turn(self) -> int | None:
-        """The special token that the template closes a reply with, if it has one."""
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        _, found, after = self.render(turns).partition(_MARK)
-        if not found:
-            raise InputError("The chat template leaves out replies. Set data.chat_template.")
-        backend = self._tokenizer.backend
-        special = {*backend.get_added_tokens_decoder(), self._tokenizer.eos_id}
-        ids = backend.encode(after, add_special_tokens=False).ids
-        return next((int(one) for one in ids if one in special), None)
-
-    def render(self, turns: Sequence[Message]) -> str:
-        tokens = {f"{role}_token": text for role, text in self._tokenizer.special_tokens.items()}
-        try:
-            return str(self._compiled.render(messages=turns, add_generation_prompt=False, **tokens))
-        except Exception as error:  # A template can raise anything.
-            raise InputError(f"The chat template fails: {describe_error(error)}") from error
+        self.template = Template.choose(tokenizer, template, name)
+        self.frame = Frame.of(self.template, tokenizer)
+        ids = (self.frame.end_of_turn, *sorted(self.frame.closing_ids), tokenizer.eos_id)
+        self._endings = [tokenizer.backend.id_to_token(one) for one in ids if one is not None]
 
     def without_ending(self, reply: str) -> str:
         """Some data sets close their replies themselves, and the template would do so again."""
-        for ending in filter(None.__ne__, (self.end_of_turn, self._tokenizer.eos_id)):
-            text = self._tokenizer.backend.id_to_token(ending)
-            if reply.rstrip().endswith(text):
-                reply = reply.rstrip().removesuffix(text)
+        while ending := next(filter(reply.rstrip().endswith, self._endings), None):
+            reply = reply.rstrip().removesuffix(ending)
         return reply
 
-    def encode(self, prompt: Sequence[Message], rest: Sequence[Message]) -> Option:
+    def encode(
+        self,
+        prompt: Sequence[Message],
+        rest: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+    ) -> Transcript:
         """Scores the assistant's turns in `rest`, each with the token that closes it.
 
         As in transformers, the template alone decides on a BOS. One that closes a turn with no
         special token gets an EOS at the very end, so that the model still learns to stop.
         """
-        turns = [*prompt, *rest]
-        text = self.render(turns)
-        encoding = self._tokenizer.backend.encode(text, add_special_tokens=False)
+        turns, variables = [*prompt, *rest], variables or {}
+        trace = Trace(self.template, turns, variables)
+        unknown = [Origin(None, name) for name in variables if not self.template.mentions(name)]
+        losses = [self._tolerated(one, turns, len(prompt)) for one in (*unknown, *trace.lost)]
+        encoding = self._tokenizer.backend.encode(trace.text, add_special_tokens=False)
         tokens = np.array(encoding.ids, np.int32)
         starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-        scored = np.zeros(len(tokens), bool)
+
+        def token_at(place: int) -> int:
+            return int(min(np.searchsorted(ends, place, "right"), np.searchsorted(starts, place)))
+
+        scored, replies = np.zeros(len(tokens), bool), {}
         for number in range(len(prompt), len(turns)):
-            if turns[number]["role"] == "assistant":
-                start, end = self._span(turns, number, text)
-                first = int(np.argmax(np.append((ends > start) | (starts >= start), True)))
-                last = int(np.argmax(np.append(starts >= end, True)))
-                if (closing := np.flatnonzero(tokens[last:] == self.end_of_turn)).size:
-                    last += int(closing[0]) + 1
-                scored[first:last] = True
+            if turns[number]["role"] == "assistant" and (span := trace.span(number)):
+                start = self._start(trace.text, span, turns[:number], variables)
+                before, end, after = np.searchsorted(starts, [span.before, span.end, span.after])
+                if (closes := np.isin(tokens[end:after], list(self.frame.closing_ids))).any():
+                    end += np.argmax(closes) + 1
+                elif "tool_calls" in turns[number]:
+                    call_ends = self._end_of_call(trace.text, turns[: number + 1], variables)
+                    end = np.searchsorted(starts, call_ends)
+                scored[token_at(start) : end] = True
+                text_start = token_at(max(start, span.start))
+                replies[number - len(prompt)] = Reply(int(before), text_start, int(end))
         scored[:1] = False
         length = int(np.flatnonzero(scored).max(initial=-1)) + 1
-        if self.end_of_turn is None:
-            eos = np.int32(self._tokenizer.eos_id)
-            return Option(np.append(tokens[:length], eos), np.append(scored[:length], True))
-        return Option(tokens[:length], scored[:length])
+        tokens, scored = tokens[:length], scored[:length]
+        if self.frame.end_of_turn is None:
+            tokens = np.append(tokens, np.int32(self._tokenizer.eos_id))
+            scored = np.append(scored, True)
+        return Transcript(tokens, scored, replies, losses)
 
-    def _span(self, turns: list[Message], number: int, text: str) -> tuple[int, int]:
-        """Found by swapping the reply out, which needs no help from the template."""
-        marked = [*turns[:number], turns[number] | {"content": _MARK}, *turns[number + 1 :]]
-        before, _, after = self.render(marked).rpartition(_MARK)
-        start = len(os.path.commonprefix([before, text]))
-        return start, len(text) - len(os.path.commonprefix([after[::-1], text[start:][::-1]]))
+    def _tolerated(self, lost: Origin, turns: Sequence[Message], prompt_turns: int) -> str:
+        """A note on what the template may leave out. Raises for anything else."""
+        if lost.turn is None:
+            raise LostError(lost.field, self.template)
+        turn = turns[lost.turn]
+        # A model that reasons never sees its earlier reasoning, and its template says so.
+        if lost.field == "reasoning" and lost.turn < prompt_turns:
+            return "the template leaves out the prompt's earlier reasoning"
+        if lost.field == "content" and turn["role"] != "system":
+            raise InputError(
+                f"the {self.template.label} leaves out text of turn {lost.turn + 1}, the "
+                f"{turn['role']}'s. Set data.chat_template to one that keeps it, or remove the row."
+            )
+        if lost.field in turn and importance(lost.field, turn[lost.field]) == "unknown":
+            return f"the template does not use a turn's {lost.field!r}"
+        raise LostError("system" if lost.field == "content" else lost.field, self.template)
 
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        """With the options and helpers that transformers gives a template."""
-        import jinja2.ext
-        import jinja2.sandbox
+    def _start(
+        self, text: str, span: Span, earlier: list[Message], variables: Mapping[str, Any]
+    ) -> int:
+        """Where the model would take over."""
+        header = self.frame.header
+        if header.strip() and (at := text.rfind(header, span.before, span.start + 1)) >= 0:
+            return at + len(header)
+        # After a tool's turn, the header may be another.
+        if earlier and earlier[-1]["role"] == "tool":
+            asked = self.template.render(earlier, {**variables, "add_generation_prompt": True})
+            if text.startswith(asked) and self._is_only_a_reply(text[len(asked) : span.start]):
+                return min(max(len(asked), span.before), span.start)
+        return span.start
 
-        class Generation(jinja2.ext.Extension):
-            tags = {"generation"}  # noqa: RUF012
+    def _is_only_a_reply(self, text: str) -> bool:
+        """A template with no generation prompt has yet to write the header."""
+        return not any(token in text for token in self.frame.tokens)
 
-            def parse(self, parser: Any) -> Any:
-                next(parser.stream)
-                return parser.parse_statements(["name:endgeneration"], drop_needle=True)
-
-        def raise_exception(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals.update(raise_exception=raise_exception, strftime_now=_TODAY.strftime)
-        return environment.from_string(self.template)
+    def _end_of_call(self, text: str, turns: list[Message], variables: Mapping[str, Any]) -> int:
+        """For a call with a closing token of its own: where the chat would end, if it did there."""
+        until = self.template.render(turns, variables).rstrip()
+        if not text.startswith(until):
+            raise InputError(
+                f"the {self.template.label} does not show where the tool call of turn {len(turns)} "
+                "ends. Write the call into that turn's content, or set data.chat_template."
+            )
+        return len(until)

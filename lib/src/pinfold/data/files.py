@@ -11,26 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from pinfold.data.formats import KNOWN, format_of
 from pinfold.data.manifest import NAME as MANIFEST
 from pinfold.data.manifest import Manifest
+from pinfold.data.strays import refuse_copies, refuse_strays
 from pinfold.spec.data import Source, has_revision
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
-from pinfold.store.cache import cache_folder
+from pinfold.store.cache import cache_folder, remembered
 from pinfold.store.documents import digest
-from pinfold.store.location import Location
+from pinfold.store.location import Location, Stat, local_stat, remote_stat
 
-_FORMATS = {
-    ".parquet": "parquet",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".txt": "text",
-    ".text": "text",
-}
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_KNOWN = "Parquet (.parquet), JSON lines (.jsonl) and text (.txt), the last two also as .gz or .zst"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|manifest)\.json")
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
 _MANIFEST_LEVELS = 4
 _REMEMBER_FROM_BYTES = 16 * 2**20
 """Smaller files are hashed every time: that is quick, and trusts no timestamp."""
@@ -50,15 +41,21 @@ class DataFile:
         return str(self.location)
 
     def sha256(self) -> str:
-        memo = Location.parse(cache_folder("hashes") / digest([str(self), self.size, self.version]))
-        worth_remembering = self.size >= _REMEMBER_FROM_BYTES or not self.location.local
-        if self.version and memo.exists():
-            return memo.read().decode()
-        with reading(self), self.location.open() as file:
-            value = hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
-        if self.version and worth_remembering:
-            memo.write(value.encode())
-        return value
+        def read() -> str:
+            with reading(self), self.location.open() as file:
+                return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+
+        if self.version and (self.size >= _REMEMBER_FROM_BYTES or not self.location.local):
+            return remembered([str(self), self.size, self.version], read)
+        return read()
+
+
+def files_of(source: Source) -> list[DataFile]:
+    """Refuses files that do not look like one data set, unless the source says that they are."""
+    files = list_files(source.path, source.raw)
+    if not (source.raw or source.all_files):
+        refuse_strays(source.path, {str(file): file.size for file in files})
+    return files
 
 
 def list_files(path: str, raw: bool = False) -> list[DataFile]:
@@ -77,18 +74,18 @@ def list_files(path: str, raw: bool = False) -> list[DataFile]:
         chosen = [name for name in sorted(found) if not _is_litter(posixpath.relpath(name, root))]
     if not chosen and Manifest.read(location):
         raise _partly_staged(location)
-    unknown = [name for name in chosen if not _format_of(name)]
+    unknown = [name for name in chosen if not format_of(name)]
     if unknown or not chosen:
         raise InputError(
-            f"Cannot tell the format of {(unknown or sorted(found))[0]}. pinfold reads {_KNOWN}. "
+            f"Cannot tell the format of {(unknown or sorted(found))[0]}. pinfold reads {KNOWN}. "
             "Rename the file, or pick the data files with a glob such as *.jsonl."
         )
     return [
-        DataFile(location.sibling(name), _format_of(name) or "", *found[name]) for name in chosen
+        DataFile(location.sibling(name), format_of(name) or "", *found[name]) for name in chosen
     ]
 
 
-def _raw_files(folder: Location, found: dict[str, tuple[int, str | None]]) -> list[DataFile]:
+def _raw_files(folder: Location, found: dict[str, Stat]) -> list[DataFile]:
     if not all(path.startswith(f"{folder.path}/") for path in found):
         raise InputError(f"Raw data must be a folder, and {folder} is none. Put it in one.")
     names = {posixpath.relpath(path, folder.path): path for path in sorted(found)}
@@ -101,17 +98,14 @@ def _raw_files(folder: Location, found: dict[str, tuple[int, str | None]]) -> li
     ]
 
 
-def find_all(location: Location, hidden: bool = False) -> dict[str, tuple[int, str | None]]:
+def find_all(location: Location, hidden: bool = False) -> dict[str, Stat]:
     """The size and version of every file, data or not, by path."""
     return _find_remote(location) if location.fs else _find_local(location.path, hidden)
 
 
 def content_digest(source: Source) -> str:
     """Names a source's content, wherever its files lie and whatever they are called."""
-    if has_revision(source.path):
-        value = digest(source.path)
-    else:
-        value = _digest_of_listing(source.path, list_files(source.path, source.raw), source.raw)
+    value = digest(source.path) if has_revision(source.path) else _digest_of_listing(source)
     if source.sha256 not in (None, value):
         raise InputError(
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
@@ -120,6 +114,12 @@ def content_digest(source: Source) -> str:
     if source.tokens or source.pairs or source.raw:
         _last_digest(source).write(value.encode())
     return value
+
+
+def require_unchanged(source: Source, expected: str) -> None:
+    """After reading: what is cached under a digest must have come from that content."""
+    if content_digest(source) != expected:
+        raise InputError(f"{source.path} changed while it was read. Launch again once it is whole.")
 
 
 def digest_of_files(hashes: Iterable[tuple[DataFile, str]]) -> str:
@@ -145,16 +145,17 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
 
 
-def _digest_of_listing(path: str, files: list[DataFile], raw: bool) -> str:
+def _digest_of_listing(source: Source) -> str:
     """Raw data can be a million small files, so it is remembered as a whole."""
-    is_large = raw and sum(file.size for file in files) >= _REMEMBER_FROM_BYTES
-    if not (is_large and all(file.version for file in files)):
-        return digest_of_files(_hashed(path, files))
-    listing = digest([path, *([file.raw_name, file.size, file.version] for file in files)])
-    memo = Location.parse(cache_folder("hashes") / listing)
-    if not memo.exists():
-        memo.write(digest_of_files(_hashed(path, files)).encode())
-    return memo.read().decode()
+    path, files = source.path, files_of(source)
+    is_large = source.raw and sum(file.size for file in files) >= _REMEMBER_FROM_BYTES
+    if is_large and all(file.version for file in files):
+        listing = [path, *([file.raw_name, file.size, file.version] for file in files)]
+        return remembered(listing, lambda: digest_of_files(_hashed(path, files)))
+    hashes = list(_hashed(path, files))
+    if not (source.raw or source.all_files):
+        refuse_copies({str(file): sha256 for file, sha256 in hashes if file.size})
+    return digest_of_files(hashes)
 
 
 def _hashed(path: str, files: list[DataFile]) -> Iterator[tuple[DataFile, str]]:
@@ -196,11 +197,11 @@ def _last_digest(source: Source) -> Location:
     return Location.parse(cache_folder("hashes") / digest(source.path))
 
 
-def _find_local(path: str, hidden: bool) -> dict[str, tuple[int, str | None]]:
+def _find_local(path: str, hidden: bool) -> dict[str, Stat]:
     # The longest part that exists is taken as it is, so a clone may lie in a folder named `[x]`.
     base = next(part for part in (Path(path), *Path(path).parents) if part.exists())
     pattern = os.path.join(glob.escape(str(base)), os.path.relpath(path, base))
-    found: dict[str, tuple[int, str | None]] = {}
+    found: dict[str, Stat] = {}
     for match in [path] if base == Path(path) else glob.glob(pattern, recursive=True):
         inside = glob.glob(
             os.path.join(glob.escape(match), "**"), recursive=True, include_hidden=hidden
@@ -209,37 +210,27 @@ def _find_local(path: str, hidden: bool) -> dict[str, tuple[int, str | None]]:
             if not os.path.exists(name):
                 raise InputError(f"{name} is a link to a missing file. Restore or remove it.")
         for name in filter(os.path.isfile, [match, *inside]):
-            stat = os.stat(name)
-            found[name] = (stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}")
+            found[name] = local_stat(name)
     return found
 
 
-def _find_remote(location: Location) -> dict[str, tuple[int, str | None]]:
+def _find_remote(location: Location) -> dict[str, Stat]:
     fs = location.fs
     fs.invalidate_cache()
     entries: dict[str, dict[str, Any]]
     # As on disk, a name that exists is taken as it is, brackets and all.
     if glob.has_magic(location.path) and ("*" in location.path or not location.exists()):
         entries = fs.glob(location.path, detail=True)
-    elif _format_of(location.path) and fs.isfile(location.path):
+    elif format_of(location.path) and fs.isfile(location.path):
         entries = {location.path: fs.info(location.path)}
     else:
         entries = fs.find(location.path, detail=True)
-    return {name: size_and_version(i) for name, i in entries.items() if i["type"] == "file"}
-
-
-def size_and_version(info: dict[str, Any]) -> tuple[int, str | None]:
-    return info["size"] or 0, next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), None)
-
-
-def _format_of(name: str) -> str | None:
-    stem, suffix = posixpath.splitext(name.lower())
-    return _FORMATS.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSED else suffix)
+    return {name: remote_stat(i) for name, i in entries.items() if i["type"] == "file"}
 
 
 def _is_litter(relative: str) -> bool:
     """What lies beside data without being data: hidden files, `_SUCCESS`, a README."""
     parts = relative.lower().split("/")
     hidden = any(part.startswith(".") and part != "." for part in parts)
-    marker = parts[-1].startswith("_") and not _format_of(relative)
+    marker = parts[-1].startswith("_") and not format_of(relative)
     return hidden or marker or bool(_NOT_DATA.fullmatch(parts[-1]))

@@ -1,11 +1,18 @@
 """Files of a Hugging Face repository at a commit."""
 
-from collections.abc import Sequence
+import hashlib
+import re
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pinfold.store.cache import cache_folder
-from pinfold.store.documents import digest
-from pinfold.store.location import Location
+from pinfold.store.cache import cache_folder, remembered
+from pinfold.store.checksums import faults_in, spelled
+from pinfold.store.documents import UnreadableError, damaged, digest, encode, read_sealed, sealed
+from pinfold.store.leases import lease
+from pinfold.store.location import Location, local_stat
+
+_CHECKSUMS = "checksums.json"
 
 
 def download(path: str, name: str, required: bool = True) -> Path | None:
@@ -15,7 +22,7 @@ def download(path: str, name: str, required: bool = True) -> Path | None:
     repository, _, rest = path.removeprefix("hf://").partition("@")
     revision, _, subfolder = rest.partition("/")
     try:
-        return Path(
+        file = Path(
             hf_hub_download(repository, name, subfolder=subfolder or None, revision=revision)
         )
     except errors.EntryNotFoundError as error:
@@ -24,6 +31,8 @@ def download(path: str, name: str, required: bool = True) -> Path | None:
         if required or getattr(response, "status_code", None) != 404:
             raise
         return None
+    _check_download(file.resolve())
+    return file
 
 
 def small_files(path: str, names: Sequence[str], kind: str) -> Path:
@@ -34,11 +43,44 @@ def small_files(path: str, names: Sequence[str], kind: str) -> Path:
     import filelock
 
     folder = cache_folder(kind) / digest(path)
+    lease(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
-        if not folder.exists():
+        if not _is_whole(Location.parse(folder)):
+            home = path.removesuffix(f"/{names[0]}")
+            found = {name: download(home, name, name == names[0]) for name in names}
+            files = {name: file.read_bytes() for name, file in found.items() if file}
             with Location.parse(folder).building() as partial:
-                for name in names:
-                    if file := download(path.removesuffix(f"/{names[0]}"), name, name == names[0]):
-                        (partial / name).write_bytes(file.read_bytes())
+                for name, content in with_checksums(files).items():
+                    Location.parse(partial / name).write(content)
     return folder
+
+
+def with_checksums(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """As an entry of `small_files` holds them."""
+    listed = {n: {"size": len(c), "crc32": spelled(zlib.crc32(c))} for n, c in files.items()}
+    return {**files, _CHECKSUMS: encode(sealed({"files": listed}))}
+
+
+def _is_whole(folder: Location) -> bool:
+    try:
+        listed = read_sealed(folder / _CHECKSUMS, ["files", "sha256"])
+    except UnreadableError:
+        return False
+    return listed is not None and not faults_in(folder, listed["files"], thorough=False)
+
+
+def _check_download(blob: Path) -> None:
+    """The client names a file by the hub's hash of it: git's, or for a large one its SHA-256."""
+    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
+        return
+    size, version = local_stat(blob)
+
+    def hashed() -> str:
+        hasher = hashlib.sha256() if len(blob.name) == 64 else hashlib.sha1(b"blob %d\0" % size)
+        with blob.open("rb") as file:
+            return hashlib.file_digest(file, lambda: hasher).hexdigest()
+
+    if remembered([str(blob), size, version], hashed) != blob.name:
+        why = "its content does not have the hub's hash"
+        raise damaged(blob, why, "Delete it, and it is downloaded again.")

@@ -1,20 +1,23 @@
 """The layouts in which preference pairs are published, each read as two transcripts."""
 
+import dataclasses
+import functools
+import itertools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from pinfold.data.fields import texts_in, unread_fields
 from pinfold.data.records import Record
-from pinfold.spec.errors import brief
+from pinfold.data.turns import Message, read_turns, refuse_weights, template_variables, text_turn
 
-Message = dict[str, str]
 _SIDES = (
     ("chosen", "chosen_response", "response_chosen"),
     ("rejected", "rejected_response", "response_rejected"),
 )
 _PROMPTS = ("conversations", "prompt", "question", "instruction", "query", "input", "messages")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_KNOWN_ROLES = ("system", "user", "assistant", "tool")
+_FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs", "enable_thinking")
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _HH_REPLY = "\n\nAssistant:"
 
@@ -25,17 +28,40 @@ class Pair:
     """The turns that both transcripts open with."""
     chosen: list[Message]
     rejected: list[Message]
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the template, such as `tools`."""
+    losses: list[str] = field(default_factory=list)
 
 
 def read_pair(record: Record) -> Pair:
-    sides = [record.first(names) for names in _SIDES]
     if not all(record.names.intersection(names) for names in _SIDES):
         raise record.error(
             "a preference pair needs the fields 'chosen' and 'rejected', and this row has: "
             f"{', '.join(list(record.fields)[:20]) or 'none'}. Rename them, or remove the row."
         )
-    if None in sides:
+    used = [record.named(names) or "" for names in _SIDES]
+    if not all(used):
         return Pair([], [], [])
+    pair = _transcripts(record, [record.fields[name] for name in used])
+    if not (pair.chosen and pair.rejected):
+        return pair
+    replies = (turn for turn in (*pair.chosen, *pair.rejected) if turn["role"] == "assistant")
+    for fields in (record.fields, *replies):
+        refuse_weights(record, fields)
+
+    @functools.cache
+    def said() -> str:
+        """With the sides as they were given, so that a copy in their own layout is found too."""
+        given = [record.fields[name] for name in used]
+        return "\n".join(texts_in([pair.prompt, pair.chosen, pair.rejected, given]))
+
+    dialogues = (name for name in (*_PROMPTS, "history") if name in record.fields)
+    used += (name for name in dialogues if _is_in_turns(record, name, said()))
+    losses = unread_fields(record, [*used, *_FOR_TEMPLATES], said, "Put its text into a turn")
+    return dataclasses.replace(pair, variables=template_variables(record), losses=losses)
+
+
+def _transcripts(record: Record, sides: list[Any]) -> Pair:
     given = [record.fields[name] for name in _PROMPTS if name in record.fields]
     # Turns that still wait for a reply are the whole prompt, where text beside them is its last.
     prompt = next(filter(lambda one: _awaits_reply(record, one), given), record.first(_PROMPTS))
@@ -46,10 +72,27 @@ def read_pair(record: Record) -> Pair:
             return _from_hh(record, *texts)
         if _opens_a_dialogue(opening) and _HH_REPLY in opening:
             return _from_hh(record, *(opening + text for text in texts))
-    chosen, rejected = (_transcript(record, prompt, _turns(record, s, "assistant")) for s in sides)
+    chosen, rejected = (
+        _transcript(record, prompt, read_turns(record, side, "assistant")) for side in sides
+    )
     # A side's last turn is its reply, even where the other side has the same one.
-    shared = len(os.path.commonprefix([_key(chosen[:-1]), _key(rejected[:-1])]))
+    both = zip(chosen[:-1], rejected[:-1], strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda turns: turns[0] == turns[1], both))
     return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
+
+
+def _is_in_turns(record: Record, name: str, said: str) -> bool:
+    """Whether a field holds a dialogue, and the pair has the text of all its turns."""
+    value = record.fields.get(name)
+    if isinstance(value, str) and _opens_a_dialogue(value):
+        texts = _HH_TURN.split(value.replace("\r\n", "\n"))[::2]
+    elif name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
+        texts = list(texts_in(_history(record)))
+    elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        texts = list(texts_in(read_turns(record, value, "user")))
+    else:
+        return False
+    return all(text.strip() in said for text in texts)
 
 
 def _opens_a_dialogue(text: str) -> bool:
@@ -71,9 +114,11 @@ def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
         if prompt and prompt[-1]["role"] == role:  # Many templates insist that roles alternate.
             prompt[-1]["content"] += f"\n\n{text.strip()}"
         else:
-            prompt.append({"role": role, "content": text.strip()})
-    replies = (text[cut + len(_HH_REPLY) :].strip() for text in (chosen, rejected))
-    return Pair(prompt, *([{"role": "assistant", "content": reply}] for reply in replies))
+            prompt.append(text_turn(record, role, text.strip()))
+    first, second = (text[cut + len(_HH_REPLY) :].strip() for text in (chosen, rejected))
+    return Pair(
+        prompt, read_turns(record, first, "assistant"), read_turns(record, second, "assistant")
+    )
 
 
 def _transcript(record: Record, prompt: object, side: list[Message]) -> list[Message]:
@@ -86,13 +131,14 @@ def _transcript(record: Record, prompt: object, side: list[Message]) -> list[Mes
         more = record.fields.get("input")
         if isinstance(prompt, str) and more and more != prompt:  # Alpaca's layout.
             prompt += "\n\n" + record.text(more, "'input'")
-        side = _history(record) + _turns(record, prompt, "user") + side
+        side = _history(record) + read_turns(record, prompt, "user") + side
     return side if not side or side[0]["role"] == "system" else _system(record) + side
 
 
 def _awaits_reply(record: Record, turns: object) -> bool:
     is_dialogue = isinstance(turns, list) and turns and isinstance(turns[-1], dict)
-    return bool(is_dialogue) and _turns(record, turns, "user")[-1]["role"] != "assistant"
+    read = read_turns(record, turns, "user") if is_dialogue else []
+    return bool(read) and read[-1]["role"] != "assistant"
 
 
 def _history(record: Record) -> list[Message]:
@@ -103,39 +149,12 @@ def _history(record: Record) -> list[Message]:
     ):
         raise record.error("'history' must be a list of [question, answer] lists.")
     return [
-        {"role": role, "content": record.text(text, "a turn of 'history'")}
+        text_turn(record, role, text, "a turn of 'history'")
         for exchange in history
         for role, text in zip(("user", "assistant"), exchange, strict=True)
     ]
 
 
 def _system(record: Record) -> list[Message]:
-    text = record.fields.get("system")
-    return [{"role": "system", "content": record.text(text, "'system'")}] if text else []
-
-
-def _turns(record: Record, value: object, role: str) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": role, "content": record.text(value, "a turn")}]
-    return [_message(record, one) for one in (value if isinstance(value, list) else [value])]
-
-
-def _message(record: Record, value: object) -> Message:
-    turn = Record.of(value, record.where)
-    speaker, content = turn.first(["role", "from"]), turn.first(["content", "value"])
-    name = str(speaker).strip().lower()
-    role = _ROLES.get(name, name)
-    if role not in _KNOWN_ROLES:
-        raise record.error(
-            f"a turn's role cannot be {brief(speaker)}. Choose from: {', '.join(_KNOWN_ROLES)}."
-        )
-    if turn.fields.get("tool_calls"):
-        raise record.error("tool calls are not supported. Write them into the turn's content.")
-    if isinstance(content, list):
-        parts = (Record.of(part, record.where).fields.get("text", part) for part in content)
-        content = "".join(record.text(part, "a turn's content") for part in parts)
-    return {"role": role, "content": record.text(content, "a turn's content")}
-
-
-def _key(turns: list[Message]) -> list[str]:
-    return [f"{turn['role']}:{turn['content']}" for turn in turns]
+    text = record.first(["system", "system_prompt"])
+    return [text_turn(record, "system", text, "'system'")] if text else []

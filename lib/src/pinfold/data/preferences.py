@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from pinfold.data.chat import Chat
-from pinfold.data.layouts import Message, read_pair
+from pinfold.data.files import require_unchanged
+from pinfold.data.pairs import PairEncoder
 from pinfold.data.questions import Question, Questions, store_questions
 from pinfold.data.records import Record, read_records
 from pinfold.data.tokenizer import Tokenizer
@@ -66,49 +66,31 @@ def _check_declared(run: Run, split: str, pairs: Questions) -> None:
 
 
 def _read(run: Run, dpo: Dpo, split: str, digests: Mapping[str, str]) -> Questions:
-    path, seq_len = run.data.sources[split].path, run.train.seq_len
+    source, tokenizer = run.data.sources[split], Tokenizer.load(run.data.tokenizer)
 
     def make() -> Iterator[Question | str]:
-        chat = Chat(Tokenizer.load(run.data.tokenizer), run.data.chat_template)
-        chat.end_of_turn  # noqa: B018  (a template that fails is not the first row's fault)
-        return (_encode(record, chat, seq_len, dpo.long_pairs) for record in read_records(path))
+        encoder = PairEncoder(tokenizer, run.data.chat_template)
+        for record in read_records(source, split):
+            yield _fitted(encoder.encode(record), record, run.train.seq_len, dpo.long_pairs)
+        require_unchanged(source, digests[split])
 
     libraries = list(map(importlib.metadata.version, ("tokenizers", "jinja2")))
-    settings = [run.data.chat_template, seq_len, dpo.long_pairs]
-    pairs = store_questions(
-        ["pairs", digests[split], digests["tokenizer"], settings, libraries], make
-    )
+    settings = [run.data.chat_template, run.train.seq_len, dpo.long_pairs, source.ignore]
+    pairs = store_questions(["pairs", digests[split], tokenizer.sha256, settings, libraries], make)
     if not pairs.rows:
         why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in pairs.counts.items())
         fix = " Raise train.seq_len." * ("too_long" in pairs.counts)
-        raise InputError(f"data.{split} ({path}) has no pair to use: {why}.{fix}")
+        fix += " Leave special tokens to the template." * ("with_special_tokens" in pairs.counts)
+        raise InputError(f"data.{split} ({source.path}) has no pair to use: {why}.{fix}")
     return pairs
 
 
-def _encode(record: Record, chat: Chat, seq_len: int, long_pairs: str) -> Question | str:
-    pair = read_pair(record)
-    sides = [[_closed_once(turn, chat) for turn in side] for side in (pair.chosen, pair.rejected)]
-    for side in sides:
-        if not side or side[-1]["role"] != "assistant" or not side[-1]["content"].strip():
-            return "blank"
-    try:
-        chosen, rejected = (chat.encode(pair.prompt, side) for side in sides)
-    except Exception as error:  # The tokenizer raises plain Exception, and names no text.
-        raise record.error(str(error)) from error
-    if np.array_equal(chosen.tokens, rejected.tokens):
-        return "identical"
-    if not (chosen.scored.any() and rejected.scored.any()):
-        return "blank"
-    if (longest := max(len(chosen.tokens), len(rejected.tokens))) <= seq_len:
-        return Question([chosen, rejected])
+def _fitted(pair: Question | str, record: Record, seq_len: int, long_pairs: str) -> Question | str:
+    if isinstance(pair, str) or (longest := max(len(o.tokens) for o in pair.options)) <= seq_len:
+        return pair
     if long_pairs == "refuse":
         raise record.error(
             f"a transcript has {longest:,} tokens, and train.seq_len is {seq_len:,}. Raise that, "
             "or set dpo.long_pairs=drop."
         )
     return "too_long"
-
-
-def _closed_once(turn: Message, chat: Chat) -> Message:
-    is_reply = turn["role"] == "assistant"
-    return turn | {"content": chat.without_ending(turn["content"])} if is_reply else turn

@@ -40,11 +40,19 @@ class Prepared:
     def has_evaluation(self) -> bool:
         return not all(map(is_trained_on, self.splits))
 
+    def describe(self, eval_rows: int | None) -> dict[str, dict[str, Any]]:
+        """What became of each split's rows, and how many of them an evaluation scores."""
+        described: dict[str, dict[str, Any]] = {n: s.describe() for n, s in self.splits.items()}
+        for name, split in self.splits.items():
+            if not is_trained_on(name):
+                described[name]["scored"] = min(split.rows, eval_rows or split.rows)
+        return described
+
 
 def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
-    """One split, tokenized, checked and packed. `digests` names each source and the tokenizer."""
+    """One split, tokenized, checked and packed. `digests` names each source."""
     source = run.data.sources[split]
-    corpus = tokenize(source, digests[split], run.data.tokenizer, digests["tokenizer"])
+    corpus = tokenize(source, digests[split], Tokenizer.load(run.data.tokenizer))
     label = f"data.{split} ({source.path})"
     if not corpus.documents:
         raise InputError(f"{label} is empty: it holds no document with any text.")
@@ -118,7 +126,14 @@ def check_vocabulary(run: Run) -> None:
             f"The tokenizer {run.data.tokenizer} has {size:,} tokens, but model.vocab_size is "
             f"{wanted:,}. Set data.tokenizer to the right one, or model.vocab_size={size}."
         )
+    check_tokenizer(run, tokenizer)
+
+
+def check_tokenizer(run: Run, tokenizer: Tokenizer) -> None:
+    """All that can be told without the data."""
     tokenizer.eos_id  # noqa: B018  (raises if the tokenizer has none)
+    if not run.dpo or run.data.texts or run.data.tasks:
+        tokenizer.check_plain_text()
 
 
 def _find_overlap(train: Corpus, validation: Corpus) -> dict[str, Any]:

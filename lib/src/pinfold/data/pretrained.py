@@ -10,14 +10,17 @@ from typing import Any
 
 from pinfold.data import hub
 from pinfold.data.files import DataFile, find_all, reading
+from pinfold.data.tensors import Tensors
 from pinfold.spec.data import check_path, has_revision, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.run import Run
+from pinfold.store.damage import export_at, export_faults
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 
 _INDEX = "model.safetensors.index.json"
+_WEIGHTS, _ADAPTER = "model.safetensors", "adapter_config.json"
 _DESCRIPTIONS = ("config.json", "generation_config.json", _INDEX)
 _ASSUMED = {
     "hidden_act": "silu",
@@ -26,7 +29,15 @@ _ASSUMED = {
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
     "quantization_config": None,
+    "is_causal": True,
+    "transformers_weights": None,
 }
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"rms_norm_eps": 1e-6},
+    "qwen3": {"rms_norm_eps": 1e-6, "head_dim": 128, "num_key_value_heads": 32},
+    "olmo3": {"rms_norm_eps": 1e-5, "sliding_window": 4096},
+}
+"""What transformers takes for a key that a config lacks."""
 
 
 class Pretrained:
@@ -45,13 +56,18 @@ class Pretrained:
 
     @functools.cached_property
     def model(self) -> Transformer:
-        config = self.config
-        if config.get("model_type") not in Transformer.kinds()["architecture"].choices:
-            raise self._unsupported("model_type", config.get("model_type"))
+        if (kind := str(self.config.get("model_type"))) not in _DEFAULTS:
+            raise self._unsupported("model_type", kind)
+        config = _DEFAULTS[kind] | self.config
         for key in (key for key in _ASSUMED if config.get(key, _ASSUMED[key]) != _ASSUMED[key]):
             raise self._unsupported(key, config[key])
         with reading(f"{self.path}/config.json"):
-            rope = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+            if kind == "olmo3" and not config.get("layer_types"):
+                config["layer_types"] = [
+                    "full_attention" if layer % 4 == 3 else "sliding_attention"
+                    for layer in range(config["num_hidden_layers"])
+                ]
+            rope = self._rope()
             is_windowed = "sliding_attention" in (config.get("layer_types") or ())
             model = Transformer(
                 architecture=config["model_type"],
@@ -65,13 +81,26 @@ class Pretrained:
                 vocab_size=config["vocab_size"],
                 tie_embeddings=config.get("tie_word_embeddings", False),
                 norm_eps=config["rms_norm_eps"],
-                rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10_000.0),
+                rope_theta=rope.get("rope_theta", 10_000.0),
                 rope_scaling=self._rope_scaling(rope),
                 sliding_window=config["sliding_window"] if is_windowed else None,
             )
         if config.get("layer_types") not in (None, model.layer_types):
             raise self._unsupported("layer_types", "in another pattern")
+        # Only a folder: a hub's weights are not downloaded to plan.
+        is_at_hand = not has_revision(self.path) and (self._folder / self._shards[0]).exists()
+        if model.tie_embeddings and is_at_hand and self._tensors.has_own_head:
+            model = model.replace(tie_embeddings=False)
         return model.resolved()
+
+    def check_tensors(self) -> None:
+        """transformers drops those that it does not expect, and makes up those that it lacks."""
+        if not has_revision(self.path) and (self._folder / _ADAPTER).exists():
+            raise InputError(
+                f"{self.path} holds an adapter, which transformers would add to the model. Merge "
+                f"it into the weights, or move {_ADAPTER} away."
+            )
+        self._tensors.check(self.model, self.path)
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -118,9 +147,34 @@ class Pretrained:
 
     @property
     def _shards(self) -> list[str]:
+        # transformers prefers it to an index, which an earlier save may have left behind.
+        if (self._folder / _WEIGHTS).exists():
+            return [_WEIGHTS]
         with reading(f"{self.path}/{_INDEX}"):
             names = self._json(_INDEX).get("weight_map", {}).values()
-            return sorted(set(map(posixpath.basename, names))) or ["model.safetensors"]
+            return sorted(set(map(posixpath.basename, names))) or [_WEIGHTS]
+
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        if has_revision(self.path):
+            with self.weight_files() as files:
+                return Tensors(list(map(Location.parse, files)))
+        return Tensors([self._folder / name for name in self._shards])
+
+    def _rope(self) -> dict[str, Any]:
+        """It has two spellings, one for each version of transformers."""
+        older = dict(self.config.get("rope_scaling") or {})
+        newer = dict(self.config.get("rope_parameters") or {})
+        if theta := self.config.get("rope_theta"):
+            older.setdefault("rope_theta", theta)
+        for key in (key for key in older if newer.get(key, older[key]) != older[key]):
+            raise InputError(
+                f"{self.path}/config.json gives {key} as {older[key]}, and in rope_parameters as "
+                f"{newer[key]}. transformers 4 and 5 may each take another. Make them agree."
+            )
+        if (share := (older | newer).get("partial_rotary_factor", 1.0)) != 1.0:
+            raise self._unsupported("partial_rotary_factor", share)
+        return older | newer
 
     def _json(self, name: str) -> dict[str, Any]:
         file = self._folder / name
@@ -151,6 +205,17 @@ def pretrained_in(run: Run) -> dict[str, Pretrained]:
     """By their names among the run's inputs."""
     paths = {"weights": run.model.weights, "reference": run.get("dpo.reference")}
     return {name: Pretrained(path) for name, path in paths.items() if path}
+
+
+def check_weights(run: Run) -> None:
+    """Of those that need no download. A worker checks the others as it loads them."""
+    for pretrained in pretrained_in(run).values():
+        if has_revision(pretrained.path) or why_missing(pretrained.path):
+            continue
+        if export := export_at(pretrained.path):
+            for fault in export_faults(*export):
+                raise InputError(f"{fault} Launch its run again, which makes the export anew.")
+        pretrained.check_tensors()
 
 
 def check_shapes(run: Run) -> None:

@@ -4,7 +4,7 @@ import array
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.data.cached import build_once, read_array
+from pinfold.data.blocks import ArrayFile
+from pinfold.data.cached import build_once
+from pinfold.data.tokenizer import Tokenizer
 from pinfold.store.documents import Document
 
 _COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
+_MOST_LOSSES = 50
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Option:
 class Question:
     options: Sequence[Option]
     answer: int = 0
+    losses: Collection[str] = ()
+    """What of its row is not in these tokens, though the row is kept."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,8 @@ class Questions:
     """Those of the folder's questions that this split has."""
     counts: dict[str, int]
     """What became of the file's rows: `kept` and all the others add up to `read`."""
+    losses: dict[str, int]
+    """How many of the file's kept rows had each."""
 
     @property
     def rows(self) -> int:
@@ -51,8 +58,9 @@ class Questions:
         return [self.folder]
 
     def column(self, name: str) -> Any:
-        index = np.fromfile(self.folder / "index", "<i8").reshape(-1, len(_COLUMNS))
-        return index[self.numbers, _COLUMNS.index(name)]
+        width, rows = len(_COLUMNS), int(self.numbers.max(initial=-1)) + 1
+        with ArrayFile(self.folder / "index", "<i8") as index:
+            return index.read(0, rows * width)[self.numbers * width + _COLUMNS.index(name)]
 
     def only(self, which: Any, why: str) -> "Questions":
         """A part of them. The rest are counted under `why`."""
@@ -63,20 +71,20 @@ class Questions:
     def read(self, rows: Iterable[int]) -> list[Question]:
         questions = []
         with (
-            (self.folder / "index").open("rb") as index,
-            (self.folder / "tokens").open("rb") as ids,
+            ArrayFile(self.folder / "index", "<i8") as index,
+            ArrayFile(self.folder / "tokens", "<i4") as ids,
         ):
             for row in rows:
-                entry = read_array(index, "<i8", int(self.numbers[row]) * len(_COLUMNS), 4)
+                entry = index.read(int(self.numbers[row]) * len(_COLUMNS), 4)
                 start, tokens, options, answer = entry.tolist()
-                stored = read_array(ids, "<i4", start, options + tokens)
+                stored = ids.read(start, options + tokens)
                 parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
                 found = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
                 questions.append(Question(found, answer))
         return questions
 
     def describe(self) -> Document:
-        return self.counts | {"tokens": int(self.column("tokens").sum())}
+        return self.counts | {"tokens": int(self.column("tokens").sum()), "losses": self.losses}
 
 
 def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]) -> Questions:
@@ -84,11 +92,13 @@ def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]
 
     def build(folder: Path) -> Document:
         counts, start = Counter({"read": 0, "kept": 0}), 0
+        losses: Counter[str] = Counter()
         with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as ids:
             for row, question in enumerate(make(), 1):
                 counts.update(["read", question if isinstance(question, str) else "kept"])
                 if isinstance(question, str):
                     continue
+                losses.update(set(question.losses))
                 parts = [np.where(o.scored, ~o.tokens, o.tokens) for o in question.options]
                 stored = np.concatenate([list(map(len, parts)), *parts]).astype("<i4")
                 first = question.options[0]
@@ -97,10 +107,18 @@ def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]
                 index.write(array.array("q", entry).tobytes() + _hash(stored) + _hash(prompt))
                 ids.write(stored.tobytes())
                 start += len(stored)
-        return dict(counts)
+        return {"counts": dict(counts), "losses": dict(sorted(losses.items())[:_MOST_LOSSES])}
 
-    folder, counts = build_once("questions", inputs, build)
-    return Questions(folder, np.arange(counts["kept"]), counts)
+    folder, summary = build_once("questions", inputs, build)
+    return Questions(folder, np.arange(summary["counts"]["kept"]), **summary)
+
+
+def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]:
+    """A note, if there are any."""
+    unknown = tokenizer.special_id("unk")
+    if unknown in (None, tokenizer.eos_id, tokenizer.special_id("bos")):
+        return []
+    return ["the tokenizer does not know some text"] * any(unknown in o.tokens for o in options)
 
 
 def _hash(numbers: NDArray[np.int32]) -> bytes:

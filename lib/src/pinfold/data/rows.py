@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.data.cached import read_array
+from pinfold.data.blocks import ArrayFile
 from pinfold.data.packing import Packing
 from pinfold.data.tokens import TOKEN_TYPE
 from pinfold.spec.data import is_trained_on
@@ -32,18 +32,18 @@ class Row:
 def read_rows(packing: Packing, numbers: Sequence[int], pad_id: int) -> list[Row]:
     rows = []
     with (
-        (packing.folder / "offsets").open("rb") as offsets,
-        (packing.folder / "pieces").open("rb") as pieces,
-        (packing.corpus.folder / "tokens").open("rb") as corpus,
+        ArrayFile(packing.folder / "offsets", "<i8") as offsets,
+        ArrayFile(packing.folder / "pieces", "<i8") as pieces,
+        ArrayFile(packing.corpus.folder / "tokens", TOKEN_TYPE) as corpus,
     ):
         for number in numbers:
-            first, end = read_array(offsets, "<i8", number, 2).tolist()
+            first, end = offsets.read(number, 2).tolist()
             tokens = np.full(packing.seq_len, pad_id, np.int32)
             segments = np.full(packing.seq_len, PADDING_SEGMENT, np.int32)
             at = 0
-            spans = read_array(pieces, "<i8", 2 * first, 2 * (end - first)).reshape(-1, 2).tolist()
+            spans = pieces.read(2 * first, 2 * (end - first)).reshape(-1, 2).tolist()
             for segment, (start, length) in enumerate(spans):
-                tokens[at : at + length] = read_array(corpus, TOKEN_TYPE, start, length)
+                tokens[at : at + length] = corpus.read(start, length)
                 segments[at : at + length] = segment
                 at += length
             rows.append(Row(tokens, segments))

@@ -21,13 +21,12 @@ from pinfold.data.files import (
     find_all,
     list_files,
     reading,
-    size_and_version,
 )
 from pinfold.data.manifest import NAME, Manifest
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store import s3
 from pinfold.store.documents import Document
-from pinfold.store.location import Location
+from pinfold.store.location import Location, remote_stat
 from pinfold.store.multipart import Uploader, part_size
 
 _REPORT_SECONDS = 5.0
@@ -194,7 +193,7 @@ def _named(source: str, destination: Location, raw: bool) -> dict[str, DataFile]
 
 def _stat(target: Location) -> tuple[int, str | None]:
     target.fs.invalidate_cache(target.path)
-    return size_and_version(target.fs.info(target.path))
+    return remote_stat(target.fs.info(target.path))
 
 
 def _read_fully(stream: Any, size: int) -> bytes:

@@ -1,5 +1,6 @@
 """Multiple-choice tasks: each choice follows the question as plain text."""
 
+import contextlib
 import importlib.metadata
 import os
 import string
@@ -8,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pinfold.data.questions import Option, Question, Questions, store_questions
+from pinfold.data.fields import unread_fields
+from pinfold.data.files import require_unchanged
+from pinfold.data.questions import Option, Question, Questions, store_questions, unknown_tokens
 from pinfold.data.records import Record, read_records
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError, brief
@@ -21,26 +24,28 @@ _ANSWERS = ("answer", "label", "gold", "answerkey")
 
 
 def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
-    path, seq_len = run.data.sources[split].path, run.train.seq_len
+    source, tokenizer = run.data.sources[split], Tokenizer.load(run.data.tokenizer)
 
     def make() -> Iterator[Question | str]:
-        tokenizer = Tokenizer.load(run.data.tokenizer)
-        return (_encode(record, tokenizer, seq_len) for record in read_records(path))
+        for record in read_records(source, split):
+            yield _encode(record, tokenizer, run.train.seq_len)
+        require_unchanged(source, digests[split])
 
-    library = importlib.metadata.version("tokenizers")
-    task = store_questions(["task", digests[split], digests["tokenizer"], seq_len, library], make)
+    settings = [run.train.seq_len, source.ignore, importlib.metadata.version("tokenizers")]
+    task = store_questions(["task", digests[split], tokenizer.sha256, settings], make)
     if not task.rows:
-        raise InputError(f"data.{split} ({path}) is empty: it holds no question.")
+        raise InputError(f"data.{split} ({source.path}) is empty: it holds no question.")
     return task
 
 
 def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
     """A question that is too long loses its start, and the same part for every choice."""
     question, choices, answer = _read(record)
+    used = [*filter(None, map(record.named, (_QUESTIONS, _CHOICES))), *_ANSWERS]
+    how = f"Put its text into {used[0]!r}"
+    losses = unread_fields(record, used, lambda: " ".join([question, *choices]), how)
     texts = [question, *(f"{question} {choice}" for choice in choices)]
-    context, *wholes = (one.ids for one in tokenizer.backend.encode_batch_fast(texts))
-    if context[-1:] == [tokenizer.eos_id]:  # Some tokenizers close every text.
-        context, wholes = context[:-1], [whole[:-1] for whole in wholes]
+    context, *wholes = tokenizer.encode_open(texts)
     shared = len(os.path.commonprefix([context, *wholes]))
     cut = max(0, max(map(len, wholes)) - seq_len)
     if not shared or any(len(whole) <= shared for whole in wholes):
@@ -50,7 +55,8 @@ def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
     options = [
         Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
     ]
-    return Question(options, answer)
+    losses += ["the question loses its start, to fit in train.seq_len"] * bool(cut)
+    return Question(options, answer, losses + unknown_tokens(options, tokenizer))
 
 
 def _read(record: Record) -> tuple[str, list[str], int]:
@@ -67,7 +73,14 @@ def _read(record: Record) -> tuple[str, list[str], int]:
     if not isinstance(choices, list) or not 2 <= len(choices) <= MAX_CHOICES:
         raise record.error(f"'choices' must be a list of 2 to {MAX_CHOICES}, not {brief(choices)}.")
     texts = [record.text(choice, "a choice").strip() for choice in choices]
-    number = _answer(record, answer, texts, labels if isinstance(labels, list) else None)
+    labels = labels if isinstance(labels, list) else None
+    number, meant = _answer(record, answer, texts, labels), {}
+    for name in filter(record.fields.__contains__, _ANSWERS):
+        # Beside the answer, a `label` may be of something else.
+        with contextlib.suppress(InputError):
+            meant[name] = _answer(record, record.fields[name], texts, labels)
+    for name in (name for name in meant if meant[name] != number):
+        raise record.lost(name, f"It names another choice than {next(iter(meant))!r}. Correct one")
     return record.text(question, "the question").rstrip(), texts, number
 
 

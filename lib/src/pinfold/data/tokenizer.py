@@ -1,9 +1,13 @@
-"""A Hugging Face tokenizer, read from its files without transformers."""
+"""A Hugging Face tokenizer, read from its files without transformers.
+
+It is `tokenizer.json`, with the tokens that the files beside it add. transformers 4 reads that
+too. So does 5, but for classes whose rules it builds anew, such as `GPT2Tokenizer`.
+"""
 
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,22 +18,30 @@ from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 
+_CONFIG = "tokenizer_config.json"
+_TEMPLATES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 _FILES = (
     "tokenizer.json",
-    "tokenizer_config.json",
+    _CONFIG,
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    *_TEMPLATES.values(),
     "config.json",
 )
-_ROLES = ("bos", "eos", "pad", "unk")
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+"""In the order in which transformers numbers new ones."""
+_HABITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def tokenizer_digest(path: str) -> str:
     """Names a tokenizer's content. One at a hub revision is named without a download."""
     if has_revision(path) or why_missing(path):
         return digest(path)
-    files = Tokenizer.load(path).files
-    return digest({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
+    return Tokenizer.load(path).sha256
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +65,15 @@ class Tokenizer:
             )
         tokenizer = cls(path, files)
         # A model's config matters only where it alone names the end-of-document token, as GPT-2's.
-        if tokenizer._named_token("eos"):
+        if _content(tokenizer._config.get("eos_token")):
             files.pop("config.json", None)
+        if "added_tokens_decoder" in tokenizer._config:
+            files.pop("added_tokens.json", None)
         return tokenizer
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        return digest({name: hashlib.sha256(c).hexdigest() for name, c in self.files.items()})
 
     @functools.cached_property
     def backend(self) -> Any:
@@ -63,10 +81,20 @@ class Tokenizer:
 
         with reading(f"{self.path}/tokenizer.json"):
             backend = tokenizers.Tokenizer.from_str(self._text("tokenizer.json"))
-        # A saved tokenizer may carry either, and would then cut or pad documents in silence.
+        # A saved tokenizer may carry any of these, and would cut, pad or split at random.
         backend.no_truncation()
         backend.no_padding()
+        if isinstance(backend.model, tokenizers.models.BPE):
+            backend.model.dropout = None
+        with reading(f"the added tokens of {self.path}"):
+            self._add_tokens(backend)
+        backend.encode_special_tokens = self.splits_special_tokens
         return backend
+
+    @property
+    def splits_special_tokens(self) -> bool:
+        """Whether text that spells a special token is taken as plain text."""
+        return bool(self._config.get("split_special_tokens"))
 
     @functools.cached_property
     def size(self) -> int:
@@ -74,22 +102,20 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:
-        """By role: `eos` always, and `bos`, `pad` and `unk` where the tokenizer has them."""
-        tokens = {role: self._named_token(role) or self._numbered_token(role) for role in _ROLES}
+        """By role: `eos` always, and `bos`, `pad`, `unk` and more where the tokenizer has them."""
+        tokens = {role: self._numbered_token(role) for role in ("bos", "eos", "pad", "unk")}
+        tokens |= {role: _content(token) for role, token in self._named_tokens.items()}
         tokens["unk"] = tokens["unk"] or getattr(self.backend.model, "unk_token", None)
         known = {r: t for r, t in tokens.items() if t and self.backend.token_to_id(t) is not None}
         if "eos" not in known:
-            raise InputError(
-                f"The tokenizer {self.path} has no end-of-document token. Name a token of its "
-                "vocabulary as eos_token in its tokenizer_config.json."
-            )
+            raise self._without_eos()
         return known
 
     def special_id(self, role: str) -> int | None:
         token = self.special_tokens.get(role)
         return None if token is None else int(self.backend.token_to_id(token))
 
-    @property
+    @functools.cached_property
     def eos_id(self) -> int:
         return int(self.backend.token_to_id(self.special_tokens["eos"]))
 
@@ -100,28 +126,122 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> object:
-        if "chat_template.jinja" in self.files:
-            with reading(f"{self.path}/chat_template.jinja"):
-                return self._text("chat_template.jinja")
-        return self._json("tokenizer_config.json").get("chat_template")
+        """Its text, or a list of several, each with its `name` and `template`."""
+        with reading(f"the chat template of {self.path}"):
+            found = {n: self._text(file) for n, file in _TEMPLATES.items() if file in self.files}
+        if "tool_use" in found:
+            return [{"name": name, "template": text} for name, text in found.items()]
+        return found.get("default") or self._config.get("chat_template")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, ending in exactly one end-of-document token."""
-        eos = self.eos_id
-        encoded = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
-        return [ids if ids[-1:] == [eos] else [*ids, eos] for ids in encoded]
+        return [[*ids, self.eos_id] for ids in self.encode_open(texts)]
 
-    def _named_token(self, role: str) -> str | None:
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            token = self._json(name).get(f"{role}_token")
-            token = token.get("content") if isinstance(token, dict) else token
-            if isinstance(token, str):
-                return token
-        return None
+    def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
+        """With no end-of-document token, and no second BOS where a text spells its own."""
+        encoded = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
+        doubled = [self.special_id("bos")] * 2
+        for ids in encoded:
+            while ids and ids[-1] == self.eos_id:
+                ids.pop()
+            if ids[:2] == doubled:
+                del ids[0]
+        return encoded
+
+    def check_plain_text(self) -> None:
+        """Some classes follow these settings in one version of transformers and not the other."""
+        if self._config.get("tokenizer_class") in _PLAIN_CLASSES:
+            return
+        config, backend = self._config, self.backend
+        marked = backend.encode(backend.id_to_token(self.size - 1))
+        adds_bos = marked.special_tokens_mask[:1] == [1] and marked.ids[0] == self.special_id("bos")
+        if "bos" in self.special_tokens and config.get("add_bos_token") not in (None, adds_bos):
+            raise self._contradiction("add_bos_token")
+        adds_space = getattr(backend.pre_tokenizer, "add_prefix_space", None)
+        if adds_space is not None and config.get("add_prefix_space") not in (None, adds_space):
+            raise self._contradiction("add_prefix_space")
+
+    def leaves_to_its_class(self, key: str) -> bool:
+        """Whether transformers may have a default for this, which the files do not give."""
+        return self._config.get("tokenizer_class") not in _PLAIN_CLASSES and key not in self._config
+
+    def _add_tokens(self, backend: Any) -> None:
+        from tokenizers import AddedToken
+
+        def added(token: Any, **habits: bool) -> Any:
+            given = token if isinstance(token, dict) else {}
+            own = {key: given[key] for key in _HABITS if key in given}
+            return AddedToken(_content(token), **own | habits)
+
+        def present() -> set[str]:
+            return {token.content for token in backend.get_added_tokens_decoder().values()}
+
+        special = [*self._named_tokens.values(), *self._more_special_tokens()]
+        numbered = sorted(self._numbered_additions(special, present()), key=lambda one: one[0])
+        backend.add_tokens([added(token) for _, token in numbered])
+        for number, token in numbered:
+            if (found := backend.token_to_id(_content(token))) != number:
+                raise InputError(
+                    f"The files of the tokenizer {self.path} disagree: one gives the added token "
+                    f"{_content(token)!r} the id {number}, and it comes out as {found}. Load the "
+                    "tokenizer in transformers, check it, and save it again."
+                )
+        eos = _content(self._named_tokens.get("eos"))
+        if eos and backend.token_to_id(eos) is None:
+            raise self._without_eos()
+        known = present()
+        backend.add_tokens([added(t, special=True) for t in special if _content(t) not in known])
+
+    def _numbered_additions(
+        self, special: list[object], present: set[str]
+    ) -> Iterator[tuple[int, object]]:
+        listed = self._config.get("added_tokens_decoder") or {}
+        yield from ((int(number), token) for number, token in listed.items())
+        for text, number in self._json("added_tokens.json").items():
+            if text not in present:
+                yield number, {"content": text, "special": text in map(_content, special)}
+
+    @functools.cached_property
+    def _config(self) -> dict[str, Any]:
+        """The older file has the last word, unless the config lists its added tokens itself."""
+        config, older = self._json(_CONFIG), self._json("special_tokens_map.json")
+        if "added_tokens_decoder" in config:
+            return config | {"eos_token": config.get("eos_token") or older.get("eos_token")}
+        return config | older
+
+    @functools.cached_property
+    def _named_tokens(self) -> dict[str, object]:
+        extra = self._config.get("extra_special_tokens")
+        named = {f"{role}_token": None for role in _ROLES} | self._config
+        named |= extra if isinstance(extra, dict) else {}
+        return {
+            key.removesuffix("_token"): token
+            for key, token in named.items()
+            if key.endswith("_token") and _content(token)
+        }
+
+    def _more_special_tokens(self) -> Iterator[object]:
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(tokens := self._config.get(key), list):
+                yield from filter(_content, tokens)
 
     def _numbered_token(self, role: str) -> str | None:
         number = self._json("config.json").get(f"{role}_token_id")
         return self.backend.id_to_token(number) if isinstance(number, int) and number >= 0 else None
+
+    def _without_eos(self) -> InputError:
+        return InputError(
+            f"The tokenizer {self.path} has no end-of-document token. Name a token of its "
+            f"vocabulary as eos_token in its {_CONFIG}."
+        )
+
+    def _contradiction(self, key: str) -> InputError:
+        return InputError(
+            f"The tokenizer {self.path} has {key}: {json.dumps(self._config[key])} in its "
+            f"{_CONFIG}, and its tokenizer.json does otherwise. Which of them transformers follows "
+            "depends on its version and the class. Remove "
+            f"{key} to follow tokenizer.json, or make the two agree."
+        )
 
     def _text(self, name: str) -> str:
         return self.files[name].decode(json.detect_encoding(self.files[name]))
@@ -129,3 +249,8 @@ class Tokenizer:
     def _json(self, name: str) -> dict[str, Any]:
         with reading(f"{self.path}/{name}"):
             return dict(json.loads(self.files.get(name, b"{}")))
+
+
+def _content(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) and text else None

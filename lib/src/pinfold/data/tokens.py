@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pinfold.data.cached import build_once, read_array
-from pinfold.data.files import DataFile, content_digest, list_files
+from pinfold.data.blocks import ArrayFile, read_array
+from pinfold.data.cached import build_once
+from pinfold.data.files import DataFile, files_of, list_files, require_unchanged
 from pinfold.data.readers import Document, place, read_documents
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.data import Source
@@ -47,35 +48,34 @@ class Corpus:
     def column(self, name: str, chunk: int = 2**16) -> Iterator[Any]:
         """One number for each document, as arrays of at most `chunk`."""
         width = len(_INDEX_COLUMNS)
-        with (self.folder / "index").open("rb") as file:
+        with ArrayFile(self.folder / "index", "<i8") as file:
             for start in range(0, self.documents, chunk):
-                numbers = read_array(file, "<i8", start * width, chunk * width)
+                numbers = file.read(start * width, chunk * width)
                 yield numbers[_INDEX_COLUMNS.index(name) :: width]
 
     def locate(self, document: int, source: Source) -> str:
         """The file and line that a document came from."""
-        with (self.folder / "index").open("rb") as file:
-            _, line, _ = read_array(file, "<i8", document * len(_INDEX_COLUMNS), 3)
+        _, line, _ = read_array(self.folder / "index", "<i8", document * len(_INDEX_COLUMNS), 3)
         files = list_files(source.path)
         return place(files[bisect.bisect_right(self.first_documents, document) - 1], int(line))
 
 
-def tokenize(source: Source, source_digest: str, tokenizer: str, tokenizer_digest: str) -> Corpus:
+def tokenize(source: Source, source_digest: str, tokenizer: Tokenizer) -> Corpus:
     inputs = {
         "source": source_digest,
         "column": source.column,
         "text_unit": source.text_unit,
-        "tokenizer": tokenizer_digest,
+        "tokenizer": tokenizer.sha256,
         "library": importlib.metadata.version("tokenizers"),
     }
     folder, summary = build_once(
-        "tokens", inputs, lambda new: _build(new, source, source_digest, Tokenizer.load(tokenizer))
+        "tokens", inputs, lambda new: _build(new, source, source_digest, tokenizer)
     )
     return Corpus(folder, **summary)
 
 
 def _build(folder: Path, source: Source, expected: str, tokenizer: Tokenizer) -> dict[str, Any]:
-    files = list_files(source.path)
+    files = files_of(source)
     if source.text_unit != "line" and all(file.format != "text" for file in files):
         raise InputError(
             f"text_unit is for text files, and {source.path} has none. Leave it unset."
@@ -92,8 +92,7 @@ def _build(folder: Path, source: Source, expected: str, tokenizer: Tokenizer) ->
                     _log.info(
                         "  %s tokens, file %d of %d", f"{writer.tokens:,}", number, len(files)
                     )
-    if content_digest(source) != expected:
-        raise InputError(f"{source.path} changed while it was read. Launch again once it is whole.")
+    require_unchanged(source, expected)
     return writer.summary()
 
 

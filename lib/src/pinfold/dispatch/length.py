@@ -45,7 +45,7 @@ def _pairs(run: Run, dpo: Dpo, inputs: Mapping[str, str]) -> tuple[int, float]:
         return trained_on(source.pairs or 0, dpo), most
     _require(run, "data.train.path")
     if why_missing(run.data.tokenizer):
-        return trained_on(sum(1 for _ in read_records(source.path)), dpo), most
+        return trained_on(sum(1 for _ in read_records(source)), dpo), most
     pairs = training_pairs(run, dpo, inputs)
     return pairs.rows, float(pairs.column("tokens").mean())
 

@@ -40,6 +40,8 @@ class Sweep:
     """Take a job for ended when its scheduler cannot be asked."""
     failures: dict[str, str] = field(default_factory=dict)
     """By run id."""
+    profile: str | None = None
+    """What `--cluster` was given, for a command that the user is to type."""
 
     def run(
         self,
@@ -62,7 +64,7 @@ class Sweep:
                     self._collect()
                     if self.interrupts.asked:
                         self._pending.clear()
-                        self._active = [one for one in self._active if one.leave()]
+                        self._active = [one for one in self._active if one.leave(self.profile)]
                     if started := self._start_one():
                         on_start(started)
                     else:

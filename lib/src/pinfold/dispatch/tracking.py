@@ -33,7 +33,7 @@ class Tracked(Protocol):
 
     def status(self) -> Status: ...
 
-    def leave(self) -> bool:
+    def leave(self, profile: str | None) -> bool:
         """The launcher wants to end. Returns whether it should wait for `poll` all the same."""
 
     def close(self) -> None: ...
@@ -59,7 +59,7 @@ class LocalJob:
     def status(self) -> Status:
         return self._folder.status()
 
-    def leave(self) -> bool:
+    def leave(self, profile: str | None) -> bool:
         if self._worker and not self._stopping:
             self._stopping = True
             self._worker.stop()
@@ -105,14 +105,14 @@ class SubmittedJob:
     def status(self) -> Status:
         return merge(self._submission.folder.status(), self._submission, self._found)
 
-    def leave(self) -> bool:
+    def leave(self, profile: str | None) -> bool:
         label, job = self.job.run.label, self._submission.id
         launcher = self.job.launcher
         program = ["pinfold", "run", launcher["experiment"]] if launcher else ["launch.py"]
-        stop = shlex.join([*program, "stop", "--only", self.job.id, "--store", self.job.store])
         # The profile has the store's S3 settings.
-        hint = "%s goes on as job %s. `%s`, with the same --cluster, ends it."
-        _log.info(hint, label, job, stop)
+        cluster = ["--cluster", profile or self.job.placement.cluster]
+        stop = [*program, "stop", "--only", self.job.id, *cluster, "--store", self.job.store]
+        _log.info("%s goes on as job %s. `%s` ends it.", label, job, shlex.join(stop))
         return False
 
     def close(self) -> None:

@@ -63,8 +63,7 @@ def _write_model(folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[
 def _end_of_turn(run: Run, tokenizer: Tokenizer) -> list[int]:
     # A language model's tokenizer may have no template, or one that it never trained with.
     with contextlib.suppress(InputError):
-        if (token := Chat(tokenizer, run.data.chat_template).end_of_turn) is not None:
-            return [token]
+        return sorted(Chat(tokenizer, run.data.chat_template).frame.closing_ids)
     return []
 
 
@@ -112,6 +111,7 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, template: object, seq_l
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": token for role, token in tokenizer.special_tokens.items()},
+        **({"split_special_tokens": True} if tokenizer.splits_special_tokens else {}),
     }
     if template:
         config["chat_template"] = template

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.data.files import list_files
+from pinfold.data.hub import with_checksums
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.pins import contracts, harness
 from pinfold.pins.audit.secrets import refuse_credentials
@@ -132,9 +133,10 @@ def _tokenizer_members(
             folder = Path(path.removesuffix("/tokenizer.json")).relative_to(root)
         else:
             raise InputError(f"The tokenizer {path} is outside the project. Copy it in first.")
-        yield from (
-            (folder / name, content) for name, content in Tokenizer.load(path).files.items()
-        )
+        files = Tokenizer.load(path).files
+        if has_revision(path):
+            files = with_checksums(files)
+        yield from ((folder / name, content) for name, content in files.items())
 
 
 def _ignored(project: Project) -> set[Path]:

@@ -17,8 +17,9 @@ from pinfold.pins.packages.installing import cached_links, pulled_links
 from pinfold.pins.project import MANIFEST, Project, monorepo_root
 from pinfold.pins.tools import git, uv, uv_or_fail
 from pinfold.spec.errors import InputError
-from pinfold.store.cache import cache_folder, note_use
+from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
+from pinfold.store.leases import lease
 from pinfold.store.location import Location
 
 
@@ -93,10 +94,10 @@ def _cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     import filelock
 
     folder = cache_folder(kind) / key
+    lease(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
             with Location.parse(folder).building() as partial:
                 fill(partial)
-    note_use(folder)
     return folder

@@ -19,6 +19,7 @@ from pinfold.store.documents import Document, damaged
 from pinfold.store.runs import Store
 
 _REFRESH_SECONDS = 3600
+_OBJECT_FIX = "Restore it, or delete it and launch a run with the same files."
 MAX_STORED_DATA_BYTES = 256 * 2**20
 """A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
 
@@ -73,7 +74,7 @@ def read_object(store: Store, sha256: str) -> bytes:
             f"{store.object(sha256)} is missing. Copy a run with its store's objects/."
         ) from None
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise damaged(store.object(sha256), "its content does not have its hash")
+        raise damaged(store.object(sha256), "its content does not have its hash", _OBJECT_FIX)
     return content
 
 
@@ -83,7 +84,10 @@ def put_object(store: Store | None, content: bytes) -> str:
         return sha256
     # An old copy is written again, so that `pinfold gc` does not take it before a record names it.
     stored = store.object(sha256)
-    if not stored.exists() or time.time() - stored.modified() > _REFRESH_SECONDS:
+    is_fresh = stored.exists() and time.time() - stored.modified() <= _REFRESH_SECONDS
+    if not is_fresh or (
+        stored.read() != content if stored.local else stored.size() != len(content)
+    ):
         stored.write(content)
     return sha256
 

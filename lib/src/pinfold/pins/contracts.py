@@ -8,21 +8,30 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.pins.results import Outcome, read_outcome
 from pinfold.pins.tools import uv
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.store.documents import Document
+from pinfold.store.damage import require_whole_curve
+from pinfold.store.documents import Document, damaged
+from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
+from pinfold.store.metrics import describe_gaps
 from pinfold.store.runs import FINAL_STATES, RunFolder
 
 
-def launch(folder: Path, *arguments: str, show_progress: bool = False) -> list[Document]:
+def launch(
+    folder: Path,
+    *arguments: str,
+    show_progress: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> list[Document]:
     """The `runs` that `uv run launch.py` gives."""
     command = ["run", "--quiet", "--no-compile-bytecode", "launch.py", *arguments, "--json"]
     # Committed results are a CPU's, and a GPU's packages are gigabytes that a check need not bring.
-    variables = {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu"}
+    variables = {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu", **(variables or {})}
     result = uv(folder, *command, show_progress=show_progress, variables=variables)
     return runs_in(result, folder.name)
 
@@ -40,16 +49,25 @@ def runs_in(result: subprocess.CompletedProcess[str], what: str) -> list[Documen
 
 def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
     """Train one scale afresh in a scratch store, or in the experiment's, where it may be done."""
-    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, empty_cache() as variables:
         store = [] if own_store else ["--store", scratch]
         try:
-            runs = launch(folder, "--scale", scale, *store, show_progress=True)
+            runs = launch(folder, "--scale", scale, *store, show_progress=True, variables=variables)
         except InputError as error:
             raise PinfoldError(str(error)) from None
         for run in runs:
             if run["state"] not in FINAL_STATES:
                 why = run.get("message") or ""
                 raise PinfoldError(f"{folder.name}: {run['name']} is {run['state']}. {why}".strip())
+            _require_undamaged(RunFolder(Location.parse(run["path"])))
         return [
             read_outcome(RunFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
         ]
+
+
+def _require_undamaged(folder: RunFolder) -> None:
+    """A run that was already done may have been damaged since, and its curve may be committed."""
+    record = folder.read_record() or {}
+    require_whole_curve(folder, record)
+    if gaps := (record.get("curve") or {}).get("gaps"):
+        raise damaged(folder.metrics, describe_gaps(gaps))

@@ -7,7 +7,7 @@ from pinfold.spec.data import NAMED_SOURCES
 from pinfold.store.documents import Document, digest
 
 _PLACEMENT = ("name", "rung", "checkpoints", "execution")
-_CONTENT = ("path", "tokens", "pairs", "sha256")
+_CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 
 
 def deciding_settings(spec: Mapping[str, Any]) -> Document:

@@ -1,11 +1,12 @@
 """The experiment's own modules that a torch worker imports. They count in a run's id."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pinfold.pins.project import read_text
 from pinfold.spec.errors import InputError
+from pinfold.spec.task import Task
 
 
 def modules_of(first: str, experiment: Path) -> dict[str, str]:
@@ -31,6 +32,25 @@ def modules_of(first: str, experiment: Path) -> dict[str, str]:
                 "Put its modules beside launch.py, or lock it as a dependency."
             )
     return dict(sorted(found.items()))
+
+
+def idle_methods(task: type[Task], sources: Iterable[str]) -> list[str]:
+    """A task's own methods that neither the harness nor these modules call."""
+    own = [one for one in task.__mro__ if one not in Task.__mro__]
+    nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
+    # `run.optimizer` is a setting, and no use of a method of that name.
+    used = {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[0] != "run"
+    }
+    return [
+        name
+        for one in own
+        for name, value in vars(one).items()
+        if (callable(value) or isinstance(value, classmethod | property))
+        and not (name.startswith("_") or hasattr(Task, name) or name in used)
+    ]
 
 
 def _imported(source: str, file: Path) -> Iterator[str]:

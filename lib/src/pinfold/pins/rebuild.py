@@ -51,6 +51,8 @@ def rebuild_experiment(store: Store, record: Document, folder: Path) -> None:
         if closure.get(split):
             fetch_files(store, closure[split], folder / split)
             source["path"] = split
+            if "all_files" in source:  # The copies have other names.
+                source["all_files"] = True
         else:
             # Too large to have been copied: what lies at its path must still be the same.
             source["sha256"] = record["inputs"][split]

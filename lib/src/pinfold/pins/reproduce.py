@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from pinfold.pins.results import Outcome, read_outcome
 from pinfold.pins.tools import run_program
 from pinfold.pins.verdict import Verdict, compare, same_placement, usual_tolerance
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.store.damage import curve_faults, export_faults
 from pinfold.store.documents import damaged
+from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, RunFolder
 
@@ -31,7 +34,7 @@ def reproduce(
     whole = old["state"] in FINAL_STATES and (steps is None or steps >= len(trained))
     last_step = trained[:steps][-1]
     old["curve"] = [row for row in old["curve"] if row["step"] <= last_step]
-    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, empty_cache() as variables:
         try:
             rebuild_experiment(folder.store, record, Path(scratch))
             python = rebuild_environment(folder.store, record, extra, packages)
@@ -39,19 +42,29 @@ def reproduce(
             raise damaged(folder.location / "record.json", f"it lacks {error}") from error
         command = [str(python), "launch.py", "--json", *["--stop-at", str(last_step)] * (not whole)]
         try:
-            (run,) = runs_in(run_program(command, Path(scratch), None, True), old["name"])
+            result = run_program(command, Path(scratch), os.environ | variables, True)
+            (run,) = runs_in(result, old["name"])
         except InputError as error:
             raise PinfoldError(str(error)) from None
         if run["state"] == "failed":
             raise PinfoldError(f"{old['name']} failed when run again: {run['message']}")
         again = RunFolder(Location.parse(run["path"]))
         new = read_outcome(again)
+        gaps = (record.get("curve") or {}).get("gaps", [])
+        new["curve"] = [r for r in new["curve"] if not any(a <= r["step"] <= b for a, b in gaps)]
         if not whole:
             _end_at(old, folder, last_step)
             _end_at(new, again, last_step)
         if tolerance is None:
             tolerance = 0.0 if same_placement(old, new) else usual_tolerance(old)
-        return compare(old, new, tolerance, _export_distance(folder, again) if whole else None)
+        verdict = compare(old, new, tolerance, _export_distance(folder, again) if whole else None)
+    # What `verify` would name makes no run the same, whatever the tolerance.
+    faults = curve_faults(folder, record)
+    if whole and "hf" in record["exports"] and (folder.location / "hf").exists():
+        faults += export_faults(folder, record, "hf", thorough=True)
+    if faults:
+        verdict.verdict, verdict.reasons = "different", [*verdict.reasons, *map(str, faults)]
+    return verdict
 
 
 def _end_at(outcome: Outcome, folder: RunFolder, step: int) -> None:

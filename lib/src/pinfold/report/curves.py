@@ -1,6 +1,6 @@
 """A run's curves, cut down to what a plot can show without losing a spike."""
 
-import json
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,15 @@ import numpy as np
 from pinfold.report.overview import Stored
 from pinfold.spec.errors import describe_error
 from pinfold.store.cache import cache_folder, note_use
-from pinfold.store.documents import damaged, digest
+from pinfold.store.damage import require_whole_curve
+from pinfold.store.documents import (
+    UnreadableError,
+    damaged,
+    digest,
+    read_sealed,
+    sealed,
+    write_document,
+)
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES
 
@@ -20,14 +28,19 @@ Curves = dict[str, list[list[float]]]
 
 def curves_of(run: Stored) -> Curves:
     """A long run that has finished is read once, and then found in the cache."""
-    if run.status.state not in FINAL_STATES or run.status.step <= 2 * BUCKETS:
+    if run.status.state not in FINAL_STATES:
         return _read(run.folder.metrics)
-    key = digest([str(run.folder.location), run.record, PLOTTED, BUCKETS])
+    key = digest([str(run.folder.location), run.record, PLOTTED, BUCKETS, "sealed"])
     kept = Location.parse(cache_folder("curves") / key)
-    if not kept.exists():
-        kept.write(json.dumps(_read(run.folder.metrics)).encode())
-    note_use(cache_folder("curves") / key)
-    return dict(json.loads(kept.read()))
+    with contextlib.suppress(UnreadableError):
+        if cached := read_sealed(kept, ["curves", "sha256"]):
+            note_use(cache_folder("curves") / key)
+            return dict(cached["curves"])
+    require_whole_curve(run.folder, run.record)
+    curves = _read(run.folder.metrics)
+    if run.status.step > 2 * BUCKETS:
+        write_document(kept, sealed({"curves": curves}))
+    return curves
 
 
 def extremes(values: Any) -> Any:

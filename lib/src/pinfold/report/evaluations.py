@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from pinfold.pins.identity import recipe_id
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
+from pinfold.store.damage import require_whole_curve
 from pinfold.store.documents import Document, damaged
 from pinfold.store.metrics import read_metrics
-from pinfold.store.runs import RunFolder
+from pinfold.store.runs import FINAL_STATES, RunFolder
 
 
 def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
@@ -19,6 +20,8 @@ def evaluations(folders: Iterable[RunFolder]) -> Iterator[Document]:
             run = Run.from_dict(record["spec"])
         except InputError as error:
             raise damaged(folder.location / "record.json", str(error)) from None
+        if record["state"] in FINAL_STATES:
+            require_whole_curve(folder, record)
         ends = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
         recipe = _recipe(run, record["inputs"])
         kept = _kept_checkpoints(folder, record)

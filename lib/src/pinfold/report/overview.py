@@ -8,9 +8,10 @@ from typing import Any
 from pinfold.pins.differences import facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
+from pinfold.store.metrics import SPEED
 from pinfold.store.runs import RunFolder, Status, Store
 
-HEADLINE_METRICS = ("train/loss", "eval/loss", "eval/dpo_accuracy", "throughput/tokens_per_second")
+HEADLINE_METRICS = ("train/loss", "eval/loss", "eval/dpo_accuracy", SPEED)
 _READERS = 16
 
 
@@ -54,6 +55,7 @@ def overview(runs: Sequence[Stored]) -> list[Document]:
     return [
         _head(run)
         | {name: run.status.metrics.get(name) for name in metrics}
+        | ({SPEED: run.folder.speed(run.record)} if run.record and SPEED in metrics else {})
         | {path: run.settings.get(path) for path in paths}
         for run in runs
     ]
@@ -68,6 +70,7 @@ def data_frame(runs: Sequence[Stored]) -> Any:
         | {name: run.record.get(name) for name in sizes}
         | run.settings
         | run.status.metrics
+        | {"tokens_per_second": run.folder.speed(run.record) if run.record else None}
         for run in runs
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.report.tables import duration, number, printable, short_path, table
+from pinfold.store.damage import curve_faults, export_faults, record_faults
 from pinfold.store.documents import Document
 from pinfold.store.runs import RunFolder, Status
 
@@ -11,11 +12,19 @@ from pinfold.store.runs import RunFolder, Status
 def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -> Document:
     """`header` is a record, or what a record will start with."""
     record = status.record or {}
+    faults = {name: export_faults(folder, record, name) for name in record.get("exports", {})}
     exports = {
-        name: {"path": str(folder.location / name), **details}
-        for name, details in record.get("exports", {}).items()
-        if (folder.location / name / "config.json").exists()
+        name: {"path": str(folder.location / name)}
+        | {key: value for key, value in record["exports"][name].items() if key != "files"}
+        for name in faults
+        if not faults[name]
     }
+    # One that has gone as a whole was deleted, and is not damaged.
+    damage = [found[0] for n, found in faults.items() if found and (folder.location / n).exists()]
+    if record:
+        damage += record_faults(folder, record)
+        if status.state != "running":
+            damage += curve_faults(folder, record, thorough=False)
     return {
         **{key: header.get(key) for key in ("name", "id")},
         "state": status.state,
@@ -30,6 +39,8 @@ def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -
         "dirty": bool(header.get("harness", {}).get("dirty")),
         "message": status.message,
         "final": status.metrics,
+        "tokens_per_second": folder.speed(record) if record else None,
+        "damage": list(map(str, damage)),
         "weights_sha256": record.get("weights_sha256"),
         "exports": exports,
         "job": status.job,
@@ -53,11 +64,12 @@ def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool
             "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",
             **(_progress(run) if run["rung"] else {}),
             **{name: number(final.get(name), ".4f") for name in losses},
-            "tokens/s": number(final.get("throughput/tokens_per_second"), ",.0f"),
+            "tokens/s": number(run["tokens_per_second"], ",.0f"),
             "verified export": short_path(export["path"]) if export else "",
         }
 
     notes = [f"{run['name']}: {printable(run['message'])}" for run in runs if run["message"]]
+    notes += [f"{run['name']}: {printable(fault)}" for run in runs for fault in run["damage"]]
     notes += [
         f"{run['name']} is queued: {printable(run['job']['detail'])}"
         for run in runs

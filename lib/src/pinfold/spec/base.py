@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -37,6 +38,26 @@ class Spec:
 
     def _check(self) -> None:
         """Raise InputError if the fields, each valid alone, do not fit together."""
+
+    def as_plain[S: "Spec"](self, base: type[S]) -> S:
+        """A worker gets settings and no classes, so a subclass may only give other defaults."""
+        own = [one for one in type(self).__mro__ if one not in base.__mro__]
+        fields = {name for one in own for name in vars(one).get("__annotations__", {})}
+        written = {name for one in own for name in vars(one) if not name.startswith(("__", "_abc"))}
+        named = f"{type(self).__name__} is a subclass of pinfold.{base.__name__}"
+        if lost := sorted((fields - base.kinds().keys()) | (written - fields)):
+            raise InputError(
+                f"{named}, and a worker would get a plain {base.__name__}, without "
+                f"{', '.join(lost)}. Use {base.__name__} itself, with its settings: "
+                f"{', '.join(base.kinds())}."
+            )
+        if not written:
+            raise InputError(
+                f"{named} that changes nothing: a worker would get a plain {base.__name__}. "
+                f"Use {base.__name__} itself."
+            )
+        _warn_once(f"warning: {named}. It runs as a plain {base.__name__}, with its defaults.")
+        return base(**self._values())
 
     def replace(self, /, **changes: object) -> Self:
         """A copy with some fields replaced. `override` reaches nested ones."""
@@ -188,6 +209,11 @@ class Spec:
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.kinds()}
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 def _plain(value: object) -> object:

@@ -80,6 +80,10 @@ class Source(Spec):
     """In a mixture, a source's share of the rows is in proportion to this. Default: 1."""
     raw: bool = False
     """Any files, which a torch task reads itself. They count by their names and content."""
+    all_files: bool = False
+    """Read every file, though some look stray: another format or split, or a copy."""
+    ignore: tuple[str, ...] | None = None
+    """In pairs and tasks: fields of a row or a turn to leave out. `reasoning` covers all of it."""
 
     def _check(self) -> None:
         check_path(self.path, "A data path")

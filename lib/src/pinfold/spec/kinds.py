@@ -146,6 +146,8 @@ class Kind:
             if isinstance(value, wanted) and not isinstance(value, bool):
                 return self._check_number(value, label)
         elif isinstance(value, self.base):
+            if type(value) is not self.base and hasattr(value, "as_plain"):
+                return value.as_plain(self.base)
             return value
         name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")
         raise InputError(f"{label} must be {name}{' or none' * self.optional}, not {brief(value)}.")

@@ -103,6 +103,7 @@ class Run(Spec):
             is_pairs = bool(self.dpo) and split in ("train", "validation")
             is_text = not (is_pairs or source.raw or split.startswith("tasks."))
             unused = ["column", "text_unit", "tokens"] * (not is_text) + ["pairs"] * (not is_pairs)
+            unused += ["ignore"] * (is_text or source.raw)
             for name in (name for name in unused if source.get(name) != getattr(Source, name)):
                 raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
         for name in ("packing", "long_documents", "max_unknown"):

@@ -1,6 +1,7 @@
 """Training with torch: the experiment supplies a `Task`, and the harness the rest."""
 
 import importlib
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,12 @@ class Task(Spec):
     def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
         """What to print under a table of runs. They are as in the JSON, with `options` added."""
         return ""
+
+
+HOOKS = tuple(
+    name for name, one in vars(Task).items() if inspect.isfunction(one) and not name.startswith("_")
+)
+"""The methods of a task that the harness calls."""
 
 
 class Torch(Spec):

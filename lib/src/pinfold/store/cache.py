@@ -3,18 +3,34 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
 
 ARCHIVED_CACHE = ".pinfold-cache"
 """In an archived experiment: what would otherwise be downloaded into the cache."""
 
 
-def cache_folder(kind: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("PINFOLD_CACHE") or home / "pinfold")
+def cache_folder(kind: str, variables: Mapping[str, str] | None = None) -> Path:
+    """`variables` are another process's, in place of ours."""
+    variables = os.environ if variables is None else variables
+    home = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(variables.get("PINFOLD_CACHE") or home / "pinfold")
     return Path(os.path.expanduser(root)).absolute() / kind
+
+
+def remembered(key: object, compute: Callable[[], str]) -> str:
+    """A hash that is slow to take. The key must change whenever the content does."""
+    memo = Location.parse(cache_folder("hashes") / digest(key))
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if value := memo.read().decode():
+            return value
+    value = compute()
+    with contextlib.suppress(OSError):
+        memo.write(value.encode())
+    return value
 
 
 def adopt_archived_cache(experiment: Path) -> None:

@@ -2,14 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import damaged, read_document, write_document
+from pinfold.store.checksums import are_checksums, faults_in, take_checksums
+from pinfold.store.documents import Document, damaged, read_sealed, sealed, write_document
 from pinfold.store.location import SHARDED_SCHEMES, Location
 
 _MARKER = "checkpoint.json"
+_CHECKSUMS = "checksums.json"
 _CHILDREN = "started-from"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -38,21 +40,51 @@ class CheckpointShelf:
         return self.folder / f"step-{step}"
 
     def weights_sha256(self, step: int) -> str:
-        marker = read_document(self.at(step) / _MARKER, ["weights_sha256"])
+        return str(self._marker(step)["weights_sha256"])
+
+    def curve_mark(self, step: int) -> Document | None:
+        """Where the run's metrics stood at this step. An early harness did not say."""
+        return self._marker(step).get("curve")
+
+    def _marker(self, step: int) -> Document:
+        marker = read_sealed(self.at(step) / _MARKER, ["weights_sha256"])
         if marker is None:
             raise damaged(self.at(step), f"it has no {_MARKER}")
-        return str(marker["weights_sha256"])
+        return marker
 
     @contextlib.contextmanager
-    def saving(self, step: int, weights_sha256: str) -> Iterator[str]:
+    def saving(
+        self, step: int, weights_sha256: str, curve_mark: Document | None = None
+    ) -> Iterator[str]:
         """The folder or URL to write to."""
         self.delete(step)
         with self._direct(step) or self.at(step).building() as target:
             yield str(target)
-        write_document(self.at(step) / _MARKER, {"step": step, "weights_sha256": weights_sha256})
+        marker = {"step": step, "weights_sha256": weights_sha256, "curve": curve_mark}
+        write_document(self.at(step) / _MARKER, sealed(marker))
+
+    def seal(self, step: int, before_writing: Callable[[], object] = lambda: None) -> None:
+        """Apart from `saving`, so that training need not wait while the files are read back."""
+        own = (_MARKER, _CHECKSUMS, _CHILDREN, ".")
+        names = [name for name in self.at(step).paths() if not name.startswith(own)]
+        files = take_checksums(self.at(step), names)
+        before_writing()
+        write_document(self.at(step) / _CHECKSUMS, sealed({"files": files}))
+
+    def checksums(self, step: int) -> Document:
+        """Empty for a checkpoint of an early harness, or one whose worker died just after it."""
+        file = self.at(step) / _CHECKSUMS
+        files = (read_sealed(file, ["files"]) or {"files": {}})["files"]
+        if not are_checksums(files):
+            raise damaged(file, "a file in it is not described")
+        return dict(files)
 
     @contextlib.contextmanager
     def loading(self, step: int) -> Iterator[str]:
+        for name, why in faults_in(self.at(step), self.checksums(step)).items():
+            earlier = [one for one in self.steps() if one < step]
+            other = f", or go back with --from-step {earlier[-1]}" if earlier else ""
+            raise damaged(self.at(step), f"{name}: {why}", f"Restore it from a backup{other}.")
         with self._direct(step) or self.at(step).fetched() as source:
             yield str(source)
 

@@ -15,6 +15,10 @@ Document = dict[str, Any]
 class UnreadableError(PinfoldError):
     """A stored file is damaged, or comes from a newer pinfold."""
 
+    def __init__(self, message: str, path: str = "", why: str = "") -> None:
+        super().__init__(message)
+        self.path, self.why = path, why or message
+
 
 class NewerFormatError(UnreadableError):
     pass
@@ -26,6 +30,27 @@ def encode(document: Mapping[str, Any]) -> bytes:
 
 def write_document(location: Location, document: Mapping[str, Any]) -> None:
     location.write(encode(document))
+
+
+def sealed(document: Mapping[str, Any]) -> Document:
+    """With the hash of all else that it says."""
+    said = {key: value for key, value in document.items() if key not in ("format", "sha256")}
+    return said | {"sha256": digest(said)}
+
+
+def is_as_sealed(document: Mapping[str, Any]) -> bool:
+    """True also of one that never was."""
+    try:
+        return "sha256" not in document or sealed(document)["sha256"] == document["sha256"]
+    except ValueError:  # It has gained a number that is not finite.
+        return False
+
+
+def read_sealed(location: Location, required: Iterable[str] = ()) -> Document | None:
+    document = read_document(location, required)
+    if document and not is_as_sealed(document):
+        raise damaged(location, "its content is not what was written")
+    return document
 
 
 def read_document(location: Location, required: Iterable[str] = ()) -> Document | None:
@@ -53,10 +78,9 @@ def decode(content: bytes, location: Location, required: Iterable[str]) -> Docum
     return document
 
 
-def damaged(location: object, why: str) -> UnreadableError:
-    return UnreadableError(
-        f"{location} is damaged ({why}). Restore it from a backup, or move its folder away."
-    )
+def damaged(location: object, why: str, fix: str | None = None) -> UnreadableError:
+    fix = fix or "Restore it from a backup, or move its folder away."
+    return UnreadableError(f"{location} is damaged ({why}). {fix}", str(location), why)
 
 
 def digest(value: object) -> str:

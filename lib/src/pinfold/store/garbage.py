@@ -1,11 +1,17 @@
 """What can be deleted without losing a result, and deleting it."""
 
+import contextlib
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
+from pinfold.store.leases import is_leased, remove_unless_leased
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, RunFolder, Status, Store
 
@@ -23,7 +29,9 @@ _CACHES = (
     "harnesses",
     "checkouts",
     "hashes",
+    "scratch",
 )
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,11 @@ class Garbage:
     run: RunFolder | None = None
 
     def delete(self) -> bool:
-        """False if its run has come alive, or been started from, since it was listed."""
+        """False if it has come into use since it was listed."""
+        if self.kind == "cache" and (path := self.location.local):
+            if moved := remove_unless_leased(path):
+                Location.parse(moved).remove()
+            return bool(moved)
         if self.run is None:
             self.location.remove()
             return True
@@ -68,6 +80,9 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
     for store, found in runs.items():
         if all(status.record and status.state in FINAL_STATES for _, status in found):
             yield from _shared_entries(store)
+    if pid := _worker_without_leases():
+        _log.warning("warning: process %d may use any of the cache, so all of it stays.", pid)
+        return
     entries = [entry for kind in _CACHES for entry in cache_folder(kind).glob("*")]
     programs = [entry for kind in ("xla", "inductor") for entry in cache_folder(kind).glob("*/*")]
     for entry in sorted([*entries, *programs]):
@@ -76,8 +91,21 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
             entry.suffix != ".lock"
             and not referenced
             and _is_idle(Location.parse(entry), unused_days)
+            and not is_leased(entry)
         ):
             yield _garbage("cache", Location.parse(entry))
+
+
+def _worker_without_leases() -> int | None:
+    """One of an earlier pin does not say which entries it uses."""
+    for process in psutil.process_iter(["cmdline"]):
+        with contextlib.suppress(psutil.Error):
+            is_worker = "pinfold.train" in (process.info["cmdline"] or ())
+            if not is_worker or cache_folder("", process.environ()) != cache_folder(""):
+                continue
+            if not any(Path(file.path).parent.name == "leases" for file in process.open_files()):
+                return int(process.pid)
+    return None
 
 
 def _old_checkpoints(
@@ -111,7 +139,10 @@ def _shared_entries(store: Store) -> Iterator[Garbage]:
 
 
 def _is_idle(entry: Location, days: float) -> bool:
-    return time.time() - entry.modified() >= days * 86_400
+    try:
+        return time.time() - entry.modified() >= days * 86_400
+    except FileNotFoundError:  # It was half built, and has since been put in its place.
+        return False
 
 
 def _garbage(kind: str, location: Location, run: RunFolder | None = None) -> Garbage:

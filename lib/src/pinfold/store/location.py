@@ -24,6 +24,18 @@ from pinfold.store.outages import patient
 
 SHARDED_SCHEMES = ("s3://", "gs://")
 """Where several hosts can each write their part of a checkpoint, as on a shared disk."""
+Stat = tuple[int, str | None]
+"""A file's size, and a version that changes whenever its content does, if the system can tell."""
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
+
+
+def local_stat(path: str | Path) -> Stat:
+    stat = os.stat(path)
+    return stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+
+
+def remote_stat(info: dict[str, Any]) -> Stat:
+    return info["size"] or 0, next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), None)
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,14 @@ class Location:
         """Of every file below a folder, relative to it."""
         files = filter(Path.is_file, Path(self.path).rglob("*"))
         return sorted(file.relative_to(self.path).as_posix() for file in files)
+
+    def listing(self) -> dict[str, Stat]:
+        """By the same paths. A file that goes while it is listed is left out."""
+        found = {}
+        for name in self.paths():
+            with contextlib.suppress(FileNotFoundError):
+                found[name] = local_stat(os.path.join(self.path, name))
+        return found
 
     def modified(self) -> float:
         return os.path.getmtime(self.path)
@@ -219,6 +239,11 @@ class _Remote(Location):
     @patient
     def paths(self) -> list[str]:
         return sorted(posixpath.relpath(path, self.path) for path in self._fresh.find(self.path))
+
+    @patient
+    def listing(self) -> dict[str, Stat]:
+        found = self._fresh.find(self.path, detail=True)
+        return {posixpath.relpath(path, self.path): remote_stat(i) for path, i in found.items()}
 
     @patient
     def modified(self) -> float:

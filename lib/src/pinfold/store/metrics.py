@@ -2,45 +2,109 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+import statistics
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from pinfold.store.documents import damaged
+from pinfold.store.checksums import crc32, spelled
+from pinfold.store.documents import Document, UnreadableError, damaged
 from pinfold.store.growing import GrowingFile
 from pinfold.store.location import Location
 
 Row = dict[str, float | None]
 """A step's metrics. JSON has no NaN, so a value that is not finite is None."""
+SPEED = "throughput/tokens_per_second"
 _TAIL_BYTES = 16_384
 
 
 class MetricsWriter:
-    """Appends to a run's curve, after dropping the steps past `resume_step`."""
+    """Appends to a run's curve, after dropping the steps past `resume_step`.
 
-    def __init__(self, location: Location, resume_step: int) -> None:
+    `mark` is what `self.mark` gave at that step. The run goes on from it, and not from the file.
+    """
+
+    def __init__(self, location: Location, resume_step: int, mark: Document | None = None) -> None:
         self._file = GrowingFile(location)
+        self._size = self._crc = 0
         self.final: Row = {}
         """The last value of each metric."""
+        self.gaps: list[list[int]] = []
+        """The first and last step of each stretch that the file has lost."""
+        self._first: int | None = mark["first_step"] if mark else None
         with self._file.path.open("r+b") as file:
-            kept = 0
-            for number, line in enumerate(file, 1):
-                if self.final.get("step") == resume_step or not line.endswith(b"\n"):
-                    break
-                row = _parse(line, location, number)
-                if (row["step"] or 0) > resume_step:
-                    break
-                kept += len(line)
-                self.final |= row
-            file.truncate(kept)
+            self._keep(file, resume_step, location)
+            if mark:
+                self._compare(mark, resume_step, location)
+            file.truncate(self._size)
         self.publish()
+
+    @property
+    def mark(self) -> Document:
+        return {
+            "size": self._size,
+            "crc32": spelled(self._crc),
+            "first_step": self._first,
+            "gaps": self.gaps,
+            "final": self.final,
+        }
 
     def append(self, values: Mapping[str, float]) -> None:
         row: Row = {key: value if math.isfinite(value) else None for key, value in values.items()}
+        line = json.dumps(row) + "\n"
         with self._file.path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        self.final |= row
+            file.write(line)
+        self._count(line.encode(), row)
 
     def publish(self) -> None:
         self._file.publish()
+
+    def _count(self, line: bytes, row: Row) -> None:
+        self._size, self._crc = self._size + len(line), zlib.crc32(line, self._crc)
+        self._first = int(row["step"] or 0) if self._first is None else self._first
+        self.final |= row
+
+    def _keep(self, lines: Iterable[bytes], last: int, location: Location) -> None:
+        for number, line in enumerate(lines, 1):
+            if self.final.get("step") == last or not line.endswith(b"\n"):
+                break
+            row = _parse(line, location, number)
+            if (row["step"] or 0) > last:
+                break
+            self._note_gap(before=int(row["step"] or 0))
+            self._count(line, row)
+        self._note_gap(before=last + 1)
+
+    def _note_gap(self, before: int) -> None:
+        if self._first is not None:
+            due = int(self.final["step"] or 0) + 1 if self.final else self._first
+            self.gaps += [[due, before - 1]] * (due < before)
+
+    def _compare(self, mark: Document, step: int, location: Location) -> None:
+        is_same = (self._size, spelled(self._crc)) == (mark["size"], mark["crc32"])
+        if not is_same and self.gaps == mark["gaps"]:
+            raise _changed(location, f"a line up to step {step} is not what was written")
+        self.final = dict(mark["final"])
+
+
+def describe_gaps(gaps: Sequence[Sequence[int]]) -> str:
+    spans = [f"step {a}" if a == b else f"steps {a} to {b}" for a, b in gaps]
+    return f"it has a gap, and is missing {', '.join(spans[:10])}"
+
+
+def curve_fault(location: Location, mark: Document, reads: bool = True) -> str | None:
+    """Whether the file still starts with what it held when the mark was taken."""
+    size = location.size() if location.exists() else 0
+    if size < mark["size"]:
+        return f"it has {size:,} bytes, and was written with {mark['size']:,}"
+    is_same = not (reads and mark["size"]) or crc32(location, mark["size"]) == mark["crc32"]
+    return None if is_same else "its content is not what was written"
+
+
+def steady_speed(rows: Iterable[Row], first_steps: Collection[int]) -> float | None:
+    """The median of the tokens a second. An attempt's first step compiles, and is left out."""
+    speeds = {row.get("step"): speed for row in rows if (speed := row.get(SPEED))}
+    steady = [speed for step, speed in speeds.items() if step not in first_steps]
+    return round(statistics.median(steady), 1) if steady else None
 
 
 def read_metrics(location: Location) -> Iterator[Row]:
@@ -54,19 +118,28 @@ def read_metrics(location: Location) -> Iterator[Row]:
         return
 
 
-def latest_metrics(location: Location) -> Row:
-    """The last value of each metric among the latest steps, in constant time."""
+def latest_rows(location: Location) -> list[Row]:
+    """Those of the latest steps, in constant time."""
     try:
         lines = location.read(-_TAIL_BYTES).split(b"\n")[:-1]
     except FileNotFoundError:
-        return {}
-    latest: Row = {}
+        return []
+    rows = []
     for line in lines:
         try:
-            latest |= json.loads(line)
+            rows.append(dict(json.loads(line)))
         except (ValueError, TypeError):
             continue  # The first line is usually cut.
-    return latest
+    return rows
+
+
+def latest_metrics(location: Location) -> Row:
+    """The last value of each metric among the latest steps."""
+    return {name: value for row in latest_rows(location) for name, value in row.items()}
+
+
+def _changed(location: Location, why: str) -> UnreadableError:
+    return damaged(location, why, "Restore it, or move it away to go on without those steps.")
 
 
 def _parse(line: bytes, location: Location, number: int) -> Row:
@@ -75,5 +148,5 @@ def _parse(line: bytes, location: Location, number: int) -> Row:
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict) or not isinstance(row.get("step"), int):
-        raise damaged(location, f"line {number} is not a step's metrics")
+        raise _changed(location, f"line {number} is not a step's metrics")
     return row

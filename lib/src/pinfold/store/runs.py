@@ -13,16 +13,18 @@ from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.store import claims
 from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.checksums import are_checksums
 from pinfold.store.documents import (
     Document,
     UnreadableError,
     damaged,
     digest,
     read_document,
+    sealed,
     write_document,
 )
 from pinfold.store.location import Location
-from pinfold.store.metrics import Row, latest_metrics
+from pinfold.store.metrics import Row, latest_metrics, latest_rows, steady_speed
 from pinfold.store.submissions import Submissions
 
 State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
@@ -108,11 +110,17 @@ class RunFolder:
         return record
 
     def write_record(self, record: Document) -> None:
-        write_document(self.location / "record.json", record)
+        write_document(self.location / "record.json", sealed(record))
 
     def latest(self, record: Document | None) -> Row:
         """The last value of each metric. The record holds those that are logged only seldom."""
         return (record["final"] if record else {}) | latest_metrics(self.metrics)
+
+    def speed(self, record: Document) -> float | None:
+        """The steady tokens a second. Until the record says, those of the latest steps."""
+        if record["state"] != "running" and "tokens_per_second" in record:
+            return typing.cast(float | None, record["tokens_per_second"])
+        return steady_speed(latest_rows(self.metrics), first_steps(record))
 
     def status(self) -> Status:
         """Where the run stands. A record that cannot be read is reported, not raised."""
@@ -249,9 +257,18 @@ def _flaw(record: Document) -> str | None:
         return f"its {key} are not a list"
     if not all(isinstance(one, dict) for one in record["exports"].values()):
         return "an export is not described"
+    if not all(are_checksums(one.get("files", {})) for one in record["exports"].values()):
+        return "an export's files are not described"
+    if record.get("curve") and not are_checksums({"": record["curve"]}):
+        return "its curve is not described"
     if not all(isinstance(value, int | float | None) for value in record["final"].values()):
         return "a final metric is not a number"
     return None
+
+
+def first_steps(record: Document) -> set[int]:
+    """Of each attempt, and of a shorter run that this one goes on from."""
+    return {1, *(one["start_step"] + 1 for one in record["attempts"] if "start_step" in one)}
 
 
 def export_name(step: int, total_steps: int) -> str:

@@ -46,8 +46,7 @@ def _work(job: Job) -> int:
         inputs = tempfile.TemporaryDirectory(prefix="pinfold-")
         with riding_out(), inputs:
             environment.add_stored_code(job, Path(inputs.name))
-            if job.placement.submission:
-                job = environment.with_stored_inputs(job, Path(inputs.name))
+            job = environment.with_stored_inputs(job, Path(inputs.name))
             if rank := node.rank(job.placement):
                 follow(job, rank, inputs.cleanup)
             return Leader(job, report).work()

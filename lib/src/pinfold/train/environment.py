@@ -9,10 +9,12 @@ from pinfold.pins import harness
 from pinfold.pins.closure import fetch_files
 from pinfold.preflight.hardware import GPU_MEMORY_SHARE
 from pinfold.spec.cluster import NEVER_FORWARDED
+from pinfold.spec.data import has_revision
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
+from pinfold.store.leases import lease
 from pinfold.store.location import Location
 from pinfold.store.runs import Store
 
@@ -27,6 +29,9 @@ def enter(job: Job) -> None:
     if placement.platform == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
     _read_secrets(job.secrets)
+    # Our own Python may be a cache entry, and a framework reads its compiled programs late.
+    for entry in (Path(sys.prefix), cache_folder("inductor" if job.run.torch else "xla")):
+        lease(entry)
     locations = " ".join([job.store, *job.run.locations.values()])
     keep_libraries_at_home(locations, wandb="wandb" in job.run.execution.trackers)
     if placement.shared_cache:
@@ -66,11 +71,14 @@ def with_stored_inputs(job: Job, folder: Path) -> Job:
     changes: dict[str, object] = {}
     if fetch_files(store, closure["tokenizer"], folder / "tokenizer"):
         changes["data.tokenizer"] = str(folder / "tokenizer")
+        is_named_by_content = not has_revision(job.run.data.tokenizer)
+        if is_named_by_content and digest(closure["tokenizer"]) != job.inputs["tokenizer"]:
+            raise PinfoldError("The tokenizer changed while the run was launched. Launch again.")
     for split, source in job.run.data.sources.items():
         if closure.get(split) and job.action == "train":
             fetch_files(store, closure[split], folder / split)
             changes[f"data.{split}"] = source.replace(
-                path=str(folder / split), tokens=source.tokens, pairs=source.pairs
+                path=str(folder / split), tokens=source.tokens, pairs=source.pairs, all_files=True
             )
     return job.replace(run=job.run.override(changes))
 

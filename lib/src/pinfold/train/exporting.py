@@ -7,14 +7,17 @@ from pinfold.export.verify import check_in_transformers, check_read_back, probe_
 from pinfold.export.writer import write_export
 from pinfold.spec.job import Job
 from pinfold.store.attempts import RecordWriter
+from pinfold.store.checksums import as_copied_to, take_checksums
+from pinfold.store.location import Location
 from pinfold.store.runs import export_name
-from pinfold.train.engine import Engine, load_checkpoint
+from pinfold.train.engine import Engine, check_pretrained, load_checkpoint
 
 _log = logging.getLogger(__name__)
 
 
 def export(engine: Engine, job: Job, writer: RecordWriter) -> None:
     run, tokenizer = job.run, Tokenizer.load(job.run.data.tokenizer)
+    check_pretrained(job)
     name = export_name(engine.step, run.train.total_steps)
     tokens = probe_tokens(tokenizer.size, run.train.seq_len)
     logits = engine.logits(tokens)
@@ -24,6 +27,7 @@ def export(engine: Engine, job: Job, writer: RecordWriter) -> None:
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits)
+        files = take_checksums(Location.parse(folder))
         # While the old export is being replaced, the record must not vouch for it.
         writer.record["exports"].pop(name, None)
         writer.update()
@@ -33,6 +37,7 @@ def export(engine: Engine, job: Job, writer: RecordWriter) -> None:
         "weights_sha256": engine.weights_sha256(),
         "verified_tokens": len(tokens),
         "logit_error": checks,
+        "files": as_copied_to(home, files),
     }
     writer.update()
 

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from pinfold.data.prepare import prepare
 from pinfold.spec.job import Job
@@ -12,8 +13,8 @@ from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.metrics import MetricsWriter, read_metrics
-from pinfold.store.runs import RunFolder, State
+from pinfold.store.metrics import MetricsWriter, describe_gaps, read_metrics, steady_speed
+from pinfold.store.runs import RunFolder, State, first_steps
 from pinfold.train.divergence import DivergenceGuard
 from pinfold.train.engine import Engine, load_checkpoint
 from pinfold.train.exporting import export
@@ -36,12 +37,16 @@ class Supervisor:
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
         self._saved_at = self._published_at = time.monotonic()
+        self._sealer = ThreadPoolExecutor(1)
+        self._sealing: Future[None] | None = None
 
     def train(self, engine: Engine) -> tuple[State, str | None, Document]:
         """Returns the run's new state, a message, and what else its record should now say."""
-        self._start(engine)
-        state, message = self._take_steps(engine)
-        fields: Document = {"final": self._metrics.final}
+        with self._sealer:
+            self._start(engine)
+            state, message = self._take_steps(engine)
+            self._await_seal()
+        fields = self._outcome()
         if state == "done" and self._run.benchmark:
             self._writer.note(probes=engine.probe(self._data))
         elif state == "done":
@@ -54,37 +59,59 @@ class Supervisor:
                 self._writer.note(phase="exporting")
                 export(engine, self._job, self._writer)
             fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
+        if self._metrics.gaps:
+            message = " ".join(filter(None, [message, self._gap_notice]))
         return state, message, fields
+
+    @property
+    def _gap_notice(self) -> str:
+        gaps = describe_gaps(self._metrics.gaps)
+        return f"metrics.jsonl was damaged: {gaps}. The weights and the counts are unharmed."
+
+    def _outcome(self) -> Document:
+        self._metrics.publish()
+        mark, rows = self._metrics.mark, read_metrics(self._folder.metrics)
+        return {
+            "final": mark.pop("final"),
+            "curve": mark,
+            "tokens_per_second": steady_speed(rows, first_steps(self._writer.record)),
+        }
 
     def _start(self, engine: Engine) -> None:
         init = self._run.train.init
-        resuming = bool(self._shelf.steps())
+        resuming, mark = bool(self._shelf.steps()), None
         if resuming:
             load_checkpoint(engine, self._shelf, self._shelf.choose(self._job.step))
+            mark = self._shelf.curve_mark(engine.step)
         elif shorter := self._finished_shorter_run():
             self._go_on_from(shorter, engine)
+            mark = shorter.checkpoints.curve_mark(engine.step)
         elif init:
             parent = RunFolder(Location.parse(init.run)).checkpoints
             load_checkpoint(engine, parent, parent.choose(init.step), init.load)
         else:
             engine.initialize()
         _log.info("Starting after step %d", engine.step)
-        self._writer.record.update(
-            data={name: split.describe() for name, split in self._data.splits.items()},
-            weights_sha256=None,
-        )
+        # First: if the curve is damaged, nothing has been deleted.
+        self._metrics = MetricsWriter(self._folder.metrics, engine.step, mark)
+        if self._metrics.gaps:
+            _log.warning("%s", self._gap_notice)
+        described = self._data.describe(self._run.train.eval_rows)
+        self._writer.record.update(data=described, weights_sha256=None, curve=None)
+        self._writer.record.pop("tokens_per_second", None)
         details = engine.describe()
         self._peak_flops = details["hardware"]["peak_flops"]
         self._writer.record["caches"] = [f"{e.parent.name}/{e.name}" for e in self._cache_entries]
         self._drop_exports_past(engine.step)
         self._shelf.rewind(engine.step)
-        self._metrics = MetricsWriter(self._folder.metrics, engine.step)
         self._writer.record["final"] = self._metrics.final
         self._writer.note(phase="training", start_step=engine.step, **details)
         first_step = (init.step or 0) if init and init.load == "state" else 0
         self._guard = DivergenceGuard(self._run, first_step)
         for row in read_metrics(self._folder.metrics):
             self._guard.observe(row)
+        if self._metrics.gaps and self._metrics.gaps[-1][1] == engine.step:
+            self._guard.good_step = engine.step  # Nothing says otherwise.
         if resuming or self._run.benchmark:
             return
         if not engine.step and not self._metrics.final and self._evaluation_is_due(0):
@@ -102,7 +129,7 @@ class Supervisor:
     def _go_on_from(self, shorter: RunFolder, engine: Engine) -> None:
         """Its steps are this run's first, so its curve is too."""
         load_checkpoint(engine, shorter.checkpoints, shorter.checkpoints.choose(None))
-        self._folder.metrics.write(shorter.metrics.read())
+        self._folder.metrics.write(shorter.metrics.read() if shorter.metrics.exists() else b"")
         self._writer.record["continues"] = {"id": shorter.location.name, "step": engine.step}
 
     def _drop_exports_past(self, step: int) -> None:
@@ -130,6 +157,7 @@ class Supervisor:
                 track(row)
                 if why := self._guard.observe(row):
                     self._metrics.publish()
+                    self._await_seal()
                     self._shelf.rewind(self._guard.good_step)
                     kept = self._shelf.steps()
                     return "diverged", why + (
@@ -184,13 +212,22 @@ class Supervisor:
         self._writer.claim.confirm()
         # The curve first: a checkpoint must never be ahead of it.
         self._metrics.publish()
-        with self._shelf.saving(engine.step, engine.weights_sha256()) as target:
+        self._await_seal()
+        with self._shelf.saving(engine.step, engine.weights_sha256(), self._metrics.mark) as target:
             engine.save(target)
             self._writer.claim.confirm()
         self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step, self._milestones)
+        self._seal(engine.step)
         self._saved_at = time.monotonic()
         for entry in self._cache_entries:
             note_use(entry)
+
+    def _seal(self, step: int) -> None:
+        self._sealing = self._sealer.submit(self._shelf.seal, step, self._writer.claim.confirm)
+
+    def _await_seal(self) -> None:
+        if self._sealing:
+            self._sealing.result()
 
     def _should_stop(self, step: int) -> bool:
         return self._stop.is_set() or step >= (self._job.stop_at or float("inf"))

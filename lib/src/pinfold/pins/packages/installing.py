@@ -16,8 +16,9 @@ from pinfold.pins.packages.index import refusal_in
 from pinfold.pins.packages.platforms import HERE
 from pinfold.pins.tools import uv, uv_or_fail, uv_reason
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.cache import cache_folder, note_use
+from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
+from pinfold.store.leases import lease
 from pinfold.store.location import Location
 
 _log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Pa
     import filelock
 
     folder = cache_folder("environments") / digest([*key, sys.base_prefix])[:32]
+    lease(folder)
     python, ready = folder / "env/bin/python", folder / "ready"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
@@ -91,7 +93,6 @@ def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Pa
                 uv_or_fail(Path(scratch), "make an environment", "venv", *options)
                 fill(Path(scratch), folder / "env")
             ready.touch()
-    note_use(folder)
     return python
 
 
@@ -109,6 +110,7 @@ def cached_links(packages: Iterable[Locked], caches: Sequence[PackageCache]) -> 
     def link(need: Need) -> None:
         for file in found[need]:
             path = file.location.local or Path(own.place(file.name, file.hash).location.path)
+            lease(path.parent)
             if not os.path.exists(path):
                 file.copy_to(path)
             links.append(f"{path.as_uri()}#{file.hash.replace(':', '=')}")

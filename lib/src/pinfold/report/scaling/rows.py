@@ -18,6 +18,7 @@ from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
 MAX_CHARACTERS = 2**24
+MAX_TITLE_LINES = 100
 PLACE = ""
 """The key under which a row says where it is from. No column has an empty name."""
 _CONDITION = re.compile(r"(.+?)(<=|>=|!=|==|=|<|>)(.*)", re.DOTALL)
@@ -25,21 +26,26 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
-def read_csv(path: str) -> list[Document]:
+def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document]:
+    """The header is the line with these columns. What stands above it is a title."""
     with reading(path), Location.parse(path).open() as stream:
         text = open_text(stream).read(MAX_CHARACTERS + 1).removeprefix("\ufeff")
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as CSV.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
-    # Spreadsheets may name their separator in a first line.
-    text = re.sub(r"\A\s*sep=.(?=\n)", "", text, flags=re.IGNORECASE)
-    header = text.lstrip().partition("\n")[0]
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(",;\t|", key=header.count), skipinitialspace=True
-    )
+    above, delimiter = _find_header(text, columns)
+    rest = io.StringIO(text)
+    title = list(itertools.islice(rest, above))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
     with reading(path):
-        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+        lines = [(above + reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+    for number, line in enumerate(title, 1):
+        if sum(_parse(cell, False) is not None for cell in line.split(delimiter)) >= len(columns):
+            raise InputError(
+                f"{path}:{number} looks like a run, and is above the column names on line "
+                f"{above + 1}. Move it below them, or remove it."
+            )
     if len(lines) < 2:
         raise InputError(f"{path} has no rows. It needs the columns params, tokens and loss.")
     names = [name.strip().lower() for name in lines[0][1]]
@@ -48,7 +54,7 @@ def read_csv(path: str) -> list[Document]:
         if "".join(cells[len(names) :]).strip():
             raise InputError(
                 f"{path}:{number} has {len(cells)} cells, and the header {len(names)}. Put quotes "
-                "around cells that hold the separator, and remove anything above the column names."
+                "around cells that hold the separator."
             )
         if cells[0].strip().lower().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
             raise InputError(f"{path}:{number} sums up the other rows, and is no run. Remove it.")
@@ -59,7 +65,23 @@ def read_csv(path: str) -> list[Document]:
     return rows
 
 
-def select(rows: Sequence[Document], conditions: Sequence[str]) -> list[Document]:
+def _find_header(text: str, columns: Sequence[str]) -> tuple[int, str]:
+    """How many lines are above it, and its separator. Failing any column, the widest line."""
+    wanted = {name.strip().lower() for name in columns}
+
+    def fit(line: str, delimiter: str) -> tuple[int, int]:
+        cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
+        named = len(wanted.intersection(cells))
+        return named, sum(map(bool, cells)) * (named < len(wanted))
+
+    lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+    options = [(number, delimiter) for number in range(len(lines)) for delimiter in ",;\t|"]
+    return max(options, key=lambda option: fit(lines[option[0]], option[1]))
+
+
+def select(
+    rows: Sequence[Document], conditions: Sequence[str], loss: str = "loss"
+) -> list[Document]:
     kept = list(rows)
     for condition in conditions:
         if not (match := _CONDITION.fullmatch(condition)):
@@ -69,7 +91,8 @@ def select(rows: Sequence[Document], conditions: Sequence[str]) -> list[Document
         column, sign, wanted = _column(rows, match[1], "--where"), match[2], match[3].strip()
         if sign in _ORDERINGS:
             bound = count_of(wanted, f"--where {column}{sign}")
-            meets = [_ORDERINGS[sign](value, bound) for value in _numbers(kept, column)]
+            is_loss = "loss" in column or "/" in column or column == loss.strip().lower()
+            meets = [_ORDERINGS[sign](value, bound) for value in _numbers(kept, column, is_loss)]
         else:
             meets = [_equal(row.get(column), wanted) == (sign != "!=") for row in kept]
         if not any(meets):
@@ -113,11 +136,13 @@ def count_of(text: str, label: str) -> float:
 
 
 def _column(rows: Sequence[Document], name: str, flag: str) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row if column != PLACE))
+    columns = list(
+        dict.fromkeys(column for row in rows for column in row if column not in (PLACE, "facts"))
+    )
     if (name := name.strip().lower()) not in columns:
         raise InputError(
             f"There is no column {name!r}. {list_choices(name, columns[:30])} Name it with "
-            f"{flag}. In a file, the column names must be on the first line."
+            f"{flag}. In a file, the column names must be in the first {MAX_TITLE_LINES} lines."
         )
     return name
 
@@ -155,7 +180,7 @@ def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) ->
                         evidence.setdefault(mark == ",", row)
                 elif cell.count(mark) > 1 or other in cell:
                     evidence.setdefault(mark == ".", row)
-                elif mark == "." and cell[-1].isdecimal() and column in ("params", "tokens"):
+                elif mark == "." and cell[-1].isdecimal():
                     evidence.setdefault(None, row)
     if True in evidence and False in evidence:
         one, other_one = (f"{evidence[k][column]} at {evidence[k][PLACE]}" for k in (True, False))
@@ -165,7 +190,7 @@ def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) ->
         if all(len(str(r.get(column)).partition(".")[2]) in (0, 3) for r in rows):
             raise InputError(
                 f"{row[PLACE]}: the point in {column} {row[column]} may group thousands, or mark "
-                "decimals. Write counts out in full, with no marks."
+                "decimals. Write a count with no marks, and a fraction with a fourth decimal."
             )
     return True in evidence
 

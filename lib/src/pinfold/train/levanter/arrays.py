@@ -47,7 +47,9 @@ def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> A
 
     Weights that the files hold as `dtype` stay so, and all others become float32: none is rounded.
     """
-    with Pretrained(path).weight_files() as files, reading(f"the weights of {path}"):
+    pretrained = Pretrained(path)
+    pretrained.check_tensors()
+    with pretrained.weight_files() as files, reading(f"the weights of {path}"):
         tensors: dict[str, Any] = {}
         with _on_this_host():
             for name in files:

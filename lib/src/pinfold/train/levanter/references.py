@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
+from pinfold.data.blocks import read_array
 from pinfold.data.cached import build_once
 from pinfold.store.documents import Document
 
@@ -35,7 +36,7 @@ def cached_log_probs(inputs: object, pairs: int, compute: Callable[[], Any]) -> 
         if not computed:
             _log.info("The reference's log-probabilities of %d pairs are in the cache", pairs)
             _from_first_rank(np.False_)
-        values = np.fromfile(folder / "log_probs", "<f4").reshape(pairs, 2)
+        values = read_array(folder / "log_probs", "<f4", 0, 2 * pairs).reshape(pairs, 2)
     return _from_first_rank(values)
 
 

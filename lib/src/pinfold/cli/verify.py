@@ -1,0 +1,60 @@
+"""Check every stored file against the hash that was taken when it was written.
+
+It takes stores, single runs, and corpora that `pinfold stage` wrote. It changes nothing, and
+exits 1 on any fault.
+
+examples:
+  pinfold verify experiments/exp108/runs
+  pinfold verify s3://bucket/runs --json
+"""
+
+import argparse
+import dataclasses
+
+from pinfold.cli.frame import Result
+from pinfold.cli.reproduce import with_store
+from pinfold.data.manifest import Manifest
+from pinfold.report.faults import Inspection
+from pinfold.report.tables import printable, short_path
+from pinfold.spec.errors import InputError
+from pinfold.store.credentials import credentials_problem
+from pinfold.store.runs import RUN_ID, RunFolder, Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("stores", nargs="+", metavar="STORE", help="a folder or a URL")
+
+
+def run(options: argparse.Namespace) -> Result:
+    found = Inspection()
+    for store in [_open(url) for url in options.stores]:
+        if RUN_ID.fullmatch(store.location.name) and not store.run_ids():
+            found.store(RunFolder(store.location).store, [store.location.name])
+        elif manifest := Manifest.read(store.location):
+            found.corpus(store.location, manifest)
+        else:
+            found.store(store)
+    lines = [printable(f"{short_path(fault.path)}: {fault.why}.") for fault in found.faults]
+    faults = f"{len(found.faults):,} fault{'s' * (len(found.faults) != 1)}"
+    lines.append(f"Checked {found.checked:,} files: {faults}.")
+    if found.unhashed:
+        lines.append(
+            f"{len(found.unhashed):,} records, curves, checkpoints or exports were written with no "
+            "hash, and were checked only for their form. --json lists them."
+        )
+    if found.faults:
+        lines.append("docs/store.md says how each kind is mended.")
+    return Result("\n".join(lines), dataclasses.asdict(found), int(bool(found.faults)))
+
+
+def _open(url: str) -> Store:
+    if problem := credentials_problem(url):
+        raise InputError(problem)
+    store = Store.open(with_store(url))
+    store.check_reachable()
+    names = set(store.location.names())
+    is_run = RUN_ID.fullmatch(store.location.name) and names
+    is_store = store.run_ids() or names & {"objects", "packages"}
+    if not (is_run or is_store or Manifest.read(store.location)):
+        raise InputError(f"{store.location} holds no run. Give a store, such as runs/.")
+    return store

@@ -1,0 +1,117 @@
+"""What a model's safetensors files hold, read from their headers, against what its config says."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pinfold.data.files import reading
+from pinfold.spec.errors import InputError
+from pinfold.spec.model import Transformer
+from pinfold.store.location import Location
+
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_MAX_HEADER_BYTES = 10**8
+_CHUNK_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    file: Location
+    dtype: str
+    shape: list[int]
+    start: int
+    end: int
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.file.open() as stream:
+            stream.seek(self.start)
+            for at in range(self.start, self.end, _CHUNK_BYTES):
+                yield stream.read(min(_CHUNK_BYTES, self.end - at))
+
+
+class Tensors:
+    """The library's own reader takes only local files, and these may lie in a bucket."""
+
+    def __init__(self, files: Sequence[Location]) -> None:
+        self._found: dict[str, _Tensor] = {}
+        for file in files:
+            with reading(file):
+                self._found |= _read_header(file)
+
+    @functools.cached_property
+    def has_own_head(self) -> bool:
+        """Whether an output head is stored that is no copy of the embeddings."""
+        head, embeddings = self._found.get(_HEAD), self._found.get(_EMBEDDINGS)
+        if not (head and embeddings):
+            return False
+        if (head.dtype, head.shape) != (embeddings.dtype, embeddings.shape):
+            return True
+        return any(a != b for a, b in zip(head.chunks(), embeddings.chunks(), strict=True))
+
+    def check(self, model: Transformer, path: str) -> None:
+        for problem in self._problems(model):
+            raise InputError(
+                f"{path} is not the model that its config.json describes: {problem}. Correct the "
+                "config, or save the model again with `save_pretrained`."
+            )
+
+    def _problems(self, model: Transformer) -> Iterator[str]:
+        wanted = _shapes(model)
+        for name, shape in wanted.items():
+            if not (tensor := self._found.get(name)):
+                yield f"it has no tensor {name}"
+            elif tensor.shape != shape:
+                yield f"{name} has the shape {tensor.shape}, not {shape}"
+            elif tensor.dtype not in _FLOATS:
+                yield f"{name} is quantized, as {tensor.dtype}"
+        for name in (name for name in self._found if name not in wanted):
+            if name == _HEAD and self.has_own_head:
+                yield f"tie_word_embeddings is true, but it has an {_HEAD} of its own"
+            elif name != _HEAD and not name.endswith("rotary_emb.inv_freq"):
+                yield f"nothing would use its tensor {name}"
+
+
+def _read_header(file: Location) -> dict[str, _Tensor]:
+    with file.open() as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if not 0 < length <= _MAX_HEADER_BYTES:
+            raise InputError(f"{file} is not a safetensors file. If it is in Git LFS, pull it.")
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    found = {
+        name: _Tensor(file, t["dtype"], t["shape"], *(8 + length + at for at in t["data_offsets"]))
+        for name, t in header.items()
+    }
+    if (size := file.size()) < (end := max((t.end for t in found.values()), default=0)):
+        raise InputError(f"{file} is cut short: it has {size:,} of {end:,} bytes. Copy it again.")
+    return found
+
+
+def _shapes(model: Transformer) -> dict[str, list[int]]:
+    width, inner, size = model.width, model.mlp_width, model.effective_head_size
+    queries, keys = model.heads * size, model.effective_kv_heads * size
+    is_olmo = model.architecture == "olmo3"
+    layer = {
+        "self_attn.q_proj": [queries, width],
+        "self_attn.k_proj": [keys, width],
+        "self_attn.v_proj": [keys, width],
+        "self_attn.o_proj": [width, queries],
+        "mlp.gate_proj": [inner, width],
+        "mlp.up_proj": [inner, width],
+        "mlp.down_proj": [width, inner],
+        "post_attention_layernorm": [width],
+        "post_feedforward_layernorm" if is_olmo else "input_layernorm": [width],
+    }
+    if model.architecture != "llama":
+        layer["self_attn.q_norm"] = [queries if is_olmo else size]
+        layer["self_attn.k_norm"] = [keys if is_olmo else size]
+    tables = [_EMBEDDINGS, *[_HEAD] * (not model.tie_embeddings)]
+    return {
+        **{name: [model.vocab_size, width] for name in tables},
+        **{
+            f"model.layers.{n}.{k}.weight": v for n in range(model.layers) for k, v in layer.items()
+        },
+        "model.norm.weight": [width],
+    }

@@ -1,0 +1,162 @@
+"""Following each text of a chat through a template, which need not mark anything.
+
+The chat is rendered a second time, with the first and last letter of each text swapped for
+characters of their own. That moves nothing. So where one comes out is where its text is, and one
+that does not come out is text that the template has lost.
+"""
+
+import bisect
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.data.fields import importance
+from pinfold.data.template import Template
+from pinfold.data.turns import REASONING_FIELDS, Message
+from pinfold.spec.errors import InputError
+
+MAX_TEXTS = 20_000
+_FIRST_MARK = 0x20000
+"""Rare ideographs: printable, and without case, so that no filter changes their length."""
+_MARKS = re.compile("[\U00020000-\U0002a6df]")
+_TAG = re.compile(r"</?[^\s<>'\"]{1,40}>|\[/?[A-Z_]{2,40}\]|/\w*think\b")
+_LETTERS = (re.compile(r"\w"), re.compile(r"[^\s\"\\]"))
+
+
+@dataclass(frozen=True)
+class Origin:
+    turn: int | None
+    """None for a variable, such as `tools`."""
+    field: str
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a turn's own text is, and how far what the template writes around it goes."""
+
+    before: int
+    start: int
+    end: int
+    after: int
+
+
+@dataclass
+class _Mark:
+    origin: Origin
+    head: str = ""
+    tail: str = ""
+    """What its text has before its first mark, and after its last."""
+
+
+class Trace:
+    def __init__(
+        self, template: Template, turns: Sequence[Message], variables: Mapping[str, Any]
+    ) -> None:
+        self._tags = _tags_in(template.text)
+        self._marks: list[_Mark] = []
+        self.text = template.render(turns, variables)
+        marked = [self._turn(number, turn) for number, turn in enumerate(turns)]
+        shadow = template.render(marked, {k: self._variable(k, v) for k, v in variables.items()})
+        if len(shadow) != len(self.text):
+            raise InputError(
+                f"the {template.label} rewrites this row's text, so its replies cannot be found. "
+                "Set data.chat_template to one that keeps text as it is, or remove the row."
+            )
+        found = [m for m in _MARKS.finditer(shadow) if m[0] != self.text[m.start()]]
+        self._places = [match.start() for match in found]
+        firsts = {ord(match[0]) - _FIRST_MARK: match.start() for match in reversed(found)}
+        self.lost = list(
+            dict.fromkeys(mark.origin for n, mark in enumerate(self._marks) if n not in firsts)
+        )
+        self._by_turn: dict[int | None, list[tuple[int, int]]] = {}
+        for number, place in firsts.items():
+            self._by_turn.setdefault(self._marks[number].origin.turn, []).append((place, number))
+
+    def span(self, turn: int) -> Span | None:
+        """None for a turn with no text."""
+        if not (own := self._by_turn.get(turn)):
+            return None
+        (start, first), (last_place, last) = min(own), max(own)
+        earlier = bisect.bisect_left(self._places, start)
+        later = bisect.bisect_right(self._places, last_place)
+        before = self._places[earlier - 1] + 1 if earlier else 0
+        after = self._places[later] if later < len(self._places) else len(self.text)
+        head = [self._marks[first].head[::-1], self.text[before:start][::-1]]
+        tail = [self._marks[last].tail, self.text[last_place + 1 : after]]
+        shared = [len(os.path.commonprefix(texts)) for texts in (head, tail)]
+        return Span(before, start - shared[0], last_place + 1 + shared[1], after)
+
+    def _turn(self, number: int, turn: Message) -> Message:
+        marked = dict(turn)
+        for name, value in turn.items():
+            origin = Origin(number, "reasoning" if name in REASONING_FIELDS else name)
+            if name == "content":
+                marked[name] = self._text(value, origin, turn["role"] == "assistant")
+            elif name == "tool_calls":
+                marked[name] = [self._call(call, origin) for call in value]
+            elif name != "role" and (turn["role"], name) != ("tool", "name"):
+                is_label = importance(name, value) == "label"
+                marked[name] = value if is_label else self._texts(value, origin)
+        return marked
+
+    def _call(self, call: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        """Not its id or its type, which templates check."""
+        if isinstance(call.get("function"), dict):
+            return call | {"function": self._call(call["function"], origin)}
+        return {k: v if k in ("id", "type") else self._texts(v, origin) for k, v in call.items()}
+
+    def _variable(self, name: str, value: Any) -> Any:
+        """One text of each tool or document. Templates read the others, such as a type."""
+        if name not in ("tools", "documents") or not isinstance(value, list | dict):
+            return value
+        if isinstance(value, list):
+            return [self._variable(name, item) for item in value]
+        if isinstance(value.get("function"), dict):
+            return value | {"function": self._variable(name, value["function"])}
+        texts = [key for key in value if isinstance(value[key], str)]
+        key = max(texts, key=lambda key: (key == "name", len(value[key])), default=None)
+        return value if key is None else value | {key: self._text(value[key], Origin(None, name))}
+
+    def _texts(self, value: object, origin: Origin) -> object:
+        if isinstance(value, dict):
+            return {k: v if k == "type" else self._texts(v, origin) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._texts(one, origin) for one in value]
+        return self._text(value, origin) if isinstance(value, str) else value
+
+    def _text(self, text: str, origin: Origin, may_reason: bool = False) -> str:
+        """Each stretch between the tags that the template looks for is a text of its own."""
+        reasoning_ends = text.rfind("</think>") if may_reason else -1
+        places, at = [], 0
+        for tag in [*self._tags.finditer(text), None]:
+            places += [at + place for place in _ends(text[at : tag and tag.start()])]
+            at = tag.end() if tag else at
+        if not places and text.strip() and reasoning_ends < 0:
+            places = [len(text) - len(text.lstrip())]
+        if len(self._marks) + len(places) > 2 * MAX_TEXTS:
+            raise InputError(f"a transcript may have at most {MAX_TEXTS:,} texts. Split it.")
+        parts, at = [], 0
+        for place in places:
+            parts += [text[at:place], chr(_FIRST_MARK + len(self._marks))]
+            own = Origin(origin.turn, "reasoning") if place < reasoning_ends else origin
+            self._marks.append(_Mark(own, head="" if at else text[:place]))
+            at = place + 1
+        if places:
+            self._marks[-1].tail = text[at:]
+        return "".join([*parts, text[at:]])
+
+
+def _ends(text: str) -> list[int]:
+    for letter in _LETTERS:
+        if (first := letter.search(text)) and (last := letter.search(text[::-1])):
+            return sorted({first.start(), len(text) - last.end()})
+    return []
+
+
+@functools.lru_cache(maxsize=8)
+def _tags_in(template: str) -> re.Pattern[str]:
+    tags = {"<think>", "</think>", *_TAG.findall(template)}
+    return re.compile("|".join(map(re.escape, sorted(tags, key=lambda tag: (-len(tag), tag)))))

@@ -1,0 +1,85 @@
+"""What a folder's files were when they were written, and whether they still are.
+
+The checksum is CRC-32: damage is no adversary, and SHA-256 is several times slower than a disk.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from pinfold.store.cache import remembered
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.outages import patient
+
+Checksums = Mapping[str, Document]
+"""By path within the folder: `size`, `crc32`, and the `version` that the file system gave it."""
+_CHUNK_BYTES = 2**22
+_LARGE_BYTES = 2**24
+_READERS = 16
+
+
+def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict[str, Document]:
+    listing = folder.listing()
+    chosen = sorted(listing if names is None else names)
+    with ThreadPoolExecutor(_READERS) as pool:
+        sums = pool.map(crc32, (folder / name for name in chosen))
+    return {
+        name: {"size": listing[name][0], "crc32": value, "version": listing[name][1]}
+        for name, value in zip(chosen, sums, strict=True)
+    }
+
+
+def as_copied_to(folder: Location, checksums: Checksums) -> dict[str, Document]:
+    """With the versions that the files have in their last place."""
+    listing = folder.listing()
+    return {name: entry | {"version": listing[name][1]} for name, entry in checksums.items()}
+
+
+def faults_in(folder: Location, checksums: Checksums, thorough: bool = True) -> dict[str, str]:
+    """What is wrong, by file.
+
+    Unless `thorough`, a file that nobody has touched is not read, and nor is a large remote one.
+    """
+    listing = folder.listing()
+
+    def fault(name: str) -> str | None:
+        entry, file = checksums[name], folder / name
+        if name not in listing:
+            return "it is missing"
+        size, version = listing[name]
+        if size != entry["size"]:
+            return f"it has {size:,} bytes, and was written with {entry['size']:,}"
+        is_untouched = version and version == entry.get("version")
+        if not thorough and (is_untouched or (size > _LARGE_BYTES and not file.local)):
+            return None
+        if thorough or size <= _LARGE_BYTES or not version:
+            found = crc32(file)
+        else:
+            found = remembered(["crc32", str(file), size, version], lambda: crc32(file))
+        return None if found == entry["crc32"] else "its content is not what was written"
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = list(pool.map(fault, checksums) if thorough else map(fault, checksums))
+    return {name: why for name, why in zip(checksums, found, strict=True) if why}
+
+
+@patient
+def crc32(file: Location, size: int | None = None) -> str:
+    """Of a file, or of its first bytes."""
+    value, left = 0, float("inf") if size is None else size
+    with file.open() as stream:
+        while chunk := stream.read(int(min(_CHUNK_BYTES, left))):
+            value, left = zlib.crc32(chunk, value), left - len(chunk)
+    return spelled(value)
+
+
+def spelled(crc: int) -> str:
+    return f"{crc:08x}"
+
+
+def are_checksums(value: object) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(entry, dict) and isinstance(entry.get("size"), int) and "crc32" in entry
+        for entry in value.values()
+    )

@@ -1,0 +1,97 @@
+import pytest
+
+import pinfold as pf
+from pinfold.pins.differences import facts
+from pinfold.pins.identity import recipe_id
+from pinfold.report.comparable import unlike
+from pinfold.report.ranking import ranking, ranking_text
+from pinfold.store.metrics import steady_speed
+from support.tiny import tiny_run
+
+INPUTS = {"train": "t", "validation": "v", "tokenizer": "k", "lock": "l", "harness": "h"}
+DPO = {"dpo": pf.Dpo()}
+
+
+def run(name, loss, changes=(), inputs=(), state="done", accuracy=None):
+    spec, inputs = tiny_run().override(dict(changes)).to_dict(), INPUTS | dict(inputs)
+    return {
+        "name": name,
+        "id": name,
+        "recipe": recipe_id(spec, inputs),
+        "state": state,
+        "final": {"eval/loss": loss} | ({"eval/dpo_accuracy": accuracy} if accuracy else {}),
+        "rung": None,
+        "facts": facts({"spec": spec, "inputs": inputs}),
+    }
+
+
+def test_seeds_are_taken_together():
+    def tuned(rate, seed, accuracy, loss, state="done"):
+        changes = DPO | {"optimizer.lr": rate, "train.seed": seed}
+        return run(f"lr{rate}-seed{seed}", loss, changes, state=state, accuracy=accuracy)
+
+    runs = [tuned(1, 0, 0.9, 0.1), tuned(1, 2, 0.7, 0.3), tuned(2, 0, 0.85, 0.5)]
+    text = ranking_text(ranking([*runs, tuned(3, 0, 1, 0, "diverged")]))
+    assert [line.split() for line in text.splitlines()[1:3]] == [
+        ["1", "lr2-seed0", "1", "0.8500", "0.5000"],
+        ["2", "lr1", "2", "0.8000", "±", "0.1414", "0.2000", "±", "0.1414"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "inputs", "why"),
+    [
+        (DPO, {}, "objective"),
+        ({}, {"tokenizer": "other"}, "tokenizer"),
+        ({}, {"validation": "other"}, "scored on"),
+        ({"data.validation.column": "title"}, {}, "scored on"),
+        ({"train.eval_rows": 2}, {}, "scored on"),
+    ],
+)
+def test_only_like_is_ranked_against_like(changes, inputs, why):
+    odd = run("odd", 0.1, changes, inputs)
+    alone = ranking_text(ranking([run("a", 2.0), odd]))
+    assert why in alone and "Best" not in alone
+    ranked = ranking([run("a", 2.0), odd, run("b", 1.0, {"train.seq_len": 16}, {"train": "more"})])
+    assert [(r["name"], r["group"], r["rank"]) for r in ranked] == [
+        ("b", 1, 1),
+        ("a", 1, 2),
+        ("odd", 2, 1),
+    ]
+    assert ranking_text(ranked).startswith("Best of a, b: b, with eval/loss 1.0000.")
+
+
+def test_a_named_set_is_compared_by_its_own_data():
+    def with_sets(**inputs):
+        sets = {"data.texts.news": "n.txt", "data.tasks.quiz/a": "a.jsonl"}
+        return run("a", 1, sets, {"texts.news": "n", "tasks.quiz/a": "q"} | inputs)["facts"]
+
+    first, other = with_sets(), with_sets(validation="other", tokenizer="other")
+    assert unlike(first, other, "eval/texts/news/loss") == ["their tokenizer"]
+    assert unlike(first, other, "eval/tasks/quiz/accuracy") == []
+    assert unlike(first, with_sets(**{"tasks.quiz/a": "other"}), "eval/tasks/quiz/accuracy")
+
+
+@pytest.mark.parametrize(
+    ("losses", "end"),
+    [((3, 2, 1), "highest"), ((1, 2, 3), "lowest"), ((2, 1, 3), None), ((2, 1, None), None)],
+)
+def test_a_best_value_at_the_end_of_its_range_is_said_to_be(losses, end):
+    runs = [
+        run(f"lr{rate}", loss, {"optimizer.lr": rate}, state="done" if loss else "diverged")
+        for rate, loss in zip((0.001, 0.002, 0.004), losses, strict=True)
+    ]
+    ranked = ranking(runs)
+    assert [edge["end"] for edge in ranked[0]["at_edge"]] == [end] * bool(end)
+    assert (f"is the {end} that was tried" in ranking_text(ranked)) == bool(end)
+
+
+def test_nothing_lies_beyond_a_weight_decay_of_zero():
+    runs = [run(str(decay), 1 + decay, {"optimizer.weight_decay": decay}) for decay in (0, 0.1)]
+    assert ranking(runs)[0]["at_edge"] == []
+
+
+def test_the_steady_speed_leaves_out_compiling_and_a_slow_last_step():
+    speeds = [5, 1000, 1010, 7, 990, 1000, 200]
+    rows = [{"step": n, "throughput/tokens_per_second": s} for n, s in enumerate(speeds, 1)]
+    assert steady_speed(rows, {1, 4}) == 1000 and steady_speed(rows[:1], {1}) is None
