@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import dpo, launching, report, tokenizing
+from benchmarks import checking, dpo, launching, report, tokenizing
 from benchmarks.timing import uv_run
 from pinfold.pins.bytecode import keep_bytecode
 from pinfold.train.environment import keep_libraries_at_home
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "resume": launching.resume,
     "stores": report.stores,
     "tokenizing": tokenizing.memory,
+    "checking": checking.cost,
     "dpo": dpo.sweep,
 }
 

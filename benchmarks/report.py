@@ -7,6 +7,9 @@ from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, best_of, seconds, with_empty_cache
 from pinfold.pins.contracts import launch
+from pinfold.store.checksums import take_checksums
+from pinfold.store.documents import FORMAT, sealed
+from pinfold.store.location import Location
 
 
 def copies(original: Path, store: Path, count: int, steps: int) -> str:
@@ -18,11 +21,14 @@ def copies(original: Path, store: Path, count: int, steps: int) -> str:
     store.mkdir()
     (store / "curve").write_text("".join(json.dumps(row) + "\n" for row in rows))
     record["final"]["step"] = steps
+    record["curve"] |= take_checksums(Location.parse(store))["curve"]
     for number in range(count):
         record |= {"id": f"{number:016x}", "name": f"copy{number}"}
         record["spec"]["optimizer"]["lr"] = 1e-4 * (1 + number)
         (store / record["id"]).mkdir()
-        (store / record["id"] / "record.json").write_text(json.dumps(record))
+        (store / record["id"] / "record.json").write_text(
+            json.dumps({"format": FORMAT} | sealed(record))
+        )
         (store / record["id"] / "metrics.jsonl").hardlink_to(store / "curve")
     return str(store)
 

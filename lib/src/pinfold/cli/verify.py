@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> Result:
             "hash, and were checked only for their form. --json lists them."
         )
     if found.faults:
-        lines.append("docs/store.md says how each kind is mended.")
+        lines.append("docs/damage.md says how each kind is mended.")
     return Result("\n".join(lines), dataclasses.asdict(found), int(bool(found.faults)))
 
 

@@ -1,7 +1,7 @@
 """Whether two runs' values of a metric measure the same thing."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from pinfold.store.documents import Document
 
@@ -13,6 +13,14 @@ def unlike(a: Facts, b: Facts, metric: str = "eval/loss") -> list[str]:
     """What keeps them from being compared, in words. Nothing if they can be."""
     ours, theirs = _measure(a, metric), _measure(b, metric)
     return [what for what in ours if ours[what] != theirs[what]]
+
+
+def comparable_groups[T](runs: Iterable[T], facts_of: Callable[[T], Facts]) -> list[list[T]]:
+    """By what their `eval/loss` measures, in the order of each group's first."""
+    groups: dict[str, list[T]] = {}
+    for run in runs:
+        groups.setdefault(repr(_measure(facts_of(run), "eval/loss")), []).append(run)
+    return list(groups.values())
 
 
 def _measure(facts: Facts, metric: str) -> dict[str, object]:

@@ -8,7 +8,7 @@ import numpy as np
 from pinfold.report.overview import Stored
 from pinfold.spec.errors import describe_error
 from pinfold.store.cache import cache_folder, note_use
-from pinfold.store.damage import require_whole_curve
+from pinfold.store.damage import curve_faults
 from pinfold.store.documents import (
     UnreadableError,
     damaged,
@@ -28,7 +28,7 @@ Curves = dict[str, list[list[float]]]
 
 def curves_of(run: Stored) -> Curves:
     """A long run that has finished is read once, and then found in the cache."""
-    if run.status.state not in FINAL_STATES:
+    if run.status.state not in FINAL_STATES or run.status.step <= 2 * BUCKETS:
         return _read(run.folder.metrics)
     key = digest([str(run.folder.location), run.record, PLOTTED, BUCKETS, "sealed"])
     kept = Location.parse(cache_folder("curves") / key)
@@ -36,9 +36,9 @@ def curves_of(run: Stored) -> Curves:
         if cached := read_sealed(kept, ["curves", "sha256"]):
             note_use(cache_folder("curves") / key)
             return dict(cached["curves"])
-    require_whole_curve(run.folder, run.record)
     curves = _read(run.folder.metrics)
-    if run.status.step > 2 * BUCKETS:
+    # What is read from a damaged file must not outlast its repair.
+    if not curve_faults(run.folder, run.record):
         write_document(kept, sealed({"curves": curves}))
     return curves
 

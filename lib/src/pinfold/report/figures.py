@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pinfold.pins.differences import shown
+from pinfold.pins.differences import facts, shown
+from pinfold.report.comparable import comparable_groups
 from pinfold.report.curves import Curves
 from pinfold.report.evaluations import finished_periods
 from pinfold.report.overview import Stored, differing
@@ -57,6 +58,11 @@ def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -
 
 def _sweeps(runs: Sequence[Stored]) -> Iterator[Document]:
     done = [r for r in runs if r.status.state == "done" and not r.record["spec"].get("rung")]
+    for group in comparable_groups(done, lambda run: facts(run.record)):
+        yield from _sweeps_among(group)
+
+
+def _sweeps_among(done: Sequence[Stored]) -> Iterator[Document]:
     has_validation = any("eval/loss" in run.status.metrics for run in done)
     metric = "eval/loss" if has_validation else "train/loss"
     done = [run for run in done if run.status.metrics.get(metric) is not None]

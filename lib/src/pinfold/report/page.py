@@ -12,6 +12,7 @@ from pinfold.report.curves import Curves, curves_of
 from pinfold.report.figures import color, figures
 from pinfold.report.overview import Stored, overview
 from pinfold.report.tables import cell, short_path
+from pinfold.store.damage import curve_faults, record_faults
 from pinfold.store.documents import UnreadableError
 
 _READERS = 4
@@ -22,8 +23,12 @@ def page(title: str, runs: Sequence[Stored]) -> str:
     notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
 
     def read(run: Stored) -> Curves:
+        if not run.record:
+            return {}
+        faults = record_faults(run.folder, run.record)
+        notes.extend(map(str, faults + curve_faults(run.folder, run.record, thorough=False)))
         try:
-            return curves_of(run) if run.record else {}
+            return curves_of(run)
         except UnreadableError as error:
             notes.append(str(error))
             return {}

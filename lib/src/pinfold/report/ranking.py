@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from pinfold.pins.differences import shown
-from pinfold.report.comparable import unlike
+from pinfold.report.comparable import comparable_groups, unlike
 from pinfold.report.tables import table
 from pinfold.store.documents import Document
 
@@ -20,10 +20,7 @@ _DERIVED = ("train.steps", "schedule.", "model.head_size", "model.kv_heads", "dp
 def ranking(runs: Sequence[Document]) -> list[Document]:
     """Group by group, and each from its best. DPO ranks by accuracy first, as published: its
     losses at two betas cannot be compared."""
-    groups: list[list[Document]] = []
-    for run in (run for run in runs if not run["rung"]):
-        alike = next((g for g in groups if not unlike(g[0]["facts"], run["facts"])), None)
-        groups.append([run]) if alike is None else alike.append(run)
+    groups = comparable_groups((run for run in runs if not run["rung"]), lambda run: run["facts"])
     groups = [group for group in groups if any(map(_has_a_result, group))]
     ranked = []
     for number, group in enumerate(groups, 1):

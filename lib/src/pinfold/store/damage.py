@@ -1,6 +1,7 @@
 """Holding what a store has against the hashes that were taken when it was written."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from pinfold.store.metrics import curve_fault, latest_metrics
 from pinfold.store.runs import FINAL_STATES, RunFolder
 
 _SHORT_CURVE_BYTES = 2**18
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ def curve_faults(folder: RunFolder, record: Document, thorough: bool = True) -> 
 
 
 def require_whole_curve(folder: RunFolder, record: Document) -> None:
+    """A record that has been edited is only warned of, and its hashes then vouch for nothing."""
+    for fault in record_faults(folder, record):
+        _log.warning("warning: %s", fault)
+        return
     for fault in curve_faults(folder, record):
         raise damaged(fault.path, fault.why)
 

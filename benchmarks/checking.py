@@ -1,0 +1,47 @@
+"""What checksums cost one run of exp108, and a corpus."""
+
+import gzip
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
+from pinfold.data.blocks import is_whole, write_checksums
+from pinfold.data.files import content_digest
+from pinfold.data.packing import pack
+from pinfold.data.rows import read_rows
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import tokenize
+from pinfold.pins.contracts import launch
+from pinfold.report.faults import Inspection
+from pinfold.spec.data import Source
+from pinfold.store.location import Location
+from pinfold.store.runs import Store
+
+
+def _timed[T](action: Callable[[], T]) -> tuple[T, float]:
+    started = time.perf_counter()
+    return action(), time.perf_counter() - started
+
+
+def cost(scratch: Path) -> Iterator[Measure]:
+    with_empty_cache(scratch)
+    options = ["--only=*1e-3", f"--store={scratch}/runs"]
+    spec = launch(EXPERIMENT, "plan", *options)[0]["spec"]
+    corpus = scratch / "corpus.jsonl"
+    corpus.write_bytes(gzip.decompress(Path(spec["data"]["train"]["path"]).read_bytes()) * 10)
+    source = Source(path=str(corpus), column=spec["data"]["train"]["column"])
+    tokenizer, sha256 = Tokenizer.load(spec["data"]["tokenizer"]), content_digest(source)
+    tokens, tokenizing = _timed(lambda: tokenize(source, sha256, tokenizer))
+    file = tokens.folder / "tokens"
+    _, checking = _timed(lambda: (write_checksums(file), is_whole(Location.parse(file))))
+    yield Measure("tokens' checksums, taken and checked", checking, tokenizing, "s", 0.05)
+
+    (run,), training = _timed(lambda: launch(EXPERIMENT, *options))
+    packing = pack(tokens, spec["train"]["seq_len"], spec["data"]["packing"])
+    rows = [n % packing.rows for n in range(run["steps"] * spec["train"]["batch_size"])]
+    _, reading = _timed(lambda: [read_rows(packing, [row], 0) for row in rows])
+    _, verifying = _timed(lambda: Inspection().store(Store.open(f"{scratch}/runs")))
+    yield Measure(
+        "a run's rows and files, read and checked", reading + verifying, training, "s", 0.02
+    )
