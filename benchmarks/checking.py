@@ -34,7 +34,8 @@ def cost(scratch: Path) -> Iterator[Measure]:
     tokenizer, sha256 = Tokenizer.load(spec["data"]["tokenizer"]), content_digest(source)
     tokens, tokenizing = _timed(lambda: tokenize(source, sha256, tokenizer))
     file = tokens.folder / "tokens"
-    _, checking = _timed(lambda: (write_checksums(file), is_whole(Location.parse(file))))
+    checking = _timed(lambda: write_checksums(file))[1]
+    checking += _timed(lambda: is_whole(Location.parse(file)))[1]
     yield Measure("tokens' checksums, taken and checked", checking, tokenizing, "s", 0.05)
 
     (run,), training = _timed(lambda: launch(EXPERIMENT, *options))

@@ -113,7 +113,7 @@ def test_two_sides_are_scored_from_where_their_tokens_part():
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "Thinking"])
 def test_reasoning_reaches_the_template_under_the_name_that_it_uses(name):
     row = {side: chat("Q", {"content": "Yes", name: side}) for side in ("chosen", "rejected")}
-    assert shown(row, template(THINKS))[1] == "^user:Q$^assistant:<think>[rejected</think>Yes$]"
+    assert shown(row, template(THINKS))[1] == "^user:Q$^assistant:[<think>rejected</think>Yes$]"
     assert encode(row, ignore=["reasoning"]) == "identical"
 
 
@@ -149,6 +149,13 @@ LOSSES = [
     ("reasoning", {"chosen": chat("Q", {"content": "Yes", "thinking": "Hm"})[1]}, template()),
     ("tool_calls", {"chosen": chat("Q", CALLING | {"content": "Yes"})[1]}, template()),
     ("context", {"context": "Tides"}, template()),
+    ("context", {"context": "Yes"}, template()),
+    ("passage", {"passage": [1, 2]}, template()),
+    (
+        "tools",
+        {"tools": [{"name": "tide", "description": "High water"}]},
+        template(first="{{ tools and tools[0].name or '' }}"),
+    ),
     ("story_so_far", {"story_so_far": "It was night."}, template()),
     ("instruction", {"instruction": "Answer in French."}, template()),
     (
@@ -183,15 +190,33 @@ def test_a_turn_that_the_template_cuts_or_skips_is_refused():
 
 
 def test_labels_and_copies_are_harmless_and_the_rest_is_counted():
-    labels = {"id": "a b", "score_chosen": 9.5, "chosen-model": "big one", "images": []}
+    labels = {
+        "id": "a b",
+        "score_chosen": 9.5,
+        "model_name": "GPT 4 é",
+        "has_image": "no",
+        "images": [],
+    }
     labels |= {"meta": {"why": "It is longer."}, "messages": chat("Q", "Yes"), "weight": 1.0}
     assert shown(ROW | labels) == shown(ROW) and encode(ROW | labels).losses == []
     earlier = chat({"content": "P", "name": "Ann"}, "<think>Hm</think>A", "Q")
     assert set(encode(ROW | {"prompt": earlier, "batch": "b7"}, template(THINKS)).losses) == {
-        "the field 'batch' is not used",
+        "the field 'batch' is not used (put its text into a turn, or name it in data.train.ignore)",
         "the template does not use a turn's 'name'",
         "the template leaves out the prompt's earlier reasoning",
     }
+
+
+@pytest.mark.parametrize("name", ["raw_context", "patient_notes", "task", "source"])
+def test_a_sentence_under_a_labels_name_is_counted(name):
+    (note,) = encode(ROW | {name: "Put this into French."}).losses
+    assert name in note
+
+
+def test_a_call_whose_arguments_the_template_drops_is_refused():
+    names_only = template("{{ t.content }}{{ t.tool_calls[0].function.name if t.tool_calls }}")
+    with pytest.raises(InputError, match="'tool_calls' would not"):
+        encode(ROW | {"chosen": chat("Q", CALLING)[1]}, names_only)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +225,7 @@ def test_labels_and_copies_are_harmless_and_the_rest_is_counted():
 )
 def test_a_template_is_applied_once(prompt):
     with pytest.raises(InputError, match="through a chat template already") as raised:
-        encode(ROW | {"prompt": prompt})
+        encode(ROW | {"prompt": prompt, "system": "Be brief."})
     joining = str(raised.value).partition("them: ")[2]
     assert shown(ROW | {"prompt": prompt}, joining)[0].endswith("[Yes#]")
 

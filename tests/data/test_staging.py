@@ -36,7 +36,7 @@ def relay(minio, monkeypatch):
 
 
 def digest(path):
-    return content_digest(pf.Source(path=str(path)))
+    return content_digest(pf.Source(path=str(path), all_files=True))
 
 
 def test_there_and_back_keeps_the_identity_and_reads_nothing_for_it(

@@ -25,6 +25,9 @@ def folder_of(tmp_path, names):
         ("en/train/0.txt en/train/1.txt", "en/Validation/0.txt", "split"),
         ("wiki.train.txt", "wiki.valid.txt wiki.test.txt", "split"),
         ("part-0.jsonl part-1.jsonl", "dev.jsonl", "split"),
+        ("a.jsonl a1.jsonl", "b_val.jsonl", "split"),
+        ("trainset.txt", "testset.txt", "split"),
+        ("train_prefs-00000-of-00001.parquet", "train_sft-00000-of-00001.parquet", "split"),
         ("book1.txt book2.txt", "md5sums.txt", "describe"),
     ],
 )
@@ -46,7 +49,7 @@ def test_strays_are_named_with_a_glob_that_gives_just_the_data(
     "names",
     [
         "0.jsonl 1.jsonl.gz 2.ndjson README.md .hidden.txt",
-        "the-test-of-time.txt a-dev-story.txt moby-dick.txt",
+        "the-test-of-time.txt a-dev-story.txt night-train.txt state.txt golf-links.txt",
         "test-0.parquet test-1.parquet",
         "train-0.txt extra.txt",
     ],

@@ -47,6 +47,16 @@ def test_what_the_other_files_add_is_read_as_transformers_reads_it(tmp_path, con
     assert (ours.size, ours.special_id("pad")) == (len(theirs), theirs.pad_token_id)
 
 
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizer"])
+def test_it_is_known_when_transformers_5_builds_other_rules(tmp_path, kind):
+    from transformers import AutoTokenizer
+
+    path, text = saved(tmp_path, {"tokenizer_class": kind}), "So.\nIt was  1990's cafe\u0301"
+    ours = Tokenizer.load(path)
+    is_same = ours.encode_open([text]) == [AutoTokenizer.from_pretrained(path)(text).input_ids]
+    assert ours.is_rebuilt_otherwise() != is_same and is_same == (kind == "GPT2Tokenizer")
+
+
 def test_dropout_is_off(tmp_path):
     clean = Tokenizer.load(saved(tmp_path)).encode([TEXT])
     content = json.loads((tmp_path / "tokenizer.json").read_text())

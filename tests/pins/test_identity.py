@@ -19,6 +19,7 @@ def id_of(run, lock=LOCK, store="runs"):
 
 
 BY_CONTENT = (
+    ".all_files",
     ".path",
     ".tokens",
     ".pairs",
@@ -70,7 +71,9 @@ def test_planning_drops_none_on_the_way(run):
     assert len(moved) > 40
     assert [path for path in moved if not moved[path]] == [
         "data.train.tokens",
+        "data.train.all_files",
         "data.validation.tokens",
+        "data.validation.all_files",
     ]
 
 

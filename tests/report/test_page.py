@@ -36,6 +36,7 @@ def store(tmp_path_factory, trained_once):
         stored["name"] = HOSTILE if number == 1 else f"run{number}"
         stored["state"] = {4: "diverged", 5: "running"}.get(number, "done")
         stored["attempts"] += [stored["attempts"][0] | {"start_step": 500}] * (number == 2)
+        del stored["sha256"], stored["curve"]  # They are of the real run.
         path.mkdir(parents=True)
         (path / "record.json").write_text(json.dumps(stored))
         unfinished = '{"step": 20' * (number == 5)

@@ -11,6 +11,7 @@ import pytest
 from pinfold import PinfoldError
 from pinfold.data import cached, hub
 from pinfold.data.rows import read_rows
+from pinfold.store.damage import record_faults
 from pinfold.store.documents import UnreadableError
 from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter
@@ -128,6 +129,15 @@ def test_verify_names_every_damaged_file_and_nothing_else(path):
         found = pinfold(store, "verify", target, code=1).json["faults"]
         assert sorted(f["path"] for f in found) == sorted(map(str, flipped + removed + edited))
     assert "holds no run" in pinfold(store, "verify", store / "objects", code=2).err
+
+
+def test_an_edited_record_stays_named_after_it_is_written_again(path):
+    (file := path / "record.json").write_text(
+        file.read_text().replace('"tokens": 1', '"tokens": 2')
+    )
+    folder = RunFolder.open(str(path))
+    folder.write_record(folder.read_record())
+    assert [fault.path for fault in record_faults(folder, folder.read_record())] == [str(file)]
 
 
 def test_a_flipped_bit_anywhere_in_a_checkpoint_stops_it_from_loading(path):

@@ -12,7 +12,7 @@ from pinfold.data.frame import Frame
 from pinfold.data.template import Template
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tracing import Origin, Span, Trace
-from pinfold.data.turns import Message
+from pinfold.data.turns import REASONING_FIELDS, Message
 from pinfold.spec.errors import InputError
 
 
@@ -94,7 +94,9 @@ class Chat:
                     call_ends = self._end_of_call(trace.text, turns[: number + 1], variables)
                     end = np.searchsorted(starts, call_ends)
                 scored[token_at(start) : end] = True
-                text_start = token_at(max(start, span.start))
+                # What a template writes around reasoning or a call is the reply's own.
+                is_plain = not turns[number].keys() & {"tool_calls", *REASONING_FIELDS}
+                text_start = token_at(max(start, span.start * is_plain))
                 replies[number - len(prompt)] = Reply(int(before), text_start, int(end))
         scored[:1] = False
         length = int(np.flatnonzero(scored).max(initial=-1)) + 1

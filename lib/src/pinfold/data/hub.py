@@ -67,7 +67,7 @@ def _is_whole(folder: Location) -> bool:
         listed = read_sealed(folder / _CHECKSUMS, ["files", "sha256"])
     except UnreadableError:
         return False
-    return listed is not None and not faults_in(folder, listed["files"], thorough=False)
+    return listed is not None and not faults_in(folder, listed["files"], "touched")
 
 
 def _check_download(blob: Path) -> None:

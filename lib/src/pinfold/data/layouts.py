@@ -1,14 +1,13 @@
 """The layouts in which preference pairs are published, each read as two transcripts."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pinfold.data.fields import texts_in, unread_fields
+from pinfold.data.fields import squeezed, unread_fields
 from pinfold.data.records import Record
 from pinfold.data.turns import Message, read_turns, refuse_weights, template_variables, text_turn
 
@@ -49,15 +48,12 @@ def read_pair(record: Record) -> Pair:
     for fields in (record.fields, *replies):
         refuse_weights(record, fields)
 
-    @functools.cache
-    def said() -> str:
-        """With the sides as they were given, so that a copy in their own layout is found too."""
-        given = [record.fields[name] for name in used]
-        return "\n".join(texts_in([pair.prompt, pair.chosen, pair.rejected, given]))
-
+    turns = [*pair.prompt, *pair.chosen, *pair.rejected]
     dialogues = (name for name in (*_PROMPTS, "history") if name in record.fields)
-    used += (name for name in dialogues if _is_in_turns(record, name, said()))
-    losses = unread_fields(record, [*used, *_FOR_TEMPLATES], said, "Put its text into a turn")
+    used += [*_FOR_TEMPLATES, *(name for name in dialogues if _is_among(turns, record, name))]
+    # Whole transcripts may part before their last turns, and a prompt beside them is in both.
+    asked = [*pair.prompt, *pair.chosen[:-1], *pair.rejected[:-1]]
+    losses = unread_fields(record, used, asked, turns, "Put its text into a turn")
     return dataclasses.replace(pair, variables=template_variables(record), losses=losses)
 
 
@@ -81,18 +77,21 @@ def _transcripts(record: Record, sides: list[Any]) -> Pair:
     return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
-def _is_in_turns(record: Record, name: str, said: str) -> bool:
-    """Whether a field holds a dialogue, and the pair has the text of all its turns."""
-    value = record.fields.get(name)
+def _is_among(turns: list[Message], record: Record, name: str) -> bool:
+    """Whether a field holds a dialogue, and each of its turns is one of these."""
+    value = record.fields[name]
     if isinstance(value, str) and _opens_a_dialogue(value):
-        texts = _HH_TURN.split(value.replace("\r\n", "\n"))[::2]
-    elif name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
-        texts = list(texts_in(_history(record)))
+        # Here one speaker's turns may have been joined, or a reply may have been left open.
+        said = squeezed(turns)
+        return all(squeezed(text) in said for text in _HH_TURN.split(value)[::2])
+    if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
+        own = _history(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        texts = list(texts_in(read_turns(record, value, "user")))
+        own = read_turns(record, value, "user")
     else:
         return False
-    return all(text.strip() in said for text in texts)
+    known = {(turn["role"], squeezed(turn)) for turn in turns}
+    return all((turn["role"], squeezed(turn)) in known for turn in own)
 
 
 def _opens_a_dialogue(text: str) -> bool:

@@ -1,6 +1,7 @@
 """One preference pair as tokens, or the reason that it is dropped."""
 
 import functools
+import itertools
 import os
 
 import numpy as np
@@ -30,7 +31,8 @@ class PairEncoder:
         if any(not s or s[-1]["role"] != "assistant" or is_blank(s[-1]) for s in sides):
             return "blank"
         turns = [*prompt, *sides[0], *sides[1]]
-        if turns[0]["role"] != "assistant" and chat.frame.is_around(turns[0]["content"]):
+        opening = itertools.takewhile(lambda turn: turn["role"] != "assistant", turns)
+        if any(chat.frame.is_around(turn["content"]) for turn in opening):
             raise record.error(
                 "this prompt has been through a chat template already, and would get a second. "
                 "Give its turns as plain text, or set data.chat_template to one that only joins "

@@ -12,7 +12,7 @@ from pinfold.data.raw import Raw, open_examples
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import Corpus, tokenize
 from pinfold.spec.data import is_trained_on
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.run import Run
 from pinfold.spec.task import Task
 
@@ -134,6 +134,11 @@ def check_tokenizer(run: Run, tokenizer: Tokenizer) -> None:
     tokenizer.eos_id  # noqa: B018  (raises if the tokenizer has none)
     if not run.dpo or run.data.texts or run.data.tasks:
         tokenizer.check_plain_text()
+    if tokenizer.is_rebuilt_otherwise():
+        warn_once(
+            f"transformers 5 builds the class of the tokenizer {tokenizer.path} anew, and may "
+            "split text otherwise. This run and its export follow its tokenizer.json."
+        )
 
 
 def _find_overlap(train: Corpus, validation: Corpus) -> dict[str, Any]:

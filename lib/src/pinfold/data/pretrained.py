@@ -167,6 +167,7 @@ class Pretrained:
         newer = dict(self.config.get("rope_parameters") or {})
         if theta := self.config.get("rope_theta"):
             older.setdefault("rope_theta", theta)
+        self._rope_scaling(newer)  # One that cannot be trained is refused for that.
         for key in (key for key in older if newer.get(key, older[key]) != older[key]):
             raise InputError(
                 f"{self.path}/config.json gives {key} as {older[key]}, and in rope_parameters as "

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ from pinfold.spec.errors import InputError, brief
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK_CHARACTERS = 2**16
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,13 @@ class Record:
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
-    def lost(self, name: str, how: str) -> InputError:
-        """`how` is the way to use the field."""
-        ignore = shlex.quote(f"data.{self.split}.ignore={','.join([*sorted(self.ignored), name])}")
+    def lost(self, names: str | Sequence[str], how: str) -> InputError:
+        """`how` is the way to use these fields."""
+        names = [names] if isinstance(names, str) else names[:_MOST_NAMED]
+        ignore = f"data.{self.split}.ignore={','.join([*sorted(self.ignored), *names])}"
         return self.error(
-            f"{brief(name)} would not reach the tokens. {how}, or leave it out with --set {ignore}."
+            f"{', '.join(map(brief, names))} would not reach the tokens. {how}, or leave it out "
+            f"with --set {shlex.quote(ignore)}."
         )
 
 

@@ -6,22 +6,22 @@ import glob
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from pinfold.data.formats import format_of, split_name
 from pinfold.spec.errors import InputError
 
 _ANYWAY = "If they are all data, set all_files=true on this source."
-_SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev", "heldout", "holdout"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+_SPLIT = re.compile(r"(train|val|dev|test|eval|heldout|holdout)(ing|id|idation|uation)?(set|s)?")
+_SAME_SPLIT = {"dev": "val", "heldout": "val", "holdout": "val", "eval": "test"}
+_HUB_SHARD = re.compile(r"(train[^/]*)-\d{5}-of-\d{5}[^/]*$")
 _SHARD_WORDS = {"of", "part", "shard", "set", "data", "split"}
 _PAPERWORK = re.compile(
-    r"(.*[._-])?((sha\d*|md5|b2|check)sums?|sha\d+|md5|urls|links|manifest|metadata|readme)"
-    r"|(readme|licen[cs]e)[._-].*|requirements|changelog|changes|notice|copying|citation|robots"
-    r"|file_?list|files|meta|state|stats|config|vocab|merges|~\$.*"
+    r"(.*[._-])?((sha\d*|md5|b2|check)sums?|sha\d+|md5|urls|url_?list|manifest|metadata)([._-].*)?"
+    r"|(readme|licen[cs]e)[._-].*|.*\.log\.txt|~\$.*"
+    r"|(requirements|changelog|notice|copying|authors|citation|robots|file_?list|links)\.txt"
+    r"|(state|stats|meta|info|index|config|vocab|dataset_dict|tokenizer.*)\.json"
 )
 _MOST_NAMED = 4
 
@@ -34,13 +34,16 @@ def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
     names = {file.removeprefix(root): size for file, size in sizes.items()}
     plain = collections.Counter("".join(split_name(name)[:2]) for name in names)
     has_twins = max(plain.values()) > 1
-    has_train = any(_split_words(name) & set(_SPLITS["train"]) for name in names)
+    has_train = any(_split(name, by_first_word=True) == "train" for name in names)
     ways: dict[str, Callable[[str], str]] = {
         "files of more than one format": _kind,
         "one file twice, with and without compression": lambda name: (
             split_name(name)[2].lower() * has_twins or "plain"
         ),
-        "more than one split": lambda name: _split(name, has_train),
+        "more than one split": lambda name: _split(name, has_train) or "train",
+        "more than one split for training": lambda name: (
+            shard[1] if (shard := _HUB_SHARD.match(posixpath.basename(name))) else "train"
+        ),
         "files that describe data": lambda name: "other" if _is_paperwork(name) else "data",
     }
     for what, group_of in ways.items():
@@ -77,28 +80,30 @@ def _kind(name: str) -> str:
 
 
 def _is_paperwork(name: str) -> bool:
-    return bool(_PAPERWORK.fullmatch(split_name(posixpath.basename(name))[0].lower()))
+    return bool(_PAPERWORK.fullmatch("".join(split_name(posixpath.basename(name))[:2]).lower()))
 
 
 def _split_words(name: str) -> set[str]:
     return set(re.findall("[a-z]+", split_name(name)[0].lower()))
 
 
-def _split(name: str, has_train: bool) -> str:
-    """With no file named for training, `the-test-of-time.txt` is a text like any other."""
-    parts = [re.findall("[a-z]+", part) for part in split_name(name)[0].lower().split("/")]
-    for words in parts:
-        if has_train or len(set(words) - _SHARD_WORDS) == 1:
-            for split, spellings in _SPLITS.items():
-                if set(words) & set(spellings):
-                    return split
-    return "train"
+def _split(name: str, by_first_word: bool) -> str | None:
+    """A split's word ends a name, as in `wiki.test.txt`, or starts it, as in `test_prefs-0`.
+
+    So `the-test-of-time.txt` is a text like any other.
+    """
+    for part in split_name(name)[0].lower().split("/"):
+        words = [word for word in re.findall("[a-z]+", part) if word not in _SHARD_WORDS]
+        for word in words[-1:] + words[:by_first_word]:
+            if found := _SPLIT.fullmatch(word):
+                return _SAME_SPLIT.get(found[1], found[1])
+    return None
 
 
 def _choice(root: str, group: Sequence[str], every: Sequence[str]) -> str:
     shown = ", ".join(group[:2]) + f" and {len(group) - 2:,} more" * (len(group) > 2)
     pattern = _glob_for(group, every)
-    return f"'{root}{pattern}' for {shown}" if pattern else f"move the rest away to read {shown}"
+    return f"{shlex.quote(root + pattern)} for {shown}" if pattern else f"move all away but {shown}"
 
 
 def _glob_for(group: Sequence[str], every: Sequence[str]) -> str | None:
@@ -111,7 +116,7 @@ def _glob_for(group: Sequence[str], every: Sequence[str]) -> str | None:
     _, ending, compression = split_name(bases[0])
     end = ending + compression if all(b.endswith(ending + compression) for b in bases) else ""
     end = end or f"{ending}*"
-    opening = glob.escape(re.sub(r"[\d._-].*", "", os.path.commonprefix(bases)))
+    opening = glob.escape(re.sub(r"[\d.-].*", "", os.path.commonprefix(bases)).rstrip("_"))
     words = [f"*{word}*" for word in sorted(set.intersection(*map(_split_words, bases)))]
     near = [
         name

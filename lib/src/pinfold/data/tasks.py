@@ -43,7 +43,7 @@ def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
     question, choices, answer = _read(record)
     used = [*filter(None, map(record.named, (_QUESTIONS, _CHOICES))), *_ANSWERS]
     how = f"Put its text into {used[0]!r}"
-    losses = unread_fields(record, used, lambda: " ".join([question, *choices]), how)
+    losses = unread_fields(record, used, question, choices, how)
     texts = [question, *(f"{question} {choice}" for choice in choices)]
     context, *wholes = tokenizer.encode_open(texts)
     shared = len(os.path.commonprefix([context, *wholes]))

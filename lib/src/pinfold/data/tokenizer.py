@@ -35,6 +35,13 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 """In the order in which transformers numbers new ones."""
 _HABITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_CLASS_RULES = {
+    "GPT2Tokenizer": (None, "ByteLevel"),
+    "GPTNeoXTokenizer": ("NFC", "ByteLevel"),
+    "LlamaTokenizer": (None, "Metaspace"),
+    "Qwen2Tokenizer": ("NFC", "Sequence"),
+}
+"""The kinds of normalizer and pre-tokenizer that transformers 5 builds for each."""
 
 
 def tokenizer_digest(path: str) -> str:
@@ -161,6 +168,12 @@ class Tokenizer:
         if adds_space is not None and config.get("add_prefix_space") not in (None, adds_space):
             raise self._contradiction("add_prefix_space")
 
+    def is_rebuilt_otherwise(self) -> bool:
+        """Whether transformers 5 gives this tokenizer's class other rules than its file has."""
+        rules = _CLASS_RULES.get(str(self._config.get("tokenizer_class")).removesuffix("Fast"))
+        parts = (self.backend.normalizer, self.backend.pre_tokenizer)
+        return rules not in (None, tuple(None if p is None else type(p).__name__ for p in parts))
+
     def leaves_to_its_class(self, key: str) -> bool:
         """Whether transformers may have a default for this, which the files do not give."""
         return self._config.get("tokenizer_class") not in _PLAIN_CLASSES and key not in self._config
@@ -207,7 +220,8 @@ class Tokenizer:
         config, older = self._json(_CONFIG), self._json("special_tokens_map.json")
         if "added_tokens_decoder" in config:
             return config | {"eos_token": config.get("eos_token") or older.get("eos_token")}
-        return config | older
+        own = {key: config[key] for key in ("additional_special_tokens",) if key in config}
+        return config | older | own
 
     @functools.cached_property
     def _named_tokens(self) -> dict[str, object]:

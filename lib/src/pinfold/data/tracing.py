@@ -23,6 +23,7 @@ _FIRST_MARK = 0x20000
 """Rare ideographs: printable, and without case, so that no filter changes their length."""
 _MARKS = re.compile("[\U00020000-\U0002a6df]")
 _TAG = re.compile(r"</?[^\s<>'\"]{1,40}>|\[/?[A-Z_]{2,40}\]|/\w*think\b")
+_DESCRIBING = ("name", "description", "text", "content", "contents")
 _LETTERS = (re.compile(r"\w"), re.compile(r"[^\s\"\\]"))
 
 
@@ -106,19 +107,21 @@ class Trace:
         """Not its id or its type, which templates check."""
         if isinstance(call.get("function"), dict):
             return call | {"function": self._call(call["function"], origin)}
-        return {k: v if k in ("id", "type") else self._texts(v, origin) for k, v in call.items()}
+        marked = {k: v if k in ("id", "type") else self._texts(v, origin) for k, v in call.items()}
+        if isinstance(given := marked.get("arguments"), dict):  # Their values may all be numbers.
+            marked["arguments"] = {self._text(key, origin): one for key, one in given.items()}
+        return marked
 
     def _variable(self, name: str, value: Any) -> Any:
-        """One text of each tool or document. Templates read the others, such as a type."""
+        """Not a tool's parameters, whose names and types a template may look up."""
         if name not in ("tools", "documents") or not isinstance(value, list | dict):
             return value
         if isinstance(value, list):
             return [self._variable(name, item) for item in value]
         if isinstance(value.get("function"), dict):
             return value | {"function": self._variable(name, value["function"])}
-        texts = [key for key in value if isinstance(value[key], str)]
-        key = max(texts, key=lambda key: (key == "name", len(value[key])), default=None)
-        return value if key is None else value | {key: self._text(value[key], Origin(None, name))}
+        keys = [key for key in value if key in _DESCRIBING and isinstance(value[key], str)]
+        return value | {key: self._text(value[key], Origin(None, name)) for key in keys}
 
     def _texts(self, value: object, origin: Origin) -> object:
         if isinstance(value, dict):

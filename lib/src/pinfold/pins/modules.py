@@ -38,11 +38,12 @@ def idle_methods(task: type[Task], sources: Iterable[str]) -> list[str]:
     """A task's own methods that neither the harness nor these modules call."""
     own = [one for one in task.__mro__ if one not in Task.__mro__]
     nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
-    # `run.optimizer` is a setting, and no use of a method of that name.
+    # Not any attribute: `run.optimizer` is no use of a method of that name.
+    owners = {"self", "cls", "super()", "task", *(one.__name__ for one in own)}
     used = {
         node.attr
         for node in nodes
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[0] != "run"
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[-1] in owners
     }
     return [
         name

@@ -61,7 +61,7 @@ def reproduce(
     # What `verify` would name makes no run the same, whatever the tolerance.
     faults = curve_faults(folder, record)
     if whole and "hf" in record["exports"] and (folder.location / "hf").exists():
-        faults += export_faults(folder, record, "hf", thorough=True)
+        faults += export_faults(folder, record, "hf", "all")
     if faults:
         verdict.verdict, verdict.reasons = "different", [*verdict.reasons, *map(str, faults)]
     return verdict

@@ -64,7 +64,7 @@ class Inspection:
         with self._reading(folder.metrics):
             self._curve(folder, record)
         for name, export in record["exports"].items():
-            found = damage.export_faults(folder, record, name, thorough=True)
+            found = damage.export_faults(folder, record, name, "all")
             self._count(folder.location / name, len(export.get("files", ())), found)
         return [str(one) for part in record["closure"].values() for one in (part or {}).values()]
 

@@ -25,13 +25,14 @@ def page(title: str, runs: Sequence[Stored]) -> str:
     def read(run: Stored) -> Curves:
         if not run.record:
             return {}
-        faults = record_faults(run.folder, run.record)
-        notes.extend(map(str, faults + curve_faults(run.folder, run.record, thorough=False)))
         try:
-            return curves_of(run)
+            curves = curves_of(run)
         except UnreadableError as error:
             notes.append(str(error))
             return {}
+        faults = record_faults(run.folder, run.record)
+        notes.extend(map(str, faults or curve_faults(run.folder, run.record, thorough=False)))
+        return curves
 
     with ThreadPoolExecutor(_READERS) as pool:
         curves = list(pool.map(read, runs))

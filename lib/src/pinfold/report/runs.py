@@ -12,7 +12,9 @@ from pinfold.store.runs import RunFolder, Status
 def describe_run(header: Mapping[str, Any], folder: RunFolder, status: Status) -> Document:
     """`header` is a record, or what a record will start with."""
     record = status.record or {}
-    faults = {name: export_faults(folder, record, name) for name in record.get("exports", {})}
+    faults = {
+        name: export_faults(folder, record, name, "quick") for name in record.get("exports", {})
+    }
     exports = {
         name: {"path": str(folder.location / name)}
         | {key: value for key, value in record["exports"][name].items() if key != "files"}

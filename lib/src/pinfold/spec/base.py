@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import logging
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.errors import InputError, brief, list_choices, warn_once
 from pinfold.spec.kinds import Kind
 
 
@@ -56,7 +55,7 @@ class Spec:
                 f"{named} that changes nothing: a worker would get a plain {base.__name__}. "
                 f"Use {base.__name__} itself."
             )
-        _warn_once(f"warning: {named}. It runs as a plain {base.__name__}, with its defaults.")
+        warn_once(f"{named}. It runs as a plain {base.__name__}, with its defaults.")
         return base(**self._values())
 
     def replace(self, /, **changes: object) -> Self:
@@ -209,11 +208,6 @@ class Spec:
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.kinds()}
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning("%s", message)
 
 
 def _plain(value: object) -> object:

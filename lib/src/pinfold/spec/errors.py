@@ -1,6 +1,8 @@
 """The errors that reach users as a message and an exit code, never as a traceback."""
 
 import difflib
+import functools
+import logging
 from collections.abc import Iterable
 
 
@@ -14,6 +16,12 @@ class InputError(PinfoldError):
     """The request cannot work as given. The message names the cause and the fix."""
 
     exit_code = 2
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """However many runs of a sweep give cause."""
+    logging.getLogger(__name__).warning("warning: %s", message)
 
 
 def list_choices(given: str, choices: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ The checksum is CRC-32: damage is no adversary, and SHA-256 is several times slo
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 from pinfold.store.cache import remembered
 from pinfold.store.documents import Document
@@ -14,6 +15,9 @@ from pinfold.store.outages import patient
 
 Checksums = Mapping[str, Document]
 """By path within the folder: `size`, `crc32`, and the `version` that the file system gave it."""
+Depth = Literal["all", "touched", "quick"]
+"""Which files are read: `touched` spares those that nobody has written or copied since, and `quick`
+large remote ones too."""
 _CHUNK_BYTES = 2**22
 _LARGE_BYTES = 2**24
 _READERS = 16
@@ -36,12 +40,9 @@ def as_copied_to(folder: Location, checksums: Checksums) -> dict[str, Document]:
     return {name: entry | {"version": listing[name][1]} for name, entry in checksums.items()}
 
 
-def faults_in(folder: Location, checksums: Checksums, thorough: bool = True) -> dict[str, str]:
-    """What is wrong, by file.
-
-    Unless `thorough`, a file that nobody has touched is not read, and nor is a large remote one.
-    """
-    listing = folder.listing()
+def faults_in(folder: Location, checksums: Checksums, depth: Depth = "all") -> dict[str, str]:
+    """What is wrong, by file."""
+    listing, thorough = folder.listing(), depth == "all"
 
     def fault(name: str) -> str | None:
         entry, file = checksums[name], folder / name
@@ -51,7 +52,8 @@ def faults_in(folder: Location, checksums: Checksums, thorough: bool = True) -> 
         if size != entry["size"]:
             return f"it has {size:,} bytes, and was written with {entry['size']:,}"
         is_untouched = version and version == entry.get("version")
-        if not thorough and (is_untouched or (size > _LARGE_BYTES and not file.local)):
+        is_far = depth == "quick" and size > _LARGE_BYTES and not file.local
+        if not thorough and (is_untouched or is_far):
             return None
         if thorough or size <= _LARGE_BYTES or not version:
             found = crc32(file)

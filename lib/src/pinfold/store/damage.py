@@ -1,21 +1,19 @@
 """Holding what a store has against the hashes that were taken when it was written."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pinfold.spec.errors import describe_error
-from pinfold.store.checksums import faults_in
-from pinfold.store.documents import Document, damaged, is_as_sealed
+from pinfold.spec.errors import describe_error, warn_once
+from pinfold.store.checksums import Depth, faults_in
+from pinfold.store.documents import Document, damaged
 from pinfold.store.location import Location
 from pinfold.store.metrics import curve_fault, latest_metrics
 from pinfold.store.runs import FINAL_STATES, RunFolder
 
 _SHORT_CURVE_BYTES = 2**18
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,16 @@ def faults_of(folder: Location, found: dict[str, str]) -> list[Fault]:
 
 
 def record_faults(folder: RunFolder, record: Document) -> list[Fault]:
-    is_intact = is_as_sealed(record)
     why = "its content is not what was written"
-    return [] if is_intact else faults_of(folder.location, {"record.json": why})
+    return faults_of(folder.location, {"record.json": why} if record.get("edited") else {})
 
 
 def export_faults(
-    folder: RunFolder, record: Document, name: str, thorough: bool = False
+    folder: RunFolder, record: Document, name: str, depth: Depth = "touched"
 ) -> list[Fault]:
     export = folder.location / name
     if checksums := record["exports"][name].get("files"):
-        return faults_of(export, faults_in(export, checksums, thorough))
+        return faults_of(export, faults_in(export, checksums, depth))
     return faults_of(export, dict(_unhashed_export_faults(export)))
 
 
@@ -61,7 +58,7 @@ def curve_faults(folder: RunFolder, record: Document, thorough: bool = True) -> 
 def require_whole_curve(folder: RunFolder, record: Document) -> None:
     """A record that has been edited is only warned of, and its hashes then vouch for nothing."""
     for fault in record_faults(folder, record):
-        _log.warning("warning: %s", fault)
+        warn_once(str(fault))
         return
     for fault in curve_faults(folder, record):
         raise damaged(fault.path, fault.why)

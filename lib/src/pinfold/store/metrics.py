@@ -82,7 +82,7 @@ class MetricsWriter:
     def _compare(self, mark: Document, step: int, location: Location) -> None:
         is_same = (self._size, spelled(self._crc)) == (mark["size"], mark["crc32"])
         if not is_same and self.gaps == mark["gaps"]:
-            raise _changed(location, f"a line up to step {step} is not what was written")
+            raise changed_curve(location, f"a line up to step {step} is not what was written")
         self.final = dict(mark["final"])
 
 
@@ -138,7 +138,7 @@ def latest_metrics(location: Location) -> Row:
     return {name: value for row in latest_rows(location) for name, value in row.items()}
 
 
-def _changed(location: Location, why: str) -> UnreadableError:
+def changed_curve(location: Location, why: str) -> UnreadableError:
     return damaged(location, why, "Restore it, or move it away to go on without those steps.")
 
 
@@ -148,5 +148,5 @@ def _parse(line: bytes, location: Location, number: int) -> Row:
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict) or not isinstance(row.get("step"), int):
-        raise _changed(location, f"line {number} is not a step's metrics")
+        raise changed_curve(location, f"line {number} is not a step's metrics")
     return row

@@ -19,6 +19,7 @@ from pinfold.store.documents import (
     UnreadableError,
     damaged,
     digest,
+    is_as_sealed,
     read_document,
     sealed,
     write_document,
@@ -107,6 +108,8 @@ class RunFolder:
                 raise damaged(file, f"its {key} is not a {kind.__name__}")
         if record and (flaw := _flaw(record)):
             raise damaged(file, flaw)
+        if record and not is_as_sealed(record):
+            record["edited"] = True  # It stays in the record, since the next write seals it anew.
         return record
 
     def write_record(self, record: Document) -> None:

@@ -13,7 +13,14 @@ from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.metrics import MetricsWriter, describe_gaps, read_metrics, steady_speed
+from pinfold.store.metrics import (
+    MetricsWriter,
+    changed_curve,
+    curve_fault,
+    describe_gaps,
+    read_metrics,
+    steady_speed,
+)
 from pinfold.store.runs import RunFolder, State, first_steps
 from pinfold.train.divergence import DivergenceGuard
 from pinfold.train.engine import Engine, load_checkpoint
@@ -129,7 +136,12 @@ class Supervisor:
     def _go_on_from(self, shorter: RunFolder, engine: Engine) -> None:
         """Its steps are this run's first, so its curve is too."""
         load_checkpoint(engine, shorter.checkpoints, shorter.checkpoints.choose(None))
-        self._folder.metrics.write(shorter.metrics.read() if shorter.metrics.exists() else b"")
+        content = shorter.metrics.read() if shorter.metrics.exists() else b""
+        mark = shorter.checkpoints.curve_mark(engine.step)
+        # Here, so that the error names the file that is at fault, and not our copy.
+        if mark and len(content) >= mark["size"] and (why := curve_fault(shorter.metrics, mark)):
+            raise changed_curve(shorter.metrics, why)
+        self._folder.metrics.write(content)
         self._writer.record["continues"] = {"id": shorter.location.name, "step": engine.step}
 
     def _drop_exports_past(self, step: int) -> None:
