@@ -83,6 +83,11 @@ def test_plan_refuses_what_cannot_be_read_one_way(experiment, config, message):
     assert message in experiment("plan", code=2).err
 
 
+def test_plan_warns_that_added_tokens_outgrow_the_model(experiment):
+    saved(experiment.folder / "tokenizer", listed({"content": "<a>"}))
+    assert "has 513 tokens" in experiment("plan", "--set", "model.vocab_size=512").err
+
+
 def test_a_text_that_spells_its_own_bos_and_eos_has_each_once(tmp_path):
     tokenizer = Tokenizer.load(write_chat_tokenizer(tmp_path))
     assert tokenizer.encode(["w1", "<bos> w1 <eos>", "w1<eos><eos>"]) == [[30, 4, 1]] * 3

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pinfold.cli.frame import Result
 from pinfold.cli.jobs import make_job
 from pinfold.cli.selection import Selection
-from pinfold.data.prepare import check_tokenizer
+from pinfold.data.prepare import check_tokenizer, vocabulary_problem
 from pinfold.data.pretrained import check_weights
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.dispatch.backends import backend_for
@@ -29,7 +29,7 @@ from pinfold.report.ladders import describe_rung, ladder_plan
 from pinfold.report.plots import check_plot_file, plot_schedules
 from pinfold.report.runs import plan_table
 from pinfold.spec.data import has_revision, why_missing
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.job import Job
 from pinfold.spec.task import HOOKS
 from pinfold.store.credentials import credentials_problem
@@ -117,6 +117,9 @@ def _check_inputs(plans: Sequence[Plan]) -> None:
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
             check_tokenizer(run, load(path))
+            # Only a warning: a plan may size a model for a tokenizer that is yet to come.
+            if problem := vocabulary_problem(run, load(path)):
+                warn_once(f"`run` would refuse: {problem}")
         if (weights := (run.model.weights, run.get("dpo.reference"))) not in seen:
             seen.add(weights)
             check_weights(run)

@@ -48,7 +48,7 @@ def importance(name: str, value: object) -> Importance:
         return "label" if {*words} <= _COMMENTS | _LABELS else "unknown"
     if words[-1] in _MEANINGS:
         return "meaning"
-    if _LABELS.intersection(words):
+    if _LABELS.intersection(words) and name != "name":  # Alone, it may say who speaks.
         return "label" if is_short else "unknown"
     return "unknown" if is_short else "meaning"
 

@@ -120,13 +120,19 @@ def check_vocabulary(run: Run) -> None:
     if run.data.train.raw:
         return
     tokenizer = Tokenizer.load(run.data.tokenizer)
-    size, wanted = tokenizer.size, run.model.vocab_size
-    if not size <= wanted <= size + max(_VOCABULARY_PADDING, size // 10):
-        raise InputError(
-            f"The tokenizer {run.data.tokenizer} has {size:,} tokens, but model.vocab_size is "
-            f"{wanted:,}. Set data.tokenizer to the right one, or model.vocab_size={size}."
-        )
+    if problem := vocabulary_problem(run, tokenizer):
+        raise InputError(problem)
     check_tokenizer(run, tokenizer)
+
+
+def vocabulary_problem(run: Run, tokenizer: Tokenizer) -> str | None:
+    size, wanted = tokenizer.size, run.model.vocab_size
+    if size <= wanted <= size + max(_VOCABULARY_PADDING, size // 10):
+        return None
+    return (
+        f"The tokenizer {run.data.tokenizer} has {size:,} tokens, but model.vocab_size is "
+        f"{wanted:,}. Set data.tokenizer to the right one, or model.vocab_size={size}."
+    )
 
 
 def check_tokenizer(run: Run, tokenizer: Tokenizer) -> None:
