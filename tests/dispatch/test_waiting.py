@@ -1,10 +1,15 @@
 """`--detach` and `--after` on this machine."""
 
+import logging
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from pinfold.dispatch.tracking import SubmittedJob
+from pinfold.spec.job import Job
 from support.launching import finish, is_alive, record, wait_for
+from support.tiny import tiny_run
 
 
 def test_a_detached_sweep_waits_for_a_process_and_another_launcher_for_its_run(experiment, hooks):
@@ -47,3 +52,11 @@ def test_a_status_that_cannot_be_read_does_not_end_a_sweep(experiment):
     fault = "import pinfold.dispatch.tracking as t\nt.LocalJob.status = lambda _: 1 / 0\n"
     launch.write_text(fault + launch.read_text())
     assert experiment("--stop-at", 1).run["step"] == 1
+
+
+def test_the_hint_to_stop_a_job_names_its_profile(caplog):
+    job = Job(id="a" * 16, store="s3://b/runs", run=tiny_run(), header={})
+    logger = logging.getLogger("pinfold.dispatch.tracking")
+    with caplog.at_level(logging.INFO, logger.name):
+        SubmittedJob(job, SimpleNamespace(id="7")).leave("my lab.toml")
+    assert f"stop --only {job.id} --cluster 'my lab.toml' --store s3://b/runs`" in caplog.text

@@ -186,3 +186,14 @@ def test_gc_leaves_the_cache_to_a_worker_of_an_earlier_pin(path, run, empty_cach
         worker.communicate(b"\n")
     pinfold(path, *gc)
     assert not entry.exists()
+
+
+def test_a_store_that_was_copied_to_s3_verifies_until_a_file_is_replaced(path, s3, finished):
+    remote = Location.parse(s3)
+    for name in Location.parse(path.parent).paths():
+        (remote / name).upload(path.parent / name)
+    assert pinfold(path, "verify", s3).json["checked"] > 20
+    flip(path / "hf/model.safetensors")
+    (weights := remote / path.name / "hf/model.safetensors").upload(path / "hf/model.safetensors")
+    assert [f["path"] for f in pinfold(path, "verify", s3, code=1).json["faults"]] == [str(weights)]
+    assert finished("status", "--store", s3).run["exports"] == {}
