@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 PIN = {
-    "rev": "25ef048d42028b6620ce5b152976a1a3721a68b9",
-    "tree": "475440c5e951f1e80ebf85584561636b9f675e0c",
+    "rev": "0f347cd025695146fcae33a94602b27e080d912a",
+    "tree": "9872dbb59ca238d229858eac5ff99aff8270918b",
 }
 
 
