@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks import checking, dpo, launching, report, tokenizing
 from benchmarks.timing import uv_run
-from pinfold.pins.bytecode import keep_bytecode
-from pinfold.train.environment import keep_libraries_at_home
+from pinfold.project.bytecode import keep_bytecode
+from pinfold.worker.environment import keep_libraries_at_home
 
 BENCHMARKS = {
     "waiting": launching.waiting,
@@ -32,7 +32,7 @@ def main() -> int:
     keep_libraries_at_home()
     # Both sides start with their packages installed, and their bytecode made.
     keep_bytecode()
-    uv_run("python", "-c", "import levanter.main.train_lm, pinfold.train.levanter.engine")
+    uv_run("python", "-c", "import levanter.main.train_lm, pinfold.engines.levanter.engine")
     missed = False
     for name in names:
         with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:

@@ -22,7 +22,7 @@ from levanter.tracker import NoopConfig, NoopTracker
 from levanter.trainer import TrainerConfig
 
 from pinfold import Run
-from pinfold.train.levanter.config import adam_config, model_config
+from pinfold.engines.levanter.config import adam_config, model_config
 
 step_ends: dict[int, float] = {}
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
+from pinfold.analysis.faults import Inspection
 from pinfold.data.blocks import is_whole, write_checksums
 from pinfold.data.files import content_digest
 from pinfold.data.packing import pack
 from pinfold.data.rows import read_rows
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import tokenize
-from pinfold.pins.contracts import launch
-from pinfold.report.faults import Inspection
+from pinfold.project.contracts import launch
 from pinfold.spec.data import Source
 from pinfold.store.location import Location
 from pinfold.store.runs import Store

@@ -21,7 +21,7 @@ from pinfold.data.pretrained import Pretrained
 from pinfold.data.rows import batch_rows
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.verify import TRANSFORMERS, run_with_torch
-from pinfold.pins.contracts import launch
+from pinfold.project.contracts import launch
 from pinfold.store.documents import Document
 
 TRL = "trl==1.20.0"

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from pinfold.report.scaling import rows
-from pinfold.report.scaling.law import Law, Point, fit, leave_out_largest
+from pinfold.analysis.scaling import rows
+from pinfold.analysis.scaling.law import Law, Point, fit, leave_out_largest
 
 PUBLISHED = Law(E=1.8172, A=477.84, B=2143.86, alpha=0.3473, beta=0.3672)
 DELTA = 1e-3

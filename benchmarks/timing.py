@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.pins.tools import uv_or_fail
+from pinfold.project.tools import uv_or_fail
 
 EXPERIMENT = Path(__file__).parents[1] / "experiments/exp108"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, uv_run, with_empty_cache
-from pinfold.pins.contracts import launch
+from pinfold.project.contracts import launch
 
 # A run's length is in epochs, so `plan` tokenizes and packs its training data.
 _PEAK_OF_PLAN = """

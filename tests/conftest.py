@@ -6,7 +6,7 @@ import uuid
 import hypothesis
 import pytest
 
-from pinfold.pins.bytecode import keep_bytecode
+from pinfold.project.bytecode import keep_bytecode
 from support import ROOT, tiny
 from support.hooks import Hooks
 from support.launching import Experiment

@@ -12,14 +12,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pinfold as pf
+from pinfold.analysis.scaling import rows
+from pinfold.backends.profiles import load_cluster
 from pinfold.data import tasks
 from pinfold.data.layouts import read_pair
 from pinfold.data.readers import is_unicode
 from pinfold.data.records import Record, read_records
-from pinfold.dispatch.profiles import load_cluster
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
-from pinfold.report.scaling import rows
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.run import parse_overrides
 from support.tiny import tiny_run

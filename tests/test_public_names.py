@@ -7,8 +7,10 @@ import pinfold as pf
 CLASSES = """
 AdamW Checkpoints Data Divergence Dpo Execution Init InputError Lora Mesh PinfoldError Profiler
 RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
+Artifact Node Resources Workspace
 """
 FUNCTIONS = {
+    "best": "candidates metric highest name",
     "ladder": "base sizes rules",
     "launch": "runs",
     "load_runs": "store",

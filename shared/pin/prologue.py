@@ -20,6 +20,10 @@ PIN = {
 }
 
 
+_HOMES = ("pins", "project")
+"""Where harnesses have kept their own prologue."""
+
+
 def prepare(launcher: str) -> None:
     folder = Path(launcher).resolve().parent
     environment = (folder / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")).resolve()
@@ -44,7 +48,9 @@ def prepare(launcher: str) -> None:
 
 
 def _harness_has_it() -> bool:
-    return importlib.util.find_spec("pinfold.pins.prologue") is not None
+    package = importlib.util.find_spec("pinfold")
+    folder = Path(package.origin).parent if package and package.origin else None
+    return bool(folder and any((folder / one / "prologue.py").exists() for one in _HOMES))
 
 
 def _source(environment: Path) -> Path:

@@ -1,7 +1,7 @@
 import pytest
 
 from pinfold import InputError
-from pinfold.report.data import describe_data
+from pinfold.analysis.data import describe_data
 from support.chat import write_rows
 from support.tiny import prepared
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pinfold.dispatch.backends.iris import IN_A_GANG, TESTED_VERSION
+from pinfold.backends.iris import IN_A_GANG, TESTED_VERSION
 from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
@@ -130,7 +130,7 @@ def test_a_gang_from_inside_a_job_is_a_root_job_with_its_own_band_region_and_ext
     from iris.client.client import IrisClient
     from iris.cluster.types import JobName
 
-    from pinfold.dispatch.standalone.iris_calls import ask
+    from pinfold.backends.standalone.iris_calls import ask
 
     lock = experiment.folder / "requirements.lock"
     lock.write_text(lock.read_text() + "jax-cuda13-plugin==0.0.0 ; extra == 'gpu'\n")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from pinfold.cli.run import _split
-from pinfold.pins.results import read_outcome, read_results
-from pinfold.pins.verdict import compare_sweeps
-from pinfold.store.runs import RunFolder
+from pinfold.project.results import read_outcome, read_results
+from pinfold.project.verdict import compare_sweeps
+from pinfold.store.runs import NodeFolder
 from support import ROOT
 from support.launching import call, finish, wait_for
 from support.repos import commit, copy_with_history, git, pinfold
@@ -33,7 +33,7 @@ def profile(folder, text):
 
 
 def assert_is_exp75s_run(run):
-    folder = RunFolder.open(run["path"])
+    folder = NodeFolder.open(run["path"])
     assert (run["id"], run["state"], "hf" in run["exports"]) == (ITS_ID, "done", True)
     assert folder.read_record()["harness"]["tree"] == ITS_TREE
     committed = read_results(ROOT / "experiments/exp75", "smoke")
@@ -76,7 +76,7 @@ def test_on_iris_it_travels_through_s3_to_a_node_that_sees_none_of_its_files(roo
         run = finish(subprocess.Popen([*command, "--json"], cwd=root, **pipes)).run
     assert run["job"]["backend"] == "iris" and run["job"]["priority"] == "batch"
     assert_is_exp75s_run(run)
-    assert str(root) not in json.dumps(RunFolder.open(run["path"]).read_record()["spec"])
+    assert str(root) not in json.dumps(NodeFolder.open(run["path"]).read_record()["spec"])
 
 
 def test_on_the_local_iris_cluster_and_then_here(root, tmp_path):

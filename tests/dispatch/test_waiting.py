@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfold.dispatch.tracking import SubmittedJob
-from pinfold.spec.job import Job
+from pinfold.graph.tracking import SubmittedJob
+from pinfold.spec.job import RunJob
 from support.launching import finish, is_alive, record, wait_for
 from support.tiny import tiny_run
 
@@ -49,14 +49,14 @@ def test_bad_options(experiment, arguments, message):
 
 def test_a_status_that_cannot_be_read_does_not_end_a_sweep(experiment):
     launch = experiment.folder / "launch.py"
-    fault = "import pinfold.dispatch.tracking as t\nt.LocalJob.status = lambda _: 1 / 0\n"
+    fault = "import pinfold.graph.tracking as t\nt.LocalJob.status = lambda _: 1 / 0\n"
     launch.write_text(fault + launch.read_text())
     assert experiment("--stop-at", 1).run["step"] == 1
 
 
 def test_the_hint_to_stop_a_job_names_its_profile(caplog):
-    job = Job(id="a" * 16, store="s3://b/runs", run=tiny_run(), header={})
-    logger = logging.getLogger("pinfold.dispatch.tracking")
+    job = RunJob(id="a" * 16, store="s3://b/runs", run=tiny_run(), header={})
+    logger = logging.getLogger("pinfold.graph.tracking")
     with caplog.at_level(logging.INFO, logger.name):
         SubmittedJob(job, SimpleNamespace(id="7")).leave("my lab.toml")
     assert f"stop --only {job.id} --cluster 'my lab.toml' --store s3://b/runs`" in caplog.text

@@ -8,8 +8,8 @@ import re
 
 import pytest
 
-from pinfold.pins.results import read_outcome, read_results
-from pinfold.pins.verdict import compare_sweeps
+from pinfold.project.results import read_outcome, read_results
+from pinfold.project.verdict import compare_sweeps
 from pinfold.store.runs import Store
 from support import ROOT
 from support.launching import AS_USERS_RUN, call, record

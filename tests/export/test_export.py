@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from pinfold import PinfoldError
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.engines.engine import open_engine
 from pinfold.export import verify, writer
-from pinfold.train.engine import open_engine
 from support import tiny
 from support.launching import record
 

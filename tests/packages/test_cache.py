@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from pinfold.dispatch.bundle import make_bundle
-from pinfold.pins.lock import BUILDER, Lock
-from pinfold.pins.packages.platforms import HERE, PLATFORMS
+from pinfold.backends.bundle import make_bundle
+from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.packages.platforms import HERE, PLATFORMS
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import Job, Placement
+from pinfold.spec.job import Placement, RunJob
 from pinfold.store.location import Location
 from support import tiny
 from support.index import sha256
@@ -160,7 +160,7 @@ def test_a_node_installs_from_the_cache_with_no_index_or_names_what_it_lacks(lab
     def start(platform):
         """The job's own script, up to where it would start the worker."""
         placement, runs = Placement(platform=platform), str(tmp_path / "runs")
-        job = Job(id="0" * 16, store=runs, run=tiny.tiny_run(), header={}, placement=placement)
+        job = RunJob(id="0" * 16, store=runs, run=tiny.tiny_run(), header={}, placement=placement)
         files, folder = make_bundle(job, cluster, lock).files, tmp_path / platform
         for name, content in files.items():
             assert b"testsecret" not in content

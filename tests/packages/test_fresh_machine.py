@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from pinfold.pins.lock import BUILDER, Lock
-from pinfold.pins.project import experiment_folders
-from pinfold.pins.results import read_outcome, read_results
-from pinfold.pins.verdict import compare_sweeps
-from pinfold.store.runs import RunFolder
+from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.project import experiment_folders
+from pinfold.project.results import read_outcome, read_results
+from pinfold.project.verdict import compare_sweeps
+from pinfold.store.runs import NodeFolder
 from support import ROOT
 from support.index import Index, cpu_wheels, make_wheel
 from support.launching import record
@@ -52,7 +52,7 @@ def test_an_experiment_gives_a_committed_curve_on_its_own_pin(machine, name):
     index.requests.clear()
     first, *_ = read_results(folder, "smoke")
     run = uv(folder, "run", *SMOKE, "--only", first["name"], env=env).run
-    (verdict,) = compare_sweeps([first], [read_outcome(RunFolder.open(run["path"]))], None, False)
+    (verdict,) = compare_sweeps([first], [read_outcome(NodeFolder.open(run["path"]))], None, False)
     assert verdict.verdict != "different" and not run["dirty"], verdict
     assert index.names_asked | {BUILDER.name} == installed_by(folder)
     assert git(root, "status", "--porcelain") == ""

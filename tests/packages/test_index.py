@@ -4,9 +4,9 @@ import tomllib
 
 import pytest
 
-from pinfold.pins.lock import Lock
-from pinfold.pins.packages.accelerators import extras_in
-from pinfold.pins.prologue import _only_watches, _trains_here
+from pinfold.project.lock import Lock
+from pinfold.project.packages.accelerators import extras_in
+from pinfold.project.prologue import _only_watches, _trains_here
 from support import ROOT
 from support.index import sha256
 from support.repos import replace_in
@@ -101,7 +101,7 @@ def test_an_extra_never_ends_in_a_silent_cpu_run(lab):
     ],
 )
 def test_only_uvs_own_extras_count(command, expected, monkeypatch):
-    monkeypatch.setattr("pinfold.pins.packages.accelerators.is_present", lambda _: False)
+    monkeypatch.setattr("pinfold.project.packages.accelerators.is_present", lambda _: False)
     assert extras_in(command.split()) == expected
 
 

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from pinfold.pins.audit.code import code_findings, script_findings
-from pinfold.pins.audit.secrets import credential_findings, home_findings
-from pinfold.pins.project import Pin, pin_of
+from pinfold.project.audit.code import code_findings, script_findings
+from pinfold.project.audit.secrets import credential_findings, home_findings
+from pinfold.project.harness import Pin
+from pinfold.project.project import pin_of
 from support.launching import call
 from support.repos import AUTHOR, commit, git, pinfold, repin, replace_in
 

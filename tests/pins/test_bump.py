@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.pins.bump import _allowing
-from pinfold.pins.project import Project, pin_of
+from pinfold.project.bump import _allowing
+from pinfold.project.project import Project, pin_of
 from support.launching import call, record
 from support.repos import commit, fresh_monorepo, git, pinfold, replace_in, uv
 
@@ -102,7 +102,7 @@ def test_moved_numbers_are_bisected_and_change_nothing_unless_accepted(root):
 
 @pytest.mark.slow
 def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
-    (root / "lib/src/pinfold/train/levanter/engine.py").write_text("raise RuntimeError('broken')")
+    (root / "lib/src/pinfold/engines/levanter/engine.py").write_text("raise RuntimeError('broken')")
     commit(root, "Break the engine")
     assert "is frozen" in pinfold(root, "bump", "exp108", code=2).err
     assert (

@@ -3,19 +3,20 @@ import functools
 import shutil
 
 import pinfold as pf
-from pinfold.dispatch.plan import Planner
-from pinfold.pins.identity import run_id
-from pinfold.pins.lock import Lock
-from pinfold.pins.project import Project
-from pinfold.store.runs import Store
+from pinfold.graph.planner import Planner
+from pinfold.graph.site import Site
+from pinfold.project.identity import node_id
+from pinfold.project.lock import Lock
+from pinfold.project.project import Project
 from support import ROOT, tiny
 
 LOCK = "a==1 --hash=sha256:aa\nb==2 --hash=sha256:bb\n"
 
 
 def id_of(run, lock=LOCK, store="runs"):
-    planner = Planner(Project.load(ROOT), Lock.parse(lock, "lock"), [], Store.open(store), True)
-    return planner.plan(run).id
+    site = Site.open(Project.load(ROOT), "local", store, {})
+    site.lock = Lock.parse(lock, "lock")
+    return Planner(site, "read").plan(run).id
 
 
 BY_CONTENT = (
@@ -28,6 +29,7 @@ BY_CONTENT = (
     ".weights",
     ".reference",
     ".run",
+    ".inputs",
 )
 PLACEMENT = ("name", "rung.", "checkpoints.", "execution.")
 
@@ -42,8 +44,8 @@ def nested(settings):
 
 def test_every_setting_is_in_the_id_unless_it_is_placement_or_stands_for_content():
     settings = dict.fromkeys(pf.Run.paths(), 1)
-    usual = run_id(nested(settings), {})
-    deciding = {path for path in settings if run_id(nested(settings | {path: 2}), {}) != usual}
+    usual = node_id(nested(settings), {})
+    deciding = {path for path in settings if node_id(nested(settings | {path: 2}), {}) != usual}
     assert deciding - {"train.tokens"} == {
         path
         for path in settings

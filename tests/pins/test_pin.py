@@ -5,8 +5,9 @@ import zipfile
 
 import pytest
 
-from pinfold.pins.lock import Lock
-from pinfold.pins.project import Pin, pin_of
+from pinfold.project.harness import Pin
+from pinfold.project.lock import Lock
+from pinfold.project.project import pin_of
 from support.launching import call
 from support.repos import commit, fresh_monorepo, git, repin, replace_in, uv
 

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from pinfold.pins.results import read_outcome
-from pinfold.pins.verdict import compare, compare_sweeps
+from pinfold.project.results import read_outcome
+from pinfold.project.verdict import compare, compare_sweeps
 from pinfold.store.location import Location
-from pinfold.store.runs import RunFolder
+from pinfold.store.runs import NodeFolder
 from support.launching import record
 from support.repos import pinfold
 
@@ -63,7 +63,7 @@ def test_what_cannot_be_reproduced_is_named(orphan, tmp_path, experiment):
 
 @pytest.fixture
 def pair(finished):
-    old = read_outcome(RunFolder(Location.parse(finished.outcome.run["path"])))
+    old = read_outcome(NodeFolder(Location.parse(finished.outcome.run["path"])))
     return old, copy.deepcopy(old)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import pinfold as pf
-from pinfold.dispatch.profiles import load_cluster
+from pinfold.backends.profiles import load_cluster
 from pinfold.preflight.fitting import fit, memory_problem
 from pinfold.preflight.hardware import Hardware, hardware_of
 from pinfold.spec.cluster import Cluster

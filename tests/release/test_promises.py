@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import pinfold as pf
-from pinfold.pins.lock import Lock
-from pinfold.pins.project import experiment_folders
-from pinfold.pins.results import read_outcome, read_results
-from pinfold.pins.verdict import compare_sweeps
+from pinfold.project.lock import Lock
+from pinfold.project.project import experiment_folders
+from pinfold.project.results import read_outcome, read_results
+from pinfold.project.verdict import compare_sweeps
 from pinfold.store.documents import digest
-from pinfold.store.runs import RunFolder
+from pinfold.store.runs import NodeFolder
 from support import ROOT, releases
 from support.launching import Experiment, curve, record, sets
 from support.repos import pinfold
@@ -33,7 +33,7 @@ def smoke_on_the_live_lib(folder):
         is_torch = "torch" in {package.name for package in Lock.read(folder).needed_here()}
         experiment = Experiment(folder, python_of(folder.name) if is_torch else sys.executable)
         runs = experiment("--scale", "smoke").runs
-        _trained[key] = [read_outcome(RunFolder.open(run["path"])) for run in runs]
+        _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in runs]
     return _trained[key]
 
 
@@ -121,7 +121,7 @@ def test_a_stored_run_opens_whole(lab, kind):
     then = record(path)
     assert (run["state"], run["final"]) == (then["state"], then["final"])
     assert run["exports"].keys() == then["exports"].keys()
-    assert read_outcome(RunFolder.open(str(path)))["curve"] == curve(path)
+    assert read_outcome(NodeFolder.open(str(path)))["curve"] == curve(path)
     assert path.name in set(pf.load_runs(path.parent).reset_index()["id"])
     assert {file: file.read_bytes() for file in before} == before
 

@@ -3,8 +3,8 @@ import pytest
 
 from benchmarks import fit as published
 from pinfold import InputError
-from pinfold.report.scaling import law, rows
-from pinfold.report.tables import as_csv
+from pinfold.analysis.scaling import law, rows
+from pinfold.analysis.tables import as_csv
 from support.repos import pinfold
 
 TRUE = published.PUBLISHED

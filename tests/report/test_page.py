@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pinfold as pf
-from pinfold.report.curves import BUCKETS, extremes
+from pinfold.analysis.curves import BUCKETS, extremes
 from pinfold.store.location import Location
 from support.launching import record
 from support.repos import pinfold

@@ -1,5 +1,5 @@
-from pinfold.report.progress import Progress
-from pinfold.spec.job import Job
+from pinfold.analysis.progress import Progress
+from pinfold.spec.job import RunJob
 from pinfold.store.runs import Status
 
 METRICS = {"step": 6, "train/loss": 3.0, "eval/loss": 4.0}
@@ -8,7 +8,7 @@ RECORD = {"attempts": [{"outcome": "running", "phase": "training", "submission":
 
 
 def shown(run, capsys, status):
-    job = Job(id="a", store="runs", run=run.replace(name="a-long-name-lr1e-3"), header={})
+    job = RunJob(id="a", store="runs", run=run.replace(name="a-long-name-lr1e-3"), header={})
     Progress().show(job, status, ended=False)
     return capsys.readouterr().err
 

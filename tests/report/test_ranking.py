@@ -1,10 +1,10 @@
 import pytest
 
 import pinfold as pf
-from pinfold.pins.differences import facts
-from pinfold.pins.identity import recipe_id
-from pinfold.report.comparable import unlike
-from pinfold.report.ranking import ranking, ranking_text
+from pinfold.analysis.comparable import unlike
+from pinfold.analysis.ranking import ranking, ranking_text
+from pinfold.project.differences import facts
+from pinfold.project.identity import recipe_id
 from pinfold.store.metrics import steady_speed
 from support.tiny import tiny_run
 

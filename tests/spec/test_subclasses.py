@@ -3,7 +3,7 @@
 import pytest
 
 import pinfold as pf
-from pinfold.pins.modules import idle_methods
+from pinfold.project.modules import idle_methods
 from support.launching import LAUNCH
 from support.tiny import tiny_run
 

@@ -15,7 +15,7 @@ from pinfold.store.damage import record_faults
 from pinfold.store.documents import UnreadableError
 from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter
-from pinfold.store.runs import RunFolder
+from pinfold.store.runs import NodeFolder
 from support import flip, releases
 from support.repos import pinfold
 from support.tiny import prepared
@@ -135,13 +135,13 @@ def test_an_edited_record_stays_named_after_it_is_written_again(path):
     (file := path / "record.json").write_text(
         file.read_text().replace('"tokens": 1', '"tokens": 2')
     )
-    folder = RunFolder.open(str(path))
+    folder = NodeFolder.open(str(path))
     folder.write_record(folder.read_record())
     assert [fault.path for fault in record_faults(folder, folder.read_record())] == [str(file)]
 
 
 def test_a_flipped_bit_anywhere_in_a_checkpoint_stops_it_from_loading(path):
-    shelf = RunFolder.open(str(path)).checkpoints
+    shelf = NodeFolder.open(str(path)).checkpoints
     assert len(shelf.checksums(12)) > 2
     for name in shelf.checksums(12):
         flip(file := path / "checkpoints/step-12" / name)

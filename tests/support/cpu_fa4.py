@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from levanter.grug.attention import _fa4_cute
 
-from pinfold.train.levanter import devices, engine
+from pinfold.engines.levanter import devices, engine
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from pinfold.pins.lock import BUILDER, Lock
-from pinfold.pins.packages.copying import collect_wheels
-from pinfold.pins.project import Project
+from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.packages.copying import collect_wheels
+from pinfold.project.project import Project
 
 
 class Index:

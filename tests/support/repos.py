@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pinfold.pins.project import Project, pin_of
+from pinfold.project.project import Project, pin_of
 from support import ROOT
 from support.launching import call
 

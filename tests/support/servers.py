@@ -168,7 +168,7 @@ def slurm_cluster(accounting):
 # Regions, and a gang of two GPU hosts that Iris's in-memory cloud provides.
 _FLEET = """
 import sys
-from pinfold.dispatch.standalone.iris_cluster import stay_on_loopback
+from pinfold.backends.standalone.iris_cluster import stay_on_loopback
 
 stay_on_loopback()
 from iris.cluster import local_cluster

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pinfold.train.divergence import DivergenceGuard
+from pinfold.work.train.divergence import DivergenceGuard
 from support.launching import curve, kept_steps, on_both_frameworks, record
 from support.tiny import tiny_run
 

@@ -19,12 +19,12 @@ from benchmarks import dpo as beside_trl
 from pinfold.data.pretrained import check_shapes
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.trees import Layout
+from pinfold.engines.dpo_metrics import dpo_metrics
+from pinfold.engines.engine import open_engine
+from pinfold.engines.levanter.arrays import to_hugging_face
 from pinfold.export import verify
 from pinfold.export.adapter import peft_weights, split_adapter
 from pinfold.export.writer import write_export
-from pinfold.train.dpo_metrics import dpo_metrics
-from pinfold.train.engine import open_engine
-from pinfold.train.levanter.arrays import to_hugging_face
 from support import tiny
 from support.chat import TEMPLATE, dpo_run
 from support.launching import Experiment, assert_same_but_for_rounding, curve, record, sets
@@ -91,8 +91,8 @@ def test_the_microbatch_a_live_reference_and_blocks_change_only_rounding(run, ki
     assert rows[0]["eval/dpo_accuracy"] == rows[1]["train/dpo_accuracy"] == 0
     assert rows[0]["eval/dpo_chosen_reward"] == pytest.approx(0, abs=1e-6)
     # As long rows go: through the flash kernel, and with their logits in blocks.
-    monkeypatch.setattr("pinfold.train.levanter.config.flash_block", lambda *_: 16)
-    monkeypatch.setattr("pinfold.train.levanter.scoring.LOGITS_AT_ONCE", 5)
+    monkeypatch.setattr("pinfold.engines.levanter.config.flash_block", lambda *_: 16)
+    monkeypatch.setattr("pinfold.engines.levanter.scoring.LOGITS_AT_ONCE", 5)
     other = {"execution.microbatch": 1, "execution.live_reference": True}
     for ours, theirs in zip(rows, train(run.override(kind | other)), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)

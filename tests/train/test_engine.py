@@ -13,10 +13,10 @@ import pytest
 
 import pinfold as pf
 from pinfold.data.rows import read_rows
+from pinfold.engines.engine import open_engine
+from pinfold.engines.levanter import config, optimizer
+from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
 from pinfold.preflight.attention import attention_kernel
-from pinfold.train.engine import open_engine
-from pinfold.train.levanter import config, optimizer
-from pinfold.train.levanter.examples import TrainingExamples, ValidationExamples
 from support.tiny import prepared
 
 

@@ -4,11 +4,11 @@ import sys
 import pytest
 
 import pinfold as pf
-from pinfold.pins.checkout import Checkout
-from pinfold.pins.lock import Lock
-from pinfold.pins.packages.installing import locked_environment
+from pinfold.engines.engine import open_engine
 from pinfold.preflight.attention import attention_kernel, kernel_problem
-from pinfold.train.engine import open_engine
+from pinfold.project.checkout import Checkout
+from pinfold.project.lock import Lock
+from pinfold.project.packages.installing import locked_environment
 from support import ROOT
 from support.cpu_fa4 import pretend_gpu
 from support.launching import call
@@ -18,7 +18,7 @@ ON_FOUR_DEVICES = """
 import json, sys
 from support.cpu_fa4 import pretend_gpu
 from support.tiny import prepared, tiny_run
-from pinfold.train.engine import open_engine
+from pinfold.engines.engine import open_engine
 
 run = tiny_run(sys.argv[1]).override(json.loads(sys.argv[2]))
 found = {}
@@ -77,7 +77,7 @@ COMPILE_FOR_AN_H100 = """
 from unittest import mock
 import jax
 from levanter.grug.attention import _fa4_cute
-from pinfold.train.levanter import fa4
+from pinfold.engines.levanter import fa4
 
 _fa4_cute.gpu_compute_capability = lambda: 90
 _fa4_cute.jax = mock.Mock(wraps=jax, default_backend=lambda: "gpu", Array=jax.Array)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pinfold.train.gang import _hold_port
+from pinfold.worker.gang import _hold_port
 from support.launching import (
     assert_same_but_for_rounding,
     finish,
@@ -19,7 +19,9 @@ from support.launching import (
 
 
 def ranks(launcher):
-    workers = [p for p in psutil.Process(launcher.pid).children() if "pinfold.train" in p.cmdline()]
+    workers = [
+        p for p in psutil.Process(launcher.pid).children() if "pinfold.worker" in p.cmdline()
+    ]
     return {int(worker.environ()["PINFOLD_RANK"]): worker.pid for worker in workers}
 
 

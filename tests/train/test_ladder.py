@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.engines.engine import open_engine
+from pinfold.engines.levanter.examples import TrainingExamples
 from pinfold.export import verify, writer
-from pinfold.train.engine import open_engine
-from pinfold.train.levanter.examples import TrainingExamples
 from support import tiny
 from support.chat import write_rows
 from support.launching import Experiment, curve, kept_steps, record

@@ -1,7 +1,7 @@
 import pytest
 
 from pinfold.store.location import Location
-from pinfold.store.runs import RunFolder
+from pinfold.store.runs import NodeFolder
 from support.launching import curve, on_both_frameworks, record, sets
 
 
@@ -18,7 +18,7 @@ def test_the_whole_state_goes_on_as_the_parent_did(experiment, parent):
     assert child["weights_sha256"] == parent["weights_sha256"]
     assert curve(child["path"]) == curve(parent["path"])[9:]
     lineage = record(child["path"])["lineage"]
-    assert RunFolder(Location.parse(parent["path"])).checkpoints.is_protected(9)
+    assert NodeFolder(Location.parse(parent["path"])).checkpoints.is_protected(9)
     assert (lineage["id"], lineage["step"], lineage["load"]) == (parent["id"], 9, "state")
 
 

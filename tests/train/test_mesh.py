@@ -12,7 +12,7 @@ EIGHT = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
 SHARDS = """
 import json, sys
 import haliax as hax
-from pinfold.train.engine import open_engine
+from pinfold.engines.engine import open_engine
 from support.tiny import tiny_run
 
 found = []

@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import pinfold as pf
+from pinfold.backends.profiles import sized_for
 from pinfold.data import files
-from pinfold.dispatch.profiles import sized_for
-from pinfold.pins.lock import Lock
-from pinfold.pins.modules import modules_of
-from pinfold.pins.verdict import usual_tolerance
 from pinfold.preflight.checks import software_problems
 from pinfold.preflight.hardware import hardware_of
+from pinfold.project.lock import Lock
+from pinfold.project.modules import Modules
+from pinfold.project.verdict import usual_tolerance
 from pinfold.spec.accelerators import peak_flops_of
 from pinfold.spec.cluster import Cluster
 from support import tiny
@@ -145,7 +145,7 @@ def test_a_folder_of_modules_is_refused(tmp_path):
     (tmp_path / "layers/norm.py").touch()
     (tmp_path / "task.py").write_text("def build():\n    from layers.norm import Norm\n")
     with pytest.raises(pf.InputError, match="imports the folder layers/"):
-        modules_of("task", tmp_path)
+        Modules(tmp_path).imported_by("task")
 
 
 def test_the_locked_build_must_suit_the_cluster():

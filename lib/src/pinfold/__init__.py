@@ -3,24 +3,30 @@
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from pinfold.pins.bytecode import keep_bytecode
+from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec import rules
+from pinfold.spec.artifact import Artifact, Resources, best
 from pinfold.spec.data import Data, Source, missing
 from pinfold.spec.dpo import Dpo, Lora
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
 from pinfold.spec.ladder import Size, ladder, wsds_rule
 from pinfold.spec.model import RopeScaling, Transformer
+from pinfold.spec.node import Node, Reference
 from pinfold.spec.optimizer import AdamW, Divergence
 from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.task import Task, Torch
 from pinfold.spec.training import Init, Training
 
+if TYPE_CHECKING:
+    from pinfold.graph.workspace import Workspace
+
 __all__ = [
     "AdamW",
+    "Artifact",
     "Checkpoints",
     "Data",
     "Divergence",
@@ -30,8 +36,10 @@ __all__ = [
     "InputError",
     "Lora",
     "Mesh",
+    "Node",
     "PinfoldError",
     "Profiler",
+    "Resources",
     "RopeScaling",
     "Run",
     "Scale",
@@ -42,6 +50,8 @@ __all__ = [
     "Torch",
     "Training",
     "Transformer",
+    "Workspace",
+    "best",
     "ladder",
     "launch",
     "load_runs",
@@ -53,8 +63,21 @@ __all__ = [
 ]
 
 
-def pretrained(path: str) -> Transformer:
-    """The shape and weights of a Hugging Face model: a folder, or `hf://OWNER/MODEL@COMMIT`."""
+def __getattr__(name: str) -> Any:
+    """Only on demand, since a worker imports this module and must not import the launcher."""
+    if name != "Workspace":
+        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+    from pinfold.graph.workspace import Workspace
+
+    return Workspace
+
+
+def pretrained(path: str | Node) -> Transformer:
+    """The shape and weights of a Hugging Face model: a folder, a node or `hf://OWNER/MODEL@COMMIT`."""
+    if isinstance(path, Node | Reference):
+        from pinfold.graph.nodes import pretrained_from
+
+        return pretrained_from(path)
     from pinfold.data.pretrained import Pretrained
 
     return Pretrained(path).model
@@ -62,16 +85,16 @@ def pretrained(path: str) -> Transformer:
 
 def load_runs(store: str | Path) -> Any:
     """A pandas data frame with a row for each run: its state, settings and latest metrics."""
-    from pinfold.report.overview import data_frame, read_store
+    from pinfold.analysis.overview import data_frame, read_store
 
     return data_frame(read_store(str(store)))
 
 
-def launch(runs: Callable[..., Iterable[Run] | Run]) -> NoReturn:
+def launch(runs: Callable[..., Iterable[Node] | Node]) -> NoReturn:
     """Run the command line of the `launch.py` that calls this, and exit.
 
-    `runs` takes the scale and returns the experiment's runs. Each further parameter, with a type
-    and a default, becomes an option, and its docstring opens `--help`.
+    `runs` takes the scale and returns the nodes that are wanted. Each further parameter, with a
+    type and a default, becomes an option, and its docstring opens `--help`.
     """
     keep_bytecode()
     from pinfold.cli.launcher import main

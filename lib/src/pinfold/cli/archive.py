@@ -12,10 +12,10 @@ import argparse
 import shlex
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.pins.archive import write_archive
-from pinfold.pins.packages.cache import PackageCache
-from pinfold.pins.project import Project
+from pinfold.cli.command import Result
+from pinfold.project.archive import write_archive
+from pinfold.project.packages.cache import PackageCache
+from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Kind, NonNegative
 

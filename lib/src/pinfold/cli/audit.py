@@ -11,10 +11,10 @@ examples:
 import argparse
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.pins.audit.audit import audit
-from pinfold.pins.project import discover
-from pinfold.report.tables import printable
+from pinfold.analysis.tables import printable
+from pinfold.cli.command import Result
+from pinfold.project.audit.audit import audit
+from pinfold.project.project import discover
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

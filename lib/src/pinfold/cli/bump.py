@@ -13,11 +13,12 @@ import argparse
 import dataclasses
 import re
 
-from pinfold.cli.choosing import choose_projects
-from pinfold.cli.frame import Result
-from pinfold.pins.bump import Bump, bump
-from pinfold.pins.project import Project, canonical_name, pin_of
-from pinfold.pins.results import results_file
+from pinfold.cli.command import Result
+from pinfold.cli.projects import choose_projects
+from pinfold.machine import canonical_name
+from pinfold.project.bump import Bump, bump
+from pinfold.project.project import Project, pin_of
+from pinfold.project.results import results_file
 from pinfold.spec.errors import InputError, PinfoldError
 
 

@@ -11,9 +11,9 @@ examples:
 import argparse
 from pathlib import Path
 
+from pinfold.analysis.ladders import compare, comparison_text
+from pinfold.cli.command import Result
 from pinfold.cli.fit import require_comparable, require_one_ladder, store_rows
-from pinfold.cli.frame import Result
-from pinfold.report.ladders import compare, comparison_text
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    from pinfold.report.scaling.rows import select
+    from pinfold.analysis.scaling.rows import select
 
     sides = []
     for side in (options.baseline, options.idea):

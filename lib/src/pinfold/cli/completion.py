@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pinfold.cli.frame import Result
+from pinfold.cli.command import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,18 +14,18 @@ import shlex
 import typing
 from pathlib import Path
 
-from pinfold.cli.frame import Result
+from pinfold.analysis.tables import table
+from pinfold.cli.command import Result
 from pinfold.cli.reproduce import find_run, with_store
-from pinfold.pins import contracts
-from pinfold.pins.closure import read_object
-from pinfold.pins.differences import differences, facts, merged, shown
-from pinfold.pins.lock import Lock
-from pinfold.pins.project import LOCK, MANIFEST, Project
-from pinfold.pins.results import COMMITTED_SCALES, final_metrics, read_results
-from pinfold.report.tables import table
+from pinfold.project import contracts
+from pinfold.project.differences import differences, facts, merged, shown
+from pinfold.project.lock import Lock
+from pinfold.project.project import LOCK, MANIFEST, Project
+from pinfold.project.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Scale
 from pinfold.store.documents import Document
+from pinfold.store.objects import read_object
 from pinfold.store.runs import RUN_ID
 
 

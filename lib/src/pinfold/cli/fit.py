@@ -13,20 +13,20 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pinfold.cli.frame import Result
-from pinfold.pins.differences import facts
-from pinfold.report.comparable import unlike
-from pinfold.report.evaluations import finished_periods
-from pinfold.report.ladders import left_out_text
-from pinfold.report.plots import check_plot_file, plot_law
-from pinfold.report.tables import rounded, table
+from pinfold.analysis.comparable import unlike
+from pinfold.analysis.evaluations import finished_periods
+from pinfold.analysis.ladders import left_out_text
+from pinfold.analysis.plots import check_plot_file, plot_law
+from pinfold.analysis.tables import rounded, table
+from pinfold.cli.command import Result
+from pinfold.project.differences import facts
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store
 
 if TYPE_CHECKING:
-    from pinfold.report.scaling.law import Fit
+    from pinfold.analysis.scaling.law import Fit
 
 _CHINCHILLA_RATIO = 20
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    from pinfold.report.scaling import law, rows
+    from pinfold.analysis.scaling import law, rows
 
     check_plot_file(options.plot)
     size, _, length = (options.predict or "").partition(":")
@@ -81,7 +81,7 @@ def run(options: argparse.Namespace) -> Result:
 
 def store_rows(url: str) -> list[Document]:
     """Nothing if this is a file."""
-    from pinfold.report.scaling.rows import PLACE
+    from pinfold.analysis.scaling.rows import PLACE
 
     if problem := credentials_problem(url):
         raise InputError(problem)
@@ -136,7 +136,7 @@ def _prediction(fit: "Fit", params: float, tokens: float) -> Document:
 
 
 def _split(fit: "Fit", flops: float) -> Document:
-    from pinfold.report.scaling.law import FLOPS_PER_PARAMETER_AND_TOKEN
+    from pinfold.analysis.scaling.law import FLOPS_PER_PARAMETER_AND_TOKEN
 
     params = float(fit.law.best_params(flops))
     found = _prediction(fit, params, flops / FLOPS_PER_PARAMETER_AND_TOKEN / params)

@@ -1,7 +1,7 @@
 """List unreferenced caches and old checkpoints; free them with --delete.
 
-It never touches a live run, an export, a run's latest checkpoint, or a checkpoint that another
-run started from.
+It never touches a live run, an export, an artifact, a run's latest checkpoint, or a checkpoint
+that another node reads.
 
 examples:
   pinfold gc
@@ -11,9 +11,9 @@ examples:
 import argparse
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.pins.project import discover
-from pinfold.report.tables import short_path, table
+from pinfold.analysis.tables import short_path, table
+from pinfold.cli.command import Result
+from pinfold.project.project import discover
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Kind, NonNegative
 from pinfold.store.garbage import find_garbage
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> Result:
     stores = [Store.open(url) for url in urls]
     for store in stores:
         store.check_reachable()
-        if options.store and not store.run_ids():
+        if options.store and not store.folders():
             raise InputError(f"{store.location} is not a store: it holds no run.")
     garbage = list(find_garbage(stores, days))
     if options.delete:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli.frame import Result, run_command
+from pinfold.cli.command import Result, run_command
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Runs, Selection
 from pinfold.cli.verbs import VERBS

@@ -9,11 +9,11 @@ import argparse
 import collections
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.pins.project import Project, commits_between, discover
-from pinfold.pins.results import COMMITTED_SCALES, final_metrics, read_results
-from pinfold.report.comparable import unlike
-from pinfold.report.tables import number, printable, table
+from pinfold.analysis.comparable import unlike
+from pinfold.analysis.tables import number, printable, table
+from pinfold.cli.command import Result
+from pinfold.project.project import Project, commits_between, discover
+from pinfold.project.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store

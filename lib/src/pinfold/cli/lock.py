@@ -10,10 +10,10 @@ examples:
 import argparse
 import logging
 
-from pinfold.cli.choosing import choose_projects
-from pinfold.cli.frame import Result
-from pinfold.pins.locking import keep_lock, moved_packages, resolve
-from pinfold.pins.project import pin_of
+from pinfold.cli.command import Result
+from pinfold.cli.projects import choose_projects
+from pinfold.project.locking import keep_lock, moved_packages, resolve
+from pinfold.project.project import pin_of
 from pinfold.spec.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ def run(options: argparse.Namespace) -> Result:
     reports, lines = [], []
     for resolution in resolutions:
         name, changed = resolution.project.name, resolution.changed
+        changed |= resolution.adds_needs and not options.check
         moved = moved_packages(resolution.previous, resolution.lock)
         if changed and not options.check:
             resolution.write(resolution.project.folder)

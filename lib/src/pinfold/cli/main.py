@@ -24,9 +24,9 @@ from pinfold.cli import (
     stage,
     verify,
 )
-from pinfold.cli.frame import Parser, Result, run_command
-from pinfold.pins.bytecode import keep_bytecode
-from pinfold.pins.project import experiment_folders, monorepo_root
+from pinfold.cli.command import Parser, Result, run_command
+from pinfold.project.bytecode import keep_bytecode
+from pinfold.project.project import experiment_folders, monorepo_root
 
 _COMMANDS = {
     "new": new,

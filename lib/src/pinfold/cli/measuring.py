@@ -2,17 +2,21 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from pinfold.analysis.evaluations import evaluations
+from pinfold.analysis.speed import add_efficiency, speed_tables, timing, warmup_steps
+from pinfold.analysis.tables import as_csv, number, table
 from pinfold.cli import training
-from pinfold.cli.frame import Result
-from pinfold.cli.selection import Selection, distinct, task_summary
-from pinfold.dispatch.plan import Plan
-from pinfold.report.evaluations import evaluations
-from pinfold.report.speed import add_efficiency, speed_tables, timing, warmup_steps
-from pinfold.report.tables import as_csv, number, table
-from pinfold.spec.errors import InputError
-from pinfold.store.runs import RunFolder
+from pinfold.cli.command import Result
+from pinfold.cli.selection import Selection
+from pinfold.graph.executor import launch
+from pinfold.graph.nodes import Graph, needs_of
+from pinfold.graph.plans import Plan, Waiting, runs_among
+from pinfold.graph.results import task_summary
+from pinfold.graph.starting import Orders, distinct
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.runs import NodeFolder
 
 _STEPS = 20
 
@@ -43,12 +47,31 @@ def metrics(selection: Selection) -> Result:
 
 
 def benchmark(selection: Selection) -> Result:
-    whole = selection.plans()
-    result = timed(selection, whole, steps_to_time(selection, whole))
+    named = runs_to_time(selection)
+    whole = list(named.values())
+    result = timed(selection, named, steps_to_time(selection, whole))
     runs = result.data["runs"]
     add_efficiency(runs, [plan.run for plan in whole])
     parts = [result.text * bool(result.exit_code), speed_tables(runs), task_summary(whole, runs)]
     return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
+
+
+def runs_to_time(selection: Selection) -> dict[str, Plan]:
+    """By name, once the artifacts that they need have been built."""
+    picked, graph = selection.everything(), selection.graph()
+    if any(isinstance(plan, Waiting) for plan in picked.values()):
+        needed = [need for node in graph.nodes.values() for need in needs_of(node)]
+        inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
+        if inputs.nodes:
+            ended = launch(selection.site, inputs, Orders(time.time(), trains=False))
+            if ended.is_interrupted:
+                raise KeyboardInterrupt
+            for failure in ended.failures.values():
+                raise PinfoldError(failure)
+        picked = selection.everything()
+    if not runs_among(picked.values()):
+        selection.plans()  # Raises, and says what they wait for.
+    return {name: plan for name, plan in picked.items() if isinstance(plan, Plan)}
 
 
 def steps_to_time(selection: Selection, whole: Sequence[Plan]) -> int:
@@ -59,14 +82,15 @@ def steps_to_time(selection: Selection, whole: Sequence[Plan]) -> int:
     return steps
 
 
-def timed(selection: Selection, whole: Sequence[Plan], steps: int) -> Result:
+def timed(selection: Selection, whole: Mapping[str, Plan], steps: int, **more: object) -> Result:
     """Each is a run of its own, named after the time, so that any back end can take it."""
     moment = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     label = f"{selection.options.overrides.get('suffix') or selection.options.verb}-{moment}"
     changes = {"benchmark": "steps", "suffix": label, "train.steps": steps}
-    result = training.run(selection.varied([plan.run.name for plan in whole], changes))
+    result = training.run(selection.varied(whole, more | changes))
+    copies = [run for run in result.data["runs"] if run["name"].endswith(label)]
     runs = [
-        run | timing(RunFolder.open(run["path"]), plan.run)
-        for run, plan in zip(result.data["runs"], whole, strict=True)
+        run | timing(NodeFolder.open(run["path"]), plan.run)
+        for run, plan in zip(copies, whole.values(), strict=True)
     ]
     return Result(result.text, {"runs": runs}, result.exit_code)

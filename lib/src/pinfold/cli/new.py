@@ -12,9 +12,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.pins.project import Project
-from pinfold.pins.scaffold import create_experiment
+from pinfold.cli.command import Result
+from pinfold.project.project import Project
+from pinfold.project.scaffold import create_experiment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

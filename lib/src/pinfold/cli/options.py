@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pinfold.cli.command import Parser
 from pinfold.cli.completion import answer_shell, offering
-from pinfold.cli.frame import Parser
 from pinfold.cli.verbs import VERB_OPTIONS, VERBS
-from pinfold.pins.project import shipped_profiles
+from pinfold.project.project import shipped_profiles
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Kind
@@ -29,7 +29,7 @@ _PLACEMENT = {
     "accelerator": ("accelerator", "NAME", "of each node, such as H100:8, or a TPU such as v5p-8"),
     "priority": ("priority", "BAND", "on Iris: batch, interactive or production"),
     "region": ("iris.region", "NAME", "on Iris"),
-    "max_runs": ("max_runs", "N", "how many runs may be queued or running at once"),
+    "max_runs": ("max_runs", "N", "how many jobs may be queued or running at once"),
     "stagger": ("stagger", "SECONDS", "wait this long between two starts"),
 }
 _PROGRAM = "uv run launch.py"
@@ -123,7 +123,7 @@ def _build_parser(
     )
     offering(cluster, lambda: shipped_profiles(Path.cwd()), files=True)
     add("--store", metavar="URL", help="any fsspec location; default: the profile's, else runs/")
-    add("--only", action="append", default=[], metavar="GLOB", help="some runs, by name or id")
+    add("--only", action="append", default=[], metavar="GLOB", help="some nodes, by name or id")
     add("--max-size", metavar="SIZE", help="a ladder's rungs up to a label or a count, as in 1B")
     setting = add("--set", action="append", default=[], metavar="PATH=VALUE", help="any setting")
     offering(setting, lambda: [f"{path}=" for path in Run.paths()])

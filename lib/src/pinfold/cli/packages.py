@@ -17,16 +17,16 @@ import argparse
 import logging
 from pathlib import Path
 
-from pinfold.cli.choosing import choose_projects
-from pinfold.cli.frame import Result
-from pinfold.dispatch.profiles import load_cluster
-from pinfold.pins.lock import Lock
-from pinfold.pins.manifest import make_wheels_folder, wheels_folder
-from pinfold.pins.packages import copying
-from pinfold.pins.packages.accelerators import is_present
-from pinfold.pins.packages.cache import PackageCache
-from pinfold.pins.packages.platforms import HERE, PLATFORMS, Platform
-from pinfold.pins.project import ACCELERATORS, Project
+from pinfold.backends.profiles import load_cluster
+from pinfold.cli.command import Result
+from pinfold.cli.projects import choose_projects
+from pinfold.project.lock import Lock
+from pinfold.project.manifest import make_wheels_folder, wheels_folder
+from pinfold.project.packages import copying
+from pinfold.project.packages.accelerators import is_present
+from pinfold.project.packages.cache import PackageCache
+from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform
+from pinfold.project.project import ACCELERATORS, Project
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document

@@ -5,35 +5,37 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pinfold.cli import planning
+from pinfold.analysis.runs import describe_run
+from pinfold.backends.profiles import package_caches, placement_for, secrets_for
+from pinfold.backends.submitting import live_status
 from pinfold.cli.options import Options
-from pinfold.cli.selection import Selection
+from pinfold.cli.selection import Selection, open_site
 from pinfold.data.files import content_digest
-from pinfold.dispatch.plan import Effort, Plan
-from pinfold.dispatch.profiles import load_cluster, package_caches, placement_for, secrets_for
-from pinfold.dispatch.submitting import live_status
-from pinfold.pins.archive import experiment_members, write_tar
-from pinfold.pins.checkout import Checkout
-from pinfold.pins.closure import MAX_STORED_DATA_BYTES, put_object
-from pinfold.pins.contracts import runs_in
-from pinfold.pins.lock import Lock
-from pinfold.pins.packages.accelerators import accelerator_here, require_locked
-from pinfold.pins.packages.installing import locked_environment
-from pinfold.pins.project import monorepo_root
-from pinfold.pins.tools import run_program
+from pinfold.graph import refusals
+from pinfold.graph.planner import Effort
+from pinfold.graph.plans import AnyPlan, Plan
+from pinfold.graph.results import Results, summarized
 from pinfold.preflight import checks
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
-from pinfold.report.runs import describe_run
+from pinfold.project.archive import experiment_members, write_tar
+from pinfold.project.checkout import Checkout
+from pinfold.project.contracts import runs_in
+from pinfold.project.packages.accelerators import accelerator_here, require_locked
+from pinfold.project.packages.installing import locked_environment
+from pinfold.project.project import monorepo_root
+from pinfold.project.tools import run_program
 from pinfold.spec.data import is_url, why_missing
-from pinfold.spec.job import Job
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import Job, RunJob
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
-from pinfold.store.runs import Status, Store
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object
+from pinfold.store.runs import Status
 
 _log = logging.getLogger(__name__)
 
@@ -43,11 +45,9 @@ class PinnedSelection(Selection):
 
     def __init__(self, checkout: Checkout, options: Options, arguments: Sequence[str]) -> None:
         self.options = options
-        self.project = checkout.project
-        self.cluster = load_cluster(options.cluster, checkout.home, options.placement)
-        default_store = self.cluster.store or str(checkout.home / "runs")
-        self.store = Store.open(default_store if options.store is None else options.store)
-        self.lock = Lock.read(self.project.folder)
+        site = self.site = open_site(checkout.project, options, checkout.home)
+        self.project, self.cluster, self.store = site.project, site.cluster, site.store
+        self.lock = site.lock
         self._checkout = checkout
         self._arguments = list(arguments)
         self._planned: dict[str, tuple[Document, list[str]]] = {}
@@ -67,20 +67,26 @@ class PinnedSelection(Selection):
         harness = (self._wheel.name, self._wheel.read_bytes())
         return locked_environment(self.lock, harness, extra or "", caches, self._checkout.home)
 
+    def everything(self) -> dict[str, AnyPlan]:
+        return self._stored_plans() or {plan.run.label: plan for plan in self.plans()}
+
+    def results(self, plans: Mapping[str, AnyPlan]) -> Results:
+        return summarized(list(plans.values()), [self.describe(one) for one in plans.values()])
+
     def plans(self, effort: Effort | None = None) -> list[Plan]:
-        stored = [self._stored_plan(pattern) for pattern in self.options.only]
-        if stored and all(stored):
-            return list(filter(None, stored))
         plans = self._ask(self._arguments, self.options.only)
         if effort is None and self.options.verb in ("run", "plan"):
             return plans
         return [self._with_final_id(plan, effort) if plan.provisional else plan for plan in plans]
 
-    def describe(self, plan: Plan, status: Status | None = None) -> Document:
+    def describe(self, plan: AnyPlan, status: Status | None = None) -> Document:
+        if plan.id not in self._planned:
+            return super().describe(plan)
         status = status or live_status(plan.folder)
         pin = {"harness": {"rev": self.project.pin and self.project.pin.rev}}
         header = status.record or self._planned[plan.id][0] | pin
-        return describe_run(header | {"name": plan.run.label}, plan.folder, status)
+        described = describe_run(header | {"name": plan.node.label}, plan.folder, status)
+        return described | {"kind": "run", "waits_for": []}
 
     def obstacles(self, plan: Plan) -> list[str]:
         """Why `run` would refuse, short of what only a launch needs."""
@@ -89,11 +95,11 @@ class PinnedSelection(Selection):
     def refuse_unworkable(self, plans: Sequence[Plan]) -> None:
         for plan in plans:
             doubts, faults = self._problems(plan)
-            planning.refuse(self, plan, doubts, faults)
+            refusals.refuse(self.site, plan.run, doubts, faults)
 
     def make_job(self, plan: Plan, dry: bool = False) -> Job:
         """Puts the experiment into the store for nodes that cannot see it, unless it is `dry`."""
-        cluster, run = self.cluster_for(plan.run), plan.run
+        cluster, run = self.site.cluster_for(plan.run), plan.run
         root = monorepo_root(self.project.folder) or self.project.folder
         options = ["--force"] if self.options["force"] else []
         if self.options["stop_at"]:
@@ -120,7 +126,7 @@ class PinnedSelection(Selection):
         names = secrets_for(cluster, run, self.store)
         sent = json.dumps([launcher, run.to_dict(), placement.to_dict(), cluster.to_dict()])
         refuse_secrets(sent.encode(), "An option, the profile or a variable", secret_values(names))
-        return Job(
+        return RunJob(
             id=plan.id,
             store=str(self.store.location),
             placement=placement,
@@ -139,10 +145,24 @@ class PinnedSelection(Selection):
         return self.cluster.sees_local_files and not self.cluster.get("slurm.container")
 
     def _ask(self, arguments: list[str], only: Sequence[str]) -> list[Plan]:
-        command = [str(self.python), str(self.project.folder / "launch.py"), "plan", *arguments]
-        command += [f"--store={self.store.location}", *(f"--only={one}" for one in only), "--json"]
+        def call(verb: str) -> list[Document]:
+            command = [str(self.python), str(self.project.folder / "launch.py"), verb, *arguments]
+            command += [f"--store={self.store.location}", *(f"--only={o}" for o in only), "--json"]
+            result = run_program(command, Path.cwd(), None, verb == "prepare")
+            return runs_in(result, self.project.name)
+
+        runs = call("plan")
+        if any(run.get("waits_for") for run in runs) and self.options.verb == "run":
+            _log.info("Building what the runs need on this machine.")
+            call("prepare")
+            runs = call("plan")
+        for said in (run for run in runs if run.get("waits_for")):
+            raise InputError(
+                f"{said['name']} waits for {', '.join(said['waits_for'])}. `pinfold run` sends "
+                "only runs whose inputs are made: pick those with --only, or run `prepare` first."
+            )
         plans = []
-        for said in runs_in(run_program(command, Path.cwd(), None, False), self.project.name):
+        for said in runs:
             self._planned[said["id"]] = said, arguments
             run, folder = Run.from_dict(said["spec"]), self.store.run(said["id"])
             plans.append(
@@ -176,7 +196,7 @@ class PinnedSelection(Selection):
 
     def _problems(self, plan: Plan) -> tuple[list[str], list[str]]:
         """Those that `--force` overrules, and the others."""
-        cluster, run = self.cluster_for(plan.run), plan.run
+        cluster, run = self.site.cluster_for(plan.run), plan.run
         if cluster.node_count > 1:
             return [], [
                 f"`pinfold run` gives a run one node, not {cluster.node_count}. Pass --nodes 1, or "
@@ -191,7 +211,10 @@ class PinnedSelection(Selection):
             ]
         else:
             found = fit(run, hardware_of(cluster, run))
-            doubts, faults = planning.doubts_about(self, found), planning.faults_of(self, found)
+            doubts, faults = (
+                refusals.doubts_about(self.site, found),
+                refusals.faults_of(self.site, found),
+            )
         root = monorepo_root(self.project.folder) or self.project.folder
         travelling = {} if self._is_seen_in_place else run.locations
         for setting, path in travelling.items():

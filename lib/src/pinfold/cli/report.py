@@ -13,15 +13,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.cli.frame import Result
-from pinfold.cli.selection import Selection, distinct
-from pinfold.dispatch.profiles import load_cluster
-from pinfold.report import plots
-from pinfold.report.overview import Stored, overview, read_runs, read_store
-from pinfold.report.tables import as_csv, as_markdown, short_path
+from pinfold.analysis import plots
+from pinfold.analysis.overview import Stored, overview, read_runs, read_store
+from pinfold.analysis.tables import as_csv, as_markdown, short_path
+from pinfold.backends.profiles import load_cluster
+from pinfold.cli.command import Result
+from pinfold.cli.selection import Selection
+from pinfold.graph.plans import ArtifactPlan, runs_among, workable_among
+from pinfold.graph.results import Results
+from pinfold.graph.starting import distinct
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
+from pinfold.store.runs import NodeFolder, Store
 
 _ENDINGS = (".html", ".csv", ".md", *plots.SUFFIXES)
 
@@ -40,24 +44,35 @@ def run(options: argparse.Namespace) -> Result:
         load_cluster(options.cluster, Path.cwd())
     for problem in filter(None, map(credentials_problem, options.stores)):
         raise InputError(problem)
-    runs = [one for store in dict.fromkeys(options.stores) for one in read_store(store)]
+    runs, artifacts = [], []
+    for url in dict.fromkeys(options.stores):
+        (store := Store.open(url)).check_reachable()
+        found = [] if options.only else list(map(store.artifacts.run, store.artifacts.run_ids()))
+        runs += read_store(url, may_be_empty=bool(found))
+        artifacts += found
     for pattern in options.only or ():
         if not any(_matches(one, pattern) for one in runs):
             choices = list_choices(pattern, dict.fromkeys(one.name for one in runs[:50]))
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
     runs = [one for one in runs if any(_matches(one, p) for p in options.only or ["*"])]
-    return _write(file, ", ".join(options.stores), runs)
+    return _write(file, ", ".join(options.stores), runs, artifacts)
 
 
 def launcher_verb(selection: Selection) -> Result:
-    file, plans = _output(selection.options["output"]), distinct(selection.plans())
-    if not (runs := read_runs(plan.folder for plan in plans)):
+    file, picked = _output(selection.options["output"]), selection.everything()
+    plans = distinct(workable_among(picked.values()))
+    runs = read_runs(plan.folder for plan in runs_among(plans))
+    artifacts = [
+        p.folder for p in plans if isinstance(p, ArtifactPlan) and p.folder.status().record
+    ]
+    if not (runs or artifacts):
         raise InputError(
             "These runs have not started. Give the options that they were run with, or see the "
             "whole store with `uv run pinfold report`."
         )
-    result = _write(file, selection.project.name, runs)
-    return Result(result.text, result.data | {"runs": list(map(selection.describe, plans))})
+    result = _write(file, selection.site.project.name, runs, artifacts)
+    described = Results(list(map(selection.describe, plans)), "")
+    return Result(result.text, result.data | described.to_dict())
 
 
 def _matches(one: Stored, pattern: str) -> bool:
@@ -73,15 +88,19 @@ def _output(given: str | None) -> Path:
     return file.absolute()
 
 
-def _write(file: Path, title: str, runs: Sequence[Stored]) -> Result:
-    from pinfold.report.curves import curves_of
-    from pinfold.report.page import page
+def _write(
+    file: Path, title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder]
+) -> Result:
+    from pinfold.analysis.curves import curves_of
+    from pinfold.analysis.page import page
 
     ending, rows = file.suffix.lower(), overview(runs)
+    if not runs and ending != ".html":
+        raise InputError(f"No run has started, and a {ending} report shows only runs. Use .html.")
     if ending in plots.SUFFIXES:
         plots.plot_losses(str(file), [(one.name, curves_of(one)) for one in runs])
     else:
         table = as_csv if ending == ".csv" else as_markdown
-        text = page(title, runs) if ending == ".html" else table(rows)
+        text = page(title, runs, artifacts) if ending == ".html" else table(rows)
         Location.parse(file).write(text.encode(errors="replace"))
     return Result(f"Wrote {short_path(str(file))}.", {"output": str(file), "table": rows})

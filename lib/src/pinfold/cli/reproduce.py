@@ -1,10 +1,11 @@
-"""Train a stored run, or experiments' committed results, again and compare.
+"""Make a stored run or artifact, or experiments' committed results, again and compare.
 
-A run is rebuilt from its record alone: its own harness, lock and data. An experiment is run in
+A node is rebuilt from its record alone: its own harness, lock and data. An experiment is run in
 its own environment, and held against its results/ folder. Exits 1 if anything is different.
 
 examples:
   pinfold reproduce experiments/exp108/runs/ID --steps 20
+  pinfold reproduce experiments/exp494/runs/ID --chain
   pinfold reproduce --all
   pinfold reproduce exp108 --scale laptop --update
 """
@@ -12,23 +13,27 @@ examples:
 import argparse
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pinfold.cli.choosing import choose_projects
-from pinfold.cli.frame import Result
-from pinfold.cli.selection import Selection, distinct
-from pinfold.pins import contracts
-from pinfold.pins.packages.accelerators import accelerator_here
-from pinfold.pins.project import Project, discover
-from pinfold.pins.reproduce import reproduce
-from pinfold.pins.results import COMMITTED_SCALES, encode_results, read_results, results_file
-from pinfold.pins.verdict import Verdict, compare_sweeps
+from pinfold.cli.command import Result
+from pinfold.cli.projects import choose_projects
+from pinfold.cli.selection import Selection
+from pinfold.graph.plans import Choice
+from pinfold.graph.results import Results
+from pinfold.graph.starting import distinct
+from pinfold.project import contracts
+from pinfold.project.packages.accelerators import accelerator_here
+from pinfold.project.project import Project, discover
+from pinfold.project.reproduce import reproduce
+from pinfold.project.results import COMMITTED_SCALES, encode_results, read_results, results_file
+from pinfold.project.verdict import Verdict, compare_sweeps
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.kinds import Count, Kind, NonNegative
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.runs import RUN_ID, RunFolder, Store
+from pinfold.store.outputs import StoredPath
+from pinfold.store.runs import ARTIFACTS, RUN_ID, NodeFolder, Status, Store
 
 _WORST_LAST = ("identical", "within tolerance", "different")
 _log = logging.getLogger(__name__)
@@ -39,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("targets", nargs="*", metavar="RUN|EXP", help="a run's path or id; an experiment")
     add("--all", action="store_true", help="every experiment, frozen ones too")
     add("--steps", type=int, metavar="N", help="a run: check only its first N steps")
+    add("--chain", action="store_true", help="a run: first make again all that it came from")
     add("--extra", choices=["gpu", "tpu"], help="a run: install this extra, to use an accelerator")
     add("--packages", metavar="STORE", help="a run: install from this store's package cache")
     add("--scale", choices=COMMITTED_SCALES, help="an experiment: which results; default: smoke")
@@ -53,36 +59,47 @@ def run(options: argparse.Namespace) -> Result:
         raise InputError("Give a run's path, an experiment, or --all.")
     options.targets = list(map(with_store, options.targets))
     if options.all or not any(map(_names_a_run, options.targets)):
-        if options.steps or options.extra or options.packages:
+        if options.steps or options.extra or options.packages or options.chain:
             raise InputError(
-                "--steps and --extra go with a run's path, not with an experiment. So does "
-                "--packages: for an experiment, run `pinfold packages pull` first."
+                "--steps and --extra go with a run's path, not with an experiment. So do "
+                "--chain and --packages: for an experiment, run `pinfold packages pull` first."
             )
         return _experiments(options)
     if options.scale or options.update:
         raise InputError("--scale and --update go with an experiment, not with a run's path.")
     folders = [find_run(target) for target in options.targets]
-    return _runs(folders, options.steps, options.tolerance, options.extra or "", options.packages)
+    how = (options.steps, options.tolerance, options.extra or "", options.packages, options.chain)
+    return _result(reproduce(folders, *how))
 
 
 def launcher_verb(selection: Selection) -> Result:
-    plans = distinct(selection.plans())
-    if untrained := [plan.run.label for plan in plans if not plan.folder.status().step]:
+    options, site = selection.options, selection.site
+    plans = distinct(one for one in selection.everything().values() if not isinstance(one, Choice))
+    if unmade := [plan.node.label for plan in plans if not _has_begun(plan.folder.status())]:
         raise InputError(
-            f"Not trained yet: {', '.join(untrained)}. Train them, or pick others with --only; an "
+            f"Not trained yet: {', '.join(unmade)}. Train them, or pick others with --only; an "
             "id from `status` reaches a run of an earlier pin."
         )
-    extra = accelerator_here(selection.project, selection.lock) or ""
-    folders, packages = [plan.folder for plan in plans], selection.cluster.packages
-    result = _runs(folders, selection.options["steps"], None, extra, packages)
-    runs = [selection.describe(p) | v for p, v in zip(plans, result.data["runs"], strict=True)]
-    for described, plan in zip(runs, plans, strict=True):
-        described["steps"] = plan.run.train.total_steps
-    return Result(result.text, result.data | {"runs": runs}, result.exit_code)
+    extra = accelerator_here(site.project, site.lock) or ""
+    folders, chain = [plan.folder for plan in plans], bool(options["chain"])
+    verdicts = reproduce(folders, options["steps"], None, extra, site.cluster.packages, chain)
+    by_id = {one.id: dataclasses.asdict(one) for one in verdicts}
+    described = map(selection.describe, plans)
+    nodes = [one | by_id[one["id"]] | {"steps": one.get("steps")} for one in described]
+    result = _result(verdicts)
+    return Result(result.text, result.data | Results(nodes, "").to_dict(), result.exit_code)
 
 
-def find_run(path: str) -> RunFolder:
-    folder = RunFolder.open(path.removesuffix("/record.json"))
+def _has_begun(status: Status) -> bool:
+    return bool(status.step or status.state == "done")
+
+
+def find_run(path: str) -> NodeFolder:
+    stored = StoredPath.parse(str(Location.parse(path)))
+    is_output = stored and stored.part == "out"  # As the JSON gives an artifact's path.
+    folder = NodeFolder.open(
+        stored.folder if stored and is_output else path.removesuffix("/record.json")
+    )
     Store(folder.location).check_reachable()
     if folder.read_record() is None:
         raise InputError(f"There is no run at {path}: it has no record.json.")
@@ -93,9 +110,12 @@ def with_store(target: str) -> str:
     """A bare id is looked up in `./runs`, and then in every experiment's own store."""
     if not RUN_ID.fullmatch(target) or Path(target).exists():
         return target
-    if Path("runs", target).exists():
-        return f"runs/{target}"
-    found = (folder / "runs" / target for folder in discover(Path.cwd())[1])
+
+    def stores() -> Iterator[Path]:
+        yield Path("runs")
+        yield from (folder / "runs" for folder in discover(Path.cwd())[1])
+
+    found = (home / target for store in stores() for home in (store, store / ARTIFACTS))
     return str(next(filter(Path.exists, found), f"runs/{target}"))
 
 
@@ -104,14 +124,7 @@ def _names_a_run(target: str) -> bool:
     return is_path and not Path(target, "pyproject.toml").exists()
 
 
-def _runs(
-    folders: Sequence[RunFolder],
-    steps: int | None,
-    tolerance: float | None,
-    extra: str,
-    packages: str | None,
-) -> Result:
-    verdicts = [reproduce(folder, steps, tolerance, extra, packages) for folder in folders]
+def _result(verdicts: Sequence[Verdict]) -> Result:
     data = _summary(verdicts)
     return Result("\n".join(map(str, verdicts)), data, int(data["verdict"] == "different"))
 

@@ -13,21 +13,23 @@ examples:
 
 import argparse
 import os
-import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from pinfold.analysis.runs import results_table
 from pinfold.cli import training, watching
-from pinfold.cli.frame import Parser, Result
+from pinfold.cli.command import Parser, Result
 from pinfold.cli.options import Options
 from pinfold.cli.pinned import PinnedSelection
-from pinfold.cli.planning import describe_submission, show_submission
-from pinfold.cli.selection import distinct
+from pinfold.cli.planning import show_submission
 from pinfold.cli.verbs import VERBS
-from pinfold.dispatch.awaiting import find_awaited
-from pinfold.dispatch.interrupts import Interrupts
-from pinfold.pins.checkout import Checkout
-from pinfold.report.runs import results_table
+from pinfold.graph.dependencies import find_awaited
+from pinfold.graph.executor import see_through
+from pinfold.graph.interrupts import Interrupts
+from pinfold.graph.jobs import describe_submission
+from pinfold.graph.results import status_after, summarized
+from pinfold.graph.starting import distinct, explain_skipped
+from pinfold.project.checkout import Checkout
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
@@ -58,7 +60,7 @@ def run(options: argparse.Namespace) -> Result:
         _hand_over(selection, [verb, *theirs, *(w for w in ours if w not in placing), store])
     if verb in ("run", "plan"):
         return _train(selection) if verb == "run" else _plan(selection)
-    selection.check_store()
+    selection.site.check_store()
     return {"status": watching.status, "logs": watching.logs, "stop": watching.stop}[verb](
         selection
     )
@@ -92,7 +94,8 @@ def _hand_over(selection: PinnedSelection, arguments: list[str]) -> NoReturn:
 
 
 def _train(selection: PinnedSelection) -> Result:
-    options, store, launched = selection.options, selection.store, time.time()
+    options, site, store = selection.options, selection.site, selection.store
+    orders, interrupts = training.orders_of(options), Interrupts()
     if options["from_step"] is not None:
         raise InputError(
             "A job that is restarted would go back to --from-step again. Go back here first, with "
@@ -100,18 +103,21 @@ def _train(selection: PinnedSelection) -> Result:
         )
     plans = selection.plans()
     selection.refuse_unworkable(plans)
-    selection.check_store()
+    site.check_store()
     after = [find_awaited(text, selection.cluster, store) for text in options["after"] or ()]
     if any(plan.provisional for plan in plans):
         plans = selection.plans("trust")
     pending = [plan for plan in distinct(plans) if plan.folder.status().state not in FINAL_STATES]
-    training.explain_skipped(selection, plans, pending)
+    explain_skipped(plans, pending, orders)
     if pending:
         store.check_writable()
     jobs = [selection.make_job(plan) for plan in pending]
     for plan in pending:
-        store.clear_stop_request(plan.id, made_before=launched)
-    return training.see_through(selection, plans, jobs, after, Interrupts())
+        store.clear_stop_request(plan.id, made_before=orders.launched)
+    ended = see_through(site, jobs, after, interrupts, bool(options["detach"]))
+    ended.plans = {plan.run.label: plan for plan in plans}
+    nodes = [selection.describe(p, status_after(p, ended.failures.get(p.id))) for p in plans]
+    return training.launch_result(ended, summarized(plans, nodes), options)
 
 
 def _plan(selection: PinnedSelection) -> Result:
@@ -128,7 +134,7 @@ def _plan(selection: PinnedSelection) -> Result:
         }
         if selection.options["show"]:
             job = selection.make_job(plan, dry=True)
-            described["submission"] = describe_submission(selection, plan, job)
+            described["submission"] = describe_submission(selection.site, plan, job)
             shown.append(show_submission(described["name"], described["submission"]))
         runs.append(described)
     problems = "\n".join(f"{run['name']}: {one}" for run in runs for one in run["problems"])

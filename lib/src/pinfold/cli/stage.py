@@ -12,9 +12,9 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from pinfold.cli.frame import Result
+from pinfold.backends.profiles import load_cluster
+from pinfold.cli.command import Result
 from pinfold.data.staging import Stager
-from pinfold.dispatch.profiles import load_cluster
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Kind, Range

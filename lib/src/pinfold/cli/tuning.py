@@ -7,19 +7,19 @@ import shlex
 import typing
 from collections.abc import Iterator
 
-from pinfold.cli.frame import INTERRUPTED, Result
-from pinfold.cli.measuring import steps_to_time, timed
-from pinfold.cli.planning import obstacles
+from pinfold.analysis.speed import probe_table
+from pinfold.backends.profiles import forwarded
+from pinfold.cli.command import INTERRUPTED, Result
+from pinfold.cli.measuring import runs_to_time, steps_to_time, timed
 from pinfold.cli.selection import Selection
 from pinfold.cli.verbs import Axis
-from pinfold.dispatch.plan import Plan
-from pinfold.dispatch.profiles import forwarded
+from pinfold.graph.plans import Plan
+from pinfold.graph.refusals import obstacles
 from pinfold.preflight.attention import attention_kernel
 from pinfold.preflight.checks import packages_on
 from pinfold.preflight.fitting import Fit, fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.probes import SETTINGS, Probe, alternatives, applies
-from pinfold.report.speed import probe_table
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
 
@@ -57,9 +57,9 @@ def tune(selection: Selection) -> Result:
 class _Tuner:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self.plan = _one_run(selection.plans())
+        self._name, self.plan = _one_run(runs_to_time(selection))
         self._steps = steps_to_time(selection, [self.plan])
-        self._cluster = selection.cluster_for(self.plan.run)
+        self._cluster = selection.site.cluster_for(self.plan.run)
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
         self._axes = _axes(selection, self.plan)
@@ -81,7 +81,7 @@ class _Tuner:
 
     def _alternatives(self, axis: str, found: Fit) -> list[Probe]:
         platform, selection = self._hardware.platform, self._selection
-        packages = packages_on(self._cluster, platform, selection.lock)
+        packages = packages_on(self._cluster, platform, selection.site.lock)
         kernel = attention_kernel(found.run, platform, packages)
         per_node = (self._hardware.devices or 1) // self._cluster.node_count
         return alternatives(axis, found, kernel, per_node, selection.options["xla_flags"])
@@ -91,7 +91,7 @@ class _Tuner:
 
     def _try(self, probe: Probe) -> None:
         found = self._fitted(probe)
-        if problems := obstacles(self._selection, found):
+        if problems := obstacles(self._selection.site, found):
             # Another way may fit where the given one does not; no way mends any other fault.
             if probe == Probe() and found.has_room:
                 raise InputError(f"{self.plan.run.label} cannot be tuned. {' '.join(problems)}")
@@ -99,8 +99,7 @@ class _Tuner:
             return
         _log.info("Probe %d: %s", len(self.measured) + 1, probe)
         with _xla_flags(self.all_flags(probe)):
-            varied = self._selection.varied([self.plan.run.name], probe.changes)
-            result = timed(varied, [self.plan], self._steps)
+            result = timed(self._selection, {self._name: self.plan}, self._steps, **probe.changes)
         if result.exit_code == INTERRUPTED:
             raise KeyboardInterrupt
         (run,) = result.data["runs"]
@@ -112,7 +111,7 @@ class _Tuner:
             self.best, self._best_seconds = probe, run["step_seconds"]
 
 
-def _one_run(plans: list[Plan]) -> Plan:
+def _one_run(plans: dict[str, Plan]) -> tuple[str, Plan]:
     """A sweep over rates or seeds has one speed, so its first run stands for all."""
 
     def work(plan: Plan) -> str:
@@ -120,10 +119,10 @@ def _one_run(plans: list[Plan]) -> Plan:
         batches = (train.batch_size, train.seq_len, train.precision)
         return str((run.model, run.torch, run.get("dpo.lora"), run.execution, batches))
 
-    if len(set(map(work, plans))) > 1:
-        names = ", ".join(plan.run.name for plan in plans)
+    if len(set(map(work, plans.values()))) > 1:
+        names = ", ".join(plan.run.name for plan in plans.values())
         raise InputError(f"These runs differ in their work. Pick one with --only: {names}.")
-    return plans[0]
+    return next(iter(plans.items()))
 
 
 def _axes(selection: Selection, plan: Plan) -> list[str]:

@@ -25,24 +25,29 @@ class VerbOption(NamedTuple):
 VERBS = {
     "run": Verb(
         "training:run",
-        "train what is not finished, then export it (the default)",
+        "build and train what is not finished, then export it (the default)",
         [
             "--scale smoke",
             "--only '*lr1e-3' --set train.steps=500 --set train.seed=1",
             "--scale full --cluster slurm --nodes 2 --detach",
         ],
     ),
+    "prepare": Verb(
+        "training:prepare",
+        "build what the runs need, tokens included, and train nothing",
+        ["--scale full --cluster slurm"],
+    ),
     "plan": Verb(
         "planning:plan",
-        "show ids, sizes, memory and time, and what would keep a run from working",
+        "show what would be made and why, its cost, and what would keep it from working",
         ["--scale full --cluster coreweave", "--scale full --cluster slurm --show"],
     ),
     "status": Verb(
-        "watching:status", "show where each run stands", ["--scale full --cluster coreweave"]
+        "watching:status", "show where each node stands", ["--scale full --cluster coreweave"]
     ),
     "logs": Verb(
         "watching:logs",
-        "print each run's latest log",
+        "print each node's latest log",
         ["--only '*lr1e-3' --follow", "--cluster slurm --job"],
     ),
     "stop": Verb(
@@ -77,7 +82,7 @@ VERBS = {
     ),
     "reproduce": Verb(
         "reproduce:launcher_verb",
-        "train stored runs again from their records, and compare",
+        "make stored nodes again from their records, and compare",
         ["--only '*lr1e-3' --steps 20"],
     ),
 }
@@ -86,8 +91,9 @@ VERBS = {
 VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "from_step": ("run", Index, "N", "go back to this kept checkpoint and train on from it"),
     "stop_at": ("run", Count, "N", "stop after this step, keeping the whole run's schedule"),
-    "force": ("run benchmark", bool, "", "launch past an estimate, a limit or a silent scheduler"),
-    "detach": ("run", bool, "", "return at once, and leave the runs going"),
+    "reuse": ("run", bool, "", "take finished runs of other code, if settings and data agree"),
+    "force": ("run prepare benchmark", bool, "", "overrule an estimate, limit or silent scheduler"),
+    "detach": ("run prepare", bool, "", "return at once, and leave the runs going"),
     "after": ("run", tuple[str, ...], "WHAT", "first wait for a run's id or path, job:ID, pid:ID"),
     "show": ("plan", bool, "", "print exactly what would be submitted"),
     "exact": ("plan", bool, "", "compile the step, and give XLA's own count of its memory"),
@@ -100,6 +106,7 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "follow": ("logs", bool, "", "keep printing while the run lasts"),
     "step": ("export", Index, "N", "the checkpoint; default: the latest"),
     "steps": ("reproduce benchmark tune", Count, "N", "only the first N steps; timing takes 20"),
+    "chain": ("reproduce", bool, "", "first make again all that they came from, and read that"),
     "over": ("tune", tuple[Axis, ...], "AXES", f"of {', '.join(get_args(Axis))}; default: all"),
     "xla_flags": ("tune", tuple[str, ...], "FLAGS", "try these instead of the usual; repeatable"),
     "verify": ("export", bool, "", "also load it with torch, in transformers 4 and 5"),

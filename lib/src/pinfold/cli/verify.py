@@ -1,7 +1,7 @@
 """Check every stored file against the hash that was taken when it was written.
 
-It takes stores, single runs, and corpora that `pinfold stage` wrote. It changes nothing, and
-exits 1 on any fault.
+It takes stores, single runs or artifacts, and corpora that `pinfold stage` wrote. It changes
+nothing, and exits 1 on any fault.
 
 examples:
   pinfold verify experiments/exp108/runs
@@ -11,14 +11,14 @@ examples:
 import argparse
 import dataclasses
 
-from pinfold.cli.frame import Result
+from pinfold.analysis.faults import Inspection
+from pinfold.analysis.tables import printable, short_path
+from pinfold.cli.command import Result
 from pinfold.cli.reproduce import with_store
 from pinfold.data.manifest import Manifest
-from pinfold.report.faults import Inspection
-from pinfold.report.tables import printable, short_path
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
-from pinfold.store.runs import RUN_ID, RunFolder, Store
+from pinfold.store.runs import ARTIFACTS, RUN_ID, NodeFolder, Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> Result:
     found = Inspection()
     for store in [_open(url) for url in options.stores]:
         if RUN_ID.fullmatch(store.location.name) and not store.run_ids():
-            found.store(RunFolder(store.location).store, [store.location.name])
+            found.store(NodeFolder(store.location).store, [store.location.name])
         elif manifest := Manifest.read(store.location):
             found.corpus(store.location, manifest)
         else:
@@ -54,7 +54,7 @@ def _open(url: str) -> Store:
     store.check_reachable()
     names = set(store.location.names())
     is_run = RUN_ID.fullmatch(store.location.name) and names
-    is_store = store.run_ids() or names & {"objects", "packages"}
+    is_store = store.run_ids() or names & {"objects", "packages", ARTIFACTS}
     if not (is_run or is_store or Manifest.read(store.location)):
         raise InputError(f"{store.location} holds no run. Give a store, such as runs/.")
     return store

@@ -12,7 +12,7 @@ import numpy as np
 
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.writer import ADAPTER, BASE
-from pinfold.pins.tools import uv
+from pinfold.project.tools import uv
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import PinfoldError
 

@@ -8,24 +8,27 @@ import sys
 from collections.abc import Iterator
 
 from pinfold.data.files import list_files
-from pinfold.pins.closure import MAX_STORED_DATA_BYTES
-from pinfold.pins.environment import installed_versions
-from pinfold.pins.lock import Lock
+from pinfold.data.inputs import Input
+from pinfold.machine import installed_versions
 from pinfold.preflight.attention import KERNEL_NEEDS, kernel_problem
 from pinfold.preflight.hardware import Hardware, hardware_of, has_cuda
+from pinfold.project.lock import Lock
+from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
+from pinfold.store.objects import MAX_STORED_DATA_BYTES
 from pinfold.store.runs import Store
 
 _RUNTIMES = {"gpu": ("jax-cuda", "pinfold[gpu]"), "tpu": ("libtpu", "jax[tpu]")}
 
 
-def missing_inputs(run: Run) -> Iterator[str]:
+def missing_inputs(node: Run | Artifact) -> Iterator[str]:
     by_reason = collections.defaultdict(list)
-    for setting, path in run.locations.items():
-        by_reason[why_missing(path)].append(setting.removesuffix(".path"))
+    for setting, path in node.locations.items():
+        if setting not in node.references:
+            by_reason[why_missing(path)].append(setting.removesuffix(".path"))
     for why in filter(None, by_reason):
         yield f"It lacks {' and '.join(by_reason[why])}. {why}"
 
@@ -103,9 +106,11 @@ def _torch_problems(
         yield f"execution.devices is more than the {hardware.devices} GPU(s) here. Lower it."
 
 
-def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
+def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> Iterator[str]:
     where = str(store.location)
-    is_spread = cluster.node_count > 1 or (run.torch and hardware_of(cluster, run).devices != 1)
+    is_spread = isinstance(node, Run) and (
+        cluster.node_count > 1 or (node.torch and hardware_of(cluster, node).devices != 1)
+    )
     if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
     packages = cluster.packages or ""
@@ -121,10 +126,12 @@ def storage_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
             f"The store {where} is a folder on this machine, which a job on {cluster.name} cannot "
             "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
         )
-    for setting, path in run.locations.items():
-        if not setting.startswith("data.") and not is_url(path) and is_url(where):
+    for setting, path in node.locations.items():
+        if setting.startswith("data.") or is_url(path) or not is_url(where):
+            continue
+        if not (setting.startswith(("inputs.", "torch.inputs.")) and Input(path).travels):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
-    for split, source in run.data.sources.items():
+    for split, source in node.data.sources.items() if isinstance(node, Run) else ():
         files = [] if is_url(source.path) else list_files(source.path, source.raw)
         if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
             yield (

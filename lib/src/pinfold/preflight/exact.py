@@ -25,7 +25,7 @@ def compiled_memory(found: Fit, on_this_machine: bool) -> Document:
         if run.execution.attention in KERNEL_NEEDS:
             run = run.override({"execution.attention": "jax_flash"})
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "pinfold.train.measure"],
+        [sys.executable, "-P", "-m", "pinfold.engines.measure"],
         input=json.dumps(run.to_dict()),
         env=environment,
         capture_output=True,

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from pinfold.pins.environment import installed_versions
-from pinfold.pins.packages.accelerators import gpu_memories
+from pinfold.machine import gpu_memories, installed_versions
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from pinfold.spec.errors import InputError, brief, list_choices, warn_once
-from pinfold.spec.kinds import Kind
+from pinfold.spec.kinds import Kind, as_path
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -136,7 +136,7 @@ class Spec:
         for path, value in changes.items():
             base = cls.kind_at(path).base
             name, _, rest = path.partition(".")
-            if isinstance(value, str) and issubclass(base, Spec) and base.shorthand:
+            if issubclass(base, Spec) and base.shorthand and isinstance(as_path(value), str):
                 if cls.kind_at(path).named:
                     raise InputError(
                         f"{cls._label(path)} holds several. Set it as {cls._label(path)}.NAME."
@@ -148,7 +148,7 @@ class Spec:
                 own[name] = value
         for name, inner in nested.items():
             start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
-            if cls.kinds()[name].base is dict:
+            if not issubclass(cls.kinds()[name].base, Spec):
                 own[name] = (start or {}) | inner
                 continue
             section = typing.cast(Spec, cls.kinds()[name].base)
@@ -172,7 +172,8 @@ class Spec:
         kind = cls.kinds()[name]
 
         def spelled_out(one: object) -> object:
-            if issubclass(kind.base, Spec) and kind.base.shorthand and isinstance(one, str):
+            is_text = isinstance(as_path(one), str)
+            if issubclass(kind.base, Spec) and kind.base.shorthand and is_text:
                 return kind.base(**{kind.base.shorthand: one})
             return one
 

@@ -9,6 +9,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Fraction, Positive, Seed
 
 _MISSING = "missing://"
+NODE_SCHEME = "node://"
 NAMED_SOURCES = ("mixture", "texts", "tasks")
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
 _URL_CREDENTIAL = re.compile(
@@ -29,6 +30,9 @@ def missing(reason: str) -> str:
 
 
 def why_missing(path: str) -> str | None:
+    """For a path at which there is nothing to read: one to supply, or a node yet to be made."""
+    if path.startswith(NODE_SCHEME):
+        return f"It comes from {path.removeprefix(NODE_SCHEME)}, which has not been made."
     return path.removeprefix(_MISSING) if path.startswith(_MISSING) else None
 
 

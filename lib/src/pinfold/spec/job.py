@@ -1,13 +1,25 @@
 """What a worker is told: everything is JSON, and nothing needs git."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from pinfold.spec.accelerators import Platform
+from pinfold.spec.artifact import Artifact
 from pinfold.spec.base import Spec
 from pinfold.spec.kinds import Count, Index
+from pinfold.spec.node import Node
 from pinfold.spec.run import Run
 
+WORK = {
+    "train": "pinfold.work.train.attempt:Training",
+    "export": "pinfold.work.train.attempt:Training",
+    "build": "pinfold.work.function.attempt:Building",
+}
+"""By a job's action. These are named and not imported, so that an id holds only its own."""
+ENGINES = {
+    "levanter": "pinfold.engines.levanter.engine:open_levanter",
+    "torch": "pinfold.engines.torch.engine:open_torch",
+}
 BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
 INTERRUPTED_EXIT_CODE = 76
@@ -61,25 +73,62 @@ class Placement(Spec):
 class Job(Spec):
     section = "job"
 
-    action: Literal["train", "export"] = "train"
+    action: Literal["train", "export", "build"]
     id: str
     store: str
     placement: Placement = Placement()
-    run: Run
-    """Resolved: steps counted, defaults spelled out, paths absolute."""
     header: dict  # type: ignore[type-arg]
-    """What the run's record starts with: its inputs' hashes, closure and lineage."""
-    step: Index | None = None
-    """The checkpoint to train on from, or to export. Default: the latest."""
-    shorter_runs: tuple[str, ...] = ()
-    """The ids of runs that are the start of this one, the longest first."""
-    stop_at: Count | None = None
-    transformers_check: bool = False
+    """What the node's record starts with: its inputs' hashes, closure and lineage."""
+    hidden_packages: tuple[str, ...] = ()
+    """Those that are locked, and are not in the id. The worker cannot import them."""
     secrets: tuple[str, ...] = ()
     """By name."""
     launcher: dict | None = None  # type: ignore[type-arg]
     """With `pinfold run`: how to start the experiment's own launcher, in place of our worker."""
 
     @property
+    def node(self) -> Node:
+        raise NotImplementedError
+
+    @property
     def inputs(self) -> dict[str, Any]:
         return dict(self.header["inputs"])
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether it has work to do even on a node that has finished."""
+        return False
+
+
+class RunJob(Job):
+    action: Literal["train", "export"] = "train"
+    run: Run
+    """Resolved: steps counted, defaults spelled out, paths absolute."""
+    step: Index | None = None
+    """The checkpoint to train on from, or to export. Default: the latest."""
+    shorter_runs: tuple[str, ...] = ()
+    """The ids of runs that are the start of this one, the longest first."""
+    stop_at: Count | None = None
+    transformers_check: bool = False
+
+    @property
+    def node(self) -> Run:
+        return self.run
+
+    @property
+    def rewinds(self) -> bool:
+        return self.step is not None
+
+
+class ArtifactJob(Job):
+    action: Literal["build"] = "build"
+    artifact: Artifact
+    """Resolved: paths absolute, and options in their canonical form."""
+
+    @property
+    def node(self) -> Artifact:
+        return self.artifact
+
+
+def job_from_dict(values: Mapping[str, Any]) -> Job:
+    return (ArtifactJob if values["action"] == "build" else RunJob).from_dict(values)

@@ -25,6 +25,13 @@ _NAMES = {
 }
 
 
+def as_path(value: Any) -> Any:
+    """A `Path` or a node as the text that a path setting holds. Anything else stays as it is."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.as_path() if hasattr(value, "as_path") else value
+
+
 @dataclass(frozen=True)
 class Range:
     """Bounds on a number, as `Annotated` metadata."""
@@ -137,8 +144,8 @@ class Kind:
                 choices = list_choices(str(value), self.choices)
                 raise InputError(f"{label} cannot be {brief(value)}. {choices}")
             return value
-        if self.base is str and isinstance(value, os.PathLike):
-            return os.fspath(value)
+        if self.base is str:
+            value = as_path(value)
         if isinstance(value, str) and "\0" in value:
             raise InputError(f"{label} holds a NUL character. Remove it.")
         if self.base in (int, float):

@@ -1,7 +1,6 @@
 """A whole run, and the builders that make many from one."""
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -11,13 +10,13 @@ from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.execution import Checkpoints, Execution
 from pinfold.spec.model import Transformer, divisors
+from pinfold.spec.node import NAME, Node, check_name
 from pinfold.spec.optimizer import AdamW, Divergence
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.task import Torch
 from pinfold.spec.training import Training
 
 Scale = Literal["smoke", "laptop", "full"]
-_NAME = re.compile(r"\w[\w.+=-]{0,119}")
 _OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
 _UNUSED = {
     "does not apply to DPO": "data.mixture train.tokens train.count_padding train.z_loss "
@@ -42,9 +41,7 @@ class Rung(Spec):
     size: str
 
 
-class Run(Spec):
-    name: str
-    """A label for people. It is not in the id, so renaming a run does not train it again."""
+class Run(Node):
     suffix: str | None = None
     """In the id: gives a probe a folder of its own, apart from the run that it copies."""
     rung: Rung | None = None
@@ -63,12 +60,9 @@ class Run(Spec):
     execution: Execution = Execution()
 
     def _check(self) -> None:
-        for label, text in (("name", self.name), ("suffix", self.suffix)):
-            if text is not None and not _NAME.fullmatch(text):
-                raise InputError(
-                    f"The {label} {brief(text)} must be 1 to 120 letters, digits or . _ + = -, "
-                    "and start with a letter or digit."
-                )
+        check_name(self.name)
+        if self.suffix is not None:
+            check_name(self.suffix, "suffix")
         batch, microbatch = self.train.batch_size, self.execution.microbatch
         if microbatch and batch % microbatch:
             raise InputError(
@@ -112,8 +106,8 @@ class Run(Spec):
 
     @property
     def locations(self) -> dict[str, str]:
-        """Every path or URL that the run reads, by setting."""
         settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
+        settings += [f"torch.inputs.{name}" for name in self.get("torch.inputs") or {}]
         return {setting: self.get(setting) for setting in settings if self.get(setting)}
 
     @property
@@ -134,6 +128,10 @@ class Run(Spec):
         if self.torch:
             return self.torch.load().flops_per_token(self)
         return self.model.flops_per_token(self.train.seq_len)
+
+    @property
+    def engine(self) -> str:
+        return "torch" if self.torch else "levanter"
 
     @property
     def is_exported(self) -> bool:
@@ -182,7 +180,7 @@ def _tag(path: str, value: object, position: int) -> str:
         return f"{field}{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
     if isinstance(value, int | float) and not isinstance(value, bool):
         return f"{field}{value}"
-    if _NAME.fullmatch(str(value)):
+    if NAME.fullmatch(str(value)):
         return f"{field}={str(value).lower()}"
     return f"{field}{position}"
 
@@ -192,7 +190,7 @@ def is_location(setting: str) -> bool:
     section = Run.kind_at(setting).base
     if issubclass(section, Spec):
         return section.shorthand is not None
-    return setting in _OTHER_LOCATIONS or setting.endswith(".path")
+    return setting in _OTHER_LOCATIONS or setting.endswith(".path") or "torch.inputs." in setting
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:

@@ -90,6 +90,8 @@ class Slurm(Spec):
     section = "slurm"
 
     partition: str | None = None
+    cpu_partition: str | None = None
+    """For functions that ask for no accelerator. Default: `partition`."""
     account: str | None = None
     qos: str | None = None
     time: str | None = None
@@ -105,7 +107,7 @@ class Slurm(Spec):
     container: Container | None = None
 
     def _check(self) -> None:
-        for name in ("partition", "account", "qos", "gres"):
+        for name in ("partition", "cpu_partition", "account", "qos", "gres"):
             if (value := getattr(self, name)) is not None and not _WORD.fullmatch(value):
                 raise InputError(f"slurm.{name} must be one word, not {brief(value)}.")
         for option in self.options:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pinfold.spec.base import Spec
+from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, PinfoldError, brief, describe_error
 from pinfold.spec.kinds import Positive
 
@@ -80,6 +81,9 @@ class Torch(Spec):
     task: str
     """`MODULE:CLASS`. That module, and those of the experiment that it imports, are in the id."""
     options: dict | None = None  # type: ignore[type-arg]
+    inputs: dict[str, str] | None = None
+    """Files, folders or nodes that the task reads itself, by name. They count by content, and in
+    a worker `run.torch.inputs[NAME]` is a local path."""
     tolerance: Positive | None = None
     """What `reproduce` allows on other hardware, for a model that amplifies rounding."""
 
@@ -88,6 +92,10 @@ class Torch(Spec):
             raise InputError(
                 f"torch.task must be MODULE:CLASS, as in recipe:Mine, not {brief(self.task)}."
             )
+        for name, path in (self.inputs or {}).items():
+            if "/" in name:
+                raise InputError(f"torch.inputs cannot hold the name {name!r}. Leave out the /.")
+            check_path(path, f"torch.inputs.{name}")
 
     @property
     def module(self) -> str:

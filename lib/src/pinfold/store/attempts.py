@@ -7,11 +7,11 @@ from typing import Any
 
 from pinfold.store.claims import Claim
 from pinfold.store.documents import Document
-from pinfold.store.runs import RunFolder, State
+from pinfold.store.runs import NodeFolder, State, is_artifact
 
 
 class RecordWriter:
-    def __init__(self, folder: RunFolder, claim: Claim, record: Document) -> None:
+    def __init__(self, folder: NodeFolder, claim: Claim, record: Document) -> None:
         self.folder = folder
         self.claim = claim
         self.record = record
@@ -52,11 +52,13 @@ class RecordWriter:
 
 
 def new_record(header: Mapping[str, Any]) -> Document:
-    outcome = {"state": "planned", "message": None, "weights_sha256": None}
-    return {**header, **outcome, "final": {}, "exports": {}, "attempts": []}
+    made: Document = {"weights_sha256": None, "exports": {}}
+    if is_artifact(dict(header)):
+        made = {"files": {}}
+    return {**header, "state": "planned", "message": None, **made, "final": {}, "attempts": []}
 
 
-def record_crash(folder: RunFolder, message: str) -> None:
+def record_crash(folder: NodeFolder, message: str) -> None:
     """Say in the record why a worker ended, if it died too suddenly to say so itself."""
     if claim := Claim.acquire(folder.claims):
         try:

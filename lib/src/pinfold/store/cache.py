@@ -6,7 +6,14 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from pinfold.store.documents import digest
+from pinfold.store.documents import (
+    Document,
+    UnreadableError,
+    digest,
+    read_sealed,
+    sealed,
+    write_document,
+)
 from pinfold.store.location import Location
 
 ARCHIVED_CACHE = ".pinfold-cache"
@@ -30,6 +37,18 @@ def remembered(key: object, compute: Callable[[], str]) -> str:
     value = compute()
     with contextlib.suppress(OSError):
         memo.write(value.encode())
+    return value
+
+
+def remembered_document(key: object, compute: Callable[[], Document]) -> Document:
+    """The same for anything that JSON holds. A damaged copy is computed again."""
+    memo = Location.parse(cache_folder("hashes") / f"{digest(key)}.json")
+    with contextlib.suppress(OSError, UnreadableError):
+        if stored := read_sealed(memo, ["value", "sha256"]):
+            return dict(stored["value"])
+    value = compute()
+    with contextlib.suppress(OSError):
+        write_document(memo, sealed({"value": value}))
     return value
 
 

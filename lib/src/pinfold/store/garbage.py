@@ -13,7 +13,8 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
 from pinfold.store.leases import is_leased, remove_unless_leased
 from pinfold.store.location import Location
-from pinfold.store.runs import FINAL_STATES, RunFolder, Status, Store
+from pinfold.store.outputs import stored_inputs
+from pinfold.store.runs import FINAL_STATES, PARTIAL_OUTPUT, NodeFolder, Status, Store
 
 _CACHES = (
     "curves",
@@ -31,6 +32,7 @@ _CACHES = (
     "hashes",
     "scratch",
 )
+_EARLIER_WORKER = "pinfold.train"
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +41,7 @@ class Garbage:
     kind: str
     location: Location
     bytes: int
-    run: RunFolder | None = None
+    run: NodeFolder | None = None
 
     def delete(self) -> bool:
         """False if it has come into use since it was listed."""
@@ -65,13 +67,17 @@ class Garbage:
 
 
 def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbage]:
-    runs = {store: [(f, f.status()) for f in map(store.run, store.run_ids())] for store in stores}
+    homes = [home for store in stores for home in (store, store.artifacts)]
+    runs = {home: [(f, f.status()) for f in map(home.run, home.run_ids())] for home in homes}
     records = [status.record for found in runs.values() for _, status in found if status.record]
-    parents = {(r["lineage"]["id"], r["lineage"]["step"]) for r in records if r.get("lineage")}
+    read = (one for record in records for one in stored_inputs(record).values())
+    parents = {(one.id, "/".join(one.part.split("/")[:2])) for one in read}
     for store, found in runs.items():
         for folder, status in found:
             if status.record and status.state in FINAL_STATES:
                 yield from _old_checkpoints(folder, status, parents)
+            elif status.record and status.state != "running":
+                yield from _partial_outputs(folder)
         # A launcher stores the objects of runs that have no record yet, and an unreadable record
         # may name any of them.
         if all(status.record and status.state != "running" for _, status in found):
@@ -100,7 +106,7 @@ def _worker_without_leases() -> int | None:
     """One of an earlier pin does not say which entries it uses."""
     for process in psutil.process_iter(["cmdline"]):
         with contextlib.suppress(psutil.Error):
-            is_worker = "pinfold.train" in (process.info["cmdline"] or ())
+            is_worker = _EARLIER_WORKER in (process.info["cmdline"] or ())
             if not is_worker or cache_folder("", process.environ()) != cache_folder(""):
                 continue
             if not any(Path(file.path).parent.name == "leases" for file in process.open_files()):
@@ -109,7 +115,7 @@ def _worker_without_leases() -> int | None:
 
 
 def _old_checkpoints(
-    folder: RunFolder, status: Status, parents: set[tuple[str, int]]
+    folder: NodeFolder, status: Status, parents: set[tuple[str, str]]
 ) -> Iterator[Garbage]:
     """Not the latest or a milestone, nor any of an unfinished run: its latest may yet prove bad."""
     shelf = folder.checkpoints
@@ -117,8 +123,15 @@ def _old_checkpoints(
     if status.state == "done" and status.message:
         return
     for step in sorted(set(shelf.steps()[:-1]) - set((status.record or {}).get("milestones", []))):
-        if (folder.location.name, step) not in parents and not shelf.is_protected(step):
+        is_read = (folder.location.name, f"checkpoints/{shelf.at(step).name}") in parents
+        if not is_read and not shelf.is_protected(step):
             yield _garbage("checkpoint", shelf.at(step), folder)
+
+
+def _partial_outputs(folder: NodeFolder) -> Iterator[Garbage]:
+    """What a function had written when it was killed. A new attempt takes another name."""
+    for name in (name for name in folder.location.names() if name.startswith(PARTIAL_OUTPUT)):
+        yield _garbage("partial output", folder.location / name)
 
 
 def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> Iterator[Garbage]:
@@ -145,5 +158,5 @@ def _is_idle(entry: Location, days: float) -> bool:
         return False
 
 
-def _garbage(kind: str, location: Location, run: RunFolder | None = None) -> Garbage:
+def _garbage(kind: str, location: Location, run: NodeFolder | None = None) -> Garbage:
     return Garbage(kind, location, location.size(), run)

@@ -6,9 +6,9 @@ import statistics
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from pinfold.store.append_log import AppendLog
 from pinfold.store.checksums import crc32, spelled
 from pinfold.store.documents import Document, UnreadableError, damaged
-from pinfold.store.growing import GrowingFile
 from pinfold.store.location import Location
 
 Row = dict[str, float | None]
@@ -24,7 +24,7 @@ class MetricsWriter:
     """
 
     def __init__(self, location: Location, resume_step: int, mark: Document | None = None) -> None:
-        self._file = GrowingFile(location)
+        self._file = AppendLog(location)
         self._size = self._crc = 0
         self.final: Row = {}
         """The last value of each metric."""

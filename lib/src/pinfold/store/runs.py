@@ -1,4 +1,4 @@
-"""The layout of a store, and what can be read off a run's folder."""
+"""The layout of a store, and what can be read off a node's folder."""
 
 import contextlib
 import re
@@ -11,6 +11,7 @@ from typing import Literal
 
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, describe_error
+from pinfold.spec.job import ArtifactJob, Job
 from pinfold.store import claims
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.checksums import are_checksums
@@ -31,20 +32,22 @@ from pinfold.store.submissions import Submissions
 State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
 FINAL_STATES = ("done", "diverged")
 RUN_ID = re.compile(r"[0-9a-f]{16}")
+ARTIFACTS = "artifacts"
+PARTIAL_OUTPUT = "out.partial-"
 _OTHER_STORE = "Fix that, or choose another with --store."
 _RECORD_FIELDS = {
     "id": str,
     "name": str,
     "state": str,
-    "steps": int,
     "harness": dict,
     "closure": dict,
     "spec": dict,
     "inputs": dict,
     "attempts": list,
     "final": dict,
-    "exports": dict,
 }
+_RUN_FIELDS = {"steps": int, "exports": dict}
+_ARTIFACT_FIELDS = {"files": dict}
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,25 @@ class Status:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class NodeFolder:
     location: Location
 
     @classmethod
-    def open(cls, url: str) -> "RunFolder":
+    def open(cls, url: str) -> "NodeFolder":
         return cls(Store.open(url).location)
 
     @property
     def store(self) -> "Store":
         return Store(Location.parse(str(self.location).rpartition("/")[0] or "/"))
+
+    @property
+    def output(self) -> Location:
+        """What an artifact's function wrote. It counts once the record says `done`."""
+        return self.location / "out"
+
+    @property
+    def stop_request(self) -> Location:
+        return self.store.stop_request(self.location.name)
 
     @property
     def metrics(self) -> Location:
@@ -103,7 +115,10 @@ class RunFolder:
     def read_record(self) -> Document | None:
         file = self.location / "record.json"
         record = read_document(file, _RECORD_FIELDS)
-        for key, kind in _RECORD_FIELDS.items():
+        own = _ARTIFACT_FIELDS if record and is_artifact(record) else _RUN_FIELDS
+        for key, kind in (_RECORD_FIELDS | own).items():
+            if record and key not in record:
+                raise damaged(file, f"it lacks {key}")
             if record and not isinstance(record[key], kind):
                 raise damaged(file, f"its {key} is not a {kind.__name__}")
         if record and (flaw := _flaw(record)):
@@ -141,9 +156,8 @@ class RunFolder:
             return Status("planned")
         if record["state"] == "running":
             step = max(self.checkpoints.steps(), default=0)
-            message = (
-                f"Its worker ended without notice. Launch it again to resume from step {step}."
-            )
+            goal = "start over" if is_artifact(record) else f"resume from step {step}"
+            message = f"Its worker ended without notice. Launch it again to {goal}."
             return Status("stopped", self.latest(record), message, record)
         return Status(record["state"], record["final"], record.get("message"), record)
 
@@ -159,14 +173,26 @@ class Store:
             raise InputError("A memory:// store ends with one process. Give a folder or a URL.")
         return cls(Location.parse(url))
 
-    def run(self, run_id: str) -> RunFolder:
-        return RunFolder(self.location / run_id)
+    def run(self, run_id: str) -> NodeFolder:
+        return NodeFolder(self.location / run_id)
 
-    def find(self, id_or_path: str) -> RunFolder:
-        return self.run(id_or_path) if RUN_ID.fullmatch(id_or_path) else RunFolder.open(id_or_path)
+    @property
+    def artifacts(self) -> "Store":
+        """A store within this one, where a harness that knows only runs does not look."""
+        return Store(self.location / ARTIFACTS)
+
+    def find(self, id_or_path: str) -> NodeFolder:
+        if not RUN_ID.fullmatch(id_or_path):
+            return NodeFolder.open(id_or_path)
+        artifact = self.artifacts.run(id_or_path)
+        return artifact if artifact.location.exists() else self.run(id_or_path)
 
     def run_ids(self) -> list[str]:
         return [name for name in self.location.names() if RUN_ID.fullmatch(name)]
+
+    def folders(self) -> list[NodeFolder]:
+        """Of its runs, and of its artifacts."""
+        return [home.run(one) for home in (self, self.artifacts) for one in home.run_ids()]
 
     def object(self, sha256: str) -> Location:
         """A file that runs were launched with, under the hash of its content."""
@@ -192,6 +218,10 @@ class Store:
 
     def _source_note(self, path: str) -> Location:
         return self.location / "sources" / f"{digest(path)[:32]}.json"
+
+    def stand_in(self, run_id: str) -> Location:
+        """Names the finished run that `--reuse` took in this one's place."""
+        return self.location / "reused" / f"{run_id}.json"
 
     def waiting(self, run_id: str) -> Location:
         """Claimed by a background launcher that has yet to start the run."""
@@ -238,10 +268,8 @@ def _flaw(record: Document) -> str | None:
     """What readers rely on beyond the top level."""
     if record["state"] not in typing.get_args(State):
         return "its state is unknown"
-    if not all(isinstance(record["spec"].get(part), dict) for part in ("model", "data", "train")):
-        return "its spec is incomplete"
-    if not {"train", "tokenizer", "lock", "harness"} <= record["inputs"].keys():
-        return "its inputs are incomplete"
+    if flaw := (_artifact_flaw if is_artifact(record) else _run_flaw)(record):
+        return flaw
     if not all(isinstance(one, dict) and "outcome" in one for one in record["attempts"]):
         return "an attempt has no outcome"
     details = (
@@ -253,6 +281,25 @@ def _flaw(record: Document) -> str | None:
         return "an attempt is incomplete"
     if not all(isinstance(part, dict | None) for part in record["closure"].values()):
         return "its closure is incomplete"
+    if not all(isinstance(value, int | float | None) for value in record["final"].values()):
+        return "a final metric is not a number"
+    return None
+
+
+def _artifact_flaw(record: Document) -> str | None:
+    if "function" not in record["spec"] or not {"lock", "harness"} <= record["inputs"].keys():
+        return "its spec or its inputs are incomplete"
+    for entry in record["files"].values():
+        if not (isinstance(entry, dict) and {"size", "sha256"} <= entry.keys()):
+            return "a file of its output is not described"
+    return None
+
+
+def _run_flaw(record: Document) -> str | None:
+    if not all(isinstance(record["spec"].get(part), dict) for part in ("model", "data", "train")):
+        return "its spec is incomplete"
+    if not {"train", "tokenizer", "lock", "harness"} <= record["inputs"].keys():
+        return "its inputs are incomplete"
     lineage = record.get("lineage")
     if lineage and not (isinstance(lineage, dict) and {"id", "step"} <= lineage.keys()):
         return "its lineage is incomplete"
@@ -264,9 +311,16 @@ def _flaw(record: Document) -> str | None:
         return "an export's files are not described"
     if record.get("curve") and not are_checksums({"": record["curve"]}):
         return "its curve is not described"
-    if not all(isinstance(value, int | float | None) for value in record["final"].values()):
-        return "a final metric is not a number"
     return None
+
+
+def is_artifact(record: Document) -> bool:
+    return record.get("kind") == "artifact"
+
+
+def folder_of(job: Job) -> NodeFolder:
+    store = Store.open(job.store)
+    return (store.artifacts if isinstance(job, ArtifactJob) else store).run(job.id)
 
 
 def first_steps(record: Document) -> set[int]:

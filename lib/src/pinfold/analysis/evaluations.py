@@ -1,0 +1,73 @@
+"""Every evaluation of some runs, as rows: what `metrics` prints, and what laws are fitted to."""
+
+from collections.abc import Iterable, Iterator
+
+from pinfold.project.identity import recipe_id
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.store.damage import require_whole_curve
+from pinfold.store.documents import Document, damaged
+from pinfold.store.metrics import read_metrics
+from pinfold.store.runs import FINAL_STATES, NodeFolder
+
+
+def evaluations(folders: Iterable[NodeFolder]) -> Iterator[Document]:
+    """`decayed` says that the schedule had ended a period there, as it does at a run's end."""
+    for folder in folders:
+        if (record := folder.read_record()) is None:
+            continue
+        try:
+            run = Run.from_dict(record["spec"])
+        except InputError as error:
+            raise damaged(folder.location / "record.json", str(error)) from None
+        if record["state"] in FINAL_STATES:
+            require_whole_curve(folder, record)
+        ends = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
+        recipe = _recipe(run, record["inputs"])
+        kept = _kept_checkpoints(folder, record)
+        ladder = run.rung and "-".join(filter(None, [run.rung.ladder, run.suffix]))
+        for row in read_metrics(folder.metrics):
+            if metrics := {name: value for name, value in row.items() if name.startswith("eval/")}:
+                yield {
+                    "name": record["name"],
+                    "id": record["id"],
+                    "experiment": record.get("experiment"),
+                    "scale": record.get("scale"),
+                    "ladder": ladder,
+                    "recipe": recipe,
+                    "size": run.get("rung.size"),
+                    "params": record.get("non_embedding_parameters")
+                    or run.non_embedding_parameters,
+                    "step": row["step"],
+                    "tokens": row.get("tokens"),
+                    "decayed": row["step"] in ends,
+                    "checkpoint": kept.get(int(row["step"] or 0)),
+                    "loss": metrics.pop("eval/loss", None),
+                    **metrics,
+                }
+
+
+def finished_periods(folders: Iterable[NodeFolder]) -> list[Document]:
+    """Each once: a longer run repeats the periods of the shorter one that it goes on from."""
+    rows = (row for row in evaluations(folders) if row["decayed"])
+    keys = ("experiment", "scale", "ladder", "recipe", "params", "tokens", "loss")
+    once = {(*map(row.get, keys), *(v for k, v in row.items() if "/" in k)): row for row in rows}
+    return list(once.values())
+
+
+def _recipe(run: Run, inputs: Document) -> str:
+    """The same for runs of one size that differ only in their seeds, their length or their pin."""
+    any_length = {"train.steps": 1, "schedule.restarts": None, "train.eval_every": None}
+    data = {
+        name: value for name, value in inputs.items() if name not in ("lock", "harness", "drift")
+    }
+    return recipe_id(run.override(any_length).to_dict(), data)[:8]
+
+
+def _kept_checkpoints(folder: NodeFolder, record: Document) -> dict[int, str]:
+    """A run's earlier ones are in the folder of the shorter run that it goes on from."""
+    kept = {step: str(folder.checkpoints.at(step)) for step in folder.checkpoints.steps()}
+    if shorter := record.get("continues"):
+        earlier = folder.store.run(shorter["id"])
+        return _kept_checkpoints(earlier, earlier.read_record() or {}) | kept
+    return kept

@@ -1,0 +1,137 @@
+"""Reading every file of a store that has a hash, and saying which are not as they were written."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pinfold.data import blocks
+from pinfold.data.manifest import Manifest
+from pinfold.spec.errors import describe_error
+from pinfold.store import damage
+from pinfold.store.checksums import faults_in
+from pinfold.store.damage import Fault, faults_of
+from pinfold.store.documents import Document, NewerFormatError, UnreadableError, read_sealed
+from pinfold.store.location import Location
+from pinfold.store.metrics import curve_fault, describe_gaps, read_metrics
+from pinfold.store.outputs import output_faults
+from pinfold.store.runs import NodeFolder, Store, is_artifact
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_READERS = 16
+
+
+@dataclass
+class Inspection:
+    checked: int = 0
+    """Files that were held against a hash."""
+    faults: list[Fault] = field(default_factory=list)
+    unhashed: list[str] = field(default_factory=list)
+    """What was written with no hash of its files, as by an early harness."""
+
+    def store(self, store: Store, run_ids: Sequence[str] | None = None) -> None:
+        """With `run_ids`, only these runs and the objects that they name."""
+        named = [name for one in run_ids or store.run_ids() for name in self._run(store.run(one))]
+        if run_ids is None:
+            named += filter(_SHA256.fullmatch, (store.location / "objects").names())
+            wheels = (path for path in store.packages.paths() if "/." not in path)
+            self._hashed(store.packages, {p: p[:64] for p in wheels if _SHA256.match(p)})
+            self._shared_cache(store.shared_cache)
+            if store.artifacts.location.names():
+                self.store(store.artifacts)
+        self._hashed(store.location / "objects", {name: name for name in sorted(set(named))})
+
+    def corpus(self, folder: Location, manifest: Manifest) -> None:
+        hashes = {name: entry["sha256"] for name, entry in manifest.files.items()}
+        self._hashed(folder, {name: sha256 for name, sha256 in hashes.items() if sha256})
+        if not manifest.complete:
+            self.faults.append(Fault(str(folder), "it is only partly staged"))
+
+    def _run(self, folder: NodeFolder) -> list[str]:
+        """Returns the objects that it names."""
+        record: Document | None = None
+        with self._reading(folder.location / "record.json"):
+            record = folder.read_record()
+            if record is None and folder.checkpoints.steps():
+                self.faults.append(Fault(str(folder.location / "record.json"), "it is missing"))
+        for step in folder.checkpoints.steps():
+            with self._reading(folder.checkpoints.at(step)):
+                self._checkpoint(folder, step)
+        if record is None:
+            return []
+        is_sealed = "sha256" in record
+        self._count(
+            folder.location / "record.json", is_sealed, damage.record_faults(folder, record)
+        )
+        if not is_artifact(record):
+            with self._reading(folder.metrics):
+                self._curve(folder, record)
+        elif record["state"] == "done":
+            self.checked += len(record["files"])
+            self.faults += output_faults(folder, record, thorough=True)
+        for name, export in record.get("exports", {}).items():
+            found = damage.export_faults(folder, record, name, "all")
+            self._count(folder.location / name, len(export.get("files", ())), found)
+        return [str(one) for part in record["closure"].values() for one in (part or {}).values()]
+
+    def _checkpoint(self, folder: NodeFolder, step: int) -> None:
+        shelf = folder.checkpoints
+        shelf.weights_sha256(step)  # Raises if the marker is damaged.
+        checksums = shelf.checksums(step)
+        found = faults_of(shelf.at(step), faults_in(shelf.at(step), checksums))
+        # A live run may have pruned it meanwhile.
+        if not found or step in shelf.steps():
+            self._count(shelf.at(step), len(checksums), found)
+
+    def _curve(self, folder: NodeFolder, record: Document) -> None:
+        mark, found = record.get("curve"), damage.curve_faults(folder, record)
+        if not mark and (steps := folder.checkpoints.steps()):
+            with contextlib.suppress(UnreadableError):  # It has been named already.
+                mark = folder.checkpoints.curve_mark(steps[-1])
+            if why := mark and curve_fault(folder.metrics, mark):
+                found = [Fault(str(folder.metrics), why)]
+        if mark and mark.get("gaps"):
+            found.append(Fault(str(folder.metrics), describe_gaps(mark["gaps"])))
+        if not mark:
+            sum(1 for _ in read_metrics(folder.metrics))  # Raises at a line that is no step's.
+        self._count(folder.metrics, bool(mark), found)
+
+    def _shared_cache(self, cache: Location) -> None:
+        paths = set(cache.paths())
+        for path in sorted(paths):
+            folder, _, name = path.rpartition("/")
+            if name != blocks.SUMMARY:
+                continue
+            with self._reading(cache / path):
+                summary = read_sealed(cache / path, ["sizes"]) or {}
+                names = list(summary["sizes"]) if "sha256" in summary else []
+                found = {
+                    name: "its content is not what was written"
+                    for name in names
+                    if not blocks.is_whole(cache / folder / name)
+                }
+                self._count(cache / folder, len(names), faults_of(cache / folder, found))
+
+    def _hashed(self, folder: Location, hashes: Mapping[str, str]) -> None:
+        with ThreadPoolExecutor(_READERS) as pool:
+            found = pool.map(damage.hash_faults, (folder / n for n in hashes), hashes.values())
+            self.faults += (fault for faults in found for fault in faults)
+        self.checked += len(hashes)
+
+    def _count(self, what: Location, files: int, faults: list[Fault]) -> None:
+        self.checked += files
+        self.faults += faults
+        self.unhashed += [str(what)] * (not files)
+
+    @contextlib.contextmanager
+    def _reading(self, what: Location) -> Iterator[None]:
+        """One fault does not keep the rest from being checked."""
+        try:
+            yield
+        except NewerFormatError:
+            raise
+        except UnreadableError as error:
+            self.faults.append(Fault(error.path or str(what), error.why))
+        except FileNotFoundError as error:
+            self.faults.append(Fault(str(what), f"a file is missing ({describe_error(error)})"))

@@ -1,0 +1,93 @@
+"""Stored runs side by side: a row for each, with the settings in which they differ."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.project.differences import facts, shown
+from pinfold.spec.errors import InputError
+from pinfold.store.documents import Document
+from pinfold.store.metrics import SPEED
+from pinfold.store.runs import NodeFolder, Status, Store
+
+HEADLINE_METRICS = ("train/loss", "eval/loss", "eval/dpo_accuracy", SPEED)
+_READERS = 16
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: NodeFolder
+    status: Status
+    record: Document
+    """Empty if it cannot be read. The status then says why."""
+    settings: Document
+    """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
+
+    @property
+    def name(self) -> str:
+        return str(self.record.get("name") or self.folder.location.name)
+
+
+def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
+    """Those that have started, in the order given."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        return [run for run in pool.map(_read, folders) if run.status.state != "planned"]
+
+
+def read_store(url: str, may_be_empty: bool = False) -> list[Stored]:
+    store = Store.open(url)
+    store.check_reachable()
+    if not (runs := read_runs(map(store.run, store.run_ids()))) and not may_be_empty:
+        raise InputError(f"{store.location} holds no run. Give a store, such as runs/.")
+    return sorted(runs, key=lambda run: (run.record.get("parameters") or 0, run.name))
+
+
+def differing(runs: Sequence[Stored]) -> list[str]:
+    known = [run.settings for run in runs if run.record]
+    paths = dict.fromkeys(path for settings in known for path in settings)
+    return [path for path in paths if len({repr(settings.get(path)) for settings in known}) > 1]
+
+
+def overview(runs: Sequence[Stored]) -> list[Document]:
+    paths = differing(runs)
+    metrics = [name for name in HEADLINE_METRICS if any(name in run.status.metrics for run in runs)]
+    return [
+        _head(run)
+        | {name: run.status.metrics.get(name) for name in metrics}
+        | ({SPEED: run.folder.speed(run.record)} if run.record and SPEED in metrics else {})
+        | {path: run.settings.get(path) for path in paths}
+        for run in runs
+    ]
+
+
+def data_frame(runs: Sequence[Stored]) -> Any:
+    import pandas
+
+    sizes = ("experiment", "scale", "parameters", "steps")
+    return pandas.DataFrame(
+        {**_head(run), "path": str(run.folder.location)}
+        | {name: run.record.get(name) for name in sizes}
+        | run.settings
+        | run.status.metrics
+        | {"tokens_per_second": run.folder.speed(run.record) if run.record else None}
+        for run in runs
+    )
+
+
+def _head(run: Stored) -> Document:
+    status = run.status
+    return {
+        "name": run.name,
+        "id": run.folder.location.name,
+        "state": status.state,
+        "step": status.step,
+    }
+
+
+def _read(folder: NodeFolder) -> Stored:
+    status = folder.status()
+    if not status.record:
+        return Stored(folder, status, {}, {})
+    inputs = {f"inputs.{name}": shown(value) for name, value in status.record["inputs"].items()}
+    return Stored(folder, status, status.record, facts(status.record)["settings"] | inputs)

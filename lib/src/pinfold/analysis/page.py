@@ -1,0 +1,60 @@
+"""One HTML file that needs no network."""
+
+import importlib.metadata
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jinja2
+
+from pinfold.analysis.curves import Curves, curves_of
+from pinfold.analysis.drawing import draw_graph
+from pinfold.analysis.figures import color, figures
+from pinfold.analysis.overview import Stored, overview
+from pinfold.analysis.tables import cell, short_path
+from pinfold.store.damage import curve_faults, record_faults
+from pinfold.store.documents import UnreadableError
+from pinfold.store.runs import NodeFolder
+
+_READERS = 4
+"""Each holds one run's whole metrics file."""
+
+
+def page(title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder] = ()) -> str:
+    notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
+
+    def read(run: Stored) -> Curves:
+        if not run.record:
+            return {}
+        try:
+            curves = curves_of(run)
+        except UnreadableError as error:
+            notes.append(str(error))
+            return {}
+        faults = record_faults(run.folder, run.record)
+        notes.extend(map(str, faults or curve_faults(run.folder, run.record, thorough=False)))
+        return curves
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        curves = list(pool.map(read, runs))
+    statuses = [folder.status() for folder in artifacts]
+    plotly = importlib.metadata.distribution("plotly").locate_file(
+        "plotly/package_data/plotly.min.js"
+    )
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    return templates.get_template("page.html").render(
+        title=title,
+        rows=overview(runs),
+        notes=notes,
+        graph=draw_graph([*(run.folder for run in runs), *artifacts]),
+        artifacts=[(status.record, status) for status in statuses if status.record],
+        figures=figures(runs, curves),
+        runs=[run for run in runs if run.record],
+        plotly=Path(str(plotly)).read_text("utf-8"),
+        cell=cell,
+        color=color,
+        quoted_path=lambda run: shlex.quote(short_path(str(run.folder.location))),
+    )

@@ -1,0 +1,86 @@
+"""Progress on standard error: a live line for each run in a terminal, plain lines in a pipe."""
+
+import contextlib
+import shutil
+import sys
+import time
+
+from pinfold.analysis.tables import duration, printable, rounded
+from pinfold.spec.job import Job, RunJob
+from pinfold.store.runs import Status
+
+CLEAR = "\r\x1b[J"
+_PIPED_SECONDS = 5.0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._shown: dict[str, tuple[str, str, float]] = {}
+        """By run id: its phase, its line, and when that was printed."""
+
+    def show(self, job: Job, status: Status, ended: bool) -> None:
+        phase = _phase(job, status, ended)
+        if phase != "finishing":
+            line = f"{job.node.label}  {phase}  {_figures(job, status, phase)}".rstrip()
+            with contextlib.suppress(OSError):  # A closed pipe or terminal must not end a run.
+                (self._redraw if self._live else self._print)(job.id, phase, line, ended)
+
+    def _print(self, run_id: str, phase: str, line: str, ended: bool) -> None:
+        last_phase, last_line, at = self._shown.get(run_id, ("", "", 0.0))
+        if phase != last_phase or (line != last_line and time.monotonic() - at > _PIPED_SECONDS):
+            self._shown[run_id] = (phase, line, time.monotonic())
+            print(line, file=sys.stderr, flush=True)
+
+    def _redraw(self, run_id: str, phase: str, line: str, ended: bool) -> None:
+        """The cursor goes back to the first live line, so any message takes their place."""
+        self._shown[run_id] = (phase, line, 0.0)
+        lasting = f"{self._shown.pop(run_id)[1]}\n" if ended else ""
+        size = shutil.get_terminal_size()
+        lines = [_fitted(text, size.columns - 1) for _, text, _ in self._shown.values()]
+        lines = lines[: size.lines - 1]
+        block = "".join(f"{text}\n" for text in lines) + f"\x1b[{len(lines)}A" * bool(lines)
+        print(f"{CLEAR}{lasting}{block}", end="", file=sys.stderr, flush=True)
+
+
+def _fitted(line: str, width: int) -> str:
+    """Without the fields that would be cut."""
+    return line if len(line) <= width else line[: width + 2].rsplit("  ", 1)[0][:width]
+
+
+def _phase(job: Job, status: Status, ended: bool) -> str:
+    if job.action == "export":
+        return "export ended" if ended else "exporting"
+    if ended:
+        return status.state
+    if status.job and status.job["state"] == "queued" and status.state == "running":
+        return "queued"
+    attempts = status.record["attempts"] if status.record else []
+    last = attempts[-1] if attempts else {}
+    # A worker that was killed leaves its attempt open, until the next one starts.
+    is_current = not status.job or last.get("submission") == status.job["submission"]
+    if status.state == "running" and last.get("outcome") == "running" and is_current:
+        return str(last.get("phase", "starting"))
+    return "finishing" if status.state in ("done", "diverged") and not job.rewinds else "starting"
+
+
+def _figures(job: Job, status: Status, phase: str) -> str:
+    if phase == "queued" and status.job:
+        return printable(status.job["detail"])
+    if not isinstance(job, RunJob) or job.action == "export":
+        return ""
+    if phase == "starting" or not status.step:
+        return ""
+    train, metrics = job.run.train, status.metrics
+    parts = [f"step {status.step}/{train.total_steps}"]
+    parts += [f"loss {metrics['train/loss']:.4f}"] if metrics.get("train/loss") is not None else []
+    # An attempt's first step includes compiling, so its speed says nothing of the time left.
+    compiled = (
+        status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
+    )
+    if phase == "training" and compiled and (speed := metrics.get("throughput/tokens_per_second")):
+        left = (train.total_steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
+        parts += [f"{duration(left)} left", f"{rounded(speed)} tokens/s"]
+    # Last, since a narrow terminal drops what does not fit.
+    parts += [f"eval {metrics['eval/loss']:.4f}"] if metrics.get("eval/loss") is not None else []
+    return "  ".join(parts)

@@ -1,0 +1,214 @@
+"""Rows of a CSV file as people save it, and choosing points among rows."""
+
+import csv
+import io
+import itertools
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pinfold.analysis.scaling.law import Point
+from pinfold.data.files import reading
+from pinfold.data.readers import open_text
+from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.kinds import Kind
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+
+MAX_CHARACTERS = 2**24
+MAX_TITLE_LINES = 100
+PLACE = ""
+"""The key under which a row says where it is from. No column has an empty name."""
+_CONDITION = re.compile(r"(.+?)(<=|>=|!=|==|=|<|>)(.*)", re.DOTALL)
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document]:
+    """The header is the line with these columns. What stands above it is a title."""
+    with reading(path), Location.parse(path).open() as stream:
+        text = open_text(stream).read(MAX_CHARACTERS + 1).removeprefix("\ufeff")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save it as CSV.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
+    above, delimiter = _find_header(text, columns)
+    rest = io.StringIO(text)
+    title = list(itertools.islice(rest, above))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
+    with reading(path):
+        lines = [(above + reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+    for number, line in enumerate(title, 1):
+        if sum(_parse(cell, False) is not None for cell in line.split(delimiter)) >= len(columns):
+            raise InputError(
+                f"{path}:{number} looks like a run, and is above the column names on line "
+                f"{above + 1}. Move it below them, or remove it."
+            )
+    if len(lines) < 2:
+        raise InputError(f"{path} has no rows. It needs the columns params, tokens and loss.")
+    names = [name.strip().lower() for name in lines[0][1]]
+    rows = []
+    for number, cells in lines[1:]:
+        if "".join(cells[len(names) :]).strip():
+            raise InputError(
+                f"{path}:{number} has {len(cells)} cells, and the header {len(names)}. Put quotes "
+                "around cells that hold the separator."
+            )
+        if cells[0].strip().lower().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
+            raise InputError(f"{path}:{number} sums up the other rows, and is no run. Remove it.")
+        row: Document = {}
+        for name, cell in itertools.zip_longest(names, cells[: len(names)], fillvalue=""):
+            row[name] = cell.strip() if name not in row else None  # Twice, and so ambiguous.
+        rows.append(row | {PLACE: f"{path}:{number}"})
+    return rows
+
+
+def _find_header(text: str, columns: Sequence[str]) -> tuple[int, str]:
+    """How many lines are above it, and its separator. Failing any column, the widest line."""
+    wanted = {name.strip().lower() for name in columns}
+
+    def fit(line: str, delimiter: str) -> tuple[int, int]:
+        cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
+        named = len(wanted.intersection(cells))
+        return named, sum(map(bool, cells)) * (named < len(wanted))
+
+    lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+    options = [(number, delimiter) for number in range(len(lines)) for delimiter in ",;\t|"]
+    return max(options, key=lambda option: fit(lines[option[0]], option[1]))
+
+
+def select(
+    rows: Sequence[Document], conditions: Sequence[str], loss: str = "loss"
+) -> list[Document]:
+    kept = list(rows)
+    for condition in conditions:
+        if not (match := _CONDITION.fullmatch(condition)):
+            raise InputError(
+                f"--where takes COLUMN=VALUE, or !=, <, <=, > or >=, not {brief(condition)}."
+            )
+        column, sign, wanted = _column(rows, match[1], "--where"), match[2], match[3].strip()
+        if sign in _ORDERINGS:
+            bound = count_of(wanted, f"--where {column}{sign}")
+            is_loss = "loss" in column or "/" in column or column == loss.strip().lower()
+            meets = [_ORDERINGS[sign](value, bound) for value in _numbers(kept, column, is_loss)]
+        else:
+            meets = [_equal(row.get(column), wanted) == (sign != "!=") for row in kept]
+        if not any(meets):
+            values = list(dict.fromkeys(str(row.get(column)) for row in kept))[:12]
+            raise InputError(
+                f"No row has {condition}. Its {column} is one of: {', '.join(values)}."
+            )
+        kept = list(itertools.compress(kept, meets))
+    return kept
+
+
+def after_decay(rows: Sequence[Document]) -> list[Document]:
+    """`launch.py metrics --csv` also writes the evaluations before each decay."""
+    flags = Kind(bool)
+    kept = []
+    for row in rows:
+        text = str(row.get("decayed") or "true")
+        word = {"1": "true", "0": "false"}.get(text, text)
+        if flags.check(flags.parse(word), f"{row[PLACE]}: decayed"):
+            kept.append(row)
+    return kept or list(rows)
+
+
+def points_in(rows: Sequence[Document], columns: Mapping[str, str]) -> list[Point]:
+    """`columns` names the column of each field of a point."""
+    values = []
+    for field in Point._fields:
+        column = _column(rows, columns[field], f"--{field}")
+        values.append(_numbers(rows, column, is_small=field == "loss"))
+        for row, value in zip(rows, values[-1], strict=True):
+            if not 1e-30 < value < 1e30:
+                raise InputError(f"{row[PLACE]}: {column} must be a number above 0, not {value:g}.")
+    return list(map(Point, *values))
+
+
+def count_of(text: str, label: str) -> float:
+    """A number as it is typed on a command line: 7e9, 7,000,000,000 or 7B."""
+    if (value := _parse(text, decimal_comma=False)) is None or value <= 0:
+        raise InputError(f"{label} takes a number above 0, such as 7e9 or 7B, not {brief(text)}.")
+    return value
+
+
+def _column(rows: Sequence[Document], name: str, flag: str) -> str:
+    columns = list(
+        dict.fromkeys(column for row in rows for column in row if column not in (PLACE, "facts"))
+    )
+    if (name := name.strip().lower()) not in columns:
+        raise InputError(
+            f"There is no column {name!r}. {list_choices(name, columns[:30])} Name it with "
+            f"{flag}. In a file, the column names must be in the first {MAX_TITLE_LINES} lines."
+        )
+    return name
+
+
+def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> list[float]:
+    has_decimal_comma = _has_decimal_comma(rows, column, is_small)
+    found = []
+    for row in rows:
+        cell = row.get(column)
+        value = _parse(cell, has_decimal_comma) if isinstance(cell, str) else cell
+        if value is None:
+            what = (
+                "is missing, or is there twice"
+                if cell is None
+                else f"is {brief(cell)}, not a number"
+            )
+            raise InputError(
+                f"{row[PLACE]}: {column} {what}. Fix the row, or leave it out with --where."
+            )
+        found.append(value)
+    return found
+
+
+def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) -> bool:
+    """One answer for a whole column. In a small number, no mark groups thousands."""
+    evidence: dict[bool | None, Document] = {}
+    for row in rows:
+        if not isinstance(cell := row.get(column), str):
+            continue
+        for mark, other in (",.", ".,"):
+            if mark in cell:
+                grouped = rf"[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d*)?\s*[kmbt]?"
+                if is_small or not re.fullmatch(grouped, cell.lower()):
+                    if cell.rfind(mark) > cell.rfind(other):
+                        evidence.setdefault(mark == ",", row)
+                elif cell.count(mark) > 1 or other in cell:
+                    evidence.setdefault(mark == ".", row)
+                elif mark == "." and cell[-1].isdecimal():
+                    evidence.setdefault(None, row)
+    if True in evidence and False in evidence:
+        one, other_one = (f"{evidence[k][column]} at {evidence[k][PLACE]}" for k in (True, False))
+        raise InputError(f"{column} has both {one} and {other_one}. Use one decimal mark.")
+    if list(evidence) == [None] and not any("," in str(row.get(column)) for row in rows):
+        row = evidence[None]
+        if all(len(str(r.get(column)).partition(".")[2]) in (0, 3) for r in rows):
+            raise InputError(
+                f"{row[PLACE]}: the point in {column} {row[column]} may group thousands, or mark "
+                "decimals. Write a count with no marks, and a fraction with a fourth decimal."
+            )
+    return True in evidence
+
+
+def _parse(text: str, decimal_comma: bool) -> float | None:
+    text = re.sub(r"[\s_'\u2019]", "", text.lower())
+    if decimal_comma or re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
+        text = re.sub(r"\.(?=\d{3}(\D|$))", "", text).replace(",", ".")
+    text = re.sub(r",(?=\d{3}(\D|$))", "", text)
+    try:
+        value = float(text[:-1]) * _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _equal(cell: Any, wanted: str) -> bool:
+    numbers = [_parse(str(one), decimal_comma=False) for one in (cell, wanted)]
+    return str(cell or "").lower() == wanted.lower() or (
+        None not in numbers and numbers[0] == numbers[1]
+    )

@@ -1,0 +1,107 @@
+"""What a benchmark measured."""
+
+import statistics
+from collections.abc import Sequence
+
+from pinfold.analysis.tables import duration, number, rounded, table
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+from pinfold.store.metrics import read_metrics
+from pinfold.store.runs import NodeFolder
+
+_WARMUP_SHARE = 0.25
+
+
+def warmup_steps(run: Run, steps: int) -> int:
+    """The first step compiles, and meanwhile each loader process reads two batches ahead."""
+    return max(1 + 2 * run.execution.loader_workers, int(steps * _WARMUP_SHARE))
+
+
+def timing(folder: NodeFolder, whole: Run) -> Document:
+    """Rates are totals over time, so stalls count."""
+    rows = list(read_metrics(folder.metrics))
+    rows = rows[warmup_steps(whole, len(rows)) :]
+    if not rows:
+        return {}
+    seconds, speed, mfu, waited, memory = (
+        [row.get(f"throughput/{name}") or 0 for row in rows]
+        for name in ("step_seconds", "tokens_per_second", "mfu", "data_seconds", "peak_memory_gib")
+    )
+    attempt = (folder.read_record() or {})["attempts"][-1]
+    mean, samples = statistics.fmean(seconds), whole.train.batch_size
+    return {
+        "step_seconds": mean,
+        "step_seconds_std": statistics.pstdev(seconds),
+        "samples_per_second": samples / mean,
+        "samples_per_second_std": statistics.pstdev(samples / one for one in seconds),
+        "tokens_per_second": statistics.fmean(speed, seconds),
+        "mfu": statistics.fmean(mfu, seconds) or None,
+        "data_wait_share": sum(waited) / sum(seconds) if whole.torch else None,
+        "peak_memory_gib": max(memory) or None,
+        "whole_run_seconds": mean * whole.train.total_steps,
+        **{key: attempt.get(key) for key in ("hardware", "attention", "microbatch")},
+        **attempt.get("probes", {}),
+    }
+
+
+def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
+    """A device's speed, over that in the same model's run on the fewest devices."""
+    groups: dict[str, list[Document]] = {}
+    for one, run in zip(timed, runs, strict=True):
+        if "hardware" in one:
+            work = (run.model, run.torch, run.dpo, run.train.seq_len, run.train.precision)
+            groups.setdefault(str(work), []).append(one)
+    for group in groups.values():
+        counts = [one["hardware"]["devices"] for one in group]
+        each = [one["samples_per_second"] / n for one, n in zip(group, counts, strict=True)]
+        for one, count, speed in zip(group, counts, each, strict=True):
+            is_larger = count > min(counts)
+            one["scaling_efficiency"] = (
+                speed / each[counts.index(min(counts))] if is_larger else None
+            )
+
+
+def speed_tables(runs: Sequence[Document]) -> str:
+    timed = [run for run in runs if "step_seconds" in run]
+    speeds = [
+        {
+            "name": run["name"],
+            "parameters": rounded(run["parameters"]),
+            "seconds a step": f"{run['step_seconds']:.3f} ± {run['step_seconds_std']:.3f}",
+            "samples/s": f"{run['samples_per_second']:,.1f} ± {run['samples_per_second_std']:.1f}",
+            "tokens/s": f"{run['tokens_per_second']:,.0f}",
+            "efficiency": number(run["scaling_efficiency"], ".3f"),
+            "MFU": number(run["mfu"], ".1%"),
+            "whole run": duration(run["whole_run_seconds"]),
+        }
+        for run in timed
+    ]
+    details = [
+        {
+            "name": run["name"],
+            "hardware": f"{run['hardware']['devices']} x {run['hardware']['kind']}",
+            "waiting for data": number(run["data_wait_share"], ".0%"),
+            "loader alone, samples/s": number(run.get("loader_samples_per_second"), ",.1f"),
+            "all-reduce GB/s": number(run.get("allreduce_gb_per_second"), ",.2f"),
+            "peak GiB": number(run["peak_memory_gib"], ",.2f"),
+        }
+        for run in timed
+    ]
+    return "\n\n".join(filter(None, [table(speeds), table(details)]))
+
+
+def probe_table(ranked: Sequence[Document]) -> str:
+    rows = [
+        {
+            "rank": str(place),
+            "seconds a step": f"{run['step_seconds']:.3f} ± {run['step_seconds_std']:.3f}",
+            "tokens/s": f"{run['tokens_per_second']:,.0f}",
+            "MFU": number(run["mfu"], ".1%"),
+            "attention": run["attention"] or "",
+            "microbatch": str(run["microbatch"]),
+            "estimated GiB": f"{run['memory_gib']:,.2f}",
+            "probe": run["probe"],
+        }
+        for place, run in enumerate(ranked, 1)
+    ]
+    return table(rows)

@@ -1,0 +1,71 @@
+"""The local back end: a worker is a child process that cannot outlive its launcher."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE, Job, first_error
+
+
+class LocalWorker:
+    """With several nodes, each is a process on this machine."""
+
+    def __init__(self, job: Job) -> None:
+        self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
+        self._ranks = [self._start(job, rank) for rank in range(job.placement.nodes)]
+
+    def _start(self, job: Job, rank: int) -> subprocess.Popen[bytes]:
+        # The worker watches its standard input, which closes however this process ends. A session
+        # of its own keeps the terminal's Ctrl-C from reaching it in the middle of a save.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pinfold.worker"],
+            env=os.environ | {RANK_VARIABLE: str(rank), HOST_VARIABLE: "127.0.0.1"},
+            stdin=subprocess.PIPE,
+            stdout=self._errors,
+            stderr=self._errors,
+            start_new_session=True,
+        )
+        if process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(json.dumps(job.to_dict()).encode() + b"\n")
+                process.stdin.flush()
+        return process
+
+    def poll(self) -> int | None:
+        """Rank 0's exit code, or None while it runs."""
+        leader, *others = self._ranks
+        if any(rank.poll() for rank in others):
+            # Rank 0 records the cause and ends, unless that rank died before it could join.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return leader.wait(15)
+            return 1
+        return leader.poll()
+
+    def stop(self) -> None:
+        """Ask for a checkpoint and an exit after the current step."""
+        self._ranks[0].terminate()
+
+    def close(self) -> str:
+        """End the worker and all that it started. Returns why it failed, if it did."""
+        for rank in self._ranks:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(rank.pid, signal.SIGKILL)
+            rank.wait()
+            if rank.stdin:
+                with contextlib.suppress(BrokenPipeError):
+                    rank.stdin.close()
+        with self._errors as errors:
+            errors.seek(0)
+            lines = errors.read().decode(errors="replace").strip().splitlines()
+        code, who = self._ranks[0].returncode, "Rank 0" if self._ranks[1:] else "The worker"
+        if ours := first_error(lines):
+            return ours
+        if code == -signal.SIGKILL:
+            return f"{who} was killed (SIGKILL). If memory ran out, lower --microbatch."
+        if code < 0:
+            return f"{who} died of {signal.Signals(-code).name}."
+        return lines[-1] if lines else f"{who} exited with code {code}."

@@ -1,0 +1,60 @@
+"""How a job's nodes reach the package caches: a page of links, which uv reads by itself.
+
+A node has no Python packages until it has installed them, so on S3 it is uv that signs requests.
+"""
+
+import urllib.parse
+from dataclasses import dataclass, field
+
+from pinfold.backends.profiles import package_caches
+from pinfold.project.lock import Lock
+from pinfold.project.packages.cache import PackageCache, links_page
+from pinfold.project.packages.platforms import PLATFORMS
+from pinfold.spec.cluster import Cluster
+from pinfold.store import s3
+from pinfold.store.runs import Store
+
+
+@dataclass(frozen=True)
+class NodePackages:
+    page: bytes = b""
+    variables: dict[str, str] = field(default_factory=dict)
+    """With which uv signs its requests. The keys are not among them."""
+    folders: tuple[str, ...] = ()
+    is_complete: bool = False
+    """Whether an x86-64 node finds every package here."""
+
+
+def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> NodePackages:
+    """From the first cache that has any of the lock. With `dry`, no remote one is asked."""
+    for cache in package_caches(cluster, store):
+        if _is_in_reach(cache, cluster, dry):
+            held = {package: cache.files_of(package) for package in lock.packages}
+            if any(held.values()):
+                break
+    else:
+        return NodePackages()
+    usual = PLATFORMS["linux-x86_64"]
+    is_complete = all(usual.choose(held[p]) for p in lock.packages if usual.needs(p))
+    files = {file.location: file.hash for found in held.values() for file in found.values()}
+    variables: dict[str, str] = {}
+    if folder := cache.folder.local:
+        base = folder.as_uri()
+    else:
+        bucket, _, prefix = cache.folder.path.partition("/")
+        endpoint, region = s3.bucket_for_nodes(cluster.s3, bucket)
+        base = f"{endpoint}/{urllib.parse.quote(prefix)}"
+        variables = {"UV_S3_ENDPOINT_URL": endpoint, "UV_PREVIEW_FEATURES": "s3-endpoint"}
+        variables["AWS_REGION"] = region
+    page = links_page(
+        f"{base}/{sha256}/{urllib.parse.quote(location.name)}#sha256={sha256}"
+        for location, value in files.items()
+        for sha256 in [value.removeprefix("sha256:")]
+    )
+    return NodePackages(page, variables, (str(folder),) if folder else (), is_complete)
+
+
+def _is_in_reach(cache: PackageCache, cluster: Cluster, dry: bool) -> bool:
+    if cache.folder.local:
+        return cluster.sees_local_files
+    return not dry and str(cache.folder).startswith("s3://")

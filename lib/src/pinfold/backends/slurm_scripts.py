@@ -1,0 +1,112 @@
+"""A Slurm job's two scripts: one for sbatch, and one that srun starts on each node."""
+
+import math
+import shlex
+from pathlib import Path
+
+from pinfold.backends.bundle import START, Bundle
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, RANK_VARIABLE
+from pinfold.spec.schedulers import LIMITS, Container, Slurm
+from pinfold.store.cache import cache_folder
+
+
+def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> str:
+    slurm, device = cluster.slurm or Slurm(), cluster.device
+    settings = {
+        "job-name": bundle.name,
+        "nodes": cluster.node_count,
+        "ntasks-per-node": 1,
+        "cpus-per-task": cluster.cpus,
+        "mem": cluster.memory_gib and f"{math.ceil(cluster.memory_gib * 1024)}M",
+        "gres": slurm.gres or (device and f"gpu:{device.per_node}"),
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "time": slurm.time,
+        "signal": f"USR1@{slurm.margin}",
+        "open-mode": "append",
+        "export": "ALL",
+    }
+    options = [f"--{name}={value}" for name, value in settings.items() if value]
+    # Since 22.05, srun does not take the CPUs of a task from sbatch.
+    srun = ["srun", "--kill-on-bad-exit=1", *(o for o in options if "cpus-per-task" in o)]
+    container, limits = slurm.container, []
+    if container and container.runtime == "pyxis":
+        srun += [
+            f"--container-image={container.image}",
+            f"--container-mounts={','.join(_mounts(container, bundle, folder))}",
+            f"--container-workdir={folder}",
+            *container.options,
+        ]
+    if container and container.runtime != "docker":
+        limits = [f"ulimit {LIMITS[n]} {size}" for n, size in (container.limits or {}).items()]
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {option}" for option in [*options, "--requeue", *slurm.options]),
+        "set -e",
+        *slurm.setup,
+        *limits,
+        f"cd {shlex.quote(str(folder))}",
+        f"rm -f {HANDOVER_FILE}",
+        "code=0",
+        f"{shlex.join([*srun, 'bash', task])} || code=$?",
+        "# The worker has saved ahead of the time limit.",
+        f'if [[ -e {HANDOVER_FILE} ]]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+        "exit $code",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def task_script(cluster: Cluster, bundle: Bundle, folder: Path) -> str:
+    container = cluster.slurm and cluster.slurm.container
+    # Slurm sets HOSTNAME to its own name for the first node, which need not resolve.
+    rank = f'export {RANK_VARIABLE}="$SLURM_PROCID" {HOST_VARIABLE}="$(uname -n)"'
+    lines = ["#!/bin/bash", rank]
+    wrapper = ""
+    if container:
+        lines.append(f"export PINFOLD_CACHE={shlex.quote(str(cache_folder('')))}")
+        has_gpus, mounts = cluster.device is not None, _mounts(container, bundle, folder)
+        if container.runtime == "apptainer":
+            wrapper = _apptainer(container, mounts, folder, has_gpus)
+        elif container.runtime == "docker":
+            wrapper = _docker(container, mounts, folder, has_gpus, bundle.job.secrets)
+    return "\n".join([*lines, f"exec {wrapper}bash {START}"]) + "\n"
+
+
+def _apptainer(container: Container, mounts: list[str], folder: Path, has_gpus: bool) -> str:
+    command = ["apptainer", "exec", "--no-privs", *["--nv"] * has_gpus, "--pwd", str(folder)]
+    command += [part for mount in mounts for part in ("--bind", mount)]
+    # Left to evaluate the environment, Apptainer would run what a value's text spells.
+    return shlex.join([*command, "--no-eval", *container.options, container.image]) + " "
+
+
+def _docker(
+    container: Container, mounts: list[str], folder: Path, has_gpus: bool, secrets: tuple[str, ...]
+) -> str:
+    command = ["--rm", "--init", "--network=host", "--ipc=host", f"--workdir={folder}"]
+    command += [f"--volume={mount}" for mount in mounts]
+    # By name: Docker takes each value from its own environment.
+    command += [f"--env={n}" for n in (RANK_VARIABLE, HOST_VARIABLE, "PINFOLD_CACHE", *secrets)]
+    command.append(f"--env=HOME={cache_folder('')}")
+    for name, size in (container.limits or {}).items():
+        in_bytes = 1 if name == "nofile" else 1024
+        command.append(f"--ulimit={name}={-1 if size == 'unlimited' else size * in_bytes}")
+    # Docker's daemon is outside the job, so it must be told which GPUs are ours.
+    gpus = """--gpus "\\"device=$CUDA_VISIBLE_DEVICES\\"" """ * has_gpus
+    rest = shlex.join([*command, *container.options, container.image])
+    return f'docker run --user "$(id -u):$(id -g)" {gpus}{rest} '
+
+
+def _mounts(container: Container, bundle: Bundle, folder: Path) -> list[str]:
+    """The profile's, and what every job needs: its folder, the caches, and a store on disk."""
+    store = bundle.job.store
+    own = [*[store] * store.startswith("/"), str(cache_folder(""))]
+    for path in (str(folder), *bundle.packages.folders):
+        if not any(map(Path(path).is_relative_to, own)):
+            own.append(path)
+    for path in own:
+        if ":" in path or "," in path:
+            raise InputError(f"A container cannot mount {path}. Use a path with no colon or comma.")
+    return [m if ":" in m else f"{m}:{m}" for m in dict.fromkeys([*container.mounts, *own])]

@@ -1,0 +1,81 @@
+"""What every command shares: messages on standard error, one result, and the exit codes."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from pinfold.analysis.progress import CLEAR
+from pinfold.backends import close_backends
+from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.spec.secrets import redact, secret_values
+
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    data: dict[str, Any] = field(default_factory=dict)
+    exit_code: int = 0
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later option shares its start.
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Messages(logging.StreamHandler):  # type: ignore[type-arg]
+    def format(self, record: logging.LogRecord) -> str:
+        # In a terminal, live progress lines may be standing where this message goes.
+        clear = CLEAR if self.stream.isatty() else ""
+        return clear + redact(record.getMessage(), secret_values())
+
+
+def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
+    """Run a command and print its result. Returns the exit code."""
+    as_json = "--json" in arguments
+    log = logging.getLogger("pinfold")
+    log.handlers, log.propagate = [_Messages(sys.stderr)], False
+    log.setLevel(logging.INFO)
+    try:
+        # An experiment's own prints must not break the one JSON object.
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            result = command()
+    except (PinfoldError, OSError, KeyboardInterrupt) as error:
+        result = _failure(error)
+        result.data["error"] = redact(result.data["error"], secret_values())
+        log.error("error: %s", result.data["error"])
+    finally:
+        close_backends()
+    text = json.dumps(result.data, indent=1) if as_json else result.text
+    for stream, last_words in (
+        (sys.stderr, CLEAR * sys.stderr.isatty()),
+        (sys.stdout, text and text + "\n"),
+    ):
+        try:
+            print(last_words, end="", file=stream, flush=True)
+        except BrokenPipeError:
+            # Python would try the flush again at exit, and change the exit code when it fails.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return result.exit_code
+
+
+def _failure(error: BaseException) -> Result:
+    if isinstance(error, PinfoldError):
+        return Result("", {"error": str(error)}, error.exit_code)
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return Result("", {"error": where + describe_error(error)}, 1)
+    return Result("", {"error": "Interrupted."}, INTERRUPTED)

@@ -1,0 +1,133 @@
+"""A file or folder that the experiment's own code reads: its digest, and a copy for a worker."""
+
+import functools
+import hashlib
+import json
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+
+from pinfold.data.files import DataFile, find_all, reading
+from pinfold.spec.data import has_revision
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import Document, digest
+from pinfold.store.location import Location
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
+from pinfold.store.outputs import StoredPath, is_finder_litter
+from pinfold.store.runs import NodeFolder, Store
+
+_ADAPTER_CONFIG = "adapter/adapter_config.json"
+
+
+class Input:
+    """Names count beside content, since code can read them. Only a folder's own name does not."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._location = Location.parse(path)
+
+    @functools.cached_property
+    def files(self) -> dict[str, DataFile]:
+        """By their paths in the folder. A single file is there under its name."""
+        with reading(self.path):
+            found = find_all(self._location, hidden=True)
+        root = self._location.path
+        if not found and not (self._location.exists() or self._is_whole_output):
+            raise InputError(f"There is nothing at {self.path}. Check the path.")
+        if not all(path == root or path.startswith(f"{root}/") for path in found):
+            raise InputError(f"{self.path} is a pattern. An input is one file or one folder.")
+        start = posixpath.dirname(root) if root in found else root
+        return {
+            posixpath.relpath(path, start): DataFile(self._location.sibling(path), "", *found[path])
+            for path in sorted(found)
+            if not is_finder_litter(path)
+        }
+
+    @property
+    def is_file(self) -> bool:
+        return any(file.location.path == self._location.path for file in self.files.values())
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def travels(self) -> bool:
+        """Whether the store gets a copy. What a node has made is in a store already."""
+        is_ours = self._location.local and not StoredPath.parse(self.path)
+        return bool(is_ours) and self.size <= MAX_STORED_DATA_BYTES
+
+    def digest(self) -> str:
+        """Files at a hub revision are named without a download."""
+        if has_revision(self.path):
+            return digest(self.path)
+        hashes = {name: self._sha256(name, file) for name, file in self.files.items()}
+        return digest(["file" if self.is_file else "folder", hashes])
+
+    def copy_to(self, folder: Path) -> Path:
+        folder.mkdir(parents=True)
+        for name, file in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with reading(file):
+                file.location.download(folder / name)
+        return folder / next(iter(self.files)) if self.is_file else folder
+
+    @property
+    def _is_whole_output(self) -> bool:
+        """A function may write nothing, and an object store then has no folder."""
+        return bool((stored := StoredPath.parse(self.path)) and stored.part == "out")
+
+    @functools.cached_property
+    def _vouched(self) -> dict[str, Document]:
+        """An artifact's record has its files' hashes. By their full paths."""
+        stored = StoredPath.parse(self.path)
+        if not (stored and stored.is_artifact):
+            return {}
+        folder = NodeFolder.open(stored.folder)
+        files = (folder.read_record() or {}).get("files", {})
+        return {(folder.output / name).path: entry for name, entry in files.items()}
+
+    def _sha256(self, name: str, file: DataFile) -> str:
+        if name.endswith(_ADAPTER_CONFIG):
+            # In an export it says where its base lies, which changes when the store moves.
+            with reading(file):
+                config = json.loads(file.location.read()) | {"base_model_name_or_path": None}
+            return hashlib.sha256(json.dumps(config).encode()).hexdigest()
+        entry = self._vouched.get(file.location.path, {})
+        if file.version and (entry.get("size"), entry.get("version")) == (file.size, file.version):
+            return str(entry["sha256"])
+        return file.sha256()
+
+
+def stored_names(one: Input) -> dict[str, DataFile]:
+    """Its files by their names in a closure, which say whether it is a file or a folder."""
+    return {f"{'file' if one.is_file else 'folder'}/{n}": file for n, file in one.files.items()}
+
+
+def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
+    """The inverse of `stored_names`."""
+    written = fetch_files(store, files, folder)
+    if any(name.startswith("file/") for name in files):
+        return written[0]
+    (folder / "folder").mkdir(exist_ok=True)
+    return folder / "folder"
+
+
+def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Path) -> Path:
+    """A local path with the input. It is a copy, unless the input is local and large."""
+    if stored is not None:
+        return restore(store, stored, folder)
+    one = Input(path)
+    if one.size > MAX_STORED_DATA_BYTES and (here := Location.parse(path).local):
+        folder.mkdir(parents=True)
+        (link := folder / (here.name if one.is_file else "folder")).symlink_to(here)
+        return link
+    return one.copy_to(folder / ("file" if one.is_file else "folder"))
+
+
+def require_digest(name: str, origin: str, copy: Path, expected: str) -> None:
+    if not has_revision(origin) and Input(str(copy)).digest() != expected:
+        raise PinfoldError(
+            f"The input {name} is not what its id was taken from: {origin} has changed. "
+            "Launch again once it is whole."
+        )

@@ -1,1 +1,0 @@
-"""From an experiment's runs to jobs, and from jobs to workers."""

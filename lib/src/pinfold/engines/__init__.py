@@ -1,0 +1,1 @@
+"""The training frameworks. Only this package and `export` import one."""

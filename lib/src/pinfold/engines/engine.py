@@ -1,0 +1,99 @@
+"""What the worker needs from a training framework. All policy stays outside it."""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, cast
+
+from pinfold.data.prepare import Prepared
+from pinfold.data.pretrained import pretrained_in
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.job import ENGINES, Placement, RunJob
+from pinfold.spec.run import Run
+from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.documents import Document, damaged
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A process's place among those of a job."""
+
+    placement: Placement = field(default_factory=Placement)
+    rank: int = 0
+    coordinator: str | None = None
+    """`HOST:PORT` on rank 0, kept free for the framework's own rendezvous."""
+    folder: str | None = None
+    """The run's, in its store."""
+
+
+ALONE = RankInfo()
+
+
+class Engine(Protocol):
+    """On several hosts, every rank makes the same calls in the same order."""
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+
+    def describe(self) -> Document:
+        """The hardware, with its `peak_flops` if known, and the attention kernel in use."""
+
+    def initialize(self) -> None: ...
+
+    def load(self, source: str, what: Literal["weights", "state"]) -> None: ...
+
+    def save(self, target: str) -> None: ...
+
+    def weights_sha256(self) -> str: ...
+
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step.
+
+        With `tokens`, if the step's are not the run's `tokens_per_step`.
+        """
+
+    def evaluate(self, data: Prepared) -> dict[str, float]: ...
+
+    def probe(self, data: Prepared) -> dict[str, float]:
+        """For a benchmark: the speed of parts of a step, each alone."""
+
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        """NumPy arrays, named and shaped as transformers and PEFT have them."""
+
+    def logits(self, tokens: Any) -> Any:
+        """For one document, in float32 whatever the run's precision."""
+
+
+def open_engine(run: Run, rank_info: RankInfo = ALONE) -> contextlib.AbstractContextManager[Engine]:
+    # Importing a framework takes seconds: the run is claimed and its log is open before that.
+    opener = pkgutil.resolve_name(ENGINES[run.engine])
+    return cast(contextlib.AbstractContextManager[Engine], opener(run, rank_info))
+
+
+def check_pretrained(job: RunJob) -> None:
+    """A folder of weights may have been replaced since the run was planned."""
+    for name, model in pretrained_in(job.run).items():
+        if model.digest() != job.inputs[name]:
+            raise PinfoldError(
+                f"The model at {model.path} is not the one in the run's id. Restore it."
+            )
+
+
+def load_checkpoint(
+    engine: Engine, shelf: CheckpointShelf, step: int, what: Literal["weights", "state"] = "state"
+) -> None:
+    """Load a checkpoint, and check that its weights are the ones that were saved."""
+    expected = shelf.weights_sha256(step)
+    with shelf.loading(step) as source:
+        try:
+            engine.load(source, what)
+        except (ValueError, OSError) as error:
+            shelf.weights_sha256(step)  # Raises if it is the store that is at fault.
+            raise damaged(shelf.at(step), describe_error(error)[:200]) from error
+    if engine.weights_sha256() != expected:
+        raise damaged(shelf.at(step), "its weights are not the ones that were saved")

@@ -1,0 +1,230 @@
+"""What the engines on Levanter share: the model, its state and checkpoints, and evaluation."""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from levanter.layers.attention import AttentionMask
+from levanter.models.lm_model import LmExample, LmHeadModel
+from levanter.trainer import Trainer
+from levanter.trainer_state import TrainerState
+
+from pinfold.data.packing import Packing
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Questions
+from pinfold.data.rows import spread_rows
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.engines.levanter import config, devices
+from pinfold.engines.levanter.arrays import compiled, from_hugging_face, to_hugging_face, whole
+from pinfold.engines.levanter.examples import ValidationExamples
+from pinfold.engines.levanter.scoring import Scorer
+from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+
+
+def _logits(model: LmHeadModel, ids: hax.NamedArray) -> Any:
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32) if eqx.is_array(x) else x, model)
+    return wide(ids, AttentionMask.causal()).rearrange(("batch", "position", "vocab")).array[0]
+
+
+class LevanterEngine(abc.ABC):
+    """The state, and so a checkpoint, holds only the weights that are trained."""
+
+    def __init__(self, run: Run, trainer: Trainer, kernel: str) -> None:
+        self._run = run
+        self.trainer = trainer
+        self._kernel = kernel
+        self.model_config = config.model_config(run, jax.default_backend(), kernel)
+        # As Levanter's `train_lm` splits them, so that a seed gives the same initial weights.
+        self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
+            jax.random.PRNGKey(trainer.config.seed), 4
+        )
+        self._sum_losses = compiled(self._losses, trainer.compute_axis_mapping)
+        self._scorer = Scorer(run, trainer, self.model_config)
+        self.state: Any = None
+
+    @abc.abstractmethod
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]: ...
+
+    @abc.abstractmethod
+    def _validate(self, data: Prepared) -> dict[str, float]: ...
+
+    @abc.abstractmethod
+    def _trained_shape(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _first_trained(self) -> Any:
+        """The trained weights of a run with no `train.init`, before its first step."""
+
+    @abc.abstractmethod
+    def _whole_model(self, trained: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _lowered_step(self) -> Any:
+        """The program that needs the most memory, on shapes alone."""
+
+    @property
+    def step(self) -> int:
+        return int(self.state.step)
+
+    @property
+    def model(self) -> Any:
+        return self._whole_model(self.state.model)
+
+    def describe(self) -> Document:
+        return {
+            "attention": self._kernel,
+            "microbatch": self.trainer.config.per_device_parallelism,
+            "mesh": list(self._run.execution.mesh.sizes(jax.device_count(), self._run.model.width)),
+            "hardware": devices.describe_hardware(self._run.train.precision),
+        }
+
+    def initialize(self) -> None:
+        self._start_from(self._first_trained())
+
+    def load(self, source: str, what: Literal["weights", "state"]) -> None:
+        if what == "state":
+            self.state = self._load(self._state_shape(), source)
+        else:
+            self._start_from(self._load_trained(source))
+
+    def save(self, target: str) -> None:
+        save_checkpoint(self.state.saveable_state, self.step, target)
+
+    def weights_sha256(self) -> str:
+        hasher = hashlib.sha256()
+        for path, leaf in jax.tree.leaves_with_path(self.state.model):
+            hasher.update(f"{jax.tree_util.keystr(path)} {leaf.dtype} {leaf.shape}\n".encode())
+            hasher.update(np.ascontiguousarray(whole(leaf)).data)
+        return hasher.hexdigest()
+
+    def evaluate(self, data: Prepared) -> dict[str, float]:
+        metrics = self._validate(data) if "validation" in data.splits else {}
+        groups = collections.defaultdict(list)
+        for split in data.splits:
+            kind, _, name = split.partition(".")
+            if kind == "texts":
+                metrics |= self._text_losses(f"eval/texts/{name}", data.texts[split])
+            elif kind == "tasks":
+                for metric, value in self._task_scores(data.questions[split]).items():
+                    for scope in {name, name.partition("/")[0]}:
+                        groups[f"eval/tasks/{scope}/{metric}"].append(value)
+        return metrics | {name: float(np.mean(groups[name])) for name in sorted(groups)}
+
+    def probe(self, data: Prepared) -> dict[str, float]:
+        """Its loader and its collectives work inside the step, and cannot be timed apart."""
+        return {}
+
+    def step_memory(self) -> dict[str, int]:
+        """The compiler's count of one device's bytes in a step, made without any weights."""
+        found = self._lowered_step().compile().memory_analysis()
+        return {
+            "state": found.argument_size_in_bytes,
+            "results": found.output_size_in_bytes - found.alias_size_in_bytes,
+            "temporaries": found.temp_size_in_bytes,
+        }
+
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
+        return jax.profiler.trace(folder)
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        return to_hugging_face(self.model)
+
+    def logits(self, tokens: Any) -> Any:
+        forward = compiled(_logits, self.trainer.compute_axis_mapping)
+        # One copy for each device, as kernels that shard the batch need. What is added at the
+        # end, to fill a kernel's block, is seen by no earlier token.
+        padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
+        copies = np.tile(padded, (self.trainer.config.data_axis_size, 1))
+        with jax.default_matmul_precision("highest"):
+            logits = forward(self.model, hax.named(copies, ("batch", "position")))
+        return whole(logits)[: len(tokens)]
+
+    @functools.cached_property
+    def _pad_id(self) -> int:
+        return Tokenizer.load(self._run.data.tokenizer).pad_id
+
+    @functools.cached_property
+    def _model_shape(self) -> Any:
+        return eqx.filter_eval_shape(self._random_model, self._model_key)
+
+    def _random_model(self, key: jax.Array) -> Any:
+        return self.model_config.build(hax.Axis("vocab", self._run.model.vocab_size), key=key)
+
+    def _base_model(self, dtype: Any, weights: str | None = None) -> Any:
+        if path := weights or self._run.model.weights:
+            mapping = self.trainer.parameter_axis_mapping
+            return from_hugging_face(self._model_shape, path, dtype, mapping)
+        return self._sharded(self._random_model)(self._model_key)
+
+    def _sharded(self, function: Any, **options: Any) -> Any:
+        """Compiled, with its results spread over the devices as weights are."""
+        mapping = self.trainer.parameter_axis_mapping
+        return hax.named_jit(
+            function, axis_resources=mapping, out_axis_resources=mapping, **options
+        )
+
+    def _new_state(self, trained: Any, key: jax.Array) -> Any:
+        return TrainerState.init(self.trainer.optimizer, trained, key=key, mp=self.trainer.mp)
+
+    def _state_shape(self) -> Any:
+        return eqx.filter_eval_shape(self._new_state, self._trained_shape(), self._training_key)
+
+    def _start_from(self, trained: Any) -> None:
+        start = self._sharded(self._new_state, donate_args=(True, False))
+        self.state = start(trained, self._training_key)
+
+    def _load_trained(self, source: str) -> Any:
+        return self._load(self._trained_shape(), source, subpath="model")
+
+    def _load(self, shape: Any, source: str, **options: Any) -> Any:
+        mapping, mesh = self.trainer.parameter_axis_mapping, self.trainer.device_mesh
+        return load_checkpoint(shape, source, axis_mapping=mapping, mesh=mesh, **options)
+
+    def _task_scores(self, task: Questions) -> dict[str, float]:
+        """A choice wins only with a strictly higher likelihood than every other."""
+        rows, totals = spread_rows(task.rows, self._run.train.eval_rows), np.zeros(3)
+        for question, sums in self._scorer.score(self.model, task, rows):
+            means = sums / [option.scored.sum() for option in question.options]
+            wins = (x[question.answer] > np.delete(x, question.answer).max() for x in (sums, means))
+            totals += [*wins, -means[question.answer]]
+        return dict(
+            zip(("accuracy", "accuracy_per_token", "loss"), totals / len(rows), strict=True)
+        )
+
+    def _text_losses(self, prefix: str, rows: Packing) -> dict[str, float]:
+        examples = ValidationExamples(self._run, rows, self._pad_id)
+        totals, model = np.zeros(4), self.model
+        for batch in self.trainer.data_loader(examples, self.trainer.EvalBatch):
+            totals += whole(self._sum_losses(model, batch))
+        masked, targets, unmasked, positions = totals.tolist()
+        metrics = {f"{prefix}/loss": masked / max(1, targets)}
+        if self._run.train.count_padding:
+            metrics[f"{prefix}/loss_with_padding"] = unmasked / max(1, positions)
+        return metrics
+
+    def _losses(self, model: LmHeadModel, example: LmExample) -> Any:
+        """The sum of losses and the count, over the targets and then over all positions."""
+        targets = example.loss_weight
+        real_rows = hax.any(targets > 0, axis="position").astype(jnp.float32)
+        not_last = LmExample.causal_loss_mask(targets.resolve_axis("position"))
+        positions = hax.ones_like(targets) * real_rows * not_last
+        everywhere = dataclasses.replace(example, loss_weight=positions)
+        losses = self.trainer.mp.cast_to_compute(model).compute_next_token_loss(
+            everywhere, reduction=None
+        )
+        return jnp.stack(
+            [hax.sum(x).scalar() for x in (losses * targets, targets, losses, positions)]
+        )

@@ -1,0 +1,89 @@
+"""Setting JAX up, and describing what it found."""
+
+import platform
+
+import jax
+import jax.numpy as jnp
+from fray.device_flops import device_flops_for_jax_device
+
+from pinfold.engines import processor
+from pinfold.engines.engine import RankInfo
+from pinfold.preflight.hardware import local_hardware
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.job import Placement
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import Document
+
+
+def start_jax(rank_info: RankInfo) -> str:
+    """Returns the platform. Compiled programs are shared by all runs on this machine."""
+    if (rank_info.placement.platform or local_hardware().platform) == "cpu":
+        processor.keep_freed_memory()
+    # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
+    # to join them in tuning kernels.
+    tunes_together = rank_info.coordinator and rank_info.placement.platform in ("gpu", "tpu")
+    if not (jax.config.jax_compilation_cache_dir or tunes_together):
+        # A program compiled for one processor can crash on another that shares the home folder.
+        folder = cache_folder("xla") / processor.features()
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if rank_info.coordinator:
+        # It would take SIGTERM for itself, and the worker would never save.
+        jax.config.update("jax_enable_preemption_service", False)
+        on_loopback = rank_info.coordinator.startswith("127.")
+        jax.distributed.initialize(
+            rank_info.coordinator,
+            rank_info.placement.nodes,
+            rank_info.rank,
+            # Detection asks metadata servers, and on Slurm gives a process only one of its GPUs.
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=rank_info.coordinator if on_loopback else None,
+        )
+    _check_devices(rank_info.placement)
+    return str(jax.default_backend())
+
+
+def _check_devices(placement: Placement) -> None:
+    expected = placement.platform or local_hardware().platform
+    try:
+        found, count = jax.default_backend(), jax.local_device_count()
+        for device in jax.local_devices():
+            (jax.device_put(1.0, device) + 1).block_until_ready()
+    except RuntimeError as error:
+        raise PinfoldError(
+            f"The {expected.upper()} is unusable: {describe_error(error)}"
+        ) from error
+    if found != expected:
+        other_way = "" if placement.platform else ", or set JAX_PLATFORMS=cpu to train on the CPU"
+        raise PinfoldError(
+            f"This job needs a {expected.upper()}, but JAX found only a {found.upper()} on "
+            f"{platform.node()}. Check the driver{other_way}."
+        )
+    if placement.devices_per_node not in (None, count):
+        raise PinfoldError(
+            f"This job asked for {placement.devices_per_node} devices a node, but JAX found "
+            f"{count} on {platform.node()}. Check the node, and the profile's accelerator."
+        )
+
+
+def identity() -> Document:
+    device = jax.devices()[0]
+    hardware = {"platform": device.platform, "devices": jax.device_count()}
+    if device.platform != "cpu":
+        return hardware | {"kind": device.device_kind}
+    return hardware | processor.identity()
+
+
+def describe_hardware(precision: str) -> Document:
+    hardware = identity()
+    if hardware["platform"] == "cpu":
+        return hardware | {"peak_flops": _matmul_flops() * jax.process_count()}
+    peak = device_flops_for_jax_device(
+        hardware["kind"], "bf16" if precision == "bfloat16" else "fp32"
+    )
+    return hardware | {"peak_flops": peak and peak * jax.device_count()}
+
+
+def _matmul_flops() -> float:
+    matrix = jnp.ones((processor.MATRIX_SIZE,) * 2, jnp.float32)
+    return processor.peak_flops(lambda: (matrix @ matrix).block_until_ready())

@@ -1,0 +1,214 @@
+"""DPO on Levanter's models, adapters, loss and optimizer.
+
+Its `train_dpo` pads both transcripts of every pair to full length, and runs the reference beside
+each. Here a step takes as many passes as its tokens need, and the reference is looked up.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from levanter.dpo import dpo_loss_from_logps
+from levanter.trainer import Trainer
+
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Questions
+from pinfold.data.rows import batch_rows, spread_rows
+from pinfold.data.trees import Tree
+from pinfold.engines.dpo_metrics import dpo_metrics
+from pinfold.engines.levanter import adapters, devices, optimizer
+from pinfold.engines.levanter.arrays import placed_shapes, whole
+from pinfold.engines.levanter.base import LevanterEngine
+from pinfold.engines.levanter.references import cached_log_probs
+from pinfold.spec.dpo import Dpo
+from pinfold.spec.run import Run
+from pinfold.store.documents import digest
+from pinfold.store.runs import NodeFolder
+
+_WORTH_CACHING = 0.5
+"""A run that sees a smaller share of the training pairs scores only those, as it goes."""
+
+
+class DpoEngine(LevanterEngine):
+    def __init__(self, run: Run, dpo: Dpo, trainer: Trainer, kernel: str) -> None:
+        super().__init__(run, trainer, kernel)
+        self._dpo = dpo
+        self._layout = dataclasses.replace(
+            self._scorer.layout, row_questions=trainer.config.per_device_parallelism
+        )
+        self._accumulate = self._sharded(self._add_gradient, donate_args=(True,))
+        self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
+        self._update = self._sharded(
+            lambda state, gradient, loss: state.take_step(
+                gradient, loss=loss, key=state.training_key
+            )[0],
+            donate_args=(True,),
+        )
+        self._looked_up: dict[str, Any] = {}
+
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        run, pairs = self._run, data.questions["train"]
+        size, steps, seed = run.train.batch_size, run.train.total_steps, run.data.seed or 0
+        is_brief = size * steps < _WORTH_CACHING * pairs.rows and not run.benchmark
+        is_live = run.execution.live_reference or is_brief
+        # A benchmark times the steps of a run that has its reference, and any values will do.
+        looks_up = not (is_live or run.benchmark)
+        known = self._reference(data, "train", range(pairs.rows)) if looks_up else None
+        batches = (pairs.read(batch_rows(pairs.rows, size, seed, step)) for step in range(steps))
+        pad = self._scorer.sizer(one for batch in batches for one in self._layout.passes(batch))
+        for step in range(self.step, steps):
+            numbers = batch_rows(pairs.rows, size, seed, step)
+            batch = pairs.read(numbers)
+            policy, reference = np.zeros((2, size + 1, 2), np.float32)  # The last is for padding.
+            if known is not None:
+                reference[:size] = known[numbers]
+            gradient = self._zeros(self.state.model)
+            for one in self._layout.passes(batch):
+                rows, members = pad(one), self._slots(one.members)
+                if is_live:
+                    found = self._scorer.run(self._reference_model, rows, 2 * members.shape[1])
+                    reference[members] = found.reshape(*members.shape, 2)
+                gradient, found = self._accumulate(
+                    gradient, self.state.model, self._frozen, rows, reference[members], members >= 0
+                )
+                policy[members] = whole(found)
+            metrics = dpo_metrics("train", policy[:size], reference[:size], self._dpo.beta)
+            state = optimizer.with_lr(self.state, run.lr_at(step + 1))
+            self.state = self._update(state, gradient, np.float32(metrics["train/loss"]))
+            tokens = sum(len(option.tokens) for pair in batch for option in pair.options)
+            yield {"tokens": tokens} | metrics | optimizer.metrics(run, self.state.opt_state)
+
+    def _validate(self, data: Prepared) -> dict[str, float]:
+        pairs = data.questions["validation"]
+        rows = spread_rows(pairs.rows, self._run.train.eval_rows)
+        reference = self._reference(data, "validation", rows)
+        return dpo_metrics("eval", self._score(self.model, pairs, rows), reference, self._dpo.beta)
+
+    def _trained_shape(self) -> Any:
+        return adapters.adapters_of(self._adapted_shape) if self._dpo.lora else self._model_shape
+
+    def _first_trained(self) -> Any:
+        if not self._dpo.lora:
+            return self._base_model(jnp.float32)
+        return self._sharded(lambda key: adapters.adapters_of(self._adapted(key)))(
+            self._adapter_key
+        )
+
+    def _whole_model(self, trained: Any) -> Any:
+        return self._joined(trained, self._frozen)
+
+    def _lowered_step(self) -> Any:
+        """At the largest row that a pair can need."""
+        trainer, tokens = self.trainer, self._scorer.row_length(2 * self._run.train.seq_len)
+        frozen = eqx.filter_eval_shape(trainer.mp.cast_to_compute, self._model_shape)
+        state, frozen = placed_shapes(
+            (self._state_shape(), frozen if self._dpo.lora else None),
+            trainer.parameter_axis_mapping,
+        )
+        rows = Tree(*[np.zeros((self._layout.devices, tokens), np.int32)] * len(Tree._fields))
+        real = self._slots([[]] * self._layout.devices) >= 0
+
+        def step(gradient: Any, state: Any, frozen: Any, rows: Tree) -> Any:
+            reference = jnp.zeros((*real.shape, 2))
+            gradient, _ = self._add_gradient(gradient, state.model, frozen, rows, reference, ~real)
+            return hax.shard(gradient, trainer.parameter_axis_mapping)
+
+        return jax.jit(step, donate_argnums=0, keep_unused=True).lower(
+            state.model, state, frozen, rows
+        )
+
+    def _add_gradient(
+        self, total: Any, trained: Any, frozen: Any, rows: Tree, reference: Any, is_real: Any
+    ) -> tuple[Any, jax.Array]:
+        """Every real pair counts as one of the whole batch, however the passes divide it."""
+
+        def loss(trained: Any) -> tuple[jax.Array, jax.Array]:
+            model = self._joined(trained, frozen)
+            policy = self._scorer.log_probs(model, rows, 2 * is_real.shape[1]).reshape(
+                reference.shape
+            )
+            margins = (jnp.ravel(x[..., 0] - x[..., 1]) for x in (policy, reference))
+            each = jax.vmap(self._pair_loss)(*margins)
+            return jnp.where(is_real.ravel(), each, 0).sum() / self._run.train.batch_size, policy
+
+        with hax.axis_mapping(self.trainer.compute_axis_mapping):
+            gradient, policy = jax.grad(loss, has_aux=True)(trained)
+        return jax.tree.map(jnp.add, total, gradient), policy
+
+    def _pair_loss(self, policy: jax.Array, reference: jax.Array) -> Any:
+        """One pair at a time: Levanter's takes a mean, in which padding would count."""
+        margins = (hax.named(margin, ()) for margin in (policy, reference))
+        return dpo_loss_from_logps(*margins, beta=self._dpo.beta)[0]
+
+    def _slots(self, members: Sequence[Sequence[int]]) -> Any:
+        """For each place in each row, the number of its pair in the batch, or -1."""
+        return np.array(
+            [[*row, *[-1] * (self._layout.row_questions - len(row))] for row in members]
+        )
+
+    def _score(self, model: Any, pairs: Questions, rows: Sequence[int]) -> Any:
+        return np.array([found for _, found in self._scorer.score(model, pairs, rows)])
+
+    def _reference(self, data: Prepared, split: str, rows: Sequence[int]) -> Any:
+        pairs, run = data.questions[split], self._run
+
+        def compute() -> Any:
+            return self._score(self._reference_model, pairs, rows)
+
+        if run.execution.live_reference:
+            return compute()
+        if split not in self._looked_up:
+            numbers = digest(pairs.numbers[list(rows)].tolist())
+            inputs = [pairs.folder.name, numbers, self._reference_identity(data)]
+            self._looked_up[split] = cached_log_probs(inputs, len(rows), compute)
+            vars(self).pop("_reference_model", None)  # Without LoRA, a whole model's memory.
+        return self._looked_up[split]
+
+    def _reference_identity(self, data: Prepared) -> object:
+        """With all that moves rounding, so that no result depends on who filled the cache."""
+        run = self._run
+        names = ("weights", "reference", "init", "lock", "harness", "drift")
+        return {
+            "inputs": {name: data.inputs.get(name) for name in names},
+            "model": run.model.replace(weights=None).to_dict(),
+            "seed": None if run.model.weights else run.train.seed,
+            "precision": run.train.precision,
+            "has_adapter": bool(self._dpo.lora),
+            "attention": self._kernel,
+            "mesh": [*self.trainer.device_mesh.shape.values(), jax.process_count()],
+            "devices": [devices.identity(), os.environ.get("XLA_FLAGS")],
+        }
+
+    @functools.cached_property
+    def _reference_model(self) -> Any:
+        """The policy before its first step: with a new adapter, the frozen weights as they are."""
+        init = self._run.train.init
+        if self._dpo.reference:
+            return self._base_model(jnp.float32, self._dpo.reference)
+        if init and init.load == "weights":
+            with NodeFolder.open(init.run).checkpoints.loading(init.step or 0) as source:
+                return self._whole_model(self._load_trained(source))
+        return self._whole_model(self._first_trained())
+
+    @functools.cached_property
+    def _frozen(self) -> Any:
+        return self._base_model(self.trainer.mp.compute_dtype) if self._dpo.lora else None
+
+    @functools.cached_property
+    def _adapted_shape(self) -> Any:
+        return eqx.filter_eval_shape(self._adapted, self._adapter_key)
+
+    def _adapted(self, key: jax.Array) -> Any:
+        """Only its adapters are used, so the compiler never makes the random weights."""
+        model = self._random_model(key)
+        return adapters.with_adapters(model, self._dpo.lora, key) if self._dpo.lora else model
+
+    def _joined(self, trained: Any, frozen: Any) -> Any:
+        return adapters.attach(trained, frozen, self._adapted_shape) if self._dpo.lora else trained

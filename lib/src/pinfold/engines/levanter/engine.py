@@ -1,0 +1,48 @@
+"""Opening the engine on Levanter that suits a run."""
+
+import contextlib
+import functools
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from levanter.trainer import Trainer
+
+from pinfold.engines.engine import RankInfo
+from pinfold.engines.levanter import config, devices, fa4, optimizer
+from pinfold.engines.levanter.base import LevanterEngine
+from pinfold.engines.levanter.dpo import DpoEngine
+from pinfold.engines.levanter.language import LanguageEngine, language_loss
+from pinfold.machine import installed_versions
+from pinfold.preflight.attention import attention_kernel, kernel_problem
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+
+
+@contextlib.contextmanager
+def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
+    platform = devices.start_jax(rank_info)
+    if problem := kernel_problem(run, platform):
+        raise InputError(problem)
+    kernel = attention_kernel(run, platform, installed_versions())
+    if kernel == "fa4" and not fa4.is_sound(run):
+        kernel = "jax_flash"
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        trainer_config = config.trainer_config(run, Path(scratch))
+        trainer_config.initialize()
+        # Levanter opens a log file of its own; the attempt's log already gets every line.
+        for handler in logging.getLogger().handlers[:]:
+            if isinstance(handler, logging.FileHandler) and scratch in handler.baseFilename:
+                logging.getLogger().removeHandler(handler)
+                handler.close()
+    loss = functools.partial(language_loss, run.train.z_loss)
+    with (
+        Trainer(trainer_config, optimizer.build(run), loss, add_default_hooks=False) as trainer,
+        fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
+    ):
+        yield (
+            DpoEngine(run, run.dpo, trainer, kernel)
+            if run.dpo
+            else LanguageEngine(run, trainer, kernel)
+        )

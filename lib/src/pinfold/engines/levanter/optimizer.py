@@ -1,0 +1,65 @@
+"""Levanter's AdamW, with its rate as state, and with non-finite steps skipped on request."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from levanter.tracker import defer_tracker_for_jit
+
+from pinfold.engines.levanter.config import adam_config
+from pinfold.spec.run import Run
+
+
+class OptimizerState(NamedTuple):
+    adam: Any
+    lr: jax.Array
+    """Set before each step. Compiled in, every rate and schedule would need its own program."""
+    grad_norm: jax.Array
+    skipped: jax.Array
+
+
+def build(run: Run) -> optax.GradientTransformationExtraArgs:
+    adam = adam_config(run).build(1)
+
+    def init(params: Any) -> OptimizerState:
+        return OptimizerState(adam.init(params), *(jnp.zeros((), jnp.float32) for _ in range(3)))
+
+    def update(
+        grads: Any, state: OptimizerState, params: Any = None, **extra: Any
+    ) -> tuple[Any, OptimizerState]:
+        norm = optax.global_norm(grads)
+        # Skipping outliers logs through a call to the host, which no compilation cache can hold.
+        with defer_tracker_for_jit():
+            updates, after = adam.update(grads, state.adam, params, **extra)
+        if run.optimizer.skip_nonfinite:
+            finite = jnp.isfinite(norm) & jnp.isfinite(extra["loss"])
+            updates = jax.tree.map(lambda update: jnp.where(finite, update, 0), updates)
+            after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), after, state.adam)
+        skipped = jnp.float32(_updates_made(after) == _updates_made(state.adam))
+        updates = jax.tree.map(lambda update: update * state.lr, updates)
+        return updates, OptimizerState(after, state.lr, norm, skipped)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def with_lr(trainer_state: Any, lr: float) -> Any:
+    state = trainer_state.opt_state
+    placed = jax.device_put(np.float32(lr), state.lr.sharding)
+    return dataclasses.replace(trainer_state, opt_state=state._replace(lr=placed))
+
+
+def metrics(run: Run, state: OptimizerState) -> dict[str, float]:
+    """Of the last update."""
+    found = {"train/grad_norm": float(state.grad_norm), "train/lr": float(state.lr)}
+    may_skip = run.optimizer.skip_nonfinite or run.optimizer.skip_outliers
+    return found | {"train/skipped": float(state.skipped)} if may_skip else found
+
+
+def _updates_made(state: Any) -> Any:
+    def is_adam(node: object) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    return next(filter(is_adam, jax.tree.leaves(state, is_adam))).count

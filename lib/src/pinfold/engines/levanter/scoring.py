@@ -1,0 +1,116 @@
+"""The log-probabilities of options, from rows that are prefix trees."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from levanter.layers.attention import AttentionMask
+from levanter.trainer import Trainer
+
+from pinfold.data.questions import Question, Questions
+from pinfold.data.tasks import MAX_CHOICES
+from pinfold.data.trees import Layout, Pass, Tree, sizer
+from pinfold.engines.levanter.arrays import compiled, whole
+from pinfold.preflight.memory import LOGITS_AT_ONCE
+from pinfold.spec.run import Run
+
+_ROW_QUESTIONS = 64
+_CHUNK_QUESTIONS = 256
+_SAMPLE_PASSES = 32
+
+
+class Scorer:
+    def __init__(self, run: Run, trainer: Trainer, model_config: Any) -> None:
+        self._trainer = trainer
+        self._block = model_config.flash_attention_block_size
+        self._takes_masks = str(model_config.attn_backend) in ("jax_flash", "vanilla")
+        # Levanter measures a window along the row, which in a tree is not along the text.
+        is_windowed = "sliding_attention" in run.model.layer_types
+        self.layout = Layout(
+            devices=trainer.config.data_axis_size,
+            row_tokens=run.train.seq_len,
+            row_questions=_ROW_QUESTIONS,
+            shares=self._takes_masks and not is_windowed,
+        )
+        self._jitted = compiled(self.log_probs, trainer.compute_axis_mapping)
+
+    def score(
+        self, model: Any, questions: Questions, rows: Sequence[int]
+    ) -> Iterator[tuple[Question, Any]]:
+        """Each question with its options' log-probabilities. No batch size plays a part."""
+        pad = None
+        for numbers in itertools.batched(rows, _CHUNK_QUESTIONS * self.layout.devices):
+            chunk = questions.read(numbers)
+            passes = self.layout.passes(chunk)
+            pad = pad or self.sizer(passes)
+            found: dict[int, Any] = {}
+            for one in passes:
+                for members, sums in zip(
+                    one.members,
+                    self.run(model, pad(one), MAX_CHOICES * _ROW_QUESTIONS),
+                    strict=True,
+                ):
+                    ends = np.cumsum([len(chunk[number].options) for number in members], dtype=int)
+                    found |= dict(zip(members, np.split(sums, ends), strict=False))
+            yield from ((question, found[number]) for number, question in enumerate(chunk))
+
+    def run(self, model: Any, rows: Tree, options: int) -> Any:
+        return whole(self._jitted(model, rows, options))
+
+    def sizer(self, passes: Iterator[Pass] | list[Pass]) -> Callable[[Pass], Tree]:
+        return sizer(
+            itertools.islice(passes, _SAMPLE_PASSES), self.row_length, 2 * self.layout.row_tokens
+        )
+
+    def row_length(self, tokens: int) -> int:
+        """The next that the kernel takes. Below its block, jax_flash takes any."""
+        unit = 16 if self._takes_masks else 128
+        length = -(-tokens // unit) * unit
+        return (
+            -(-tokens // self._block) * self._block
+            if length >= (self._block or math.inf)
+            else length
+        )
+
+    def log_probs(self, model: Any, rows: Tree, options: int) -> jax.Array:
+        """An array of rows by `options`. Logits are made only where a token is scored."""
+        model = self._trainer.mp.cast_to_compute(model)
+        tokens, positions, ends = (
+            hax.auto_sharded(hax.named(array, ("batch", "position")))
+            for array in (rows.tokens, rows.positions, rows.ends)
+        )
+        mask = AttentionMask.causal().with_segment_ids(ends)
+        if self.layout.shares:
+            index = hax.arange(tokens.resolve_axis("position"))
+            key_ends = ends.rename({"position": "key_position"}).broadcast_axis(index.axes)
+            mask = AttentionMask(is_causal=True, explicit_mask=key_ends > index)
+        hidden = model.activations(tokens, mask, pos_ids=positions)
+        hidden = hidden.rearrange(("batch", "position", "embed")).array
+        predicting = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
+        head = model.get_lm_head().rearrange(("vocab", "embed")).array
+        each = _token_log_probs(predicting, head, rows.targets)
+        return jnp.where(rows.owners[..., None] == jnp.arange(options), each[..., None], 0).sum(1)
+
+
+def _token_log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+    def block(part: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = jnp.einsum("bte,ve->btv", part[0], head, preferred_element_type=jnp.float32)
+        chosen = jnp.take_along_axis(logits, part[1][..., None], axis=-1)[..., 0]
+        return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+    rows, count = targets.shape
+    blocks = -(-count // LOGITS_AT_ONCE)
+    if blocks == 1:
+        return block((hidden, targets))
+
+    def split(array: jax.Array) -> jax.Array:
+        padding = [(0, 0), (0, -count % blocks)] + [(0, 0)] * (array.ndim - 2)
+        return jnp.pad(array, padding).reshape(rows, blocks, -1, *array.shape[2:]).swapaxes(0, 1)
+
+    found: jax.Array = jax.lax.map(jax.checkpoint(block), (split(hidden), split(targets)))
+    return found.swapaxes(0, 1).reshape(rows, -1)[:, :count]

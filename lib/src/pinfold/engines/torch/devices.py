@@ -1,0 +1,132 @@
+"""Setting torch up, and spreading a model over the devices."""
+
+import datetime
+import functools
+import os
+import platform
+import socket
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from pinfold.engines import processor
+from pinfold.engines.engine import RankInfo
+from pinfold.spec.accelerators import peak_flops_of
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.run import Run
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import Document
+
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
+"""The others wait while rank 0 tokenizes or exports. A dead rank is known at once, by the gang."""
+
+
+def start_torch(rank_info: RankInfo) -> Any:
+    """Returns this process's device. Compiled programs are shared by all runs on this machine."""
+    placement, device = rank_info.placement, torch.device("cpu")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor") / processor.features())
+    on_loopback = (rank_info.coordinator or "").startswith("127.")
+    if placement.platform == "gpu":
+        if (found := torch.cuda.device_count()) < placement.processes:
+            raise PinfoldError(
+                f"This job needs {placement.processes} GPU(s) a node, but torch found {found} on "
+                f"{platform.node()}. Check the driver, and the profile's accelerator."
+            )
+        device = torch.device("cuda", rank_info.rank % placement.processes)
+        torch.cuda.set_device(device)
+    else:
+        processor.keep_freed_memory()
+        neighbours = placement.ranks if on_loopback else placement.processes
+        torch.set_num_threads(max(1, processor.cores() // neighbours))
+    if rank_info.coordinator:
+        host, _, port = rank_info.coordinator.rpartition(":")
+        store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, rank_info.rank == 0)
+        # gloo would listen where the host's name points, often at loopback. The last rank is on
+        # another host if any is, so it knows rank 0 by an address that all can reach.
+        if rank_info.rank == placement.ranks - 1:
+            store.set("leader", socket.getaddrinfo(host.strip("[]"), port)[0][4][0])
+        if interface := _interface_towards(store.get("leader").decode(), int(port)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=rank_info.rank,
+            world_size=placement.ranks,
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
+    return device
+
+
+def _interface_towards(address: str, port: int) -> str | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect((address, port))  # This sends nothing.
+        own = route.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if own in (a.address for a in found)), None)
+
+
+def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+        peak = peak_flops_of(kind) if precision == "bfloat16" else None
+        return {
+            "platform": "gpu",
+            "devices": ranks,
+            "kind": kind,
+            "peak_flops": peak and peak * ranks,
+        }
+    matrix = torch.ones((processor.MATRIX_SIZE,) * 2)
+    peak = processor.peak_flops(lambda: matrix @ matrix) * ranks
+    return {"platform": "cpu", "devices": ranks, **processor.identity(), "peak_flops": peak}
+
+
+def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
+    """Changes the model in place. Returns what a training step calls: it, or DDP around it."""
+    blocks = next((m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), None)
+    if not blocks:
+        raise InputError("The task's model must keep its blocks in a torch.nn.ModuleList.")
+    for block in blocks:
+        # Blocks share one program, so a deep model compiles as quickly as a shallow one.
+        if run.execution.compile:
+            exact = {"emulate_precision_casts": True}
+            block.forward = torch.compile(block.forward, dynamic=False, options=exact)
+        if run.execution.gradient_checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    copies, shards, _ = run.execution.mesh.sizes(ranks, run.model.width)
+    if shards > 1:
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+        sizes = {"data": copies, "fsdp": shards} if copies > 1 else {"fsdp": shards}
+        mesh = dist.init_device_mesh(
+            device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
+        for part in (*blocks, model):
+            fully_shard(part, mesh=mesh)
+        if run.is_exported:
+            register_fsdp_forward_method(model, "logits")
+        return model
+    model.to(device)
+    if ranks == 1:
+        return model
+    # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
+    keeps_order = device.type == "cpu"
+    return torch.nn.parallel.DistributedDataParallel(
+        model, find_unused_parameters=keeps_order, gradient_as_bucket_view=True
+    )
+
+
+def whole(tensor: Any) -> Any:
+    """Gathered from all ranks, if it is sharded."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+
+def summed(values: list[float]) -> list[float]:
+    """Over all ranks."""
+    totals = torch.tensor(values, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(totals)
+    return list(totals.tolist())

@@ -1,0 +1,255 @@
+"""The steps, evaluations and checkpoints of a task's model."""
+
+import collections
+import contextlib
+import hashlib
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from pinfold.data.prepare import Prepared
+from pinfold.engines.engine import RankInfo
+from pinfold.engines.torch import devices, probes
+from pinfold.engines.torch.batches import Batch, Batches, weight_of
+from pinfold.engines.torch.devices import summed, whole
+from pinfold.spec.data import is_trained_on
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.spec.task import Task, Torch
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.outages import patient_s3fs
+
+
+@contextlib.contextmanager
+def open_torch(run: Run, rank_info: RankInfo) -> Iterator["TorchEngine"]:
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    yield TorchEngine(run, cast(Torch, run.torch).load(), rank_info)
+
+
+class TorchEngine:
+    def __init__(self, run: Run, task: Task, rank_info: RankInfo) -> None:
+        self._run, self._rank_info, self._ranks = run, rank_info, rank_info.placement.ranks
+        self._device = devices.start_torch(rank_info)
+        self._batches = Batches(run, task, rank_info.rank, self._ranks, self._device.type == "cuda")
+        # On the CPU, so that a seed gives the same weights on any devices.
+        torch.manual_seed(run.train.seed)
+        self.model = task.build(run)
+        self._check_model(task)
+        self._stepper = devices.spread(self.model, run, self._device, self._ranks)
+        self._optimizer = _adamw(self.model, run, task)
+        self.step = 0
+
+    def describe(self) -> Document:
+        run = self._run
+        return {
+            "microbatch": self._batches.microbatch,
+            "mesh": list(run.execution.mesh.sizes(self._ranks, run.model.width)),
+            "compiled": run.execution.compile,
+            "hardware": devices.describe_hardware(self._device, self._ranks, run.train.precision),
+        }
+
+    def initialize(self) -> None:
+        """The weights that the task built are the first."""
+
+    def load(self, source: str, what: Literal["weights", "state"]) -> None:
+        state = self._state() if what == "state" else {"model": self.model.state_dict()}
+        with _checkpoint_errors(), patient_s3fs(source):
+            dcp.load(state, checkpoint_id=source)
+        self.step = state.get("step", 0)
+
+    def save(self, target: str) -> None:
+        with _checkpoint_errors(), patient_s3fs(target):
+            # Buffers can differ between ranks, and the weights' hash is rank 0's.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(self._state(), checkpoint_id=target, planner=planner)
+
+    def weights_sha256(self) -> str:
+        hasher = hashlib.sha256()
+        for name, tensor in self.model.state_dict().items():
+            hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+            hasher.update(whole(tensor).reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.hexdigest()
+
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        steps = range(self.step + 1, self._run.train.total_steps + 1)
+        batches = self._batches.training(data, steps)
+        for step in steps:
+            started = time.perf_counter()
+            parts = list(itertools.islice(batches, self._batches.accumulation))
+            waited = time.perf_counter() - started
+            if step == self._run.execution.capture_step:
+                self._capture(step, parts)
+            with torch.profiler.record_function(f"step {step}"):
+                metrics = self._update(step, self._gradients(step, parts))
+            self.step = step
+            yield metrics | {
+                "throughput/data_seconds": round(summed([waited])[0] / self._ranks, 5),
+                "throughput/peak_memory_gib": round(probes.peak_memory_gib(self._device), 3),
+            }
+
+    def evaluate(self, data: Prepared) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for split in itertools.filterfalse(is_trained_on, data.splits):
+            sums: dict[str, float] = collections.defaultdict(float)
+            weight = 0.0
+            with self._evaluating(), self._precision():
+                for batch, counts in self._batches.validation(data, split):
+                    weight += weight_of(batch) * counts
+                    for name, value in self.model(self._placed(batch)).items():
+                        sums[name] += float(value) if counts else 0.0
+            prefix = "eval" if split == "validation" else f"eval/{split.replace('.', '/')}"
+            metrics |= _means(prefix, sums, summed([weight])[0])
+        return metrics
+
+    def probe(self, data: Prepared) -> dict[str, float]:
+        batches = self._batches.training(data, itertools.count(1))
+        rate = probes.batches_per_second(batches, self._run.execution.loader_workers)
+        found = {"loader_samples_per_second": summed([rate * self._batches.microbatch])[0]}
+        if self._ranks > 1:
+            found["allreduce_gb_per_second"] = probes.allreduce_gb_per_second(self._device)
+        return found
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / f"to-step-{self.step}.trace.json"))
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        return {name: whole(tensor).numpy() for name, tensor in self.model.state_dict().items()}
+
+    def logits(self, tokens: Any) -> Any:
+        with self._evaluating():
+            row = torch.tensor(np.asarray(tokens), dtype=torch.int64, device=self._device)
+            return self.model.logits(row[None])[0].float().cpu().numpy()
+
+    def _check_model(self, task: Task) -> None:
+        name, built = type(task).__name__, sum(p.numel() for p in self.model.parameters())
+        if built != self._run.parameters:
+            raise InputError(
+                f"{name} built {built:,} parameters, and the run was planned with "
+                f"{self._run.parameters:,}. Correct its model, or its method `parameters`."
+            )
+        if self._run.is_exported and not hasattr(self.model, "logits"):
+            raise InputError(
+                f"To be exported, the model of {name} needs a method `logits`. Add it, or set "
+                "model.architecture=custom."
+            )
+
+    def _state(self) -> dict[str, Any]:
+        """The very tensors that training uses, so that loading fills them in place."""
+        named = self.model.named_parameters()
+        moments = {name: self._optimizer.state[p] for name, p in named if p.requires_grad}
+        return {"model": self.model.state_dict(), "optimizer": moments, "step": self.step}
+
+    def _gradients(self, step: int, parts: list[Batch]) -> dict[str, float]:
+        """Of the mean over all the step's targets, however they fall into microbatches."""
+        (weight,) = summed([sum(map(weight_of, parts))])
+        sums: dict[str, Any] = collections.defaultdict(float)
+        for place, batch in zip(self._batches.places(step), parts, strict=False):
+            # Dropout and the like go by the place in the run, so they need no saved state.
+            seed = np.random.SeedSequence([self._run.train.seed, place]).generate_state(1)
+            torch.manual_seed(int(seed[0]))
+            may_wait = batch is not parts[-1] and self._stepper is not self.model
+            with self._stepper.no_sync() if may_wait else contextlib.nullcontext():
+                with self._precision():
+                    found = self._stepper(self._placed(batch))
+                # DDP and FSDP take the mean over the ranks.
+                (found["loss"] * (self._ranks / (weight or 1))).backward()
+            for name, value in found.items():
+                sums[name] += value.detach()
+        return _means("train", sums, weight)
+
+    def _update(self, step: int, metrics: dict[str, float]) -> dict[str, float]:
+        settings, lr = self._run.optimizer, self._run.lr_at(step)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
+        metrics |= {"train/grad_norm": float(whole(norm)), "train/lr": lr}
+        if settings.skip_nonfinite:
+            is_finite = math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"])
+            metrics["train/skipped"] = float(not is_finite)
+        if not metrics.get("train/skipped"):
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return metrics
+
+    def _capture(self, step: int, parts: list[Batch]) -> None:
+        """In a pass of its own over one row, so that the run's result is the same."""
+        row = {name: values[:1] for name, values in parts[0].items()}
+        watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
+        with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:
+            self._gradients(step, [row])
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None:
+                tensors |= {name: whole(parameter), f"{name}_gradient": whole(parameter.grad)}
+        if self._rank_info.folder and self._rank_info.rank == 0:
+            with (Location.parse(self._rank_info.folder) / "capture").adding() as folder:
+                save_file(tensors, folder / f"step-{step}.safetensors")
+        self._optimizer.zero_grad()
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Not compiled: each size of batch would need a program of its own."""
+        self.model.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+        self.model.train()
+        if hasattr(self.model, "reshard"):
+            self.model.reshard()
+
+    def _precision(self) -> Any:
+        is_narrow = self._run.train.precision == "bfloat16"
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow)
+
+    def _placed(self, batch: Batch) -> Batch:
+        return {name: value.to(self._device, non_blocking=True) for name, value in batch.items()}
+
+
+def _adamw(model: Any, run: Run, task: Task) -> Any:
+    settings = run.optimizer
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    groups = [
+        {
+            "params": [p for name, p in trained.items() if task.decays(name, p) == decays],
+            "weight_decay": settings.weight_decay * decays,
+        }
+        for decays in (True, False)
+    ]
+    betas = (settings.beta1, settings.beta2)
+    optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
+    # torch makes these at the first step, and its own way to have them sooner counts as a step.
+    for parameter in trained.values():
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def _means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, float]:
+    totals = zip(sums, summed([float(value) for value in sums.values()]), strict=True)
+    return {f"{prefix}/{name}": total / (weight or 1) for name, total in totals}
+
+
+@contextlib.contextmanager
+def _checkpoint_errors() -> Iterator[None]:
+    """torch wraps each rank's error in one that is not even an Exception."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        while cause.__context__ and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise cause if isinstance(cause, OSError) else ValueError(str(cause)) from None

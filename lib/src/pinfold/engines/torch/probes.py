@@ -1,0 +1,77 @@
+"""Looking at parts of a step: its memory, its loader, its collectives and its tensors."""
+
+import contextlib
+import functools
+import itertools
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pinfold.engines.torch.batches import Batch
+from pinfold.preflight.hardware import GIB
+
+_LOADER_SECONDS = 3.0
+_ALLREDUCE_BYTES = 25 * 2**20
+"""One of DDP's buckets."""
+
+
+def peak_memory_gib(device: Any) -> float:
+    """What torch has allocated on a GPU. On a CPU, the whole process."""
+    if device.type == "cuda":
+        return float(torch.cuda.max_memory_allocated(device) / GIB)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+
+
+def batches_per_second(batches: Iterator[Batch], workers: int) -> float:
+    """Once the loader's processes have started, and what they read ahead is used up."""
+    for _ in itertools.islice(batches, 1 + 2 * workers):
+        pass
+    started, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < _LOADER_SECONDS:
+        next(batches)
+        count += 1
+    return count / seconds
+
+
+def allreduce_gb_per_second(device: Any) -> float:
+    """The bus bandwidth, as NCCL's own tests define it: the median of ten."""
+    bucket, ranks, seconds = (
+        torch.zeros(_ALLREDUCE_BYTES // 4, device=device),
+        dist.get_world_size(),
+        [],
+    )
+    for _ in range(12):
+        started = time.perf_counter()
+        dist.all_reduce(bucket)
+        bucket[0].item()
+        seconds.append(time.perf_counter() - started)
+    return float(_ALLREDUCE_BYTES * 2 * (ranks - 1) / ranks / statistics.median(seconds[2:]) / 1e9)
+
+
+@contextlib.contextmanager
+def capturing(model: Any) -> Iterator[dict[str, Any]]:
+    """The input, the output and the output's gradient of each module with weights of its own."""
+    found: dict[str, Any] = {}
+
+    def keep(name: str, tensor: Any) -> None:
+        if isinstance(tensor, torch.Tensor):
+            found[name] = tensor.detach().to("cpu", copy=True).contiguous()
+
+    def watch(name: str, module: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        keep(f"{name}.input", inputs and inputs[0])
+        keep(f"{name}.output", output)
+        if getattr(output, "requires_grad", False):
+            output.register_hook(functools.partial(keep, f"{name}.output_gradient"))
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name and list(module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_hook(functools.partial(watch, name)))
+        yield found

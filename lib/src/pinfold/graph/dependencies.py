@@ -1,0 +1,80 @@
+"""`--after`: a run, a scheduler's job or a process that must end before a sweep starts."""
+
+import contextlib
+import logging
+
+import psutil
+
+from pinfold.backends import SchedulerError, backend_for
+from pinfold.backends.submitting import Submission, live_status
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError, brief
+from pinfold.store.documents import Document
+from pinfold.store.processes import is_running
+from pinfold.store.runs import RUN_ID, NodeFolder, Store
+
+_KINDS = ("run", "job", "pid")
+_log = logging.getLogger(__name__)
+
+
+def find_awaited(text: str, cluster: Cluster, store: Store) -> Document:
+    """What `is_over` takes: JSON, so that a background launcher can wait for it too."""
+    kind, _, name = text.strip().partition(":")
+    if kind not in _KINDS:
+        name = text.strip()
+        kind = _guess(name, cluster)
+    found: Document = {"label": f"{kind} {name}"}
+    if kind == "pid":
+        if not (name.isdecimal() and 0 < len(name) < 10):
+            raise InputError(f"--after pid: takes a process id, not {brief(name)}.")
+        try:
+            return found | {"pid": int(name), "started": psutil.Process(int(name)).create_time()}
+        except psutil.Error:
+            _log.warning("warning: there is no process %s to wait for.", name)
+            return found | {"pid": int(name), "started": 0}
+    if kind == "job":
+        return found | _find_job(name, cluster, store)
+    folder = store.find(name)
+    if not folder.location.names():
+        raise InputError(
+            f"--after: no run has been launched at {folder.location}. Give a run's id or path, "
+            "job:ID or pid:ID."
+        )
+    return found | {"run": str(folder.location)}
+
+
+def is_over(awaited: Document) -> bool:
+    if "pid" in awaited:
+        return not is_running(awaited)
+    if "run" in awaited:
+        status = live_status(NodeFolder.open(awaited["run"]))
+        unknown = status.job and status.job["state"] == "unknown" and status.state == "planned"
+        return status.state != "running" and not unknown
+    with contextlib.suppress(SchedulerError):
+        return not backend_for(Cluster.from_dict(awaited["cluster"])).poll(awaited["job"]).is_live
+    return False
+
+
+def _guess(name: str, cluster: Cluster) -> str:
+    if name.isdecimal() and not RUN_ID.fullmatch(name):
+        if cluster.backend == "slurm":
+            raise InputError(
+                f"--after {name} may be a job or a process. Write job:{name} or pid:{name}."
+            )
+        return "pid"
+    return "job" if name.startswith("fc-") or "/pinfold-" in name else "run"
+
+
+def _find_job(job_id: str, cluster: Cluster, store: Store) -> Document:
+    for folder in store.folders():
+        submission = Submission.latest(folder)
+        if submission and submission.id == job_id:
+            return {key: submission.document[key] for key in ("cluster", "job")}
+    if cluster.is_this_machine or not job_id or job_id.startswith("-"):
+        raise InputError(f"--after: no run in this store has the job {brief(job_id)}.")
+    try:
+        if backend_for(cluster).poll({"id": job_id}).state == "forgotten":
+            _log.warning("warning: %s knows no job %s to wait for.", cluster.name, job_id)
+    except SchedulerError as error:
+        raise InputError(f"--after: {error}") from None
+    return {"cluster": cluster.to_dict(), "job": {"id": job_id}}

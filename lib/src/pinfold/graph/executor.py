@@ -1,0 +1,110 @@
+"""Making a graph's nodes: all that is ready at once, and the rest as its inputs are made."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pinfold.analysis.progress import Progress
+from pinfold.graph import background
+from pinfold.graph.dependencies import find_awaited
+from pinfold.graph.frontier import Frontier, final_effort
+from pinfold.graph.id_changes import History
+from pinfold.graph.interrupts import Interrupts
+from pinfold.graph.nodes import Graph, needs_of
+from pinfold.graph.plans import AnyPlan, Waiting, runs_among, workable_among
+from pinfold.graph.refusals import raise_problems, refuse_unworkable, warn_of_idle_methods
+from pinfold.graph.resolver import Resolver
+from pinfold.graph.site import Site
+from pinfold.graph.starting import Orders, is_unfinished, jobs_for, note_large_sources
+from pinfold.graph.sweep import Sweep
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import Job
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Launch:
+    """How a launch has ended."""
+
+    plans: dict[str, AnyPlan]
+    failures: dict[str, str] = field(default_factory=dict)
+    """By id, where a record may not say."""
+    launcher: Document | None = None
+    """The process that goes on in the background, and its log."""
+    is_interrupted: bool = False
+
+
+def launch(
+    site: Site, graph: Graph, orders: Orders, after: Sequence[str] = (), detach: bool = False
+) -> Launch:
+    interrupts, history = Interrupts(), History(site)
+    _check_rewinding(graph, orders)
+    if orders.reuse:  # First, since a run that is reused need not fit here.
+        site.check_store()
+        Resolver(site, graph, "recall").plan_all(history)
+    resolver = _first_look(site, graph, orders)
+    site.check_store()
+    awaited = [find_awaited(text, site.cluster, site.store) for text in after]
+    first = resolver.plan_all().values()
+    has_large = any(s.is_large for one in runs_among(first) for s in one.run.data.sources.values())
+    if has_large and any(is_unfinished(one, orders) for one in first):
+        site.store.check_writable()  # Before hours of reading.
+    if has_large and any(one.provisional for one in runs_among(first)):
+        _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
+    if has_large or graph.has_edges or not site.store.location.local:
+        resolver = Resolver(site, graph, final_effort(site))
+    plans = resolver.plan_all(history if orders.reuse else None)
+    raise_problems(plans.values())
+    note_large_sources(site, plans.values())
+    jobs = jobs_for(site, workable_among(plans.values()), orders, history)
+    waiting = {name: plan for name, plan in plans.items() if isinstance(plan, Waiting)}
+    for plan in waiting.values():
+        plan.folder.store.clear_stop_request(plan.id, made_before=orders.launched)
+    frontier = Frontier(site, resolver, waiting, orders)
+    ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
+    ended.plans = resolver.plan_all()
+    ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
+    return ended
+
+
+def see_through(
+    site: Site,
+    jobs: Sequence[Job],
+    after: Sequence[Document],
+    interrupts: Interrupts,
+    detach: bool = False,
+    frontier: Frontier | None = None,
+) -> Launch:
+    sweep = Sweep(site, interrupts, Progress(), after, frontier)
+    launcher = None
+    if detach and background.is_needed(sweep, jobs):
+        launcher = background.start(sweep, jobs)
+    else:
+        sweep.run(jobs, wait=not detach)
+    return Launch({}, sweep.failures, launcher, interrupts.asked)
+
+
+def _first_look(site: Site, graph: Graph, orders: Orders) -> Resolver:
+    """Refuses all that it can before a remote store is asked, or a large corpus read."""
+    is_local = bool(site.store.location.local)
+    resolver = Resolver(site, graph, "guess", looks=is_local)
+    plans = list(resolver.plan_all().values())
+    raise_problems(plans)
+    warn_of_idle_methods(site, plans)
+    # A finished node needs nothing, and `prepare` asks for no accelerator.
+    started = [one for one in plans if orders.trains or not isinstance(one.node, Run)]
+    refuse_unworkable(site, [one for one in started if not is_local or is_unfinished(one, orders)])
+    return resolver
+
+
+def _check_rewinding(graph: Graph, orders: Orders) -> None:
+    """Its weights would change under the nodes that have been planned on them."""
+    for name, node in graph.nodes.items() if orders.from_step is not None else ():
+        for need in (one for one in needs_of(node) if isinstance(graph.nodes.get(one), Run)):
+            raise InputError(
+                f"--from-step would also take {need} back, which {name} needs. Give --only the id "
+                "of one run."
+            )

@@ -1,0 +1,95 @@
+"""Explaining why a node that was made before is about to be made again."""
+
+import functools
+import shlex
+from collections.abc import Mapping
+
+from pinfold.graph.plans import Plan, Workable
+from pinfold.graph.reuse import only_code
+from pinfold.graph.site import Site
+from pinfold.project.differences import Difference, differences, facts
+from pinfold.store.documents import Document
+from pinfold.store.runs import FINAL_STATES, Store
+
+_WORDING = {
+    "train": "the training data",
+    "validation": "the validation data",
+    "tokenizer": "the tokenizer",
+    "init": "the initial checkpoint",
+    "weights": "the pretrained weights",
+    "code": "the experiment's code",
+    "lock": "the lock",
+    "harness tree": "the harness",
+}
+_IMPORTS = {"code": "experiment", "lock": "packages", "harness tree": "harness"}
+_MOST_NAMED = 5
+
+
+class History:
+    """The store's records, each read at most once."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @functools.cached_property
+    def runs(self) -> list[Document]:
+        return _records(self._site.store)
+
+    @functools.cached_property
+    def artifacts(self) -> list[Document]:
+        return _records(self._site.store.artifacts)
+
+    def explain(self, plan: Workable) -> list[str]:
+        """How a new node differs from the most similar earlier one of its name, and what to do."""
+        if plan.folder.status().record is not None:
+            return []
+        ours = (self._site.project.name, self._site.scale, plan.node.label)
+        now = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
+        candidates = [
+            (differences(facts(old), now), old)
+            for old in (self.runs if isinstance(plan, Plan) else self.artifacts)
+            if (old.get("experiment"), old.get("scale"), old["name"]) == ours
+            # One that goes on from an earlier run of its name is meant to differ from it.
+            and not (isinstance(plan, Plan) and plan.parent and plan.parent.id == old["id"])
+        ]
+        if not candidates:
+            return []
+        moved, old = min(candidates, key=lambda candidate: len(candidate[0]))
+        causes = "; ".join(_cause(one, old, plan) for one in moved)
+        lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
+        return lines + (self._advice(plan, old) if only_code(moved) else [])
+
+    def _advice(self, plan: Workable, old: Document) -> list[str]:
+        if not isinstance(plan, Plan):
+            return []
+        if old["state"] in FINAL_STATES:
+            return ["  Its settings and data are the same, so --reuse would take the earlier run."]
+        step = max(self._site.store.run(old["id"]).checkpoints.steps(), default=0)
+        if not 0 < step < plan.run.train.total_steps:
+            return []
+        init = {"run": old["id"], "step": step, "load": "state"}
+        flags = " ".join(f"--set train.init.{key}={value}" for key, value in init.items())
+        return [f"  To go on from its step {step}: --only {shlex.quote(plan.run.name)} {flags}"]
+
+
+def _records(store: Store) -> list[Document]:
+    return list(filter(None, (store.run(one).status().record for one in store.run_ids())))
+
+
+def _cause(moved: Difference, old: Document, plan: Workable) -> str:
+    if moved.name.startswith("inputs."):
+        return f"the input {moved.name.removeprefix('inputs.')} changed"
+    if moved.section == "settings" or moved.name not in _WORDING:
+        return str(moved)
+    part, named = _IMPORTS.get(moved.name), ""
+    if part and plan.imports and "imports" in old:
+        named = _changed(old["imports"][part], plan.imports.describe()[part], part == "packages")
+    return f"{_WORDING[moved.name]} changed" + f" ({named})" * bool(named)
+
+
+def _changed(old: Mapping[str, str], new: Mapping[str, str], with_values: bool) -> str:
+    names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
+    if with_values:
+        names = [f"{name} {old.get(name, 'none')} -> {new.get(name, 'none')}" for name in names]
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -1,0 +1,106 @@
+"""Finding the checkpoint that a run starts from, and checking that it suits the run."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.spec.training import Init
+from pinfold.store.documents import Document
+from pinfold.store.runs import NodeFolder, Store, is_artifact
+
+
+@dataclass(frozen=True)
+class Parent:
+    init: Init
+    """With the run's full path and the step filled in."""
+    id: str
+    name: str
+    weights_sha256: str
+
+    @property
+    def digest(self) -> str:
+        """Weights stand for themselves. The rest of a state is fixed by the run that made it."""
+        return self.weights_sha256 + (f"-{self.id}" if self.init.load == "state" else "")
+
+    def protect(self, child_id: str) -> None:
+        """Keep the checkpoint from being pruned. A parent that we cannot write to is left alone."""
+        shelf = NodeFolder.open(self.init.run).checkpoints
+        with contextlib.suppress(OSError):
+            shelf.protect(self.init.step or 0, child_id)
+
+    def describe(self) -> Document:
+        return {"id": self.id, "name": self.name, "weights_sha256": self.weights_sha256} | {
+            "path": self.init.run,
+            "step": self.init.step,
+            "load": self.init.load,
+        }
+
+
+def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -> Parent:
+    folder = store.find(init.run)
+    record = folder.read_record()
+    if record is None or is_artifact(record):
+        raise InputError(f"train.init: there is no run at {folder.location}. Give its path or id.")
+    if init.step is None and record["state"] not in ("done", "diverged"):
+        kept = ", ".join(map(str, folder.checkpoints.steps()))
+        raise InputError(
+            f"train.init: {record['name']} has not finished, so its last checkpoint will change. "
+            f"Set train.init.step. Choose from: {kept}."
+        )
+    step = folder.checkpoints.choose(init.step)
+    if bool(record["spec"].get("torch")) != bool(run.torch):
+        raise InputError(
+            f"train.init: torch and Levanter cannot load each other's checkpoints, and "
+            f"{record['name']} was trained with the other."
+        )
+    check_shape(run, record["spec"]["model"], record["name"])
+    if record["inputs"]["tokenizer"] != inputs["tokenizer"]:
+        raise InputError(
+            f"train.init: {record['name']} was trained with another tokenizer, "
+            f"{record['spec']['data']['tokenizer']}. Set data.tokenizer to that one."
+        )
+    _check_adapters(run, init, record, inputs, folder)
+    if init.load == "state" and step >= run.train.total_steps:
+        raise InputError(
+            f"train.init.load=state goes on from step {step}, but the run ends at step "
+            f"{run.train.total_steps}. Raise train.steps, or load only the weights."
+        )
+    resolved = init.replace(run=str(folder.location), step=step)
+    return Parent(resolved, record["id"], record["name"], folder.checkpoints.weights_sha256(step))
+
+
+def check_shape(run: Run, theirs: Mapping[str, object], parent: str) -> None:
+    ours = run.model.resolved().to_dict()
+    shapes = [key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding"))]
+    if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:
+        listed = ", ".join(f"model.{key}={theirs.get(key)}" for key in unequal)
+        raise InputError(f"train.init: {parent} is another shape. It has {listed}.")
+
+
+def _check_adapters(
+    run: Run, init: Init, record: Document, inputs: Mapping[str, str], folder: NodeFolder
+) -> None:
+    """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
+    spec, lora = record["spec"], run.get("dpo.lora")
+    theirs = [
+        (spec.get("dpo") or {}).get("lora"),
+        record["inputs"].get("weights") or spec["train"]["seed"],
+    ]
+    ours = [lora and lora.to_dict(), inputs.get("weights") or run.train.seed]
+    if (theirs[0] or ours[0]) and theirs != ours:
+        raise InputError(
+            f"train.init: {record['name']} has another adapter, or other weights under it. To "
+            f"start from its model, set model.weights={folder.location}/hf instead."
+        )
+    if run.dpo and init.load == "state" and not run.dpo.reference:
+        has_own = (
+            "reference" in record["inputs"]
+            or (record.get("lineage") or {}).get("load") == "weights"
+        )
+        if has_own or not spec.get("dpo") or theirs != ours:
+            raise InputError(
+                f"train.init.load=state would go on from {record['name']} with a reference that it "
+                "did not have. Load only the weights, which then become the reference."
+            )

@@ -1,0 +1,190 @@
+"""Planning one node: its real sizes, the hashes of its inputs, and its id."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pinfold.data.files import content_digest, digest_without_reading
+from pinfold.data.inputs import Input
+from pinfold.data.pretrained import Pretrained, pretrained_in
+from pinfold.data.tokenizer import tokenizer_digest
+from pinfold.graph.lineage import find_parent
+from pinfold.graph.plans import ArtifactPlan, Plan, with_paths
+from pinfold.graph.run_length import can_measure, measure
+from pinfold.graph.site import Site
+from pinfold.project.identity import node_id
+from pinfold.project.imports import Imports
+from pinfold.project.signature import checked_options, require_importable
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.data import Source, has_revision, is_url, why_missing
+from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.node import is_reference
+from pinfold.spec.run import Run, is_location
+from pinfold.store.documents import digest
+from pinfold.store.runs import RUN_ID
+
+Effort = Literal["guess", "recall", "trust", "read"]
+_DPO_EVALUATIONS = 5
+
+
+class Planner:
+    """A remote source that declares its size is known by `effort`.
+
+    `guess` asks nobody, `recall` asks the store, `trust` reads it unless it declares its digest
+    too, and `read` reads it. A path that is missing, or is still a node, makes an id provisional.
+    """
+
+    def __init__(self, site: Site, effort: Effort) -> None:
+        self._site = site
+        self._effort = effort
+        self._source_digest = functools.cache(self._read_source_digest)
+        self._tokenizer_digest = functools.cache(tokenizer_digest)
+        self._weights_digest = functools.cache(lambda path: Pretrained(path).digest())
+        self._input_digest = functools.cache(self._read_input_digest)
+
+    def plan(self, run: Run) -> Plan:
+        run, store = self.anchored(run), self._site.store
+        imports, inputs, provisional = self._inputs_of(run)
+        steps, tokens = measure(run, inputs)
+        run = _spelled_out(run, steps)
+        parent = None
+        if run.train.init and not is_reference(run.train.init.run):
+            parent = find_parent(run, run.train.init, store, inputs)
+            run = run.override({"train.init": parent.init})
+            inputs["init"] = parent.digest
+        identity = node_id(run.to_dict(), inputs)
+        folder = store.run(identity)
+        return Plan(run, identity, inputs, folder, tokens, parent, provisional, imports)
+
+    def preview(self, run: Run) -> Plan | None:
+        """Of a run that waits for other nodes. None if they decide its length."""
+        if can_measure(run):
+            return self.plan(run)
+        self._inputs_of(self.anchored(run))  # Raises what is wrong with the others.
+        return None
+
+    def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
+        site, artifact = self._site, self.anchored(artifact)
+        trees = site.modules.imported_by(artifact.module)
+        options = checked_options(artifact, trees[f"{artifact.module}.py"])
+        require_importable(artifact, trees)
+        _warn_of_paths(artifact, site.project.folder)
+        artifact = artifact.replace(options=options or None)
+        imports = site.imports.of(artifact)
+        inputs = self._declared(artifact, artifact.inputs) | self._code(imports)
+        identity = node_id(artifact.to_dict(), inputs)
+        provisional = any(map(why_missing, artifact.locations.values()))
+        folder = site.store.artifacts.run(identity)
+        return ArtifactPlan(artifact, identity, inputs, folder, provisional, imports)
+
+    def anchored[N: (Run, Artifact)](self, node: N) -> N:
+        folder = self._site.project.folder
+        return with_paths(node, {s: _absolute(path, folder) for s, path in node.locations.items()})
+
+    def _inputs_of(self, run: Run) -> tuple[Imports, dict[str, str], bool]:
+        """With whether they are provisional."""
+        sources = run.data.sources
+        digests = {split: self._source_digest(source) for split, source in sources.items()}
+        imports = self._site.imports.of(run)
+        inputs = {
+            **{split: known or digest(sources[split].path) for split, known in digests.items()},
+            "tokenizer": run.data.tokenizer and self._tokenizer_digest(run.data.tokenizer),
+            **{name: self._weights_digest(one.path) for name, one in pretrained_in(run).items()},
+            **self._declared(run, run.get("torch.inputs")),
+            **self._code(imports),
+        }
+        if run.torch:
+            run.torch.load().check(run)
+        is_lacking = any(map(why_missing, run.locations.values()))
+        return imports, inputs, None in digests.values() or is_lacking
+
+    def _declared(self, node: Run | Artifact, paths: Mapping[str, str] | None) -> dict[str, str]:
+        """What the experiment's own code reads."""
+        digests = {}
+        for name, path in (paths or {}).items():
+            try:
+                digests[f"inputs.{name}"] = self._input_digest(path)
+            except InputError as error:
+                raise InputError(f"The input {name} of {node.label}: {error}") from None
+        return digests
+
+    def _code(self, imports: Imports) -> dict[str, str]:
+        hidden = imports.hidden_packages
+        drift = [line for line in self._site.drift if line.split()[0] not in hidden]
+        return imports.inputs | ({"drift": digest(drift)} if drift else {})
+
+    def _read_input_digest(self, path: str) -> str:
+        if why_missing(path):
+            return digest(path)
+        if f"{self._site.store.location}/".startswith(f"{path.rstrip('/')}/"):
+            raise InputError(
+                f"{path} holds the store, so every launch would change it. Give the files "
+                "themselves, or the node that makes them."
+            )
+        return Input(path).digest()
+
+    def _read_source_digest(self, source: Source) -> str | None:
+        if why_missing(source.path):
+            return None
+        if not source.is_large or self._effort == "read":
+            return content_digest(source)
+        if self._effort == "trust":
+            return (not source.raw and source.sha256) or content_digest(source)
+        is_named = source.sha256 or has_revision(source.path)
+        asks = self._effort == "recall" and not is_named
+        known = asks and self._site.store.source_digest(source.path)
+        return known or digest_without_reading(source)
+
+
+def shorter_runs(plan: Plan) -> list[str]:
+    """The ids of the `wsds` runs that end where one of this run's periods does, longest first."""
+    run = plan.run
+    *ends, _ = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
+    # A number of evaluations puts them at other steps in a run of another length.
+    shorter = [] if run.train.evaluations else [_spelled_out(run, end) for end in reversed(ends)]
+    return [node_id(one.to_dict(), plan.inputs) for one in shorter]
+
+
+def anchor_paths(changes: Mapping[str, object], folder: Path) -> dict[str, object]:
+    """Overrides of a run, with their relative paths taken from a folder."""
+    return {
+        path: _absolute(value, folder) if isinstance(value, str) and is_location(path) else value
+        for path, value in changes.items()
+    }
+
+
+def _absolute(path: str, folder: Path) -> str:
+    if is_url(path) or RUN_ID.fullmatch(path) or not path.strip():
+        return path
+    return os.path.normpath(folder / os.path.expanduser(path))
+
+
+def _warn_of_paths(artifact: Artifact, folder: Path) -> None:
+    """Such a path works from anywhere, so nothing else would show that it was not declared."""
+    for name, value in (artifact.options or {}).items():
+        is_absolute = isinstance(value, str) and value.startswith(("/", "~")) and len(value) > 1
+        if is_absolute and os.path.exists(_absolute(value, folder)):
+            warn_once(
+                f"The option {name} of {artifact.name} is a path, and what lies there is not in "
+                "its id. If the function reads it, move it to inputs."
+            )
+
+
+def _spelled_out(run: Run, steps: int) -> Run:
+    """One spelling for each run, so that saying a default aloud does not train it again."""
+    changes: dict[str, object] = {
+        "schedule": run.schedule.resolved(steps, run.train.tokens_per_step),
+        "model": run.model.resolved(),
+        "torch": run.torch and run.torch.resolved(),
+        "train.steps": steps,
+        "data.seed": run.train.seed if run.data.seed is None else run.data.seed,
+    }
+    if run.divergence.patience == run.divergence.replace(patience=None).patience_for(steps):
+        changes["divergence.patience"] = None
+    if run.dpo and not (run.train.eval_every or run.train.evaluations):
+        changes["train.evaluations"] = _DPO_EVALUATIONS
+    if run.dpo and run.dpo.lora:
+        changes["dpo.lora"] = run.dpo.lora.resolved()
+    return run.override(changes)

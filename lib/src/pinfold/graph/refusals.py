@@ -1,0 +1,135 @@
+"""What keeps a node from working where it is sent, found before anything is started."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable
+
+from pinfold.backends import backend_for
+from pinfold.backends.profiles import uses_s3
+from pinfold.data.prepare import check_tokenizer, vocabulary_problem
+from pinfold.data.pretrained import check_weights
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.graph.plans import AnyPlan, Choice, Waiting
+from pinfold.graph.site import Site
+from pinfold.preflight import checks
+from pinfold.preflight.fitting import Fit, fit, layout_problem, memory_problem
+from pinfold.preflight.hardware import hardware_of
+from pinfold.project.modules import idle_methods
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.data import has_revision, why_missing
+from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.run import Run
+from pinfold.spec.task import HOOKS
+from pinfold.store.credentials import credentials_problem
+
+_log = logging.getLogger(__name__)
+
+
+def sized_nodes(plans: Iterable[AnyPlan]) -> list[Run | Artifact]:
+    """Those that get a job, and whose size is known."""
+    working = (plan for plan in plans if not isinstance(plan, Choice))
+    return list(filter(None, (p.sized if isinstance(p, Waiting) else p.node for p in working)))
+
+
+def raise_problems(plans: Iterable[AnyPlan]) -> None:
+    for plan in plans:
+        if isinstance(plan, Waiting) and plan.problem:
+            raise InputError(plan.problem)
+
+
+def warn_of_idle_methods(site: Site, plans: Iterable[AnyPlan]) -> None:
+    tasks = [plan.node.torch for plan in plans if isinstance(plan.node, Run)]
+    for torch in {one.task: one for one in tasks if one}.values():
+        task = type(torch.load())
+        if idle := idle_methods(task, site.modules.imported_by(torch.module).values()):
+            _log.warning(
+                "warning: nothing calls %s. The harness calls only these methods of a task: %s.",
+                ", ".join(f"{task.__name__}.{name}" for name in idle),
+                ", ".join(HOOKS),
+            )
+
+
+def check_models(plans: Iterable[AnyPlan]) -> None:
+    """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
+    load, seen = functools.cache(Tokenizer.load), set()
+    for run in (node for node in sized_nodes(plans) if isinstance(node, Run)):
+        path = run.data.tokenizer
+        if path and not (has_revision(path) or why_missing(path)):
+            check_tokenizer(run, load(path))
+            # Only a warning: a plan may size a model for a tokenizer that is yet to come.
+            if problem := vocabulary_problem(run, load(path)):
+                warn_once(f"`run` would refuse: {problem}")
+        if (weights := (run.model.weights, run.get("dpo.reference"))) not in seen:
+            seen.add(weights)
+            check_weights(run)
+
+
+def refuse_unworkable(site: Site, plans: Iterable[AnyPlan]) -> None:
+    """With every reason that needs no server, at once."""
+    for node in sized_nodes(plans):
+        if isinstance(node, Artifact):
+            refuse(site, node, *function_problems(site, node))
+        else:
+            found = fit(node, hardware_of(site.cluster_for(node), node))
+            refuse(site, node, doubts_about(site, found), faults_of(site, found))
+
+
+def refuse(site: Site, node: Run | Artifact, doubts: list[str], faults: list[str]) -> None:
+    """Raises if there is any of these, or if the launch lacks a credential or a tool."""
+    problems = faults + _missing_here(site, node)
+    if doubts and not site.force:
+        problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
+    if problems:
+        where = "here" if site.cluster.backend == "local" else f"on {site.cluster.name}"
+        raise InputError(f"{node.label} cannot run {where}. " + "\n".join(problems))
+
+
+def obstacles(site: Site, found: Fit) -> list[str]:
+    """Why `run` would refuse, short of what only a launch needs."""
+    return doubts_about(site, found) + faults_of(site, found)
+
+
+def doubts_about(site: Site, found: Fit) -> list[str]:
+    """What rests on an estimate or on the profile's word, and so can be overruled."""
+    cluster = site.cluster_for(found.run)
+    return [*filter(None, [memory_problem(found, cluster)]), *checks.capacity_problems(cluster)]
+
+
+def faults_of(site: Site, found: Fit) -> list[str]:
+    cluster = site.cluster_for(found.run)
+    return [
+        *checks.missing_inputs(found.run),
+        *filter(None, [layout_problem(found, cluster)]),
+        *checks.software_problems(found.run, cluster, found.hardware, site.lock),
+        *checks.storage_problems(found.run, cluster, site.store),
+    ]
+
+
+def function_problems(site: Site, artifact: Artifact) -> tuple[list[str], list[str]]:
+    """Those that `--force` overrules, and the others."""
+    cluster = site.cluster_for(artifact)
+    faults = [
+        *checks.missing_inputs(artifact),
+        *checks.storage_problems(artifact, cluster, site.store),
+    ]
+    return list(checks.capacity_problems(cluster)), faults
+
+
+def _missing_here(site: Site, node: Run | Artifact) -> list[str]:
+    """Credentials and tools, which matter only at launch."""
+    cluster = site.cluster
+    problems = [*checks.tracker_problems(node, cluster)] if isinstance(node, Run) else []
+    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or (cluster.modal and cluster.modal.secrets)
+    stores = [str(site.store.location), cluster.packages or ""]
+    if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
+        problems.append(
+            f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
+        )
+    elif lacking := [*filter(None, map(credentials_problem, stores))]:
+        problems.append(lacking[0])
+    elif uses_s3(node, site.store) and not (cluster.sees_local_files or has_keys):
+        _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
+    if cluster.backend != "local":
+        problems += backend_for(cluster).problems()
+    return problems

@@ -1,0 +1,195 @@
+"""Planning a graph: each node on the paths of those that have been made."""
+
+import dataclasses
+import glob
+from collections.abc import Collection, Mapping
+
+from pinfold.data.pretrained import Pretrained
+from pinfold.graph.choosing import check_comparable, choose
+from pinfold.graph.id_changes import History
+from pinfold.graph.lineage import check_shape
+from pinfold.graph.nodes import UNKNOWN_SHAPE, Graph, needs_of
+from pinfold.graph.planner import Effort, Planner
+from pinfold.graph.plans import AnyPlan, Plan, Waiting, with_paths
+from pinfold.graph.reuse import reuse, with_stand_in
+from pinfold.graph.site import Site
+from pinfold.spec.artifact import Artifact, Best
+from pinfold.spec.errors import InputError, PinfoldError, list_choices
+from pinfold.spec.node import split_reference
+from pinfold.spec.run import Run
+from pinfold.store.damage import export_faults
+from pinfold.store.documents import Document
+from pinfold.store.outputs import output_faults
+from pinfold.store.runs import NodeFolder, is_artifact
+
+_ANY_LENGTH = 10**9
+
+
+class Resolver:
+    """Without `looks`, it asks nothing of the store, and takes every node for unmade."""
+
+    def __init__(
+        self,
+        site: Site,
+        graph: Graph,
+        effort: Effort,
+        looks: bool = True,
+        folders: Mapping[str, str] | None = None,
+    ) -> None:
+        """`folders` are those of the nodes that another process has planned, by name."""
+        self.graph = graph
+        self.folders = {name: NodeFolder.open(url) for name, url in (folders or {}).items()}
+        self.busy: Collection[str] = ()
+        """The ids of nodes that have a job, and so may yet change."""
+        self._site = site
+        self._planner = Planner(site, effort)
+        self._looks = looks
+        self._plans: dict[str, AnyPlan] = {}
+        self._records: dict[str, Document] = {}
+
+    def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
+        return {name: self.plan(name, reusing) for name in self.graph.nodes}
+
+    def plan(self, name: str, reusing: History | None = None) -> AnyPlan:
+        """Those that it needs must have been planned."""
+        if name in self._plans:
+            return self._plans[name]
+        if unmade := self.unmade(name):
+            return self._waiting(name, unmade)
+        try:
+            plan = self._final(name)
+        except PinfoldError as error:
+            if not self.graph.nodes[name].references:
+                raise
+            return dataclasses.replace(self._waiting(name, []), problem=str(error))
+        if isinstance(plan, Plan) and self._looks:
+            plan = with_stand_in(plan)
+            if reusing and reuse(plan, reusing.runs):
+                plan = with_stand_in(plan)
+        self._plans[name], self.folders[name] = plan, plan.folder
+        return plan
+
+    def as_waiting(self, name: str) -> Waiting:
+        """As a launcher knows it until it has planned it."""
+        node, key, store = self.graph.nodes[name], self.graph.keys[name], self._site.store
+        home = store if isinstance(node, Run) else store.artifacts
+        return Waiting(node, key, home.run(key), ())
+
+    def unmade(self, name: str) -> list[str]:
+        """Those of its needs that keep it waiting. A `Best` does not wait for one that diverged."""
+        node = self.graph.nodes[name]
+        enough = ("done", "diverged") if isinstance(node, Best) else ("done",)
+        return [need for need in needs_of(node) if self._record(need).get("state") not in enough]
+
+    def _record(self, name: str) -> Document:
+        """Of a node that has ended for good, with all that it made intact. Else it is empty."""
+        if name in self._records or not self._looks:
+            return self._records.get(name, {})
+        if name not in self.graph.nodes:
+            return self._stored(name)
+        folder = self.folders.get(name)
+        if not folder or folder.location.name in self.busy:
+            return {}
+        record = folder.status().record
+        if not record or not (record["state"] == "diverged" or _is_whole(folder, record)):
+            return {}
+        self._records[name] = record
+        return record
+
+    def _stored(self, node_id: str) -> Document:
+        """Another experiment's, which this one cannot make."""
+        folder = self.folders[node_id] = self._site.store.find(node_id)
+        record = folder.read_record()
+        if not record or not _is_whole(folder, record):
+            why = "is not finished, or is damaged" if record else "is not there"
+            raise InputError(
+                f"The node {node_id} {why} in {self._site.store.location}. Launch the experiment "
+                "that makes it, with the same --store."
+            )
+        self._records[node_id] = record
+        return record
+
+    def _final(self, name: str) -> AnyPlan:
+        node = self.graph.nodes[name]
+        if isinstance(node, Best):
+            return choose(node, {n: (self.folders[n], self._records[n]) for n in needs_of(node)})
+        paths = {setting: self._path(name, setting) for setting in node.references}
+        if isinstance(node, Artifact):
+            return self._planner.plan_artifact(with_paths(node, paths))
+        run = with_paths(node, paths) if paths else node
+        if (assumed := self.graph.assumed_shapes.get(name)) and run.model.weights:
+            ours = run.model.to_dict()
+            kept = {key: value for key, value in ours.items() if value != assumed.to_dict()[key]}
+            real = Pretrained(run.model.weights).model
+            run = run.replace(model=real.from_dict(real.to_dict() | kept))
+        return self._planner.plan(run)
+
+    def _path(self, name: str, setting: str) -> str:
+        other, part = split_reference(self.graph.nodes[name].references[setting])
+        folder, record = self.folders[other], self._records[other]
+        if setting == "train.init.run":
+            return str(folder.location)
+        if is_artifact(record):
+            root, files = folder.output, list(record["files"])
+        else:
+            made, part = _what_a_run_made(folder, record, part)
+            root = folder.location / made
+            files = root.paths() if part else []
+        is_there = any(f"{file}/".startswith(f"{part}/") for file in files)
+        if part and not is_there and not glob.has_magic(part):
+            tops = sorted({file.partition("/")[0] for file in files})
+            choices = list_choices(part, tops[:30]) if files else "It is empty."
+            raise InputError(f"{name}: {setting} is {part} in {other}, which has none. {choices}")
+        return str(root / part if part else root)
+
+    def _waiting(self, name: str, unmade: list[str]) -> Waiting:
+        """Raises what is wrong with it whatever its inputs turn out to be."""
+        waiting = dataclasses.replace(self.as_waiting(name), waits_for=tuple(unmade))
+        node = waiting.node
+        if isinstance(node, Best):
+            planned = {need: self._plans.get(need) for need in needs_of(node)}
+            known = {
+                need: {"spec": one.run.to_dict(), "inputs": one.inputs}
+                for need, one in planned.items()
+                if isinstance(one, Plan) and not one.provisional
+            }
+            check_comparable(node, known if unmade else {})
+            return waiting
+        if isinstance(node, Artifact):
+            artifact = self._planner.plan_artifact(node)
+            return dataclasses.replace(waiting, preview=artifact, sized=artifact.node)
+        preview = self._planner.preview(node)
+        if self.graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved():
+            return waiting
+        self._check_parent(node)
+        endless = self._planner.anchored(node).override({"train.steps": _ANY_LENGTH})
+        return dataclasses.replace(
+            waiting, preview=preview, sized=preview.run if preview else endless
+        )
+
+    def _check_parent(self, run: Run) -> None:
+        """Now, and not once the parent has been trained."""
+        name = split_reference(run.references.get("train.init.run", ""))[0]
+        parent = self.graph.nodes.get(name)
+        if isinstance(parent, Run) and name not in self.graph.assumed_shapes:
+            check_shape(run, parent.model.resolved().to_dict(), name)
+
+
+def _is_whole(folder: NodeFolder, record: Document) -> bool:
+    if record["state"] != "done":
+        return False
+    if is_artifact(record):
+        return not output_faults(folder, record)
+    if record["spec"]["model"].get("architecture") == "custom":
+        return bool(folder.checkpoints.steps())
+    return "hf" in record["exports"] and not export_faults(folder, record, "hf")
+
+
+def _what_a_run_made(folder: NodeFolder, record: Document, part: str) -> tuple[str, str]:
+    """An export, or a custom model's last checkpoint, and the path within that. Never its logs."""
+    first, _, rest = part.partition("/")
+    if first in record["exports"]:
+        return first, rest
+    if "hf" in record["exports"]:
+        return "hf", part
+    return f"checkpoints/{folder.checkpoints.at(folder.checkpoints.choose(None)).name}", part

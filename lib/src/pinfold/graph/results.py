@@ -1,0 +1,190 @@
+"""Where a graph's nodes stand, as the contract's JSON and as text."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pinfold.analysis.artifacts import artifacts_table, describe_artifact
+from pinfold.analysis.ranking import ranking, ranking_text
+from pinfold.analysis.runs import describe_run, results_table
+from pinfold.backends.submitting import live_status
+from pinfold.graph.nodes import kind_of
+from pinfold.graph.plans import (
+    AnyPlan,
+    ArtifactPlan,
+    Choice,
+    Plan,
+    Waiting,
+    record_header,
+    runs_among,
+)
+from pinfold.graph.site import Site
+from pinfold.project.differences import facts
+from pinfold.spec.artifact import Best
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.node import Node
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+from pinfold.store.runs import Status, is_artifact
+
+
+@dataclass(frozen=True)
+class Results:
+    """Each node as `--json` gives it. `results[node]` finds one, and so does its name."""
+
+    nodes: list[Document]
+    text: str
+    extra: Document = field(default_factory=dict)
+    """What else `--json` gives."""
+
+    @property
+    def runs(self) -> list[Document]:
+        return [one for one in self.nodes if one["kind"] == "run"]
+
+    @property
+    def artifacts(self) -> list[Document]:
+        return [one for one in self.nodes if one["kind"] != "run"]
+
+    @property
+    def unfinished(self) -> list[Document]:
+        """All that are not `done`, but for the diverged that a `best` has left out."""
+        choices = [one for one in self.nodes if one.get("winner")]
+        excused = {name for one in choices for name in one["left_out"]}
+        return [one for one in self.nodes if one["state"] != "done" and one["name"] not in excused]
+
+    def __getitem__(self, node: Node | str) -> Document:
+        name = node if isinstance(node, str) else node.label
+        for one in self.nodes:
+            if one["name"] == name:
+                return one
+        choices = list_choices(name, [one["name"] for one in self.nodes])
+        raise InputError(f"There is no node {name!r} in these results. {choices}")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def to_dict(self) -> Document:
+        return {"runs": self.runs, "artifacts": self.artifacts, **self.extra}
+
+
+def results_of(
+    site: Site, plans: Mapping[str, AnyPlan], failures: Mapping[str, str] | None = None
+) -> Results:
+    """`failures` say, by id, what a record may not."""
+    statuses = {
+        name: status_after(plan, (failures or {}).get(plan.id)) for name, plan in plans.items()
+    }
+    nodes = describe_all(site, plans, statuses)
+    return summarized(list(plans.values()), nodes)
+
+
+def summarized(plans: Sequence[AnyPlan], nodes: Sequence[Document], closing: str = "") -> Results:
+    planned = runs_among(plans)
+    known = [one for plan, one in zip(plans, nodes, strict=True) if isinstance(plan, Plan)]
+    ranked = _rank(planned, known)
+    results = Results(list(nodes), "", {"ranking": ranked})
+    closing = closing or task_summary(planned, known) or ranking_text(ranked)
+    parts = [artifacts_table(results.artifacts)] if results.artifacts else []
+    parts += [results_table(results.runs, closing)] if results.runs else []
+    return dataclasses.replace(results, text="\n\n".join(parts))
+
+
+def describe_all(
+    site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
+) -> list[Document]:
+    found: dict[str, Document] = {}
+    for name, plan in plans.items():
+        one = found[name] = describe(site, plan, statuses[name])
+        states = {need: found.get(need, {}).get("state") for need in one["waits_for"]}
+        for need in (n for n in states if states[n] in ("failed", "diverged", "stopped")):
+            one["message"] = one["message"] or f"It needs {need}, which has {states[need]}."
+    return list(found.values())
+
+
+def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> Document:
+    status = status or live_status(plan.folder)
+    links = {"kind": kind_of(plan.node), "waits_for": []}
+    if isinstance(plan, Choice):
+        return _describe_choice(plan, status) | links
+    if isinstance(plan, Waiting):
+        return _describe_waiting(site, plan, status) | links | {"waits_for": [*plan.waits_for]}
+    labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
+    header = (status.record or record_header(plan, site.project.name)) | labels
+    if isinstance(plan, ArtifactPlan):
+        return describe_artifact(header, plan.folder, status) | links
+    return describe_run(header | {"reused_for": plan.reused_for}, plan.folder, status) | links
+
+
+def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
+    """What a torch task has to say of its finished runs."""
+    done = [
+        (p.run.torch, run) for p, run in zip(plans, runs, strict=True) if run["state"] == "done"
+    ]
+    if len({torch and torch.task for torch, _ in done}) != 1 or not (first := done[0][0]):
+        return ""
+    # A run that is picked by its id may be older than the task's code.
+    with contextlib.suppress(InputError):
+        return first.load().summary([run | {"options": t and t.options} for t, run in done])
+    return ""
+
+
+def other_nodes(site: Site, plans: Iterable[AnyPlan]) -> tuple[list[Document], list[Document]]:
+    """The experiment's stored runs and artifacts that are not among these."""
+    ours = {plan.id for plan in plans}
+    runs: list[Document] = []
+    artifacts: list[Document] = []
+    for folder in (one for one in site.store.folders() if one.location.name not in ours):
+        found, name = live_status(folder), folder.location.name
+        header = found.record or {"id": name, "name": (found.job or {}).get("run") or name}
+        if header.get("experiment", site.project.name) != site.project.name:
+            continue
+        if folder.store == site.store:
+            runs.append(describe_run(header, folder, found))
+        else:
+            artifacts.append(describe_artifact(header, folder, found))
+    return sorted(runs, key=lambda one: one["name"]), sorted(artifacts, key=lambda one: one["name"])
+
+
+def _rank(plans: Sequence[Plan], runs: Sequence[Document]) -> list[Document]:
+    known = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
+    return ranking([run | {"facts": one} for run, one in zip(runs, known, strict=True)])
+
+
+def status_after(plan: AnyPlan, failure: str | None) -> Status:
+    status = live_status(plan.folder)
+    if not failure:
+        return status
+    more = f" (`launch.py logs --only {plan.id}` has more.)" * bool(plan.folder.logs.names())
+    return dataclasses.replace(status, state="failed", message=failure + more)
+
+
+def _describe_choice(plan: Choice, status: Status) -> Document:
+    is_function = status.record and is_artifact(status.record)
+    left_out = f"It leaves out {', '.join(plan.left_out)}, with no finite result."
+    own = Status("done", status.metrics, left_out if plan.left_out else None)
+    return describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, own) | {
+        "path": str(plan.folder.output if is_function else plan.folder.location),
+        "winner": plan.winner,
+        "winner_id": plan.folder.location.name,
+        "left_out": list(plan.left_out),
+    }
+
+
+def _describe_waiting(site: Site, plan: Waiting, status: Status) -> Document:
+    node = plan.node
+    if plan.problem:
+        status = Status("failed", message=plan.problem)
+    header: Document = {"name": node.label, "spec": node.to_dict()}
+    if plan.preview:
+        header = record_header(plan.preview, site.project.name)
+    elif isinstance(plan.sized, Run):
+        sizes = ("parameters", "trained_parameters", "non_embedding_parameters")
+        header |= {name: getattr(plan.sized, name) for name in sizes}
+    header["id"] = plan.id
+    if isinstance(node, Run):
+        return describe_run(header, plan.folder, status)
+    unchosen: Document = {"winner": None, "winner_id": None, "left_out": []}
+    return describe_artifact(header, plan.folder, status) | (
+        unchosen if isinstance(node, Best) else {}
+    )

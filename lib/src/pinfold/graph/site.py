@@ -1,0 +1,131 @@
+"""An experiment's folder, with the store and the cluster that its nodes go to."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pinfold.backends.profiles import load_cluster, package_caches, sized_for
+from pinfold.project import harness
+from pinfold.project.environment import check_environment
+from pinfold.project.imports import ImportFinder
+from pinfold.project.lock import Lock
+from pinfold.project.modules import Modules
+from pinfold.project.packages.accelerators import accelerator_here, install_accelerator
+from pinfold.project.packages.verifying import ProjectEnvironment
+from pinfold.project.project import Project
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.store.credentials import credentials_problem
+from pinfold.store.documents import Document
+from pinfold.store.runs import Store
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Site:
+    project: Project
+    cluster: Cluster
+    store: Store
+    profile: str
+    """What names the cluster, in a command that the user is to type."""
+    has_fixed_nodes: bool = False
+    """The user has said how many nodes a run gets."""
+    scale: str | None = None
+    force: bool = False
+    """Launch past an estimate, a limit or a silent scheduler."""
+    drift: list[str] = field(default_factory=list)
+    """How the environment differs from the lock, which only an unpinned harness may."""
+    closures: dict[str, Document] = field(default_factory=dict)
+    """The nodes of a sweep have the same files, which are read and stored once."""
+
+    @classmethod
+    def open(
+        cls,
+        project: Project,
+        profile: str,
+        store: str | None,
+        placement: Mapping[str, object],
+        home: Path | None = None,
+    ) -> "Site":
+        """`home` is where the experiment belongs, if `project` is a checkout from history."""
+        home = home or project.folder
+        cluster = load_cluster(profile, home, placement)
+        url = (cluster.store or str(home / "runs")) if store is None else store
+        return cls(project, cluster, Store.open(url), profile, "nodes" in placement)
+
+    @functools.cached_property
+    def lock(self) -> Lock:
+        return Lock.read(self.project.folder)
+
+    @functools.cached_property
+    def modules(self) -> Modules:
+        return Modules(self.project.folder)
+
+    @functools.cached_property
+    def imports(self) -> ImportFinder:
+        return ImportFinder(self.modules, self.lock)
+
+    def cluster_for(self, node: Run | Artifact) -> Cluster:
+        keeps_its_size = self.has_fixed_nodes and isinstance(node, Run)
+        return self.cluster if keeps_its_size else sized_for(self.cluster, node)
+
+    def check_store(self) -> None:
+        if problem := credentials_problem(str(self.store.location)):
+            raise InputError(problem)
+        self.store.check_reachable()
+
+    @functools.cached_property
+    def is_store_in_reach(self) -> bool:
+        try:
+            self.check_store()
+        except InputError as error:
+            _log.warning("warning: the plan takes the store for empty. %s", error)
+            return False
+        return True
+
+    def check_environment(self) -> bool:
+        """True if packages had to be installed again, which this process may have imported."""
+        environment = ProjectEnvironment(self.project, self.lock)
+        if environment.is_in_use and not harness.is_dirty() and environment.verify():
+            return True
+        self.drift = check_environment(self.project, self.lock)
+        for line in self.drift:
+            _log.warning("warning: with an unpinned harness, %s.", line)
+        return False
+
+    def install_accelerator(self, only_plans: bool = False) -> None:
+        """Into our own environment, if that is where workers will run."""
+        cluster = self.cluster
+        if cluster.is_this_machine:
+            name = accelerator_here(self.project, self.lock)
+        elif cluster.installs or only_plans or not cluster.device:
+            return
+        else:
+            name = cluster.device.platform
+        # An accelerator that the lock lacks is among the problems that preflight lists.
+        if name and (cluster.is_this_machine or any(p.extra == name for p in self.lock.packages)):
+            caches = package_caches(cluster, self.store)
+            install_accelerator(self.project, self.lock, name, caches)
+
+    def to_dict(self) -> Document:
+        plain = ("profile", "has_fixed_nodes", "scale", "force", "drift")
+        return {
+            "project": str(self.project.folder),
+            "cluster": self.cluster.to_dict(),
+            "store": str(self.store.location),
+        } | {name: getattr(self, name) for name in plain}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Site":
+        opened = {
+            "project": Project.load(Path(values["project"])),
+            "cluster": Cluster.from_dict(values["cluster"]),
+            "store": Store.open(values["store"]),
+        }
+        return cls(**{**values, **opened})

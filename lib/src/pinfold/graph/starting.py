@@ -1,0 +1,193 @@
+"""The last checks on planned nodes, and the jobs for those that have work left."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pinfold.analysis.data import describe_data
+from pinfold.backends.submitting import live_status
+from pinfold.data.prepare import check_vocabulary, prepare
+from pinfold.data.pretrained import check_shapes, check_weights
+from pinfold.graph.id_changes import History
+from pinfold.graph.jobs import make_job
+from pinfold.graph.plans import AnyPlan, ArtifactPlan, Choice, Plan, Waiting, Workable, runs_among
+from pinfold.graph.site import Site
+from pinfold.spec.data import has_revision
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import Job
+from pinfold.store.damage import Fault, export_faults
+from pinfold.store.location import Location
+from pinfold.store.metrics import curve_fault
+from pinfold.store.outputs import StoredPath, is_built, output_faults
+from pinfold.store.runs import FINAL_STATES
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a launch is asked for, beside its nodes."""
+
+    launched: float
+    """A request to stop that is older than this is void."""
+    trains: bool = True
+    """False for `prepare`."""
+    reuse: bool = False
+    stop_at: int | None = None
+    from_step: int | None = None
+    placed: tuple[str, ...] = ()
+    """Overrides that are not in the id, and so are lost on a run that has finished."""
+
+
+def distinct[P: AnyPlan](plans: Iterable[P]) -> list[P]:
+    """One plan for each id. An override can make two runs of a sweep the same run."""
+    first: dict[str, P] = {}
+    for plan in plans:
+        if (kept := first.setdefault(plan.id, plan)) is not plan:
+            _log.info("%s has the same settings as %s: one run.", plan.node.label, kept.node.label)
+    return list(first.values())
+
+
+def is_unfinished(plan: AnyPlan, orders: Orders) -> bool:
+    if isinstance(plan, Choice | Waiting):
+        return isinstance(plan, Waiting)
+    if isinstance(plan, ArtifactPlan):
+        return not is_built(plan.folder, plan.folder.status().record)
+    rewinds = orders.from_step is not None
+    return rewinds or plan.provisional or plan.folder.status().state not in FINAL_STATES
+
+
+def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: History) -> list[Job]:
+    """It raises before it has written anything for any of them."""
+    pending = [one for one in distinct(plans) if is_unfinished(one, orders)]
+    explain_skipped(plans, pending, orders)
+    for one in pending:
+        _check_resumable(one, orders.from_step)
+        for line in history.explain(one):
+            _log.info("%s", line)
+    runs = runs_among(pending)
+    for one in runs:
+        check_shapes(one.run)
+        check_weights(one.run)
+        if not _is_read_here(site, one):
+            check_vocabulary(one.run)
+    _prepare_data([one for one in runs if _is_read_here(site, one)])
+    started = [one for one in pending if orders.trains or isinstance(one, ArtifactPlan)]
+    if started:
+        site.store.check_writable()
+    details = {"step": orders.from_step, "stop_at": orders.stop_at}
+    jobs = [make_job(site, one, **details) for one in started]  # type: ignore[arg-type]
+    for one in started:
+        one.folder.store.clear_stop_request(one.id, made_before=orders.launched)
+        if isinstance(one, Plan) and one.parent:
+            one.parent.protect(one.id)
+    finished = {one.id: one for one in runs_among(plans)}
+    return jobs + [
+        make_job(site, one, action="export", step=step)
+        for one in finished.values()
+        if one.id not in {other.id for other in pending}
+        for step in _lacking_exports(one)
+    ]
+
+
+def note_large_sources(site: Site, plans: Iterable[AnyPlan]) -> None:
+    """So that `status`, on any machine, finds the ids without reading them."""
+    large = {
+        source.path: one.inputs[split]
+        for one in runs_among(plans)
+        for split, source in one.run.data.sources.items()
+        if source.is_large
+    }
+    for path, sha256 in large.items():
+        if site.store.source_digest(path) != sha256:
+            site.store.note_source(path, sha256)
+
+
+def explain_skipped(plans: Sequence[Workable], pending: Sequence[Workable], orders: Orders) -> None:
+    ids = {one.id for one in pending}
+    if skipped := [one for one in plans if one.id not in ids]:
+        _log.info("Already finished: %s.", ", ".join(one.node.label for one in skipped))
+    if orders.placed and runs_among(skipped):
+        _log.warning(
+            "warning: %s is not part of a run's id, so it starts no new run. Add --suffix NAME "
+            "to train a copy with it.",
+            ", ".join(orders.placed),
+        )
+
+
+def _lacking_exports(plan: Plan) -> list[int]:
+    """Those that are damaged, or were deleted or broken off, and can be made again."""
+    record = plan.folder.status().record
+    if not (record and record["state"] == "done" and plan.run.is_exported):
+        return []
+    last, kept = plan.run.train.total_steps, plan.folder.checkpoints.steps()
+    steps = [] if "hf" in record["exports"] else [last]
+    for name, export in record["exports"].items():
+        is_wanted = name == "hf" or (plan.folder.location / name).exists()
+        can_mend = name == "hf" or export["step"] in kept
+        if is_wanted and (faults := export_faults(plan.folder, record, name)):
+            fix = "It is made again." if can_mend else "Its checkpoint is gone: delete it."
+            _log.warning("warning: %s %s", faults[0], fix)
+            steps += [export["step"]] * can_mend
+        elif is_wanted and can_mend and _has_lost_its_base(plan, name):
+            _log.info("The base of %s's adapter has moved. It is exported again.", plan.run.label)
+            steps.append(export["step"])
+    return steps
+
+
+def _has_lost_its_base(plan: Plan, export: str) -> bool:
+    """PEFT finds the weights under an adapter by their full path."""
+    config = plan.folder.location / export / "adapter" / "adapter_config.json"
+    if not plan.run.get("dpo.lora") or not config.exists():
+        return False
+    base = json.loads(config.read())["base_model_name_or_path"]
+    return bool(StoredPath.parse(base)) and not Location.parse(base).exists()
+
+
+def _check_resumable(plan: Workable, from_step: int | None) -> None:
+    record = plan.folder.read_record()  # Raises if it is damaged, or from a newer harness.
+    if isinstance(plan, ArtifactPlan):
+        is_done = record and record["state"] == "done"
+        for fault in output_faults(plan.folder, record)[:1] if record and is_done else ():
+            _log.warning("warning: %s It is made again.", fault)
+        return
+    shelf = plan.folder.checkpoints
+    if from_step is not None:
+        shelf.choose(from_step)
+        if live_status(plan.folder).state == "running":
+            raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
+    resumes = max(shelf.steps(), default=0) if from_step is None else from_step
+    status = plan.folder.status()
+    mark = shelf.curve_mark(resumes) if resumes and status.state != "running" else None
+    if why := mark and curve_fault(plan.folder.metrics, mark):
+        _log.warning("warning: %s", Fault(str(plan.folder.metrics), why))
+    if status.state != "running" and status.step > resumes:
+        _log.info(
+            "%s had reached step %d, and goes on from its checkpoint of step %d.",
+            *(plan.run.label, status.step, resumes),
+        )
+    for setting in filter(plan.run.get, ("execution.profiler.start", "execution.capture_step")):
+        if plan.run.get(setting) <= resumes:
+            raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
+
+
+def _is_read_here(site: Site, plan: Plan) -> bool:
+    """A remote corpus is not downloaded to a machine that only launches, if its size is known or
+    a token budget makes it irrelevant. Raw data is only opened."""
+    data = plan.run.data
+    is_budgeted = plan.run.train.tokens and has_revision(data.train.path)
+    is_declared = any(source.is_large and not source.raw for source in data.sources.values())
+    return site.cluster.is_this_machine or not (is_budgeted or is_declared)
+
+
+def _prepare_data(plans: Sequence[Plan]) -> None:
+    """Tokenize and check every run's data, before the first of them trains."""
+    lines: dict[str, None] = {}
+    for one in plans:
+        data = prepare(one.run, one.inputs)
+        if not data.has_evaluation:
+            _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
+        lines |= dict.fromkeys(describe_data(one.run, data))
+    for line in lines:
+        _log.info("%s", line)

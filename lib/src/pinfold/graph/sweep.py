@@ -1,0 +1,211 @@
+"""Seeing a list of jobs through, beside any other launcher on the same store."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pinfold.backends import SchedulerError
+from pinfold.backends.submitting import Submission, submit
+from pinfold.graph.dependencies import is_over
+from pinfold.graph.frontier import Frontier
+from pinfold.graph.interrupts import Interrupts
+from pinfold.graph.site import Site
+from pinfold.graph.tracking import LocalJob, SubmittedJob, Tracked
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import ArtifactJob, Job
+from pinfold.store.documents import Document
+from pinfold.store.outages import riding_out
+from pinfold.store.outputs import is_built
+from pinfold.store.runs import FINAL_STATES, Status, folder_of
+
+_POLL_SECONDS = 0.1
+_REMOTE_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+class Display(Protocol):
+    def show(self, job: Job, status: Status, ended: bool) -> None: ...
+
+
+@dataclass
+class Sweep:
+    site: Site
+    interrupts: Interrupts
+    display: Display
+    after: Sequence[Document] = ()
+    frontier: Frontier | None = None
+    """Gives further jobs as these end."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """By id."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.site.cluster
+
+    @property
+    def has_waiting_nodes(self) -> bool:
+        return bool(self.frontier and self.frontier.waiting)
+
+    def run(
+        self,
+        jobs: Sequence[Job],
+        wait: bool = True,
+        on_change: Callable[[Sequence[Job]], object] = lambda _: None,
+    ) -> None:
+        """A job that fails does not hold up the others. Without `wait`, submitting is enough.
+
+        `on_change` is told the jobs that have yet to start, whenever they may have changed.
+        """
+        self._pending = list(jobs)
+        self._active: list[Tracked] = []
+        self._announced: set[str] = set()
+        self._start_due = self._display_due = 0.0
+        self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
+        try:
+            with self.interrupts.listening(), riding_out():
+                while self._has_work(wait) and not self.interrupts.urgent:
+                    before = len(self._busy)
+                    self._collect()
+                    if self.interrupts.asked:
+                        self._leave()
+                    started = self._start_one()
+                    has_shrunk = len(self._busy) < before
+                    if has_shrunk and self.frontier and not self.interrupts.asked:
+                        self._pending += self.frontier.advance(self._busy)
+                    if started or has_shrunk:
+                        on_change(self._pending)
+                    else:
+                        time.sleep(_POLL_SECONDS)
+        finally:
+            for one in self._active:
+                one.close()
+
+    @property
+    def _busy(self) -> list[str]:
+        return [job.id for job in (*self._pending, *(one.job for one in self._active))]
+
+    def _has_work(self, wait: bool) -> bool:
+        return bool(self._pending or (self._active and (wait or self.has_waiting_nodes)))
+
+    def _leave(self) -> None:
+        self._pending.clear()
+        self._active = [one for one in self._active if one.leave(self.site.profile)]
+
+    def _collect(self) -> None:
+        is_due = time.monotonic() >= self._display_due
+        if is_due:
+            self._display_due = time.monotonic() + self._pause
+        for one in list(self._active):
+            if end := one.poll():
+                self._active.remove(one)
+                if end.again:
+                    self._pending.insert(0, one.job)
+                    self._start_due = time.monotonic() + self._pause
+                    continue
+                if end.failure:
+                    self.failures[one.job.id] = end.failure
+            if end or is_due:
+                self._show(one.job, one.status, bool(end))
+
+    def _start_one(self) -> Job | None:
+        """Returns the job that has left the list, if one has."""
+        if time.monotonic() < self._start_due:
+            return None
+        active = [one.job for one in self._active]
+        startable = [job for job in self._pending if has_room(self.cluster, active, job)]
+        if not startable:
+            return None
+        self.after = [awaited for awaited in self.after if not is_over(awaited)]
+        for job in startable:
+            if self._is_settled(job) or (not self.after and self._take(job)):
+                self._pending.remove(job)
+                return job
+        if self.after:
+            self._announce(f"Waiting for {self.after[0]['label']} to end.")
+        else:
+            job = startable[0]
+            self._announce(f"{job.node.label} is with another launcher; waiting.")
+            self._show(job, folder_of(job).status, False)
+        is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
+        self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
+        return None
+
+    def _is_settled(self, job: Job) -> bool:
+        if job.action == "export":
+            return False
+        folder = folder_of(job)
+        status = folder.status()
+        finished = status.state in FINAL_STATES and not job.rewinds
+        if isinstance(job, ArtifactJob):
+            finished = is_built(folder, status.record)
+        return finished or folder.stop_request.exists()
+
+    def _take(self, job: Job) -> bool:
+        """Adopt the run's live job, or start one. False if another launcher's worker has it."""
+        folder, label = folder_of(job), job.node.label
+        earlier, last = folder.submissions.count(), Submission.latest(folder)
+        try:
+            is_live = last and last.is_live(assume_ended=self.site.force)
+        except SchedulerError as error:
+            self.failures[job.id] = (
+                f"Its last job may still be live, and its scheduler cannot be asked. {error} "
+                "Try again, or pass --force to start it all the same."
+            )
+            return True
+        if last and is_live:
+            _log.info(
+                "%s is already job %s on %s, and keeps the options that it was launched with.",
+                *(label, last.id, last.cluster.name),
+            )
+            self._active.append(SubmittedJob(job, last))
+            return True
+        if folder.status().state == "running" and not _held_by_ended_job(last):
+            return False
+        if self.cluster.backend == "local":
+            self._active.append(LocalJob(job, folder))
+        elif submission := submit(job, self.cluster, self.site.lock, folder, earlier):
+            if submission.id:
+                _log.info("%s is job %s on %s.", label, submission.id, self.cluster.name)
+            self._active.append(SubmittedJob(job, submission))
+        else:
+            return False
+        self._start_due = time.monotonic() + self.cluster.stagger
+        return True
+
+    def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
+        # A store that cannot be read for a progress line is no reason to kill a worker.
+        with contextlib.suppress(Exception):
+            self.display.show(job, read_status(), ended)
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            _log.info("%s", message)
+
+
+def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
+    """This machine takes one job that trains, and beside it functions up to its cores."""
+    if cluster.max_runs or not cluster.is_this_machine:
+        return len(active) < (cluster.max_runs or float("inf"))
+    if not _cores(job):
+        return all(map(_cores, active))
+    used = sum(map(_cores, active))
+    return not used or used + _cores(job) <= (os.cpu_count() or 1)
+
+
+def _cores(job: Job) -> int:
+    """0 for a job that takes the accelerators, or all the cores that it finds."""
+    if isinstance(job, ArtifactJob) and not job.artifact.resources.accelerator:
+        return job.artifact.resources.cpus or 1
+    return 0
+
+
+def _held_by_ended_job(last: Submission | None) -> bool:
+    """Its lease has yet to run out, and the next worker will wait for that."""
+    if not last or not last.document["end"] or not (attempts := last.attempts()):
+        return False
+    return last.made(attempts[-1])

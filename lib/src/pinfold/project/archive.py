@@ -1,0 +1,228 @@
+"""One tar file in which `uv run launch.py` works with no network and no git history."""
+
+import io
+import json
+import logging
+import os
+import platform
+import sys
+import tarfile
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.data.files import list_files
+from pinfold.data.hub import with_checksums
+from pinfold.data.inputs import Input
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.project import contracts, harness
+from pinfold.project.audit.secrets import refuse_credentials
+from pinfold.project.lock import Lock
+from pinfold.project.manifest import constraints
+from pinfold.project.packages.cache import PackageCache
+from pinfold.project.packages.copying import BUILT, collect_wheels
+from pinfold.project.project import MANIFEST, Project, monorepo_root
+from pinfold.project.tools import git, uv_or_fail
+from pinfold.spec.data import has_revision, is_url, why_missing
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Scale
+from pinfold.spec.secrets import refuse_secrets, secret_values
+from pinfold.store.cache import ARCHIVED_CACHE
+from pinfold.store.documents import Document, digest, encode
+from pinfold.store.outputs import StoredPath, path_settings
+
+_SCANNED_BYTES = 2**24
+_log = logging.getLogger(__name__)
+
+
+def write_archive(
+    project: Project, file: Path, max_data_bytes: int, extra: str, cache: PackageCache | None
+) -> Document:
+    """Returns what `archive.json` in it says."""
+    root = monorepo_root(project.folder) or project.folder
+    home = project.folder.relative_to(root)
+    _log.info("Planning %s in its own environment", project.name)
+    uv_or_fail(
+        project.folder, "install the experiment", "sync", "--inexact", "--no-compile-bytecode"
+    )
+    said = {s: contracts.ask(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)}
+    plans = {scale: [*one.get("artifacts", ()), *one["runs"]] for scale, one in said.items()}
+    specs = [n["spec"] for nodes in plans.values() for n in nodes if n.get("kind") != "best"]
+    members, left_out = experiment_members(project, specs, max_data_bytes)
+
+    _log.info("Collecting wheels")
+    (site_packages,) = project.folder.glob(".venv/lib/python*/site-packages")
+    wheel_name, wheel = harness.wheel(site_packages)
+    members[Path(".wheels", wheel_name)] = wheel
+    locked = collect_wheels(project, Lock.read(project.folder).needed_here(extra), cache)
+    members |= {Path(".wheels", one.name): one for one in locked}
+    wheels = os.path.relpath(root / ".wheels", project.folder)
+    members[home / f"{MANIFEST}.original"] = project.folder / MANIFEST
+    built = sorted(one.name for one in locked if one.parent.name == BUILT)
+    members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra, built).encode()
+    summary = {
+        "experiment": project.name,
+        "folder": (project.name / home).as_posix(),
+        "pin": project.pin and vars(project.pin),
+        "platform": f"{sys.platform} {platform.machine()}",
+        "python": "{}.{}".format(*sys.version_info),
+        "extra": extra or None,
+        "ids": {scale: {run["name"]: run["id"] for run in runs} for scale, runs in plans.items()},
+        "left_out": left_out,
+    }
+    members[Path("archive.json")] = encode(summary)
+    write_tar(file, project.name, members)
+    return summary
+
+
+def experiment_members(
+    project: Project, specs: list[Document], max_data_bytes: int
+) -> tuple[dict[Path, Path | bytes], dict[str, str]]:
+    """What these runs need of the checkout, by its path in there; and why any data is left out."""
+    root = monorepo_root(project.folder) or project.folder
+    data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
+    ignored = _ignored(project)
+    sources = [f for f in project.files() if f not in data_left_out and f not in ignored]
+    members: dict[Path, Path | bytes] = {f.relative_to(root): f for f in [*sources, *data]}
+    members |= dict(_tokenizer_members(specs, root, project.folder.relative_to(root)))
+    _refuse_credentials(members, sources)
+    return members, left_out
+
+
+def _paths(specs: list[Document]) -> Iterator[tuple[str, Document, str]]:
+    """Each once, with its setting and section. What a node makes, the archive can make again."""
+    seen = set()
+    for spec in specs:
+        for setting, (section, key) in path_settings(spec).items():
+            use = (setting.partition(".")[0], path := section[key], setting == "data.tokenizer")
+            stored = StoredPath.parse(path)
+            if use not in seen and not (stored and stored.is_artifact):
+                seen.add(use)
+                yield setting, section, path
+
+
+def _choose_data(
+    specs: list[Document], root: Path, budget: int
+) -> tuple[list[Path], set[Path], dict[str, str]]:
+    """The files to take, those to leave, and why each source is left. Smaller scales go first."""
+    taken: dict[Path, None] = {}
+    passed_over: set[Path] = set()
+    left_out = {}
+    for setting, section, path in _paths(specs):
+        if setting in ("model.weights", "dpo.reference"):
+            left_out[path] = "it is a pretrained model"
+        if setting in ("model.weights", "dpo.reference", "data.tokenizer"):
+            continue
+        if is_url(path) or not Path(path).is_relative_to(root):
+            left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
+            continue
+        is_source = setting.startswith("data.")
+        found = (
+            list_files(path, section.get("raw", False)) if is_source else Input(path).files.values()
+        )
+        files = {Path(str(file)): file.size for file in found}
+        size = sum(size for file, size in files.items() if file not in taken)
+        if size > budget:
+            left_out[os.path.relpath(path, root)] = (
+                f"its {size / 2**20:,.1f} MiB are over --max-data"
+            )
+            passed_over |= files.keys()
+            continue
+        budget -= size
+        # A data set's source and licence travel with it.
+        notices = [n for f in files for p in ("README*", "LICEN[CS]E*") for n in f.parent.glob(p)]
+        taken |= dict.fromkeys([*files, *notices])
+    named = {path: why for path, why in left_out.items() if not why_missing(path)}
+    return list(taken), passed_over - taken.keys(), named
+
+
+def _tokenizer_members(
+    specs: list[Document], root: Path, home: Path
+) -> Iterator[tuple[Path, bytes]]:
+    for setting, _, path in _paths(specs):
+        if setting != "data.tokenizer" or why_missing(path):
+            continue
+        if has_revision(path):
+            folder = home / ARCHIVED_CACHE / "tokenizers" / digest(path)
+        elif not is_url(path) and Path(path).is_relative_to(root):
+            folder = Path(path.removesuffix("/tokenizer.json")).relative_to(root)
+        else:
+            raise InputError(f"The tokenizer {path} is outside the project. Copy it in first.")
+        files = Tokenizer.load(path).files
+        if has_revision(path):
+            files = with_checksums(files)
+        yield from ((folder / name, content) for name, content in files.items())
+
+
+def _ignored(project: Project) -> set[Path]:
+    listed = git(
+        project.folder,
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    )
+    ignored = [project.folder / name for name in (listed or "").split("\0") if name.strip("./")]
+    return {f for f in project.files() if any(f.is_relative_to(path) for path in ignored)}
+
+
+def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) -> None:
+    secrets = secret_values()
+    for member in members.values():
+        if isinstance(member, Path) and member.stat().st_size <= _SCANNED_BYTES:
+            refuse_secrets(member.read_bytes(), member, secrets)
+    for file in sources:
+        refuse_credentials(file)
+
+
+def _offline_manifest(
+    project: Project, wheels: str, harness_wheel: str, extra: str, built: list[str]
+) -> str:
+    """The same packages, from the archive's wheels. The lock is untouched, so the ids are too."""
+    extras = project.setting("project", "optional-dependencies") or {}
+    needed = Lock.read(project.folder).needed_here(extra)
+    exact = sorted({line.partition(" ;")[0] for line in constraints(needed)})
+    dependencies = "".join(f"    {json.dumps(line)},\n" for line in ["pinfold", *exact])
+    here = f"sys_platform == '{sys.platform}' and platform_machine == '{platform.machine()}'"
+    return f"""\
+# Written by `pinfold archive`. The experiment's own manifest is {MANIFEST}.original.
+[project]
+name = {json.dumps(project.setting("project", "name"))}
+version = "0"
+requires-python = {json.dumps(project.setting("project", "requires-python") or "")}
+optional-dependencies = {{ {", ".join(f"{json.dumps(name)} = []" for name in extras)} }}
+dependencies = [
+{dependencies}]
+
+[tool.pinfold]
+# From locked source archives, so the lock has no hash of these.
+built-wheels = {json.dumps(built)}
+
+[tool.uv]
+offline = true
+no-index = true
+find-links = [{json.dumps(wheels)}]
+environments = [{json.dumps(here)}]
+sources.pinfold = {{ path = {json.dumps(f"{wheels}/{harness_wheel}")} }}
+"""
+
+
+def write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:
+    """Not compressed: wheels already are. No member names its owner or its time."""
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        with tarfile.open(partial, "w") as archive:
+            for name, member in sorted(members.items()):
+                info = tarfile.TarInfo(Path(top, name).as_posix())
+                info.size = member.stat().st_size if isinstance(member, Path) else len(member)
+                if isinstance(member, Path) and os.access(member, os.X_OK):
+                    info.mode = 0o755
+                with (
+                    member.open("rb") if isinstance(member, Path) else io.BytesIO(member) as content
+                ):
+                    archive.addfile(info, content)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,61 @@
+"""Every check, on every experiment."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pinfold.project.audit.code import code_findings, script_findings
+from pinfold.project.audit.dependencies import dependency_findings
+from pinfold.project.audit.findings import Finding
+from pinfold.project.audit.history import History
+from pinfold.project.audit.secrets import credential_findings, home_findings
+from pinfold.project.project import MANIFEST, Project
+from pinfold.project.tools import git
+from pinfold.spec.errors import InputError
+
+_SCANNED = ("experiments", "shared", ".ci", ".github", ".githooks", ":(glob)*")
+
+
+def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]]:
+    """The faults, and notes on what could not be checked."""
+    findings, projects = [], []
+    for folder in folders:
+        try:
+            projects.append(Project.load(folder))
+        except InputError as error:
+            at = re.search(r"at line (\d+)", str(error))
+            message = str(error).replace(f"{root}/", "")
+            findings.append(
+                Finding(
+                    folder / MANIFEST, int(at[1]) if at else 1, "unreadable", message, "Fix it."
+                )
+            )
+    history = History(root, projects)
+    for project in projects:
+        findings += history.findings(project)
+        harness = history.harness_manifest(project.pin.tree) if project.pin else None
+        findings += dependency_findings(project, harness)
+    names = {folder.name for folder in folders}
+    for file in _files(root, folders):
+        findings += [*credential_findings(file), *home_findings(file)]
+        experiment = next((parent for parent in file.parents if parent in folders), None)
+        if experiment and file.suffix == ".py":
+            findings += code_findings(file, experiment, names - {experiment.name})
+        elif experiment and file.suffix != ".md":
+            findings += script_findings(file)
+    notes = []
+    if not history.complete and any(project.pin for project in projects):
+        notes.append("This copy lacks its git history, so pins were not held against it.")
+    return sorted(set(findings)), notes
+
+
+def _files(root: Path, folders: Sequence[Path]) -> Iterator[Path]:
+    """What is committed or could be. Without git, all that the experiments are made of."""
+    scope = [*_SCANNED, *(str(folder.relative_to(root)) for folder in folders)]
+    listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *scope)
+    if listed:
+        files = [root / name for name in dict.fromkeys(listed.split("\0")) if name]
+    else:
+        files = [file for folder in folders for file in Project(folder, "", {}).files()]
+        files += root.glob("shared/clusters/*")
+    return (file for file in files if file.is_file())

@@ -1,0 +1,63 @@
+"""Credentials and home directories in what people wrote. A finding never repeats a secret."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.project.audit.findings import Finding, matching_lines, written_text
+from pinfold.spec.errors import InputError
+from pinfold.spec.secrets import SECRET_NAME
+
+_QUOTE = r"""\\?["']"""
+_CREDENTIALS = {
+    "a known kind of key": (
+        r"\b(?:hf_[A-Za-z0-9]{20}|gh[pousr]_[A-Za-z0-9]{20}|github_pat_\w{20}|glpat-[\w-]{20}"
+        r"|(?:AKIA|ASIA)[A-Z0-9]{16}|sk-[\w-]{20}|xox[abps]-[\w-]{10}|AIza[\w-]{35}|wandb_v1_\w{20})"
+        r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    ),
+    "a key in a login": (
+        r"(?i)(?:\bBearer |\blogin[ (]+(?:\w+=)?[\"']?)(?=[\w.-]{0,99}\d)[\w.-]{24}"
+    ),
+    "a password in a URL": r"://[^\s/@:\"'{$]{1,99}:(?!\d+/)[^\s@\"'{$<]{1,199}@",
+    "a secret as a shell default": (
+        rf"(?i)\$\{{\w{{0,60}}{SECRET_NAME}:?[-=](?:{_QUOTE})?[^\s$}}\"']"
+    ),
+    "a secret as a variable's default": (
+        rf"(?i)(?:getenv|environ\.get|environ\.setdefault)\(\s*{_QUOTE}\w{{0,60}}{SECRET_NAME}{_QUOTE}"
+        rf"\s*(?:,\s*(?:default\s*=\s*)?|\)\s*or\s+){_QUOTE}[^\"']"
+    ),
+    # A digit or quotes tell a value from a variable's name.
+    "a secret's value": (
+        rf"(?i){SECRET_NAME}(?:{_QUOTE}\]?)?[ \t]*[=:][ \t]*(?:{_QUOTE})?"
+        r"(?=[\w+/=-]{0,99}\d)(?=[\w+/=-]{0,99}[a-z])[A-Za-z0-9][\w+/=-]{11,}(?![\w+/=(.\[-])"
+        rf"|(?:password|passwd|secret)(?:{_QUOTE}\]?)?[ \t]*[=:][ \t]*"
+        rf"{_QUOTE}[^\s\"'${{<]{{6,}}{_QUOTE}"
+    ),
+}
+_PATTERNS = {what: re.compile(pattern) for what, pattern in _CREDENTIALS.items()}
+_HOME = re.compile(
+    r"(?:(?<![\w.}/-])|(?<=file://))(?:/(?:home|Users)/[\w.-]+|/root/|~[a-z][\w-]*/)"
+    r"|\b[A-Z]:[\\/]{1,2}Users[\\/]{1,2}[\w.-]+"
+)
+
+
+def credential_findings(file: Path) -> Iterator[Finding]:
+    text = written_text(file)
+    found = {
+        line: what for what, p in reversed(_PATTERNS.items()) for line in matching_lines(text, p)
+    }
+    for line, what in found.items():
+        fix = "Revoke it, and read it from an environment variable that has no default."
+        yield Finding(file, line, "credential", f"This holds {what}.", fix)
+
+
+def refuse_credentials(file: Path) -> None:
+    """Before a file is copied to where others can read it."""
+    for finding in credential_findings(file):
+        raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
+
+
+def home_findings(file: Path) -> Iterator[Finding]:
+    for line, match in matching_lines(written_text(file), _HOME).items():
+        fix = "Use a path relative to the experiment, or a URL."
+        yield Finding(file, line, "home-path", f"{match[0]} exists on one person's machine.", fix)

@@ -1,0 +1,80 @@
+"""Copying what a node is launched with into the store, so that it outlives the experiment."""
+
+from pinfold.data.files import list_files
+from pinfold.data.inputs import Input, stored_names
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.project import harness
+from pinfold.project.audit.secrets import refuse_credentials
+from pinfold.project.imports import Imports
+from pinfold.project.modules import Modules
+from pinfold.project.project import Project
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.data import Source, is_url
+from pinfold.spec.run import Run
+from pinfold.spec.secrets import refuse_secrets
+from pinfold.store.documents import Document
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object
+from pinfold.store.runs import Store
+
+
+def store_code(
+    store: Store | None,
+    project: Project,
+    modules: Modules,
+    imports: Imports,
+    secrets: dict[str, str],
+) -> Document:
+    """File names and hashes, by what they are for. Each file is at `store.object(hash)`.
+
+    With no store, nothing is written.
+    """
+    for name, content in modules.files.items():
+        refuse_secrets(content, project.folder / name, secrets)
+        if (project.folder / name).exists():
+            refuse_credentials(project.folder / name)
+    wheel_name, wheel = harness.wheel()
+    experiment = {name: put_object(store, content) for name, content in modules.files.items()}
+    closure = {"harness": {wheel_name: put_object(store, wheel)}, "experiment": experiment}
+    code = {name: experiment[name] for name in imports.experiment}
+    return closure | ({"code": code} if code else {})
+
+
+def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, str]) -> Document:
+    """The rest of a closure. An input that stays where it is has None."""
+    own = node.inputs if isinstance(node, Artifact) else node.get("torch.inputs")
+    closure = {f"inputs.{n}": _put_input(store, path, secrets) for n, path in (own or {}).items()}
+    if isinstance(node, Artifact):
+        return closure
+    # Only to show a job, nothing is downloaded.
+    path = node.data.tokenizer
+    tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
+    return {
+        "tokenizer": {name: put_object(store, content) for name, content in tokenizer.items()},
+        **{split: _put_source(store, source) for split, source in node.data.sources.items()},
+        **closure,
+    }
+
+
+def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[str, str] | None:
+    if is_url(path) or not (one := Input(path)).travels:
+        return None
+    hashes = {}
+    for name, file in stored_names(one).items():
+        refuse_secrets(content := file.location.read(), file, secrets)
+        hashes[name] = put_object(store, content)
+    return hashes
+
+
+def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
+    if is_url(source.path):
+        return None
+    files = list_files(source.path, source.raw)
+    if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
+        return None
+    if source.raw:
+        return {str(file.raw_name): put_object(store, file.location.read()) for file in files}
+    # The number keeps the files' order, and keeps apart equal names from two folders.
+    return {
+        f"{number:06}-{file.location.name}": put_object(store, file.location.read())
+        for number, file in enumerate(files)
+    }

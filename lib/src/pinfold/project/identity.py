@@ -1,0 +1,46 @@
+"""A node's id: the hash of all that decides its result, and of nothing else."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.spec.data import NAMED_SOURCES
+from pinfold.store.documents import Document, digest
+
+_PLACEMENT = ("name", "rung", "checkpoints", "execution")
+_CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
+
+
+def deciding_settings(spec: Mapping[str, Any]) -> Document:
+    """A resolved spec without its labels, its placement, and the paths that stand for content."""
+    if "function" in spec:
+        return {"function": spec["function"], "options": spec["options"]}
+    settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
+    data = settings["data"] = _without(settings["data"], "tokenizer")
+    for split in ("train", "validation"):
+        data[split] = data[split] and _without(data[split], *_CONTENT)
+    for kind in filter(data.get, NAMED_SOURCES):
+        data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
+    settings["model"] = _without(settings["model"], "weights")
+    if settings.get("dpo"):
+        settings["dpo"] = _without(settings["dpo"], "reference")
+    if settings.get("torch"):
+        settings["torch"] = _without(settings["torch"], "inputs")
+    train = settings["train"] = dict(settings["train"])
+    train["init"] = train["init"] and _without(train["init"], "run")
+    return settings
+
+
+def node_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """`inputs` holds the hashes of all that it reads, and of the code that it can import."""
+    return digest({"spec": deciding_settings(spec), "inputs": inputs})[:16]
+
+
+def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """The same for runs that differ only in their seeds."""
+    return node_id(
+        {**spec, **{part: _without(spec[part], "seed") for part in ("train", "data")}}, inputs
+    )
+
+
+def _without(values: Mapping[str, Any], *keys: str) -> Document:
+    return {key: value for key, value in values.items() if key not in keys}

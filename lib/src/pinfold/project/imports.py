@@ -1,0 +1,175 @@
+"""All that a node's worker can import. It is in the node's id, and nothing else of the code is."""
+
+import ast
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pinfold.machine import canonical_name, installed_versions
+from pinfold.project import harness, source
+from pinfold.project.lock import Lock
+from pinfold.project.modules import Modules
+from pinfold.project.packages.platforms import PLATFORMS
+from pinfold.project.project import ACCELERATORS, requirement_name
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.job import ENGINES, WORK
+from pinfold.spec.run import Run
+from pinfold.store.cache import remembered_document
+from pinfold.store.documents import Document, digest
+
+_EVERY_WORKER = ("pinfold.worker.__main__", "pinfold.worker.redact")
+_STARTED_BY = {
+    "train": ("pinfold.export.transformers_probe",),
+    "build": ("pinfold.work.function.__main__",),
+}
+"""As programs, so that no import names them."""
+_EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
+_NOT_FOR_WORK = re.compile(r"all|complete|dev|doc|example|lint|plot|test|typ|viz")
+"""Extras that are not there for a package's own use."""
+
+
+@dataclass(frozen=True)
+class Imports:
+    harness: dict[str, str]
+    """Each module's fingerprint."""
+    experiment: dict[str, str]
+    """The same, by file name."""
+    packages: dict[str, str]
+    """Each one's version."""
+    hidden_packages: tuple[str, ...]
+    inputs: dict[str, str]
+    """The digests of these three, as they enter the id."""
+
+    def describe(self) -> Document:
+        return {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
+
+
+class ImportFinder:
+    def __init__(self, modules: Modules, lock: Lock) -> None:
+        self._modules = modules
+        self._lock = lock
+        self._find = functools.cache(self._find_anew)
+
+    def of(self, node: Run | Artifact) -> Imports:
+        if isinstance(node, Artifact):
+            building = (WORK["build"], *_STARTED_BY["build"])
+            return self._find(building, node.module, bool(node.resources.accelerator))
+        starts = (WORK["train"], ENGINES[node.engine], *_STARTED_BY["train"])
+        return self._find(starts, node.torch and node.torch.module, True)
+
+    def _find_anew(self, starts: tuple[str, ...], own: str | None, accelerated: bool) -> Imports:
+        trees = self._modules.imported_by(own) if own else {}
+        named = {name for tree in trees.values() for name in source.imported_names(tree)}
+        first = {*_EVERY_WORKER, *(one.partition(":")[0] for one in starts)}
+        ours = _harness_closure(first | {name for name in named if name.startswith("pinfold.")})
+        theirs = {name.partition(".")[0] for name in named}
+        quoted = {text for tree in trees.values() for text in source.quoted_names(tree)}
+        lock = self._lock
+        needed = _packages_behind(lock, set(ours["others"]), theirs, quoted)
+        needed |= {p.name for p in lock.packages if accelerated and p.extra in ACCELERATORS}
+        names, versions = lock.with_all_they_need(needed), lock.versions
+        with_docstrings = any(map(source.reads_docstrings, trees.values()))
+        code = {n: source.fingerprint(tree, with_docstrings)[:16] for n, tree in trees.items()}
+        inputs = {"lock": _digest_of(lock, names), "harness": digest(ours["modules"])[:40]}
+        return Imports(
+            ours["modules"],
+            code,
+            {name: versions[name] for name in sorted(names)},
+            tuple(sorted(versions.keys() - names)),
+            inputs | ({"code": digest(code)} if code else {}),
+        )
+
+
+def _harness_closure(first: set[str]) -> Document:
+    """`modules` has each one's fingerprint, and `others` the names of what else they import."""
+    sources = {
+        name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): content
+        for name, content in harness.files_of().items()
+        if name.endswith(".py")
+    }
+
+    def walk() -> Document:
+        modules: dict[str, str] = {}
+        others: set[str] = set()
+        waiting = list(first)
+        while waiting:
+            name = waiting.pop()
+            if name in sources and name not in modules:
+                tree = ast.parse(sources[name])
+                modules[name] = source.fingerprint(tree)[:16]
+                # The public functions import the launcher and the reports when they are called.
+                waiting += source.imported_names(tree, lazily_too=name != "pinfold")
+                waiting.append(name.rpartition(".")[0])
+            elif name and not name.startswith("pinfold"):
+                others.add(name.partition(".")[0])
+        return {"modules": dict(sorted(modules.items())), "others": sorted(others)}
+
+    content = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
+    return remembered_document(["modules", list(sources), content, sorted(first)], walk)
+
+
+def _packages_behind(lock: Lock, ours: set[str], theirs: set[str], quoted: set[str]) -> set[str]:
+    """Those that code imports, and those that it may load without saying `import`.
+
+    `ours` and `theirs` are what the harness and the experiment import. The rest is in doubt, and so
+    counts: file systems, what the experiment names in quotes, and what it locks on purpose beside a
+    package that can use it, such as openpyxl beside pandas.
+    """
+    if not lock.needs:
+        return set()
+    installed = installed_versions()
+    here = remembered_document(["providers", sys.prefix, installed], _providers)
+    requested = set(lock.requested or ())
+
+    def providers(modules: Iterable[str]) -> set[str]:
+        return {name for module in modules for name in here["modules"].get(module, ())}
+
+    direct = providers(theirs)
+    named = providers(text.partition(".")[0] for text in quoted) | set(map(canonical_name, quoted))
+    optional = {name for one in direct for name in here["optional"].get(one, ())}
+    # Some are not installed on every machine, and the id must not depend on the machine.
+    everywhere = set.intersection(
+        *({p.name for p in lock.packages if one.needs(p)} for one in PLATFORMS.values())
+    )
+    elsewhere = {p.name for p in lock.packages if p.extra is None} - everywhere
+    usual = providers({*ours, *here["file_systems"]}) & everywhere
+    return usual | direct | ((named | optional | elsewhere) & requested)
+
+
+def _providers() -> Document:
+    import importlib.metadata
+
+    from fsspec.registry import known_implementations
+
+    optional = {
+        canonical_name(distribution.name): sorted(
+            {
+                requirement_name(text)
+                for text in distribution.requires or ()
+                if (extra := _EXTRA.search(text)) and not _NOT_FOR_WORK.search(extra[1])
+            }
+        )
+        for distribution in importlib.metadata.distributions()
+    }
+    modules = importlib.metadata.packages_distributions()
+    plugins = [point.module for point in importlib.metadata.entry_points(group="fsspec.specs")]
+    classes = [entry["class"] for entry in known_implementations.values()]
+    return {
+        "modules": {name: sorted(map(canonical_name, found)) for name, found in modules.items()},
+        "optional": optional,
+        "file_systems": sorted({name.partition(".")[0] for name in [*classes, *plugins]}),
+    }
+
+
+def _digest_of(lock: Lock, names: set[str]) -> str:
+    """A marker counts only where it picks a version. Another package can widen it otherwise."""
+    versions = lock.versions
+    entries = {
+        (p.name, p.version, p.marker if versions[p.name] != p.version else "", p.hashes)
+        for p in lock.packages
+        if p.name in names
+    }
+    return digest(sorted(entries))

@@ -1,0 +1,183 @@
+"""`requirements.lock`: every package's version, markers and hashes, with no address."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.machine import canonical_name
+from pinfold.project.project import LOCK, read_text
+from pinfold.spec.errors import InputError, brief
+from pinfold.store.documents import digest
+
+HEADER = "# Written by `pinfold lock`; do not edit. Format 1.\n"
+GROUP_PREFIX = "group-"
+"""A dependency group is marked as the extra `group-NAME`, which every harness can read."""
+_FORMAT = re.compile(r"#.* Format (\d+)\.")
+_REQUESTED = re.compile(r"(?m)^# Requested: (.*)")
+_NEEDS = re.compile(r"(?m)^# ([\w.-]+) needs:(.*)")
+_EXTRA = re.compile(r"(?:\((.*)\) and )?extra == '([^']+)'")
+_REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:==\s*([^\s;]+)|@\s*(\S+))\s*(?:;\s*(.+))?")
+
+
+@dataclass(frozen=True, order=True)
+class Locked:
+    name: str
+    version: str
+    """Or the URL, for a package that the manifest takes from one."""
+    marker: str
+    hashes: tuple[str, ...]
+
+    @property
+    def pin(self) -> str:
+        return f"{self.name}=={self.version}"
+
+    @property
+    def from_url(self) -> bool:
+        return "://" in self.version
+
+    @property
+    def extra(self) -> str | None:
+        """The extra that alone brings the package in."""
+        match = _EXTRA.fullmatch(self.marker)
+        return match[2] if match else None
+
+    @property
+    def marker_without_extra(self) -> str:
+        match = _EXTRA.fullmatch(self.marker)
+        return (match[1] or "") if match else self.marker
+
+    def applies(self, extra: str = "", platform: tuple[str, str] | None = None) -> bool:
+        """Whether the package is needed, with the given extra or with none.
+
+        `platform` is a `sys_platform` and a `platform_machine`; by default, this machine's.
+        """
+        return _evaluate(self.marker, extra, platform) if self.marker else True
+
+    def for_extra(self, extra: str) -> "Locked":
+        """Installers read the marker as false, so the file as it stands installs no extra."""
+        condition = f"({self.marker}) and " if self.marker else ""
+        return dataclasses.replace(self, marker=f"{condition}extra == '{extra}'")
+
+    def __str__(self) -> str:
+        requirement = f"{self.name}{' @ ' if self.from_url else '=='}{self.version}"
+        marker = f" ; {self.marker}" if self.marker else ""
+        return " \\\n".join([requirement + marker, *(f"    --hash={h}" for h in self.hashes)])
+
+
+BUILDER = Locked(
+    "flit-core",
+    "4.2.0",
+    "",
+    (
+        "sha256:2bee22dc8ba89c2e35b4e1ad575e596aac945c85672dd8f3cad21b629036e044",
+        "sha256:84e4e4d8fdd45ba2613800a3ebc6834de26d47ec9746efc3719f94181137b460",
+    ),
+)
+"""What builds every harness so far. It is in no lock, and so in no id."""
+
+
+@dataclass(frozen=True)
+class Lock:
+    packages: tuple[Locked, ...]
+    requested: tuple[str, ...] | None = None
+    """The manifest's own dependencies by name, if noted: it shows one removed without locking."""
+    needs: Mapping[str, tuple[str, ...]] | None = None
+    """What each package needs directly, on any platform, if noted. Comments hold it, so that
+    installers and older harnesses read the same file."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Lock":
+        if not (folder / LOCK).exists():
+            raise InputError(f"{folder} has no {LOCK}. Make one with `uv run pinfold lock`.")
+        return cls.parse(read_text(folder / LOCK), str(folder / LOCK))
+
+    @classmethod
+    def parse(cls, text: str, origin: str) -> "Lock":
+        if (stated := _FORMAT.match(text)) and stated[1] != "1":
+            raise InputError(
+                f"{origin} has format {stated[1]}, from a newer pinfold; this one reads format 1. "
+                "Use the harness that wrote it, or a later one."
+            )
+        packages, held, first = [], "", 0
+        for number, line in enumerate([*text.split("\n"), ""], 1):
+            line = "" if line.lstrip().startswith("#") else line.strip()
+            first = first if held else number
+            held += " " + line.removesuffix("\\") if line else ""
+            if held and not line.endswith("\\"):
+                packages.append(_parse_entry(held, f"{origin}:{first}"))
+                held = ""
+        requested = _REQUESTED.search(text)
+        needs = {name: tuple(needed.split()) for name, needed in _NEEDS.findall(text)}
+        names = tuple(requested[1].split()) if requested else None
+        return cls(tuple(sorted(packages)), names, needs or None)
+
+    @property
+    def sha256(self) -> str:
+        """Of what is locked, whatever the file's comments and line ends."""
+        return digest([[p.name, p.version, p.marker, p.hashes] for p in self.packages])
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """By name. A package locked at several versions has them joined by commas."""
+        grouped: dict[str, set[str]] = {}
+        for package in self.packages:
+            grouped.setdefault(package.name, set()).add(package.version)
+        return {name: ", ".join(sorted(versions)) for name, versions in grouped.items()}
+
+    @property
+    def install_options(self) -> list[str]:
+        """uv has no hash for a package from a git URL, and takes hashes for all or for none."""
+        has_urls = any(package.from_url for package in self.packages)
+        return ["--no-deps"] if has_urls else ["--no-deps", "--require-hashes"]
+
+    def with_all_they_need(self, names: Iterable[str]) -> set[str]:
+        """Of a lock that does not say what one of them needs, that is every package."""
+        locked = {package.name for package in self.packages}
+        found: set[str] = set()
+        waiting = [name for name in names if name in locked]
+        if not self.needs:
+            return locked
+        while waiting:
+            if (name := waiting.pop()) not in self.needs:
+                return locked
+            found.add(name)
+            waiting += [one for one in self.needs[name] if one in locked - found]
+        return found
+
+    def needed_here(self, extra: str = "") -> list[Locked]:
+        return list({p.name: p for p in self.packages if p.applies(extra)}.values())
+
+    def __str__(self) -> str:
+        requested = f"# Requested: {' '.join(self.requested)}\n" if self.requested else ""
+        needs = [" ".join([f"# {n} needs:", *one]) for n, one in sorted((self.needs or {}).items())]
+        return HEADER + requested + "".join(f"{line}\n" for line in [*self.packages, *needs])
+
+
+def _parse_entry(entry: str, where: str) -> Locked:
+    requirement, *hashes = (part.strip() for part in entry.split("--hash="))
+    match = _REQUIREMENT.fullmatch(requirement)
+    if not match:
+        raise InputError(
+            f"{where}: {brief(requirement)} is not a locked package. Restore the file with git, "
+            "or write it again with `uv run pinfold lock`."
+        )
+    name, version, url, marker = match.groups()
+    return Locked(canonical_name(name), version or url, marker or "", tuple(sorted(hashes)))
+
+
+@functools.cache
+def _evaluate(marker: str, extra: str, platform: tuple[str, str] | None) -> bool:
+    from packaging.markers import Marker
+
+    values = {"extra": extra}
+    if platform:
+        values |= {"sys_platform": platform[0], "platform_machine": platform[1]}
+    try:
+        return bool(Marker(marker).evaluate(values))
+    except ValueError:
+        raise InputError(
+            f"{LOCK} has a broken marker, {brief(marker)}. Run `uv run pinfold lock`."
+        ) from None

@@ -1,0 +1,116 @@
+"""Asking the index for a package's files. uv does the asking, so its settings and logins hold."""
+
+import contextlib
+import netrc
+import os
+import re
+import shutil
+import sys
+import tempfile
+import tomllib
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.project.lock import Locked
+from pinfold.project.packages.platforms import Platform
+from pinfold.project.project import MANIFEST, Project
+from pinfold.project.tools import uv, uv_reason
+from pinfold.spec.errors import PinfoldError, describe_error
+
+_REFUSAL = re.compile(
+    r"\S+ was not found in the (package registry|provided package locations|cache)"
+    r"|there (is|are) no versions? of \S+|\S+ ha(s|ve) no (\S+ ){0,2}?wheels"
+    r"|\S+ ha(s|ve) no `[^`]+`-compatible wheels|\((403 Forbidden|404 Not Found)\)"
+)
+_INDEX_SETTINGS = ("index", "index-url", "extra-index-url", "index-strategy", "no-index")
+_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+_TIMEOUT_SECONDS = 300
+
+
+class IndexUnreachableError(PinfoldError):
+    pass
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    url: str
+    hash: str
+    """As a lock writes it: `sha256:HEX`."""
+
+
+def refusal_in(uv_error: str) -> str | None:
+    """What the index lacks or withholds, in uv's words. None if uv failed for another reason."""
+    found = _REFUSAL.search(" ".join(uv_error.split()))
+    if found and found[0].startswith("("):  # The package is named elsewhere in the message.
+        return uv_reason(uv_error)
+    return found[0] if found else None
+
+
+def list_files(project: Project, package: Locked, platform: Platform) -> list[Listed]:
+    """What the index has of this version. It takes one request, for the package's own page.
+
+    Where the index gives no hashes, uv downloads the files to take them.
+    """
+    import tomlkit
+
+    settings = {key: project.setting("tool", "uv", key) for key in _INDEX_SETTINGS}
+    if project.setting("tool", "uv", "sources", package.name, "index"):
+        settings["sources"] = {package.name: project.setting("tool", "uv", "sources", package.name)}
+    requirement = f"{package.name}=={package.version}"
+    manifest = {
+        "project": {"name": "pinfold-query", "version": "0", "dependencies": [requirement]},
+        "tool": {"uv": {key: value for key, value in settings.items() if value}},
+    }
+    options = ["--quiet", "--no-deps", "--format=pylock.toml", "--python", sys.executable]
+    if platform.target:
+        options += ["--python-platform", platform.target]
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        Path(scratch, MANIFEST).write_text(tomlkit.dumps(manifest), "utf-8")
+        # uv would leave out the wheels for any macOS after 13.
+        newest = {"MACOSX_DEPLOYMENT_TARGET": "99.0"}
+        result = uv(Path(scratch), "pip", "compile", *options, MANIFEST, variables=newest)
+    if result.returncode and refusal_in(result.stderr):
+        return []
+    if result.returncode:
+        raise IndexUnreachableError(f"The index could not be asked: {uv_reason(result.stderr)}")
+    (entry,) = tomllib.loads(result.stdout)["packages"]
+    files = [*entry.get("wheels", []), *filter(None, [entry.get("sdist")])]
+    urls = [file.get("url") or Path(scratch, file["path"]).resolve().as_uri() for file in files]
+    return [
+        Listed(file_name(url), url, f"sha256:{file['hashes'].get('sha256')}")
+        for file, url in zip(files, urls, strict=True)
+    ]
+
+
+def download(file: Listed, target: Path) -> None:
+    import http.client
+    import urllib.request
+
+    address, logins = urllib.parse.urlsplit(file.url), urllib.request.HTTPPasswordMgrWithPriorAuth()
+    url = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
+    if login := _login(address):
+        logins.add_password(None, url, *login, is_authenticated=True)
+    opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(logins))
+    try:
+        with opener.open(url, timeout=_TIMEOUT_SECONDS) as body, target.open("wb") as out:
+            shutil.copyfileobj(body, out)
+    except (OSError, http.client.HTTPException) as error:
+        raise PinfoldError(f"Could not download {file.name}: {describe_error(error)}") from error
+
+
+def _login(address: urllib.parse.SplitResult) -> tuple[str, str] | None:
+    """For this host, from an index's address or from `~/.netrc`."""
+    indexes = [urllib.parse.urlsplit(os.environ.get(name, "")) for name in _INDEX_VARIABLES]
+    for one in (address, *indexes):
+        if one.username and one.hostname == address.hostname:
+            return urllib.parse.unquote(one.username), urllib.parse.unquote(one.password or "")
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
+            return found[0], found[2]
+    return None
+
+
+def file_name(url: str) -> str:
+    return urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])

@@ -1,0 +1,120 @@
+"""Installing locked packages by hash, and whole environments of them."""
+
+import dataclasses
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+
+from pinfold.project.lock import Lock, Locked
+from pinfold.project.manifest import wheels_folder
+from pinfold.project.packages.cache import PackageCache, links_page
+from pinfold.project.packages.copying import Need, describe_missing, for_each
+from pinfold.project.packages.index import refusal_in
+from pinfold.project.packages.platforms import HERE
+from pinfold.project.tools import uv, uv_or_fail, uv_reason
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.cache import cache_folder
+from pinfold.store.documents import digest
+from pinfold.store.leases import lease
+from pinfold.store.location import Location
+
+_log = logging.getLogger(__name__)
+
+
+def install(
+    folder: Path,
+    environment: Path,
+    packages: Collection[Locked],
+    links: Iterable[str] = (),
+    indexes: Sequence[str] | None = (),
+) -> str | None:
+    """Puts each package in afresh, from a file with a locked hash. Returns why it could not.
+
+    Files at hand come first: the `links`, and those that the manifest in `folder` points at. The
+    index is asked only if they are not enough, after any `indexes`; with None, never.
+    """
+    lock = Lock(tuple(dataclasses.replace(package, marker="") for package in packages))
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        requirements, page = Path(scratch, "requirements.txt"), Path(scratch, "links.html")
+        requirements.write_text(str(lock))
+        page.write_bytes(links_page(links))
+        command = ["pip", "install", "--python", str(environment), "--no-compile-bytecode"]
+        command += [*lock.install_options, f"--requirements={requirements}", f"--find-links={page}"]
+        command += [f"--reinstall-package={package.name}" for package in packages]
+        result = at_hand = uv(folder, *command, "--no-index")
+        if result.returncode and indexes is not None:
+            result = uv(folder, *command, *(f"--index={url}" for url in indexes))
+    if not result.returncode:
+        return None
+    # An index that does not answer leaves it unsaid which package was wanted of it.
+    lacking = None if refusal_in(result.stderr) else refusal_in(at_hand.stderr)
+    return uv_reason(result.stderr) + (f" Without the index, {lacking}." if lacking else "")
+
+
+def locked_environment(
+    lock: Lock, harness: tuple[str, bytes], extra: str, caches: Sequence[PackageCache], near: Path
+) -> Path:
+    """A Python with exactly a lock and a harness's wheel, the same for all who ask for those.
+
+    `near` is the experiment, or a folder of the monorepo, whose pulled wheels may be used.
+    """
+    name, wheel = harness
+    packages = lock.needed_here(extra)
+
+    def fill(folder: Path, environment: Path) -> None:
+        _log.info("Installing %d locked packages", len(packages))
+        links = [*cached_links(packages, caches), *pulled_links(near)]
+        if why := install(folder, environment, packages, links):
+            raise PinfoldError(f"The locked packages could not be installed: {why}")
+        (folder / name).write_bytes(wheel)
+        options = ["--python", str(environment), "--no-deps", "--no-index"]
+        uv_or_fail(folder, "install the harness", "pip", "install", *options, name)
+
+    return cached_environment([lock.sha256, digest(wheel.hex()), extra], fill)
+
+
+def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Path:
+    """The Python of a kept environment. `fill` gets a scratch folder, and the new environment."""
+    import filelock
+
+    folder = cache_folder("environments") / digest([*key, sys.base_prefix])[:32]
+    lease(folder)
+    python, ready = folder / "env/bin/python", folder / "ready"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (ready.exists() and python.exists()):
+            Location.parse(folder).remove()
+            # Not in the cache, which may lie below a project whose settings uv would take.
+            with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+                options = ["--no-project", "--python", sys.executable, str(folder / "env")]
+                uv_or_fail(Path(scratch), "make an environment", "venv", *options)
+                fill(Path(scratch), folder / "env")
+            ready.touch()
+    return python
+
+
+def pulled_links(near: Path) -> list[str]:
+    return [file.as_uri() for file in wheels_folder(near).glob("*.whl")]
+
+
+def cached_links(packages: Iterable[Locked], caches: Sequence[PackageCache]) -> list[str]:
+    """Addresses on this machine of what the caches hold. A remote cache's files are fetched."""
+    own = PackageCache.on_this_machine()
+    needs = [Need(package, HERE) for package in packages]
+    found = {n: next(filter(None, map(n.among, [*caches, own])), []) for n in needs}
+    links = []
+
+    def link(need: Need) -> None:
+        for file in found[need]:
+            path = file.location.local or Path(own.place(file.name, file.hash).location.path)
+            lease(path.parent)
+            if not os.path.exists(path):
+                file.copy_to(path)
+            links.append(f"{path.as_uri()}#{file.hash.replace(':', '=')}")
+
+    if missing := for_each(needs, link):
+        raise PinfoldError("\n".join(describe_missing(missing)))
+    return links

@@ -1,0 +1,163 @@
+"""Making sure that what `uv run` installed came from files with locked hashes.
+
+uv holds a download only against the hash that the index gives. So it installs a file that the
+index has replaced, or has added to a locked version, and it checks nothing behind an index with no
+hashes or in a folder of wheels. Whatever is in doubt is installed once more, by our own hashes.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinfold.machine import canonical_name
+from pinfold.project.lock import Lock, Locked
+from pinfold.project.packages.index import file_name
+from pinfold.project.packages.installing import install
+from pinfold.project.packages.platforms import HERE
+from pinfold.project.project import LOCK, Project, parse_toml, read_text
+from pinfold.spec.errors import InputError
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+
+_VERIFIED = "pinfold-verified.json"
+_log = logging.getLogger(__name__)
+
+
+class ProjectEnvironment:
+    """The environment that `uv run` keeps for a project."""
+
+    def __init__(self, project: Project, lock: Lock) -> None:
+        self._folder = folder = project.folder
+        self._built = set(project.setting("tool", "pinfold", "built-wheels") or [])
+        self._lock = lock
+        self.path = (folder / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")).resolve()
+        self._packages = self.path / "lib/python{}.{}/site-packages".format(*sys.version_info)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Any other was installed by hash in the first place, or is its maker's to answer for."""
+        return str(self._packages) in map(os.path.realpath, sys.path)
+
+    def lacks(self, packages: Sequence[Locked]) -> list[Locked]:
+        installed = {package.pin for package in self._installed()}
+        return [p for p in packages if p.pin not in installed and not p.from_url]
+
+    def add(self, packages: Sequence[Locked], links: Sequence[str] = ()) -> str | None:
+        """Installs packages that uv's own resolution leaves out. Returns why it could not."""
+        with self._alone():
+            if not (missing := self.lacks(packages)):
+                return None
+            why = install(self._folder, self.path, missing, links, self._indexes())
+            self._note([] if why else missing)
+        return why
+
+    def verify(self) -> bool:
+        """Returns whether a package was replaced, which this process may have imported by now."""
+        if not self._unverified():
+            return False
+        with self._alone():
+            unverified, derived = self._unverified(), self._derived()
+            records = self._installed()
+            doubtful = [p for p in unverified if not self._is_vouched_for(p, records[p], derived)]
+            if doubtful:
+                _log.info("Installing %d package(s) again, by their locked hashes", len(doubtful))
+            failures = self._reinstall(doubtful, derived) if doubtful else {}
+            self._note([package for package in unverified if package not in failures])
+        if failures:
+            raise InputError(
+                f"No file could be had with a hash that {self._folder / LOCK} names, for:\n"
+                + "".join(f"  {package.pin}: {why}\n" for package, why in failures.items())
+                + "Use an index that has the locked files, or bring them with `pinfold packages "
+                "pull`. To take the index's files instead, and so new ids, run `pinfold lock "
+                "--upgrade-package NAME`."
+            )
+        return bool(doubtful)
+
+    def _reinstall(self, packages: list[Locked], derived: Document) -> dict[Locked, str]:
+        indexes = self._indexes()
+        if not install(self._folder, self.path, packages, indexes=indexes):
+            return {}
+        # Now singly, to name them. Where the index gives no hashes, each file has to be tried.
+        failures = {}
+        for package in packages:
+            why = install(self._folder, self.path, [package], indexes=indexes)
+            urls = [one["url"] for one in _suitable(package, derived) if "url" in one]
+            tries = (install(self._folder, self.path, [package], [url], None) for url in urls)
+            if why and all(tries):
+                failures[package] = why
+        return failures
+
+    def _is_vouched_for(self, package: Locked, record: Path, derived: Document) -> bool:
+        """Whether uv installed it under today's `uv.lock`, which offers it only locked files."""
+        files = _suitable(package, derived)
+        if any(file_name(file.get("path", "")) in self._built for file in files):
+            return True  # An archive's own.
+        hashes = {file.get("hash") for file in files}
+        if not hashes or not hashes <= set(package.hashes):
+            return False
+        return record.stat().st_mtime_ns >= (self._folder / "uv.lock").stat().st_mtime_ns
+
+    def _derived(self) -> Document:
+        """The entries of `uv.lock`, by `name==version`."""
+        file = self._folder / "uv.lock"
+        entries = parse_toml(read_text(file), file).get("package", []) if file.exists() else []
+        return {f"{entry['name']}=={entry.get('version')}": entry for entry in entries}
+
+    def _indexes(self) -> list[str]:
+        """Those that uv used. One on its command line reaches us in no other way."""
+        sources = (entry["source"].get("registry", "") for entry in self._derived().values())
+        return sorted({url for url in sources if url.startswith(("http://", "https://"))})
+
+    def _installed(self) -> dict[Locked, Path]:
+        """The locked packages that are here, each with its list of installed files."""
+        records = {}
+        for name in os.listdir(self._packages):
+            package, _, version = name.removesuffix(".dist-info").rpartition("-")
+            if name.endswith(".dist-info"):
+                records[f"{canonical_name(package)}=={version}"] = self._packages / name / "RECORD"
+        return {p: records[p.pin] for p in self._lock.packages if p.pin in records and p.hashes}
+
+    def _stamps(self) -> dict[Locked, str]:
+        """Each changes when its package is installed anew, or its locked hashes change."""
+        return {
+            package: f"{record.stat().st_mtime_ns} {' '.join(h[7:19] for h in package.hashes)}"
+            for package, record in self._installed().items()
+        }
+
+    def _noted(self) -> Document:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads((self.path / _VERIFIED).read_bytes()))
+        return {}
+
+    def _unverified(self) -> list[Locked]:
+        noted = self._noted()
+        # One package may have an entry for each of several extras or platforms.
+        stamps = {p.pin: (p, s) for p, s in self._stamps().items() if p.applies(p.extra or "")}
+        return [package for pin, (package, stamp) in stamps.items() if noted.get(pin) != stamp]
+
+    def _note(self, verified: Sequence[Locked]) -> None:
+        stamps = self._stamps()
+        noted = self._noted() | {package.pin: stamps[package] for package in verified}
+        with contextlib.suppress(OSError):  # A read-only environment is verified at each launch.
+            Location.parse(self.path / _VERIFIED).write(json.dumps(noted).encode())
+
+    def _alone(self) -> contextlib.AbstractContextManager[object]:
+        import filelock
+
+        if not os.access(self.path, os.W_OK):
+            return contextlib.nullcontext()
+        return filelock.FileLock(self.path / f"{_VERIFIED}.lock")
+
+
+def _suitable(package: Locked, derived: Document) -> list[Document]:
+    """The files in `uv.lock` from which uv may have installed the package here."""
+    entry = derived.get(package.pin, {})
+    wheels = {
+        file_name(one.get("url") or one.get("path", "")): one for one in entry.get("wheels", [])
+    }
+    sources = [entry["sdist"]] if "sdist" in entry else []
+    return [wheels[name] for name in HERE.suitable(wheels)] or sources

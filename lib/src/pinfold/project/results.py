@@ -1,0 +1,103 @@
+"""A run's outcome, and the outcomes that an experiment commits in `results/`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinfold.project.differences import facts
+from pinfold.spec.errors import InputError
+from pinfold.store.documents import FORMAT, Document, damaged, read_document
+from pinfold.store.location import Location
+from pinfold.store.metrics import read_metrics
+from pinfold.store.runs import NodeFolder
+
+Outcome = Document
+"""All that two runs are compared on. It holds no path, host name or time."""
+COMMITTED_SCALES = ("smoke", "laptop")
+_FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": list, "curve": list}
+
+
+def read_outcome(folder: NodeFolder) -> Outcome:
+    record = folder.read_record()
+    if record is None:
+        raise InputError(f"There is no run at {folder.location}: it has no record.json.")
+    placements = [_placement(attempt) for attempt in record["attempts"] if "hardware" in attempt]
+    return {
+        **{key: record.get(key) for key in ("name", "id", "state", "weights_sha256")},
+        "facts": facts(record),
+        "placements": [one for n, one in enumerate(placements) if one not in placements[:n]],
+        "curve": [
+            {name: value for name, value in row.items() if not name.startswith("throughput/")}
+            for row in read_metrics(folder.metrics)
+        ],
+    }
+
+
+def final_metrics(outcome: Outcome) -> Document:
+    return {name: value for row in outcome["curve"] for name, value in row.items()}
+
+
+def results_file(experiment: Path, scale: str) -> Path:
+    return experiment / "results" / f"{scale}.json"
+
+
+def read_results(experiment: Path, scale: str) -> list[Outcome] | None:
+    file = results_file(experiment, scale)
+    document = read_document(Location.parse(file), ["runs"])
+    if document is None:
+        return None
+    if not isinstance(document["runs"], list) or not all(map(_is_outcome, document["runs"])):
+        raise damaged(file, "a run in it is incomplete")
+    return list(document["runs"])
+
+
+def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
+    """A line for each step, so that a diff shows where a curve moved."""
+
+    def encode(outcome: Outcome) -> str:
+        head = "".join(
+            f"  {json.dumps(k)}: {json.dumps(v)},\n" for k, v in outcome.items() if k != "curve"
+        )
+        curve = ",\n".join(f"   {json.dumps(row)}" for row in outcome["curve"])
+        return f' {{\n{head}  "curve": [\n{curve}\n  ]\n }}'
+
+    runs = ",\n".join(map(encode, outcomes))
+    return f'{{"format": {FORMAT}, "scale": {json.dumps(scale)}, "runs": [\n{runs}\n]}}\n'.encode()
+
+
+def _is_outcome(run: object) -> bool:
+    def is_row(row: object) -> bool:
+        numbers = isinstance(row, dict) and all(
+            isinstance(v, int | float | None) for v in row.values()
+        )
+        return numbers and isinstance(row, dict) and isinstance(row.get("step"), int)
+
+    return (
+        isinstance(run, dict)
+        and all(isinstance(run.get(key), kind) for key, kind in _FIELDS.items())
+        and all(isinstance(part, dict) for part in [*run["facts"].values(), *run["placements"]])
+        and all(map(is_row, run["curve"]))
+    )
+
+
+def _placement(attempt: Document) -> Document:
+    """What can change a result by rounding."""
+    hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
+    flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
+    is_spread = hardware.get("devices", 1) > 1 and {"mesh", "hosts"} <= attempt.keys()
+    return {
+        **hardware,
+        **{key: attempt.get(key) for key in ("attention", "microbatch")},
+        "gradient_checkpointing": attempt.get("execution", {}).get("gradient_checkpointing"),
+        **({"compiled": attempt["compiled"]} if "compiled" in attempt else {}),
+        **flags,
+        **(_spread(attempt) if is_spread else {}),
+    }
+
+
+def _spread(attempt: Document) -> Document:
+    return {"mesh": " x ".join(map(str, attempt["mesh"])), "hosts": len(attempt["hosts"])}
+
+
+def _rounds(variable: str) -> bool:
+    return not any(part in variable for part in ("JAX_PLATFORMS", "CACHE", "XLA_PYTHON_CLIENT_"))

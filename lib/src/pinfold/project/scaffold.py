@@ -1,0 +1,107 @@
+"""`pinfold new`: the files of an experiment, from the template or from another experiment."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from pinfold.machine import installed_versions
+from pinfold.project.lock import Lock, Locked
+from pinfold.project.locking import Resolution, resolve
+from pinfold.project.project import LOCK, MANIFEST, Project, monorepo_root, read_text
+from pinfold.project.sourcing import harness_source
+from pinfold.spec.errors import InputError
+from pinfold.store.location import Location
+
+_TEMPLATE = Path(__file__).with_name("template")
+_SHARED_DATA = re.compile(r"(?<=[\"'])(?:\.\./)+(shared/data/[^/\"']+)")
+
+
+def create_experiment(folder: Path, original: Project | None) -> Resolution:
+    """Leaves nothing behind if it fails."""
+    name = re.sub(r"[^a-z0-9]+", "-", folder.name.lower()).strip("-") or "experiment"
+    if name == "pinfold":
+        raise InputError("An experiment cannot share the harness's name. Choose another folder.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists already. Choose a new folder, or an empty one.")
+    created = next((path for path in (*folder.parents[::-1], folder) if not path.exists()), None)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        manifest = _copy(original, folder) if original else _fill_from_template(folder)
+        manifest = re.sub(r"(?m)^name\s*=.*", f'name = "{name}"', manifest, count=1)
+        (folder / MANIFEST).write_text(_with_source(manifest, harness_source(folder)), "utf-8")
+        (folder / ".python-version").write_text("3.12\n")
+        origin = f"A variant of {original.name}. " if original else ""
+        readme = (
+            f"# {folder.name}\n\n{origin}State the question here.\n\n```sh\nuv run launch.py\n```\n"
+        )
+        (folder / "README.md").write_text(readme, "utf-8")
+        if not monorepo_root(folder):
+            (folder / ".gitignore").write_text("uv.lock\n.venv/\nruns/\n__pycache__/\n")
+        # The versions that this harness is running on are the ones known to work with it.
+        known = [Locked(n, v, "", ()) for n, v in installed_versions().items() if n != "pinfold"]
+        resolution = resolve(
+            Project.load(folder), previous=None if original else Lock(tuple(known))
+        )
+        resolution.write(folder)
+    except BaseException:
+        for path in [created] if created else list(folder.iterdir()):
+            Location.parse(path).remove()
+        raise
+    return resolution
+
+
+def _with_source(manifest: str, source: str) -> str:
+    """Without the old pin or a frozen mark, and with the harness taken from `source`."""
+    manifest = re.sub(
+        r"(?m)^[ \t]*frozen\s*=.*\n|^[ \t]*pinfold\s*=\s*\{[^}]*\btree\s*=.*\n", "", manifest
+    )
+    manifest = re.sub(
+        r"(?m)^\[tool\.(pinfold|uv\.config-settings-package)\]\n+(?=\[|\Z)", "", manifest
+    )
+    manifest, count = re.subn(r"(?m)^[ \t]*pinfold\s*=\s*\{.*\}", lambda _: source, manifest)
+    if count != 1:
+        raise InputError("The original needs a line `pinfold = {...}` under [tool.uv.sources].")
+    return manifest
+
+
+def _copy(original: Project, folder: Path) -> str:
+    own = [original.folder / "results", original.folder / "harness"]
+    original.copy_to(folder, [f for f in original.files() if any(map(f.is_relative_to, own))])
+    shutil.copy(original.folder / LOCK, folder)
+
+    def reachable(match: re.Match[str]) -> str:
+        """From another depth, or from outside the monorepo, shared data comes along as a copy."""
+        source = (original.folder / match[0]).resolve()
+        if (folder / match[0]).resolve() == source or not source.exists():
+            return match[0]
+        target = folder / "data" / source.name
+        target.parent.mkdir(exist_ok=True)
+        if not target.exists():
+            shutil.copytree(source, target) if source.is_dir() else shutil.copy(source, target)
+        return f"data/{source.name}"
+
+    for file in folder.glob("*.py"):
+        file.write_text(_SHARED_DATA.sub(reachable, read_text(file)), "utf-8")
+    return original.text
+
+
+def _fill_from_template(folder: Path) -> str:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    shutil.copyfile(_TEMPLATE / "launch.py.in", folder / "launch.py")
+    sums = [f"{a} + {b} = {a + b}\n" for a in range(50) for b in range(50)]
+    (folder / "data").mkdir()
+    (folder / "data/validation.txt").write_text("".join(sums[::17]))
+    (folder / "data/train.txt").write_text("".join(s for n, s in enumerate(sums) if n % 17))
+
+    symbols = ["<pad>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(symbols[:2])
+    (folder / "tokenizer").mkdir()
+    tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
+    roles = {"eos_token": "<eos>", "pad_token": "<pad>"}
+    (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(roles) + "\n")
+    return read_text(_TEMPLATE / "pyproject.toml.in")

@@ -1,0 +1,152 @@
+"""Deciding whether a run came out the same again."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pinfold.project.differences import differences, facts, merged
+from pinfold.project.results import Outcome
+from pinfold.store.documents import Document
+
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+"""Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
+LOOSER = {"train/grad_norm": 100, "weights": 10}
+"""These amplify rounding, and are allowed this many times the tolerance."""
+_DIFFERENCES = {"dpo_margin": 10, "_reward": 1, "accuracy": 2500, "_error": 1e-3}
+"""Their error is held against at least this size: they subtract far larger sums, count wins, of
+which rounding can turn a near tie, or measure rounding itself."""
+_MOST_FILES = 5
+
+
+@dataclass
+class Verdict:
+    name: str
+    id: str
+    verdict: Literal["identical", "within tolerance", "different"]
+    steps: int
+    tolerance: float
+    largest_error: float = 0.0
+    first_different_step: int | None = None
+    reasons: list[str] = field(default_factory=list)
+    """Why it is different."""
+    other_differences: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        summary = {
+            "identical": "identical" + f" over {self.steps:,} steps" * bool(self.steps),
+            "within tolerance": f"within tolerance over {self.steps:,} steps: largest relative "
+            f"difference {self.largest_error:.1e}, allowed {self.tolerance:g}",
+            "different": f"different: {'; '.join(self.reasons)}",
+        }[self.verdict]
+        return "\n".join([f"{self.name}: {summary}", *(f"  {d}" for d in self.other_differences)])
+
+
+def usual_tolerance(outcome: Outcome) -> float:
+    settings = outcome["facts"].get("settings", {})
+    usual = TOLERANCES.get(settings.get("train.precision"), TOLERANCES["float32"])
+    return float(settings.get("torch.tolerance") or usual)
+
+
+def same_placement(a: Outcome, b: Outcome) -> bool:
+    """Whether both ran on one CPU set-up, where there is no excuse for a single changed bit."""
+    return bool(
+        a["placements"] == b["placements"]
+        and all(one.get("platform") == "cpu" and "features" in one for one in a["placements"])
+    )
+
+
+def compare(
+    old: Outcome, new: Outcome, tolerance: float, weights_error: float | None = None
+) -> Verdict:
+    """`weights_error` is the relative distance between the two exports, if both are at hand."""
+    steps = sum(row["step"] > 0 for row in old["curve"])
+    verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
+    for step, metric, before, after in _unequal(old["curve"], new["curve"]):
+        error = _relative_error(metric, before, after) / LOOSER.get(metric, 1)
+        if error > tolerance:
+            verdict.first_different_step = step
+            verdict.reasons.append(f"step {step} has {metric} {after}, not {before}")
+            break
+        verdict.verdict = "within tolerance"
+        verdict.largest_error = max(verdict.largest_error, error)
+    if old["state"] != new["state"]:
+        verdict.reasons.append(f"it ended {new['state']}, not {old['state']}")
+    hashes = old.get("weights_sha256"), new.get("weights_sha256")
+    if weights_error and weights_error > tolerance * LOOSER["weights"]:
+        verdict.reasons.append(f"the exported weights are {weights_error:.1e} apart")
+    elif all(hashes) and hashes[0] != hashes[1]:
+        if not tolerance or weights_error == 0:
+            verdict.reasons.append(f"the weights hash to {hashes[1]}, not {hashes[0]}")
+        verdict.verdict = "within tolerance"
+    if verdict.reasons:
+        verdict.verdict = "different"
+    if verdict.verdict != "identical":
+        verdict.other_differences = [str(d) for d in differences(_context(old), _context(new))]
+    return verdict
+
+
+def compare_outputs(old: Document, new: Document) -> Verdict:
+    """Of two artifacts' records. A file is the same only if its bytes are."""
+    before, after = ({n: one["sha256"] for n, one in r["files"].items()} for r in (old, new))
+    how = {(True, True): "has other bytes", (True, False): "is missing", (False, True): "is new"}
+    files = [name for name in sorted(before | after) if before.get(name) != after.get(name)]
+    reasons = [f"{name} {how[name in before, name in after]}" for name in files[:_MOST_FILES]]
+    reasons += [f"{len(files) - _MOST_FILES:,} more files differ"] * (len(files) > _MOST_FILES)
+    reasons += [
+        f"{name} is {new['final'].get(name)}, not {old['final'].get(name)}"
+        for name in old["final"] | new["final"]
+        if old["final"].get(name) != new["final"].get(name)
+    ]
+    verdict = Verdict(old["name"], old["id"], "different" if reasons else "identical", 0, 0)
+    if reasons:
+        verdict.reasons = reasons
+        verdict.other_differences = list(map(str, differences(facts(old), facts(new))))
+    return verdict
+
+
+def compare_sweeps(
+    old: list[Outcome], new: list[Outcome], tolerance: float | None, ids_must_match: bool
+) -> list[Verdict]:
+    """Run by run, matched by name. A run on one side only is a difference."""
+    before, after = ({run["name"]: run for run in runs} for runs in (old, new))
+    verdicts = []
+    for name, run in (before | after).items():
+        if name not in before or name not in after:
+            why = "it is a new run" if name in after else "the experiment no longer has this run"
+            verdicts.append(Verdict(name, run["id"], "different", 0, 0, reasons=[why]))
+            continue
+        allowed = usual_tolerance(before[name]) if tolerance is None else tolerance
+        verdict = compare(before[name], run, allowed)
+        if ids_must_match and verdict.id != run["id"]:
+            verdict.verdict = "different"
+            verdict.reasons.append(f"its id is now {run['id']}, not {verdict.id}")
+            verdict.other_differences = list(
+                map(str, differences(_context(before[name]), _context(run)))
+            )
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _context(outcome: Outcome) -> dict[str, Document]:
+    placements = [{"placement": one} for one in outcome["placements"] or [{}]]
+    return {**outcome["facts"], **merged(placements)}
+
+
+def _unequal(old: list[Document], new: list[Document]) -> Iterator[tuple[int, str, object, object]]:
+    """The losses first. A metric that only a later harness logs is no difference."""
+    absent: Document = {}
+    for before, after in itertools.zip_longest(old, new, fillvalue=absent):
+        step = (before or after)["step"]
+        for metric in sorted(before or ["train/loss"], key=lambda name: "loss" not in name):
+            ours, theirs = before.get(metric, "missing"), after.get(metric, "missing")
+            if ours != theirs:
+                yield step, metric, ours, theirs
+
+
+def _relative_error(metric: str, before: object, after: object) -> float:
+    if isinstance(before, int | float) and isinstance(after, int | float):
+        floor = next((size for part, size in _DIFFERENCES.items() if part in metric), 0)
+        return abs(before - after) / max(abs(before), abs(after), floor)
+    return math.inf

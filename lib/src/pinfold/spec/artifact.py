@@ -1,0 +1,140 @@
+"""The nodes that train nothing: a function of the experiment, and the best of several nodes."""
+
+import json
+import keyword
+import re
+from collections.abc import Iterable
+
+from pinfold.spec.accelerators import Accelerator
+from pinfold.spec.base import Spec
+from pinfold.spec.data import check_path
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.kinds import Count, Positive, as_path
+from pinfold.spec.node import Node, check_name, is_reference
+
+_LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits")
+_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1")
+
+
+class Resources(Spec):
+    """What a function's job asks for, in place of the profile's. None of it is in the id."""
+
+    section = "resources"
+
+    cpus: Count | None = None
+    memory_gib: Positive | None = None
+    accelerator: str | None = None
+    """Of its one node, as in `H100:1`. Default: none, whatever the profile gives to training."""
+
+    def _check(self) -> None:
+        if self.accelerator is not None:
+            Accelerator.parse(self.accelerator, self.memory_gib or 1)
+
+
+class Artifact(Node):
+    """The folder that `function(out, **inputs, **options)` fills. It may return metrics."""
+
+    function: str
+    """`MODULE:NAME`, in a module beside `launch.py`."""
+    inputs: dict[str, str] | None = None
+    """Files, folders, URLs or nodes, by the name of their parameter. They count by content."""
+    options: dict | None = None  # type: ignore[type-arg]
+    """Values that JSON can hold, by the name of their parameter."""
+    resources: Resources = Resources()
+
+    def _check(self) -> None:
+        check_name(self.name)
+        if not re.fullmatch(r"(?!\d)\w+:(?!\d)\w+", self.function):
+            raise InputError(
+                f"The function of {self.name} must be MODULE:NAME, as in prepare:split, not "
+                f"{brief(self.function)}."
+            )
+        inputs, options = self.inputs or {}, self.options or {}
+        for name in (*inputs, *options):
+            if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+                raise InputError(f"{self.name} has {brief(name)}, which cannot name a parameter.")
+        for name in inputs.keys() & options.keys():
+            raise InputError(f"{self.name} has {name} as an input and as an option. Keep one.")
+        for name, path in inputs.items():
+            check_path(path, f"The input {name} of {self.name}")
+        for name, value in options.items():
+            if not _is_plain(value):
+                raise InputError(
+                    f"The option {name} of {self.name} is {brief(value)}. An option holds finite "
+                    "numbers, text, booleans, None, and lists and dicts of those. A file or a "
+                    "node belongs in inputs, where its content counts."
+                )
+
+    @property
+    def module(self) -> str:
+        return self.function.partition(":")[0]
+
+    @property
+    def locations(self) -> dict[str, str]:
+        return {f"inputs.{name}": as_path(path) for name, path in (self.inputs or {}).items()}
+
+
+class Best(Node):
+    """Stands for the winner among its candidates. It makes nothing of its own."""
+
+    candidates: tuple[str, ...]
+    metric: str
+    highest: bool
+
+    def _check(self) -> None:
+        check_name(self.name)
+
+    @property
+    def locations(self) -> dict[str, str]:
+        return {f"candidates.{number}": path for number, path in enumerate(self.candidates)}
+
+
+def best(
+    candidates: Iterable[Node],
+    metric: str = "eval/loss",
+    *,
+    highest: bool | None = None,
+    name: str | None = None,
+) -> Best:
+    """The candidate with the best final value of a metric. One that diverged is left out.
+
+    `highest` may be left out where the metric's name says it, as a loss or an accuracy does.
+    """
+    nodes = list(candidates) if isinstance(candidates, Iterable) else []
+    if not nodes or not all(isinstance(node, Node) for node in nodes):
+        raise InputError(f"best takes a list of runs or artifacts, not {brief(candidates)}.")
+    if not isinstance(metric, str):
+        raise InputError(f'best takes the name of a metric, such as "eval/loss": {brief(metric)}.')
+    if highest is None:
+        words = set(re.split("[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+        highest = not words.isdisjoint(_HIGHER_IS_BETTER)
+        if highest != words.isdisjoint(_LOWER_IS_BETTER):
+            raise InputError(
+                f"best cannot tell whether a high {metric} is good. Pass highest=True or False."
+            )
+    name = name or _name_of_best([node.name for node in nodes], metric)
+    return Best(name=name, candidates=tuple(map(as_path, nodes)), metric=metric, highest=highest)
+
+
+def _name_of_best(names: list[str], metric: str) -> str:
+    """After the words that the candidates' names start with: a sweep's is its base's name."""
+    shared = []
+    for words in zip(*(name.split("-") for name in names), strict=False):
+        if len(set(words)) > 1:
+            break
+        shared.append(words[0])
+    by = [] if metric == "eval/loss" else [re.sub(r"\W+", "_", metric)]
+    return "-".join(["best", *shared, *by])[:120]
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it comes back from JSON as it went in, but for tuples."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(one) for key, one in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return not (isinstance(value, str) and is_reference(value))

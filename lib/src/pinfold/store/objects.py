@@ -1,0 +1,52 @@
+"""Files that nodes were launched with, each stored under the hash of its content."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.documents import damaged
+from pinfold.store.runs import Store
+
+_REFRESH_SECONDS = 3600
+_OBJECT_FIX = "Restore it, or delete it and launch a run with the same files."
+MAX_STORED_DATA_BYTES = 256 * 2**20
+"""A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
+
+
+def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Path]:
+    """Write one part of a closure into a folder, checking each file against its hash."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, sha256 in files.items():
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise PinfoldError(f"The run's record names a file outside its closure: {name!r}.")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(read_object(store, sha256))
+    return [folder / name for name in files]
+
+
+def read_object(store: Store, sha256: str) -> bytes:
+    try:
+        content = store.object(sha256).read()
+    except FileNotFoundError:
+        raise PinfoldError(
+            f"{store.object(sha256)} is missing. Copy a run with its store's objects/."
+        ) from None
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise damaged(store.object(sha256), "its content does not have its hash", _OBJECT_FIX)
+    return content
+
+
+def put_object(store: Store | None, content: bytes) -> str:
+    sha256 = hashlib.sha256(content).hexdigest()
+    if store is None:
+        return sha256
+    # An old copy is written again, so that `pinfold gc` does not take it before a record names it.
+    stored = store.object(sha256)
+    is_fresh = stored.exists() and time.time() - stored.modified() <= _REFRESH_SECONDS
+    if not is_fresh or (
+        stored.read() != content if stored.local else stored.size() != len(content)
+    ):
+        stored.write(content)
+    return sha256

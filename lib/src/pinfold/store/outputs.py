@@ -1,0 +1,135 @@
+"""What stored nodes have made: naming a path by its node, and checking an artifact's files."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from pinfold.spec.data import by_split, why_missing
+from pinfold.store.cache import remembered
+from pinfold.store.damage import Fault, faults_of
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.runs import ARTIFACTS, NodeFolder, Store, is_artifact
+
+_IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
+_IN_A_RUN = re.compile(r"(.*/([0-9a-f]{16}))/((?:hf|hf-step-\d+|checkpoints/step-\d+)(?:/.*)?)")
+
+
+@dataclass(frozen=True)
+class StoredPath:
+    """A path within what a node has made."""
+
+    folder: str
+    id: str
+    part: str
+    is_artifact: bool
+
+    @classmethod
+    def parse(cls, path: str) -> "StoredPath | None":
+        for pattern in (_IN_AN_ARTIFACT, _IN_A_RUN):
+            if not why_missing(path) and (match := pattern.fullmatch(path.rstrip("/"))):
+                return cls(match[1], match[2], match[3], pattern is _IN_AN_ARTIFACT)
+        return None
+
+    def found_from(self, store: Store) -> NodeFolder:
+        """This store's copy of the node, if it has one: the store may have moved."""
+        here = (store.artifacts if self.is_artifact else store).run(self.id)
+        return here if here.location.exists() or not self.folder else NodeFolder.open(self.folder)
+
+    def describe(self) -> Document:
+        return {"id": self.id, "kind": "artifact" if self.is_artifact else "run", "part": self.part}
+
+
+def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
+    """By setting, where a node's JSON from any harness holds a path: the section, and its key."""
+    if "function" in spec:
+        return {f"inputs.{name}": (spec["inputs"], name) for name in spec["inputs"] or {}}
+    data, own = spec["data"], (spec.get("torch") or {}).get("inputs") or {}
+    places = {
+        **{f"data.{split}.path": (source, "path") for split, source in by_split(data).items()},
+        "data.tokenizer": (data, "tokenizer"),
+        "model.weights": (spec["model"], "weights"),
+        "dpo.reference": (spec.get("dpo") or {}, "reference"),
+        **{f"torch.inputs.{name}": (own, name) for name in own},
+    }
+    return {setting: (part, key) for setting, (part, key) in places.items() if part.get(key)}
+
+
+def stored_inputs(record: Document) -> dict[str, StoredPath]:
+    """By setting, what a node reads of other stored nodes."""
+    paths = {setting: part[key] for setting, (part, key) in path_settings(record["spec"]).items()}
+    found = {setting: StoredPath.parse(path) for setting, path in paths.items()}
+    if parent := record.get("lineage"):
+        part = f"checkpoints/step-{parent['step']}"
+        found["train.init.run"] = StoredPath(parent.get("path", ""), parent["id"], part, False)
+    return {setting: one for setting, one in found.items() if one}
+
+
+def home_of(folder: NodeFolder, record: Document) -> Store:
+    """The store that holds both runs and artifacts."""
+    return NodeFolder(folder.store.location).store if is_artifact(record) else folder.store
+
+
+def ancestry(folders: Iterable[NodeFolder]) -> list[tuple[NodeFolder, Document]]:
+    """These nodes and all that they came from, each after its inputs. Lost ones are left out."""
+    found: dict[str, tuple[NodeFolder, Document]] = {}
+    seen: set[str] = set()
+
+    def add(folder: NodeFolder) -> None:
+        if folder.location.name in seen or not (record := folder.status().record):
+            return
+        seen.add(folder.location.name)
+        for one in stored_inputs(record).values():
+            add(one.found_from(home_of(folder, record)))
+        found[folder.location.name] = folder, record
+
+    for folder in folders:
+        add(folder)
+    return list(found.values())
+
+
+def relocated(path: str, store: Store) -> str:
+    stored = StoredPath.parse(path)
+    return str(stored.found_from(store).location / stored.part) if stored else path
+
+
+def sha256_of(file: Location) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
+
+
+def output_faults(folder: NodeFolder, record: Document, thorough: bool = False) -> list[Fault]:
+    """Unless `thorough`, a file that nobody has written or copied since is not read."""
+    output, files = folder.output, record["files"]
+    listing = {n: stat for n, stat in output.listing().items() if not is_finder_litter(n)}
+
+    def fault(name: str) -> str | None:
+        if name not in files:
+            return "its function did not write it"
+        if name not in listing:
+            return "it is missing"
+        (size, version), entry, file = listing[name], files[name], output / name
+        if size != entry["size"]:
+            return f"it has {size:,} bytes, and was written with {entry['size']:,}"
+        if thorough or not version:
+            found = sha256_of(file)
+        elif version == entry.get("version"):
+            return None
+        else:
+            found = remembered([str(file), size, version], lambda: sha256_of(file))
+        return None if found == entry["sha256"] else "its content is not what was written"
+
+    found = {name: fault(name) for name in sorted({*files, *listing})}
+    return faults_of(output, {name: why for name, why in found.items() if why})
+
+
+def is_built(folder: NodeFolder, record: Document | None) -> bool:
+    return bool(record and record["state"] == "done" and not output_faults(folder, record))
+
+
+def is_finder_litter(path: str) -> bool:
+    """macOS leaves it in any folder that is looked at."""
+    return os.path.basename(path) == ".DS_Store"

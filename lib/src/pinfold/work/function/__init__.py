@@ -1,0 +1,1 @@
+"""Building an artifact, by calling a function of the experiment."""

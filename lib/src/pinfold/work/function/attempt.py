@@ -1,0 +1,148 @@
+"""An artifact as a worker's work: fetch its inputs, call its function, and publish its output."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from pinfold.data.inputs import bring, require_digest
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import ArtifactJob
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.outputs import is_built, is_finder_litter, sha256_of
+from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
+from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.stopping import Stop
+
+_SIGNAL_SECONDS = 2.0
+"""A scheduler signals all of a job's processes, and the function's may be the first to go."""
+
+
+class Building:
+    def __init__(self, job: ArtifactJob, scratch: Path) -> None:
+        self._job = job
+        self._scratch = scratch
+        self._folder = folder_of(job)
+
+    def has_finished(self, attempt: Attempt) -> bool:
+        return is_built(self._folder, attempt.writer.record)
+
+    def carry_out(self, attempt: Attempt) -> Ending:
+        # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
+        attempt.writer.record.update(self._job.header, files={}, final={})
+        attempt.writer.note(phase="building")
+        inputs, out = self._bring_inputs(), self._partial_folder()
+        try:
+            metrics = self._call(out, inputs, attempt.stop)
+            if metrics is None:
+                if attempt.stop.cause == "time limit":
+                    raise PinfoldError(
+                        "The function ran into the job's time limit, and has no checkpoint to go "
+                        "on from. Raise the limit in the profile, or split the work."
+                    )
+                return Ending("stopped")
+            # A large input is not a copy, so it could have changed while it was read.
+            self._check_inputs({name: path for name, path in inputs.items() if path.is_symlink()})
+            attempt.writer.claim.confirm()
+            files = self._publish(out)
+        except PinfoldError as error:  # The log has the user's traceback, and ours would bury it.
+            return Ending("failed", str(error))
+        finally:
+            shutil.rmtree(out, ignore_errors=True)
+        return Ending("done", None, {"final": metrics, "files": files})
+
+    def follow(self, rank: int, before_exit: Callable[[], object]) -> NoReturn:
+        raise PinfoldError("A function runs in one process, and its job has several.")
+
+    def _bring_inputs(self) -> dict[str, Path]:
+        closure, store = self._job.header["closure"], self._folder.store
+        inputs = {
+            name: bring(path, store, closure[f"inputs.{name}"], self._scratch / "inputs" / name)
+            for name, path in (self._job.artifact.inputs or {}).items()
+        }
+        self._check_inputs(inputs)
+        return inputs
+
+    def _check_inputs(self, inputs: dict[str, Path]) -> None:
+        origins = self._job.artifact.inputs or {}
+        for name, path in inputs.items():
+            require_digest(name, origins[name], path, self._job.inputs[f"inputs.{name}"])
+
+    def _partial_folder(self) -> Path:
+        """With a name of its own: the function of a worker that was killed may still be dying."""
+        home = self._folder.location.local or self._scratch
+        for left in home.glob(f"{PARTIAL_OUTPUT}*"):
+            shutil.rmtree(left, ignore_errors=True)
+        (folder := home / f"{PARTIAL_OUTPUT}{uuid.uuid4().hex[:8]}").mkdir()
+        return folder
+
+    def _call(self, out: Path, inputs: dict[str, Path], stop: Stop) -> Document | None:
+        """Returns its metrics, or None if it was stopped. It gets an empty working folder."""
+        order, answer = self._scratch / "order.json", self._scratch / "answer.json"
+        paths = {"out": out, "code": self._scratch / "code", "answer": answer}
+        told = {"job": self._job.to_dict(), "inputs": inputs, **paths}
+        order.write_text(json.dumps(told, default=str))
+        (self._scratch / "empty").mkdir()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", __package__, str(order)],
+            cwd=self._scratch / "empty",
+            # The order of a set then stays the same, and with it the bytes that are written.
+            env=os.environ | {"PYTHONHASHSEED": "0", "PWD": str(self._scratch / "empty")},
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        with process:
+            while process.poll() is None and not stop.wait(0.02):
+                pass
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if answer.exists():
+            said = json.loads(answer.read_bytes())
+            if "error" in said:
+                raise PinfoldError(said["error"])
+            return dict(said["metrics"])
+        if stop.wait(_SIGNAL_SECONDS if process.returncode < 0 else 0):
+            return None
+        raise PinfoldError(_how_it_died(process.returncode))
+
+    def _publish(self, out: Path) -> dict[str, Document]:
+        _replace_links(out)
+        made, target = Location.parse(out), self._folder.output
+        hashes = {n: sha256_of(made / n) for n in made.paths() if not is_finder_litter(n)}
+        with target.building() as folder:
+            for entry in out.iterdir():
+                shutil.move(entry, folder / entry.name)
+        listing = target.listing()
+        return {
+            name: {"size": listing[name][0], "sha256": sha256, "version": listing[name][1]}
+            for name, sha256 in hashes.items()
+        }
+
+
+def _replace_links(folder: Path) -> None:
+    """What they point at may be gone by the time that the output is read."""
+    for link in sorted(path for path in folder.rglob("*") if path.is_symlink()):
+        target = link.resolve()
+        if not target.exists() or link.parent.resolve().is_relative_to(target):
+            raise PinfoldError(
+                f"The function left {link.relative_to(folder)} as a link to nothing, or to a "
+                "folder above it. Write the files themselves."
+            )
+        link.unlink()
+        shutil.copytree(target, link) if target.is_dir() else shutil.copyfile(target, link)
+
+
+def _how_it_died(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "The function was killed (SIGKILL). If memory ran out, raise resources.memory_gib."
+    if code < 0:
+        return f"The function died of {signal.Signals(-code).name}."
+    return f"The function ended its process, with exit code {code}, and did not return."

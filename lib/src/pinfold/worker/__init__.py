@@ -1,0 +1,1 @@
+"""What every job does, whatever its node: claim it, join its ranks, log, and say how it ended."""

@@ -1,0 +1,75 @@
+"""The worker's entry, the same on every back end.
+
+The job is in the file that the argument names. Without one, it is on the first line of standard
+input, and the worker lives only while that stays open.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import pkgutil
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from pinfold.project.bytecode import keep_bytecode
+from pinfold.spec.job import ERROR_PREFIX, WORK, Job, job_from_dict
+from pinfold.store.outages import riding_out
+from pinfold.worker import environment, torchrun
+from pinfold.worker.failures import explain
+from pinfold.worker.imports import restrict_imports
+from pinfold.worker.leader import Leader, Work
+
+
+def _die_with_launcher() -> None:
+    # Not `sys.stdin`: a thread that holds its lock would crash the interpreter at exit.
+    while os.read(0, 1024):
+        pass
+    os.killpg(0, signal.SIGKILL) if os.getpgrp() == os.getpid() else os._exit(1)
+
+
+def _work(job: Job) -> int:
+    output = os.dup(2)  # Standard error itself is about to become the attempt's log.
+
+    def report(message: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(output, os.fsencode(f"{ERROR_PREFIX}{' '.join(message.splitlines())}\n"))
+
+    try:
+        environment.enter(job)
+        environment.check_harness(job)
+        restrict_imports(job)
+        if torchrun.needs_torchrun(job.placement):
+            return torchrun.start_processes(job)
+        scratch = tempfile.TemporaryDirectory(prefix="pinfold-")
+        with riding_out(), scratch:
+            environment.add_stored_code(job, Path(scratch.name, "code"))
+            work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
+            if rank := torchrun.rank(job.placement):
+                work.follow(rank, scratch.cleanup)
+            return Leader(job, work, report).lead()
+    except Exception as error:
+        report(explain(error, job))
+        return 1
+
+
+def main() -> None:
+    keep_bytecode()
+    # Importing a framework makes millions of objects, and almost no garbage.
+    gc.set_threshold(200_000, 20, 20)
+    # Until there is a step to save, the warning of a time limit must not kill the worker.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.argv[1:]:
+        text = Path(sys.argv[1]).read_bytes()
+    else:
+        text = sys.stdin.buffer.readline()
+        threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
+    # All is written by now, and the libraries' own threads and exit hooks can only delay or hang.
+    os._exit(_work(job_from_dict(json.loads(text))))
+
+
+if __name__ == "__main__":
+    main()

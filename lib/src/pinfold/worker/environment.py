@@ -1,0 +1,71 @@
+"""Making a worker's process ready, before it imports a framework or opens the store."""
+
+import os
+import sys
+from pathlib import Path
+
+from pinfold.project import harness
+from pinfold.spec.cluster import NEVER_FORWARDED
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import Job, RunJob
+from pinfold.store.cache import cache_folder
+from pinfold.store.leases import lease
+from pinfold.store.objects import fetch_files
+from pinfold.store.runs import folder_of
+
+
+def enter(job: Job) -> None:
+    placement = job.placement
+    os.environ.update(placement.environment or {})
+    if placement.platform:
+        for name in NEVER_FORWARDED:
+            os.environ.pop(name, None)
+    if placement.platform == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    _read_secrets(job.secrets)
+    lease(Path(sys.prefix))  # Our own Python may be a cache entry.
+    uses_wandb = isinstance(job, RunJob) and "wandb" in job.run.execution.trackers
+    keep_libraries_at_home(" ".join([job.store, *job.node.locations.values()]), uses_wandb)
+
+
+def check_harness(job: Job) -> None:
+    """A job that waited may start in an environment that has been bumped since."""
+    stamp, wanted = harness.stamp(), job.header["harness"]
+    if stamp and wanted["rev"] and stamp.tree != wanted["tree"]:
+        raise PinfoldError(
+            f"The job was made by the harness {wanted['rev']}, but {stamp.rev} has been installed "
+            "since. Launch it again."
+        )
+
+
+def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
+    """Left alone, they ask cloud metadata servers, the hub and error trackers."""
+    os.environ["MARIN_PREFIX"] = str(cache_folder("marin"))
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    # Else Levanter cannot be imported on a node with no git.
+    os.environ["GIT_PYTHON_REFRESH"] = "quiet"
+    if not wandb:
+        os.environ["WANDB_MODE"] = "disabled"
+    # A cloud machine's own credentials come from its metadata server, so asking for that cloud's
+    # storage is asking for the look-up.
+    if "s3://" not in locations:
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    if "gs://" not in locations and "gcs://" not in locations:
+        os.environ["NO_GCE_CHECK"] = "true"
+
+
+def add_stored_code(job: Job, folder: Path) -> None:
+    """The experiment's modules that are in the id, as they were when the node was launched."""
+    if code := job.header["closure"].get("code"):
+        fetch_files(folder_of(job).store, code, folder)
+        sys.path.insert(0, str(folder))
+
+
+def _read_secrets(names: tuple[str, ...]) -> None:
+    # Iris hands them over as files.
+    if folder := os.environ.get("RIGGING_SECRETS_DIR"):
+        files = [Path(folder, name) for name in names]
+        os.environ.update({file.name: file.read_text() for file in files if file.exists()})
+    if missing := [name for name in names if not os.environ.get(name)]:
+        raise PinfoldError(f"The secrets {', '.join(missing)} did not reach the worker.")

@@ -1,0 +1,176 @@
+"""The ranks of one job, each joined to rank 0 by a socket.
+
+Rank 0 decides everything and tells the others which call to make. The same socket closes when a
+process dies, so a dead rank is known at once, where a collective would wait for it forever.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import HOST_VARIABLE, Placement
+from pinfold.store.documents import Document, read_document, write_document
+from pinfold.store.runs import NodeFolder
+
+_JOIN_SECONDS = 1800.0
+"""Hosts start together, but each installs the lock at its own pace."""
+_GREETING_SECONDS = 10.0
+_UNREACHABLE_SECONDS = 180.0
+_LEAVE_SECONDS = 30.0
+_SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+"""A host that has lost its power closes nothing. It counts as dead after 90 s."""
+
+
+class Link:
+    """JSON lines, both ways."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._lines = connection.makefile("rb")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in _SILENCE.keys() & vars(socket).keys():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _SILENCE[name])
+
+    def send(self, **message: Any) -> None:
+        with contextlib.suppress(OSError):  # Whoever reads this link reports its end.
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, limit: int = -1) -> Document | None:
+        """None once the other side is gone, or says what no rank would."""
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(message := json.loads(self._lines.readline(limit)), dict):
+                return message
+        return None
+
+
+class Gang:
+    """Rank 0's side. With one node it has no links, and costs nothing."""
+
+    def __init__(self, on_signal: Callable[[int], object]) -> None:
+        self.coordinator: str | None = None
+        self.hosts = [socket.gethostname()]
+        self.on_failure: Callable[[str, bool], object] = lambda *_: None
+        """Called once, from another thread, with the first rank's error and whether it is lost."""
+        self._on_signal = on_signal
+        self._links: dict[int, Link] = {}
+        self._watchers: list[threading.Thread] = []
+        self._replies: queue.Queue[None] = queue.Queue()
+        self._ending = threading.Lock()
+
+    def gather(self, folder: NodeFolder, placement: Placement) -> None:
+        """Publish our address in the store, and wait for every other rank to call."""
+        if placement.ranks == 1:
+            return
+        host, password = os.environ.get(HOST_VARIABLE) or socket.gethostname(), uuid.uuid4().hex
+        self._held = _hold_port(host)
+        port = self._held.getsockname()[1]
+        self.coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        notice, hosts = folder.gang(placement.gang), {0: socket.gethostname()}
+        deadline = time.monotonic() + _JOIN_SECONDS
+        with _bound(host) as server:
+            server.listen(placement.ranks)
+            server.settimeout(1)
+            address = {"host": host, "port": server.getsockname()[1], "password": password}
+            write_document(notice, address)
+            while missing := sorted(set(range(placement.ranks)) - set(hosts)):
+                if time.monotonic() > deadline:
+                    raise PinfoldError(
+                        f"Rank {missing[0]} did not join within {_JOIN_SECONDS / 60:.0f} minutes. "
+                        f"Check that every node sees the store and can reach {host}."
+                    )
+                with contextlib.suppress(TimeoutError):
+                    link = Link(server.accept()[0])
+                    link.socket.settimeout(_GREETING_SECONDS)
+                    hello = link.receive(limit=4096) or {}
+                    if hello.get("password") == password and hello.get("rank") in missing:
+                        link.socket.settimeout(None)
+                        link.send(welcome=True)
+                        self._links[hello["rank"]], hosts[hello["rank"]] = link, hello["host"]
+        notice.remove()
+        self.hosts = [hosts[rank] for rank in sorted(hosts)]
+
+    def watch(self) -> None:
+        for rank, link in self._links.items():
+            self._watchers.append(threading.Thread(target=self._watch, args=(rank, link)))
+            self._watchers[-1].start()
+
+    @contextlib.contextmanager
+    def all_doing(self, call: str, *arguments: object) -> Iterator[None]:
+        """The others make this call while we are in the block, which ends when all are done."""
+        for link in self._links.values():
+            link.send(call=call, arguments=arguments)
+        yield
+        for _ in self._links:
+            self._replies.get()
+
+    def await_cause(self) -> None:
+        """Our own error may only be the echo of a rank's death: let its watcher speak first."""
+        if self._links:
+            time.sleep(2)
+        self._ending.acquire(blocking=False)
+
+    def dismiss(self, exit_code: int) -> None:
+        """They go first: JAX aborts a rank whose coordinator has gone."""
+        self._ending.acquire(blocking=False)
+        if not self._watchers:
+            self.watch()
+        self.tell_to_exit(exit_code)
+        for watcher in self._watchers:
+            watcher.join(_LEAVE_SECONDS)
+
+    def tell_to_exit(self, exit_code: int) -> None:
+        for link in self._links.values():
+            link.send(exit=exit_code)
+
+    def _watch(self, rank: int, link: Link) -> None:
+        while (message := link.receive()) and "error" not in message:
+            self._on_signal(message["signal"]) if "signal" in message else self._replies.put(None)
+        if self._ending.acquire(blocking=False):
+            cause = message["error"] if message else "Its process or its host died."
+            self.on_failure(f"Rank {rank} on {self.hosts[rank]}: {cause}", message is None)
+
+
+def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
+    """The other ranks' side. A notice from before a restart leads nowhere, so it is read again."""
+    deadline = time.monotonic() + _JOIN_SECONDS
+    why = "it never published its address in the store"
+    while time.monotonic() < deadline:
+        if notice := read_document(folder.gang(placement.gang), ["host", "port", "password"]):
+            address = (notice["host"], notice["port"])
+            try:
+                link = Link(socket.create_connection(address, _GREETING_SECONDS))
+                link.send(rank=rank, host=socket.gethostname(), password=notice["password"])
+                if link.receive(limit=4096) == {"welcome": True}:
+                    link.socket.settimeout(None)
+                    return link
+            except OSError as error:
+                why = f"{notice['host']}:{notice['port']}: {error}"
+                # Only a refusal suggests an old notice. A name or a route will not get better.
+                if not isinstance(error, ConnectionError):
+                    deadline = min(deadline, time.monotonic() + _UNREACHABLE_SECONDS)
+        time.sleep(0.5)
+    raise PinfoldError(f"Could not reach rank 0: {why}.")
+
+
+def _bound(host: str) -> socket.socket:
+    """On a port that the kernel picks, so that no other run on this host has it."""
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.bind((host if host.startswith("127.") else "", 0))
+    return bound
+
+
+def _hold_port(host: str) -> socket.socket:
+    """A port that the framework may listen on, and that the kernel will offer to nobody else."""
+    held = _bound(host)
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        held.setsockopt(socket.SOL_SOCKET, option, 1)
+    return held

@@ -1,0 +1,56 @@
+"""Keeping a worker from importing what is outside its id, so that a narrow id is a true one."""
+
+import csv
+import importlib.metadata
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pinfold.machine import canonical_name
+from pinfold.spec.job import Job
+
+_HOME = str(Path(__file__).parents[2])
+
+
+class _Finder:
+    """Takes `PathFinder`'s place. What is hidden is then absent, also to code that only asks."""
+
+    def __init__(self, job: Job) -> None:
+        self._harness = set(job.header["imports"]["harness"])
+        self._packages = set(job.hidden_packages)
+        self._files: set[str] = set()
+        for distribution in importlib.metadata.distributions():
+            if canonical_name(distribution.name) in self._packages:
+                root = str(distribution.locate_file(""))
+                rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
+                self._files.update(os.path.join(root, row[0]) for row in rows if row)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.startswith("pinfold.") and name not in self._harness:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        return None if spec and spec.origin in self._files else spec
+
+    def find_distributions(self, *arguments: Any) -> Iterator[importlib.metadata.Distribution]:
+        wanted = getattr(arguments[0], "name", None) if arguments else None
+        for distribution in PathFinder.find_distributions(*arguments):
+            if canonical_name(wanted or distribution.name) not in self._packages:
+                yield distribution
+
+    def invalidate_caches(self) -> None:
+        PathFinder.invalidate_caches()
+
+
+def restrict_imports(job: Job) -> None:
+    if "imports" not in job.header:  # An export of a run that is known only from its record.
+        return
+    added = {os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    sys.path[:] = [one for one in sys.path if one == _HOME or os.path.abspath(one) not in added]
+    finder = _Finder(job)
+    sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]

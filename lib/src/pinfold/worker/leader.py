@@ -1,0 +1,229 @@
+"""Rank 0 of a job, from start to end: claim the node, do the work, and say how it went."""
+
+import contextlib
+import os
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import (
+    BUSY_EXIT_CODE,
+    HANDOVER_FILE,
+    INTERRUPTED_EXIT_CODE,
+    TUNING_VARIABLES,
+    Job,
+)
+from pinfold.spec.secrets import redact, secret_values
+from pinfold.store.attempts import RecordWriter, new_record
+from pinfold.store.claims import LEASE_SECONDS, Claim
+from pinfold.store.documents import Document
+from pinfold.store.runs import State, folder_of
+from pinfold.worker.failures import explain
+from pinfold.worker.gang import Gang
+from pinfold.worker.log import logging_to
+from pinfold.worker.stopping import Stop
+
+_RECEIPT_SECONDS = 60.0
+_HOW_IT_RAN = ("execution", "checkpoints", "resources")
+"""Settings that are not in the id, and so may differ between attempts."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: State
+    message: str | None = None
+    fields: Document = field(default_factory=dict)
+    """What else the record should now say."""
+    is_paused: bool = False
+    """It stopped where it was asked to, whatever signal has come since."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the leader lends to the work."""
+
+    writer: RecordWriter
+    gang: Gang
+    stop: Stop
+    is_restart: bool = False
+    """An earlier attempt of the same job has begun the work."""
+
+
+class Work(Protocol):
+    """One kind of node. It is made from the job and a scratch folder, on every rank."""
+
+    def has_finished(self, attempt: Attempt) -> bool: ...
+
+    def carry_out(self, attempt: Attempt) -> Ending:
+        """On rank 0. All that it prints goes to the attempt's log."""
+
+    def follow(self, rank: int, before_exit: Callable[[], object]) -> NoReturn:
+        """On every other rank."""
+
+
+class Leader:
+    def __init__(self, job: Job, work: Work, report: Callable[[str], object]) -> None:
+        """`report` tells the launcher or the job's output why the job failed."""
+        self._job = job
+        self._work = work
+        self._report = report
+        self._folder = folder_of(job)
+        self._stop = Stop()
+        self._gang = Gang(self._stop.on_signal)
+        self._writer: RecordWriter | None = None
+        self._close_log: Callable[[], object] = lambda: None
+
+    def lead(self) -> int:
+        """Returns the exit code."""
+        try:
+            self._gang.gather(self._folder, self._job.placement)
+            code = self._work_if_free()
+        except Exception as error:
+            self._gang.await_cause()
+            who = "Rank 0: " if self._job.placement.ranks > 1 else ""
+            self._fail(who + explain(error, self._job))
+            code = 1
+        if self._writer:
+            self._writer.claim.release()
+        self._gang.dismiss(0 if code == BUSY_EXIT_CODE else code)
+        return code
+
+    def _work_if_free(self) -> int:
+        job, folder = self._job, self._folder
+        submission = self._submission()
+        if submission is None:
+            return 0
+        claim = self._claim()
+        if claim is None:
+            self._report("Another worker holds this run.")
+            return BUSY_EXIT_CODE
+        claim.keep_alive(on_lost=lambda: os._exit(BUSY_EXIT_CODE))
+        self._writer = RecordWriter(folder, claim, new_record(job.header))
+        writer = self._writer
+        writer.record = folder.read_record() or writer.record
+        self._gang.on_failure = self._abort
+        if job.action == "export":  # It is no attempt at the run, whose state stays as it is.
+            self._gang.watch()
+            with self._logging("export-rank-{rank}.log"):
+                self._work.carry_out(Attempt(writer, self._gang, self._stop))
+            return 0
+        earlier = [
+            attempt
+            for attempt in writer.record["attempts"]
+            if submission and attempt.get("submission") == submission["number"]
+        ]
+        attempt = Attempt(writer, self._gang, self._stop, any("start_step" in a for a in earlier))
+        if self._work.has_finished(attempt):
+            return 0
+        writer.begin_attempt(self._placement(submission))
+        self._gang.watch()
+        # A handover before a time limit is planned, and loses nothing unless it made no step.
+        restarts = sum(not _is_handover(attempt) for attempt in earlier)
+        if restarts > job.placement.retries:
+            raise PinfoldError(
+                f"The job was interrupted {restarts} times, and the profile allows "
+                f"{job.placement.retries} retries. Launch it again to go on from its checkpoint."
+            )
+        return self._attempt(attempt)
+
+    def _attempt(self, attempt: Attempt) -> int:
+        writer = attempt.writer
+        self._stop.listen(self._folder.stop_request)
+        with self._logging(self._folder.log(writer.attempt["number"], "{rank}").name):
+            end = self._work.carry_out(attempt)
+        if end.state == "failed":
+            self._fail(end.message or "")
+            return 1
+        is_scheduled = self._job.placement.submission
+        cause = self._stop.cause if end.state == "stopped" and is_scheduled else None
+        if cause in (None, "request") or end.is_paused:
+            writer.end_attempt(end.state, end.message, **end.fields)
+            return 0
+        writer.attempt["interrupted_by"] = cause
+        writer.end_attempt(end.state, f"Interrupted by the scheduler ({cause}).", **end.fields)
+        if cause == "time limit":
+            Path(HANDOVER_FILE).touch()
+        return INTERRUPTED_EXIT_CODE
+
+    def _submission(self) -> Document | None:
+        """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
+        number, submissions = self._job.placement.submission, self._folder.submissions
+        if number is None:
+            return {}
+        deadline = time.monotonic() + _RECEIPT_SECONDS
+        # The launcher adds the scheduler's answer a moment after the job is in.
+        while (latest := submissions.latest()) and latest["number"] == number:
+            if latest["end"] and not latest["job"]:
+                return None  # Its launcher took it for refused, so nobody could watch or stop it.
+            if latest["job"] or time.monotonic() > deadline:
+                is_stopped = self._job.action != "export" and self._folder.stop_request.exists()
+                return None if is_stopped else latest
+            time.sleep(0.5)
+        if latest is None:
+            raise PinfoldError(f"This node does not see the store {self._job.store}.")
+        return None
+
+    def _claim(self) -> Claim | None:
+        # After a preemption, the last worker's lease has yet to run out.
+        patience = 2 * LEASE_SECONDS if self._job.placement.submission else 0
+        deadline = time.monotonic() + patience
+        while not (claim := Claim.acquire(self._folder.claims)) and time.monotonic() < deadline:
+            time.sleep(1)
+        return claim
+
+    def _logging(self, name: str) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        with self._gang.all_doing("log", name):
+            log = logging_to(self._folder.logs / name.format(rank=0), self._job.secrets)
+            self._close_log = stack.enter_context(log)
+        return stack
+
+    def _fail(self, message: str) -> None:
+        self._report(message)
+        with contextlib.suppress(Exception):
+            if (writer := self._writer) and writer.is_attempting:
+                writer.end_attempt("failed", message, final=self._folder.latest(writer.record))
+
+    def _abort(self, message: str, is_lost: bool) -> None:
+        """From a watcher's thread: ours is in a collective that will never end."""
+        try:
+            self._fail(message)
+            self._close_log()
+            if self._writer:
+                self._writer.claim.release()
+        finally:
+            code = INTERRUPTED_EXIT_CODE if is_lost else 1
+            self._gang.tell_to_exit(code)
+            os._exit(code)
+
+    def _placement(self, submission: Document) -> Document:
+        job, secrets = self._job, secret_values(self._job.secrets)
+        forwarded, spec = job.placement.environment or {}, job.node.to_dict()
+        return {
+            "cluster": job.placement.cluster,
+            "submission": job.placement.submission,
+            "job": submission.get("job"),
+            "host": self._gang.hosts[0],
+            "hosts": self._gang.hosts,
+            "pid": os.getpid(),
+            "python": platform.python_version(),
+            # One id may be taken up by a later harness, if nothing that a worker imports differs.
+            "harness": job.header["harness"]["rev"],
+            **{name: spec[name] for name in _HOW_IT_RAN if name in spec},
+            "environment": {
+                name: redact(value, secrets)
+                for name, value in os.environ.items()
+                if name.startswith(TUNING_VARIABLES)
+            },
+            "forwarded": {name: redact(value, secrets) for name, value in forwarded.items()},
+            "secrets": list(job.secrets),
+        }
+
+
+def _is_handover(attempt: Document) -> bool:
+    progressed = attempt.get("end_step", 0) > attempt.get("start_step", 0)
+    return bool(attempt.get("interrupted_by") == "time limit" and progressed)

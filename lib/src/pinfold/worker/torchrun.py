@@ -1,0 +1,74 @@
+"""A node with several devices: torchrun starts a worker for each."""
+
+import contextlib
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from pinfold.spec.job import INTERRUPTED_EXIT_CODE, RANK_VARIABLE, Job, Placement
+from pinfold.worker.chores import repeat
+from pinfold.worker.stopping import SIGNALS
+
+_AGENT_VARIABLE = "PINFOLD_TORCHRUN_PID"
+
+
+def needs_torchrun(placement: Placement) -> bool:
+    return placement.processes > 1 and _AGENT_VARIABLE not in os.environ
+
+
+def rank(placement: Placement) -> int:
+    """Among all the job's processes. One that torchrun started ends with it from here on."""
+    node = int(os.environ.get(RANK_VARIABLE, 0))
+    if placement.processes == 1:
+        return node
+    # torchrun gives each a session of its own, where a kill of the node's group does not reach.
+    agent = int(os.environ[_AGENT_VARIABLE])
+    repeat(lambda: None if os.getppid() == agent else os.killpg(0, signal.SIGKILL), 0.1)
+    return node * placement.processes + int(os.environ["LOCAL_RANK"])
+
+
+def start_processes(job: Job) -> int:
+    """Returns the node's exit code. Nodes find each other through the gang, as with any engine."""
+    # By name, or torch would be in the id of every node that has no use for it.
+    errors = importlib.import_module("torch.distributed.elastic.multiprocessing.errors")
+    torchrun = importlib.import_module("torch.distributed.run")
+
+    def pass_on(number: int, _: object) -> None:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                child.send_signal(number)
+
+    for number in SIGNALS:
+        signal.signal(number, pass_on)
+    os.environ[_AGENT_VARIABLE] = str(os.getpid())
+    logging.disable(logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        file = Path(scratch, "job.json")
+        file.write_text(json.dumps(job.to_dict()))
+        options = {
+            "nproc-per-node": job.placement.processes,
+            "rdzv-backend": "c10d",
+            "rdzv-endpoint": "127.0.0.1:0",
+            "local-addr": "127.0.0.1",
+            "log-dir": scratch,
+            # On the signals that it handles, it kills the workers after 30 s, saved or not.
+            "signals-to-handle": "SIGHUP",
+        }
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        try:
+            torchrun.run(
+                torchrun.parse_args(
+                    [*flags, "--no-python", sys.executable, "-Pm", "pinfold.worker", str(file)]
+                )
+            )
+        except errors.ChildFailedError as error:
+            code = int(error.get_first_failure()[1].exitcode)
+            return code if code > 0 else INTERRUPTED_EXIT_CODE
+    return 0

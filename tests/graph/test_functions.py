@@ -1,0 +1,252 @@
+"""Graphs of functions, through `launch.py`."""
+
+import hashlib
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.launching import call, finish, is_alive, record, wait_for
+from support.pipeline import TWO_STAGES, held, nodes, pipeline, rewrite, states
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return pipeline(tmp_path / "an é [x] 100%")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    (tmp_path / "gate").touch()
+    yield tmp_path / "gate"
+    (tmp_path / "gate").unlink(missing_ok=True)
+
+
+def pinfold(experiment, *arguments, code=0):
+    command = [Path(sys.executable).with_name("pinfold"), *arguments, "--json"]
+    return call(command, experiment.folder).expect(code)
+
+
+def attempts(node):
+    return len(record(Path(node["path"]).parent)["attempts"])
+
+
+def test_one_launch_builds_all_that_is_needed_and_a_second_nothing(experiment):
+    planned = nodes(experiment("plan"))
+    assert [(one["action"], one["needs"], one["provisional"]) for one in planned.values()] == [
+        ("build", [], False),
+        ("build, if its inputs come out new", ["loud"], True),
+    ]
+    assert not (experiment.folder / "runs").exists()
+    loud, counted = nodes(outcome := experiment()).values()
+    assert outcome.runs == [] and loud["id"] == planned["loud"]["id"]
+    assert (loud["final"], counted["final"]) == ({"letters": 14}, {"words": 3})
+    text = Path(loud["path"], "text.txt").read_bytes()
+    assert text == b"ONE TWO THREE\n"
+    files = record(Path(loud["path"]).parent)["files"]
+    assert files["text.txt"]["sha256"] == hashlib.sha256(text).hexdigest()
+    needs = record(Path(counted["path"]).parent)["needs"]
+    assert needs == {"inputs.text": {"id": loud["id"], "kind": "artifact", "part": "out/text.txt"}}
+    assert "Already finished: loud, counted." in experiment().err
+    assert attempts(loud) == attempts(counted) == 1
+    assert experiment("logs", "--only", "counted").json["artifacts"][0]["log"] == "counting\n"
+
+
+def test_a_change_reaches_only_as_far_as_the_bytes_change(experiment):
+    first = nodes(experiment())
+    (experiment.folder / "words.txt").write_text("One Two Three\n")
+    assert states(experiment("status")) == {"loud": "planned", "counted": "planned"}
+    assert "the input text changed" in experiment.text("plan").out
+    same_bytes = nodes(experiment())
+    assert same_bytes["loud"]["id"] != first["loud"]["id"]
+    assert same_bytes["counted"]["id"] == first["counted"]["id"] and attempts(first["counted"]) == 1
+    assert "options.times: none -> 2" in experiment.text("plan", "--times", 2).out
+    assert nodes(experiment("--times", 2))["counted"]["final"] == {"words": 6}
+    assert len(experiment("status").json["other_artifacts"]) == 3
+
+
+def test_code_counts_without_its_comments_and_layout(experiment):
+    def loud():
+        return nodes(experiment("plan"))["loud"]
+
+    first, stages = nodes(experiment("--only", "loud"))["loud"], experiment.folder / "stages.py"
+    text = stages.read_text()
+    edited = '"""Stages."""\n# A note.\n' + text.replace("times: int = 1", "times:int=1,\n")
+    stages.write_bytes(b"\xef\xbb\xbf" + edited.replace("\n", "\r\n").encode())
+    (experiment.folder / "plots.py").write_text("import seaborn\n")
+    assert (loud()["id"], loud()["action"]) == (first["id"], "keep it")
+    stages.write_text(text.replace(".upper()", ".lower()"))
+    assert "the experiment's code changed (stages.py)" in loud()["why"][0]
+
+
+def test_a_failure_stops_only_what_needs_it_and_shows_the_users_traceback(experiment):
+    rewrite(
+        experiment,
+        """
+        after = made("after", "count", {"text": made("bad", "broken") / "half.txt"})
+        return [after, made("forgot", "forgetful"), made("fine", "upper", {"text": "words.txt"})]
+        """,
+    )
+    outcome = experiment(code=1)
+    found = nodes(outcome)
+    expected = {"bad": "failed", "after": "planned", "forgot": "failed", "fine": "done"}
+    assert states(outcome) == expected
+    assert "stages.py, line" in found["bad"]["message"]
+    assert found["after"]["message"] == "It needs bad, which has failed."
+    assert "There is no words.txt" in found["forgot"]["message"]
+    assert not any(name.startswith("out") for name in os.listdir(Path(found["bad"]["path"]).parent))
+    log = call(experiment.command("logs", "--only", "bad"), experiment.folder).out
+    assert 'File "stages.py"' in log and "1 / 0" in log and "pinfold/" not in log
+
+
+def test_ready_nodes_run_side_by_side_within_the_limit(experiment, gate):
+    rewrite(
+        experiment,
+        """
+        inputs = {"a": "words.txt", "b": "train.jsonl"}
+        return [made(n, "count", {"text": path}, hold=hold) for n, path in inputs.items()]
+        """,
+    )
+    launcher = experiment.start("--hold", gate, "--max-runs", 2)
+    wait_for(lambda: len(held(gate)) == 2)
+    assert set(states(experiment("stop", "--hold", gate)).values()) == {"stopped"}
+    finish(launcher, code=1)
+    assert not any(map(is_alive, held(gate)))
+    launcher = experiment.start("--hold", gate, "--max-runs", 1)
+    wait_for(lambda: len(held(gate)) == 3)
+    assert states(experiment("status", "--hold", gate)) == {"a": "running", "b": "stopped"}
+    gate.unlink()
+    finish(launcher)
+
+
+@pytest.mark.parametrize("victim", ["launcher", "worker", "function"])
+def test_after_a_kill_no_half_is_left_and_the_same_command_goes_on(experiment, gate, victim):
+    launcher = experiment.start("--hold", gate)
+    (function,) = wait_for(lambda: held(gate))
+    worker = psutil.Process(function).ppid()
+    pids = {"launcher": launcher.pid, "worker": worker, "function": function}
+    os.kill(pids[victim], signal.SIGKILL)
+    finish(launcher, code=None)
+    wait_for(lambda: not (is_alive(function) or is_alive(worker)), seconds=20)
+    counted = nodes(experiment("status", "--hold", gate))["counted"]
+    assert counted["state"] in ("stopped", "failed") and not Path(counted["path"]).exists()
+    gate.unlink()
+    found = nodes(experiment("--hold", gate))
+    assert (attempts(found["loud"]), attempts(found["counted"])) == (1, 2)
+    assert sorted(os.listdir(counted["path"])) == ["count.txt", "half.txt"]
+    assert not list(Path(counted["path"]).parent.glob("*partial*"))
+
+
+def test_a_detached_graph_keeps_its_code_and_can_be_stopped_where_it_waits(experiment, gate):
+    rewrite(
+        experiment,
+        """
+        counted = made("counted", "count", {"text": "words.txt"}, hold=hold)
+        text = {"text": counted / "count.txt"}
+        return [made("loud", "upper", text), made("louder", "upper", text, times=2)]
+        """,
+    )
+    pid = experiment("--hold", gate, "--detach").json["launcher"]["pid"]
+    assert f"in process {pid}" in nodes(experiment("status", "--hold", gate))["loud"]["message"]
+    assert "louder was waiting" in experiment("stop", "--hold", gate, "--only", "louder").err
+    stages = experiment.folder / "stages.py"
+    text = stages.read_text()
+    stages.write_text("raise SystemExit")
+    gate.unlink()
+    wait_for(lambda: not is_alive(pid))
+    stages.write_text(text)
+    expected = {"counted": "done", "loud": "done", "louder": "planned"}
+    assert states(experiment("status", "--hold", gate)) == expected
+
+
+def test_damage_is_named_and_mended(experiment):
+    loud, counted = nodes(experiment()).values()
+    assert pinfold(experiment, "verify", "runs").json["faults"] == []
+    Path(loud["path"], "text.txt").write_text("ONE TWO THREF\n")
+    (fault,) = pinfold(experiment, "verify", "runs", code=1).json["faults"]
+    assert fault["path"] == f"{loud['path']}/text.txt"
+    assert states(experiment("status")) == {"loud": "failed", "counted": "planned"}
+    assert "It is made again." in experiment().err
+    assert (attempts(loud), attempts(counted)) == (2, 1)
+    assert pinfold(experiment, "verify", "runs").json["faults"] == []
+
+
+def test_a_store_can_move_and_another_experiment_can_read_it(experiment, tmp_path):
+    loud = nodes(experiment())["loud"]
+    store = shutil.move(experiment.folder / "runs", tmp_path / "moved")
+    assert set(states(experiment("status", "--store", store)).values()) == {"done"}
+    body = f'return made("again", "upper", {{"text": "node://{loud["id"]}/text.txt"}}, times=3)'
+    other = pipeline(tmp_path / "other", body)
+    assert f"The node {loud['id']} is not there" in other("plan", code=2).err
+    again = nodes(other("--store", store))["again"]
+    assert again["final"] == {"letters": 42}
+    assert record(Path(again["path"]).parent)["needs"]["inputs.text"]["id"] == loud["id"]
+    freed = pinfold(experiment, "gc", "--store", store, "--days", 0).json["items"]
+    assert [item for item in freed if item["kind"] != "cache"] == []
+
+
+def test_the_best_function_is_chosen_by_what_it_returned(experiment):
+    rewrite(
+        experiment,
+        """
+        all_ = [made(f"x{n}", "upper", {"text": "words.txt"}, times=n) for n in (2, 3, 1)]
+        longest = pf.best(all_, "letters", highest=True, name="longest")
+        return made("counted", "count", {"text": longest / "text.txt"})
+        """,
+    )
+    found = nodes(experiment())
+    assert (found["longest"]["winner"], found["counted"]["final"]) == ("x3", {"words": 9})
+    assert found["longest"]["path"] == found["x3"]["path"]
+
+
+def test_a_part_that_was_not_made_is_named(experiment):
+    rewrite(experiment, TWO_STAGES.replace('"text.txt"', '"test.txt"'))
+    counted = nodes(experiment(code=1))["counted"]
+    assert counted["state"] == "failed" and "Did you mean 'text.txt'" in counted["message"]
+    assert "test.txt in loud" in experiment("plan", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            """[made("a", "upper", {"text": "node://b"}), made("b", "upper", {"text": "node://a"})]""",
+            "cycle: a needs b needs a",
+        ),
+        ("""made("a", "upper", {"text": "node://c"})""", "'c', which is no node"),
+        ("""made("a", "upper", {"text": "nothing.txt"})""", "The input text of a: There is no"),
+        ("""made("a", "upper", {"text": "."})""", "holds the store"),
+        ("""made("a", "upper")""", "needs text"),
+        ("""made("a", "uper")""", "no function 'uper'. Did you mean 'upper'"),
+        ("""made("a", "upper", {"text": "words.txt"}, time=2)""", "no parameter 'time'"),
+        ("""made("a", "upper", {"text": "words.txt"}, times="x")""", "times of a must be"),
+        ("""made("a", "upper", text="words.txt")""", "Move it to inputs"),
+        ("""made("a", "count", {"text": made("b", "broken")}, hold=1)""", "hold of a must be"),
+        ("""made("a", "count", {"text": made("a", "broken")})""", "Two different nodes"),
+        ("""made("a", "count", {"text": made("b", "broken") / "../x"})""", "leads out of b"),
+        ("""pf.Artifact(name="a", function="launch:runs")""", "cannot be in launch.py"),
+        ("""tiny.override({"train.init": made("b", "broken")})""", "takes a whole run"),
+        (
+            """tiny.override({"name": "b", "train.init": tiny, "model.layers": 3})""",
+            "tiny is another shape",
+        ),
+        (
+            """pf.best([tiny, tiny.override({"name": "b", "data.validation": "train.jsonl"})])""",
+            "cannot compare tiny with b",
+        ),
+    ],
+)
+def test_plan_names_what_is_wrong(experiment, body, message):
+    rewrite(experiment, f"return {body}")
+    assert message in experiment("plan", code=2).err
+
+
+def test_a_missing_input_is_refused_before_anything_is_built(experiment):
+    absent = """made("a", "upper", {"text": pf.missing("Ask for it.")})"""
+    rewrite(experiment, f'return [made("b", "upper", {{"text": "words.txt"}}), {absent}]')
+    assert "It lacks inputs.text. Ask for it." in experiment(code=2).err
+    assert not (experiment.folder / "runs").exists()

@@ -1,0 +1,107 @@
+"""An experiment whose graph a test writes, over a few small functions."""
+
+import textwrap
+
+from support.launching import Experiment
+
+STAGES = """\
+import json
+import os
+import time
+from pathlib import Path
+
+
+def upper(out: Path, text: Path, times: int = 1):
+    (out / "text.txt").write_text(text.read_text().upper() * times)
+    return {"letters": len(text.read_text()) * times}
+
+
+def count(out: Path, text: Path, hold: str = ""):
+    print("counting")
+    (out / "half.txt").write_text("written before the rest")
+    if hold:
+        Path(f"{hold}-{os.getpid()}.held").touch()
+        while Path(hold).exists():
+            time.sleep(0.02)
+    (out / "count.txt").write_text(str(len(text.read_text().split())))
+    return {"words": len(text.read_text().split())}
+
+
+def split(out: Path, raw: Path, share: float):
+    lines = raw.read_text().splitlines(keepends=True)
+    cut = round(share * len(lines))
+    (out / "validation.jsonl").write_text("".join(lines[:cut]))
+    (out / "train.jsonl").write_text("".join(lines[cut:]))
+    return {"rows": len(lines)}
+
+
+def measure(out: Path, model: Path):
+    (out / "files.json").write_text(json.dumps(sorted(os.listdir(model))))
+    return {"layers": json.loads((model / "config.json").read_text())["num_hidden_layers"]}
+
+
+def broken(out: Path):
+    (out / "half.txt").touch()
+    return {"ratio": 1 / 0}
+
+
+def forgetful(out: Path):
+    Path("words.txt").read_text()
+"""
+_LAUNCH = """\
+import json
+from pathlib import Path
+
+import pinfold as pf
+
+tiny = pf.Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_text()))
+
+
+def made(name, function, inputs=None, **options):
+    return pf.Artifact(name=name, function=f"stages:{{function}}", inputs=inputs, options=options)
+
+
+def runs(scale: str, hold: str = "", times: int = 1):
+{body}
+
+
+if __name__ == "__main__":
+    pf.launch(runs)
+"""
+TWO_STAGES = """
+    loud = made("loud", "upper", {"text": "words.txt"}, times=times)
+    return [made("counted", "count", {"text": loud / "text.txt"}, hold=hold)]
+"""
+MIXED = """
+    corpus = made("corpus", "split", {"raw": "train.jsonl"}, share=0.2)
+    sides = {f"data.{side}": corpus / f"{side}.jsonl" for side in ("train", "validation")}
+    run = tiny.override(sides | {"train.steps": 3})
+    words = made("words", "count", {"text": "words.txt"}, hold=hold)
+    return [made("size", "measure", {"model": run}), words]
+"""
+
+
+def pipeline(folder, body=TWO_STAGES, framework="levanter"):
+    experiment = Experiment.create(folder, framework=framework)
+    (folder / "stages.py").write_text(STAGES)
+    (folder / "words.txt").write_text("one two three\n")
+    rewrite(experiment, body)
+    return experiment
+
+
+def rewrite(experiment, body):
+    indented = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+    (experiment.folder / "launch.py").write_text(_LAUNCH.format(body=indented))
+
+
+def nodes(outcome):
+    return {one["name"]: one for one in [*outcome.json["artifacts"], *outcome.runs]}
+
+
+def states(outcome):
+    return {name: one["state"] for name, one in nodes(outcome).items()}
+
+
+def held(gate):
+    """The processes of the functions that wait for this file to go."""
+    return [int(file.stem.rpartition("-")[2]) for file in gate.parent.glob(f"{gate.name}-*.held")]
