@@ -10,6 +10,7 @@ from pinfold.backends.iris import IN_A_GANG, TESTED_VERSION
 from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
+from support.pipeline import MIXED, pipeline, see_mixed_graph_through
 from support.servers import free_port, iris_controller
 
 IRIS_LOCAL = ["--cluster", ROOT / "shared/clusters/iris-local.toml"]
@@ -172,3 +173,10 @@ def test_a_client_that_is_too_old_is_replaced_in_the_profile_and_moves_no_id(exp
         run = launch(TESTED_VERSION).run
     assert (run["id"], run["step"]) == (refused["id"], 1)
     assert "marin-iris[controller]==0.0.1 could not be installed" in launch("0.0.1").expect(2).err
+
+
+def test_a_detached_mixed_graph_on_s3(tmp_path, s3):
+    experiment = pipeline(tmp_path / "exp", MIXED)
+    found = see_mixed_graph_through(experiment, [*IRIS_LOCAL, "--store", s3])
+    assert found["size"]["path"].startswith(f"{s3}/artifacts/")
+    assert {one["job"]["backend"] for one in found.values()} == {"iris"}

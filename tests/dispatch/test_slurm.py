@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.launching import assert_same_but_for_rounding, call, curve, finish, record, wait_for
+from support.pipeline import MIXED, pipeline, see_mixed_graph_through
 from support.servers import need, slurm_cluster
 
 OWN_ENVIRONMENT = 'backend = "slurm"\ninstall = false\n'
@@ -203,3 +204,11 @@ def test_status_after_slurm_has_forgotten_the_job(experiment, accounting):
         run = experiment("status", env=forgetful).run
     assert run["state"] == ("failed" if accounting else "stopped") and "no disk" in run["message"]
     assert ("FAILED" if accounting else "no longer knows") in run["message"]
+
+
+def test_a_detached_mixed_graph_gives_each_node_its_own_job(tmp_path, slurm):
+    experiment = pipeline(tmp_path / "exp", MIXED)
+    cluster = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2\ncpus = 1")
+    found = see_mixed_graph_through(experiment, cluster, slurm)
+    for name, hosts in {"corpus": 1, "tiny": 2, "size": 1}.items():
+        assert f"--nodes={hosts}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,6 +13,8 @@ import pytest
 
 from support.launching import call, finish, is_alive, record, wait_for
 from support.pipeline import TWO_STAGES, held, nodes, pipeline, rewrite, states
+
+ASKED_OF_SLURM = r"#SBATCH --((?:nodes|cpus|mem|gres|partition|exclusive)\S*)"
 
 
 @pytest.fixture
@@ -250,3 +253,27 @@ def test_a_missing_input_is_refused_before_anything_is_built(experiment):
     rewrite(experiment, f'return [made("b", "upper", {{"text": "words.txt"}}), {absent}]')
     assert "It lacks inputs.text. Ask for it." in experiment(code=2).err
     assert not (experiment.folder / "runs").exists()
+
+
+def test_a_function_holds_no_gpu_unless_it_asks(experiment):
+    rewrite(
+        experiment,
+        """
+        asking = pf.Resources(accelerator="H100:1", cpus=4, memory_gib=64)
+        loud = made("loud", "upper", {"text": "words.txt"})
+        return [loud, made("big", "count", {"text": loud}).replace(resources=asking), tiny]
+        """,
+    )
+    cluster = experiment.profile(
+        'backend = "slurm"\naccelerator = "H100:8"\nnodes = 4\ncpus = 96\nmemory_gib = 900\n'
+        '[slurm]\npartition = "gpus"\ncpu_partition = "cpus"\noptions = ["--exclusive"]'
+    )
+    asked = {
+        name: " ".join(re.findall(ASKED_OF_SLURM, one["submission"]["files"]["batch.sh"]))
+        for name, one in nodes(experiment("plan", *cluster, "--show")).items()
+    }
+    assert asked == {
+        "loud": "nodes=1 cpus-per-task=2 mem=8192M partition=cpus",
+        "big": "nodes=1 cpus-per-task=4 mem=65536M gres=gpu:1 partition=gpus",
+        "tiny": "nodes=4 cpus-per-task=96 mem=921600M gres=gpu:8 partition=gpus exclusive",
+    }

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from support.launching import Experiment
+from support.launching import Experiment, is_alive, wait_for
 
 STAGES = """\
 import json
@@ -105,3 +105,23 @@ def states(outcome):
 def held(gate):
     """The processes of the functions that wait for this file to go."""
     return [int(file.stem.rpartition("-")[2]) for file in gate.parent.glob(f"{gate.name}-*.held")]
+
+
+def see_mixed_graph_through(experiment, options, env=None):
+    """Detached, with one function stopped on the way and launched again."""
+    (gate := experiment.folder.parent / "gate").touch()
+
+    def launcher(*verb):
+        return experiment(*verb, *options, "--hold", gate, env=env)
+
+    pid = launcher("--detach").json["launcher"]["pid"]
+    wait_for(lambda: held(gate), pause=0.1)
+    assert states(launcher("stop", "--only", "words")) == {"words": "stopped"}
+    gate.unlink()
+    wait_for(lambda: not is_alive(pid), pause=0.2)
+    assert "counting" in launcher("logs", "--only", "words").json["artifacts"][0]["log"]
+    found = nodes(launcher())
+    assert {one["state"] for one in found.values()} == {"done"}
+    assert (found["size"]["final"], found["words"]["final"]) == ({"layers": 2}, {"words": 3})
+    assert {one["job"]["submission"] for name, one in found.items() if name != "words"} == {1}
+    return found

@@ -49,13 +49,13 @@ class Selection:
 
     def graph(self) -> Graph:
         """The nodes that are picked, with all that they need."""
-        return self._picked()[0]
+        return self.picked()[0]
 
     def everything(self) -> dict[str, AnyPlan]:
         """The nodes that are picked. An id reaches any in the store, whatever has changed since."""
         if stored := self._stored_plans():
             return stored
-        graph, names = self._picked()
+        graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
         return {name: plans[name] for name in names}
 
@@ -92,8 +92,8 @@ class Selection:
         looks = may_look(self.site, graph)
         return Resolver(self.site, graph, "recall" if looks else "guess", looks)
 
-    def _picked(self) -> tuple[Graph, list[str]]:
-        """--set goes to the runs that --only names, and without that to every run."""
+    def picked(self) -> tuple[Graph, list[str]]:
+        """With their names. --set goes to the runs that --only names, or else to every run."""
         patterns, experiment = self.options.only, self.site.project.name
         by_id = any(map(RUN_ID.fullmatch, patterns))
         changes = anchor_paths(self.options.overrides, Path.cwd())

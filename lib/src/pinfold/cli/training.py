@@ -1,5 +1,6 @@
 """The verbs that start workers: `run`, `prepare` and `export`."""
 
+import dataclasses
 import logging
 import time
 
@@ -26,7 +27,9 @@ _log = logging.getLogger(__name__)
 def run(selection: Selection) -> Result:
     options, site = selection.options, selection.site
     after, detach = options["after"] or (), bool(options["detach"])
-    ended = launch(site, selection.graph(), orders_of(options), after, detach)
+    graph, picked = selection.picked()
+    orders = dataclasses.replace(orders_of(options), rewound=tuple(picked))
+    ended = launch(site, graph, orders, after, detach)
     return launch_result(ended, results_of(site, ended.plans, ended.failures), options)
 
 

@@ -103,8 +103,9 @@ def _first_look(site: Site, graph: Graph, orders: Orders) -> Resolver:
 def _check_rewinding(graph: Graph, orders: Orders) -> None:
     """Its weights would change under the nodes that have been planned on them."""
     for name, node in graph.nodes.items() if orders.from_step is not None else ():
-        for need in (one for one in needs_of(node) if isinstance(graph.nodes.get(one), Run)):
-            raise InputError(
-                f"--from-step would also take {need} back, which {name} needs. Give --only the id "
-                "of one run."
-            )
+        for need in (one for one in needs_of(node) if one in orders.rewound):
+            if isinstance(graph.nodes[need], Run):
+                raise InputError(
+                    f"--from-step would also take {need} back, which {name} needs. Pick the run "
+                    "with --only."
+                )

@@ -43,6 +43,8 @@ class Site:
     """How the environment differs from the lock, which only an unpinned harness may."""
     closures: dict[str, Document] = field(default_factory=dict)
     """The nodes of a sweep have the same files, which are read and stored once."""
+    said: set[str] = field(default_factory=set)
+    """The lines on their data that have been printed."""
 
     @classmethod
     def open(

@@ -36,8 +36,15 @@ class Orders:
     reuse: bool = False
     stop_at: int | None = None
     from_step: int | None = None
+    rewound: tuple[str, ...] = ()
+    """The names of the runs that go back to `from_step`."""
     placed: tuple[str, ...] = ()
     """Overrides that are not in the id, and so are lost on a run that has finished."""
+
+    def step_of(self, plan: AnyPlan) -> int | None:
+        """The checkpoint that a run is to go back to."""
+        is_meant = {plan.node.name, plan.node.label} & set(self.rewound)
+        return self.from_step if is_meant else None
 
 
 def distinct[P: AnyPlan](plans: Iterable[P]) -> list[P]:
@@ -54,7 +61,7 @@ def is_unfinished(plan: AnyPlan, orders: Orders) -> bool:
         return isinstance(plan, Waiting)
     if isinstance(plan, ArtifactPlan):
         return not is_built(plan.folder, plan.folder.status().record)
-    rewinds = orders.from_step is not None
+    rewinds = orders.step_of(plan) is not None
     return rewinds or plan.provisional or plan.folder.status().state not in FINAL_STATES
 
 
@@ -63,7 +70,7 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
     pending = [one for one in distinct(plans) if is_unfinished(one, orders)]
     explain_skipped(plans, pending, orders)
     for one in pending:
-        _check_resumable(one, orders.from_step)
+        _check_resumable(one, orders.step_of(one))
         for line in history.explain(one):
             _log.info("%s", line)
     runs = runs_among(pending)
@@ -72,12 +79,11 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
         check_weights(one.run)
         if not _is_read_here(site, one):
             check_vocabulary(one.run)
-    _prepare_data([one for one in runs if _is_read_here(site, one)])
+    _prepare_data(site, [one for one in runs if _is_read_here(site, one)])
     started = [one for one in pending if orders.trains or isinstance(one, ArtifactPlan)]
     if started:
         site.store.check_writable()
-    details = {"step": orders.from_step, "stop_at": orders.stop_at}
-    jobs = [make_job(site, one, **details) for one in started]  # type: ignore[arg-type]
+    jobs = [make_job(site, p, step=orders.step_of(p), stop_at=orders.stop_at) for p in started]
     for one in started:
         one.folder.store.clear_stop_request(one.id, made_before=orders.launched)
         if isinstance(one, Plan) and one.parent:
@@ -181,13 +187,12 @@ def _is_read_here(site: Site, plan: Plan) -> bool:
     return site.cluster.is_this_machine or not (is_budgeted or is_declared)
 
 
-def _prepare_data(plans: Sequence[Plan]) -> None:
+def _prepare_data(site: Site, plans: Sequence[Plan]) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
-    lines: dict[str, None] = {}
     for one in plans:
         data = prepare(one.run, one.inputs)
         if not data.has_evaluation:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
-        lines |= dict.fromkeys(describe_data(one.run, data))
-    for line in lines:
-        _log.info("%s", line)
+        for line in (line for line in describe_data(one.run, data) if line not in site.said):
+            site.said.add(line)
+            _log.info("%s", line)

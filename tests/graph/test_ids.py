@@ -1,0 +1,112 @@
+"""What moves an id, and that a worker can import nothing that does not."""
+
+import re
+import shutil
+
+import pytest
+
+from pinfold.project.lock import Lock
+from support import ROOT
+from support.launching import record
+from support.pipeline import nodes, pipeline, rewrite
+from support.repos import replace_in
+
+BOTH = 'return [tiny, made("loud", "upper", {"text": "words.txt"})]'
+
+
+@pytest.fixture(scope="module")
+def copied(tmp_path_factory):
+    """An experiment on its own copy of the harness, and its ids before any edit."""
+    folder = tmp_path_factory.mktemp("ids")
+    shutil.copytree(ROOT / "lib/src/pinfold", folder / "src/pinfold")
+    experiment = pipeline(folder / "exp", BOTH)
+
+    def ids():
+        planned = nodes(experiment("plan", env={"PYTHONPATH": str(folder / "src")}))
+        return {name: one["id"] for name, one in planned.items()}
+
+    return folder, ids, ids()
+
+
+def locked(name):
+    return f"{name}=={Lock.read(ROOT).versions[name]}"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "moved"),
+    [
+        ("src/pinfold/cli/verbs.py", "# fmt: on", "# fmt: on\nNEW = 1", []),
+        ("src/pinfold/analysis/ranking.py", "\n_METRICS =", "\nNEW = 1\n_METRICS =", []),
+        ("src/pinfold/backends/slurm.py", "\n_TOOLS =", "\nNEW = 1\n_TOOLS =", []),
+        ("src/pinfold/engines/levanter/engine.py", '"""', '# A note.\n"""More words. ', []),
+        ("src/pinfold/engines/torch/engine.py", "\nclass ", "\nNEW = 1\nclass ", []),
+        ("src/pinfold/engines/levanter/engine.py", "\nfrom ", "\nNEW = 1\nfrom ", ["tiny"]),
+        ("src/pinfold/work/function/attempt.py", "\nclass ", "\nNEW = 1\nclass ", ["loud"]),
+        ("src/pinfold/store/location.py", "\ndef ", "\nNEW = 1\ndef ", ["loud", "tiny"]),
+        (
+            "exp/requirements.lock",
+            "\n# absl-py needs:",
+            "\nseaborn==0.13.2 --hash=sha256:aa\n# seaborn needs: numpy\n# absl-py needs:",
+            [],
+        ),
+        ("exp/requirements.lock", f"\n{locked('modal')}", "\nmodal==99", []),
+        ("exp/requirements.lock", f"\n{locked('jax')}", "\njax==99", ["tiny"]),
+        ("exp/requirements.lock", f"\n{locked('fsspec')}", "\nfsspec==99", ["loud", "tiny"]),
+    ],
+)
+def test_an_edit_moves_only_the_ids_that_it_can_reach(copied, file, old, new, moved):
+    folder, ids, before = copied
+    text = (folder / file).read_text()
+    assert old in text
+    (folder / file).write_text(text.replace(old, new, 1))
+    try:
+        assert sorted(name for name, now in ids().items() if now != before[name]) == moved
+    finally:
+        (folder / file).write_text(text)
+
+
+SNEAKING = """
+import importlib
+
+
+def imports(out, names: list[str]):
+    found = {}
+    for name in names:
+        try:
+            found[name] = bool(importlib.import_module(name))
+        except ImportError:
+            found[name] = False
+    return found
+"""
+
+
+def test_a_function_cannot_import_what_is_outside_its_id(tmp_path):
+    names = ["json", "fsspec", "selenium", "pinfold.cli.main", "stages", "elsewhere"]
+    body = f'return pf.Artifact(name="a", function="own:imports", options={{"names": {names}}})'
+    experiment = pipeline(tmp_path / "exp", body)
+    (tmp_path / "elsewhere.py").touch()
+    (own := experiment.folder / "own.py").write_text(SNEAKING)
+    first = nodes(experiment(env={"PYTHONPATH": str(tmp_path)}))["a"]
+    assert [name for name in names if first["final"][name]] == ["json", "fsspec"]
+    replace_in(own, "import importlib", "import importlib\nimport selenium")
+    why = nodes(experiment("plan"))["a"]["why"][0]
+    assert re.search(r"the lock changed \(.* none -> ", why) and "(own.py)" in why
+    second = nodes(experiment())["a"]
+    assert second["final"]["selenium"]
+    imports = record(second["path"].removesuffix("/out"))["imports"]
+    assert {"selenium", "trio"} <= imports["packages"].keys() and "jax" not in imports["packages"]
+    own.write_text("import seaborn\n" + SNEAKING)
+    assert "own.py imports seaborn, which is not installed" in experiment("plan", code=2).err
+
+
+def test_spelling_out_a_default_or_renaming_moves_nothing(tmp_path):
+    experiment = pipeline(tmp_path, 'return made("a", "upper", {"text": "words.txt"})')
+    first = nodes(experiment("plan"))["a"]["id"]
+    rewrite(
+        experiment,
+        """
+        node = made("b", "upper", {"text": Path("./words.txt")}, times=1)
+        return node.replace(resources=pf.Resources(cpus=2))
+        """,
+    )
+    assert nodes(experiment("plan"))["b"]["id"] == first
