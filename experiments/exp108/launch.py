@@ -1,3 +1,4 @@
+import os
 from typing import Literal
 
 import pinfold as pf
@@ -13,12 +14,16 @@ def runs(
     variant: Literal["wide", "deep"] = "wide",
     published_loss: bool = False,
     full_width: bool = False,
+    structures: str | None = None,
+    identity: float = 0.5,
 ) -> list[pf.Run]:
     """Does a 3B Qwen3 model protein contacts better than exp75's 1.5B one?
 
     --variant deep is the 48-layer model that proved unstable. --published-loss counts padding in
     the loss, as the published runs did, and reports the loss both ways. --full-width gives the
     laptop scale the published width, length and precision, to time kernels on one GPU.
+    --structures makes the corpus from a folder of PDB or mmCIF files, and --identity says how alike
+    two of its chains must be to stay on one side of the split.
     """
     layers, width = {"wide": (24, 2816), "deep": (48, 2048)}[variant]
     run = pf.Run(
@@ -54,6 +59,19 @@ def runs(
         run = run.override(LAPTOP | {"model.layers": layers // 12} | ({} if full_width else NARROW))
     if scale == "smoke":
         run = run.override(SMOKE)
+    if structures is not None:
+        corpus = pf.Artifact(
+            name="corpus",
+            function="make_corpus:write_corpus",
+            inputs={
+                "structures": structures if "://" in structures else os.path.abspath(structures)
+            },
+            options={"identity": identity},
+        )
+        sides = ("train", "validation")
+        run = run.override({f"data.{side}": corpus / f"{side}.jsonl.gz" for side in sides})
+    elif identity != 0.5:
+        raise pf.InputError("--identity goes with --structures.")
     return pf.sweep(run, {"optimizer.lr": [5e-4, 1e-3, 2e-3]})
 
 

@@ -22,27 +22,36 @@ def main() -> None:
     add("--identity", type=float, default=0.5, help="chains this alike stay on one side (0.5)")
     add("--validation", type=float, default=0.1, help="the share of chains to hold out (0.1)")
     options = parser.parse_args()
-    if not (0 < options.identity <= 1 and 0 < options.validation < 1):
-        parser.error("--identity and --validation are shares, between 0 and 1")
     outputs = [options.output / f"{side}.jsonl.gz" for side in ("train", "validation")]
     if existing := [file for file in outputs if file.exists()]:
         parser.error(f"{existing[0]} exists already; delete it, or choose another folder")
     try:
-        sequences, rows = _read_folder(options.structures)
+        counts = write_corpus(
+            options.output, options.structures, options.identity, options.validation
+        )
     except StructureError as error:
         parser.exit(2, f"error: {error}\n")
-    held_out = validation_indices(sequences, options.identity, options.validation)
-    if not held_out:
-        parser.exit(2, "error: all chains are alike. Add other proteins, or raise --identity.\n")
-    try:
-        options.output.mkdir(parents=True, exist_ok=True)
-        for file, is_validation in zip(outputs, (False, True), strict=True):
-            side = [row for index, row in enumerate(rows) if (index in held_out) == is_validation]
-            # With no time in its header, the same structures give the same bytes.
-            file.write_bytes(gzip.compress("".join(side).encode(), mtime=0))
-            print(f"{file}: {len(side)} chains")
     except OSError as error:
         parser.exit(2, f"error: cannot write to {options.output}: {error.strerror}\n")
+    for file, count in zip(outputs, counts.values(), strict=True):
+        print(f"{file}: {count} chains")
+
+
+def write_corpus(
+    out: Path, structures: Path, identity: float = 0.5, validation: float = 0.1
+) -> dict[str, int]:
+    """Returns the number of chains on each side."""
+    if not (0 < identity <= 1 and 0 < validation < 1):
+        raise StructureError("--identity and --validation are shares, between 0 and 1")
+    sequences, rows = _read_folder(structures)
+    if not (held_out := validation_indices(sequences, identity, validation)):
+        raise StructureError("all chains are alike. Add other proteins, or raise --identity.")
+    out.mkdir(parents=True, exist_ok=True)
+    for side, is_validation in (("train", False), ("validation", True)):
+        text = "".join(row for n, row in enumerate(rows) if (n in held_out) == is_validation)
+        # With no time in its header, the same structures give the same bytes.
+        (out / f"{side}.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    return {"train": len(rows) - len(held_out), "validation": len(held_out)}
 
 
 def _read_folder(folder: Path) -> tuple[list[tuple[str, ...]], list[str]]:

@@ -1,5 +1,3 @@
-from synthetic import weather
-
 import pinfold as pf
 
 ERA5 = pf.missing("The published store is private. Pass --set data.train=FOLDER_OR_URL of a Zarr.")
@@ -40,7 +38,8 @@ def runs(scale: pf.Scale, devices: tuple[int, ...] = (1,)) -> list[pf.Run]:
     if min(devices, default=0) < 1:
         raise pf.InputError("--devices takes counts of at least 1, as in 1,8.")
     if scale != "full":
-        store = str(weather(16, 32, 96 if scale == "smoke" else 336))
+        grid = {"rows": 16, "columns": 32, "hours": 96 if scale == "smoke" else 336}
+        store = pf.Artifact(name="weather", function="synthetic:write_weather", options=grid)
         changes = {"data.train": store, "data.validation": store, "data.validation.raw": True}
         base = base.override(changes | LAPTOP | (SMOKE if scale == "smoke" else {}))
     sizes = {"full": PUBLISHED, "laptop": SMALL, "smoke": {"nano": SMALL["nano"]}}[scale]

@@ -4,9 +4,7 @@ Run: uv run synthetic.py FOLDER [--rows 180] [--columns 360] [--hours 720]
 """
 
 import argparse
-import contextlib
 import math
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -72,18 +70,6 @@ def write_weather(folder: Path, rows: int, columns: int, hours: int) -> None:
         encoding["time"] = {"units": "hours since 2004-01-01"}
         how: dict[str, Any] = {"append_dim": "time"} if start else {"encoding": encoding}
         part.to_zarr(folder, consolidated=False, **how)
-
-
-def weather(rows: int, columns: int, hours: int) -> Path:
-    """In `corpus/`, written once. Renamed into place, so that no launcher reads half of it."""
-    folder = Path(__file__).with_name("corpus") / f"synthetic-{rows}x{columns}x{hours}.zarr"
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_weather(Path(scratch, "store"), rows, columns, hours)
-            with contextlib.suppress(OSError):  # Another launcher was first.
-                Path(scratch, "store").rename(folder)
-    return folder
 
 
 if __name__ == "__main__":

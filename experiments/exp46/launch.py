@@ -1,7 +1,5 @@
 from typing import Literal
 
-from speeches import speeches
-
 import pinfold as pf
 
 FINEWEB_EDU = "hf://datasets/HuggingFaceFW/fineweb-edu@87f09149ef4734204d70ed1d046ddc9ca3f2b8f9"
@@ -40,7 +38,8 @@ def runs(scale: pf.Scale, sample: Literal["10bt", "100bt"] = "100bt") -> list[pf
     if scale != "full":
         if sample != "100bt":
             raise pf.InputError("--sample goes with --scale full.")
-        text = {f"data.{side}": str(speeches(side)) for side in ("train", "validation")}
+        speeches = pf.Artifact(name="speeches", function="speeches:write_speeches")
+        text = {f"data.{side}": speeches / f"{side}.jsonl" for side in ("train", "validation")}
         models = [base.override(text | LAPTOP | (SMOKE if scale == "smoke" else {}))]
     return [
         model.override({"name": f"{model.name}-{name}", "torch.options.rule": rule})

@@ -1,7 +1,5 @@
 from typing import Literal
 
-from corpus import write_corpus
-
 import pinfold as pf
 
 OLMO_MIX = pf.missing("Stage OLMo-mix-0925, or your own text, and pass --set data.train=URL.")
@@ -73,7 +71,6 @@ def runs(
 
     if (max_devices, gpu, length) != (64, "h100", "8192"):
         raise pf.InputError("--max-devices, --gpu and --length go with --scale full.")
-    write_corpus()
     sizes = [pf.Size(label=label, width=w, layers=2, heads=1) for label, w in SMALL_WIDTHS.items()]
     if scale == "smoke":
         rule = pf.wsds_rule(
@@ -92,12 +89,13 @@ def small_rate(parameters: int) -> float:
     return pf.rules.learning_rate(parameters) / 2
 
 
+CORPUS = pf.Artifact(name="corpus", function="corpus:write_corpus")
 LAPTOP: dict[str, object] = {
     "model.vocab_size": 512,
     "model.sliding_window": 32,
-    "data.train": "corpus/train.jsonl",
-    "data.validation": "corpus/validation.jsonl",
-    "data.tasks.next_words": "corpus/next_words.jsonl",
+    "data.train": CORPUS / "train.jsonl",
+    "data.validation": CORPUS / "validation.jsonl",
+    "data.tasks.next_words": CORPUS / "next_words.jsonl",
     "data.tokenizer": "tokenizer",
     "train.seq_len": 64,
     "train.precision": "float32",

@@ -10,7 +10,7 @@ import gemmi
 import pytest
 
 from support import ROOT
-from support.launching import call
+from support.launching import call, on_this_harness
 
 FOLDER = ROOT / "experiments/exp108"
 
@@ -125,6 +125,19 @@ def test_the_script_keeps_near_twins_on_one_side_and_names_every_bad_file(tmp_pa
     (tmp_path / "cut.cif.gz").write_bytes(gzip.compress(b"data_x\n" * 99)[:-9])
     message = call([*command, "other"], tmp_path).expect(2).err
     assert "empty.pdb" in message and "cut.cif.gz" in message and not (tmp_path / "other").exists()
+
+
+def test_a_folder_of_structures_is_a_node_of_the_graph(tmp_path):
+    (folder := tmp_path / "structures").mkdir()
+    for name, residues in {"a": CHAIN * 2, "b": ["ASP", "GLU", "PRO"] * 5}.items():
+        (folder / f"{name}.pdb").write_text(pdb(residues))
+    exp108, options = on_this_harness("exp108", tmp_path / "exp108"), ["--structures", folder]
+    assert [run["steps"] for run in exp108("plan", *options).runs] == [None] * 3
+    (corpus,) = exp108("prepare", *options).json["artifacts"]
+    assert corpus["final"] == {"train": 1, "validation": 1}
+    assert [(r["steps"], r["state"]) for r in exp108("plan", *options).runs] == [(1, "planned")] * 3
+    (folder / "empty.pdb").touch()
+    assert "empty.pdb" in exp108("prepare", *options, code=1).json["artifacts"][0]["message"]
 
 
 def test_no_validation_chain_of_the_sample_is_half_identical_to_a_training_chain(own):

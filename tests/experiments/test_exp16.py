@@ -40,7 +40,7 @@ def test_the_published_runs_on_slurm_in_a_container(exp16):
 
 @pytest.mark.slow
 def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16, s3, tmp_path):
-    local = exp16("plan", *SMOKE).run["spec"]["data"]["train"]["path"]
+    local = exp16("prepare", *SMOKE).json["artifacts"][0]["path"]
     pinfold(exp16.folder, "stage", "--raw", local, s3)
     remote = {"data.train": s3, "data.validation": s3, "execution.loader_workers": 1}
     two = exp16(*SMOKE, "--devices", 2, *sets(remote), "--store", tmp_path / "two").run
@@ -50,7 +50,7 @@ def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16,
     assert one["id"] == two["id"] and not one["exports"]
     assert_same_but_for_rounding(one["path"], two["path"])
     assert "no Hugging Face format" in exp16("export", *SMOKE, code=2).err
-    shutil.rmtree(local)
+    shutil.rmtree(tmp_path / "one/artifacts")
     assert pinfold(tmp_path, "reproduce", one["path"]).json["verdict"] == "identical"
 
 
