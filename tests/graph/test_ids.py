@@ -110,3 +110,10 @@ def test_spelling_out_a_default_or_renaming_moves_nothing(tmp_path):
         """,
     )
     assert nodes(experiment("plan"))["b"]["id"] == first
+
+
+@pytest.mark.parametrize("name", ["exp108", "exp4634", "exp494", "exp46", "exp16"])
+def test_no_experiments_lock_counts_as_a_whole_for_want_of_an_entry(name):
+    lock = Lock.read(ROOT / "experiments" / name)
+    accelerated = {p.name for p in lock.packages if p.extra in ("gpu", "tpu")}
+    assert "plotly" not in lock.with_all_they_need({"numpy", *accelerated})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.machine import canonical_name
-from pinfold.project.project import LOCK, read_text
+from pinfold.project.project import ACCELERATORS, LOCK, read_text
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import digest
 
@@ -134,17 +134,24 @@ class Lock:
         return ["--no-deps"] if has_urls else ["--no-deps", "--require-hashes"]
 
     def with_all_they_need(self, names: Iterable[str]) -> set[str]:
-        """Of a lock that does not say what one of them needs, that is every package."""
+        """Of a lock that does not say what one of them needs, that is every package.
+
+        An accelerator's entry may have been kept from an older lock, unresolved. Whatever it alone
+        needs belongs to that accelerator too, and is asked for with it.
+        """
         locked = {package.name for package in self.packages}
+        needs = {p.name: () for p in self.packages if p.extra in ACCELERATORS} | {
+            **(self.needs or {})
+        }
         found: set[str] = set()
         waiting = [name for name in names if name in locked]
         if not self.needs:
             return locked
         while waiting:
-            if (name := waiting.pop()) not in self.needs:
+            if (name := waiting.pop()) not in needs:
                 return locked
             found.add(name)
-            waiting += [one for one in self.needs[name] if one in locked - found]
+            waiting += [one for one in needs[name] if one in locked - found]
         return found
 
     def needed_here(self, extra: str = "") -> list[Locked]:
