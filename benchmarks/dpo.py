@@ -60,7 +60,7 @@ def sweep_with_trl(folder: Path, runs: Sequence[Run], base: Path, start: Path) -
             "per_device_train_batch_size": size,
             "per_device_eval_batch_size": size,
             "warmup_steps": run.schedule.warmup_steps(steps, run.train.tokens_per_step),
-            "adam_beta2": run.optimizer.beta2,
+            "adam_beta2": run.get("optimizer.beta2"),
             "eval_steps": sorted(run.train.evaluation_steps())[1],
         },
     }

@@ -6,9 +6,9 @@ None of these shapes was used to fit the estimate. Run: uv run -m benchmarks.mem
 import sys
 
 import pinfold as pf
+from pinfold.preflight.devices import Hardware
 from pinfold.preflight.exact import compiled_memory
 from pinfold.preflight.fitting import fit
-from pinfold.preflight.hardware import Hardware
 
 TARGET = 0.15
 BF16: dict[str, object] = {"train.precision": "bfloat16"}

@@ -1,6 +1,5 @@
 import functools
 import os
-import time
 import uuid
 
 import hypothesis
@@ -13,7 +12,6 @@ from support.launching import Experiment
 from support.repos import fresh_monorepo
 from support.servers import Minio
 
-_STARTED = time.monotonic()
 keep_bytecode()
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
@@ -48,8 +46,8 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def framework():
-    return "levanter"
+def framework(request):
+    return "levanter" if request.node.get_closest_marker("engine") else "numpy"
 
 
 @pytest.fixture
@@ -101,23 +99,15 @@ def monorepo(tmp_path):
     return fresh_monorepo(tmp_path / "monorepo")
 
 
-def pytest_addoption(parser):
-    text = "start no test after this many seconds, and list the rest as skipped"
-    parser.addoption("--time-limit", type=float, metavar="SECONDS", help=text)
-
-
-def pytest_runtest_setup(item):
-    limit = item.config.getoption("--time-limit")
-    if limit is not None and time.monotonic() - _STARTED > limit:
-        pytest.skip("not run: past --time-limit")
-
-
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no process is left alone with one."""
+    for item in (item for item in items if "minio" in item.fixturenames):
+        item.add_marker(pytest.mark.system)
     longest = [
-        "test_fresh_machine.py",
-        "test_promises.py",
         "test_as_documented.py",
+        "test_promises.py",
+        "test_fresh_machine.py",
         "test_bump.py",
         "test_dpo.py",
         "test_slurm.py",
@@ -132,6 +122,10 @@ def pytest_collection_modifyitems(items):
         "test_ladder.py",
         "test_new.py",
         "test_reproduce.py",
+        "test_pipelines.py",
+        "test_s3.py",
+        "test_extending.py",
+        "test_functions.py",
     ]
     rank = {name: position for position, name in enumerate(longest)}
     items.sort(key=lambda item: rank.get(item.path.name, len(longest)))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import pinfold as pf
 from pinfold.analysis.scaling import rows
+from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.backends.profiles import load_cluster
 from pinfold.data import tasks
 from pinfold.data.layouts import read_pair
@@ -20,7 +21,6 @@ from pinfold.data.readers import is_unicode
 from pinfold.data.records import Record, read_records
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
-from pinfold.spec.cluster import Cluster
 from pinfold.spec.run import parse_overrides
 from support.tiny import tiny_run
 
@@ -111,10 +111,11 @@ def test_profiles(tmp_path, monkeypatch):
         (tmp_path / "a.toml").write_text("\n".join([*known, *lines]))
         cluster = load_cluster(str(tmp_path / "a.toml"), tmp_path)
         assert (cluster.backend, cluster.max_runs) == (backend, most)
-        assert Cluster.from_dict(json.loads(json.dumps(cluster.to_dict()))) == cluster
+        assert cluster_from(json.loads(json.dumps(cluster.to_dict()))) == cluster
         assert fit(tiny_run(), hardware_of(cluster, tiny_run())).memory_gib > 0
 
-    lines = st.lists(st.tuples(settings_of(Cluster), toml_values).map(" = ".join), max_size=2)
+    settings = st.one_of(*(settings_of(profile_of(name)) for name in BACKENDS))
+    lines = st.lists(st.tuples(settings, toml_values).map(" = ".join), max_size=2)
     backends = st.sampled_from(["local", "slurm", "modal", "iris"])
     fuzz(check, backends, st.integers(1, 999), sometimes(lines, []))
 

@@ -7,7 +7,7 @@ import pinfold as pf
 CLASSES = """
 AdamW Checkpoints Data Divergence Dpo Execution Init InputError Lora Mesh PinfoldError Profiler
 RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
-Artifact Node Resources Workspace
+Artifact Node Optimizer Resources Workspace
 """
 FUNCTIONS = {
     "best": "candidates metric highest name",

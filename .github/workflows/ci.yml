@@ -12,9 +12,6 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
-    strategy:
-      matrix:
-        tests: [not slow, slow]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -26,4 +23,4 @@ jobs:
       # As root, for the tests on real Slurm.
       - run: |
           sudo git config --system --add safe.directory '*'
-          sudo env "PATH=$PATH" .ci/run -m "${{ matrix.tests }}"
+          sudo env "PATH=$PATH" .ci/run

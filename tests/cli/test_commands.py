@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -136,7 +137,7 @@ def test_a_planted_token_reaches_no_store_log_or_output(experiment, tmp_path):
     )
     assert "launch.py holds the value of HF_TOKEN" in experiment(env=planted, code=2).err
     replace_in(experiment.folder / "launch.py", planted["HF_TOKEN"], "hf_" + "aB3" * 12)
-    assert "launch.py:1: This holds a known kind of key" in experiment(code=2).err
+    assert re.search(r"launch.py:\d: This holds a known kind of key", experiment(code=2).err)
     (tmp_path / "lab.toml").write_text('secrets = ["hf_value"]')
     assert "never values" in experiment(*options, code=2).err
 

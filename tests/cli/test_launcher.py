@@ -12,6 +12,7 @@ from support.launching import Experiment, call, kept_steps, record, sets
 from support.repos import replace_in
 
 
+@pytest.mark.parametrize("framework", ["levanter"])  # The one real run of the default tier.
 def test_a_finished_run_meets_the_contract(finished):
     run = finished.outcome.run
     path, stored = Path(run["path"]), record(run["path"])

@@ -1,15 +1,15 @@
 import pytest
 
+from pinfold.backends.slurm_profile import SlurmCluster
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.probes import alternatives
-from pinfold.spec.cluster import Cluster
 from support.launching import record
 
 UNKNOWN_FLAG = "--xla_no_such_flag=1"
 
 
-@pytest.mark.slow
+@pytest.mark.engine
 def test_probes_are_ranked_by_speed_and_the_winners_flags_can_be_launched(experiment):
     probes = ["--over", "microbatch,xla", f"--xla-flags={UNKNOWN_FLAG}", "--steps", 4]
     found = experiment("tune", "--rates", "1e-2,2e-2", *probes).json
@@ -51,7 +51,7 @@ def test_a_search_that_makes_no_sense_is_refused(experiment, arguments, message)
 
 def test_what_is_tried_on_two_nodes_of_gpus(run):
     run = run.override({"train.batch_size": 128, "execution.microbatch": 4})
-    found = fit(run, hardware_of(Cluster(backend="slurm", accelerator="H100:8", nodes=2), run))
+    found = fit(run, hardware_of(SlurmCluster(accelerator="H100:8", nodes=2), run))
 
     def tried(axis):
         return [list(one.changes.values()) for one in alternatives(axis, found, "fa4", 8, None)]

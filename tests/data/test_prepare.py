@@ -122,6 +122,7 @@ print(tokens, peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.system
 def test_memory_stays_flat_at_ten_times_the_corpus(run, tmp_path, suffix):
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 import re
+import shutil
 
 import pytest
 
@@ -15,6 +16,7 @@ from support import ROOT
 from support.launching import AS_USERS_RUN, call, record
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
+pytestmark = pytest.mark.system
 _BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 
 
@@ -57,7 +59,6 @@ def unigram_loss(root):
     return -sum(math.log((counts[token] + 1) / total) for token in held_out) / len(held_out)
 
 
-@pytest.mark.slow
 def test_the_readme(copy):
     table = follow("README.md", copy)[0]
     records = [record(file.parent) for file in copy.glob("experiments/exp108/runs/*/record.json")]
@@ -77,12 +78,10 @@ def test_the_readme(copy):
     assert git(copy, "status", "--porcelain") == ""
 
 
-@pytest.mark.slow
 def test_every_experiment_reproduces_on_its_own_pin(copy):
     assert pinfold(copy, "reproduce", "--all").json["verdict"] != "different"
 
 
-@pytest.mark.slow
 def test_the_frozen_exp75_trains_from_its_pin(copy):
     folder = copy / "experiments/exp75"
     full = uv(folder, "run", "launch.py", "plan", "--scale", "full", "--json").run
@@ -101,7 +100,24 @@ def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(copy):
     assert not any(d["section"] == "data" for d in found)
 
 
-@pytest.mark.slow
+def test_the_tutorial(copy):
+    text, folder = (copy / "docs/tutorial.md").read_text(), copy / "experiments/exp901"
+    printed = []
+    for block in _BLOCK.finditer(text):
+        language, content = block.groups()
+        if language == "python":
+            name = re.findall(r"this as `(\w+\.py)`", " ".join(text[: block.start()].split()))[-1]
+            (folder / name).write_text(content)
+        else:
+            command = ["bash", "-euo", "pipefail", "-c", content]
+            printed.append(call(command, folder if folder.exists() else copy).expect(0))
+    _, launched, commented, changed = printed
+    assert re.search(r"norms .* done .*largest_norm", launched.out)
+    assert "Already finished: corpus, small-lr3e-3, small-lr1e-2, more, norms." in commented.err
+    assert "the input raw changed" in changed.out
+    shutil.rmtree(folder)
+
+
 def test_the_runbooks(copy):
     """Last, since they change the copy."""
     assert len(follow("AGENTS.md", copy)) >= 4

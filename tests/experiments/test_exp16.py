@@ -8,6 +8,7 @@ from support.launching import assert_same_but_for_rounding, on_this_harness, rec
 from support.repos import pinfold
 from support.torch_environments import run_checks_of
 
+pytestmark = pytest.mark.engine
 SMOKE = ["--scale", "smoke"]
 
 
@@ -38,7 +39,6 @@ def test_the_published_runs_on_slurm_in_a_container(exp16):
         assert f'"processes": {gpus}' in files["job.json"]
 
 
-@pytest.mark.slow
 def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16, s3, tmp_path):
     local = exp16("prepare", *SMOKE).json["artifacts"][0]["path"]
     pinfold(exp16.folder, "stage", "--raw", local, s3)
@@ -54,7 +54,6 @@ def test_dropout_is_the_same_on_two_processes_from_s3_and_when_reproduced(exp16,
     assert pinfold(tmp_path, "reproduce", one["path"]).json["verdict"] == "identical"
 
 
-@pytest.mark.slow
 def test_a_benchmark_measures_each_device_count_anew(exp16):
     one, two = exp16("benchmark", *SMOKE, "--devices", "1,2", "--steps", 8).runs
     assert [run["hardware"]["devices"] for run in (one, two)] == [1, 2]

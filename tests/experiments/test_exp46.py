@@ -6,13 +6,14 @@ import pytest
 from support.launching import call, curve, on_this_harness
 from support.torch_environments import run_checks_of
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module")
 def exp46(tmp_path_factory):
     return on_this_harness("exp46", tmp_path_factory.mktemp("exp46") / "exp46")
 
 
-@pytest.mark.slow
 def test_the_quantizers_and_the_layer():
     assert " passed" in run_checks_of("exp46").expect(0).out
 
@@ -41,7 +42,6 @@ def _modal():
     return Path(__file__).parents[2] / "shared/clusters/modal.toml"
 
 
-@pytest.mark.slow
 def test_a_quantized_run_resumes_to_the_same_bits_and_reports_its_error(exp46, tmp_path):
     options = ["--scale", "smoke", "--only", "*fouroversix"]
     unbroken = exp46(*options, "--store", tmp_path).run

@@ -33,7 +33,7 @@ def test_halving_the_batch_doubles_the_steps(exp):
     assert [run["steps"] for run in plans] == [18, 36]
 
 
-@pytest.mark.slow
+@pytest.mark.engine
 def test_the_real_chat_model_starts_at_ln_2_and_its_tokens_are_those_of_transformers(exp):
     from transformers import AutoTokenizer
 

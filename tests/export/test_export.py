@@ -13,6 +13,7 @@ from pinfold.export import verify, writer
 from support import tiny
 from support.launching import record
 
+pytestmark = pytest.mark.engine
 LLAMA = {"model.architecture": "llama", "model.tie_embeddings": True, "model.rope_scaling": None}
 
 
@@ -80,7 +81,6 @@ def test_reading_back_catches_a_fault_in_the_files(qwen, tmp_path, fault, messag
         verify.check_read_back(tmp_path, *probe)
 
 
-@pytest.mark.slow
 def test_a_tied_sharded_llama_loads_in_both_transformers(tmp_path, monkeypatch):
     run, weights, probe = trained(tmp_path, LLAMA)
     folder = tmp_path / "hf"

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -232,6 +233,9 @@ def test_a_part_that_was_not_made_is_named(experiment):
         ("""made("a", "count", {"text": made("a", "broken")})""", "Two different nodes"),
         ("""made("a", "count", {"text": made("b", "broken") / "../x"})""", "leads out of b"),
         ("""pf.Artifact(name="a", function="launch:runs")""", "cannot be in launch.py"),
+        ("""made("a", "count", {"text": made("b", "broken") / "*.txt"})""", "is a pattern"),
+        ("""pf.best([tiny], "eval/los", highest=False)""", "Did you mean 'eval/loss'"),
+        ("""pf.best([tiny], "accuracy_drop")""", "Pass highest="),
         ("""tiny.override({"train.init": made("b", "broken")})""", "takes a whole run"),
         (
             """tiny.override({"name": "b", "train.init": tiny, "model.layers": 3})""",
@@ -277,3 +281,77 @@ def test_a_function_holds_no_gpu_unless_it_asks(experiment):
         "big": "nodes=1 cpus-per-task=4 mem=65536M gres=gpu:1 partition=gpus",
         "tiny": "nodes=4 cpus-per-task=96 mem=921600M gres=gpu:8 partition=gpus exclusive",
     }
+
+
+def own_function(experiment, source, *nodes_):
+    """`nodes_` are the further arguments of each artifact, as text."""
+    (experiment.folder / "own.py").write_text(textwrap.dedent(source))
+    made = (f'pf.Artifact(name="n{n}", function="own:f", {one})' for n, one in enumerate(nodes_))
+    rewrite(experiment, f"return [{', '.join(made)}]")
+
+
+def test_moving_the_files_of_a_large_input_leaves_the_originals(experiment, tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    (raw / "small").write_text("kept")
+    with (raw / "large").open("wb") as file:
+        file.truncate(2**28)
+    source = """
+        import shutil
+
+        def f(out, raw):
+            shutil.move(raw / "small", out)
+            (raw / "large").unlink()
+        """
+    own_function(experiment, source, f"inputs={{'raw': '{raw}'}}")
+    assert Path(nodes(experiment())["n0"]["path"], "small").read_text() == "kept"
+    assert sorted(os.listdir(raw)) == ["large", "small"]
+
+
+def test_the_order_of_a_dict_counts_and_a_rebound_default_is_passed(experiment):
+    source = """
+        import functools
+        import numpy as np
+
+        def f(out, rules, n=1):
+            return {"first": np.array(next(iter(rules.values()))), "n": n, "ok": np.True_}
+
+        f = functools.partial(f, n=5)
+        """
+    options = ("{'rules': {'a': 1, 'b': 2}, 'n': 1}", "{'rules': {'b': 2, 'a': 1}, 'n': 1}")
+    own_function(experiment, source, *(f"options={one}" for one in options))
+    finals = [one["final"] for one in nodes(experiment()).values()]
+    assert finals == [{"first": 1, "n": 1, "ok": 1}, {"first": 2, "n": 1, "ok": 1}]
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("open('result.txt', 'w').close()", 1, "wrote result.txt into its working folder"),
+        ("(out / 'index').write_text(str(out))", 0, "index holds the path"),
+        ("return {'a': 'text'}", 1, "returned 'text' as a"),
+        ("open(out / 'a/b', 'w')", 1, "No such file or directory"),
+    ],
+)
+def test_a_function_that_misuses_its_folder_is_told(experiment, line, code, message):
+    own_function(experiment, f"def f(out):\n    {line}", "")
+    assert message in nodes(experiment(code=code))["n0"]["message"]
+
+
+def test_a_file_that_was_put_into_an_output_is_never_deleted(experiment):
+    out = Path(nodes(experiment("--only", "loud"))["loud"]["path"])
+    (out / "__pycache__").mkdir()
+    (out / "__pycache__/a.pyc").touch()
+    assert nodes(experiment("status"))["loud"]["state"] == "done"
+    (out / "notes.txt").touch()
+    assert "Move it away" in experiment(code=2).err and (out / "notes.txt").exists()
+
+
+def test_a_waiting_node_takes_its_own_file_as_it_is_when_it_starts(experiment, gate):
+    source = "def f(out, text, after):\n    return {'size': text.stat().st_size}"
+    after = "made('slow', 'count', {'text': 'train.jsonl'}, hold=hold)"
+    own_function(experiment, source, f"inputs={{'text': 'words.txt', 'after': {after}}}")
+    launcher = experiment.start("--hold", gate)
+    wait_for(lambda: held(gate))
+    (experiment.folder / "words.txt").write_text("new")
+    gate.unlink()
+    assert nodes(finish(launcher))["n0"]["final"] == {"size": 3}

@@ -1,11 +1,16 @@
 """What moves an id, and that a worker can import nothing that does not."""
 
+import json
 import re
 import shutil
 
 import pytest
 
+import pinfold as pf
+from pinfold.data.inputs import Input
+from pinfold.project.imports import ImportFinder
 from pinfold.project.lock import Lock
+from pinfold.project.modules import Modules
 from support import ROOT
 from support.launching import record
 from support.pipeline import nodes, pipeline, rewrite
@@ -19,7 +24,7 @@ def copied(tmp_path_factory):
     """An experiment on its own copy of the harness, and its ids before any edit."""
     folder = tmp_path_factory.mktemp("ids")
     shutil.copytree(ROOT / "lib/src/pinfold", folder / "src/pinfold")
-    experiment = pipeline(folder / "exp", BOTH)
+    experiment = pipeline(folder / "exp", BOTH, "levanter")
 
     def ids():
         planned = nodes(experiment("plan", env={"PYTHONPATH": str(folder / "src")}))
@@ -37,6 +42,7 @@ def locked(name):
     [
         ("src/pinfold/cli/verbs.py", "# fmt: on", "# fmt: on\nNEW = 1", []),
         ("src/pinfold/analysis/ranking.py", "\n_METRICS =", "\nNEW = 1\n_METRICS =", []),
+        ("src/pinfold/spec/cluster.py", "\n_VARIABLE =", "\nNEW = 1\n_VARIABLE =", []),
         ("src/pinfold/backends/slurm.py", "\n_TOOLS =", "\nNEW = 1\n_TOOLS =", []),
         ("src/pinfold/engines/levanter/engine.py", '"""', '# A note.\n"""More words. ', []),
         ("src/pinfold/engines/torch/engine.py", "\nclass ", "\nNEW = 1\nclass ", []),
@@ -117,3 +123,33 @@ def test_no_experiments_lock_counts_as_a_whole_for_want_of_an_entry(name):
     lock = Lock.read(ROOT / "experiments" / name)
     accelerated = {p.name for p in lock.packages if p.extra in ("gpu", "tpu")}
     assert "plotly" not in lock.with_all_they_need({"numpy", *accelerated})
+
+
+def test_a_later_change_to_the_callers_options_does_not_reach_a_node():
+    options = {"limits": {"most": [7]}}
+    node = pf.Artifact(name="a", function="own:f", options=options)
+    options["limits"]["most"].append(8)
+    assert node.options == {"limits": {"most": [7]}}
+
+
+def test_an_adapters_base_counts_by_its_id_in_a_store_and_else_by_its_name(tmp_path):
+    def digest_with(base):
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+        return Input(str(tmp_path)).digest()
+
+    assert digest_with(f"/old/{'a' * 16}/hf") == digest_with(f"s3://new/{'a' * 16}/hf")
+    assert len(set(map(digest_with, ["gpt2", "gpt2-xl", f"/old/{'b' * 16}/hf"]))) == 3
+
+
+def test_a_word_that_names_a_module_is_no_import_and_a_docstring_that_is_read_counts(tmp_path):
+    (tmp_path / "train.py").write_text("import launch")
+    (tmp_path / "helper.py").touch()
+    ids = []
+    for words in ("One.", "Two."):
+        lines = [f'def f(out):\n    "{words}"', "dict(split='train', description=f.__doc__)"]
+        (tmp_path / "own.py").write_text("\n".join([*lines, "__import__('helper')"]))
+        finder = ImportFinder(Modules(tmp_path), Lock.read(ROOT))
+        imports = finder.of(pf.Artifact(name="a", function="own:f"))
+        assert list(imports.experiment) == ["helper.py", "own.py"]
+        ids.append(imports.inputs["code"])
+    assert ids[0] != ids[1]

@@ -30,7 +30,7 @@ CHAIN = """
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
-    experiment = pipeline(tmp_path_factory.mktemp("chain") / "exp", CHAIN)
+    experiment = pipeline(tmp_path_factory.mktemp("chain") / "exp", CHAIN, "levanter")
     template = "{% for turn in messages %}{{ turn.content }} <eos> {% endfor %}"
     write_tokenizer(experiment.folder / "tokenizer", chat_template=template)
     for name, start in (("pairs", 0), ("other", 9)):
@@ -41,6 +41,7 @@ def chain(tmp_path_factory):
     return experiment
 
 
+@pytest.mark.engine
 def test_one_launch_goes_from_a_file_through_a_sweep_to_a_tuned_model(chain):
     planned, found = nodes(chain.planned), nodes(chain.outcome)
     assert [run["name"] for run in chain.outcome.runs] == [
@@ -65,6 +66,7 @@ def test_one_launch_goes_from_a_file_through_a_sweep_to_a_tuned_model(chain):
     }
 
 
+@pytest.mark.engine
 def test_an_override_with_only_leaves_the_earlier_stages_finished(chain):
     last = nodes(chain("plan", "--only", "tuned", "--set", "optimizer.lr=0.5"))
     assert [name for name, one in last.items() if one["state"] == "planned"] == ["tuned"]
@@ -72,12 +74,14 @@ def test_an_override_with_only_leaves_the_earlier_stages_finished(chain):
     assert "would also take tiny-lr1e-2 back" in chain("--from-step", 0, code=2).err
 
 
+@pytest.mark.engine
 def test_the_report_draws_the_graph(chain, tmp_path):
     chain("report", "--output", tmp_path / "page.html")
     drawn = (tmp_path / "page.html").read_text().partition("<svg")[2].partition("</svg>")[0]
     assert drawn.count("<rect") == 6 and "tiny-lr1e-2 is train.init.run of more" in drawn
 
 
+@pytest.mark.engine
 def test_a_moved_store_stays_finished_and_its_adapter_finds_its_base(chain, tmp_path):
     ids = {name: one["id"] for name, one in nodes(chain.outcome).items()}
     home = chain.folder / "runs"
@@ -93,7 +97,7 @@ def test_a_moved_store_stays_finished_and_its_adapter_finds_its_base(chain, tmp_
     assert adapter["base_model_name_or_path"] == f"{moved}/{ids['more']}/hf"
 
 
-@pytest.mark.slow
+@pytest.mark.engine
 def test_a_whole_chain_is_made_again_from_a_moved_store_without_its_outputs(chain, tmp_path):
     found = nodes(chain.outcome)
     shutil.copytree(chain.folder / "runs", moved := tmp_path / "moved")
@@ -110,7 +114,7 @@ def test_reuse_takes_a_run_of_other_code_and_says_so(finished, tmp_path):
     experiment = pipeline(tmp_path, 'return made("size", "measure", {"model": tiny})')
     shutil.copytree(finished.folder / "runs", tmp_path / "runs")
     old, lock = finished.outcome.run["id"], tmp_path / "requirements.lock"
-    first_hash = lock.read_text().partition("\njax==")[2].partition("sha256:")[2][:64]
+    first_hash = lock.read_text().partition("\nfsspec==")[2].partition("sha256:")[2][:64]
     replace_in(lock, first_hash, "0" * 64)
     new = experiment("plan").run["id"]
     assert new != old

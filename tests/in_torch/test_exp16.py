@@ -31,8 +31,10 @@ def test_the_flops_behind_mfu_are_what_torch_counts():
     assert run.flops_per_token * 32 == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
-def test_a_sample_is_a_state_and_the_one_six_hours_later():
+def test_a_sample_is_a_state_and_the_one_six_hours_later(tmp_path):
     (run,) = runs("smoke")
+    write_weather(tmp_path, **run.data.train.path.node.options)
+    run = run.override({"data.train": tmp_path})
     samples, store = (
         run.torch.load().examples(run, "train"),
         xarray.open_zarr(run.data.train.path, consolidated=False),

@@ -50,7 +50,8 @@ from NAME import TEXT
 import pinfold as pf
 
 run = pf.Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_text()))
-pf.launch(lambda scale: [run.override({"name": TEXT})])
+# It is only planned, in an environment that is too small to read a tokenizer.
+pf.launch(lambda scale: [run.override({"name": TEXT, "data.tokenizer": pf.missing("None.")})])
 """
 
 

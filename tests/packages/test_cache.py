@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from pinfold.backends.bundle import make_bundle
+from pinfold.backends.slurm_profile import SlurmCluster
 from pinfold.project.lock import BUILDER, Lock
 from pinfold.project.packages.platforms import HERE, PLATFORMS
-from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Placement, RunJob
 from pinfold.store.location import Location
 from support import tiny
@@ -16,6 +16,8 @@ from support.index import sha256
 from support.launching import call
 from support.repos import replace_in
 from support.servers import free_port
+
+pytestmark = pytest.mark.system
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -155,7 +157,7 @@ def test_which_files_suit_a_platform():
 
 def test_a_node_installs_from_the_cache_with_no_index_or_names_what_it_lacks(lab, store, tmp_path):
     lab.pinfold("packages", "push", "small", "--to", store)
-    cluster, lock = Cluster(backend="slurm", packages=store), Lock.read(lab.folder)
+    cluster, lock = SlurmCluster(packages=store), Lock.read(lab.folder)
 
     def start(platform):
         """The job's own script, up to where it would start the worker."""

@@ -15,6 +15,7 @@ from support.index import Index, cpu_wheels, make_wheel
 from support.launching import record
 from support.repos import copy_with_history, git, pinfold, uv
 
+pytestmark = pytest.mark.system
 NAMES = [folder.name for folder in experiment_folders(ROOT)]
 SMOKE = ["launch.py", "--scale", "smoke", "--json"]
 
@@ -92,7 +93,6 @@ def test_the_frozen_exp75_meets_a_gained_file_a_replaced_one_and_an_extra(machin
         index.files = kept
 
 
-@pytest.mark.slow
 def test_reproduce_and_archive_take_their_packages_from_a_cache(machine, tmp_path):
     root, index, env = machine
     store, folder = tmp_path / "store", root / "experiments/exp108"

@@ -11,6 +11,7 @@ from support import ROOT
 from support.index import sha256
 from support.repos import replace_in
 
+pytestmark = pytest.mark.system
 ACCELERATORS_OWN = {"jax-cuda13-plugin", "nvidia-fake", "libtpu"}
 
 

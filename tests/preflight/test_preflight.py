@@ -4,9 +4,10 @@ import pytest
 
 import pinfold as pf
 from pinfold.backends.profiles import load_cluster
+from pinfold.backends.slurm_profile import SlurmCluster
+from pinfold.preflight.devices import Hardware
 from pinfold.preflight.fitting import fit, memory_problem
-from pinfold.preflight.hardware import Hardware, hardware_of
-from pinfold.spec.cluster import Cluster
+from pinfold.preflight.hardware import hardware_of
 from support import ROOT
 from support.launching import sets
 
@@ -17,7 +18,7 @@ FULL |= {"model.kv_heads": 11, "model.head_size": 64, "train.seq_len": 8192, "tr
 FULL |= {"train.batch_size": 128, "train.precision": "bfloat16", "model.vocab_size": 2845}
 DEEP = FULL | {"model.layers": 48, "model.width": 2048, "model.mlp_width": 8192}
 DEEP |= {"model.heads": 32, "model.kv_heads": 8}
-H100S = Cluster(backend="slurm", accelerator="H100:8", max_nodes=4)
+H100S = SlurmCluster(accelerator="H100:8", max_nodes=4)
 
 
 @pytest.fixture
@@ -116,6 +117,7 @@ def test_the_published_692_gib(run):
     assert found.memory_gib == pytest.approx(692, rel=0.05)
 
 
+@pytest.mark.engine
 def test_exact_asks_xla(experiment):
     shape = {"model.width": 384, "model.mlp_width": 1024, "model.layers": 6, "train.seq_len": 512}
     shape |= {"model.head_size": 96}
@@ -133,7 +135,7 @@ def test_exact_asks_xla(experiment):
         ('backend = "slurm"\n[slurm]\npartiton = "a"', "Did you mean 'partition'?"),
         ('backend = "slurm"\nnodes = "two"', "nodes must be a whole number"),
         ('backend = "slurm"\naccelerator = "H1000:8"', "Did you mean 'H100:8'?"),
-        ('backend = "slurm"\naccelerator = "v5p-8"', "only the iris back end"),
+        ('backend = "slurm"\naccelerator = "v5p-8"', "which slurm cannot ask for"),
         ('backend = "slurm"\npriority = "batch"', "would be ignored by the slurm"),
         ('[slurm]\nqos = "high"', "would be ignored by the local"),
         ('backend = "slurm"\n[slurm]\nqos = "a\\nrm -r ~"', "must be one word"),

@@ -19,6 +19,7 @@ from support.launching import Experiment, curve, record, sets
 from support.repos import pinfold
 from support.torch_environments import python_of
 
+pytestmark = pytest.mark.system
 CURRENT = [folder.name for folder in experiment_folders(ROOT)]
 RELEASED = {"87d10e0": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp75"]}
 _NOT_THE_PROGRAM = ("README.md", "pyproject.toml", "requirements.lock", "uv.lock", "losses.png")
@@ -153,7 +154,6 @@ def test_a_stored_checkpoint_exports_to_the_releases_weights(lab, kind, tmp_path
         assert now[name] == pytest.approx(weights, abs=1e-6)
 
 
-@pytest.mark.slow
 def test_a_stored_run_is_reproduced_by_its_own_harness(lab):
     verdict = pinfold(lab, "reproduce", stored(lab, "finished"), "--steps", 3).run
     assert verdict["verdict"] != "different" and verdict["steps"] == 3

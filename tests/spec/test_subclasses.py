@@ -1,5 +1,7 @@
 """Code that no worker would run is refused, or warned of."""
 
+import ast
+
 import pytest
 
 import pinfold as pf
@@ -65,7 +67,7 @@ class Mine(pf.Task):
 def test_only_methods_that_nothing_calls_are_idle():
     names = {}
     exec(TASK, names)
-    assert idle_methods(names["Mine"], [TASK]) == ["optimizer", "decay"]
+    assert idle_methods(names["Mine"], [ast.parse(TASK)]) == ["optimizer", "decay"]
 
 
 def test_plan_warns_of_them_and_lists_the_real_ones(experiment):

@@ -31,7 +31,7 @@ def profile(experiment, relay, addressing):
     return experiment.profile(f'store = "{STORE}"\n[s3]\n{settings}')
 
 
-@pytest.mark.slow
+@pytest.mark.engine
 def test_a_server_that_goes_away_in_the_middle_of_a_checkpoint(experiment, finished, server, relay):
     cluster, gone = profile(experiment, relay, "path"), threading.Event()
 
@@ -66,7 +66,7 @@ def test_a_server_that_goes_away_in_the_middle_of_a_checkpoint(experiment, finis
     )
 
 
-@pytest.mark.slow
+@pytest.mark.engine
 def test_two_hosts_with_virtual_addressing_in_every_client_and_a_server_that_stumbles(
     experiment, finished, server, relay, hooks
 ):

@@ -1,6 +1,8 @@
 """A stand-in for Modal's server. It answers the real client, and runs nothing."""
 
 import asyncio
+import hashlib
+import http.server
 import itertools
 import pickle
 import threading
@@ -15,9 +17,20 @@ from support.servers import free_port
 _STATUS = api_pb2.GenericResult
 
 
+class _Upload(http.server.BaseHTTPRequestHandler):
+    def do_PUT(self):
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.blobs[self.path.strip("/")] = content
+        self.send_response(200)
+        self.send_header("ETag", hashlib.md5(content).hexdigest())
+        self.end_headers()
+
+
 class FakeModal:
     def __init__(self):
         self.requests = []
+        self.blobs = {}
+        """By id. The client uploads a call's arguments if they are over 8 KiB."""
         self.results = {}
         """By call id. A call that is not here is still running."""
         self._numbers = itertools.count(1)
@@ -36,10 +49,14 @@ class FakeModal:
             await self._server.start("127.0.0.1", self._port)
 
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        self._uploads = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Upload)
+        self._uploads.blobs = self.blobs
+        threading.Thread(target=self._uploads.serve_forever, daemon=True).start()
         return self
 
     def __exit__(self, *_):
         self._loop.call_soon_threadsafe(self._server.close)
+        self._uploads.shutdown()
 
     def seen(self, method):
         return [request for name, request in self.requests if name == method]
@@ -82,6 +99,9 @@ class FakeModal:
             case "EnvironmentGetOrCreate":
                 settings = {"image_builder_version": "2025.06"}
                 return {"environment_id": "en-1", "metadata": {"settings": settings}}
+            case "BlobCreate":
+                url = f"http://127.0.0.1:{self._uploads.server_port}/bl-{number}"
+                return {"blob_ids": [f"bl-{number}"], "upload_urls": {"items": [url]}}
             case "MountPutFile":
                 return {"exists": True}
             case "ImageGetOrCreate":

@@ -15,7 +15,15 @@ from support import ROOT, tiny
 from support.torch_environments import python_of
 
 AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-on_both_frameworks = pytest.mark.parametrize("framework", ["levanter", "torch"])
+LEVANTER, TORCH = (pytest.param(name, marks=pytest.mark.engine) for name in ("levanter", "torch"))
+on_levanter = pytest.mark.parametrize("framework", [LEVANTER])
+on_both_frameworks = pytest.mark.parametrize("framework", [LEVANTER, TORCH])
+on_every_engine = pytest.mark.parametrize("framework", ["numpy", LEVANTER, TORCH])
+USE_NUMPY = """\
+from pinfold.spec.components import ENGINES
+
+ENGINES["levanter"] = "numpy_engine:open_numpy"
+"""
 LAUNCH = """\
 import json
 from pathlib import Path
@@ -77,9 +85,11 @@ class Experiment:
 
     folder: Path
     python: str = sys.executable
+    opening: str = ""
+    """What its `launch.py` must start with."""
 
     @classmethod
-    def create(cls, folder, run=None, framework="levanter"):
+    def create(cls, folder, run=None, framework="numpy"):
         tiny.write_data(folder)
         source, names, python = ROOT, ["pyproject.toml", "requirements.lock"], sys.executable
         if framework == "torch":
@@ -88,8 +98,11 @@ class Experiment:
         for name in names:
             shutil.copy(source / name, folder)
         (folder / "run.json").write_text(json.dumps((run or tiny.tiny_run()).to_dict()))
-        (folder / "launch.py").write_text(LAUNCH)
-        return cls(folder, python)
+        opening = USE_NUMPY if framework == "numpy" else ""
+        if opening:
+            shutil.copy(ROOT / "tests/support/numpy_engine.py", folder)
+        (folder / "launch.py").write_text(opening + LAUNCH)
+        return cls(folder, python, opening)
 
     def command(self, *arguments):
         return [self.python, str(self.folder / "launch.py"), *map(str, arguments)]

@@ -81,7 +81,7 @@ MIXED = """
 """
 
 
-def pipeline(folder, body=TWO_STAGES, framework="levanter"):
+def pipeline(folder, body=TWO_STAGES, framework="numpy"):
     experiment = Experiment.create(folder, framework=framework)
     (folder / "stages.py").write_text(STAGES)
     (folder / "words.txt").write_text("one two three\n")
@@ -91,7 +91,7 @@ def pipeline(folder, body=TWO_STAGES, framework="levanter"):
 
 def rewrite(experiment, body):
     indented = textwrap.indent(textwrap.dedent(body).strip(), "    ")
-    (experiment.folder / "launch.py").write_text(_LAUNCH.format(body=indented))
+    (experiment.folder / "launch.py").write_text(experiment.opening + _LAUNCH.format(body=indented))
 
 
 def nodes(outcome):

@@ -81,10 +81,10 @@ def torch_run(folder="."):
 def prepared(run):
     """A run's data, as a worker gets it."""
     from pinfold.data.files import content_digest
-    from pinfold.data.prepare import prepare
     from pinfold.data.pretrained import pretrained_in
     from pinfold.data.tokenizer import tokenizer_digest
+    from pinfold.objectives import objective_of
 
     digests = {split: content_digest(source) for split, source in run.data.sources.items()}
     digests |= {name: one.digest() for name, one in pretrained_in(run).items()}
-    return prepare(run, digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)})
+    return objective_of(run).prepare(digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)})

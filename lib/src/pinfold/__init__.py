@@ -1,5 +1,6 @@
 """pinfold's public names. This list is the compatibility promise; all else may change."""
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,7 +16,7 @@ from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
 from pinfold.spec.ladder import Size, ladder, wsds_rule
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference
-from pinfold.spec.optimizer import AdamW, Divergence
+from pinfold.spec.optimizer import AdamW, Divergence, Optimizer
 from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.task import Task, Torch
@@ -37,6 +38,7 @@ __all__ = [
     "Lora",
     "Mesh",
     "Node",
+    "Optimizer",
     "PinfoldError",
     "Profiler",
     "Resources",
@@ -63,13 +65,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Only on demand, since a worker imports this module and must not import the launcher."""
-    if name != "Workspace":
-        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
-    from pinfold.graph.workspace import Workspace
+_ON_DEMAND = {
+    "Workspace": "pinfold.graph.workspace:Workspace",
+}
+"""Every worker imports this module, and these must not enter every id."""
 
-    return Workspace
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+    return pkgutil.resolve_name(_ON_DEMAND[name])
 
 
 def pretrained(path: str | Node) -> Transformer:

@@ -6,7 +6,7 @@ from typing import Any
 from pinfold.analysis.tables import cell, printable, short_path, table
 from pinfold.store.damage import record_faults
 from pinfold.store.documents import Document
-from pinfold.store.outputs import output_faults
+from pinfold.store.outputs import STRAY, output_faults
 from pinfold.store.runs import NodeFolder, Status
 
 _MOST_METRICS = 4
@@ -17,7 +17,8 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
     record, state, message = status.record, status.state, status.message
     faults = output_faults(folder, record) if record and state == "done" else []
     if faults:
-        state, message = "failed", f"{faults[0]} Launch it again, which makes it anew."
+        fix = "Move it away." if faults[0].why == STRAY else "Launch again, which makes it anew."
+        state, message = "failed", f"{faults[0]} {fix}"
     return {
         **{key: header.get(key) for key in ("name", "id")},
         "kind": "function",
@@ -29,6 +30,7 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
         "pin": header.get("harness", {}).get("rev"),
         "dirty": bool(header.get("harness", {}).get("dirty")),
         "job": status.job,
+        "waits_for": [],
     }
 
 

@@ -29,6 +29,7 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
             damage += curve_faults(folder, record, thorough=False)
     return {
         **{key: header.get(key) for key in ("name", "id")},
+        "kind": "run",
         "state": status.state,
         "path": str(folder.location),
         **{key: header.get(key) for key in ("parameters", "steps", "tokens")},
@@ -46,6 +47,7 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         "weights_sha256": record.get("weights_sha256"),
         "exports": exports,
         "job": status.job,
+        "waits_for": [],
         "reused_for": header.get("reused_for"),
     }
 

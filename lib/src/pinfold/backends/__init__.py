@@ -1,14 +1,23 @@
-"""A module for each scheduler. It submits, watches, reads logs and cancels, and nothing else."""
+"""What starts jobs. Each back end has its own module and its own kind of profile."""
 
-import importlib
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
-from pinfold.backends.bundle import Bundle
-from pinfold.spec.cluster import Cluster
-from pinfold.spec.errors import PinfoldError
+from pinfold.project.lock import Lock
+from pinfold.spec.cluster import Cluster, ignored_by
+from pinfold.spec.errors import InputError, PinfoldError, brief, list_choices
+from pinfold.spec.job import Job
 from pinfold.store.documents import Document
+from pinfold.store.runs import NodeFolder, Status
+
+BACKENDS = {
+    "local": "pinfold.backends.local:LocalBackend",
+    "iris": "pinfold.backends.iris:IrisBackend",
+    "slurm": "pinfold.backends.slurm:SlurmBackend",
+    "modal": "pinfold.backends.modal:ModalBackend",
+}
 
 
 class SchedulerError(PinfoldError):
@@ -25,23 +34,40 @@ class JobState:
         return self.state in ("queued", "running")
 
 
+@dataclass(frozen=True)
+class End:
+    failure: str | None = None
+    """Why, if the record may not say: a worker that met a full disk could not write it."""
+    again: bool = False
+    """The job has not been done, since another had the run."""
+
+
+class Tracked(Protocol):
+    """A job that a launcher has started or adopted."""
+
+    job: Job
+
+    def poll(self) -> End | None: ...
+
+    def status(self) -> Status: ...
+
+    def leave(self, profile: str | None) -> bool:
+        """The launcher wants to end. Returns whether it should wait for `poll` all the same."""
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
-    """A `job` is what `submit` returned: JSON, with the `id` that the scheduler's tools take."""
+    """It is made from its profile, whose class is its attribute `profile`."""
 
     def problems(self) -> Iterator[str]:
-        """Missing tools and credentials, found without contacting the scheduler."""
+        """Missing tools and credentials, found without contacting a scheduler."""
 
-    def request(self, bundle: Bundle) -> Document:
-        """All that `submit` sends beside the bundle's files. It needs no client."""
+    def describe(self, job: Job, lock: Lock, folder: NodeFolder) -> Document:
+        """All that `start` would send, with each file's text under `files`."""
 
-    def submit(self, bundle: Bundle) -> Document: ...
-
-    def poll(self, job: Document) -> JobState: ...
-
-    def output(self, job: Document) -> str:
-        """The end of what the job printed outside its attempts' logs."""
-
-    def cancel(self, job: Document) -> None: ...
+    def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> Tracked | None:
+        """None if another launcher has submitted one since we counted `earlier` jobs."""
 
     def close(self) -> None: ...
 
@@ -49,13 +75,29 @@ class Backend(Protocol):
 _open: list[tuple[Cluster, Backend]] = []
 
 
+def profile_of(backend: object) -> type[Cluster]:
+    name = str(backend).lower()
+    if name not in BACKENDS:
+        raise InputError(f"backend cannot be {brief(backend)}. {list_choices(name, BACKENDS)}")
+    return cast(type[Cluster], pkgutil.resolve_name(BACKENDS[name]).profile)
+
+
+def cluster_from(settings: Mapping[str, Any]) -> Cluster:
+    backend = settings.get("backend", "local")
+    profile, backend = profile_of(backend), backend.lower()
+    for section in BACKENDS.keys() - profile.kinds().keys():
+        if settings.get(section) is not None:
+            raise ignored_by(backend, section)
+    own = {k: value for k, value in settings.items() if k in profile.kinds() or k not in BACKENDS}
+    return profile.from_dict(own | {"backend": backend})
+
+
 def backend_for(cluster: Cluster) -> Backend:
     """One for each profile, since a connection may take a tunnel and many seconds."""
     for known, backend in _open:
         if known == cluster:
             return backend
-    module = importlib.import_module(f"{__name__}.{cluster.backend}")
-    _open.append((cluster, getattr(module, f"{cluster.backend.title()}Backend")(cluster)))
+    _open.append((cluster, pkgutil.resolve_name(BACKENDS[cluster.backend])(cluster)))
     return _open[-1][1]
 
 

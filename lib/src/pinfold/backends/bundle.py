@@ -121,13 +121,13 @@ def make_bundle(job: Job, cluster: Cluster, lock: Lock, dry: bool = False) -> Bu
         packages = node_packages(cluster, Store.open(job.store), needed, dry)
         files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel} | _link_files(packages)
         python = _install_script(cluster, needed, wheel_name, wheel)
-    if cluster.backend != "modal":  # Whose image does the installing.
+    if not cluster.builds_images:
         files[START] = f'{_OPENING}{python}exec "$python" {shlex.join(arguments)}\n'.encode()
     return Bundle(job, files, wheel_name, " ".join(needed.install_options), arguments, packages)
 
 
 def _install_script(cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes) -> str:
-    image = cluster.get("slurm.container.image")
+    image = cluster.image
     sees_our_python = cluster.sees_local_files and not image
     return _INSTALL.format(
         key=digest([lock.sha256, hashlib.sha256(wheel).hexdigest(), image])[:32],

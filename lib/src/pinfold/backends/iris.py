@@ -10,9 +10,9 @@ from pinfold.backends import JobState, SchedulerError
 from pinfold.backends.bundle import START, Bundle
 from pinfold.backends.clients import Client, on_disk
 from pinfold.backends.iris_local import LocalCluster
-from pinfold.spec.cluster import Cluster
+from pinfold.backends.iris_profile import Iris, IrisCluster
+from pinfold.backends.scheduled import ScheduledBackend
 from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE
-from pinfold.spec.schedulers import Iris
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
@@ -37,9 +37,11 @@ _FINELOG = "0.2.71.dev40003900277"
 _TOO_OLD = ' Set iris.version in the profile to the cluster\'s version, or to "latest".'
 
 
-class IrisBackend:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+class IrisBackend(ScheduledBackend[IrisCluster]):
+    profile = IrisCluster
+
+    def __init__(self, cluster: IrisCluster) -> None:
+        super().__init__(cluster)
         self._iris = cluster.iris or Iris(local=True)
         self._local: LocalCluster | None = None
         self._client = iris_client(self._iris.version or TESTED_VERSION)

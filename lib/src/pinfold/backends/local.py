@@ -2,13 +2,87 @@
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from typing import ClassVar
 
-from pinfold.spec.job import HOST_VARIABLE, RANK_VARIABLE, Job, first_error
+from pinfold.backends import End
+from pinfold.project.lock import Lock
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import BUSY_EXIT_CODE, HOST_VARIABLE, RANK_VARIABLE, Job, first_error
+from pinfold.store.attempts import record_crash
+from pinfold.store.documents import Document
+from pinfold.store.runs import NodeFolder, Status
+
+_log = logging.getLogger(__name__)
+
+
+class ThisMachine(Cluster):
+    ignored: ClassVar[tuple[str, ...]] = (
+        *("accelerator", "device_memory_gib", "cpus", "memory_gib"),
+        *("priority", "retries", "install", "shared_filesystem"),
+    )
+    has_queue: ClassVar[bool] = False
+
+    @property
+    def is_this_machine(self) -> bool:
+        return True
+
+
+class LocalBackend:
+    profile = ThisMachine
+
+    def __init__(self, cluster: ThisMachine) -> None:
+        pass
+
+    def problems(self) -> Iterator[str]:
+        return iter(())
+
+    def describe(self, job: Job, lock: Lock, folder: NodeFolder) -> Document:
+        return {"files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
+
+    def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> "LocalJob":
+        return LocalJob(job, folder)
+
+    def close(self) -> None:
+        pass
+
+
+class LocalJob:
+    def __init__(self, job: Job, folder: NodeFolder) -> None:
+        self.job = job
+        self._folder = folder
+        self._worker: LocalWorker | None = LocalWorker(job)
+        self._stopping = False
+
+    def poll(self) -> End | None:
+        if not self._worker or (code := self._worker.poll()) is None:
+            return None
+        failure, self._worker = self._worker.close(), None
+        if code in (0, BUSY_EXIT_CODE) or (self._stopping and code < 0):
+            return End(again=code == BUSY_EXIT_CODE)
+        with contextlib.suppress(OSError):
+            record_crash(self._folder, failure)
+        return End(failure)
+
+    def status(self) -> Status:
+        return self._folder.status()
+
+    def leave(self, profile: str | None) -> bool:
+        if self._worker and not self._stopping:
+            self._stopping = True
+            self._worker.stop()
+            _log.info("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
+        return True
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
 
 
 class LocalWorker:

@@ -1,34 +1,29 @@
 """Reading a cluster profile, and what follows from it for a job."""
 
 import os
-import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.project import parse_toml, read_text, shipped_profiles
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.artifact import Artifact
-from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
+from pinfold.spec.cluster import Cluster
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.job import TUNING_VARIABLES, Placement
+from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Job, Placement
 from pinfold.spec.run import Run
-from pinfold.spec.schedulers import VOLUME_PATH
 from pinfold.spec.secrets import is_secret_name
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.outages import PATIENCE_VARIABLE
 from pinfold.store.runs import Store
 
-_PATHS = ("store", "packages", "iris.config", "slurm.folder")
 _WANDB_SETTINGS = ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL")
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_FUNCTION_CPUS, _FUNCTION_GIB = 2, 8.0
-"""The most that a function gets of the profile's, unless it asks."""
-_HOLDS_GPUS = re.compile(r"--(\w+-per-)?gpu|--exclusive|--tres-")
 
 
 def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = None) -> Cluster:
@@ -41,11 +36,11 @@ def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = N
     if file.is_file():
         cluster = _read(file)
     elif name == "local":
-        cluster = Cluster()
+        cluster = cluster_from({})
     else:
         choices = list_choices(name, sorted({"local", *shipped}))
         raise InputError(f"There is no cluster profile or file {name!r}. {choices}")
-    if changes and "iris.region" in changes and cluster.backend != "iris":
+    if changes and "iris.region" in changes and "iris" not in cluster.kinds():
         raise InputError(f"--region is for Iris, not the {cluster.backend} back end. Leave it out.")
     cluster = cluster.override(changes or {})
     if cluster.s3:
@@ -60,16 +55,14 @@ def _read(file: Path) -> Cluster:
             f'{file} is empty. A profile starts with a line such as backend = "slurm".'
         )
     try:
-        cluster = Cluster.from_dict({"name": file.stem, **settings})
+        cluster = cluster_from({"name": file.stem, **settings})
     except InputError as error:
         stray = settings.keys() - Cluster.kinds().keys()
-        homes = [p for p in Cluster.paths() if "." in p and p.rpartition(".")[2] in stray]
-        hint = f" In a section there is {' and '.join(homes)}." * bool(homes)
+        known = dict.fromkeys(path for name in BACKENDS for path in profile_of(name).paths())
+        homes = [path for path in known if "." in path and path.rpartition(".")[2] in stray]
+        hint = f" In a section there is {' and '.join(homes)}." if homes else ""
         raise InputError(f"{file}: {error}{hint}") from None
-    paths = {setting: cluster.get(setting) for setting in _PATHS}
-    image = cluster.get("slurm.container.image")
-    if image and not is_url(image) and image.endswith((".sif", ".sqsh")):
-        paths["slurm.container.image"] = image
+    paths = {setting: cluster.get(setting) for setting in cluster.local_paths}
     return cluster.override(
         {
             setting: os.path.normpath(file.parent.resolve() / os.path.expanduser(path))
@@ -129,43 +122,24 @@ def sized_for(cluster: Cluster, node: Run | Artifact) -> Cluster:
     device, wanted = cluster.device, node.execution.devices
     if not (wanted and device) or device.nodes:
         return cluster
-    return resized(cluster, -(-wanted // device.per_node), min(wanted, device.per_node))
+    return cluster.resized(-(-wanted // device.per_node), min(wanted, device.per_node))
+
+
+def cluster_of(cluster: Cluster, job: Job) -> Cluster:
+    """The profile, cut to what the job was planned for."""
+    if isinstance(job.node, Artifact):
+        return sized_for(cluster, job.node)
+    return cluster.resized(job.placement.nodes, job.placement.devices_per_node)
 
 
 def _for_function(cluster: Cluster, artifact: Artifact) -> Cluster:
-    """One host, with none of what the profile gives to training."""
-    if cluster.is_this_machine:
-        return resized(cluster, 1, None)
-    asked, slurm = artifact.resources, cluster.slurm
-    changes: dict[str, object] = {
-        "nodes": None,
-        "accelerator": asked.accelerator,
-        "device_memory_gib": cluster.device_memory_gib if asked.accelerator else None,
-        "cpus": asked.cpus or (cluster.cpus and min(cluster.cpus, _FUNCTION_CPUS)),
-        "memory_gib": asked.memory_gib
-        or (cluster.memory_gib and min(cluster.memory_gib, _FUNCTION_GIB)),
-    }
-    if slurm:
-        changes["slurm.gres"] = None
-        changes["slurm.options"] = tuple(o for o in slurm.options if not _HOLDS_GPUS.match(o))
-        if not asked.accelerator:
-            changes["slurm.partition"] = slurm.cpu_partition or slurm.partition
     try:
-        sized = cluster.override(changes)
+        sized = cluster.for_function(artifact.resources)
     except InputError as error:
         raise InputError(f"The resources of {artifact.name}: {error}") from None
     if sized.node_count > 1:
-        raise InputError(f"{artifact.name} runs on one host, and {asked.accelerator} has several.")
+        raise InputError(f"{artifact.name} runs on one host, and {sized.accelerator} has several.")
     return sized
-
-
-def resized(cluster: Cluster, nodes: int, devices_per_node: int | None) -> Cluster:
-    changes: dict[str, object] = {"nodes": nodes} if nodes != cluster.node_count else {}
-    if (device := cluster.device) and devices_per_node not in (None, device.per_node):
-        changes["accelerator"] = f"{device.kind}:{devices_per_node}"
-        if gres := cluster.get("slurm.gres"):
-            changes["slurm.gres"] = re.sub(r"(\bgpu[^,]*:)\d+", rf"\g<1>{devices_per_node}", gres)
-    return cluster.override(changes)
 
 
 def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Placement:
@@ -175,21 +149,21 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
     if isinstance(node, Run):
         hardware = hardware_of(cluster, node)
         platform = hardware.platform
-        if node.torch:
+        if node.traits.has_process_per_device:
             processes = (hardware.devices or 1) // cluster.node_count
             placement = placement.replace(processes=processes, platform=platform)
     elif not node.resources.accelerator:
         environment["CUDA_VISIBLE_DEVICES"] = ""
         placement = placement.replace(platform="cpu")
-    if cluster.backend == "local":
+    if not cluster.has_queue:
         return placement.replace(environment=environment)
     wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if _uses_wandb(node) else ())]
     environment |= {name: os.environ[name] for name in wanted if name in os.environ}
     environment |= s3.variables(cluster.s3) if uses_s3(node, store) else {}
     shared_cache = None if store.location.local else str(store.shared_cache)
-    if cluster.backend == "modal":
-        shared_cache = f"{VOLUME_PATH}/cache"
-        environment.setdefault("JAX_COMPILATION_CACHE_DIR", f"{VOLUME_PATH}/xla")
+    if cluster.volume:
+        shared_cache = f"{cluster.volume}/cache"
+        environment.setdefault("JAX_COMPILATION_CACHE_DIR", f"{cluster.volume}/xla")
     device = cluster.device
     return placement.replace(
         platform=platform,

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from pinfold.backends import JobState, SchedulerError
 from pinfold.backends.bundle import Bundle
+from pinfold.backends.scheduled import ScheduledBackend
+from pinfold.backends.slurm_profile import Slurm, SlurmCluster
 from pinfold.backends.slurm_scripts import batch_script, task_script
-from pinfold.spec.cluster import NEVER_FORWARDED, Cluster
 from pinfold.spec.errors import describe_error
-from pinfold.spec.schedulers import Slurm
+from pinfold.spec.job import NEVER_FORWARDED
 from pinfold.spec.secrets import is_secret_name
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
@@ -28,9 +29,11 @@ _MAY_NEVER_START = ": it may never start. Hold the profile's resources and time 
 _OUTPUT_BYTES = 2**18
 
 
-class SlurmBackend:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+class SlurmBackend(ScheduledBackend[SlurmCluster]):
+    profile = SlurmCluster
+
+    def __init__(self, cluster: SlurmCluster) -> None:
+        super().__init__(cluster)
         self._slurm = cluster.slurm or Slurm()
 
     def problems(self) -> Iterator[str]:
@@ -94,9 +97,6 @@ class SlurmBackend:
 
     def cancel(self, job: Document) -> None:
         _call("scancel", f"--name={job['name']}", job["id"])
-
-    def close(self) -> None:
-        pass
 
     def _folder(self, bundle: Bundle) -> Path:
         job = bundle.job

@@ -5,14 +5,13 @@ import shlex
 from pathlib import Path
 
 from pinfold.backends.bundle import START, Bundle
-from pinfold.spec.cluster import Cluster
+from pinfold.backends.slurm_profile import LIMITS, Container, Slurm, SlurmCluster
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, RANK_VARIABLE
-from pinfold.spec.schedulers import LIMITS, Container, Slurm
 from pinfold.store.cache import cache_folder
 
 
-def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> str:
+def batch_script(cluster: SlurmCluster, bundle: Bundle, folder: Path, task: str) -> str:
     slurm, device = cluster.slurm or Slurm(), cluster.device
     settings = {
         "job-name": bundle.name,
@@ -59,7 +58,7 @@ def batch_script(cluster: Cluster, bundle: Bundle, folder: Path, task: str) -> s
     return "\n".join(lines) + "\n"
 
 
-def task_script(cluster: Cluster, bundle: Bundle, folder: Path) -> str:
+def task_script(cluster: SlurmCluster, bundle: Bundle, folder: Path) -> str:
     container = cluster.slurm and cluster.slurm.container
     # Slurm sets HOSTNAME to its own name for the first node, which need not resolve.
     rank = f'export {RANK_VARIABLE}="$SLURM_PROCID" {HOST_VARIABLE}="$(uname -n)"'

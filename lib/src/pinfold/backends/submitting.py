@@ -4,18 +4,36 @@ import contextlib
 import dataclasses
 import time
 from dataclasses import dataclass
+from typing import Protocol, cast
 
-from pinfold.backends import Backend, JobState, SchedulerError, backend_for
+from pinfold.backends import JobState, SchedulerError, backend_for, cluster_from
 from pinfold.backends.bundle import Bundle, make_bundle
-from pinfold.backends.profiles import resized, sized_for
 from pinfold.project.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import ArtifactJob, Job, first_error
+from pinfold.spec.job import Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged
 from pinfold.store.runs import FINAL_STATES, NodeFolder, State, Status
+
+
+class Scheduler(Protocol):
+    """As `ScheduledBackend` describes them."""
+
+    def submit(self, bundle: Bundle) -> Document: ...
+
+    def poll(self, job: Document) -> JobState: ...
+
+    def output(self, job: Document) -> str: ...
+
+    def cancel(self, job: Document) -> None: ...
+
+
+def scheduler_of(cluster: Cluster) -> Scheduler:
+    if not cluster.has_queue:
+        raise SchedulerError(f"{cluster.name} has no scheduler to ask.")
+    return cast(Scheduler, backend_for(cluster))
 
 
 @dataclass
@@ -31,13 +49,13 @@ class Submission:
     @property
     def cluster(self) -> Cluster:
         try:
-            return Cluster.from_dict(self.document["cluster"])
+            return cluster_from(self.document["cluster"])
         except InputError as error:
             raise damaged(self.folder.submissions.folder, str(error)) from None
 
     @property
-    def backend(self) -> Backend:
-        return backend_for(self.cluster)
+    def backend(self) -> Scheduler:
+        return scheduler_of(self.cluster)
 
     @property
     def id(self) -> str:
@@ -138,10 +156,6 @@ def submit(
     try:
         if folder.submissions.count() != earlier:
             return None
-        if isinstance(job, ArtifactJob):
-            cluster = sized_for(cluster, job.artifact)
-        else:
-            cluster = resized(cluster, job.placement.nodes, job.placement.devices_per_node)
         bundle = next_bundle(job, cluster, lock, earlier)
         document: Document = {
             "number": bundle.job.placement.submission,
@@ -157,7 +171,7 @@ def submit(
         # First, so that if we die now, the next launcher's job overtakes this one.
         folder.submissions.write(document)
         try:
-            document["job"] = backend_for(cluster).submit(bundle)
+            document["job"] = scheduler_of(cluster).submit(bundle)
         except SchedulerError as error:
             detail = redact(f"The job was not submitted. {error}", secret_values(job.secrets))
             document["end"] = {"state": "failed", "detail": detail}
@@ -168,14 +182,11 @@ def submit(
 
 
 def _readable_by_older_pins(cluster: Cluster) -> Document:
-    """They share the store, and refuse a profile with a key that they do not know."""
-
     def without_unset(values: Document) -> Document:
         kept = {key: value for key, value in values.items() if value is not None}
         return {k: without_unset(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
-    newer = ["packages", *["slurm.cpu_partition"] * bool(cluster.slurm)]
-    return without_unset(cluster.override(dict.fromkeys(newer)).to_dict())
+    return without_unset(cluster.as_stored().to_dict())
 
 
 def live_status(folder: NodeFolder) -> Status:

@@ -69,7 +69,7 @@ class Options:
         if given.suffix is not None:
             self.overrides["suffix"] = given.suffix  # As typed: `none` is a suffix too.
         self.placement = {
-            path: _value(Cluster.kind_at(path), getattr(given, name), name)
+            path: _value(_placement_kind(path), getattr(given, name), name)
             for name, (path, _, _) in _PLACEMENT.items()
             if getattr(given, name) is not None
         }
@@ -128,9 +128,9 @@ def _build_parser(
     setting = add("--set", action="append", default=[], metavar="PATH=VALUE", help="any setting")
     offering(setting, lambda: [f"{path}=" for path in Run.paths()])
     add("--json", action="store_true", help="print one JSON object")
-    for owner, table in ((Run, _SHORTCUTS), (Cluster, _PLACEMENT)):
+    for kind_at, table in ((Run.kind_at, _SHORTCUTS), (_placement_kind, _PLACEMENT)):
         for name, (path, metavar, text) in table.items():
-            offering(add(_flag(name), metavar=metavar, help=text), owner.kind_at(path).choices)
+            offering(add(_flag(name), metavar=metavar, help=text), kind_at(path).choices)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():
         how = {"metavar": "|".join(kind.choices) or None}
@@ -142,6 +142,11 @@ def _build_parser(
         except argparse.ArgumentError:
             raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
     return parser
+
+
+def _placement_kind(path: str) -> Kind:
+    """One in a back end's own section is text, and is checked once the profile has been read."""
+    return Kind.of(str | None) if "." in path else Cluster.kind_at(path)
 
 
 def _about(verb: str | None) -> str:

@@ -85,8 +85,7 @@ class PinnedSelection(Selection):
         status = status or live_status(plan.folder)
         pin = {"harness": {"rev": self.project.pin and self.project.pin.rev}}
         header = status.record or self._planned[plan.id][0] | pin
-        described = describe_run(header | {"name": plan.node.label}, plan.folder, status)
-        return described | {"kind": "run", "waits_for": []}
+        return describe_run(header | {"name": plan.node.label}, plan.folder, status)
 
     def obstacles(self, plan: Plan) -> list[str]:
         """Why `run` would refuse, short of what only a launch needs."""
@@ -142,7 +141,7 @@ class PinnedSelection(Selection):
 
     @property
     def _is_seen_in_place(self) -> bool:
-        return self.cluster.sees_local_files and not self.cluster.get("slurm.container")
+        return self.cluster.sees_local_files and not self.cluster.image
 
     def _ask(self, arguments: list[str], only: Sequence[str]) -> list[Plan]:
         def call(verb: str) -> list[Document]:
@@ -204,7 +203,7 @@ class PinnedSelection(Selection):
             ]
         if run.torch:
             # Its memory is counted by its own code, which needs its own torch.
-            doubts = list(checks.capacity_problems(cluster))
+            doubts = list(cluster.capacity_problems())
             faults = [
                 *checks.missing_inputs(run),
                 *checks.storage_problems(run, cluster, self.store),

@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> Result:
     parsed = Options(lambda scale: [], [verb, *ours] if is_sent else placing)
     selection = PinnedSelection(Checkout.find(options.experiment), parsed, theirs)
     store = f"--store={selection.store.location}"
-    if selection.cluster.backend == "local":
+    if not selection.cluster.has_queue:
         _hand_over(selection, [*given, store])
     if verb in ("benchmark", "tune"):
         raise InputError(f"`pinfold run` does not send `{verb}` to a cluster. Use its launch.py.")

@@ -102,7 +102,9 @@ class Selection:
         found = {p: [n for n in given if _matches(given[n], labels, p)] for p in patterns}
         named = [name for name in given if any(name in names for names in found.values())]
         runs = {n: one for n, one in given.items() if isinstance(one, Run)}
-        changed = {n: one for n, one in runs.items() if by_id or not patterns or n in named}
+        changed = {
+            n: one for n, one in runs.items() if by_id or n in named or not runs.keys() & named
+        }
         _check_changes(changed.values(), changes)
         known = self._known | {name: run.override(changes) for name, run in changed.items()}
         if self._variation:

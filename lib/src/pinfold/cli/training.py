@@ -91,7 +91,7 @@ def export(selection: Selection) -> Result:
         if live_status(one.folder).state == "running":
             raise InputError(f"{one.run.label} is running. Stop it, or wait for it, to export it.")
         one.folder.checkpoints.choose(options["step"])
-    if site.cluster.backend != "local":
+    if site.cluster.has_queue:
         refuse_unworkable(site, plans)
     details = {"step": options["step"], "transformers_check": bool(options["verify"])}
     jobs = [make_job(site, one, action="export", **details) for one in plans]

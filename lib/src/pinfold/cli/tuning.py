@@ -117,7 +117,7 @@ def _one_run(plans: dict[str, Plan]) -> tuple[str, Plan]:
     def work(plan: Plan) -> str:
         run, train = plan.run, plan.run.train
         batches = (train.batch_size, train.seq_len, train.precision)
-        return str((run.model, run.torch, run.get("dpo.lora"), run.execution, batches))
+        return str((run.model, run.torch, run.lora, run.execution, batches))
 
     if len(set(map(work, plans.values()))) > 1:
         names = ", ".join(plan.run.name for plan in plans.values())
@@ -135,7 +135,7 @@ def _axes(selection: Selection, plan: Plan) -> list[str]:
         if not applies(axis, plan.run):
             raise InputError(f"--over {axis} does not apply to this run's framework. Leave it out.")
     axes = [axis for axis in typing.get_args(Axis) if axis in (options["over"] or [axis])]
-    if options["xla_flags"] and ("xla" not in axes or plan.run.torch):
+    if options["xla_flags"] and ("xla" not in axes or not applies("xla", plan.run)):
         raise InputError("--xla-flags needs a Levanter run, and xla among the axes of --over.")
     return [axis for axis in axes if axis not in held and applies(axis, plan.run)]
 

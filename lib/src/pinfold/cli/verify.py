@@ -18,6 +18,7 @@ from pinfold.cli.reproduce import with_store
 from pinfold.data.manifest import Manifest
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
+from pinfold.store.outputs import StoredPath
 from pinfold.store.runs import ARTIFACTS, RUN_ID, NodeFolder, Store
 
 
@@ -51,6 +52,8 @@ def _open(url: str) -> Store:
     if problem := credentials_problem(url):
         raise InputError(problem)
     store = Store.open(with_store(url))
+    if (stored := StoredPath.parse(str(store.location))) and stored.part == "out":
+        store = Store.open(stored.folder)
     store.check_reachable()
     names = set(store.location.names())
     is_run = RUN_ID.fullmatch(store.location.name) and names

@@ -1,7 +1,7 @@
 """A file or folder that the experiment's own code reads: its digest, and a copy for a worker."""
 
+import contextlib
 import functools
-import hashlib
 import json
 import posixpath
 from collections.abc import Mapping
@@ -13,10 +13,10 @@ from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
-from pinfold.store.outputs import StoredPath, is_finder_litter
+from pinfold.store.outputs import StoredPath, is_litter
 from pinfold.store.runs import NodeFolder, Store
 
-_ADAPTER_CONFIG = "adapter/adapter_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Input:
@@ -40,7 +40,7 @@ class Input:
         return {
             posixpath.relpath(path, start): DataFile(self._location.sibling(path), "", *found[path])
             for path in sorted(found)
-            if not is_finder_litter(path)
+            if not is_litter(posixpath.relpath(path, start))
         }
 
     @property
@@ -64,10 +64,13 @@ class Input:
         hashes = {name: self._sha256(name, file) for name, file in self.files.items()}
         return digest(["file" if self.is_file else "folder", hashes])
 
-    def copy_to(self, folder: Path) -> Path:
+    def copy_to(self, folder: Path, as_links: bool) -> Path:
         folder.mkdir(parents=True)
         for name, file in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if as_links:
+                (folder / name).symlink_to(file.location.path)
+                continue
             with reading(file):
                 file.location.download(folder / name)
         return folder / next(iter(self.files)) if self.is_file else folder
@@ -88,15 +91,21 @@ class Input:
         return {(folder.output / name).path: entry for name, entry in files.items()}
 
     def _sha256(self, name: str, file: DataFile) -> str:
-        if name.endswith(_ADAPTER_CONFIG):
-            # In an export it says where its base lies, which changes when the store moves.
-            with reading(file):
-                config = json.loads(file.location.read()) | {"base_model_name_or_path": None}
-            return hashlib.sha256(json.dumps(config).encode()).hexdigest()
+        if posixpath.basename(name) == _ADAPTER_CONFIG and (config := _by_id(file)):
+            return digest(config)
         entry = self._vouched.get(file.location.path, {})
         if file.version and (entry.get("size"), entry.get("version")) == (file.size, file.version):
             return str(entry["sha256"])
         return file.sha256()
+
+
+def _by_id(file: DataFile) -> Document | None:
+    """An adapter's config, if its base is in a store: that path changes when the store moves."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        config = json.loads(file.location.read())
+        if base := StoredPath.parse(config["base_model_name_or_path"]):
+            return dict(config, base_model_name_or_path=base.describe())
+    return None
 
 
 def stored_names(one: Input) -> dict[str, DataFile]:
@@ -113,20 +122,22 @@ def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
     return folder / "folder"
 
 
+def is_linked(path: str) -> bool:
+    """Whether a worker reads it where it lies, since it is local and too large to copy."""
+    return bool(Location.parse(path).local) and Input(path).size > MAX_STORED_DATA_BYTES
+
+
 def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Path) -> Path:
-    """A local path with the input. It is a copy, unless the input is local and large."""
+    """A local path with the input, whose files can be moved or deleted without harm."""
     if stored is not None:
         return restore(store, stored, folder)
     one = Input(path)
-    if one.size > MAX_STORED_DATA_BYTES and (here := Location.parse(path).local):
-        folder.mkdir(parents=True)
-        (link := folder / (here.name if one.is_file else "folder")).symlink_to(here)
-        return link
-    return one.copy_to(folder / ("file" if one.is_file else "folder"))
+    return one.copy_to(folder / ("file" if one.is_file else "folder"), is_linked(path))
 
 
-def require_digest(name: str, origin: str, copy: Path, expected: str) -> None:
-    if not has_revision(origin) and Input(str(copy)).digest() != expected:
+def require_digest(name: str, origin: str, copy: Path | None, expected: str) -> None:
+    """Without a copy, of the input where it lies."""
+    if not has_revision(origin) and Input(str(copy or origin)).digest() != expected:
         raise PinfoldError(
             f"The input {name} is not what its id was taken from: {origin} has changed. "
             "Launch again once it is whole."

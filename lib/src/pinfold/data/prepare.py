@@ -77,16 +77,19 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
     return pack(corpus, run.train.seq_len, run.data.packing)
 
 
-def prepare(run: Run, digests: Mapping[str, str]) -> Prepared:
-    """Every split, after the checks that need the tokenizer or more than one split."""
-    # These import NumPy, which `plan` can do without.
-    from pinfold.data.preferences import prepare_pairs
-    from pinfold.data.tasks import prepare_task
+def prepare(
+    run: Run, digests: Mapping[str, str], own: Mapping[str, "Questions"] | None = None
+) -> Prepared:
+    """Every split, after the checks that need the tokenizer or more than one split.
+
+    `own` holds those that an objective has read in its own way. The rest are tasks or text.
+    """
+    from pinfold.data.tasks import prepare_task  # With NumPy, which `plan` spares.
 
     if run.torch and run.data.train.raw:
         return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
-    check_vocabulary(run)
-    questions = prepare_pairs(run, run.dpo, digests) if run.dpo else {}
+    check_vocabulary(run, reads_plain_text=not own)
+    questions = dict(own or {})
     tasks = [split for split in run.data.sources if split.startswith("tasks.")]
     questions |= {split: prepare_task(run, split, digests) for split in tasks}
     texts = {s: prepare_split(run, s, digests) for s in run.data.sources if s not in questions}
@@ -116,13 +119,13 @@ def _check_apart(run: Run, trained: str, train: Corpus, held_out: str, validatio
         )
 
 
-def check_vocabulary(run: Run) -> None:
+def check_vocabulary(run: Run, reads_plain_text: bool) -> None:
     if run.data.train.raw:
         return
     tokenizer = Tokenizer.load(run.data.tokenizer)
     if problem := vocabulary_problem(run, tokenizer):
         raise InputError(problem)
-    check_tokenizer(run, tokenizer)
+    check_tokenizer(run, tokenizer, reads_plain_text)
 
 
 def vocabulary_problem(run: Run, tokenizer: Tokenizer) -> str | None:
@@ -135,10 +138,10 @@ def vocabulary_problem(run: Run, tokenizer: Tokenizer) -> str | None:
     )
 
 
-def check_tokenizer(run: Run, tokenizer: Tokenizer) -> None:
+def check_tokenizer(run: Run, tokenizer: Tokenizer, reads_plain_text: bool) -> None:
     """All that can be told without the data."""
     tokenizer.eos_id  # noqa: B018  (raises if the tokenizer has none)
-    if not run.dpo or run.data.texts or run.data.tasks:
+    if reads_plain_text or run.data.texts or run.data.tasks:
         tokenizer.check_plain_text()
     if tokenizer.is_rebuilt_otherwise():
         warn_once(

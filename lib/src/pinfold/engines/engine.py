@@ -9,11 +9,13 @@ from typing import Any, Literal, Protocol, cast
 
 from pinfold.data.prepare import Prepared
 from pinfold.data.pretrained import pretrained_in
+from pinfold.spec.components import ENGINES
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.job import ENGINES, Placement, RunJob
+from pinfold.spec.job import Placement, RunJob
 from pinfold.spec.run import Run
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import Document, damaged
+from pinfold.worker.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,11 @@ class Engine(Protocol):
         """For one document, in float32 whatever the run's precision."""
 
 
-def open_engine(run: Run, rank_info: RankInfo = ALONE) -> contextlib.AbstractContextManager[Engine]:
+def open_engine(
+    run: Run, rank_info: RankInfo = ALONE, component: str | None = None
+) -> contextlib.AbstractContextManager[Engine]:
     # Importing a framework takes seconds: the run is claimed and its log is open before that.
-    opener = pkgutil.resolve_name(ENGINES[run.engine])
+    opener = pkgutil.resolve_name(component or ENGINES[run.engine])
     return cast(contextlib.AbstractContextManager[Engine], opener(run, rank_info))
 
 
@@ -85,15 +89,20 @@ def check_pretrained(job: RunJob) -> None:
 
 
 def load_checkpoint(
-    engine: Engine, shelf: CheckpointShelf, step: int, what: Literal["weights", "state"] = "state"
+    engine: Engine,
+    shelf: CheckpointShelf,
+    step: int,
+    what: Literal["weights", "state"],
+    ranks: Ranks,
 ) -> None:
     """Load a checkpoint, and check that its weights are the ones that were saved."""
-    expected = shelf.weights_sha256(step)
-    with shelf.loading(step) as source:
+    expected = ranks.decide(lambda: shelf.weights_sha256(step))
+    with ranks.entered(lambda: shelf.loading(step)) as source:
         try:
             engine.load(source, what)
         except (ValueError, OSError) as error:
             shelf.weights_sha256(step)  # Raises if it is the store that is at fault.
             raise damaged(shelf.at(step), describe_error(error)[:200]) from error
-    if engine.weights_sha256() != expected:
+    # A model's buffers may differ between ranks, and the hash is the first's.
+    if engine.weights_sha256() != expected and ranks.rank == 0:
         raise damaged(shelf.at(step), "its weights are not the ones that were saved")

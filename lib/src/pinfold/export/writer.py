@@ -28,7 +28,7 @@ def write_export(
     folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any], home: str = ""
 ) -> None:
     """`home` is where the folder will be. An adapter among the weights is merged, and kept too."""
-    if run.dpo and (lora := run.dpo.lora):
+    if lora := run.lora:
         base, adapter = split_adapter(weights)
         if not run.model.weights:
             (folder / BASE).mkdir()

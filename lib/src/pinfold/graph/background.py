@@ -34,7 +34,7 @@ def is_needed(sweep: Sweep, jobs: Sequence[Job]) -> bool:
     is_crowded = not all(has_room(cluster, jobs[:n], job) for n, job in enumerate(jobs))
     queues = is_crowded or (cluster.stagger and len(jobs) > 1)
     waits = sweep.after or sweep.has_waiting_nodes
-    return bool(jobs) and bool(cluster.backend == "local" or waits or queues)
+    return bool(jobs) and bool(not cluster.has_queue or waits or queues)
 
 
 def start(sweep: Sweep, jobs: Sequence[Job]) -> Document:
@@ -121,7 +121,7 @@ def _main() -> None:
         marks.set(_unstarted(sweep, jobs))
         sweep.run(
             jobs,
-            wait=site.cluster.backend == "local",
+            wait=not site.cluster.has_queue,
             on_change=lambda pending: marks.set(_unstarted(sweep, pending)),
         )
         marks.set([])

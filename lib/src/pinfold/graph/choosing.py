@@ -4,11 +4,18 @@ from collections.abc import Mapping
 
 from pinfold.analysis.comparable import unlike
 from pinfold.graph.plans import Choice
+from pinfold.objectives import objective_of
 from pinfold.project.differences import facts
 from pinfold.spec.artifact import Best
 from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.run import Run
 from pinfold.store.documents import Document, digest
 from pinfold.store.runs import NodeFolder, is_artifact
+
+_METRICS = {
+    "texts": ("loss", "loss_with_padding"),
+    "tasks": ("accuracy", "accuracy_per_token", "loss"),
+}
 
 
 def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Document]]) -> Choice:
@@ -30,6 +37,20 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Document]]) ->
     identity = digest([[one["id"] for one in records.values()], best.metric, best.highest])[:16]
     left_out = tuple(name for name in records if name not in values)
     return Choice(best, identity, winner, candidates[winner][0], left_out)
+
+
+def check_metric(best: Best, candidate: object) -> None:
+    """As far as a run's settings tell. A torch task, like a function, names its own metrics."""
+    if not isinstance(candidate, Run) or candidate.torch:
+        return
+    known = objective_of(candidate).metrics()
+    for split in candidate.data.sources:
+        kind, _, name = split.partition(".")
+        scopes = {f"eval/{kind}/{one}" for one in (name, name.partition("/")[0])}
+        known += [f"{scope}/{one}" for scope in scopes for one in _METRICS.get(kind, ())]
+    if best.metric not in known:
+        choices = list_choices(best.metric, known)
+        raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
 
 
 def check_comparable(best: Best, runs: Mapping[str, Document]) -> None:

@@ -5,8 +5,8 @@ import logging
 
 import psutil
 
-from pinfold.backends import SchedulerError, backend_for
-from pinfold.backends.submitting import Submission, live_status
+from pinfold.backends import SchedulerError, cluster_from
+from pinfold.backends.submitting import Submission, live_status, scheduler_of
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import Document
@@ -51,13 +51,13 @@ def is_over(awaited: Document) -> bool:
         unknown = status.job and status.job["state"] == "unknown" and status.state == "planned"
         return status.state != "running" and not unknown
     with contextlib.suppress(SchedulerError):
-        return not backend_for(Cluster.from_dict(awaited["cluster"])).poll(awaited["job"]).is_live
+        return not scheduler_of(cluster_from(awaited["cluster"])).poll(awaited["job"]).is_live
     return False
 
 
 def _guess(name: str, cluster: Cluster) -> str:
     if name.isdecimal() and not RUN_ID.fullmatch(name):
-        if cluster.backend == "slurm":
+        if cluster.has_numeric_job_ids:
             raise InputError(
                 f"--after {name} may be a job or a process. Write job:{name} or pid:{name}."
             )
@@ -73,7 +73,7 @@ def _find_job(job_id: str, cluster: Cluster, store: Store) -> Document:
     if cluster.is_this_machine or not job_id or job_id.startswith("-"):
         raise InputError(f"--after: no run in this store has the job {brief(job_id)}.")
     try:
-        if backend_for(cluster).poll({"id": job_id}).state == "forgotten":
+        if scheduler_of(cluster).poll({"id": job_id}).state == "forgotten":
             _log.warning("warning: %s knows no job %s to wait for.", cluster.name, job_id)
     except SchedulerError as error:
         raise InputError(f"--after: {error}") from None

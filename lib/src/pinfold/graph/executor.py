@@ -64,6 +64,8 @@ def launch(
     for plan in waiting.values():
         plan.folder.store.clear_stop_request(plan.id, made_before=orders.launched)
     frontier = Frontier(site, resolver, waiting, orders)
+    # Another launcher may have made some of their inputs since they were planned.
+    jobs += frontier.advance([job.id for job in jobs])
     ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}

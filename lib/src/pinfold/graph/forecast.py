@@ -41,7 +41,8 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
     refusals.raise_problems(plans.values())
     refusals.warn_of_idle_methods(site, plans.values())
     refusals.check_models(plans.values())
-    if exact and any(isinstance(node, Run) and node.torch for node in graph.nodes.values()):
+    runs = [node for node in graph.nodes.values() if isinstance(node, Run)]
+    if exact and any(run.traits.compiler != "xla" for run in runs):
         raise InputError("--exact asks XLA, which torch does not use. `benchmark` measures memory.")
     statuses = {n: one.folder.status() if looks else Status("planned") for n, one in plans.items()}
     nodes, history = describe_all(site, plans, statuses), History(site)
@@ -101,7 +102,9 @@ def _cost(
         "memory": {part: round(size, 4) for part, size in found.memory.items()},
         "fits": not (refusals.doubts_about(site, found) or found.layout_problem),
         "microbatch": found.microbatch,
-        "attention": None if run.torch else attention_kernel(run, hardware.platform, packages),
+        "attention": attention_kernel(run, hardware.platform, packages)
+        if run.traits.has_attention_kernels
+        else None,
         "nodes": cluster.node_count,
         "hardware": dataclasses.asdict(hardware),
         "mfu": mfu,

@@ -51,6 +51,7 @@ class Frontier:
         """`busy` holds the ids that have a job. One node's fault does not hold up the others."""
         jobs: list[Job] = []
         self._started |= set(busy)
+        self._resolver.forget_hashes()
         for name in list(self.waiting):
             self._resolver.busy = {*busy, *(job.id for job in jobs)}
             if self._resolver.unmade(name):
@@ -70,7 +71,8 @@ class Frontier:
         if isinstance(plan, Waiting):
             raise PinfoldError(plan.problem)
         if isinstance(plan, Choice):
-            _log.info("%s is %s.", name, plan.winner)
+            end = "highest" if plan.node.highest else "lowest"
+            _log.info("%s is %s, with the %s %s.", name, plan.winner, end, plan.node.metric)
             return []
         if plan.id in self._started:
             return []

@@ -1,19 +1,17 @@
 """From a planned node to the job that a worker gets."""
 
-import hashlib
 import json
 from typing import Any
 
 from pinfold.backends import backend_for
-from pinfold.backends.bundle import JOB
 from pinfold.backends.profiles import placement_for, secrets_for
-from pinfold.backends.submitting import next_bundle
 from pinfold.graph.planner import shorter_runs
 from pinfold.graph.plans import ArtifactPlan, Workable, record_header
 from pinfold.graph.site import Site
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.closure import store_code, store_inputs
+from pinfold.spec.components import ENGINES
 from pinfold.spec.job import ArtifactJob, Job, RunJob
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
@@ -32,7 +30,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
     else:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {node.label}", secrets)
         header["closure"] = _closure(site, plan, dry, secrets)
-    if cluster.backend != "local":
+    if cluster.has_queue:
         sent = json.dumps([placement.to_dict(), cluster.to_dict()]).encode()
         refuse_secrets(sent, "The profile, or a forwarded variable,", secrets)
     shared: dict[str, Any] = {
@@ -46,23 +44,13 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
     if isinstance(plan, ArtifactPlan):
         return ArtifactJob(artifact=plan.node, **shared)
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
-    return RunJob(run=run, shorter_runs=tuple(shorter_runs(plan)), **shared, **details)
+    shorter = tuple(shorter_runs(plan))
+    return RunJob(run=run, engine=ENGINES[run.engine], shorter_runs=shorter, **shared, **details)
 
 
 def describe_submission(site: Site, plan: Workable, job: Job) -> Document:
     cluster = site.cluster_for(plan.node)
-    if cluster.backend == "local":
-        return {"backend": "local", "files": {JOB: json.dumps(job.to_dict(), indent=1)}}
-    earlier = plan.folder.submissions.count() if plan.folder.location.local else 0
-    bundle = next_bundle(job, cluster, site.lock, earlier, dry=True)
-    request = backend_for(cluster).request(bundle)
-    texts = {
-        name: content.decode()
-        if name.endswith((".sh", ".json"))
-        else f"{len(content):,} bytes, SHA-256 {hashlib.sha256(content).hexdigest()}"
-        for name, content in bundle.files.items()
-    }
-    return {"backend": cluster.backend, **request, "files": request.get("files", {}) | texts}
+    return {"backend": cluster.backend} | backend_for(cluster).describe(job, site.lock, plan.folder)
 
 
 def _closure(site: Site, plan: Workable, dry: bool, secrets: dict[str, str]) -> Document:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pinfold.objectives import objective_of
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.spec.training import Init
@@ -83,24 +84,21 @@ def _check_adapters(
     run: Run, init: Init, record: Document, inputs: Mapping[str, str], folder: NodeFolder
 ) -> None:
     """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
-    spec, lora = record["spec"], run.get("dpo.lora")
+    spec, lora = record["spec"], run.lora
     theirs = [
         (spec.get("dpo") or {}).get("lora"),
         record["inputs"].get("weights") or spec["train"]["seed"],
     ]
-    ours = [lora and lora.to_dict(), inputs.get("weights") or run.train.seed]
+    ours: list[object] = [lora and lora.to_dict(), inputs.get("weights") or run.train.seed]
     if (theirs[0] or ours[0]) and theirs != ours:
         raise InputError(
             f"train.init: {record['name']} has another adapter, or other weights under it. To "
             f"start from its model, set model.weights={folder.location}/hf instead."
         )
-    if run.dpo and init.load == "state" and not run.dpo.reference:
-        has_own = (
-            "reference" in record["inputs"]
-            or (record.get("lineage") or {}).get("load") == "weights"
-        )
-        if has_own or not spec.get("dpo") or theirs != ours:
+    if init.load == "state":
+        objective_of(run).check_going_on(record, theirs == ours)
+        if spec["optimizer"].get("function") != run.get("optimizer.function"):
             raise InputError(
-                f"train.init.load=state would go on from {record['name']} with a reference that it "
-                "did not have. Load only the weights, which then become the reference."
+                f"train.init.load=state would take the state of another optimizer from "
+                f"{record['name']}. Load only the weights."
             )

@@ -141,6 +141,8 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
                 f"{name}: {setting} names {brief(other)}, which is no node of this experiment and "
                 f"no id. {list_choices(other, known)}"
             )
+        if "inputs." in setting and ("*" in part or "?" in part):
+            raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
         if setting == "train.init.run" and (part or isinstance(known.get(other), Artifact)):
             raise InputError(
                 f"{name}: train.init takes a whole run, not {other}{'/' * bool(part)}{part}. For a "

@@ -12,21 +12,22 @@ from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
 from pinfold.graph.lineage import find_parent
 from pinfold.graph.plans import ArtifactPlan, Plan, with_paths
-from pinfold.graph.run_length import can_measure, measure
 from pinfold.graph.site import Site
+from pinfold.objectives import objective_of
 from pinfold.project.identity import node_id
 from pinfold.project.imports import Imports
-from pinfold.project.signature import checked_options, require_importable
+from pinfold.project.signature import Call, checked_options, require_importable
 from pinfold.spec.artifact import Artifact
+from pinfold.spec.components import module_of
 from pinfold.spec.data import Source, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.node import is_reference
+from pinfold.spec.optimizer import Optimizer
 from pinfold.spec.run import Run, is_location
 from pinfold.store.documents import digest
 from pinfold.store.runs import RUN_ID
 
 Effort = Literal["guess", "recall", "trust", "read"]
-_DPO_EVALUATIONS = 5
 
 
 class Planner:
@@ -45,9 +46,9 @@ class Planner:
         self._input_digest = functools.cache(self._read_input_digest)
 
     def plan(self, run: Run) -> Plan:
-        run, store = self.anchored(run), self._site.store
+        run, store = self._with_optimizer(self.anchored(run)), self._site.store
         imports, inputs, provisional = self._inputs_of(run)
-        steps, tokens = measure(run, inputs)
+        steps, tokens = objective_of(run).length(inputs)
         run = _spelled_out(run, steps)
         parent = None
         if run.train.init and not is_reference(run.train.init.run):
@@ -60,18 +61,17 @@ class Planner:
 
     def preview(self, run: Run) -> Plan | None:
         """Of a run that waits for other nodes. None if they decide its length."""
-        if can_measure(run):
+        if objective_of(run).has_known_length:
             return self.plan(run)
-        self._inputs_of(self.anchored(run))  # Raises what is wrong with the others.
+        self._inputs_of(self._with_optimizer(self.anchored(run)))  # Raises what is wrong.
         return None
 
     def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
         site, artifact = self._site, self.anchored(artifact)
-        trees = site.modules.imported_by(artifact.module)
-        options = checked_options(artifact, trees[f"{artifact.module}.py"])
-        require_importable(artifact, trees)
         _warn_of_paths(artifact, site.project.folder)
-        artifact = artifact.replace(options=options or None)
+        # An accelerator's packages may be installed only on its nodes.
+        options = self._options(Call.of(artifact), not artifact.resources.accelerator)
+        artifact = artifact.replace(options=options)
         imports = site.imports.of(artifact)
         inputs = self._declared(artifact, artifact.inputs) | self._code(imports)
         identity = node_id(artifact.to_dict(), inputs)
@@ -82,6 +82,19 @@ class Planner:
     def anchored[N: (Run, Artifact)](self, node: N) -> N:
         folder = self._site.project.folder
         return with_paths(node, {s: _absolute(path, folder) for s, path in node.locations.items()})
+
+    def _options(self, call: Call, must_import: bool = True) -> dict[str, object] | None:
+        modules = self._site.modules
+        options = checked_options(call, modules.tree_of(call.function))
+        if must_import:
+            require_importable(call.owner, modules.imported_by(module_of(call.function)))
+        return options or None
+
+    def _with_optimizer(self, run: Run) -> Run:
+        if not isinstance(run.optimizer, Optimizer):
+            return run
+        call = Call.of_optimizer(run.optimizer, run.traits.optimizer_parameters)
+        return run.replace(optimizer=run.optimizer.replace(options=self._options(call)))
 
     def _inputs_of(self, run: Run) -> tuple[Imports, dict[str, str], bool]:
         """With whether they are provisional."""
@@ -183,8 +196,6 @@ def _spelled_out(run: Run, steps: int) -> Run:
     }
     if run.divergence.patience == run.divergence.replace(patience=None).patience_for(steps):
         changes["divergence.patience"] = None
-    if run.dpo and not (run.train.eval_every or run.train.evaluations):
-        changes["train.evaluations"] = _DPO_EVALUATIONS
-    if run.dpo and run.dpo.lora:
-        changes["dpo.lora"] = run.dpo.lora.resolved()
-    return run.override(changes)
+    if run.objective_name == run.replace(objective=None).objective_name:
+        changes["objective"] = None
+    return run.override(changes | objective_of(run).defaults())

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from pinfold.backends import backend_for
 from pinfold.backends.profiles import uses_s3
 from pinfold.data.prepare import check_tokenizer, vocabulary_problem
-from pinfold.data.pretrained import check_weights
+from pinfold.data.pretrained import check_weights, pretrained_in
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.graph.plans import AnyPlan, Choice, Waiting
 from pinfold.graph.site import Site
+from pinfold.objectives import objective_of
 from pinfold.preflight import checks
 from pinfold.preflight.fitting import Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
@@ -56,11 +57,11 @@ def check_models(plans: Iterable[AnyPlan]) -> None:
     for run in (node for node in sized_nodes(plans) if isinstance(node, Run)):
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
-            check_tokenizer(run, load(path))
+            check_tokenizer(run, load(path), objective_of(run).reads_plain_text)
             # Only a warning: a plan may size a model for a tokenizer that is yet to come.
             if problem := vocabulary_problem(run, load(path)):
                 warn_once(f"`run` would refuse: {problem}")
-        if (weights := (run.model.weights, run.get("dpo.reference"))) not in seen:
+        if (weights := tuple(one.path for one in pretrained_in(run).values())) not in seen:
             seen.add(weights)
             check_weights(run)
 
@@ -81,7 +82,7 @@ def refuse(site: Site, node: Run | Artifact, doubts: list[str], faults: list[str
     if doubts and not site.force:
         problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
     if problems:
-        where = "here" if site.cluster.backend == "local" else f"on {site.cluster.name}"
+        where = f"on {site.cluster.name}" if site.cluster.has_queue else "here"
         raise InputError(f"{node.label} cannot run {where}. " + "\n".join(problems))
 
 
@@ -93,7 +94,7 @@ def obstacles(site: Site, found: Fit) -> list[str]:
 def doubts_about(site: Site, found: Fit) -> list[str]:
     """What rests on an estimate or on the profile's word, and so can be overruled."""
     cluster = site.cluster_for(found.run)
-    return [*filter(None, [memory_problem(found, cluster)]), *checks.capacity_problems(cluster)]
+    return [*filter(None, [memory_problem(found, cluster)]), *cluster.capacity_problems()]
 
 
 def faults_of(site: Site, found: Fit) -> list[str]:
@@ -113,14 +114,14 @@ def function_problems(site: Site, artifact: Artifact) -> tuple[list[str], list[s
         *checks.missing_inputs(artifact),
         *checks.storage_problems(artifact, cluster, site.store),
     ]
-    return list(checks.capacity_problems(cluster)), faults
+    return list(cluster.capacity_problems()), faults
 
 
 def _missing_here(site: Site, node: Run | Artifact) -> list[str]:
     """Credentials and tools, which matter only at launch."""
     cluster = site.cluster
     problems = [*checks.tracker_problems(node, cluster)] if isinstance(node, Run) else []
-    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or (cluster.modal and cluster.modal.secrets)
+    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or cluster.has_own_secrets
     stores = [str(site.store.location), cluster.packages or ""]
     if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
         problems.append(
@@ -130,6 +131,4 @@ def _missing_here(site: Site, node: Run | Artifact) -> list[str]:
         problems.append(lacking[0])
     elif uses_s3(node, site.store) and not (cluster.sees_local_files or has_keys):
         _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
-    if cluster.backend != "local":
-        problems += backend_for(cluster).problems()
-    return problems
+    return [*problems, *backend_for(cluster).problems()]

@@ -5,7 +5,7 @@ import glob
 from collections.abc import Collection, Mapping
 
 from pinfold.data.pretrained import Pretrained
-from pinfold.graph.choosing import check_comparable, choose
+from pinfold.graph.choosing import check_comparable, check_metric, choose
 from pinfold.graph.id_changes import History
 from pinfold.graph.lineage import check_shape
 from pinfold.graph.nodes import UNKNOWN_SHAPE, Graph, needs_of
@@ -43,7 +43,9 @@ class Resolver:
         """The ids of nodes that have a job, and so may yet change."""
         self._site = site
         self._planner = Planner(site, effort)
+        self._effort = effort
         self._looks = looks
+        self._previews: dict[str, Plan | None] = {}
         self._plans: dict[str, AnyPlan] = {}
         self._records: dict[str, Document] = {}
 
@@ -68,6 +70,10 @@ class Resolver:
                 plan = with_stand_in(plan)
         self._plans[name], self.folders[name] = plan, plan.folder
         return plan
+
+    def forget_hashes(self) -> None:
+        """Hours may have passed since a waiting node's own files were hashed."""
+        self._planner = Planner(self._site, self._effort)
 
     def as_waiting(self, name: str) -> Waiting:
         """As a launcher knows it until it has planned it."""
@@ -136,7 +142,7 @@ class Resolver:
             root = folder.location / made
             files = root.paths() if part else []
         is_there = any(f"{file}/".startswith(f"{part}/") for file in files)
-        if part and not is_there and not glob.has_magic(part):
+        if part and not is_there and not (setting.startswith("data.") and glob.has_magic(part)):
             tops = sorted({file.partition("/")[0] for file in files})
             choices = list_choices(part, tops[:30]) if files else "It is empty."
             raise InputError(f"{name}: {setting} is {part} in {other}, which has none. {choices}")
@@ -147,18 +153,13 @@ class Resolver:
         waiting = dataclasses.replace(self.as_waiting(name), waits_for=tuple(unmade))
         node = waiting.node
         if isinstance(node, Best):
-            planned = {need: self._plans.get(need) for need in needs_of(node)}
-            known = {
-                need: {"spec": one.run.to_dict(), "inputs": one.inputs}
-                for need, one in planned.items()
-                if isinstance(one, Plan) and not one.provisional
-            }
-            check_comparable(node, known if unmade else {})
+            if unmade:
+                self._check_candidates(node)
             return waiting
         if isinstance(node, Artifact):
             artifact = self._planner.plan_artifact(node)
             return dataclasses.replace(waiting, preview=artifact, sized=artifact.node)
-        preview = self._planner.preview(node)
+        preview = self._previews[name] = self._planner.preview(node)
         if self.graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved():
             return waiting
         self._check_parent(node)
@@ -166,6 +167,19 @@ class Resolver:
         return dataclasses.replace(
             waiting, preview=preview, sized=preview.run if preview else endless
         )
+
+    def _check_candidates(self, best: Best) -> None:
+        """Now, and not once they have been trained."""
+        for need in needs_of(best):
+            check_metric(best, self.graph.nodes.get(need))
+        final = {need: self._plans.get(need) for need in needs_of(best)}
+        # Apart, since those that wait know a node's output by its name, and the others by content.
+        early = {need: self._previews.get(need) for need in final if not final[need]}
+        for plans in (final, early):
+            runs = {name: one for name, one in plans.items() if isinstance(one, Plan)}
+            check_comparable(
+                best, {n: {"spec": p.run.to_dict(), "inputs": p.inputs} for n, p in runs.items()}
+            )
 
     def _check_parent(self, run: Run) -> None:
         """Now, and not once the parent has been trained."""

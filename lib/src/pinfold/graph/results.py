@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pinfold.analysis.artifacts import artifacts_table, describe_artifact
 from pinfold.analysis.ranking import ranking, ranking_text
 from pinfold.analysis.runs import describe_run, results_table
 from pinfold.backends.submitting import live_status
-from pinfold.graph.nodes import kind_of
 from pinfold.graph.plans import (
     AnyPlan,
     ArtifactPlan,
@@ -61,6 +60,12 @@ class Results:
         choices = list_choices(name, [one["name"] for one in self.nodes])
         raise InputError(f"There is no node {name!r} in these results. {choices}")
 
+    def __iter__(self) -> Iterator[Document]:
+        return iter(self.nodes)
+
+    def __contains__(self, node: Node | str) -> bool:
+        return (node if isinstance(node, str) else node.label) in [one["name"] for one in self]
+
     def __repr__(self) -> str:
         return self.text
 
@@ -104,16 +109,15 @@ def describe_all(
 
 def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> Document:
     status = status or live_status(plan.folder)
-    links = {"kind": kind_of(plan.node), "waits_for": []}
     if isinstance(plan, Choice):
-        return _describe_choice(plan, status) | links
+        return _describe_choice(plan, status)
     if isinstance(plan, Waiting):
-        return _describe_waiting(site, plan, status) | links | {"waits_for": [*plan.waits_for]}
+        return _describe_waiting(site, plan, status) | {"waits_for": [*plan.waits_for]}
     labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
     header = (status.record or record_header(plan, site.project.name)) | labels
     if isinstance(plan, ArtifactPlan):
-        return describe_artifact(header, plan.folder, status) | links
-    return describe_run(header | {"reused_for": plan.reused_for}, plan.folder, status) | links
+        return describe_artifact(header, plan.folder, status)
+    return describe_run(header | {"reused_for": plan.reused_for}, plan.folder, status)
 
 
 def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
@@ -164,6 +168,7 @@ def _describe_choice(plan: Choice, status: Status) -> Document:
     left_out = f"It leaves out {', '.join(plan.left_out)}, with no finite result."
     own = Status("done", status.metrics, left_out if plan.left_out else None)
     return describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, own) | {
+        "kind": "best",
         "path": str(plan.folder.output if is_function else plan.folder.location),
         "winner": plan.winner,
         "winner_id": plan.folder.location.name,
@@ -184,7 +189,7 @@ def _describe_waiting(site: Site, plan: Waiting, status: Status) -> Document:
     header["id"] = plan.id
     if isinstance(node, Run):
         return describe_run(header, plan.folder, status)
-    unchosen: Document = {"winner": None, "winner_id": None, "left_out": []}
+    unchosen: Document = {"kind": "best", "winner": None, "winner_id": None, "left_out": []}
     return describe_artifact(header, plan.folder, status) | (
         unchosen if isinstance(node, Best) else {}
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pinfold.backends import cluster_from
 from pinfold.backends.profiles import load_cluster, package_caches, sized_for
 from pinfold.project import harness
 from pinfold.project.environment import check_environment
@@ -127,7 +128,7 @@ class Site:
     def from_dict(cls, values: Mapping[str, Any]) -> "Site":
         opened = {
             "project": Project.load(Path(values["project"])),
-            "cluster": Cluster.from_dict(values["cluster"]),
+            "cluster": cluster_from(values["cluster"]),
             "store": Store.open(values["store"]),
         }
         return cls(**{**values, **opened})

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 
 from pinfold.analysis.data import describe_data
 from pinfold.backends.submitting import live_status
-from pinfold.data.prepare import check_vocabulary, prepare
+from pinfold.data.prepare import check_vocabulary
 from pinfold.data.pretrained import check_shapes, check_weights
 from pinfold.graph.id_changes import History
 from pinfold.graph.jobs import make_job
 from pinfold.graph.plans import AnyPlan, ArtifactPlan, Choice, Plan, Waiting, Workable, runs_among
 from pinfold.graph.site import Site
+from pinfold.objectives import objective_of
 from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.store.damage import Fault, export_faults
 from pinfold.store.location import Location
 from pinfold.store.metrics import curve_fault
-from pinfold.store.outputs import StoredPath, is_built, output_faults
+from pinfold.store.outputs import STRAY, StoredPath, is_built, output_faults
 from pinfold.store.runs import FINAL_STATES
 
 _log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
         check_shapes(one.run)
         check_weights(one.run)
         if not _is_read_here(site, one):
-            check_vocabulary(one.run)
+            check_vocabulary(one.run, objective_of(one.run).reads_plain_text)
     _prepare_data(site, [one for one in runs if _is_read_here(site, one)])
     started = [one for one in pending if orders.trains or isinstance(one, ArtifactPlan)]
     if started:
@@ -145,7 +146,7 @@ def _lacking_exports(plan: Plan) -> list[int]:
 def _has_lost_its_base(plan: Plan, export: str) -> bool:
     """PEFT finds the weights under an adapter by their full path."""
     config = plan.folder.location / export / "adapter" / "adapter_config.json"
-    if not plan.run.get("dpo.lora") or not config.exists():
+    if not plan.run.lora or not config.exists():
         return False
     base = json.loads(config.read())["base_model_name_or_path"]
     return bool(StoredPath.parse(base)) and not Location.parse(base).exists()
@@ -155,7 +156,10 @@ def _check_resumable(plan: Workable, from_step: int | None) -> None:
     record = plan.folder.read_record()  # Raises if it is damaged, or from a newer harness.
     if isinstance(plan, ArtifactPlan):
         is_done = record and record["state"] == "done"
-        for fault in output_faults(plan.folder, record)[:1] if record and is_done else ():
+        faults = output_faults(plan.folder, record) if record and is_done else []
+        for fault in (one for one in faults if one.why == STRAY):
+            raise InputError(f"{fault} Move it away: building {plan.node.name} would delete it.")
+        for fault in faults[:1]:
             _log.warning("warning: %s It is made again.", fault)
         return
     shelf = plan.folder.checkpoints
@@ -190,7 +194,7 @@ def _is_read_here(site: Site, plan: Plan) -> bool:
 def _prepare_data(site: Site, plans: Sequence[Plan]) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     for one in plans:
-        data = prepare(one.run, one.inputs)
+        data = objective_of(one.run).prepare(one.inputs)
         if not data.has_evaluation:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
         for line in (line for line in describe_data(one.run, data) if line not in site.said):

@@ -40,7 +40,7 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
         if time.monotonic() > deadline + _CANCEL_SECONDS:
             _log.warning("%s has yet to stop.", ", ".join(plan.node.label for plan in running))
             break
-        time.sleep(0.25 if site.cluster.backend == "local" else 1)
+        time.sleep(1 if site.cluster.has_queue else 0.25)
     return not running
 
 
@@ -49,13 +49,13 @@ def is_under_way(plan: AnyPlan) -> bool:
 
 
 def _has_stopped(plan: AnyPlan, out_of_patience: bool) -> bool:
-    """A job that is training gets time to save. Any other has nothing to lose."""
+    """A job that is at work gets time to save, or to complete its log. Any other is cancelled."""
     submission = Submission.latest(plan.folder)
     try:
         if not submission or not (found := submission.poll()).is_live:
             return live_status(plan.folder).state != "running"
         own = submission.attempts()
-        is_working = own and ("start_step" in own[-1] or own[-1]["outcome"] != "running")
+        is_working = own and ("phase" in own[-1] or own[-1]["outcome"] != "running")
         if out_of_patience or found.state == "queued" or not is_working:
             submission.cancel()
     except SchedulerError as error:

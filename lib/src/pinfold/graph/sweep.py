@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pinfold.backends import SchedulerError
-from pinfold.backends.submitting import Submission, submit
+from pinfold.backends import SchedulerError, Tracked, backend_for
+from pinfold.backends.profiles import cluster_of
+from pinfold.backends.scheduled import SubmittedJob
+from pinfold.backends.submitting import Submission
 from pinfold.graph.dependencies import is_over
 from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.site import Site
-from pinfold.graph.tracking import LocalJob, SubmittedJob, Tracked
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import ArtifactJob, Job
 from pinfold.store.documents import Document
@@ -165,14 +166,10 @@ class Sweep:
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        if self.cluster.backend == "local":
-            self._active.append(LocalJob(job, folder))
-        elif submission := submit(job, self.cluster, self.site.lock, folder, earlier):
-            if submission.id:
-                _log.info("%s is job %s on %s.", label, submission.id, self.cluster.name)
-            self._active.append(SubmittedJob(job, submission))
-        else:
+        backend = backend_for(cluster_of(self.cluster, job))
+        if not (started := backend.start(job, self.site.lock, folder, earlier)):
             return False
+        self._active.append(started)
         self._start_due = time.monotonic() + self.cluster.stagger
         return True
 

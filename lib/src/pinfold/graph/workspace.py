@@ -20,8 +20,10 @@ from pinfold.graph.site import Site
 from pinfold.graph.starting import Orders
 from pinfold.graph.stopping import is_under_way, stop_nodes
 from pinfold.project.project import Project
-from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.errors import InputError, PinfoldError, brief
 from pinfold.spec.node import Node
+from pinfold.spec.run import Run
 from pinfold.store.cache import adopt_archived_cache
 
 Nodes = Node | Iterable[Node]
@@ -45,6 +47,8 @@ class Workspace:
         self._store = None if store is None else os.fspath(store)
         self._cluster = os.fspath(cluster)
         self._placement = placement
+        self._launched: dict[str, AnyPlan] = {}
+        """By name. An edit since then has given the node another id, and its job goes on."""
         self._store = str(self._site().store.location)  # Wherever the working folder goes.
 
     def plan(self, nodes: Nodes) -> Results:
@@ -70,12 +74,13 @@ class Workspace:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         with self._opened(nodes) as (site, graph):
             site.check_store()
-            is_here = site.store.location.local and site.cluster.backend == "local"
+            is_here = site.store.location.local and not site.cluster.has_queue
             resolver, idle_looks = Resolver(site, graph, "recall"), 0
             # Twice, since a launcher may be between one node's end and the next one's start.
             while idle_looks < 2:
                 plans = resolver.plan_all()
                 known = [*plans.values(), *map(resolver.as_waiting, graph.nodes)]
+                known += filter(None, map(self._launched.get, graph.nodes))
                 if not any(map(is_under_way, known)):
                     idle_looks += 1
                     continue
@@ -94,6 +99,8 @@ class Workspace:
 
     def logs(self, node: Node) -> str:
         """Of its latest attempt."""
+        if not isinstance(node, Run | Artifact):
+            raise InputError(f"logs takes one run or one artifact, not {brief(node)}.")
         with self._opened(node) as (site, graph):
             found = workable_among([_look_up(site, graph)[node.label]])
             if not found or not found[0].folder.read_record():
@@ -105,6 +112,7 @@ class Workspace:
             site.force = force
             site.install_accelerator()
             ended = launch(site, graph, orders, detach=not wait)
+            self._launched |= ended.plans
             if ended.is_interrupted:
                 raise KeyboardInterrupt
             results = results_of(site, ended.plans, ended.failures)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from pinfold.objectives import objective_of
 from pinfold.spec.run import Run
 
 KERNEL_NEEDS = {
@@ -23,9 +24,10 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
 
 
 def suits_fa4(run: Run) -> bool:
-    """DPO's rows are trees, whose masks it cannot take."""
+    """It cannot take the mask of a tree."""
     is_shaped = run.model.effective_head_size in (64, 128) and run.train.seq_len % FA4_BLOCK == 0
-    return is_shaped and run.train.precision == "bfloat16" and not run.dpo
+    has_trees = objective_of(run).options_in_a_row
+    return is_shaped and run.train.precision == "bfloat16" and not has_trees
 
 
 def kernel_problem(run: Run, platform: str) -> str | None:

@@ -11,7 +11,8 @@ from pinfold.data.files import list_files
 from pinfold.data.inputs import Input
 from pinfold.machine import installed_versions
 from pinfold.preflight.attention import KERNEL_NEEDS, kernel_problem
-from pinfold.preflight.hardware import Hardware, hardware_of, has_cuda
+from pinfold.preflight.devices import Hardware
+from pinfold.preflight.hardware import hardware_of, has_cuda
 from pinfold.project.lock import Lock
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
@@ -31,27 +32,6 @@ def missing_inputs(node: Run | Artifact) -> Iterator[str]:
             by_reason[why_missing(path)].append(setting.removesuffix(".path"))
     for why in filter(None, by_reason):
         yield f"It lacks {' and '.join(by_reason[why])}. {why}"
-
-
-def capacity_problems(cluster: Cluster) -> Iterator[str]:
-    """What the profile says that the cluster cannot give."""
-    if cluster.node_count > (cluster.max_nodes or cluster.node_count):
-        yield (
-            f"{cluster.name} allows at most {cluster.max_nodes} nodes, not {cluster.node_count}. "
-            "Lower --nodes."
-        )
-    device, iris = cluster.device, cluster.iris
-    if device and iris and iris.regions:
-        names = {device.kind.lower(), device.kind.lower().rpartition("-")[0]}
-        having = [r for r, kinds in iris.regions.items() if names & {k.lower() for k in kinds}]
-        if not having:
-            kinds = sorted({kind for kinds in iris.regions.values() for kind in kinds})
-            yield f"No region of {cluster.name} has {device.kind}. There is: {', '.join(kinds)}."
-        elif iris.region not in (None, *having):
-            yield (
-                f"The region {iris.region} has no {device.kind}. "
-                f"Choose --region from: {', '.join(having)}."
-            )
 
 
 def packages_on(cluster: Cluster, platform: str, lock: Lock) -> set[str]:
@@ -109,7 +89,8 @@ def _torch_problems(
 def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> Iterator[str]:
     where = str(store.location)
     is_spread = isinstance(node, Run) and (
-        cluster.node_count > 1 or (node.torch and hardware_of(cluster, node).devices != 1)
+        cluster.node_count > 1
+        or (node.traits.has_process_per_device and hardware_of(cluster, node).devices != 1)
     )
     if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."

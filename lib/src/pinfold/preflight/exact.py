@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 from pinfold.preflight.attention import KERNEL_NEEDS
+from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
-from pinfold.preflight.hardware import GIB
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 

@@ -5,7 +5,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from pinfold.preflight.hardware import Hardware, hardware_of
+from pinfold.preflight.devices import Hardware
+from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.memory import memory_by_part
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
@@ -45,7 +46,7 @@ class Fit:
         slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
         flops = self.run.flops_per_token * tokens * slower
         # Frozen weights need no gradient, which is one of a step's three products.
-        flops = flops * 2 // 3 if self.run.get("dpo.lora") else flops
+        flops = flops * 2 // 3 if self.run.lora else flops
         return flops / (hardware.peak_flops * hardware.devices * mfu) / 3600
 
 
@@ -126,7 +127,7 @@ def _layout(run: Run, devices: int) -> tuple[int, int, int]:
             f"train.batch_size ({batch}) must be a multiple of the {groups} devices that take rows"
             f"{times}. Set it to {-(-batch // step) * step}{other_way}."
         )
-    if model.width % shards and not run.torch:
+    if model.width % shards and run.traits.needs_even_shards:
         raise InputError(
             f"model.width ({model.width}) cannot be sharded over {shards} devices. Set "
             f"execution.mesh.fsdp to one of: {divisors(math.gcd(model.width, devices // tensor))}."

@@ -4,7 +4,8 @@ The counts of saved arrays are what JAX keeps of a Levanter layer for the backwa
 factors were fitted to XLA's analysis, and `benchmarks/memory.py` checks them on other shapes.
 """
 
-from pinfold.preflight.hardware import GIB
+from pinfold.objectives import objective_of
+from pinfold.preflight.devices import GIB
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.run import Run
 from pinfold.spec.task import Task
@@ -20,8 +21,8 @@ _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 def flash_block(run: Run, platform: str) -> int:
     """jax_flash needs a block that divides the row, and turns into vanilla if it is longer."""
     seq_len = run.train.seq_len
-    # DPO's rows are as long as their pairs need, and would be padded to a small block's multiple.
-    if run.dpo and not run.data.texts:
+    # Trees are as long as they need to be, and would be padded to a small block's multiple.
+    if objective_of(run).options_in_a_row and not run.data.texts:
         return max(_FLASH_BLOCK.values())
     return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
 
@@ -32,10 +33,11 @@ def memory_by_part(
     """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
     if run.torch:
         return _with_torch(run, run.torch.load(), rows, shards)
-    model, length, lora = run.model, run.train.seq_len, run.get("dpo.lora")
-    if run.dpo:
-        # However many pairs a device takes, its row is at most the two transcripts of one.
-        rows, length, accumulates = 1, 2 * length, True
+    model, length, lora = run.model, run.train.seq_len, run.lora
+    objective = objective_of(run)
+    if options := objective.options_in_a_row:
+        # However many trees a device takes, its row is at most the transcripts of one.
+        rows, length, accumulates = 1, options * length, True
     tokens = rows * length
     is_narrow = run.train.precision == "bfloat16"
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
@@ -55,7 +57,7 @@ def memory_by_part(
         working = live * layer + 4 * scores * min(length, flash_block(run, platform)) ** 2
     kept = compute * tokens * model.width if run.execution.gradient_checkpointing else layer
     logits = 2.3 * _FLOAT32 * tokens * min(model.vocab_size, _VOCABULARY_BLOCK)
-    if run.dpo:
+    if options:
         logits = 3 * _FLOAT32 * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
         working += length**2  # The mask of its tree.
     if shards > 1 and lora:
@@ -67,8 +69,8 @@ def memory_by_part(
         logits += (2.25 if is_narrow else 2.75) * _FLOAT32 * head
 
     trained = lora.parameters(model) / shards if lora else held
-    # Without LoRA, DPO holds a second model while it scores the reference, or throughout.
-    frozen = held * compute if lora else held * _FLOAT32 * bool(run.dpo)
+    # Without LoRA, a second model is held while it scores the reference, or throughout.
+    frozen = held * compute if lora else held * _FLOAT32 * objective.has_reference
     parts = {
         "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
         "optimizer": trained * 2 * _FLOAT32,

@@ -47,7 +47,9 @@ class Probe:
 
 
 def applies(axis: str, run: Run) -> bool:
-    return axis not in (("attention", "xla") if run.torch else ("compile",))
+    is_xla = run.traits.compiler == "xla"
+    only_if = {"attention": run.traits.has_attention_kernels, "xla": is_xla, "compile": not is_xla}
+    return only_if.get(axis, True)
 
 
 def alternatives(
@@ -78,7 +80,7 @@ def alternatives(
 def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:
     """Sharded over all, sharded within a node, not sharded, and with heads split in two."""
     shapes = [(1, devices, 1), (devices // per_node, per_node, 1), (devices, 1, 1)]
-    shapes += [(1, devices // 2, 2)] * (devices % 2 == 0 and not found.run.torch)
+    shapes += [(1, devices // 2, 2)] * (devices % 2 == 0 and found.run.traits.splits_tensors)
     present = found.run.execution.mesh.sizes(devices, found.run.model.width)
     paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
     return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]

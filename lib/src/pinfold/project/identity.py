@@ -1,6 +1,6 @@
 """A node's id: the hash of all that decides its result, and of nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pinfold.spec.data import NAMED_SOURCES
@@ -13,18 +13,19 @@ _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
     """A resolved spec without its labels, its placement, and the paths that stand for content."""
     if "function" in spec:
-        return {"function": spec["function"], "options": spec["options"]}
+        return _with_key_order({"function": spec["function"], "options": spec["options"]})
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
     data = settings["data"] = _without(settings["data"], "tokenizer")
     for split in ("train", "validation"):
         data[split] = data[split] and _without(data[split], *_CONTENT)
     for kind in filter(data.get, NAMED_SOURCES):
         data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
+    settings["optimizer"] = _with_key_order(settings["optimizer"])
     settings["model"] = _without(settings["model"], "weights")
     if settings.get("dpo"):
         settings["dpo"] = _without(settings["dpo"], "reference")
     if settings.get("torch"):
-        settings["torch"] = _without(settings["torch"], "inputs")
+        settings["torch"] = _with_key_order(_without(settings["torch"], "inputs"))
     train = settings["train"] = dict(settings["train"])
     train["init"] = train["init"] and _without(train["init"], "run")
     return settings
@@ -40,6 +41,21 @@ def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
     return node_id(
         {**spec, **{part: _without(spec[part], "seed") for part in ("train", "data")}}, inputs
     )
+
+
+def _with_key_order(section: Document) -> Document:
+    """A digest sorts keys, and code can see their order in an option that is a dict."""
+
+    def keys(value: object) -> Iterator[str]:
+        if isinstance(value, dict):
+            yield from value
+        if isinstance(value, dict | list | tuple):
+            for one in value.values() if isinstance(value, dict) else value:
+                yield from keys(one)
+
+    options = section.get("options") or {}
+    order = [key for name in sorted(options) for key in keys(options[name])]
+    return section | {"key_order": order} if order else section
 
 
 def _without(values: Mapping[str, Any], *keys: str) -> Document:

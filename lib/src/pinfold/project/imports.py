@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pinfold.machine import canonical_name, installed_versions
+from pinfold.objectives import objective_of
 from pinfold.project import harness, source
 from pinfold.project.lock import Lock
 from pinfold.project.modules import Modules
 from pinfold.project.packages.platforms import PLATFORMS
 from pinfold.project.project import ACCELERATORS, requirement_name
 from pinfold.spec.artifact import Artifact
-from pinfold.spec.job import ENGINES, WORK
+from pinfold.spec.components import ENGINES, OBJECTIVES, WORK, is_built_in, module_of
 from pinfold.spec.run import Run
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document, digest
@@ -55,15 +56,19 @@ class ImportFinder:
 
     def of(self, node: Run | Artifact) -> Imports:
         if isinstance(node, Artifact):
-            building = (WORK["build"], *_STARTED_BY["build"])
-            return self._find(building, node.module, bool(node.resources.accelerator))
-        starts = (WORK["train"], ENGINES[node.engine], *_STARTED_BY["train"])
-        return self._find(starts, node.torch and node.torch.module, True)
+            building = (WORK["build"], *_STARTED_BY["build"], node.function)
+            return self._find(building, bool(node.resources.accelerator))
+        training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine])
+        trainer = objective_of(node).trainers.get(node.engine)
+        objective = (OBJECTIVES[node.objective_name], *([trainer] if trainer else ()))
+        return self._find((*training, *objective, *node.components), True)
 
-    def _find_anew(self, starts: tuple[str, ...], own: str | None, accelerated: bool) -> Imports:
-        trees = self._modules.imported_by(own) if own else {}
+    def _find_anew(self, components: tuple[str, ...], accelerated: bool) -> Imports:
+        """Each is `MODULE:NAME`, of the harness or of the experiment."""
+        modules = list(map(module_of, (*_EVERY_WORKER, *components)))
+        first, own = set(filter(is_built_in, modules)), map(self._modules.imported_by, modules)
+        trees = dict(sorted({file: tree for one in own for file, tree in one.items()}.items()))
         named = {name for tree in trees.values() for name in source.imported_names(tree)}
-        first = {*_EVERY_WORKER, *(one.partition(":")[0] for one in starts)}
         ours = _harness_closure(first | {name for name in named if name.startswith("pinfold.")})
         theirs = {name.partition(".")[0] for name in named}
         quoted = {text for tree in trees.values() for text in source.quoted_names(tree)}
@@ -153,12 +158,16 @@ def _providers() -> Document:
             }
         )
         for distribution in importlib.metadata.distributions()
+        if distribution.name
     }
     modules = importlib.metadata.packages_distributions()
     plugins = [point.module for point in importlib.metadata.entry_points(group="fsspec.specs")]
     classes = [entry["class"] for entry in known_implementations.values()]
     return {
-        "modules": {name: sorted(map(canonical_name, found)) for name, found in modules.items()},
+        "modules": {
+            name: sorted(map(canonical_name, filter(None, found)))
+            for name, found in modules.items()
+        },
         "optional": optional,
         "file_systems": sorted({name.partition(".")[0] for name in [*classes, *plugins]}),
     }

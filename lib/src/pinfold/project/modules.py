@@ -5,8 +5,9 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-from pinfold.project import source
+from pinfold.project import harness, source
 from pinfold.project.project import LOCK, MANIFEST
+from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import InputError
 from pinfold.spec.task import Task
 
@@ -24,8 +25,19 @@ class Modules:
         found = [self._folder / MANIFEST, self._folder / LOCK, *self._folder.glob("*.py")]
         return {file.name: file.read_bytes() for file in sorted(found) if file.is_file()}
 
+    def tree_of(self, component: str) -> ast.Module:
+        """Of its own module, which may be the harness's."""
+        name = module_of(component)
+        if not is_built_in(component):
+            return self.imported_by(name)[f"{name}.py"]
+        if (file := f"{name.replace('.', '/')}.py") not in harness.files_of():
+            raise InputError(f"This harness has no module {name}.")
+        return source.parse(harness.files_of()[file], file)
+
     def imported_by(self, first: str) -> dict[str, ast.Module]:
         """That module and those that it imports, by file name. A worker is given no other."""
+        if is_built_in(first):
+            return {}
         if f"{first}.py" not in self.files:
             raise InputError(f"There is no {first}.py in {self._folder}.")
         found: dict[str, ast.Module] = {}
@@ -33,15 +45,16 @@ class Modules:
         while waiting:
             name = waiting.pop()
             if name == "launch":
+                through = f" One of these does: {', '.join(found)}." if found else ""
                 raise InputError(
                     "A task or a function cannot be in launch.py or import it, since then every "
-                    "edit there would start it anew. Move what it needs into a module of its own."
+                    f"edit there would start it anew.{through} Move what it needs into a module of "
+                    "its own."
                 )
             if (file := f"{name}.py") in self.files and file not in found:
                 found[file] = self._tree(file)
                 waiting += (one.partition(".")[0] for one in source.imported_names(found[file]))
-                quoted = source.quoted_names(found[file])
-                waiting += (one for one in quoted if f"{one}.py" in self.files and one != "launch")
+                waiting += source.names_imported_by_call(found[file])
             elif file not in self.files and any((self._folder / name).glob("*.py")):
                 raise InputError(
                     f"{first}.py imports the folder {name}/, which would not reach the worker. "

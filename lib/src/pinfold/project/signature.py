@@ -1,4 +1,4 @@
-"""Holding an artifact against its function's signature, without running any of the module."""
+"""Holding a component's options against its function's signature, without running its module."""
 
 import ast
 import builtins
@@ -6,12 +6,15 @@ import contextlib
 import importlib.util
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pinfold.project import source
 from pinfold.spec.artifact import Artifact
+from pinfold.spec.components import module_of
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Kind
+from pinfold.spec.optimizer import Optimizer
 
 _TYPE_NAMES = {
     **{name: getattr(builtins, name) for name in ("int", "float", "bool", "str", "tuple", "list")},
@@ -20,66 +23,94 @@ _TYPE_NAMES = {
 _IN_A_TYPE = (ast.Name, ast.Constant, ast.Subscript, ast.Tuple, ast.BinOp, ast.BitOr, ast.Load)
 
 
-def checked_options(artifact: Artifact, module: ast.Module) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Call:
+    """How the harness will call a function."""
+
+    owner: str
+    function: str
+    leading: tuple[str, ...]
+    """What it passes first, by position."""
+    inputs: tuple[str, ...]
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> "Call":
+        inputs, options = tuple(artifact.inputs or ()), artifact.options or {}
+        return cls(artifact.name, artifact.function, ("the folder to write into",), inputs, options)
+
+    @classmethod
+    def of_optimizer(cls, optimizer: Optimizer, leading: tuple[str, ...]) -> "Call":
+        return cls("the optimizer", optimizer.function, leading, (), optimizer.options or {})
+
+
+def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
     """Each as its parameter's type has it, and without those that only repeat a default.
 
     A function that is imported or assigned has no signature to read, and only its worker can tell.
     """
-    options, inputs = dict(artifact.options or {}), artifact.inputs or {}
-    if (function := _definition(artifact, module)) is None:
+    options = dict(sorted(call.options.items()))
+    if (function := _definition(call, module)) is None:
         return options
-    where, arguments = f"{artifact.name}: {artifact.function}", function.args
+    where, arguments, first = f"{call.owner}: {call.function}", function.args, len(call.leading)
     positional = [*arguments.posonlyargs, *arguments.args]
-    if not positional:
-        raise InputError(f"{where} must take the folder to write into as its first parameter.")
-    named = {one.arg: one for one in [*positional[1:], *arguments.kwonlyargs]}
+    if len(positional) < first and not (arguments.vararg or function.decorator_list):
+        raise InputError(f"{where} must first take {' and '.join(call.leading)}.")
+    taken = {one.arg: what for one, what in zip(positional, call.leading, strict=False)}
+    named = {one.arg: one for one in [*positional[first:], *arguments.kwonlyargs]}
     defaults = dict(zip(positional[::-1], arguments.defaults[::-1], strict=False))
     defaults |= {
         a: d for a, d in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if d
     }
-    for name in (*inputs, *options):
-        if name == positional[0].arg:
-            raise InputError(f"{where} gets the folder to write into as {name}. Rename the other.")
+    for name in (*call.inputs, *options):
+        if name in taken:
+            raise InputError(f"{where} gets {taken[name]} as {name}. Rename the other.")
         if name not in named and not (arguments.kwarg or function.decorator_list):
-            choices = list_choices(name, named) if named else "It takes only its folder."
+            choices = list_choices(name, named) if named else "It takes no others."
             raise InputError(f"{where} has no parameter {name!r}. {choices}")
     for name, parameter in named.items():
-        is_given = name in inputs or name in options
+        is_given = name in call.inputs or name in options
         if not (is_given or parameter in defaults or function.decorator_list):
-            raise InputError(f"{where} needs {name}. Give it in inputs or in options.")
+            raise InputError(f"{where} needs {name}. Give it in options, or a file in inputs.")
     for name in options.keys() & named.keys():
-        label, parameter = f"The option {name} of {artifact.name}", named[name]
+        label, parameter = f"The option {name} of {call.owner}", named[name]
         options[name] = _as_annotated(options[name], parameter.annotation, label)
         with contextlib.suppress(KeyError, ValueError):
-            if repr(ast.literal_eval(defaults[parameter])) == repr(options[name]):
+            is_default = repr(ast.literal_eval(defaults[parameter])) == repr(options[name])
+            if is_default and not function.decorator_list:
                 del options[name]
     return options
 
 
-def require_importable(artifact: Artifact, trees: Mapping[str, ast.Module]) -> None:
-    """What the modules import as they load. An accelerator's packages may be elsewhere."""
-    for file, tree in {} if artifact.resources.accelerator else trees.items():
+def require_importable(owner: str, trees: Mapping[str, ast.Module]) -> None:
+    """What the modules import as they load."""
+    for file, tree in trees.items():
         for name in {one.partition(".")[0] for one in source.imported_names(tree, False)}:
             if f"{name}.py" not in trees and not importlib.util.find_spec(name):
                 raise InputError(
-                    f"{artifact.name}: {file} imports {name}, which is not installed. Add its "
-                    "package to the dependencies, and run `uv run pinfold lock`."
+                    f"{owner}: {file} imports {name}, which is not installed. Add its package to "
+                    "the dependencies, and run `uv run pinfold lock`."
                 )
 
 
-def _definition(artifact: Artifact, module: ast.Module) -> ast.FunctionDef | None:
-    name = artifact.function.partition(":")[2]
+def _definition(call: Call, module: ast.Module) -> ast.FunctionDef | None:
+    name = call.function.partition(":")[2]
     functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+    statements = (node for node in module.body if not isinstance(node, ast.FunctionDef))
+    stores = (n for node in statements for n in ast.walk(node) if isinstance(n, ast.Name))
+    if any(one.id == name and isinstance(one.ctx, ast.Store) for one in stores):
+        return None
     if name in functions:
         return functions[name]
     for node in ast.walk(module):
         if isinstance(node, ast.AsyncFunctionDef) and node.name == name:
-            raise InputError(f"{artifact.name}: {name} is async. Call it from a plain function.")
+            raise InputError(f"{call.owner}: {name} is async. Call it from a plain function.")
         bound = (getattr(node, "asname", None), getattr(node, "name", None), getattr(node, "id", 0))
         if name in bound or "*" in bound:
             return None
     choices = list_choices(name, functions) if functions else "It defines none."
-    raise InputError(f"{artifact.name}: {artifact.module}.py has no function {name!r}. {choices}")
+    file = f"{module_of(call.function)}.py"
+    raise InputError(f"{call.owner}: {file} has no function {name!r}. {choices}")
 
 
 def _as_annotated(value: object, annotation: ast.expr | None, label: str) -> Any:
@@ -101,5 +132,6 @@ def _as_annotated(value: object, annotation: ast.expr | None, label: str) -> Any
     is_known = kind.base in (int, float, bool, str) and all(type(c) is str for c in kind.choices)
     if is_mixed or not is_known:
         return value
-    checked = kind.check(value, label)
+    is_text = isinstance(value, str) and kind.base is not str  # As --set gives every value.
+    checked = kind.check(kind.parse(str(value)) if is_text else value, label)
     return list(checked) if is_list else checked

@@ -67,10 +67,17 @@ def quoted_names(tree: ast.Module) -> Iterator[str]:
                 yield given.value
 
 
+def names_imported_by_call(tree: ast.Module) -> Iterator[str]:
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        called = getattr(call.func, "id", getattr(call.func, "attr", None))
+        if called in ("import_module", "__import__") and call.args:
+            yield from [str(call.args[0].value)] if isinstance(call.args[0], ast.Constant) else ()
+
+
 def _says_nothing(node: object) -> bool:
     is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_text or isinstance(node, ast.Pass)
 
 
 def _is_description(node: ast.AST) -> bool:
-    return isinstance(node, ast.keyword) and node.arg == "description"
+    return isinstance(node, ast.keyword) and ast.unparse(node) == "description=__doc__"

@@ -1,16 +1,16 @@
 """The nodes that train nothing: a function of the experiment, and the best of several nodes."""
 
-import json
 import keyword
 import re
 from collections.abc import Iterable
 
 from pinfold.spec.accelerators import Accelerator
 from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, Positive, as_path
-from pinfold.spec.node import Node, check_name, is_reference
+from pinfold.spec.node import Node, check_name
 
 _LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits")
 _HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1")
@@ -44,11 +44,7 @@ class Artifact(Node):
 
     def _check(self) -> None:
         check_name(self.name)
-        if not re.fullmatch(r"(?!\d)\w+:(?!\d)\w+", self.function):
-            raise InputError(
-                f"The function of {self.name} must be MODULE:NAME, as in prepare:split, not "
-                f"{brief(self.function)}."
-            )
+        check_component(self.function, f"The function of {self.name}", "prepare:split")
         inputs, options = self.inputs or {}, self.options or {}
         for name in (*inputs, *options):
             if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
@@ -57,17 +53,7 @@ class Artifact(Node):
             raise InputError(f"{self.name} has {name} as an input and as an option. Keep one.")
         for name, path in inputs.items():
             check_path(path, f"The input {name} of {self.name}")
-        for name, value in options.items():
-            if not _is_plain(value):
-                raise InputError(
-                    f"The option {name} of {self.name} is {brief(value)}. An option holds finite "
-                    "numbers, text, booleans, None, and lists and dicts of those. A file or a "
-                    "node belongs in inputs, where its content counts."
-                )
-
-    @property
-    def module(self) -> str:
-        return self.function.partition(":")[0]
+        check_options(options, self.name)
 
     @property
     def locations(self) -> dict[str, str]:
@@ -106,9 +92,10 @@ def best(
     if not isinstance(metric, str):
         raise InputError(f'best takes the name of a metric, such as "eval/loss": {brief(metric)}.')
     if highest is None:
-        words = set(re.split("[^a-z0-9]+", metric.rpartition("/")[2].lower()))
-        highest = not words.isdisjoint(_HIGHER_IS_BETTER)
-        if highest != words.isdisjoint(_LOWER_IS_BETTER):
+        # The last word alone: a high accuracy is good, and a high accuracy_drop is not.
+        word = re.split("[^a-z0-9]+", re.split("_per_|_with_", metric.lower())[0])[-1]
+        highest = word in _HIGHER_IS_BETTER
+        if not highest and word not in _LOWER_IS_BETTER:
             raise InputError(
                 f"best cannot tell whether a high {metric} is good. Pass highest=True or False."
             )
@@ -119,22 +106,9 @@ def best(
 def _name_of_best(names: list[str], metric: str) -> str:
     """After the words that the candidates' names start with: a sweep's is its base's name."""
     shared = []
-    for words in zip(*(name.split("-") for name in names), strict=False):
+    for words in zip(*(re.split(r"(?<!\de)-", name) for name in names), strict=False):
         if len(set(words)) > 1:
             break
         shared.append(words[0])
     by = [] if metric == "eval/loss" else [re.sub(r"\W+", "_", metric)]
     return "-".join(["best", *shared, *by])[:120]
-
-
-def _is_plain(value: object) -> bool:
-    """Whether it comes back from JSON as it went in, but for tuples."""
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(one) for key, one in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        return False
-    return not (isinstance(value, str) and is_reference(value))

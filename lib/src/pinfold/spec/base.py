@@ -88,7 +88,8 @@ class Spec:
         for name, value in values.items():
             base, named = cls.kinds()[name].base, cls.kinds()[name].named
             if issubclass(base, Spec) and isinstance(value, Mapping):
-                read = base.from_dict
+                section = cls.kinds()[name].class_with(() if named else value)
+                read = typing.cast(type[Spec], section).from_dict
                 built[name] = {k: read(v) for k, v in value.items()} if named else read(value)
         return cls(**built)
 
@@ -103,7 +104,9 @@ class Spec:
         """The path of every setting that is not itself a section."""
         for name, kind in cls.kinds().items():
             if issubclass(kind.base, Spec):
-                yield from (f"{name}{'.NAME' * kind.named}.{path}" for path in kind.base.paths())
+                sections = typing.cast(tuple[type[Spec], ...], kind.classes)
+                inner = dict.fromkeys(path for one in sections for path in one.paths())
+                yield from (f"{name}{'.NAME' * kind.named}.{path}" for path in inner)
             else:
                 yield name
 
@@ -118,6 +121,7 @@ class Spec:
             if owner is dict:
                 kind, owner, walked = Kind(object), object, f"{walked}{name}."
                 continue
+            owner = kind.class_with([name]) if kind.others else owner
             if not issubclass(owner, Spec):
                 raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
             if name not in owner.kinds():
@@ -151,7 +155,8 @@ class Spec:
             if not issubclass(cls.kinds()[name].base, Spec):
                 own[name] = (start or {}) | inner
                 continue
-            section = typing.cast(Spec, cls.kinds()[name].base)
+            is_other = type(start) in cls.kinds()[name].others
+            section = typing.cast(Spec, type(start) if is_other else cls.kinds()[name].base)
             apply = section._each_overridden if cls.kinds()[name].named else section._overridden
             own[name] = apply(start, inner)
         return cls(**own) if current is None else current.replace(**own)

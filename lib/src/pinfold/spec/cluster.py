@@ -1,62 +1,42 @@
-"""A cluster profile: where runs go. None of it is in a run's id."""
+"""What every cluster profile has: where jobs go. None of it is in a node's id."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, Self
 
 from pinfold.spec.accelerators import Accelerator
+from pinfold.spec.artifact import Resources
 from pinfold.spec.base import Spec
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.job import NEVER_FORWARDED
 from pinfold.spec.kinds import Count, Index, NonNegative, Positive, Range
-from pinfold.spec.schedulers import Iris, Modal, Slurm
+from pinfold.spec.s3 import S3
 from pinfold.spec.secrets import is_secret_name
 
-BackendName = Literal["local", "iris", "slurm", "modal"]
 Priority = Literal["batch", "interactive", "production"]
 Nodes = Annotated[int, Range(at_least=1, at_most=4096)]
-NEVER_FORWARDED = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
-"""A laptop's `JAX_PLATFORMS=cpu` would train on the CPUs of a node full of GPUs."""
 _VARIABLE = re.compile("[A-Z_][A-Z0-9_]*")
-_ONLY_FOR = {
-    "iris": ("iris",),
-    "slurm": ("slurm",),
-    "modal": ("modal",),
-    "priority": ("iris",),
-    "accelerator": ("iris", "slurm", "modal"),
-    "device_memory_gib": ("iris", "slurm", "modal"),
-    "cpus": ("iris", "slurm", "modal"),
-    "memory_gib": ("iris", "slurm", "modal"),
-    "retries": ("iris", "slurm", "modal"),
-    "install": ("iris", "slurm"),
-    "shared_filesystem": ("iris", "slurm"),
-}
-
-
-class S3(Spec):
-    section = "s3"
-
-    endpoint: str | None = None
-    node_endpoint: str | None = None
-    """The same server, as a cluster's nodes reach it."""
-    addressing: Literal["path", "virtual"] | None = None
-    """Default: `path` with an endpoint, else `virtual`."""
-    region: str | None = None
-
-    def _check(self) -> None:
-        for name in ("endpoint", "node_endpoint"):
-            if (url := getattr(self, name)) is None:
-                continue
-            check_path(url, f"s3.{name}")
-            if not re.fullmatch(r"https?://[^/\s]+/?", url):
-                raise InputError(
-                    f"s3.{name} must be a server's address with no bucket, such as "
-                    f"https://cwobject.com, not {brief(url)}."
-                )
+_FUNCTION_CPUS, _FUNCTION_GIB = 2, 8.0
+"""The most that a function gets of the profile's, unless it asks."""
 
 
 class Cluster(Spec):
+    """Each back end subclasses it, to add its own section and to say what it can do."""
+
+    ignored: ClassVar[tuple[str, ...]] = ("priority",)
+    """The settings below that the back end has no use for."""
+    has_queue: ClassVar[bool] = True
+    """Its jobs are handed to a scheduler, and outlive their launcher."""
+    has_tpus: ClassVar[bool] = False
+    has_numeric_job_ids: ClassVar[bool] = False
+    builds_images: ClassVar[bool] = False
+    """It installs a job's lock itself, and needs no script for that."""
+    volume: ClassVar[str | None] = None
+    """A folder that all of its jobs see, and that keeps tokens and compiled programs."""
+
     name: str = "local"
-    backend: BackendName = "local"
+    backend: str = "local"
     store: str | None = None
     """The default for `--store`. A relative path starts at the profile's folder."""
     packages: str | None = None
@@ -81,9 +61,6 @@ class Cluster(Spec):
     """False runs workers in the launcher's own environment, which nodes must be able to see."""
     shared_filesystem: bool | None = None
     s3: S3 | None = None
-    iris: Iris | None = None
-    slurm: Slurm | None = None
-    modal: Modal | None = None
 
     def _check(self) -> None:
         if not all(map(_VARIABLE.fullmatch, self.secrets)):
@@ -91,15 +68,11 @@ class Cluster(Spec):
         for name in ("store", "packages"):
             if (path := getattr(self, name)) is not None:
                 check_path(path, name)
-        for name, backends in _ONLY_FOR.items():
-            if getattr(self, name) is not None and self.backend not in backends:
-                raise InputError(
-                    f"{name} would be ignored by the {self.backend} back end. Remove it, or set "
-                    f"backend to {' or '.join(backends)}."
-                )
+        for name in (name for name in self.ignored if getattr(self, name) is not None):
+            raise ignored_by(self.backend, name)
         for name, value in (self.env or {}).items():
             self._check_variable(name, value)
-        self._check_backend(self.device)
+        self._check_hardware(self.device)
 
     def _check_variable(self, name: str, value: object) -> None:
         if not _VARIABLE.fullmatch(name):
@@ -111,13 +84,11 @@ class Cluster(Spec):
         if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
             raise InputError(f"env.{name} must be text or a whole number, not {brief(value)}.")
 
-    def _check_backend(self, device: Accelerator | None) -> None:
-        if self.backend == "iris" and self.iris is None:
-            raise InputError("The iris back end needs [iris], with cluster, config or controller.")
-        if device and self.is_this_machine:
-            raise InputError("iris.local runs on this machine as it is. Remove accelerator.")
-        if device and device.platform == "tpu" and self.backend != "iris":
-            raise InputError(f"{device.kind} is a TPU, which only the iris back end can ask for.")
+    def _check_hardware(self, device: Accelerator | None) -> None:
+        if device and device.platform == "tpu" and not self.has_tpus:
+            raise InputError(
+                f"{device.kind} is a TPU, which {self.backend} cannot ask for. Use Iris."
+            )
         if device and device.nodes and self.nodes not in (None, device.nodes):
             raise InputError(
                 f"A {device.kind} has {device.nodes} host(s), not {self.nodes}. Choose a slice "
@@ -125,20 +96,8 @@ class Cluster(Spec):
             )
         if self.device_memory_gib and not device:
             raise InputError("device_memory_gib needs an accelerator. A CPU node has memory_gib.")
-        gres = re.fullmatch(r"gpu(?::[\w-]+)?:(\d+)", self.get("slurm.gres") or "")
-        if gres and int(gres[1]) != (device.per_node if device else 0):
-            raise InputError(
-                f"slurm.gres asks for {gres[1]} GPUs a node, but accelerator is "
-                f"{self.accelerator or 'unset'}. Make them agree."
-            )
-        if self.backend == "modal" and device and device.per_node > 8:
-            raise InputError("A Modal host has at most 8 GPUs. Ask for 8, and more nodes.")
         if not self.installs and not self.sees_local_files:
             raise InputError("install = false needs shared_filesystem = true.")
-        if self.backend == "modal" and (self.retries or 0) > 10:
-            raise InputError(f"Modal allows at most 10 retries, not {self.retries}.")
-        if self.backend == "modal" and self.node_count > 1 and (not device or device.per_node < 8):
-            raise InputError("Modal joins only whole hosts. Ask for 8 GPUs a node, or one node.")
 
     @property
     def device(self) -> Accelerator | None:
@@ -152,7 +111,7 @@ class Cluster(Spec):
 
     @property
     def is_this_machine(self) -> bool:
-        return self.backend == "local" or bool(self.iris and self.iris.local)
+        return False
 
     @property
     def installs(self) -> bool:
@@ -160,9 +119,69 @@ class Cluster(Spec):
 
     @property
     def sees_local_files(self) -> bool:
-        usual = self.is_this_machine or self.backend == "slurm"
-        return usual if self.shared_filesystem is None else self.shared_filesystem
+        return self.is_this_machine if self.shared_filesystem is None else self.shared_filesystem
 
     @property
     def restarts(self) -> int:
         return 10 if self.retries is None else self.retries
+
+    @property
+    def image(self) -> str | None:
+        """Of a container that the back end starts on nodes that see the launcher's files."""
+        return None
+
+    @property
+    def has_own_secrets(self) -> bool:
+        """Jobs get secrets that the launcher does not have."""
+        return False
+
+    @property
+    def local_paths(self) -> list[str]:
+        """The settings that may name a file on the launcher's machine."""
+        return ["store", "packages"]
+
+    def capacity_problems(self) -> Iterator[str]:
+        """What the profile says that the cluster cannot give."""
+        if self.node_count > (self.max_nodes or self.node_count):
+            yield (
+                f"{self.name} allows at most {self.max_nodes} nodes, not {self.node_count}. "
+                "Lower --nodes."
+            )
+
+    def resized(self, nodes: int, devices_per_node: int | None = None) -> Self:
+        changes: dict[str, object] = {} if nodes == self.node_count else {"nodes": nodes}
+        if (device := self.device) and devices_per_node not in (None, device.per_node):
+            changes |= self._with_gpus(f"{device.kind}:{devices_per_node}")
+        return self.override(changes)
+
+    def for_function(self, asked: Resources) -> Self:
+        """One host, with none of what the profile gives to training."""
+        return self.resized(1) if self.is_this_machine else self.override(self._function(asked))
+
+    def as_stored(self) -> Self:
+        """Older pins share the store, and refuse a profile with a key that they do not know."""
+        return self.replace(packages=None)
+
+    def _with_gpus(self, accelerator: str) -> dict[str, object]:
+        return {"accelerator": accelerator}
+
+    def _function(self, asked: Resources) -> dict[str, object]:
+        memory_gib = self.memory_gib and min(self.memory_gib, _FUNCTION_GIB)
+        return {
+            "nodes": None,
+            "accelerator": asked.accelerator,
+            "device_memory_gib": self.device_memory_gib if asked.accelerator else None,
+            "cpus": asked.cpus or (self.cpus and min(self.cpus, _FUNCTION_CPUS)),
+            "memory_gib": asked.memory_gib or memory_gib,
+        }
+
+
+def ignored_by(backend: str, setting: str) -> InputError:
+    return InputError(
+        f"{setting} would be ignored by the {backend} back end. Remove it, or set another backend."
+    )
+
+
+def check_client_version(version: str | None, setting: str) -> None:
+    if version not in (None, "latest") and not re.fullmatch(r"\d[\w.+!]*", str(version), re.ASCII):
+        raise InputError(f'{setting} must be one version, or "latest", not {brief(version)}.')

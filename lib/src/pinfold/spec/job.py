@@ -10,16 +10,6 @@ from pinfold.spec.kinds import Count, Index
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
 
-WORK = {
-    "train": "pinfold.work.train.attempt:Training",
-    "export": "pinfold.work.train.attempt:Training",
-    "build": "pinfold.work.function.attempt:Building",
-}
-"""By a job's action. These are named and not imported, so that an id holds only its own."""
-ENGINES = {
-    "levanter": "pinfold.engines.levanter.engine:open_levanter",
-    "torch": "pinfold.engines.torch.engine:open_torch",
-}
 BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
 INTERRUPTED_EXIT_CODE = 76
@@ -37,6 +27,8 @@ TUNING_VARIABLES = (
     "PYTORCH_",
 )
 """How the names start that are forwarded to workers, and recorded."""
+NEVER_FORWARDED = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
+"""A laptop's `JAX_PLATFORMS=cpu` would train on the CPUs of a node full of GPUs."""
 ERROR_PREFIX = "pinfold: "
 """Starts the line of a job's output that says why it failed."""
 
@@ -104,6 +96,8 @@ class RunJob(Job):
     action: Literal["train", "export"] = "train"
     run: Run
     """Resolved: steps counted, defaults spelled out, paths absolute."""
+    engine: str | None = None
+    """`MODULE:NAME` of what opens it. Default: the one in `ENGINES`."""
     step: Index | None = None
     """The checkpoint to train on from, or to export. Default: the latest."""
     shorter_runs: tuple[str, ...] = ()

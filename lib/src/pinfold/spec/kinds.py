@@ -7,7 +7,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -23,6 +23,13 @@ _NAMES = {
     str: "text",
     dict: "a table",
 }
+
+
+def _own_copy(value: Any) -> Any:
+    """A spec is frozen, so a later change to the caller's dict must not reach it."""
+    if isinstance(value, dict):
+        return {key: _own_copy(one) for key, one in value.items()}
+    return list(map(_own_copy, value)) if isinstance(value, list) else value
 
 
 def as_path(value: Any) -> Any:
@@ -73,10 +80,15 @@ class Kind:
     many: bool = False
     named: bool = False
     """Sections under names that the user gives."""
+    others: tuple[type, ...] = ()
+    """Sections that may stand in place of `base`."""
 
     @classmethod
     def of(cls, annotation: Any) -> "Kind":
         optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        if optional and all(hasattr(one, "kinds") for one in typing.get_args(annotation)):
+            first, *others = typing.get_args(annotation)
+            return cls(first, others=tuple(others))
         if optional:
             (annotation,) = set(typing.get_args(annotation)) - {types.NoneType}
         if typing.get_origin(annotation) is dict:
@@ -90,6 +102,18 @@ class Kind:
         if typing.get_origin(annotation) is Literal:
             return cls(str, typing.get_args(annotation), bounds, optional, many)
         return cls(annotation, (), bounds, optional, many)
+
+    @property
+    def classes(self) -> tuple[type, ...]:
+        return (self.base, *self.others)
+
+    def class_with(self, names: Iterable[str]) -> type:
+        """Of its sections, the first that has all these settings; else the usual one."""
+        wanted = set(names)
+        having = (one for one in self.others if wanted <= one.kinds().keys())  # type: ignore[attr-defined]
+        if self.others and not wanted <= self.base.kinds().keys():  # type: ignore[attr-defined]
+            return next(having, self.base)
+        return self.base
 
     def check(self, value: object, label: str) -> Any:
         """The value in its canonical form, so that `1` and `1.0` give one run id."""
@@ -152,10 +176,10 @@ class Kind:
             wanted = numbers.Integral if self.base is int else numbers.Real
             if isinstance(value, wanted) and not isinstance(value, bool):
                 return self._check_number(value, label)
-        elif isinstance(value, self.base):
-            if type(value) is not self.base and hasattr(value, "as_plain"):
-                return value.as_plain(self.base)
-            return value
+        elif isinstance(value, self.classes):
+            if type(value) not in self.classes and hasattr(value, "as_plain"):
+                return value.as_plain(next(one for one in self.classes if isinstance(value, one)))
+            return _own_copy(value)
         name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")
         raise InputError(f"{label} must be {name}{' or none' * self.optional}, not {brief(value)}.")
 

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options
 from pinfold.spec.kinds import Count, NonNegative, Positive, Range
 
 Beta = Annotated[float, Range(at_least=0, below=1)]
@@ -25,6 +26,26 @@ class AdamW(Spec):
     skip_outliers: Annotated[int, Range(at_least=4, at_most=2**16)] | None = None
     """Drop an update whose loss or gradient norm is six deviations above the mean of this many
     steps before it. It acts once half as many have been taken."""
+
+
+class Optimizer(Spec):
+    """Any optimizer of the run's engine, which a function builds."""
+
+    section = "optimizer"
+    alternatives = (("function", "options"),)
+
+    function: str
+    """`MODULE:NAME`. It takes `learning_rate` and returns an optax transformation; with torch, it
+    takes `parameters` and `learning_rate`, and returns an optimizer."""
+    lr: Positive
+    options: dict | None = None  # type: ignore[type-arg]
+    """The function's further arguments."""
+    clip: Positive | None = 1.0
+    skip_nonfinite: bool = False
+
+    def _check(self) -> None:
+        check_component(self.function, "optimizer.function", "mine:sign_descent")
+        check_options(self.options or {}, "the optimizer")
 
 
 class Divergence(Spec):

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pinfold.spec.base import Spec
+from pinfold.spec.components import OBJECTIVES, TRAITS, EngineTraits
 from pinfold.spec.data import Data, Source
-from pinfold.spec.dpo import Dpo
-from pinfold.spec.errors import InputError, brief
+from pinfold.spec.dpo import Dpo, Lora
+from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.execution import Checkpoints, Execution
 from pinfold.spec.model import Transformer, divisors
 from pinfold.spec.node import NAME, Node, check_name
-from pinfold.spec.optimizer import AdamW, Divergence
+from pinfold.spec.optimizer import AdamW, Divergence, Optimizer
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.task import Torch
 from pinfold.spec.training import Training
@@ -22,8 +23,8 @@ _UNUSED = {
     "does not apply to DPO": "data.mixture train.tokens train.count_padding train.z_loss "
     "schedule.warmup_tokens schedule.restarts",
     "needs DPO": "execution.live_reference",
-    "does not apply to torch": "dpo model.weights data.tasks train.count_padding train.z_loss "
-    "optimizer.skip_outliers execution.attention execution.mesh.tensor",
+    "does not apply to torch": "dpo objective model.weights data.tasks train.count_padding "
+    "train.z_loss optimizer.skip_outliers execution.attention execution.mesh.tensor",
     "needs torch": "execution.compile execution.loader_workers execution.capture_step",
     "does not apply to raw data": "model.vocab_size data.texts data.chat_template data.packing "
     "data.long_documents data.max_unknown data.allow_overlap",
@@ -48,10 +49,12 @@ class Run(Node):
     benchmark: Literal["steps"] | None = None
     """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
     model: Transformer
-    optimizer: AdamW
+    optimizer: AdamW | Optimizer
     schedule: Schedule = Schedule()
     data: Data
     train: Training
+    objective: str | None = None
+    """The name of one in `OBJECTIVES`. Default: `dpo` if that section is set, else `lm`."""
     dpo: Dpo | None = None
     torch: Torch | None = None
     """Train the experiment's own model with torch, in place of Levanter's."""
@@ -71,6 +74,11 @@ class Run(Node):
             )
         if not self.torch and (self.model.is_custom or self.data.train.raw):
             raise InputError("A custom model, or raw data, needs torch.task.")
+        if self.objective_name not in OBJECTIVES:
+            choices = list_choices(self.objective_name, OBJECTIVES)
+            raise InputError(f"objective cannot be {brief(self.objective)}. {choices}")
+        if (self.objective_name == "dpo") != bool(self.dpo):
+            raise InputError("The objective dpo and the section dpo go together. Unset objective.")
         self._check_unused()
         self._check_sources()
         if self.dpo and self.dpo.holdout and self.data.validation:
@@ -88,7 +96,9 @@ class Run(Node):
         for why in reasons:
             for path in _UNUSED[why].split():
                 section, _, name = path.rpartition(".")
-                if self.get(path) != getattr(type(self.get(section) if section else self), name):
+                if self.get(path) != getattr(
+                    type(self.get(section) if section else self), name, None
+                ):
                     raise InputError(f"{path} {why}. Unset it.")
 
     def _check_sources(self) -> None:
@@ -112,8 +122,15 @@ class Run(Node):
 
     @property
     def trained_parameters(self) -> int:
-        lora = self.dpo and self.dpo.lora
-        return lora.parameters(self.model) if lora else self.parameters
+        return self.lora.parameters(self.model) if self.lora else self.parameters
+
+    @property
+    def lora(self) -> Lora | None:
+        return self.dpo.lora if self.dpo else None
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective or ("dpo" if self.dpo else "lm")
 
     @property
     def parameters(self) -> int:
@@ -132,6 +149,15 @@ class Run(Node):
     @property
     def engine(self) -> str:
         return "torch" if self.torch else "levanter"
+
+    @property
+    def traits(self) -> EngineTraits:
+        return TRAITS[self.engine]
+
+    @property
+    def components(self) -> list[str]:
+        """The code that its settings name."""
+        return list(filter(None, map(self.get, ("torch.task", "optimizer.function"))))
 
     @property
     def is_exported(self) -> bool:

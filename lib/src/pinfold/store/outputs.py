@@ -1,7 +1,6 @@
 """What stored nodes have made: naming a path by its node, and checking an artifact's files."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from pinfold.store.runs import ARTIFACTS, NodeFolder, Store, is_artifact
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
 _IN_A_RUN = re.compile(r"(.*/([0-9a-f]{16}))/((?:hf|hf-step-\d+|checkpoints/step-\d+)(?:/.*)?)")
+_LITTER = {".DS_Store", ".ipynb_checkpoints", "__pycache__"}
+STRAY = "its function did not write it"
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,11 @@ def sha256_of(file: Location) -> str:
 def output_faults(folder: NodeFolder, record: Document, thorough: bool = False) -> list[Fault]:
     """Unless `thorough`, a file that nobody has written or copied since is not read."""
     output, files = folder.output, record["files"]
-    listing = {n: stat for n, stat in output.listing().items() if not is_finder_litter(n)}
+    listing = {n: stat for n, stat in output.listing().items() if not is_litter(n)}
 
     def fault(name: str) -> str | None:
         if name not in files:
-            return "its function did not write it"
+            return STRAY
         if name not in listing:
             return "it is missing"
         (size, version), entry, file = listing[name], files[name], output / name
@@ -130,6 +131,6 @@ def is_built(folder: NodeFolder, record: Document | None) -> bool:
     return bool(record and record["state"] == "done" and not output_faults(folder, record))
 
 
-def is_finder_litter(path: str) -> bool:
-    """macOS leaves it in any folder that is looked at."""
-    return os.path.basename(path) == ".DS_Store"
+def is_litter(path: str) -> bool:
+    """What macOS, Jupyter or Python leaves in a folder that is only looked at."""
+    return not _LITTER.isdisjoint(path.split("/"))

@@ -8,8 +8,8 @@ import os
 import re
 from typing import Any
 
-from pinfold.spec.cluster import S3
 from pinfold.spec.errors import InputError
+from pinfold.spec.s3 import S3
 
 _ENDPOINT, _ADDRESSING, _REGION = "AWS_ENDPOINT_URL", "PINFOLD_S3_ADDRESSING", "AWS_DEFAULT_REGION"
 

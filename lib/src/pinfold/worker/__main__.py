@@ -16,10 +16,12 @@ import threading
 from pathlib import Path
 
 from pinfold.project.bytecode import keep_bytecode
-from pinfold.spec.job import ERROR_PREFIX, WORK, Job, job_from_dict
+from pinfold.spec.components import WORK
+from pinfold.spec.job import ERROR_PREFIX, Job, job_from_dict
 from pinfold.store.outages import riding_out
 from pinfold.worker import environment, torchrun
 from pinfold.worker.failures import explain
+from pinfold.worker.follower import Follower
 from pinfold.worker.imports import restrict_imports
 from pinfold.worker.leader import Leader, Work
 
@@ -49,7 +51,7 @@ def _work(job: Job) -> int:
             environment.add_stored_code(job, Path(scratch.name, "code"))
             work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
             if rank := torchrun.rank(job.placement):
-                work.follow(rank, scratch.cleanup)
+                Follower(job, rank, scratch.cleanup).follow(work.follow)
             return Leader(job, work, report).lead()
     except Exception as error:
         report(explain(error, job))

@@ -5,9 +5,8 @@ import sys
 from pathlib import Path
 
 from pinfold.project import harness
-from pinfold.spec.cluster import NEVER_FORWARDED
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import Job, RunJob
+from pinfold.spec.job import NEVER_FORWARDED, Job, RunJob
 from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.objects import fetch_files

@@ -1,6 +1,6 @@
 """The ranks of one job, each joined to rank 0 by a socket.
 
-Rank 0 decides everything and tells the others which call to make. The same socket closes when a
+It carries rank 0's decisions, and the others' signals and errors. The same socket closes when a
 process dies, so a dead rank is known at once, where a collective would wait for it forever.
 """
 
@@ -12,13 +12,14 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import HOST_VARIABLE, Placement
 from pinfold.store.documents import Document, read_document, write_document
 from pinfold.store.runs import NodeFolder
+from pinfold.worker.ranks import Ranks
 
 _JOIN_SECONDS = 1800.0
 """Hosts start together, but each installs the lock at its own pace."""
@@ -52,18 +53,17 @@ class Link:
         return None
 
 
-class Gang:
+class Gang(Ranks):
     """Rank 0's side. With one node it has no links, and costs nothing."""
 
     def __init__(self, on_signal: Callable[[int], object]) -> None:
-        self.coordinator: str | None = None
         self.hosts = [socket.gethostname()]
         self.on_failure: Callable[[str, bool], object] = lambda *_: None
         """Called once, from another thread, with the first rank's error and whether it is lost."""
         self._on_signal = on_signal
         self._links: dict[int, Link] = {}
         self._watchers: list[threading.Thread] = []
-        self._replies: queue.Queue[None] = queue.Queue()
+        self._replies: dict[int, queue.Queue[None]] = {}
         self._ending = threading.Lock()
 
     def gather(self, folder: NodeFolder, placement: Placement) -> None:
@@ -100,17 +100,18 @@ class Gang:
 
     def watch(self) -> None:
         for rank, link in self._links.items():
+            self._replies[rank] = queue.Queue()
             self._watchers.append(threading.Thread(target=self._watch, args=(rank, link)))
             self._watchers[-1].start()
 
-    @contextlib.contextmanager
-    def all_doing(self, call: str, *arguments: object) -> Iterator[None]:
-        """The others make this call while we are in the block, which ends when all are done."""
+    def meet(self) -> None:
+        for replies in self._replies.values():
+            replies.get()
+
+    def _share(self, value: Any) -> Any:
         for link in self._links.values():
-            link.send(call=call, arguments=arguments)
-        yield
-        for _ in self._links:
-            self._replies.get()
+            link.send(value=value)
+        return value
 
     def await_cause(self) -> None:
         """Our own error may only be the echo of a rank's death: let its watcher speak first."""
@@ -133,7 +134,10 @@ class Gang:
 
     def _watch(self, rank: int, link: Link) -> None:
         while (message := link.receive()) and "error" not in message:
-            self._on_signal(message["signal"]) if "signal" in message else self._replies.put(None)
+            if "signal" in message:
+                self._on_signal(message["signal"])
+            else:
+                self._replies[rank].put(None)
         if self._ending.acquire(blocking=False):
             cause = message["error"] if message else "Its process or its host died."
             self.on_failure(f"Rank {rank} on {self.hosts[rank]}: {cause}", message is None)

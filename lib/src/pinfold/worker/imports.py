@@ -24,7 +24,7 @@ class _Finder:
         self._packages = set(job.hidden_packages)
         self._files: set[str] = set()
         for distribution in importlib.metadata.distributions():
-            if canonical_name(distribution.name) in self._packages:
+            if canonical_name(distribution.name or "") in self._packages:
                 root = str(distribution.locate_file(""))
                 rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
                 self._files.update(os.path.join(root, row[0]) for row in rows if row)
@@ -40,7 +40,7 @@ class _Finder:
     def find_distributions(self, *arguments: Any) -> Iterator[importlib.metadata.Distribution]:
         wanted = getattr(arguments[0], "name", None) if arguments else None
         for distribution in PathFinder.find_distributions(*arguments):
-            if canonical_name(wanted or distribution.name) not in self._packages:
+            if canonical_name(wanted or distribution.name or "") not in self._packages:
                 yield distribution
 
     def invalidate_caches(self) -> None:

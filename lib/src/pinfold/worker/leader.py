@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import (
@@ -25,6 +25,7 @@ from pinfold.store.runs import State, folder_of
 from pinfold.worker.failures import explain
 from pinfold.worker.gang import Gang
 from pinfold.worker.log import logging_to
+from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
 _RECEIPT_SECONDS = 60.0
@@ -47,7 +48,7 @@ class Attempt:
     """What the leader lends to the work."""
 
     writer: RecordWriter
-    gang: Gang
+    ranks: Ranks
     stop: Stop
     is_restart: bool = False
     """An earlier attempt of the same job has begun the work."""
@@ -61,7 +62,7 @@ class Work(Protocol):
     def carry_out(self, attempt: Attempt) -> Ending:
         """On rank 0. All that it prints goes to the attempt's log."""
 
-    def follow(self, rank: int, before_exit: Callable[[], object]) -> NoReturn:
+    def follow(self, ranks: Ranks) -> None:
         """On every other rank."""
 
 
@@ -177,9 +178,10 @@ class Leader:
 
     def _logging(self, name: str) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
-        with self._gang.all_doing("log", name):
-            log = logging_to(self._folder.logs / name.format(rank=0), self._job.secrets)
-            self._close_log = stack.enter_context(log)
+        self._gang.decide(lambda: name)
+        log = logging_to(self._folder.logs / name.format(rank=0), self._job.secrets)
+        self._close_log = stack.enter_context(log)
+        self._gang.meet()
         return stack
 
     def _fail(self, message: str) -> None:

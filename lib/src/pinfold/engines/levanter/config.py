@@ -3,7 +3,7 @@
 import functools
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jmp
@@ -25,6 +25,7 @@ from levanter.utils.mesh import MeshConfig
 
 from pinfold.preflight.memory import flash_block
 from pinfold.spec.model import Transformer
+from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
 
 
@@ -54,7 +55,7 @@ def model_config(run: Run, platform: str, kernel: str) -> Any:
 
 def adam_config(run: Run) -> AdamConfig:
     """At a constant rate of 1: `optimizer.build` keeps the real one in the optimizer's state."""
-    optimizer = run.optimizer
+    optimizer = cast(AdamW, run.optimizer)
     return AdamConfig(
         learning_rate=1.0,
         beta1=optimizer.beta1,

@@ -8,7 +8,7 @@ from fray.device_flops import device_flops_for_jax_device
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
-from pinfold.preflight.hardware import local_hardware
+from pinfold.preflight.devices import local_hardware
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder

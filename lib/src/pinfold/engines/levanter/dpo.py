@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import haliax as hax
@@ -37,9 +37,9 @@ _WORTH_CACHING = 0.5
 
 
 class DpoEngine(LevanterEngine):
-    def __init__(self, run: Run, dpo: Dpo, trainer: Trainer, kernel: str) -> None:
+    def __init__(self, run: Run, trainer: Trainer, kernel: str) -> None:
         super().__init__(run, trainer, kernel)
-        self._dpo = dpo
+        self._dpo = cast(Dpo, run.dpo)
         self._layout = dataclasses.replace(
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
         )

@@ -1,8 +1,8 @@
 """Opening the engine on Levanter that suits a run."""
 
 import contextlib
-import functools
 import logging
+import pkgutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +12,8 @@ from levanter.trainer import Trainer
 from pinfold.engines.engine import RankInfo
 from pinfold.engines.levanter import config, devices, fa4, optimizer
 from pinfold.engines.levanter.base import LevanterEngine
-from pinfold.engines.levanter.dpo import DpoEngine
-from pinfold.engines.levanter.language import LanguageEngine, language_loss
 from pinfold.machine import installed_versions
+from pinfold.objectives import objective_of
 from pinfold.preflight.attention import attention_kernel, kernel_problem
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
@@ -36,13 +35,10 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
             if isinstance(handler, logging.FileHandler) and scratch in handler.baseFilename:
                 logging.getLogger().removeHandler(handler)
                 handler.close()
-    loss = functools.partial(language_loss, run.train.z_loss)
+    objective = objective_of(run)
+    loss = objective.levanter_loss
     with (
         Trainer(trainer_config, optimizer.build(run), loss, add_default_hooks=False) as trainer,
         fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
     ):
-        yield (
-            DpoEngine(run, run.dpo, trainer, kernel)
-            if run.dpo
-            else LanguageEngine(run, trainer, kernel)
-        )
+        yield pkgutil.resolve_name(objective.trainers["levanter"])(run, trainer, kernel)

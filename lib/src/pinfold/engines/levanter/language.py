@@ -8,23 +8,13 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from levanter.layers.attention import AttentionMask
-from levanter.models.lm_model import LmExample, LmHeadModel
+from levanter.models.lm_model import LmExample
 
 from pinfold.data.prepare import Prepared
 from pinfold.engines.levanter import optimizer
 from pinfold.engines.levanter.arrays import placed_shapes
 from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.examples import TrainingExamples
-
-
-def language_loss(
-    z_loss: float | None, model: LmHeadModel, example: LmExample, *, key: Any = None
-) -> Any:
-    """The mean over rows of each one's weighted sum; `TrainingExamples` says why."""
-    weighted = model.compute_next_token_loss(
-        example, key=key, reduction=None, logsumexp_weight=z_loss
-    )
-    return hax.sum(weighted) / example.tokens.axis_size("batch")
 
 
 class LanguageEngine(LevanterEngine):

@@ -21,6 +21,7 @@ from pinfold.engines.engine import RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
 from pinfold.engines.torch.devices import summed, whole
+from pinfold.engines.torch.optimizer import allocate_state, build_optimizer
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
@@ -46,7 +47,7 @@ class TorchEngine:
         self.model = task.build(run)
         self._check_model(task)
         self._stepper = devices.spread(self.model, run, self._device, self._ranks)
-        self._optimizer = _adamw(self.model, run, task)
+        self._optimizer = build_optimizer(self.model, run, task)
         self.step = 0
 
     def describe(self) -> Document:
@@ -62,8 +63,12 @@ class TorchEngine:
         """The weights that the task built are the first."""
 
     def load(self, source: str, what: Literal["weights", "state"]) -> None:
-        state = self._state() if what == "state" else {"model": self.model.state_dict()}
         with _checkpoint_errors(), patient_s3fs(source):
+            if what == "state" and not any(self._optimizer.state.values()):
+                dcp.load(saved := {"step": 0}, checkpoint_id=source)
+                if saved["step"]:
+                    allocate_state(self._optimizer)
+            state = self._state() if what == "state" else {"model": self.model.state_dict()}
             dcp.load(state, checkpoint_id=source)
         self.step = state.get("step", 0)
 
@@ -149,7 +154,9 @@ class TorchEngine:
     def _state(self) -> dict[str, Any]:
         """The very tensors that training uses, so that loading fills them in place."""
         named = self.model.named_parameters()
-        moments = {name: self._optimizer.state[p] for name, p in named if p.requires_grad}
+        moments = {
+            name: self._optimizer.state[p] for name, p in named if self._optimizer.state.get(p)
+        }
         return {"model": self.model.state_dict(), "optimizer": moments, "step": self.step}
 
     def _gradients(self, step: int, parts: list[Batch]) -> dict[str, float]:
@@ -179,7 +186,7 @@ class TorchEngine:
             metrics["train/skipped"] = float(not is_finite)
         if not metrics.get("train/skipped"):
             for group in self._optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_scale"]
             self._optimizer.step()
         self._optimizer.zero_grad()
         return metrics
@@ -214,28 +221,6 @@ class TorchEngine:
 
     def _placed(self, batch: Batch) -> Batch:
         return {name: value.to(self._device, non_blocking=True) for name, value in batch.items()}
-
-
-def _adamw(model: Any, run: Run, task: Task) -> Any:
-    settings = run.optimizer
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    groups = [
-        {
-            "params": [p for name, p in trained.items() if task.decays(name, p) == decays],
-            "weight_decay": settings.weight_decay * decays,
-        }
-        for decays in (True, False)
-    ]
-    betas = (settings.beta1, settings.beta2)
-    optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
-    # torch makes these at the first step, and its own way to have them sooner counts as a step.
-    for parameter in trained.values():
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return optimizer
 
 
 def _means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, float]:

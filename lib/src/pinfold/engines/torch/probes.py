@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pinfold.engines.torch.batches import Batch
-from pinfold.preflight.hardware import GIB
+from pinfold.preflight.devices import GIB
 
 _LOADER_SECONDS = 3.0
 _ALLREDUCE_BYTES = 25 * 2**20

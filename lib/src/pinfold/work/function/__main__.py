@@ -1,6 +1,5 @@
 """The process in which an artifact's function runs. The worker stays free to watch and stop it."""
 
-import importlib
 import json
 import math
 import numbers
@@ -11,14 +10,17 @@ import threading
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from pinfold.project.signature import checked_options
-from pinfold.project.source import parse
+from pinfold.project.signature import Call
 from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document
+from pinfold.worker.components import load_component
 from pinfold.worker.failures import explain
 from pinfold.worker.imports import restrict_imports
+
+_WHAT_TO_RETURN = "Return None, or numbers by name, and write all else into its folder."
 
 
 def _die_with_worker(lifeline: int) -> None:
@@ -28,36 +30,28 @@ def _die_with_worker(lifeline: int) -> None:
 
 def _call(job: ArtifactJob, order: Document) -> Document:
     artifact = job.artifact
-    file = Path(order["code"], f"{artifact.module}.py")
-    # Again here, since JSON has made a list of each tuple.
-    options = checked_options(artifact, parse(file.read_bytes(), file.name))
-    if artifact.module in sys.modules:
-        raise PinfoldError(f"Python has a module named {artifact.module}. Rename {file.name}.")
-    function = getattr(importlib.import_module(artifact.module), artifact.function.split(":")[1])
+    function, options = load_component(Call.of(artifact))
     inputs = {name: Path(path) for name, path in order["inputs"].items()}
     return _as_metrics(function(Path(order["out"]), **inputs, **options))
 
 
 def _as_metrics(returned: object) -> Document:
-    """As in a run's record, a value that is not finite is null."""
     if returned is None:
         return {}
-    if not isinstance(returned, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, numbers.Real)
-        for name, value in returned.items()
-    ):
-        raise PinfoldError(
-            f"The function returned {brief(returned)}. Return None, or numbers by name, and write "
-            "all else into its folder."
-        )
-    return {
-        name: int(value) if isinstance(value, numbers.Integral) else _finite(float(value))
-        for name, value in returned.items()
-    }
+    if not isinstance(returned, Mapping):
+        raise PinfoldError(f"The function returned {brief(returned)}. {_WHAT_TO_RETURN}")
+    return {str(name): _as_number(name, value) for name, value in returned.items()}
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _as_number(name: object, value: Any) -> float | None:
+    """As in a run's record, a value that is not finite is null."""
+    if getattr(value, "shape", None) == ():  # A scalar of NumPy, JAX or torch.
+        value = value.item()
+    if not isinstance(value, numbers.Real | None):
+        raise PinfoldError(f"The function returned {brief(value)} as {name}. {_WHAT_TO_RETURN}")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if value is not None and math.isfinite(value) else None
 
 
 def _report(error: BaseException, job: ArtifactJob, code: str) -> str:
@@ -68,7 +62,10 @@ def _report(error: BaseException, job: ArtifactJob, code: str) -> str:
         del details.stack[: details.stack.index(own[0])]
     print("".join(details.format()).replace(f"{code}/", ""), end="", file=sys.stderr)
     message = explain(error, job)
-    if isinstance(error, FileNotFoundError):
+    path = str(getattr(error, "filename", None) or code)
+    is_program = any(frame.filename.endswith("subprocess.py") for frame in details.stack)
+    is_ours = not os.path.isabs(path) or path.startswith((code, os.getcwd()))
+    if isinstance(error, FileNotFoundError) and is_ours and not is_program:
         message = (
             f"There is no {error.filename or error}. A function runs away from the experiment's "
             "folder, and gets only its inputs: declare the file there."

@@ -8,20 +8,20 @@ import signal
 import subprocess
 import sys
 import uuid
-from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-from pinfold.data.inputs import bring, require_digest
+from pinfold.data.inputs import bring, is_linked, require_digest
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.outputs import is_built, is_finder_litter, sha256_of
+from pinfold.store.outputs import is_built, is_litter, sha256_of
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
 from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
+_SEARCHED_BYTES = 2**20
 _SIGNAL_SECONDS = 2.0
 """A scheduler signals all of a job's processes, and the function's may be the first to go."""
 
@@ -31,6 +31,7 @@ class Building:
         self._job = job
         self._scratch = scratch
         self._folder = folder_of(job)
+        self._linked: dict[str, str] = {}
 
     def has_finished(self, attempt: Attempt) -> bool:
         return is_built(self._folder, attempt.writer.record)
@@ -50,31 +51,49 @@ class Building:
                     )
                 return Ending("stopped")
             # A large input is not a copy, so it could have changed while it was read.
-            self._check_inputs({name: path for name, path in inputs.items() if path.is_symlink()})
+            self._check_linked()
+            warning = self._check_output(out)
             attempt.writer.claim.confirm()
             files = self._publish(out)
         except PinfoldError as error:  # The log has the user's traceback, and ours would bury it.
             return Ending("failed", str(error))
         finally:
             shutil.rmtree(out, ignore_errors=True)
-        return Ending("done", None, {"final": metrics, "files": files})
+        return Ending("done", warning, {"final": metrics, "files": files})
 
-    def follow(self, rank: int, before_exit: Callable[[], object]) -> NoReturn:
+    def follow(self, ranks: Ranks) -> None:
         raise PinfoldError("A function runs in one process, and its job has several.")
 
     def _bring_inputs(self) -> dict[str, Path]:
-        closure, store = self._job.header["closure"], self._folder.store
-        inputs = {
-            name: bring(path, store, closure[f"inputs.{name}"], self._scratch / "inputs" / name)
-            for name, path in (self._job.artifact.inputs or {}).items()
-        }
-        self._check_inputs(inputs)
+        closure, store, inputs = self._job.header["closure"], self._folder.store, {}
+        for name, path in (self._job.artifact.inputs or {}).items():
+            stored = closure[f"inputs.{name}"]
+            copy = inputs[name] = bring(path, store, stored, self._scratch / "inputs" / name)
+            if stored is None and is_linked(path):
+                self._linked[name] = path
+            else:
+                require_digest(name, path, copy, self._job.inputs[f"inputs.{name}"])
+        self._check_linked()
         return inputs
 
-    def _check_inputs(self, inputs: dict[str, Path]) -> None:
-        origins = self._job.artifact.inputs or {}
-        for name, path in inputs.items():
-            require_digest(name, origins[name], path, self._job.inputs[f"inputs.{name}"])
+    def _check_linked(self) -> None:
+        for name, path in self._linked.items():
+            require_digest(name, path, None, self._job.inputs[f"inputs.{name}"])
+
+    def _check_output(self, out: Path) -> str | None:
+        """Returns a warning."""
+        if (strays := os.listdir(self._scratch / "empty")) and not os.listdir(out):
+            raise PinfoldError(
+                f"The function wrote {min(strays)} into its working folder, which is thrown away, "
+                "and nothing into the folder that it was given. Write there."
+            )
+        small = (f for f in out.rglob("*") if f.is_file() and f.stat().st_size < _SEARCHED_BYTES)
+        for file in (file for file in small if out.name.encode() in file.read_bytes()):
+            return (
+                f"{file.relative_to(out)} holds the path that the output had while it was written, "
+                "which is gone. Write paths relative to the output."
+            )
+        return None
 
     def _partial_folder(self) -> Path:
         """With a name of its own: the function of a worker that was killed may still be dying."""
@@ -116,7 +135,7 @@ class Building:
     def _publish(self, out: Path) -> dict[str, Document]:
         _replace_links(out)
         made, target = Location.parse(out), self._folder.output
-        hashes = {n: sha256_of(made / n) for n in made.paths() if not is_finder_litter(n)}
+        hashes = {n: sha256_of(made / n) for n in made.paths() if not is_litter(n)}
         with target.building() as folder:
             for entry in out.iterdir():
                 shutil.move(entry, folder / entry.name)

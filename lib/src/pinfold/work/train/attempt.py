@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from pinfold.data import cached
-from pinfold.data.inputs import bring, require_digest
-from pinfold.preflight.hardware import GPU_MEMORY_SHARE
+from pinfold.data.inputs import bring, is_linked, require_digest
+from pinfold.engines.engine import RankInfo, check_pretrained, open_engine
+from pinfold.objectives import objective_of
+from pinfold.preflight.devices import GPU_MEMORY_SHARE
 from pinfold.spec.data import has_revision
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import RunJob
@@ -18,17 +20,17 @@ from pinfold.store.location import Location
 from pinfold.store.objects import fetch_files
 from pinfold.store.runs import FINAL_STATES, Store
 from pinfold.work.train.exporting import export_checkpoint
-from pinfold.work.train.follower import follow
-from pinfold.work.train.mirror import open_mirrored
+from pinfold.work.train.loop import train
 from pinfold.work.train.supervisor import Supervisor
 from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.ranks import Ranks
 
 
 class Training:
     def __init__(self, job: RunJob, scratch: Path) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
         # A framework reads its compiled programs late.
-        lease(cache_folder("inductor" if job.run.torch else "xla"))
+        lease(cache_folder(job.run.traits.compiler))
         if job.placement.shared_cache:
             cached.share_through(Location.parse(job.placement.shared_cache))
         self._job = _with_stored_inputs(job, scratch)
@@ -37,25 +39,34 @@ class Training:
         return not self._job_for(attempt).rewinds and attempt.writer.record["state"] in FINAL_STATES
 
     def carry_out(self, attempt: Attempt) -> Ending:
-        job, writer = self._job_for(attempt), attempt.writer
-        with open_mirrored(job, attempt.gang) as engine:
-            if job.action == "export":
-                export_checkpoint(engine, job, writer)
-                return Ending(writer.record["state"])
-            supervisor = Supervisor(job, writer, attempt.stop)
-            # After rank 0, so that the others find the tokens in the shared cache.
-            with attempt.gang.all_doing("prepare"):
-                pass
-            state, message, fields = supervisor.train(engine)
-            step = writer.attempt["end_step"] = engine.step
-        return Ending(state, message, fields, is_paused=bool(job.stop_at and step >= job.stop_at))
+        job = self._job_for(attempt)
+        check_pretrained(job)
+        return _work(job, attempt.ranks, lambda: attempt)
 
-    def follow(self, rank: int, before_exit: Callable[[], object]) -> NoReturn:
-        follow(self._job, rank, before_exit)
+    def follow(self, ranks: Ranks) -> None:
+        _work(self._job, ranks, _only_on_first)
 
     def _job_for(self, attempt: Attempt) -> RunJob:
         # The job has gone back to the chosen step once, and must not at every restart.
         return self._job.replace(step=None) if attempt.is_restart else self._job
+
+
+def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
+    """The same on every rank. Only the first has an attempt, and only its ending counts."""
+    coordinator = ranks.decide(lambda: ranks.coordinator)
+    place = RankInfo(job.placement, ranks.rank, coordinator, f"{job.store}/{job.id}")
+    with open_engine(job.run, place, job.engine) as engine:
+        ranks.meet()
+        if job.action == "export":
+            export_checkpoint(engine, job, ranks, lambda: attempt().writer)
+            return Ending("done")
+        data = ranks.first_then_others(lambda: objective_of(job.run).prepare(job.inputs))
+        supervisor = ranks.on_first(lambda: Supervisor(job, data, attempt().writer, attempt().stop))
+        return train(job, engine, data, ranks, supervisor)
+
+
+def _only_on_first() -> NoReturn:
+    raise PinfoldError("Only rank 0 holds the run's claim.")
 
 
 def _with_stored_inputs(job: RunJob, folder: Path) -> RunJob:
@@ -76,5 +87,6 @@ def _with_stored_inputs(job: RunJob, folder: Path) -> RunJob:
     for name, path in (job.run.get("torch.inputs") or {}).items():
         key = f"inputs.{name}"
         copy = changes[f"torch.{key}"] = bring(path, store, closure[key], folder / key)
-        require_digest(name, path, copy, job.inputs[key])
+        is_copy = closure[key] is not None or not is_linked(path)
+        require_digest(name, path, copy if is_copy else None, job.inputs[key])
     return job.replace(run=job.run.override(changes))

@@ -1,6 +1,9 @@
 """Exporting an engine's weights. An export takes its place only once it has been verified."""
 
 import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.engine import Engine, check_pretrained, load_checkpoint
@@ -10,20 +13,37 @@ from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.checksums import as_copied_to, take_checksums
 from pinfold.store.location import Location
-from pinfold.store.runs import export_name
+from pinfold.store.runs import export_name, folder_of
+from pinfold.worker.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
 
-def export(engine: Engine, job: RunJob, writer: RecordWriter) -> None:
-    run, tokenizer = job.run, Tokenizer.load(job.run.data.tokenizer)
+def export(engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]) -> None:
+    """Every rank computes and gathers, and the first writes."""
+    tokenizer = Tokenizer.load(job.run.data.tokenizer)
+    tokens = probe_tokens(tokenizer.size, job.run.train.seq_len)
+    logits, sha256 = engine.logits(tokens), engine.weights_sha256()
+    gathered = _Gathered(engine.step, engine.hugging_face_weights(), sha256, tokens, logits)
+    ranks.decide(lambda: _write(gathered, tokenizer, job, writer()))
+
+
+@dataclass(frozen=True)
+class _Gathered:
+    step: int
+    weights: Mapping[str, Any]
+    sha256: str
+    tokens: Any
+    logits: Any
+
+
+def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWriter) -> None:
+    run, tokens, logits = job.run, model.tokens, model.logits
     check_pretrained(job)
-    name = export_name(engine.step, run.train.total_steps)
-    tokens = probe_tokens(tokenizer.size, run.train.seq_len)
-    logits = engine.logits(tokens)
+    name = export_name(model.step, run.train.total_steps)
     home = writer.folder.location / name
     with home.building() as folder:
-        write_export(folder, run, tokenizer, engine.hugging_face_weights(), str(home))
+        write_export(folder, run, tokenizer, model.weights, str(home))
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits)
@@ -31,10 +51,10 @@ def export(engine: Engine, job: RunJob, writer: RecordWriter) -> None:
         # While the old export is being replaced, the record must not vouch for it.
         writer.record["exports"].pop(name, None)
         writer.update()
-    _log.info("Exported step %d to %s: %s", engine.step, name, checks)
+    _log.info("Exported step %d to %s: %s", model.step, name, checks)
     writer.record["exports"][name] = {
-        "step": engine.step,
-        "weights_sha256": engine.weights_sha256(),
+        "step": model.step,
+        "weights_sha256": model.sha256,
         "verified_tokens": len(tokens),
         "logit_error": checks,
         "files": as_copied_to(home, files),
@@ -42,7 +62,9 @@ def export(engine: Engine, job: RunJob, writer: RecordWriter) -> None:
     writer.update()
 
 
-def export_checkpoint(engine: Engine, job: RunJob, writer: RecordWriter) -> None:
-    shelf = writer.folder.checkpoints
-    load_checkpoint(engine, shelf, shelf.choose(job.step))
-    export(engine, job, writer)
+def export_checkpoint(
+    engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]
+) -> None:
+    shelf = folder_of(job).checkpoints
+    load_checkpoint(engine, shelf, ranks.decide(lambda: shelf.choose(job.step)), "state", ranks)
+    export(engine, job, ranks, writer)

@@ -1,19 +1,19 @@
-"""The policy around an engine's steps: resuming, evaluating, saving, stopping and exporting."""
+"""The policy around a run's steps, on rank 0: where to start, and when to save, stop or give up."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal
 
-from pinfold.data.prepare import prepare
-from pinfold.engines.engine import Engine, load_checkpoint
+from pinfold.data.prepare import Prepared
+from pinfold.objectives import objective_of
 from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
 from pinfold.store.documents import Document
-from pinfold.store.location import Location
 from pinfold.store.metrics import (
     MetricsWriter,
     changed_curve,
@@ -24,107 +24,199 @@ from pinfold.store.metrics import (
 )
 from pinfold.store.runs import NodeFolder, State, first_steps
 from pinfold.work.train.divergence import DivergenceGuard
-from pinfold.work.train.exporting import export
 from pinfold.work.train.trackers import tracking
+from pinfold.worker.leader import Ending
 
+Origin = tuple[str, int, Literal["weights", "state"]]
+"""A run's folder, the step of its checkpoint, and what to load of it."""
 _PUBLISH_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, job: RunJob, writer: RecordWriter, stop: threading.Event) -> None:
+    """It writes the run's folder, and never touches the engine."""
+
+    def __init__(
+        self,
+        job: RunJob,
+        data: Prepared,
+        writer: RecordWriter,
+        stop: threading.Event,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.writer = writer
         self._job = job
         self._run = job.run
-        self._writer = writer
+        self._data = data
         self._stop = stop
+        self._clock = clock
         self._folder = writer.folder
         self._shelf = writer.folder.checkpoints
-        self._data = prepare(job.run, job.inputs)
-        self._cache_entries = [f for split in self._data.splits.values() for f in split.folders]
+        self._cache_entries = [f for split in data.splits.values() for f in split.folders]
+        self._last_step = job.run.train.total_steps
+        # A tree's shared tokens are computed once, so their count says little of its FLOPs.
+        has_trees = objective_of(job.run).options_in_a_row
+        self._flops_per_token = None if has_trees else job.run.flops_per_token
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
-        self._saved_at = self._published_at = time.monotonic()
+        self._is_resuming = bool(self._shelf.steps())
+        self._shorter = None if self._is_resuming else self._finished_shorter_run()
+        self._saved_at = self._published_at = clock()
         self._sealer = ThreadPoolExecutor(1)
         self._sealing: Future[None] | None = None
+        self._message: str | None = None
 
-    def train(self, engine: Engine) -> tuple[State, str | None, Document]:
-        """Returns the run's new state, a message, and what else its record should now say."""
+    @contextlib.contextmanager
+    def sealing(self) -> Iterator[None]:
+        """Within it, checkpoints get their checksums while training goes on."""
         with self._sealer:
-            self._start(engine)
-            state, message = self._take_steps(engine)
+            yield
             self._await_seal()
-        fields = self._outcome()
-        if state == "done" and self._run.benchmark:
-            self._writer.note(probes=engine.probe(self._data))
-        elif state == "done":
-            good_step = engine.step
-            if self._guard.is_troubled:
-                good_step = self._guard.good_step
-                message = f"It ended with its loss high or not finite since step {good_step + 2}."
-            self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones)
-            if self._run.is_exported:
-                self._writer.note(phase="exporting")
-                export(engine, self._job, self._writer)
-            fields["weights_sha256"] = self._shelf.weights_sha256(engine.step)
+
+    def origin(self) -> Origin | None:
+        if self._is_resuming:
+            return str(self._folder.location), self._shelf.choose(self._job.step), "state"
+        if self._shorter:
+            return str(self._shorter.location), self._shorter.checkpoints.choose(None), "state"
+        if init := self._run.train.init:
+            return init.run, NodeFolder.open(init.run).checkpoints.choose(init.step), init.load
+        return None
+
+    def begin(self, step: int, details: Document) -> tuple[bool, bool]:
+        """Once the engine is at its origin. Returns whether to evaluate first, and to save."""
+        init, record = self._run.train.init, self.writer.record
+        mark = self._shelf.curve_mark(step) if self._is_resuming else None
+        if self._shorter:
+            mark = self._take_curve_of(self._shorter, step)
+        _log.info("Starting after step %d", step)
+        # First: if the curve is damaged, nothing has been deleted.
+        self._metrics = MetricsWriter(self._folder.metrics, step, mark)
         if self._metrics.gaps:
-            message = " ".join(filter(None, [message, self._gap_notice]))
-        return state, message, fields
+            _log.warning("%s", self._gap_notice)
+        described = self._data.describe(self._run.train.eval_rows)
+        record.update(data=described, weights_sha256=None, curve=None)
+        record.pop("tokens_per_second", None)
+        self._peak_flops = details["hardware"]["peak_flops"]
+        record["caches"] = [f"{entry.parent.name}/{entry.name}" for entry in self._cache_entries]
+        self._drop_exports_past(step)
+        self._shelf.rewind(step)
+        record["final"] = self._metrics.final
+        self.writer.note(phase="training", start_step=step, **details)
+        first_step = (init.step or 0) if init and init.load == "state" else 0
+        self._guard = DivergenceGuard(self._run, first_step)
+        for row in read_metrics(self._folder.metrics):
+            self._guard.observe(row)
+        if self._metrics.gaps and self._metrics.gaps[-1][1] == step:
+            self._guard.good_step = step  # Nothing says otherwise.
+        if self._is_resuming or self._run.benchmark:
+            return False, False
+        # A store that cannot take a checkpoint fails now, and not after the first hour.
+        return not step and not self._metrics.final and self.evaluates(0), True
+
+    @contextlib.contextmanager
+    def tracking(self, step: int) -> Iterator[None]:
+        with tracking(self._job, self._folder.location, step) as self._track:
+            if not step and self._metrics.final:
+                self._track({k: v for k, v in self._metrics.final.items() if v is not None})
+            yield
+
+    def evaluates(self, step: int) -> bool:
+        is_due = step in self._evaluation_steps or self._is_milestone(step)
+        return is_due and self._data.has_evaluation and not self._run.benchmark
+
+    def observe(
+        self, step: int, values: dict[str, float], seconds: float, scores: dict[str, float]
+    ) -> bool:
+        """Writes a step down. False if the run has diverged with it."""
+        tokens = values.pop("tokens", self._run.train.tokens_per_step)
+        before = self._metrics.final.get("tokens") or (step - 1) * tokens
+        row, speed = {"step": step, "tokens": before + tokens, **values}, tokens / seconds
+        row["throughput/step_seconds"] = round(seconds, 5)
+        row["throughput/tokens_per_second"] = round(speed, 1)
+        if self._peak_flops and self._flops_per_token:
+            row["throughput/mfu"] = round(speed * self._flops_per_token / self._peak_flops, 6)
+        if scores:
+            row |= scores
+            _log.info("Step %d: %s", step, row)
+        self.append(row)
+        self._track(row)
+        if why := self._guard.observe(row):
+            self._metrics.publish()
+            self._await_seal()
+            self._shelf.rewind(self._guard.good_step)
+            kept = self._shelf.steps()
+            self._message = f"{why} Last good checkpoint: step {kept[-1]}." if kept else why
+        return not why
+
+    def append(self, row: dict[str, float]) -> None:
+        self.writer.claim.confirm()
+        self._metrics.append(row)
+        if any(name.startswith("eval/") for name in row):
+            self.writer.update(final=self._metrics.final)
+        if self._clock() - self._published_at > _PUBLISH_SECONDS:
+            self._metrics.publish()
+            self._published_at = self._clock()
+
+    def exports(self, step: int) -> bool:
+        """Before the last step, which is always exported."""
+        return step < self._last_step and self._is_due(step, self._run.checkpoints.export_every)
+
+    def stops_after(self, step: int) -> bool:
+        is_asked = self._stop.is_set() or step >= (self._job.stop_at or float("inf"))
+        return step < self._last_step and is_asked
+
+    def saves(self, step: int, is_stopping: bool) -> bool:
+        policy = self._run.checkpoints
+        is_overdue = policy.minutes and self._clock() - self._saved_at >= 60 * policy.minutes
+        is_due = is_overdue or self._is_milestone(step) or self._is_due(step, policy.every)
+        return bool(is_stopping or is_due) and not self._run.benchmark
+
+    @contextlib.contextmanager
+    def saving(self, step: int, weights_sha256: str) -> Iterator[str]:
+        """The folder or URL that the engine is to write to."""
+        self.writer.claim.confirm()
+        # The curve first: a checkpoint must never be ahead of it.
+        self._metrics.publish()
+        self._await_seal()
+        with self._shelf.saving(step, weights_sha256, self._metrics.mark) as target:
+            yield target
+            self.writer.claim.confirm()
+        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step, self._milestones)
+        self._sealing = self._sealer.submit(self._shelf.seal, step, self.writer.claim.confirm)
+        self._saved_at = self._clock()
+        for entry in self._cache_entries:
+            note_use(entry)
+
+    def end_steps(self, state: State, step: int) -> None:
+        self._metrics.publish()
+        if state != "done" or self._run.benchmark:
+            return
+        good_step = step
+        if self._guard.is_troubled:
+            good_step = self._guard.good_step
+            self._message = f"It ended with its loss high or not finite since step {good_step + 2}."
+        self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones)
+        if self._run.is_exported:
+            self.writer.note(phase="exporting")
+
+    def ending(self, state: State, step: int) -> Ending:
+        mark, rows = self._metrics.mark, read_metrics(self._folder.metrics)
+        fields = {
+            "final": mark.pop("final"),
+            "curve": mark,
+            "tokens_per_second": steady_speed(rows, first_steps(self.writer.record)),
+        }
+        if state == "done" and not self._run.benchmark:
+            fields["weights_sha256"] = self._shelf.weights_sha256(step)
+        notes = [self._message, self._gap_notice if self._metrics.gaps else None]
+        self.writer.attempt["end_step"] = step
+        is_paused = bool(self._job.stop_at and step >= self._job.stop_at)
+        return Ending(state, " ".join(filter(None, notes)) or None, fields, is_paused)
 
     @property
     def _gap_notice(self) -> str:
         gaps = describe_gaps(self._metrics.gaps)
         return f"metrics.jsonl was damaged: {gaps}. The weights and the counts are unharmed."
-
-    def _outcome(self) -> Document:
-        self._metrics.publish()
-        mark, rows = self._metrics.mark, read_metrics(self._folder.metrics)
-        return {
-            "final": mark.pop("final"),
-            "curve": mark,
-            "tokens_per_second": steady_speed(rows, first_steps(self._writer.record)),
-        }
-
-    def _start(self, engine: Engine) -> None:
-        init = self._run.train.init
-        resuming, mark = bool(self._shelf.steps()), None
-        if resuming:
-            load_checkpoint(engine, self._shelf, self._shelf.choose(self._job.step))
-            mark = self._shelf.curve_mark(engine.step)
-        elif shorter := self._finished_shorter_run():
-            self._go_on_from(shorter, engine)
-            mark = shorter.checkpoints.curve_mark(engine.step)
-        elif init:
-            parent = NodeFolder(Location.parse(init.run)).checkpoints
-            load_checkpoint(engine, parent, parent.choose(init.step), init.load)
-        else:
-            engine.initialize()
-        _log.info("Starting after step %d", engine.step)
-        # First: if the curve is damaged, nothing has been deleted.
-        self._metrics = MetricsWriter(self._folder.metrics, engine.step, mark)
-        if self._metrics.gaps:
-            _log.warning("%s", self._gap_notice)
-        described = self._data.describe(self._run.train.eval_rows)
-        self._writer.record.update(data=described, weights_sha256=None, curve=None)
-        self._writer.record.pop("tokens_per_second", None)
-        details = engine.describe()
-        self._peak_flops = details["hardware"]["peak_flops"]
-        self._writer.record["caches"] = [f"{e.parent.name}/{e.name}" for e in self._cache_entries]
-        self._drop_exports_past(engine.step)
-        self._shelf.rewind(engine.step)
-        self._writer.record["final"] = self._metrics.final
-        self._writer.note(phase="training", start_step=engine.step, **details)
-        first_step = (init.step or 0) if init and init.load == "state" else 0
-        self._guard = DivergenceGuard(self._run, first_step)
-        for row in read_metrics(self._folder.metrics):
-            self._guard.observe(row)
-        if self._metrics.gaps and self._metrics.gaps[-1][1] == engine.step:
-            self._guard.good_step = engine.step  # Nothing says otherwise.
-        if resuming or self._run.benchmark:
-            return
-        if not engine.step and not self._metrics.final and self._evaluation_is_due(0):
-            self._append({"step": 0, "tokens": 0} | engine.evaluate(self._data))
-        # A store that cannot take a checkpoint fails now, and not after the first hour.
-        self._save(engine)
 
     def _finished_shorter_run(self) -> NodeFolder | None:
         for folder in map(self._folder.store.run, self._job.shorter_runs):
@@ -133,128 +225,29 @@ class Supervisor:
                 return folder
         return None
 
-    def _go_on_from(self, shorter: NodeFolder, engine: Engine) -> None:
-        """Its steps are this run's first, so its curve is too."""
-        load_checkpoint(engine, shorter.checkpoints, shorter.checkpoints.choose(None))
+    def _take_curve_of(self, shorter: NodeFolder, step: int) -> Document | None:
+        """Its steps are this run's first. Returns where its curve stood."""
         content = shorter.metrics.read() if shorter.metrics.exists() else b""
-        mark = shorter.checkpoints.curve_mark(engine.step)
+        mark = shorter.checkpoints.curve_mark(step)
         # Here, so that the error names the file that is at fault, and not our copy.
         if mark and len(content) >= mark["size"] and (why := curve_fault(shorter.metrics, mark)):
             raise changed_curve(shorter.metrics, why)
         self._folder.metrics.write(content)
-        self._writer.record["continues"] = {"id": shorter.location.name, "step": engine.step}
+        self.writer.record["continues"] = {"id": shorter.location.name, "step": step}
+        return mark
 
     def _drop_exports_past(self, step: int) -> None:
-        exports = self._writer.record["exports"]
+        exports = self.writer.record["exports"]
         for name in [name for name in exports if exports[name]["step"] > step]:
             del exports[name]
             (self._folder.location / name).remove()
-
-    def _take_steps(self, engine: Engine) -> tuple[State, str | None]:
-        last = self._run.train.total_steps
-        if engine.step < last and self._should_stop(engine.step):
-            return "stopped", None
-        with (
-            tracking(self._job, self._folder.location, engine.step) as track,
-            contextlib.closing(self._measured_steps(engine)) as rows,
-        ):
-            if not engine.step and self._metrics.final:
-                track({k: v for k, v in self._metrics.final.items() if v is not None})
-            for row in rows:
-                step = engine.step
-                if self._evaluation_is_due(step):
-                    row |= engine.evaluate(self._data)
-                    _log.info("Step %d: %s", step, row)
-                self._append(row)
-                track(row)
-                if why := self._guard.observe(row):
-                    self._metrics.publish()
-                    self._await_seal()
-                    self._shelf.rewind(self._guard.good_step)
-                    kept = self._shelf.steps()
-                    return "diverged", why + (
-                        f" Last good checkpoint: step {kept[-1]}." if kept else ""
-                    )
-                # Before the checkpoint: a run that resumes after a step never comes back to it.
-                if step < last and self._is_due(step, self._run.checkpoints.export_every):
-                    export(engine, self._job, self._writer)
-                stopping = step < last and self._should_stop(step)
-                if (stopping or self._checkpoint_is_due(step)) and not self._run.benchmark:
-                    self._save(engine)
-                if stopping:
-                    return "stopped", None
-        return "done", None
-
-    def _measured_steps(self, engine: Engine) -> Generator[dict[str, float], None, None]:
-        train, window = self._run.train, self._run.execution.profiler
-        flops = self._run.flops_per_token
-        profiled = range(window.start, window.start + window.steps) if window else range(0)
-        updates = engine.updates(self._data)
-        with contextlib.ExitStack() as trace:
-            first = engine.step + 1
-            for step in range(first, train.total_steps + 1):
-                if step in profiled and step in (first, profiled.start):
-                    folder = trace.enter_context((self._folder.location / "profile").adding())
-                    trace.enter_context(engine.profiling(folder))
-                started = time.perf_counter()
-                values = next(updates)
-                seconds = time.perf_counter() - started
-                if step + 1 not in profiled:
-                    trace.close()
-                tokens = values.pop("tokens", train.tokens_per_step)
-                before = self._metrics.final.get("tokens") or (step - 1) * tokens
-                row, speed = {"step": step, "tokens": before + tokens, **values}, tokens / seconds
-                row["throughput/step_seconds"] = round(seconds, 5)
-                row["throughput/tokens_per_second"] = round(speed, 1)
-                # DPO computes shared tokens once, so its count of tokens says little of its FLOPs.
-                if self._peak_flops and not self._run.dpo:
-                    row["throughput/mfu"] = round(speed * flops / self._peak_flops, 6)
-                yield row
-
-    def _append(self, row: dict[str, float]) -> None:
-        self._writer.claim.confirm()
-        self._metrics.append(row)
-        if any(name.startswith("eval/") for name in row):
-            self._writer.update(final=self._metrics.final)
-        if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
-            self._metrics.publish()
-            self._published_at = time.monotonic()
-
-    def _save(self, engine: Engine) -> None:
-        self._writer.claim.confirm()
-        # The curve first: a checkpoint must never be ahead of it.
-        self._metrics.publish()
-        self._await_seal()
-        with self._shelf.saving(engine.step, engine.weights_sha256(), self._metrics.mark) as target:
-            engine.save(target)
-            self._writer.claim.confirm()
-        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step, self._milestones)
-        self._seal(engine.step)
-        self._saved_at = time.monotonic()
-        for entry in self._cache_entries:
-            note_use(entry)
-
-    def _seal(self, step: int) -> None:
-        self._sealing = self._sealer.submit(self._shelf.seal, step, self._writer.claim.confirm)
 
     def _await_seal(self) -> None:
         if self._sealing:
             self._sealing.result()
 
-    def _should_stop(self, step: int) -> bool:
-        return self._stop.is_set() or step >= (self._job.stop_at or float("inf"))
-
-    def _checkpoint_is_due(self, step: int) -> bool:
-        policy = self._run.checkpoints
-        overdue = policy.minutes and time.monotonic() - self._saved_at >= 60 * policy.minutes
-        return bool(overdue) or self._is_milestone(step) or self._is_due(step, policy.every)
-
-    def _evaluation_is_due(self, step: int) -> bool:
-        is_due = step in self._evaluation_steps or self._is_milestone(step)
-        return is_due and self._data.has_evaluation and not self._run.benchmark
-
     def _is_milestone(self, step: int) -> bool:
-        return step == self._run.train.total_steps or step in self._milestones
+        return step == self._last_step or step in self._milestones
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return every is not None and step % every == 0 and not self._run.benchmark

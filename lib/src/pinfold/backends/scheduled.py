@@ -1,0 +1,118 @@
+"""What the back ends with a queue share: each job is written down, and then asked after."""
+
+import abc
+import hashlib
+import logging
+import shlex
+import time
+from collections.abc import Iterator
+
+from pinfold.backends import End, JobState, SchedulerError
+from pinfold.backends.bundle import Bundle
+from pinfold.backends.submitting import Submission, merge, next_bundle, submit
+from pinfold.project.lock import Lock
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import Job
+from pinfold.store.documents import Document
+from pinfold.store.runs import NodeFolder, Status
+
+_LONGEST_POLL_SECONDS = 30.0
+_log = logging.getLogger(__name__)
+
+
+class ScheduledBackend[C: Cluster](abc.ABC):
+    """A `job` is what `submit` returned: JSON, with the `id` that the scheduler's tools take."""
+
+    def __init__(self, cluster: C) -> None:
+        self._cluster = cluster
+
+    @abc.abstractmethod
+    def request(self, bundle: Bundle) -> Document:
+        """All that `submit` sends beside the bundle's files. It needs no client."""
+
+    @abc.abstractmethod
+    def submit(self, bundle: Bundle) -> Document: ...
+
+    @abc.abstractmethod
+    def poll(self, job: Document) -> JobState: ...
+
+    @abc.abstractmethod
+    def output(self, job: Document) -> str:
+        """The end of what the job printed outside its attempts' logs."""
+
+    @abc.abstractmethod
+    def cancel(self, job: Document) -> None: ...
+
+    def problems(self) -> Iterator[str]:
+        return iter(())
+
+    def close(self) -> None:  # noqa: B027  (not every scheduler has a connection)
+        pass
+
+    def describe(self, job: Job, lock: Lock, folder: NodeFolder) -> Document:
+        earlier = folder.submissions.count() if folder.location.local else 0
+        bundle = next_bundle(job, self._cluster, lock, earlier, dry=True)
+        request = self.request(bundle)
+        texts = {
+            name: content.decode()
+            if name.endswith((".sh", ".json"))
+            else f"{len(content):,} bytes, SHA-256 {hashlib.sha256(content).hexdigest()}"
+            for name, content in bundle.files.items()
+        }
+        return request | {"files": request.get("files", {}) | texts}
+
+    def start(
+        self, job: Job, lock: Lock, folder: NodeFolder, earlier: int
+    ) -> "SubmittedJob | None":
+        submission = submit(job, self._cluster, lock, folder, earlier)
+        if submission and submission.id:
+            _log.info("%s is job %s on %s.", job.node.label, submission.id, self._cluster.name)
+        return SubmittedJob(job, submission) if submission else None
+
+
+class SubmittedJob:
+    def __init__(self, job: Job, submission: Submission) -> None:
+        self.job = job
+        self._submission = submission
+        self._found = JobState("queued")
+        self._since = self._due = time.monotonic()
+        self._has_warned = False
+
+    def poll(self) -> End | None:
+        """Asks less and less often: a scheduler is shared with many people."""
+        now = time.monotonic()
+        if now < self._due:
+            return None
+        self._due = now + min(_LONGEST_POLL_SECONDS, 1 + (now - self._since) / 30)
+        try:
+            self._found, self._has_warned = self._submission.poll(), False
+        except SchedulerError as error:
+            if not self._has_warned:
+                _log.warning("warning: %s Job %s goes on.", error, self._submission.id)
+            self._has_warned = True
+        if self._found.is_live:
+            return None
+        if self._submission.document["action"] != self.job.action:
+            return End(again=True)
+        # On a run that was done before, the record cannot show that this job came to nothing.
+        is_unrecorded = self.job.action == "export" or (
+            self.job.rewinds and not self._submission.attempts()
+        )
+        failed = is_unrecorded and self._found.state not in ("succeeded", "forgotten")
+        return End(self._found.detail if failed else None)
+
+    def status(self) -> Status:
+        return merge(self._submission.folder.status(), self._submission, self._found)
+
+    def leave(self, profile: str | None) -> bool:
+        label, job = self.job.node.label, self._submission.id
+        launcher = self.job.launcher
+        program = ["pinfold", "run", launcher["experiment"]] if launcher else ["launch.py"]
+        # The profile has the store's S3 settings.
+        cluster = ["--cluster", profile or self.job.placement.cluster]
+        stop = [*program, "stop", "--only", self.job.id, *cluster, "--store", self.job.store]
+        _log.info("%s goes on as job %s. `%s` ends it.", label, job, shlex.join(stop))
+        return False
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,77 @@
+"""An objective owns a run's rows, its length, its loss and its metrics."""
+
+import abc
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pinfold.data.prepare import Prepared
+from pinfold.spec.components import OBJECTIVES
+from pinfold.spec.data import why_missing
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+
+_MOST_STEPS = 10**9
+
+
+class Objective(abc.ABC):
+    """A launcher imports it too, so it imports a framework only inside a loss."""
+
+    trainers: ClassVar[dict[str, str]]
+    """By engine, `MODULE:CLASS` of what takes its steps, unless the engine does that itself."""
+    reads_plain_text: ClassVar[bool] = True
+    options_in_a_row: ClassVar[int] = 0
+    """If not 0, a row is a tree: a prompt, and this many replies that share it."""
+    has_reference: ClassVar[bool] = False
+    """It scores its rows with a second, frozen model."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    @abc.abstractmethod
+    def prepare(self, digests: Mapping[str, str]) -> Prepared:
+        """Every split as rows, checked. `digests` names each source."""
+
+    @property
+    @abc.abstractmethod
+    def has_known_length(self) -> bool:
+        """False if it comes from data that another node has yet to make."""
+
+    @abc.abstractmethod
+    def _measure(self, digests: Mapping[str, str]) -> tuple[int, int]: ...
+
+    def length(self, digests: Mapping[str, str]) -> tuple[int, int]:
+        """In steps and in tokens, from what the data really holds."""
+        steps, tokens = self._measure(digests)
+        if steps > _MOST_STEPS:
+            train = self.run.train
+            length = f"epochs={train.epochs}" if train.epochs else f"tokens={train.tokens}"
+            raise InputError(f"train.{length} is more than the limit of 10^9 steps.")
+        return steps, tokens
+
+    def defaults(self) -> dict[str, object]:
+        """Overrides that spell out its own, so that two spellings give one id."""
+        return {}
+
+    def metrics(self) -> list[str]:
+        """Those that the run will end with, beside its texts' and tasks'."""
+        scored = ["eval/loss", "eval/loss_with_padding"] if self.run.data.validation else []
+        return ["train/loss", "train/grad_norm", *scored]
+
+    def check_going_on(self, parent: Document, has_same_base: bool) -> None:  # noqa: B027
+        """Raises if the run cannot take up the whole state of the run with this record."""
+
+    def levanter_loss(self, model: Any, example: Any, *, key: Any = None) -> Any:
+        """Of packed rows, for Levanter's own step."""
+        raise NotImplementedError
+
+    def _require(self, *settings: str) -> None:
+        for setting in settings:
+            if why := why_missing(self.run.get(setting)):
+                raise InputError(f"The run's length needs {setting}, which is missing. {why}")
+
+
+def objective_of(run: Run) -> Objective:
+    objective: Objective = pkgutil.resolve_name(OBJECTIVES[run.objective_name])(run)
+    return objective

@@ -1,0 +1,96 @@
+"""Code that settings name as `MODULE:NAME`. It is imported by name, so an id holds only its own."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.node import is_reference
+
+WORK = {
+    "train": "pinfold.work.train.attempt:Training",
+    "export": "pinfold.work.train.attempt:Training",
+    "build": "pinfold.work.function.attempt:Building",
+}
+"""By a job's action."""
+OBJECTIVES = {
+    "lm": "pinfold.objectives.lm:LanguageModelling",
+    "dpo": "pinfold.objectives.dpo:Preferences",
+}
+ENGINES = {
+    "levanter": "pinfold.engines.levanter.engine:open_levanter",
+    "torch": "pinfold.engines.torch.engine:open_torch",
+}
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    """What a launcher must know of an engine, without importing it."""
+
+    compiler: str
+    """It names the cache of compiled programs."""
+    has_attention_kernels: bool
+    """The harness picks one. Otherwise the model brings its own."""
+    splits_tensors: bool
+    needs_even_shards: bool
+    has_process_per_device: bool
+    optimizer_parameters: tuple[str, ...]
+    """What it passes to an optimizer's function, before the options."""
+
+
+TRAITS = {
+    "levanter": EngineTraits(
+        compiler="xla",
+        has_attention_kernels=True,
+        splits_tensors=True,
+        needs_even_shards=True,
+        has_process_per_device=False,
+        optimizer_parameters=("learning_rate",),
+    ),
+    "torch": EngineTraits(
+        compiler="inductor",
+        has_attention_kernels=False,
+        splits_tensors=False,
+        needs_even_shards=False,
+        has_process_per_device=True,
+        optimizer_parameters=("parameters", "learning_rate"),
+    ),
+}
+
+
+def check_component(text: str, setting: str, example: str) -> None:
+    """Its module lies beside `launch.py`, or is one of the harness's."""
+    if not re.fullmatch(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+", text):
+        raise InputError(f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}.")
+
+
+def check_options(options: Mapping[str, object], owner: str) -> None:
+    for name, value in options.items():
+        if not _is_plain(value):
+            raise InputError(
+                f"The option {name} of {owner} is {brief(value)}. An option holds finite numbers, "
+                "text, booleans, None, and lists and dicts of those. A file or a node belongs in "
+                "inputs, where its content counts."
+            )
+
+
+def module_of(component: str) -> str:
+    return component.partition(":")[0]
+
+
+def is_built_in(component: str) -> bool:
+    return component.startswith("pinfold.")
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it comes back from JSON as it went in, but for tuples."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(one) for key, one in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return not (isinstance(value, str) and is_reference(value))

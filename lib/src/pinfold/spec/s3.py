@@ -1,0 +1,30 @@
+"""How to reach an S3 server."""
+
+import re
+from typing import Literal
+
+from pinfold.spec.base import Spec
+from pinfold.spec.data import check_path
+from pinfold.spec.errors import InputError, brief
+
+
+class S3(Spec):
+    section = "s3"
+
+    endpoint: str | None = None
+    node_endpoint: str | None = None
+    """The same server, as a cluster's nodes reach it."""
+    addressing: Literal["path", "virtual"] | None = None
+    """Default: `path` with an endpoint, else `virtual`."""
+    region: str | None = None
+
+    def _check(self) -> None:
+        for name in ("endpoint", "node_endpoint"):
+            if (url := getattr(self, name)) is None:
+                continue
+            check_path(url, f"s3.{name}")
+            if not re.fullmatch(r"https?://[^/\s]+/?", url):
+                raise InputError(
+                    f"s3.{name} must be a server's address with no bucket, such as "
+                    f"https://cwobject.com, not {brief(url)}."
+                )

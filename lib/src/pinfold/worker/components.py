@@ -1,0 +1,25 @@
+"""Importing a function that a node's settings name."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pinfold.project.signature import Call, checked_options
+from pinfold.project.source import parse
+from pinfold.spec.components import is_built_in, module_of
+from pinfold.spec.errors import PinfoldError
+
+
+def load_component(call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """With its options checked again, since JSON has made a list of each tuple."""
+    name = module_of(call.function)
+    module = importlib.import_module(name)
+    ours = Path(sys.path[0], f"{name}.py")
+    if not is_built_in(name) and ours.exists() and getattr(module, "__file__", "") != str(ours):
+        raise PinfoldError(f"Python has a module named {name}. Rename {ours.name}.")
+    file = Path(inspect.getfile(module))
+    options = checked_options(call, parse(file.read_bytes(), file.name))
+    return getattr(module, call.function.partition(":")[2]), options

@@ -1,0 +1,65 @@
+"""Every rank but the first: do the job's work beside it, and end when it does."""
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pinfold.spec.job import INTERRUPTED_EXIT_CODE, Job
+from pinfold.store.runs import folder_of
+from pinfold.worker.failures import explain
+from pinfold.worker.gang import join
+from pinfold.worker.log import logging_to
+from pinfold.worker.ranks import Ranks
+from pinfold.worker.stopping import SIGNALS
+
+
+class Follower(Ranks):
+    def __init__(self, job: Job, rank: int, before_exit: Callable[[], object]) -> None:
+        self.rank = rank
+        self._job = job
+        self._link = join(folder_of(job), job.placement, rank)
+        self._decisions: queue.Queue[Any] = queue.Queue()
+        self._last_things = [before_exit]
+        self._has_failed = False
+
+    def follow(self, work: Callable[[Ranks], object]) -> NoReturn:
+        job = self._job
+        for number in SIGNALS:
+            signal.signal(number, lambda number, _: self._link.send(signal=number))
+        listener = threading.Thread(target=self._listen)
+        listener.start()
+        stack = contextlib.ExitStack()  # The log stays open until the process ends.
+        try:
+            log = folder_of(job).logs / self._share(None).format(rank=self.rank)
+            self._last_things.insert(0, stack.enter_context(logging_to(log, job.secrets)))
+            self.meet()
+            work(self)
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            self._has_failed = True
+            self._link.send(error=explain(error, job))
+        # Staying keeps the scheduler from killing rank 0 before it has written the record.
+        listener.join()
+        os._exit(1)
+
+    def meet(self) -> None:
+        self._link.send(done=True)
+
+    def _share(self, value: Any) -> Any:
+        return self._decisions.get()
+
+    def _listen(self) -> None:
+        while (message := self._link.receive()) and "exit" not in message:
+            self._decisions.put(message["value"])
+        # From this thread, since the other may be stuck in a collective.
+        for action in self._last_things:
+            with contextlib.suppress(Exception):
+                action()
+        code = message["exit"] if message else INTERRUPTED_EXIT_CODE
+        os._exit(1 if self._has_failed else code)

@@ -1,0 +1,214 @@
+"""Real Slurm, with two nodes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.launching import assert_same_but_for_rounding, call, curve, finish, record, wait_for
+from support.pipeline import MIXED, pipeline, see_mixed_graph_through
+from support.servers import need, slurm_cluster
+
+pytestmark = pytest.mark.system
+OWN_ENVIRONMENT = 'backend = "slurm"\ninstall = false\n'
+TOKEN = "planted-0123456789"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with slurm_cluster(accounting=False) as env:
+        yield env
+
+
+def control(env, *command):
+    return call(command, "/", env).expect(0).out
+
+
+@pytest.mark.engine
+def test_two_nodes_install_the_lock_and_get_what_is_forwarded(experiment, finished, slurm):
+    cluster = experiment.profile(
+        'backend = "slurm"\nnodes = 2\ncpus = 2\nsecrets = ["MY_LOGIN"]\n'
+        '[env]\nNCCL_DEBUG = "WARN"\nNCCL_IB_HCA = "$(touch hacked) \'x"\n'
+        '[slurm]\npartition = "main"\naccount = "lab"\ntime = "01:00:00"\n'
+    )
+    env = slurm | {"JAX_PLATFORMS": "tpu", "JAX_DEBUG_NANS": "false", "MY_LOGIN": TOKEN}
+    store = experiment.folder / "a 100%j é $HOME"
+    shown = experiment("plan", *cluster, "--store", store, "--show", env=env).run["submission"]
+    run = experiment(*cluster, "--store", store, env=env).run
+
+    assert run["id"] == finished.outcome.run["id"] and "hf" in run["exports"]
+    assert_same_but_for_rounding(run["path"], finished.outcome.run["path"])
+    (attempt,) = record(run["path"])["attempts"]
+    assert (len(attempt["hosts"]), attempt["hardware"]["devices"]) == (2, 2)
+    assert attempt["forwarded"] == {
+        "JAX_DEBUG_NANS": "false",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "NCCL_DEBUG": "WARN",
+        "NCCL_IB_HCA": "$(touch hacked) 'x",
+    }
+    assert attempt["forwarded"].items() <= attempt["environment"].items()
+    folder = Path(attempt["job"]["folder"])
+    for name in ("batch.sh", "task.sh", "start.sh", "job.json"):
+        assert (folder / name).read_text() == shown["files"][name]
+    assert "--require-hashes" in shown["files"]["start.sh"] and (folder / "output.log").exists()
+    assert list(Path(os.environ["PINFOLD_CACHE"]).glob("environments/*/lib/*/*/pinfold/py.typed"))
+    stored = [file for file in store.rglob("*") if file.is_file()]
+    assert not any(file.name == "hacked" or TOKEN.encode() in file.read_bytes() for file in stored)
+    assert "Saving checkpoint" in experiment("logs", "--store", store, "--rank", 1).run["log"]
+
+
+@pytest.mark.parametrize("framework", ["torch"])
+def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
+    experiment, finished, slurm, hooks
+):
+    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2"), slurm | hooks.env
+    env["OWN_NAMES"] = f"{socket.gethostname()} {socket.gethostbyname(socket.gethostname())}"
+    options = [*cluster, "--set", "execution.devices=4", "--set", "execution.mesh.data=2"]
+    hooks.hold(8)
+    launcher = experiment.start(*options, env=env)
+    hooks.await_held()
+    control(slurm, "scancel", "--signal=USR1", experiment("status", env=slurm).run["job"]["id"])
+    hooks.release()
+    run = finish(launcher).run
+    attempts = record(run["path"])["attempts"]
+    assert [one.get("interrupted_by") for one in attempts] == ["time limit", None]
+    assert attempts[-1]["mesh"] == [2, 2, 1] and "hf" in run["exports"]
+    assert_same_but_for_rounding(run["path"], finished.outcome.run["path"])
+
+
+def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished, slurm, hooks):
+    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 1"), slurm | hooks.env
+    hooks.hold(4)
+    job = experiment(*cluster, "--detach", env=env).run["job"]["id"]
+    hooks.await_held()
+    follower = experiment.start("logs", "--follow", env=slurm)
+    launcher = experiment.start(*cluster, env=env)
+    assert experiment("status", env=slurm).run["job"]["state"] == "running"
+
+    control(slurm, "scancel", "--signal=USR1", job)
+    hooks.hold(3)
+    (hooks.folder / "hold-4").unlink()
+    hooks.await_held()
+    control(slurm, "scontrol", "requeue", job)
+    hooks.release()
+    assert experiment("status", env=slurm).run["state"] == "running"
+
+    outcome = finish(launcher)
+    assert f"is already job {job}" in outcome.err
+    assert outcome.run["weights_sha256"] == finished.outcome.run["weights_sha256"]
+    assert curve(outcome.run["path"]) == curve(finished.outcome.run["path"])
+    attempts = record(outcome.run["path"])["attempts"]
+    assert [one.get("interrupted_by") for one in attempts] == ["time limit", "signal", None]
+    assert {one["job"]["id"] for one in attempts} == {job}
+    assert finish(follower).run["log"].count("Starting after step") == 3
+
+
+def test_a_queued_job_is_shown_awaited_limited_and_stopped(experiment, slurm):
+    cluster = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "closed"')
+    three = [*cluster, "--rates", "1e-2,2e-2,3e-2"]
+
+    def states():
+        return [run["state"] for run in experiment("status", *three, env=slurm).runs]
+
+    other = control(slurm, "sbatch", "--parsable", "--partition=closed", "--wrap=true").strip()
+    assert "job:" in experiment(*three, "--after", other, env=slurm, code=2).err
+    flags = ["--detach", "--after", f"job:{other}", "--max-runs", 2, "--stagger", 2]
+    launcher = experiment(*three, *flags, env=slurm).json["launcher"]
+    assert states() == ["planned"] * 3
+    control(slurm, "scancel", other)
+    wait_for(lambda: states() == ["running", "running", "planned"], seconds=60)
+    first, second = (
+        json.loads(file.read_text())["submitted"]
+        for file in experiment.folder.glob("runs/*/submissions/1.json")
+    )
+    assert abs(first - second) >= 2
+    assert "(queued)" in call(experiment.command("status", *three), "/", slurm).out
+    assert "Could not ask" in experiment("status", *three, env={"PATH": ""}).runs[0]["message"]
+    assert "--force" in experiment(env={"PATH": ""}, code=1).run["message"]
+
+    stopped = experiment("stop", *three, env=slurm).runs
+    assert [run["state"] for run in stopped] == ["stopped", "stopped", "planned"]
+    wait_for(lambda: not Path(f"/proc/{launcher['pid']}/cwd").exists(), seconds=60, pause=0.1)
+    assert control(slurm, "squeue", "--noheader") == ""
+
+
+def test_what_slurm_refuses_or_fails_early_is_named(experiment, slurm):
+    refused = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "nope"')
+    run = experiment(*refused, env=slurm, code=1).run
+    assert run["state"] == "failed" and "invalid partition" in run["message"].lower()
+    broken = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\nsetup = ["modul load cuda"]')
+    assert "modul: command not found" in experiment(*broken, env=slurm, code=1).run["message"]
+    assert "command not found" in experiment("logs", env=slurm).run["log"]
+
+
+@pytest.mark.engine
+def test_a_node_without_its_gpu_fails_at_the_start(experiment, slurm, tmp_path):
+    (tmp_path / "jax_cuda13_plugin-0.dist-info").mkdir()  # Enough for preflight, and not for JAX.
+    lock = experiment.folder / "requirements.lock"
+    lock.write_text(lock.read_text() + "jax-cuda13-plugin==0\n")
+    cluster = experiment.profile(f'{OWN_ENVIRONMENT}accelerator = "H100:2"')
+    run = experiment(*cluster, env=slurm | {"PYTHONPATH": str(tmp_path)}, code=1).run
+    assert "needs a GPU, but JAX found only a CPU" in run["message"] and run["step"] == 0
+
+
+def test_apptainer_with_its_mounts_and_limits(experiment, finished, slurm, tmp_path):
+    need("apptainer")
+    image, python = tmp_path / "image", Path(sys.executable).resolve()
+    for name in ("tmp", "proc", "sys", "dev", "etc", "root"):
+        (image / name).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    subprocess.run(["apptainer", "-q", "build", experiment.folder / "a.sif", image], check=True)
+    seen = [sys.prefix, python.parents[1], Path(__file__).parents[2] / "lib"]
+    mounts = json.dumps(["/usr", *(f"{path}:{path}:ro" for path in seen)])
+    cluster = experiment.profile(
+        f'{OWN_ENVIRONMENT}[slurm.container]\nruntime = "apptainer"\nimage = "a.sif"\n'
+        f"mounts = {mounts}\nlimits = {{ nofile = 999 }}\n"
+    )
+    launcher = experiment.start(*cluster, "--stop-at", 5, env=slurm)
+    path = experiment.path()
+    wait_for(lambda: (path / "record.json").exists() or launcher.poll() is not None)
+    process = Path(f"/proc/{record(path)['attempts'][0]['pid']}")
+    assert b"APPTAINER_CONTAINER=" in (process / "environ").read_bytes()
+    assert " 999 " in (process / "limits").read_text()
+    finish(launcher)
+    # Stopped on one back end, it goes on on another.
+    submission = path / "submissions/1.json"
+    submission.write_text(json.dumps(json.loads(submission.read_text()) | {"end": None}))
+    on_a_laptop = experiment(env={"PATH": ""}).run
+    assert on_a_laptop["weights_sha256"] == finished.outcome.run["weights_sha256"]
+    refused = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "nope"')
+    assert "partition" in experiment(*refused, "--from-step", 9, env=slurm, code=1).run["message"]
+
+
+@pytest.mark.parametrize("accounting", [False, True])
+def test_status_after_slurm_has_forgotten_the_job(experiment, accounting):
+    cluster = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\nsetup = ["echo no disk; exit 3"]')
+    with slurm_cluster(accounting) as env:
+        # The controller's list is as it will be once the job has aged out of it.
+        stub = experiment.folder / "bin/squeue"
+        stub.parent.mkdir()
+        stub.write_text("#!/bin/sh\n")
+        stub.chmod(0o755)
+        forgetful = env | {"PATH": f"{stub.parent}:{os.environ['PATH']}"}
+        experiment(*cluster, "--detach", env=env, code=None)
+        wait_for(lambda: not control(env, "squeue", "--noheader"), pause=0.2)
+        if accounting:
+            wait_for(lambda: "FAILED" in control(env, "sacct", "-nPX", "-o", "State"), pause=0.2)
+        submission = experiment.path() / "submissions/1.json"
+        submission.write_text(json.dumps(json.loads(submission.read_text()) | {"end": None}))
+        run = experiment("status", env=forgetful).run
+    assert run["state"] == ("failed" if accounting else "stopped") and "no disk" in run["message"]
+    assert ("FAILED" if accounting else "no longer knows") in run["message"]
+
+
+def test_a_detached_mixed_graph_gives_each_node_its_own_job(tmp_path, slurm):
+    experiment = pipeline(tmp_path / "exp", MIXED, "levanter")
+    cluster = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2\ncpus = 1")
+    found = see_mixed_graph_through(experiment, cluster, slurm)
+    for name, hosts in {"corpus": 1, "tiny": 2, "size": 1}.items():
+        assert f"--nodes={hosts}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
