@@ -14,7 +14,16 @@ from support import ROOT, tiny
 from support.index import Index, cpu_wheels, make_wheel
 from support.repos import commit, fresh_monorepo, git, pinfold, repin, uv
 
-FOR_PLANNING = ["argcomplete", "filelock", "fsspec", "numpy", "packaging", "psutil", "tomlkit"]
+FOR_PLANNING = [
+    "argcomplete",
+    "filelock",
+    "fsspec",
+    "msgspec",
+    "numpy",
+    "packaging",
+    "psutil",
+    "tomlkit",
+]
 MANIFEST = """\
 [project]
 name = "small"

@@ -38,7 +38,7 @@ def curves_of(run: Stored) -> Curves:
             return dict(cached["curves"])
     curves = _read(run.folder.metrics)
     # What is read from a damaged file must not outlast its repair.
-    if not curve_faults(run.folder, run.record):
+    if run.status.record and not curve_faults(run.folder, run.status.record):
         write_document(kept, sealed({"curves": curves}))
     return curves
 

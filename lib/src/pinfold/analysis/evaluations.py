@@ -8,6 +8,7 @@ from pinfold.spec.run import Run
 from pinfold.store.damage import require_whole_curve
 from pinfold.store.documents import Document, damaged
 from pinfold.store.metrics import read_metrics
+from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder
 
 
@@ -64,10 +65,10 @@ def _recipe(run: Run, inputs: Document) -> str:
     return recipe_id(run.override(any_length).to_dict(), data)[:8]
 
 
-def _kept_checkpoints(folder: NodeFolder, record: Document) -> dict[int, str]:
+def _kept_checkpoints(folder: NodeFolder, record: Record | None) -> dict[int, str]:
     """A run's earlier ones are in the folder of the shorter run that it goes on from."""
     kept = {step: str(folder.checkpoints.at(step)) for step in folder.checkpoints.steps()}
-    if shorter := record.get("continues"):
+    if record and (shorter := record.get("continues")):
         earlier = folder.store.run(shorter["id"])
-        return _kept_checkpoints(earlier, earlier.read_record() or {}) | kept
+        return _kept_checkpoints(earlier, earlier.read_record()) | kept
     return kept

@@ -12,10 +12,11 @@ from pinfold.spec.errors import describe_error
 from pinfold.store import damage
 from pinfold.store.checksums import faults_in
 from pinfold.store.damage import Fault, faults_of
-from pinfold.store.documents import Document, NewerFormatError, UnreadableError, read_sealed
+from pinfold.store.documents import NewerFormatError, UnreadableError, read_sealed
 from pinfold.store.location import Location
 from pinfold.store.metrics import curve_fault, describe_gaps, read_metrics
 from pinfold.store.outputs import output_faults
+from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -50,7 +51,7 @@ class Inspection:
 
     def _run(self, folder: NodeFolder) -> list[str]:
         """Returns the objects that it names."""
-        record: Document | None = None
+        record: Record | None = None
         with self._reading(folder.location / "record.json"):
             record = folder.read_record()
             if record is None and folder.checkpoints.steps():
@@ -84,7 +85,7 @@ class Inspection:
         if not found or step in shelf.steps():
             self._count(shelf.at(step), len(checksums), found)
 
-    def _curve(self, folder: NodeFolder, record: Document) -> None:
+    def _curve(self, folder: NodeFolder, record: Record) -> None:
         mark, found = record.get("curve"), damage.curve_faults(folder, record)
         if not mark and (steps := folder.checkpoints.steps()):
             with contextlib.suppress(UnreadableError):  # It has been named already.

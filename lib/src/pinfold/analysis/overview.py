@@ -1,6 +1,6 @@
 """Stored runs side by side: a row for each, with the settings in which they differ."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ _READERS = 16
 class Stored:
     folder: NodeFolder
     status: Status
-    record: Document
+    record: Mapping[str, Any]
     """Empty if it cannot be read. The status then says why."""
     settings: Document
     """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
@@ -27,6 +27,10 @@ class Stored:
     @property
     def name(self) -> str:
         return str(self.record.get("name") or self.folder.location.name)
+
+    @property
+    def speed(self) -> float | None:
+        return self.folder.speed(self.status.record) if self.status.record else None
 
 
 def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
@@ -55,7 +59,7 @@ def overview(runs: Sequence[Stored]) -> list[Document]:
     return [
         _head(run)
         | {name: run.status.metrics.get(name) for name in metrics}
-        | ({SPEED: run.folder.speed(run.record)} if run.record and SPEED in metrics else {})
+        | ({SPEED: run.speed} if run.record and SPEED in metrics else {})
         | {path: run.settings.get(path) for path in paths}
         for run in runs
     ]
@@ -70,7 +74,7 @@ def data_frame(runs: Sequence[Stored]) -> Any:
         | {name: run.record.get(name) for name in sizes}
         | run.settings
         | run.status.metrics
-        | {"tokens_per_second": run.folder.speed(run.record) if run.record else None}
+        | {"tokens_per_second": run.speed}
         for run in runs
     )
 

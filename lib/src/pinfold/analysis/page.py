@@ -25,15 +25,15 @@ def page(title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder] = (
     notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
 
     def read(run: Stored) -> Curves:
-        if not run.record:
+        if not (record := run.status.record):
             return {}
         try:
             curves = curves_of(run)
         except UnreadableError as error:
             notes.append(str(error))
             return {}
-        faults = record_faults(run.folder, run.record)
-        notes.extend(map(str, faults or curve_faults(run.folder, run.record, thorough=False)))
+        faults = record_faults(run.folder, record)
+        notes.extend(map(str, faults or curve_faults(run.folder, record, thorough=False)))
         return curves
 
     with ThreadPoolExecutor(_READERS) as pool:

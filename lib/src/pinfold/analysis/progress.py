@@ -7,6 +7,7 @@ import time
 
 from pinfold.analysis.tables import duration, printable, rounded
 from pinfold.spec.job import Job, RunJob
+from pinfold.store.records import Attempt
 from pinfold.store.runs import Status
 
 CLEAR = "\r\x1b[J"
@@ -56,7 +57,7 @@ def _phase(job: Job, status: Status, ended: bool) -> str:
     if status.job and status.job["state"] == "queued" and status.state == "running":
         return "queued"
     attempts = status.record["attempts"] if status.record else []
-    last = attempts[-1] if attempts else {}
+    last: Attempt = attempts[-1] if attempts else {"outcome": "planned"}
     # A worker that was killed leaves its attempt open, until the next one starts.
     is_current = not status.job or last.get("submission") == status.job["submission"]
     if status.state == "running" and last.get("outcome") == "running" and is_current:

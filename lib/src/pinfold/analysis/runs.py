@@ -11,13 +11,12 @@ from pinfold.store.runs import NodeFolder, Status
 
 def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> Document:
     """`header` is a record, or what a record will start with."""
-    record = status.record or {}
-    faults = {
-        name: export_faults(folder, record, name, "quick") for name in record.get("exports", {})
-    }
+    record = status.record
+    made = record["exports"] if record else {}
+    faults = {name: export_faults(folder, record, name, "quick") for name in made if record}
     exports = {
         name: {"path": str(folder.location / name)}
-        | {key: value for key, value in record["exports"][name].items() if key != "files"}
+        | {key: value for key, value in made[name].items() if key != "files"}
         for name in faults
         if not faults[name]
     }
@@ -44,7 +43,7 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         "final": status.metrics,
         "tokens_per_second": folder.speed(record) if record else None,
         "damage": list(map(str, damage)),
-        "weights_sha256": record.get("weights_sha256"),
+        "weights_sha256": record.get("weights_sha256") if record else None,
         "exports": exports,
         "job": status.job,
         "waits_for": [],

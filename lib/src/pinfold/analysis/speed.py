@@ -27,7 +27,7 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
         [row.get(f"throughput/{name}") or 0 for row in rows]
         for name in ("step_seconds", "tokens_per_second", "mfu", "data_seconds", "peak_memory_gib")
     )
-    attempt = (folder.read_record() or {})["attempts"][-1]
+    attempt = folder.attempts()[-1]
     mean, samples = statistics.fmean(seconds), whole.train.batch_size
     return {
         "step_seconds": mean,

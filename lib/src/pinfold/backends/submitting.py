@@ -15,7 +15,8 @@ from pinfold.spec.job import Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged
-from pinfold.store.runs import FINAL_STATES, NodeFolder, State, Status
+from pinfold.store.records import Attempt, Record, State, SubmissionRecord
+from pinfold.store.runs import FINAL_STATES, NodeFolder, Status
 
 
 class Scheduler(Protocol):
@@ -39,7 +40,7 @@ def scheduler_of(cluster: Cluster) -> Scheduler:
 @dataclass
 class Submission:
     folder: NodeFolder
-    document: Document
+    document: SubmissionRecord
 
     @classmethod
     def latest(cls, folder: NodeFolder) -> "Submission | None":
@@ -78,7 +79,7 @@ class Submission:
             found = dataclasses.replace(found, detail=self._explain(found.detail))
         # Not "forgotten": another site's Slurm says that of a job that is alive and well.
         if not found.is_live and found.state != "forgotten":
-            self.document["end"] = dataclasses.asdict(found)
+            self.document["end"] = {"state": found.state, "detail": found.detail}
             with contextlib.suppress(OSError):  # A store that we may only read.
                 submissions.write(self.document)
         return found
@@ -99,18 +100,18 @@ class Submission:
             return False
         return attempts[-1]["outcome"] != "running" or not self.made(attempts[-1])
 
-    def made(self, attempt: Document) -> bool:
+    def made(self, attempt: Attempt) -> bool:
         """Whether a later attempt is this job's. An experiment's own launcher knows of no job."""
         if self.document.get("own_launcher"):
             return bool(attempt.get("cluster") == self.document["cluster"]["name"])
         return bool(attempt.get("submission") == self.document["number"])
 
-    def attempts(self) -> list[Document]:
+    def attempts(self) -> list[Attempt]:
         return self.attempts_in(self.folder.read_record())
 
-    def attempts_in(self, record: Document | None) -> list[Document]:
+    def attempts_in(self, record: Record | None) -> list[Attempt]:
         """Those that began after it was submitted."""
-        return list((record or {}).get("attempts", [])[self.document["attempts_before"] :])
+        return record["attempts"][self.document["attempts_before"] :] if record else []
 
     def output(self) -> str:
         text = self.backend.output(self.document["job"]) if self.document["job"] else ""
@@ -157,17 +158,18 @@ def submit(
         if folder.submissions.count() != earlier:
             return None
         bundle = next_bundle(job, cluster, lock, earlier)
-        document: Document = {
-            "number": bundle.job.placement.submission,
+        document: SubmissionRecord = {
+            "number": earlier + 1,
             "action": job.action,
             "run": job.node.label,
             "cluster": _readable_by_older_pins(cluster),
-            **({"own_launcher": True} if job.launcher else {}),
             "submitted": time.time(),
-            "attempts_before": len((folder.read_record() or {}).get("attempts", [])),
+            "attempts_before": len(folder.attempts()),
             "job": None,
             "end": None,
         }
+        if job.launcher:
+            document["own_launcher"] = True
         # First, so that if we die now, the next launcher's job overtakes this one.
         folder.submissions.write(document)
         try:

@@ -73,11 +73,11 @@ def _side(text: str, scale: str) -> dict[str, Document]:
 
 def _run(path: str) -> dict[str, Document]:
     folder = find_run(path)
-    record = folder.read_record() or {}
-    lock_hash = record.get("closure", {}).get("experiment", {}).get(LOCK)
+    record = folder.record()
+    lock_hash = (record["closure"].get("experiment") or {}).get(LOCK, "")
     stored = lock_hash and folder.store.object(lock_hash).exists()
     text = read_object(folder.store, lock_hash).decode("utf-8-sig") if stored else ""
-    return _described(record, Lock.parse(text, LOCK), record["harness"].get("rev"))
+    return _described(dict(record), Lock.parse(text, LOCK), record["harness"].get("rev"))
 
 
 def _experiment(project: Project, scale: str, options: list[str]) -> dict[str, Document]:

@@ -101,8 +101,7 @@ def find_run(path: str) -> NodeFolder:
         stored.folder if stored and is_output else path.removesuffix("/record.json")
     )
     Store(folder.location).check_reachable()
-    if folder.read_record() is None:
-        raise InputError(f"There is no run at {path}: it has no record.json.")
+    folder.record()  # Raises if there is none.
     return folder
 
 

@@ -14,6 +14,7 @@ from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
 from pinfold.store.outputs import StoredPath, is_litter
+from pinfold.store.records import OutputFile
 from pinfold.store.runs import NodeFolder, Store
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -81,21 +82,21 @@ class Input:
         return bool((stored := StoredPath.parse(self.path)) and stored.part == "out")
 
     @functools.cached_property
-    def _vouched(self) -> dict[str, Document]:
+    def _vouched(self) -> dict[str, OutputFile]:
         """An artifact's record has its files' hashes. By their full paths."""
         stored = StoredPath.parse(self.path)
         if not (stored and stored.is_artifact):
             return {}
         folder = NodeFolder.open(stored.folder)
-        files = (folder.read_record() or {}).get("files", {})
+        files = record["files"] if (record := folder.read_record()) else {}
         return {(folder.output / name).path: entry for name, entry in files.items()}
 
     def _sha256(self, name: str, file: DataFile) -> str:
         if posixpath.basename(name) == _ADAPTER_CONFIG and (config := _by_id(file)):
             return digest(config)
-        entry = self._vouched.get(file.location.path, {})
-        if file.version and (entry.get("size"), entry.get("version")) == (file.size, file.version):
-            return str(entry["sha256"])
+        entry = self._vouched.get(file.location.path) if file.version else None
+        if entry and (entry["size"], entry.get("version")) == (file.size, file.version):
+            return entry["sha256"]
         return file.sha256()
 
 

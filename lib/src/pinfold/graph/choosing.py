@@ -1,6 +1,7 @@
 """Picking the winner of a `Best`, from its candidates' records."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pinfold.analysis.comparable import unlike
 from pinfold.graph.plans import Choice
@@ -9,7 +10,8 @@ from pinfold.project.differences import facts
 from pinfold.spec.artifact import Best
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.run import Run
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
+from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, is_artifact
 
 _METRICS = {
@@ -18,7 +20,7 @@ _METRICS = {
 }
 
 
-def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Document]]) -> Choice:
+def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> Choice:
     """Of equal values, the first in the list wins."""
     records = {name: record for name, (_, record) in candidates.items()}
     finished = {name: record for name, record in records.items() if record["state"] == "done"}
@@ -27,8 +29,8 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Document]]) ->
             choices = list_choices(best.metric, final) if final else "It has none."
             raise InputError(f"{best.name}: {name} has no metric {best.metric}. {choices}")
     check_comparable(best, {n: record for n, record in finished.items() if not is_artifact(record)})
-    values = {name: record["final"][best.metric] for name, record in finished.items()}
-    values = {name: value for name, value in values.items() if value is not None}
+    reported = {name: record["final"][best.metric] for name, record in finished.items()}
+    values = {name: value for name, value in reported.items() if value is not None}
     if not values:
         raise InputError(
             f"{best.name} has no winner: every candidate diverged, or has no finite {best.metric}."
@@ -53,7 +55,7 @@ def check_metric(best: Best, candidate: object) -> None:
         raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
 
 
-def check_comparable(best: Best, runs: Mapping[str, Document]) -> None:
+def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:
     """Each has a `spec` and `inputs`."""
     known = {name: facts(run) for name, run in runs.items()}
     first = next(iter(known), "")

@@ -8,7 +8,7 @@ from pinfold.graph.plans import Plan, Workable
 from pinfold.graph.reuse import only_code
 from pinfold.graph.site import Site
 from pinfold.project.differences import Difference, differences, facts
-from pinfold.store.documents import Document
+from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, Store
 
 _WORDING = {
@@ -32,11 +32,11 @@ class History:
         self._site = site
 
     @functools.cached_property
-    def runs(self) -> list[Document]:
+    def runs(self) -> list[Record]:
         return _records(self._site.store)
 
     @functools.cached_property
-    def artifacts(self) -> list[Document]:
+    def artifacts(self) -> list[Record]:
         return _records(self._site.store.artifacts)
 
     def explain(self, plan: Workable) -> list[str]:
@@ -59,7 +59,7 @@ class History:
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
         return lines + (self._advice(plan, old) if only_code(moved) else [])
 
-    def _advice(self, plan: Workable, old: Document) -> list[str]:
+    def _advice(self, plan: Workable, old: Record) -> list[str]:
         if not isinstance(plan, Plan):
             return []
         if old["state"] in FINAL_STATES:
@@ -72,11 +72,11 @@ class History:
         return [f"  To go on from its step {step}: --only {shlex.quote(plan.run.name)} {flags}"]
 
 
-def _records(store: Store) -> list[Document]:
+def _records(store: Store) -> list[Record]:
     return list(filter(None, (store.run(one).status().record for one in store.run_ids())))
 
 
-def _cause(moved: Difference, old: Document, plan: Workable) -> str:
+def _cause(moved: Difference, old: Record, plan: Workable) -> str:
     if moved.name.startswith("inputs."):
         return f"the input {moved.name.removeprefix('inputs.')} changed"
     if moved.section == "settings" or moved.name not in _WORDING:

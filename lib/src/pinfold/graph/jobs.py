@@ -26,7 +26,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
     header = record_header(plan, site.project.name) | {"scale": site.scale}
     placement = placement_for(cluster, node, site.store)
     if details.get("action") == "export":
-        header["closure"] = (plan.folder.read_record() or {}).get("closure")
+        header["closure"] = plan.folder.record()["closure"]
     else:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {node.label}", secrets)
         header["closure"] = _closure(site, plan, dry, secrets)

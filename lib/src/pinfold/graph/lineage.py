@@ -9,6 +9,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.spec.training import Init
 from pinfold.store.documents import Document
+from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 
@@ -81,7 +82,7 @@ def check_shape(run: Run, theirs: Mapping[str, object], parent: str) -> None:
 
 
 def _check_adapters(
-    run: Run, init: Init, record: Document, inputs: Mapping[str, str], folder: NodeFolder
+    run: Run, init: Init, record: Record, inputs: Mapping[str, str], folder: NodeFolder
 ) -> None:
     """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
     spec, lora = record["spec"], run.lora

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pinfold.backends.submitting import Submission, live_status
 from pinfold.graph.plans import Workable
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 
 FOLLOW_SECONDS = 0.5
 ASK_SCHEDULER_SECONDS = 5.0
@@ -26,7 +25,11 @@ def read_logs(
     plan: Workable, attempt: int | None = None, rank: int = 0, follow: bool = False
 ) -> Iterator[str]:
     """The latest attempt's log, and with `follow` those of the attempts that come after it."""
-    submission, attempts, label = Submission.latest(plan.folder), _attempts(plan), plan.node.label
+    submission, attempts, label = (
+        Submission.latest(plan.folder),
+        plan.folder.attempts(),
+        plan.node.label,
+    )
     if attempt and attempt > len(attempts):
         raise InputError(f"{label} has had {len(attempts)} attempts, so there is no {attempt}.")
     number = attempt or len(attempts)
@@ -37,7 +40,7 @@ def read_logs(
     ):
         raise InputError(f"The last rank of {label}'s attempt {number} is {ranks - 1}.")
     yield from _read_from(plan, max(1, number), rank, follow, onward=not attempt)
-    if submission and number > len(_attempts(plan)):
+    if submission and number > len(plan.folder.attempts()):
         _log.info("No worker has started in job %s. Its own output, if any:", submission.id)
         yield submission.output()
 
@@ -50,7 +53,7 @@ def _read_from(
     while True:
         has_worker = plan.folder.status().state == "running"
         is_live = follow and (has_worker or live_status(plan.folder).state == "running")
-        is_last = attempt >= len(_attempts(plan))
+        is_last = attempt >= len(plan.folder.attempts())
         file = plan.folder.log(attempt, rank)
         content = file.read(offset) if file.exists() else b""
         offset += len(content)
@@ -61,7 +64,3 @@ def _read_from(
             time.sleep(FOLLOW_SECONDS if has_worker else ASK_SCHEDULER_SECONDS)
         else:
             return
-
-
-def _attempts(plan: Workable) -> list[Document]:
-    return list((plan.folder.read_record() or {}).get("attempts", []))

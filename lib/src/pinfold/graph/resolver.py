@@ -18,8 +18,8 @@ from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.spec.node import split_reference
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
-from pinfold.store.documents import Document
 from pinfold.store.outputs import output_faults
+from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, is_artifact
 
 _ANY_LENGTH = 10**9
@@ -47,7 +47,7 @@ class Resolver:
         self._looks = looks
         self._previews: dict[str, Plan | None] = {}
         self._plans: dict[str, AnyPlan] = {}
-        self._records: dict[str, Document] = {}
+        self._records: dict[str, Record] = {}
 
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
         return {name: self.plan(name, reusing) for name in self.graph.nodes}
@@ -85,24 +85,26 @@ class Resolver:
         """Those of its needs that keep it waiting. A `Best` does not wait for one that diverged."""
         node = self.graph.nodes[name]
         enough = ("done", "diverged") if isinstance(node, Best) else ("done",)
-        return [need for need in needs_of(node) if self._record(need).get("state") not in enough]
+        return [
+            n for n in needs_of(node) if not (one := self._record(n)) or one["state"] not in enough
+        ]
 
-    def _record(self, name: str) -> Document:
-        """Of a node that has ended for good, with all that it made intact. Else it is empty."""
+    def _record(self, name: str) -> Record | None:
+        """Of a node that has ended for good, with all that it made intact."""
         if name in self._records or not self._looks:
-            return self._records.get(name, {})
+            return self._records.get(name)
         if name not in self.graph.nodes:
             return self._stored(name)
         folder = self.folders.get(name)
         if not folder or folder.location.name in self.busy:
-            return {}
+            return None
         record = folder.status().record
         if not record or not (record["state"] == "diverged" or _is_whole(folder, record)):
-            return {}
+            return None
         self._records[name] = record
         return record
 
-    def _stored(self, node_id: str) -> Document:
+    def _stored(self, node_id: str) -> Record:
         """Another experiment's, which this one cannot make."""
         folder = self.folders[node_id] = self._site.store.find(node_id)
         record = folder.read_record()
@@ -189,7 +191,7 @@ class Resolver:
             check_shape(run, parent.model.resolved().to_dict(), name)
 
 
-def _is_whole(folder: NodeFolder, record: Document) -> bool:
+def _is_whole(folder: NodeFolder, record: Record) -> bool:
     if record["state"] != "done":
         return False
     if is_artifact(record):
@@ -199,7 +201,7 @@ def _is_whole(folder: NodeFolder, record: Document) -> bool:
     return "hf" in record["exports"] and not export_faults(folder, record, "hf")
 
 
-def _what_a_run_made(folder: NodeFolder, record: Document, part: str) -> tuple[str, str]:
+def _what_a_run_made(folder: NodeFolder, record: Record, part: str) -> tuple[str, str]:
     """An export, or a custom model's last checkpoint, and the path within that. Never its logs."""
     first, _, rest = part.partition("/")
     if first in record["exports"]:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pinfold.graph.plans import Plan
 from pinfold.project import harness
 from pinfold.project.differences import Difference, differences, facts
-from pinfold.store.documents import Document, read_document, write_document
+from pinfold.store.documents import read_document, write_document
+from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES
 
 _log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ def only_code(moved: Sequence[Difference]) -> bool:
     return all(one.section in ("packages", "harness") or one.name == "code" for one in moved)
 
 
-def reuse(plan: Plan, records: Sequence[Document]) -> bool:
+def reuse(plan: Plan, records: Sequence[Record]) -> bool:
     """Notes the latest of these that will do, unless the run has begun on today's code."""
     if plan.provisional or plan.reused_for or plan.folder.status().state != "planned":
         return False

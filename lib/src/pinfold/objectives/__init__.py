@@ -10,7 +10,7 @@ from pinfold.spec.components import OBJECTIVES
 from pinfold.spec.data import why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
-from pinfold.store.documents import Document
+from pinfold.store.records import Record
 
 _MOST_STEPS = 10**9
 
@@ -59,7 +59,7 @@ class Objective(abc.ABC):
         scored = ["eval/loss", "eval/loss_with_padding"] if self.run.data.validation else []
         return ["train/loss", "train/grad_norm", *scored]
 
-    def check_going_on(self, parent: Document, has_same_base: bool) -> None:  # noqa: B027
+    def check_going_on(self, parent: Record, has_same_base: bool) -> None:  # noqa: B027
         """Raises if the run cannot take up the whole state of the run with this record."""
 
     def levanter_loss(self, model: Any, example: Any, *, key: Any = None) -> Any:

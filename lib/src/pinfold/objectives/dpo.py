@@ -10,7 +10,7 @@ from pinfold.spec.data import why_missing
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError
 from pinfold.spec.node import is_reference
-from pinfold.store.documents import Document
+from pinfold.store.records import Record
 
 _EVALUATIONS = 5
 _METRICS = "loss accuracy margin_policy margin_ref chosen_reward rejected_reward"
@@ -49,11 +49,10 @@ class Preferences(Objective):
         sides = ("train", "eval") if is_scored else ("train",)
         return ["train/grad_norm", *(f"{side}/{name}" for side in sides for name in names)]
 
-    def check_going_on(self, parent: Document, has_same_base: bool) -> None:
-        has_own_reference = (
-            "reference" in parent["inputs"]
-            or (parent.get("lineage") or {}).get("load") == "weights"
-        )
+    def check_going_on(self, parent: Record, has_same_base: bool) -> None:
+        lineage = parent.get("lineage")
+        began_with_weights = lineage and lineage.get("load") == "weights"
+        has_own_reference = "reference" in parent["inputs"] or began_with_weights
         had_ours = has_same_base and parent["spec"].get("dpo") and not has_own_reference
         if not (self.settings.reference or had_ours):
             raise InputError(

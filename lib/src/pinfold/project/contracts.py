@@ -83,7 +83,7 @@ def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
 
 def _require_undamaged(folder: NodeFolder) -> None:
     """A run that was already done may have been damaged since, and its curve may be committed."""
-    record = folder.read_record() or {}
+    record = folder.record()
     require_whole_curve(folder, record)
-    if gaps := (record.get("curve") or {}).get("gaps"):
-        raise damaged(folder.metrics, describe_gaps(gaps))
+    if (curve := record.get("curve")) and curve["gaps"]:
+        raise damaged(folder.metrics, describe_gaps(curve["gaps"]))

@@ -13,6 +13,7 @@ from pinfold.spec.data import by_split, has_revision
 from pinfold.store.documents import Document
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.outputs import home_of, path_settings, stored_inputs
+from pinfold.store.records import Attempt, Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 # Only public names: the harness that runs this is the record's, however old.
@@ -29,29 +30,31 @@ _MANIFEST = '[project]\nname = "rerun"\noptional-dependencies = { gpu = [], tpu 
 
 
 def rebuild_environment(
-    node: NodeFolder, record: Document, extra: str, packages: str | None = None
+    node: NodeFolder, record: Record, extra: str, packages: str | None = None
 ) -> Path:
     """A Python with exactly the record's lock, by hash, and its harness. Kept in the cache.
 
     `packages` names a store with a package cache, beside any in the run's own.
     """
-    store, closure, home = node.store, record["closure"], home_of(node, record)
-    lock = Lock.parse(read_object(store, closure["experiment"][LOCK]).decode("utf-8-sig"), LOCK)
-    ((name, sha256),) = closure["harness"].items()
+    store, home = node.store, home_of(node, record)
+    lock = Lock.parse(
+        read_object(store, _part(record, "experiment")[LOCK]).decode("utf-8-sig"), LOCK
+    )
+    ((name, sha256),) = _part(record, "harness").items()
     caches = [PackageCache.in_store(url) for url in (packages, str(home.location)) if url]
     wheel = (Path(name).name, read_object(store, sha256))
     return locked_environment(lock, wheel, extra, caches, Path.cwd())
 
 
 def rebuild_experiment(
-    node: NodeFolder, record: Document, folder: Path, remade: Mapping[str, NodeFolder]
+    node: NodeFolder, record: Record, folder: Path, remade: Mapping[str, NodeFolder]
 ) -> None:
     """An experiment whose one node is the record's, on the stored copies of its inputs.
 
     `remade` holds, by id, nodes that have just been made again, to read in place of the stored.
     """
     store, closure = node.store, record["closure"]
-    fetch_files(store, closure["experiment"], folder)
+    fetch_files(store, _part(record, "experiment"), folder)
     (folder / MANIFEST).write_text(_MANIFEST)
     (folder / "launch.py").write_text(
         _LAUNCH.format(kind="Artifact" if is_artifact(record) else "Run")
@@ -70,7 +73,7 @@ def rebuild_experiment(
     for setting, (section, key) in places.items():
         name = setting.removeprefix("torch.")
         if name.startswith("inputs.") and closure.get(name) is not None:
-            section[key] = str(restore(store, closure[name], folder / name))
+            section[key] = str(restore(store, _part(record, name), folder / name))
     if not is_artifact(record):
         _restore_data(store, record, spec["data"], folder, is_anew)
         spec["execution"] = _execution(spec, record["attempts"])
@@ -79,14 +82,14 @@ def rebuild_experiment(
 
 
 def _restore_data(
-    store: Store, record: Document, data: Document, folder: Path, is_anew: Collection[str]
+    store: Store, record: Record, data: Document, folder: Path, is_anew: Collection[str]
 ) -> None:
     closure = record["closure"]
     for split, source in by_split(data).items():
         if f"data.{split}.path" in is_anew:
             continue
         if closure.get(split):
-            fetch_files(store, closure[split], folder / split)
+            fetch_files(store, _part(record, split), folder / split)
             source["path"] = split
             if "all_files" in source:  # The copies have other names.
                 source["all_files"] = True
@@ -95,11 +98,17 @@ def _restore_data(
             source["sha256"] = record["inputs"][split]
     is_stored = data["tokenizer"] and not has_revision(data["tokenizer"])
     if is_stored and "data.tokenizer" not in is_anew:
-        fetch_files(store, closure["tokenizer"], folder / "tokenizer")
+        fetch_files(store, _part(record, "tokenizer"), folder / "tokenizer")
         data["tokenizer"] = "tokenizer"
 
 
-def _execution(spec: Document, attempts: list[Document]) -> Document:
+def _part(record: Record, name: str) -> dict[str, str]:
+    if (files := record["closure"].get(name)) is None:
+        raise KeyError(name)
+    return files
+
+
+def _execution(spec: Document, attempts: list[Attempt]) -> Document:
     """The last attempt's, but for what belonged to its devices or only watched the run."""
     last = attempts[-1].get("execution", {}) if attempts else {}
     execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}

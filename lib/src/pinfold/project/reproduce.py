@@ -21,10 +21,11 @@ from pinfold.project.verdict import (
 )
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store.damage import Fault, curve_faults, export_faults
-from pinfold.store.documents import Document, damaged
+from pinfold.store.documents import damaged
 from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
 from pinfold.store.outputs import ancestry, output_faults
+from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
 
 
@@ -42,7 +43,7 @@ def reproduce(
         again = _Again(tolerance, extra, packages)
         for folder in [one for one, _ in ancestry(folders)] if chain else folders:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-")))
-            record = folder.read_record() or {}
+            record = folder.record()
             if is_artifact(record):
                 verdicts.append(again.build(folder, record, scratch))
             else:
@@ -61,17 +62,17 @@ class _Again:
     packages: str | None
     remade: dict[str, NodeFolder] = field(default_factory=dict)
 
-    def build(self, folder: NodeFolder, record: Document, scratch: Path) -> Verdict:
+    def build(self, folder: NodeFolder, record: Record, scratch: Path) -> Verdict:
         if record["state"] != "done":
             raise InputError(f"{record['name']} has not been built, so there is nothing to check.")
         again = self._launch(folder, record, scratch, [])
-        verdict = compare_outputs(record, again.read_record() or {})
+        verdict = compare_outputs(record, again.record())
         # One that was deleted to make room is still described by its record.
         is_kept = folder.output.exists()
         return _with_faults(verdict, output_faults(folder, record, thorough=True) * is_kept)
 
     def train(
-        self, folder: NodeFolder, record: Document, scratch: Path, steps: int | None
+        self, folder: NodeFolder, record: Record, scratch: Path, steps: int | None
     ) -> Verdict:
         """A run that has not finished is checked as far as it has come."""
         old = read_outcome(folder)
@@ -85,7 +86,7 @@ class _Again:
         old["curve"] = [row for row in old["curve"] if row["step"] <= last_step]
         again = self._launch(folder, record, scratch, ["--stop-at", str(last_step)] * (not whole))
         new = read_outcome(again)
-        gaps = (record.get("curve") or {}).get("gaps", [])
+        gaps = curve["gaps"] if (curve := record.get("curve")) else []
         new["curve"] = [r for r in new["curve"] if not any(a <= r["step"] <= b for a, b in gaps)]
         if not whole:
             _end_at(old, folder, last_step)
@@ -100,7 +101,7 @@ class _Again:
         return _with_faults(verdict, faults)
 
     def _launch(
-        self, folder: NodeFolder, record: Document, scratch: Path, options: list[str]
+        self, folder: NodeFolder, record: Record, scratch: Path, options: list[str]
     ) -> NodeFolder:
         try:
             rebuild_experiment(folder, record, scratch, self.remade)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold.project.differences import facts
-from pinfold.spec.errors import InputError
 from pinfold.store.documents import FORMAT, Document, damaged, read_document
 from pinfold.store.location import Location
 from pinfold.store.metrics import read_metrics
+from pinfold.store.records import Attempt
 from pinfold.store.runs import NodeFolder
 
 Outcome = Document
@@ -18,9 +18,7 @@ _FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": li
 
 
 def read_outcome(folder: NodeFolder) -> Outcome:
-    record = folder.read_record()
-    if record is None:
-        raise InputError(f"There is no run at {folder.location}: it has no record.json.")
+    record = folder.record()
     placements = [_placement(attempt) for attempt in record["attempts"] if "hardware" in attempt]
     return {
         **{key: record.get(key) for key in ("name", "id", "state", "weights_sha256")},
@@ -80,7 +78,7 @@ def _is_outcome(run: object) -> bool:
     )
 
 
-def _placement(attempt: Document) -> Document:
+def _placement(attempt: Attempt) -> Document:
     """What can change a result by rounding."""
     hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
     flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
@@ -95,7 +93,7 @@ def _placement(attempt: Document) -> Document:
     }
 
 
-def _spread(attempt: Document) -> Document:
+def _spread(attempt: Attempt) -> Document:
     return {"mesh": " x ".join(map(str, attempt["mesh"])), "hosts": len(attempt["hosts"])}
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from pinfold.project.differences import differences, facts, merged
 from pinfold.project.results import Outcome
 from pinfold.store.documents import Document
+from pinfold.store.records import Record
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
@@ -87,7 +88,7 @@ def compare(
     return verdict
 
 
-def compare_outputs(old: Document, new: Document) -> Verdict:
+def compare_outputs(old: Record, new: Record) -> Verdict:
     """Of two artifacts' records. A file is the same only if its bytes are."""
     before, after = ({n: one["sha256"] for n, one in r["files"].items()} for r in (old, new))
     how = {(True, True): "has other bytes", (True, False): "is missing", (False, True): "is new"}

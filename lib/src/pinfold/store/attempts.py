@@ -3,15 +3,16 @@
 import datetime
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from pinfold.store.claims import Claim
 from pinfold.store.documents import Document
-from pinfold.store.runs import NodeFolder, State, is_artifact
+from pinfold.store.records import Attempt, Record, State
+from pinfold.store.runs import NodeFolder, is_artifact
 
 
 class RecordWriter:
-    def __init__(self, folder: NodeFolder, claim: Claim, record: Document) -> None:
+    def __init__(self, folder: NodeFolder, claim: Claim, record: Record) -> None:
         self.folder = folder
         self.claim = claim
         self.record = record
@@ -19,43 +20,42 @@ class RecordWriter:
         self._writing = threading.RLock()
 
     @property
-    def attempt(self) -> Document:
-        latest: Document = self.record["attempts"][-1]
-        return latest
+    def attempt(self) -> Attempt:
+        return self.record["attempts"][-1]
 
     def begin_attempt(self, details: Mapping[str, Any]) -> None:
         attempts = self.record["attempts"]
         if attempts and attempts[-1]["outcome"] == "running":
             attempts[-1]["outcome"] = "lost"
-        attempts.append(
-            {"number": len(attempts) + 1, "outcome": "running", "started": _now(), **details}
-        )
+        started = {"number": len(attempts) + 1, "outcome": "running", "started": _now()}
+        attempts.append(cast(Attempt, started | dict(details)))
         self.is_attempting = True
         self.update(state="running", message=None)
 
     def note(self, **details: Any) -> None:
         """Add to what the record says of this attempt."""
-        self.attempt.update(details)
+        self.attempt.update(cast(Attempt, details))
         self.update()
 
     def end_attempt(self, state: State, message: str | None = None, **fields: Any) -> None:
         with self._writing:
-            self.attempt.update(outcome=state, message=message, ended=_now())
+            self.attempt.update({"outcome": state, "message": message, "ended": _now()})
             self.update(state=state, message=message, **fields)
             self.is_attempting = False
 
     def update(self, **fields: Any) -> None:
         with self._writing:
-            self.record.update(fields)
+            self.record.update(cast(Record, fields))
             self.claim.confirm()
             self.folder.write_record(self.record)
 
 
-def new_record(header: Mapping[str, Any]) -> Document:
+def new_record(header: Mapping[str, Any]) -> Record:
     made: Document = {"weights_sha256": None, "exports": {}}
-    if is_artifact(dict(header)):
+    if is_artifact(header):
         made = {"files": {}}
-    return {**header, "state": "planned", "message": None, **made, "final": {}, "attempts": []}
+    unbegun = {"state": "planned", "message": None, **made, "final": {}, "attempts": []}
+    return cast(Record, {**header, **unbegun})
 
 
 def record_crash(folder: NodeFolder, message: str) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError
-from pinfold.store.checksums import are_checksums, faults_in, take_checksums
-from pinfold.store.documents import Document, damaged, read_sealed, sealed, write_document
+from pinfold.store.checksums import faults_in, take_checksums
+from pinfold.store.documents import damaged, read_as, sealed, write_document
 from pinfold.store.location import SHARDED_SCHEMES, Location
+from pinfold.store.records import CheckpointMarker, Checksum, Checksums, CurveMark
 
 _MARKER = "checkpoint.json"
 _CHECKSUMS = "checksums.json"
@@ -40,21 +41,21 @@ class CheckpointShelf:
         return self.folder / f"step-{step}"
 
     def weights_sha256(self, step: int) -> str:
-        return str(self._marker(step)["weights_sha256"])
+        return self._marker(step)["weights_sha256"]
 
-    def curve_mark(self, step: int) -> Document | None:
+    def curve_mark(self, step: int) -> CurveMark | None:
         """Where the run's metrics stood at this step. An early harness did not say."""
         return self._marker(step).get("curve")
 
-    def _marker(self, step: int) -> Document:
-        marker = read_sealed(self.at(step) / _MARKER, ["weights_sha256"])
+    def _marker(self, step: int) -> CheckpointMarker:
+        marker = read_as(CheckpointMarker, self.at(step) / _MARKER, must_be_sealed=True)
         if marker is None:
             raise damaged(self.at(step), f"it has no {_MARKER}")
         return marker
 
     @contextlib.contextmanager
     def saving(
-        self, step: int, weights_sha256: str, curve_mark: Document | None = None
+        self, step: int, weights_sha256: str, curve_mark: CurveMark | None = None
     ) -> Iterator[str]:
         """The folder or URL to write to."""
         self.delete(step)
@@ -71,13 +72,10 @@ class CheckpointShelf:
         before_writing()
         write_document(self.at(step) / _CHECKSUMS, sealed({"files": files}))
 
-    def checksums(self, step: int) -> Document:
+    def checksums(self, step: int) -> dict[str, Checksum]:
         """Empty for a checkpoint of an early harness, or one whose worker died just after it."""
-        file = self.at(step) / _CHECKSUMS
-        files = (read_sealed(file, ["files"]) or {"files": {}})["files"]
-        if not are_checksums(files):
-            raise damaged(file, "a file in it is not described")
-        return dict(files)
+        found = read_as(Checksums, self.at(step) / _CHECKSUMS, must_be_sealed=True)
+        return found["files"] if found else {}
 
     @contextlib.contextmanager
     def loading(self, step: int) -> Iterator[str]:

@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from pinfold.store.cache import remembered
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outages import patient
+from pinfold.store.records import Checksum
 
-Checksums = Mapping[str, Document]
-"""By path within the folder: `size`, `crc32`, and the `version` that the file system gave it."""
 Depth = Literal["all", "touched", "quick"]
 """Which files are read: `touched` spares those that nobody has written or copied since, and `quick`
 large remote ones too."""
@@ -23,7 +21,7 @@ _LARGE_BYTES = 2**24
 _READERS = 16
 
 
-def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict[str, Document]:
+def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict[str, Checksum]:
     listing = folder.listing()
     chosen = sorted(listing if names is None else names)
     with ThreadPoolExecutor(_READERS) as pool:
@@ -34,13 +32,15 @@ def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict
     }
 
 
-def as_copied_to(folder: Location, checksums: Checksums) -> dict[str, Document]:
+def as_copied_to(folder: Location, checksums: Mapping[str, Checksum]) -> dict[str, Checksum]:
     """With the versions that the files have in their last place."""
     listing = folder.listing()
     return {name: entry | {"version": listing[name][1]} for name, entry in checksums.items()}
 
 
-def faults_in(folder: Location, checksums: Checksums, depth: Depth = "all") -> dict[str, str]:
+def faults_in(
+    folder: Location, checksums: Mapping[str, Checksum], depth: Depth = "all"
+) -> dict[str, str]:
     """What is wrong, by file."""
     listing, thorough = folder.listing(), depth == "all"
 
@@ -78,10 +78,3 @@ def crc32(file: Location, size: int | None = None) -> str:
 
 def spelled(crc: int) -> str:
     return f"{crc:08x}"
-
-
-def are_checksums(value: object) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(entry, dict) and isinstance(entry.get("size"), int) and "crc32" in entry
-        for entry in value.values()
-    )

@@ -16,20 +16,19 @@ import psutil
 
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import (
-    Document,
     NewerFormatError,
     UnreadableError,
     encode,
-    read_document,
+    read_as,
     write_document,
 )
 from pinfold.store.location import Location
 from pinfold.store.processes import is_running
+from pinfold.store.records import ClaimRecord
 
 LEASE_SECONDS = 90.0
 _RENEW_SECONDS = 15.0
 _UNREADABLE_GRACE_SECONDS = 2.0
-_FIELDS = ("machine", "pid", "started", "renewed", "released")
 
 
 class ClaimLostError(PinfoldError):
@@ -96,7 +95,7 @@ class Claim:
                 raise ClaimLostError("Another process has taken this run over.")
             self._renewed = now
 
-    def _describe(self) -> Document:
+    def _describe(self) -> ClaimRecord:
         return {
             "machine": _machine(),
             "pid": os.getpid(),
@@ -106,7 +105,7 @@ class Claim:
         }
 
 
-def holder(folder: Location) -> Document | None:
+def holder(folder: Location) -> ClaimRecord | None:
     """The live claim's `machine` and `pid`, if there is one."""
     number = _last_number(folder)
     return _live_holder(folder / str(number)) if number else None
@@ -116,22 +115,22 @@ def _last_number(folder: Location) -> int:
     return max((int(name) for name in folder.names() if name.isdecimal()), default=0)
 
 
-def _live_holder(file: Location, grace: float = _UNREADABLE_GRACE_SECONDS) -> Document | None:
+def _live_holder(file: Location, grace: float = _UNREADABLE_GRACE_SECONDS) -> ClaimRecord | None:
     # A claim is empty between its creation and its first write; if it stays so, its maker died.
     deadline = time.monotonic() + grace
     while True:
         try:
-            claim = read_document(file, _FIELDS)
+            claim = read_as(ClaimRecord, file)
             return claim if claim and _is_alive(claim) else None
         except NewerFormatError:
             raise  # Its holder may well be alive.
-        except (UnreadableError, TypeError, ValueError, OverflowError):
+        except (UnreadableError, ValueError, OverflowError):
             if time.monotonic() > deadline:
                 return None
             time.sleep(0.05)
 
 
-def _is_alive(claim: Document) -> bool:
+def _is_alive(claim: ClaimRecord) -> bool:
     if claim["released"]:
         return False
     fresh = bool(time.time() - claim["renewed"] < LEASE_SECONDS)

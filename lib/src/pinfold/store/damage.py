@@ -8,9 +8,10 @@ from typing import Any, cast
 
 from pinfold.spec.errors import describe_error, warn_once
 from pinfold.store.checksums import Depth, faults_in
-from pinfold.store.documents import Document, damaged
+from pinfold.store.documents import damaged
 from pinfold.store.location import Location
 from pinfold.store.metrics import curve_fault, latest_metrics
+from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder
 
 _SHORT_CURVE_BYTES = 2**18
@@ -29,13 +30,13 @@ def faults_of(folder: Location, found: dict[str, str]) -> list[Fault]:
     return [Fault(str(folder / name), why) for name, why in found.items()]
 
 
-def record_faults(folder: NodeFolder, record: Document) -> list[Fault]:
+def record_faults(folder: NodeFolder, record: Record) -> list[Fault]:
     why = "its content is not what was written"
     return faults_of(folder.location, {"record.json": why} if record.get("edited") else {})
 
 
 def export_faults(
-    folder: NodeFolder, record: Document, name: str, depth: Depth = "touched"
+    folder: NodeFolder, record: Record, name: str, depth: Depth = "touched"
 ) -> list[Fault]:
     export = folder.location / name
     if checksums := record["exports"][name].get("files"):
@@ -43,7 +44,7 @@ def export_faults(
     return faults_of(export, dict(_unhashed_export_faults(export)))
 
 
-def curve_faults(folder: NodeFolder, record: Document, thorough: bool = True) -> list[Fault]:
+def curve_faults(folder: NodeFolder, record: Record, thorough: bool = True) -> list[Fault]:
     """As of its last attempt's end. Unless `thorough`, a long curve is only measured."""
     if mark := record.get("curve"):
         why = curve_fault(folder.metrics, mark, thorough or mark["size"] <= _SHORT_CURVE_BYTES)
@@ -55,7 +56,7 @@ def curve_faults(folder: NodeFolder, record: Document, thorough: bool = True) ->
     return [Fault(str(folder.metrics), why)] if why else []
 
 
-def require_whole_curve(folder: NodeFolder, record: Document) -> None:
+def require_whole_curve(folder: NodeFolder, record: Record) -> None:
     """A record that has been edited is only warned of, and its hashes then vouch for nothing."""
     for fault in record_faults(folder, record):
         warn_once(str(fault))
@@ -73,7 +74,7 @@ def hash_faults(file: Location, sha256: str) -> list[Fault]:
     return [] if found == sha256 else [Fault(str(file), "its content does not have its hash")]
 
 
-def export_at(path: str) -> tuple[NodeFolder, Document, str] | None:
+def export_at(path: str) -> tuple[NodeFolder, Record, str] | None:
     """The run, its record and the export's name, if a model's folder is an export."""
     parent, _, name = str(Location.parse(path)).rpartition("/")
     if not re.fullmatch(r"hf(-step-\d+)?", name):

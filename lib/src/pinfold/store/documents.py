@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
+
+import msgspec
 
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
@@ -44,6 +46,17 @@ def is_as_sealed(document: Mapping[str, Any]) -> bool:
         return "sha256" not in document or sealed(document)["sha256"] == document["sha256"]
     except ValueError:  # It has gained a number that is not finite.
         return False
+
+
+def read_as[T](shape: type[T], location: Location, must_be_sealed: bool = False) -> T | None:
+    """One of the shapes in `records`, or None if there is no such file."""
+    document = (read_sealed if must_be_sealed else read_document)(location)
+    if document is not None:
+        try:
+            msgspec.convert(document, shape)
+        except msgspec.ValidationError as error:
+            raise damaged(location, str(error).replace("`", "").replace("$.", "")) from None
+    return cast(T | None, document)
 
 
 def read_sealed(location: Location, required: Iterable[str] = ()) -> Document | None:

@@ -122,7 +122,8 @@ def _old_checkpoints(
     # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
     if status.state == "done" and status.message:
         return
-    for step in sorted(set(shelf.steps()[:-1]) - set((status.record or {}).get("milestones", []))):
+    milestones = status.record.get("milestones", []) if status.record else []
+    for step in sorted(set(shelf.steps()[:-1]) - set(milestones)):
         is_read = (folder.location.name, f"checkpoints/{shelf.at(step).name}") in parents
         if not is_read and not shelf.is_protected(step):
             yield _garbage("checkpoint", shelf.at(step), folder)
@@ -135,7 +136,7 @@ def _partial_outputs(folder: NodeFolder) -> Iterator[Garbage]:
 
 
 def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> Iterator[Garbage]:
-    closures = [(status.record or {}).get("closure", {}) for status in statuses]
+    closures = [status.record["closure"] for status in statuses if status.record]
     used = {
         sha for closure in closures for part in closure.values() for sha in (part or {}).values()
     }

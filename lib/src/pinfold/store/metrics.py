@@ -8,11 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from pinfold.store.append_log import AppendLog
 from pinfold.store.checksums import crc32, spelled
-from pinfold.store.documents import Document, UnreadableError, damaged
+from pinfold.store.documents import UnreadableError, damaged
 from pinfold.store.location import Location
+from pinfold.store.records import CurveMark, Row
 
-Row = dict[str, float | None]
-"""A step's metrics. JSON has no NaN, so a value that is not finite is None."""
 SPEED = "throughput/tokens_per_second"
 _TAIL_BYTES = 16_384
 
@@ -23,7 +22,7 @@ class MetricsWriter:
     `mark` is what `self.mark` gave at that step. The run goes on from it, and not from the file.
     """
 
-    def __init__(self, location: Location, resume_step: int, mark: Document | None = None) -> None:
+    def __init__(self, location: Location, resume_step: int, mark: CurveMark | None = None) -> None:
         self._file = AppendLog(location)
         self._size = self._crc = 0
         self.final: Row = {}
@@ -39,7 +38,7 @@ class MetricsWriter:
         self.publish()
 
     @property
-    def mark(self) -> Document:
+    def mark(self) -> CurveMark:
         return {
             "size": self._size,
             "crc32": spelled(self._crc),
@@ -79,7 +78,7 @@ class MetricsWriter:
             due = int(self.final["step"] or 0) + 1 if self.final else self._first
             self.gaps += [[due, before - 1]] * (due < before)
 
-    def _compare(self, mark: Document, step: int, location: Location) -> None:
+    def _compare(self, mark: CurveMark, step: int, location: Location) -> None:
         is_same = (self._size, spelled(self._crc)) == (mark["size"], mark["crc32"])
         if not is_same and self.gaps == mark["gaps"]:
             raise changed_curve(location, f"a line up to step {step} is not what was written")
@@ -91,7 +90,7 @@ def describe_gaps(gaps: Sequence[Sequence[int]]) -> str:
     return f"it has a gap, and is missing {', '.join(spans[:10])}"
 
 
-def curve_fault(location: Location, mark: Document, reads: bool = True) -> str | None:
+def curve_fault(location: Location, mark: CurveMark, reads: bool = True) -> str | None:
     """Whether the file still starts with what it held when the mark was taken."""
     size = location.size() if location.exists() else 0
     if size < mark["size"]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
+from pinfold.store.records import Need, Record
 from pinfold.store.runs import ARTIFACTS, NodeFolder, Store, is_artifact
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
@@ -40,7 +41,7 @@ class StoredPath:
         here = (store.artifacts if self.is_artifact else store).run(self.id)
         return here if here.location.exists() or not self.folder else NodeFolder.open(self.folder)
 
-    def describe(self) -> Document:
+    def describe(self) -> Need:
         return {"id": self.id, "kind": "artifact" if self.is_artifact else "run", "part": self.part}
 
 
@@ -59,7 +60,7 @@ def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
     return {setting: (part, key) for setting, (part, key) in places.items() if part.get(key)}
 
 
-def stored_inputs(record: Document) -> dict[str, StoredPath]:
+def stored_inputs(record: Mapping[str, Any]) -> dict[str, StoredPath]:
     """By setting, what a node reads of other stored nodes."""
     paths = {setting: part[key] for setting, (part, key) in path_settings(record["spec"]).items()}
     found = {setting: StoredPath.parse(path) for setting, path in paths.items()}
@@ -69,14 +70,14 @@ def stored_inputs(record: Document) -> dict[str, StoredPath]:
     return {setting: one for setting, one in found.items() if one}
 
 
-def home_of(folder: NodeFolder, record: Document) -> Store:
+def home_of(folder: NodeFolder, record: Record) -> Store:
     """The store that holds both runs and artifacts."""
     return NodeFolder(folder.store.location).store if is_artifact(record) else folder.store
 
 
-def ancestry(folders: Iterable[NodeFolder]) -> list[tuple[NodeFolder, Document]]:
+def ancestry(folders: Iterable[NodeFolder]) -> list[tuple[NodeFolder, Record]]:
     """These nodes and all that they came from, each after its inputs. Lost ones are left out."""
-    found: dict[str, tuple[NodeFolder, Document]] = {}
+    found: dict[str, tuple[NodeFolder, Record]] = {}
     seen: set[str] = set()
 
     def add(folder: NodeFolder) -> None:
@@ -102,7 +103,7 @@ def sha256_of(file: Location) -> str:
         return hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
 
 
-def output_faults(folder: NodeFolder, record: Document, thorough: bool = False) -> list[Fault]:
+def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) -> list[Fault]:
     """Unless `thorough`, a file that nobody has written or copied since is not read."""
     output, files = folder.output, record["files"]
     listing = {n: stat for n, stat in output.listing().items() if not is_litter(n)}
@@ -127,7 +128,7 @@ def output_faults(folder: NodeFolder, record: Document, thorough: bool = False) 
     return faults_of(output, {name: why for name, why in found.items() if why})
 
 
-def is_built(folder: NodeFolder, record: Document | None) -> bool:
+def is_built(folder: NodeFolder, record: Record | None) -> bool:
     return bool(record and record["state"] == "done" and not output_faults(folder, record))
 
 

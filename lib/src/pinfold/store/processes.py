@@ -1,13 +1,13 @@
 """Telling a process from a later one that got its id."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import psutil
 
-from pinfold.store.documents import Document
 
-
-def is_running(process: Document, whatever_its_start: bool = False) -> bool:
+def is_running(process: Mapping[str, Any], whatever_its_start: bool = False) -> bool:
     """`process` has the `pid` and the time at which it `started`."""
     with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         found = psutil.Process(process["pid"])

@@ -3,51 +3,36 @@
 import contextlib
 import re
 import time
-import typing
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.spec.job import ArtifactJob, Job
 from pinfold.store import claims
 from pinfold.store.checkpoints import CheckpointShelf
-from pinfold.store.checksums import are_checksums
 from pinfold.store.documents import (
     Document,
     UnreadableError,
     damaged,
     digest,
     is_as_sealed,
+    read_as,
     read_document,
     sealed,
     write_document,
 )
 from pinfold.store.location import Location
-from pinfold.store.metrics import Row, latest_metrics, latest_rows, steady_speed
+from pinfold.store.metrics import latest_metrics, latest_rows, steady_speed
+from pinfold.store.records import Attempt, Record, Row, State
 from pinfold.store.submissions import Submissions
 
-State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
 FINAL_STATES = ("done", "diverged")
 RUN_ID = re.compile(r"[0-9a-f]{16}")
 ARTIFACTS = "artifacts"
 PARTIAL_OUTPUT = "out.partial-"
 _OTHER_STORE = "Fix that, or choose another with --store."
-_RECORD_FIELDS = {
-    "id": str,
-    "name": str,
-    "state": str,
-    "harness": dict,
-    "closure": dict,
-    "spec": dict,
-    "inputs": dict,
-    "attempts": list,
-    "final": dict,
-}
-_RUN_FIELDS = {"steps": int, "exports": dict}
-_ARTIFACT_FIELDS = {"files": dict}
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class Status:
     state: State
     metrics: Row = field(default_factory=dict)
     message: str | None = None
-    record: Document | None = None
+    record: Record | None = None
     job: Document | None = None
     """What a scheduler says of the run's latest job, if it was asked."""
 
@@ -112,32 +97,34 @@ class NodeFolder:
     def log(self, attempt: int, rank: int | str = 0) -> Location:
         return self.logs / f"attempt-{attempt}-rank-{rank}.log"
 
-    def read_record(self) -> Document | None:
+    def read_record(self) -> Record | None:
         file = self.location / "record.json"
-        record = read_document(file, _RECORD_FIELDS)
-        own = _ARTIFACT_FIELDS if record and is_artifact(record) else _RUN_FIELDS
-        for key, kind in (_RECORD_FIELDS | own).items():
-            if record and key not in record:
-                raise damaged(file, f"it lacks {key}")
-            if record and not isinstance(record[key], kind):
-                raise damaged(file, f"its {key} is not a {kind.__name__}")
+        record = read_as(Record, file)
         if record and (flaw := _flaw(record)):
             raise damaged(file, flaw)
         if record and not is_as_sealed(record):
             record["edited"] = True  # It stays in the record, since the next write seals it anew.
         return record
 
-    def write_record(self, record: Document) -> None:
+    def record(self) -> Record:
+        if (record := self.read_record()) is None:
+            raise InputError(f"There is no run at {self.location}: it has no record.json.")
+        return record
+
+    def attempts(self) -> list[Attempt]:
+        return record["attempts"] if (record := self.read_record()) else []
+
+    def write_record(self, record: Record) -> None:
         write_document(self.location / "record.json", sealed(record))
 
-    def latest(self, record: Document | None) -> Row:
+    def latest(self, record: Record | None) -> Row:
         """The last value of each metric. The record holds those that are logged only seldom."""
         return (record["final"] if record else {}) | latest_metrics(self.metrics)
 
-    def speed(self, record: Document) -> float | None:
+    def speed(self, record: Record) -> float | None:
         """The steady tokens a second. Until the record says, those of the latest steps."""
         if record["state"] != "running" and "tokens_per_second" in record:
-            return typing.cast(float | None, record["tokens_per_second"])
+            return record["tokens_per_second"]
         return steady_speed(latest_rows(self.metrics), first_steps(record))
 
     def status(self) -> Status:
@@ -264,57 +251,21 @@ class Store:
             ) from error
 
 
-def _flaw(record: Document) -> str | None:
-    """What readers rely on beyond the top level."""
-    if record["state"] not in typing.get_args(State):
-        return "its state is unknown"
-    if flaw := (_artifact_flaw if is_artifact(record) else _run_flaw)(record):
-        return flaw
-    if not all(isinstance(one, dict) and "outcome" in one for one in record["attempts"]):
-        return "an attempt has no outcome"
-    details = (
-        one.get(k, {})
-        for one in record["attempts"]
-        for k in ("hardware", "execution", "environment")
-    )
-    if not all(isinstance(detail, dict) for detail in details):
-        return "an attempt is incomplete"
-    if not all(isinstance(part, dict | None) for part in record["closure"].values()):
-        return "its closure is incomplete"
-    if not all(isinstance(value, int | float | None) for value in record["final"].values()):
-        return "a final metric is not a number"
-    return None
+def _flaw(record: Record) -> str | None:
+    """What its kind of node needs beyond the shape that all records have."""
+    spec, inputs = record["spec"], {"lock", "harness"}
+    if is_artifact(record):
+        keys, is_described = ["files"], "function" in spec
+    else:
+        keys, inputs = ["steps", "exports"], {*inputs, "train", "tokenizer"}
+        is_described = all(isinstance(spec.get(part), dict) for part in ("model", "data", "train"))
+    for key in (key for key in keys if key not in record):
+        return f"it lacks {key}"
+    is_whole = is_described and inputs <= record["inputs"].keys()
+    return None if is_whole else "its spec or its inputs are incomplete"
 
 
-def _artifact_flaw(record: Document) -> str | None:
-    if "function" not in record["spec"] or not {"lock", "harness"} <= record["inputs"].keys():
-        return "its spec or its inputs are incomplete"
-    for entry in record["files"].values():
-        if not (isinstance(entry, dict) and {"size", "sha256"} <= entry.keys()):
-            return "a file of its output is not described"
-    return None
-
-
-def _run_flaw(record: Document) -> str | None:
-    if not all(isinstance(record["spec"].get(part), dict) for part in ("model", "data", "train")):
-        return "its spec is incomplete"
-    if not {"train", "tokenizer", "lock", "harness"} <= record["inputs"].keys():
-        return "its inputs are incomplete"
-    lineage = record.get("lineage")
-    if lineage and not (isinstance(lineage, dict) and {"id", "step"} <= lineage.keys()):
-        return "its lineage is incomplete"
-    for key in (k for k in ("caches", "milestones") if not isinstance(record.get(k, []), list)):
-        return f"its {key} are not a list"
-    if not all(isinstance(one, dict) for one in record["exports"].values()):
-        return "an export is not described"
-    if not all(are_checksums(one.get("files", {})) for one in record["exports"].values()):
-        return "an export's files are not described"
-    if record.get("curve") and not are_checksums({"": record["curve"]}):
-        return "its curve is not described"
-    return None
-
-
-def is_artifact(record: Document) -> bool:
+def is_artifact(record: Mapping[str, object]) -> bool:
     return record.get("kind") == "artifact"
 
 
@@ -323,7 +274,7 @@ def folder_of(job: Job) -> NodeFolder:
     return (store.artifacts if isinstance(job, ArtifactJob) else store).run(job.id)
 
 
-def first_steps(record: Document) -> set[int]:
+def first_steps(record: Record) -> set[int]:
     """Of each attempt, and of a shorter run that this one goes on from."""
     return {1, *(one["start_step"] + 1 for one in record["attempts"] if "start_step" in one)}
 

@@ -4,20 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 
-from pinfold.store.documents import Document, damaged, read_document, write_document
+from pinfold.store.documents import read_as, write_document
 from pinfold.store.location import Location
+from pinfold.store.records import SubmissionRecord
 
 _NAME = re.compile(r"([0-9]+)(\.launcher)?\.json")
 _INSIDE_A_LAUNCHERS_JOB = "PINFOLD_OWN_LAUNCHER"
-_FIELDS = {
-    "number": int,
-    "action": str,
-    "cluster": dict,
-    "attempts_before": int,
-    "job": dict | None,
-    "end": dict | None,
-}
-"""`job` is the scheduler's answer, once it has come; `end`, how the job ended, once known."""
 
 
 @dataclass(frozen=True)
@@ -32,20 +24,15 @@ class Submissions:
     def count(self) -> int:
         return max(self._last_numbers().values(), default=0)
 
-    def latest(self) -> Document | None:
+    def latest(self) -> SubmissionRecord | None:
         numbers = self._last_numbers().items()
         found = filter(None, (self.read(number, own_launcher) for own_launcher, number in numbers))
         return max(found, key=lambda one: one.get("submitted", 0), default=None)
 
-    def read(self, number: int, own_launcher: bool = False) -> Document | None:
-        file = self._file(number, own_launcher)
-        submission = read_document(file, _FIELDS)
-        for key, kind in _FIELDS.items():
-            if submission and not isinstance(submission[key], kind):
-                raise damaged(file, f"its {key} is of the wrong type")
-        return submission
+    def read(self, number: int, own_launcher: bool = False) -> SubmissionRecord | None:
+        return read_as(SubmissionRecord, self._file(number, own_launcher))
 
-    def write(self, submission: Document) -> None:
+    def write(self, submission: SubmissionRecord) -> None:
         own_launcher = bool(submission.get("own_launcher"))
         write_document(self._file(submission["number"], own_launcher), submission)
 

@@ -4,10 +4,10 @@ import contextlib
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import (
@@ -18,10 +18,12 @@ from pinfold.spec.job import (
     Job,
 )
 from pinfold.spec.secrets import redact, secret_values
+from pinfold.store import records
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.claims import LEASE_SECONDS, Claim
 from pinfold.store.documents import Document
-from pinfold.store.runs import State, folder_of
+from pinfold.store.records import State
+from pinfold.store.runs import folder_of
 from pinfold.worker.failures import explain
 from pinfold.worker.gang import Gang
 from pinfold.worker.log import logging_to
@@ -150,7 +152,7 @@ class Leader:
             Path(HANDOVER_FILE).touch()
         return INTERRUPTED_EXIT_CODE
 
-    def _submission(self) -> Document | None:
+    def _submission(self) -> Mapping[str, Any] | None:
         """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
         number, submissions = self._job.placement.submission, self._folder.submissions
         if number is None:
@@ -202,7 +204,7 @@ class Leader:
             self._gang.tell_to_exit(code)
             os._exit(code)
 
-    def _placement(self, submission: Document) -> Document:
+    def _placement(self, submission: Mapping[str, Any]) -> Document:
         job, secrets = self._job, secret_values(self._job.secrets)
         forwarded, spec = job.placement.environment or {}, job.node.to_dict()
         return {
@@ -226,6 +228,6 @@ class Leader:
         }
 
 
-def _is_handover(attempt: Document) -> bool:
+def _is_handover(attempt: records.Attempt) -> bool:
     progressed = attempt.get("end_step", 0) > attempt.get("start_step", 0)
     return bool(attempt.get("interrupted_by") == "time limit" and progressed)

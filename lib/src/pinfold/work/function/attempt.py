@@ -16,6 +16,7 @@ from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import is_built, is_litter, sha256_of
+from pinfold.store.records import OutputFile
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
 from pinfold.worker.leader import Attempt, Ending
 from pinfold.worker.ranks import Ranks
@@ -38,7 +39,7 @@ class Building:
 
     def carry_out(self, attempt: Attempt) -> Ending:
         # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
-        attempt.writer.record.update(self._job.header, files={}, final={})
+        attempt.writer.update(**self._job.header, files={}, final={})
         attempt.writer.note(phase="building")
         inputs, out = self._bring_inputs(), self._partial_folder()
         try:
@@ -132,7 +133,7 @@ class Building:
             return None
         raise PinfoldError(_how_it_died(process.returncode))
 
-    def _publish(self, out: Path) -> dict[str, Document]:
+    def _publish(self, out: Path) -> dict[str, OutputFile]:
         _replace_links(out)
         made, target = Location.parse(out), self._folder.output
         hashes = {n: sha256_of(made / n) for n in made.paths() if not is_litter(n)}

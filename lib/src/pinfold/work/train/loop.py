@@ -7,7 +7,8 @@ from collections.abc import Generator
 from pinfold.data.prepare import Prepared
 from pinfold.engines.engine import Engine, load_checkpoint
 from pinfold.spec.job import RunJob
-from pinfold.store.runs import NodeFolder, State, folder_of
+from pinfold.store.records import State
+from pinfold.store.runs import NodeFolder, folder_of
 from pinfold.work.train.exporting import export
 from pinfold.work.train.supervisor import Supervisor
 from pinfold.worker.leader import Ending

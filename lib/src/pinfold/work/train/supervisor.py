@@ -22,7 +22,8 @@ from pinfold.store.metrics import (
     read_metrics,
     steady_speed,
 )
-from pinfold.store.runs import NodeFolder, State, first_steps
+from pinfold.store.records import CurveMark, State
+from pinfold.store.runs import NodeFolder, first_steps
 from pinfold.work.train.divergence import DivergenceGuard
 from pinfold.work.train.trackers import tracking
 from pinfold.worker.leader import Ending
@@ -94,7 +95,7 @@ class Supervisor:
         if self._metrics.gaps:
             _log.warning("%s", self._gap_notice)
         described = self._data.describe(self._run.train.eval_rows)
-        record.update(data=described, weights_sha256=None, curve=None)
+        record.update({"data": described, "weights_sha256": None, "curve": None})
         record.pop("tokens_per_second", None)
         self._peak_flops = details["hardware"]["peak_flops"]
         record["caches"] = [f"{entry.parent.name}/{entry.name}" for entry in self._cache_entries]
@@ -201,7 +202,7 @@ class Supervisor:
 
     def ending(self, state: State, step: int) -> Ending:
         mark, rows = self._metrics.mark, read_metrics(self._folder.metrics)
-        fields = {
+        fields: Document = {
             "final": mark.pop("final"),
             "curve": mark,
             "tokens_per_second": steady_speed(rows, first_steps(self.writer.record)),
@@ -225,7 +226,7 @@ class Supervisor:
                 return folder
         return None
 
-    def _take_curve_of(self, shorter: NodeFolder, step: int) -> Document | None:
+    def _take_curve_of(self, shorter: NodeFolder, step: int) -> CurveMark | None:
         """Its steps are this run's first. Returns where its curve stood."""
         content = shorter.metrics.read() if shorter.metrics.exists() else b""
         mark = shorter.checkpoints.curve_mark(step)
