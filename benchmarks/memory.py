@@ -4,6 +4,7 @@ None of these shapes was used to fit the estimate. Run: uv run -m benchmarks.mem
 """
 
 import sys
+from pathlib import Path
 
 import pinfold as pf
 from pinfold.preflight.devices import Hardware
@@ -74,7 +75,7 @@ def main() -> int:
     for name, (sizes, rest) in SHAPES.items():
         run, devices = build(sizes, rest), sizes[-1]
         found = fit(run, Hardware("cpu", devices, None))
-        exact = compiled_memory(found, on_this_machine=False)["memory_gib"]
+        exact = compiled_memory(found, False, Path.cwd())["memory_gib"]
         error = found.memory_gib / exact - 1
         worst = max(worst, abs(error))
         print(

@@ -1,5 +1,6 @@
 import functools
 import os
+import time
 import uuid
 
 import hypothesis
@@ -12,6 +13,7 @@ from support.launching import Experiment
 from support.repos import fresh_monorepo
 from support.servers import Minio
 
+_STARTED = time.monotonic()
 keep_bytecode()
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
@@ -97,6 +99,17 @@ def s3(minio):
 @pytest.fixture
 def monorepo(tmp_path):
     return fresh_monorepo(tmp_path / "monorepo")
+
+
+def pytest_addoption(parser):
+    text = "start no test after this many seconds, and list the rest as skipped"
+    parser.addoption("--time-limit", type=float, metavar="SECONDS", help=text)
+
+
+def pytest_runtest_setup(item):
+    limit = item.config.getoption("--time-limit")
+    if limit is not None and time.monotonic() - _STARTED > limit:
+        pytest.skip("not run: past --time-limit")
 
 
 @pytest.hookimpl(tryfirst=True)

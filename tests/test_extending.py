@@ -16,7 +16,14 @@ import torch
 
 def sign_descent(parameters, learning_rate, decay: float = 0.0):
     groups = [{"params": parameters[:1], "lr": learning_rate / 2}, {"params": parameters[1:]}]
-    return torch.optim.NAdam(groups, learning_rate, weight_decay=decay)
+    optimizer = torch.optim.NAdam(groups, learning_rate, weight_decay=decay)
+
+    def as_some_do(*_):
+        parameters[-1].grad = None
+        optimizer.param_groups[1]["eps"] *= 2
+
+    optimizer.register_step_pre_hook(as_some_do)
+    return optimizer
 """
 
 
@@ -46,7 +53,8 @@ def test_an_optimizer_trains_resumes_to_the_same_bits_and_takes_options(tmp_path
     assert "mine.py" in record(whole["path"])["imports"]["experiment"]
     experiment("--stop-at", 5)
     assert experiment().run["weights_sha256"] == whole["weights_sha256"]
-    other = experiment("plan", *sets({"optimizer.options.decay": 0.5})).run
+    exact = ["--exact"] if framework == "levanter" else []
+    other = experiment("plan", *exact, *sets({"optimizer.options.decay": 0.5})).run
     assert other["id"] != whole["id"] and other["spec"]["optimizer"]["options"] == {"decay": 0.5}
 
 

@@ -12,6 +12,9 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
+    strategy:
+      matrix:
+        tests: [not system, system]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -23,4 +26,4 @@ jobs:
       # As root, for the tests on real Slurm.
       - run: |
           sudo git config --system --add safe.directory '*'
-          sudo env "PATH=$PATH" .ci/run
+          sudo env "PATH=$PATH" .ci/run -m "${{ matrix.tests }}"

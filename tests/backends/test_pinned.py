@@ -23,8 +23,6 @@ ITS_ID, ITS_TREE = "28da9fa99b680b10", "811866a07b49ff54d0f2e588126a5f4952210021
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    if git(ROOT, "rev-parse", "--is-shallow-repository") == "true":
-        pytest.skip("old pins need the whole history: git fetch --unshallow")
     return copy_with_history(tmp_path_factory.mktemp("pinned") / "a lab's repo")
 
 

@@ -12,7 +12,6 @@ import pytest
 from pinfold.project.results import read_outcome, read_results
 from pinfold.project.verdict import compare_sweeps
 from pinfold.store.runs import Store
-from support import ROOT
 from support.launching import AS_USERS_RUN, call, record
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
@@ -22,8 +21,6 @@ _BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    if git(ROOT, "rev-parse", "--is-shallow-repository") == "true":
-        pytest.skip("old pins need the whole history: git fetch --unshallow")
     return copy_with_history(tmp_path_factory.mktemp("documented") / "pinfold")
 
 

@@ -22,8 +22,6 @@ SMOKE = ["launch.py", "--scale", "smoke", "--json"]
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    if git(ROOT, "rev-parse", "--is-shallow-repository") == "true":
-        pytest.skip("old pins need the whole history: git fetch --unshallow")
     scratch = tmp_path_factory.mktemp("fresh")
     with Index(cpu_wheels(ROOT, *experiment_folders(ROOT))) as index:
         yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)

@@ -147,6 +147,8 @@ def test_exact_asks_xla(experiment):
         ('backend = "slurm"\naccelerator = "A100:8"', "from: A100-40GB:8, A100-80GB:8."),
         ('backend = "slurm"\naccelerator = "H100:8"\nslurm.gres = "gpu:4"', "Make them agree"),
         ('backend = "slurm"\ndevice_memory_gib = 80', "needs an accelerator"),
+        ('[slurm]\npartition = "a"', "or set backend to slurm."),
+        ('accelerator = "H100:8"', "or set backend to iris or slurm or modal."),
         ('backend = "iris"', "needs [iris]"),
         ('backend = "iris"\naccelerator = "v6e-16"\nnodes = 2\niris.cluster = "a"', "has 4 host"),
         ('backend = "modal"\nretries = 11', "at most 10"),

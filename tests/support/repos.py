@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from pinfold.project.project import Project, pin_of
 from support import ROOT
 from support.launching import call
@@ -46,6 +48,8 @@ def commit(root, message):
 
 def copy_with_history(destination):
     """The working tree, with the history that its real pins point into."""
+    if git(ROOT, "rev-parse", "--is-shallow-repository") == "true":
+        pytest.skip("old pins need the whole history: git fetch --unshallow")
     git(ROOT, "clone", "-q", "--no-checkout", ROOT, destination)
     shutil.copytree(ROOT, destination, ignore=_NOT_SOURCE, dirs_exist_ok=True)
     git(destination, "update-ref", "refs/heads/main", "HEAD")

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 
 
 def canonical_name(name: str) -> str:
@@ -14,11 +15,16 @@ def installed_versions() -> dict[str, str]:
     """What an import would find. Folder names are far quicker to read than metadata files."""
     versions: dict[str, str] = {}
     for entry in filter(os.path.isdir, sys.path):
-        for name in os.listdir(entry):
-            if name.endswith(".dist-info"):
-                package, _, version = name.removesuffix(".dist-info").rpartition("-")
-                versions.setdefault(canonical_name(package), version)
+        for package, version, _ in distributions_in(entry):
+            versions.setdefault(package, version)
     return versions
+
+
+def distributions_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, str, str]]:
+    """Each one's name and version, and the name of its metadata folder."""
+    for name in (name for name in os.listdir(folder) if name.endswith(".dist-info")):
+        package, _, version = name.removesuffix(".dist-info").rpartition("-")
+        yield canonical_name(package), version, name
 
 
 def gpu_memories() -> list[str]:

@@ -39,11 +39,15 @@ def artifacts_table(artifacts: Sequence[Document]) -> str:
         job = one["job"] if one["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
         metrics = [f"{name} {cell(value)}" for name, value in one["final"].items()]
-        shown = ", ".join(metrics[:_MOST_METRICS]) + ", ..." * (len(metrics) > _MOST_METRICS)
+        shown = ", ".join(metrics[:_MOST_METRICS]) + (
+            ", ..." if len(metrics) > _MOST_METRICS else ""
+        )
         return {
             "artifact": one["name"] or "",
             "id": one["id"],
-            "state": one["state"] + " (queued)" * is_queued + " (dirty)" * one["dirty"],
+            "state": one["state"]
+            + (" (queued)" if is_queued else "")
+            + (" (dirty)" if one["dirty"] else ""),
             "job": job.get("id", "") if job else "",
             "result": printable(one.get("winner") or shown),
             "folder": short_path(one["path"]) if one["state"] == "done" else "",
@@ -60,7 +64,7 @@ def graph_table(nodes: Sequence[Document]) -> str:
             {
                 "node": one["name"],
                 "kind": one["kind"],
-                "id": one["id"] + "*" * one["provisional"],
+                "id": one["id"] + ("*" if one["provisional"] else ""),
                 "a launch would": one["action"],
                 "needs": ", ".join(one["needs"]),
             }

@@ -26,7 +26,7 @@ def describe_data(run: Run, data: Prepared) -> Iterator[str]:
             )
             line += f"; the run makes {rows / split.rows:.3g} passes over them"
         if counts.get("scored", split.rows) < split.rows:
-            unit = " rows" * (name in data.texts)
+            unit = " rows" if name in data.texts else ""
             line += (
                 f"; only {counts['scored']:,} of {split.rows:,}{unit} scored, by train.eval_rows"
             )

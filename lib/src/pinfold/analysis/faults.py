@@ -123,7 +123,7 @@ class Inspection:
     def _count(self, what: Location, files: int, faults: list[Fault]) -> None:
         self.checked += files
         self.faults += faults
-        self.unhashed += [str(what)] * (not files)
+        self.unhashed += [str(what)] if not files else []
 
     @contextlib.contextmanager
     def _reading(self, what: Location) -> Iterator[None]:

@@ -44,7 +44,7 @@ def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -
         mode = "lines+markers" if len(steps) < 30 else "lines"
         traces.append(_trace(run.name, steps, values, number, mode=mode, showlegend=False))
         events = [("resumed", one.get("start_step")) for one in run.record["attempts"][1:]]
-        events += [("diverged", run.status.step)] * (run.status.state == "diverged")
+        events += [("diverged", run.status.step)] if run.status.state == "diverged" else []
         for what, step in events if metric == "train/loss" else ():
             if step:
                 marks[what].append((step, float(np.interp(step, steps, values)), run.name))

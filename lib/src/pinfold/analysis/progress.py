@@ -40,7 +40,7 @@ class Progress:
         size = shutil.get_terminal_size()
         lines = [_fitted(text, size.columns - 1) for _, text, _ in self._shown.values()]
         lines = lines[: size.lines - 1]
-        block = "".join(f"{text}\n" for text in lines) + f"\x1b[{len(lines)}A" * bool(lines)
+        block = "".join(f"{text}\n" for text in lines) + (f"\x1b[{len(lines)}A" if lines else "")
         print(f"{CLEAR}{lasting}{block}", end="", file=sys.stderr, flush=True)
 
 

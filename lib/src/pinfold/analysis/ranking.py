@@ -54,9 +54,13 @@ def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
             | {name: _shown(one[name]) for name in _METRICS if name in one}
             for one in ranked
         ]
-        text = table(rows) + "\nMeans over seeds, ± their standard deviation." * has_spread
+        text = table(rows) + (
+            "\nMeans over seeds, ± their standard deviation." if has_spread else ""
+        )
     else:
-        among = f" of {', '.join(sorted(one['name'] for one in ranked))}" * is_one_of_several
+        among = (
+            f" of {', '.join(sorted(one['name'] for one in ranked))}" if is_one_of_several else ""
+        )
         text = f"Best{among}: {best['name']}, with eval/loss {best['eval/loss']['mean']:.4f}."
     return text + "".join(
         f"\nThe best {edge['setting']}, {shown(edge['value'])}, is the {edge['end']} that was "

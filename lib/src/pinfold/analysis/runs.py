@@ -60,7 +60,7 @@ def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool
         return {
             "name": run["name"] or "",
             "id": run["id"],
-            "state": _state(run) + " (queued)" * is_queued,
+            "state": _state(run) + (" (queued)" if is_queued else ""),
             **(
                 {"scale": run["scale"] or "", "pin": (run["pin"] or "")[:12]} if with_origin else {}
             ),
@@ -83,7 +83,8 @@ def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool
 
 
 def _state(run: Document) -> str:
-    return f"{run['state']}{' (reused)' * bool(run['reused_for'])}{' (dirty)' * run['dirty']}"
+    notes = {"(reused)": run["reused_for"], "(dirty)": run["dirty"]}
+    return " ".join([run["state"], *(note for note in notes if notes[note])])
 
 
 def _progress(run: Document) -> dict[str, str]:
@@ -98,7 +99,7 @@ def plan_table(runs: Sequence[Document]) -> str:
     rows = [
         {
             "name": run["name"],
-            "id": run["id"] + "*" * run["provisional"],
+            "id": run["id"] + ("*" if run["provisional"] else ""),
             "state": _state(run),
             **{name: number(run[name], ",") for name in ("parameters", "steps", "tokens")},
             "microbatch": number(run["microbatch"], "d"),
@@ -124,11 +125,15 @@ def _plan_notes(run: Document) -> list[str]:
         f"{hardware['devices'] or 'some'} {'chips of a' if hardware['platform'] == 'tpu' else 'x'}"
     )
     size = size or ", whose memory is unknown and so unchecked (see accelerator and memory_gib)"
-    kernel = f" Attention is {run['attention']}." * bool(run["attention"])
+    kernel = f" Attention is {run['attention']}." if run["attention"] else ""
     where = f"On {count} {hardware['kind']}{size}.{kernel}{speed or ''}"
     stand_in = "exact" in run and run["exact"]["platform"] != hardware["platform"]
     warning = "XLA compiled for this machine's CPU, whose figure only stands in for that device's."
-    return [where, *[warning] * stand_in, *(f"`run` would refuse: {p}" for p in run["problems"])]
+    return [
+        where,
+        *([warning] if stand_in else []),
+        *(f"`run` would refuse: {p}" for p in run["problems"]),
+    ]
 
 
 def exports_table(runs: Sequence[Document]) -> str:

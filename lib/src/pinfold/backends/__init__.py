@@ -87,7 +87,10 @@ def cluster_from(settings: Mapping[str, Any]) -> Cluster:
     profile, backend = profile_of(backend), backend.lower()
     for section in BACKENDS.keys() - profile.kinds().keys():
         if settings.get(section) is not None:
-            raise ignored_by(backend, section)
+            raise ignored_by(backend, section, section)
+    for setting in (one for one in profile.ignored if settings.get(one) is not None):
+        users = [name for name in BACKENDS if setting not in profile_of(name).ignored]
+        raise ignored_by(backend, setting, " or ".join(users))
     own = {k: value for k, value in settings.items() if k in profile.kinds() or k not in BACKENDS}
     return profile.from_dict(own | {"backend": backend})
 

@@ -80,7 +80,7 @@ class SlurmBackend(ScheduledBackend[SlurmCluster]):
         reason = "" if reason in ("None", "0:0") else reason
         if state.startswith(_QUEUED):
             is_stuck = reason.startswith(("Partition", "BadConstraints", "ReqNodeNotAvail"))
-            return JobState("queued", reason + _MAY_NEVER_START * is_stuck)
+            return JobState("queued", reason + (_MAY_NEVER_START if is_stuck else ""))
         if state in _RUNNING:
             return JobState("running")
         if state in _MAY_BE_REQUEUED and _row(rows, job["id"]):

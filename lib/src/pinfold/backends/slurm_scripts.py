@@ -75,7 +75,14 @@ def task_script(cluster: SlurmCluster, bundle: Bundle, folder: Path) -> str:
 
 
 def _apptainer(container: Container, mounts: list[str], folder: Path, has_gpus: bool) -> str:
-    command = ["apptainer", "exec", "--no-privs", *["--nv"] * has_gpus, "--pwd", str(folder)]
+    command = [
+        "apptainer",
+        "exec",
+        "--no-privs",
+        *(["--nv"] if has_gpus else []),
+        "--pwd",
+        str(folder),
+    ]
     command += [part for mount in mounts for part in ("--bind", mount)]
     # Left to evaluate the environment, Apptainer would run what a value's text spells.
     return shlex.join([*command, "--no-eval", *container.options, container.image]) + " "
@@ -93,7 +100,7 @@ def _docker(
         in_bytes = 1 if name == "nofile" else 1024
         command.append(f"--ulimit={name}={-1 if size == 'unlimited' else size * in_bytes}")
     # Docker's daemon is outside the job, so it must be told which GPUs are ours.
-    gpus = """--gpus "\\"device=$CUDA_VISIBLE_DEVICES\\"" """ * has_gpus
+    gpus = """--gpus "\\"device=$CUDA_VISIBLE_DEVICES\\"" """ if has_gpus else ""
     rest = shlex.join([*command, *container.options, container.image])
     return f'docker run --user "$(id -u):$(id -g)" {gpus}{rest} '
 
@@ -101,7 +108,7 @@ def _docker(
 def _mounts(container: Container, bundle: Bundle, folder: Path) -> list[str]:
     """The profile's, and what every job needs: its folder, the caches, and a store on disk."""
     store = bundle.job.store
-    own = [*[store] * store.startswith("/"), str(cache_folder(""))]
+    own = [*([store] if store.startswith("/") else []), str(cache_folder(""))]
     for path in (str(folder), *bundle.packages.folders):
         if not any(map(Path(path).is_relative_to, own)):
             own.append(path)

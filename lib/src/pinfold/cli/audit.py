@@ -27,6 +27,6 @@ def run(options: argparse.Namespace) -> Result:
     findings = [vars(one) | {"file": one.file.relative_to(root).as_posix()} for one in found]
     lines = [printable("{file}:{line}: {rule}: {message} {fix}".format(**one)) for one in findings]
     count = {0: "No faults", 1: "1 fault"}.get(len(findings), f"{len(findings)} faults")
-    closing = f"{count} in {len(folders)} experiment{'s' * (len(folders) != 1)}."
+    closing = f"{count} in {len(folders)} experiment{'s' if len(folders) != 1 else ''}."
     data = {"experiments": [one.name for one in folders], "findings": findings, "notes": notes}
     return Result("\n".join([*lines, *notes, closing]), data, int(bool(findings)))

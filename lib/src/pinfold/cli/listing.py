@@ -70,7 +70,7 @@ def _row(experiment: Document) -> dict[str, str]:
     pin, behind = experiment.get("pin"), experiment.get("behind")
     return {
         "name": experiment["name"],
-        "pin": (pin["rev"][:12] if pin else "") + " (frozen)" * bool(experiment.get("frozen")),
+        "pin": (pin["rev"][:12] if pin else "") + (" (frozen)" if experiment.get("frozen") else ""),
         "commits behind": "unknown" if pin and behind is None else number(behind, "d"),
         **{f"{scale} eval/loss": number(best(scale), ".4f") for scale in COMMITTED_SCALES},
         "in runs/": ", ".join(f"{count} {state}" for state, count in experiment["runs"].items()),

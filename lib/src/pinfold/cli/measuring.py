@@ -33,7 +33,7 @@ def metrics(selection: Selection) -> Result:
             "name": row["name"],
             "size": row["size"] or "",
             **{key: number(row[key], ",") for key in ("params", "step", "tokens")},
-            **{key: "yes" * bool(row[key]) for key in ("decayed", "checkpoint")},
+            **{key: ("yes" if row[key] else "") for key in ("decayed", "checkpoint")},
             **{
                 k.removeprefix("eval/"): number(v, ".4f")
                 for k, v in row.items()
@@ -52,7 +52,7 @@ def benchmark(selection: Selection) -> Result:
     result = timed(selection, named, steps_to_time(selection, whole))
     runs = result.data["runs"]
     add_efficiency(runs, [plan.run for plan in whole])
-    parts = [result.text * bool(result.exit_code), speed_tables(runs), task_summary(whole, runs)]
+    parts = [result.text if result.exit_code else "", speed_tables(runs), task_summary(whole, runs)]
     return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
 
 

@@ -12,7 +12,7 @@ from pinfold.analysis.runs import describe_run
 from pinfold.backends.profiles import package_caches, placement_for, secrets_for
 from pinfold.backends.submitting import live_status
 from pinfold.cli.options import Options
-from pinfold.cli.selection import Selection, open_site
+from pinfold.cli.selection import Selected
 from pinfold.data.files import content_digest
 from pinfold.graph import refusals
 from pinfold.graph.planner import Effort
@@ -40,12 +40,12 @@ from pinfold.store.runs import Status
 _log = logging.getLogger(__name__)
 
 
-class PinnedSelection(Selection):
+class PinnedSelection(Selected):
     """`options` say where the runs go. `arguments` say which they are, and go to the launcher."""
 
     def __init__(self, checkout: Checkout, options: Options, arguments: Sequence[str]) -> None:
-        self.options = options
-        site = self.site = open_site(checkout.project, options, checkout.home)
+        super().__init__(checkout.project, options, checkout.home)
+        site = self.site
         self.project, self.cluster, self.store = site.project, site.cluster, site.store
         self.lock = site.lock
         self._checkout = checkout
@@ -67,8 +67,8 @@ class PinnedSelection(Selection):
         harness = (self._wheel.name, self._wheel.read_bytes())
         return locked_environment(self.lock, harness, extra or "", caches, self._checkout.home)
 
-    def everything(self) -> dict[str, AnyPlan]:
-        return self._stored_plans() or {plan.run.label: plan for plan in self.plans()}
+    def _plan_picked(self) -> dict[str, AnyPlan]:
+        return {plan.run.label: plan for plan in self.plans()}
 
     def results(self, plans: Mapping[str, AnyPlan]) -> Results:
         return summarized(list(plans.values()), [self.describe(one) for one in plans.values()])

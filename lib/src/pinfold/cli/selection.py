@@ -1,5 +1,6 @@
 """From a command line to the nodes that it means, and the site that they are made at."""
 
+import abc
 import copy
 import fnmatch
 import logging
@@ -31,10 +32,38 @@ _WORKING_VERBS = (*_STARTING_VERBS, "export")
 _log = logging.getLogger(__name__)
 
 
-class Selection:
-    def __init__(self, function: Runs, folder: Path, options: Options) -> None:
+class Selected(abc.ABC):
+    """What the verbs that only watch need of a command line."""
+
+    def __init__(self, project: Project, options: Options, home: Path | None = None) -> None:
         self.options = options
-        self.site = open_site(Project.load(folder), options)
+        self.site = Site.open(project, options.cluster, options.store, options.placement, home)
+        self.site.scale, self.site.force = options.scale, bool(options["force"])
+
+    def everything(self) -> dict[str, AnyPlan]:
+        """The nodes that are picked. An id reaches any in the store, whatever has changed since."""
+        patterns = self.options.only
+        if self.options.verb not in _STARTING_VERBS and all(map(RUN_ID.fullmatch, patterns)):
+            stored = {pattern: stored_plan(self.site.store.find(pattern)) for pattern in patterns}
+            if stored and all(stored.values()):
+                return {name: plan for name, plan in stored.items() if plan}
+        return self._plan_picked()
+
+    def describe(self, plan: AnyPlan) -> Document:
+        return describe(self.site, plan)
+
+    def results(self, plans: Mapping[str, AnyPlan]) -> Results:
+        return results_of(self.site, plans)
+
+    @abc.abstractmethod
+    def _plan_picked(self) -> dict[str, AnyPlan]: ...
+
+
+class Selection(Selected):
+    """Of this experiment's own launcher."""
+
+    def __init__(self, function: Runs, folder: Path, options: Options) -> None:
+        super().__init__(Project.load(folder), options)
         # `run` first says all that it can without the store.
         if options.verb not in _STARTING_VERBS:
             self.site.check_store()
@@ -51,10 +80,7 @@ class Selection:
         """The nodes that are picked, with all that they need."""
         return self.picked()[0]
 
-    def everything(self) -> dict[str, AnyPlan]:
-        """The nodes that are picked. An id reaches any in the store, whatever has changed since."""
-        if stored := self._stored_plans():
-            return stored
+    def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
         return {name: plans[name] for name in names}
@@ -79,12 +105,6 @@ class Selection:
         other = copy.copy(self)
         other._variation = list(names), changes
         return other
-
-    def describe(self, plan: AnyPlan) -> Document:
-        return describe(self.site, plan)
-
-    def results(self, plans: Mapping[str, AnyPlan]) -> Results:
-        return results_of(self.site, plans)
 
     def _resolver(self, graph: Graph) -> Resolver:
         if self.options.verb not in _STARTING_VERBS:
@@ -121,15 +141,6 @@ class Selection:
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
         return graph, named or list(graph.nodes)
 
-    def _stored_plans(self) -> dict[str, AnyPlan]:
-        """Empty unless every pattern is the id of a stored node."""
-        patterns = self.options.only
-        if self.options.verb in _STARTING_VERBS or not all(map(RUN_ID.fullmatch, patterns)):
-            return {}
-        stored = {pattern: stored_plan(self.site.store.find(pattern)) for pattern in patterns}
-        found: dict[str, AnyPlan] = {name: plan for name, plan in stored.items() if plan}
-        return found if len(found) == len(stored) else {}
-
     def _check_environment(self) -> None:
         try:
             if self.site.check_environment():
@@ -139,12 +150,6 @@ class Selection:
             if self.options.verb not in _WATCHING_VERBS:
                 raise
             _log.warning("warning: %s", error)
-
-
-def open_site(project: Project, options: Options, home: Path | None = None) -> Site:
-    site = Site.open(project, options.cluster, options.store, options.placement, home)
-    site.scale, site.force = options.scale, bool(options["force"])
-    return site
 
 
 def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> Result:
         else:
             found.store(store)
     lines = [printable(f"{short_path(fault.path)}: {fault.why}.") for fault in found.faults]
-    faults = f"{len(found.faults):,} fault{'s' * (len(found.faults) != 1)}"
+    faults = f"{len(found.faults):,} fault{'s' if len(found.faults) != 1 else ''}"
     lines.append(f"Checked {found.checked:,} files: {faults}.")
     if found.unhashed:
         lines.append(

@@ -8,7 +8,7 @@ from pinfold.analysis.artifacts import artifacts_table
 from pinfold.analysis.runs import results_table
 from pinfold.backends.submitting import waiter
 from pinfold.cli.command import Result
-from pinfold.cli.selection import Selection
+from pinfold.cli.selection import Selected
 from pinfold.graph.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, job_output, read_logs
 from pinfold.graph.plans import AnyPlan, Choice, Waiting, Workable, workable_among
 from pinfold.graph.results import Results, other_nodes
@@ -17,7 +17,7 @@ from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 
 
-def status(selection: Selection) -> Result:
+def status(selection: Selected) -> Result:
     """The selected nodes, then the experiment's others: under other settings, or an earlier pin."""
     plans = selection.everything()
     results = selection.results(plans)
@@ -41,7 +41,7 @@ def _quiet(nodes: list[Document]) -> list[Document]:
     ]
 
 
-def logs(selection: Selection) -> Result:
+def logs(selection: Selected) -> Result:
     options = selection.options
     picked = {n: plan for n, plan in selection.everything().items() if not isinstance(plan, Choice)}
     if options["job"] and (options["attempt"] or options["rank"] or options["follow"]):
@@ -69,7 +69,7 @@ def logs(selection: Selection) -> Result:
     return Result("", Results(nodes, "").to_dict())
 
 
-def stop(selection: Selection) -> Result:
+def stop(selection: Selected) -> Result:
     plans = selection.everything()
     has_stopped = stop_nodes(selection.site, list(plans.values()))
     results = selection.results(plans)
@@ -80,7 +80,7 @@ def _has_logs(plan: AnyPlan) -> bool:
     return bool(plan.folder.logs.names() or plan.folder.submissions.count())
 
 
-def _each_as_it_starts(selection: Selection, picked: Mapping[str, AnyPlan]) -> Iterator[Workable]:
+def _each_as_it_starts(selection: Selected, picked: Mapping[str, AnyPlan]) -> Iterator[Workable]:
     """Once for each id. Without --follow, those whose inputs are not made are left out."""
     is_local, seen = selection.site.store.location.local, set()
     for name, plan in picked.items():

@@ -79,8 +79,12 @@ def _read(run: Run, dpo: Dpo, split: str, digests: Mapping[str, str]) -> Questio
     pairs = store_questions(["pairs", digests[split], tokenizer.sha256, settings, libraries], make)
     if not pairs.rows:
         why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in pairs.counts.items())
-        fix = " Raise train.seq_len." * ("too_long" in pairs.counts)
-        fix += " Leave special tokens to the template." * ("with_special_tokens" in pairs.counts)
+        fix = " Raise train.seq_len." if "too_long" in pairs.counts else ""
+        fix += (
+            " Leave special tokens to the template."
+            if "with_special_tokens" in pairs.counts
+            else ""
+        )
         raise InputError(f"data.{split} ({source.path}) has no pair to use: {why}.{fix}")
     return pairs
 

@@ -118,7 +118,11 @@ def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]
     unknown = tokenizer.special_id("unk")
     if unknown in (None, tokenizer.eos_id, tokenizer.special_id("bos")):
         return []
-    return ["the tokenizer does not know some text"] * any(unknown in o.tokens for o in options)
+    return (
+        ["the tokenizer does not know some text"]
+        if any(unknown in o.tokens for o in options)
+        else []
+    )
 
 
 def _hash(numbers: NDArray[np.int32]) -> bytes:

@@ -148,7 +148,7 @@ def _broken(error: ValueError, rest: str, at: int, file: DataFile, line: int) ->
             f"{place(file, line)}: a row may have at most {MAX_DOCUMENT_CHARACTERS:,} characters."
         )
     fault = line + rest.count("\n", 0, inside)
-    later = f" on line {fault}" * (fault > line and not is_cut)
+    later = f" on line {fault}" if fault > line and not is_cut else ""
     return InputError(
         f"{place(file, line)}: this is not a whole JSON row ({why}{later}). Fix or remove it."
     )

@@ -101,7 +101,7 @@ def _split(name: str, by_first_word: bool) -> str | None:
 
 
 def _choice(root: str, group: Sequence[str], every: Sequence[str]) -> str:
-    shown = ", ".join(group[:2]) + f" and {len(group) - 2:,} more" * (len(group) > 2)
+    shown = ", ".join(group[:2]) + (f" and {len(group) - 2:,} more" if len(group) > 2 else "")
     pattern = _glob_for(group, every)
     return f"{shlex.quote(root + pattern)} for {shown}" if pattern else f"move all away but {shown}"
 
@@ -109,7 +109,7 @@ def _choice(root: str, group: Sequence[str], every: Sequence[str]) -> str:
 def _glob_for(group: Sequence[str], every: Sequence[str]) -> str | None:
     """The plainest that gives just these files."""
     folder = os.path.commonprefix(list(group)).rpartition("/")[0]
-    folder += "/" * bool(folder)
+    folder += "/" if folder else ""
     inside = [name.removeprefix(folder) for name in group]
     is_flat = not any("/" in name for name in inside)
     bases = list(map(posixpath.basename, inside))

@@ -55,7 +55,7 @@ def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
     options = [
         Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
     ]
-    losses += ["the question loses its start, to fit in train.seq_len"] * bool(cut)
+    losses += ["the question loses its start, to fit in train.seq_len"] if cut else []
     return Question(options, answer, losses + unknown_tokens(options, tokenizer))
 
 

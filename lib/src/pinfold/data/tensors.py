@@ -107,7 +107,7 @@ def _shapes(model: Transformer) -> dict[str, list[int]]:
     if model.architecture != "llama":
         layer["self_attn.q_norm"] = [queries if is_olmo else size]
         layer["self_attn.k_norm"] = [keys if is_olmo else size]
-    tables = [_EMBEDDINGS, *[_HEAD] * (not model.tie_embeddings)]
+    tables = [_EMBEDDINGS, *([_HEAD] if not model.tie_embeddings else [])]
     return {
         **{name: [model.vocab_size, width] for name in tables},
         **{

@@ -11,6 +11,7 @@ from pinfold.worker.environment import keep_libraries_at_home
 
 if __name__ == "__main__":
     keep_libraries_at_home()
+    sys.path.insert(0, sys.argv[1])  # The experiment's folder, which may hold its optimizer.
     try:
         from pinfold.engines.levanter.engine import open_levanter
 

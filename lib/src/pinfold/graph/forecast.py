@@ -120,7 +120,7 @@ def _cost(
         step = str(found.run.override({"name": "step", "optimizer.lr": 1.0}))
         if step not in compiled:
             _log.info("Compiling the step of %s", run.label)
-            compiled[step] = compiled_memory(found, cluster.is_this_machine)
+            compiled[step] = compiled_memory(found, cluster.is_this_machine, site.project.folder)
         cost["exact"] = compiled[step]
     return cost
 

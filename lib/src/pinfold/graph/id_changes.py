@@ -84,7 +84,7 @@ def _cause(moved: Difference, old: Record, plan: Workable) -> str:
     part, named = _IMPORTS.get(moved.name), ""
     if part and plan.imports and "imports" in old:
         named = _changed(old["imports"][part], plan.imports.describe()[part], part == "packages")
-    return f"{_WORDING[moved.name]} changed" + f" ({named})" * bool(named)
+    return f"{_WORDING[moved.name]} changed" + (f" ({named})" if named else "")
 
 
 def _changed(old: Mapping[str, str], new: Mapping[str, str], with_values: bool) -> str:
@@ -92,4 +92,4 @@ def _changed(old: Mapping[str, str], new: Mapping[str, str], with_values: bool) 
     if with_values:
         names = [f"{name} {old.get(name, 'none')} -> {new.get(name, 'none')}" for name in names]
     more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

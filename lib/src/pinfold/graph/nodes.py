@@ -145,8 +145,8 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
             raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
         if setting == "train.init.run" and (part or isinstance(known.get(other), Artifact)):
             raise InputError(
-                f"{name}: train.init takes a whole run, not {other}{'/' * bool(part)}{part}. For a "
-                "model in Hugging Face format, use pinfold.pretrained."
+                f"{name}: train.init takes a whole run, not {path}. For a model in Hugging Face "
+                "format, use pinfold.pretrained."
             )
     if isinstance(node, Best):
         kinds = {type(known[one]) for one in needs_of(node) if one in known}

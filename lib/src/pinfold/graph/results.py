@@ -159,7 +159,7 @@ def status_after(plan: AnyPlan, failure: str | None) -> Status:
     status = live_status(plan.folder)
     if not failure:
         return status
-    more = f" (`launch.py logs --only {plan.id}` has more.)" * bool(plan.folder.logs.names())
+    more = f" (`launch.py logs --only {plan.id}` has more.)" if plan.folder.logs.names() else ""
     return dataclasses.replace(status, state="failed", message=failure + more)
 
 

@@ -136,7 +136,7 @@ def _lacking_exports(plan: Plan) -> list[int]:
         if is_wanted and (faults := export_faults(plan.folder, record, name)):
             fix = "It is made again." if can_mend else "Its checkpoint is gone: delete it."
             _log.warning("warning: %s %s", faults[0], fix)
-            steps += [export["step"]] * can_mend
+            steps += [export["step"]] if can_mend else []
         elif is_wanted and can_mend and _has_lost_its_base(plan, name):
             _log.info("The base of %s's adapter has moved. It is exported again.", plan.run.label)
             steps.append(export["step"])

@@ -117,7 +117,7 @@ def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> It
         if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
             yield (
                 f"data.{split} is on this machine, and too large to travel with the job. Copy it "
-                f"with `uv run pinfold stage {'--raw ' * source.raw}{source.path} "
+                f"with `uv run pinfold stage {'--raw ' if source.raw else ''}{source.path} "
                 "s3://BUCKET/PREFIX`, and point at that."
             )
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from pinfold.preflight.attention import KERNEL_NEEDS
 from pinfold.preflight.devices import GIB
@@ -13,19 +14,19 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 
 
-def compiled_memory(found: Fit, on_this_machine: bool) -> Document:
+def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> Document:
     """For another machine's devices, as many CPU devices stand in. Nothing is allocated."""
     platform, run, environment = found.hardware.platform, found.run, dict(os.environ)
     if platform == "cpu" or not on_this_machine:
         platform = "cpu"
-        flags = environment.get("XLA_FLAGS", "") * on_this_machine
+        flags = environment.get("XLA_FLAGS", "") if on_this_machine else ""
         flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", flags)
         flags += f" --xla_force_host_platform_device_count={found.hardware.devices}"
         environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags.strip()}
         if run.execution.attention in KERNEL_NEEDS:
             run = run.override({"execution.attention": "jax_flash"})
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "pinfold.engines.measure"],
+        [sys.executable, "-P", "-m", "pinfold.engines.measure", experiment],
         input=json.dumps(run.to_dict()),
         env=environment,
         capture_output=True,

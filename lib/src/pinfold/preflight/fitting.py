@@ -77,7 +77,9 @@ def layout_problem(found: Fit, cluster: Cluster) -> str | None:
         with contextlib.suppress(InputError):
             _layout(found.run, hardware_of(cluster.replace(nodes=nodes), found.run).devices or 1)
             working.append(str(nodes))
-    return found.layout_problem + f" Or choose --nodes from: {', '.join(working)}." * bool(working)
+    return found.layout_problem + (
+        f" Or choose --nodes from: {', '.join(working)}." if working else ""
+    )
 
 
 def _can_grow(cluster: Cluster) -> bool:
@@ -107,11 +109,13 @@ def _remedy(run: Run, cluster: Cluster) -> str:
         with contextlib.suppress(InputError):
             other = fit(variant, hardware_of(cluster.replace(nodes=nodes), variant))
             if other.has_room and not other.layout_problem:
-                more = f"--nodes {nodes} " * (nodes != cluster.node_count)
+                more = f"--nodes {nodes} " if nodes != cluster.node_count else ""
                 beyond = nodes > (cluster.max_nodes or nodes)
-                note = f", but {cluster.name} allows only {cluster.max_nodes} nodes" * beyond
+                note = (
+                    f", but {cluster.name} allows only {cluster.max_nodes} nodes" if beyond else ""
+                )
                 return f"{more}--microbatch {other.microbatch}{flags} fits{note}."
-    return f"No microbatch {'or number of nodes ' * can_grow}makes it fit."
+    return f"No microbatch {'or number of nodes ' if can_grow else ''}makes it fit."
 
 
 def _layout(run: Run, devices: int) -> tuple[int, int, int]:
@@ -120,8 +124,8 @@ def _layout(run: Run, devices: int) -> tuple[int, int, int]:
     model, batch, microbatch = run.model, run.train.batch_size, run.execution.microbatch
     groups = copies * shards
     if batch % (groups * (microbatch or 1)):
-        times = f", times the microbatch ({microbatch})" * bool(microbatch)
-        other_way = ", or change --microbatch" * bool(microbatch)
+        times = f", times the microbatch ({microbatch})" if microbatch else ""
+        other_way = ", or change --microbatch" if microbatch else ""
         step = groups * (microbatch or 1)
         raise InputError(
             f"train.batch_size ({batch}) must be a multiple of the {groups} devices that take rows"

@@ -42,7 +42,7 @@ class Probe:
         return words
 
     def __str__(self) -> str:
-        variable = [f"XLA_FLAGS={shlex.quote(self.xla_flags)}"] * bool(self.xla_flags)
+        variable = [f"XLA_FLAGS={shlex.quote(self.xla_flags)}"] if self.xla_flags else []
         return " ".join([*variable, *self.options]) or "as given"
 
 
@@ -80,7 +80,7 @@ def alternatives(
 def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:
     """Sharded over all, sharded within a node, not sharded, and with heads split in two."""
     shapes = [(1, devices, 1), (devices // per_node, per_node, 1), (devices, 1, 1)]
-    shapes += [(1, devices // 2, 2)] * (devices % 2 == 0 and found.run.traits.splits_tensors)
+    shapes += [(1, devices // 2, 2)] if devices % 2 == 0 and found.run.traits.splits_tensors else []
     present = found.run.execution.mesh.sizes(devices, found.run.model.width)
     paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
     return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]

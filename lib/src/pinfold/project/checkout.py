@@ -17,9 +17,8 @@ from pinfold.project.packages.installing import cached_links, pulled_links
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.project.tools import git, uv, uv_or_fail
 from pinfold.spec.errors import InputError
-from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
-from pinfold.store.leases import lease
+from pinfold.store.leases import exclusive
 from pinfold.store.location import Location
 
 
@@ -91,12 +90,7 @@ def _unpacked(root: Path, revision: str, path: str) -> Path:
 
 
 def _cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
-    import filelock
-
-    folder = cache_folder(kind) / key
-    lease(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
+    with exclusive(kind, key) as folder:
         if not folder.exists():
             with Location.parse(folder).building() as partial:
                 fill(partial)

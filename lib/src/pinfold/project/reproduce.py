@@ -69,7 +69,9 @@ class _Again:
         verdict = compare_outputs(record, again.record())
         # One that was deleted to make room is still described by its record.
         is_kept = folder.output.exists()
-        return _with_faults(verdict, output_faults(folder, record, thorough=True) * is_kept)
+        return _with_faults(
+            verdict, output_faults(folder, record, thorough=True) if is_kept else []
+        )
 
     def train(
         self, folder: NodeFolder, record: Record, scratch: Path, steps: int | None
@@ -84,7 +86,9 @@ class _Again:
         whole = old["state"] in FINAL_STATES and (steps is None or steps >= len(trained))
         last_step = trained[:steps][-1]
         old["curve"] = [row for row in old["curve"] if row["step"] <= last_step]
-        again = self._launch(folder, record, scratch, ["--stop-at", str(last_step)] * (not whole))
+        again = self._launch(
+            folder, record, scratch, ["--stop-at", str(last_step)] if not whole else []
+        )
         new = read_outcome(again)
         gaps = curve["gaps"] if (curve := record.get("curve")) else []
         new["curve"] = [r for r in new["curve"] if not any(a <= r["step"] <= b for a, b in gaps)]

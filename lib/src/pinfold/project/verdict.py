@@ -36,7 +36,7 @@ class Verdict:
 
     def __str__(self) -> str:
         summary = {
-            "identical": "identical" + f" over {self.steps:,} steps" * bool(self.steps),
+            "identical": "identical" + (f" over {self.steps:,} steps" if self.steps else ""),
             "within tolerance": f"within tolerance over {self.steps:,} steps: largest relative "
             f"difference {self.largest_error:.1e}, allowed {self.tolerance:g}",
             "different": f"different: {'; '.join(self.reasons)}",
@@ -94,7 +94,9 @@ def compare_outputs(old: Record, new: Record) -> Verdict:
     how = {(True, True): "has other bytes", (True, False): "is missing", (False, True): "is new"}
     files = [name for name in sorted(before | after) if before.get(name) != after.get(name)]
     reasons = [f"{name} {how[name in before, name in after]}" for name in files[:_MOST_FILES]]
-    reasons += [f"{len(files) - _MOST_FILES:,} more files differ"] * (len(files) > _MOST_FILES)
+    reasons += (
+        [f"{len(files) - _MOST_FILES:,} more files differ"] if len(files) > _MOST_FILES else []
+    )
     reasons += [
         f"{name} is {new['final'].get(name)}, not {old['final'].get(name)}"
         for name in old["final"] | new["final"]

@@ -106,7 +106,7 @@ class Spec:
             if issubclass(kind.base, Spec):
                 sections = typing.cast(tuple[type[Spec], ...], kind.classes)
                 inner = dict.fromkeys(path for one in sections for path in one.paths())
-                yield from (f"{name}{'.NAME' * kind.named}.{path}" for path in inner)
+                yield from (f"{name}{'.NAME' if kind.named else ''}.{path}" for path in inner)
             else:
                 yield name
 

@@ -176,9 +176,10 @@ class Cluster(Spec):
         }
 
 
-def ignored_by(backend: str, setting: str) -> InputError:
+def ignored_by(backend: str, setting: str, others: str = "one that uses it") -> InputError:
     return InputError(
-        f"{setting} would be ignored by the {backend} back end. Remove it, or set another backend."
+        f"{setting} would be ignored by the {backend} back end. Remove it, or set backend to "
+        f"{others}."
     )
 
 

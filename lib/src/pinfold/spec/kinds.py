@@ -181,7 +181,9 @@ class Kind:
                 return value.as_plain(next(one for one in self.classes if isinstance(value, one)))
             return _own_copy(value)
         name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")
-        raise InputError(f"{label} must be {name}{' or none' * self.optional}, not {brief(value)}.")
+        raise InputError(
+            f"{label} must be {name}{' or none' if self.optional else ''}, not {brief(value)}."
+        )
 
     def _check_number(self, value: Any, label: str) -> Any:
         if isinstance(value, numbers.Integral) and abs(int(value)) > _LARGEST_INTEGER:

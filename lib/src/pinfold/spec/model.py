@@ -62,7 +62,7 @@ class Transformer(Spec):
     def _check(self) -> None:
         if not (self.vocab_size or self.is_custom):
             raise InputError("model.vocab_size must be given, and at least 1.")
-        for name in _NOT_CUSTOM * self.is_custom:
+        for name in _NOT_CUSTOM if self.is_custom else ():
             if getattr(self, name) != getattr(Transformer, name):
                 raise InputError(f"model.{name} does not apply to a custom model. Unset it.")
         if self.weights is not None:

@@ -90,8 +90,8 @@ class Run(Node):
         reasons = [
             "does not apply to DPO" if self.dpo else "needs DPO",
             "does not apply to torch" if self.torch else "needs torch",
-            *["does not apply to raw data"] * self.data.train.raw,
-            *["needs a model that is exported"] * self.model.is_custom,
+            *(["does not apply to raw data"] if self.data.train.raw else []),
+            *(["needs a model that is exported"] if self.model.is_custom else []),
         ]
         for why in reasons:
             for path in _UNUSED[why].split():
@@ -106,8 +106,10 @@ class Run(Node):
         for split, source in self.data.sources.items():
             is_pairs = bool(self.dpo) and split in ("train", "validation")
             is_text = not (is_pairs or source.raw or split.startswith("tasks."))
-            unused = ["column", "text_unit", "tokens"] * (not is_text) + ["pairs"] * (not is_pairs)
-            unused += ["ignore"] * (is_text or source.raw)
+            unused = (["column", "text_unit", "tokens"] if not is_text else []) + (
+                ["pairs"] if not is_pairs else []
+            )
+            unused += ["ignore"] if is_text or source.raw else []
             for name in (name for name in unused if source.get(name) != getattr(Source, name)):
                 raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
         for name in ("packing", "long_documents", "max_unknown"):

@@ -88,7 +88,7 @@ def _unhashed_export_faults(export: Location) -> Iterator[tuple[str, str]]:
     """An early harness took no checksums, but a file of weights states its own length."""
     listing = export.listing()
     weights = [name for name in listing if name.endswith(".safetensors")]
-    for name in ("config.json", "tokenizer.json", *["model.safetensors"] * (not weights)):
+    for name in ("config.json", "tokenizer.json", *(["model.safetensors"] if not weights else [])):
         if name not in listing:
             yield name, "it is missing"
     for name in weights if export.local else ():

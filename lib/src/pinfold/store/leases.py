@@ -39,6 +39,18 @@ def empty_cache() -> Iterator[dict[str, str]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def exclusive(kind: str, key: str) -> Iterator[Path]:
+    """A cache entry's place, leased. No other process is in this block for it meanwhile."""
+    import filelock
+
+    folder = cache_folder(kind) / key
+    lease(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):
+        yield folder
+
+
 def is_leased(entry: Path) -> bool:
     with _turn():
         return _is_among(entry, _leased())

@@ -76,7 +76,7 @@ class MetricsWriter:
     def _note_gap(self, before: int) -> None:
         if self._first is not None:
             due = int(self.final["step"] or 0) + 1 if self.final else self._first
-            self.gaps += [[due, before - 1]] * (due < before)
+            self.gaps += [[due, before - 1]] if due < before else []
 
     def _compare(self, mark: CurveMark, step: int, location: Location) -> None:
         is_same = (self._size, spelled(self._crc)) == (mark["size"], mark["crc32"])

@@ -21,9 +21,10 @@ from pinfold.engines.engine import RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
 from pinfold.engines.torch.devices import summed, whole
-from pinfold.engines.torch.optimizer import allocate_state, build_optimizer
+from pinfold.engines.torch.optimizer import Extras, build_optimizer
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
+from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
 from pinfold.spec.task import Task, Torch
 from pinfold.store.documents import Document
@@ -48,6 +49,8 @@ class TorchEngine:
         self._check_model(task)
         self._stepper = devices.spread(self.model, run, self._device, self._ranks)
         self._optimizer = build_optimizer(self.model, run, task)
+        is_adam = isinstance(run.optimizer, AdamW)
+        self._extras = None if is_adam else Extras(self._optimizer, self.model)
         self.step = 0
 
     def describe(self) -> Document:
@@ -64,10 +67,10 @@ class TorchEngine:
 
     def load(self, source: str, what: Literal["weights", "state"]) -> None:
         with _checkpoint_errors(), patient_s3fs(source):
-            if what == "state" and not any(self._optimizer.state.values()):
-                dcp.load(saved := {"step": 0}, checkpoint_id=source)
-                if saved["step"]:
-                    allocate_state(self._optimizer)
+            if what == "state" and self._extras:
+                saved: dict[str, Any] = {"extras": ()}
+                dcp.load(saved, checkpoint_id=source)
+                self._extras.restore(*saved["extras"])
             state = self._state() if what == "state" else {"model": self.model.state_dict()}
             dcp.load(state, checkpoint_id=source)
         self.step = state.get("step", 0)
@@ -76,7 +79,8 @@ class TorchEngine:
         with _checkpoint_errors(), patient_s3fs(target):
             # Buffers can differ between ranks, and the weights' hash is rank 0's.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(self._state(), checkpoint_id=target, planner=planner)
+            extras = {"extras": self._extras.saved()} if self._extras else {}
+            dcp.save(self._state() | extras, checkpoint_id=target, planner=planner)
 
     def weights_sha256(self) -> str:
         hasher = hashlib.sha256()

@@ -24,12 +24,38 @@ def build_optimizer(model: Any, run: Run, task: Task) -> Any:
     return optimizer
 
 
-def allocate_state(optimizer: Any) -> None:
-    """torch makes it at the first step. All that this step changes must then be loaded over."""
-    for parameter in (one for group in optimizer.param_groups for one in group["params"]):
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
+class Extras:
+    """What another optimizer needs in a checkpoint, beside the state of each parameter."""
+
+    def __init__(self, optimizer: Any, model: Any) -> None:
+        self._optimizer = optimizer
+        self._parameters = dict(model.named_parameters())
+        self._built = [dict(group) for group in optimizer.param_groups]
+
+    def saved(self) -> tuple[list[str], list[dict[str, Any]]]:
+        """The parameters that have state, and what the optimizer has changed in its groups."""
+        state = self._optimizer.state
+        changed = [
+            {
+                key: value
+                for key, value in group.items()
+                if key not in built or value is not built[key] or torch.is_tensor(value)
+            }
+            for group, built in zip(self._optimizer.param_groups, self._built, strict=True)
+        ]
+        return [name for name, one in self._parameters.items() if state.get(one)], changed
+
+    def restore(self, names: list[str], changed: list[dict[str, Any]]) -> None:
+        """torch makes state only in a step. The weights and that state must then be loaded."""
+        for parameter in map(self._parameters.__getitem__, names):
+            parameter.grad = torch.zeros_like(parameter)
+        if names:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        groups = zip(self._optimizer.param_groups, self._built, changed, strict=True)
+        for group, built, theirs in groups:
+            group.clear()
+            group.update(built | theirs)
 
 
 def _adamw(trained: dict[str, Any], settings: AdamW, task: Task) -> Any:

@@ -73,7 +73,9 @@ class History:
             self._root, "rev-list", "--full-history", "--tags", *branches.split(), "--", "lib"
         )
         overtaken = git(self._root, "rev-list", "-1", *branches.split(), "^HEAD", "--", "lib")
-        return set(trees_of(self._root, [*(commits or "").split(), *["HEAD"] * (not overtaken)]))
+        return set(
+            trees_of(self._root, [*(commits or "").split(), *(["HEAD"] if not overtaken else [])])
+        )
 
     @functools.cached_property
     def _frozen_at(self) -> dict[Path, tuple[str, Project]]:

@@ -16,9 +16,8 @@ from pinfold.project.packages.index import refusal_in
 from pinfold.project.packages.platforms import HERE
 from pinfold.project.tools import uv, uv_or_fail, uv_reason
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.cache import cache_folder
 from pinfold.store.documents import digest
-from pinfold.store.leases import lease
+from pinfold.store.leases import exclusive, lease
 from pinfold.store.location import Location
 
 _log = logging.getLogger(__name__)
@@ -78,13 +77,8 @@ def locked_environment(
 
 def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Path:
     """The Python of a kept environment. `fill` gets a scratch folder, and the new environment."""
-    import filelock
-
-    folder = cache_folder("environments") / digest([*key, sys.base_prefix])[:32]
-    lease(folder)
-    python, ready = folder / "env/bin/python", folder / "ready"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
+    with exclusive("environments", digest([*key, sys.base_prefix])[:32]) as folder:
+        python, ready = folder / "env/bin/python", folder / "ready"
         if not (ready.exists() and python.exists()):
             Location.parse(folder).remove()
             # Not in the cache, which may lie below a project whose settings uv would take.

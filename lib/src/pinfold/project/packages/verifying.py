@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.machine import canonical_name
+from pinfold.machine import distributions_in
 from pinfold.project.lock import Lock, Locked
 from pinfold.project.packages.index import file_name
 from pinfold.project.packages.installing import install
@@ -114,11 +114,10 @@ class ProjectEnvironment:
 
     def _installed(self) -> dict[Locked, Path]:
         """The locked packages that are here, each with its list of installed files."""
-        records = {}
-        for name in os.listdir(self._packages):
-            package, _, version = name.removesuffix(".dist-info").rpartition("-")
-            if name.endswith(".dist-info"):
-                records[f"{canonical_name(package)}=={version}"] = self._packages / name / "RECORD"
+        records = {
+            f"{package}=={version}": self._packages / name / "RECORD"
+            for package, version, name in distributions_in(self._packages)
+        }
         return {p: records[p.pin] for p in self._lock.packages if p.pin in records and p.hashes}
 
     def _stamps(self) -> dict[Locked, str]:

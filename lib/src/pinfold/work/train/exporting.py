@@ -1,7 +1,7 @@
 """Exporting an engine's weights. An export takes its place only once it has been verified."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,14 +24,16 @@ def export(engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], Recor
     tokenizer = Tokenizer.load(job.run.data.tokenizer)
     tokens = probe_tokens(tokenizer.size, job.run.train.seq_len)
     logits, sha256 = engine.logits(tokens), engine.weights_sha256()
-    gathered = _Gathered(engine.step, engine.hugging_face_weights(), sha256, tokens, logits)
+    gathered = _Gathered(engine.step, dict(engine.hugging_face_weights()), sha256, tokens, logits)
+    if ranks.rank:
+        gathered.weights.clear()
     ranks.decide(lambda: _write(gathered, tokenizer, job, writer()))
 
 
 @dataclass(frozen=True)
 class _Gathered:
     step: int
-    weights: Mapping[str, Any]
+    weights: dict[str, Any]
     sha256: str
     tokens: Any
     logits: Any
@@ -44,6 +46,7 @@ def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWr
     home = writer.folder.location / name
     with home.building() as folder:
         write_export(folder, run, tokenizer, model.weights, str(home))
+        model.weights.clear()  # The checks load copies of their own.
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits)
