@@ -72,13 +72,15 @@ def test_retries_are_bounded_and_stop_works_from_another_shell(experiment, hooks
         hooks.env | {"MY_LOGIN": TOKEN},
         experiment.path(),
     )
-    hooks.hold(4)
+    hooks.hold(1)
     launcher = experiment.start(*cluster, "--priority", "interactive", env=env)
-    wait_for(lambda: (path / "record.json").exists(), pause=0.1)
+    hooks.await_held()
     preempt(submitted(path))
     assert finish(launcher, code=1).run["state"] == "failed"
     assert record(path)["attempts"][0]["job"]["priority"] == "interactive"
 
+    hooks.release()
+    hooks.hold(4)
     experiment(*cluster, "--detach", env=env)
     hooks.await_held()
     stopper = experiment.start("stop")

@@ -96,6 +96,7 @@ def test_a_large_corpus_is_not_tokenized_here_and_any_machine_finds_its_run(
     assert (run["id"], run["state"]) == (launched.run["id"], "stopped")
 
 
+@pytest.mark.engine
 def test_the_function_hands_over_at_its_time_limit_and_goes_on(
     experiment, finished, modal, s3, tmp_path
 ):

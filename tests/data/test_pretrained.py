@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import pinfold as pf
 from pinfold.data.pretrained import Pretrained
+from pinfold.store.location import Location
 from support.launching import sets
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 40, "num_attention_heads": 4, "vocab_size": 32}
@@ -98,3 +99,11 @@ def test_plan_names_weights_that_are_cut_short_and_an_adapter(model, tmp_path, f
     (tmp_path / "adapter_config.json").unlink()
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     assert "model.safetensors is cut short" in finished("plan", *options, code=2).err
+
+
+def test_weights_behind_a_link_are_whole(model, tmp_path):
+    found, weights = model(), tmp_path / "model.safetensors"
+    size = weights.stat().st_size
+    weights.symlink_to(weights.rename(tmp_path / "blob"))
+    found.check_tensors()
+    assert Location.parse(weights).size() == size

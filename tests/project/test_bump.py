@@ -1,6 +1,7 @@
 """One small experiment's life in a monorepo: new, results, bump, bisect, and going on."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import pytest
 
 from pinfold.project.bump import _allowing
 from pinfold.project.project import Project, pin_of
-from support.launching import call, record
+from support import ROOT
+from support.launching import USE_NUMPY, call, record
 from support.repos import commit, fresh_monorepo, git, pinfold, replace_in, uv
 
 pytestmark = pytest.mark.system
@@ -27,6 +29,10 @@ def origin(tmp_path_factory):
         "[tool.pinfold]\nfrozen = true\n[tool.uv]\n",
     )
     pinfold(root, "new", "experiments/small")
+    # The runbooks bump an experiment that trains with Levanter.
+    launch = root / "experiments/small/launch.py"
+    launch.write_text(USE_NUMPY + launch.read_text())
+    shutil.copy(ROOT / "tests/support/numpy_engine.py", launch.parent)
     commit(root, "Add an experiment")
     return root
 
@@ -101,7 +107,7 @@ def test_moved_numbers_are_bisected_and_change_nothing_unless_accepted(root):
 
 
 def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
-    (root / "lib/src/pinfold/engines/levanter/engine.py").write_text("raise RuntimeError('broken')")
+    (root / "lib/src/pinfold/engines/engine.py").write_text("raise RuntimeError('broken')")
     commit(root, "Break the engine")
     assert "is frozen" in pinfold(root, "bump", "exp108", code=2).err
     assert (

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.project.lock import Lock
 from support import ROOT, tiny
 from support.torch_environments import python_of
 
@@ -186,7 +187,7 @@ def on_this_harness(name, destination):
     """A copy of a real experiment that runs on the harness under test."""
     skipped = shutil.ignore_patterns(".venv", "runs", "uv.lock")
     shutil.copytree(ROOT / "experiments" / name, destination, ignore=skipped)
-    if "\ntorch==" in (destination / "requirements.lock").read_text():
+    if any(package.name == "torch" for package in Lock.read(destination).needed_here()):
         return Experiment(destination, python_of(name))
     for file in ("pyproject.toml", "requirements.lock"):
         shutil.copy(ROOT / file, destination)

@@ -78,15 +78,15 @@ def export(selection: Selection) -> Result:
     options, site, interrupts = selection.options, selection.site, Interrupts()
     plans = distinct(selection.plans())
     for one in plans:
-        if not one.folder.checkpoints.steps():
-            raise InputError(
-                f"{one.run.label} has no checkpoint. Train it first, or give --only an id from "
-                "`status`, which reaches a run of an earlier pin or of other options."
-            )
         if one.run.model.is_custom:
             raise InputError(
                 f"{one.run.label} is a custom model, which has no Hugging Face format. Its weights "
                 f"are in {one.folder.checkpoints.folder}: docs/torch.md says how to read them."
+            )
+        if not one.folder.checkpoints.steps():
+            raise InputError(
+                f"{one.run.label} has no checkpoint. Train it first, or give --only an id from "
+                "`status`, which reaches a run of an earlier pin or of other options."
             )
         if live_status(one.folder).state == "running":
             raise InputError(f"{one.run.label} is running. Stop it, or wait for it, to export it.")

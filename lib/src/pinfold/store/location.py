@@ -106,6 +106,8 @@ class Location:
 
     def size(self) -> int:
         """Of a file, or of all that a folder holds."""
+        if os.path.isfile(self.path):  # Or a link to one, as in Hugging Face's cache.
+            return os.path.getsize(self.path)
         paths = [Path(self.path), *Path(self.path).rglob("*")]
         return sum(path.lstat().st_size for path in paths if not path.is_dir())
 

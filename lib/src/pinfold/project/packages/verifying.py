@@ -6,6 +6,8 @@ hashes or in a folder of wheels. Whatever is in doubt is installed once more, by
 """
 
 import contextlib
+import csv
+import importlib.util
 import json
 import logging
 import os
@@ -65,6 +67,8 @@ class ProjectEnvironment:
             doubtful = [p for p in unverified if not self._is_vouched_for(p, records[p], derived)]
             if doubtful:
                 _log.info("Installing %d package(s) again, by their locked hashes", len(doubtful))
+            for package in doubtful:
+                _drop_bytecode(records[package])
             failures = self._reinstall(doubtful, derived) if doubtful else {}
             self._note([package for package in unverified if package not in failures])
         if failures:
@@ -160,3 +164,10 @@ def _suitable(package: Locked, derived: Document) -> list[Document]:
     }
     sources = [entry["sdist"]] if "sdist" in entry else []
     return [wheels[name] for name in HERE.suitable(wheels)] or sources
+
+
+def _drop_bytecode(record: Path) -> None:
+    """Python would take it for that of a new file with the same size, made in the same second."""
+    for name, *_ in filter(None, csv.reader(record.read_text("utf-8").splitlines())):
+        if name.endswith(".py"):
+            Path(importlib.util.cache_from_source(record.parents[1] / name)).unlink(missing_ok=True)
