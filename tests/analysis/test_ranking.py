@@ -86,6 +86,11 @@ def test_a_best_value_at_the_end_of_its_range_is_said_to_be(losses, end):
     assert (f"is the {end} that was tried" in ranking_text(ranked)) == bool(end)
 
 
+def test_a_later_stage_is_not_at_the_end_of_an_earlier_ones_sweep():
+    more = run("more", 1, {"optimizer.lr": 0.001}, {"init": "w"})
+    assert ranking([more, run("base", 2, {"optimizer.lr": 0.002})])[0]["at_edge"] == []
+
+
 def test_nothing_lies_beyond_a_weight_decay_of_zero():
     runs = [run(str(decay), 1 + decay, {"optimizer.weight_decay": decay}) for decay in (0, 0.1)]
     assert ranking(runs)[0]["at_edge"] == []

@@ -88,6 +88,8 @@ def _edges(best: Document, group: Sequence[Document]) -> Iterator[Document]:
     ours = best["facts"]["settings"]
     tried: dict[str, list[float]] = {}
     for run in (run for run in group if _has_a_result(run) or run["state"] == "diverged"):
+        if _start(run) != _start(best):  # Another stage of a pipeline is no part of its sweep.
+            continue
         theirs = run["facts"]["settings"]
         moved = [p for p in ours if ours[p] != theirs.get(p) and not p.endswith(".seed")]
         moved = [path for path in moved if not path.startswith(_DERIVED)] or moved
@@ -98,6 +100,10 @@ def _edges(best: Document, group: Sequence[Document]) -> Iterator[Document]:
         if ours[path] > max(others) or 0 < ours[path] < min(others):
             end = "highest" if ours[path] > max(others) else "lowest"
             yield {"setting": path, "value": ours[path], "end": end}
+
+
+def _start(run: Document) -> list[str | None]:
+    return [run["facts"]["data"].get(name) for name in ("init", "weights")]
 
 
 def _over_seeds(runs: Sequence[Document]) -> Document:
