@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold.analysis.faults import Inspection
-from pinfold.data.blocks import is_whole, write_checksums
+from pinfold.data.blocks import add_checksums, is_whole
 from pinfold.data.files import content_digest
 from pinfold.data.packing import pack
 from pinfold.data.rows import read_rows
@@ -33,8 +33,9 @@ def cost(scratch: Path) -> Iterator[Measure]:
     source = Source(path=str(corpus), column=spec["data"]["train"]["column"])
     tokenizer, sha256 = Tokenizer.load(spec["data"]["tokenizer"]), content_digest(source)
     tokens, tokenizing = _timed(lambda: tokenize(source, sha256, tokenizer))
-    file = tokens.folder / "tokens"
-    checking = _timed(lambda: write_checksums(file))[1]
+    file = scratch / "tokens"
+    file.write_bytes(b"".join(ids.tobytes() for ids in tokens.read(0, tokens.tokens)))
+    checking = _timed(lambda: add_checksums(file))[1]
     checking += _timed(lambda: is_whole(Location.parse(file)))[1]
     yield Measure("tokens' checksums, taken and checked", checking, tokenizing, "s", 0.05)
 

@@ -17,8 +17,8 @@ from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.backends.profiles import load_cluster
 from pinfold.data import tasks
 from pinfold.data.layouts import read_pair
-from pinfold.data.readers import is_unicode
 from pinfold.data.records import Record, read_records
+from pinfold.data.streams import is_unicode
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.spec.run import parse_overrides

@@ -10,6 +10,7 @@ from pinfold.backends.iris import IN_A_GANG, TESTED_VERSION
 from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
+from support.maps import survive_a_killed_task
 from support.pipeline import MIXED, pipeline, see_mixed_graph_through
 from support.servers import free_port, iris_controller
 
@@ -182,4 +183,9 @@ def test_a_detached_mixed_graph_on_s3(tmp_path, s3):
     experiment = pipeline(tmp_path / "exp", MIXED)
     found = see_mixed_graph_through(experiment, [*IRIS_LOCAL, "--store", s3])
     assert found["size"]["path"].startswith(f"{s3}/artifacts/")
+    assert {one["job"]["backend"] for one in found.values()} == {"iris"}
+
+
+def test_maps_and_tokenizing_are_replicas_that_survive_a_killed_task(tmp_path, s3):
+    found = survive_a_killed_task(tmp_path, [*IRIS_LOCAL, "--store", s3])
     assert {one["job"]["backend"] for one in found.values()} == {"iris"}

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.launching import assert_same_but_for_rounding, call, curve, finish, record, wait_for
+from support.maps import survive_a_killed_task, with_no_launcher_tokenizing
 from support.pipeline import MIXED, pipeline, see_mixed_graph_through
 from support.servers import need, slurm_cluster
 
@@ -212,3 +213,24 @@ def test_a_detached_mixed_graph_gives_each_node_its_own_job(tmp_path, slurm):
     found = see_mixed_graph_through(experiment, cluster, slurm)
     for name, hosts in {"corpus": 1, "tiny": 2, "size": 1}.items():
         assert f"--nodes={hosts}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+
+
+def test_maps_and_tokenizing_are_arrays_on_cpus_that_survive_a_killed_task(tmp_path, slurm, s3):
+    (tmp_path / "cluster.toml").write_text(
+        f"{OWN_ENVIRONMENT}cpus = 1\nmemory_gib = 9"
+    )  # One a node.
+    found = survive_a_killed_task(
+        tmp_path, ["--cluster", tmp_path / "cluster.toml", "--store", s3], slurm
+    )
+    for name, tasks in {"kept": "0-1", "tokens": "0-0"}.items():
+        assert f"--array={tasks}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+
+
+def test_bad_data_fails_its_tokenizing_job_and_no_run_is_submitted(experiment, slurm):
+    cluster = with_no_launcher_tokenizing(experiment).profile(OWN_ENVIRONMENT)
+    data = experiment.folder / "train.jsonl"
+    data.write_text(data.read_text() + '{"text": 1}')
+    outcome = experiment(*cluster, env=slurm, code=1)
+    (tokens,) = outcome.json["artifacts"]
+    assert tokens["state"] == "failed" and f"{data}:27: 'text' must be text" in tokens["message"]
+    assert outcome.run["job"] is None and f"needs {tokens['name']}" in outcome.run["message"]

@@ -6,11 +6,11 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from pinfold import InputError
-from pinfold.data import tokens
 from pinfold.data.rows import read_rows
+from pinfold.data.token_shards import TokenMaker
 from support import ROOT
 from support.launching import call
-from support.tiny import WORDS, prepared, sentences, write_jsonl, write_tokenizer
+from support.tiny import WORDS, prepared, sentences, token_file, write_jsonl, write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 def test_data_is_tokenized_once_and_again_only_when_an_input_changes(run, tmp_path, monkeypatch):
     run = run.override({"data.validation": None})
     builds = []
-    build = tokens._build
-    monkeypatch.setattr(tokens, "_build", lambda *given: builds.append(1) or build(*given))
+    write = TokenMaker.write
+    monkeypatch.setattr(TokenMaker, "write", lambda *given: builds.append(1) or write(*given))
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(prepared, [run] * 3))
     (tmp_path / "train.jsonl").rename(tmp_path / "moved.jsonl")
@@ -33,7 +33,7 @@ def test_data_is_tokenized_once_and_again_only_when_an_input_changes(run, tmp_pa
 
 
 def test_a_damaged_cache_is_built_again(run):
-    file = prepared(run).texts["train"].corpus.folder / "tokens"
+    file = token_file(prepared(run).texts["train"])
     whole = file.read_bytes()
     file.write_bytes(whole[:-4])
     prepared(run)

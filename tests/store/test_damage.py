@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from pinfold import PinfoldError
-from pinfold.data import cached, hub
+from pinfold.data import hub
 from pinfold.data.rows import read_rows
+from pinfold.data.tokens import TokenCache
 from pinfold.store.damage import record_faults
 from pinfold.store.documents import UnreadableError
 from pinfold.store.location import Location
@@ -18,17 +19,17 @@ from pinfold.store.metrics import MetricsWriter
 from pinfold.store.runs import NodeFolder
 from support import flip, releases
 from support.repos import pinfold
-from support.tiny import prepared
+from support.tiny import prepared, token_file
 
 
-def all_rows(run):
-    packing = prepared(run).texts["train"]
+def all_rows(run, cache=None):
+    packing = prepared(run, cache).texts["train"]
     return [row.tokens.tolist() for row in read_rows(packing, range(packing.rows), 0)]
 
 
 def test_any_damaged_file_of_the_cache_is_built_again(run, empty_cache):
     clean = all_rows(run)
-    files = sorted(file for file in empty_cache.glob("*/*/*") if file.is_file())
+    files = sorted(file for file in empty_cache.glob("*/*/**/*") if file.is_file())
     assert {file.name for file in files} >= {"tokens", "index", "pieces", "summary.json"}
     for file in files:
         before = file.read_bytes()
@@ -38,27 +39,24 @@ def test_any_damaged_file_of_the_cache_is_built_again(run, empty_cache):
 
 def test_damage_while_it_is_read_is_an_error_and_is_mended_next_time(run, empty_cache):
     clean, packing = all_rows(run), prepared(run).texts["train"]
-    flip(packing.corpus.folder / "tokens")
+    flip(file := token_file(packing))
     with pytest.raises(PinfoldError, match=r"tokens is damaged .* launch again"):
         read_rows(packing, range(packing.rows), 0)
-    assert not (packing.corpus.folder / "summary.json").exists() and all_rows(run) == clean
+    assert not file.with_name("summary.json").exists() and all_rows(run) == clean
 
 
-def test_a_damaged_entry_that_workers_share_is_named_and_replaced(
-    run, empty_cache, tmp_path, monkeypatch
-):
+def test_a_damaged_entry_that_workers_share_is_named_and_replaced(run, empty_cache, tmp_path):
     store = tmp_path / "store"
     (store / "objects").mkdir(parents=True)
-    monkeypatch.setattr(cached, "_shared", Location.parse(store / "cache"))
-    clean = all_rows(run)
-    shared = min(store.glob("cache/tokens/*/tokens"))
+    clean = all_rows(run, cache := TokenCache(Location.parse(store / "cache")))
+    shared = min(store.glob("cache/tokens/*/*/tokens"))
     before = shared.read_bytes()
     flip(shared)
     assert [f["path"] for f in pinfold(store, "verify", store, code=1).json["faults"]] == [
         str(shared)
     ]
     shutil.rmtree(empty_cache)
-    assert all_rows(run) == clean and shared.read_bytes() == before
+    assert all_rows(run, cache) == clean and shared.read_bytes() == before
 
 
 def test_a_download_is_held_against_the_hubs_hash(tmp_path, empty_cache):

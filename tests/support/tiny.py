@@ -78,7 +78,11 @@ def torch_run(folder="."):
     return tiny_run(folder).override(changes)
 
 
-def prepared(run):
+def token_file(packing):
+    return (packing.corpus.shelf / packing.corpus.spans[0].shard / "tokens").local
+
+
+def prepared(run, cache=None):
     """A run's data, as a worker gets it."""
     from pinfold.data.files import content_digest
     from pinfold.data.pretrained import pretrained_in
@@ -87,4 +91,6 @@ def prepared(run):
 
     digests = {split: content_digest(source) for split, source in run.data.sources.items()}
     digests |= {name: one.digest() for name, one in pretrained_in(run).items()}
-    return objective_of(run).prepare(digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)})
+    return objective_of(run, cache).prepare(
+        digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)}
+    )

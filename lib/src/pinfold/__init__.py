@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec import rules
 from pinfold.spec.artifact import Artifact, Resources, best
+from pinfold.spec.corpus import Decontaminate, Deduplicate, Map, TrainTokenizer
 from pinfold.spec.data import Data, Source, missing
 from pinfold.spec.dpo import Dpo, Lora
 from pinfold.spec.errors import InputError, PinfoldError
@@ -30,12 +31,15 @@ __all__ = [
     "Artifact",
     "Checkpoints",
     "Data",
+    "Decontaminate",
+    "Deduplicate",
     "Divergence",
     "Dpo",
     "Execution",
     "Init",
     "InputError",
     "Lora",
+    "Map",
     "Mesh",
     "Node",
     "Optimizer",
@@ -50,6 +54,7 @@ __all__ = [
     "Source",
     "Task",
     "Torch",
+    "TrainTokenizer",
     "Training",
     "Transformer",
     "Workspace",

@@ -35,3 +35,7 @@ def gpu_memories() -> list[str]:
         return output.stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

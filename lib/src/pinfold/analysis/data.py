@@ -1,35 +1,32 @@
 """What became of a run's data, a line for each split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pinfold.analysis.tables import printable
-from pinfold.data.prepare import Prepared
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 
-def describe_data(run: Run, data: Prepared) -> Iterator[str]:
+def describe_data(run: Run, described: Mapping[str, Document]) -> Iterator[str]:
+    """Of what `Prepared.describe` gives."""
     weights = {
         split: s.weight or 1 for split, s in run.data.sources.items() if is_trained_on(split)
     }
-    described = data.describe(run.train.eval_rows)
-    for name, split in data.splits.items():
-        counts = described[name]
-        if name in data.raw:
-            line = f"{split.rows:,} examples"
+    for name, counts in described.items():
+        if "examples" in counts:
+            line, rows = f"{counts['examples']:,} examples", counts["examples"]
+        elif "rows" in counts:
+            line, rows = _text(counts), counts["rows"]
         else:
-            line = _text(counts) if name in data.texts else _questions(counts, name)
+            line, rows = _questions(counts, name), counts["kept"]
         if name in weights:
-            rows = (
-                run.train.total_steps * run.train.batch_size * weights[name] / sum(weights.values())
-            )
-            line += f"; the run makes {rows / split.rows:.3g} passes over them"
-        if counts.get("scored", split.rows) < split.rows:
-            unit = " rows" if name in data.texts else ""
-            line += (
-                f"; only {counts['scored']:,} of {split.rows:,}{unit} scored, by train.eval_rows"
-            )
+            share = weights[name] / sum(weights.values())
+            passes = run.train.total_steps * run.train.batch_size * share / rows
+            line += f"; the run makes {passes:.3g} passes over them"
+        elif (scored := run.train.eval_rows or rows) < rows:
+            unit = " rows" if "rows" in counts else ""
+            line += f"; only {scored:,} of {rows:,}{unit} scored, by train.eval_rows"
         yield f"data.{name}: {line}"
 
 

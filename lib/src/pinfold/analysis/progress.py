@@ -5,10 +5,12 @@ import shutil
 import sys
 import time
 
-from pinfold.analysis.tables import duration, printable, rounded
-from pinfold.spec.job import Job, RunJob
+from pinfold.analysis.tables import printable, rounded
+from pinfold.spec.durations import duration, time_left
+from pinfold.spec.job import Job, RunJob, ShardJob
 from pinfold.store.records import Attempt
 from pinfold.store.runs import Status
+from pinfold.store.tasks import Report, TaskBoard
 
 CLEAR = "\r\x1b[J"
 _PIPED_SECONDS = 5.0
@@ -62,12 +64,30 @@ def _phase(job: Job, status: Status, ended: bool) -> str:
     is_current = not status.job or last.get("submission") == status.job["submission"]
     if status.state == "running" and last.get("outcome") == "running" and is_current:
         return str(last.get("phase", "starting"))
+    if status.state == "running" and job.placement.tasks and _reports(job, status):
+        return "sharding"
     return "finishing" if status.state in ("done", "diverged") and not job.rewinds else "starting"
+
+
+def _reports(job: Job, status: Status) -> list[Report]:
+    return TaskBoard.of(job, status.job["submission"] if status.job else None).reports()
+
+
+def _shards(job: Job, status: Status) -> str:
+    if not (reports := _reports(job, status)):
+        return ""
+    tasks, done = job.placement.tasks or 1, sum(one["shards_done"] for one in reports)
+    shares = sum(one["share"] for one in reports)
+    parts = [f"{done}/{sum(one['shards'] for one in reports)} shards"]
+    parts += [f"{len(reports)} of {tasks} tasks begun"] if len(reports) < tasks else []
+    return "  ".join([*parts, time_left(max(one["seconds"] for one in reports), shares / tasks)])
 
 
 def _figures(job: Job, status: Status, phase: str) -> str:
     if phase == "queued" and status.job:
         return printable(status.job["detail"])
+    if isinstance(job, ShardJob) and phase == "sharding":
+        return _shards(job, status)
     if not isinstance(job, RunJob) or job.action == "export":
         return ""
     if phase == "starting" or not status.step:

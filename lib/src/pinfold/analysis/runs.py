@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pinfold.analysis.tables import duration, number, printable, short_path, table
+from pinfold.analysis.tables import number, printable, short_path, table
+from pinfold.spec.durations import duration
 from pinfold.store.damage import curve_faults, export_faults, record_faults
 from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from pinfold.analysis.tables import duration, number, rounded, table
+from pinfold.analysis.tables import number, rounded, table
+from pinfold.spec.durations import duration
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.metrics import read_metrics

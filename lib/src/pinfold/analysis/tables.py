@@ -40,13 +40,6 @@ def short_path(path: str) -> str:
     return path.removeprefix(os.getcwd().rstrip("/") + "/")
 
 
-def duration(seconds: float) -> str:
-    if seconds >= 2 * 86_400:
-        return f"{seconds / 86_400:,.1f} days"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
-
-
 def rounded(count: float) -> str:
     """Three digits, as in 6.89B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):

@@ -32,6 +32,7 @@ while wait $worker; code=$?; kill -0 $worker 2>/dev/null; do :; done
 if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
 exit $code
 """
+_MOST_TASK_RETRIES = 3
 TESTED_VERSION = "0.2.227.dev40316220070"
 _FINELOG = "0.2.71.dev40003900277"
 _TOO_OLD = ' Set iris.version in the profile to the cluster\'s version, or to "latest".'
@@ -57,7 +58,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
 
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
-        is_gang = device and cluster.node_count > 1
+        is_gang, tasks = device and cluster.node_count > 1, bundle.job.placement.tasks
         # A local cluster's own logs would end with it.
         output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
         keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""
@@ -65,7 +66,10 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
             "name": bundle.name,
             "output": output,
             "command": ["bash", "-c", keep + _EXPORT_RANK + (IN_A_GANG if is_gang else _ALONE)],
-            "replicas": cluster.node_count,
+            "replicas": tasks or cluster.node_count,
+            # A task of an array whose process is killed has failed, in Iris's terms.
+            "max_retries_failure": min(cluster.restarts, _MOST_TASK_RETRIES) if tasks else 0,
+            "is_array": bool(tasks),
             "device": device and [device.platform, device.kind, device.per_node],
             "cpus": cluster.cpus or 1,
             "memory_gib": cluster.memory_gib or 4,

@@ -22,7 +22,7 @@ class Modal(Spec):
     section = "modal"
 
     volume: str = "pinfold"
-    """Keeps tokens and compiled programs between containers."""
+    """Keeps compiled programs between containers."""
     secrets: tuple[str, ...] = ()
     """Names of secrets that are stored in Modal."""
     hours: Annotated[float, Range(above=0, at_most=24)] = 24.0
@@ -99,6 +99,7 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
             "sent": [name for name in bundle.arguments if name in bundle.files],
             "gpu": device and f"{device.kind}:{device.per_node}",
             "nodes": cluster.node_count,
+            "tasks": bundle.job.placement.tasks,
             "cpus": cluster.cpus,
             "memory_mib": cluster.memory_gib and round(cluster.memory_gib * 1024),
             "timeout": timeout,
@@ -114,7 +115,7 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
             return dict(self._client.call("submit", self.request(bundle), folder))
 
     def poll(self, job: Document) -> JobState:
-        return JobState(*self._client.call("poll", job["id"]))
+        return JobState(*self._client.call("poll", job["id"], job.get("tasks") or 1))
 
     def output(self, job: Document) -> str:
         return str(self._client.call("output", job["id"]))

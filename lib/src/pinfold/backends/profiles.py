@@ -19,6 +19,7 @@ from pinfold.spec.run import Run
 from pinfold.spec.secrets import is_secret_name
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
+from pinfold.store.location import Location
 from pinfold.store.outages import PATIENCE_VARIABLE
 from pinfold.store.runs import Store
 
@@ -142,9 +143,19 @@ def _for_function(cluster: Cluster, artifact: Artifact) -> Cluster:
     return sized
 
 
+def shared_cache_of(cluster: Cluster, store: Store) -> Location | None:
+    """Where tokens are kept. None for this machine's own cache, which all its stores share."""
+    return store.shared_cache if cluster.has_queue or not store.location.local else None
+
+
 def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Placement:
-    environment = forwarded(cluster)
-    placement = Placement(cluster=cluster.name, nodes=cluster.node_count, gang=uuid.uuid4().hex)
+    environment, shared = forwarded(cluster), shared_cache_of(cluster, store)
+    placement = Placement(
+        cluster=cluster.name,
+        nodes=cluster.node_count,
+        gang=uuid.uuid4().hex,
+        shared_cache=str(shared) if shared else None,
+    )
     platform: Platform = cluster.device.platform if cluster.device else "cpu"
     if isinstance(node, Run):
         hardware = hardware_of(cluster, node)
@@ -160,9 +171,7 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
     wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if _uses_wandb(node) else ())]
     environment |= {name: os.environ[name] for name in wanted if name in os.environ}
     environment |= s3.variables(cluster.s3) if uses_s3(node, store) else {}
-    shared_cache = None if store.location.local else str(store.shared_cache)
     if cluster.volume:
-        shared_cache = f"{cluster.volume}/cache"
         environment.setdefault("JAX_COMPILATION_CACHE_DIR", f"{cluster.volume}/xla")
     device = cluster.device
     return placement.replace(
@@ -170,5 +179,4 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
         devices_per_node=device and device.per_node,
         environment=environment,
         retries=cluster.restarts,
-        shared_cache=shared_cache,
     )

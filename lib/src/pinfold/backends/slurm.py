@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pinfold.backends import JobState, SchedulerError
@@ -73,7 +73,7 @@ class SlurmBackend(ScheduledBackend[SlurmCluster]):
     def poll(self, job: Document) -> JobState:
         # Not by id: ids are used again, and an unknown one is an error that reads like an outage.
         ours = [f"--name={job['name']}"] if "name" in job else []
-        rows = _call("squeue", "--noheader", "--all", "--states=all", *ours, "--format=%F|%T|%r")
+        rows = _call("squeue", "--noheader", "--all", "--states=all", *ours, "--format=%F|%T|%r|%K")
         state, reason = _row(rows, job["id"]) or _accounted(job) or (None, "")
         if state is None:
             return JobState("forgotten", "Slurm no longer knows the job.")
@@ -123,19 +123,29 @@ def _accounted(job: Document) -> tuple[str, str] | None:
     """From the database, else from the file of completed jobs. A cluster may keep neither."""
     for source in ([], ["--completion"]):
         try:
-            rows = _call("sacct", *source, "-nPX", "-j", job["id"], "--format=JobID,JobName,State")
+            text = _call("sacct", *source, "-nPX", "-j", job["id"], "--format=JobID,JobName,State")
         except SchedulerError:
             continue
-        if (row := _row(rows, job["id"])) and row[0] == job.get("name", row[0]):
-            return row[1], ""
+        rows = [row for row in (line.split("|") for line in text.splitlines()) if len(row) > 2]
+        ours = [row for row in rows if row[0].partition("_")[0] == job["id"]]
+        if states := {row[0]: (row[2], "") for row in ours if row[1] == job.get("name", row[1])}:
+            return _overall(states.values())
     return None
 
 
 def _row(rows: str, job_id: str) -> tuple[str, str] | None:
-    """The last one: a requeued job has several."""
+    """A job's state, with the reason. A requeued job has several rows, and the last counts."""
     cells = [line.split("|") for line in rows.splitlines()]
-    found = [(row[1], row[2]) for row in cells if len(row) > 2 and row[0] == job_id]
-    return found[-1] if found else None
+    tasks = {str(row[3:]): (row[1], row[2]) for row in cells if len(row) > 2 and row[0] == job_id}
+    return _overall(tasks.values()) if tasks else None
+
+
+def _overall(tasks: Iterable[tuple[str, str]]) -> tuple[str, str]:
+    """An array goes on while any task does, and has succeeded only if all have."""
+    order = (_RUNNING, _QUEUED, _MAY_BE_REQUEUED)
+    return min(
+        tasks, key=lambda one: (*(not one[0].startswith(s) for s in order), one[0] == "COMPLETED")
+    )
 
 
 def _call(*command: str, cwd: str | None = None, env: dict[str, str] | None = None) -> str:

@@ -7,14 +7,21 @@ from pathlib import Path
 from pinfold.backends.bundle import START, Bundle
 from pinfold.backends.slurm_profile import LIMITS, Container, Slurm, SlurmCluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, RANK_VARIABLE
+from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, INTERRUPTED_EXIT_CODE, RANK_VARIABLE
 from pinfold.store.cache import cache_folder
+
+_REQUEUE_JOB = (
+    "# The worker has saved ahead of the time limit.",
+    f'if [[ -e {HANDOVER_FILE} ]]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+)
 
 
 def batch_script(cluster: SlurmCluster, bundle: Bundle, folder: Path, task: str) -> str:
     slurm, device = cluster.slurm or Slurm(), cluster.device
+    tasks = bundle.job.placement.tasks
     settings = {
         "job-name": bundle.name,
+        "array": tasks and f"0-{tasks - 1}",
         "nodes": cluster.node_count,
         "ntasks-per-node": 1,
         "cpus-per-task": cluster.cpus,
@@ -51,17 +58,28 @@ def batch_script(cluster: SlurmCluster, bundle: Bundle, folder: Path, task: str)
         f"rm -f {HANDOVER_FILE}",
         "code=0",
         f"{shlex.join([*srun, 'bash', task])} || code=$?",
-        "# The worker has saved ahead of the time limit.",
-        f'if [[ -e {HANDOVER_FILE} ]]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+        *(_requeue_task(cluster.restarts) if tasks else _REQUEUE_JOB),
         "exit $code",
     ]
     return "\n".join(lines) + "\n"
 
 
+def _requeue_task(retries: int) -> list[str]:
+    """Not by its job's id, which for the last task is that of the whole array."""
+    is_cut_short = f"code == {INTERRUPTED_EXIT_CODE} || code > 128"
+    return [
+        "# The task was killed, or its time was up. Its finished shards stay.",
+        f"if (( ({is_cut_short}) && ${{SLURM_RESTART_COUNT:-0}} < {retries} )); then",
+        '    scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"',
+        "fi",
+    ]
+
+
 def task_script(cluster: SlurmCluster, bundle: Bundle, folder: Path) -> str:
     container = cluster.slurm and cluster.slurm.container
     # Slurm sets HOSTNAME to its own name for the first node, which need not resolve.
-    rank = f'export {RANK_VARIABLE}="$SLURM_PROCID" {HOST_VARIABLE}="$(uname -n)"'
+    number = "SLURM_ARRAY_TASK_ID" if bundle.job.placement.tasks else "SLURM_PROCID"
+    rank = f'export {RANK_VARIABLE}="${number}" {HOST_VARIABLE}="$(uname -n)"'
     lines = ["#!/bin/bash", rank]
     wrapper = ""
     if container:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,11 @@ _PLACEMENT = {
     "priority": ("priority", "BAND", "on Iris: batch, interactive or production"),
     "region": ("iris.region", "NAME", "on Iris"),
     "max_runs": ("max_runs", "N", "how many jobs may be queued or running at once"),
+    "map_workers": ("map_workers", "N", "processes, or an array's tasks, for maps and tokenizing"),
     "stagger": ("stagger", "SECONDS", "wait this long between two starts"),
 }
+_NEWER = ("reuse", "chain", "rows", "map_workers")
+"""An experiment may have had an option of such a name first, and then keeps it."""
 _PROGRAM = "uv run launch.py"
 
 
@@ -70,7 +73,7 @@ class Options:
             self.overrides["suffix"] = given.suffix  # As typed: `none` is a suffix too.
         self.placement = {
             path: _value(_placement_kind(path), getattr(given, name), name)
-            for name, (path, _, _) in _PLACEMENT.items()
+            for name, (path, _, _) in _without_newer(_PLACEMENT, own).items()
             if getattr(given, name) is not None
         }
         self.experiment = {
@@ -79,7 +82,7 @@ class Options:
             if getattr(given, name) is not None
         }
         self._for_verb: dict[str, Any] = {}
-        for name, (verbs, annotation, _, _) in VERB_OPTIONS.items():
+        for name, (verbs, annotation, _, _) in _without_newer(VERB_OPTIONS, own).items():
             if getattr(given, name) is not None:
                 if self.verb not in verbs.split():
                     wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
@@ -103,7 +106,7 @@ def _build_parser(
         add_help=False,
     )
     of_verb = parser.add_argument_group(f"options of {verb or 'one verb'}")
-    for name, (verbs, annotation, metavar, text) in VERB_OPTIONS.items():
+    for name, (verbs, annotation, metavar, text) in _without_newer(VERB_OPTIONS, own).items():
         action = "append" if Kind.of(annotation).many else "store"
         how: dict[str, Any] = {"action": action, "metavar": metavar}
         if verb is None or verb in verbs.split():
@@ -129,7 +132,7 @@ def _build_parser(
     offering(setting, lambda: [f"{path}=" for path in Run.paths()])
     add("--json", action="store_true", help="print one JSON object")
     for kind_at, table in ((Run.kind_at, _SHORTCUTS), (_placement_kind, _PLACEMENT)):
-        for name, (path, metavar, text) in table.items():
+        for name, (path, metavar, text) in _without_newer(table, own).items():
             offering(add(_flag(name), metavar=metavar, help=text), kind_at(path).choices)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():
@@ -142,6 +145,10 @@ def _build_parser(
         except argparse.ArgumentError:
             raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
     return parser
+
+
+def _without_newer[T](table: Mapping[str, T], own: Collection[str]) -> dict[str, T]:
+    return {name: one for name, one in table.items() if not (name in own and name in _NEWER)}
 
 
 def _placement_kind(path: str) -> Kind:

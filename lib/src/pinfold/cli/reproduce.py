@@ -19,7 +19,7 @@ from pathlib import Path
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
 from pinfold.cli.selection import Selection
-from pinfold.graph.plans import Choice
+from pinfold.graph.plans import Choice, TokensPlan
 from pinfold.graph.results import Results
 from pinfold.graph.starting import distinct
 from pinfold.project import contracts
@@ -74,7 +74,8 @@ def run(options: argparse.Namespace) -> Result:
 
 def launcher_verb(selection: Selection) -> Result:
     options, site = selection.options, selection.site
-    plans = distinct(one for one in selection.everything().values() if not isinstance(one, Choice))
+    picked = selection.everything().values()
+    plans = distinct(one for one in picked if not isinstance(one, Choice | TokensPlan))
     if unmade := [plan.node.label for plan in plans if not _has_begun(plan.folder.status())]:
         raise InputError(
             f"Not trained yet: {', '.join(unmade)}. Train them, or pick others with --only; an "

@@ -13,7 +13,7 @@ from pinfold.cli.options import Options
 from pinfold.graph.forecast import may_look
 from pinfold.graph.nodes import AnyNode, Graph, collect
 from pinfold.graph.planner import anchor_paths
-from pinfold.graph.plans import AnyPlan, Plan, Waiting, runs_among, stored_plan
+from pinfold.graph.plans import AnyPlan, Plan, Waiting, runs_among, stored_plan, tokenizing_of
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.results import Results, describe, results_of
 from pinfold.graph.site import Site
@@ -83,9 +83,10 @@ class Selection(Selected):
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
-        return {name: plans[name] for name in names}
+        tokens = {one.node.name for one in map(tokenizing_of, map(plans.__getitem__, names)) if one}
+        return {name: plan for name, plan in plans.items() if name in names or name in tokens}
 
-    def plans(self) -> list[Plan]:
+    def plans(self, advice: str = "Launch it first.") -> list[Plan]:
         """The runs among them whose inputs have been made."""
         picked = self.everything().values()
         waiting = [p for p in picked if isinstance(p, Waiting) and isinstance(p.node, Run)]
@@ -94,7 +95,7 @@ class Selection(Selected):
             for one in waiting
         ]
         if not (runs := runs_among(picked)):
-            why = f"{notes[0]} Launch it first." if notes else "These nodes hold none."
+            why = f"{notes[0]} {advice}" if notes else "These nodes hold none."
             raise InputError(f"`{self.options.verb}` works on runs. {why}")
         for note in notes:
             _log.info("%s", note)

@@ -15,7 +15,7 @@ from pathlib import Path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.data.staging import Stager
-from pinfold.spec.data import check_path
+from pinfold.spec.data import Source, check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Kind, Range
 from pinfold.store.credentials import credentials_problem
@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DEST", help="an empty folder or prefix")
     parser.add_argument("--cluster", metavar="NAME|FILE", help="take S3 settings from a profile")
     parser.add_argument("--raw", action="store_true", help="every file, as of a Zarr store")
+    formats = Source.kinds()["format"].choices
+    parser.add_argument("--format", choices=formats, help="of files whose names do not say")
     parser.add_argument("--workers", type=int, default=8, metavar="N", help="default: 8")
 
 
@@ -41,7 +43,9 @@ def run(options: argparse.Namespace) -> Result:
     for url in (options.source, options.destination):
         if problem := credentials_problem(url):
             raise InputError(problem)
-    stager = Stager(options.source, options.destination, options.workers, options.raw)
+    stager = Stager(
+        options.source, options.destination, options.workers, options.raw, options.format
+    )
     Store.open(options.destination).check_writable("Fix that, or choose another DEST.")
     try:
         staged = stager.run()

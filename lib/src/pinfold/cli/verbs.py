@@ -37,6 +37,11 @@ VERBS = {
         "build what the runs need, tokens included, and train nothing",
         ["--scale full --cluster slurm"],
     ),
+    "inspect": Verb(
+        "inspecting:inspect",
+        "show what a model will see: its rows with the scored tokens marked, and what was dropped",
+        ["--only '*lr1e-3' --rows 5"],
+    ),
     "plan": Verb(
         "planning:plan",
         "show what would be made and why, its cost, and what would keep it from working",
@@ -99,6 +104,7 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "exact": ("plan", bool, "", "compile the step, and give XLA's own count of its memory"),
     "plot": ("plan", str, "FILE", "draw the learning-rate schedules: .png, .svg or .pdf"),
     "output": ("report", str, "FILE", ".html, .csv, .md, .png, .svg or .pdf; default: report.html"),
+    "rows": ("inspect", Count, "N", "how many of each split to show; default: 2"),
     "csv": ("metrics", bool, "", "print CSV"),
     "rank": ("logs", Index, "N", "another host's log"),
     "job": ("logs", bool, "", "the scheduler's output instead: the install, and early failures"),

@@ -1,14 +1,17 @@
-"""Folders in the machine's cache that are built once, under the hash of their inputs."""
+"""Folders that are built once, under the hash of their inputs, in a cache here or in a store."""
 
+import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pinfold.data.blocks import SUMMARY, is_whole, write_checksums
+from pinfold.data.blocks import SUMMARY, add_checksums, is_whole
+from pinfold.spec import source
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.store.cache import cache_folder
+from pinfold.store.cache import cache_folder, remembered
 from pinfold.store.documents import (
     Document,
     UnreadableError,
@@ -20,85 +23,123 @@ from pinfold.store.documents import (
 from pinfold.store.leases import lease
 from pinfold.store.location import Location
 
-_CHECKED_AT_ONCE_BYTES = 2**26
-"""A larger file is checked only as it is read, a block at a time."""
+CHECKED_AT_ONCE_BYTES = 2**26
+"""More than this is checked only as it is read, a block at a time."""
 _shared: Location | None = None
 _log = logging.getLogger(__name__)
 
 
 def share_through(location: Location) -> None:
-    """From now on, fetch entries from there before building them, and leave new ones there."""
+    """From now on, fetch this machine's entries from there first, and leave new ones there."""
     global _shared
     _shared = location
 
 
-def build_once(
-    kind: str, inputs: object, build: Callable[[Path], Document]
-) -> tuple[Path, Document]:
-    """The folder for these inputs and the summary that `build` returned when it filled it."""
-    folder = cache_folder(kind) / digest([inputs, _code_digest()])[:32]
-    lease(folder)
-    summary = _summary(folder)
-    if summary is None:
-        import filelock
+def entry_for(kind: str, inputs: object, home: Location | None = None) -> Location:
+    """`home` is a store's cache. Default: this machine's."""
+    return folder_in(home, kind, digest([inputs, code_digest()])[:32])
 
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{folder}.lock"):
-                if (summary := _summary(folder)) is None:
-                    if folder.exists():
-                        _log.warning("warning: %s is damaged, and is built again.", folder)
-                    summary = _fetch(folder) or _build(folder, build)
-        except OSError as error:
-            raise PinfoldError(
-                f"Cannot write the cache in {folder.parent}: {describe_error(error)}. "
-                "Free some space, or set PINFOLD_CACHE to another folder."
-            ) from error
+
+def folder_in(home: Location | None, kind: str, name: str) -> Location:
+    if home:
+        return home / kind / name
+    lease(cache_folder(kind) / name)
+    return Location.parse(cache_folder(kind) / name)
+
+
+def build_once(
+    kind: str,
+    inputs: object,
+    build: Callable[[Path], Document],
+    home: Location | None = None,
+    is_current: Callable[[Document], bool] = lambda _: True,
+) -> tuple[Location, Document]:
+    """The folder for these inputs and the summary that `build` returned when it filled it."""
+    folder = entry_for(kind, inputs, home)
+    shared = _shared / kind / folder.name if _shared and not home else None
+
+    def found() -> Document | None:
+        summary = summary_of(folder)
+        return summary if summary is not None and is_current(summary) else None
+
+    if (summary := found()) is not None:
+        return folder, summary
+    with writing_in(folder), _turn(folder):
+        if (summary := found()) is not None:
+            return folder, summary
+        if folder.exists() and summary_of(folder) is None:
+            _log.warning("warning: %s is damaged, and is built again.", folder)
+        if shared and summary_of(shared) is not None:
+            copy_entry(shared, folder)
+            if summary_of(folder, float("inf")) is not None and (summary := found()) is not None:
+                return folder, summary
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            summary = build(Path(scratch))
+            publish(Path(scratch), summary, folder)
+        if shared:
+            copy_entry(folder, shared)
     return folder, summary
 
 
-def _build(folder: Path, build: Callable[[Path], Document]) -> Document:
-    with Location.parse(folder).building() as partial:
-        summary = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        for name in sizes:
-            write_checksums(partial / name)
-        stored = sealed({"summary": summary, "sizes": sizes})
-        write_document(Location.parse(partial / SUMMARY), stored)
-    if _shared:
-        # The summary last: with it, the entry counts.
-        for file in sorted(folder.iterdir(), key=lambda file: file.name == SUMMARY):
-            (_shared / folder.parent.name / folder.name / file.name).upload(file)
-    return summary
+def publish(made: Path, summary: Document, folder: Location) -> None:
+    """The summary goes last: with it, the entry counts."""
+    files = sorted(made.iterdir())
+    for file in files:
+        add_checksums(file)
+        (folder / file.name).upload(file)
+    sizes = {file.name: file.stat().st_size for file in files}
+    write_document(folder / SUMMARY, sealed({"summary": summary, "sizes": sizes}))
 
 
-def _fetch(folder: Path) -> Document | None:
-    theirs = _shared and _shared / folder.parent.name / folder.name
-    if not theirs or not (theirs / SUMMARY).exists():
-        return None
-    with Location.parse(folder).building() as partial:
-        for name in theirs.names():
-            (theirs / name).download(partial / name)
-    return _summary(folder, most_bytes=float("inf"))
+def copy_entry(folder: Location, target: Location) -> None:
+    with folder.fetched() as files:
+        for file in sorted(files.glob("[!.]*"), key=lambda file: file.name == SUMMARY):
+            (target / file.name).upload(file)
 
 
-def _summary(folder: Path, most_bytes: float = _CHECKED_AT_ONCE_BYTES) -> Document | None:
-    """None if the folder is missing or damaged: it is then built again."""
-    try:
-        stored = read_sealed(Location.parse(folder / SUMMARY), ["summary", "sizes", "sha256"])
-        if stored and all(
-            (folder / name).stat().st_size == size
-            and (size > most_bytes or is_whole(Location.parse(folder / name)))
-            for name, size in stored["sizes"].items()
-        ):
-            return dict(stored["summary"])
-    except (UnreadableError, OSError):
-        pass
+def summary_of(folder: Location, most_bytes: float = CHECKED_AT_ONCE_BYTES) -> Document | None:
+    """None if the folder is missing or damaged. Files on this disk are read, up to a size."""
+    with contextlib.suppress(UnreadableError, FileNotFoundError):
+        if stored := read_sealed(folder / SUMMARY, ["summary", "sizes", "sha256"]):
+            sizes = stored["sizes"]
+            found = {name: size for name, (size, _) in folder.listing().items()}
+            read = [name for name in sizes if folder.local and sizes[name] <= most_bytes]
+            if sizes.items() <= found.items() and all(is_whole(folder / name) for name in read):
+                return dict(stored["summary"])
     return None
 
 
+@contextlib.contextmanager
+def writing_in(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PinfoldError(
+            f"Cannot write the cache in {str(folder).rpartition('/')[0]}: {describe_error(error)}. "
+            "Free some space, or set PINFOLD_CACHE to another folder."
+        ) from error
+
+
 @functools.cache
-def _code_digest() -> str:
-    """Experiments on different pins share a cache entry only if this package is the same."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
+def code_digest(*modules: str) -> str:
+    """Of these modules of this package, or of all, without their comments and layout.
+
+    Experiments on different pins share an entry only where that is the same.
+    """
+    here = Path(__file__).parent
+    files = [here / f"{name}.py" for name in modules] or sorted(here.glob("*.py"))
+    texts = {file.name: file.read_bytes() for file in files}
+    return remembered(
+        ["code", hashlib.sha256(b"\0".join(texts.values())).hexdigest()],
+        lambda: digest([source.fingerprint(source.parse(t, name)) for name, t in texts.items()]),
+    )
+
+
+def _turn(folder: Location) -> contextlib.AbstractContextManager[object]:
+    """Elsewhere than in this machine's cache, two builders write the same bytes, and none waits."""
+    if not (folder.local and folder.local.is_relative_to(cache_folder(""))):
+        return contextlib.nullcontext()
+    import filelock
+
+    folder.local.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(f"{folder}.lock")

@@ -6,7 +6,8 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,14 +18,18 @@ from pinfold.data.manifest import Manifest
 from pinfold.data.strays import refuse_copies, refuse_strays
 from pinfold.spec.data import Source, has_revision
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
-from pinfold.store.cache import cache_folder, remembered
+from pinfold.store.cache import cache_folder, remembered, remembered_table
 from pinfold.store.documents import digest
-from pinfold.store.location import Location, Stat, local_stat, remote_stat
+from pinfold.store.location import Location, Stat, local_stat, remote_stat, stat_of
+from pinfold.store.outputs import vouched_hashes
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|manifest)\.json")
+_BESIDE_SAVED_ARROW = re.compile(r"state\.json|dataset_dict\.json|cache-[0-9a-f_of]+\.arrow")
+"""What `datasets` writes into the folder of a saved data set."""
 _MANIFEST_LEVELS = 4
-_REMEMBER_FROM_BYTES = 16 * 2**20
-"""Smaller files are hashed every time: that is quick, and trusts no timestamp."""
+_REMEMBER_FROM_BYTES, _REMEMBER_FROM_FILES = 16 * 2**20, 100
+"""Less is hashed every time: that is quick, and trusts no timestamp."""
+_HASHING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ class DataFile:
     """Changes whenever the content does, if the file system can tell."""
     raw_name: str | None = None
     """Within its source. It is all that tells a task what a raw file is, so it is content too."""
+    original: str | None = None
+    """What messages call it, if this is a copy."""
 
     def __str__(self) -> str:
-        return str(self.location)
+        return self.original or str(self.location)
 
     def sha256(self) -> str:
         def read() -> str:
@@ -46,42 +53,81 @@ class DataFile:
                 return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
         if self.version and (self.size >= _REMEMBER_FROM_BYTES or not self.location.local):
-            return remembered([str(self), self.size, self.version], read)
+            return remembered([str(self.location), self.size, self.version], read)
         return read()
+
+    def require_hash(self, sha256: str) -> None:
+        """After reading: what is kept under a hash must have come from that content."""
+        if has_revision(str(self.location)):
+            return
+        with reading(self):
+            now = DataFile(self.location, self.format, *stat_of(self.location))
+        is_untouched = self.version and (now.size, now.version) == (self.size, self.version)
+        if not is_untouched and now.sha256() != sha256:
+            raise InputError(f"{self} changed while it was read. Launch again once it is whole.")
 
 
 def files_of(source: Source) -> list[DataFile]:
     """Refuses files that do not look like one data set, unless the source says that they are."""
-    files = list_files(source.path, source.raw)
+    files = list_files(source.path, source.raw, source.format)
     if not (source.raw or source.all_files):
         refuse_strays(source.path, {str(file): file.size for file in files})
     return files
 
 
-def list_files(path: str, raw: bool = False) -> list[DataFile]:
+def list_files(path: str, raw: bool = False, format: str | None = None) -> list[DataFile]:
     """The data files that a file, folder, glob or URL names, in the order of their names."""
-    with reading(path):
-        location = Location.parse(path)
-        found = find_all(location, hidden=raw)
-    if not found:
-        raise InputError(f"There is no data at {path}. Check the path.")
+    location, found = Location.parse(path), _find_some(path, raw)
     if raw:
         return _raw_files(location, found)
-    if list(found) == [location.path]:
-        chosen = list(found)
-    else:
-        root = posixpath.commonpath([location.path, *found])
-        chosen = [name for name in sorted(found) if not _is_litter(posixpath.relpath(name, root))]
+    chosen = list(found) if list(found) == [location.path] else _without_litter(location, found)
     if not chosen and Manifest.read(location):
         raise _partly_staged(location)
-    unknown = [name for name in chosen if not format_of(name)]
+    unknown = [name for name in chosen if not format_of(name, format)]
     if unknown or not chosen:
         raise InputError(
             f"Cannot tell the format of {(unknown or sorted(found))[0]}. pinfold reads {KNOWN}. "
-            "Rename the file, or pick the data files with a glob such as *.jsonl."
+            "Say which it is with the source's format, as in --set data.train.format=csv, or pick "
+            "the data files with a glob such as *.jsonl."
         )
     return [
-        DataFile(location.sibling(name), format_of(name) or "", *found[name]) for name in chosen
+        DataFile(location.sibling(name), format_of(name, format) or "", *found[name])
+        for name in chosen
+    ]
+
+
+def size_of(source: Source) -> int:
+    """In bytes, with any litter."""
+    return sum(size for size, _ in _find_some(source.path, source.raw).values())
+
+
+def relative_names(files: Sequence[DataFile]) -> list[str]:
+    """Each one's path below the deepest folder that holds them all."""
+    paths = [file.location.path for file in files]
+    start = os.path.commonprefix(paths).rfind("/") + 1
+    return [path[start:] for path in paths]
+
+
+def _find_some(path: str, hidden: bool) -> dict[str, Stat]:
+    with reading(path):
+        found = find_all(Location.parse(path), hidden)
+    if not found:
+        raise InputError(f"There is no data at {path}. Check the path.")
+    return found
+
+
+def _without_litter(location: Location, found: dict[str, Stat]) -> list[str]:
+    start = len(posixpath.commonpath([location.path, min(found), max(found)]).rstrip("/")) + 1
+    saved = {posixpath.dirname(name) for name in found if name.endswith("/state.json")}
+    saved &= {posixpath.dirname(name) for name in found if name.endswith(".arrow")}
+
+    def describes_arrow(path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        is_near = folder in saved or (saved and name == "dataset_dict.json")
+        return bool(is_near and _BESIDE_SAVED_ARROW.fullmatch(name))
+
+    return [
+        name for name in sorted(found) if not (_is_litter(name[start:]) or describes_arrow(name))
     ]
 
 
@@ -111,7 +157,7 @@ def content_digest(source: Source) -> str:
             f"The data at {source.path} has changed: its sha256 is {value}, but the experiment "
             f"expects {source.sha256}. Restore the files, or update the source's sha256."
         )
-    if source.tokens or source.pairs or source.raw:
+    if source.tokens or source.max_tokens or source.pairs or source.raw:
         _last_digest(source).write(value.encode())
     return value
 
@@ -145,32 +191,73 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {describe_error(error)}") from error
 
 
-def _digest_of_listing(source: Source) -> str:
-    """Raw data can be a million small files, so it is remembered as a whole."""
-    path, files = source.path, files_of(source)
-    is_large = source.raw and sum(file.size for file in files) >= _REMEMBER_FROM_BYTES
-    if is_large and all(file.version for file in files):
-        listing = [path, *([file.raw_name, file.size, file.version] for file in files)]
-        return remembered(listing, lambda: digest_of_files(_hashed(path, files)))
-    hashes = list(_hashed(path, files))
+def hashed_files(source: Source) -> list[tuple[DataFile, str]]:
+    """Each with what names its content. A file at a hub revision is not read for that."""
+    files = files_of(source)
+    if has_revision(source.path):
+        return [(file, digest(str(file))) for file in files]
+    known = _vouched(source.path, files)
+
+    def hash_of(file: DataFile) -> str:
+        return known.get(file.location.path) or file.sha256()
+
+    def hash_all(wanted: list[DataFile]) -> list[str]:
+        is_slow = any(not one.location.local or one.size > 2**20 for one in wanted)
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            return list((pool.map if is_slow else map)(hash_of, wanted))
+
+    if _is_remembered([(file.size, file.version) for file in files]):
+        by_state = {f"{file} {file.size} {file.version}": file for file in files}
+        hashes = remembered_table(source.path, by_state, hash_all)
+    else:
+        hashes = hash_all(files)
+    hashed = list(zip(files, hashes, strict=True))
     if not (source.raw or source.all_files):
-        refuse_copies({str(file): sha256 for file, sha256 in hashes if file.size})
-    return digest_of_files(hashes)
+        refuse_copies({str(file): sha256 for file, sha256 in hashed if file.size})
+    return hashed
 
 
-def _hashed(path: str, files: list[DataFile]) -> Iterator[tuple[DataFile, str]]:
+def names_digest(source: Source) -> str:
+    """Of what its files are called within it."""
+    if has_revision(source.path):
+        return digest(source.path)
+    return _once_listed("names", source, lambda: digest(relative_names(files_of(source))))
+
+
+def _digest_of_listing(source: Source) -> str:
+    return _once_listed("content", source, lambda: digest_of_files(hashed_files(source)))
+
+
+def _once_listed(what: str, source: Source, compute: Callable[[], str]) -> str:
+    """While no file of a large source changes, one look at their sizes and times is enough."""
+    found = _find_some(source.path, source.raw)
+    if not _is_remembered(list(found.values())):
+        return compute()
+    return remembered(
+        [what, source.path, source.raw, source.format, source.all_files, found], compute
+    )
+
+
+def _is_remembered(stats: Sequence[Stat]) -> bool:
+    is_large = sum(size for size, _ in stats) >= _REMEMBER_FROM_BYTES
+    return (is_large or len(stats) > _REMEMBER_FROM_FILES) and all(version for _, version in stats)
+
+
+def _vouched(path: str, files: list[DataFile]) -> dict[str, str]:
+    """By path, the hashes that `pinfold stage` or a node wrote down, of files untouched since."""
     folder, manifest = _manifest_above(files)
-    if manifest and not manifest.complete:
+    if not manifest:
+        return vouched_hashes(path, {f.location.path: (f.size, f.version) for f in files})
+    if not manifest.complete:
         raise _partly_staged(folder)
     within = Location.parse(path).path + "/"
     present = {file.location.path for file in files}
-    for name in manifest.files if manifest else ():
+    for name in manifest.files:
         if (lost := folder / name).path.startswith(within) and lost.path not in present:
             raise InputError(f"{lost} was staged, and has gone. Run `pinfold stage` again.")
-    for file in files:
-        name = posixpath.relpath(file.location.path, folder.path)
-        staged = manifest and manifest.vouches_for(name, file.size, file.version)
-        yield file, staged or file.sha256()
+    names = {file: posixpath.relpath(file.location.path, folder.path) for file in files}
+    staged = {f: manifest.vouches_for(name, f.size, f.version) for f, name in names.items()}
+    return {file.location.path: sha256 for file, sha256 in staged.items() if sha256}
 
 
 def _partly_staged(folder: Location) -> InputError:
@@ -202,15 +289,16 @@ def _find_local(path: str, hidden: bool) -> dict[str, Stat]:
     base = next(part for part in (Path(path), *Path(path).parents) if part.exists())
     pattern = os.path.join(glob.escape(str(base)), os.path.relpath(path, base))
     found: dict[str, Stat] = {}
-    for match in [path] if base == Path(path) else glob.glob(pattern, recursive=True):
-        inside = glob.glob(
-            os.path.join(glob.escape(match), "**"), recursive=True, include_hidden=hidden
-        )
-        for name in (name for name in [match, *inside] if os.path.islink(name)):
-            if not os.path.exists(name):
-                raise InputError(f"{name} is a link to a missing file. Restore or remove it.")
-        for name in filter(os.path.isfile, [match, *inside]):
+    waiting = [path] if base == Path(path) else glob.glob(pattern, recursive=True)
+    while waiting:
+        name = waiting.pop()
+        if os.path.isfile(name):
             found[name] = local_stat(name)
+        elif os.path.isdir(name):
+            inside = (one for one in os.listdir(name) if hidden or not one.startswith("."))
+            waiting += (f"{name.rstrip('/')}/{one}" for one in inside)
+        elif os.path.islink(name) and not os.path.exists(name):
+            raise InputError(f"{name} is a link to a missing file. Restore or remove it.")
     return found
 
 
@@ -221,7 +309,7 @@ def _find_remote(location: Location) -> dict[str, Stat]:
     # As on disk, a name that exists is taken as it is, brackets and all.
     if glob.has_magic(location.path) and ("*" in location.path or not location.exists()):
         entries = fs.glob(location.path, detail=True)
-    elif format_of(location.path) and fs.isfile(location.path):
+    elif (format_of(location.path) or not fs.isdir(location.path)) and fs.isfile(location.path):
         entries = {location.path: fs.info(location.path)}
     else:
         entries = fs.find(location.path, detail=True)

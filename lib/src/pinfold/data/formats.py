@@ -2,16 +2,23 @@
 
 import posixpath
 
-KNOWN = "Parquet (.parquet), JSON lines (.jsonl) and text (.txt), the last two also as .gz or .zst"
+KNOWN = (
+    "Parquet (.parquet), Arrow (.arrow), JSON (.jsonl, .json), CSV (.csv), TSV (.tsv) and text "
+    "(.txt), the last four also as .gz, .zst, .bz2 or .xz"
+)
 _FORMATS = {
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
     ".txt": "text",
     ".text": "text",
 }
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
 def split_name(name: str) -> tuple[str, str, str]:
@@ -20,5 +27,7 @@ def split_name(name: str) -> tuple[str, str, str]:
     return (*posixpath.splitext(stem), last) if last.lower() in _COMPRESSED else (stem, last, "")
 
 
-def format_of(name: str) -> str | None:
+def format_of(name: str, declared: str | None = None) -> str | None:
+    if declared:
+        return _FORMATS.get(f".{declared}")
     return _FORMATS.get(split_name(name)[1].lower())

@@ -13,9 +13,8 @@ from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
-from pinfold.store.outputs import StoredPath, is_litter
-from pinfold.store.records import OutputFile
-from pinfold.store.runs import NodeFolder, Store
+from pinfold.store.outputs import StoredPath, is_litter, vouched_hashes
+from pinfold.store.runs import Store
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -82,22 +81,14 @@ class Input:
         return bool((stored := StoredPath.parse(self.path)) and stored.part == "out")
 
     @functools.cached_property
-    def _vouched(self) -> dict[str, OutputFile]:
-        """An artifact's record has its files' hashes. By their full paths."""
-        stored = StoredPath.parse(self.path)
-        if not (stored and stored.is_artifact):
-            return {}
-        folder = NodeFolder.open(stored.folder)
-        files = record["files"] if (record := folder.read_record()) else {}
-        return {(folder.output / name).path: entry for name, entry in files.items()}
+    def _vouched(self) -> dict[str, str]:
+        stats = {file.location.path: (file.size, file.version) for file in self.files.values()}
+        return vouched_hashes(self.path, stats)
 
     def _sha256(self, name: str, file: DataFile) -> str:
         if posixpath.basename(name) == _ADAPTER_CONFIG and (config := _by_id(file)):
             return digest(config)
-        entry = self._vouched.get(file.location.path) if file.version else None
-        if entry and (entry["size"], entry.get("version")) == (file.size, file.version):
-            return entry["sha256"]
-        return file.sha256()
+        return self._vouched.get(file.location.path) or file.sha256()
 
 
 def _by_id(file: DataFile) -> Document | None:
@@ -121,6 +112,12 @@ def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
         return written[0]
     (folder / "folder").mkdir(exist_ok=True)
     return folder / "folder"
+
+
+def restore_source(store: Store, files: Mapping[str, str], folder: Path) -> Path:
+    """What to name as the path of a source's stored copy."""
+    written = fetch_files(store, files, folder)
+    return folder if written[1:] else written[0]
 
 
 def is_linked(path: str) -> bool:

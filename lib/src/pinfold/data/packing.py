@@ -10,6 +10,7 @@ from typing import Any
 
 from pinfold.data.cached import build_once
 from pinfold.data.tokens import Corpus
+from pinfold.store.location import Location
 
 Piece = tuple[int, int]
 """Where a document, or a part of a long one, starts among the corpus's tokens, and its length."""
@@ -23,7 +24,7 @@ class Packing:
 
     corpus: Corpus
     seq_len: int
-    folder: Path
+    folder: Location
     rows: int
     split_documents: int
 
@@ -32,8 +33,8 @@ class Packing:
         return 1 - self.corpus.tokens / (self.rows * self.seq_len)
 
     @property
-    def folders(self) -> list[Path]:
-        return [self.folder, self.corpus.folder]
+    def folders(self) -> list[Location]:
+        return [self.folder, self.corpus.folder, self.corpus.shelf]
 
     def describe(self) -> dict[str, Any]:
         """What became of a split's rows, for the record."""
@@ -49,7 +50,7 @@ class Packing:
         }
 
 
-def pack(corpus: Corpus, seq_len: int, strategy: str) -> Packing:
+def pack(corpus: Corpus, seq_len: int, strategy: str, home: Location | None = None) -> Packing:
     def build(folder: Path) -> dict[str, Any]:
         lengths: Iterable[int] = (n for chunk in corpus.column("length") for n in chunk.tolist())
         if strategy == "chunks":
@@ -65,7 +66,7 @@ def pack(corpus: Corpus, seq_len: int, strategy: str) -> Packing:
         split = sum(int((chunk > seq_len).sum()) for chunk in corpus.column("length"))
         return {"rows": rows, "split_documents": split}
 
-    folder, summary = build_once("packings", [corpus.folder.name, seq_len, strategy], build)
+    folder, summary = build_once("packings", [corpus.folder.name, seq_len, strategy], build, home)
     return Packing(corpus, seq_len, folder, **summary)
 
 

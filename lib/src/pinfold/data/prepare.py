@@ -10,7 +10,7 @@ from pinfold.data.files import content_digest
 from pinfold.data.packing import Packing, pack
 from pinfold.data.raw import Raw, open_examples
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.tokens import Corpus, tokenize
+from pinfold.data.tokens import Corpus, TokenCache, tokenize
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.run import Run
@@ -49,10 +49,10 @@ class Prepared:
         return described
 
 
-def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
+def prepare_split(run: Run, split: str, digests: Mapping[str, str], cache: TokenCache) -> Packing:
     """One split, tokenized, checked and packed. `digests` names each source."""
     source = run.data.sources[split]
-    corpus = tokenize(source, digests[split], Tokenizer.load(run.data.tokenizer))
+    corpus = tokenize(source, digests[split], Tokenizer.load(run.data.tokenizer), cache)
     label = f"data.{split} ({source.path})"
     if not corpus.documents:
         raise InputError(f"{label} is empty: it holds no document with any text.")
@@ -60,9 +60,11 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
         raise InputError(
             f"The tokenizer {run.data.tokenizer} does not suit {label}: "
             f"{corpus.unknown / corpus.tokens:.1%} of the tokens are unknown to it, the first at "
-            f"{corpus.locate(corpus.first_unknown, source)}. Set data.tokenizer to the right one, "
+            f"{corpus.locate(corpus.first_unknown)}. Set data.tokenizer to the right one, "
             "or raise data.max_unknown."
         )
+    if source.max_tokens and corpus.tokens < source.max_tokens:
+        warn_once(f"{label} has only {corpus.tokens:,} tokens, fewer than its max_tokens.")
     if source.tokens not in (None, corpus.tokens - corpus.documents):
         raise InputError(
             f"{label} has {corpus.tokens - corpus.documents:,} tokens, not the {source.tokens:,} "
@@ -70,15 +72,18 @@ def prepare_split(run: Run, split: str, digests: Mapping[str, str]) -> Packing:
         )
     if corpus.longest > run.train.seq_len and run.data.long_documents == "refuse":
         raise InputError(
-            f"{corpus.locate(corpus.longest_document, source)}: this document has "
+            f"{corpus.locate(corpus.longest_document)}: this document has "
             f"{corpus.longest:,} tokens, and train.seq_len is {run.train.seq_len:,}. Raise that, "
             "or set data.long_documents=split."
         )
-    return pack(corpus, run.train.seq_len, run.data.packing)
+    return pack(corpus, run.train.seq_len, run.data.packing, cache.home)
 
 
 def prepare(
-    run: Run, digests: Mapping[str, str], own: Mapping[str, "Questions"] | None = None
+    run: Run,
+    digests: Mapping[str, str],
+    cache: TokenCache,
+    own: Mapping[str, "Questions"] | None = None,
 ) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split.
 
@@ -92,10 +97,12 @@ def prepare(
     questions = dict(own or {})
     tasks = [split for split in run.data.sources if split.startswith("tasks.")]
     questions |= {split: prepare_task(run, split, digests) for split in tasks}
-    texts = {s: prepare_split(run, s, digests) for s in run.data.sources if s not in questions}
+    texts = {
+        s: prepare_split(run, s, digests, cache) for s in run.data.sources if s not in questions
+    }
     for trained, held_out in itertools.product(texts, repeat=2):
         if is_trained_on(trained) and not is_trained_on(held_out) and not run.data.allow_overlap:
-            _check_apart(run, trained, texts[trained].corpus, held_out, texts[held_out].corpus)
+            _check_apart(texts, trained, held_out, cache)
     return Prepared(texts, questions, digests)
 
 
@@ -107,14 +114,19 @@ def _prepare_raw(run: Run, task: Task, digests: Mapping[str, str]) -> dict[str, 
     return {split: Raw(len(open_examples(run, task, split))) for split in run.data.sources}
 
 
-def _check_apart(run: Run, trained: str, train: Corpus, held_out: str, validation: Corpus) -> None:
-    inputs, sources = [train.folder.name, validation.folder.name], run.data.sources
-    _, overlap = build_once("overlaps", inputs, lambda _: _find_overlap(train, validation))
+def _check_apart(
+    texts: Mapping[str, Packing], trained: str, held_out: str, cache: TokenCache
+) -> None:
+    train, validation = texts[trained].corpus, texts[held_out].corpus
+    inputs = [train.folder.name, validation.folder.name]
+    _, overlap = build_once(
+        "overlaps", inputs, lambda _: _find_overlap(train, validation), cache.home
+    )
     if overlap["count"]:
         raise InputError(
             f"{overlap['count']:,} of {validation.documents:,} {held_out} documents are also "
-            f"in the training data: {validation.locate(overlap['first'], sources[held_out])} "
-            f"is {train.locate(overlap['twin'], sources[trained])}. Remove them from one side, "
+            f"in the training data: {validation.locate(overlap['first'])} "
+            f"is {train.locate(overlap['twin'])}. Remove them from one side, "
             "or set data.allow_overlap=true."
         )
 

@@ -16,9 +16,10 @@ from pinfold.data.blocks import ArrayFile
 from pinfold.data.cached import build_once
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.store.documents import Document
+from pinfold.store.location import Location
 
 _COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
-_MOST_LOSSES = 50
+_MOST_LOSSES, _MOST_DROPPED_ROWS = 50, 5
 
 
 @dataclass(frozen=True)
@@ -41,26 +42,28 @@ class Question:
 class Questions:
     """`tokens` holds each question's option lengths, then its ids; a scored id is stored as ~id."""
 
-    folder: Path
+    folder: Location
     numbers: NDArray[np.int64]
     """Those of the folder's questions that this split has."""
     counts: dict[str, int]
     """What became of the file's rows: `kept` and all the others add up to `read`."""
     losses: dict[str, int]
     """How many of the file's kept rows had each."""
+    dropped_rows: dict[str, list[int]]
+    """By why, the numbers of the first few, counted from 1."""
 
     @property
     def rows(self) -> int:
         return len(self.numbers)
 
     @property
-    def folders(self) -> list[Path]:
+    def folders(self) -> list[Location]:
         return [self.folder]
 
     def column(self, name: str) -> Any:
         width, rows = len(_COLUMNS), int(self.numbers.max(initial=-1)) + 1
-        with ArrayFile(self.folder / "index", "<i8") as index:
-            return index.read(0, rows * width)[self.numbers * width + _COLUMNS.index(name)]
+        index = ArrayFile(self.folder / "index", "<i8").read(0, rows * width)
+        return index[self.numbers * width + _COLUMNS.index(name)]
 
     def only(self, which: Any, why: str) -> "Questions":
         """A part of them. The rest are counted under `why`."""
@@ -70,17 +73,15 @@ class Questions:
 
     def read(self, rows: Iterable[int]) -> list[Question]:
         questions = []
-        with (
-            ArrayFile(self.folder / "index", "<i8") as index,
-            ArrayFile(self.folder / "tokens", "<i4") as ids,
-        ):
-            for row in rows:
-                entry = index.read(int(self.numbers[row]) * len(_COLUMNS), 4)
-                start, tokens, options, answer = entry.tolist()
-                stored = ids.read(start, options + tokens)
-                parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
-                found = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
-                questions.append(Question(found, answer))
+        index = ArrayFile(self.folder / "index", "<i8")
+        ids = ArrayFile(self.folder / "tokens", "<i4")
+        for row in rows:
+            entry = index.read(int(self.numbers[row]) * len(_COLUMNS), 4)
+            start, tokens, options, answer = entry.tolist()
+            stored = ids.read(start, options + tokens)
+            parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
+            found = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
+            questions.append(Question(found, answer))
         return questions
 
     def describe(self) -> Document:
@@ -93,10 +94,12 @@ def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]
     def build(folder: Path) -> Document:
         counts, start = Counter({"read": 0, "kept": 0}), 0
         losses: Counter[str] = Counter()
+        dropped: dict[str, list[int]] = {}
         with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as ids:
             for row, question in enumerate(make(), 1):
                 counts.update(["read", question if isinstance(question, str) else "kept"])
                 if isinstance(question, str):
+                    dropped[question] = [*dropped.get(question, ()), row][:_MOST_DROPPED_ROWS]
                     continue
                 losses.update(set(question.losses))
                 parts = [np.where(o.scored, ~o.tokens, o.tokens) for o in question.options]
@@ -107,7 +110,8 @@ def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]
                 index.write(array.array("q", entry).tobytes() + _hash(stored) + _hash(prompt))
                 ids.write(stored.tobytes())
                 start += len(stored)
-        return {"counts": dict(counts), "losses": dict(sorted(losses.items())[:_MOST_LOSSES])}
+        named = dict(sorted(losses.items())[:_MOST_LOSSES])
+        return {"counts": dict(counts), "losses": named, "dropped_rows": dropped}
 
     folder, summary = build_once("questions", inputs, build)
     return Questions(folder, np.arange(summary["counts"]["kept"]), **summary)

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pinfold.data.files import reading
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.spec.task import Example, Task
 from pinfold.store import s3
+from pinfold.store.location import Location
 
 
 @dataclass(frozen=True)
 class Raw:
     rows: int
-    folders: tuple[Path, ...] = ()
+    folders: tuple[Location, ...] = ()
     """It has none in the cache."""
 
     def describe(self) -> dict[str, int]:

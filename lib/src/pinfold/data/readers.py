@@ -1,175 +1,130 @@
-"""Streaming the documents of one file, each with the line that a message can point to."""
+"""The one reader of rows, for corpora, maps, chats, pairs and tasks. It streams."""
 
-import codecs
-import contextlib
-import gzip
-import io
-import json
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
-from pinfold.data.files import DataFile, reading
+from pinfold.data import streams
+from pinfold.data.csv_rows import csv_rows
+from pinfold.data.files import reading
+from pinfold.data.json_rows import json_rows
+from pinfold.data.parts import Part
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief, list_choices
 
-MAX_DOCUMENT_CHARACTERS = 2**24
-PARQUET_BATCH_ROWS = 256
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+Row = dict[str, Any]
+_BATCH_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Document:
-    line: int
-    """Counted from 1. In Parquet, the row."""
-    text: str
+def read_rows(
+    part: Part, source: Source, expected: Collection[str] = (), only_column: bool = False
+) -> Iterator[tuple[int, Row]]:
+    """Each with the line that `part.place` takes. A text file's rows have just `source.column`.
 
-
-def place(file: DataFile, line: int) -> str:
-    return f"{file}, row {line}" if file.format == "parquet" else f"{file}:{line}"
-
-
-def read_documents(file: DataFile, source: Source) -> Iterator[Document]:
+    `expected` helps to find a CSV's header. With `only_column`, a row may lack the others.
+    """
+    file, column = part.file, source.column if only_column else None
+    rows: Iterable[tuple[int, object]]
     with reading(file), file.location.open() as stream:
         if file.format == "parquet":
-            yield from _parquet(stream, file, source.column)
+            rows = _parquet(stream, part, column)
+        elif file.format == "arrow":
+            rows = _arrow(stream, part, column)
         elif file.format == "jsonl":
-            yield from _json_lines(_lines(stream, file), file, source.column)
-        elif source.text_unit == "line":
-            yield from (line for line in _lines(stream, file) if line.text.strip())
+            rows = json_rows(streams.text_of(stream, part), part, not only_column)
+        elif file.format == "text":
+            units = _text_units(streams.text_of(stream, part), part, source.text_unit)
+            rows = ((line, {source.column: text}) for line, text in units)
         else:
-            yield from _joined(_lines(stream, file), file, source.text_unit == "paragraph")
+            rows = csv_rows(streams.open_text(stream), part, expected or [source.column.lower()])
+        for line, row in rows:
+            if not isinstance(row, dict):
+                raise InputError(
+                    f"{part.place(line)}: expected an object with named fields, not {brief(row)}."
+                )
+            yield line, row
 
 
-def _lines(stream: IO[bytes], file: DataFile) -> Iterator[Document]:
-    """Lines without their ends, whatever the compression, byte-order mark or kind of line end."""
-    text = open_text(stream)
-    for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
-        # Files joined with `cat` have a mark at the start of later lines too.
-        line = line.removesuffix("\n").removeprefix("\ufeff")
-        _check_length(len(line), file, number)
-        if "\0" in line or not is_unicode(line):
-            raise InputError(f"{place(file, number)}: this is not UTF-8 text. Save it as UTF-8.")
-        yield Document(number, line)
-
-
-def open_text(stream: IO[bytes]) -> IO[str]:
-    buffered = io.BufferedReader(_decompressed(stream))
-    start = buffered.peek(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
-    # Bad bytes are kept as surrogates, so that the error can name their line.
-    return io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-
-
-def _decompressed(stream: Any) -> Any:
-    """Chosen by the first bytes: browsers unpack a `.gz` and leave its name."""
-    stream = io.BufferedReader(stream)
-    start = stream.peek(4)[:4]
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=stream)
-    if start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":  # A frame, or a skippable one.
-        import pyarrow
-
-        # Unlike the `zstandard` package's reader, this one fails on a file that was cut short.
-        return pyarrow.CompressedInputStream(stream, "zstd")
-    return stream
-
-
-def _json_lines(lines: Iterable[Document], file: DataFile, column: str) -> Iterator[Document]:
-    for line in lines:
-        if not line.text.strip():
-            continue
-        where = place(file, line.line)
+def read_documents(part: Part, source: Source) -> Iterator[tuple[int, str]]:
+    for line, row in read_rows(part, source, only_column=True):
         try:
-            row = json.loads(line.text)
-        except RecursionError:
-            raise InputError(f"{where}: this row is nested too deeply. Flatten it.") from None
-        except ValueError as error:
-            why = re.sub(r": line \d+ (column \d+).*", r" at \1", str(error))
-            raise InputError(
-                f"{where}: this is not JSON ({why}). Each line must be one whole JSON object, "
-                "with no list around them."
-            ) from None
-        if not isinstance(row, dict):
-            raise InputError(
-                f'{where}: each line must be an object such as {{"{column}": "..."}}, '
-                f"not {brief(row)}."
-            )
-        key = column if column in row else _find_column(list(row), column, where)
-        yield _document(row[key], file, line.line, key)
+            text = text_in(row, source.column)
+        except InputError as error:
+            raise InputError(f"{part.place(line)}: {error}") from None
+        streams.check_length(len(text), part, line)
+        yield line, text
 
 
-def open_parquet(stream: IO[bytes]) -> Any:
+def text_in(row: Row, column: str) -> str:
+    key = column if column in row else _find_column(list(row), column)
+    if not isinstance(value := row[key], str):
+        shown = "null" if value is None else brief(value)
+        raise InputError(f"{key!r} must be text, not {shown}. Fix or remove the row.")
+    if not streams.is_unicode(value):
+        raise InputError(f"{key!r} holds half of a Unicode surrogate pair.")
+    return value
+
+
+def _parquet(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tuple[int, Row]]:
     import pyarrow.parquet
 
     # Without a buffer size, pyarrow loads a whole row group's column at once.
-    return pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    columns = column and [_find_column(table.schema_arrow.names, column, f"{part.file}: ")]
+    offset, first = 0, 1
+    for number in range(table.num_row_groups):
+        group = table.metadata.row_group(number)
+        if part.end is None or part.start <= min(offset, part.file.size - 1) < part.end:
+            batches = table.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), first)
+        offset += sum(group.column(n).total_compressed_size for n in range(group.num_columns))
+        first += group.num_rows
 
 
-def _parquet(stream: IO[bytes], file: DataFile, column: str) -> Iterator[Document]:
-    table = open_parquet(stream)
-    key = _find_column(table.schema_arrow.names, column, str(file))
-    batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[key], use_threads=False)
-    values = (value for batch in batches for value in batch.column(0).to_pylist())
-    for number, value in enumerate(values, 1):
-        yield _document(value, file, number, key)
+def _arrow(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tuple[int, Row]]:
+    """`datasets` saves Arrow's stream format, and pandas its file format."""
+    import pyarrow.ipc
+
+    is_file = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(stream)
+    batches = map(table.get_batch, range(table.num_record_batches)) if is_file else table
+    names = table.schema.names
+    columns = [_find_column(names, column, f"{part.file}: ")] if column else names
+    slices = (
+        batch.select(columns).slice(start, _BATCH_ROWS)
+        for batch in batches
+        for start in range(0, len(batch), _BATCH_ROWS)
+    )
+    return enumerate((row for rows in slices for row in rows.to_pylist()), 1)
 
 
-def _joined(lines: Iterable[Document], file: DataFile, by_paragraph: bool) -> Iterator[Document]:
+def _text_units(text: IO[str], part: Part, unit: str) -> Iterator[tuple[int, str]]:
+    lines = enumerate((line.removesuffix("\n") for line in streams.lines_of(text, part)), 1)
+    if unit == "line":
+        yield from ((number, line) for number, line in lines if line.strip())
+        return
     held: list[str] = []
     first = length = 0
-    for line in lines:
-        if line.text.strip() or (held and not by_paragraph):
-            first, length = (first, length) if held else (line.line, 0)
-            held.append(line.text)
-            length += len(line.text) + 1
-            _check_length(length - 1, file, first)
+    for number, line in lines:
+        if line.strip() or (held and unit == "file"):
+            first, length = (first, length) if held else (number, 0)
+            held.append(line)
+            length += len(line) + 1
+            streams.check_length(length - 1, part, first)
         elif held:
-            yield Document(first, "\n".join(held))
+            yield first, "\n".join(held)
             held = []
     if held:
-        yield Document(first, "\n".join(held).rstrip())
+        yield first, "\n".join(held).rstrip()
 
 
-def _find_column(columns: list[str], wanted: str, where: str) -> str:
+def _find_column(columns: list[str], wanted: str, where: str = "") -> str:
     if wanted in columns:
         return wanted
     alike = [name for name in columns if name.strip().lower() == wanted.lower()]
     if len(alike) == 1:
         return alike[0]
     raise InputError(
-        f"{where}: there is no column {wanted!r}. {list_choices(wanted, columns[:20])} "
-        "Name it with --set data.train.column=NAME, or data.validation.column."
+        f"{where}there is no column {wanted!r}. {list_choices(wanted, columns[:20])} Name it as "
+        "the source's column, as in --set data.train.column=NAME. A CSV needs a header."
     )
-
-
-def _document(value: object, file: DataFile, line: int, column: str) -> Document:
-    if not isinstance(value, str):
-        shown = "null" if value is None else brief(value)
-        raise InputError(
-            f"{place(file, line)}: {column!r} must be text, not {shown}. Fix or remove the row."
-        )
-    _check_length(len(value), file, line)
-    if not is_unicode(value):
-        raise InputError(f"{place(file, line)}: {column!r} holds half of a Unicode surrogate pair.")
-    return Document(line, value)
-
-
-def _check_length(characters: int, file: DataFile, line: int) -> None:
-    if characters > MAX_DOCUMENT_CHARACTERS:
-        raise InputError(
-            f"{place(file, line)}: a line or document may have at most "
-            f"{MAX_DOCUMENT_CHARACTERS:,} characters. Split it."
-        )
-
-
-def is_unicode(text: str) -> bool:
-    with contextlib.suppress(UnicodeEncodeError):
-        return text.isascii() or bool(text.encode())
-    return False

@@ -1,28 +1,26 @@
-"""Streaming whole rows, such as preference pairs, from JSON, JSON lines or Parquet."""
+"""Rows whose fields each have a meaning, as those of chats, pairs and tasks do."""
 
+import ast
+import contextlib
+import dataclasses
 import json
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-from pinfold.data.files import DataFile, files_of, reading
-from pinfold.data.readers import (
-    MAX_DOCUMENT_CHARACTERS,
-    PARQUET_BATCH_ROWS,
-    is_unicode,
-    open_parquet,
-    open_text,
-    place,
-)
+from pinfold.data.files import files_of
+from pinfold.data.parts import Part
+from pinfold.data.readers import Row, read_rows
+from pinfold.data.streams import is_unicode
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_CHUNK_CHARACTERS = 2**16
 _MOST_NAMED = 20
+IN_A_HEADER = ("chosen", "messages", "conversations", "prompt", "question", "query", "ctx")
+_LISTS = ("choices", "options", "endings", "tools", "history")
+_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -82,16 +80,15 @@ class Record:
 def read_records(source: Source, split: str = "train") -> Iterator[Record]:
     ignored = frozenset(name.strip().lower() for name in source.ignore or ())
     for file in files_of(source):
-        with reading(file), file.location.open() as stream:
-            rows = _parquet(stream) if file.format == "parquet" else _json(open_text(stream), file)
-            for line, row in rows:
-                yield Record.of(row, place(file, line), ignored, split)
-
-
-def _parquet(stream: IO[bytes]) -> Iterator[tuple[int, object]]:
-    batches = open_parquet(stream).iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    return enumerate(({name: _as_written(v) for name, v in row.items()} for row in rows), 1)
+        # Text has no fields, so such a file can only hold JSON.
+        part = Part(dataclasses.replace(file, format="jsonl") if file.format == "text" else file)
+        for line, row in read_rows(part, source, IN_A_HEADER):
+            where = part.place(line)
+            if file.format in ("parquet", "arrow"):
+                row = {name: _as_written(value) for name, value in row.items()}
+            elif file.format in ("csv", "tsv"):
+                row = _with_lists(row, where, ignored)
+            yield Record.of(row, where, ignored, split)
 
 
 def _as_written(value: object) -> object:
@@ -101,54 +98,25 @@ def _as_written(value: object) -> object:
     return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
-def _with_each_name_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise KeyError(Counter(name for name, _ in pairs).most_common(1)[0][0])
+def _with_lists(row: Row, where: str, ignored: frozenset[str]) -> Row:
+    """A cell holds turns or choices as JSON, or as pandas prints them. Any other cell is text."""
+    found: Row = {}
+    for name, cell in row.items():
+        is_list = name.lower() in _LISTS
+        if name.lower() in ignored or (name.startswith("Unnamed: ") and cell.isdecimal()):
+            continue
+        if _OBJECTS.match(cell) or (is_list and cell.lstrip().startswith(("[", "{"))):
+            found[name] = _literal(cell.strip(), f"{where}: {brief(name)}")
+        else:
+            found[name] = cell or (None if is_list else cell)
     return found
 
 
-def _json(text: IO[str], file: DataFile) -> Iterator[tuple[int, object]]:
-    """Values one after another, or inside a list, however they are spread over lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=_with_each_name_once)
-    held, at, line, in_list = "", 0, 1, False
-    while True:
-        gap = _BETWEEN_ROWS.match(held, at)
-        start = gap.end() if gap else at
-        line, at = line + held.count("\n", at, start), start
-        if held.startswith("]" if in_list else "[", at):
-            at, in_list = at + 1, not in_list
-            continue
-        try:
-            value, end = decoder.raw_decode(held, at)
-        except RecursionError:
-            raise InputError(f"{place(file, line)}: this row is nested too deeply.") from None
-        except KeyError as error:
-            twice = f"the field {brief(error.args[0])} is there twice. Keep one."
-            raise InputError(f"{place(file, line)}: {twice}") from None
-        except ValueError as error:
-            unread = len(held) - at
-            more = unread <= MAX_DOCUMENT_CHARACTERS and text.read(max(_CHUNK_CHARACTERS, unread))
-            if more:
-                held, at = held[at:] + more, 0
-                continue
-            if not unread and not in_list:
-                return
-            raise _broken(error, held[at:], at, file, line) from None
-        yield line, value
-        line, at = line + held.count("\n", at, end), end
-
-
-def _broken(error: ValueError, rest: str, at: int, file: DataFile, line: int) -> InputError:
-    """`rest` is the text from the row's start, which is at `at` and on `line`."""
-    inside = max(0, getattr(error, "pos", at) - at)
-    why = getattr(error, "msg", str(error))
-    is_cut = why.startswith("Unterminated") or inside >= len(rest) - 10
-    if is_cut and len(rest) > MAX_DOCUMENT_CHARACTERS:
-        return InputError(
-            f"{place(file, line)}: a row may have at most {MAX_DOCUMENT_CHARACTERS:,} characters."
-        )
-    fault = line + rest.count("\n", 0, inside)
-    later = f" on line {fault}" if fault > line and not is_cut else ""
-    return InputError(
-        f"{place(file, line)}: this is not a whole JSON row ({why}{later}). Fix or remove it."
-    )
+def _literal(cell: str, what: str) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        # NumPy prints a list with no commas, and Python would join its texts into one.
+        if repr(value := ast.literal_eval(cell)) == cell:
+            return value
+    raise InputError(f"{what} looks like a list, and is not JSON. Save the file as JSON lines.")

@@ -1,7 +1,9 @@
 """Reading packed rows, and the order in which training sees them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -10,11 +12,13 @@ from numpy.typing import NDArray
 
 from pinfold.data.blocks import ArrayFile
 from pinfold.data.packing import Packing
-from pinfold.data.tokens import TOKEN_TYPE
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 
 PADDING_SEGMENT = -1
+Address = tuple[str, int]
+"""A split, and a row of it."""
+_FETCHERS, _ROWS_AHEAD = 16, 32
 
 
 @dataclass(frozen=True)
@@ -30,24 +34,70 @@ class Row:
 
 
 def read_rows(packing: Packing, numbers: Sequence[int], pad_id: int) -> list[Row]:
-    rows = []
-    with (
-        ArrayFile(packing.folder / "offsets", "<i8") as offsets,
-        ArrayFile(packing.folder / "pieces", "<i8") as pieces,
-        ArrayFile(packing.corpus.folder / "tokens", TOKEN_TYPE) as corpus,
-    ):
-        for number in numbers:
-            first, end = offsets.read(number, 2).tolist()
-            tokens = np.full(packing.seq_len, pad_id, np.int32)
-            segments = np.full(packing.seq_len, PADDING_SEGMENT, np.int32)
-            at = 0
-            spans = pieces.read(2 * first, 2 * (end - first)).reshape(-1, 2).tolist()
-            for segment, (start, length) in enumerate(spans):
-                tokens[at : at + length] = corpus.read(start, length)
-                segments[at : at + length] = segment
-                at += length
-            rows.append(Row(tokens, segments))
-    return rows
+    return _each([packing], lambda number: _read_row(packing, number, pad_id), numbers)
+
+
+def read_addresses(
+    texts: Mapping[str, Packing], addresses: Sequence[Address], pad_id: int
+) -> list[Row]:
+    return _each(texts.values(), lambda at: _read_row(texts[at[0]], at[1], pad_id), addresses)
+
+
+def count_targets(texts: Mapping[str, Packing], addresses: Sequence[Address]) -> int:
+    """Without reading their tokens."""
+    rows = _each(texts.values(), lambda at: _pieces(texts[at[0]], at[1]), addresses)
+    return sum(length - 1 for pieces in rows for _, length in pieces)
+
+
+def reading_ahead(
+    texts: Mapping[str, Packing], batches: Iterable[list[Address]]
+) -> Iterator[list[Address]]:
+    """The same batches, each after its rows have been fetched from the store and kept."""
+    if _are_local(texts.values()):
+        yield from batches
+        return
+    ahead: deque[tuple[list[Address], list[Future[Row]]]] = deque()
+    for batch in batches:
+        ahead.append((batch, [_fetchers().submit(_read_row, texts[s], n, 0) for s, n in batch]))
+        if len(ahead) > 1 and len(ahead) * len(batch) > _ROWS_AHEAD:
+            wait(ahead[0][1])
+            yield ahead.popleft()[0]
+    yield from (batch for batch, _ in ahead)
+
+
+def _read_row(packing: Packing, number: int, pad_id: int) -> Row:
+    tokens = np.full(packing.seq_len, pad_id, np.int32)
+    segments = np.full(packing.seq_len, PADDING_SEGMENT, np.int32)
+    at = 0
+    for segment, (start, length) in enumerate(_pieces(packing, number)):
+        segments[at : at + length] = segment
+        for ids in packing.corpus.read(start, length):
+            tokens[at : at + len(ids)] = ids
+            at += len(ids)
+    return Row(tokens, segments)
+
+
+def _pieces(packing: Packing, number: int) -> list[list[int]]:
+    offsets, pieces = (
+        ArrayFile(packing.folder / name, "<i8", packing.corpus.is_small)
+        for name in ("offsets", "pieces")
+    )
+    first, end = offsets.read(number, 2).tolist()
+    return list(pieces.read(2 * first, 2 * (end - first)).reshape(-1, 2).tolist())
+
+
+def _each[A, R](packings: Iterable[Packing], read: Callable[[A], R], items: Sequence[A]) -> list[R]:
+    """From a store, many at a time: each request waits far longer than it works."""
+    return list((map if _are_local(packings) else _fetchers().map)(read, items))
+
+
+def _are_local(packings: Iterable[Packing]) -> bool:
+    return not any(one.folder.fs for one in packings)
+
+
+@functools.cache
+def _fetchers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_FETCHERS, "fetch")
 
 
 def batch_rows(rows: int, batch_size: int, seed: int, batch: int) -> list[int]:
@@ -88,7 +138,7 @@ class Order:
         self._weights = [Fraction(str(source.weight or 1)) for source in sources.values()]
         self._seed = run.data.seed or 0
 
-    def at(self, place: int) -> tuple[str, int]:
+    def at(self, place: int) -> Address:
         source, earlier = source_at(self._weights, place)
         split, rows = self._splits[source]
         return split, row_at(rows, self._seed, earlier)
@@ -101,5 +151,7 @@ def spread_rows(rows: int, limit: int | None) -> list[int]:
 
 
 @functools.lru_cache(maxsize=128)
-def _epoch_order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
+def _epoch_order(rows: int, seed: int, epoch: int) -> NDArray[np.unsignedinteger]:
+    order = np.arange(rows, dtype=np.min_scalar_type(rows))
+    np.random.default_rng([seed, epoch]).shuffle(order)
+    return order

@@ -26,7 +26,7 @@ from pinfold.data.manifest import NAME, Manifest
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store import s3
 from pinfold.store.documents import Document
-from pinfold.store.location import Location, remote_stat
+from pinfold.store.location import Location, stat_of
 from pinfold.store.multipart import Uploader, part_size
 
 _REPORT_SECONDS = 5.0
@@ -44,11 +44,18 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, source: str, destination: str, workers: int, raw: bool = False) -> None:
+    def __init__(
+        self,
+        source: str,
+        destination: str,
+        workers: int,
+        raw: bool = False,
+        format: str | None = None,
+    ) -> None:
         if "*" in destination:
             raise InputError(f"{destination} is a pattern. Choose an empty folder or prefix.")
         self._folder = Location.parse(destination)
-        self._files = _named(source, self._folder, raw)
+        self._files = _named(source, self._folder, raw, format)
         self._workers = workers
         self._raw = raw
         uses_s3 = source.startswith("s3://") or destination.startswith("s3://")
@@ -142,7 +149,7 @@ class Stager:
                     uploader.upload(str(target), parts, file.size)
                 else:
                     _write_and_check(target, parts, hasher)
-            size, version = find_all(target)[target.path] if target.local else _stat(target)
+            size, version = stat_of(target)
         except PinfoldError:
             raise
         except Exception as error:  # Each file system has errors of its own.
@@ -176,9 +183,11 @@ class Stager:
         return file.location.open()
 
 
-def _named(source: str, destination: Location, raw: bool) -> dict[str, DataFile]:
+def _named(
+    source: str, destination: Location, raw: bool, format: str | None
+) -> dict[str, DataFile]:
     """By their paths below the source's folder, which keeps their order and so their digest."""
-    files, origin = list_files(source, raw), Location.parse(source)
+    files, origin = list_files(source, raw, format), Location.parse(source)
     fixed = itertools.takewhile(lambda part: not glob.has_magic(part), origin.path.split("/"))
     root = origin.path if origin.exists() else "/".join(fixed)
     if root == files[0].location.path:
@@ -189,11 +198,6 @@ def _named(source: str, destination: Location, raw: bool) -> dict[str, DataFile]
     if escaping := [name for name in named if name.startswith("../")]:
         raise InputError(f"{named[escaping[0]]} would land outside {destination}. Rename it.")
     return named
-
-
-def _stat(target: Location) -> tuple[int, str | None]:
-    target.fs.invalidate_cache(target.path)
-    return remote_stat(target.fs.info(target.path))
 
 
 def _read_fully(stream: Any, size: int) -> bytes:

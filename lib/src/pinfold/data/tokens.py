@@ -1,169 +1,246 @@
-"""Tokenizing a source, once, into flat files. Memory does not grow with the corpus."""
+"""A source's tokens, end to end, as they lie in shards. Memory does not grow with their number."""
 
 import array
 import bisect
-import contextlib
-import hashlib
-import importlib.metadata
+import functools
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pinfold.data.blocks import ArrayFile, read_array
-from pinfold.data.cached import build_once
-from pinfold.data.files import DataFile, files_of, list_files, require_unchanged
-from pinfold.data.readers import Document, place, read_documents
+from pinfold.data.blocks import KEPT_BYTES, ArrayFile
+from pinfold.data.cached import build_once, entry_for, summary_of
+from pinfold.data.encoding import token_type
+from pinfold.data.parts import Part, checked_parts
+from pinfold.data.pool import Advance, Watcher, complete
+from pinfold.data.shards import Held, Shelf
+from pinfold.data.token_shards import INDEX_COLUMNS, token_recipe, token_shelf
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.machine import usable_cores
 from pinfold.spec.data import Source
-from pinfold.spec.errors import InputError, describe_error
+from pinfold.spec.durations import time_left
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
 
-TOKEN_TYPE = "<u4"
-_INDEX_COLUMNS = ("length", "line", "fingerprint")
-_BATCH_CHARACTERS = 2**19
-_BATCH_DOCUMENTS = 1024
+_IN_PROCESS_BYTES = 2**21
+_REPORT_SECONDS = 5.0
+_INDEX_CHUNK = 2**16
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """`tokens` holds the documents end to end; `index`, three 64-bit numbers for each."""
+class TokenCache:
+    """Where tokens are kept, and how those that are missing get made."""
 
-    folder: Path
+    home: Location | None = None
+    """A store's cache. Default: this machine's."""
+    workers: int | None = None
+    watch: Watcher | None = None
+    parts: Mapping[tuple[str, str], Sequence[Part]] = field(default_factory=dict)
+    """By a source's digest and text unit, where a launcher has listed and hashed its files."""
+
+
+class Span(NamedTuple):
+    """Documents that follow each other both in a shard and in the source."""
+
+    shard: str
+    first_document: int
     documents: int
+    first_token: int
     tokens: int
-    """End-of-document tokens included."""
-    blank: int
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Location
+    """Its `parts` has the number of each part's first document."""
+    list_parts: Callable[[], Sequence[Part]] = field(compare=False, repr=False)
+    shelf: Location
+    spans: list[Span]
+    dtype: str
+    blank: int = 0
     """Rows left out because they hold no token."""
-    unknown: int
-    first_unknown: int | None
-    longest: int
-    longest_document: int
-    first_documents: list[int]
-    """For each file, the number of documents before it."""
+    unknown: int = 0
+    first_unknown: int | None = None
+    longest: int = 0
+    longest_document: int = 0
 
-    def column(self, name: str, chunk: int = 2**16) -> Iterator[Any]:
-        """One number for each document, as arrays of at most `chunk`."""
-        width = len(_INDEX_COLUMNS)
-        with ArrayFile(self.folder / "index", "<i8") as file:
-            for start in range(0, self.documents, chunk):
-                numbers = file.read(start * width, chunk * width)
-                yield numbers[_INDEX_COLUMNS.index(name) :: width]
+    @property
+    def documents(self) -> int:
+        return sum(span.documents for span in self.spans)
 
-    def locate(self, document: int, source: Source) -> str:
+    @property
+    def tokens(self) -> int:
+        """End-of-document tokens included."""
+        return self._starts[-1]
+
+    @property
+    def is_small(self) -> bool:
+        """All of it fits into what a process keeps of a store's files."""
+        return len(self.spans) <= 16 and self.tokens * int(self.dtype[2:]) <= KEPT_BYTES // 2
+
+    def read(self, start: int, count: int) -> Iterator[Any]:
+        """These ids, as an array from each shard that they lie in."""
+        while count:
+            number = bisect.bisect_right(self._starts, start) - 1
+            span, within = self.spans[number], start - self._starts[number]
+            taken = min(count, span.tokens - within)
+            file = ArrayFile(self.shelf / span.shard / "tokens", self.dtype, self.is_small)
+            yield file.read(span.first_token + within, taken)
+            start, count = start + taken, count - taken
+
+    def column(self, name: str) -> Iterator[Any]:
+        """One number for each document, as arrays of a bounded size."""
+        at = INDEX_COLUMNS.index(name)
+        return (rows[:, at] for span in self.spans for rows in _index(self.shelf, span))
+
+    def locate(self, document: int) -> str:
         """The file and line that a document came from."""
-        _, line, _ = read_array(self.folder / "index", "<i8", document * len(_INDEX_COLUMNS), 3)
-        files = list_files(source.path)
-        return place(files[bisect.bisect_right(self.first_documents, document) - 1], int(line))
+        firsts = array.array("q", ArrayFile(self.folder / "parts", "<i8").read_bytes(0))
+        part = self.list_parts()[bisect.bisect_right(firsts, document) - 1]
+        for span in self.spans:
+            if document < span.documents:
+                break
+            document -= span.documents
+        one = span._replace(first_document=span.first_document + document, documents=1)
+        line = next(_index(self.shelf, one))[0, INDEX_COLUMNS.index("line")]
+        return part.place(int(line))
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(span.tokens for span in self.spans)]
 
 
-def tokenize(source: Source, source_digest: str, tokenizer: Tokenizer) -> Corpus:
-    inputs = {
-        "source": source_digest,
-        "column": source.column,
-        "text_unit": source.text_unit,
-        "tokenizer": tokenizer.sha256,
-        "library": importlib.metadata.version("tokenizers"),
-    }
-    folder, summary = build_once(
-        "tokens", inputs, lambda new: _build(new, source, source_digest, tokenizer)
-    )
-    return Corpus(folder, **summary)
+def tokenize(
+    source: Source, source_digest: str, tokenizer: Tokenizer, cache: TokenCache | None = None
+) -> Corpus:
+    cache = cache or TokenCache()
+    shelf = token_shelf(source, tokenizer, cache.home)
 
+    listed = cache.parts.get((source_digest, source.text_unit))
+    list_parts = functools.partial(_parts, listed, source, source_digest)
 
-def _build(folder: Path, source: Source, expected: str, tokenizer: Tokenizer) -> dict[str, Any]:
-    files = files_of(source)
-    if source.text_unit != "line" and all(file.format != "text" for file in files):
-        raise InputError(
-            f"text_unit is for text files, and {source.path} has none. Leave it unset."
+    def build(folder: Path) -> Document:
+        parts = list_parts()
+        if cache.home:
+            lacking = shelf.find(parts).keys() ^ {part.key for part in parts}
+            shelf.adopt(
+                token_shelf(source, tokenizer, None), (p for p in parts if p.key in lacking)
+            )
+        recipe, workers = (
+            token_recipe(source, tokenizer, cache.home),
+            cache.workers or usable_cores(),
         )
-    _log.info("Tokenizing %s", source.path)
-    reported = time.monotonic()
-    with contextlib.closing(_Writer(folder, tokenizer)) as writer:
-        for number, file in enumerate(files, 1):
-            writer.first_documents.append(writer.documents)
-            for batch in _batches(read_documents(file, source)):
-                writer.add(batch, _encode(tokenizer, batch, file))
-                if time.monotonic() - reported > 10:
-                    reported = time.monotonic()
-                    _log.info(
-                        "  %s tokens, file %d of %d", f"{writer.tokens:,}", number, len(files)
-                    )
-    require_unchanged(source, expected)
-    return writer.summary()
+        watch = cache.watch or _reporter()
+        held = complete(recipe, parts, workers, watch, source.max_tokens, _IN_PROCESS_BYTES)
+        return _join(folder, shelf, parts, held, source.max_tokens) | {
+            "dtype": token_type(tokenizer)
+        }
+
+    inputs, is_current = _inputs(source, source_digest, shelf), functools.partial(_has_all, shelf)
+    folder, summary = build_once("corpora", inputs, build, cache.home, is_current)
+    summary["spans"] = [Span(*span) for span in summary["spans"]]
+    del summary["shards"]
+    return Corpus(folder, list_parts, shelf.folder, **summary)
 
 
-class _Writer:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._token_file = (folder / "tokens").open("wb")
-        self._index_file = (folder / "index").open("wb")
-        self._unknown_id = tokenizer.special_id("unk")
-        self._unknown_text = tokenizer.special_tokens.get("unk", "")
-        if self._unknown_id == tokenizer.eos_id:
-            self._unknown_id = None
-        self.documents = self.tokens = self.blank = self.unknown = 0
-        self.longest = self.longest_document = 0
-        self.first_unknown: int | None = None
-        self.first_documents: list[int] = []
+def is_tokenized(
+    source: Source, source_digest: str, tokenizer: Tokenizer, home: Location | None
+) -> bool:
+    shelf = token_shelf(source, tokenizer, home)
+    summary = summary_of(entry_for("corpora", _inputs(source, source_digest, shelf), home))
+    return summary is not None and _has_all(shelf, summary)
 
-    def add(self, documents: Iterable[Document], encoded: Iterable[list[int]]) -> None:
-        for document, ids in zip(documents, encoded, strict=True):
-            if len(ids) < 2 or not document.text.strip():
-                self.blank += 1
-                continue
-            content = array.array("I", ids).tobytes()
-            fingerprint = hashlib.blake2b(content, digest_size=8).digest()
-            self._token_file.write(content)
-            self._index_file.write(array.array("q", [len(ids), document.line]).tobytes())
-            self._index_file.write(fingerprint)
-            self._count_unknown(document.text, ids)
-            if len(ids) > self.longest:
-                self.longest, self.longest_document = len(ids), self.documents
-            self.documents += 1
-            self.tokens += len(ids)
 
-    def summary(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+def _parts(listed: Sequence[Part] | None, source: Source, source_digest: str) -> Sequence[Part]:
+    return listed or checked_parts(source, source_digest)
 
-    def close(self) -> None:
-        with self._index_file:
-            self._token_file.close()
 
-    def _count_unknown(self, text: str, ids: list[int]) -> None:
-        if self._unknown_id is None:
-            return
-        # A text that spells out the unknown token means it.
-        unknown = ids.count(self._unknown_id) - text.count(self._unknown_text)
-        if unknown > 0:
-            self.unknown += unknown
-            self.first_unknown = (
-                self.documents if self.first_unknown is None else self.first_unknown
+def _inputs(source: Source, source_digest: str, shelf: Shelf) -> list[object]:
+    return [source_digest, source.format, source.max_tokens, shelf.folder.name]
+
+
+def _has_all(shelf: Shelf, summary: Document) -> bool:
+    return bool(shelf.intact(summary["shards"]) == summary["shards"])
+
+
+def _index(shelf: Location, span: Span) -> Iterator[Any]:
+    file, width = ArrayFile(shelf / span.shard / "index", "<i8"), len(INDEX_COLUMNS)
+    for start in range(0, span.documents, _INDEX_CHUNK):
+        count = min(_INDEX_CHUNK, span.documents - start)
+        yield file.read((span.first_document + start) * width, count * width).reshape(count, width)
+
+
+def _join(
+    folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, Held], most: int | None
+) -> Document:
+    """The parts' results in the order of the source, up to the document that reaches `most`."""
+    spans: list[Span] = []
+    table, documents, tokens, blank = array.array("q"), 0, 0, 0
+    for part in parts:
+        if most and tokens >= most:
+            break
+        shard, facts = held[part.key].shard, held[part.key].facts
+        span = Span(shard, *(facts[name] for name in Span._fields[1:]))
+        if most and tokens + span.tokens > most:
+            span = _shortened(shelf, span, most - tokens)
+        table.append(documents)
+        documents, tokens = documents + span.documents, tokens + span.tokens
+        blank += facts["blank"]
+        last = spans[-1] if spans and spans[-1].shard == shard else None
+        if last and last.first_document + last.documents == span.first_document:
+            spans[-1] = last._replace(
+                documents=last.documents + span.documents, tokens=last.tokens + span.tokens
+            )
+        elif span.documents:
+            spans.append(span)
+    (folder / "parts").write_bytes(table.tobytes())
+    shards = shelf.intact({span.shard for span in spans})
+    return {"spans": spans, "shards": shards, "blank": blank} | _extremes(shelf, spans)
+
+
+def _shortened(shelf: Shelf, span: Span, least: int) -> Span:
+    documents = tokens = 0
+    for length in (n for rows in _index(shelf.folder, span) for n in rows[:, 0].tolist()):
+        documents, tokens = documents + 1, tokens + length
+        if tokens >= least:
+            break
+    return span._replace(documents=documents, tokens=tokens)
+
+
+def _extremes(shelf: Shelf, spans: Sequence[Span]) -> Document:
+    found: Document = {"unknown": 0, "first_unknown": None, "longest": 0, "longest_document": 0}
+    first = 0
+    for rows in (rows for span in spans for rows in _index(shelf.folder, span)):
+        lengths, unknown = (rows[:, INDEX_COLUMNS.index(name)] for name in ("length", "unknown"))
+        if lengths.max() > found["longest"]:
+            found |= {
+                "longest": int(lengths.max()),
+                "longest_document": first + int(lengths.argmax()),
+            }
+        if found["first_unknown"] is None and unknown.any():
+            found["first_unknown"] = first + int(unknown.nonzero()[0][0])
+        found["unknown"] += int(unknown.sum())
+        first += len(rows)
+    return found
+
+
+def _reporter() -> Watcher:
+    started, reported = time.monotonic(), float("-inf")
+
+    def report(advance: Advance) -> None:
+        nonlocal reported
+        if (now := time.monotonic()) - reported >= _REPORT_SECONDS:
+            reported, left = now, time_left(now - started, advance.share)
+            _log.info(
+                "%s: %d of %d shards%s",
+                advance.label,
+                advance.shards_done,
+                advance.shards,
+                left and f", {left}",
             )
 
-
-def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
-    while True:
-        batch, characters = [], 0
-        for document in itertools.islice(documents, _BATCH_DOCUMENTS):
-            batch.append(document)
-            characters += len(document.text)
-            if characters >= _BATCH_CHARACTERS:
-                break
-        if not batch:
-            return
-        yield batch
-
-
-def _encode(tokenizer: Tokenizer, batch: list[Document], file: DataFile) -> list[list[int]]:
-    try:
-        return tokenizer.encode([document.text for document in batch])
-    except Exception as error:  # The library raises plain Exception, and names no text.
-        if len(batch) > 1:
-            return [ids for one in batch for ids in _encode(tokenizer, [one], file)]
-        raise InputError(
-            f"{place(file, batch[0].line)}: the tokenizer {tokenizer.path} cannot encode this "
-            f"({describe_error(error)}). Is it the right one for this data?"
-        ) from error
+    return report

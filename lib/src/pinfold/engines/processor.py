@@ -2,24 +2,20 @@
 
 import contextlib
 import ctypes
-import os
 import platform
 import re
 import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+from pinfold.machine import usable_cores
 from pinfold.store.documents import Document, digest
 
 MATRIX_SIZE = 1024
 
 
 def identity() -> Document:
-    return {"kind": _name(), "features": features(), "cores": cores()}
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return {"kind": _name(), "features": features(), "cores": usable_cores()}
 
 
 def features() -> str:

@@ -11,11 +11,25 @@ from pinfold.graph.frontier import Frontier, final_effort
 from pinfold.graph.id_changes import History
 from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.nodes import Graph, needs_of
-from pinfold.graph.plans import AnyPlan, Waiting, runs_among, workable_among
+from pinfold.graph.plans import (
+    AnyPlan,
+    Plan,
+    TokensPlan,
+    Waiting,
+    tokenizing_of,
+    workable_among,
+)
 from pinfold.graph.refusals import raise_problems, refuse_unworkable, warn_of_idle_methods
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.site import Site
-from pinfold.graph.starting import Orders, is_unfinished, jobs_for, note_large_sources
+from pinfold.graph.starting import (
+    Orders,
+    check_model,
+    is_unfinished,
+    jobs_for,
+    lacks_tokens,
+    note_large_sources,
+)
 from pinfold.graph.sweep import Sweep
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
@@ -49,18 +63,26 @@ def launch(
     site.check_store()
     awaited = [find_awaited(text, site.cluster, site.store) for text in after]
     first = resolver.plan_all().values()
-    has_large = any(s.is_large for one in runs_among(first) for s in one.run.data.sources.values())
+    read = [one for one in first if isinstance(one, Plan | TokensPlan)]
+    has_large = any(source.is_large for one in read for source in one.run.sources.values())
     if has_large and any(is_unfinished(one, orders) for one in first):
         site.store.check_writable()  # Before hours of reading.
-    if has_large and any(one.provisional for one in runs_among(first)):
+    if has_large and any(one.provisional for one in read):
         _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
     if has_large or graph.has_edges or not site.store.location.local:
         resolver = Resolver(site, graph, final_effort(site))
     plans = resolver.plan_all(history if orders.reuse else None)
     raise_problems(plans.values())
     note_large_sources(site, plans.values())
-    jobs = jobs_for(site, workable_among(plans.values()), orders, history)
-    waiting = {name: plan for name, plan in plans.items() if isinstance(plan, Waiting)}
+    waiting = {
+        name: plan
+        for name, plan in plans.items()
+        if isinstance(plan, Waiting) or lacks_tokens(site, plan, orders)
+    }
+    for tokens in filter(None, map(tokenizing_of, waiting.values())):
+        check_model(tokens.run)
+    ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
+    jobs = jobs_for(site, workable_among(ready), orders, history)
     for plan in waiting.values():
         plan.folder.store.clear_stop_request(plan.id, made_before=orders.launched)
     frontier = Frontier(site, resolver, waiting, orders)

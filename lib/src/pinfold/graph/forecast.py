@@ -10,7 +10,15 @@ from pinfold.analysis.runs import plan_table
 from pinfold.graph import refusals
 from pinfold.graph.id_changes import History
 from pinfold.graph.nodes import Graph, needs_of
-from pinfold.graph.plans import AnyPlan, ArtifactPlan, Choice, Plan, Waiting, Workable
+from pinfold.graph.plans import (
+    AnyPlan,
+    ArtifactPlan,
+    Choice,
+    Plan,
+    Waiting,
+    Workable,
+    tokenizing_of,
+)
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.results import Results, describe_all
 from pinfold.graph.site import Site
@@ -51,7 +59,7 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
         known = as_far_as_known(plan)
         is_new = looks and isinstance(plan, Plan | ArtifactPlan) and not plan.provisional
         one |= {
-            "needs": needs_of(graph.nodes[name]),
+            "needs": _needs(graph, plans, name),
             "action": _action(one),
             "why": history.explain(known) if known and is_new else [],
             "provisional": isinstance(plan, Waiting) or bool(known and known.provisional),
@@ -74,6 +82,12 @@ def as_far_as_known(plan: AnyPlan) -> Workable | None:
     if isinstance(plan, Waiting):
         return plan.preview
     return None if isinstance(plan, Choice) else plan
+
+
+def _needs(graph: Graph, plans: Mapping[str, AnyPlan], name: str) -> list[str]:
+    tokens = tokenizing_of(plans[name])
+    needs = needs_of(graph.nodes[name]) if name in graph.nodes else []
+    return needs + ([tokens.node.name] if tokens and tokens.node.name in plans else [])
 
 
 def _action(node: Document) -> str:

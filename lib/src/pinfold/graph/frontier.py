@@ -6,13 +6,22 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pinfold.graph.id_changes import History
+from pinfold.graph.jobs import make_job
 from pinfold.graph.nodes import Graph
 from pinfold.graph.planner import Effort
-from pinfold.graph.plans import Choice, Plan, Waiting
-from pinfold.graph.refusals import refuse_unworkable
+from pinfold.graph.plans import AnyPlan, Choice, Plan, TokensPlan, Waiting, tokenizing_of
+from pinfold.graph.refusals import refuse, refuse_unworkable
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.site import Site
-from pinfold.graph.starting import Orders, is_unfinished, jobs_for, note_large_sources
+from pinfold.graph.starting import (
+    Orders,
+    check_model,
+    is_unfinished,
+    jobs_for,
+    lacks_tokens,
+    note_large_sources,
+)
+from pinfold.preflight.checks import storage_problems
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document
@@ -38,6 +47,8 @@ class Frontier:
         self._orders = orders
         self._history = History(site)
         self._started: set[str] = set()
+        self._tokenizing: dict[str, list[str]] = {}
+        """By the id of each such job that was started, the digests of its sources."""
 
     @property
     def graph(self) -> Graph:
@@ -45,7 +56,7 @@ class Frontier:
 
     def folder(self, name: str) -> NodeFolder:
         """The one that a waiting node is known by."""
-        return self._resolver.as_waiting(name).folder
+        return self._resolver.folders.get(name) or self._resolver.as_waiting(name).folder
 
     def advance(self, busy: Collection[str]) -> list[Job]:
         """`busy` holds the ids that have a job. One node's fault does not hold up the others."""
@@ -56,10 +67,10 @@ class Frontier:
             self._resolver.busy = {*busy, *(job.id for job in jobs)}
             if self._resolver.unmade(name):
                 continue
-            self.waiting.remove(name)
             try:
-                jobs += [] if self.folder(name).stop_request.exists() else self._jobs_of(name)
+                jobs += self._jobs_of(name)
             except (PinfoldError, OSError) as error:
+                self.waiting = [other for other in self.waiting if other != name]
                 is_ours = isinstance(error, PinfoldError)
                 self.failures[name] = str(error) if is_ours else describe_error(error)
                 _log.error("error: %s", self.failures[name])
@@ -67,7 +78,17 @@ class Frontier:
         return jobs
 
     def _jobs_of(self, name: str) -> list[Job]:
+        folders = (self._resolver.as_waiting(name).folder, self.folder(name))
+        if any(folder.stop_request.exists() for folder in folders):
+            self.waiting.remove(name)
+            return []
         plan = self._resolver.plan(name, self._history if self._orders.reuse else None)
+        if (tokens := tokenizing_of(plan)) and (
+            tokens.id in self._resolver.busy or lacks_tokens(self._site, plan, self._orders)
+        ):
+            plan.folder.store.clear_stop_request(plan.id, made_before=self._orders.launched)
+            return self._tokenize(name, plan, tokens)
+        self.waiting.remove(name)
         if isinstance(plan, Waiting):
             raise PinfoldError(plan.problem)
         if isinstance(plan, Choice):
@@ -84,12 +105,33 @@ class Frontier:
         note_large_sources(self._site, [plan])
         return jobs_for(self._site, [plan], self._orders, self._history)
 
+    def _tokenize(self, name: str, plan: AnyPlan, tokens: TokensPlan) -> list[Job]:
+        """The run goes on waiting. Jobs on one source take turns, so that it is tokenized once."""
+        site, sources = self._site, [tokens.inputs[split] for split in tokens.run.data.sources]
+        if any(set(sources) & set(self._tokenizing.get(one, ())) for one in self._resolver.busy):
+            return []
+        if tokens.id in self._tokenizing:  # It has failed or was stopped, and says so itself.
+            self.waiting.remove(name)
+            return []
+        if self._orders.trains:
+            refuse_unworkable(site, [plan])
+        cluster = site.cluster_for(tokens.node)
+        refuse(site, tokens.node, [], [*storage_problems(tokens.run, cluster, site.store)])
+        check_model(tokens.run)
+        note_large_sources(site, [tokens])
+        site.store.check_writable()
+        job = make_job(site, tokens)
+        tokens.folder.store.clear_stop_request(tokens.id, made_before=self._orders.launched)
+        self._tokenizing[tokens.id] = sources
+        return [job]
+
     def to_dict(self) -> Document:
         folders = {name: str(one.location) for name, one in self._resolver.folders.items()}
         return {
             "graph": self.graph.to_dict(),
             "folders": folders,
             "waiting": self.waiting,
+            "tokenizing": self._tokenizing,
             "orders": dataclasses.asdict(self._orders),
         }
 
@@ -97,4 +139,6 @@ class Frontier:
     def from_dict(cls, site: Site, values: Mapping[str, Any]) -> "Frontier":
         graph = Graph.from_dict(values["graph"])
         resolver = Resolver(site, graph, final_effort(site), folders=values["folders"])
-        return cls(site, resolver, values["waiting"], Orders(**values["orders"]))
+        frontier = cls(site, resolver, values["waiting"], Orders(**values["orders"]))
+        frontier._tokenizing = values["tokenizing"]
+        return frontier

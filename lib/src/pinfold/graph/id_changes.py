@@ -14,6 +14,8 @@ from pinfold.store.runs import FINAL_STATES, Store
 _WORDING = {
     "train": "the training data",
     "validation": "the validation data",
+    "source": "the source",
+    "names": "the names of the source's files",
     "tokenizer": "the tokenizer",
     "init": "the initial checkpoint",
     "weights": "the pretrained weights",

@@ -6,12 +6,14 @@ from typing import Any
 from pinfold.backends import backend_for
 from pinfold.backends.profiles import placement_for, secrets_for
 from pinfold.graph.planner import shorter_runs
-from pinfold.graph.plans import ArtifactPlan, Workable, record_header
+from pinfold.graph.plans import ArtifactPlan, TokensPlan, Workable, record_header
+from pinfold.graph.shard_jobs import shard_job
 from pinfold.graph.site import Site
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.closure import store_code, store_inputs
 from pinfold.spec.components import ENGINES
+from pinfold.spec.corpus import Map
 from pinfold.spec.job import ArtifactJob, Job, RunJob
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
@@ -41,6 +43,8 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         "secrets": names,
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
     }
+    if isinstance(plan, TokensPlan) or (isinstance(plan, ArtifactPlan) and isinstance(node, Map)):
+        return shard_job(site, plan, dry, **shared)
     if isinstance(plan, ArtifactPlan):
         return ArtifactJob(artifact=plan.node, **shared)
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
@@ -54,10 +58,11 @@ def describe_submission(site: Site, plan: Workable, job: Job) -> Document:
 
 
 def _closure(site: Site, plan: Workable, dry: bool, secrets: dict[str, str]) -> Document:
-    node, home = plan.node, plan.folder.store
+    node, home = plan.run if isinstance(plan, TokensPlan) else plan.node, plan.folder.store
     key = str((dry, str(home.location), list(secrets), plan.inputs, node.locations))
     if key not in site.closures:
         target = None if dry else home
-        code = store_code(target, site.project, site.modules, site.imports.of(node), secrets)
+        imports = plan.imports or site.imports.of(node)
+        code = store_code(target, site.project, site.modules, imports, secrets)
         site.closures[key] = code | store_inputs(target, node, secrets)
     return site.closures[key]

@@ -35,9 +35,9 @@ def read_logs(
     number = attempt or len(attempts)
     if submission and not attempt and submission.document["action"] != "export":
         number = max(number, submission.document["attempts_before"] + 1)
-    if 0 < number <= len(attempts) and rank >= (
-        ranks := len(attempts[number - 1].get("hosts", "0"))
-    ):
+    # The tasks of an array have the ranks from 1 on.
+    is_over = 0 < number <= len(attempts) and not plan.folder.log(number, rank).exists()
+    if is_over and rank >= (ranks := len(attempts[number - 1].get("hosts", "0"))):
         raise InputError(f"The last rank of {label}'s attempt {number} is {ranks - 1}.")
     yield from _read_from(plan, max(1, number), rank, follow, onward=not attempt)
     if submission and number > len(plan.folder.attempts()):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.spec.artifact import Artifact, Best
+from pinfold.spec.corpus import ARTIFACT_CLASSES
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, split_reference
@@ -14,7 +15,10 @@ from pinfold.store.documents import Document, digest
 from pinfold.store.runs import RUN_ID
 
 AnyNode = Run | Artifact | Best
-KINDS: dict[str, type[AnyNode]] = {"run": Run, "function": Artifact, "best": Best}
+KINDS: dict[str, type[AnyNode]] = {
+    one.__name__: one for one in (Run, Best, *reversed(ARTIFACT_CLASSES))
+}
+"""Each before the class that it extends."""
 MAX_DEPTH = 200
 UNKNOWN_SHAPE = Transformer(layers=1, width=2, mlp_width=1, heads=1, vocab_size=1)
 """Stands in for a model that only a node's output can describe."""
@@ -149,6 +153,6 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
                 "format, use pinfold.pretrained."
             )
     if isinstance(node, Best):
-        kinds = {type(known[one]) for one in needs_of(node) if one in known}
-        if {Run, Artifact} <= kinds:
+        others = [known[one] for one in needs_of(node) if one in known]
+        if all(any(isinstance(one, kind) for one in others) for kind in (Run, Artifact)):
             raise InputError(f"{name} has runs and artifacts as candidates. Give it one kind.")

@@ -1,18 +1,22 @@
 """Planning one node: its real sizes, the hashes of its inputs, and its id."""
 
+import contextlib
+import dataclasses
 import functools
+import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from pinfold.data.files import content_digest, digest_without_reading
+from pinfold.data.files import content_digest, digest_without_reading, names_digest
 from pinfold.data.inputs import Input
 from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
 from pinfold.graph.lineage import find_parent
-from pinfold.graph.plans import ArtifactPlan, Plan, with_paths
+from pinfold.graph.plans import ArtifactPlan, Plan, TokensPlan, with_paths
 from pinfold.graph.site import Site
+from pinfold.graph.tokenizing import packed_rows, plan_tokenizing, token_cache
 from pinfold.objectives import objective_of
 from pinfold.project.identity import node_id
 from pinfold.project.imports import Imports
@@ -28,6 +32,15 @@ from pinfold.store.documents import digest
 from pinfold.store.runs import RUN_ID
 
 Effort = Literal["guess", "recall", "trust", "read"]
+_EXTRAS = {"curation": "datatrove"}
+"""A module that each brings."""
+
+
+class UntokenizedError(Exception):
+    """A run's length is in epochs, and a job has yet to count its rows."""
+
+    def __init__(self, tokenizing: TokensPlan) -> None:
+        self.tokenizing = tokenizing
 
 
 class Planner:
@@ -37,8 +50,9 @@ class Planner:
     too, and `read` reads it. A path that is missing, or is still a node, makes an id provisional.
     """
 
-    def __init__(self, site: Site, effort: Effort) -> None:
+    def __init__(self, site: Site, effort: Effort, looks: bool = True) -> None:
         self._site = site
+        self._looks = looks
         self._effort = effort
         self._source_digest = functools.cache(self._read_source_digest)
         self._tokenizer_digest = functools.cache(tokenizer_digest)
@@ -48,7 +62,14 @@ class Planner:
     def plan(self, run: Run) -> Plan:
         run, store = self._with_optimizer(self.anchored(run)), self._site.store
         imports, inputs, provisional = self._inputs_of(run)
-        steps, tokens = objective_of(run).length(inputs)
+        tokenizing = plan_tokenizing(self._site, run, inputs, provisional)
+        if tokenizing and objective_of(run).counts_packed_rows:
+            if not (rows := self._looks and packed_rows(tokenizing)):
+                raise UntokenizedError(tokenizing)
+            run = run.override({"train.steps": run.train.steps_for(rows)})
+        # In this machine's cache: planning writes nothing into a store.
+        cache = dataclasses.replace(token_cache(self._site), home=None)
+        steps, tokens = objective_of(run, cache).length(inputs)
         run = _spelled_out(run, steps)
         parent = None
         if run.train.init and not is_reference(run.train.init.run):
@@ -57,23 +78,32 @@ class Planner:
             inputs["init"] = parent.digest
         identity = node_id(run.to_dict(), inputs)
         folder = store.run(identity)
-        return Plan(run, identity, inputs, folder, tokens, parent, provisional, imports)
+        return Plan(
+            run, identity, inputs, folder, tokens, parent, provisional, imports, None, tokenizing
+        )
 
     def preview(self, run: Run) -> Plan | None:
         """Of a run that waits for other nodes. None if they decide its length."""
         if objective_of(run).has_known_length:
-            return self.plan(run)
+            with contextlib.suppress(UntokenizedError):
+                return self.plan(run)
         self._inputs_of(self._with_optimizer(self.anchored(run)))  # Raises what is wrong.
         return None
 
     def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
         site, artifact = self._site, self.anchored(artifact)
         _warn_of_paths(artifact, site.project.folder)
+        if artifact.extra and not importlib.util.find_spec(_EXTRAS[artifact.extra]):
+            raise InputError(
+                f"{artifact.name} needs {_EXTRAS[artifact.extra]}. Add pinfold[{artifact.extra}] "
+                "to the dependencies, and run `uv run pinfold lock`."
+            )
         # An accelerator's packages may be installed only on its nodes.
         options = self._options(Call.of(artifact), not artifact.resources.accelerator)
         artifact = artifact.replace(options=options)
         imports = site.imports.of(artifact)
         inputs = self._declared(artifact, artifact.inputs) | self._code(imports)
+        inputs |= self._rows_of(artifact)
         identity = node_id(artifact.to_dict(), inputs)
         provisional = any(map(why_missing, artifact.locations.values()))
         folder = site.store.artifacts.run(identity)
@@ -121,6 +151,17 @@ class Planner:
                 digests[f"inputs.{name}"] = self._input_digest(path)
             except InputError as error:
                 raise InputError(f"The input {name} of {node.label}: {error}") from None
+        return digests
+
+    def _rows_of(self, artifact: Artifact) -> dict[str, str]:
+        digests = {}
+        for setting, source in artifact.sources.items():
+            try:
+                digests[setting] = self._source_digest(source) or digest(source.path)
+            except InputError as error:
+                raise InputError(f"The {setting} of {artifact.name}: {error}") from None
+            if setting == "source" and artifact.follows_file_names and not why_missing(source.path):
+                digests["names"] = names_digest(source)
         return digests
 
     def _code(self, imports: Imports) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pinfold.project import harness
 from pinfold.project.identity import recipe_id
 from pinfold.project.imports import Imports
 from pinfold.spec.artifact import Artifact, Best
+from pinfold.spec.corpus import artifact_class
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.outputs import relocated, stored_inputs
@@ -30,6 +31,7 @@ class Plan:
     """None for a run that is known only from its record."""
     reused_for: str | None = None
     """The id that today's code gives the run, if an earlier one has been taken in its place."""
+    tokenizing: "TokensPlan | None" = None
 
     @property
     def node(self) -> Run:
@@ -45,6 +47,13 @@ class ArtifactPlan:
     folder: NodeFolder
     provisional: bool = False
     imports: Imports | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensPlan(ArtifactPlan):
+    """The job on CPU nodes that makes a run's data ready. Runs with the same data share it."""
+
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ class Waiting:
     """What to hold against the hardware. None if its model is not known."""
     problem: str | None = None
     """Its inputs are made, and do not suit it."""
+    tokenizing: TokensPlan | None = None
+    """Its length is not known until this has been made."""
 
 
 Workable = Plan | ArtifactPlan
@@ -99,10 +110,10 @@ def stored_plan(folder: NodeFolder) -> Workable | None:
     """From its record alone, whatever options or edits have come since."""
     if not (record := folder.read_record()):
         return None
-    name, inputs = folder.location.name, record["inputs"]
+    name, inputs, spec = folder.location.name, record["inputs"], record["spec"]
     if is_artifact(record):
-        return ArtifactPlan(Artifact.from_dict(record["spec"]), name, inputs, folder)
-    run = Run.from_dict(record["spec"])
+        return ArtifactPlan(artifact_class(spec).from_dict(spec), name, inputs, folder)
+    run = Run.from_dict(spec)
     moved = {setting: relocated(path, folder.store) for setting, path in run.locations.items()}
     return Plan(with_paths(run, moved), name, inputs, folder, record["tokens"])
 
@@ -110,11 +121,15 @@ def stored_plan(folder: NodeFolder) -> Workable | None:
 def with_paths[N: (Run, Artifact)](node: N, paths: dict[str, str]) -> N:
     """Only where each path leads changes, so what its source declares still holds."""
     declared = {
-        f"data.{split}.{name}": source.get(name)
-        for split, source in (node.data.sources.items() if isinstance(node, Run) else ())
+        f"{setting}.{name}": source.get(name)
+        for setting, source in node.sources.items()
         for name in ("tokens", "pairs", "sha256")
     }
     return node.override(paths | declared)
+
+
+def tokenizing_of(plan: AnyPlan) -> TokensPlan | None:
+    return plan.tokenizing if isinstance(plan, Plan | Waiting) else None
 
 
 def runs_among(plans: Iterable[AnyPlan]) -> list[Plan]:

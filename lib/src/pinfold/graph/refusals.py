@@ -10,7 +10,7 @@ from pinfold.backends.profiles import uses_s3
 from pinfold.data.prepare import check_tokenizer, vocabulary_problem
 from pinfold.data.pretrained import check_weights, pretrained_in
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.graph.plans import AnyPlan, Choice, Waiting
+from pinfold.graph.plans import AnyPlan, Choice, TokensPlan, Waiting
 from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
 from pinfold.preflight import checks
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 def sized_nodes(plans: Iterable[AnyPlan]) -> list[Run | Artifact]:
     """Those that get a job, and whose size is known."""
-    working = (plan for plan in plans if not isinstance(plan, Choice))
+    working = (plan for plan in plans if not isinstance(plan, Choice | TokensPlan))
     return list(filter(None, (p.sized if isinstance(p, Waiting) else p.node for p in working)))
 
 

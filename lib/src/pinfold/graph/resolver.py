@@ -9,8 +9,8 @@ from pinfold.graph.choosing import check_comparable, check_metric, choose
 from pinfold.graph.id_changes import History
 from pinfold.graph.lineage import check_shape
 from pinfold.graph.nodes import UNKNOWN_SHAPE, Graph, needs_of
-from pinfold.graph.planner import Effort, Planner
-from pinfold.graph.plans import AnyPlan, Plan, Waiting, with_paths
+from pinfold.graph.planner import Effort, Planner, UntokenizedError
+from pinfold.graph.plans import AnyPlan, Plan, TokensPlan, Waiting, tokenizing_of, with_paths
 from pinfold.graph.reuse import reuse, with_stand_in
 from pinfold.graph.site import Site
 from pinfold.spec.artifact import Artifact, Best
@@ -18,9 +18,9 @@ from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.spec.node import split_reference
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
-from pinfold.store.outputs import output_faults
+from pinfold.store.outputs import output_faults, output_files
 from pinfold.store.records import Record
-from pinfold.store.runs import NodeFolder, is_artifact
+from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
 
 _ANY_LENGTH = 10**9
 
@@ -42,7 +42,7 @@ class Resolver:
         self.busy: Collection[str] = ()
         """The ids of nodes that have a job, and so may yet change."""
         self._site = site
-        self._planner = Planner(site, effort)
+        self._planner = Planner(site, effort, looks)
         self._effort = effort
         self._looks = looks
         self._previews: dict[str, Plan | None] = {}
@@ -50,7 +50,18 @@ class Resolver:
         self._records: dict[str, Record] = {}
 
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
-        return {name: self.plan(name, reusing) for name in self.graph.nodes}
+        """Before a run comes the job that tokenizes for it, unless it has finished without one."""
+        plans: dict[str, AnyPlan] = {}
+        for name in self.graph.nodes:
+            plan = self.plan(name, reusing)
+            if (tokens := tokenizing_of(plan)) and self._is_of_note(tokens, plan):
+                plans.setdefault(tokens.node.name, tokens)
+            plans[name] = plan
+        return plans
+
+    def _is_of_note(self, tokens: TokensPlan, plan: AnyPlan) -> bool:
+        is_wanted = not self._looks or plan.folder.status().state not in FINAL_STATES
+        return is_wanted or tokens.folder.status().state == "done"
 
     def plan(self, name: str, reusing: History | None = None) -> AnyPlan:
         """Those that it needs must have been planned."""
@@ -60,6 +71,8 @@ class Resolver:
             return self._waiting(name, unmade)
         try:
             plan = self._final(name)
+        except UntokenizedError as error:
+            return self._untokenized(name, error.tokenizing)
         except PinfoldError as error:
             if not self.graph.nodes[name].references:
                 raise
@@ -73,7 +86,7 @@ class Resolver:
 
     def forget_hashes(self) -> None:
         """Hours may have passed since a waiting node's own files were hashed."""
-        self._planner = Planner(self._site, self._effort)
+        self._planner = Planner(self._site, self._effort, self._looks)
 
     def as_waiting(self, name: str) -> Waiting:
         """As a launcher knows it until it has planned it."""
@@ -138,13 +151,13 @@ class Resolver:
         if setting == "train.init.run":
             return str(folder.location)
         if is_artifact(record):
-            root, files = folder.output, list(record["files"])
+            root, files = folder.output, list(output_files(folder, record))
         else:
             made, part = _what_a_run_made(folder, record, part)
             root = folder.location / made
             files = root.paths() if part else []
         is_there = any(f"{file}/".startswith(f"{part}/") for file in files)
-        if part and not is_there and not (setting.startswith("data.") and glob.has_magic(part)):
+        if part and not is_there and not (setting.endswith(".path") and glob.has_magic(part)):
             tops = sorted({file.partition("/")[0] for file in files})
             choices = list_choices(part, tops[:30]) if files else "It is empty."
             raise InputError(f"{name}: {setting} is {part} in {other}, which has none. {choices}")
@@ -168,6 +181,12 @@ class Resolver:
         endless = self._planner.anchored(node).override({"train.steps": _ANY_LENGTH})
         return dataclasses.replace(
             waiting, preview=preview, sized=preview.run if preview else endless
+        )
+
+    def _untokenized(self, name: str, tokens: TokensPlan) -> Waiting:
+        endless = tokens.run.override({"train.steps": _ANY_LENGTH})
+        return dataclasses.replace(
+            self.as_waiting(name), waits_for=(tokens.node.name,), sized=endless, tokenizing=tokens
         )
 
     def _check_candidates(self, best: Best) -> None:

@@ -17,6 +17,7 @@ from pinfold.graph.plans import (
     Waiting,
     record_header,
     runs_among,
+    tokenizing_of,
 )
 from pinfold.graph.site import Site
 from pinfold.project.differences import facts
@@ -101,7 +102,9 @@ def describe_all(
     found: dict[str, Document] = {}
     for name, plan in plans.items():
         one = found[name] = describe(site, plan, statuses[name])
-        states = {need: found.get(need, {}).get("state") for need in one["waits_for"]}
+        tokens = tokenizing_of(plan) if one["state"] == "planned" else None
+        needs = [*one["waits_for"], *([tokens.node.name] if tokens else [])]
+        states = {need: found.get(need, {}).get("state") for need in needs}
         for need in (n for n in states if states[n] in ("failed", "diverged", "stopped")):
             one["message"] = one["message"] or f"It needs {need}, which has {states[need]}."
     return list(found.values())

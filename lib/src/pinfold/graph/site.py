@@ -44,6 +44,8 @@ class Site:
     """How the environment differs from the lock, which only an unpinned harness may."""
     closures: dict[str, Document] = field(default_factory=dict)
     """The nodes of a sweep have the same files, which are read and stored once."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of sources, in bytes, by path."""
     said: set[str] = field(default_factory=set)
     """The lines on their data that have been printed."""
 

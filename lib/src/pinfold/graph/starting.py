@@ -11,12 +11,24 @@ from pinfold.data.prepare import check_vocabulary
 from pinfold.data.pretrained import check_shapes, check_weights
 from pinfold.graph.id_changes import History
 from pinfold.graph.jobs import make_job
-from pinfold.graph.plans import AnyPlan, ArtifactPlan, Choice, Plan, Waiting, Workable, runs_among
+from pinfold.graph.plans import (
+    AnyPlan,
+    ArtifactPlan,
+    Choice,
+    Plan,
+    TokensPlan,
+    Waiting,
+    Workable,
+    runs_among,
+    tokenizing_of,
+)
 from pinfold.graph.site import Site
+from pinfold.graph.tokenizing import is_ready, token_cache
 from pinfold.objectives import objective_of
-from pinfold.spec.data import has_revision
+from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
+from pinfold.spec.run import Run
 from pinfold.store.damage import Fault, export_faults
 from pinfold.store.location import Location
 from pinfold.store.metrics import curve_fault
@@ -66,6 +78,11 @@ def is_unfinished(plan: AnyPlan, orders: Orders) -> bool:
     return rewinds or plan.provisional or plan.folder.status().state not in FINAL_STATES
 
 
+def lacks_tokens(site: Site, plan: AnyPlan, orders: Orders) -> bool:
+    tokens = tokenizing_of(plan)
+    return bool(tokens and is_unfinished(plan, orders) and not is_ready(site, tokens))
+
+
 def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: History) -> list[Job]:
     """It raises before it has written anything for any of them."""
     pending = [one for one in distinct(plans) if is_unfinished(one, orders)]
@@ -76,11 +93,10 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
             _log.info("%s", line)
     runs = runs_among(pending)
     for one in runs:
-        check_shapes(one.run)
-        check_weights(one.run)
-        if not _is_read_here(site, one):
-            check_vocabulary(one.run, objective_of(one.run).reads_plain_text)
-    _prepare_data(site, [one for one in runs if _is_read_here(site, one)])
+        check_model(one.run)
+    if runs and token_cache(site).home:
+        site.store.check_writable()
+    _prepare_data(site, runs)
     started = [one for one in pending if orders.trains or isinstance(one, ArtifactPlan)]
     if started:
         site.store.check_writable()
@@ -98,11 +114,18 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
     ]
 
 
+def check_model(run: Run) -> None:
+    check_shapes(run)
+    check_weights(run)
+    check_vocabulary(run, objective_of(run).reads_plain_text)
+
+
 def note_large_sources(site: Site, plans: Iterable[AnyPlan]) -> None:
     """So that `status`, on any machine, finds the ids without reading them."""
     large = {
         source.path: one.inputs[split]
-        for one in runs_among(plans)
+        for one in plans
+        if isinstance(one, Plan | TokensPlan)
         for split, source in one.run.data.sources.items()
         if source.is_large
     }
@@ -182,21 +205,16 @@ def _check_resumable(plan: Workable, from_step: int | None) -> None:
             raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 
 
-def _is_read_here(site: Site, plan: Plan) -> bool:
-    """A remote corpus is not downloaded to a machine that only launches, if its size is known or
-    a token budget makes it irrelevant. Raw data is only opened."""
-    data = plan.run.data
-    is_budgeted = plan.run.train.tokens and has_revision(data.train.path)
-    is_declared = any(source.is_large and not source.raw for source in data.sources.values())
-    return site.cluster.is_this_machine or not (is_budgeted or is_declared)
-
-
 def _prepare_data(site: Site, plans: Sequence[Plan]) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     for one in plans:
-        data = objective_of(one.run).prepare(one.inputs)
-        if not data.has_evaluation:
+        if one.tokenizing:
+            described = one.tokenizing.folder.record()["data"]
+        else:
+            data = objective_of(one.run, token_cache(site)).prepare(one.inputs)
+            described = data.describe(None)
+        if all(map(is_trained_on, described)):
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
-        for line in (line for line in describe_data(one.run, data) if line not in site.said):
+        for line in (line for line in describe_data(one.run, described) if line not in site.said):
             site.said.add(line)
             _log.info("%s", line)

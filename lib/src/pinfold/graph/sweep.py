@@ -17,7 +17,7 @@ from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.site import Site
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, Job
+from pinfold.spec.job import ArtifactJob, Job, ShardJob
 from pinfold.store.documents import Document
 from pinfold.store.outages import riding_out
 from pinfold.store.outputs import is_built
@@ -141,7 +141,7 @@ class Sweep:
         folder = folder_of(job)
         status = folder.status()
         finished = status.state in FINAL_STATES and not job.rewinds
-        if isinstance(job, ArtifactJob):
+        if isinstance(job, ArtifactJob) and not job.rewinds:
             finished = is_built(folder, status.record)
         return finished or folder.stop_request.exists()
 
@@ -197,7 +197,7 @@ def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
 def _cores(job: Job) -> int:
     """0 for a job that takes the accelerators, or all the cores that it finds."""
     if isinstance(job, ArtifactJob) and not job.artifact.resources.accelerator:
-        return job.artifact.resources.cpus or 1
+        return job.workers if isinstance(job, ShardJob) else job.artifact.resources.cpus or 1
     return 0
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pinfold.data.prepare import Prepared
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import TokenCache, is_tokenized
 from pinfold.spec.components import OBJECTIVES
 from pinfold.spec.data import why_missing
 from pinfold.spec.errors import InputError
@@ -26,8 +28,32 @@ class Objective(abc.ABC):
     has_reference: ClassVar[bool] = False
     """It scores its rows with a second, frozen model."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, cache: TokenCache) -> None:
         self.run = run
+        self.cache = cache
+
+    @property
+    def text_splits(self) -> list[str]:
+        """Those that are tokenized into shards, and packed."""
+        own = () if self.reads_plain_text else ("train", "validation")
+        plain = (split for split, source in self.run.data.sources.items() if not source.raw)
+        return [split for split in plain if split not in own and not split.startswith("tasks.")]
+
+    def tokenized_splits(self, digests: Mapping[str, str]) -> list[str]:
+        """Those of them whose tokens are in the cache."""
+        sources, splits = self.run.data.sources, self.text_splits
+        if not splits:
+            return []
+        tokenizer = Tokenizer.load(self.run.data.tokenizer)
+        return [
+            s for s in splits if is_tokenized(sources[s], digests[s], tokenizer, self.cache.home)
+        ]
+
+    @property
+    def counts_packed_rows(self) -> bool:
+        """Whether its length needs the training text tokenized and packed."""
+        run = self.run
+        return bool(run.train.epochs and "train" in self.text_splits and not run.data.train.tokens)
 
     @abc.abstractmethod
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
@@ -72,6 +98,7 @@ class Objective(abc.ABC):
                 raise InputError(f"The run's length needs {setting}, which is missing. {why}")
 
 
-def objective_of(run: Run) -> Objective:
-    objective: Objective = pkgutil.resolve_name(OBJECTIVES[run.objective_name])(run)
+def objective_of(run: Run, cache: TokenCache | None = None) -> Objective:
+    kind = pkgutil.resolve_name(OBJECTIVES[run.objective_name])
+    objective: Objective = kind(run, cache or TokenCache())
     return objective

@@ -30,7 +30,8 @@ class Preferences(Objective):
         from pinfold.data.preferences import prepare_pairs  # With NumPy, which `plan` spares.
 
         check_vocabulary(self.run, self.reads_plain_text)
-        return prepare(self.run, digests, prepare_pairs(self.run, self.settings, digests))
+        pairs = prepare_pairs(self.run, self.settings, digests)
+        return prepare(self.run, digests, self.cache, pairs)
 
     @property
     def has_known_length(self) -> bool:

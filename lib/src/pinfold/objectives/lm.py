@@ -15,7 +15,7 @@ class LanguageModelling(Objective):
     }
 
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
-        return prepare(self.run, digests)
+        return prepare(self.run, digests, self.cache)
 
     @property
     def has_known_length(self) -> bool:
@@ -43,4 +43,4 @@ class LanguageModelling(Objective):
         self._require("data.train.path", "data.tokenizer")
         if run.torch and run.data.train.raw:
             return len(open_examples(run, run.torch.load(), "train"))
-        return prepare_split(run, "train", digests).rows
+        return prepare_split(run, "train", digests, self.cache).rows

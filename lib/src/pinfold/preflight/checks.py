@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from pinfold.data.files import list_files
+from pinfold.data.files import size_of
 from pinfold.data.inputs import Input
 from pinfold.machine import installed_versions
 from pinfold.preflight.attention import KERNEL_NEEDS, kernel_problem
@@ -108,15 +108,15 @@ def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> It
             "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
         )
     for setting, path in node.locations.items():
-        if setting.startswith("data.") or is_url(path) or not is_url(where):
+        if setting.startswith("data.") or setting.endswith(".path") or is_url(path):
             continue
-        if not (setting.startswith(("inputs.", "torch.inputs.")) and Input(path).travels):
+        is_input = setting.startswith(("inputs.", "torch.inputs."))
+        if is_url(where) and not (is_input and Input(path).travels):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
-    for split, source in node.data.sources.items() if isinstance(node, Run) else ():
-        files = [] if is_url(source.path) else list_files(source.path, source.raw)
-        if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
+    for setting, source in node.sources.items():
+        if not is_url(source.path) and size_of(source) > MAX_STORED_DATA_BYTES:
             yield (
-                f"data.{split} is on this machine, and too large to travel with the job. Copy it "
+                f"{setting} is on this machine, and too large to travel with the job. Copy it "
                 f"with `uv run pinfold stage {'--raw ' if source.raw else ''}{source.path} "
                 "s3://BUCKET/PREFIX`, and point at that."
             )

@@ -116,9 +116,11 @@ def _choose_data(
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
-        is_source = setting.startswith("data.")
+        is_source = setting.endswith(".path")
         found = (
-            list_files(path, section.get("raw", False)) if is_source else Input(path).files.values()
+            list_files(path, section.get("raw", False), section.get("format"))
+            if is_source
+            else Input(path).files.values()
         )
         files = {Path(str(file)): file.size for file in found}
         size = sum(size for file, size in files.items() if file not in taken)

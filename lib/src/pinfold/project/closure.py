@@ -1,6 +1,8 @@
 """Copying what a node is launched with into the store, so that it outlives the experiment."""
 
-from pinfold.data.files import list_files
+import functools
+
+from pinfold.data.files import DataFile, list_files, relative_names
 from pinfold.data.inputs import Input, stored_names
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.project import harness
@@ -13,7 +15,8 @@ from pinfold.spec.data import Source, is_url
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets
 from pinfold.store.documents import Document
-from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object
+from pinfold.store.outputs import StoredPath
 from pinfold.store.runs import Store
 
 
@@ -44,7 +47,7 @@ def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, s
     own = node.inputs if isinstance(node, Artifact) else node.get("torch.inputs")
     closure = {f"inputs.{n}": _put_input(store, path, secrets) for n, path in (own or {}).items()}
     if isinstance(node, Artifact):
-        return closure
+        return closure | {n: _put_source(store, one, True) for n, one in node.sources.items()}
     # Only to show a job, nothing is downloaded.
     path = node.data.tokenizer
     tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
@@ -58,23 +61,23 @@ def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, s
 def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[str, str] | None:
     if is_url(path) or not (one := Input(path)).travels:
         return None
-    hashes = {}
-    for name, file in stored_names(one).items():
+
+    def read(file: DataFile) -> bytes:
         refuse_secrets(content := file.location.read(), file, secrets)
-        hashes[name] = put_object(store, content)
-    return hashes
+        return content
+
+    return put_files(store, {n: functools.partial(read, f) for n, f in stored_names(one).items()})
 
 
-def _put_source(store: Store | None, source: Source) -> dict[str, str] | None:
-    if is_url(source.path):
+def _put_source(
+    store: Store | None, source: Source, keeps_names: bool = False
+) -> dict[str, str] | None:
+    if is_url(source.path) or (keeps_names and StoredPath.parse(source.path)):
         return None
-    files = list_files(source.path, source.raw)
+    files = list_files(source.path, source.raw, source.format)
     if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
         return None
-    if source.raw:
-        return {str(file.raw_name): put_object(store, file.location.read()) for file in files}
     # The number keeps the files' order, and keeps apart equal names from two folders.
-    return {
-        f"{number:06}-{file.location.name}": put_object(store, file.location.read())
-        for number, file in enumerate(files)
-    }
+    names = [file.raw_name or f"{n:06}-{file.location.name}" for n, file in enumerate(files)]
+    named = zip(relative_names(files) if keeps_names else names, files, strict=True)
+    return put_files(store, {name: file.location.read for name, file in named})

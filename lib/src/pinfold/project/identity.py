@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pinfold.spec.data import NAMED_SOURCES
+from pinfold.spec.data import NAMED_SOURCES, sources_in
 from pinfold.store.documents import Document, digest
 
 _PLACEMENT = ("name", "rung", "checkpoints", "execution")
@@ -13,7 +13,9 @@ _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
     """A resolved spec without its labels, its placement, and the paths that stand for content."""
     if "function" in spec:
-        return _with_key_order({"function": spec["function"], "options": spec["options"]})
+        own = _without(spec, "name", "inputs", "resources", "source", "against")
+        sources = {name: _without(one, *_CONTENT) for name, one in sources_in(spec).items()}
+        return _with_key_order(own | sources)
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
     data = settings["data"] = _without(settings["data"], "tokenizer")
     for split in ("train", "validation"):
@@ -34,6 +36,11 @@ def deciding_settings(spec: Mapping[str, Any]) -> Document:
 def node_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
     """`inputs` holds the hashes of all that it reads, and of the code that it can import."""
     return digest({"spec": deciding_settings(spec), "inputs": inputs})[:16]
+
+
+def map_key(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """The same for maps that differ only in their source's files, and so share their shards."""
+    return node_id(spec, _without(inputs, "source", "names"))
 
 
 def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:

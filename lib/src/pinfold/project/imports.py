@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from pinfold.machine import canonical_name, installed_versions
 from pinfold.objectives import objective_of
-from pinfold.project import harness, source
+from pinfold.project import harness
 from pinfold.project.lock import Lock
 from pinfold.project.modules import Modules
 from pinfold.project.packages.platforms import PLATFORMS
 from pinfold.project.project import ACCELERATORS, requirement_name
+from pinfold.spec import source
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import ENGINES, OBJECTIVES, WORK, is_built_in, module_of
 from pinfold.spec.run import Run
@@ -25,6 +26,7 @@ _EVERY_WORKER = ("pinfold.worker.__main__", "pinfold.worker.redact")
 _STARTED_BY = {
     "train": ("pinfold.export.transformers_probe",),
     "build": ("pinfold.work.function.__main__",),
+    "map": (),
 }
 """As programs, so that no import names them."""
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
@@ -56,12 +58,15 @@ class ImportFinder:
 
     def of(self, node: Run | Artifact) -> Imports:
         if isinstance(node, Artifact):
-            building = (WORK["build"], *_STARTED_BY["build"], node.function)
+            building = (WORK[node.action], *_STARTED_BY[node.action], node.function)
             return self._find(building, bool(node.resources.accelerator))
         training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine])
         trainer = objective_of(node).trainers.get(node.engine)
         objective = (OBJECTIVES[node.objective_name], *([trainer] if trainer else ()))
         return self._find((*training, *objective, *node.components), True)
+
+    def of_tokenizing(self, run: Run) -> Imports:
+        return self._find((WORK["tokenize"], OBJECTIVES[run.objective_name]), False)
 
     def _find_anew(self, components: tuple[str, ...], accelerated: bool) -> Imports:
         """Each is `MODULE:NAME`, of the harness or of the experiment."""

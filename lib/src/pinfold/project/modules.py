@@ -5,8 +5,9 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-from pinfold.project import harness, source
+from pinfold.project import harness
 from pinfold.project.project import LOCK, MANIFEST
+from pinfold.spec import source
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import InputError
 from pinfold.spec.task import Task

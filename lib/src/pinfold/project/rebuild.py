@@ -4,12 +4,13 @@ import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from pinfold.data.inputs import restore
+from pinfold.data.inputs import restore, restore_source
 from pinfold.project.lock import Lock
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.project import LOCK, MANIFEST
-from pinfold.spec.data import by_split, has_revision
+from pinfold.spec.corpus import artifact_class
+from pinfold.spec.data import by_split, has_revision, sources_in
 from pinfold.store.documents import Document
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.outputs import home_of, path_settings, stored_inputs
@@ -57,7 +58,9 @@ def rebuild_experiment(
     fetch_files(store, _part(record, "experiment"), folder)
     (folder / MANIFEST).write_text(_MANIFEST)
     (folder / "launch.py").write_text(
-        _LAUNCH.format(kind="Artifact" if is_artifact(record) else "Run")
+        _LAUNCH.format(
+            kind=artifact_class(record["spec"]).__name__ if is_artifact(record) else "Run"
+        )
     )
     spec = json.loads(json.dumps(record["spec"]))
     places, is_anew = path_settings(spec), set()
@@ -74,6 +77,12 @@ def rebuild_experiment(
         name = setting.removeprefix("torch.")
         if name.startswith("inputs.") and closure.get(name) is not None:
             section[key] = str(restore(store, _part(record, name), folder / name))
+    for name, source in sources_in(spec).items():
+        if closure.get(name) is not None:
+            source["path"] = str(restore_source(store, _part(record, name), folder / name))
+            source["all_files"] = True
+        elif f"{name}.path" not in is_anew:
+            source["sha256"] = record["inputs"][name]
     if not is_artifact(record):
         _restore_data(store, record, spec["data"], folder, is_anew)
         spec["execution"] = _execution(spec, record["attempts"])

@@ -19,6 +19,7 @@ from pinfold.project.verdict import (
     same_placement,
     usual_tolerance,
 )
+from pinfold.spec.components import WORK
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store.damage import Fault, curve_faults, export_faults
 from pinfold.store.documents import damaged
@@ -63,10 +64,14 @@ class _Again:
     remade: dict[str, NodeFolder] = field(default_factory=dict)
 
     def build(self, folder: NodeFolder, record: Record, scratch: Path) -> Verdict:
+        if record["spec"]["function"] == WORK["tokenize"]:
+            raise InputError(
+                f"{record['name']} holds only tokens. Reproduce a run that reads them."
+            )
         if record["state"] != "done":
             raise InputError(f"{record['name']} has not been built, so there is nothing to check.")
         again = self._launch(folder, record, scratch, [])
-        verdict = compare_outputs(record, again.record())
+        verdict = compare_outputs(folder, again)
         # One that was deleted to make room is still described by its record.
         is_kept = folder.output.exists()
         return _with_faults(

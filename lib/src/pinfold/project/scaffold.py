@@ -1,6 +1,5 @@
 """`pinfold new`: the files of an experiment, from the template or from another experiment."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -87,21 +86,9 @@ def _copy(original: Project, folder: Path) -> str:
 
 
 def _fill_from_template(folder: Path) -> str:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
     shutil.copyfile(_TEMPLATE / "launch.py.in", folder / "launch.py")
     sums = [f"{a} + {b} = {a + b}\n" for a in range(50) for b in range(50)]
     (folder / "data").mkdir()
     (folder / "data/validation.txt").write_text("".join(sums[::17]))
     (folder / "data/train.txt").write_text("".join(s for n, s in enumerate(sums) if n % 17))
-
-    symbols = ["<pad>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(symbols[:2])
-    (folder / "tokenizer").mkdir()
-    tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
-    roles = {"eos_token": "<eos>", "pad_token": "<pad>"}
-    (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(roles) + "\n")
     return read_text(_TEMPLATE / "pyproject.toml.in")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.project import source
+from pinfold.spec import source
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import module_of
 from pinfold.spec.errors import InputError, list_choices
@@ -36,8 +36,8 @@ class Call:
 
     @classmethod
     def of(cls, artifact: Artifact) -> "Call":
-        inputs, options = tuple(artifact.inputs or ()), artifact.options or {}
-        return cls(artifact.name, artifact.function, ("the folder to write into",), inputs, options)
+        inputs, options = (*(artifact.inputs or ()), *artifact.arguments), artifact.options or {}
+        return cls(artifact.name, artifact.function, (artifact.first_parameter,), inputs, options)
 
     @classmethod
     def of_optimizer(cls, optimizer: Optimizer, leading: tuple[str, ...]) -> "Call":

@@ -9,7 +9,8 @@ from typing import Literal
 from pinfold.project.differences import differences, facts, merged
 from pinfold.project.results import Outcome
 from pinfold.store.documents import Document
-from pinfold.store.records import Record
+from pinfold.store.outputs import output_files
+from pinfold.store.runs import NodeFolder
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
@@ -88,9 +89,11 @@ def compare(
     return verdict
 
 
-def compare_outputs(old: Record, new: Record) -> Verdict:
-    """Of two artifacts' records. A file is the same only if its bytes are."""
-    before, after = ({n: one["sha256"] for n, one in r["files"].items()} for r in (old, new))
+def compare_outputs(stored: NodeFolder, again: NodeFolder) -> Verdict:
+    """Of two artifacts, by their records. A file is the same only if its bytes are."""
+    old, new = stored.record(), again.record()
+    listed = (output_files(stored, old), output_files(again, new))
+    before, after = ({name: one["sha256"] for name, one in files.items()} for files in listed)
     how = {(True, True): "has other bytes", (True, False): "is missing", (False, True): "is new"}
     files = [name for name in sorted(before | after) if before.get(name) != after.get(name)]
     reasons = [f"{name} {how[name in before, name in after]}" for name in files[:_MOST_FILES]]

@@ -3,11 +3,12 @@
 import keyword
 import re
 from collections.abc import Iterable
+from typing import ClassVar
 
 from pinfold.spec.accelerators import Accelerator
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
-from pinfold.spec.data import check_path
+from pinfold.spec.data import Source, check_path, sources_in
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, Positive, as_path
 from pinfold.spec.node import Node, check_name
@@ -34,6 +35,14 @@ class Resources(Spec):
 class Artifact(Node):
     """The folder that `function(out, **inputs, **options)` fills. It may return metrics."""
 
+    action: ClassVar[str] = "build"
+    """Of its job."""
+    first_parameter: ClassVar[str] = "the folder to write into"
+    follows_file_names: ClassVar[bool] = False
+    """Its output has a file for each of its source's, so their names are in its id."""
+    extra: ClassVar[str | None] = None
+    """Of the harness's package, with what its function needs."""
+
     function: str
     """`MODULE:NAME`, in a module beside `launch.py`."""
     inputs: dict[str, str] | None = None
@@ -56,8 +65,19 @@ class Artifact(Node):
         check_options(options, self.name)
 
     @property
+    def sources(self) -> dict[str, Source]:
+        """The rows that it reads, by setting."""
+        return sources_in(vars(self))
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """The settings of a subclass that its function takes by name."""
+        return {}
+
+    @property
     def locations(self) -> dict[str, str]:
-        return {f"inputs.{name}": as_path(path) for name, path in (self.inputs or {}).items()}
+        inputs = {f"inputs.{name}": as_path(path) for name, path in (self.inputs or {}).items()}
+        return inputs | {f"{name}.path": source.path for name, source in self.sources.items()}
 
 
 class Best(Node):

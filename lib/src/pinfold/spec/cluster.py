@@ -33,7 +33,7 @@ class Cluster(Spec):
     builds_images: ClassVar[bool] = False
     """It installs a job's lock itself, and needs no script for that."""
     volume: ClassVar[str | None] = None
-    """A folder that all of its jobs see, and that keeps tokens and compiled programs."""
+    """A folder that all of its jobs see, and that keeps compiled programs."""
 
     name: str = "local"
     backend: str = "local"
@@ -55,6 +55,8 @@ class Cluster(Spec):
     priority: Priority | None = None
     retries: Index | None = None
     max_runs: Count | None = None
+    map_workers: Annotated[int, Range(at_least=1, at_most=1000)] | None = None
+    """For maps and tokenizing: processes on this machine, or the tasks of a scheduler's array."""
     stagger: NonNegative = 0.0
     """Seconds between two starts."""
     install: bool | None = None
@@ -160,7 +162,7 @@ class Cluster(Spec):
 
     def as_stored(self) -> Self:
         """Older pins share the store, and refuse a profile with a key that they do not know."""
-        return self.replace(packages=None)
+        return self.replace(packages=None, map_workers=None)
 
     def _with_gpus(self, accelerator: str) -> dict[str, object]:
         return {"accelerator": accelerator}

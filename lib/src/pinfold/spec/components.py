@@ -12,6 +12,8 @@ WORK = {
     "train": "pinfold.work.train.attempt:Training",
     "export": "pinfold.work.train.attempt:Training",
     "build": "pinfold.work.function.attempt:Building",
+    "map": "pinfold.work.shards.mapping:Applying",
+    "tokenize": "pinfold.work.shards.tokenizing:Tokenizing",
 }
 """By a job's action."""
 OBJECTIVES = {

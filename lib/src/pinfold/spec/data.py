@@ -63,19 +63,23 @@ def check_path(path: str, label: str) -> None:
 
 
 class Source(Spec):
-    """Documents in a file, folder, glob or fsspec URL: Parquet, JSON lines or text."""
+    """Rows in a file, folder, glob or fsspec URL: Parquet, Arrow, JSON, CSV, TSV or text."""
 
     shorthand = "path"
     alternatives = (("path", "tokens", "pairs", "sha256"),)
 
     path: str
     """Relative to the experiment's folder; on the command line, to the current one."""
+    format: Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"] | None = None
+    """Of all its files. Default: what each one's name says."""
     column: str = "text"
-    """Holds the document, in Parquet and JSON lines."""
+    """Holds the document, in every format but text."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What one document is, in a text file."""
     tokens: Count | None = None
     """The size without end-of-document tokens, so that planning reads nothing. It is checked."""
+    max_tokens: Count | None = None
+    """Take only the first documents, until they hold this many. The rest are not tokenized."""
     pairs: Count | None = None
     """The same for preference data: how many pairs are kept."""
     sha256: str | None = None
@@ -93,11 +97,18 @@ class Source(Spec):
         check_path(self.path, "A data path")
         if self.sha256 is not None and not re.fullmatch("[0-9a-f]{64}", self.sha256):
             raise InputError(f"The sha256 of {self.path} must be 64 lower-case hex digits.")
+        if self.tokens and self.max_tokens:
+            raise InputError(
+                f"{self.path} has both tokens, the size of all of it, and max_tokens, which takes "
+                "a part. Set one to none."
+            )
+        if self.raw and self.format:
+            raise InputError(f"{self.path} is raw, so its format would be ignored. Unset it.")
 
     @property
     def is_large(self) -> bool:
         """Remote, and raw or with its size declared, so that it need not be read to plan."""
-        return bool(self.tokens or self.pairs or self.raw) and is_url(self.path)
+        return bool(self.tokens or self.max_tokens or self.pairs or self.raw) and is_url(self.path)
 
 
 class Data(Spec):
@@ -170,3 +181,9 @@ def by_split(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_trained_on(split: str) -> bool:
     return split == "train" or split.startswith("mixture.")
+
+
+def sources_in(artifact: Mapping[str, Any]) -> dict[str, Any]:
+    """The sources in the fields of a node that is no run, or in its JSON, by setting."""
+    against = {f"against.{name}": one for name, one in (artifact.get("against") or {}).items()}
+    return ({"source": artifact["source"]} if "source" in artifact else {}) | against

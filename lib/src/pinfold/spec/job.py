@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.base import Spec
+from pinfold.spec.corpus import AnyArtifact
 from pinfold.spec.kinds import Count, Index
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
@@ -56,6 +57,9 @@ class Placement(Spec):
     """Tells this job's ranks from those of another job for the same run."""
     retries: Index = 0
     shared_cache: str | None = None
+    """Where the job finds what other machines have made of its data, and leaves its own."""
+    tasks: Count | None = None
+    """Of an array: each is started, and retried, by itself. Its rank is its number."""
 
     @property
     def ranks(self) -> int:
@@ -65,7 +69,7 @@ class Placement(Spec):
 class Job(Spec):
     section = "job"
 
-    action: Literal["train", "export", "build"]
+    action: Literal["train", "export", "build", "map", "tokenize"]
     id: str
     store: str
     placement: Placement = Placement()
@@ -115,8 +119,8 @@ class RunJob(Job):
 
 
 class ArtifactJob(Job):
-    action: Literal["build"] = "build"
-    artifact: Artifact
+    action: Literal["build", "map", "tokenize"] = "build"
+    artifact: AnyArtifact
     """Resolved: paths absolute, and options in their canonical form."""
 
     @property
@@ -124,5 +128,21 @@ class ArtifactJob(Job):
         return self.artifact
 
 
+class ShardJob(ArtifactJob):
+    """Its closure has the list of the shards to make."""
+
+    action: Literal["map", "tokenize"] = "map"
+    workers: Count = 1
+    """Processes, in each task."""
+    run: Run | None = None
+    """The one whose data it tokenizes."""
+
+    @property
+    def rewinds(self) -> bool:
+        """Tokens are in a cache, which may have lost them."""
+        return self.action == "tokenize"
+
+
 def job_from_dict(values: Mapping[str, Any]) -> Job:
-    return (ArtifactJob if values["action"] == "build" else RunJob).from_dict(values)
+    kinds: dict[str, type[Job]] = {"build": ArtifactJob, "map": ShardJob, "tokenize": ShardJob}
+    return kinds.get(values["action"], RunJob).from_dict(values)

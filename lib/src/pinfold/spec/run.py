@@ -106,7 +106,7 @@ class Run(Node):
         for split, source in self.data.sources.items():
             is_pairs = bool(self.dpo) and split in ("train", "validation")
             is_text = not (is_pairs or source.raw or split.startswith("tasks."))
-            unused = (["column", "text_unit", "tokens"] if not is_text else []) + (
+            unused = (["column", "text_unit", "tokens", "max_tokens"] if not is_text else []) + (
                 ["pairs"] if not is_pairs else []
             )
             unused += ["ignore"] if is_text or source.raw else []
@@ -121,6 +121,11 @@ class Run(Node):
         settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
         settings += [f"torch.inputs.{name}" for name in self.get("torch.inputs") or {}]
         return {setting: self.get(setting) for setting in settings if self.get(setting)}
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By setting."""
+        return {f"data.{split}": source for split, source in self.data.sources.items()}
 
     @property
     def trained_parameters(self) -> int:

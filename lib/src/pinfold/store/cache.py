@@ -52,6 +52,21 @@ def remembered_document(key: object, compute: Callable[[], Document]) -> Documen
     return value
 
 
+def remembered_table[T](
+    key: str, wanted: Mapping[str, T], compute: Callable[[list[T]], list[str]]
+) -> list[str]:
+    """The same for many hashes, in one file. `compute` gets those whose names are new."""
+    memo = Location.parse(cache_folder("hashes") / f"{digest(['table', key])}.json")
+    known: dict[str, str] = {}
+    with contextlib.suppress(OSError, UnreadableError):
+        known = (read_sealed(memo, ["value", "sha256"]) or {}).get("value", {})
+    if new := [name for name in wanted if name not in known]:
+        known |= zip(new, compute([wanted[name] for name in new]), strict=True)
+        with contextlib.suppress(OSError):
+            write_document(memo, sealed({"value": {name: known[name] for name in wanted}}))
+    return [known[name] for name in wanted]
+
+
 def adopt_archived_cache(experiment: Path) -> None:
     for entry in (experiment / ARCHIVED_CACHE).glob("*/*"):
         target = cache_folder(entry.parent.name) / entry.name

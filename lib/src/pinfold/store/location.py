@@ -26,12 +26,20 @@ SHARDED_SCHEMES = ("s3://", "gs://")
 """Where several hosts can each write their part of a checkpoint, as on a shared disk."""
 Stat = tuple[int, str | None]
 """A file's size, and a version that changes whenever its content does, if the system can tell."""
+_READ_AHEAD_BYTES = 2**23
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
 
 
 def local_stat(path: str | Path) -> Stat:
     stat = os.stat(path)
     return stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+
+
+def stat_of(file: "Location") -> Stat:
+    if not file.fs:
+        return local_stat(file.path)
+    file.fs.invalidate_cache(file.path)
+    return remote_stat(patient(file.fs.info)(file.path))
 
 
 def remote_stat(info: dict[str, Any]) -> Stat:
@@ -90,8 +98,9 @@ class Location:
 
     def paths(self) -> list[str]:
         """Of every file below a folder, relative to it."""
-        files = filter(Path.is_file, Path(self.path).rglob("*"))
-        return sorted(file.relative_to(self.path).as_posix() for file in files)
+        start = len(os.path.join(self.path, ""))
+        files = (f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names)
+        return sorted(file[start:] for file in files if os.path.isfile(file))
 
     def listing(self) -> dict[str, Stat]:
         """By the same paths. A file that goes while it is listed is left out."""
@@ -119,6 +128,10 @@ class Location:
         with self.open() as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) + start) if start < 0 else start)
             return file.read()
+
+    def read_range(self, start: int, end: int) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), end - start, start)
 
     def write(self, content: bytes) -> None:
         """Replace the file in one step: a reader, a crash or a full disk never leaves it torn."""
@@ -257,7 +270,7 @@ class _Remote(Location):
 
     @patient
     def open(self) -> BinaryIO:
-        return cast(BinaryIO, self._fresh.open(self.path, "rb"))
+        return cast(BinaryIO, self._fresh.open(self.path, "rb", block_size=_READ_AHEAD_BYTES))
 
     @patient
     def read(self, start: int = 0) -> bytes:
@@ -267,6 +280,10 @@ class _Remote(Location):
         if start < 0 and -start >= self.fs.size(self.path):
             start = 0
         return bytes(self._fresh.cat_file(self.path, start=start or None))
+
+    @patient
+    def read_range(self, start: int, end: int) -> bytes:
+        return bytes(self.fs.cat_file(self.path, start=start, end=end))
 
     @patient
     def write(self, content: bytes) -> None:

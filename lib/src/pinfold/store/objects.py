@@ -1,8 +1,10 @@
 """Files that nodes were launched with, each stored under the hash of its content."""
 
 import hashlib
+import io
 import time
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pinfold.spec.errors import PinfoldError
@@ -10,6 +12,9 @@ from pinfold.store.documents import damaged
 from pinfold.store.runs import Store
 
 _REFRESH_SECONDS = 3600
+_MOST_SINGLE_FILES = 100
+_PACKED = "/files.zip"
+"""No file's name starts with a slash."""
 _OBJECT_FIX = "Restore it, or delete it and launch a run with the same files."
 MAX_STORED_DATA_BYTES = 256 * 2**20
 """A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
@@ -18,12 +23,32 @@ MAX_STORED_DATA_BYTES = 256 * 2**20
 def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Path]:
     """Write one part of a closure into a folder, checking each file against its hash."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, sha256 in files.items():
+    written = []
+    for name, content in _contents(store, files):
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise PinfoldError(f"The run's record names a file outside its closure: {name!r}.")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(read_object(store, sha256))
-    return [folder / name for name in files]
+        (folder / name).write_bytes(content)
+        written.append(folder / name)
+    return written
+
+
+def put_files(store: Store | None, files: Mapping[str, Callable[[], bytes]]) -> dict[str, str]:
+    """One part of a closure. Many files become one object, so that a record stays short."""
+    if len(files) <= _MOST_SINGLE_FILES:
+        return {name: put_object(store, read()) for name, read in files.items()}
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, read in files.items():
+            archive.writestr(zipfile.ZipInfo(name), read())
+    return {_PACKED: put_object(store, packed.getvalue())}
+
+
+def _contents(store: Store, files: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+    if _PACKED not in files:
+        yield from ((name, read_object(store, sha256)) for name, sha256 in files.items())
+        return
+    with zipfile.ZipFile(io.BytesIO(read_object(store, files[_PACKED]))) as archive:
+        yield from ((name, archive.read(name)) for name in archive.namelist())
 
 
 def read_object(store: Store, sha256: str) -> bytes:

@@ -1,22 +1,25 @@
 """What stored nodes have made: naming a path by its node, and checking an artifact's files."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pinfold.spec.data import by_split, why_missing
+from pinfold.spec.data import by_split, sources_in, why_missing
 from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
-from pinfold.store.documents import Document
-from pinfold.store.location import Location
-from pinfold.store.records import Need, Record
+from pinfold.store.documents import Document, UnreadableError, damaged, encode
+from pinfold.store.location import Location, Stat
+from pinfold.store.records import Need, OutputFile, Record
 from pinfold.store.runs import ARTIFACTS, NodeFolder, Store, is_artifact
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
 _IN_A_RUN = re.compile(r"(.*/([0-9a-f]{16}))/((?:hf|hf-step-\d+|checkpoints/step-\d+)(?:/.*)?)")
 _LITTER = {".DS_Store", ".ipynb_checkpoints", "__pycache__"}
+_FILES = "files.json"
+_MOST_FILES_IN_A_RECORD = 100
 STRAY = "its function did not write it"
 
 
@@ -48,7 +51,8 @@ class StoredPath:
 def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
     """By setting, where a node's JSON from any harness holds a path: the section, and its key."""
     if "function" in spec:
-        return {f"inputs.{name}": (spec["inputs"], name) for name in spec["inputs"] or {}}
+        inputs = {f"inputs.{name}": (spec["inputs"], name) for name in spec["inputs"] or {}}
+        return inputs | {f"{name}.path": (one, "path") for name, one in sources_in(spec).items()}
     data, own = spec["data"], (spec.get("torch") or {}).get("inputs") or {}
     places = {
         **{f"data.{split}.path": (source, "path") for split, source in by_split(data).items()},
@@ -103,9 +107,51 @@ def sha256_of(file: Location) -> str:
         return hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
 
 
+def listed_output(folder: NodeFolder, hashes: Mapping[str, str]) -> Document:
+    """What a record says of an output that is in its place. A long list gets a file of its own."""
+    listing = folder.output.listing()
+    files = {
+        name: {"size": listing[name][0], "sha256": sha256, "version": listing[name][1]}
+        for name, sha256 in hashes.items()
+    }
+    if len(files) <= _MOST_FILES_IN_A_RECORD:
+        return {"files": files, "files_sha256": None}
+    content = encode({"files": files})
+    (folder.location / _FILES).write(content)
+    return {"files": {}, "files_sha256": hashlib.sha256(content).hexdigest()}
+
+
+def output_files(folder: NodeFolder, record: Record) -> dict[str, OutputFile]:
+    if not (expected := record.get("files_sha256")):
+        return record["files"]
+    file = folder.location / _FILES
+    content = file.read() if file.exists() else b""
+    if hashlib.sha256(content).hexdigest() != expected:
+        raise damaged(file, "its content is not what was written")
+    return dict(json.loads(content)["files"])
+
+
+def vouched_hashes(path: str, stats: Mapping[str, Stat]) -> dict[str, str]:
+    """By full path, of those files of an artifact that nobody has touched since it was built."""
+    stored = StoredPath.parse(path)
+    if not (stored and stored.is_artifact):
+        return {}
+    folder = NodeFolder.open(stored.folder)
+    files = output_files(folder, record) if (record := folder.read_record()) else {}
+    entries = {f"{folder.output.path}/{name}": entry for name, entry in files.items()}
+    return {
+        file: entry["sha256"]
+        for file, entry in entries.items()
+        if entry.get("version") and stats.get(file) == (entry["size"], entry["version"])
+    }
+
+
 def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) -> list[Fault]:
     """Unless `thorough`, a file that nobody has written or copied since is not read."""
-    output, files = folder.output, record["files"]
+    try:
+        output, files = folder.output, output_files(folder, record)
+    except UnreadableError as error:
+        return [Fault(error.path, error.why)]
     listing = {n: stat for n, stat in output.listing().items() if not is_litter(n)}
 
     def fault(name: str) -> str | None:
@@ -113,13 +159,14 @@ def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) ->
             return STRAY
         if name not in listing:
             return "it is missing"
-        (size, version), entry, file = listing[name], files[name], output / name
+        (size, version), entry = listing[name], files[name]
         if size != entry["size"]:
             return f"it has {size:,} bytes, and was written with {entry['size']:,}"
+        if version and version == entry.get("version") and not thorough:
+            return None
+        file = output / name
         if thorough or not version:
             found = sha256_of(file)
-        elif version == entry.get("version"):
-            return None
         else:
             found = remembered([str(file), size, version], lambda: sha256_of(file))
         return None if found == entry["sha256"] else "its content is not what was written"

@@ -122,7 +122,8 @@ class Record(TypedDict, total=False):
     """Its seal was once found broken."""
 
     files: dict[str, OutputFile]
-    """Of an artifact. All below are a run's."""
+    files_sha256: str | None
+    """Of an artifact's `files.json`, which stands in for a long list. All below are a run's."""
 
     steps: int
     tokens: int

@@ -94,6 +94,10 @@ class NodeFolder:
         """Where rank 0 of a job leaves its address until the other ranks have called."""
         return self.location / "gangs" / f"{name}.json"
 
+    def tasks(self, submission: int) -> Location:
+        """Where the tasks of a job say how far they have come."""
+        return self.location / "tasks" / str(submission)
+
     def log(self, attempt: int, rank: int | str = 0) -> Location:
         return self.logs / f"attempt-{attempt}-rank-{rank}.log"
 
@@ -192,7 +196,7 @@ class Store:
 
     @property
     def shared_cache(self) -> Location:
-        """Tokens that one worker made, for those on other machines."""
+        """Shards of tokens and of maps. All of it can be made again."""
         return self.location / "cache"
 
     def source_digest(self, path: str) -> str | None:

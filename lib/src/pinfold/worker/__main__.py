@@ -14,12 +14,14 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import cast
 
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec.components import WORK
 from pinfold.spec.job import ERROR_PREFIX, Job, job_from_dict
 from pinfold.store.outages import riding_out
 from pinfold.worker import environment, torchrun
+from pinfold.worker.array import ArrayWork, run_task
 from pinfold.worker.failures import explain
 from pinfold.worker.follower import Follower
 from pinfold.worker.imports import restrict_imports
@@ -50,7 +52,10 @@ def _work(job: Job) -> int:
         with riding_out(), scratch:
             environment.add_stored_code(job, Path(scratch.name, "code"))
             work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
-            if rank := torchrun.rank(job.placement):
+            rank = torchrun.rank(job.placement)
+            if job.placement.tasks:
+                return run_task(job, cast(ArrayWork, work), rank, report)
+            if rank:
                 Follower(job, rank, scratch.cleanup).follow(work.follow)
             return Leader(job, work, report).lead()
     except Exception as error:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.project.signature import Call, checked_options
-from pinfold.project.source import parse
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.source import parse
 
 
 def load_component(call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import traceback
+from pathlib import Path
 
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
@@ -23,3 +25,23 @@ def explain(error: BaseException, job: Job) -> str:
     if "RESOURCE_EXHAUSTED" in text or "OutOfMemoryError" in text:
         return f"A device ran out of memory. Lower --microbatch, or add nodes. {text}"
     return text
+
+
+def explain_function(error: BaseException, job: Job, code: str) -> tuple[str, str]:
+    """One line, and the traceback from the experiment's first frame on. `code` is its folder."""
+    details = traceback.TracebackException.from_exception(error)
+    own = [frame for frame in details.stack if frame.filename.startswith(code)]
+    if own:
+        del details.stack[: details.stack.index(own[0])]
+    trace = "".join(details.format()).replace(f"{code}/", "")
+    message = explain(error, job)
+    path = str(getattr(error, "filename", None) or code)
+    is_program = any(frame.filename.endswith("subprocess.py") for frame in details.stack)
+    is_ours = not os.path.isabs(path) or path.startswith((code, os.getcwd()))
+    if isinstance(error, FileNotFoundError) and is_ours and not is_program:
+        message = (
+            f"There is no {error.filename or error}. A function runs away from the experiment's "
+            "folder, and gets only its inputs: declare the file there."
+        )
+    where = f"{Path(own[-1].filename).name}, line {own[-1].lineno}: " if own else ""
+    return where + message, trace

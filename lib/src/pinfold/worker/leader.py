@@ -97,7 +97,7 @@ class Leader:
 
     def _work_if_free(self) -> int:
         job, folder = self._job, self._folder
-        submission = self._submission()
+        submission = current_submission(job)
         if submission is None:
             return 0
         claim = self._claim()
@@ -151,24 +151,6 @@ class Leader:
         if cause == "time limit":
             Path(HANDOVER_FILE).touch()
         return INTERRUPTED_EXIT_CODE
-
-    def _submission(self) -> Mapping[str, Any] | None:
-        """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
-        number, submissions = self._job.placement.submission, self._folder.submissions
-        if number is None:
-            return {}
-        deadline = time.monotonic() + _RECEIPT_SECONDS
-        # The launcher adds the scheduler's answer a moment after the job is in.
-        while (latest := submissions.latest()) and latest["number"] == number:
-            if latest["end"] and not latest["job"]:
-                return None  # Its launcher took it for refused, so nobody could watch or stop it.
-            if latest["job"] or time.monotonic() > deadline:
-                is_stopped = self._job.action != "export" and self._folder.stop_request.exists()
-                return None if is_stopped else latest
-            time.sleep(0.5)
-        if latest is None:
-            raise PinfoldError(f"This node does not see the store {self._job.store}.")
-        return None
 
     def _claim(self) -> Claim | None:
         # After a preemption, the last worker's lease has yet to run out.
@@ -226,6 +208,24 @@ class Leader:
             "forwarded": {name: redact(value, secrets) for name, value in forwarded.items()},
             "secrets": list(job.secrets),
         }
+
+
+def current_submission(job: Job) -> Mapping[str, Any] | None:
+    """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
+    number, folder = job.placement.submission, folder_of(job)
+    if number is None:
+        return {}
+    deadline = time.monotonic() + _RECEIPT_SECONDS
+    # The launcher adds the scheduler's answer a moment after the job is in.
+    while (latest := folder.submissions.latest()) and latest["number"] == number:
+        if latest["end"] and not latest["job"]:
+            return None  # Its launcher took it for refused, so nobody could watch or stop it.
+        if latest["job"] or time.monotonic() > deadline:
+            return None if job.action != "export" and folder.stop_request.exists() else latest
+        time.sleep(0.5)
+    if latest is None:
+        raise PinfoldError(f"This node does not see the store {job.store}.")
+    return None
 
 
 def _is_handover(attempt: records.Attempt) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pinfold.analysis.scaling.law import Point
 from pinfold.data.files import reading
-from pinfold.data.readers import open_text
+from pinfold.data.streams import open_text
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.kinds import Kind
 from pinfold.store.documents import Document

@@ -77,7 +77,7 @@ def _arguments(request: Json, files: dict[str, bytes]) -> Json:
     if request["device"]:
         platform, kind, count = request["device"]
         device = (types.gpu_device if platform == "gpu" else types.tpu_device)(kind, count)
-        if (replicas := request["replicas"]) > 1:
+        if (replicas := request["replicas"]) > 1 and not request["is_array"]:
             is_gpu = platform == "gpu"
             level = gpu_gang_coscheduling_level(kind, count, replicas) if is_gpu else "tpu-name"
             together = types.CoschedulingConfig(group_by=level)
@@ -103,6 +103,8 @@ def _arguments(request: Json, files: dict[str, bytes]) -> Json:
         "replicas": request["replicas"],
         "task_image": request["image"],
         "max_retries_preemption": request["max_retries_preemption"],
+        "max_retries_failure": request["max_retries_failure"],
+        "max_task_failures": request["max_retries_failure"] * request["replicas"],
         "priority_band": job_pb2.PriorityBand.Value(f"PRIORITY_BAND_{request['priority'].upper()}"),
     }
 

@@ -24,18 +24,28 @@ class Calls:
         app = modal.App(request["app"], include_source=False)
         function = _function(modal, app, request, _image(modal, request, Path(folder)))
         texts = {name: Path(folder, name).read_text("utf-8") for name in request["sent"]}
+        given = (texts, request["handover_after"], request["arguments"], request["nodes"])
         # In a plain `app.run()`, the call would be cancelled at the end of this block.
         with app.run(detach=request["detach"]):
-            call = function.spawn(
-                texts, request["handover_after"], request["arguments"], request["nodes"]
-            )
-            return {"id": call.object_id, "app": app.app_id}
+            if not (tasks := request["tasks"]):
+                return {"id": function.spawn(*given).object_id, "app": app.app_id}
+            # `spawn_map` returns nothing to ask after, and `map` needs its caller to stay.
+            call = function.experimental_spawn_map(*([one] * tasks for one in given), range(tasks))
+            return {"id": call.object_id, "app": app.app_id, "tasks": tasks}
 
-    def poll(self, call_id: str) -> tuple[str, str]:
-        """The job's state, and what there is to say of it."""
+    def poll(self, call_id: str, inputs: int) -> tuple[str, str]:
+        """The job's state, and what there is to say of it. A map goes on while any input does."""
+        worst = ("succeeded", "")
+        for index in range(inputs):
+            if (found := self._poll_input(call_id, index))[0] == "running":
+                return found
+            worst = found if worst[0] == "succeeded" else worst
+        return worst
+
+    def _poll_input(self, call_id: str, index: int) -> tuple[str, str]:
         errors = self._modal.exception
         try:
-            code = self._modal.FunctionCall.from_id(call_id).get(timeout=0)
+            code = self._modal.FunctionCall.from_id(call_id).get(timeout=0, index=index)
         except TimeoutError:  # The builtin one: no result yet. Modal does not say if it queues.
             return "running", ""
         except (errors.OutputExpiredError, errors.NotFoundError):

@@ -10,9 +10,17 @@ from pathlib import Path
 _INTERRUPTED_EXIT_CODE = 76
 
 
-def run_node(files: dict[str, str], handover_after: float, arguments: list[str], nodes: int) -> int:
+def run_node(
+    files: dict[str, str],
+    handover_after: float,
+    arguments: list[str],
+    nodes: int,
+    task: int | None = None,
+) -> int:
     """Modal retries a call that raises, each time with a new time limit. A failed run returns."""
     environment = dict(os.environ)
+    if task is not None:
+        environment["PINFOLD_RANK"] = str(task)
     if nodes > 1:
         import modal
 
@@ -32,6 +40,6 @@ def run_node(files: dict[str, str], handover_after: float, arguments: list[str],
             worker.terminate()
             worker.wait()
             raise
-    if code in (_INTERRUPTED_EXIT_CODE, -signal.SIGUSR1):
+    if code in (_INTERRUPTED_EXIT_CODE, -signal.SIGUSR1) or (task is not None and code < 0):
         raise InterruptedError("The run has saved, and goes on in a new container.")
     return code

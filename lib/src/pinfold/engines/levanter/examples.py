@@ -11,7 +11,15 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmExample
 
 from pinfold.data.packing import Packing
-from pinfold.data.rows import Order, Row, read_rows, spread_rows
+from pinfold.data.rows import (
+    Address,
+    Order,
+    Row,
+    count_targets,
+    read_addresses,
+    read_rows,
+    spread_rows,
+)
 from pinfold.spec.run import Run
 
 
@@ -40,15 +48,17 @@ class TrainingExamples(AsyncDataset):
         size = self._train.batch_size
         examples: list[LmExample] = []
         for batch, group in itertools.groupby(indices, lambda index: index // size):
-            rows = [self._row(batch * size + slot) for slot in range(size)]
-            targets = np.stack([row.targets(self._train.count_padding) for row in rows])
-            weights = targets * (size / max(1, int(targets.sum())))
-            examples += (_example(rows[index % size], weights[index % size]) for index in group)
+            addresses = [self._order.at(batch * size + slot) for slot in range(size)]
+            own = [addresses[index % size] for index in group]
+            share = size / max(1, self._count_targets(addresses))
+            rows = read_addresses(self._texts, own, self._pad_id)
+            examples += (_example(r, r.targets(self._train.count_padding) * share) for r in rows)
         return examples
 
-    def _row(self, place: int) -> Row:
-        split, number = self._order.at(place)
-        return read_rows(self._texts[split], [number], self._pad_id)[0]
+    def _count_targets(self, addresses: Sequence[Address]) -> int:
+        if self._train.count_padding:
+            return len(addresses) * (self._train.seq_len - 1)
+        return count_targets(self._texts, addresses)
 
 
 class ValidationExamples(AsyncDataset):

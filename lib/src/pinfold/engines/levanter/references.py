@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
-from pinfold.data.blocks import read_array
+from pinfold.data.blocks import ArrayFile
 from pinfold.data.cached import build_once
 from pinfold.store.documents import Document
 
@@ -36,7 +36,7 @@ def cached_log_probs(inputs: object, pairs: int, compute: Callable[[], Any]) -> 
         if not computed:
             _log.info("The reference's log-probabilities of %d pairs are in the cache", pairs)
             _from_first_rank(np.False_)
-        values = read_array(folder / "log_probs", "<f4", 0, 2 * pairs).reshape(pairs, 2)
+        values = ArrayFile(folder / "log_probs", "<f4").read(0, 2 * pairs).reshape(pairs, 2)
     return _from_first_rank(values)
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from pinfold.data.prepare import Prepared
 from pinfold.data.raw import open_examples
-from pinfold.data.rows import Order, read_rows, spread_rows
+from pinfold.data.rows import Address, Order, read_rows, reading_ahead, spread_rows
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.run import Run
 from pinfold.spec.task import Example, Task
@@ -18,7 +18,6 @@ from pinfold.store.outages import patient_s3fs
 from pinfold.worker.stopping import SIGNALS
 
 Batch = dict[str, Any]
-_Address = tuple[str, int]
 
 
 class _Examples:
@@ -28,7 +27,7 @@ class _Examples:
         self._run, self._task, self._texts = run, task, data.texts
         self._opened: dict[str, Sequence[Example]] = {}
 
-    def __getitem__(self, address: _Address) -> Example:
+    def __getitem__(self, address: Address) -> Example:
         split, number = address
         if split in self._texts:
             (row,) = read_rows(self._texts[split], [number], self._pad_id)
@@ -81,11 +80,12 @@ class Batches:
         return zip(batches, map(bool, own), strict=True)
 
     def _load(
-        self, data: Prepared, addresses: Iterable[list[_Address]], workers: int
+        self, data: Prepared, addresses: Iterable[list[Address]], workers: int
     ) -> Iterator[Batch]:
         loader = DataLoader(
             _Examples(self._run, self._task, data),
-            batch_sampler=addresses,
+            # The loader's own processes read ahead, if it has any.
+            batch_sampler=addresses if workers else reading_ahead(data.texts, addresses),
             num_workers=workers,
             pin_memory=self._pinned,
             worker_init_fn=_outlast_signals,

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
+from pinfold.machine import usable_cores
 from pinfold.spec.accelerators import peak_flops_of
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.run import Run
@@ -40,7 +41,7 @@ def start_torch(rank_info: RankInfo) -> Any:
     else:
         processor.keep_freed_memory()
         neighbours = placement.ranks if on_loopback else placement.processes
-        torch.set_num_threads(max(1, processor.cores() // neighbours))
+        torch.set_num_threads(max(1, usable_cores() // neighbours))
     if rank_info.coordinator:
         host, _, port = rank_info.coordinator.rpartition(":")
         store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, rank_info.rank == 0)

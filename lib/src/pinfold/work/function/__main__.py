@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document
 from pinfold.worker.components import load_component
-from pinfold.worker.failures import explain
+from pinfold.worker.failures import explain_function
 from pinfold.worker.imports import restrict_imports
 
 _WHAT_TO_RETURN = "Return None, or numbers by name, and write all else into its folder."
@@ -32,7 +31,7 @@ def _call(job: ArtifactJob, order: Document) -> Document:
     artifact = job.artifact
     function, options = load_component(Call.of(artifact))
     inputs = {name: Path(path) for name, path in order["inputs"].items()}
-    return _as_metrics(function(Path(order["out"]), **inputs, **options))
+    return _as_metrics(function(Path(order["out"]), **inputs, **artifact.arguments, **options))
 
 
 def _as_metrics(returned: object) -> Document:
@@ -54,25 +53,6 @@ def _as_number(name: object, value: Any) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-def _report(error: BaseException, job: ArtifactJob, code: str) -> str:
-    """Prints the traceback from the experiment's first frame on, and returns one line."""
-    details = traceback.TracebackException.from_exception(error)
-    own = [frame for frame in details.stack if frame.filename.startswith(code)]
-    if own:
-        del details.stack[: details.stack.index(own[0])]
-    print("".join(details.format()).replace(f"{code}/", ""), end="", file=sys.stderr)
-    message = explain(error, job)
-    path = str(getattr(error, "filename", None) or code)
-    is_program = any(frame.filename.endswith("subprocess.py") for frame in details.stack)
-    is_ours = not os.path.isabs(path) or path.startswith((code, os.getcwd()))
-    if isinstance(error, FileNotFoundError) and is_ours and not is_program:
-        message = (
-            f"There is no {error.filename or error}. A function runs away from the experiment's "
-            "folder, and gets only its inputs: declare the file there."
-        )
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {message}" if own else message
-
-
 def main() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # The worker acts on the time limit's warning.
     threading.Thread(target=_die_with_worker, args=[os.dup(0)], daemon=True).start()
@@ -84,7 +64,9 @@ def main() -> None:
     try:
         answer: Document = {"metrics": _call(job, order)}
     except (Exception, SystemExit) as error:
-        answer = {"error": _report(error, job, order["code"])}
+        message, trace = explain_function(error, job, order["code"])
+        print(trace, end="", file=sys.stderr)
+        answer = {"error": message}
     Path(order["answer"]).write_text(json.dumps(answer))
 
 

@@ -10,14 +10,13 @@ import sys
 import uuid
 from pathlib import Path
 
-from pinfold.data.inputs import bring, is_linked, require_digest
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.outputs import is_built, is_litter, sha256_of
-from pinfold.store.records import OutputFile
+from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
+from pinfold.work.given import Given
 from pinfold.worker.leader import Attempt, Ending
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
@@ -32,18 +31,17 @@ class Building:
         self._job = job
         self._scratch = scratch
         self._folder = folder_of(job)
-        self._linked: dict[str, str] = {}
 
     def has_finished(self, attempt: Attempt) -> bool:
         return is_built(self._folder, attempt.writer.record)
 
     def carry_out(self, attempt: Attempt) -> Ending:
         # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
-        attempt.writer.update(**self._job.header, files={}, final={})
+        attempt.writer.update(**self._job.header, files={}, files_sha256=None, final={})
         attempt.writer.note(phase="building")
-        inputs, out = self._bring_inputs(), self._partial_folder()
+        given, out = Given(self._job, self._scratch), self._partial_folder()
         try:
-            metrics = self._call(out, inputs, attempt.stop)
+            metrics = self._call(out, given, attempt.stop)
             if metrics is None:
                 if attempt.stop.cause == "time limit":
                     raise PinfoldError(
@@ -51,35 +49,18 @@ class Building:
                         "on from. Raise the limit in the profile, or split the work."
                     )
                 return Ending("stopped")
-            # A large input is not a copy, so it could have changed while it was read.
-            self._check_linked()
+            given.check()
             warning = self._check_output(out)
             attempt.writer.claim.confirm()
-            files = self._publish(out)
+            listed = self._publish(out)
         except PinfoldError as error:  # The log has the user's traceback, and ours would bury it.
-            return Ending("failed", str(error))
+            return Ending("failed", given.in_users_terms(str(error)))
         finally:
             shutil.rmtree(out, ignore_errors=True)
-        return Ending("done", warning, {"final": metrics, "files": files})
+        return Ending("done", warning, {"final": metrics, **listed})
 
     def follow(self, ranks: Ranks) -> None:
         raise PinfoldError("A function runs in one process, and its job has several.")
-
-    def _bring_inputs(self) -> dict[str, Path]:
-        closure, store, inputs = self._job.header["closure"], self._folder.store, {}
-        for name, path in (self._job.artifact.inputs or {}).items():
-            stored = closure[f"inputs.{name}"]
-            copy = inputs[name] = bring(path, store, stored, self._scratch / "inputs" / name)
-            if stored is None and is_linked(path):
-                self._linked[name] = path
-            else:
-                require_digest(name, path, copy, self._job.inputs[f"inputs.{name}"])
-        self._check_linked()
-        return inputs
-
-    def _check_linked(self) -> None:
-        for name, path in self._linked.items():
-            require_digest(name, path, None, self._job.inputs[f"inputs.{name}"])
 
     def _check_output(self, out: Path) -> str | None:
         """Returns a warning."""
@@ -104,11 +85,12 @@ class Building:
         (folder := home / f"{PARTIAL_OUTPUT}{uuid.uuid4().hex[:8]}").mkdir()
         return folder
 
-    def _call(self, out: Path, inputs: dict[str, Path], stop: Stop) -> Document | None:
+    def _call(self, out: Path, given: Given, stop: Stop) -> Document | None:
         """Returns its metrics, or None if it was stopped. It gets an empty working folder."""
         order, answer = self._scratch / "order.json", self._scratch / "answer.json"
         paths = {"out": out, "code": self._scratch / "code", "answer": answer}
-        told = {"job": self._job.to_dict(), "inputs": inputs, **paths}
+        job = self._job.replace(artifact=given.artifact)
+        told = {"job": job.to_dict(), "inputs": given.inputs, **paths}
         order.write_text(json.dumps(told, default=str))
         (self._scratch / "empty").mkdir()
         process = subprocess.Popen(
@@ -133,18 +115,14 @@ class Building:
             return None
         raise PinfoldError(_how_it_died(process.returncode))
 
-    def _publish(self, out: Path) -> dict[str, OutputFile]:
+    def _publish(self, out: Path) -> Document:
         _replace_links(out)
         made, target = Location.parse(out), self._folder.output
         hashes = {n: sha256_of(made / n) for n in made.paths() if not is_litter(n)}
         with target.building() as folder:
             for entry in out.iterdir():
                 shutil.move(entry, folder / entry.name)
-        listing = target.listing()
-        return {
-            name: {"size": listing[name][0], "sha256": sha256, "version": listing[name][1]}
-            for name, sha256 in hashes.items()
-        }
+        return listed_output(self._folder, hashes)
 
 
 def _replace_links(folder: Path) -> None:

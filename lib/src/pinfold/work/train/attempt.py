@@ -7,18 +7,17 @@ from typing import NoReturn
 
 from pinfold.data import cached
 from pinfold.data.inputs import bring, is_linked, require_digest
+from pinfold.data.tokens import TokenCache
 from pinfold.engines.engine import RankInfo, check_pretrained, open_engine
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GPU_MEMORY_SHARE
-from pinfold.spec.data import has_revision
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import RunJob
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import digest
 from pinfold.store.leases import lease
 from pinfold.store.location import Location
-from pinfold.store.objects import fetch_files
 from pinfold.store.runs import FINAL_STATES, Store
+from pinfold.work.stored_data import on_stored_copies
 from pinfold.work.train.exporting import export_checkpoint
 from pinfold.work.train.loop import train
 from pinfold.work.train.supervisor import Supervisor
@@ -60,9 +59,16 @@ def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
         if job.action == "export":
             export_checkpoint(engine, job, ranks, lambda: attempt().writer)
             return Ending("done")
-        data = ranks.first_then_others(lambda: objective_of(job.run).prepare(job.inputs))
+        data = ranks.first_then_others(
+            lambda: objective_of(job.run, _cache_of(job)).prepare(job.inputs)
+        )
         supervisor = ranks.on_first(lambda: Supervisor(job, data, attempt().writer, attempt().stop))
         return train(job, engine, data, ranks, supervisor)
+
+
+def _cache_of(job: RunJob) -> TokenCache:
+    shared = job.placement.shared_cache
+    return TokenCache(Location.parse(shared) if shared else None)
 
 
 def _only_on_first() -> NoReturn:
@@ -70,23 +76,16 @@ def _only_on_first() -> NoReturn:
 
 
 def _with_stored_inputs(job: RunJob, folder: Path) -> RunJob:
-    """On the store's copies of its tokenizer and data: the launcher's may be far off, or edited."""
-    store, closure = Store.open(job.store), job.header["closure"]
+    """Text that has been tokenized is not fetched: only its tokens are read."""
+    store, closure, run = Store.open(job.store), job.header["closure"], job.run
+    copied = on_stored_copies(run, job.header, store, folder)
+    if job.action == "train":
+        ready = objective_of(copied, _cache_of(job)).tokenized_splits(job.inputs)
+        copied = on_stored_copies(run, job.header, store, folder, run.data.sources.keys() - ready)
     changes: dict[str, object] = {}
-    if fetch_files(store, closure["tokenizer"], folder / "tokenizer"):
-        changes["data.tokenizer"] = str(folder / "tokenizer")
-        is_named_by_content = not has_revision(job.run.data.tokenizer)
-        if is_named_by_content and digest(closure["tokenizer"]) != job.inputs["tokenizer"]:
-            raise PinfoldError("The tokenizer changed while the run was launched. Launch again.")
-    for split, source in job.run.data.sources.items():
-        if closure.get(split) and job.action == "train":
-            fetch_files(store, closure[split], folder / split)
-            changes[f"data.{split}"] = source.replace(
-                path=str(folder / split), tokens=source.tokens, pairs=source.pairs, all_files=True
-            )
     for name, path in (job.run.get("torch.inputs") or {}).items():
         key = f"inputs.{name}"
         copy = changes[f"torch.{key}"] = bring(path, store, closure[key], folder / key)
         is_copy = closure[key] is not None or not is_linked(path)
         require_digest(name, path, copy if is_copy else None, job.inputs[key])
-    return job.replace(run=job.run.override(changes))
+    return job.replace(run=copied.override(changes))

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 from pinfold.data.prepare import Prepared
@@ -98,7 +99,7 @@ class Supervisor:
         record.update({"data": described, "weights_sha256": None, "curve": None})
         record.pop("tokens_per_second", None)
         self._peak_flops = details["hardware"]["peak_flops"]
-        record["caches"] = [f"{entry.parent.name}/{entry.name}" for entry in self._cache_entries]
+        record["caches"] = ["/".join(entry.path.split("/")[-2:]) for entry in self._cache_entries]
         self._drop_exports_past(step)
         self._shelf.rewind(step)
         record["final"] = self._metrics.final
@@ -186,7 +187,7 @@ class Supervisor:
         self._sealing = self._sealer.submit(self._shelf.seal, step, self.writer.claim.confirm)
         self._saved_at = self._clock()
         for entry in self._cache_entries:
-            note_use(entry)
+            note_use(Path(entry.path))
 
     def end_steps(self, state: State, step: int) -> None:
         self._metrics.publish()

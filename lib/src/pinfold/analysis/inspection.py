@@ -1,0 +1,142 @@
+"""A run's rows as its model will see them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pinfold.analysis.data import describe_data
+from pinfold.analysis.tables import printable
+from pinfold.data.packing import Packing
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Questions
+from pinfold.data.rows import PADDING_SEGMENT, read_rows, row_at, spread_rows
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.spec.data import is_trained_on
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+
+OPENING, CLOSING = "\u27e6", "\u27e7"
+_QUANTILES = {"shortest": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1.0}
+_SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 400, 8
+
+
+def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, Document]:
+    """Training rows are the first that the run takes, and others are spread over their split."""
+    described = data.describe(run.train.eval_rows)
+    summaries = dict(zip(described, describe_data(run, described), strict=True))
+    splits: dict[str, Document] = {
+        name: {"summary": summaries[name], "counts": described[name]} for name in described
+    }
+    tokenized: dict[str, Packing | Questions] = {**data.questions, **data.texts}
+    for name, split in tokenized.items():
+        tokenizer, numbers = Tokenizer.load(run.data.tokenizer), spread_rows(split.rows, count)
+        if is_trained_on(name):
+            numbers = [row_at(split.rows, run.data.seed or 0, at) for at in range(len(numbers))]
+        if isinstance(split, Packing):
+            counts_padding = run.train.count_padding and is_trained_on(name)
+            rows, dropped = list(_text_rows(split, numbers, tokenizer, counts_padding)), {}
+            lengths = _lengths(split.corpus.column("length"))
+        else:
+            rows, dropped = list(_question_rows(split, numbers, tokenizer)), split.dropped_rows
+            lengths = _lengths([split.column("tokens")])
+        splits[name] |= {"lengths": lengths, "dropped_rows": dropped, "rows": rows}
+    return splits
+
+
+def inspection_text(splits: dict[str, Document]) -> str:
+    parts = []
+    for split in splits.values():
+        lines = [split["summary"]]
+        if lengths := split.get("lengths"):
+            unit = "a document" if "documents" in split["counts"] else "a row, with all its options"
+            lines.append(
+                f"  Tokens in {unit}: " + ", ".join(f"{k} {n:,}" for k, n in lengths.items())
+            )
+        for why, numbers in split.get("dropped_rows", {}).items():
+            lines.append(
+                f"  Dropped as {why.replace('_', ' ')}: rows {', '.join(map(str, numbers))}"
+            )
+        for row in split.get("rows", ()):
+            sequences = row["sequences"]
+            lines.append(
+                f"  Row {row['number']}: {row['tokens']:,} tokens, {row['scored']:,} scored"
+            )
+            lines += (f"    {one['role']}: {_marked(one)}" for one in sequences[:_SHOWN_SEQUENCES])
+            if (more := len(sequences) - _SHOWN_SEQUENCES) > 0:
+                lines.append(f"    and {more} more")
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def _text_rows(
+    packing: Packing, numbers: list[int], tokenizer: Tokenizer, counts_padding: bool
+) -> Iterator[Document]:
+    for number, row in zip(numbers, read_rows(packing, numbers, tokenizer.pad_id), strict=True):
+        scored = np.roll(row.targets(counts_padding), 1)
+        segments = dict.fromkeys(row.segments.tolist())
+        roles = {n: "padding" if n == PADDING_SEGMENT else "document" for n in segments}
+        parts = ((roles[n], row.segments == n) for n in segments)
+        yield _row(number, [_sequence(r, row.tokens[at], scored[at], tokenizer) for r, at in parts])
+
+
+def _question_rows(
+    split: Questions, numbers: list[int], tokenizer: Tokenizer
+) -> Iterator[Document]:
+    in_file = split.column("row")
+    for number, question in zip(numbers, split.read(numbers), strict=True):
+        roles = ("chosen" if n == question.answer else "rejected" for n in itertools.count())
+        options = zip(roles, question.options, strict=False)
+        sequences = [_sequence(role, one.tokens, one.scored, tokenizer) for role, one in options]
+        yield _row(int(in_file[number]), sequences)
+
+
+def _row(number: int, sequences: list[Document]) -> Document:
+    spans = [span for one in sequences if one["role"] != "padding" for span in one["spans"]]
+    scored = sum(len(s["ids"]) for one in sequences for s in one["spans"] if s["scored"])
+    tokens = sum(len(span["ids"]) for span in spans)
+    return {"number": number, "tokens": tokens, "scored": scored, "sequences": sequences}
+
+
+def _sequence(role: str, tokens: Any, scored: Any, tokenizer: Tokenizer) -> Document:
+    """A span's text is what it adds to the decoding, since many decoders drop an opening space."""
+    spans, ids, before = [], [], ""
+    for is_scored, group in itertools.groupby(
+        zip(tokens.tolist(), scored.tolist(), strict=True), lambda one: one[1]
+    ):
+        own = [token for token, _ in group]
+        ids += own
+        # A character that is cut between two spans goes to the second.
+        text = tokenizer.backend.decode(ids, skip_special_tokens=False)
+        text = text.rstrip("\ufffd") if len(ids) < len(tokens) else text
+        spans.append({"text": text[len(before) :], "ids": own, "scored": is_scored})
+        before = text
+    return {"role": role, "spans": spans}
+
+
+def _marked(sequence: Document) -> str:
+    if sequence["role"] == "padding":
+        spans = sequence["spans"]
+        scored = ", scored" if any(span["scored"] for span in spans) else ""
+        return f"{sum(len(span['ids']) for span in spans):,} tokens{scored}"
+    texts = [(_shortened(span["text"]), span["scored"]) for span in sequence["spans"]]
+    return "".join(f"{OPENING}{text}{CLOSING}" if scored else text for text, scored in texts)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return printable(text)
+    half = _SHOWN_CHARACTERS // 2
+    return f"{printable(text[:half])} [{len(text) - 2 * half:,} more] {printable(text[-half:])}"
+
+
+def _lengths(chunks: Iterable[Any]) -> dict[str, int]:
+    counts: Counter[int] = Counter()
+    for chunk in chunks:
+        counts.update(chunk.tolist())
+    lengths = sorted(counts)
+    reached = np.cumsum([counts[length] for length in lengths])
+    places = (np.searchsorted(reached, share * reached[-1]) for share in _QUANTILES.values())
+    return {name: lengths[place] for name, place in zip(_QUANTILES, places, strict=True)}

@@ -1,0 +1,74 @@
+"""Listing the shards that a map or a tokenizing job has to make, and sizing the job for them."""
+
+import json
+from typing import Any
+
+from pinfold.data.files import relative_names
+from pinfold.data.parts import checked_parts
+from pinfold.data.shards import Shelf, still_to_do
+from pinfold.data.token_shards import LEAST_BYTES, token_shelf
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.graph.plans import ArtifactPlan, TokensPlan
+from pinfold.graph.site import Site
+from pinfold.machine import usable_cores
+from pinfold.objectives import objective_of
+from pinfold.project.identity import map_key
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import ShardJob
+from pinfold.store.documents import Document
+from pinfold.store.objects import put_object
+
+_USUAL_TASKS = 16
+
+
+def shard_job(site: Site, plan: ArtifactPlan, dry: bool, **shared: Any) -> ShardJob:
+    """With `dry`, nothing is listed, and the job is as large as it could be."""
+    cluster, resources = site.cluster_for(plan.node), plan.node.resources
+    tasks = (cluster.map_workers or _USUAL_TASKS) if cluster.has_queue else None
+    workers = 1 if resources.accelerator else _processes(cluster, resources.cpus)
+    listed = {} if dry else _list_shards(site, plan, workers * (tasks or 1))
+    if listed:
+        shards = max(len(one["todo"]["shards"]) for one in listed.values())
+        tasks = tasks and max(1, min(tasks, shards))
+        workers = workers if tasks else max(1, min(workers, shards))
+    elif not dry:
+        tasks = tasks and 1
+    sha256 = put_object(None if dry else plan.folder.store, json.dumps(listed).encode())
+    header = shared["header"] | {
+        "closure": shared["header"]["closure"] | {"shards": {"list": sha256}}
+    }
+    shared |= {"header": header, "placement": shared["placement"].replace(tasks=tasks)}
+    if isinstance(plan, TokensPlan):
+        shared |= {"action": "tokenize", "run": plan.run}
+    return ShardJob(artifact=plan.node, workers=workers, **shared)
+
+
+def _processes(cluster: Cluster, asked: int | None) -> int:
+    if cluster.has_queue:
+        return cluster.cpus or 1
+    return cluster.map_workers or asked or usable_cores()
+
+
+def _list_shards(site: Site, plan: ArtifactPlan, workers: int) -> Document:
+    home, listed = site.store.shared_cache, {}
+    if not isinstance(plan, TokensPlan):
+        parts = checked_parts(
+            plan.node.sources["source"], plan.inputs["source"], plan.node.get("split")
+        )
+        held = Shelf(home / "maps" / map_key(plan.node.to_dict(), plan.inputs)).find(parts)
+        names = relative_names([part.file for part in parts if not part.start])
+        todo = still_to_do(parts, held, workers)
+        return {
+            "source": {
+                "parts": [p.to_list() for p in parts],
+                "todo": todo.to_dict(),
+                "names": names,
+            }
+        }
+    for split in objective_of(plan.run).text_splits:
+        source, tokenizer = plan.run.data.sources[split], Tokenizer.load(plan.run.data.tokenizer)
+        parts = checked_parts(source, plan.inputs[split])
+        held = token_shelf(source, tokenizer, home).find(parts)
+        todo = still_to_do(parts, held, workers, LEAST_BYTES, source.max_tokens)
+        listed[split] = {"parts": [part.to_list() for part in parts], "todo": todo.to_dict()}
+    return listed

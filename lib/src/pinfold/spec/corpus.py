@@ -1,0 +1,122 @@
+"""The nodes that work on a source's rows."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, get_args
+
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.data import Source
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.kinds import Count, Range
+
+_FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw", "ignore")
+_BYTES = 256
+
+
+class _OnRows(Artifact):
+    source: Source
+
+    def _check(self) -> None:
+        super()._check()
+        for setting, source in self.sources.items():
+            for name in filter(source.get, _FOR_TRAINING):
+                raise InputError(
+                    f"{self.name}: {setting}.{name} is only for a run's data. Unset it."
+                )
+
+
+class Map(_OnRows):
+    """The rows that `function(rows, **inputs, **options)` yields for each file of a source."""
+
+    action: ClassVar[str] = "map"
+    first_parameter: ClassVar[str] = "the rows"
+    follows_file_names: ClassVar[bool] = True
+
+    split: bool = False
+    """The function treats each row by itself, so a large file may go to it in several parts."""
+
+
+class Decontaminate(Map):
+    """A source without the documents that share a run of words with an evaluation set."""
+
+    extra: ClassVar[str | None] = "curation"
+
+    function: str = "pinfold.work.corpus.decontaminate:decontaminate"
+    split: bool = True
+    against: dict[str, Source]
+    """The evaluation sets, by name. All text in their rows counts."""
+    words: Count = 12
+
+    def _check(self) -> None:
+        if not self.against:
+            raise InputError(f"{self.name} needs at least one evaluation set in against.")
+        super()._check()
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"column": self.source.column, "against": self.against, "words": self.words}
+
+
+class Deduplicate(_OnRows):
+    """A source with only the first of the documents that are nearly the same."""
+
+    follows_file_names: ClassVar[bool] = True
+    extra: ClassVar[str | None] = "curation"
+
+    function: str = "pinfold.work.corpus.deduplicate:deduplicate"
+    shingle_words: Count = 5
+    bands: Annotated[int, Range(at_least=1, at_most=256)] = 14
+    hashes_per_band: Annotated[int, Range(at_least=1, at_most=64)] = 8
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+
+class TrainTokenizer(_OnRows):
+    """A byte-level BPE tokenizer, learnt from a source, in Hugging Face's format."""
+
+    function: str = "pinfold.work.corpus.bpe:train_tokenizer"
+    vocab_size: Annotated[int, Range(at_least=1, at_most=2**22)]
+    """With the special tokens."""
+    pad_token: str | None = "<pad>"
+    eos_token: str = "<eos>"
+    bos_token: str | None = None
+    """If set, it opens every document."""
+    special_tokens: tuple[str, ...] = ()
+    """Further ones, such as those of a chat template."""
+    chat_template: str | None = None
+    max_characters: Count = 2**30
+    """Of the text that it learns from. They are spread over the source's files."""
+
+    def _check(self) -> None:
+        super()._check()
+        for token in (token for token in self.all_special_tokens if len(token.strip()) < 2):
+            raise InputError(f"{self.name}: a special token needs two characters: {brief(token)}.")
+        if self.vocab_size < (least := _BYTES + len(self.all_special_tokens)):
+            raise InputError(
+                f"{self.name}: vocab_size must be at least {least}, for the {_BYTES} bytes and the "
+                "special tokens."
+            )
+        if self.chat_template is not None and "{" not in self.chat_template:
+            raise InputError(
+                f"{self.name}: chat_template must be Jinja text, and not a file's name."
+            )
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        """In the order of their ids."""
+        named = (self.pad_token, self.eos_token, self.bos_token)
+        return list(dict.fromkeys(t for t in (*named, *self.special_tokens) if t is not None))
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+
+AnyArtifact = Artifact | Map | Decontaminate | Deduplicate | TrainTokenizer
+ARTIFACT_CLASSES: tuple[type[Artifact], ...] = get_args(AnyArtifact)
+
+
+def artifact_class(spec: Mapping[str, Any]) -> type[Artifact]:
+    """The first that has all these settings."""
+    return next((one for one in ARTIFACT_CLASSES if spec.keys() <= one.kinds().keys()), Artifact)

@@ -1,0 +1,162 @@
+"""What a map and tokenizing share: the shards that the launcher listed, and then one last step."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import sys
+import time
+from pathlib import Path
+
+from pinfold.data.files import DataFile
+from pinfold.data.parts import Part
+from pinfold.data.pool import Advance, ShardError, make_shards
+from pinfold.data.shards import Recipe, Todo
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import ShardJob
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.objects import fetch_files, read_object
+from pinfold.store.runs import Store, folder_of
+from pinfold.store.tasks import Report, TaskBoard
+from pinfold.worker.failures import explain
+from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.ranks import Ranks
+from pinfold.worker.stopping import Stop
+
+_SIGNAL_SECONDS = 2.0
+"""A scheduler signals all of a job's processes, and the pool may be the first to go."""
+_log = logging.getLogger(__name__)
+
+
+class _InterruptedError(Exception):
+    pass
+
+
+class Sharded(abc.ABC):
+    """It goes through its sources by name."""
+
+    def __init__(self, job: ShardJob, scratch: Path) -> None:
+        self._job, self._scratch = job, scratch
+        self._folder, self._home = folder_of(job), Store.open(job.store).shared_cache
+        self._board, self._task, self._stop = TaskBoard.of(job), 0, Stop()
+        self._failure: Exception | None = None
+        self._copies = functools.cache(self._fetch_copies)
+        self._started, self._posted = time.monotonic(), float("-inf")
+
+    @abc.abstractmethod
+    def has_finished(self, attempt: Attempt) -> bool: ...
+
+    @abc.abstractmethod
+    def _recipe(self, name: str) -> Recipe: ...
+
+    @abc.abstractmethod
+    def _finish(self, attempt: Attempt) -> Document:
+        """Makes any shard that is still missing, and returns what the record should say."""
+
+    def follow(self, ranks: Ranks) -> None:
+        raise PinfoldError("Shards are made by tasks that are no gang.")
+
+    def do_share(self, task: int, stop: Stop) -> bool:
+        self._task, self._stop = task, stop
+        try:
+            count = self._make_share(task, self._job.placement.tasks or 1)
+        except _InterruptedError:
+            return True
+        except Exception as error:
+            self._failure = error
+            stop.wait(_SIGNAL_SECONDS if isinstance(error, ChildProcessError) else 0)
+            _log.error("%s", explain(error, self._job))
+            return False
+        self._post(Advance("", count, count, 1.0), is_done=True)
+        return True
+
+    def carry_out(self, attempt: Attempt) -> Ending:
+        self._stop = attempt.stop
+        attempt.writer.update(**self._job.header, files={}, files_sha256=None, final={})
+        try:
+            if self._failure:
+                raise self._failure
+            if not self._job.placement.tasks:
+                self._board.folder.remove()
+                attempt.writer.note(phase="sharding")
+                self._make_share(0, 1)
+            attempt.writer.note(phase="joining")
+            return Ending("done", None, self._finish(attempt))
+        except _InterruptedError:
+            return Ending("stopped")
+        except PinfoldError as error:  # Our own traceback would bury the experiment's.
+            print(error.trace if isinstance(error, ShardError) else "", end="", file=sys.stderr)
+            return Ending("failed", explain(error, self._job))
+
+    @functools.cached_property
+    def _listed(self) -> Document:
+        """By source, its `parts`, and the `todo` of when the job was made."""
+        sha256 = self._job.header["closure"]["shards"]["list"]
+        return dict(json.loads(read_object(self._folder.store, sha256)))
+
+    def _parts(self, name: str) -> list[Part]:
+        return [self._at_hand(name, Part.from_list(one)) for one in self._listed[name]["parts"]]
+
+    def _make_share(self, task: int, tasks: int) -> int:
+        """Returns the number of its shards. One that a killed task has made is not made again."""
+        shares = {n: Todo.from_dict(s["todo"]).share(task, tasks) for n, s in self._listed.items()}
+        count, size = sum(len(s.shards) for s in shares.values()), 0
+        total, done = sum(share.size for share in shares.values()) or 1, 0
+        for name, share in ((name, share) for name, share in shares.items() if share.shards):
+            recipe = self._recipe(name)
+            held = recipe.shelf.find(part for shard in share.shards for part in shard)
+            left = [shard for shard in share.shards if any(part.key not in held for part in shard)]
+            todo = Todo([[self._at_hand(name, part) for part in one] for one in left], share.tokens)
+            done, total = done + len(share.shards) - len(left), total - share.size + todo.size
+            _log.info("%s: %d shards to make", recipe.label, len(left))
+
+            def watch(
+                one: Advance, done: int = done, size: int = size, own: int = todo.size
+            ) -> None:
+                overall = (size + one.share * own) / max(1, total)  # noqa: B023
+                self._watch(Advance(one.label, count, done + one.shards_done, overall))
+
+            if left:
+                make_shards(recipe, todo, self._job.workers, watch)
+            done, size = done + len(left), size + todo.size
+        return count
+
+    def _watch(self, advance: Advance) -> None:
+        self._check_stop()
+        pause = 0.5 if self._folder.location.local else 5.0
+        if time.monotonic() - self._posted >= pause:
+            self._posted = time.monotonic()
+            if self._job.placement.tasks and self._board.is_closed_to(self._task):
+                raise _InterruptedError
+            with contextlib.suppress(OSError):
+                self._post(advance)
+
+    def _check_stop(self, _: object = None) -> None:
+        if self._stop.is_set():
+            raise _InterruptedError
+
+    def _post(self, advance: Advance, is_done: bool = False) -> None:
+        report: Report = {
+            "shards": advance.shards,
+            "shards_done": advance.shards_done,
+            "share": advance.share,
+            "seconds": time.monotonic() - self._started,
+            "is_done": is_done,
+        }
+        self._board.post(self._task, report)
+
+    def _at_hand(self, name: str, part: Part) -> Part:
+        """On the store's copy of its file, if there is one: the launcher's may be far off."""
+        if not (copies := self._copies(name)):
+            return part
+        file, copy = part.file, Location.parse(copies[part.number])
+        return dataclasses.replace(
+            part, file=DataFile(copy, file.format, file.size, None, original=str(file))
+        )
+
+    def _fetch_copies(self, name: str) -> list[Path]:
+        stored = self._job.header["closure"].get(name)
+        return fetch_files(self._folder.store, stored, self._scratch / name) if stored else []

@@ -1,0 +1,51 @@
+"""A run's data, made ready on CPU nodes: tokenized by an array, then joined, checked and packed."""
+
+import functools
+from pathlib import Path
+from typing import cast
+
+from pinfold.data import cached
+from pinfold.data.shards import Recipe
+from pinfold.data.token_shards import token_recipe
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import TokenCache
+from pinfold.objectives import objective_of
+from pinfold.spec.job import ShardJob
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+from pinfold.work.shards.attempt import Sharded
+from pinfold.work.stored_data import on_stored_copies
+from pinfold.worker.leader import Attempt
+
+
+class Tokenizing(Sharded):
+    def __init__(self, job: ShardJob, scratch: Path) -> None:
+        super().__init__(job, scratch)
+        cached.share_through(self._home)
+
+    def has_finished(self, attempt: Attempt) -> bool:
+        return False
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        """Its text keeps its paths, for messages: that is read through the listed parts."""
+        run, header = cast(Run, self._job.run), self._job.header
+        rest = [split for split in run.data.sources if split not in self._listed]
+        return on_stored_copies(run, header, self._folder.store, self._scratch, rest)
+
+    def _recipe(self, name: str) -> Recipe:
+        tokenizer = Tokenizer.load(self._run.data.tokenizer)
+        return token_recipe(self._run.data.sources[name], tokenizer, self._home)
+
+    def _finish(self, attempt: Attempt) -> Document:
+        digests = self._job.inputs
+        units: dict[str, str] = {
+            name: self._run.data.sources[name].text_unit for name in self._listed
+        }
+        parts = {(digests[name], unit): self._parts(name) for name, unit in units.items()}
+        cache = TokenCache(self._home, self._job.workers, self._check_stop, parts)
+        data = objective_of(self._run, cache).prepare(digests)
+        described, final = data.describe(None), dict[str, int]()
+        for name, split in data.splits.items():
+            final |= {f"{name}/rows": split.rows, f"{name}/tokens": described[name]["tokens"]}
+        return {"final": final, "data": described}

@@ -1,0 +1,33 @@
+"""One task of an array. The tasks never talk, and one of them goes on to close the node."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pinfold.spec.job import BUSY_EXIT_CODE, INTERRUPTED_EXIT_CODE, Job
+from pinfold.store.runs import folder_of
+from pinfold.store.tasks import TaskBoard
+from pinfold.worker.leader import Leader, Work, current_submission
+from pinfold.worker.log import logging_to
+from pinfold.worker.stopping import Stop
+
+
+class ArrayWork(Work, Protocol):
+    def do_share(self, task: int, stop: Stop) -> bool:
+        """False if it failed. `carry_out` then says why."""
+
+
+def run_task(job: Job, work: ArrayWork, task: int, report: Callable[[str], object]) -> int:
+    """Returns the exit code. A fault that is in the record gives 0, so that nothing retries it."""
+    folder, board, stop = folder_of(job), TaskBoard.of(job), Stop()
+    if not (submission := current_submission(job)) or board.is_closed_to(task):
+        return 0
+    stop.listen(folder.stop_request)
+    with logging_to(folder.log(submission["attempts_before"] + 1, task + 1), job.secrets):
+        has_succeeded = work.do_share(task, stop)
+    if stop.is_set():
+        return 0 if stop.cause == "request" else INTERRUPTED_EXIT_CODE
+    is_last = sum(one["is_done"] for one in board.reports()) == job.placement.tasks
+    if (has_succeeded and not is_last) or not board.close(task):
+        return 0
+    code = Leader(job, work, report).lead()
+    return 0 if code == BUSY_EXIT_CODE or folder.status().state == "failed" else code
