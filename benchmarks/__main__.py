@@ -1,6 +1,6 @@
 """Every speed target, as a ratio in one run. Exits 1 if one is missed.
 
-Leave the machine idle. It takes about half an hour on two cores, two thirds of it for `dpo`.
+Leave the machine idle. It takes under an hour on two cores, twenty minutes of it for `dpo`.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, dpo, launching, report, tokenizing
+from benchmarks import checking, dpo, launching, report, streaming, tokenizing
 from benchmarks.timing import uv_run
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.worker.environment import keep_libraries_at_home
@@ -19,7 +19,10 @@ BENCHMARKS = {
     "sweep": launching.sweep,
     "resume": launching.resume,
     "stores": report.stores,
-    "tokenizing": tokenizing.memory,
+    "prose": tokenizing.prose,
+    "contacts": tokenizing.contacts,
+    "files": streaming.files,
+    "streaming": streaming.workers,
     "checking": checking.cost,
     "dpo": dpo.sweep,
 }

@@ -1,26 +1,79 @@
-"""Peak memory when tokenizing exp108's sample, and ten times as much."""
+"""From files to shards: 100 million tokens in 100 files, hashing and imports included."""
 
-import gzip
-from collections.abc import Iterator
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.timing import EXPERIMENT, Measure, uv_run, with_empty_cache
-from pinfold.project.contracts import launch
+from huggingface_hub import snapshot_download
 
-# A run's length is in epochs, so `plan` tokenizes and packs its training data.
-_PEAK_OF_PLAN = """
-import resource, subprocess, sys
-subprocess.run([sys.executable, "launch.py", "plan", *sys.argv[1:]], check=True, stdout=2)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-"""
+from benchmarks import corpora
+from benchmarks.timing import EXPERIMENT, Measure
+
+_ROOT, _RELEASE = Path(__file__).parents[1], "87d10e0"
+_WITH_DATATROVES_READER = ("uv", "run", "--quiet", "--with", "orjson", "python")
 
 
-def memory(scratch: Path) -> Iterator[Measure]:
-    with_empty_cache(scratch)
-    sample = Path(launch(EXPERIMENT, "plan")[0]["spec"]["data"]["train"]["path"])
-    peaks = []
-    for times in (10, 1):
-        corpus = scratch / f"{times}.jsonl"
-        corpus.write_bytes(gzip.decompress(sample.read_bytes()) * times)
-        peaks.append(float(uv_run("python", "-c", _PEAK_OF_PLAN, "--set", f"data.train={corpus}")))
-    yield Measure("memory to tokenize ten times the corpus", peaks[0], peaks[1], "MiB", 1.3)
+class _Result(NamedTuple):
+    seconds: float
+    ids: str
+
+
+def prose(scratch: Path) -> Iterator[Measure]:
+    names = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+    gpt2 = snapshot_download("openai-community/gpt2", allow_patterns=names)
+    corpus, cores = corpora.prose(scratch / "all", range(100)), len(os.sched_getaffinity(0))
+    few = corpora.prose(scratch / "few", range(2 * cores))
+
+    def datatrove(files: Path, workers: int) -> _Result:
+        return _once(scratch / "theirs", "datatrove", files, gpt2, workers, _WITH_DATATROVES_READER)
+
+    ours = _once(scratch / "ours", "ours", corpus, gpt2, cores)
+    theirs = datatrove(corpus, min((1, cores), key=lambda n: datatrove(few, n).seconds))
+    yield _compared("GPT-2's tokenizer, against datatrove", ours, theirs, 1 / 3)
+    two, one = (
+        _once(scratch / str(n), "ours", corpus, gpt2, n, ("taskset", "-c", cpus, sys.executable))
+        for n, cpus in ((2, "0,1"), (1, "0"))
+    )
+    yield _compared("two workers, against one", two, one, 1 / 1.8)
+    added = _once(scratch / "ours", "ours", corpora.prose(corpus, range(100, 101)), gpt2, cores)
+    yield Measure("one file added, against all 100", added.seconds, ours.seconds, "s", 0.05)
+
+
+def contacts(scratch: Path) -> Iterator[Measure]:
+    corpus, tokenizer = corpora.contacts(scratch / "all", range(100)), EXPERIMENT / "tokenizer"
+    archive = subprocess.check_output(["git", "archive", _RELEASE, "lib/src"], cwd=_ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=scratch, check=True)
+    old = ("env", f"PYTHONPATH={scratch}/lib/src", sys.executable)
+    ours = _once(scratch / "ours", "ours", corpus, tokenizer, len(os.sched_getaffinity(0)))
+    theirs = _once(scratch / "theirs", "release", corpus, tokenizer, 1, old)
+    yield _compared("exp108's tokenizer, against the release", ours, theirs, 0.5)
+
+
+def _compared(name: str, ours: _Result, theirs: _Result, target: float) -> Measure:
+    if ours.ids != theirs.ids:
+        raise RuntimeError(f"{name}: the ids differ: {ours.ids} and {theirs.ids}.")
+    tokens = int(ours.ids.split()[0])
+    return Measure(f"{name}, {tokens:,} tokens", ours.seconds, theirs.seconds, "s", target)
+
+
+def _once(
+    cache: Path,
+    side: str,
+    corpus: Path,
+    tokenizer: Path | str,
+    workers: int,
+    python: Sequence[str] = (sys.executable,),
+) -> _Result:
+    cache.mkdir(exist_ok=True)
+    program = Path(__file__).with_name("tokenize_once.py")
+    command = [*python, "-P", *map(str, (program, side, corpus, tokenizer, workers))]
+    done = subprocess.run(
+        command, env=os.environ | {"PINFOLD_CACHE": str(cache)}, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    seconds, ids = done.stdout.splitlines()[-1].split(maxsplit=1)
+    return _Result(float(seconds), ids)

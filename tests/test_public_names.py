@@ -9,6 +9,7 @@ AdamW Checkpoints Data Divergence Dpo Execution Init InputError Lora Mesh Pinfol
 RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
 Artifact Node Optimizer Resources Workspace
 """
+
 FUNCTIONS = {
     "best": "candidates metric highest name",
     "ladder": "base sizes rules",

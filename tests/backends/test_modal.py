@@ -12,6 +12,8 @@ from pinfold.project.lock import Lock
 from pinfold.store.location import Location
 from support.fake_modal import FakeModal
 from support.launching import call, sets
+from support.maps import mapping
+from support.pipeline import nodes
 
 pytestmark = pytest.mark.system
 TOKEN = "planted-0123456789"
@@ -141,3 +143,24 @@ def test_no_token(experiment, modal, s3):
     cluster = experiment.profile(f'backend = "modal"\nstore = "{s3}"')
     error = experiment(*cluster, env=modal.env | {"MODAL_TOKEN_ID": ""}, code=2).err
     assert "modal setup" in error and modal.requests == []
+
+
+def test_a_map_is_one_call_with_an_input_for_each_task(tmp_path, modal, s3):
+    experiment = mapping(tmp_path / "exp")
+    text = f'backend = "modal"\nstore = "{s3}"\naccelerator = "H100:8"\nmap_workers = 2'
+    cluster = experiment.profile(text)
+    job = nodes(experiment(*cluster, "--detach", env=modal.env))["kept"]["job"]
+    (function,) = (request.function for request in modal.seen("FunctionCreate"))
+    assert not function.resources.gpu_config.count and function.retry_policy.retries == 10
+    sent = [one.input for request in modal.seen("FunctionPutInputs") for one in request.inputs]
+    assert len(sent) == 2 and len(modal.seen("FunctionMap")) == 1
+    states = []
+    for index, one in enumerate(sent):
+        arguments, _ = pickle.loads(one.args or modal.blobs[one.args_blob_id])
+        order = tmp_path / "call.json"
+        order.write_text(json.dumps([function.module_name, function.function_name, arguments]))
+        assert call([sys.executable, "-c", CONTAINER, order, STANDALONE], tmp_path).out == "0\n"
+        modal.complete((job["id"], index), 0)
+        states.append(nodes(experiment("status", *cluster, env=modal.env))["kept"])
+    assert [one["state"] for one in states] == ["running", "done"]
+    assert states[-1]["final"]["rows_read"] == 48

@@ -9,9 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from support.launching import assert_same_but_for_rounding, call, curve, finish, record, wait_for
+from support.launching import (
+    assert_same_but_for_rounding,
+    call,
+    curve,
+    finish,
+    is_alive,
+    record,
+    wait_for,
+)
 from support.maps import survive_a_killed_task, with_no_launcher_tokenizing
-from support.pipeline import MIXED, pipeline, see_mixed_graph_through
+from support.pipeline import MIXED, pipeline, see_mixed_graph_through, states
 from support.servers import need, slurm_cluster
 
 pytestmark = pytest.mark.system
@@ -224,6 +232,20 @@ def test_maps_and_tokenizing_are_arrays_on_cpus_that_survive_a_killed_task(tmp_p
     )
     for name, tasks in {"kept": "0-1", "tokens": "0-0"}.items():
         assert f"--array={tasks}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+
+
+def test_a_tokenizing_job_is_stopped_by_itself_and_not_with_one_of_its_runs(experiment, slurm):
+    profile = f'{OWN_ENVIRONMENT}[slurm]\ncpu_partition = "closed"'
+    cluster = [*with_no_launcher_tokenizing(experiment).profile(profile), "--rates", "1e-2,2e-2"]
+    launched = experiment(*cluster, "--detach", env=slurm).json
+    (tokens,) = launched["artifacts"]
+    experiment("stop", *cluster, "--only", "*1e-2", env=slurm)
+    assert states(experiment("status", *cluster, env=slurm))[tokens["name"]] == "running"
+    stopped = experiment("stop", *cluster, "--only", tokens["id"], env=slurm)
+    assert states(stopped) == {tokens["name"]: "stopped"}
+    wait_for(lambda: not is_alive(launched["launcher"]["pid"]), pause=0.2)
+    cluster = experiment.profile(OWN_ENVIRONMENT)
+    assert experiment(*cluster, "--stop-at", 1, env=slurm).run["step"] == 1
 
 
 def test_bad_data_fails_its_tokenizing_job_and_no_run_is_submitted(experiment, slurm):

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from pinfold import InputError
-from pinfold.data import records
+from pinfold.data import json_rows
 from pinfold.data.layouts import read_pair
 from pinfold.data.records import Record
 from pinfold.data.tokenizer import Tokenizer
@@ -92,7 +92,7 @@ def test_every_layout_gives_one_bos_and_one_scored_end_of_turn(run, row):
     ],
 )
 def test_every_format_reads_alike(run, tmp_path, monkeypatch, empty_cache, name, encode):
-    monkeypatch.setattr(records, "_CHUNK_CHARACTERS", 7)
+    monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", 7)
     rows = pairs(24, seed=0)
     if encode:
         (tmp_path / name).write_bytes(encode(rows))

@@ -96,7 +96,7 @@ GOOD = b'{"text": "a"}\n\n'
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", GOOD + b'{"text": "b"\n', r"a.jsonl:3: this is not JSON"),
+        ("a.jsonl", GOOD + b'{"text": "b"\n', r"a.jsonl:3: this is not a whole JSON row"),
         ("a.jsonl", GOOD + b'{"text": null}\n', r"a.jsonl:3: 'text' must be text, not null"),
         ("a.jsonl", GOOD + b'{"body": "b"}\n', r"a.jsonl:3: there is no column 'text'.*body"),
         ("a.jsonl", GOOD + b'{"TEXT": "", "Text": ""}\n', r"a.jsonl:3: there is no column"),
@@ -112,12 +112,15 @@ GOOD = b'{"text": "a"}\n\n'
         ("a.dat", b"text\na\n", r"Cannot tell the format of .*a.dat.* the source's format"),
         ("a.txt.bz2", bz2.compress(GOOD * 999)[:-9], r"Cannot read .*a.txt.bz2"),
         ("a.txt.xz", lzma.compress(GOOD * 999)[:-9], r"Cannot read .*a.txt.xz"),
-        ("a.json", b'[{"text": "a"},\n{"text": "b"}', r"a.json:2: this is not JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', r"a.json:2: this is not a whole JSON row"),
         ("a.arrow", arrow({"text": ["a" * 99]})[:-40], r"Cannot read .*a.arrow"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", r"a.csv:3: this row has 3 cells"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,"c\n3,d\n', r"a.csv:4: this row cannot be read"),
         ("a.tsv", b'id\ttext\n1\t"Oh," he said\n', r"a.tsv:2: this row cannot be read"),
         ("a.csv", b"1,one\n2,two\n", r"no column 'text'.* needs a header"),
+        ("a.csv", b",type,body\n0,text,hi\n1,image,a cat\n", r"no column 'text'.*body"),
+        ("a.csv", b'a,b\n1,"x\ntext\ny"\n', r"no column 'text'"),
+        ("a.tsv", b'id\ttext\n1\t"Late.\n2\tHe left.\n3\tNo."\n', r"a.tsv:2: .* look like rows"),
         ("a.csv", b"text,text\na,b\n", r"a.csv:1: two columns are named"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -246,3 +249,18 @@ def test_pairs_and_tasks_come_out_of_a_table_as_they_went_in(tmp_path):
     (tmp_path / "numpy.csv").write_text("question,choices\nq,['a' 'b']\n")
     with pytest.raises(InputError, match=r"numpy\.csv:2: 'choices' looks like a list"):
         list(read_records(Source(path=str(tmp_path / "numpy.csv"))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.tsv", "line\nOh, hi\nWell, no\n", [{"line": "Oh, hi"}, {"line": "Well, no"}]),
+        ("a.csv", "line\na;b\nc;d\n", [{"line": "a;b"}, {"line": "c;d"}]),
+        ("a.csv", "Results\n\na,b\n1,2\n", [{"a": "1", "b": "2"}]),
+        ("a.csv", "Results;\na;b\n1,5;2\n", [{"a": "1,5", "b": "2"}]),
+    ],
+)
+def test_a_header_is_found_with_no_name_to_go_by(tmp_path, name, content, rows):
+    (tmp_path / name).write_text(content)
+    source, (file,) = Source(path=str(tmp_path)), list_files(str(tmp_path))
+    assert [row for _, row in readers.read_rows(parts.Part(file), source)] == rows

@@ -96,7 +96,7 @@ def test_nothing_is_kept_of_a_file_that_changes_while_it_is_read(run, tmp_path, 
 def test_max_tokens_takes_the_first_documents_and_leaves_later_files_unread(
     run, tmp_path, empty_cache, in_a_pool
 ):
-    (tmp_path / "corpus/39.jsonl").write_text("not JSON")
+    (tmp_path / "corpus/06.jsonl").write_text("not JSON")
     lengths = np.cumsum([len(text.split()) + 1 for text in TEXTS])
     for budget in (int(lengths[54]), int(lengths[54]) + 1):
         found = rows_of(run.override({"data.train.max_tokens": budget}), TokenCache(workers=2))
@@ -104,6 +104,8 @@ def test_max_tokens_takes_the_first_documents_and_leaves_later_files_unread(
         first = TEXTS[: np.searchsorted(lengths, budget) + 1]
         expected = run.override({"data.train": write_jsonl(tmp_path / "first.jsonl", first)})
         assert found == rows_of(expected, TokenCache(workers=1))
+    with pytest.raises(InputError, match=r"06\.jsonl:1"):
+        rows_of(run.override({"data.train.max_tokens": int(lengths[60])}))
 
 
 @pytest.mark.parametrize(("words", "dtype"), [(2**16 - 3, "<u2"), (2**16 - 2, "<u4")])

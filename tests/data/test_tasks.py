@@ -75,4 +75,4 @@ def test_what_is_cut_and_how_many_are_scored_is_said(run, tmp_path):
     assert (
         "data.tasks.one: 4 of 4 questions kept; in 1, the question loses its start, to fit in "
         "train.seq_len; only 2 of 4 scored, by train.eval_rows"
-    ) in describe_data(run, data)
+    ) in describe_data(run, data.describe(None))

@@ -32,7 +32,7 @@ class FakeModal:
         self.blobs = {}
         """By id. The client uploads a call's arguments if they are over 8 KiB."""
         self.results = {}
-        """By call id. A call that is not here is still running."""
+        """By call id, or by that and an input's index. A call that is not here is still running."""
         self._numbers = itertools.count(1)
         self._port = free_port()
         url = f"http://127.0.0.1:{self._port}"
@@ -121,6 +121,8 @@ class FakeModal:
             case "FunctionMap":
                 inputs = [{"input_id": "in-1"}]
                 return {"function_call_id": f"fc-{number}", "pipelined_inputs": inputs}
+            case "FunctionPutInputs":
+                return {"inputs": [{"idx": one.idx, "input_id": "in-1"} for one in request.inputs]}
             case "FunctionCallFromId":
                 return {
                     "function_call_id": request.function_call_id,
@@ -132,7 +134,8 @@ class FakeModal:
                     "exception": "Function call was cancelled by user.",
                 }
             case "FunctionGetOutputs":
-                if result := self.results.get(request.function_call_id):
+                call = request.function_call_id
+                if result := self.results.get((call, request.start_idx), self.results.get(call)):
                     return {
                         "outputs": [{"result": result, "data_format": api_pb2.DATA_FORMAT_PICKLE}]
                     }

@@ -30,9 +30,11 @@ def long_enough(rows, least: int, calls: str = ""):
 
 
 def drawn(rows, words: Path):
+    import numpy
+
     for number, row in enumerate(rows):
         for word in words.read_text().split():
-            yield row | {"number": number, "word": word, "draw": random.random()}
+            yield row | {"number": number, "draw": random.random() + numpy.random.random()}
 
 
 def broken(rows, how: str):

@@ -29,6 +29,7 @@ def learnt(folder, texts, **settings):
     return out, metrics
 
 
+@pytest.mark.engine
 def test_a_tokenizer_is_the_same_every_time_and_transformers_reads_it(tmp_path, paragraphs):
     import transformers
 
@@ -64,6 +65,7 @@ def texts_of(node):
     return [json.loads(line)["text"] for file in files for line in file.read_text().splitlines()]
 
 
+@pytest.mark.engine
 def test_planted_copies_and_quoted_questions_are_removed_and_shown(tmp_path, paragraphs):
     body = """
         unique = pf.Deduplicate(name="unique", source="raw")

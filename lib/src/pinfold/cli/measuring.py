@@ -12,7 +12,7 @@ from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
 from pinfold.graph.executor import launch
 from pinfold.graph.nodes import Graph, needs_of
-from pinfold.graph.plans import Plan, Waiting, runs_among
+from pinfold.graph.plans import Plan, Waiting, runs_among, tokenizing_of
 from pinfold.graph.results import task_summary
 from pinfold.graph.starting import Orders, distinct
 from pinfold.spec.errors import InputError, PinfoldError
@@ -61,6 +61,7 @@ def runs_to_time(selection: Selection) -> dict[str, Plan]:
     picked, graph = selection.everything(), selection.graph()
     if any(isinstance(plan, Waiting) for plan in picked.values()):
         needed = [need for node in graph.nodes.values() for need in needs_of(node)]
+        needed += [name for name, plan in picked.items() if tokenizing_of(plan)]
         inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
         if inputs.nodes:
             ended = launch(selection.site, inputs, Orders(time.time(), trains=False))

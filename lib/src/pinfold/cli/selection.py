@@ -17,6 +17,7 @@ from pinfold.graph.plans import AnyPlan, Plan, Waiting, runs_among, stored_plan,
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.results import Results, describe, results_of
 from pinfold.graph.site import Site
+from pinfold.graph.tokenizing import TOKENS_NAME
 from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
@@ -84,6 +85,8 @@ class Selection(Selected):
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
         tokens = {one.node.name for one in map(tokenizing_of, map(plans.__getitem__, names)) if one}
+        if self.options.verb == "stop" and self.options.only:  # Other runs may need them too.
+            tokens = set()
         return {name: plan for name, plan in plans.items() if name in names or name in tokens}
 
     def plans(self, advice: str = "Launch it first.") -> list[Plan]:
@@ -116,7 +119,8 @@ class Selection(Selected):
     def picked(self) -> tuple[Graph, list[str]]:
         """With their names. --set goes to the runs that --only names, or else to every run."""
         patterns, experiment = self.options.only, self.site.project.name
-        by_id = any(map(RUN_ID.fullmatch, patterns))
+        # A tokenizing job is known only once its run has been planned.
+        by_id = any(RUN_ID.fullmatch(p) or TOKENS_NAME.fullmatch(p) for p in patterns)
         changes = anchor_paths(self.options.overrides, Path.cwd())
         labels = {key: value for key, value in changes.items() if key == "suffix"}
         given = Graph.of(self._known, self._wanted, experiment).nodes
@@ -134,9 +138,13 @@ class Selection(Selected):
         graph = Graph.of(known, named if patterns and not by_id else self._wanted, experiment)
         if by_id:
             plans = self._resolver(graph).plan_all()
-            found = {p: [*found[p], *(n for n in plans if plans[n].id == p)] for p in patterns}
+            found = {p: [*found[p], *(n for n in plans if p in (n, plans[n].id))] for p in patterns}
+            tokens = [name for names in found.values() for name in names if name not in given]
+            if tokens and self.options.verb in _STARTING_VERBS:
+                raise InputError(f"{tokens[0]} is started for a run. Pick that run with `prepare`.")
             named = [name for name in given if any(name in names for names in found.values())]
-            graph = Graph.of(known, named, experiment) if named else graph
+            graph = Graph.of(known, named, experiment) if named and not tokens else graph
+            named += tokens
         for pattern in (pattern for pattern in patterns if not found[pattern]):
             choices = list_choices(pattern, dict.fromkeys(one.name for one in given.values()))
             raise InputError(f"--only {pattern!r} matches no run. {choices}")

@@ -5,6 +5,7 @@ import csv
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import IO
 
 from pinfold.data import streams
@@ -33,6 +34,8 @@ def csv_rows(
             if not names:
                 names = _names(cells, part, line)
             elif len(cells) == len(names) and any(cells):
+                if separator == "\t" and _swallows_rows(cells):
+                    raise csv.Error("a quote opens a cell, and the lines after it look like rows")
                 yield line, dict(zip(names, cells, strict=True))
             elif any(map(str.strip, cells)):
                 raise InputError(
@@ -44,6 +47,12 @@ def csv_rows(
         raise InputError(f"{part.place(line)}: this row cannot be read ({error}). {_FIX}") from None
 
 
+def _swallows_rows(cells: list[str]) -> bool:
+    """Many TSV files have no quoting, so a quote at a cell's start may be text."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 < len(cells) and all(one.count("\t") == len(cells) - 1 for one in lines)
+
+
 def _names(cells: list[str], part: Part, line: int) -> list[str]:
     """A column with no name, such as pandas's index, is called as pandas calls it."""
     names = [cell.strip() or f"Unnamed: {number}" for number, cell in enumerate(cells)]
@@ -53,38 +62,56 @@ def _names(cells: list[str], part: Part, line: int) -> list[str]:
 
 
 def _find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
-    """The separator, and how many lines of title stand above the header."""
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    names = {
-        separator: [[*filter(None, map(str.strip, _cells(lines[n], separator)))] for n in filled]
-        for separator in separators
-    }
-    tried = [(row, one) for row in range(min(len(filled), _TITLE_LINES)) for one in separators]
-    for row, separator in tried:
-        header, above = names[separator][row], names[separator][:row]
-        is_title = all(len(cells) < max(2, len(header)) for cells in above)
-        if is_title and any(name.lower() in expected for name in header):
-            return separator, filled[row]
-    for row, separator in tried:
-        is_title = all(len(cells) < 2 for cells in names[separator][:row])
-        if (
-            is_title
-            and len(names[separator][row]) > 1
-            and _is_even(lines[filled[row] :], separator)
-        ):
-            return separator, filled[row]
+    """The separator, and how many lines stand above the header."""
+    filled = [number for number, line in enumerate(lines) if line.strip()][:_TITLE_LINES]
+    tried = [_Guess(lines, number, one) for number in filled for one in separators]
+    tables = [one for one in tried if one.opens_a_table and one.has_a_title_above]
+    # Below the start of a table, a name that is expected is only a cell.
+    last = tables[0].number if tables else len(lines)
+    named = [one for one in tried if one.has_a_title_above and one.names_any(expected)]
+    named = [one for one in named if one.number <= last]
+    # A spreadsheet fills its title's line up with separators. Else this may be one column of prose.
+    plain = [
+        one for one in tables if one.separator == separators[0] or one.separator in lines[filled[0]]
+    ]
+    for guess in (*named, *plain):
+        return guess.separator, guess.number
     return separators[0], next(iter(filled), 0)
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    with contextlib.suppress(csv.Error):
-        return next(csv.reader([line], delimiter=separator))
-    return []
+@dataclass(frozen=True)
+class _Guess:
+    """That one of a file's first lines is its header."""
 
+    lines: list[str]
+    number: int
+    separator: str
 
-def _is_even(lines: list[str], separator: str) -> bool:
-    """Whether most rows have as many cells as the first."""
-    with contextlib.suppress(csv.Error):
-        widths = [len(cells) for cells in csv.reader(lines, delimiter=separator) if cells]
-        return widths.count(widths[0]) > len(widths) / 2
-    return False
+    @property
+    def opens_a_table(self) -> bool:
+        """It names two columns or more, and most rows have as many cells."""
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(self.lines[self.number :], delimiter=self.separator)
+            widths = [len(cells) for cells in rows if cells]
+            return self._width(self.number) > 1 and widths.count(widths[0]) > len(widths) / 2
+        return False
+
+    @property
+    def has_a_title_above(self) -> bool:
+        """Or nothing. A line within a quoted cell is no header."""
+        most = max(1, self._width(self.number) - 1)
+        is_quoted = "".join(self.lines[: self.number]).count('"') % 2
+        return not is_quoted and all(self._width(number) <= most for number in range(self.number))
+
+    def names_any(self, expected: Collection[str]) -> bool:
+        return any(name.lower() in expected for name in self._cells(self.number))
+
+    def _width(self, number: int) -> int:
+        """Up to its last cell that is not blank."""
+        return max((at for at, cell in enumerate(self._cells(number), 1) if cell), default=0)
+
+    def _cells(self, number: int) -> list[str]:
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([self.lines[number]], delimiter=self.separator))
+            return list(map(str.strip, cells))
+        return []

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import hashlib
+import logging
 import os
 import posixpath
 import re
@@ -30,6 +31,7 @@ _MANIFEST_LEVELS = 4
 _REMEMBER_FROM_BYTES, _REMEMBER_FROM_FILES = 16 * 2**20, 100
 """Less is hashed every time: that is quick, and trusts no timestamp."""
 _HASHING_THREADS = 8
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -202,6 +204,10 @@ def hashed_files(source: Source) -> list[tuple[DataFile, str]]:
         return known.get(file.location.path) or file.sha256()
 
     def hash_all(wanted: list[DataFile]) -> list[str]:
+        unread = sum(one.size for one in wanted if one.location.path not in known)
+        if unread > 2**30 and not wanted[0].location.local:
+            text = "Hashing %.1f GiB of %s, once. What `pinfold stage` wrote needs no reading."
+            _log.info(text, unread / 2**30, source.path)
         is_slow = any(not one.location.local or one.size > 2**20 for one in wanted)
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             return list((pool.map if is_slow else map)(hash_of, wanted))

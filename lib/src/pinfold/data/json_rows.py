@@ -64,8 +64,9 @@ def _broken(error: ValueError, rest: str, at: int, part: Part, line: int) -> Inp
     if is_cut and len(rest) > most:
         return InputError(f"{part.place(line)}: a row may have at most {most:,} characters.")
     below = rest.count("\n", 0, inside)
-    later = f" at {part.place(line + below)}" if below and not is_cut else ""
+    later = (
+        f" on line {part.place(line + below).rpartition(':')[2]}" if below and not is_cut else ""
+    )
     return InputError(
-        f"{part.place(line)}: this is not JSON, or not a whole row ({why}{later}). "
-        "Fix or remove it."
+        f"{part.place(line)}: this is not a whole JSON row ({why}{later}). Fix or remove it."
     )

@@ -66,7 +66,7 @@ def complete(
     in_process_bytes: int = -1,
 ) -> Mapping[str, Held]:
     """Makes what is missing. Up to `in_process_bytes`, it starts no pool."""
-    before = None
+    before, one_by_one = None, False
     while True:
         held = recipe.shelf.find(parts)
         todo = still_to_do(parts, held, workers, recipe.least_bytes, max_tokens)
@@ -74,13 +74,19 @@ def complete(
             return held
         if held.keys() == before:
             raise PinfoldError(f"{recipe.shelf.folder} does not keep what is written. Check it.")
-        before = held.keys()
-        if todo.size > in_process_bytes:
-            make_shards(recipe, todo, workers, watch)
-            continue
-        maker = pkgutil.resolve_name(recipe.maker)(**recipe.arguments)
-        for shard in todo.shards:
-            _make(maker, shard, recipe.shelf, None)
+        before, todo = set(held), Todo([todo.shards[0][:1]]) if one_by_one else todo
+        try:
+            if todo.size > in_process_bytes:
+                make_shards(recipe, todo, workers, watch)
+            else:
+                maker = pkgutil.resolve_name(recipe.maker)(**recipe.arguments)
+                for shard in todo.shards:
+                    _make(maker, shard, recipe.shelf, None)
+        except InputError:
+            if one_by_one or not max_tokens:
+                raise
+            # The fault counts only if its part is needed, as the first that is missing always is.
+            before, one_by_one = None, True
 
 
 def make_shards(recipe: Recipe, todo: Todo, workers: int, watch: Watcher) -> None:

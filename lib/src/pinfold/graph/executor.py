@@ -83,7 +83,7 @@ def launch(
         check_model(tokens.run)
     ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
     jobs = jobs_for(site, workable_among(ready), orders, history)
-    for plan in waiting.values():
+    for plan in (*waiting.values(), *map(resolver.as_waiting, waiting)):
         plan.folder.store.clear_stop_request(plan.id, made_before=orders.launched)
     frontier = Frontier(site, resolver, waiting, orders)
     # Another launcher may have made some of their inputs since they were planned.

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from pinfold.backends.submitting import live_status
 from pinfold.graph.id_changes import History
 from pinfold.graph.jobs import make_job
 from pinfold.graph.nodes import Graph
@@ -107,10 +108,16 @@ class Frontier:
 
     def _tokenize(self, name: str, plan: AnyPlan, tokens: TokensPlan) -> list[Job]:
         """The run goes on waiting. Jobs on one source take turns, so that it is tokenized once."""
-        site, sources = self._site, [tokens.inputs[split] for split in tokens.run.data.sources]
+        site, sources = self._site, [tokens.inputs[split] for split in tokens.large]
         if any(set(sources) & set(self._tokenizing.get(one, ())) for one in self._resolver.busy):
             return []
-        if tokens.id in self._tokenizing:  # It has failed or was stopped, and says so itself.
+        state = live_status(tokens.folder).state if tokens.id in self._tokenizing else None
+        if state == "done":
+            raise PinfoldError(
+                f"{tokens.node.name} has ended, and its tokens are not in the store. Launch again. "
+                "If that fails too, this environment differs from the lock that the nodes install."
+            )
+        if state not in (None, "running"):  # It has failed or was stopped, and says so itself.
             self.waiting.remove(name)
             return []
         if self._orders.trains:

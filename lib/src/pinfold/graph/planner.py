@@ -157,7 +157,9 @@ class Planner:
         digests = {}
         for setting, source in artifact.sources.items():
             try:
-                digests[setting] = self._source_digest(source) or digest(source.path)
+                # A declared digest is checked when the node's job is made, or by its worker.
+                declared = is_url(source.path) and source.sha256
+                digests[setting] = declared or self._source_digest(source) or digest(source.path)
             except InputError as error:
                 raise InputError(f"The {setting} of {artifact.name}: {error}") from None
             if setting == "source" and artifact.follows_file_names and not why_missing(source.path):

@@ -54,6 +54,8 @@ class TokensPlan(ArtifactPlan):
     """The job on CPU nodes that makes a run's data ready. Runs with the same data share it."""
 
     run: Run
+    large: list[str]
+    """The splits that are too large for the launcher."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pinfold.graph.plans import AnyPlan, Plan, TokensPlan, Waiting, tokenizing_o
 from pinfold.graph.reuse import reuse, with_stand_in
 from pinfold.graph.site import Site
 from pinfold.spec.artifact import Artifact, Best
+from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.spec.node import split_reference
 from pinfold.spec.run import Run
@@ -157,7 +158,7 @@ class Resolver:
             root = folder.location / made
             files = root.paths() if part else []
         is_there = any(f"{file}/".startswith(f"{part}/") for file in files)
-        if part and not is_there and not (setting.endswith(".path") and glob.has_magic(part)):
+        if part and not is_there and not (is_source_path(setting) and glob.has_magic(part)):
             tops = sorted({file.partition("/")[0] for file in files})
             choices = list_choices(part, tops[:30]) if files else "It is empty."
             raise InputError(f"{name}: {setting} is {part} in {other}, which has none. {choices}")

@@ -16,6 +16,7 @@ from pinfold.spec.data import Source, has_revision, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.outputs import is_built
 
+TOKENS_NAME = re.compile("tokens-[0-9a-f]{6}")
 LAUNCHERS_MOST_BYTES = 2**24
 """It tokenizes a source of this size itself, in less time than a job would take to start."""
 
@@ -33,7 +34,8 @@ def plan_tokenizing(
     paths = {split: source.path for split, source in sources.items()}
     if not site.cluster.has_queue or any(map(why_missing, [*paths.values(), run.data.tokenizer])):
         return None
-    if not any(_is_far(site, source, split in texts) for split, source in sources.items()):
+    far = [split for split, source in sources.items() if _is_far(site, source, split in texts)]
+    if not far:
         return None
     imports, settings = site.imports.of_tokenizing(run), _settings(run)
     own = {name: inputs[name] for name in (*sources, "tokenizer")} | imports.inputs
@@ -41,7 +43,7 @@ def plan_tokenizing(
     node = Artifact(name="tokens", function=WORK["tokenize"], inputs=named, options=settings)
     identity = node_id(node.to_dict(), own)
     node, folder = node.replace(name=f"tokens-{identity[:6]}"), site.store.artifacts.run(identity)
-    return TokensPlan(node, identity, own, folder, provisional, imports, run=run)
+    return TokensPlan(node, identity, own, folder, provisional, imports, run=run, large=far)
 
 
 def is_ready(site: Site, plan: TokensPlan) -> bool:

@@ -16,7 +16,7 @@ from pinfold.preflight.hardware import hardware_of, has_cuda
 from pinfold.project.lock import Lock
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_url, why_missing
+from pinfold.spec.data import is_source_path, is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.objects import MAX_STORED_DATA_BYTES
@@ -108,7 +108,7 @@ def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> It
             "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
         )
     for setting, path in node.locations.items():
-        if setting.startswith("data.") or setting.endswith(".path") or is_url(path):
+        if setting.startswith("data.") or is_source_path(setting) or is_url(path):
             continue
         is_input = setting.startswith(("inputs.", "torch.inputs."))
         if is_url(where) and not (is_input and Input(path).travels):

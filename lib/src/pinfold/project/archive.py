@@ -23,7 +23,7 @@ from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.copying import BUILT, collect_wheels
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.project.tools import git, uv_or_fail
-from pinfold.spec.data import has_revision, is_url, why_missing
+from pinfold.spec.data import has_revision, is_source_path, is_url, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Scale
 from pinfold.spec.secrets import refuse_secrets, secret_values
@@ -116,7 +116,7 @@ def _choose_data(
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
-        is_source = setting.endswith(".path")
+        is_source = is_source_path(setting)
         found = (
             list_files(path, section.get("raw", False), section.get("format"))
             if is_source

@@ -187,3 +187,8 @@ def sources_in(artifact: Mapping[str, Any]) -> dict[str, Any]:
     """The sources in the fields of a node that is no run, or in its JSON, by setting."""
     against = {f"against.{name}": one for name, one in (artifact.get("against") or {}).items()}
     return ({"source": artifact["source"]} if "source" in artifact else {}) | against
+
+
+def is_source_path(setting: str) -> bool:
+    """Of a node's locations. An input may be named `path` too."""
+    return setting.endswith(".path") and not setting.startswith(("inputs.", "torch.inputs."))

@@ -75,7 +75,7 @@ class Sharded(abc.ABC):
 
     def carry_out(self, attempt: Attempt) -> Ending:
         self._stop = attempt.stop
-        attempt.writer.update(**self._job.header, files={}, files_sha256=None, final={})
+        attempt.writer.update(**self._job.header, files={}, files_sha256=None)
         try:
             if self._failure:
                 raise self._failure
@@ -119,8 +119,10 @@ class Sharded(abc.ABC):
                 overall = (size + one.share * own) / max(1, total)  # noqa: B023
                 self._watch(Advance(one.label, count, done + one.shards_done, overall))
 
-            if left:
-                make_shards(recipe, todo, self._job.workers, watch)
+            # Under a budget, the last step finds out whether the part with the fault is needed.
+            with contextlib.suppress(*([ShardError] if share.tokens else [])):
+                if left:
+                    make_shards(recipe, todo, self._job.workers, watch)
             done, size = done + len(left), size + todo.size
         return count
 

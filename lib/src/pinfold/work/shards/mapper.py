@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
+import numpy as np
+
 from pinfold.data.parts import Part
 from pinfold.data.pool import ShardError
 from pinfold.data.readers import Row, read_rows
@@ -100,5 +102,6 @@ def _with_removals(returned: Any, removals: list[Removals]) -> Iterator[object]:
 def _seed(key: str) -> None:
     """So that a draw depends on the file, and not on which process had which files before it."""
     random.seed(key)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(int(key[:8], 16))
+    np.random.seed(number := int(key[:8], 16))
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(number)

@@ -50,19 +50,27 @@ class Applying(Sharded):
         return Recipe(maker, arguments, self._shelf, self._job.artifact.name)
 
     def _make_share(self, task: int, tasks: int) -> int:
+        with self._on_steady_inputs():
+            return super()._make_share(task, tasks)
+
+    @contextlib.contextmanager
+    def _on_steady_inputs(self) -> Iterator[None]:
+        """No shard may outlive an input that changed while it was made."""
         given = self._given
         try:
-            return super()._make_share(task, tasks)
+            yield
         finally:
             try:
                 given.check()
-            except PinfoldError:  # No shard may outlive an input that changed while it was made.
-                self._shelf.folder.remove()
+            except PinfoldError as error:
+                if not error.__cause__:  # Else it could only not be read.
+                    self._shelf.folder.remove()
                 raise
 
     def _finish(self, attempt: Attempt) -> Document:
         parts = self._parts("source")
-        held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)
+        with self._on_steady_inputs():
+            held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)
         files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
         names = dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
         facts = [held[part.key].facts for part in parts]
