@@ -17,14 +17,14 @@ Ids = Callable[[], Iterable[Any]]
 
 
 def ours(corpus: str, tokenizer: str, workers: int) -> Ids:
-    from pinfold.data import shards
+    from pinfold.data import shards, token_shards
     from pinfold.data.files import content_digest
     from pinfold.data.tokenizer import Tokenizer
     from pinfold.data.tokens import TokenCache, tokenize
     from pinfold.spec.data import Source
 
-    # A shard for each file, since a word that one file has looked up must not serve the next.
-    shards._SHARDS_FOR_EACH_WORKER = 10**6
+    # A shard for each pair of prose files, so that no repeated passage finds its words looked up.
+    shards._SHARDS_FOR_EACH_WORKER, token_shards.LEAST_BYTES = 10**6, 11_000_000
     source, cache = Source(path=corpus), TokenCache(workers=workers)
     made = tokenize(source, content_digest(source), Tokenizer.load(tokenizer), cache)
     return lambda: made.read(0, made.tokens)

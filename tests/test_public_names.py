@@ -8,6 +8,7 @@ CLASSES = """
 AdamW Checkpoints Data Divergence Dpo Execution Init InputError Lora Mesh PinfoldError Profiler
 RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
 Artifact Node Optimizer Resources Workspace
+Decontaminate Deduplicate Map TrainTokenizer
 """
 
 FUNCTIONS = {

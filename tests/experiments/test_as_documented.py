@@ -110,7 +110,9 @@ def test_the_tutorial(copy):
             printed.append(call(command, folder if folder.exists() else copy).expect(0))
     _, launched, commented, changed = printed
     assert re.search(r"norms .* done .*largest_norm", launched.out)
-    assert "Already finished: corpus, small-lr3e-3, small-lr1e-2, more, norms." in commented.err
+    assert (
+        "Already finished: corpus, bpe, small-lr3e-3, small-lr1e-2, more, norms." in commented.err
+    )
     assert "the input raw changed" in changed.out
     shutil.rmtree(folder)
 

@@ -14,6 +14,7 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.errors import PinfoldError
 
 _BETWEEN_WORDS = re.compile(r" (?<=\S )")
+_WITHIN_A_GAP = re.compile(r" (?<!\S )")
 _MOST_WORDS, _LONGEST_WORD = 2**18, 48
 _CHECK_EVERY, _CHECKED_CHARACTERS = 500, 5000
 _SLICE_CHARACTERS = 2**18
@@ -63,7 +64,7 @@ class Encoder:
         while start <= len(text):  # In slices, so that a long document needs little memory.
             cut = _BETWEEN_WORDS.search(text, start + _SLICE_CHARACTERS)
             end = cut.start() if cut else len(text)
-            words = iter(_BETWEEN_WORDS.split(text[start:end]))
+            words = iter(_words_of(text[start:end]))
             pieces += [] if start else [self._first[next(words)]]
             pieces.append(b"".join(map(look_up, words)))
             start = end + 1
@@ -93,15 +94,21 @@ class Encoder:
 
 class _Words(dict[str, bytes]):
     def __init__(self, encoder: Encoder, tokenizer: Tokenizer, lead: str) -> None:
-        self._as_bytes, self._encode, self._lead = encoder.as_bytes, tokenizer.backend.encode, lead
+        self._code, self._encode, self._lead = encoder.code, tokenizer.backend.encode, lead
 
     def __missing__(self, word: str) -> bytes:
-        ids = self._as_bytes(self._encode(self._lead + word, add_special_tokens=False).ids)
+        found = self._encode(self._lead + word, add_special_tokens=False).ids
+        ids = array.array(self._code, found).tobytes()
         if len(self) >= _MOST_WORDS:
             self.clear()
         if len(word) <= _LONGEST_WORD:
             self[word] = ids
         return ids
+
+
+def _words_of(text: str) -> list[str]:
+    """Without the one space before each. Splitting at every space takes half the time."""
+    return _BETWEEN_WORDS.split(text) if _WITHIN_A_GAP.search(text) else text.split(" ")
 
 
 def keeps_words_apart(backend: Any) -> bool:

@@ -134,7 +134,7 @@ def tokenize(
             token_recipe(source, tokenizer, cache.home),
             cache.workers or usable_cores(),
         )
-        watch = cache.watch or _reporter()
+        watch = cache.watch or reporter()
         held = complete(recipe, parts, workers, watch, source.max_tokens, _IN_PROCESS_BYTES)
         return _join(folder, shelf, parts, held, source.max_tokens) | {
             "dtype": token_type(tokenizer)
@@ -228,19 +228,17 @@ def _extremes(shelf: Shelf, spans: Sequence[Span]) -> Document:
     return found
 
 
-def _reporter() -> Watcher:
-    started, reported = time.monotonic(), float("-inf")
+def reporter() -> Watcher:
+    """It logs how far each source has come, every few seconds."""
+    label, started, reported = "", 0.0, 0.0
 
     def report(advance: Advance) -> None:
-        nonlocal reported
-        if (now := time.monotonic()) - reported >= _REPORT_SECONDS:
-            reported, left = now, time_left(now - started, advance.share)
-            _log.info(
-                "%s: %d of %d shards%s",
-                advance.label,
-                advance.shards_done,
-                advance.shards,
-                left and f", {left}",
-            )
+        nonlocal label, started, reported
+        now = time.monotonic()
+        if advance.label != label:
+            label, started, reported = advance.label, now, float("-inf")
+        if now - reported >= _REPORT_SECONDS:
+            reported, done = now, f"{advance.shards_done}/{advance.shards} shards"
+            _log.info("%s", f"{label}  {done}  {time_left(now - started, advance.share)}".rstrip())
 
     return report

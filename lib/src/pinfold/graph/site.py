@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Site:
     """How the environment differs from the lock, which only an unpinned harness may."""
     closures: dict[str, Document] = field(default_factory=dict)
     """The nodes of a sweep have the same files, which are read and stored once."""
+    is_interrupted: Callable[[], bool] = lambda: False
+    """While a sweep is seen through, Ctrl-C raises nothing by itself."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of sources, in bytes, by path."""
     said: set[str] = field(default_factory=set)

@@ -62,6 +62,7 @@ class Sweep:
         `on_change` is told the jobs that have yet to start, whenever they may have changed.
         """
         self._pending = list(jobs)
+        self.site.is_interrupted = lambda: self.interrupts.asked
         self._active: list[Tracked] = []
         self._announced: set[str] = set()
         self._start_due = self._display_due = 0.0

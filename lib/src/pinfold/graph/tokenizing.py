@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from pinfold.backends.profiles import shared_cache_of
 from pinfold.data.files import size_of
-from pinfold.data.tokens import TokenCache
+from pinfold.data.pool import Advance
+from pinfold.data.tokens import TokenCache, reporter
 from pinfold.graph.plans import TokensPlan
 from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
@@ -13,6 +14,7 @@ from pinfold.project.identity import deciding_settings, node_id
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import WORK
 from pinfold.spec.data import Source, has_revision, why_missing
+from pinfold.spec.errors import PinfoldError
 from pinfold.spec.run import Run
 from pinfold.store.outputs import is_built
 
@@ -22,8 +24,15 @@ LAUNCHERS_MOST_BYTES = 2**24
 
 
 def token_cache(site: Site) -> TokenCache:
+    report = reporter()
+
+    def watch(advance: Advance) -> None:
+        if site.is_interrupted():
+            raise PinfoldError("Its tokenizing was interrupted. Launch again to go on from there.")
+        report(advance)
+
     workers = site.cluster.map_workers if site.cluster.is_this_machine else None
-    return TokenCache(shared_cache_of(site.cluster, site.store), workers)
+    return TokenCache(shared_cache_of(site.cluster, site.store), workers, watch)
 
 
 def plan_tokenizing(
