@@ -123,7 +123,7 @@ def test_the_function_hands_over_at_its_time_limit_and_goes_on(
     away.rename(experiment.folder)
     run = experiment("status", *cluster, env=modal.env).run
     assert run["weights_sha256"] == finished.outcome.run["weights_sha256"]
-    assert list(tmp_path.glob("volume/cache/tokens/*/summary.json"))
+    assert (Location.parse(s3) / "cache/tokens").names() and not (tmp_path / "c/corpora").exists()
 
 
 def test_the_image_is_built_from_a_package_cache_in_the_store(experiment, modal, s3):

@@ -36,7 +36,7 @@ def test_a_run_outlives_gc_edits_and_damage_with_the_same_weights(
     hooks.release()
     path = Path(finish(launcher).run["path"])
 
-    for file in cache.glob("tokens/*/tokens"):
+    for file in cache.glob("tokens/*/*/tokens"):
         flip(file)
     lines = (path / "metrics.jsonl").read_text().splitlines(keepends=True)
     (path / "metrics.jsonl").write_text("".join(lines[:2]) + lines[2][:9])

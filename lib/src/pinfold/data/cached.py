@@ -67,8 +67,8 @@ def build_once(
     with writing_in(folder), _turn(folder):
         if (summary := found()) is not None:
             return folder, summary
-        if folder.exists() and summary_of(folder) is None:
-            _log.warning("warning: %s is damaged, and is built again.", folder)
+        if folder.exists():
+            _log.warning("warning: %s is damaged or incomplete, and is built again.", folder)
         if shared and summary_of(shared) is not None:
             copy_entry(shared, folder)
             if summary_of(folder, float("inf")) is not None and (summary := found()) is not None:

@@ -103,28 +103,31 @@ class Sharded(abc.ABC):
     def _make_share(self, task: int, tasks: int) -> int:
         """Returns the number of its shards. One that a killed task has made is not made again."""
         shares = {n: Todo.from_dict(s["todo"]).share(task, tasks) for n, s in self._listed.items()}
-        count, size = sum(len(s.shards) for s in shares.values()), 0
-        total, done = sum(share.size for share in shares.values()) or 1, 0
-        for name, share in ((name, share) for name, share in shares.items() if share.shards):
-            recipe = self._recipe(name)
-            held = recipe.shelf.find(part for shard in share.shards for part in shard)
-            left = [shard for shard in share.shards if any(part.key not in held for part in shard)]
-            todo = Todo([[self._at_hand(name, part) for part in one] for one in left], share.tokens)
-            done, total = done + len(share.shards) - len(left), total - share.size + todo.size
-            _log.info("%s: %d shards to make", recipe.label, len(left))
-
-            def watch(
-                one: Advance, done: int = done, size: int = size, own: int = todo.size
-            ) -> None:
-                overall = (size + one.share * own) / max(1, total)  # noqa: B023
-                self._watch(Advance(one.label, count, done + one.shards_done, overall))
-
-            # Under a budget, the last step finds out whether the part with the fault is needed.
-            with contextlib.suppress(*([ShardError] if share.tokens else [])):
-                if left:
-                    make_shards(recipe, todo, self._job.workers, watch)
-            done, size = done + len(left), size + todo.size
+        todos = {name: self._left_of(name, share) for name, share in shares.items() if share.shards}
+        count = sum(len(share.shards) for share in shares.values())
+        total = sum(todo.size for todo in todos.values()) or 1
+        done, before = count - sum(len(todo.shards) for todo in todos.values()), 0.0
+        for name, todo in ((name, todo) for name, todo in todos.items() if todo.shards):
+            recipe, weight = self._recipe(name), todo.size / total
+            _log.info("%s: %d shards to make", recipe.label, len(todo.shards))
+            watch = functools.partial(self._watch_within, Advance("", count, done, before), weight)
+            try:
+                make_shards(recipe, todo, self._job.workers, watch)
+            except ShardError:
+                if not todo.tokens:  # Else the last step finds out whether that part is needed.
+                    raise
+            done, before = done + len(todo.shards), before + weight
         return count
+
+    def _left_of(self, name: str, share: Todo) -> Todo:
+        held = self._recipe(name).shelf.find(part for shard in share.shards for part in shard)
+        left = [shard for shard in share.shards if any(part.key not in held for part in shard)]
+        return Todo([[self._at_hand(name, part) for part in shard] for shard in left], share.tokens)
+
+    def _watch_within(self, before: Advance, weight: float, own: Advance) -> None:
+        """`own` is of one source, which has this share of the task's bytes."""
+        done, share = before.shards_done + own.shards_done, before.share + weight * own.share
+        self._watch(Advance(own.label, before.shards, done, share))
 
     def _watch(self, advance: Advance) -> None:
         self._check_stop()
