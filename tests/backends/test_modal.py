@@ -11,7 +11,7 @@ from pinfold.backends.bundle import STANDALONE
 from pinfold.project.lock import Lock
 from pinfold.store.location import Location
 from support.fake_modal import FakeModal
-from support.launching import call, sets
+from support.launching import call, is_alive, sets, wait_for
 from support.maps import mapping
 from support.pipeline import nodes
 
@@ -94,8 +94,11 @@ def test_a_large_corpus_is_not_tokenized_here_and_any_machine_finds_its_run(
     launched = experiment(*flags, "--detach", env=modal.env)
     assert "Tokenizing" not in launched.err
     elsewhere = modal.env | {"PINFOLD_CACHE": str(tmp_path / "another machine's")}
-    run = experiment("stop", *flags, env=elsewhere).run
-    assert (run["id"], run["state"]) == (launched.run["id"], "stopped")
+    stopped = experiment("stop", *flags, env=elsewhere)
+    (tokens,) = stopped.json["artifacts"]
+    assert (stopped.run["id"], stopped.run["job"]) == (launched.run["id"], None)
+    assert (tokens["id"], tokens["state"]) == (launched.json["artifacts"][0]["id"], "stopped")
+    wait_for(lambda: not is_alive(launched.json["launcher"]["pid"]), pause=0.2)
 
 
 @pytest.mark.engine
