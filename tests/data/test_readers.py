@@ -65,6 +65,7 @@ def parquet(columns):
         "a.csv": CSV.encode(),
         "a.csv.gz": gzip.compress(CSV.encode()),
         "excel.csv": CSV.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
+        "typed.csv": CSV.replace(",", ", ").encode(),
         "hint.csv": f"sep=;\n{CSV.replace(',', ';')}".encode(),
         "title.csv": f"My corpus,\n,\n\n{CSV.replace('text', ' Text')},\n".encode(),
         "one-column.csv": f"My corpus\ntext\n{PLAIN}".encode(),

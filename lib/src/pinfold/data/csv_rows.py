@@ -25,8 +25,15 @@ def csv_rows(
     lines = streams.lines_of(text, part)
     opening = list(itertools.islice(lines, 10 * _TITLE_LINES))
     separator, skipped = _find_header(opening, _SEPARATORS[part.file.format], expected)
+    header = "".join(opening[skipped : skipped + 1])
+    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
     # Unless it is strict, a stray quote would swallow the rows that follow it.
-    rows = csv.reader(itertools.chain(opening[skipped:], lines), delimiter=separator, strict=True)
+    rows = csv.reader(
+        itertools.chain(opening[skipped:], lines),
+        delimiter=separator,
+        skipinitialspace=is_spaced,
+        strict=True,
+    )
     names: list[str] = []
     line = skipped + 1
     try:
