@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import flip
-from support.launching import finish, record
+from support.launching import call, finish, record
 from support.maps import KEPT, TRAINED, held_process, mapping, write_file
 from support.pipeline import nodes, states
 from support.repos import pinfold
@@ -151,6 +151,9 @@ def test_from_files_through_a_tokenizer_to_a_sweep_and_what_its_model_sees(tmp_p
     assert splits["train"]["lengths"]["longest"] == 2 * 20 + 1
     shown = experiment.text("inspect").out
     assert f"{first[0]['text']}\u27e6{first[1]['text']}\u27e7" in shown and shown.count("==>") == 1
+
+    plain = call(experiment.command("inspect"), experiment.folder, {"PYTHONIOENCODING": "ascii"})
+    assert plain.expect(0).out == shown.encode("ascii", "backslashreplace").decode()
 
     found = nodes(experiment())
     assert {one["state"] for one in found.values()} == {"done"}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import os
@@ -49,6 +50,8 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
     log = logging.getLogger("pinfold")
     log.handlers, log.propagate = [_Messages(sys.stderr)], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal.
     try:
         # An experiment's own prints must not break the one JSON object.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import multiprocessing
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -113,5 +114,5 @@ def _write(
                         shown[address] = {"file": name, "line": line, "text": text}
     sample = sample_lines(shown[one] | {"kept": shown[first]} for one, first in sampled.items())
     (out / REMOVED).write_bytes(sample)
-    print(f"A sample of what was removed:\n{sample.decode()}")
+    print(f"A sample of what was removed:\n{sample.decode()}", file=sys.stderr)
     return {"rows_read": read, "rows": read - len(firsts), "removed": len(firsts)}
