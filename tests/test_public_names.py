@@ -9,6 +9,7 @@ AdamW Checkpoints Data Divergence Dpo Execution Init InputError Lora Mesh Pinfol
 RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
 Artifact Node Optimizer Resources Workspace
 Decontaminate Deduplicate Map TrainTokenizer
+Group Jax Loss Muon Sft Transform
 """
 
 FUNCTIONS = {

@@ -62,3 +62,24 @@ def dpo_run(folder):
             "dpo": pf.Dpo(beta=0.3, lora=pf.Lora(rank=3, alpha=5)),
         }
     )
+
+
+def chats(count, seed):
+    """Of one round or two. A reply repeats its question's last word."""
+    rounds = [
+        [{"role": "user", "content": p["prompt"]}, {"role": "assistant", "content": p["chosen"]}]
+        for p in pairs(2 * count, seed)
+    ]
+    return [{"messages": rounds[2 * n] + rounds[2 * n + 1] * (n % 3 == 0)} for n in range(count)]
+
+
+def sft_run(folder):
+    return dpo_run(folder).override(
+        {
+            "dpo": None,
+            "sft": pf.Sft(),
+            "data.train": write_rows(folder / "chats.jsonl", chats(30, seed=0)),
+            "data.validation": write_rows(folder / "other_chats.jsonl", chats(7, seed=1)),
+            "train.seq_len": 48,
+        }
+    )

@@ -17,6 +17,9 @@ from support.torch_environments import python_of
 
 AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 LEVANTER, TORCH = (pytest.param(name, marks=pytest.mark.engine) for name in ("levanter", "torch"))
+TRANSFORMERS = pytest.param("transformers", marks=pytest.mark.engine)
+on_both_engines = pytest.mark.parametrize("framework", [LEVANTER, TRANSFORMERS])
+"""With the harness's own model, where `torch` is a task's."""
 on_levanter = pytest.mark.parametrize("framework", [LEVANTER])
 on_both_frameworks = pytest.mark.parametrize("framework", [LEVANTER, TORCH])
 on_every_engine = pytest.mark.parametrize("framework", ["numpy", LEVANTER, TORCH])
@@ -96,6 +99,9 @@ class Experiment:
         if framework == "torch":
             source, python, run = ROOT / "experiments/exp46", python_of("exp46"), tiny.torch_run()
             names += ["recipe.py", "decoder.py", "linear.py", "nvfp4.py"]
+        if framework == "transformers":
+            source, python = ROOT / "experiments/exp46", python_of("exp46")
+            run = (run or tiny.tiny_run()).override({"engine": "torch", "execution.compile": False})
         for name in names:
             shutil.copy(source / name, folder)
         (folder / "run.json").write_text(json.dumps((run or tiny.tiny_run()).to_dict()))

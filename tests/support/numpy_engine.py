@@ -56,11 +56,11 @@ class NumpyEngine:
         return hashlib.sha256(self.embeddings.tobytes() + self.head.tobytes()).hexdigest()
 
     def updates(self, data):
-        order = Order(self.run, {split: rows.rows for split, rows in data.texts.items()})
+        order = Order(self.run, {split: rows.rows for split, rows in data.packed.items()})
         size, adam = self.run.train.batch_size, self.run.optimizer
         while True:
             places = map(order.at, range(self.step * size, (self.step + 1) * size))
-            loss, gradient = self._loss([read_rows(data.texts[s], [n], 0)[0] for s, n in places])
+            loss, gradient = self._loss([read_rows(data.packed[s], [n], 0)[0] for s, n in places])
             self.step += 1
             self.mean += (1 - adam.beta1) * (gradient - self.mean)
             self.square += (1 - adam.beta2) * (gradient**2 - self.square)
@@ -72,7 +72,7 @@ class NumpyEngine:
             yield {"train/loss": loss, "train/grad_norm": norm, "train/lr": lr}
 
     def evaluate(self, data):
-        packing = data.texts["validation"]
+        packing = data.packed["validation"]
         rows = read_rows(packing, spread_rows(packing.rows, self.run.train.eval_rows), 0)
         return {"eval/loss": self._loss(rows)[0]}
 

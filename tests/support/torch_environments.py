@@ -35,11 +35,12 @@ def python_of(name):
     return str(folder / "bin/python")
 
 
-def run_checks_of(name):
-    """The tests in `tests/in_torch/` that import the experiment's modules."""
+def run_checks_of(name, tests=None):
+    """Those of `tests/in_torch/`, in this experiment's environment. Default: its own."""
     from support.launching import call
 
     folder = ROOT / "tests/in_torch"
     options = ["-q", "-c", os.devnull, "--confcutdir", folder, "-p", "no:cacheprovider"]
-    command = [python_of(name), "-m", "pytest", *options, folder / f"test_{name}.py"]
-    return call(command, ROOT / "experiments" / name, {"PYTEST_ADDOPTS": ""})
+    command = [python_of(name), "-m", "pytest", *options, folder / f"test_{tests or name}.py"]
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
+    return call(command, ROOT / "experiments" / name, {"PYTEST_ADDOPTS": "", "PYTHONPATH": path})

@@ -164,7 +164,7 @@ def test_ten_steps_and_the_first_gradient_are_trls(run, tuned, tmp_path):
         next(engine.updates(tiny.prepared(run)))
         (adam,) = [s for s in engine.state.opt_state.adam.inner_state if hasattr(s, "mu")]
         gradient = jax.tree.map(lambda moment: moment / (1 - run.optimizer.beta1), adam.mu)
-        _, ours = split_adapter(to_hugging_face(engine._whole_model(gradient)))
+        _, ours = split_adapter(to_hugging_face(engine._models.joined(gradient, engine._frozen)))
     apart["gradient"] = beside_trl.distance(
         peft_weights(ours), load_file(tmp_path / "0/gradient.safetensors")
     )

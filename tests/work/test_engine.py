@@ -91,7 +91,20 @@ SHOWN_ELSEWHERE = {
     "work/test_torch.py": "torch.task torch.options torch.tolerance execution.compile "
     "execution.capture_step torch.inputs",
     "experiments/test_exp16.py": "execution.loader_workers",
-    "test_extending.py": "objective optimizer.function optimizer.options",
+    "test_extending.py": "objective",
+    "work/test_ideas.py": " ".join(
+        f"{section}.{name}"
+        for section in ("optimizer", "data.transform", "loss", "jax")
+        for name in ("function", "options")
+    ),
+    "work/test_optimizers.py": "optimizer.momentum optimizer.scaling optimizer.adam_lr "
+    + " ".join(f"optimizer.groups.NAME.{name}" for name in pf.Group.kinds()),
+    "data/test_conversations.py": "sft.replies sft.holdout sft.long_transcripts "
+    "data.special_tokens",
+    "work/test_sft.py": " ".join(
+        f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.kinds()
+    ),
+    "in_torch/test_families.py": "engine model.config",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }
 
@@ -131,7 +144,7 @@ def test_each_setting_reaches_levanter(run, tmp_path, path):
 def test_the_parameter_count_is_that_of_levanters_model(run, changes):
     run = run.override(changes)
     with open_engine(run) as engine:
-        model = engine._model_shape
+        model = engine._models.shape
     assert run.model.parameters == sum(leaf.size for leaf in jax.tree.leaves(model))
 
 
@@ -200,7 +213,7 @@ def test_data_settings_reach_the_batches(run):
 def test_the_recorded_kernel_is_the_one_in_the_traced_program(run, asked, seq_len):
     run = run.override({"execution.attention": asked, "train.seq_len": seq_len})
     with open_engine(run) as engine:
-        model = engine._model_shape
+        model = engine._models.shape
         tokens = hax.zeros({"batch": 1, "position": seq_len}, jnp.int32)
         jaxpr = eqx.filter_make_jaxpr(lambda model: model(tokens))(model)[0]
         traced = "_flash_attention" in jaxpr.pretty_print(name_stack=True, use_color=False)
@@ -223,7 +236,7 @@ def updates_of(transformation, state, gradients):
 
 
 def ours(run, gradients):
-    transformation = optimizer.build(run)
+    transformation = optimizer.build(run, None)
     state = transformation.init({"w": jnp.ones(2)})._replace(lr=jnp.float32(run.optimizer.lr))
     return list(updates_of(transformation, state, gradients))
 

@@ -11,15 +11,18 @@ from pinfold.spec import rules
 from pinfold.spec.artifact import Artifact, Resources, best
 from pinfold.spec.corpus import Decontaminate, Deduplicate, Map, TrainTokenizer
 from pinfold.spec.data import Data, Source, missing
-from pinfold.spec.dpo import Dpo, Lora
+from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
+from pinfold.spec.ideas import Jax, Loss, Transform
 from pinfold.spec.ladder import Size, ladder, wsds_rule
+from pinfold.spec.lora import Lora
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference
-from pinfold.spec.optimizer import AdamW, Divergence, Optimizer
+from pinfold.spec.optimizer import AdamW, Divergence, Group, Muon, Optimizer
 from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.schedule import Schedule
+from pinfold.spec.sft import Sft
 from pinfold.spec.task import Task, Torch
 from pinfold.spec.training import Init, Training
 
@@ -36,11 +39,15 @@ __all__ = [
     "Divergence",
     "Dpo",
     "Execution",
+    "Group",
     "Init",
     "InputError",
+    "Jax",
     "Lora",
+    "Loss",
     "Map",
     "Mesh",
+    "Muon",
     "Node",
     "Optimizer",
     "PinfoldError",
@@ -50,12 +57,14 @@ __all__ = [
     "Run",
     "Scale",
     "Schedule",
+    "Sft",
     "Size",
     "Source",
     "Task",
     "Torch",
     "TrainTokenizer",
     "Training",
+    "Transform",
     "Transformer",
     "Workspace",
     "best",

@@ -27,18 +27,22 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     settings, data = facts.get("settings", {}), facts.get("data", {})
     named = re.fullmatch(r"eval/(texts|tasks)/(.+)/\w+", metric)
     is_dpo = settings.get("dpo.beta") is not None and not named
-    held_out = is_dpo and settings.get("dpo.holdout")
+    is_sft = settings.get("sft.replies") is not None and not named
+    held_out = not named and (settings.get("dpo.holdout") or settings.get("sft.holdout"))
     split = ".".join(named.groups()) if named else "train" if held_out else "validation"
     splits = sorted(name for name in data if split in (name, name.partition("/")[0]))
     read = [f"data.{s}.{name}" for s in splits for name in ("column", "text_unit", "ignore")]
     if is_dpo:  # These decide which pairs are kept, and how they are written.
         read += ["dpo.holdout", "dpo.one_per_prompt", "data.chat_template", "train.seq_len"]
+    if is_sft:
+        read += ["sft.holdout", "sft.replies", "data.chat_template", "train.seq_len"]
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.
         read += ["train.eval_rows", "train.seq_len", "data.packing"]
+    tokenizer = (data.get("tokenizer"), settings.get("data.special_tokens"))
     return {
-        "their objective": (is_dpo, settings.get("torch.task")),
+        "their objective": (is_dpo, is_sft, settings.get("torch.task")),
         # A choice is right or wrong, whatever its tokens.
-        "their tokenizer": None if metric.endswith("/accuracy") else data.get("tokenizer"),
+        "their tokenizer": None if metric.endswith("/accuracy") else tokenizer,
         "the data that they are scored on": (
             [data[name] for name in splits],
             {path.rpartition(".")[2]: settings[path] for path in read if settings.get(path)},

@@ -16,10 +16,15 @@ def describe_data(run: Run, described: Mapping[str, Document]) -> Iterator[str]:
     for name, counts in described.items():
         if "examples" in counts:
             line, rows = f"{counts['examples']:,} examples", counts["examples"]
+        elif "rows" in counts and "kept" in counts:
+            packed = f"; {counts['tokens']:,} tokens in {counts['rows']:,} rows"
+            line = f"{_questions(counts, 'chats')}{packed}, {counts['padding']:.1%} padding"
+            rows = counts["rows"]
         elif "rows" in counts:
             line, rows = _text(counts), counts["rows"]
         else:
-            line, rows = _questions(counts, name), counts["kept"]
+            kind = "questions" if name.startswith("tasks.") else "pairs"
+            line, rows = _questions(counts, kind), counts["kept"]
         if name in weights:
             share = weights[name] / sum(weights.values())
             passes = run.train.total_steps * run.train.batch_size * share / rows
@@ -42,9 +47,8 @@ def _text(counts: dict[str, int]) -> str:
     ) + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
 
 
-def _questions(counts: Document, split: str) -> str:
-    kind = "questions" if split.startswith("tasks.") else "pairs"
-    totals = ("read", "kept", "tokens", "scored", "losses")
+def _questions(counts: Document, kind: str) -> str:
+    totals = ("read", "kept", "tokens", "scored", "losses", "rows", "padding")
     dropped = [f", {n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k not in totals]
     losses = [f"; in {count:,}, {printable(what)}" for what, count in counts["losses"].items()]
     return "".join([f"{counts['kept']:,} of {counts['read']:,} {kind} kept", *dropped, *losses])

@@ -12,8 +12,9 @@ from pinfold.analysis.tables import printable
 from pinfold.data.packing import Packing
 from pinfold.data.prepare import Prepared
 from pinfold.data.questions import Questions
-from pinfold.data.rows import PADDING_SEGMENT, read_rows, row_at, spread_rows
+from pinfold.data.rows import PADDING_SEGMENT, Packed, read_rows, row_at, spread_rows
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.transforms import RowTransform
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
@@ -30,18 +31,20 @@ def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, Document]:
     splits: dict[str, Document] = {
         name: {"summary": summaries[name], "counts": described[name]} for name in described
     }
-    tokenized: dict[str, Packing | Questions] = {**data.questions, **data.texts}
+    tokenized: dict[str, Packed | Questions] = {**data.questions, **data.packed}
     for name, split in tokenized.items():
-        tokenizer, numbers = Tokenizer.load(run.data.tokenizer), spread_rows(split.rows, count)
+        tokenizer, numbers = Tokenizer.of(run.data), spread_rows(split.rows, count)
         if is_trained_on(name):
             numbers = [row_at(split.rows, run.data.seed or 0, at) for at in range(len(numbers))]
-        if isinstance(split, Packing):
-            counts_padding = run.train.count_padding and is_trained_on(name)
-            rows, dropped = list(_text_rows(split, numbers, tokenizer, counts_padding)), {}
-            lengths = _lengths(split.corpus.column("length"))
+        if isinstance(split, Questions):
+            rows = list(_question_rows(split, numbers, tokenizer))
         else:
-            rows, dropped = list(_question_rows(split, numbers, tokenizer)), split.dropped_rows
-            lengths = _lengths([split.column("tokens")])
+            rows = list(_packed_rows(run, name, split, numbers, tokenizer))
+        if isinstance(split, Packing):
+            dropped, lengths = {}, _lengths(split.corpus.column("length"))
+        else:
+            kept = split if isinstance(split, Questions) else split.chats
+            dropped, lengths = kept.dropped_rows, _lengths([kept.column("tokens")])
         splits[name] |= {"lengths": lengths, "dropped_rows": dropped, "rows": rows}
     return splits
 
@@ -51,7 +54,8 @@ def inspection_text(splits: dict[str, Document]) -> str:
     for split in splits.values():
         lines = [split["summary"]]
         if lengths := split.get("lengths"):
-            unit = "a document" if "documents" in split["counts"] else "a row, with all its options"
+            unit = "a document" if "documents" in split["counts"] else "a chat"
+            unit = unit if "rows" in split["counts"] else "a row, with all its options"
             lines.append(
                 f"  Tokens in {unit}: " + ", ".join(f"{k} {n:,}" for k, n in lengths.items())
             )
@@ -71,10 +75,14 @@ def inspection_text(splits: dict[str, Document]) -> str:
     return "\n\n".join(parts)
 
 
-def _text_rows(
-    packing: Packing, numbers: list[int], tokenizer: Tokenizer, counts_padding: bool
+def _packed_rows(
+    run: Run, split: str, packing: Packed, numbers: list[int], tokenizer: Tokenizer
 ) -> Iterator[Document]:
-    for number, row in zip(numbers, read_rows(packing, numbers, tokenizer.pad_id), strict=True):
+    rows = read_rows(packing, numbers, tokenizer.pad_id)
+    counts_padding = run.train.count_padding and is_trained_on(split)
+    if is_trained_on(split):
+        rows = list(map(RowTransform(run), rows, itertools.count()))
+    for number, row in zip(numbers, rows, strict=True):
         scored = np.roll(row.targets(counts_padding), 1)
         segments = dict.fromkeys(row.segments.tolist())
         roles = {n: "padding" if n == PADDING_SEGMENT else "document" for n in segments}

@@ -13,7 +13,15 @@ from pinfold.project.differences import shown
 from pinfold.store.documents import Document
 
 _METRICS = ("eval/dpo_accuracy", "eval/loss")
-_DERIVED = ("train.steps", "schedule.", "model.head_size", "model.kv_heads", "dpo.lora.alpha")
+_DERIVED = (
+    "train.steps",
+    "schedule.",
+    "model.head_size",
+    "model.kv_heads",
+    "dpo.lora.alpha",
+    "sft.lora.alpha",
+    "lora.alpha",
+)
 """Settings that planning may work out from others, and that so move with them."""
 
 

@@ -37,7 +37,7 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
         "samples_per_second_std": statistics.pstdev(samples / one for one in seconds),
         "tokens_per_second": statistics.fmean(speed, seconds),
         "mfu": statistics.fmean(mfu, seconds) or None,
-        "data_wait_share": sum(waited) / sum(seconds) if whole.torch else None,
+        "data_wait_share": sum(waited) / sum(seconds) if whole.engine_name == "torch" else None,
         "peak_memory_gib": max(memory) or None,
         "whole_run_seconds": mean * whole.train.total_steps,
         **{key: attempt.get(key) for key in ("hardware", "attention", "microbatch")},
@@ -50,7 +50,16 @@ def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
     groups: dict[str, list[Document]] = {}
     for one, run in zip(timed, runs, strict=True):
         if "hardware" in one:
-            work = (run.model, run.torch, run.dpo, run.train.seq_len, run.train.precision)
+            work = (
+                run.model,
+                run.components,
+                run.engine,
+                run.sft,
+                run.dpo,
+                run.lora,
+                run.train.seq_len,
+                run.train.precision,
+            )
             groups.setdefault(str(work), []).append(one)
     for group in groups.values():
         counts = [one["hardware"]["devices"] for one in group]

@@ -6,6 +6,7 @@ pinfold was installed from.
 examples:
   pinfold new experiments/exp900
   pinfold new experiments/exp901 --from exp108
+  pinfold new experiments/exp902 --engine torch
 """
 
 import argparse
@@ -19,13 +20,20 @@ from pinfold.project.scaffold import create_experiment
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("--from", dest="original", metavar="EXP", help="copy this experiment")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--from", dest="original", metavar="EXP", help="copy this experiment")
+    start.add_argument(
+        "--engine",
+        type=str.lower,
+        choices=("levanter", "torch"),
+        help="torch trains any Hugging Face model; default: levanter",
+    )
 
 
 def run(options: argparse.Namespace) -> Result:
     original = Project.find(options.original) if options.original else None
     folder = options.folder.resolve()
-    resolution = create_experiment(folder, original)
+    resolution = create_experiment(folder, original, options.engine or "levanter")
     project, packages = resolution.project, len(resolution.lock.versions)
     text = (
         "".join(f"{note}\n" for note in resolution.notes)

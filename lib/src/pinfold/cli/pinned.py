@@ -104,7 +104,9 @@ class PinnedSelection(Selected):
         if self.options["stop_at"]:
             options.append(f"--stop-at={self.options['stop_at']}")
         # An early harness does not choose one that fits.
-        if not run.torch and (rows := fit(run, hardware_of(cluster, run)).run.execution.microbatch):
+        if _is_counted_here(run) and (
+            rows := fit(run, hardware_of(cluster, run)).run.execution.microbatch
+        ):
             options.append(f"--microbatch={rows}")
         is_in_place = self._is_seen_in_place
         working_folder = Path.cwd() if Path.cwd().is_relative_to(root) else root
@@ -201,8 +203,7 @@ class PinnedSelection(Selected):
                 f"`pinfold run` gives a run one node, not {cluster.node_count}. Pass --nodes 1, or "
                 "bump the experiment and use its own launcher."
             ]
-        if run.torch:
-            # Its memory is counted by its own code, which needs its own torch.
+        if not _is_counted_here(run):
             doubts = list(cluster.capacity_problems())
             faults = [
                 *checks.missing_inputs(run),
@@ -228,3 +229,8 @@ class PinnedSelection(Selected):
         with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
             write_tar(file := Path(scratch, "experiment.tar"), "", members)
             return put_object(None if dry else self.store, file.read_bytes())
+
+
+def _is_counted_here(run: Run) -> bool:
+    """Else its memory is counted by its own code or its own torch, which we do not have."""
+    return run.engine_name == "levanter" and not (run.jax or run.get("optimizer.function"))

@@ -165,7 +165,7 @@ def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
     listed = list(runs)
     if changes and not listed:
         raise InputError(f"{next(iter(changes))} is a setting of runs, and these nodes hold none.")
-    for section in ("dpo", "dpo.lora"):
+    for section in ("sft", "sft.lora", "dpo", "dpo.lora", "lora"):
         is_set = any(path.startswith(f"{section}.") for path in changes)
         if is_set and len({run.get(section) is None for run in listed}) > 1:
             raise InputError(

@@ -117,7 +117,7 @@ def _one_run(plans: dict[str, Plan]) -> tuple[str, Plan]:
     def work(plan: Plan) -> str:
         run, train = plan.run, plan.run.train
         batches = (train.batch_size, train.seq_len, train.precision)
-        return str((run.model, run.torch, run.lora, run.execution, batches))
+        return str((run.model, run.torch, run.jax, run.engine, run.adapter, run.execution, batches))
 
     if len(set(map(work, plans.values()))) > 1:
         names = ", ".join(plan.run.name for plan in plans.values())

@@ -15,8 +15,8 @@ _SIDES = (
     ("chosen", "chosen_response", "response_chosen"),
     ("rejected", "rejected_response", "response_rejected"),
 )
-_PROMPTS = ("conversations", "prompt", "question", "instruction", "query", "input", "messages")
-_FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs", "enable_thinking")
+PROMPTS = ("conversations", "prompt", "question", "instruction", "query", "input", "messages")
+FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs", "enable_thinking")
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _HH_REPLY = "\n\nAssistant:"
 
@@ -49,8 +49,8 @@ def read_pair(record: Record) -> Pair:
         refuse_weights(record, fields)
 
     turns = [*pair.prompt, *pair.chosen, *pair.rejected]
-    dialogues = (name for name in (*_PROMPTS, "history") if name in record.fields)
-    used += [*_FOR_TEMPLATES, *(name for name in dialogues if _is_among(turns, record, name))]
+    dialogues = (name for name in (*PROMPTS, "history") if name in record.fields)
+    used += [*FOR_TEMPLATES, *(name for name in dialogues if is_among(turns, record, name))]
     # Whole transcripts may part before their last turns, and a prompt beside them is in both.
     asked = [*pair.prompt, *pair.chosen[:-1], *pair.rejected[:-1]]
     losses = unread_fields(record, used, asked, turns, "Put its text into a turn")
@@ -58,9 +58,9 @@ def read_pair(record: Record) -> Pair:
 
 
 def _transcripts(record: Record, sides: list[Any]) -> Pair:
-    given = [record.fields[name] for name in _PROMPTS if name in record.fields]
+    given = [record.fields[name] for name in PROMPTS if name in record.fields]
     # Turns that still wait for a reply are the whole prompt, where text beside them is its last.
-    prompt = next(filter(lambda one: _awaits_reply(record, one), given), record.first(_PROMPTS))
+    prompt = next(filter(lambda one: _awaits_reply(record, one), given), record.first(PROMPTS))
     if all(isinstance(side, str) for side in sides) and not isinstance(prompt, list):
         opening = "" if prompt is None else record.text(prompt, "the prompt")
         texts = [record.text(side, "a reply") for side in sides]
@@ -69,7 +69,7 @@ def _transcripts(record: Record, sides: list[Any]) -> Pair:
         if _opens_a_dialogue(opening) and _HH_REPLY in opening:
             return _from_hh(record, *(opening + text for text in texts))
     chosen, rejected = (
-        _transcript(record, prompt, read_turns(record, side, "assistant")) for side in sides
+        with_prompt(record, prompt, read_turns(record, side, "assistant")) for side in sides
     )
     # A side's last turn is its reply, even where the other side has the same one.
     both = zip(chosen[:-1], rejected[:-1], strict=False)
@@ -77,7 +77,7 @@ def _transcripts(record: Record, sides: list[Any]) -> Pair:
     return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
-def _is_among(turns: list[Message], record: Record, name: str) -> bool:
+def is_among(turns: list[Message], record: Record, name: str) -> bool:
     """Whether a field holds a dialogue, and each of its turns is one of these."""
     value = record.fields[name]
     if isinstance(value, str) and _opens_a_dialogue(value):
@@ -85,7 +85,7 @@ def _is_among(turns: list[Message], record: Record, name: str) -> bool:
         said = squeezed(turns)
         return all(squeezed(text) in said for text in _HH_TURN.split(value)[::2])
     if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
-        own = _history(record)
+        own = history_turns(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         own = read_turns(record, value, "user")
     else:
@@ -107,7 +107,7 @@ def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
             "the transcripts differ before their first 'Assistant:'. Remove the row."
         )
     _, *parts = _HH_TURN.split(chosen[:cut])
-    prompt = _system(record)
+    prompt = system_turn(record)
     for speaker, text in zip(parts[::2], parts[1::2], strict=True):
         role = "user" if speaker == "Human" else "assistant"
         if prompt and prompt[-1]["role"] == role:  # Many templates insist that roles alternate.
@@ -120,18 +120,18 @@ def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
     )
 
 
-def _transcript(record: Record, prompt: object, side: list[Message]) -> list[Message]:
+def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Message]:
     """A side that does not open with a reply is whole, and a prompt beside it is only a copy."""
     if side and side[0]["role"] == "assistant":
         if prompt is None:
             raise record.error(
-                f"these replies have no prompt. Put it in one of: {', '.join(_PROMPTS)}."
+                f"these replies have no prompt. Put it in one of: {', '.join(PROMPTS)}."
             )
         more = record.fields.get("input")
         if isinstance(prompt, str) and more and more != prompt:  # Alpaca's layout.
             prompt += "\n\n" + record.text(more, "'input'")
-        side = _history(record) + read_turns(record, prompt, "user") + side
-    return side if not side or side[0]["role"] == "system" else _system(record) + side
+        side = history_turns(record) + read_turns(record, prompt, "user") + side
+    return side if not side or side[0]["role"] == "system" else system_turn(record) + side
 
 
 def _awaits_reply(record: Record, turns: object) -> bool:
@@ -140,7 +140,7 @@ def _awaits_reply(record: Record, turns: object) -> bool:
     return bool(read) and read[-1]["role"] != "assistant"
 
 
-def _history(record: Record) -> list[Message]:
+def history_turns(record: Record) -> list[Message]:
     """Alpaca's earlier exchanges."""
     history = record.fields.get("history", [])
     if not isinstance(history, list) or not all(
@@ -154,6 +154,6 @@ def _history(record: Record) -> list[Message]:
     ]
 
 
-def _system(record: Record) -> list[Message]:
+def system_turn(record: Record) -> list[Message]:
     text = record.first(["system", "system_prompt"])
     return [text_turn(record, "system", text, "'system'")] if text else []

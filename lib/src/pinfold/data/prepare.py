@@ -18,6 +18,7 @@ from pinfold.spec.task import Task
 
 if TYPE_CHECKING:
     from pinfold.data.questions import Questions
+    from pinfold.data.transcripts import Transcripts
 
 _VOCABULARY_PADDING = 128
 """Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
@@ -31,10 +32,16 @@ class Prepared:
     questions: dict[str, "Questions"]
     inputs: Mapping[str, str]
     raw: dict[str, Raw] = field(default_factory=dict)
+    chats: dict[str, "Transcripts"] = field(default_factory=dict)
 
     @property
-    def splits(self) -> dict[str, "Packing | Questions | Raw"]:
-        return {**self.questions, **self.texts, **self.raw}
+    def packed(self) -> dict[str, "Packing | Transcripts"]:
+        """Those whose rows are `seq_len` tokens."""
+        return {**self.chats, **self.texts}
+
+    @property
+    def splits(self) -> dict[str, "Packing | Transcripts | Questions | Raw"]:
+        return {**self.chats, **self.questions, **self.texts, **self.raw}
 
     @property
     def has_evaluation(self) -> bool:
@@ -52,7 +59,7 @@ class Prepared:
 def prepare_split(run: Run, split: str, digests: Mapping[str, str], cache: TokenCache) -> Packing:
     """One split, tokenized, checked and packed. `digests` names each source."""
     source = run.data.sources[split]
-    corpus = tokenize(source, digests[split], Tokenizer.load(run.data.tokenizer), cache)
+    corpus = tokenize(source, digests[split], Tokenizer.of(run.data), cache)
     label = f"data.{split} ({source.path})"
     if not corpus.documents:
         raise InputError(f"{label} is empty: it holds no document with any text.")
@@ -84,26 +91,26 @@ def prepare(
     digests: Mapping[str, str],
     cache: TokenCache,
     own: Mapping[str, "Questions"] | None = None,
+    chats: Mapping[str, "Transcripts"] | None = None,
 ) -> Prepared:
     """Every split, after the checks that need the tokenizer or more than one split.
 
-    `own` holds those that an objective has read in its own way. The rest are tasks or text.
+    `own` and `chats` hold those that an objective has read itself. The rest are tasks or text.
     """
     from pinfold.data.tasks import prepare_task  # With NumPy, which `plan` spares.
 
     if run.torch and run.data.train.raw:
         return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
-    check_vocabulary(run, reads_plain_text=not own)
-    questions = dict(own or {})
+    check_vocabulary(run, reads_plain_text=not (own or chats))
+    questions, chats = dict(own or {}), dict(chats or {})
     tasks = [split for split in run.data.sources if split.startswith("tasks.")]
     questions |= {split: prepare_task(run, split, digests) for split in tasks}
-    texts = {
-        s: prepare_split(run, s, digests, cache) for s in run.data.sources if s not in questions
-    }
+    rest = (split for split in run.data.sources if split not in questions and split not in chats)
+    texts = {split: prepare_split(run, split, digests, cache) for split in rest}
     for trained, held_out in itertools.product(texts, repeat=2):
         if is_trained_on(trained) and not is_trained_on(held_out) and not run.data.allow_overlap:
             _check_apart(texts, trained, held_out, cache)
-    return Prepared(texts, questions, digests)
+    return Prepared(texts, questions, digests, chats=chats)
 
 
 def _prepare_raw(run: Run, task: Task, digests: Mapping[str, str]) -> dict[str, Raw]:
@@ -134,7 +141,7 @@ def _check_apart(
 def check_vocabulary(run: Run, reads_plain_text: bool) -> None:
     if run.data.train.raw:
         return
-    tokenizer = Tokenizer.load(run.data.tokenizer)
+    tokenizer = Tokenizer.of(run.data)
     if problem := vocabulary_problem(run, tokenizer):
         raise InputError(problem)
     check_tokenizer(run, tokenizer, reads_plain_text)

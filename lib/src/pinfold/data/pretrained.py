@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pinfold.data import hub
+from pinfold.data import hub, trials
 from pinfold.data.files import DataFile, find_all, reading
 from pinfold.data.tensors import Tensors
 from pinfold.spec.data import check_path, has_revision, why_missing
@@ -28,16 +28,22 @@ _ASSUMED = {
     "mlp_bias": False,
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
-    "quantization_config": None,
-    "is_causal": True,
-    "transformers_weights": None,
 }
+"""By our own families. A model that has other values is transformers' to build."""
+_REQUIRED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
+_INCIDENTAL = ("_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype")
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"rms_norm_eps": 1e-6},
     "qwen3": {"rms_norm_eps": 1e-6, "head_dim": 128, "num_key_value_heads": 32},
     "olmo3": {"rms_norm_eps": 1e-5, "sliding_window": 4096},
+    "qwen2": {"rms_norm_eps": 1e-6, "num_key_value_heads": 32},
+    "mistral": {"rms_norm_eps": 1e-6, "num_key_value_heads": 8, "sliding_window": 4096},
 }
 """What transformers takes for a key that a config lacks."""
+
+
+class _ForeignError(Exception):
+    """Names what a model has, and our own families lack."""
 
 
 class Pretrained:
@@ -56,10 +62,29 @@ class Pretrained:
 
     @functools.cached_property
     def model(self) -> Transformer:
+        for key in _differing(self.config, _REQUIRED):
+            raise InputError(
+                f"{self.path} has {key} {self.config[key]}, which pinfold cannot train. It takes "
+                "causal language models with unquantized weights in safetensors."
+            )
+        try:
+            return self._native()
+        except _ForeignError as lacking:
+            if not trials.has_transformers():
+                raise InputError(
+                    f'{self.path} has {lacking}, which the engine levanter lacks. engine="torch" '
+                    "trains it, in an experiment that depends on pinfold[torch], such as "
+                    "`pinfold new DIR --engine torch` makes."
+                ) from None
+        kept = self.config.keys() - {*_INCIDENTAL, "transformers_version"}
+        shape = trials.of_config({key: self.config[key] for key in sorted(kept)}, self.path)
+        return Transformer(**shape, weights=self.path)
+
+    def _native(self) -> Transformer:
         if (kind := str(self.config.get("model_type"))) not in _DEFAULTS:
             raise self._unsupported("model_type", kind)
         config = _DEFAULTS[kind] | self.config
-        for key in (key for key in _ASSUMED if config.get(key, _ASSUMED[key]) != _ASSUMED[key]):
+        for key in _differing(config, _ASSUMED):
             raise self._unsupported(key, config[key])
         with reading(f"{self.path}/config.json"):
             if kind == "olmo3" and not config.get("layer_types"):
@@ -68,7 +93,11 @@ class Pretrained:
                     for layer in range(config["num_hidden_layers"])
                 ]
             rope = self._rope()
-            is_windowed = "sliding_attention" in (config.get("layer_types") or ())
+            is_windowed = kind == "mistral" or "sliding_attention" in (
+                config.get("layer_types") or ()
+            )
+            if is_windowed and kind not in ("olmo3", "mistral"):
+                raise self._unsupported("layer_types", "with a window")
             model = Transformer(
                 architecture=config["model_type"],
                 weights=self.path,
@@ -100,7 +129,14 @@ class Pretrained:
                 f"{self.path} holds an adapter, which transformers would add to the model. Merge "
                 f"it into the weights, or move {_ADAPTER} away."
             )
-        self._tensors.check(self.model, self.path)
+        tensors = self._tensors  # Raises if a file is cut short.
+        with contextlib.suppress(_ForeignError):  # transformers says so as it loads them.
+            tensors.check(self._native(), self.path)
+
+    @property
+    def index(self) -> dict[str, Any]:
+        """Which file holds each tensor, if there are several."""
+        return {} if self._shards == [_WEIGHTS] else self._json(_INDEX)
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -122,7 +158,10 @@ class Pretrained:
             found = find_all(self._folder)
         files = {name: self._folder / name for name in [*_DESCRIPTIONS, *self._shards]}
         for name in (name for name in self._shards if files[name].path not in found):
-            raise InputError(f"{self.path} has no {name}. pinfold reads weights as safetensors.")
+            raise InputError(
+                f"{self.path} has no {name}. pinfold reads weights as safetensors. To train from "
+                "its config alone, set model.weights to none."
+            )
         present = {n: DataFile(f, "", *found[f.path]) for n, f in files.items() if f.path in found}
         return digest({name: file.sha256() for name, file in present.items()})
 
@@ -195,11 +234,12 @@ class Pretrained:
             original_length=rope["original_max_position_embeddings"],
         )
 
-    def _unsupported(self, key: str, value: object) -> InputError:
-        return InputError(
-            f"{self.path} has {key} {value}, which pinfold cannot train. It takes unquantized "
-            "llama, qwen3 and olmo3 models with no biases, and plain or Llama 3 rotary positions."
-        )
+    def _unsupported(self, key: str, value: object) -> _ForeignError:
+        return _ForeignError(f"{key} {value}")
+
+
+def _differing(config: dict[str, Any], usual: dict[str, Any]) -> list[str]:
+    return [key for key in usual if config.get(key, usual[key]) != usual[key]]
 
 
 def pretrained_in(run: Run) -> dict[str, Pretrained]:
@@ -222,7 +262,11 @@ def check_weights(run: Run) -> None:
 def check_shapes(run: Run) -> None:
     ours = run.model.resolved().replace(weights=None).to_dict()
     for pretrained in pretrained_in(run).values():
-        theirs = pretrained.model.replace(weights=None).to_dict()
+        theirs = pretrained.model.replace(weights=None).resolved().to_dict()
+        theirs["vocab_size"] = max(theirs["vocab_size"], ours["vocab_size"])  # It can grow.
+        if run.model.is_foreign:
+            # Its dropout may change, for one. The worker holds the tensors against the rest.
+            theirs["config"] = ours["config"]
         if unequal := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
             raise InputError(
                 f"{pretrained.path} is another shape than the run's model. It has "

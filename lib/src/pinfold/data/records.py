@@ -18,7 +18,16 @@ from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 
 _MOST_NAMED = 20
-IN_A_HEADER = ("chosen", "messages", "conversations", "prompt", "question", "query", "ctx")
+IN_A_HEADER = (
+    "chosen",
+    "messages",
+    "conversations",
+    "instruction",
+    "prompt",
+    "question",
+    "query",
+    "ctx",
+)
 _LISTS = ("choices", "options", "endings", "tools", "history")
 _OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 

@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.data.blocks import ArrayFile
 from pinfold.data.packing import Packing
+from pinfold.data.questions import Option
+from pinfold.data.transcripts import Transcripts
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 
 PADDING_SEGMENT = -1
 Address = tuple[str, int]
 """A split, and a row of it."""
+Packed = Packing | Transcripts
 _FETCHERS, _ROWS_AHEAD = 16, 32
 
 
@@ -26,19 +30,28 @@ class Row:
     tokens: NDArray[np.int32]
     segments: NDArray[np.int32]
     """Which document of the row each token is from. Attention stays within one."""
+    weights: NDArray[np.float32] | None = None
+    """At each position, how much the next token counts. None: alike, within each document."""
+
+    def loss_weights(self, count_padding: bool = False) -> NDArray[np.float32]:
+        if self.weights is None:
+            return self.targets(count_padding).astype(np.float32)
+        return self.weights
 
     def targets(self, count_padding: bool = False) -> NDArray[np.bool_]:
         """The positions whose next token counts in the loss."""
+        if self.weights is not None:
+            return self.weights > 0
         inside = (self.segments[1:] == self.segments[:-1]) & (self.segments[1:] != PADDING_SEGMENT)
         return np.append(inside | count_padding, False)
 
 
-def read_rows(packing: Packing, numbers: Sequence[int], pad_id: int) -> list[Row]:
+def read_rows(packing: Packed, numbers: Sequence[int], pad_id: int) -> list[Row]:
     return _each([packing], lambda number: _read_row(packing, number, pad_id), numbers)
 
 
 def read_addresses(
-    texts: Mapping[str, Packing], addresses: Sequence[Address], pad_id: int
+    texts: Mapping[str, Packed], addresses: Sequence[Address], pad_id: int
 ) -> list[Row]:
     return _each(texts.values(), lambda at: _read_row(texts[at[0]], at[1], pad_id), addresses)
 
@@ -49,23 +62,40 @@ def count_targets(texts: Mapping[str, Packing], addresses: Sequence[Address]) ->
     return sum(length - 1 for pieces in rows for _, length in pieces)
 
 
-def reading_ahead(
-    texts: Mapping[str, Packing], batches: Iterable[list[Address]]
-) -> Iterator[list[Address]]:
-    """The same batches, each after its rows have been fetched from the store and kept."""
+def reading_ahead[A: tuple[Any, ...]](
+    texts: Mapping[str, Packed], batches: Iterable[list[A]]
+) -> Iterator[list[A]]:
+    """The same batches, each after its rows have been fetched from the store and kept.
+
+    Their items start with an address.
+    """
     if _are_local(texts.values()):
         yield from batches
         return
-    ahead: deque[tuple[list[Address], list[Future[Row]]]] = deque()
+    ahead: deque[tuple[list[A], list[Future[Row]]]] = deque()
     for batch in batches:
-        ahead.append((batch, [_fetchers().submit(_read_row, texts[s], n, 0) for s, n in batch]))
+        ahead.append((batch, [_fetchers().submit(_read_row, texts[s], n, 0) for s, n, *_ in batch]))
         if len(ahead) > 1 and len(ahead) * len(batch) > _ROWS_AHEAD:
             wait(ahead[0][1])
             yield ahead.popleft()[0]
     yield from (batch for batch, _ in ahead)
 
 
-def _read_row(packing: Packing, number: int, pad_id: int) -> Row:
+def joined(documents: Sequence[Option], length: int, pad_id: int) -> Row:
+    """A row that scores only what its documents mark."""
+    tokens = np.full(length, pad_id, np.int32)
+    segments = np.full(length, PADDING_SEGMENT, np.int32)
+    weights, at = np.zeros(length, np.float32), 0
+    for segment, document in enumerate(documents):
+        end = at + len(document.tokens)
+        tokens[at:end], segments[at:end] = document.tokens, segment
+        weights[at : end - 1], at = document.scored[1:], end
+    return Row(tokens, segments, weights)
+
+
+def _read_row(packing: Packed, number: int, pad_id: int) -> Row:
+    if isinstance(packing, Transcripts):
+        return joined(packing.in_row(number), packing.seq_len, pad_id)
     tokens = np.full(packing.seq_len, pad_id, np.int32)
     segments = np.full(packing.seq_len, PADDING_SEGMENT, np.int32)
     at = 0
@@ -86,13 +116,13 @@ def _pieces(packing: Packing, number: int) -> list[list[int]]:
     return list(pieces.read(2 * first, 2 * (end - first)).reshape(-1, 2).tolist())
 
 
-def _each[A, R](packings: Iterable[Packing], read: Callable[[A], R], items: Sequence[A]) -> list[R]:
+def _each[A, R](packings: Iterable[Packed], read: Callable[[A], R], items: Sequence[A]) -> list[R]:
     """From a store, many at a time: each request waits far longer than it works."""
     return list((map if _are_local(packings) else _fetchers().map)(read, items))
 
 
-def _are_local(packings: Iterable[Packing]) -> bool:
-    return not any(one.folder.fs for one in packings)
+def _are_local(packings: Iterable[Packed]) -> bool:
+    return not any(one.folders[0].fs for one in packings)
 
 
 @functools.cache

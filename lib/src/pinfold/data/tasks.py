@@ -24,7 +24,7 @@ _ANSWERS = ("answer", "label", "gold", "answerkey")
 
 
 def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
-    source, tokenizer = run.data.sources[split], Tokenizer.load(run.data.tokenizer)
+    source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
 
     def make() -> Iterator[Question | str]:
         for record in read_records(source, split):

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from pinfold.data.files import reading
 from pinfold.spec.errors import InputError
-from pinfold.spec.model import Transformer
+from pinfold.spec.model import EMBEDDINGS, HEAD, Transformer
 from pinfold.store.location import Location
 
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _MAX_HEADER_BYTES = 10**8
 _CHUNK_BYTES = 2**22
@@ -43,7 +42,7 @@ class Tensors:
     @functools.cached_property
     def has_own_head(self) -> bool:
         """Whether an output head is stored that is no copy of the embeddings."""
-        head, embeddings = self._found.get(_HEAD), self._found.get(_EMBEDDINGS)
+        head, embeddings = self._found.get(HEAD), self._found.get(EMBEDDINGS)
         if not (head and embeddings):
             return False
         if (head.dtype, head.shape) != (embeddings.dtype, embeddings.shape):
@@ -58,7 +57,7 @@ class Tensors:
             )
 
     def _problems(self, model: Transformer) -> Iterator[str]:
-        wanted = _shapes(model)
+        wanted = {name: list(one.shape) for name, one in model.tensors.items()}
         for name, shape in wanted.items():
             if not (tensor := self._found.get(name)):
                 yield f"it has no tensor {name}"
@@ -67,9 +66,9 @@ class Tensors:
             elif tensor.dtype not in _FLOATS:
                 yield f"{name} is quantized, as {tensor.dtype}"
         for name in (name for name in self._found if name not in wanted):
-            if name == _HEAD and self.has_own_head:
-                yield f"tie_word_embeddings is true, but it has an {_HEAD} of its own"
-            elif name != _HEAD and not name.endswith("rotary_emb.inv_freq"):
+            if name == HEAD and self.has_own_head:
+                yield f"tie_word_embeddings is true, but it has an {HEAD} of its own"
+            elif name != HEAD and not name.endswith("rotary_emb.inv_freq"):
                 yield f"nothing would use its tensor {name}"
 
 
@@ -87,31 +86,3 @@ def _read_header(file: Location) -> dict[str, _Tensor]:
     if (size := file.size()) < (end := max((t.end for t in found.values()), default=0)):
         raise InputError(f"{file} is cut short: it has {size:,} of {end:,} bytes. Copy it again.")
     return found
-
-
-def _shapes(model: Transformer) -> dict[str, list[int]]:
-    width, inner, size = model.width, model.mlp_width, model.effective_head_size
-    queries, keys = model.heads * size, model.effective_kv_heads * size
-    is_olmo = model.architecture == "olmo3"
-    layer = {
-        "self_attn.q_proj": [queries, width],
-        "self_attn.k_proj": [keys, width],
-        "self_attn.v_proj": [keys, width],
-        "self_attn.o_proj": [width, queries],
-        "mlp.gate_proj": [inner, width],
-        "mlp.up_proj": [inner, width],
-        "mlp.down_proj": [width, inner],
-        "post_attention_layernorm": [width],
-        "post_feedforward_layernorm" if is_olmo else "input_layernorm": [width],
-    }
-    if model.architecture != "llama":
-        layer["self_attn.q_norm"] = [queries if is_olmo else size]
-        layer["self_attn.k_norm"] = [keys if is_olmo else size]
-    tables = [_EMBEDDINGS, *([_HEAD] if not model.tie_embeddings else [])]
-    return {
-        **{name: [model.vocab_size, width] for name in tables},
-        **{
-            f"model.layers.{n}.{k}.weight": v for n in range(model.layers) for k, v in layer.items()
-        },
-        "model.norm.weight": [width],
-    }

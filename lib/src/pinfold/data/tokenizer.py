@@ -13,7 +13,7 @@ from typing import Any
 
 from pinfold.data.files import reading
 from pinfold.data.hub import small_files
-from pinfold.spec.data import has_revision, why_missing
+from pinfold.spec.data import Data, has_revision, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
@@ -78,6 +78,16 @@ class Tokenizer:
             files.pop("added_tokens.json", None)
         return tokenizer
 
+    @classmethod
+    def of(cls, data: Data) -> "Tokenizer":
+        """A run's, with its new special tokens."""
+        tokenizer = cls.load(data.tokenizer)
+        if not data.special_tokens:
+            return tokenizer
+        tokenizer.backend.add_special_tokens(list(data.special_tokens))
+        grown = {"tokenizer.json": tokenizer.backend.to_str().encode()}
+        return cls(tokenizer.path, tokenizer.files | grown)
+
     @functools.cached_property
     def sha256(self) -> str:
         return digest({name: hashlib.sha256(c).hexdigest() for name, c in self.files.items()})
@@ -106,6 +116,11 @@ class Tokenizer:
     @functools.cached_property
     def size(self) -> int:
         return int(max(self.backend.get_vocab().values(), default=-1)) + 1
+
+    @property
+    def learnt_size(self) -> int:
+        """Without the tokens that were added after the others."""
+        return int(max(self.backend.get_vocab(with_added_tokens=False).values(), default=-1)) + 1
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:

@@ -15,6 +15,7 @@ THINKING_TAGS = re.compile(r"</?think>")
 MAX_NESTING = 32
 _THINKING = re.compile(r"\A.*</think>\s*", re.DOTALL)
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _KNOWN_ROLES = ("system", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _WEIGHTS = {"weight": 1, "loss_weight": 1, "loss_mask": 1, "loss": 1, "masked": 0, "mask": 0}
@@ -60,6 +61,16 @@ def refuse_weights(record: Record, fields: dict[str, Any]) -> None:
             raise record.lost(name, "Every reply after the prompt counts alike. Remove the row")
 
 
+def is_scored(record: Record, reply: Message) -> bool:
+    """A weight of zero, or another tool's flag, keeps a reply as context. It takes the flag off."""
+    scored = True
+    for name in _WEIGHTS.keys() & reply.keys():
+        if reply[name] not in (0, 1):
+            raise record.lost(name, "A reply counts whole or not at all. Make it 0 or 1")
+        scored &= reply.pop(name) == _WEIGHTS[name]
+    return scored
+
+
 def is_blank(reply: Message) -> bool:
     return not (THINKING_TAGS.sub("", reply["content"]).strip() or reply.get("tool_calls"))
 
@@ -78,6 +89,9 @@ def _turn(record: Record, value: object) -> Message:
     unwanted = [*keys, "from", *REASONING_FIELDS * _ignores_reasoning(record)]
     more = {k: v for k, v in turn.fields.items() if k not in unwanted and v not in ("", [], {})}
     _check_nesting(record, more, "a turn")
+    if name == "function_call":  # ShareGPT's, where the content is the call.
+        calls = _objects(record, content, "function_call")
+        more["tool_calls"], content = [{"type": "function", "function": one} for one in calls], ""
     if "function_call" in more and "tool_calls" not in more:  # OpenAI's earlier layout.
         call = _parsed(record, more.pop("function_call"), "'function_call'")
         more["tool_calls"] = [{"type": "function", "function": call}]

@@ -75,7 +75,7 @@ def open_engine(
     run: Run, rank_info: RankInfo = ALONE, component: str | None = None
 ) -> contextlib.AbstractContextManager[Engine]:
     # Importing a framework takes seconds: the run is claimed and its log is open before that.
-    opener = pkgutil.resolve_name(component or ENGINES[run.engine])
+    opener = pkgutil.resolve_name(component or ENGINES[run.engine_name])
     return cast(contextlib.AbstractContextManager[Engine], opener(run, rank_info))
 
 

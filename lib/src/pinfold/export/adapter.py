@@ -1,12 +1,12 @@
 """A LoRA adapter: merged into its base, and in PEFT's format."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from pinfold.spec.data import has_revision
-from pinfold.spec.dpo import Lora
+from pinfold.spec.lora import Lora
 
 Weights = Mapping[str, Any]
 
@@ -16,14 +16,17 @@ def split_adapter(weights: Weights) -> tuple[Weights, Weights]:
     return base, {name: array for name, array in weights.items() if name not in base}
 
 
-def merged(base: Weights, adapter: Weights, lora: Lora) -> Weights:
+def merged(
+    base: Weights, adapter: Weights, lora: Lora, transposed: Collection[str] = ()
+) -> Weights:
+    """`transposed` names the weights that are stored with their inputs first, as GPT-2's are."""
+
     def merge(name: str) -> Any:
         a, b = (adapter.get(name.replace(".weight", f".lora_{side}.weight")) for side in "AB")
         if a is None or b is None:
             return base[name]
-        return np.asarray(base[name], np.float32) + np.float32(lora.scale) * np.asarray(
-            b
-        ) @ np.asarray(a)
+        change = np.float32(lora.scale) * np.asarray(b) @ np.asarray(a)
+        return np.asarray(base[name], np.float32) + (change.T if name in transposed else change)
 
     return {name: merge(name) for name in base}
 
@@ -32,9 +35,12 @@ def peft_weights(adapter: Weights) -> Weights:
     return {f"base_model.model.{name}": array for name, array in adapter.items()}
 
 
-def peft_config(lora: Lora, base: str) -> dict[str, Any]:
+def peft_config(lora: Lora, base: str, adapter: Weights, is_native: bool) -> dict[str, Any]:
     name, _, revision = base.removeprefix("hf://").partition("@")
     on_hub = has_revision(base) and "/" not in revision
+    adapted = [key.partition(".lora_")[0] for key in adapter if ".lora_" in key]
+    # Whole names, since another family may use a short one for what is not adapted.
+    modules = [f"{target}_proj" for target in lora.targets] if is_native else adapted
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -42,8 +48,8 @@ def peft_config(lora: Lora, base: str) -> dict[str, Any]:
         "revision": revision if on_hub else None,
         "r": lora.rank,
         "lora_alpha": lora.alpha or lora.rank,
-        "lora_dropout": 0.0,
+        "lora_dropout": lora.dropout or 0.0,
         "bias": "none",
-        "target_modules": [f"{target}_proj" for target in lora.targets],
+        "target_modules": list(dict.fromkeys(modules)),
         "inference_mode": True,
     }

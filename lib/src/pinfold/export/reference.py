@@ -33,14 +33,19 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
     parts += ["post_feedforward_layernorm" if _is_olmo(config) else "input_layernorm"]
     parts += [f"self_attn.{name}_proj" for name in "qkvo"]
     parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
-    parts += ["self_attn.q_norm", "self_attn.k_norm"] if config["model_type"] != "llama" else []
+    parts += [
+        f"self_attn.{name}_norm" for name in "qk" if config["model_type"] in ("qwen3", "olmo3")
+    ]
+    biases = [f"self_attn.{name}_proj.bias" for name in "qkv" if config["model_type"] == "qwen2"]
     angles = np.arange(len(tokens), dtype=np.float32)[:, None] * _rope_frequencies(config)
     embeddings = take("model.embed_tokens.weight")
     hidden = embeddings[tokens]
     for number in range(config["num_hidden_layers"]):
         weights = {part: take(f"model.layers.{number}.{part}.weight") for part in parts}
+        weights |= {name: take(f"model.layers.{number}.{name}") for name in biases}
         slides = _is_olmo(config) and config["layer_types"][number] == "sliding_attention"
-        window = config["sliding_window"] if slides else len(tokens)
+        slides = slides or config["model_type"] == "mistral"
+        window = (slides and config["sliding_window"]) or len(tokens)
         hidden = _layer(config, weights, hidden, angles, window)
     head = embeddings if config["tie_word_embeddings"] else take("lm_head.weight")
     logits = _rms_norm(config, hidden, take("model.norm.weight")) @ head.T
@@ -99,9 +104,9 @@ def _layer(
     normed = norm(hidden, "input_layernorm", if_olmo=False)
 
     def heads(name: str, count: int) -> Array:
-        x = norm(
-            normed @ weights[f"self_attn.{name}_proj"].T, f"self_attn.{name}_norm", if_olmo=True
-        )
+        projection = f"self_attn.{name}_proj"
+        x = normed @ weights[projection].T + weights.get(f"{projection}.bias", 0)
+        x = norm(x, f"self_attn.{name}_norm", if_olmo=True)
         x = norm(
             x.reshape(length, count, size).swapaxes(0, 1), f"self_attn.{name}_norm", if_olmo=False
         )

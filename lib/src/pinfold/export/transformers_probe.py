@@ -23,6 +23,9 @@ def main(folder: str) -> None:
         from peft import PeftModel
 
         base = AutoModelForCausalLM.from_pretrained(**probe["base"], dtype=torch.float32)
+        size = model.get_input_embeddings().num_embeddings
+        if size != base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(size, mean_resizing=False)
         models["adapter"] = PeftModel.from_pretrained(base, f"{folder}/adapter")
     with torch.inference_mode():
         tokens = torch.tensor([probe["tokens"]])

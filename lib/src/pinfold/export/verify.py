@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.export.writer import ADAPTER, BASE
+from pinfold.export.writer import ADAPTER, BASE, Foreign
 from pinfold.project.tools import uv
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import PinfoldError
@@ -30,19 +30,22 @@ def probe_tokens(vocabulary: int, length: int) -> Any:
     return np.random.default_rng(0).integers(vocabulary, size=length, dtype=np.int32)
 
 
-def check_read_back(folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any) -> float:
-    """The logits' error when the files are read back without torch. Raises if it is too large."""
+def check_read_back(
+    folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any, foreign: Foreign | None = None
+) -> float:
+    """The logits' error when the files are read back. Raises if it is too large."""
     from pinfold.export.reference import reference_logits
 
     exported = Tokenizer.load(str(folder))
     text = _sample_text(tokenizer, tokens)
     if exported.encode([text]) != tokenizer.encode([text]):
         raise PinfoldError("The exported tokenizer does not give the ids that training used.")
-    return _logit_error("read back from disk", reference_logits(folder, tokens), expected)
+    found = (foreign.logits_from if foreign else reference_logits)(folder, tokens)
+    return _logit_error("read back from disk", found, expected)
 
 
 def check_in_transformers(
-    folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any
+    folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any, is_native: bool = True
 ) -> dict[str, float]:
     """The same under torch, in environments of its own so that no experiment has to lock torch."""
     text = _sample_text(tokenizer, tokens)
@@ -53,7 +56,7 @@ def check_in_transformers(
         "loading_problems": [],
     }
     errors = {}
-    for version in TRANSFORMERS:
+    for version in TRANSFORMERS if is_native else TRANSFORMERS[-1:]:
         label = f"transformers {version}"
         found, logits = _run_in_transformers(version, folder, text, tokens)
         for key in (key for key in wanted if found[key] != wanted[key]):

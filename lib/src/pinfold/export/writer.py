@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -15,33 +15,60 @@ from pinfold.data.pretrained import Pretrained
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.adapter import merged, peft_config, peft_weights, split_adapter
 from pinfold.spec.errors import InputError
-from pinfold.spec.model import Transformer
+from pinfold.spec.model import EMBEDDINGS, HEAD, Transformer
 from pinfold.spec.run import Run
 
 MAX_SHARD_BYTES = 5 * 10**9
 ADAPTER, BASE = "adapter", "base"
 """Folders in an export. The base is written only if it is random, and so nowhere else to be had."""
-_CLASSES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM", "olmo3": "Olmo3ForCausalLM"}
+
+
+class Foreign(Protocol):
+    """A family that only transformers knows, as the engine that built it describes it."""
+
+    transposed: Collection[str]
+    tables: Collection[str]
+    """The embeddings and the head."""
+
+    def save(self, folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the config."""
+
+    def logits_from(self, folder: Path, tokens: Any) -> Any: ...
 
 
 def write_export(
-    folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any], home: str = ""
+    folder: Path,
+    run: Run,
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Any],
+    home: str = "",
+    foreign: Foreign | None = None,
 ) -> None:
     """`home` is where the folder will be. An adapter among the weights is merged, and kept too."""
-    if lora := run.lora:
+    if lora := run.adapter:
         base, adapter = split_adapter(weights)
         if not run.model.weights:
             (folder / BASE).mkdir()
-            _write_model(folder / BASE, run, tokenizer, base)
+            _write_model(folder / BASE, run, tokenizer, base, foreign)
         (folder / ADAPTER).mkdir()
-        config = peft_config(lora, run.model.weights or f"{home or folder}/{BASE}")
+        config = peft_config(
+            lora, run.model.weights or f"{home or folder}/{BASE}", adapter, not foreign
+        )
         _write_json(folder / ADAPTER / "adapter_config.json", config)
-        _save(peft_weights(adapter), folder / ADAPTER / "adapter_model.safetensors")
-        weights = merged(base, adapter, lora)
-    _write_model(folder, run, tokenizer, weights)
+        names = foreign.tables if foreign else (EMBEDDINGS, HEAD)
+        tables = {name: base[name] for name in names if name in base and lora.embeddings}
+        _save(peft_weights({**adapter, **tables}), folder / ADAPTER / "adapter_model.safetensors")
+        weights = merged(base, adapter, lora, foreign.transposed if foreign else ())
+    _write_model(folder, run, tokenizer, weights, foreign)
 
 
-def _write_model(folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[str, Any]) -> None:
+def _write_model(
+    folder: Path,
+    run: Run,
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Any],
+    foreign: Foreign | None,
+) -> None:
     start = Pretrained(run.model.weights) if run.model.weights else None
     # Tuning on short rows does not shorten what a model can read.
     length = max(run.train.seq_len, start.config.get("max_position_embeddings", 0) if start else 0)
@@ -54,10 +81,14 @@ def _write_model(folder: Path, run: Run, tokenizer: Tokenizer, weights: Mapping[
     sampling = dict(start.generation if start else {})
     for stale in ("_from_model_config", "transformers_version"):
         sampling.pop(stale, None)
-    _write_json(folder / "config.json", model_config(run.model, length) | token_ids)
+    if foreign:
+        config = foreign.save(folder, weights)
+    else:
+        config = model_config(run.model, length)
+        _write_weights(folder, weights)
+    _write_json(folder / "config.json", config | token_ids)
     _write_json(folder / "generation_config.json", sampling | token_ids)
     _write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)
-    _write_weights(folder, weights)
 
 
 def _end_of_turn(run: Run, tokenizer: Tokenizer) -> list[int]:
@@ -78,7 +109,8 @@ def model_config(model: Transformer, seq_len: int) -> dict[str, Any]:
     windows = {"layer_types": model.layer_types, "sliding_window": model.sliding_window or seq_len}
     return {
         **(windows if model.architecture == "olmo3" else {}),
-        "architectures": [_CLASSES[model.architecture]],
+        **({"sliding_window": model.sliding_window} if model.architecture == "mistral" else {}),
+        "architectures": [f"{model.architecture.capitalize()}ForCausalLM"],
         "model_type": model.architecture,
         "vocab_size": model.vocab_size,
         "hidden_size": model.width,

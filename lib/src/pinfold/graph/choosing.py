@@ -42,8 +42,8 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> C
 
 
 def check_metric(best: Best, candidate: object) -> None:
-    """As far as a run's settings tell. A torch task, like a function, names its own metrics."""
-    if not isinstance(candidate, Run) or candidate.torch:
+    """As far as a run's settings tell. The experiment's own code names its own metrics."""
+    if not isinstance(candidate, Run) or candidate.torch or candidate.loss:
         return
     known = objective_of(candidate).metrics()
     for split in candidate.data.sources:

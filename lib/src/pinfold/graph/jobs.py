@@ -49,7 +49,9 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         return ArtifactJob(artifact=plan.node, **shared)
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
     shorter = tuple(shorter_runs(plan))
-    return RunJob(run=run, engine=ENGINES[run.engine], shorter_runs=shorter, **shared, **details)
+    return RunJob(
+        run=run, engine=ENGINES[run.engine_name], shorter_runs=shorter, **shared, **details
+    )
 
 
 def describe_submission(site: Site, plan: Workable, job: Job) -> Document:

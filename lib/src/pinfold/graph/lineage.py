@@ -52,18 +52,21 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
             f"Set train.init.step. Choose from: {kept}."
         )
     step = folder.checkpoints.choose(init.step)
-    if bool(record["spec"].get("torch")) != bool(run.torch):
+    theirs = Run.from_dict(record["spec"])
+    if theirs.engine_name != run.engine_name:
         raise InputError(
             f"train.init: torch and Levanter cannot load each other's checkpoints, and "
             f"{record['name']} was trained with the other."
         )
     check_shape(run, record["spec"]["model"], record["name"])
-    if record["inputs"]["tokenizer"] != inputs["tokenizer"]:
+    added = (theirs.data.special_tokens, run.data.special_tokens)
+    if record["inputs"]["tokenizer"] != inputs["tokenizer"] or added[0] != added[1]:
         raise InputError(
             f"train.init: {record['name']} was trained with another tokenizer, "
-            f"{record['spec']['data']['tokenizer']}. Set data.tokenizer to that one."
+            f"{record['spec']['data']['tokenizer']}. Set data.tokenizer and data.special_tokens "
+            "to that run's."
         )
-    _check_adapters(run, init, record, inputs, folder)
+    _check_adapters(run, theirs, init, record, inputs, folder)
     if init.load == "state" and step >= run.train.total_steps:
         raise InputError(
             f"train.init.load=state goes on from step {step}, but the run ends at step "
@@ -75,22 +78,19 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
 
 def check_shape(run: Run, theirs: Mapping[str, object], parent: str) -> None:
     ours = run.model.resolved().to_dict()
-    shapes = [key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding"))]
+    shapes = [
+        key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding", "config"))
+    ]
     if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:
         listed = ", ".join(f"model.{key}={theirs.get(key)}" for key in unequal)
         raise InputError(f"train.init: {parent} is another shape. It has {listed}.")
 
 
 def _check_adapters(
-    run: Run, init: Init, record: Record, inputs: Mapping[str, str], folder: NodeFolder
+    run: Run, parent: Run, init: Init, record: Record, inputs: Mapping[str, str], folder: NodeFolder
 ) -> None:
     """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
-    spec, lora = record["spec"], run.lora
-    theirs = [
-        (spec.get("dpo") or {}).get("lora"),
-        record["inputs"].get("weights") or spec["train"]["seed"],
-    ]
-    ours: list[object] = [lora and lora.to_dict(), inputs.get("weights") or run.train.seed]
+    theirs, ours = _adapted(parent, record["inputs"]), _adapted(run, inputs)
     if (theirs[0] or ours[0]) and theirs != ours:
         raise InputError(
             f"train.init: {record['name']} has another adapter, or other weights under it. To "
@@ -98,8 +98,20 @@ def _check_adapters(
         )
     if init.load == "state":
         objective_of(run).check_going_on(record, theirs == ours)
-        if spec["optimizer"].get("function") != run.get("optimizer.function"):
+        if _stateful(parent) != _stateful(run):
             raise InputError(
                 f"train.init.load=state would take the state of another optimizer from "
                 f"{record['name']}. Load only the weights."
             )
+
+
+def _adapted(run: Run, inputs: Mapping[str, str]) -> list[object]:
+    """Its adapter's shape, and the weights under that."""
+    lora = run.adapter and run.adapter.resolved().replace(dropout=None)
+    return [lora, inputs.get("weights") or run.train.seed]
+
+
+def _stateful(run: Run) -> list[object]:
+    """What decides the layout of its optimizer's state."""
+    settings = ("function", "groups", "skip_outliers")
+    return [type(run.optimizer), *(run.get(f"optimizer.{name}") for name in settings)]

@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from pinfold.data import trials
 from pinfold.data.files import content_digest, digest_without_reading, names_digest
 from pinfold.data.inputs import Input
 from pinfold.data.pretrained import Pretrained, pretrained_in
@@ -17,17 +19,17 @@ from pinfold.graph.lineage import find_parent
 from pinfold.graph.plans import ArtifactPlan, Plan, TokensPlan, with_paths
 from pinfold.graph.site import Site
 from pinfold.graph.tokenizing import packed_rows, plan_tokenizing, token_cache
+from pinfold.graph.vocabulary import with_room_for_new_tokens
 from pinfold.objectives import objective_of
 from pinfold.project.identity import node_id
 from pinfold.project.imports import Imports
-from pinfold.project.signature import Call, checked_options, require_importable
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import module_of
 from pinfold.spec.data import Source, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.node import is_reference
-from pinfold.spec.optimizer import Optimizer
 from pinfold.spec.run import Run, is_location
+from pinfold.spec.signature import Call, checked_options, require_importable
 from pinfold.store.documents import digest
 from pinfold.store.runs import RUN_ID
 
@@ -60,7 +62,7 @@ class Planner:
         self._input_digest = functools.cache(self._read_input_digest)
 
     def plan(self, run: Run) -> Plan:
-        run, store = self._with_optimizer(self.anchored(run)), self._site.store
+        run, store = self._settled(run), self._site.store
         imports, inputs, provisional = self._inputs_of(run)
         tokenizing = plan_tokenizing(self._site, run, inputs, provisional)
         if tokenizing and objective_of(run).counts_packed_rows:
@@ -71,6 +73,8 @@ class Planner:
         cache = dataclasses.replace(token_cache(self._site), home=None)
         steps, tokens = objective_of(run, cache).length(inputs)
         run = _spelled_out(run, steps)
+        if run.schedule.function:
+            trials.check_schedule(run)
         parent = None
         if run.train.init and not is_reference(run.train.init.run):
             parent = find_parent(run, run.train.init, store, inputs)
@@ -87,7 +91,7 @@ class Planner:
         if objective_of(run).has_known_length:
             with contextlib.suppress(UntokenizedError):
                 return self.plan(run)
-        self._inputs_of(self._with_optimizer(self.anchored(run)))  # Raises what is wrong.
+        self._inputs_of(self._settled(run))  # Raises what is wrong.
         return None
 
     def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
@@ -120,11 +124,23 @@ class Planner:
             require_importable(call.owner, modules.imported_by(module_of(call.function)))
         return options or None
 
-    def _with_optimizer(self, run: Run) -> Run:
-        if not isinstance(run.optimizer, Optimizer):
-            return run
-        call = Call.of_optimizer(run.optimizer, run.traits.optimizer_parameters)
-        return run.replace(optimizer=run.optimizer.replace(options=self._options(call)))
+    def _settled(self, run: Run) -> Run:
+        """With whole paths, checked options, and embeddings for all of its tokens."""
+        run = self.anchored(run)
+        options = {f"{path}.options": self._options(call) for path, call in run.calls.items()}
+        run = with_room_for_new_tokens(run.override(options) if options else run)
+        # A node's model is known only once it has been made.
+        if run.optimizer.groups and not is_reference(run.model.weights or ""):
+            found = run.inventory.parameters
+            run.optimizer.check_groups([name for name in found if found[name].is_trained])
+        if run.model.is_foreign and run.train.seq_len > (
+            most := run.inventory.positions or math.inf
+        ):
+            raise InputError(
+                f"This {run.model.architecture} has {most:,} positions, and train.seq_len is "
+                f"{run.train.seq_len:,}. Lower that."
+            )
+        return run
 
     def _inputs_of(self, run: Run) -> tuple[Imports, dict[str, str], bool]:
         """With whether they are provisional."""
@@ -234,6 +250,7 @@ def _spelled_out(run: Run, steps: int) -> Run:
         "schedule": run.schedule.resolved(steps, run.train.tokens_per_step),
         "model": run.model.resolved(),
         "torch": run.torch and run.torch.resolved(),
+        "engine": "torch" if run.engine_name == "torch" and not run.torch else None,
         "train.steps": steps,
         "data.seed": run.train.seed if run.data.seed is None else run.data.seed,
     }

@@ -148,6 +148,7 @@ def _run_header(plan: Plan) -> Document:
         "parameters": run.parameters,
         "trained_parameters": run.trained_parameters,
         "non_embedding_parameters": run.non_embedding_parameters,
+        "flops_per_token": run.flops_per_token,
         "steps": run.train.total_steps,
         "tokens": plan.tokens,
         **({"milestones": run.milestones} if run.milestones else {}),

@@ -1,6 +1,5 @@
 """What keeps a node from working where it is sent, found before anything is started."""
 
-import functools
 import logging
 import os
 from collections.abc import Iterable
@@ -53,13 +52,15 @@ def warn_of_idle_methods(site: Site, plans: Iterable[AnyPlan]) -> None:
 
 def check_models(plans: Iterable[AnyPlan]) -> None:
     """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
-    load, seen = functools.cache(Tokenizer.load), set()
+    tokenizers, seen = dict[object, Tokenizer](), set()
     for run in (node for node in sized_nodes(plans) if isinstance(node, Run)):
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
-            check_tokenizer(run, load(path), objective_of(run).reads_plain_text)
+            if (key := (path, run.data.special_tokens)) not in tokenizers:
+                tokenizers[key] = Tokenizer.of(run.data)
+            check_tokenizer(run, tokenizers[key], objective_of(run).reads_plain_text)
             # Only a warning: a plan may size a model for a tokenizer that is yet to come.
-            if problem := vocabulary_problem(run, load(path)):
+            if problem := vocabulary_problem(run, tokenizers[key]):
                 warn_once(f"`run` would refuse: {problem}")
         if (weights := tuple(one.path for one in pretrained_in(run).values())) not in seen:
             seen.add(weights)

@@ -66,7 +66,7 @@ def _list_shards(site: Site, plan: ArtifactPlan, workers: int) -> Document:
             }
         }
     for split in objective_of(plan.run).text_splits:
-        source, tokenizer = plan.run.data.sources[split], Tokenizer.load(plan.run.data.tokenizer)
+        source, tokenizer = plan.run.data.sources[split], Tokenizer.of(plan.run.data)
         parts = checked_parts(source, plan.inputs[split])
         held = token_shelf(source, tokenizer, home).find(parts)
         todo = still_to_do(parts, held, workers, LEAST_BYTES, source.max_tokens)

@@ -169,7 +169,7 @@ def _lacking_exports(plan: Plan) -> list[int]:
 def _has_lost_its_base(plan: Plan, export: str) -> bool:
     """PEFT finds the weights under an adapter by their full path."""
     config = plan.folder.location / export / "adapter" / "adapter_config.json"
-    if not plan.run.lora or not config.exists():
+    if not plan.run.adapter or not config.exists():
         return False
     base = json.loads(config.read())["base_model_name_or_path"]
     return bool(StoredPath.parse(base)) and not Location.parse(base).exists()

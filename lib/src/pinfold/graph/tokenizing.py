@@ -80,8 +80,11 @@ def _is_far(site: Site, source: Source, is_text: bool) -> bool:
 def _settings(run: Run) -> dict[str, object]:
     """Those that decide the rows, or whether they are refused. A sweep seldom varies any."""
     spec = deciding_settings(run.to_dict())
-    data = {name: value for name, value in spec["data"].items() if name != "seed"}
+    data = {
+        name: value for name, value in spec["data"].items() if name not in ("seed", "transform")
+    }
     declared = {split: [one.tokens, one.pairs] for split, one in run.data.sources.items()}
     pairs = {name: run.get(f"dpo.{name}") for name in ("holdout", "long_pairs", "one_per_prompt")}
+    pairs |= {"sft": run.sft.replace(lora=None).to_dict()} if run.sft else {}
     sizes = {"seq_len": run.train.seq_len, "vocab_size": run.model.vocab_size}
     return {"objective": run.objective_name, "data": data, "declared": declared, **pairs, **sizes}

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from pinfold.data.prepare import Prepared
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import TokenCache, is_tokenized
-from pinfold.spec.components import OBJECTIVES
-from pinfold.spec.data import why_missing
+from pinfold.spec.components import OBJECTIVES, TASK_TRAINER
+from pinfold.spec.data import is_trained_on, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.store.records import Record
@@ -21,7 +21,7 @@ class Objective(abc.ABC):
     """A launcher imports it too, so it imports a framework only inside a loss."""
 
     trainers: ClassVar[dict[str, str]]
-    """By engine, `MODULE:CLASS` of what takes its steps, unless the engine does that itself."""
+    """By engine, `MODULE:CLASS` of what takes its steps."""
     reads_plain_text: ClassVar[bool] = True
     options_in_a_row: ClassVar[int] = 0
     """If not 0, a row is a tree: a prompt, and this many replies that share it."""
@@ -33,18 +33,27 @@ class Objective(abc.ABC):
         self.cache = cache
 
     @property
+    def trainer(self) -> str:
+        return TASK_TRAINER if self.run.torch else self.trainers[self.run.engine_name]
+
+    @property
     def text_splits(self) -> list[str]:
         """Those that are tokenized into shards, and packed."""
-        own = () if self.reads_plain_text else ("train", "validation")
+        own = () if self.reads_plain_text else self.own_splits
         plain = (split for split, source in self.run.data.sources.items() if not source.raw)
         return [split for split in plain if split not in own and not split.startswith("tasks.")]
+
+    @property
+    def own_splits(self) -> list[str]:
+        """Those that have its kind of rows."""
+        return [s for s in self.run.data.sources if s == "validation" or is_trained_on(s)]
 
     def tokenized_splits(self, digests: Mapping[str, str]) -> list[str]:
         """Those of them whose tokens are in the cache."""
         sources, splits = self.run.data.sources, self.text_splits
         if not splits:
             return []
-        tokenizer = Tokenizer.load(self.run.data.tokenizer)
+        tokenizer = Tokenizer.of(self.run.data)
         return [
             s for s in splits if is_tokenized(sources[s], digests[s], tokenizer, self.cache.home)
         ]
@@ -78,7 +87,7 @@ class Objective(abc.ABC):
 
     def defaults(self) -> dict[str, object]:
         """Overrides that spell out its own, so that two spellings give one id."""
-        return {}
+        return self._adapter_at("lora")
 
     def metrics(self) -> list[str]:
         """Those that the run will end with, beside its texts' and tasks'."""
@@ -91,6 +100,10 @@ class Objective(abc.ABC):
     def levanter_loss(self, model: Any, example: Any, *, key: Any = None) -> Any:
         """Of packed rows, for Levanter's own step."""
         raise NotImplementedError
+
+    def _adapter_at(self, setting: str) -> dict[str, object]:
+        lora = self.run.adapter
+        return {"lora": None, setting: lora.resolved()} if lora else {}
 
     def _require(self, *settings: str) -> None:
         for setting in settings:

@@ -17,7 +17,10 @@ _METRICS = "loss accuracy margin_policy margin_ref chosen_reward rejected_reward
 
 
 class Preferences(Objective):
-    trainers: ClassVar[dict[str, str]] = {"levanter": "pinfold.engines.levanter.dpo:DpoEngine"}
+    trainers: ClassVar[dict[str, str]] = {
+        "levanter": "pinfold.engines.levanter.dpo:DpoEngine",
+        "torch": "pinfold.engines.torch.dpo:DpoEngine",
+    }
     reads_plain_text: ClassVar[bool] = False
     options_in_a_row: ClassVar[int] = 2
     has_reference: ClassVar[bool] = True
@@ -39,10 +42,10 @@ class Preferences(Objective):
         return not is_reference(source.path) or bool(source.pairs)
 
     def defaults(self) -> dict[str, object]:
-        train, lora, changes = self.run.train, self.settings.lora, dict[str, object]()
+        train, changes = self.run.train, self._adapter_at("dpo.lora")
         if not (train.eval_every or train.evaluations):
             changes["train.evaluations"] = _EVALUATIONS
-        return changes | ({"dpo.lora": lora.resolved()} if lora else {})
+        return changes
 
     def metrics(self) -> list[str]:
         is_scored = self.run.data.validation or self.settings.holdout
@@ -68,14 +71,15 @@ class Preferences(Objective):
 
     def _pairs(self, digests: Mapping[str, str]) -> tuple[int, float]:
         """With the tokens of one pair: their mean, or their limit if the pairs are not read."""
-        from pinfold.data.preferences import trained_on, training_pairs
+        from pinfold.data.held_out import trained_on
+        from pinfold.data.preferences import training_pairs
 
         run, source = self.run, self.run.data.train
         most = self.options_in_a_row * run.train.seq_len
         if source.is_large:
-            return trained_on(source.pairs or 0, self.settings), most
+            return trained_on(source.pairs or 0, self.settings.holdout), most
         self._require("data.train.path")
         if why_missing(run.data.tokenizer):
-            return trained_on(sum(1 for _ in read_records(source)), self.settings), most
+            return trained_on(sum(1 for _ in read_records(source)), self.settings.holdout), most
         pairs = training_pairs(run, self.settings, digests)
         return pairs.rows, float(pairs.column("tokens").mean())

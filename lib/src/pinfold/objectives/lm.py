@@ -11,7 +11,8 @@ from pinfold.spec.node import is_reference
 
 class LanguageModelling(Objective):
     trainers: ClassVar[dict[str, str]] = {
-        "levanter": "pinfold.engines.levanter.language:LanguageEngine"
+        "levanter": "pinfold.engines.levanter.language:LanguageEngine",
+        "torch": "pinfold.engines.torch.language:LanguageEngine",
     }
 
     def prepare(self, digests: Mapping[str, str]) -> Prepared:

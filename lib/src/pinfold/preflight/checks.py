@@ -46,7 +46,7 @@ def software_problems(run: Run, cluster: Cluster, hardware: Hardware, lock: Lock
     packages = packages_on(cluster, platform, lock)
     fix = f"List %s as {platform} under [tool.pinfold.accelerators], and run `uv run pinfold lock`."
     runtime = _RUNTIMES.get(platform)
-    if run.torch:
+    if run.engine_name == "torch":
         yield from _torch_problems(run, cluster, hardware, packages)
     elif runtime and not any(name.startswith(runtime[0]) for name in packages):
         yield f"Nothing in the lock can drive a {platform.upper()}. {fix % runtime[1]}"
@@ -73,6 +73,8 @@ def _torch_problems(
 ) -> Iterator[str]:
     if "torch" not in packages:
         yield "torch is not locked. Add it to the dependencies, and run `uv run pinfold lock`."
+    elif not run.torch and not {"transformers", "peft"} <= packages:
+        yield "transformers and PEFT are not locked. Depend on pinfold[torch], and lock again."
     elif hardware.platform == "tpu":
         yield "The torch worker runs on CPUs and NVIDIA GPUs, not on a TPU. Choose another cluster."
     elif hardware.platform == "gpu" and not has_cuda(packages):

@@ -46,7 +46,7 @@ class Fit:
         slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
         flops = self.run.flops_per_token * tokens * slower
         # Frozen weights need no gradient, which is one of a step's three products.
-        flops = flops * 2 // 3 if self.run.lora else flops
+        flops = flops * 2 // 3 if self.run.adapter else flops
         return flops / (hardware.peak_flops * hardware.devices * mfu) / 3600
 
 

@@ -4,11 +4,16 @@ The counts of saved arrays are what JAX keeps of a Levanter layer for the backwa
 factors were fitted to XLA's analysis, and `benchmarks/memory.py` checks them on other shapes.
 """
 
+import functools
+import re
+
+from pinfold.data import trials
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB
 from pinfold.spec.accelerators import Platform
+from pinfold.spec.inventory import size_of
+from pinfold.spec.optimizer import Muon, Optimizer
 from pinfold.spec.run import Run
-from pinfold.spec.task import Task
 
 _FLOAT32 = 4
 _VOCABULARY_BLOCK = 8192
@@ -31,9 +36,11 @@ def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
     """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
-    if run.torch:
-        return _with_torch(run, run.torch.load(), rows, shards)
-    model, length, lora = run.model, run.train.seq_len, run.lora
+    if run.engine_name == "torch":
+        return _with_torch(run, rows, shards)
+    if run.jax:
+        shards = 1  # Only arrays with named axes are sharded, and it may have none.
+    model, length, lora = run.model, run.train.seq_len, run.adapter
     objective = objective_of(run)
     if options := objective.options_in_a_row:
         # However many trees a device takes, its row is at most the transcripts of one.
@@ -43,7 +50,7 @@ def memory_by_part(
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
     compute = 2 if is_narrow and platform != "cpu" else _FLOAT32
     layer_weights = model.layer_matrix_parameters / tensor
-    unsplit = model.parameters - model.layers * model.layer_matrix_parameters
+    unsplit = run.parameters - model.layers * model.layer_matrix_parameters
     held = (model.layers * layer_weights + unsplit) / shards
     head = model.vocab_size * model.width
 
@@ -57,6 +64,8 @@ def memory_by_part(
         working = live * layer + 4 * scores * min(length, flash_block(run, platform)) ** 2
     kept = compute * tokens * model.width if run.execution.gradient_checkpointing else layer
     logits = 2.3 * _FLOAT32 * tokens * min(model.vocab_size, _VOCABULARY_BLOCK)
+    if run.loss:
+        logits += 4 * _FLOAT32 * tokens * model.vocab_size
     if options:
         logits = 3 * _FLOAT32 * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
         working += length**2  # The mask of its tree.
@@ -73,7 +82,7 @@ def memory_by_part(
     frozen = held * compute if lora else held * _FLOAT32 * objective.has_reference
     parts = {
         "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
-        "optimizer": trained * 2 * _FLOAT32,
+        "optimizer": trained * _slots(run, is_stacked=True) * _FLOAT32,
         "gradients": trained * _FLOAT32 * (1 + accumulates),
         # The loss is done with its room before the backward pass needs it.
         "activations": model.layers * kept + max(0, working - logits),
@@ -85,23 +94,44 @@ def memory_by_part(
     return {name: size / GIB for name, size in parts.items()}
 
 
-def _with_torch(run: Run, task: Task, rows: int, shards: int) -> dict[str, float]:
+def _slots(run: Run, is_stacked: bool = False) -> float:
+    """The optimizer's values for each one that could be trained.
+
+    Levanter stacks the layers, and a stack has state unless all of it is frozen.
+    """
+    optimizer = run.optimizer
+    usual = float(trials.of_optimizer(run)["slots"]) if isinstance(optimizer, Optimizer) else 2.0
+    if not (optimizer.groups or isinstance(optimizer, Muon)):
+        return usual
+    every = {name: one for name, one in run.inventory.parameters.items() if one.is_trained}
+    stack = functools.partial(re.sub, r"\.\d+\.", ".") if is_stacked else str
+    moving = set(map(stack, run.trained))
+    kept = [one for name, one in every.items() if stack(name) in moving]
+    orthogonal = (one for one in kept if one.role == "matrix" and isinstance(optimizer, Muon))
+    return (usual * size_of(kept) - size_of(orthogonal)) / size_of(every.values())
+
+
+def _with_torch(run: Run, rows: int, shards: int) -> dict[str, float]:
     """For blocks like a transformer's, with attention that keeps no scores."""
-    model, tokens = run.model, rows * run.train.seq_len
+    model, objective, parameters = run.model, objective_of(run), run.parameters
+    tokens = rows * run.train.seq_len * (objective.options_in_a_row or 1)
+    outside = 3 * model.vocab_size * (2 if run.loss else 1)
+    outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
     compute = 2 if run.train.precision == "bfloat16" else _FLOAT32
     block = tokens * (
         8 * _FLOAT32 * model.width + compute * (6 * model.width + 4 * model.mlp_width)
     )
     kept = _FLOAT32 * tokens * model.width if run.execution.gradient_checkpointing else block
-    held = _FLOAT32 * run.parameters / shards
+    held, trained = (_FLOAT32 * count / shards for count in (parameters, run.trained_parameters))
+    free = run.replace(optimizer=run.optimizer.replace(groups=None)).trained_parameters
     # A block, and all that is outside the blocks, are gathered whole, with their gradients.
-    gathered = _FLOAT32 * (run.parameters / model.layers + 2 * model.vocab_size * model.width)
+    gathered = _FLOAT32 * (parameters / model.layers + 2 * model.vocab_size * model.width)
     parts = {
-        "weights": held + gathered * (shards > 1),
-        "optimizer": 2 * held,
-        "gradients": held + gathered * (shards > 1),
+        "weights": held * (1 + objective.has_reference) + gathered * (shards > 1),
+        "optimizer": _slots(run) * _FLOAT32 * free / shards,
+        "gradients": trained + gathered * (shards > 1),
         "activations": model.layers * kept + block,
-        "logits": _FLOAT32 * tokens * task.activations_outside_blocks(run),
+        "logits": _FLOAT32 * tokens * outside,
     }
     return {name: size / GIB for name, size in parts.items()}
 
@@ -113,6 +143,6 @@ def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:
     queries = model.heads * model.effective_head_size
     keys = model.effective_kv_heads * model.effective_head_size
     split = compute * (3 * queries + 2 * keys + 6 * model.mlp_width)
-    if model.architecture != "llama":
+    if model.has_qk_norm:
         split += norm * (queries + keys)
     return 2 * (norm + 1.5 * compute) * model.width + split / tensor

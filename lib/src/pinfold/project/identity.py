@@ -7,6 +7,7 @@ from pinfold.spec.data import NAMED_SOURCES, sources_in
 from pinfold.store.documents import Document, digest
 
 _PLACEMENT = ("name", "rung", "checkpoints", "execution")
+_FUNCTIONS = ("optimizer", "schedule", "loss", "jax")
 _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 
 
@@ -22,7 +23,9 @@ def deciding_settings(spec: Mapping[str, Any]) -> Document:
         data[split] = data[split] and _without(data[split], *_CONTENT)
     for kind in filter(data.get, NAMED_SOURCES):
         data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
-    settings["optimizer"] = _with_key_order(settings["optimizer"])
+    for section, name in (*((settings, name) for name in _FUNCTIONS), (data, "transform")):
+        if section.get(name):
+            section[name] = _with_key_order(section[name])
     settings["model"] = _without(settings["model"], "weights")
     if settings.get("dpo"):
         settings["dpo"] = _without(settings["dpo"], "reference")

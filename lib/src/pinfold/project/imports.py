@@ -60,9 +60,8 @@ class ImportFinder:
         if isinstance(node, Artifact):
             building = (WORK[node.action], *_STARTED_BY[node.action], node.function)
             return self._find(building, bool(node.resources.accelerator))
-        training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine])
-        trainer = objective_of(node).trainers.get(node.engine)
-        objective = (OBJECTIVES[node.objective_name], *([trainer] if trainer else ()))
+        training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine_name])
+        objective = (OBJECTIVES[node.objective_name], objective_of(node).trainer)
         return self._find((*training, *objective, *node.components), True)
 
     def of_tokenizing(self, run: Run) -> Imports:

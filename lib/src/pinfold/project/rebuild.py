@@ -121,12 +121,14 @@ def _execution(spec: Document, attempts: list[Attempt]) -> Document:
     """The last attempt's, but for what belonged to its devices or only watched the run."""
     last = attempts[-1].get("execution", {}) if attempts else {}
     execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}
-    if spec.get("torch"):
+    adapters = [(section or {}).get("lora") for section in (spec, spec.get("sft"), spec.get("dpo"))]
+    is_torch = spec.get("torch") or spec.get("engine") == "torch"
+    if is_torch or spec.get("jax") or any(one and one.get("dropout") for one in adapters):
         ran = [one for one in attempts if "microbatch" in one][-1]
         # Its random draws go by the microbatch.
         execution |= {"microbatch": ran["microbatch"], "capture_step": None}
         # Processes are to be had anywhere, and GPUs are not.
-        if ran["hardware"]["platform"] == "cpu" and execution["devices"]:
+        if is_torch and ran["hardware"]["platform"] == "cpu" and execution["devices"]:
             return execution
         execution["devices"] = None
     return {name: value for name, value in execution.items() if name != "mesh"}

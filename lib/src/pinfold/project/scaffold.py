@@ -16,7 +16,9 @@ _TEMPLATE = Path(__file__).with_name("template")
 _SHARED_DATA = re.compile(r"(?<=[\"'])(?:\.\./)+(shared/data/[^/\"']+)")
 
 
-def create_experiment(folder: Path, original: Project | None) -> Resolution:
+def create_experiment(
+    folder: Path, original: Project | None, engine: str = "levanter"
+) -> Resolution:
     """Leaves nothing behind if it fails."""
     name = re.sub(r"[^a-z0-9]+", "-", folder.name.lower()).strip("-") or "experiment"
     if name == "pinfold":
@@ -26,7 +28,7 @@ def create_experiment(folder: Path, original: Project | None) -> Resolution:
     created = next((path for path in (*folder.parents[::-1], folder) if not path.exists()), None)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        manifest = _copy(original, folder) if original else _fill_from_template(folder)
+        manifest = _copy(original, folder) if original else _fill_from_template(folder, engine)
         manifest = re.sub(r"(?m)^name\s*=.*", f'name = "{name}"', manifest, count=1)
         (folder / MANIFEST).write_text(_with_source(manifest, harness_source(folder)), "utf-8")
         (folder / ".python-version").write_text("3.12\n")
@@ -85,10 +87,10 @@ def _copy(original: Project, folder: Path) -> str:
     return original.text
 
 
-def _fill_from_template(folder: Path) -> str:
-    shutil.copyfile(_TEMPLATE / "launch.py.in", folder / "launch.py")
+def _fill_from_template(folder: Path, engine: str) -> str:
+    shutil.copyfile(_TEMPLATE / engine / "launch.py.in", folder / "launch.py")
     sums = [f"{a} + {b} = {a + b}\n" for a in range(50) for b in range(50)]
     (folder / "data").mkdir()
     (folder / "data/validation.txt").write_text("".join(sums[::17]))
     (folder / "data/train.txt").write_text("".join(s for n, s in enumerate(sums) if n % 17))
-    return read_text(_TEMPLATE / "pyproject.toml.in")
+    return read_text(_TEMPLATE / engine / "pyproject.toml.in")

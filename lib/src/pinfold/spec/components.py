@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.node import is_reference
+from pinfold.spec.kinds import NODE_SCHEME
 
 WORK = {
     "train": "pinfold.work.train.attempt:Training",
@@ -18,12 +18,14 @@ WORK = {
 """By a job's action."""
 OBJECTIVES = {
     "lm": "pinfold.objectives.lm:LanguageModelling",
+    "sft": "pinfold.objectives.sft:FineTuning",
     "dpo": "pinfold.objectives.dpo:Preferences",
 }
 ENGINES = {
     "levanter": "pinfold.engines.levanter.engine:open_levanter",
     "torch": "pinfold.engines.torch.engine:open_torch",
 }
+TASK_TRAINER = "pinfold.engines.torch.task:TaskEngine"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class EngineTraits:
     splits_tensors: bool
     needs_even_shards: bool
     has_process_per_device: bool
+    trial: str
+    """`MODULE:NAME` of what tries a run's model or optimizer, in a process of its own."""
     optimizer_parameters: tuple[str, ...]
     """What it passes to an optimizer's function, before the options."""
 
@@ -48,6 +52,7 @@ TRAITS = {
         splits_tensors=True,
         needs_even_shards=True,
         has_process_per_device=False,
+        trial="pinfold.engines.levanter.trial:try_out",
         optimizer_parameters=("learning_rate",),
     ),
     "torch": EngineTraits(
@@ -56,6 +61,7 @@ TRAITS = {
         splits_tensors=False,
         needs_even_shards=False,
         has_process_per_device=True,
+        trial="pinfold.engines.torch.trial:try_out",
         optimizer_parameters=("parameters", "learning_rate"),
     ),
 }
@@ -95,4 +101,4 @@ def _is_plain(value: object) -> bool:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):
         return False
-    return not (isinstance(value, str) and is_reference(value))
+    return not (isinstance(value, str) and value.startswith(NODE_SCHEME))

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Count, Fraction, Positive, Seed
+from pinfold.spec.ideas import Transform
+from pinfold.spec.kinds import NODE_SCHEME, Count, Fraction, Positive, Seed
 
 _MISSING = "missing://"
-NODE_SCHEME = "node://"
 NAMED_SOURCES = ("mixture", "texts", "tasks")
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
 _URL_CREDENTIAL = re.compile(
@@ -91,7 +91,7 @@ class Source(Spec):
     all_files: bool = False
     """Read every file, though some look stray: another format or split, or a copy."""
     ignore: tuple[str, ...] | None = None
-    """In pairs and tasks: fields of a row or a turn to leave out. `reasoning` covers all of it."""
+    """Fields of a chat, a pair or a task to leave out. `reasoning` covers all of it."""
 
     def _check(self) -> None:
         check_path(self.path, "A data path")
@@ -127,6 +127,9 @@ class Data(Spec):
     Raw data has none."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's own. The export carries it."""
+    special_tokens: tuple[str, ...] | None = None
+    """New ones. The embeddings grow to hold them, and the export carries them."""
+    transform: Transform | None = None
     packing: Literal["best_fit", "in_order", "chunks"] = "best_fit"
     """`in_order` starts a new row when the next document does not fit, so it pads more. `chunks`
     cuts the joined documents every `seq_len` tokens, and attention crosses them."""
@@ -153,6 +156,8 @@ class Data(Spec):
                 "data.chat_template must be a template's Jinja text. For a file, write "
                 '--set data.chat_template="$(cat FILE)".'
             )
+        if not all(map(str.strip, self.special_tokens or ())):
+            raise InputError("data.special_tokens holds a blank one. Remove it.")
         for split, source in self.sources.items():
             if source.weight and not (self.mixture and is_trained_on(split)):
                 raise InputError(

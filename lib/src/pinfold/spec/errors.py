@@ -27,9 +27,12 @@ def warn_once(message: str) -> None:
 def list_choices(given: str, choices: Iterable[str]) -> str:
     """The valid choices, led by the closest one if any is close."""
     names = list(choices)
-    close = difflib.get_close_matches(given.lower(), names, n=1)
-    hint = f"Did you mean {close[0]!r}? " if close else ""
-    return f"{hint}Choose from: {', '.join(names)}."
+    return f"{close_choice(given, names)}Choose from: {', '.join(names)}."
+
+
+def close_choice(given: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(given.lower(), list(choices), n=1)
+    return f"Did you mean {close[0]!r}? " if close else ""
 
 
 def brief(value: object, limit: int = 60) -> str:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pinfold.spec.errors import InputError, brief, list_choices
 
+NODE_SCHEME = "node://"
 _LARGEST_INTEGER = 2**63 - 1
 _ENTRY_NAME = re.compile(r"([a-z0-9_]{1,40}/)?[a-z0-9_]{1,40}")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -1,15 +1,22 @@
 """The shape of a decoder-only transformer, and what follows from it."""
 
 import math
-from typing import Annotated, Literal
+import re
+from typing import Annotated
 
 from pinfold.spec.base import Spec
+from pinfold.spec.components import check_options
 from pinfold.spec.data import check_path
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.inventory import Parameter, counted
 from pinfold.spec.kinds import Count, Positive, Range
 
 Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
-_NOT_CUSTOM = ("kv_heads", "head_size", "tie_embeddings", "norm_eps", "rope_theta", "rope_scaling")
+FAMILIES = ("qwen3", "llama", "olmo3", "qwen2", "mistral")
+"""Our own: both engines have them, and the harness knows their shapes."""
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ONLY_OURS = ("norm_eps", "rope_theta", "rope_scaling", "sliding_window")
+_NOT_CUSTOM = ("kv_heads", "head_size", "tie_embeddings", "config", *_ONLY_OURS)
 
 
 class RopeScaling(Spec):
@@ -34,12 +41,14 @@ class Transformer(Spec):
     """RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm to `llama`.
 
     `olmo3` norms each sublayer's output instead of its input, and queries and keys at full width.
-    `custom` is whatever a torch task builds from the layers, widths and heads.
+    `qwen2` has biases on queries, keys and values, and `mistral` may have a window. `custom` is
+    whatever the experiment builds from the layers, widths and heads. Any other architecture is
+    that `model_type` of transformers.
     """
 
     section = "model"
 
-    architecture: Literal["qwen3", "llama", "olmo3", "custom"] = "qwen3"
+    architecture: str = "qwen3"
     weights: str | None = None
     """A Hugging Face model to start from: a folder, or `hf://OWNER/MODEL@COMMIT`."""
     layers: Dimension
@@ -57,9 +66,17 @@ class Transformer(Spec):
     rope_theta: Annotated[float, Range(above=1)] = 10_000.0
     rope_scaling: RopeScaling | None = None
     sliding_window: Count | None = None
-    """In `olmo3`, how many tokens a layer sees; every fourth layer, and the last, sees all."""
+    """How many tokens a layer sees. In `olmo3`, every fourth layer, and the last, sees all."""
+    config: dict | None = None  # type: ignore[type-arg]
+    """The rest of a transformers config. With it, transformers builds the model."""
 
     def _check(self) -> None:
+        object.__setattr__(self, "architecture", self.architecture.lower())
+        if not re.fullmatch(r"[\w-]+", self.architecture):
+            raise InputError(
+                f"model.architecture cannot be {brief(self.architecture)}. Choose from: "
+                f"{', '.join(FAMILIES)}, custom; or with torch, any model_type of transformers."
+            )
         if not (self.vocab_size or self.is_custom):
             raise InputError("model.vocab_size must be given, and at least 1.")
         for name in _NOT_CUSTOM if self.is_custom else ():
@@ -67,8 +84,18 @@ class Transformer(Spec):
                 raise InputError(f"model.{name} does not apply to a custom model. Unset it.")
         if self.weights is not None:
             check_path(self.weights, "model.weights")
-        if self.sliding_window and self.architecture != "olmo3":
-            raise InputError("Only olmo3 has a sliding window. Set model.sliding_window to none.")
+        if self.is_foreign:
+            check_options(self.config or {}, "model.config")
+            for name in (n for n in _ONLY_OURS if getattr(self, n) != getattr(Transformer, n)):
+                raise InputError(
+                    f"model.{name} does not reach this {self.architecture}, which transformers "
+                    "builds. Unset it, and give that family's own setting in model.config."
+                )
+            return
+        if self.sliding_window and self.architecture not in ("olmo3", "mistral"):
+            raise InputError(
+                "Only olmo3 and mistral have a sliding window. Set model.sliding_window to none."
+            )
         if self.rope_scaling and self.architecture == "olmo3":
             raise InputError(
                 "transformers 4 and 5 scale an olmo3's positions differently. "
@@ -100,6 +127,15 @@ class Transformer(Spec):
         return self.architecture == "custom"
 
     @property
+    def is_native(self) -> bool:
+        return self.architecture in FAMILIES and self.config is None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Only transformers knows how to build it."""
+        return not (self.is_native or self.is_custom)
+
+    @property
     def effective_kv_heads(self) -> int:
         return self.kv_heads or self.heads
 
@@ -110,21 +146,72 @@ class Transformer(Spec):
     @property
     def parameters(self) -> int:
         """The exact number of trained values."""
-        normed = {"llama": 0, "qwen3": 2, "olmo3": self.heads + self.effective_kv_heads}
-        qk_norms = normed[self.architecture] * self.effective_head_size
-        layer = self.layer_matrix_parameters + 2 * self.width + qk_norms
-        embeddings = self.vocab_size * self.width * (1 if self.tie_embeddings else 2)
-        return self.layers * layer + self.width + embeddings
+        if self.is_foreign:
+            return counted("of_family", self).total
+        layer = sum(map(math.prod, self._layer_shapes.values()))
+        return self.layers * layer + self.width + self.embedding_parameters
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab_size * self.width * (1 if self.tie_embeddings else 2)
 
     @property
     def non_embedding_parameters(self) -> int:
         """The N of scaling laws, as OLMo counts it: the output head is included."""
+        if self.is_foreign:
+            return counted("of_family", self).non_embedding
         return self.parameters - self.vocab_size * self.width * (not self.tie_embeddings)
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """A layer's, each with its outputs and its inputs."""
+        width, inner, size = self.width, self.mlp_width, self.effective_head_size
+        queries, keys = self.heads * size, self.effective_kv_heads * size
+        attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width)}
+        mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return attention | {"o": (width, queries)} | mlp
+
+    @property
+    def tensors(self) -> dict[str, Parameter]:
+        """Of a family of our own, as an export has them."""
+        table = (self.vocab_size, self.width)
+        return {
+            EMBEDDINGS: Parameter(table, "embedding"),
+            **{
+                f"model.layers.{number}.{name}": Parameter(
+                    shape, "matrix" if shape[1:] else "other"
+                )
+                for number in range(self.layers)
+                for name, shape in self._layer_shapes.items()
+            },
+            "model.norm.weight": Parameter((self.width,), "other"),
+            **({} if self.tie_embeddings else {HEAD: Parameter(table, "head")}),
+        }
+
+    @property
+    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        sides, is_olmo = self.projections, self.architecture == "olmo3"
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{'self_attn' if len(name) == 1 else 'mlp'}.{name}_proj.weight": shape
+            for name, shape in sides.items()
+        }
+        for norm in ("post_attention", "post_feedforward" if is_olmo else "input"):
+            shapes[f"{norm}_layernorm.weight"] = (self.width,)
+        for name in "qk" if self.has_qk_norm else "":
+            size = sides[name][0] if is_olmo else self.effective_head_size
+            shapes[f"self_attn.{name}_norm.weight"] = (size,)
+        for name in "qkv" if self.architecture == "qwen2" else "":
+            shapes[f"self_attn.{name}_proj.bias"] = sides[name][:1]
+        return shapes
+
+    @property
+    def has_qk_norm(self) -> bool:
+        return self.architecture in ("qwen3", "olmo3")
 
     @property
     def layer_types(self) -> list[str]:
         """As transformers names them."""
-        full = {*range(3, self.layers, 4), self.layers - 1}
+        full = {*range(3, self.layers, 4), self.layers - 1} if self.architecture == "olmo3" else ()
         return [
             "sliding_attention" if self.sliding_window and layer not in full else "full_attention"
             for layer in range(self.layers)
@@ -138,12 +225,14 @@ class Transformer(Spec):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, as PaLM counts them for MFU: full attention, no recomputation."""
         matrices = self.layers * self.layer_matrix_parameters + self.vocab_size * self.width
+        if self.is_foreign:
+            matrices = counted("of_family", self).multiplied
         attention = self.layers * self.heads * self.effective_head_size * seq_len
         return 6 * matrices + 12 * attention
 
     def resolved(self) -> "Transformer":
         """With defaults spelled out, so that two spellings of one shape give one run id."""
-        if self.is_custom:
+        if not self.is_native:
             return self
         return self.replace(kv_heads=self.effective_kv_heads, head_size=self.effective_head_size)
 

@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import NODE_SCHEME
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.kinds import NODE_SCHEME
 
 NAME = re.compile(r"\w[\w.+=-]{0,119}")
 

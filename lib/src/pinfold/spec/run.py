@@ -1,36 +1,33 @@
 """A whole run, and the builders that make many from one."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pinfold.spec.base import Spec
-from pinfold.spec.components import OBJECTIVES, TRAITS, EngineTraits
+from pinfold.spec.components import TRAITS, EngineTraits
 from pinfold.spec.data import Data, Source
-from pinfold.spec.dpo import Dpo, Lora
-from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.dpo import Dpo
+from pinfold.spec.errors import InputError, brief
 from pinfold.spec.execution import Checkpoints, Execution
+from pinfold.spec.ideas import Jax, Loss
+from pinfold.spec.inventory import Inventory, Parameter, counted, size_of
+from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer, divisors
 from pinfold.spec.node import NAME, Node, check_name
-from pinfold.spec.optimizer import AdamW, Divergence, Optimizer
+from pinfold.spec.optimizer import AdamW, Divergence, Muon, Optimizer
+from pinfold.spec.rates import own_share
 from pinfold.spec.schedule import Schedule
+from pinfold.spec.sections import check_sections
+from pinfold.spec.sft import Sft
+from pinfold.spec.signature import Call
 from pinfold.spec.task import Torch
 from pinfold.spec.training import Training
 
 Scale = Literal["smoke", "laptop", "full"]
 _OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
-_UNUSED = {
-    "does not apply to DPO": "data.mixture train.tokens train.count_padding train.z_loss "
-    "schedule.warmup_tokens schedule.restarts",
-    "needs DPO": "execution.live_reference",
-    "does not apply to torch": "dpo objective model.weights data.tasks train.count_padding "
-    "train.z_loss optimizer.skip_outliers execution.attention execution.mesh.tensor",
-    "needs torch": "execution.compile execution.loader_workers execution.capture_step",
-    "does not apply to raw data": "model.vocab_size data.texts data.chat_template data.packing "
-    "data.long_documents data.max_unknown data.allow_overlap",
-    "needs a model that is exported": "checkpoints.export_every",
-}
-"""Settings that must keep their defaults, by why."""
 
 
 class Rung(Spec):
@@ -49,15 +46,23 @@ class Run(Node):
     benchmark: Literal["steps"] | None = None
     """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
     model: Transformer
-    optimizer: AdamW | Optimizer
+    optimizer: AdamW | Muon | Optimizer
     schedule: Schedule = Schedule()
     data: Data
     train: Training
     objective: str | None = None
-    """The name of one in `OBJECTIVES`. Default: `dpo` if that section is set, else `lm`."""
+    """One in `OBJECTIVES`. Default: `sft` or `dpo` if that section is set, else `lm`."""
+    sft: Sft | None = None
     dpo: Dpo | None = None
+    lora: Lora | None = None
+    """For any objective. `sft.lora` and `dpo.lora` say the same."""
+    loss: Loss | None = None
+    engine: Literal["levanter", "torch"] | None = None
+    """Default: `torch` if that section is set, else `levanter`."""
     torch: Torch | None = None
-    """Train the experiment's own model with torch, in place of Levanter's."""
+    """Train the experiment's own model with torch."""
+    jax: Jax | None = None
+    """Or with Levanter."""
     divergence: Divergence = Divergence()
     checkpoints: Checkpoints = Checkpoints()
     execution: Execution = Execution()
@@ -72,49 +77,7 @@ class Run(Node):
                 f"execution.microbatch ({microbatch}) must divide train.batch_size ({batch}). "
                 f"Choose from: {divisors(batch)}."
             )
-        if not self.torch and (self.model.is_custom or self.data.train.raw):
-            raise InputError("A custom model, or raw data, needs torch.task.")
-        if self.objective_name not in OBJECTIVES:
-            choices = list_choices(self.objective_name, OBJECTIVES)
-            raise InputError(f"objective cannot be {brief(self.objective)}. {choices}")
-        if (self.objective_name == "dpo") != bool(self.dpo):
-            raise InputError("The objective dpo and the section dpo go together. Unset objective.")
-        self._check_unused()
-        self._check_sources()
-        if self.dpo and self.dpo.holdout and self.data.validation:
-            raise InputError("Give only one of data.validation and dpo.holdout; set one to none.")
-        if self.data.mixture and self.train.epochs:
-            raise InputError("A mixture has no epochs. Give train.steps or train.tokens.")
-
-    def _check_unused(self) -> None:
-        reasons = [
-            "does not apply to DPO" if self.dpo else "needs DPO",
-            "does not apply to torch" if self.torch else "needs torch",
-            *(["does not apply to raw data"] if self.data.train.raw else []),
-            *(["needs a model that is exported"] if self.model.is_custom else []),
-        ]
-        for why in reasons:
-            for path in _UNUSED[why].split():
-                section, _, name = path.rpartition(".")
-                if self.get(path) != getattr(
-                    type(self.get(section) if section else self), name, None
-                ):
-                    raise InputError(f"{path} {why}. Unset it.")
-
-    def _check_sources(self) -> None:
-        """Text, pairs and tasks each have settings that mean nothing to the others."""
-        for split, source in self.data.sources.items():
-            is_pairs = bool(self.dpo) and split in ("train", "validation")
-            is_text = not (is_pairs or source.raw or split.startswith("tasks."))
-            unused = (["column", "text_unit", "tokens", "max_tokens"] if not is_text else []) + (
-                ["pairs"] if not is_pairs else []
-            )
-            unused += ["ignore"] if is_text or source.raw else []
-            for name in (name for name in unused if source.get(name) != getattr(Source, name)):
-                raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
-        for name in ("packing", "long_documents", "max_unknown"):
-            if self.dpo and not self.data.texts and self.data.get(name) != getattr(Data, name):
-                raise InputError(f"data.{name} is for text, and not for pairs: see dpo.long_pairs.")
+        check_sections(self)
 
     @property
     def locations(self) -> dict[str, str]:
@@ -128,43 +91,80 @@ class Run(Node):
         return {f"data.{split}": source for split, source in self.data.sources.items()}
 
     @property
-    def trained_parameters(self) -> int:
-        return self.lora.parameters(self.model) if self.lora else self.parameters
-
-    @property
-    def lora(self) -> Lora | None:
-        return self.dpo.lora if self.dpo else None
+    def adapter(self) -> Lora | None:
+        """Wherever it is set."""
+        section = self.sft or self.dpo
+        return self.lora or (section.lora if section else None)
 
     @property
     def objective_name(self) -> str:
-        return self.objective or ("dpo" if self.dpo else "lm")
+        return self.objective or ("dpo" if self.dpo else "sft" if self.sft else "lm")
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine or ("torch" if self.torch else "levanter")
+
+    @property
+    def traits(self) -> EngineTraits:
+        return TRAITS[self.engine_name]
+
+    @property
+    def inventory(self) -> Inventory:
+        if not self.model.is_native:
+            return counted("of_model", self)
+        tensors = self.model.tensors
+        return Inventory(self.adapter.upon(tensors) if self.adapter else tensors)
+
+    @property
+    def trained(self) -> dict[str, Parameter]:
+        found = self.inventory.parameters.items()
+        return {n: p for n, p in found if p.is_trained and not self.optimizer.treatment(n).frozen}
+
+    @property
+    def trained_parameters(self) -> int:
+        if self.optimizer.groups or (self.adapter and self.model.is_foreign):
+            return size_of(self.trained.values())
+        return self.adapter.parameters(self.model) if self.adapter else self.parameters
 
     @property
     def parameters(self) -> int:
-        return self.torch.load().parameters(self) if self.torch else self.model.parameters
+        if self.torch:
+            return self.torch.load().parameters(self)
+        return self.inventory.total if self.jax else self.model.parameters
 
     @property
     def non_embedding_parameters(self) -> int:
+        if self.jax:
+            return self.inventory.non_embedding
         return self.parameters if self.model.is_custom else self.model.non_embedding_parameters
 
     @property
     def flops_per_token(self) -> int:
+        model, length = self.model, self.train.seq_len
         if self.torch:
             return self.torch.load().flops_per_token(self)
-        return self.model.flops_per_token(self.train.seq_len)
+        if self.jax:
+            return 6 * self.inventory.multiplied + 12 * model.layers * model.width * length
+        return model.flops_per_token(length)
 
     @property
-    def engine(self) -> str:
-        return "torch" if self.torch else "levanter"
-
-    @property
-    def traits(self) -> EngineTraits:
-        return TRAITS[self.engine]
+    def calls(self) -> dict[str, Call]:
+        """By section, the experiment's functions that it names."""
+        passed = {
+            "optimizer": ("the optimizer", *self.traits.optimizer_parameters),
+            "schedule": ("the schedule", "step", "steps"),
+            "data.transform": ("the transform", "row", "rng"),
+            "loss": ("the loss", "outputs"),
+            "jax": ("the model", "shape", "key"),
+        }
+        named = (path for path in passed if self.get(f"{path}.function"))
+        return {path: Call.of_section(self.get(path), *passed[path]) for path in named}
 
     @property
     def components(self) -> list[str]:
         """The code that its settings name."""
-        return list(filter(None, map(self.get, ("torch.task", "optimizer.function"))))
+        task = [self.torch.task] if self.torch else []
+        return [*task, *(call.function for call in self.calls.values())]
 
     @property
     def is_exported(self) -> bool:
@@ -176,8 +176,10 @@ class Run(Node):
         return self.schedule.milestones(self.train.total_steps, self.train.tokens_per_step)
 
     def lr_at(self, step: int) -> float:
-        share = self.schedule.share(step, self.train.total_steps, self.train.tokens_per_step)
-        return self.optimizer.lr * share
+        steps = self.train.total_steps
+        if self.schedule.function:
+            return self.optimizer.lr * own_share(self.schedule, step, steps)
+        return self.optimizer.lr * self.schedule.share(step, steps, self.train.tokens_per_step)
 
     @property
     def label(self) -> str:
@@ -222,7 +224,7 @@ def is_location(setting: str) -> bool:
     """Whether text given for this setting is a path."""
     section = Run.kind_at(setting).base
     if issubclass(section, Spec):
-        return section.shorthand is not None
+        return section.shorthand in ("path", "run")
     return setting in _OTHER_LOCATIONS or setting.endswith(".path") or "torch.inputs." in setting
 
 
@@ -238,6 +240,9 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:
             )
         kind = Run.kind_at(path)
         value = kind.parse(text)
+        if path.startswith("model.config."):
+            with contextlib.suppress(ValueError):  # Else it is text.
+                value = json.loads(value)
         if issubclass(kind.base, Spec) and not kind.base.shorthand and value is not None:
             inner = ", ".join(f"{path}.{name}" for name in kind.base.kinds())
             raise InputError(f"{path} is a section. Choose from: {inner}.")

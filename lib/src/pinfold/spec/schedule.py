@@ -6,10 +6,12 @@ import math
 from typing import Literal
 
 from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Fraction, Index
 
 _USUAL_WARMUP, _USUAL_WSDS_DECAY = 0.01, 0.1
+_OF_A_SHAPE = ("warmup", "warmup_tokens", "decay", "floor", "restarts")
 
 
 class Schedule(Spec):
@@ -20,7 +22,11 @@ class Schedule(Spec):
     """
 
     section = "schedule"
-    alternatives = (("warmup", "warmup_tokens"), ("warmup_tokens", "warmup"))
+    alternatives = (
+        ("warmup", "warmup_tokens"),
+        ("warmup_tokens", "warmup"),
+        ("function", "options", *_OF_A_SHAPE),
+    )
 
     shape: Literal["cosine", "linear", "constant", "wsds"] = "cosine"
     warmup: Fraction | None = None
@@ -32,8 +38,22 @@ class Schedule(Spec):
     """Where the decay ends, as a share of the peak. Default: zero."""
     restarts: tuple[Count, ...] | None = None
     """In `wsds`: the tokens at which a period ends before the run does, in whole steps."""
+    function: str | None = None
+    """`MODULE:NAME`, in place of all the above. `function(step, steps)` returns the share."""
+    options: dict | None = None  # type: ignore[type-arg]
 
     def _check(self) -> None:
+        if self.function is not None:
+            check_component(self.function, "schedule.function", "mine:inverse_root")
+            check_options(self.options or {}, "the schedule")
+            for name in ("shape", *_OF_A_SHAPE):
+                if (usual := getattr(Schedule, name)) != getattr(self, name):
+                    raise InputError(
+                        f"schedule.function gives the whole curve, so schedule.{name} would be "
+                        f"ignored. Set it to {str(usual).lower()}."
+                    )
+        elif self.options:
+            raise InputError("schedule.options needs schedule.function.")
         if self.shape == "constant" and (self.decay is not None or self.floor is not None):
             raise InputError(
                 "A constant schedule has no decay: set schedule.decay and schedule.floor to none, "
@@ -55,6 +75,8 @@ class Schedule(Spec):
 
     def resolved(self, steps: int, tokens_per_step: int) -> "Schedule":
         """With one spelling for each curve."""
+        if self.function:
+            return self
         ends = self.period_ends(steps, tokens_per_step)
         spelled = self.replace(
             floor=self.floor or None,

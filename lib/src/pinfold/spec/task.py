@@ -42,10 +42,8 @@ class Task(Spec):
         """Raise InputError for a setting that the model cannot follow."""
 
     def parameters(self, run: "Run") -> int:
-        """The worker holds the model that it builds against this."""
-        if run.model.is_custom:
-            raise InputError(f"{type(self).__name__} needs a method `parameters` for its model.")
-        return run.model.parameters
+        """Default: those of what `build` makes, counted once, or else the `Transformer`'s."""
+        return run.inventory.total if run.model.is_custom else run.model.parameters
 
     def flops_per_token(self, run: "Run") -> int:
         """Forward and backward, for MFU and for the time that `plan` expects."""

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 from levanter.adaptor.lora import LoraConfig, LoraLinear, is_lora_param, loraize
 
-from pinfold.spec.dpo import Lora
+from pinfold.spec.lora import Lora
 
 
 def with_adapters(model: Any, lora: Lora, key: jax.Array) -> Any:
     # Levanter's default zeroes A. PEFT and the published runs zero B.
     config = LoraConfig(
-        target_modules=[f".{name}_proj" for name in lora.targets],
+        target_modules=[f".{name}_proj" for name in lora.resolved().targets],
         r=lora.rank,
         alpha=lora.scale * lora.rank,
         zero_init_b=True,
@@ -27,16 +27,22 @@ def adapters_of(model: Any) -> list[Any]:
     return [{"lora_A": one.lora_A, "lora_B": one.lora_B} for one in found]
 
 
-def attach(adapters: list[Any], base: Any, adapted_shape: Any) -> Any:
-    """`adapted_shape` says where they go. No array is copied."""
+def tables_of(model: Any) -> dict[str, Any]:
+    return {"embeddings": model.embeddings, "lm_head": model.lm_head}
+
+
+def attach(adapters: list[Any], base: Any, adapted_shape: Any, dropout: float = 0.0) -> Any:
+    """`adapted_shape` says where they go, and trained tables follow them. No array is copied."""
     left = iter(adapters)
 
     def join(shape: Any, part: Any) -> Any:
         if not _is_adapted(shape):
             return part
-        return LoraLinear(part, dataclasses.replace(shape.lora, **next(left)))
+        noise = dataclasses.replace(shape.lora.dropout, pdrop=dropout)
+        return LoraLinear(part, dataclasses.replace(shape.lora, **next(left), dropout=noise))
 
-    return jax.tree.map(join, adapted_shape, base, is_leaf=_is_adapted)
+    model = jax.tree.map(join, adapted_shape, base, is_leaf=_is_adapted)
+    return dataclasses.replace(model, **tables) if (tables := next(left, None)) else model
 
 
 def _is_adapted(node: object) -> bool:

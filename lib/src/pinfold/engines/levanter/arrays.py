@@ -16,6 +16,7 @@ from safetensors import safe_open
 
 from pinfold.data.files import reading
 from pinfold.data.pretrained import Pretrained
+from pinfold.spec.model import EMBEDDINGS, HEAD
 
 
 def whole(array: jax.Array) -> Any:
@@ -56,6 +57,8 @@ def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> A
                 # Not as NumPy arrays: haliax cannot place those if there are several devices.
                 with safe_open(name, "numpy") as file:
                     tensors |= {key: jnp.asarray(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+            for table in tensors.keys() & {EMBEDDINGS, HEAD}:
+                tensors[table] = _grown(tensors[table], shape.Vocab.size)
             model = from_torch_compatible_state_dict(shape, tensors)
 
     def place(array: Any, sharding: Any) -> jax.Array:
@@ -65,6 +68,14 @@ def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> A
         )
 
     return with_shardings(place, model, axis_mapping)
+
+
+def _grown(table: jax.Array, rows: int) -> jax.Array:
+    """A new token starts as the mean of the others, which hardly moves their probabilities."""
+    if rows == len(table):
+        return table
+    wide = table.astype(jnp.float32)
+    return jnp.concatenate([wide, jnp.tile(wide.mean(0), (rows - len(table), 1))])
 
 
 def placed_shapes(shapes: Any, axis_mapping: Any) -> Any:

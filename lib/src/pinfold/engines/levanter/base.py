@@ -1,7 +1,6 @@
 """What the engines on Levanter share: the model, its state and checkpoints, and evaluation."""
 
 import abc
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -20,16 +19,24 @@ from levanter.models.lm_model import LmExample, LmHeadModel
 from levanter.trainer import Trainer
 from levanter.trainer_state import TrainerState
 
-from pinfold.data.packing import Packing
 from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Questions
-from pinfold.data.rows import spread_rows
+from pinfold.data.rows import Packed
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.engines.levanter import config, devices
-from pinfold.engines.levanter.arrays import compiled, from_hugging_face, to_hugging_face, whole
+from pinfold.engines.choices import task_metrics
+from pinfold.engines.levanter import adapters, devices
+from pinfold.engines.levanter.arrays import (
+    compiled,
+    from_hugging_face,
+    placed_shapes,
+    to_hugging_face,
+    whole,
+)
 from pinfold.engines.levanter.examples import ValidationExamples
+from pinfold.engines.levanter.models import Models
+from pinfold.engines.levanter.own_model import warn_of_leaks
 from pinfold.engines.levanter.scoring import Scorer
 from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint
+from pinfold.engines.terms import Terms
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
@@ -42,11 +49,13 @@ def _logits(model: LmHeadModel, ids: hax.NamedArray) -> Any:
 class LevanterEngine(abc.ABC):
     """The state, and so a checkpoint, holds only the weights that are trained."""
 
-    def __init__(self, run: Run, trainer: Trainer, kernel: str) -> None:
+    def __init__(self, run: Run, trainer: Trainer, kernel: str, models: Models) -> None:
         self._run = run
         self.trainer = trainer
         self._kernel = kernel
-        self.model_config = config.model_config(run, jax.default_backend(), kernel)
+        self._models = models
+        self._terms = Terms(run)
+        self.model_config = models.config
         # As Levanter's `train_lm` splits them, so that a seed gives the same initial weights.
         self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
             jax.random.PRNGKey(trainer.config.seed), 4
@@ -62,16 +71,6 @@ class LevanterEngine(abc.ABC):
     def _validate(self, data: Prepared) -> dict[str, float]: ...
 
     @abc.abstractmethod
-    def _trained_shape(self) -> Any: ...
-
-    @abc.abstractmethod
-    def _first_trained(self) -> Any:
-        """The trained weights of a run with no `train.init`, before its first step."""
-
-    @abc.abstractmethod
-    def _whole_model(self, trained: Any) -> Any: ...
-
-    @abc.abstractmethod
     def _lowered_step(self) -> Any:
         """The program that needs the most memory, on shapes alone."""
 
@@ -81,7 +80,7 @@ class LevanterEngine(abc.ABC):
 
     @property
     def model(self) -> Any:
-        return self._whole_model(self.state.model)
+        return self._models.joined(self.state.model, self._frozen)
 
     def describe(self) -> Document:
         return {
@@ -93,6 +92,8 @@ class LevanterEngine(abc.ABC):
 
     def initialize(self) -> None:
         self._start_from(self._first_trained())
+        if self._run.jax:
+            warn_of_leaks(self._run, self.model, self.trainer)
 
     def load(self, source: str, what: Literal["weights", "state"]) -> None:
         if what == "state":
@@ -112,16 +113,11 @@ class LevanterEngine(abc.ABC):
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         metrics = self._validate(data) if "validation" in data.splits else {}
-        groups = collections.defaultdict(list)
-        for split in data.splits:
-            kind, _, name = split.partition(".")
-            if kind == "texts":
-                metrics |= self._text_losses(f"eval/texts/{name}", data.texts[split])
-            elif kind == "tasks":
-                for metric, value in self._task_scores(data.questions[split]).items():
-                    for scope in {name, name.partition("/")[0]}:
-                        groups[f"eval/tasks/{scope}/{metric}"].append(value)
-        return metrics | {name: float(np.mean(groups[name])) for name in sorted(groups)}
+        for split, rows in data.texts.items():
+            if split.startswith("texts."):
+                metrics |= self._text_losses(f"eval/{split.replace('.', '/')}", rows)
+        score = functools.partial(self._scorer.score, self.model)
+        return metrics | task_metrics(data, self._run.train.eval_rows, score)
 
     def probe(self, data: Prepared) -> dict[str, float]:
         """Its loader and its collectives work inside the step, and cannot be timed apart."""
@@ -154,20 +150,35 @@ class LevanterEngine(abc.ABC):
 
     @functools.cached_property
     def _pad_id(self) -> int:
-        return Tokenizer.load(self._run.data.tokenizer).pad_id
+        return Tokenizer.of(self._run.data).pad_id
 
     @functools.cached_property
-    def _model_shape(self) -> Any:
-        return eqx.filter_eval_shape(self._random_model, self._model_key)
+    def _frozen(self) -> Any:
+        """The weights under an adapter."""
+        return self._base_model(self.trainer.mp.compute_dtype) if self._run.adapter else None
 
-    def _random_model(self, key: jax.Array) -> Any:
-        return self.model_config.build(hax.Axis("vocab", self._run.model.vocab_size), key=key)
+    def _first_trained(self) -> Any:
+        """The trained weights of a run with no `train.init`, before its first step."""
+        if not (lora := self._run.adapter):
+            return self._base_model(jnp.float32)
+        trained = self._sharded(self._models.new_adapters)(self._adapter_key)
+        if not lora.embeddings:
+            return trained
+        widen = functools.partial(jax.tree.map, lambda one: jnp.array(one, jnp.float32))
+        return [*trained, self._sharded(widen)(adapters.tables_of(self._frozen))]
+
+    def _placed_shapes(self) -> tuple[Any, Any]:
+        """Of the state and of the frozen weights."""
+        frozen = eqx.filter_eval_shape(self.trainer.mp.cast_to_compute, self._models.shape)
+        shapes = (self._state_shape(), frozen if self._run.adapter else None)
+        state, frozen = placed_shapes(shapes, self.trainer.parameter_axis_mapping)
+        return state, frozen
 
     def _base_model(self, dtype: Any, weights: str | None = None) -> Any:
         if path := weights or self._run.model.weights:
             mapping = self.trainer.parameter_axis_mapping
-            return from_hugging_face(self._model_shape, path, dtype, mapping)
-        return self._sharded(self._random_model)(self._model_key)
+            return from_hugging_face(self._models.shape, path, dtype, mapping)
+        return self._sharded(self._models.random)(self._model_key)
 
     def _sharded(self, function: Any, **options: Any) -> Any:
         """Compiled, with its results spread over the devices as weights are."""
@@ -180,31 +191,22 @@ class LevanterEngine(abc.ABC):
         return TrainerState.init(self.trainer.optimizer, trained, key=key, mp=self.trainer.mp)
 
     def _state_shape(self) -> Any:
-        return eqx.filter_eval_shape(self._new_state, self._trained_shape(), self._training_key)
+        return eqx.filter_eval_shape(
+            self._new_state, self._models.trained_shape, self._training_key
+        )
 
     def _start_from(self, trained: Any) -> None:
         start = self._sharded(self._new_state, donate_args=(True, False))
         self.state = start(trained, self._training_key)
 
     def _load_trained(self, source: str) -> Any:
-        return self._load(self._trained_shape(), source, subpath="model")
+        return self._load(self._models.trained_shape, source, subpath="model")
 
     def _load(self, shape: Any, source: str, **options: Any) -> Any:
         mapping, mesh = self.trainer.parameter_axis_mapping, self.trainer.device_mesh
         return load_checkpoint(shape, source, axis_mapping=mapping, mesh=mesh, **options)
 
-    def _task_scores(self, task: Questions) -> dict[str, float]:
-        """A choice wins only with a strictly higher likelihood than every other."""
-        rows, totals = spread_rows(task.rows, self._run.train.eval_rows), np.zeros(3)
-        for question, sums in self._scorer.score(self.model, task, rows):
-            means = sums / [option.scored.sum() for option in question.options]
-            wins = (x[question.answer] > np.delete(x, question.answer).max() for x in (sums, means))
-            totals += [*wins, -means[question.answer]]
-        return dict(
-            zip(("accuracy", "accuracy_per_token", "loss"), totals / len(rows), strict=True)
-        )
-
-    def _text_losses(self, prefix: str, rows: Packing) -> dict[str, float]:
+    def _text_losses(self, prefix: str, rows: Packed) -> dict[str, float]:
         examples = ValidationExamples(self._run, rows, self._pad_id)
         totals, model = np.zeros(4), self.model
         for batch in self.trainer.data_loader(examples, self.trainer.EvalBatch):

@@ -1,5 +1,6 @@
 """A run's spec as Levanter's configs."""
 
+import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -29,6 +30,30 @@ from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
 
 
+@dataclasses.dataclass(frozen=True)
+class _LlamaVariant(LlamaConfig):
+    """Levanter's own Qwen2 drops the head size, and its Mistral the window and tied embeddings."""
+
+    has_qkv_bias: bool = False
+    window: int | None = None
+
+    def attention_config(self) -> Any:
+        return dataclasses.replace(
+            super().attention_config(),
+            use_bias=self.has_qkv_bias,
+            use_output_bias=False,
+            sliding_window=self.window,
+        )
+
+
+def is_windowed(run: Run) -> bool:
+    """Mistral's usual window is longer than most rows, and then hides nothing."""
+    model = run.model
+    if model.architecture == "mistral":
+        return (model.sliding_window or math.inf) < run.train.seq_len
+    return "sliding_attention" in model.layer_types
+
+
 def model_config(run: Run, platform: str, kernel: str) -> Any:
     model, seq_len = run.model, run.train.seq_len
     kernel = "jax_flash" if kernel == "fa4" else kernel  # Whose place it takes.
@@ -36,7 +61,14 @@ def model_config(run: Run, platform: str, kernel: str) -> Any:
     olmo3 = functools.partial(
         Olmo3Config, layer_types=tuple(model.layer_types), sliding_window=model.sliding_window
     )
-    return {"qwen3": Qwen3Config, "llama": LlamaConfig, "olmo3": olmo3}[model.architecture](
+    window = model.sliding_window if is_windowed(run) else None
+    families = {
+        "qwen3": Qwen3Config,
+        "olmo3": olmo3,
+        "qwen2": functools.partial(_LlamaVariant, has_qkv_bias=True),
+        "mistral": functools.partial(_LlamaVariant, window=window),
+    }
+    return families.get(model.architecture, LlamaConfig)(
         max_seq_len=seq_len,
         hidden_dim=model.width,
         intermediate_dim=model.mlp_width,

@@ -10,11 +10,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import broadcast_one_to_all
 from levanter.dpo import dpo_loss_from_logps
 from levanter.trainer import Trainer
 
@@ -22,23 +22,21 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.questions import Questions
 from pinfold.data.rows import batch_rows, spread_rows
 from pinfold.data.trees import Tree
+from pinfold.engines import references
 from pinfold.engines.dpo_metrics import dpo_metrics
-from pinfold.engines.levanter import adapters, devices, optimizer
-from pinfold.engines.levanter.arrays import placed_shapes, whole
+from pinfold.engines.levanter import devices, optimizer
+from pinfold.engines.levanter.arrays import whole
 from pinfold.engines.levanter.base import LevanterEngine
-from pinfold.engines.levanter.references import cached_log_probs
+from pinfold.engines.levanter.models import Models
+from pinfold.engines.terms import TERM, PairOutputs
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.run import Run
-from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
-
-_WORTH_CACHING = 0.5
-"""A run that sees a smaller share of the training pairs scores only those, as it goes."""
 
 
 class DpoEngine(LevanterEngine):
-    def __init__(self, run: Run, trainer: Trainer, kernel: str) -> None:
-        super().__init__(run, trainer, kernel)
+    def __init__(self, run: Run, trainer: Trainer, kernel: str, models: Models) -> None:
+        super().__init__(run, trainer, kernel, models)
         self._dpo = cast(Dpo, run.dpo)
         self._layout = dataclasses.replace(
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
@@ -51,13 +49,13 @@ class DpoEngine(LevanterEngine):
             )[0],
             donate_args=(True,),
         )
+        self._own_metrics = jax.jit(lambda *given: self._pair_losses(*given)[1])
         self._looked_up: dict[str, Any] = {}
 
     def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
         run, pairs = self._run, data.questions["train"]
         size, steps, seed = run.train.batch_size, run.train.total_steps, run.data.seed or 0
-        is_brief = size * steps < _WORTH_CACHING * pairs.rows and not run.benchmark
-        is_live = run.execution.live_reference or is_brief
+        is_live = references.is_live(run, pairs.rows)
         # A benchmark times the steps of a run that has its reference, and any values will do.
         looks_up = not (is_live or run.benchmark)
         known = self._reference(data, "train", range(pairs.rows)) if looks_up else None
@@ -70,17 +68,17 @@ class DpoEngine(LevanterEngine):
             if known is not None:
                 reference[:size] = known[numbers]
             gradient = self._zeros(self.state.model)
-            for one in self._layout.passes(batch):
+            for number, one in enumerate(self._layout.passes(batch)):
                 rows, members = pad(one), self._slots(one.members)
                 if is_live:
                     found = self._scorer.run(self._reference_model, rows, 2 * members.shape[1])
                     reference[members] = found.reshape(*members.shape, 2)
-                gradient, found = self._accumulate(
-                    gradient, self.state.model, self._frozen, rows, reference[members], members >= 0
-                )
+                given = (rows, reference[members], members >= 0, self._key(step, number))
+                gradient, found = self._accumulate(gradient, self.state.model, self._frozen, *given)
                 policy[members] = whole(found)
-            metrics = dpo_metrics("train", policy[:size], reference[:size], self._dpo.beta)
-            state = optimizer.with_lr(self.state, run.lr_at(step + 1))
+            metrics = self._metrics("train", policy[:size], reference[:size])
+            metrics["train/loss"] += metrics.get(f"train/{TERM}", 0)
+            state = optimizer.with_lr(self.state, run, step + 1)
             self.state = self._update(state, gradient, np.float32(metrics["train/loss"]))
             tokens = sum(len(option.tokens) for pair in batch for option in pair.options)
             yield {"tokens": tokens} | metrics | optimizer.metrics(run, self.state.opt_state)
@@ -89,35 +87,31 @@ class DpoEngine(LevanterEngine):
         pairs = data.questions["validation"]
         rows = spread_rows(pairs.rows, self._run.train.eval_rows)
         reference = self._reference(data, "validation", rows)
-        return dpo_metrics("eval", self._score(self.model, pairs, rows), reference, self._dpo.beta)
+        return self._metrics("eval", self._score(self.model, pairs, rows), reference)
 
-    def _trained_shape(self) -> Any:
-        return adapters.adapters_of(self._adapted_shape) if self._dpo.lora else self._model_shape
+    def _metrics(self, prefix: str, policy: Any, reference: Any) -> dict[str, float]:
+        metrics = dpo_metrics(prefix, policy, reference, self._dpo.beta)
+        found = self._own_metrics(self.state.model, policy, reference) if self._run.loss else {}
+        return metrics | {
+            f"{prefix}/{name}": float(np.mean(whole(one))) for name, one in found.items()
+        }
 
-    def _first_trained(self) -> Any:
-        if not self._dpo.lora:
-            return self._base_model(jnp.float32)
-        return self._sharded(lambda key: adapters.adapters_of(self._adapted(key)))(
-            self._adapter_key
-        )
-
-    def _whole_model(self, trained: Any) -> Any:
-        return self._joined(trained, self._frozen)
+    def _key(self, step: int, number: int) -> Any:
+        """Of a pass. A plain array, so that every host has it."""
+        seeds = np.random.SeedSequence([self._run.train.seed, step, number])
+        return seeds.generate_state(2)
 
     def _lowered_step(self) -> Any:
         """At the largest row that a pair can need."""
         trainer, tokens = self.trainer, self._scorer.row_length(2 * self._run.train.seq_len)
-        frozen = eqx.filter_eval_shape(trainer.mp.cast_to_compute, self._model_shape)
-        state, frozen = placed_shapes(
-            (self._state_shape(), frozen if self._dpo.lora else None),
-            trainer.parameter_axis_mapping,
-        )
+        state, frozen = self._placed_shapes()
         rows = Tree(*[np.zeros((self._layout.devices, tokens), np.int32)] * len(Tree._fields))
         real = self._slots([[]] * self._layout.devices) >= 0
 
         def step(gradient: Any, state: Any, frozen: Any, rows: Tree) -> Any:
             reference = jnp.zeros((*real.shape, 2))
-            gradient, _ = self._add_gradient(gradient, state.model, frozen, rows, reference, ~real)
+            given = (rows, reference, ~real, self._key(0, 0))
+            gradient, _ = self._add_gradient(gradient, state.model, frozen, *given)
             return hax.shard(gradient, trainer.parameter_axis_mapping)
 
         return jax.jit(step, donate_argnums=0, keep_unused=True).lower(
@@ -125,22 +119,39 @@ class DpoEngine(LevanterEngine):
         )
 
     def _add_gradient(
-        self, total: Any, trained: Any, frozen: Any, rows: Tree, reference: Any, is_real: Any
+        self,
+        total: Any,
+        trained: Any,
+        frozen: Any,
+        rows: Tree,
+        reference: Any,
+        is_real: Any,
+        key: Any,
     ) -> tuple[Any, jax.Array]:
         """Every real pair counts as one of the whole batch, however the passes divide it."""
 
         def loss(trained: Any) -> tuple[jax.Array, jax.Array]:
-            model = self._joined(trained, frozen)
-            policy = self._scorer.log_probs(model, rows, 2 * is_real.shape[1]).reshape(
-                reference.shape
+            model = self._models.joined(trained, frozen, is_training=True)
+            found = self._scorer.log_probs(model, rows, 2 * is_real.shape[1], key)
+            policy = found.reshape(reference.shape)
+            each, terms = self._pair_losses(
+                trained, policy.reshape(-1, 2), reference.reshape(-1, 2)
             )
-            margins = (jnp.ravel(x[..., 0] - x[..., 1]) for x in (policy, reference))
-            each = jax.vmap(self._pair_loss)(*margins)
+            each += terms.get(TERM, 0)
             return jnp.where(is_real.ravel(), each, 0).sum() / self._run.train.batch_size, policy
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
             gradient, policy = jax.grad(loss, has_aux=True)(trained)
         return jax.tree.map(jnp.add, total, gradient), policy
+
+    def _pair_losses(self, trained: Any, policy: Any, reference: Any) -> tuple[Any, dict[str, Any]]:
+        """With the experiment's own terms."""
+        each = jax.vmap(self._pair_loss)(*(x[:, 0] - x[:, 1] for x in (policy, reference)))
+        if not self._run.loss:
+            return each, {}
+        return each, self._terms(
+            PairOutputs.of(policy, reference, each, self._models.named(trained))
+        )
 
     def _pair_loss(self, policy: jax.Array, reference: jax.Array) -> Any:
         """One pair at a time: Levanter's takes a mean, in which padding would count."""
@@ -165,26 +176,16 @@ class DpoEngine(LevanterEngine):
         if run.execution.live_reference:
             return compute()
         if split not in self._looked_up:
-            numbers = digest(pairs.numbers[list(rows)].tolist())
-            inputs = [pairs.folder.name, numbers, self._reference_identity(data)]
-            self._looked_up[split] = cached_log_probs(inputs, len(rows), compute)
+            key = references.reference_key(run, data, split, rows) | {
+                "attention": self._kernel,
+                "mesh": [*self.trainer.device_mesh.shape.values(), jax.process_count()],
+                "devices": [devices.identity(), os.environ.get("XLA_FLAGS")],
+            }
+            self._looked_up[split] = references.cached_log_probs(
+                key, len(rows), compute, jax.process_index(), _from_first_rank
+            )
             vars(self).pop("_reference_model", None)  # Without LoRA, a whole model's memory.
         return self._looked_up[split]
-
-    def _reference_identity(self, data: Prepared) -> object:
-        """With all that moves rounding, so that no result depends on who filled the cache."""
-        run = self._run
-        names = ("weights", "reference", "init", "lock", "harness", "drift")
-        return {
-            "inputs": {name: data.inputs.get(name) for name in names},
-            "model": run.model.replace(weights=None).to_dict(),
-            "seed": None if run.model.weights else run.train.seed,
-            "precision": run.train.precision,
-            "has_adapter": bool(self._dpo.lora),
-            "attention": self._kernel,
-            "mesh": [*self.trainer.device_mesh.shape.values(), jax.process_count()],
-            "devices": [devices.identity(), os.environ.get("XLA_FLAGS")],
-        }
 
     @functools.cached_property
     def _reference_model(self) -> Any:
@@ -194,21 +195,9 @@ class DpoEngine(LevanterEngine):
             return self._base_model(jnp.float32, self._dpo.reference)
         if init and init.load == "weights":
             with NodeFolder.open(init.run).checkpoints.loading(init.step or 0) as source:
-                return self._whole_model(self._load_trained(source))
-        return self._whole_model(self._first_trained())
+                return self._models.joined(self._load_trained(source), self._frozen)
+        return self._models.joined(self._first_trained(), self._frozen)
 
-    @functools.cached_property
-    def _frozen(self) -> Any:
-        return self._base_model(self.trainer.mp.compute_dtype) if self._dpo.lora else None
 
-    @functools.cached_property
-    def _adapted_shape(self) -> Any:
-        return eqx.filter_eval_shape(self._adapted, self._adapter_key)
-
-    def _adapted(self, key: jax.Array) -> Any:
-        """Only its adapters are used, so the compiler never makes the random weights."""
-        model = self._random_model(key)
-        return adapters.with_adapters(model, self._dpo.lora, key) if self._dpo.lora else model
-
-    def _joined(self, trained: Any, frozen: Any) -> Any:
-        return adapters.attach(trained, frozen, self._adapted_shape) if self._dpo.lora else trained
+def _from_first_rank(value: Any) -> Any:
+    return broadcast_one_to_all(value) if jax.process_count() > 1 else value

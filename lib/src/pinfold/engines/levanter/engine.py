@@ -12,6 +12,7 @@ from levanter.trainer import Trainer
 from pinfold.engines.engine import RankInfo
 from pinfold.engines.levanter import config, devices, fa4, optimizer
 from pinfold.engines.levanter.base import LevanterEngine
+from pinfold.engines.levanter.models import Models
 from pinfold.machine import installed_versions
 from pinfold.objectives import objective_of
 from pinfold.preflight.attention import attention_kernel, kernel_problem
@@ -35,10 +36,12 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
             if isinstance(handler, logging.FileHandler) and scratch in handler.baseFilename:
                 logging.getLogger().removeHandler(handler)
                 handler.close()
-    objective = objective_of(run)
-    loss = objective.levanter_loss
+    objective, models = objective_of(run), Models(run, config.model_config(run, platform, kernel))
+    stepping = optimizer.build(run, models)
     with (
-        Trainer(trainer_config, optimizer.build(run), loss, add_default_hooks=False) as trainer,
+        Trainer(
+            trainer_config, stepping, objective.levanter_loss, add_default_hooks=False
+        ) as trainer,
         fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
     ):
-        yield pkgutil.resolve_name(objective.trainers["levanter"])(run, trainer, kernel)
+        yield pkgutil.resolve_name(objective.trainer)(run, trainer, kernel, models)

@@ -1,8 +1,9 @@
 """Packed rows as the data sets that Levanter's loader reads."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import haliax as hax
 import numpy as np
@@ -14,12 +15,14 @@ from pinfold.data.packing import Packing
 from pinfold.data.rows import (
     Address,
     Order,
+    Packed,
     Row,
     count_targets,
     read_addresses,
     read_rows,
     spread_rows,
 )
+from pinfold.data.transforms import RowTransform
 from pinfold.spec.run import Run
 
 
@@ -31,12 +34,14 @@ class TrainingExamples(AsyncDataset):
     the rows of its whole batch: any average of equal parts is then the mean over all targets.
     """
 
-    def __init__(self, run: Run, texts: Mapping[str, Packing], pad_id: int) -> None:
+    def __init__(self, run: Run, texts: Mapping[str, Packed], pad_id: int) -> None:
         super().__init__()
         self._train = run.train
         self._texts = texts
         self._order = Order(run, {split: packing.rows for split, packing in texts.items()})
         self._pad_id = pad_id
+        self._transform = RowTransform(run)
+        self._is_plain = not (run.data.transform or run.sft)
 
     def is_finite(self) -> bool:
         return True
@@ -49,22 +54,35 @@ class TrainingExamples(AsyncDataset):
         examples: list[LmExample] = []
         for batch, group in itertools.groupby(indices, lambda index: index // size):
             addresses = [self._order.at(batch * size + slot) for slot in range(size)]
-            own = [addresses[index % size] for index in group]
-            share = size / max(1, self._count_targets(addresses))
-            rows = read_addresses(self._texts, own, self._pad_id)
-            examples += (_example(r, r.targets(self._train.count_padding) * share) for r in rows)
+            slots = [index % size for index in group]
+            if self._is_plain:
+                rows = read_addresses(self._texts, [addresses[n] for n in slots], self._pad_id)
+                total: float = self._count_targets(addresses)
+            else:
+                every = self.rows_of(batch)
+                rows = [every[slot] for slot in slots]
+                total = math.fsum(row.loss_weights().sum() for row in every)
+            for row in rows:
+                weights = row.loss_weights(self._train.count_padding)
+                examples.append(_example(row, weights * np.float64(size / (total or 1))))
         return examples
+
+    def rows_of(self, batch: int) -> list[Row]:
+        """All of them, whichever are this host's."""
+        places = range(batch * self._train.batch_size, (batch + 1) * self._train.batch_size)
+        rows = read_addresses(self._texts, list(map(self._order.at, places)), self._pad_id)
+        return list(map(self._transform, rows, places))
 
     def _count_targets(self, addresses: Sequence[Address]) -> int:
         if self._train.count_padding:
             return len(addresses) * (self._train.seq_len - 1)
-        return count_targets(self._texts, addresses)
+        return count_targets(cast(Mapping[str, Packing], self._texts), addresses)
 
 
 class ValidationExamples(AsyncDataset):
     """Weights of one on the targets. The loader fills up the last batch with rows of zeros."""
 
-    def __init__(self, run: Run, packing: Packing, pad_id: int) -> None:
+    def __init__(self, run: Run, packing: Packed, pad_id: int) -> None:
         super().__init__()
         self._numbers = spread_rows(packing.rows, run.train.eval_rows)
         self._packing = packing

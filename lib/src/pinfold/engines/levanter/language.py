@@ -1,5 +1,7 @@
 """Next-token training, through Levanter's loader and step."""
 
+import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,33 +10,52 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from levanter.layers.attention import AttentionMask
-from levanter.models.lm_model import LmExample
+from levanter.metrics import Metric, ReductionType, unwrap_metrics
+from levanter.models.lm_model import LmExample, split_activations
+from levanter.trainer import WrappedLossFunction
 
 from pinfold.data.prepare import Prepared
 from pinfold.engines.levanter import optimizer
-from pinfold.engines.levanter.arrays import placed_shapes
+from pinfold.engines.levanter.arrays import compiled, placed_shapes
 from pinfold.engines.levanter.base import LevanterEngine
-from pinfold.engines.levanter.examples import TrainingExamples
+from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
+from pinfold.engines.terms import TERM, TokenOutputs
+from pinfold.objectives import objective_of
 
 
 class LanguageEngine(LevanterEngine):
     def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
-        loader = self.trainer.data_loader(TrainingExamples(self._run, data.texts, self._pad_id))
+        loader = self.trainer.data_loader(TrainingExamples(self._run, data.packed, self._pad_id))
         step = self._compiled_step(self.state)
         for number, batch in enumerate(loader.iter_from_step(self.step), self.step + 1):
-            state = optimizer.with_lr(self.state, self._run.lr_at(number))
+            state = optimizer.with_lr(self.state, self._run, number)
             # Counted from 0, as in Levanter's own traces.
             with jax.profiler.StepTraceAnnotation("train", step_num=number - 1):
-                self.state, loss = step(state, batch)
-            yield {"train/loss": float(loss)} | optimizer.metrics(self._run, self.state.opt_state)
+                self.state, found = step(state, self._frozen, batch)
+            metrics = {f"train/{name}": float(value) for name, value in found.items()}
+            yield metrics | optimizer.metrics(self._run, self.state.opt_state)
 
     def _compiled_step(self, like: Any) -> Any:
         """Levanter's step, without the wrapper that works out every sharding at each call."""
+        trainer = self.trainer
 
-        def step(state: Any, batch: LmExample) -> tuple[Any, Any]:
-            with hax.axis_mapping(self.trainer.parameter_axis_mapping):
-                result = self.trainer._train_step(state, (batch,), {}, _no_hooks=True)
-            return result.new_state, result.loss
+        def step(state: Any, frozen: Any, batch: LmExample) -> tuple[Any, Any]:
+            loss_of = WrappedLossFunction(
+                functools.partial(self._loss, frozen), trainer.mp, trainer.compute_axis_mapping
+            )
+            with hax.axis_mapping(trainer.parameter_axis_mapping):
+                key, next_key = jax.random.split(state.training_key)
+                loss, gradient, metrics = trainer._compute_gradients_microbatched(
+                    loss_of, state.model, batch, key=key
+                )
+                state, _ = state.take_step(
+                    gradient,
+                    obj_fun=lambda trained: loss_of(trained, batch, key=key)[0],
+                    loss=loss,
+                    key=next_key,
+                )
+                state = hax.shard(state, trainer.parameter_axis_mapping)
+            return state, {"loss": loss, **unwrap_metrics(metrics)}
 
         return jax.jit(
             step,
@@ -42,17 +63,66 @@ class LanguageEngine(LevanterEngine):
             out_shardings=(jax.tree.map(lambda leaf: leaf.sharding, like), None),
         )
 
+    def _loss(self, frozen: Any, trained: Any, example: LmExample, *, key: Any) -> Any:
+        model = self._models.joined(trained, self.trainer.mp.cast_to_compute(frozen), True)
+        if not self._run.loss:
+            return objective_of(self._run).levanter_loss(model, example, key=key)
+        loss, sums = self._with_terms(model, trained, example, key)
+        rows = example.tokens.axis_size("batch")
+        means = {n: Metric.from_value(one / rows, ReductionType.MEAN) for n, one in sums.items()}
+        return (loss + sums.get(TERM, 0)) / rows, means
+
+    def _with_terms(
+        self, model: Any, trained: Any, example: LmExample, key: Any
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Weighted sums of the loss and of each term. These need all the logits at once."""
+        rows = ("batch", "position")
+        hidden, own = split_activations(
+            model.activations(example.tokens, example.attn_mask, key=key)
+        )
+        logits = jnp.einsum(
+            "bte,ve->btv",
+            hidden.rearrange((*rows, "embed")).array,
+            model.get_lm_head().rearrange(("vocab", "embed")).array,
+            preferred_element_type=jnp.float32,
+        ).reshape(-1, model.Vocab.size)
+        targets = jnp.roll(example.tokens.rearrange(rows).array, -1, 1).ravel()
+        weights = example.loss_weight.rearrange(rows).array.ravel()
+        total = jax.nn.logsumexp(logits, -1)
+        losses = total - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
+        found = self._terms(TokenOutputs(logits, targets, losses, self._models.named(trained)))
+
+        def weighted(values: Any) -> jax.Array:
+            return jnp.sum(jnp.where(weights > 0, values, 0) * weights)
+
+        loss = weighted(
+            losses + (self._run.train.z_loss or 0) * total**2 + getattr(own, "array", own)
+        )
+        return loss, {name: weighted(values) for name, values in found.items()}
+
     def _validate(self, data: Prepared) -> dict[str, float]:
-        return self._text_losses("eval", data.texts["validation"])
+        rows = data.packed["validation"]
+        metrics, sums = self._text_losses("eval", rows), collections.defaultdict[str, float](float)
+        if not self._run.loss:
+            return metrics
+        examples, weight = ValidationExamples(self._run, rows, self._pad_id), 0.0
+        for batch in self.trainer.data_loader(examples, self.trainer.EvalBatch):
+            count, found = self._validation_terms(self.state.model, self._frozen, batch)
+            weight += float(count)
+            for name, value in found.items():
+                sums[name] += float(value)
+        return metrics | {f"eval/{name}": total / (weight or 1) for name, total in sums.items()}
 
-    def _trained_shape(self) -> Any:
-        return self._model_shape
+    @functools.cached_property
+    def _validation_terms(self) -> Any:
+        def sums(trained: Any, frozen: Any, example: LmExample) -> tuple[Any, Any]:
+            trained, frozen = self.trainer.mp.cast_to_compute((trained, frozen))
+            _, found = self._with_terms(
+                self._models.joined(trained, frozen), trained, example, None
+            )
+            return example.loss_weight.array.sum(), found
 
-    def _first_trained(self) -> Any:
-        return self._base_model(jnp.float32)
-
-    def _whole_model(self, trained: Any) -> Any:
-        return trained
+        return compiled(sums, self.trainer.compute_axis_mapping)
 
     def _lowered_step(self) -> Any:
         trainer = self.trainer
@@ -63,6 +133,6 @@ class LanguageEngine(LevanterEngine):
             mask = AttentionMask.causal().with_segment_ids(ids)
             return LmExample(tokens=ids, loss_weight=hax.zeros(rows), attn_mask=mask)
 
-        state = placed_shapes(self._state_shape(), trainer.parameter_axis_mapping)
+        state, frozen = self._placed_shapes()
         batch = placed_shapes(eqx.filter_eval_shape(blank_batch), trainer.compute_axis_mapping)
-        return self._compiled_step(state).lower(state, batch)
+        return self._compiled_step(state).lower(state, frozen, batch)

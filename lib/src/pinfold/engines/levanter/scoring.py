@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from levanter.layers.attention import AttentionMask
+from levanter.models.lm_model import split_activations
 from levanter.trainer import Trainer
 
 from pinfold.data.questions import Question, Questions
 from pinfold.data.tasks import MAX_CHOICES
 from pinfold.data.trees import Layout, Pass, Tree, sizer
 from pinfold.engines.levanter.arrays import compiled, whole
+from pinfold.engines.levanter.config import is_windowed
 from pinfold.preflight.memory import LOGITS_AT_ONCE
 from pinfold.spec.run import Run
 
@@ -30,12 +32,12 @@ class Scorer:
         self._block = model_config.flash_attention_block_size
         self._takes_masks = str(model_config.attn_backend) in ("jax_flash", "vanilla")
         # Levanter measures a window along the row, which in a tree is not along the text.
-        is_windowed = "sliding_attention" in run.model.layer_types
+        is_plain = run.model.is_native and not is_windowed(run)
         self.layout = Layout(
             devices=trainer.config.data_axis_size,
             row_tokens=run.train.seq_len,
             row_questions=_ROW_QUESTIONS,
-            shares=self._takes_masks and not is_windowed,
+            shares=self._takes_masks and is_plain,
         )
         self._jitted = compiled(self.log_probs, trainer.compute_axis_mapping)
 
@@ -77,8 +79,13 @@ class Scorer:
             else length
         )
 
-    def log_probs(self, model: Any, rows: Tree, options: int) -> jax.Array:
-        """An array of rows by `options`. Logits are made only where a token is scored."""
+    def log_probs(self, model: Any, rows: Tree, options: int, key: Any = None) -> jax.Array:
+        """An array of rows by `options`."""
+        each = self.token_log_probs(model, rows, key)
+        return jnp.where(rows.owners[..., None] == jnp.arange(options), each[..., None], 0).sum(1)
+
+    def token_log_probs(self, model: Any, rows: Tree, key: Any = None) -> jax.Array:
+        """Logits are made only where a token is scored."""
         model = self._trainer.mp.cast_to_compute(model)
         tokens, positions, ends = (
             hax.auto_sharded(hax.named(array, ("batch", "position")))
@@ -89,12 +96,11 @@ class Scorer:
             index = hax.arange(tokens.resolve_axis("position"))
             key_ends = ends.rename({"position": "key_position"}).broadcast_axis(index.axes)
             mask = AttentionMask(is_causal=True, explicit_mask=key_ends > index)
-        hidden = model.activations(tokens, mask, pos_ids=positions)
+        hidden, _ = split_activations(model.activations(tokens, mask, key=key, pos_ids=positions))
         hidden = hidden.rearrange(("batch", "position", "embed")).array
         predicting = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
         head = model.get_lm_head().rearrange(("vocab", "embed")).array
-        each = _token_log_probs(predicting, head, rows.targets)
-        return jnp.where(rows.owners[..., None] == jnp.arange(options), each[..., None], 0).sum(1)
+        return _token_log_probs(predicting, head, rows.targets)
 
 
 def _token_log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:

@@ -3,53 +3,63 @@
 import functools
 import signal
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from torch.utils.data import DataLoader
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
 
 from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Option
 from pinfold.data.raw import open_examples
-from pinfold.data.rows import Address, Order, read_rows, reading_ahead, spread_rows
+from pinfold.data.rows import (
+    PADDING_SEGMENT,
+    Order,
+    Row,
+    joined,
+    read_rows,
+    reading_ahead,
+    spread_rows,
+)
 from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.transforms import RowTransform
 from pinfold.spec.run import Run
-from pinfold.spec.task import Example, Task
+from pinfold.spec.task import Example, Torch
 from pinfold.store.outages import patient_s3fs
 from pinfold.worker.stopping import SIGNALS
 
 Batch = dict[str, Any]
+_Key = tuple[str, int, int | None]
+"""An address, and in training its place in the run."""
 
 
 class _Examples:
     """By split and row. Each of the loader's processes opens the sources for itself."""
 
-    def __init__(self, run: Run, task: Task, data: Prepared) -> None:
-        self._run, self._task, self._texts = run, task, data.texts
+    def __init__(self, run: Run, data: Prepared) -> None:
+        self._run, self._texts, self._transform = run, data.packed, RowTransform(run)
         self._opened: dict[str, Sequence[Example]] = {}
 
-    def __getitem__(self, address: Address) -> Example:
-        split, number = address
+    def __getitem__(self, key: _Key) -> Example:
+        split, number, place = key
         if split in self._texts:
             (row,) = read_rows(self._texts[split], [number], self._pad_id)
-            weights = row.targets().astype(np.float32)
-            return {
-                "tokens": row.tokens.astype(np.int64),
-                "segments": row.segments,
-                "weights": weights,
-            }
+            return _example(row if place is None else self._transform(row, place))
         with patient_s3fs(self._run.data.sources[split].path):
             if split not in self._opened:
-                self._opened[split] = open_examples(self._run, self._task, split)
+                task = cast(Torch, self._run.torch).load()
+                self._opened[split] = open_examples(self._run, task, split)
             return self._opened[split][number]
 
     @functools.cached_property
     def _pad_id(self) -> int:
-        return Tokenizer.load(self._run.data.tokenizer).pad_id
+        return Tokenizer.of(self._run.data).pad_id
 
 
 class Batches:
-    def __init__(self, run: Run, task: Task, rank: int, ranks: int, pinned: bool) -> None:
-        self._run, self._task, self._pinned = run, task, pinned
+    def __init__(self, run: Run, rank: int, ranks: int, pinned: bool) -> None:
+        self._run, self._pinned = run, pinned
         self._rank, self._ranks = rank, ranks
         self._share = run.train.batch_size // ranks
         self.microbatch = run.execution.microbatch or self._share
@@ -63,7 +73,7 @@ class Batches:
     def training(self, data: Prepared, steps: Iterable[int]) -> Iterator[Batch]:
         order = Order(self._run, {name: split.rows for name, split in data.splits.items()})
         addresses = (
-            [order.at(start + slot) for slot in range(self.microbatch)]
+            [(*order.at(place), place) for place in range(start, start + self.microbatch)]
             for step in steps
             for start in self.places(step)
         )
@@ -71,7 +81,8 @@ class Batches:
 
     def validation(self, data: Prepared, split: str) -> Iterator[tuple[Batch, bool]]:
         """With whether each counts: every rank must call a sharded model equally often."""
-        rows = [(split, n) for n in spread_rows(data.splits[split].rows, self._run.train.eval_rows)]
+        numbers = spread_rows(data.splits[split].rows, self._run.train.eval_rows)
+        rows: list[_Key] = [(split, number, None) for number in numbers]
         size, first = self.microbatch, self.microbatch * self._rank
         own = [
             rows[at + first : at + first + size] for at in range(0, len(rows), size * self._ranks)
@@ -80,12 +91,12 @@ class Batches:
         return zip(batches, map(bool, own), strict=True)
 
     def _load(
-        self, data: Prepared, addresses: Iterable[list[Address]], workers: int
+        self, data: Prepared, addresses: Iterable[list[Any]], workers: int
     ) -> Iterator[Batch]:
         loader = DataLoader(
-            _Examples(self._run, self._task, data),
+            _Examples(self._run, data),
             # The loader's own processes read ahead, if it has any.
-            batch_sampler=addresses if workers else reading_ahead(data.texts, addresses),
+            batch_sampler=addresses if workers else reading_ahead(data.packed, addresses),
             num_workers=workers,
             pin_memory=self._pinned,
             worker_init_fn=_outlast_signals,
@@ -94,6 +105,39 @@ class Batches:
         )
         batches: Iterator[Batch] = iter(loader)
         return batches
+
+
+def one_a_row(documents: Sequence[Option]) -> Batch:
+    length = max(len(one.tokens) for one in documents)
+    return dict(default_collate([_example(joined([one], length, 0)) for one in documents]))
+
+
+def unpacked(batch: Batch) -> list[Batch]:
+    """Its documents, one a row, in batches that are no larger with their padding."""
+    documents = []
+    for row, segments in enumerate(batch["segments"]):
+        numbers, lengths = segments.unique_consecutive(return_counts=True)
+        parts = (batch[name][row].split(lengths.tolist()) for name in ("tokens", "weights"))
+        documents += [one for n, *one in zip(numbers, *parts, strict=True) if n != PADDING_SEGMENT]
+    documents.sort(key=lambda one: -len(one[0]))
+    pieces = []
+    while documents:
+        count = batch["tokens"].numel() // len(documents[0][0])
+        (tokens, weights), documents = zip(*documents[:count], strict=True), documents[count:]
+        segments = [torch.zeros_like(one) for one in tokens]
+        pieces.append(
+            {
+                "tokens": pad_sequence(tokens, batch_first=True),
+                "segments": pad_sequence(segments, batch_first=True, padding_value=PADDING_SEGMENT),
+                "weights": pad_sequence(weights, batch_first=True),
+            }
+        )
+    return pieces or [batch]
+
+
+def _example(row: Row) -> Example:
+    tokens = row.tokens.astype(np.int64)
+    return {"tokens": tokens, "segments": row.segments, "weights": row.loss_weights()}
 
 
 def weight_of(batch: Batch) -> float:

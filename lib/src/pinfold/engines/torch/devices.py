@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import inspect
 import os
 import platform
 import socket
@@ -87,14 +88,17 @@ def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
 
 def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
     """Changes the model in place. Returns what a training step calls: it, or DDP around it."""
-    blocks = next((m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), None)
-    if not blocks:
-        raise InputError("The task's model must keep its blocks in a torch.nn.ModuleList.")
+    lists = [one for one in model.modules() if isinstance(one, torch.nn.ModuleList)]
+    if not run.torch:  # A family's first may be another part's, such as its vision tower's.
+        lists.sort(key=lambda one: -sum(p.numel() for p in one.parameters()))
+    if not (blocks := next(iter(lists), None)):
+        raise InputError("The model must keep its blocks in a torch.nn.ModuleList.")
     for block in blocks:
         # Blocks share one program, so a deep model compiles as quickly as a shallow one.
         if run.execution.compile:
+            # Only a task's rows keep their padding, and so their length.
             exact = {"emulate_precision_casts": True}
-            block.forward = torch.compile(block.forward, dynamic=False, options=exact)
+            block.forward = torch.compile(block.forward, dynamic=not run.torch, options=exact)
         if run.execution.gradient_checkpointing:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     copies, shards, _ = run.execution.mesh.sizes(ranks, run.model.width)
@@ -107,16 +111,20 @@ def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
         )
         for part in (*blocks, model):
             fully_shard(part, mesh=mesh)
-        if run.is_exported:
-            register_fsdp_forward_method(model, "logits")
+        for method in (
+            name for name in ("logits", "scores") if inspect.ismethod(getattr(model, name, None))
+        ):
+            register_fsdp_forward_method(model, method)
         return model
     model.to(device)
-    if ranks == 1:
+    if ranks == 1 or not any(one.requires_grad for one in model.parameters()):
         return model
     # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
     keeps_order = device.type == "cpu"
     return torch.nn.parallel.DistributedDataParallel(
-        model, find_unused_parameters=keeps_order, gradient_as_bucket_view=True
+        model,
+        find_unused_parameters=keeps_order or run.model.is_foreign,
+        gradient_as_bucket_view=True,
     )
 
 
@@ -131,3 +139,18 @@ def summed(values: list[float]) -> list[float]:
     if dist.is_initialized():
         dist.all_reduce(totals)
     return list(totals.tolist())
+
+
+def from_first_rank(value: Any) -> Any:
+    carried = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(carried, device=torch.device("cpu"))
+    return carried[0]
+
+
+def largest(count: int) -> int:
+    """Over all ranks."""
+    most = torch.tensor(count)
+    if dist.is_initialized():
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)

@@ -1,15 +1,17 @@
-"""The steps, evaluations and checkpoints of a task's model."""
+"""The steps, evaluations and checkpoints of a torch model."""
 
+import abc
 import collections
 import contextlib
 import hashlib
 import itertools
 import math
+import pkgutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,12 +23,11 @@ from pinfold.engines.engine import RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
 from pinfold.engines.torch.devices import summed, whole
-from pinfold.engines.torch.optimizer import Extras, build_optimizer
+from pinfold.engines.torch.optimizer import Stepper, Trained
+from pinfold.engines.torch.outliers import Outliers
+from pinfold.objectives import objective_of
 from pinfold.spec.data import is_trained_on
-from pinfold.spec.errors import InputError
-from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
-from pinfold.spec.task import Task, Torch
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outages import patient_s3fs
@@ -35,23 +36,52 @@ from pinfold.store.outages import patient_s3fs
 @contextlib.contextmanager
 def open_torch(run: Run, rank_info: RankInfo) -> Iterator["TorchEngine"]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    yield TorchEngine(run, cast(Torch, run.torch).load(), rank_info)
+    yield pkgutil.resolve_name(objective_of(run).trainer)(run, rank_info)
 
 
-class TorchEngine:
-    def __init__(self, run: Run, task: Task, rank_info: RankInfo) -> None:
+class TorchEngine(abc.ABC):
+    """Its model's `forward` takes a batch, and returns sums."""
+
+    def __init__(self, run: Run, rank_info: RankInfo) -> None:
         self._run, self._rank_info, self._ranks = run, rank_info, rank_info.placement.ranks
         self._device = devices.start_torch(rank_info)
-        self._batches = Batches(run, task, rank_info.rank, self._ranks, self._device.type == "cuda")
-        # On the CPU, so that a seed gives the same weights on any devices.
-        torch.manual_seed(run.train.seed)
-        self.model = task.build(run)
-        self._check_model(task)
-        self._stepper = devices.spread(self.model, run, self._device, self._ranks)
-        self._optimizer = build_optimizer(self.model, run, task)
-        is_adam = isinstance(run.optimizer, AdamW)
-        self._extras = None if is_adam else Extras(self._optimizer, self.model)
+        self._batches = Batches(run, rank_info.rank, self._ranks, self._device.type == "cuda")
+        self.model = self._seeded_model(run.model.weights)
+        # Under an adapter, the other weights are in no checkpoint.
+        free = [name for name, one in self.model.named_parameters() if one.requires_grad]
+        self._saved = free if run.adapter else list(self.model.state_dict())
+        for name, one in self._trainable().items():
+            one.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
+        self._caller = devices.spread(self.model, run, self._device, self._ranks)
+        self._stepper = Stepper(run, self._trainable())
+        window = run.optimizer.skip_outliers
+        self._outliers = Outliers(window) if window else None
         self.step = 0
+
+    @abc.abstractmethod
+    def _build(self, weights: str | None) -> Any: ...
+
+    @abc.abstractmethod
+    def _trainable(self) -> dict[str, Trained]:
+        """By the names that groups match."""
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        """What the model takes of a microbatch at once. Every rank has equally many."""
+        return [batch]
+
+    def _weight(self, batch: Batch) -> float:
+        return weight_of(batch)
+
+    def _microbatches(self, data: Prepared, steps: Iterable[int]) -> Iterator[Batch]:
+        return self._batches.training(data, steps)
+
+    def _resume_training(self, model: Any) -> None:
+        model.train()
+
+    def _seeded_model(self, weights: str | None) -> Any:
+        """On the CPU, so that a seed gives the same weights on any devices."""
+        torch.manual_seed(self._run.train.seed)
+        return self._build(weights)
 
     def describe(self) -> Document:
         run = self._run
@@ -62,36 +92,38 @@ class TorchEngine:
             "hardware": devices.describe_hardware(self._device, self._ranks, run.train.precision),
         }
 
-    def initialize(self) -> None:
-        """The weights that the task built are the first."""
+    def initialize(self) -> None:  # noqa: B027
+        """The weights that it was built with are the first."""
 
     def load(self, source: str, what: Literal["weights", "state"]) -> None:
-        with _checkpoint_errors(), patient_s3fs(source):
-            if what == "state" and self._extras:
+        extras = self._stepper.extras
+        with checkpoint_errors(), patient_s3fs(source):
+            if what == "state" and extras:
                 saved: dict[str, Any] = {"extras": ()}
                 dcp.load(saved, checkpoint_id=source)
-                self._extras.restore(*saved["extras"])
-            state = self._state() if what == "state" else {"model": self.model.state_dict()}
+                extras.restore(*saved["extras"])
+            weights: dict[str, Any] = {"model": self._weights(self.model)}
+            state = self._state() if what == "state" else weights
             dcp.load(state, checkpoint_id=source)
         self.step = state.get("step", 0)
 
     def save(self, target: str) -> None:
-        with _checkpoint_errors(), patient_s3fs(target):
+        with checkpoint_errors(), patient_s3fs(target):
             # Buffers can differ between ranks, and the weights' hash is rank 0's.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            extras = {"extras": self._extras.saved()} if self._extras else {}
+            extras = {"extras": self._stepper.extras.saved()} if self._stepper.extras else {}
             dcp.save(self._state() | extras, checkpoint_id=target, planner=planner)
 
     def weights_sha256(self) -> str:
         hasher = hashlib.sha256()
-        for name, tensor in self.model.state_dict().items():
+        for name, tensor in self._weights(self.model).items():
             hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
             hasher.update(whole(tensor).reshape(-1).view(torch.uint8).numpy().data)
         return hasher.hexdigest()
 
     def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
         steps = range(self.step + 1, self._run.train.total_steps + 1)
-        batches = self._batches.training(data, steps)
+        batches = self._microbatches(data, steps)
         for step in steps:
             started = time.perf_counter()
             parts = list(itertools.islice(batches, self._batches.accumulation))
@@ -108,20 +140,21 @@ class TorchEngine:
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for split in itertools.filterfalse(is_trained_on, data.splits):
+        for split in itertools.filterfalse(is_trained_on, {**data.packed, **data.raw}):
             sums: dict[str, float] = collections.defaultdict(float)
             weight = 0.0
-            with self._evaluating(), self._precision():
+            with self._evaluating(self.model), self._precision():
                 for batch, counts in self._batches.validation(data, split):
                     weight += weight_of(batch) * counts
-                    for name, value in self.model(self._placed(batch)).items():
-                        sums[name] += float(value) if counts else 0.0
+                    for piece in self._pieces(batch):
+                        for name, value in self.model(self._placed(piece)).items():
+                            sums[name] += float(value) if counts else 0.0
             prefix = "eval" if split == "validation" else f"eval/{split.replace('.', '/')}"
-            metrics |= _means(prefix, sums, summed([weight])[0])
+            metrics |= means(prefix, sums, summed([weight])[0])
         return metrics
 
     def probe(self, data: Prepared) -> dict[str, float]:
-        batches = self._batches.training(data, itertools.count(1))
+        batches = self._microbatches(data, itertools.count(1))
         rate = probes.batches_per_second(batches, self._run.execution.loader_workers)
         found = {"loader_samples_per_second": summed([rate * self._batches.microbatch])[0]}
         if self._ranks > 1:
@@ -138,66 +171,62 @@ class TorchEngine:
         return {name: whole(tensor).numpy() for name, tensor in self.model.state_dict().items()}
 
     def logits(self, tokens: Any) -> Any:
-        with self._evaluating():
+        with self._evaluating(self.model):
             row = torch.tensor(np.asarray(tokens), dtype=torch.int64, device=self._device)
             return self.model.logits(row[None])[0].float().cpu().numpy()
 
-    def _check_model(self, task: Task) -> None:
-        name, built = type(task).__name__, sum(p.numel() for p in self.model.parameters())
-        if built != self._run.parameters:
-            raise InputError(
-                f"{name} built {built:,} parameters, and the run was planned with "
-                f"{self._run.parameters:,}. Correct its model, or its method `parameters`."
-            )
-        if self._run.is_exported and not hasattr(self.model, "logits"):
-            raise InputError(
-                f"To be exported, the model of {name} needs a method `logits`. Add it, or set "
-                "model.architecture=custom."
-            )
+    def _weights(self, model: Any) -> dict[str, Any]:
+        every = model.state_dict()
+        return {name: every[name] for name in self._saved}
 
     def _state(self) -> dict[str, Any]:
         """The very tensors that training uses, so that loading fills them in place."""
-        named = self.model.named_parameters()
-        moments = {
-            name: self._optimizer.state[p] for name, p in named if self._optimizer.state.get(p)
+        found = {name: self._stepper.state_of(one) for name, one in self.model.named_parameters()}
+        state = {
+            "model": self._weights(self.model),
+            "optimizer": {name: moments for name, moments in found.items() if moments},
+            "step": self.step,
         }
-        return {"model": self.model.state_dict(), "optimizer": moments, "step": self.step}
+        return state | ({"outliers": self._outliers.state} if self._outliers else {})
 
     def _gradients(self, step: int, parts: list[Batch]) -> dict[str, float]:
         """Of the mean over all the step's targets, however they fall into microbatches."""
-        (weight,) = summed([sum(map(weight_of, parts))])
+        (weight,) = summed([sum(map(self._weight, parts))])
         sums: dict[str, Any] = collections.defaultdict(float)
         for place, batch in zip(self._batches.places(step), parts, strict=False):
             # Dropout and the like go by the place in the run, so they need no saved state.
             seed = np.random.SeedSequence([self._run.train.seed, place]).generate_state(1)
             torch.manual_seed(int(seed[0]))
-            may_wait = batch is not parts[-1] and self._stepper is not self.model
-            with self._stepper.no_sync() if may_wait else contextlib.nullcontext():
-                with self._precision():
-                    found = self._stepper(self._placed(batch))
-                # DDP and FSDP take the mean over the ranks.
-                (found["loss"] * (self._ranks / (weight or 1))).backward()
-            for name, value in found.items():
-                sums[name] += value.detach()
-        return _means("train", sums, weight)
+            for piece in (pieces := self._pieces(batch)):
+                is_last = batch is parts[-1] and piece is pieces[-1]
+                may_wait = not is_last and self._caller is not self.model
+                with self._caller.no_sync() if may_wait else contextlib.nullcontext():
+                    with self._precision():
+                        found = self._caller(self._placed(piece))
+                    # DDP and FSDP take the mean over the ranks.
+                    (found["loss"] * (self._ranks / (weight or 1))).backward()
+                for name, value in found.items():
+                    sums[name] += value.detach()
+        return means("train", sums, weight)
 
     def _update(self, step: int, metrics: dict[str, float]) -> dict[str, float]:
         settings, lr = self._run.optimizer, self._run.lr_at(step)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
         metrics |= {"train/grad_norm": float(whole(norm)), "train/lr": lr}
-        if settings.skip_nonfinite:
-            is_finite = math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"])
-            metrics["train/skipped"] = float(not is_finite)
-        if not metrics.get("train/skipped"):
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+        seen = metrics["train/loss"], metrics["train/grad_norm"]
+        is_skipped = settings.skip_nonfinite and not math.isfinite(sum(seen))
+        is_skipped = is_skipped or bool(self._outliers and self._outliers.observe(*seen))
+        if settings.skip_nonfinite or self._outliers:
+            metrics["train/skipped"] = float(is_skipped)
+        if not is_skipped:
+            self._stepper.step(lr)
+        self.model.zero_grad()
         return metrics
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
         """In a pass of its own over one row, so that the run's result is the same."""
-        row = {name: values[:1] for name, values in parts[0].items()}
+        rows = objective_of(self._run).options_in_a_row or 1
+        row = {name: values[:rows] for name, values in parts[0].items()}
         watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
         with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:
             self._gradients(step, [row])
@@ -207,17 +236,17 @@ class TorchEngine:
         if self._rank_info.folder and self._rank_info.rank == 0:
             with (Location.parse(self._rank_info.folder) / "capture").adding() as folder:
                 save_file(tensors, folder / f"step-{step}.safetensors")
-        self._optimizer.zero_grad()
+        self.model.zero_grad()
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, model: Any) -> Iterator[None]:
         """Not compiled: each size of batch would need a program of its own."""
-        self.model.eval()
+        model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
-        self.model.train()
-        if hasattr(self.model, "reshard"):
-            self.model.reshard()
+        self._resume_training(model)
+        if hasattr(model, "reshard"):
+            model.reshard()
 
     def _precision(self) -> Any:
         is_narrow = self._run.train.precision == "bfloat16"
@@ -227,13 +256,13 @@ class TorchEngine:
         return {name: value.to(self._device, non_blocking=True) for name, value in batch.items()}
 
 
-def _means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, float]:
+def means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, float]:
     totals = zip(sums, summed([float(value) for value in sums.values()]), strict=True)
     return {f"{prefix}/{name}": total / (weight or 1) for name, total in totals}
 
 
 @contextlib.contextmanager
-def _checkpoint_errors() -> Iterator[None]:
+def checkpoint_errors() -> Iterator[None]:
     """torch wraps each rank's error in one that is not even an Exception."""
     try:
         yield

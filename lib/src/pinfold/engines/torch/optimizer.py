@@ -1,35 +1,67 @@
 """A run's optimizer, with state that a checkpoint can fill in place."""
 
-from typing import Any
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from pinfold.project.signature import Call
-from pinfold.spec.optimizer import AdamW
+from pinfold.spec.inventory import Role
+from pinfold.spec.loading import with_options
+from pinfold.spec.optimizer import AdamW, Muon, Optimizer
 from pinfold.spec.run import Run
-from pinfold.spec.task import Task
-from pinfold.worker.components import load_component
 
 
-def build_optimizer(model: Any, run: Run, task: Task) -> Any:
-    """Each group has its `lr_scale`: the share of the schedule's rate that it gets."""
-    settings = run.optimizer
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if isinstance(settings, AdamW):
-        return _adamw(trained, settings, task)
-    make, options = load_component(Call.of_optimizer(settings, run.traits.optimizer_parameters))
-    optimizer = make(list(trained.values()), settings.lr, **options)
-    for group in optimizer.param_groups:
-        group["lr_scale"] = float(group["lr"]) / settings.lr
-    return optimizer
+class Trained(NamedTuple):
+    tensor: Any
+    role: Role
+    decays: bool
+    is_transposed: bool = False
+
+
+class Parameters(list[Any]):
+    """What an optimizer's function gets: a list of the trained tensors, and the same by name."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        super().__init__(named.values())
+        self.named = named
+
+
+class Stepper:
+    """Each of its groups has an `lr_scale`: the share of the schedule's rate that it gets."""
+
+    def __init__(self, run: Run, trained: Mapping[str, Trained]) -> None:
+        settings = run.optimizer
+        self.extras: Extras | None = None
+        if isinstance(settings, Optimizer):
+            self._optimizers = [_own(run, settings, trained)]
+            self.extras = Extras(self._optimizers[0], {n: t.tensor for n, t in trained.items()})
+        elif isinstance(settings, Muon):
+            matrices = {name: one for name, one in trained.items() if one.role == "matrix"}
+            rest = {name: one for name, one in trained.items() if name not in matrices}
+            self._optimizers = [_muon(settings, matrices)] if matrices else []
+            self._optimizers += [_adamw(settings, rest, settings.adam_share)] if rest else []
+        else:
+            self._optimizers = [_adamw(settings, trained, 1.0)]
+
+    def state_of(self, tensor: Any) -> dict[str, Any]:
+        return next(filter(None, (one.state.get(tensor) for one in self._optimizers)), {})
+
+    def step(self, lr: float) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+                for tensor in group["params"] if group.get("our_decay") else ():
+                    tensor.detach().mul_(1 - group["lr"] * group["our_decay"])
+            optimizer.step()
 
 
 class Extras:
     """What another optimizer needs in a checkpoint, beside the state of each parameter."""
 
-    def __init__(self, optimizer: Any, model: Any) -> None:
+    def __init__(self, optimizer: Any, parameters: dict[str, Any]) -> None:
         self._optimizer = optimizer
-        self._parameters = dict(model.named_parameters())
+        self._parameters = parameters
         self._built = [dict(group) for group in optimizer.param_groups]
 
     def saved(self) -> tuple[list[str], list[dict[str, Any]]]:
@@ -58,22 +90,64 @@ class Extras:
             group.update(built | theirs)
 
 
-def _adamw(trained: dict[str, Any], settings: AdamW, task: Task) -> Any:
-    groups = [
-        {
-            "params": [p for name, p in trained.items() if task.decays(name, p) == decays],
-            "lr_scale": 1.0,
-            "weight_decay": settings.weight_decay * decays,
-        }
-        for decays in (True, False)
-    ]
+def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
+    given = Parameters({name: one.tensor for name, one in trained.items()})
+    optimizer = with_options(run.calls["optimizer"])(given, settings.lr)
+    treatments = {one.tensor: settings.treatment(name) for name, one in trained.items()}
+    groups = []
+    for group in optimizer.param_groups:
+        share = float(group["lr"]) / settings.lr
+        if not settings.groups:
+            group["lr_scale"] = share
+            groups.append(group)
+            continue
+        found = ((one, *treatments[one][:2]) for one in group["params"])
+        for part in _grouped((one, share * scale, decay) for one, scale, decay in found):
+            # What an optimizer calls weight decay varies, so a group's is applied apart.
+            groups.append(group | {"our_decay": part.pop("weight_decay")} | part)
+    optimizer.param_groups[:] = groups
+    return optimizer
+
+
+def _adamw(settings: AdamW | Muon, trained: Mapping[str, Trained], share: float) -> Any:
+    found = (
+        (one.tensor, *settings.treatment(name, one.decays)[:2]) for name, one in trained.items()
+    )
+    groups = _grouped((tensor, share * scale, decay) for tensor, scale, decay in found)
     betas = (settings.beta1, settings.beta2)
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
     # torch makes these at the first step, and its own way to have them sooner counts as a step.
-    for parameter in trained.values():
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
+    for tensor, *_ in trained.values():
+        optimizer.state[tensor] = {
+            "step": torch.zeros((), device=tensor.device),
+            "exp_avg": torch.zeros_like(tensor),
+            "exp_avg_sq": torch.zeros_like(tensor),
         }
     return optimizer
+
+
+def _muon(settings: Muon, trained: Mapping[str, Trained]) -> Any:
+    def treated(name: str, one: Trained) -> tuple[Any, float, float]:
+        """torch applies the original scale, and takes a matrix's rows for its outputs."""
+        scale, decay, _ = settings.treatment(name, one.decays)
+        sides = one.tensor.shape[::-1] if one.is_transposed else one.tensor.shape
+        theirs = settings.replace(scaling="original").update_scale(*one.tensor.shape)
+        correction = settings.update_scale(*sides) / theirs
+        return one.tensor, scale * correction, decay / correction
+
+    groups = _grouped(treated(name, one) for name, one in trained.items())
+    optimizer = torch.optim.Muon(groups, momentum=settings.momentum)
+    for tensor, *_ in trained.values():
+        optimizer.state[tensor] = {"momentum_buffer": torch.zeros_like(tensor)}
+    return optimizer
+
+
+def _grouped(tensors: Iterable[tuple[Any, float, float]]) -> list[dict[str, Any]]:
+    """Each comes with its share of the rate, and its decay."""
+    members = collections.defaultdict(list)
+    for tensor, *treatment in tensors:
+        members[tuple(treatment)].append(tensor)
+    return [
+        {"params": found, "lr_scale": scale, "weight_decay": decay}
+        for (scale, decay), found in members.items()
+    ]

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pinfold.project.signature import Call
 from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.job import ArtifactJob
+from pinfold.spec.loading import load_component
+from pinfold.spec.signature import Call
 from pinfold.store.documents import Document
-from pinfold.worker.components import load_component
 from pinfold.worker.failures import explain_function
 from pinfold.worker.imports import restrict_imports
 

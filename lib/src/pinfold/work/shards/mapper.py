@@ -15,12 +15,12 @@ from pinfold.data.parts import Part
 from pinfold.data.pool import ShardError
 from pinfold.data.readers import Row, read_rows
 from pinfold.data.writing import Removals, as_line
-from pinfold.project.signature import Call
 from pinfold.spec.corpus import Map
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.job import ShardJob
+from pinfold.spec.loading import load_component
+from pinfold.spec.signature import Call
 from pinfold.store.documents import Document
-from pinfold.worker.components import load_component
 from pinfold.worker.failures import explain_function
 from pinfold.worker.imports import restrict_imports
 

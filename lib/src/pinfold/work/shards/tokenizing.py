@@ -34,7 +34,7 @@ class Tokenizing(Sharded):
         return on_stored_copies(run, header, self._folder.store, self._scratch, rest)
 
     def _recipe(self, name: str) -> Recipe:
-        tokenizer = Tokenizer.load(self._run.data.tokenizer)
+        tokenizer = Tokenizer.of(self._run.data)
         return token_recipe(self._run.data.sources[name], tokenizer, self._home)
 
     def _finish(self, attempt: Attempt) -> Document:

@@ -8,7 +8,7 @@ from typing import Any
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.engine import Engine, check_pretrained, load_checkpoint
 from pinfold.export.verify import check_in_transformers, check_read_back, probe_tokens
-from pinfold.export.writer import write_export
+from pinfold.export.writer import Foreign, write_export
 from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.checksums import as_copied_to, take_checksums
@@ -21,10 +21,11 @@ _log = logging.getLogger(__name__)
 
 def export(engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]) -> None:
     """Every rank computes and gathers, and the first writes."""
-    tokenizer = Tokenizer.load(job.run.data.tokenizer)
+    tokenizer = Tokenizer.of(job.run.data)
     tokens = probe_tokens(tokenizer.size, job.run.train.seq_len)
     logits, sha256 = engine.logits(tokens), engine.weights_sha256()
-    gathered = _Gathered(engine.step, dict(engine.hugging_face_weights()), sha256, tokens, logits)
+    weights, foreign = dict(engine.hugging_face_weights()), getattr(engine, "foreign", None)
+    gathered = _Gathered(engine.step, weights, sha256, tokens, logits, foreign)
     if ranks.rank:
         gathered.weights.clear()
     ranks.decide(lambda: _write(gathered, tokenizer, job, writer()))
@@ -37,6 +38,7 @@ class _Gathered:
     sha256: str
     tokens: Any
     logits: Any
+    foreign: Foreign | None
 
 
 def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWriter) -> None:
@@ -45,11 +47,11 @@ def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWr
     name = export_name(model.step, run.train.total_steps)
     home = writer.folder.location / name
     with home.building() as folder:
-        write_export(folder, run, tokenizer, model.weights, str(home))
+        write_export(folder, run, tokenizer, model.weights, str(home), model.foreign)
         model.weights.clear()  # The checks load copies of their own.
-        checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits)}
+        checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits, model.foreign)}
         if job.transformers_check:
-            checks |= check_in_transformers(folder, tokenizer, tokens, logits)
+            checks |= check_in_transformers(folder, tokenizer, tokens, logits, run.model.is_native)
         files = take_checksums(Location.parse(folder))
         # While the old export is being replaced, the record must not vouch for it.
         writer.record["exports"].pop(name, None)

@@ -58,7 +58,7 @@ class Supervisor:
         self._last_step = job.run.train.total_steps
         # A tree's shared tokens are computed once, so their count says little of its FLOPs.
         has_trees = objective_of(job.run).options_in_a_row
-        self._flops_per_token = None if has_trees else job.run.flops_per_token
+        self._flops_per_token = None if has_trees else job.header.get("flops_per_token")
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
         self._is_resuming = bool(self._shelf.steps())

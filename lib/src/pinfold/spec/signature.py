@@ -14,7 +14,6 @@ from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import module_of
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.kinds import Kind
-from pinfold.spec.optimizer import Optimizer
 
 _TYPE_NAMES = {
     **{name: getattr(builtins, name) for name in ("int", "float", "bool", "str", "tuple", "list")},
@@ -40,8 +39,9 @@ class Call:
         return cls(artifact.name, artifact.function, (artifact.first_parameter,), inputs, options)
 
     @classmethod
-    def of_optimizer(cls, optimizer: Optimizer, leading: tuple[str, ...]) -> "Call":
-        return cls("the optimizer", optimizer.function, leading, (), optimizer.options or {})
+    def of_section(cls, section: Any, owner: str, *leading: str) -> "Call":
+        """Of a run's section that has `function` and `options`."""
+        return cls(owner, section.function, leading, (), section.options or {})
 
 
 def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Importing a function that a node's settings name."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -7,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pinfold.project.signature import Call, checked_options
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.signature import Call, checked_options
 from pinfold.spec.source import parse
 
 
@@ -23,3 +24,9 @@ def load_component(call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
     file = Path(inspect.getfile(module))
     options = checked_options(call, parse(file.read_bytes(), file.name))
     return getattr(module, call.function.partition(":")[2]), options
+
+
+def with_options(call: Call) -> Callable[..., Any]:
+    """The function, which then needs only what the harness passes."""
+    function, options = load_component(call)
+    return functools.partial(function, **options)

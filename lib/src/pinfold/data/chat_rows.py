@@ -1,0 +1,58 @@
+"""From a row's turns to its transcripts, as chats and preference pairs both go."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pinfold.data.chat import Chat, LostError, Transcript
+from pinfold.data.fields import texts_in
+from pinfold.data.records import Record
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.turns import Message, is_blank
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+        self.tokenizer = tokenizer
+        self._chat_named = functools.cache(functools.partial(Chat, tokenizer, template))
+        self._chat_named("default")  # A template that fails is not the first row's fault.
+
+    def transcripts(
+        self,
+        record: Record,
+        prompt: Sequence[Message],
+        sides: Sequence[Sequence[Message]],
+        variables: Mapping[str, Any],
+    ) -> list[Transcript] | str:
+        """One for each way in which the prompt goes on, or the reason that the row is dropped."""
+        chat = self._chat_named("tool_use" if "tools" in variables else "default")
+        prompt, *sides = (
+            [_closed_once(turn, chat) for turn in turns] for turns in (prompt, *sides)
+        )
+        if any(not s or s[-1]["role"] != "assistant" or is_blank(s[-1]) for s in sides):
+            return "blank"
+        turns = list(itertools.chain(prompt, *sides))
+        opening = itertools.takewhile(lambda turn: turn["role"] != "assistant", turns)
+        if any(chat.frame.is_around(turn["content"]) for turn in opening):
+            raise record.error(
+                "this prompt has been through a chat template already, and would get a second. "
+                "Give its turns as plain text, or set data.chat_template to one that only joins "
+                "them: {% for turn in messages %}{{ turn.content }}{% endfor %}"
+            )
+        if any(token in text for text in texts_in(turns) for token in chat.frame.tokens):
+            return "with_special_tokens"
+        try:
+            return [chat.encode(prompt, side, variables) for side in sides]
+        except LostError as error:
+            how = f"{error}. Set data.chat_template to one that keeps it"
+            if error.field == "reasoning" and len(sides) == 1:
+                how += ", set sft.replies=last if it keeps only the last reply's"
+            raise record.lost(error.field, how) from None
+        except Exception as error:  # The tokenizer raises plain Exception, and names no text.
+            raise record.error(str(error)) from error
+
+
+def _closed_once(turn: Message, chat: Chat) -> Message:
+    is_reply = turn["role"] == "assistant"
+    return turn | {"content": chat.without_ending(turn["content"])} if is_reply else turn

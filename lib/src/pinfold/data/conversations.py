@@ -1,0 +1,117 @@
+"""The layouts in which chats are published, and one chat as tokens."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.data.chat_rows import ChatEncoder
+from pinfold.data.fields import squeezed, unread_fields
+from pinfold.data.layouts import (
+    FOR_TEMPLATES,
+    PROMPTS,
+    history_turns,
+    is_among,
+    system_turn,
+    with_prompt,
+)
+from pinfold.data.questions import Option, Question, unknown_tokens
+from pinfold.data.records import Record
+from pinfold.data.turns import (
+    REASONING_FIELDS,
+    Message,
+    is_blank,
+    is_scored,
+    read_turns,
+    refuse_weights,
+    template_variables,
+)
+
+_DIALOGUES = ("messages", "conversations", "conversation")
+_REPLIES = ("completion", "output", "response", "answer")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Message]
+    prompt_turns: int = 0
+    """How many of them the row calls its prompt. Replies there are not scored."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    losses: list[str] = field(default_factory=list)
+
+
+class ConversationEncoder(ChatEncoder):
+    def encode(self, record: Record, only_last: bool) -> Question | str:
+        chat = read_conversation(record)
+        turns, losses = chat.turns, list(chat.losses)
+        replies = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
+        scored = [n for n in replies if is_scored(record, turns[n]) and n >= chat.prompt_turns]
+        if not scored:
+            return "without_a_reply"
+        scored = scored[-1:] if only_last else scored
+        if any(is_blank(turns[number]) for number in scored):
+            return "blank"
+        first, end = scored[0], scored[-1] + 1
+        if turns[end:]:
+            losses.append("the turns after the last scored reply are left out")
+        found = self.transcripts(record, turns[:first], [turns[first:end]], chat.variables)
+        if isinstance(found, str):
+            return found
+        (transcript,) = found
+        mask = transcript.scored.copy()
+        for number, reply in transcript.replies.items():
+            if first + number not in scored:
+                mask[reply.prompt_end : reply.end] = False
+        if not mask.any():
+            return "blank"
+        options = [Option(transcript.tokens, mask)]
+        return Question(
+            options, 0, losses + transcript.losses + unknown_tokens(options, self.tokenizer)
+        )
+
+
+def read_conversation(record: Record) -> Conversation:
+    if not record.names.intersection((*_DIALOGUES, *_REPLIES)):
+        found = ", ".join(list(record.fields)[:20]) or "none"
+        raise record.error(
+            "a chat needs 'messages', 'conversations', 'instruction' with 'output', or 'prompt' "
+            f"with 'completion', and this row has: {found}. Rename them, or remove the row."
+        )
+    refuse_weights(record, record.fields)
+    turns, prompt_turns, used = _turns(record)
+    if not turns:
+        return Conversation([])
+    used += [*FOR_TEMPLATES, *_copies(record, turns)]
+    # Data sets give the whole chat, and beside it its question and its answer.
+    losses = unread_fields(record, used, turns, turns, "Put its text into a turn")
+    return Conversation(turns, prompt_turns, template_variables(record), losses)
+
+
+def _turns(record: Record) -> tuple[list[Message], int, list[str]]:
+    """With how many of them are the prompt, and the fields that they came from."""
+    dialogue, answer = record.named(_DIALOGUES), record.named(_REPLIES)
+    turns = read_turns(record, record.fields[dialogue], "user") if dialogue else []
+    if turns and (turns[-1]["role"] == "assistant" or not answer):
+        if dialogue and isinstance(record.fields[dialogue], str):
+            raise record.error(f"{dialogue!r} is text. It must be a list of turns.")
+        opening = [] if turns[0]["role"] == "system" else system_turn(record)
+        return opening + history_turns(record) + turns, 0, [dialogue or ""]
+    if not answer:
+        return [], 0, []
+    replies, used = read_turns(record, record.fields[answer], "assistant"), [answer]
+    if (thought := record.named(REASONING_FIELDS)) and isinstance(record.fields[answer], str):
+        replies[0][thought] = record.text(record.fields[thought], repr(thought))
+        used.append(thought)
+    prompt = record.fields[dialogue] if turns and dialogue else record.first(PROMPTS)
+    turns = with_prompt(record, prompt, replies)
+    # Alpaca's history is trained on, and a prompt that is a list of turns is not.
+    return turns, len(turns) - len(replies) if isinstance(prompt, list) else 0, used
+
+
+def _copies(record: Record, turns: list[Message]) -> list[str]:
+    """The fields that only say the turns again."""
+    dialogues = (name for name in (*PROMPTS, *_DIALOGUES, "history") if name in record.fields)
+    found = [name for name in dialogues if is_among(turns, record, name)]
+    # Alpaca's own file has each row once more, filled into a prompt of its own.
+    parts = [record.fields.get(name) for name in ("instruction", "input", "output")]
+    text = squeezed(record.fields.get("text"))
+    is_filled_in = parts[0] and all(squeezed(part) in text for part in parts)
+    return [*found, "text"] if is_filled_in else found

@@ -1,0 +1,36 @@
+"""What is reported of multiple-choice tasks."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Question, Questions
+from pinfold.data.rows import spread_rows
+
+Score = Callable[[Questions, Sequence[int]], Iterable[tuple[Question, Any]]]
+"""Gives each of these questions with its options' log-probabilities."""
+
+
+def task_metrics(data: Prepared, eval_rows: int | None, score: Score) -> dict[str, float]:
+    """Of each task, and the mean of each group of them."""
+    groups = collections.defaultdict(list)
+    for split, task in data.questions.items():
+        kind, _, name = split.partition(".")
+        if kind == "tasks":
+            for metric, value in _scores(task, spread_rows(task.rows, eval_rows), score).items():
+                for scope in {name, name.partition("/")[0]}:
+                    groups[f"eval/tasks/{scope}/{metric}"].append(value)
+    return {name: float(np.mean(groups[name])) for name in sorted(groups)}
+
+
+def _scores(task: Questions, rows: Sequence[int], score: Score) -> dict[str, float]:
+    """A choice wins only with a strictly higher likelihood than every other."""
+    totals = np.zeros(3)
+    for question, sums in score(task, rows):
+        means = sums / [option.scored.sum() for option in question.options]
+        wins = (x[question.answer] > np.delete(x, question.answer).max() for x in (sums, means))
+        totals += [*wins, -means[question.answer]]
+    return dict(zip(("accuracy", "accuracy_per_token", "loss"), totals / len(rows), strict=True))

@@ -1,0 +1,127 @@
+"""Updates with a rate and a decay for each parameter: of groups, Muon, and the experiment's own."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from pinfold.engines.levanter.leaves import Leaf, units, with_units
+from pinfold.spec.loading import with_options
+from pinfold.spec.optimizer import AdamW, Muon, Optimizer
+from pinfold.spec.run import Run
+
+
+class Treated(NamedTuple):
+    """A leaf with its `Treatment`, as arrays that have a value for each of its layers."""
+
+    leaf: Leaf
+    lr_scale: Any
+    weight_decay: Any
+    frozen: Any
+
+
+class Groups:
+    def __init__(self, run: Run, leaves: list[Leaf]) -> None:
+        self._run = run
+        self._every = [self._treated(leaf) for leaf in leaves]
+        self._kept = [one for one in self._every if not one.frozen.all()]
+
+    def moving(self, tree: Any) -> Any:
+        """Without what is frozen in every layer, which so has no state and no gradient."""
+        return _only(tree, [not one.frozen.all() for one in self._every])
+
+    def gradients(self, tree: Any) -> Any:
+        return self._each(
+            lambda one, gradient: jnp.where(one.frozen, 0, gradient), self.moving(tree)
+        )
+
+    def filled(self, updates: Any, parameters: Any) -> Any:
+        zeros = jax.tree.map(jnp.zeros_like, parameters)
+        return eqx.combine(updates, zeros, is_leaf=hax.is_named_array)
+
+    def at_rates(self, rates: jax.Array) -> optax.GradientTransformationExtraArgs:
+        """Of the `moving` part. Its state starts with the number of updates made."""
+        settings = self._run.optimizer
+        clip = optax.clip_by_global_norm(settings.clip or math.inf)
+        inner = optax.chain(clip, self._direction(rates))
+
+        def step(one: Treated, direction: jax.Array, weights: jax.Array) -> jax.Array:
+            is_adams = isinstance(settings, Muon) and one.leaf.role != "matrix"
+            rate = rates[1] if is_adams else jnp.ravel(rates)[0]
+            plain = direction if isinstance(settings, Optimizer) else -rate * direction
+            return jnp.where(
+                one.frozen, 0, one.lr_scale * (plain - rate * one.weight_decay * weights)
+            )
+
+        def update(gradients: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+            directions, after = inner.update(gradients, state[1], params, **extra)
+            return self._each(step, directions, params), (state[0] + 1, after)
+
+        return optax.GradientTransformationExtraArgs(
+            lambda params: (jnp.zeros((), jnp.int32), inner.init(params)), update
+        )
+
+    def _direction(self, rates: jax.Array) -> Any:
+        settings = self._run.optimizer
+        if isinstance(settings, Optimizer):
+            return with_options(self._run.calls["optimizer"])(rates)
+        adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
+        return adam if isinstance(settings, AdamW) else self._muon(settings, adam)
+
+    def _muon(self, settings: Muon, adam: Any) -> optax.GradientTransformation:
+        is_matrix = [one.leaf.role == "matrix" for one in self._kept]
+        matrices = [one.leaf for one in self._kept if one.leaf.role == "matrix"]
+        axes = [optax.contrib.MuonDimensionNumbers(one.inputs, one.outputs) for one in matrices]
+        muon = optax.contrib.scale_by_muon(
+            beta=settings.momentum,
+            weight_dimension_numbers=lambda tree: jax.tree.unflatten(
+                jax.tree.structure(tree), axes
+            ),
+        )
+
+        def split(tree: Any) -> tuple[Any, Any]:
+            return _only(tree, is_matrix), _only(tree, [not one for one in is_matrix])
+
+        def rescaled(one: Treated, direction: jax.Array) -> jax.Array:
+            """optax has applied the original scale."""
+            leaf = one.leaf
+            if leaf.role != "matrix":
+                return direction
+            sides = [math.prod(leaf.shape[n] for n in side) for side in (leaf.outputs, leaf.inputs)]
+            original = settings.replace(scaling="original").update_scale(*sides)
+            return direction * (settings.update_scale(*sides) / original)
+
+        def init(params: Any) -> tuple[Any, Any]:
+            ours, theirs = split(params)
+            return muon.init(ours), adam.init(theirs)
+
+        def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            steps = zip((muon, adam), split(gradients), state, strict=True)
+            directions, after = zip(*(one.update(*given) for one, *given in steps), strict=True)
+            whole = eqx.combine(*directions, is_leaf=hax.is_named_array)
+            return self._each(rescaled, whole), after
+
+        return optax.GradientTransformation(init, update)
+
+    def _each(self, function: Callable[..., jax.Array], *trees: Any) -> Any:
+        found = zip(self._kept, *map(jax.tree.leaves, trees), strict=True)
+        return jax.tree.unflatten(jax.tree.structure(trees[0]), [function(*one) for one in found])
+
+    def _treated(self, leaf: Leaf) -> Treated:
+        each = [self._run.optimizer.treatment(name, leaf.decays) for name in leaf.names]
+        shape = (-1, *[1] * (len(leaf.shape) - 1)) if leaf.is_stacked else ()
+        scales, decays, frozen = (
+            np.array(one, np.float32).reshape(shape) for one in zip(*each, strict=True)
+        )
+        return Treated(leaf, scales, decays, frozen > 0)
+
+
+def _only(tree: Any, kept: list[bool]) -> Any:
+    pairs = zip(units(tree), kept, strict=True)
+    return with_units(tree, [unit if is_kept else None for unit, is_kept in pairs])

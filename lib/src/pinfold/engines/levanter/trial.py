@@ -1,0 +1,50 @@
+"""A run's own model or optimizer, tried on shapes alone."""
+
+from typing import Any
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+from levanter.layers.attention import AttentionMask
+
+from pinfold.engines.levanter import optimizer
+from pinfold.engines.levanter.config import model_config
+from pinfold.engines.levanter.grouped import Groups
+from pinfold.engines.levanter.models import Models
+from pinfold.spec.run import Run
+from pinfold.store.documents import Document
+
+
+def try_out(question: str, run: Document) -> Document:
+    ours = Run.from_dict(run)
+    models = Models(ours, model_config(ours, "cpu", "jax_flash"))
+    return _inventory(ours, models) if question == "model" else _slots(ours, models)
+
+
+def _inventory(run: Run, models: Models) -> Document:
+    def forward(model: Any) -> Any:
+        tokens = hax.zeros({"batch": 1, "position": run.train.seq_len}, jnp.int32)
+        return model(tokens, AttentionMask.causal().with_segment_ids(tokens), key=jax.random.key(0))
+
+    eqx.filter_eval_shape(forward, models.shape)
+    return {
+        "parameters": [
+            (name, (leaf.shape[leaf.is_stacked :], leaf.role))
+            for leaf in models.leaves
+            for name in leaf.names
+        ]
+    }
+
+
+def _slots(run: Run, models: Models) -> Document:
+    stepping = optimizer.build(run, models)
+
+    def step(trained: Any) -> Any:
+        return stepping.update(trained, stepping.init(trained), trained, loss=jnp.zeros(()))[1]
+
+    def size(tree: Any) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    moving = Groups(run, models.leaves).moving(models.trained_shape)
+    return {"slots": size(eqx.filter_eval_shape(step, models.trained_shape)) / size(moving)}

@@ -1,0 +1,84 @@
+"""Causal attention within the documents of packed rows, by torch's fused kernels."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+_BAND_QUERIES = 512
+
+
+class PackedRows:
+    """Made once for a batch, from its `segments`, and used by every layer."""
+
+    def __init__(self, segments: Any) -> None:
+        starts = torch.ones_like(segments, dtype=torch.bool)
+        starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
+        self._starts = starts
+        edges = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+        self._edges = edges.to(torch.int32)
+        self._lengths: list[int] = edges.diff().tolist()
+
+    @functools.cached_property
+    def positions(self) -> Any:
+        """Each token's place in its document."""
+        index = torch.arange(self._starts.shape[1], device=self._starts.device)
+        return index - (index * self._starts).cummax(1).values
+
+    # Traced, every arrangement of documents would be a program of its own.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def attend(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        scale: float | None = None,
+        window: int | None = None,
+        dropout: float = 0.0,
+    ) -> Any:
+        """Each is rows x heads x tokens x size, and so is the result. Keys may have fewer heads."""
+        device, (rows, _, length, _) = query.device.type, query.shape
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+        )
+        flat = [one.to(dtype).transpose(1, 2).flatten(0, 1) for one in (query, key, value)]
+        is_usual = not dropout and key.shape[-1] == value.shape[-1]
+        if device == "cuda" and dtype != torch.float32 and is_usual:
+            mixed = self._all_at_once(*flat, scale=scale, window=window)
+        else:
+            documents = zip(*(one.split(self._lengths) for one in flat), strict=True)
+            mixed = torch.cat([_within(q, k, v, scale, window, dropout) for q, k, v in documents])
+        return mixed.unflatten(0, (rows, length)).transpose(1, 2)
+
+    def _all_at_once(self, *flat: Any, scale: float | None, window: int | None) -> Any:
+        from torch.nn.attention.varlen import varlen_attn
+
+        longest, behind = max(self._lengths), window - 1 if window else -1
+        sizes = (self._edges, self._edges, longest, longest)
+        return varlen_attn(*flat, *sizes, scale=scale, window_size=(behind, 0), enable_gqa=True)
+
+
+def _within(
+    query: Any, key: Any, value: Any, scale: float | None, window: int | None, dropout: float
+) -> Any:
+    """One document, as tokens x heads x size."""
+    length = len(query)
+    query, key, value = (one.transpose(0, 1)[None] for one in (query, key, value))
+    if query.is_cuda:  # Its kernel for float32 takes no groups.
+        groups = query.shape[1] // key.shape[1]
+        key, value = (one.repeat_interleave(groups, 1) for one in (key, value))
+    attend = functools.partial(
+        scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True
+    )
+    if not window or length <= window:
+        return attend(query, key, value, is_causal=True)[0].transpose(0, 1)
+    # Here no kernel knows of windows, so each block of queries gets the band that it can see.
+    index, blocks = torch.arange(length, device=query.device), []
+    for start in range(0, length, _BAND_QUERIES):
+        own = slice(start, start + _BAND_QUERIES)
+        seen = slice(max(0, start - window + 1), own.stop)
+        behind = index[own, None] - index[seen]
+        band = (behind >= 0) & (behind < window)
+        blocks.append(attend(query[:, :, own], key[:, :, seen], value[:, :, seen], band))
+    return torch.cat(blocks, 2)[0].transpose(0, 1)

@@ -1,0 +1,166 @@
+"""A model of transformers on packed rows, with the proof that their documents stay apart."""
+
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from pinfold.data.rows import PADDING_SEGMENT
+from pinfold.engines.torch.attention import PackedRows
+from pinfold.engines.torch.batches import Batch
+from pinfold.spec.errors import InputError, describe_error
+
+_PACKED = "pinfold"
+_PROOF_LENGTHS = (5, 9, 3)
+_TOLERANCE = 1e-3
+"""Of the largest logit. A path between documents needs none: it shows as a gradient."""
+_rows: contextvars.ContextVar[PackedRows] = contextvars.ContextVar("rows")
+
+
+class _Mask:
+    """In a mask's place, since every family hands that to its layers, recomputed ones too."""
+
+    def __init__(self, local_size: int | None = None, **_: Any) -> None:
+        self.rows, self.window = _rows.get(), local_size
+
+
+def _attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: _Mask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Any, None]:
+    mixed = attention_mask.rows.attend(query, key, value, scaling, attention_mask.window, dropout)
+    return mixed.transpose(1, 2), None
+
+
+AttentionInterface.register(_PACKED, _attend)
+AttentionMaskInterface.register(_PACKED, _Mask)
+
+
+class Decoder(torch.nn.Module):
+    """`forward` is the objective's loss. Unless it `is_packed`, a row must hold one document."""
+
+    def __init__(self, inner: Any, loss: Callable[["Decoder", Batch], Batch], seq_len: int) -> None:
+        super().__init__()
+        self.inner, self._loss = inner.eval(), loss
+        self._keeps_some = "logits_to_keep" in inspect.signature(inner.forward).parameters
+        config = inner.config.get_text_config()
+        self.aux_weight = getattr(config, "router_aux_loss_coef", 0) or getattr(
+            config, "aux_loss_coef", 0
+        )
+        self.why_not_packed = self._try_packing(seq_len)
+        self.train()
+
+    @property
+    def is_packed(self) -> bool:
+        return not self.why_not_packed
+
+    def forward(self, batch: Batch) -> Batch:
+        return self._loss(self, batch)
+
+    def predict(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
+        """Logits and targets where the weight is not zero, and the experts' auxiliary loss."""
+        tokens, segments, wanted = batch["tokens"], batch["segments"], batch["weights"] > 0
+        real = segments != PADDING_SEGMENT
+        real[0, 0] = True  # A model takes no empty row.
+        options = {"output_router_logits": True} if with_aux and self.aux_weight else {}
+        if self.is_packed:
+            # As one row with no padding. The positions say where each document starts.
+            positions = PackedRows(segments).positions[real]
+            found = self._on_packed(
+                tokens[real], positions, wanted[real].nonzero()[:, 0], **options
+            )
+            logits = found.logits[0]
+        else:
+            found = self.inner(
+                input_ids=tokens, attention_mask=real.long(), use_cache=False, **options
+            )
+            logits = found.logits[wanted]
+        aux = getattr(found, "aux_loss", None) if options else None
+        return logits.float(), tokens.roll(-1, 1)[wanted], aux
+
+    def log_probs(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any]:
+        """Of each row's scored tokens together, and the auxiliary loss."""
+        logits, targets, aux = self.predict(batch, with_aux)
+        each = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        wanted = batch["weights"] > 0
+        return each.new_zeros(wanted.shape).masked_scatter(wanted, each).sum(1), aux
+
+    def scores(self, batch: Batch) -> Any:
+        """`log_probs` from outside `forward`, where FSDP must gather the weights anew."""
+        return self.log_probs(batch)[0]
+
+    def logits(self, tokens: Any) -> Any:
+        batch = {"tokens": tokens, "segments": torch.zeros_like(tokens)}
+        return self.predict(batch | {"weights": torch.ones_like(tokens)})[0][None]
+
+    def _on_packed(self, tokens: Any, positions: Any, kept: Any, **options: Any) -> Any:
+        _rows.set(PackedRows((positions == 0).cumsum(0)[None]))
+        options |= {"logits_to_keep": kept} if self._keeps_some else {}
+        found = self.inner(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, **options
+        )
+        if not self._keeps_some:
+            found.logits = found.logits[:, kept]
+        return found
+
+    def _try_packing(self, seq_len: int) -> str | None:
+        """Leaves the model on our attention if that is proved right. Else says why not."""
+        inner, size = self.inner, self.inner.get_input_embeddings().weight.shape[0]
+        lengths = [min(length, seq_len) for length in _PROOF_LENGTHS]
+        tokens = torch.randint(size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
+        positions = torch.cat(list(map(torch.arange, lengths)))
+        with torch.no_grad():
+            alone = torch.cat([self._alone(one) for one in tokens.split(lengths)])
+        if self._reach(lambda: self._alone(tokens[: lengths[0]])[0])[1:].any():
+            raise InputError(
+                f"This {inner.config.model_type} sees later tokens. Take a causal model."
+            )
+        if (
+            getattr(inner.config.get_text_config(), "attention_chunk_size", None) or seq_len
+        ) < seq_len:
+            return "its attention is in chunks"
+        usual = inner.config._attn_implementation
+        why = self._packing_fault(tokens, positions, alone, lengths[-1])
+        if why:
+            inner.set_attn_implementation(usual)
+        return why
+
+    def _packing_fault(self, tokens: Any, positions: Any, alone: Any, last: int) -> str | None:
+        def packed() -> Any:
+            return self._on_packed(tokens, positions, torch.arange(len(tokens))).logits[0]
+
+        try:
+            self.inner.set_attn_implementation(_PACKED)
+            if self.inner.config._attn_implementation != _PACKED:
+                return "it has attention of its own, or none"
+            if self._reach(lambda: packed()[-last:])[:-last].any():
+                return "a document's logits depend on the tokens before it"
+            with torch.no_grad():
+                error = (packed() - alone).abs().max() / alone.abs().max()
+        except Exception as failure:  # A family may use its mask in any way.
+            return f"it fails on packed rows ({describe_error(failure)[:120]})"
+        return None if error <= _TOLERANCE else "a packed document's logits are not its own"
+
+    def _alone(self, tokens: Any) -> Any:
+        return self.inner(input_ids=tokens[None], use_cache=False).logits[0]
+
+    def _reach(self, logits: Callable[[], Any]) -> Any:
+        """For each token, whether its embedding has any part in these logits."""
+        embedded = []
+
+        def watch(module: Any, inputs: Any, output: Any) -> Any:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self.inner.get_input_embeddings().register_forward_hook(watch):
+            (gradient,) = torch.autograd.grad(logits().square().sum(), embedded[:1])
+        return (gradient.flatten(0, -2) != 0).any(1)

@@ -1,0 +1,143 @@
+"""Building, adapting and saving any causal language model that transformers has."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from pinfold.data.pretrained import Pretrained
+from pinfold.engines.torch.configs import config_of, shape_of
+from pinfold.export.writer import MAX_SHARD_BYTES
+from pinfold.spec.errors import InputError, PinfoldError, list_choices
+from pinfold.spec.lora import PROJECTIONS, Lora
+from pinfold.spec.model import Transformer
+
+transformers.logging.disable_progress_bar()
+
+
+def from_config(shape: Transformer, seq_len: int) -> Any:
+    return AutoModelForCausalLM.from_config(config_of(shape, seq_len), dtype=torch.float32)
+
+
+def from_weights(shape: Transformer, seq_len: int, path: str) -> Any:
+    pretrained = Pretrained(path)
+    pretrained.check_tensors()
+    stored = shape_of(pretrained.config)["vocab_size"]
+    config = config_of(shape.replace(vocab_size=stored), seq_len)
+    # A folder of the weights alone, so that transformers follows nothing else that lies there.
+    with pretrained.weight_files() as files, tempfile.TemporaryDirectory(prefix="pinfold-") as name:
+        config.save_pretrained(name)
+        for file in files:
+            Path(name, file.name).symlink_to(file)
+        if index := pretrained.index:
+            Path(name, "model.safetensors.index.json").write_text(json.dumps(index))
+        model, problems = _load(name, config=config, ignore_mismatched_sizes=True)
+    if problems:
+        raise InputError(
+            f"{path} is not the model that the run describes: {problems}. Correct the config, or "
+            "save the model again with `save_pretrained`."
+        )
+    if shape.vocab_size != stored:
+        model.resize_token_embeddings(shape.vocab_size, mean_resizing=False)
+        # A new token starts as the mean of the others, which hardly moves their probabilities.
+        for table in tables_of(model).values():
+            table.data[stored:] = table.data[:stored].mean(0)
+    return model
+
+
+def adapt(model: Any, lora: Lora) -> None:
+    """In place. All else is frozen."""
+    import peft
+
+    head = model.get_output_embeddings()
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and module is not head
+    }
+    if (targets := lora.resolved().targets) != PROJECTIONS:
+        ends = {name: name.rpartition(".")[2].removesuffix("_proj") for name in linear}
+        known = {name.rpartition(".")[2]: end for name, end in ends.items()}
+        wanted = {target.removesuffix("_proj") for target in targets}
+        for target in sorted(wanted - set(ends.values())):
+            raise InputError(f"lora.targets has no {target!r}. {list_choices(target, known)}")
+        linear = {name: module for name, module in linear.items() if ends[name] in wanted}
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or lora.rank,
+        lora_dropout=lora.dropout or 0.0,
+        # PEFT takes a list's names for endings, and maps some of them onto fused experts.
+        target_modules="|".join(map(re.escape, linear)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+    peft.inject_adapter_in_model(config, model)
+    for table in tables_of(model).values() if lora.embeddings else ():
+        table.requires_grad_(True)
+
+
+def plain_name(name: str) -> str:
+    """Without what PEFT puts in."""
+    return re.sub(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default", "", name)
+
+
+def tables_of(model: Any) -> dict[str, Any]:
+    """The weights of the embeddings and of the head."""
+    modules = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    ours = {id(parameter) for module in modules for parameter in module.parameters()}
+    return {name: one for name, one in model.named_parameters() if id(one) in ours}
+
+
+def transposed_in(model: Any) -> set[str]:
+    found = (name for name, module in model.named_modules() if isinstance(module, Conv1D))
+    return {plain_name(f"{name}.weight") for name in found}
+
+
+class ForeignFamily:
+    """For an export. transformers writes the files, and a model of its own reads them back."""
+
+    def __init__(self, shape: Transformer, seq_len: int) -> None:
+        self._shape, self._seq_len = shape, seq_len
+        empty = self._empty()
+        self.transposed, self.tables = transposed_in(empty), list(tables_of(empty))
+
+    def save(self, folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
+        model = self._empty()
+        tensors = {name: torch.from_numpy(np.asarray(array)) for name, array in weights.items()}
+        model.load_state_dict(tensors, strict=False, assign=True)
+        model.tie_weights()
+        model.save_pretrained(folder, max_shard_size=MAX_SHARD_BYTES)
+        for file in folder.glob("*.safetensors"):
+            file.chmod(folder.stat().st_mode & 0o666)
+        # With the keys of the version that wrote the first config, which may be all that it reads.
+        return (self._shape.config or {}) | dict(json.loads((folder / "config.json").read_bytes()))
+
+    def logits_from(self, folder: Path, tokens: Any) -> Any:
+        # An adapter's folder within it is not the model's, and is left alone.
+        model, problems = _load(folder)
+        if problems:
+            raise PinfoldError(f"transformers cannot load the export: {problems}.")
+        with torch.no_grad():
+            return model(torch.tensor(tokens, dtype=torch.int64)[None]).logits[0].numpy()
+
+    def _empty(self) -> Any:
+        with torch.device("meta"):
+            return from_config(self._shape, self._seq_len)
+
+
+def _load(folder: str | Path, **options: Any) -> tuple[Any, str]:
+    """transformers drops the tensors that it does not expect, and makes up those that it lacks."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, local_files_only=True, output_loading_info=True, **options
+    )
+    listed = {kind: sorted(map(str, found))[:3] for kind, found in report.items() if found}
+    return model, "; ".join(
+        f"{kind.replace('_', ' ')} {', '.join(found)}" for kind, found in listed.items()
+    )

@@ -1,0 +1,144 @@
+"""Next-token training of a model of transformers."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.tensor import Partial
+
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Question, Questions
+from pinfold.engines.choices import task_metrics
+from pinfold.engines.terms import TERM, Terms, TokenOutputs
+from pinfold.engines.torch import families
+from pinfold.engines.torch.batches import Batch, one_a_row, unpacked
+from pinfold.engines.torch.decoder import Decoder
+from pinfold.engines.torch.devices import largest, summed, whole
+from pinfold.engines.torch.engine import TorchEngine
+from pinfold.engines.torch.optimizer import Trained
+from pinfold.engines.torch.roles import parameters_of
+from pinfold.spec.errors import warn_once
+from pinfold.store.documents import Document
+
+_CHUNK_QUESTIONS = 256
+
+
+class Gathered(Mapping[str, Any]):
+    """A model's trained parameters, each whole once it is asked for."""
+
+    def __init__(self, model: Any) -> None:
+        named = model.named_parameters()
+        self._named = {families.plain_name(name): one for name, one in named if one.requires_grad}
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = self._named[name]
+        if not hasattr(tensor, "full_tensor"):
+            return tensor
+        # As FSDP does with the other gradients.
+        return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+
+class LanguageEngine(TorchEngine):
+    def describe(self) -> Document:
+        return super().describe() | {"attention": "packed" if self.model.is_packed else "unpacked"}
+
+    def evaluate(self, data: Prepared) -> dict[str, float]:
+        score = functools.partial(self._score, self.model)
+        return super().evaluate(data) | task_metrics(data, self._run.train.eval_rows, score)
+
+    def hugging_face_weights(self) -> Mapping[str, Any]:
+        inner = self.model.inner
+        every = dict(inner.named_parameters(remove_duplicate=False))
+        tied = every.keys() - dict(inner.named_parameters()).keys()
+        kept = ((name, one) for name, one in inner.state_dict().items() if name not in tied)
+        return {families.plain_name(name): whole(one).numpy() for name, one in kept}
+
+    @property
+    def foreign(self) -> families.ForeignFamily | None:
+        model = self._run.model
+        return families.ForeignFamily(model, self._run.train.seq_len) if model.is_foreign else None
+
+    def _build(self, weights: str | None) -> Decoder:
+        shape, seq_len = self._run.model, self._run.train.seq_len
+        inner = (
+            families.from_weights(shape, seq_len, weights)
+            if weights
+            else families.from_config(shape, seq_len)
+        )
+        if lora := self._run.adapter:
+            families.adapt(inner, lora)
+        model = Decoder(inner, self._loss, seq_len)
+        if model.why_not_packed:
+            warn_once(
+                f"This {shape.architecture} cannot keep packed documents apart: "
+                f"{model.why_not_packed}. It takes one document a row, which is slower. "
+                "The batches are the same."
+            )
+        self._resume_training(model)
+        return model
+
+    def _trainable(self) -> dict[str, Trained]:
+        inner, found = self.model.inner, {}
+        described, transposed = parameters_of(inner), families.transposed_in(inner)
+        for name, one in inner.named_parameters():
+            role, plain = described[name].role, families.plain_name(name)
+            if one.requires_grad:
+                decays = one.ndim > 1 and role != "embedding" and not name.endswith("bias")
+                found[plain] = Trained(one, role, decays, plain in transposed)
+        return found
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        if self.model.is_packed:
+            return [batch]
+        pieces = unpacked(batch)
+        spare = range(largest(len(pieces)) - len(pieces))
+        return pieces + [pieces[-1] | {"weights": 0 * pieces[-1]["weights"]} for _ in spare]
+
+    @functools.cached_property
+    def _terms(self) -> Terms:
+        return Terms(self._run)
+
+    def _loss(self, model: Decoder, batch: Batch) -> Batch:
+        """In evaluation, `loss` is the plain one, so that runs can be compared."""
+        logits, targets, aux = model.predict(batch, with_aux=model.training)
+        weights = batch["weights"][batch["weights"] > 0]
+        losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        found = {}
+        if self._run.loss and not self._run.dpo:
+            found = self._terms(TokenOutputs(logits, targets, losses, Gathered(model.inner)))
+        if model.training:
+            if z_loss := self._run.train.z_loss:
+                losses = losses + z_loss * logits.logsumexp(-1).square()
+            found |= {"aux_loss": aux} if aux is not None else {}
+            losses = losses + found.get(TERM, 0) + model.aux_weight * found.get("aux_loss", 0)
+        return {name: (one * weights).sum() for name, one in {"loss": losses, **found}.items()}
+
+    def _score(
+        self, model: Decoder, questions: Questions, rows: Sequence[int]
+    ) -> Iterator[tuple[Question, Any]]:
+        """The ranks take turns at the options, and each gets all of the results."""
+        size, rank = 2 * self._batches.microbatch, self._rank_info.rank
+        for numbers in itertools.batched(rows, _CHUNK_QUESTIONS):
+            chunk = questions.read(numbers)
+            options = [option for question in chunk for option in question.options]
+            found = np.zeros(len(options))
+            for start in range(rank * size, len(options) + rank * size, size * self._ranks):
+                own = options[start : start + size]
+                # Every rank must call a sharded model equally often.
+                scores = self._log_probs(model, one_a_row(own or options[:1]))
+                found[start : start + size] = scores[: len(own)]
+            ends = np.cumsum([len(question.options) for question in chunk])
+            yield from zip(chunk, np.split(np.array(summed(found.tolist())), ends), strict=False)
+
+    def _log_probs(self, model: Decoder, batch: Batch) -> Any:
+        with self._evaluating(model), self._precision():
+            return model.scores(self._placed(batch)).cpu().numpy()

@@ -1,0 +1,52 @@
+"""The process that `data/trials.py` starts. It answers the question on its standard input."""
+
+import json
+import os
+import pkgutil
+import sys
+import traceback
+
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.rates import own_share
+from pinfold.spec.schedule import Schedule
+from pinfold.store.documents import Document
+from pinfold.worker.environment import keep_libraries_at_home
+
+_SAMPLED_STEPS = 1000
+
+
+def try_schedule(schedule: Document, steps: int) -> Document:
+    settings = Schedule.from_dict(schedule)
+    for step in (*range(1, steps, -(-steps // _SAMPLED_STEPS)), steps):
+        own_share(settings, step, steps)
+    return {}
+
+
+def _explain(error: Exception, folders: list[str]) -> str:
+    """With the last line of the experiment's own code that it came through."""
+    if isinstance(error, PinfoldError):
+        return " ".join(str(error).split())
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if os.path.dirname(frame.filename) in folders]
+    where = f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}: " if own else ""
+    return where + describe_error(error)
+
+
+def _main(trial: str, *folders: str) -> None:
+    keep_libraries_at_home()
+    sys.path[:0] = folders
+    # What the experiment's code prints is no part of the answer.
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        json.dump(pkgutil.resolve_name(trial)(**json.load(sys.stdin)), answer)
+    except Exception as error:
+        sys.stdout.flush()
+        print(f"\n{_explain(error, list(folders))}", file=sys.stderr, flush=True)
+        os._exit(1)
+    answer.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
