@@ -1,6 +1,6 @@
 """Every speed target, as a ratio in one run. Exits 1 if one is missed.
 
-Leave the machine idle. It takes under an hour on two cores, twenty minutes of it for `dpo`.
+Leave the machine idle. It takes about 90 minutes on two cores, half of it for `dpo` and `sft`.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, dpo, launching, report, streaming, tokenizing
+from benchmarks import checking, dpo, launching, report, sft, streaming, tokenizing
 from benchmarks.timing import uv_run
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.worker.environment import keep_libraries_at_home
@@ -25,6 +25,7 @@ BENCHMARKS = {
     "streaming": streaming.workers,
     "checking": checking.cost,
     "dpo": dpo.sweep,
+    "sft": sft.sweep,
 }
 
 

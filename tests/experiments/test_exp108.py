@@ -3,13 +3,19 @@
 import contextlib
 import gzip
 import json
+import re
 import shutil
 import sys
 
 import gemmi
+import numpy as np
 import pytest
 
-from support import ROOT
+from pinfold.data.questions import Option
+from pinfold.data.rows import joined
+from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.transforms import RowTransform
+from support import ROOT, tiny
 from support.launching import call, on_this_harness
 
 FOLDER = ROOT / "experiments/exp108"
@@ -177,3 +183,36 @@ def test_full_scale_plans_the_published_runs_without_a_download(launch):
 
 def test_full_scale_is_refused_here_before_any_download(launch):
     assert "GiB a device" in launch().expect(2).err
+
+
+def test_a_redrawn_document_is_the_same_chain_written_anew(own):
+    contacts = own.contacts
+    transform = RowTransform(
+        tiny.tiny_run().override(
+            {
+                "data.tokenizer": FOLDER / "tokenizer",
+                "data.transform": "redraw:redraw",
+                "model.vocab_size": 2845,
+                "train.seq_len": 80,
+            }
+        )
+    )
+    found = [contacts.Contact(i, j, 0.5) for i, j in ((0, 6), (1, 7), (0, 9), (2, 11))]
+    text = contacts.document("demo", contacts.AMINO_ACIDS[:12], found)
+    tokenizer = Tokenizer.load(str(FOLDER / "tokenizer"))
+    ids = np.array(tokenizer.encode([text])[0])
+
+    def written(place):
+        row = transform(joined([Option(ids, ids >= 0)], 80, 0), place)
+        return tokenizer.backend.decode(row.tokens.tolist())
+
+    def chain(text):
+        first = int(re.search(r"<n-term> <p(\d+)>", text)[1])
+        text = re.sub(r"<p(\d+)>", lambda at: str((int(at[1]) - first) % 2000), text)
+        pairs = {frozenset(pair) for pair in re.findall(r"<contact> (\d+) (\d+)", text)}
+        return set(re.findall(r"\d+ <[A-Z]+>|<c-term> \d+", text)), pairs
+
+    texts = list(map(written, range(4)))
+    assert len({text, *texts}) == 5 and written(2) == texts[2]
+    assert len({tuple(re.findall("<[A-Z]+>", one)) for one in texts}) == 4
+    assert all(chain(one) == chain(text) for one in texts) and len(chain(text)[0]) == 13

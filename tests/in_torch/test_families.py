@@ -17,6 +17,7 @@ from pinfold.data.rows import Order, read_addresses
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.torch import trial
+from pinfold.engines.torch.sharing import SharedRows
 from pinfold.export.verify import check_read_back, probe_tokens
 from pinfold.export.writer import write_export
 from pinfold.torch import PackedRows
@@ -246,3 +247,13 @@ def test_muon_sizes_an_update_by_the_outputs_and_inputs_even_of_a_transposed_mat
         sizes = np.linalg.svd(moved["transformer.h.0.mlp.c_fc.weight"], compute_uv=False)
         assert np.median(sizes) == pytest.approx(0.01 * wanted, rel=0.3)
         assert np.abs(moved["transformer.wte.weight"]).max() == pytest.approx(1e-4, rel=1e-2)
+
+
+def test_what_documents_open_with_is_computed_once():
+    documents = [[5, 6, 7], [9], [5, 6, 8, 1], [5, 6, 7, 2], [6]]
+    tokens, positions = (
+        torch.tensor([*itertools.chain(*documents)]),
+        torch.cat([torch.arange(len(d)) for d in documents]),
+    )
+    rows = SharedRows(tokens, positions, shares=True)
+    assert len(rows.kept) == 8 and torch.equal(tokens[rows.kept][rows.places], tokens)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,9 +46,13 @@ class Transcripts:
     def folders(self) -> list[Location]:
         return self.chats.folders
 
+    def members_of(self, rows: Iterable[int]) -> list[int]:
+        return [
+            int(n) for row in rows for n in self.members[self.offsets[row] : self.offsets[row + 1]]
+        ]
+
     def in_row(self, number: int) -> list[Option]:
-        members = self.members[self.offsets[number] : self.offsets[number + 1]]
-        return [chat.options[0] for chat in self.chats.read(members)]
+        return [chat.options[0] for chat in self.chats.read(self.members_of([number]))]
 
     def describe(self) -> Document:
         counts = self.chats.describe()

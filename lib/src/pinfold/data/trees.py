@@ -98,7 +98,7 @@ def grow(options: Sequence[Option], shares: bool) -> Tree:
     path, count = np.zeros(0, int), 0
     for number in sorted(range(len(options)), key=lambda number: inputs[number].tobytes()):
         ids = inputs[number]
-        kept = _common(tokens[path], ids) * shares
+        kept = common_length(tokens[path], ids) * shares
         new = np.arange(count, count + len(ids) - kept)
         tokens[new], positions[new] = ids[kept:], np.arange(kept, len(ids))
         path, count = np.concatenate([path[:kept], new]), count + len(new)
@@ -135,9 +135,9 @@ def sizer(
 
 
 def _shared(options: Sequence[Option]) -> int:
-    return min(_common(options[0].tokens[:-1], option.tokens[:-1]) for option in options)
+    return min(common_length(options[0].tokens[:-1], option.tokens[:-1]) for option in options)
 
 
-def _common(a: Any, b: Any) -> int:
+def common_length(a: Any, b: Any) -> int:
     length = min(len(a), len(b))
     return int(np.argmax(np.append(a[:length] != b[:length], True)))

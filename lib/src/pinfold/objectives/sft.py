@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 
 class FineTuning(LanguageModelling):
+    trainers: ClassVar[dict[str, str]] = LanguageModelling.trainers | {
+        "levanter": "pinfold.engines.levanter.sft:SftEngine"
+    }
     reads_plain_text: ClassVar[bool] = False
 
     @property

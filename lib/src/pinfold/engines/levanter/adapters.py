@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
+import haliax as hax
 import jax
 from levanter.adaptor.lora import LoraConfig, LoraLinear, is_lora_param, loraize
 
@@ -47,3 +49,38 @@ def attach(adapters: list[Any], base: Any, adapted_shape: Any, dropout: float = 
 
 def _is_adapted(node: object) -> bool:
     return isinstance(node, LoraLinear)
+
+
+def with_narrow_gradients(model: Any) -> Any:
+    """For B's gradient, XLA's CPU back end would transpose the wide operand, which is slow."""
+
+    def change(node: Any) -> Any:
+        if not is_lora_param(node):
+            return node
+        return dataclasses.replace(node, lora_B=_Widening(node.lora_B))
+
+    return jax.tree.map(change, model, is_leaf=is_lora_param)
+
+
+class _Widening(eqx.Module):
+    linear: Any
+
+    def __call__(self, narrow: Any) -> Any:
+        weight, rank = self.linear.weight, self.linear.In
+        narrow, weight = (one.rearrange((..., rank)) for one in (narrow, weight))
+        wide = _widen(*(one.array.reshape(-1, rank.size) for one in (narrow, weight)))
+        axes = (*narrow.axes[:-1], *weight.axes[:-1])
+        return hax.auto_sharded(hax.named(wide.reshape([axis.size for axis in axes]), axes))
+
+
+@jax.custom_vjp
+def _widen(narrow: jax.Array, weight: jax.Array) -> jax.Array:
+    return narrow @ weight.T
+
+
+def _widen_back(given: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[Any, Any]:
+    narrow, weight = given
+    return wide @ weight, jax.lax.optimization_barrier(narrow.T @ wide).T
+
+
+_widen.defvjp(lambda *given: (_widen(*given), given), _widen_back)

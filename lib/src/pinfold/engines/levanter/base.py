@@ -23,7 +23,7 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.rows import Packed
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.choices import task_metrics
-from pinfold.engines.levanter import adapters, devices
+from pinfold.engines.levanter import adapters, devices, optimizer
 from pinfold.engines.levanter.arrays import (
     compiled,
     from_hugging_face,
@@ -62,6 +62,13 @@ class LevanterEngine(abc.ABC):
         )
         self._sum_losses = compiled(self._losses, trainer.compute_axis_mapping)
         self._scorer = Scorer(run, trainer, self.model_config)
+        self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
+        self._update = self._sharded(
+            lambda state, gradient, loss: state.take_step(
+                gradient, loss=loss, key=state.training_key
+            )[0],
+            donate_args=(True,),
+        )
         self.state: Any = None
 
     @abc.abstractmethod
@@ -166,6 +173,16 @@ class LevanterEngine(abc.ABC):
             return trained
         widen = functools.partial(jax.tree.map, lambda one: jnp.array(one, jnp.float32))
         return [*trained, self._sharded(widen)(adapters.tables_of(self._frozen))]
+
+    def _apply(self, gradient: Any, loss: float) -> dict[str, float]:
+        """The update of a step that was summed over passes."""
+        state = optimizer.with_lr(self.state, self._run, self.step + 1)
+        self.state = self._update(state, gradient, np.float32(loss))
+        return optimizer.metrics(self._run, self.state.opt_state)
+
+    def _key(self, step: int, number: int) -> Any:
+        """Of a pass. A plain array, so that every host has it."""
+        return np.random.SeedSequence([self._run.train.seed, step, number]).generate_state(2)
 
     def _placed_shapes(self) -> tuple[Any, Any]:
         """Of the state and of the frozen weights."""

@@ -24,7 +24,7 @@ from pinfold.data.rows import batch_rows, spread_rows
 from pinfold.data.trees import Tree
 from pinfold.engines import references
 from pinfold.engines.dpo_metrics import dpo_metrics
-from pinfold.engines.levanter import devices, optimizer
+from pinfold.engines.levanter import devices
 from pinfold.engines.levanter.arrays import whole
 from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.models import Models
@@ -42,13 +42,6 @@ class DpoEngine(LevanterEngine):
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
         )
         self._accumulate = self._sharded(self._add_gradient, donate_args=(True,))
-        self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
-        self._update = self._sharded(
-            lambda state, gradient, loss: state.take_step(
-                gradient, loss=loss, key=state.training_key
-            )[0],
-            donate_args=(True,),
-        )
         self._own_metrics = jax.jit(lambda *given: self._pair_losses(*given)[1])
         self._looked_up: dict[str, Any] = {}
 
@@ -78,10 +71,9 @@ class DpoEngine(LevanterEngine):
                 policy[members] = whole(found)
             metrics = self._metrics("train", policy[:size], reference[:size])
             metrics["train/loss"] += metrics.get(f"train/{TERM}", 0)
-            state = optimizer.with_lr(self.state, run, step + 1)
-            self.state = self._update(state, gradient, np.float32(metrics["train/loss"]))
+            metrics |= self._apply(gradient, metrics["train/loss"])
             tokens = sum(len(option.tokens) for pair in batch for option in pair.options)
-            yield {"tokens": tokens} | metrics | optimizer.metrics(run, self.state.opt_state)
+            yield {"tokens": tokens} | metrics
 
     def _validate(self, data: Prepared) -> dict[str, float]:
         pairs = data.questions["validation"]
@@ -95,11 +87,6 @@ class DpoEngine(LevanterEngine):
         return metrics | {
             f"{prefix}/{name}": float(np.mean(whole(one))) for name, one in found.items()
         }
-
-    def _key(self, step: int, number: int) -> Any:
-        """Of a pass. A plain array, so that every host has it."""
-        seeds = np.random.SeedSequence([self._run.train.seed, step, number])
-        return seeds.generate_state(2)
 
     def _lowered_step(self) -> Any:
         """At the largest row that a pair can need."""

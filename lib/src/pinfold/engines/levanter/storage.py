@@ -8,6 +8,7 @@ from pinfold.store import outages, s3
 
 _RETRY_SECONDS = 2
 _levanters_spec = tensorstore_serialization.build_kvstore_spec
+_levanters_join = tensorstore_serialization._restore_replica_axis
 
 
 def save_checkpoint(state: Any, step: int, target: str) -> None:
@@ -33,5 +34,11 @@ def _kvstore_spec(path: str) -> dict[str, Any]:
     return s3.tensorstore_spec(path) | credentials | {"s3_request_retries": retries}
 
 
+def _join_replicas(staged: Any) -> Any:
+    return staged.any(0) if staged.dtype == bool else _levanters_join(staged)
+
+
+# Levanter's own cannot load booleans onto several devices, and skipping outliers keeps some.
+tensorstore_serialization._restore_replica_axis = _join_replicas
 # Levanter's own always puts the bucket in a custom endpoint's host name, and has no hook.
 tensorstore_serialization.build_kvstore_spec = _kvstore_spec

@@ -5,19 +5,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from pinfold.data.rows import PADDING_SEGMENT
 from pinfold.engines.torch.attention import PackedRows
 from pinfold.engines.torch.batches import Batch
+from pinfold.engines.torch.sharing import SharedRows
 from pinfold.spec.errors import InputError, describe_error
 
 _PACKED = "pinfold"
 _PROOF_LENGTHS = (5, 9, 3)
 _TOLERANCE = 1e-3
 """Of the largest logit. A path between documents needs none: it shows as a gradient."""
-_rows: contextvars.ContextVar[PackedRows] = contextvars.ContextVar("rows")
+_rows: contextvars.ContextVar[SharedRows] = contextvars.ContextVar("rows")
 
 
 class _Mask:
@@ -102,14 +104,18 @@ class Decoder(torch.nn.Module):
         batch = {"tokens": tokens, "segments": torch.zeros_like(tokens)}
         return self.predict(batch | {"weights": torch.ones_like(tokens)})[0][None]
 
-    def _on_packed(self, tokens: Any, positions: Any, kept: Any, **options: Any) -> Any:
-        _rows.set(PackedRows((positions == 0).cumsum(0)[None]))
-        options |= {"logits_to_keep": kept} if self._keeps_some else {}
-        found = self.inner(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, **options
-        )
+    def _on_packed(self, tokens: Any, positions: Any, wanted: Any, **options: Any) -> Any:
+        """The model's output, with the logits of the `wanted` places."""
+        # The auxiliary loss counts tokens, and so needs all of them.
+        _rows.set(rows := SharedRows(tokens, positions, shares=not options))
+        distinct, repeated = rows.places[wanted].unique(return_inverse=True)
+        options |= {"logits_to_keep": distinct} if self._keeps_some else {}
+        given = {"input_ids": tokens[rows.kept][None], "position_ids": positions[rows.kept][None]}
+        found = self.inner(**given, use_cache=False, **options)
         if not self._keeps_some:
-            found.logits = found.logits[:, kept]
+            found.logits = found.logits[:, distinct]
+        if not torch.equal(distinct, rows.places[wanted]):
+            found.logits = found.logits.index_select(1, repeated)
         return found
 
     def _try_packing(self, seq_len: int) -> str | None:
@@ -117,6 +123,8 @@ class Decoder(torch.nn.Module):
         inner, size = self.inner, self.inner.get_input_embeddings().weight.shape[0]
         lengths = [min(length, seq_len) for length in _PROOF_LENGTHS]
         tokens = torch.randint(size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
+        # Documents that opened alike would share those tokens, and with them a gradient.
+        tokens[np.cumsum(lengths) - lengths] = torch.arange(len(lengths)) % size
         positions = torch.cat(list(map(torch.arange, lengths)))
         with torch.no_grad():
             alone = torch.cat([self._alone(one) for one in tokens.split(lengths)])
@@ -124,9 +132,8 @@ class Decoder(torch.nn.Module):
             raise InputError(
                 f"This {inner.config.model_type} sees later tokens. Take a causal model."
             )
-        if (
-            getattr(inner.config.get_text_config(), "attention_chunk_size", None) or seq_len
-        ) < seq_len:
+        chunk = getattr(inner.config.get_text_config(), "attention_chunk_size", None)
+        if chunk and chunk < seq_len:
             return "its attention is in chunks"
         usual = inner.config._attn_implementation
         why = self._packing_fault(tokens, positions, alone, lengths[-1])

@@ -53,7 +53,10 @@ class LanguageEngine(TorchEngine):
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         score = functools.partial(self._score, self.model)
-        return super().evaluate(data) | task_metrics(data, self._run.train.eval_rows, score)
+        # The experiment's own metrics are for the validation data.
+        found = super().evaluate(data).items()
+        kept = {n: value for n, value in found if n.count("/") == 1 or n.endswith("/loss")}
+        return kept | task_metrics(data, self._run.train.eval_rows, score)
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
         inner = self.model.inner

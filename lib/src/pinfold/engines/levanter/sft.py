@@ -1,0 +1,82 @@
+"""SFT on a CPU, where a step need not have one shape: its chats are laid out as prefix trees.
+
+So padding is not computed, a system prompt is computed once a pass, and logits are made only for
+replies. The batches and the loss are those of the packed rows.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinfold.data.prepare import Prepared
+from pinfold.data.questions import Option, Question
+from pinfold.data.rows import Row, spread_rows
+from pinfold.data.trees import Pass, Tree
+from pinfold.engines.levanter.adapters import with_narrow_gradients
+from pinfold.engines.levanter.examples import TrainingExamples
+from pinfold.engines.levanter.language import LanguageEngine
+
+
+class SftEngine(LanguageEngine):
+    @property
+    def _takes_trees(self) -> bool:
+        run = self._run
+        needs_rows = run.loss or run.train.z_loss or run.data.transform
+        return jax.default_backend() == "cpu" and self._scorer.layout.shares and not needs_rows
+
+    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        return self._tree_updates(data) if self._takes_trees else super().updates(data)
+
+    def _validate(self, data: Prepared) -> dict[str, float]:
+        if not self._takes_trees:
+            return super()._validate(data)
+        packed = data.chats["validation"]
+        rows = spread_rows(packed.rows, self._run.train.eval_rows)
+        scored = self._scorer.score(self.model, packed.chats, packed.members_of(rows))
+        sums = np.sum([(found[0], chat.options[0].scored.sum()) for chat, found in scored], 0)
+        return {"eval/loss": float(-sums[0] / sums[1])}
+
+    def _tree_updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+        run, layout = self._run, self._scorer.layout
+        examples = TrainingExamples(run, data.packed, self._pad_id)
+        accumulate = self._sharded(self._add_gradient, donate_args=(True,))
+
+        def passes(step: int) -> list[Pass]:
+            return layout.passes([chat for row in examples.rows_of(step) for chat in _chats(row)])
+
+        steps = range(run.train.total_steps)
+        pad = self._scorer.sizer(itertools.chain.from_iterable(map(passes, steps)))
+        for step in steps[self.step :]:
+            trees = list(map(pad, passes(step)))
+            count = np.float32(sum((tree.owners >= 0).sum() for tree in trees))
+            gradient, loss = self._zeros(self.state.model), 0.0
+            for number, tree in enumerate(trees):
+                given = (self.state.model, self._frozen, tree, count, self._key(step, number))
+                gradient, part = accumulate(gradient, *given)
+                loss += float(part)
+            yield {"train/loss": loss} | self._apply(gradient, loss)
+
+    def _add_gradient(
+        self, total: Any, trained: Any, frozen: Any, rows: Tree, count: Any, key: Any
+    ) -> tuple[Any, jax.Array]:
+        def loss(trained: Any) -> jax.Array:
+            model = self._models.joined(trained, frozen, is_training=True)
+            model = with_narrow_gradients(model)
+            each = self._scorer.token_log_probs(model, rows, key)
+            return -jnp.where(rows.owners >= 0, each, 0).sum() / count
+
+        with hax.axis_mapping(self.trainer.compute_axis_mapping):
+            value, gradient = jax.value_and_grad(loss)(trained)
+        return jax.tree.map(jnp.add, total, gradient), value
+
+
+def _chats(row: Row) -> Iterator[Question]:
+    scored = np.roll(row.targets(), 1)
+    for segment in range(row.segments.max() + 1):
+        own = row.segments == segment
+        yield Question([Option(row.tokens[own], scored[own])])
