@@ -16,6 +16,7 @@ def runs(
     full_width: bool = False,
     structures: str | None = None,
     identity: float = 0.5,
+    redraw: bool = False,
 ) -> list[pf.Run]:
     """Does a 3B Qwen3 model protein contacts better than exp75's 1.5B one?
 
@@ -23,7 +24,8 @@ def runs(
     the loss, as the published runs did, and reports the loss both ways. --full-width gives the
     laptop scale the published width, length and precision, to time kernels on one GPU.
     --structures makes the corpus from a folder of PDB or mmCIF files, and --identity says how alike
-    two of its chains must be to stay on one side of the split.
+    two of its chains must be to stay on one side of the split. --redraw gives each document a new
+    start position and order every epoch.
     """
     layers, width = {"wide": (24, 2816), "deep": (48, 2048)}[variant]
     run = pf.Run(
@@ -59,6 +61,8 @@ def runs(
         run = run.override(LAPTOP | {"model.layers": layers // 12} | ({} if full_width else NARROW))
     if scale == "smoke":
         run = run.override(SMOKE)
+    if redraw:
+        run = run.override({"name": f"{variant}-redrawn", "data.transform": "redraw:redraw"})
     if structures is not None:
         corpus = pf.Artifact(
             name="corpus",

@@ -10,6 +10,7 @@ from recipe import Recipe, Rule
 from torch import Tensor, nn
 
 import pinfold as pf
+from pinfold.torch import PackedRows
 
 
 class Block(nn.Module):
@@ -38,7 +39,7 @@ class Block(nn.Module):
             }
         )
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, rows: PackedRows) -> Tensor:
         attention, mlp, normed = self.self_attn, self.mlp, self.input_layernorm(hidden)
         query, key, value = (
             projection(normed).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
@@ -46,9 +47,7 @@ class Block(nn.Module):
         )
         query = _rotated(attention.q_norm(query.float()), cos, sin)
         key = _rotated(attention.k_norm(key.float()), cos, sin)
-        mixed = nn.functional.scaled_dot_product_attention(
-            query, key, value, visible, enable_gqa=query.shape[1] != key.shape[1]
-        )
+        mixed = rows.attend(query, key, value)
         hidden = hidden + attention.o_proj(mixed.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(hidden)
         return hidden + mlp.down_proj(
@@ -97,10 +96,10 @@ class Decoder(nn.Module):
         size, device = self.shape.effective_head_size, tokens.device
         speeds = 1 / self.shape.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
         angles = torch.arange(tokens.shape[1], device=device)[:, None] * speeds
-        visible = (segments[:, None, :, None] == segments[:, None, None, :]).tril()
+        rows = PackedRows(segments)
         hidden, cos, sin = self.model.embed_tokens(tokens), angles.cos(), angles.sin()
         for block in self.model.layers:
-            hidden = block(hidden, cos, sin, visible)
+            hidden = block(hidden, cos, sin, rows)
         return self.lm_head(self.model.norm(hidden))
 
     @contextlib.contextmanager

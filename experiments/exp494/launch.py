@@ -26,11 +26,13 @@ def runs(
     max_devices: int = 64,
     gpu: Literal["h100", "b200"] = "h100",
     length: Literal["2048", "4096", "8192"] = "8192",
+    optimizer: Literal["adamw", "muon"] = "adamw",
 ) -> list[pf.Run]:
     """OLMo 3's model ladder: do the small rungs predict the next one?
 
     --multiple is the duration in Chinchilla multiples: 4 at the full scale, else 2. Raise it, and
-    each rung goes on from where it ended. The other options shape the full scale's batches.
+    each rung goes on from where it ended. --optimizer muon makes a second ladder, olmo3-muon, with
+    the same rates and decay. The other options shape the full scale's batches.
     """
     base = pf.Run(
         name="olmo3",
@@ -52,6 +54,9 @@ def runs(
         ),
         checkpoints=pf.Checkpoints(every=1000, keep=1),
     )
+    if optimizer == "muon":
+        muon = pf.Muon(lr=1e-3, scaling="match_adamw", weight_decay=0.1, skip_outliers=128)
+        base = base.replace(name="olmo3-muon", optimizer=muon)
     if scale == "full":
         sizes = [
             pf.Size(
