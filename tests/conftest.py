@@ -122,6 +122,8 @@ def pytest_collection_modifyitems(items):
         "test_promises.py",
         "test_fresh_machine.py",
         "test_bump.py",
+        "test_sft.py",
+        "test_ideas.py",
         "test_dpo.py",
         "test_slurm.py",
         "test_pinned.py",

@@ -35,9 +35,13 @@ FAMILIES = {
     "mixtral": LLAMA | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "llama": LLAMA | {"attention_bias": True},
     "bloom": {"n_head": 4},
+    "falcon": {"num_attention_heads": 4},
+    "mamba": {},
+    "gemma2": LLAMA | {"head_dim": 8, "attn_logit_softcapping": 0.1, "query_pre_attn_scalar": 1},
     "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "initializer_range": 0.002},
 }
-UNPACKED = {"bloom": "attention of its own", "lfm2": "depend on the tokens before"}
+UNPACKED = dict.fromkeys(["bloom", "falcon"], "attention of its own") | {"gemma2": "softcap"}
+UNPACKED |= dict.fromkeys(["mamba", "lfm2"], "depend on the tokens before")
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +91,8 @@ def exported(engine, run, folder):
 def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tmp_path):
     base = saved(family, tmp_path, **({"router_aux_loss_coef": 0.0} if family == "mixtral" else {}))
     run = on_torch(chat.sft_run(tmp_path), base, {"execution.microbatch": 2})
-    data, theirs = tiny.prepared(run), AutoModelForCausalLM.from_pretrained(base)
+    data = tiny.prepared(run)
+    theirs = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
     documents = list(documents_of(run, data))
     loss = sum(summed_loss(theirs, *one) for one in documents) / sum(c.sum() for _, c in documents)
     loss.backward()
@@ -106,7 +111,9 @@ def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tm
     assert pf.pretrained(str(tmp_path / "hf")).parameters == run.parameters
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma3_text", "mixtral", "bloom"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "qwen2", "gemma3_text", "mixtral", "bloom", "falcon", "mamba"]
+)
 def test_dpo_of_an_adapter_starts_at_its_reference_and_loads_in_peft(family, tmp_path):
     base = saved(family, tmp_path, **({"resid_pdrop": 0.5} if family == "gpt2" else {}))
     run = on_torch(chat.dpo_run(tmp_path), base, {"dpo.lora.dropout": 0.1})

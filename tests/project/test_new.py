@@ -46,6 +46,18 @@ def test_from_a_wheel(origin, tmp_path):
     assert (run["state"], run["dirty"]) == ("done", False)
 
 
+def test_with_torch_on_another_family(origin):
+    pinfold(origin, "new", "experiments/exp900", "--engine", "torch")
+    experiment = origin / "experiments/exp900"
+    assert "marin-levanter" not in (experiment / "requirements.lock").read_text()
+    run = uv(experiment, *SMOKE, "--set", "model.architecture=gpt_neox").run
+    assert "hf" in run["exports"]
+    options = [*SMOKE[2:], "--model", f"{run['path']}/hf"]
+    assert uv(experiment, *SMOKE[:2], *options, "--set", "lora.rank=2").run["state"] == "done"
+    again = uv(experiment, "run", "python", "-X", "importtime", "launch.py", "plan", *options)
+    assert again.run["parameters"] == run["parameters"] and " torch\n" not in again.err
+
+
 def test_from_a_git_url(origin, tmp_path):
     experiment = made_by(f"git+{origin.as_uri()}#subdirectory=lib", tmp_path)
     rev = git(origin, "rev-parse", "HEAD")

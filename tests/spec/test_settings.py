@@ -131,3 +131,29 @@ def test_a_sweep_names_every_combination():
 )
 def test_epochs_become_steps(epochs, rows, batch, steps):
     assert pf.Training(epochs=epochs, batch_size=batch, seq_len=8).steps_for(rows) == steps
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.architecture": "gpt2"}, 'levanter lacks .gpt2.. engine="torch"'),
+        ({"model.architecture": "qwen4"}, "Did you mean 'qwen3'"),
+        ({"lora.targets": ["c_attn"]}, "lora.targets cannot be 'c_attn'"),
+        ({"lora.rank": 2, "sft.lora.rank": 2}, "lora and sft.lora are one setting"),
+        ({"sft.replies": "all", "dpo.beta": 0.1}, "one objective"),
+        ({"sft.replies": "all", "data.packing": "chunks"}, "never cut"),
+        ({"dpo.beta": 0.1, "data.transform": "mine:mask"}, "does not apply to DPO"),
+        ({"jax": "mine:build"}, "architecture=custom"),
+    ],
+)
+def test_sections_that_do_not_go_together(changes, message):
+    with pytest.raises(pf.InputError, match=message):
+        RUN.override({"model.rope_scaling": None, "model.rope_theta": 1e4} | changes)
+
+
+def test_an_option_keeps_its_letter_case_and_a_configs_value_is_json():
+    assert parse_overrides(["Loss.Options.T=2", "model.config.n=2", "model.config.act=gelu"]) == {
+        "loss.options.T": "2",
+        "model.config.n": 2,
+        "model.config.act": "gelu",
+    }

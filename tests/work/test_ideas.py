@@ -38,6 +38,11 @@ def sign_descent(parameters, learning_rate, decay: float = 0.0):
     def as_some_do(*_):
         parameters[-1].grad = None
         optimizer.param_groups[1]["eps"] *= 2
+        optimizer.calls = getattr(optimizer, "calls", 0) + 1
+        if optimizer.calls > 2:
+            state = optimizer.state[parameters[0]]
+            state.setdefault("slow", [parameters[0].detach().clone()])
+            parameters[0].data.lerp_(state["slow"][0], 1 / optimizer.calls)
 
     optimizer.register_step_pre_hook(as_some_do)
     return optimizer

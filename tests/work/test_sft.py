@@ -15,6 +15,7 @@ from pinfold.engines.engine import open_engine
 from pinfold.export.writer import write_export
 from support import chat, tiny
 from support.launching import Experiment, call, curve, on_both_engines, record, sets
+from support.pipeline import nodes, rewrite
 from support.torch_environments import run_checks_of
 
 pytestmark = pytest.mark.engine
@@ -266,3 +267,29 @@ def test_a_real_model_learns_a_reply_and_stops_after_it(tmp_path, model, data, s
     assert record(run["path"])["attempts"][0]["attention"] == "packed"
     written = call([experiment.python, "-c", GENERATE, f"{run['path']}/hf"], tmp_path).expect(0).out
     assert written.strip() == f"Blue otter.{end}"
+
+
+CHAIN = """
+    shape = {"architecture": "gpt2", "config": {"n_positions": 64}, "layers": 1, "heads": 2}
+    changes = {"model": pf.Transformer(**shape, width=16, mlp_width=24, vocab_size=32)}
+    changes |= {"data.chat_template": tiny.data.chat_template.replace("<end>", "<turn>")}
+    first = tiny.override(changes | {"data.special_tokens": ["<turn>"], "train.steps": 2})
+    winner = pf.best(pf.sweep(first, {"optimizer.lr": [1e-3, 1e-2]}))
+    changes = {"name": "last", "sft": None, "dpo": pf.Dpo(lora=pf.Lora(rank=2))}
+    changes |= {"model": pf.pretrained(winner), "model.config.resid_pdrop": 0.0}
+    changes |= {"data.train": "pairs.jsonl", "data.validation": None}
+    return first.override(changes)
+"""
+
+
+def test_dpo_goes_on_from_the_winner_of_another_family_with_a_new_token(run, tmp_path):
+    chat.dpo_run(tmp_path)
+    experiment = Experiment.create(tmp_path, run, "transformers")
+    rewrite(experiment, CHAIN)
+    assert "warning" not in experiment("plan").err
+    spec = record(nodes(experiment())["last"]["path"])["spec"]
+    assert spec["model"]["vocab_size"] == 33 and not spec["dpo"]["lora"]["embeddings"]
+    assert (spec["model"]["config"]["n_positions"], spec["model"]["config"]["resid_pdrop"]) == (
+        64,
+        0,
+    )

@@ -117,4 +117,4 @@ def _chart(run: Run) -> str:
         first, end = column * last // columns + 1, (column + 1) * last // columns
         steps = [first, end, *(step for step in milestones if first <= step <= end)]
         shares.append(min(map(run.lr_at, steps)) / run.optimizer.lr)
-    return "".join(_BLOCKS[round(share * (len(_BLOCKS) - 1))] for share in shares)
+    return "".join(_BLOCKS[round(min(1, share) * (len(_BLOCKS) - 1))] for share in shares)

@@ -264,6 +264,11 @@ def check_shapes(run: Run) -> None:
     for pretrained in pretrained_in(run).values():
         theirs = pretrained.model.replace(weights=None).resolved().to_dict()
         theirs["vocab_size"] = max(theirs["vocab_size"], ours["vocab_size"])  # It can grow.
+        if run.model.is_foreign and pretrained.model.is_native:
+            raise InputError(
+                f"{pretrained.path} is a {theirs['architecture']} that pinfold builds itself, so "
+                "model.config does not apply to it. Unset that."
+            )
         if run.model.is_foreign:
             # Its dropout may change, for one. The worker holds the tensors against the rest.
             theirs["config"] = ours["config"]

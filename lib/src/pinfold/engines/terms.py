@@ -20,6 +20,8 @@ class TokenOutputs:
     logits: Any
     targets: Any
     losses: Any
+    weights: Any
+    """In proportion to how much each counts. On Levanter, some are zero."""
     parameters: Mapping[str, Any]
     """Those that are trained, by name."""
 

@@ -27,6 +27,9 @@ def main(folder: str) -> None:
         if size != base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(size, mean_resizing=False)
         models["adapter"] = PeftModel.from_pretrained(base, f"{folder}/adapter")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        for one in models.values():
+            one.set_attn_implementation("eager")  # The usual one drops the cap.
     with torch.inference_mode():
         tokens = torch.tensor([probe["tokens"]])
         logits = {name: one(tokens).logits[0].float().numpy() for name, one in models.items()}

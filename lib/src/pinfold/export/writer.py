@@ -82,11 +82,13 @@ def _write_model(
     for stale in ("_from_model_config", "transformers_version"):
         sampling.pop(stale, None)
     if foreign:
+        # It keeps its own padding id, which is part of some models.
         config = foreign.save(folder, weights)
+        config |= token_ids | {"pad_token_id": config.get("pad_token_id")}
     else:
-        config = model_config(run.model, length)
+        config = model_config(run.model, length) | token_ids
         _write_weights(folder, weights)
-    _write_json(folder / "config.json", config | token_ids)
+    _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", sampling | token_ids)
     _write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)
 

@@ -125,8 +125,9 @@ def pretrained_from(given: Node | Reference) -> Transformer:
             f"{weights.node.label} is a custom model, which has no Hugging Face format. Start from "
             "it with train.init."
         )
-    shapes = {model.replace(weights=None).resolved() for model in models}
-    weights.assumed_shape = shapes.pop() if len(shapes) == 1 else UNKNOWN_SHAPE.resolved()
+    shapes = [model.replace(weights=None).resolved() for model in models]
+    are_alike = shapes and all(shape == shapes[0] for shape in shapes)
+    weights.assumed_shape = shapes[0] if are_alike else UNKNOWN_SHAPE.resolved()
     return Transformer.from_dict(weights.assumed_shape.to_dict() | {"weights": weights})
 
 

@@ -129,8 +129,9 @@ class Planner:
         run = self.anchored(run)
         options = {f"{path}.options": self._options(call) for path, call in run.calls.items()}
         run = with_room_for_new_tokens(run.override(options) if options else run)
-        # A node's model is known only once it has been made.
-        if run.optimizer.groups and not is_reference(run.model.weights or ""):
+        if run.model.is_unknown:
+            return run
+        if run.optimizer.groups:
             found = run.inventory.parameters
             run.optimizer.check_groups([name for name in found if found[name].is_trained])
         if run.model.is_foreign and run.train.seq_len > (

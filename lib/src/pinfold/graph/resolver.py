@@ -143,6 +143,10 @@ class Resolver:
             ours = run.model.to_dict()
             kept = {key: value for key, value in ours.items() if value != assumed.to_dict()[key]}
             real = Pretrained(run.model.weights).model
+            if "config" in kept:
+                before, given = assumed.config or {}, (run.model.config or {}).items()
+                changed = {key: value for key, value in given if before.get(key, ...) != value}
+                kept["config"] = (real.config or {}) | changed
             run = run.replace(model=real.from_dict(real.to_dict() | kept))
         return self._planner.plan(run)
 

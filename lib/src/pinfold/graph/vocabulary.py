@@ -1,8 +1,10 @@
 """Growing a model's embeddings for tokens that were added to its tokenizer."""
 
-from pinfold.data.pretrained import Pretrained
+import contextlib
+
 from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
 from pinfold.spec.data import Data, has_revision, why_missing
+from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document
@@ -10,22 +12,30 @@ from pinfold.store.documents import Document
 
 def with_room_for_new_tokens(run: Run) -> Run:
     """An adapter cannot learn a new token, so the embeddings are then trained beside it."""
-    data, weights, size = run.data, run.model.weights, run.model.vocab_size
-    if not data.tokenizer or why_missing(data.tokenizer) or why_missing(weights or ""):
+    data, weights, rows = run.data, run.model.weights, run.model.vocab_size
+    # Our own families fit their tokenizers, and those on the hub are not downloaded to plan.
+    fits = run.model.is_native and has_revision(data.tokenizer) and data.tokenizer == weights
+    may_have_more = data.special_tokens or (weights and not fits)
+    if not may_have_more or not data.tokenizer or why_missing(data.tokenizer):
         return run
-    # A model's own tokenizer on the hub fits it, and is not downloaded to plan.
-    is_own = has_revision(data.tokenizer) and data.tokenizer == weights
-    has_new = False
-    if data.special_tokens or (weights and not is_own):
-        found = _sizes(data)
-        has_new = found["size"] > found["before"]
-        # One whose learnt tokens do not fit is another model's, and is refused for that.
-        size = max(size, found["size"]) if found["learnt"] <= size else size
-    run = run.override({"model.vocab_size": size}) if size != run.model.vocab_size else run
-    if run.adapter and (has_new or (weights and size > Pretrained(weights).model.vocab_size)):
+    found = _sizes(data)
+    # One whose learnt tokens do not fit is another model's, and is refused for that.
+    if found["learnt"] <= rows < found["size"]:
+        run = run.override({"model.vocab_size": found["size"]})
+    if run.adapter and found["size"] > _known_tokens(run, found, rows):
         setting = next(filter(run.get, ("lora", "sft.lora", "dpo.lora")))
         return run.override({f"{setting}.embeddings": True})
     return run
+
+
+def _known_tokens(run: Run, found: Document, rows: int) -> int:
+    """How many the weights were trained with. Their own tokenizer says, if they have one."""
+    weights, usual = run.model.weights, min(rows, found["before"])
+    is_in_doubt = weights and (usual < found["size"] or not has_revision(weights))
+    if is_in_doubt and weights and not why_missing(weights):
+        with contextlib.suppress(InputError):
+            return int(_sizes(run.data.replace(tokenizer=weights, special_tokens=None))["size"])
+    return int(usual)
 
 
 def _sizes(data: Data) -> Document:

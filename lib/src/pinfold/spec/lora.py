@@ -36,7 +36,7 @@ class Lora(Spec):
 
     def parameters(self, model: Transformer) -> int:
         """On a family of our own."""
-        sides = (sum(model.projections[name]) for name in self.resolved().targets)
+        sides = (sum(model.projections.get(name, ())) for name in self.resolved().targets)
         tables = model.embedding_parameters if self.embeddings else 0
         return model.layers * self.rank * sum(sides) + tables
 

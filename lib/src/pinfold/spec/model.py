@@ -10,6 +10,7 @@ from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.inventory import Parameter, counted
 from pinfold.spec.kinds import Count, Positive, Range
+from pinfold.spec.node import is_reference
 
 Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
 FAMILIES = ("qwen3", "llama", "olmo3", "qwen2", "mistral")
@@ -127,8 +128,13 @@ class Transformer(Spec):
         return self.architecture == "custom"
 
     @property
+    def is_unknown(self) -> bool:
+        """It only stands in, until the node that makes its weights can describe it."""
+        return self.vocab_size == 1 and is_reference(self.weights or "")
+
+    @property
     def is_native(self) -> bool:
-        return self.architecture in FAMILIES and self.config is None
+        return self.architecture in FAMILIES and (self.config is None or self.is_unknown)
 
     @property
     def is_foreign(self) -> bool:

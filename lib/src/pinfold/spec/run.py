@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -233,7 +234,12 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:
     changes: dict[str, object] = {}
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
-        path = path.strip().lower().replace("-", "_")
+        # A function's parameters keep their letter case.
+        section, *option = re.split(
+            r"(?i)(?<=\.options\.)", path.strip().replace("-", "_"), maxsplit=1
+        )
+        path = "".join([section.lower(), *option])
+        path = path.lower() if path.startswith("torch.") else path
         if not equals:
             raise InputError(
                 f"--set takes PATH=VALUE, as in optimizer.lr=1e-3, not {brief(assignment)}."

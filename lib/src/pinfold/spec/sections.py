@@ -8,7 +8,6 @@ from pinfold.spec.data import Data, Source, is_trained_on
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.lora import PROJECTIONS
 from pinfold.spec.model import FAMILIES
-from pinfold.spec.node import is_reference
 
 _ADAPTERS = "lora sft.lora dpo.lora"
 _OF_LEVANTERS_MODELS = "execution.attention execution.mesh.tensor"
@@ -74,8 +73,7 @@ def _check_adapter(run: Any) -> None:
             "With LoRA, the reference is the model that the run starts with. Set either "
             f"dpo.reference or {given[0]} to none."
         )
-    # A node's model may yet turn out to be of another family.
-    if run.model.is_native and not is_reference(run.model.weights or ""):
+    if run.model.is_native and not run.model.is_unknown:
         for name in (name for name in lora.resolved().targets if name not in PROJECTIONS):
             choices = list_choices(name, PROJECTIONS)
             raise InputError(f"{given[0]}.targets cannot be {brief(name)}. {choices}")

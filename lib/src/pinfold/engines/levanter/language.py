@@ -90,7 +90,9 @@ class LanguageEngine(LevanterEngine):
         weights = example.loss_weight.rearrange(rows).array.ravel()
         total = jax.nn.logsumexp(logits, -1)
         losses = total - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
-        found = self._terms(TokenOutputs(logits, targets, losses, self._models.named(trained)))
+        found = self._terms(
+            TokenOutputs(logits, targets, losses, weights, self._models.named(trained))
+        )
 
         def weighted(values: Any) -> jax.Array:
             return jnp.sum(jnp.where(weights > 0, values, 0) * weights)

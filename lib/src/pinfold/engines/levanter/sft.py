@@ -68,7 +68,7 @@ class SftEngine(LanguageEngine):
             model = self._models.joined(trained, frozen, is_training=True)
             model = with_narrow_gradients(model)
             each = self._scorer.token_log_probs(model, rows, key)
-            return -jnp.where(rows.owners >= 0, each, 0).sum() / count
+            return jnp.divide(-jnp.where(rows.owners >= 0, each, 0).sum(), count)
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
             value, gradient = jax.value_and_grad(loss)(trained)

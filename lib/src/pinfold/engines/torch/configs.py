@@ -104,7 +104,7 @@ def config_of(model: Transformer, seq_len: int) -> Any:
         elif given is not None or getattr(family.usual, key) is not None:
             text[key] = given or implied[name]
     raw["tie_word_embeddings"] = text["tie_word_embeddings"] = model.tie_embeddings
-    if (getattr(family.usual, "pad_token_id", None) or 0) >= model.vocab_size:
+    if not model.weights:  # The family's usual one is any token here, and would get no gradient.
         text.setdefault("pad_token_id", None)
     return family.kind.from_dict(raw)
 

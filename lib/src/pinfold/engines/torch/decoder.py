@@ -37,8 +37,10 @@ def _attend(
     attention_mask: _Mask,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: Any,
+    **options: Any,
 ) -> tuple[Any, None]:
+    for name in (name for name in ("softcap", "s_aux") if options.get(name) is not None):
+        raise NotImplementedError(f"no fused kernel takes its {name}")
     mixed = attention_mask.rows.attend(query, key, value, scaling, attention_mask.window, dropout)
     return mixed.transpose(1, 2), None
 

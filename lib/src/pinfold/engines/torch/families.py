@@ -24,7 +24,8 @@ transformers.logging.disable_progress_bar()
 
 
 def from_config(shape: Transformer, seq_len: int) -> Any:
-    return AutoModelForCausalLM.from_config(config_of(shape, seq_len), dtype=torch.float32)
+    config = config_of(shape, seq_len)
+    return _with_its_cap(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
 def from_weights(shape: Transformer, seq_len: int, path: str) -> Any:
@@ -61,7 +62,9 @@ def adapt(model: Any, lora: Lora) -> None:
     linear = {
         name: module
         for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not head
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not head
+        and _is_plain(model, name)
     }
     if (targets := lora.resolved().targets) != PROJECTIONS:
         ends = {name: name.rpartition(".")[2].removesuffix("_proj") for name in linear}
@@ -81,6 +84,13 @@ def adapt(model: Any, lora: Lora) -> None:
     peft.inject_adapter_in_model(config, model)
     for table in tables_of(model).values() if lora.embeddings else ():
         table.requires_grad_(True)
+
+
+def _is_plain(model: Any, name: str) -> bool:
+    """A router returns more than its product, and a state-space layer fuses its output's."""
+    owner, _, last = name.rpartition(".")
+    is_fused = last == "out_proj" and hasattr(model.get_submodule(owner), "A_log")
+    return not (is_fused or "Router" in type(model.get_submodule(name)).__name__)
 
 
 def plain_name(name: str) -> str:
@@ -138,6 +148,13 @@ def _load(folder: str | Path, **options: Any) -> tuple[Any, str]:
         folder, dtype=torch.float32, local_files_only=True, output_loading_info=True, **options
     )
     listed = {kind: sorted(map(str, found))[:3] for kind, found in report.items() if found}
-    return model, "; ".join(
+    return _with_its_cap(model), "; ".join(
         f"{kind.replace('_', ' ')} {', '.join(found)}" for kind, found in listed.items()
     )
+
+
+def _with_its_cap(model: Any) -> Any:
+    """The usual attention drops a cap on its scores, such as Gemma 2's, in silence."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    return model

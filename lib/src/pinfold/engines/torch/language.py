@@ -117,7 +117,9 @@ class LanguageEngine(TorchEngine):
         losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
         found = {}
         if self._run.loss and not self._run.dpo:
-            found = self._terms(TokenOutputs(logits, targets, losses, Gathered(model.inner)))
+            found = self._terms(
+                TokenOutputs(logits, targets, losses, weights, Gathered(model.inner))
+            )
         if model.training:
             if z_loss := self._run.train.z_loss:
                 losses = losses + z_loss * logits.logsumexp(-1).square()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pinfold.engines.torch.extras import Extras
 from pinfold.spec.inventory import Role
 from pinfold.spec.loading import with_options
 from pinfold.spec.optimizer import AdamW, Muon, Optimizer
@@ -54,40 +55,6 @@ class Stepper:
                 for tensor in group["params"] if group.get("our_decay") else ():
                     tensor.detach().mul_(1 - group["lr"] * group["our_decay"])
             optimizer.step()
-
-
-class Extras:
-    """What another optimizer needs in a checkpoint, beside the state of each parameter."""
-
-    def __init__(self, optimizer: Any, parameters: dict[str, Any]) -> None:
-        self._optimizer = optimizer
-        self._parameters = parameters
-        self._built = [dict(group) for group in optimizer.param_groups]
-
-    def saved(self) -> tuple[list[str], list[dict[str, Any]]]:
-        """The parameters that have state, and what the optimizer has changed in its groups."""
-        state = self._optimizer.state
-        changed = [
-            {
-                key: value
-                for key, value in group.items()
-                if key not in built or value is not built[key] or torch.is_tensor(value)
-            }
-            for group, built in zip(self._optimizer.param_groups, self._built, strict=True)
-        ]
-        return [name for name, one in self._parameters.items() if state.get(one)], changed
-
-    def restore(self, names: list[str], changed: list[dict[str, Any]]) -> None:
-        """torch makes state only in a step. The weights and that state must then be loaded."""
-        for parameter in map(self._parameters.__getitem__, names):
-            parameter.grad = torch.zeros_like(parameter)
-        if names:
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-        groups = zip(self._optimizer.param_groups, self._built, changed, strict=True)
-        for group, built, theirs in groups:
-            group.clear()
-            group.update(built | theirs)
 
 
 def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
