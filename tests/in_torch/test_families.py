@@ -34,6 +34,7 @@ FAMILIES = {
     "gemma3_text": LLAMA | {"head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2},
     "mixtral": LLAMA | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "llama": LLAMA | {"attention_bias": True},
+    "qwen3": LLAMA | {"head_dim": 8, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "bloom": {"n_head": 4},
     "falcon": {"num_attention_heads": 4},
     "mamba": {},

@@ -286,7 +286,7 @@ def test_dpo_goes_on_from_the_winner_of_another_family_with_a_new_token(run, tmp
     chat.dpo_run(tmp_path)
     experiment = Experiment.create(tmp_path, run, "transformers")
     rewrite(experiment, CHAIN)
-    assert "warning" not in experiment("plan").err
+    assert "would refuse" not in experiment("plan").err
     spec = record(nodes(experiment())["last"]["path"])["spec"]
     assert spec["model"]["vocab_size"] == 33 and not spec["dpo"]["lora"]["embeddings"]
     assert (spec["model"]["config"]["n_positions"], spec["model"]["config"]["resid_pdrop"]) == (

@@ -42,7 +42,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 """What transformers takes for a key that a config lacks."""
 
 
-class _ForeignError(Exception):
+class _ForeignError(InputError):
     """Names what a model has, and our own families lack."""
 
 
