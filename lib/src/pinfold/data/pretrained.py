@@ -70,12 +70,7 @@ class Pretrained:
         try:
             return self._native()
         except _ForeignError as lacking:
-            if not trials.has_transformers():
-                raise InputError(
-                    f'{self.path} has {lacking}, which the engine levanter lacks. engine="torch" '
-                    "trains it, in an experiment that depends on pinfold[torch], such as "
-                    "`pinfold new DIR --engine torch` makes."
-                ) from None
+            self._require_transformers(lacking)
         kept = self.config.keys() - {*_INCIDENTAL, "transformers_version"}
         shape = trials.of_config({key: self.config[key] for key in sorted(kept)}, self.path)
         return Transformer(**shape, weights=self.path)
@@ -130,8 +125,10 @@ class Pretrained:
                 f"it into the weights, or move {_ADAPTER} away."
             )
         tensors = self._tensors  # Raises if a file is cut short.
-        with contextlib.suppress(_ForeignError):  # transformers says so as it loads them.
+        try:
             tensors.check(self._native(), self.path)
+        except _ForeignError as lacking:  # transformers checks those as it loads them.
+            self._require_transformers(lacking)
 
     @property
     def index(self) -> dict[str, Any]:
@@ -233,6 +230,14 @@ class Pretrained:
             high_frequency=rope["high_freq_factor"],
             original_length=rope["original_max_position_embeddings"],
         )
+
+    def _require_transformers(self, lacking: _ForeignError) -> None:
+        if not trials.has_transformers():
+            raise InputError(
+                f'{self.path} has {lacking}, which the engine levanter lacks. engine="torch" '
+                "trains it, in an experiment that depends on pinfold[torch], such as "
+                "`pinfold new DIR --engine torch` makes."
+            ) from None
 
     def _unsupported(self, key: str, value: object) -> _ForeignError:
         return _ForeignError(f"{key} {value}")
