@@ -165,6 +165,11 @@ def test_kept_plus_dropped_is_the_file_and_rows_hold_each_kept_chat_whole(tmp_pa
     assert sorted(found) == sorted(wanted) and counts["rows"] < 18 and counts["padding"] < 0.15
 
 
+def test_a_blank_prompt_is_counted(tmp_path):
+    _, data = prepared(tmp_path, [{"instruction": "", "output": "w1"}, *chats(2, 0)])
+    assert data.describe(None)["train"]["losses"] == {"a user's turn is blank": 1}
+
+
 def test_a_validation_chat_that_is_trained_on_is_refused(tmp_path):
     with pytest.raises(pf.InputError, match="7 of 7 validation chats are also"):
         prepared(tmp_path, chats(7, 1), {"data.validation": tmp_path / "other_chats.jsonl"})

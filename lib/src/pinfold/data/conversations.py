@@ -50,6 +50,8 @@ class ConversationEncoder(ChatEncoder):
         if any(is_blank(turns[number]) for number in scored):
             return "blank"
         first, end = scored[0], scored[-1] + 1
+        if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns[:end]):
+            losses.append("a user's turn is blank")
         if turns[end:]:
             losses.append("the turns after the last scored reply are left out")
         found = self.transcripts(record, turns[:first], [turns[first:end]], chat.variables)
