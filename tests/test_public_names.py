@@ -10,6 +10,7 @@ RopeScaling Run Scale Schedule Size Source Task Torch Training Transformer rules
 Artifact Node Optimizer Resources Workspace
 Decontaminate Deduplicate Map TrainTokenizer
 Group Jax Loss Muon Sft Transform
+Answers Benchmark Choices Evaluate Sample Samples
 """
 
 FUNCTIONS = {

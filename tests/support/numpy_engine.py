@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from pinfold.data.rows import Order, read_rows, spread_rows
+from pinfold.engines.runtime import Scored
+from pinfold.export.reference import reference_logits
 from pinfold.store.location import Location
 
 _STATE = ("embeddings", "head", "mean", "square", "step")
@@ -126,3 +128,25 @@ class NumpyEngine:
         errors[np.arange(len(targets)), targets] -= 1
         loss = -log_shares[np.arange(len(targets)), targets].mean()
         return float(loss), errors.T @ self._hidden(tokens) / len(targets)
+
+
+class NumpyRuntime:
+    """Scores and samples any export, by the forward pass that verifies exports."""
+
+    def __init__(self, model):
+        self.folder = Path(model.path)
+
+    def score(self, options):
+        found = []
+        for option in options:
+            logits = reference_logits(self.folder, option.tokens[:-1])[option.scored[1:]]
+            chosen = logits[np.arange(len(logits)), option.tokens[option.scored]]
+            log_prob = (chosen - np.logaddexp.reduce(logits, 1)).sum()
+            found.append(Scored(float(log_prob), bool((chosen == logits.max(1)).all())))
+        return found
+
+    def write(self, drafts):
+        for draft in drafts:
+            while not draft.is_done:
+                tokens = np.array(draft.prompt + draft.written)
+                draft.extend(reference_logits(self.folder, tokens)[-1].astype("f4"))

@@ -13,6 +13,7 @@ from pinfold.spec.corpus import Decontaminate, Deduplicate, Map, TrainTokenizer
 from pinfold.spec.data import Data, Source, missing
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.evaluation import Answers, Benchmark, Choices, Evaluate, Samples
 from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
 from pinfold.spec.ideas import Jax, Loss, Transform
 from pinfold.spec.ladder import Size, ladder, wsds_rule
@@ -21,6 +22,7 @@ from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference
 from pinfold.spec.optimizer import AdamW, Divergence, Group, Muon, Optimizer
 from pinfold.spec.run import Run, Scale, sweep
+from pinfold.spec.sampling import Sample
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.sft import Sft
 from pinfold.spec.task import Task, Torch
@@ -31,13 +33,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdamW",
+    "Answers",
     "Artifact",
+    "Benchmark",
     "Checkpoints",
+    "Choices",
     "Data",
     "Decontaminate",
     "Deduplicate",
     "Divergence",
     "Dpo",
+    "Evaluate",
     "Execution",
     "Group",
     "Init",
@@ -55,6 +61,8 @@ __all__ = [
     "Resources",
     "RopeScaling",
     "Run",
+    "Sample",
+    "Samples",
     "Scale",
     "Schedule",
     "Sft",

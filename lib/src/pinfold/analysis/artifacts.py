@@ -31,6 +31,7 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
         "dirty": bool(header.get("harness", {}).get("dirty")),
         "job": status.job,
         "waits_for": [],
+        **({"model": header["scored"]["name"]} if "scored" in header else {}),
     }
 
 
@@ -38,7 +39,9 @@ def artifacts_table(artifacts: Sequence[Document]) -> str:
     def row(one: Document) -> dict[str, str]:
         job = one["job"] if one["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
-        metrics = [f"{name} {cell(value)}" for name, value in one["final"].items()]
+        # An evaluation's have a table of their own.
+        final = {} if one.get("model") else one["final"]
+        metrics = [f"{name} {cell(value)}" for name, value in final.items()]
         shown = ", ".join(metrics[:_MOST_METRICS]) + (
             ", ..." if len(metrics) > _MOST_METRICS else ""
         )

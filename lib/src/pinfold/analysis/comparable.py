@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pinfold.store.documents import Document
 
 Facts = Mapping[str, Document]
-"""As `differences.facts` gives them, and as committed results hold them."""
+"""As `differences.facts` gives them, and as committed results hold them.
+
+Under `scored`, they may have the measure of each metric that comes from an evaluation.
+"""
+_ASPECTS = ("their objective", "their tokenizer", "the data that they are scored on")
 
 
 def unlike(a: Facts, b: Facts, metric: str = "eval/loss") -> list[str]:
@@ -15,15 +19,19 @@ def unlike(a: Facts, b: Facts, metric: str = "eval/loss") -> list[str]:
     return [what for what in ours if ours[what] != theirs[what]]
 
 
-def comparable_groups[T](runs: Iterable[T], facts_of: Callable[[T], Facts]) -> list[list[T]]:
-    """By what their `eval/loss` measures, in the order of each group's first."""
+def comparable_groups[T](
+    runs: Iterable[T], facts_of: Callable[[T], Facts], metric: str = "eval/loss"
+) -> list[list[T]]:
+    """By what their metric measures, in the order of each group's first."""
     groups: dict[str, list[T]] = {}
     for run in runs:
-        groups.setdefault(repr(_measure(facts_of(run), "eval/loss")), []).append(run)
+        groups.setdefault(repr(_measure(facts_of(run), metric)), []).append(run)
     return list(groups.values())
 
 
 def _measure(facts: Facts, metric: str) -> dict[str, object]:
+    if measure := facts.get("scored", {}).get(metric):
+        return dict(zip(_ASPECTS, (None, None, measure), strict=True))
     settings, data = facts.get("settings", {}), facts.get("data", {})
     named = re.fullmatch(r"eval/(texts|tasks)/(.+)/\w+", metric)
     is_dpo = settings.get("dpo.beta") is not None and not named
@@ -39,12 +47,11 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.
         read += ["train.eval_rows", "train.seq_len", "data.packing"]
     tokenizer = (data.get("tokenizer"), settings.get("data.special_tokens"))
-    return {
-        "their objective": (is_dpo, is_sft, settings.get("torch.task")),
-        # A choice is right or wrong, whatever its tokens.
-        "their tokenizer": None if metric.endswith("/accuracy") else tokenizer,
-        "the data that they are scored on": (
-            [data[name] for name in splits],
-            {path.rpartition(".")[2]: settings[path] for path in read if settings.get(path)},
-        ),
-    }
+    objective = (is_dpo, is_sft, settings.get("torch.task"))
+    rows = (
+        [data[name] for name in splits],
+        {path.rpartition(".")[2]: settings[path] for path in read if settings.get(path)},
+    )
+    # A choice is right or wrong, whatever its tokens.
+    aspects = (objective, None if metric.endswith("/accuracy") else tokenizer, rows)
+    return dict(zip(_ASPECTS, aspects, strict=True))

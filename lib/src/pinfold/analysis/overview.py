@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pinfold.analysis.scores import is_headline
 from pinfold.project.differences import facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.metrics import SPEED
 from pinfold.store.runs import NodeFolder, Status, Store
+from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
 HEADLINE_METRICS = ("train/loss", "eval/loss", "eval/dpo_accuracy", SPEED)
 _READERS = 16
@@ -23,6 +25,8 @@ class Stored:
     """Empty if it cannot be read. The status then says why."""
     settings: Document
     """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
+    scores: Document = field(default_factory=dict)
+    """What evaluations have found of its end."""
 
     @property
     def name(self) -> str:
@@ -39,11 +43,22 @@ def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
         return [run for run in pool.map(_read, folders) if run.status.state != "planned"]
 
 
+def with_evaluations(runs: Iterable[Stored], evaluations: Iterable[Evaluation]) -> list[Stored]:
+    index = ScoreIndex(evaluations)
+    return [
+        replace(run, scores=index.final(run.folder, record))
+        if (record := run.status.record)
+        else run
+        for run in runs
+    ]
+
+
 def read_store(url: str, may_be_empty: bool = False) -> list[Stored]:
     store = Store.open(url)
     store.check_reachable()
     if not (runs := read_runs(map(store.run, store.run_ids()))) and not may_be_empty:
         raise InputError(f"{store.location} holds no run. Give a store, such as runs/.")
+    runs = with_evaluations(runs, evaluations_in(store))
     return sorted(runs, key=lambda run: (run.record.get("parameters") or 0, run.name))
 
 
@@ -56,10 +71,17 @@ def differing(runs: Sequence[Stored]) -> list[str]:
 def overview(runs: Sequence[Stored]) -> list[Document]:
     paths = differing(runs)
     metrics = [name for name in HEADLINE_METRICS if any(name in run.status.metrics for run in runs)]
+    scores = dict.fromkeys(
+        name
+        for run in runs
+        for name in run.scores
+        if f"{name}_stderr" in run.scores and is_headline(name, {})
+    )
     return [
         _head(run)
         | {name: run.status.metrics.get(name) for name in metrics}
         | ({SPEED: run.speed} if run.record and SPEED in metrics else {})
+        | {name: run.scores.get(name) for name in scores}
         | {path: run.settings.get(path) for path in paths}
         for run in runs
     ]
@@ -74,6 +96,7 @@ def data_frame(runs: Sequence[Stored]) -> Any:
         | {name: run.record.get(name) for name in sizes}
         | run.settings
         | run.status.metrics
+        | run.scores
         | {"tokens_per_second": run.speed}
         for run in runs
     )

@@ -12,16 +12,31 @@ from pinfold.analysis.curves import Curves, curves_of
 from pinfold.analysis.drawing import draw_graph
 from pinfold.analysis.figures import color, figures
 from pinfold.analysis.overview import Stored, overview
+from pinfold.analysis.scores import (
+    Scored,
+    compare_all,
+    describe_scores,
+    interval_text,
+    notes_on,
+    samples_side_by_side,
+    score_matrix,
+)
 from pinfold.analysis.tables import cell, short_path
 from pinfold.store.damage import curve_faults, record_faults
 from pinfold.store.documents import UnreadableError
 from pinfold.store.runs import NodeFolder
 
+_MOST_SAMPLES = 20
 _READERS = 4
 """Each holds one run's whole metrics file."""
 
 
-def page(title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder] = ()) -> str:
+def page(
+    title: str,
+    runs: Sequence[Stored],
+    artifacts: Sequence[NodeFolder] = (),
+    models: Sequence[Scored] = (),
+) -> str:
     notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
 
     def read(run: Stored) -> Curves:
@@ -39,6 +54,7 @@ def page(title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder] = (
     with ThreadPoolExecutor(_READERS) as pool:
         curves = list(pool.map(read, runs))
     statuses = [folder.status() for folder in artifacts]
+    headlines = {(s["model"], s["metric"]) for s in describe_scores(models) if s["is_headline"]}
     plotly = importlib.metadata.distribution("plotly").locate_file(
         "plotly/package_data/plotly.min.js"
     )
@@ -51,6 +67,14 @@ def page(title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder] = (
         notes=notes,
         graph=draw_graph([*(run.folder for run in runs), *artifacts]),
         artifacts=[(status.record, status) for status in statuses if status.record],
+        scores=score_matrix(models),
+        comparisons=[
+            one | {"interval": interval_text(one)}
+            for one in compare_all(models)
+            if (one["model"], one["metric"]) in headlines
+        ],
+        score_notes=notes_on(models),
+        samples=samples_side_by_side(models, _MOST_SAMPLES),
         figures=figures(runs, curves),
         runs=[run for run in runs if run.record],
         plotly=Path(str(plotly)).read_text("utf-8"),

@@ -41,6 +41,25 @@ def plot_losses(file: str, curves: Sequence[tuple[str, Mapping[str, list[list[fl
         axes.set_title("Lines: training. Points: validation", fontsize="medium")
 
 
+def plot_scores(file: str, scores: Sequence[Mapping[str, Any]]) -> None:
+    """A panel for each metric, and in each a row for each model."""
+    panels = list(dict.fromkeys((one["metric"], one["measure"]) for one in scores))
+    models = list(dict.fromkeys(one["model"] for one in scores))
+    columns = min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    with _figure(file, 1.5 + 2.8 * columns, 0.3 + rows * (0.8 + 0.25 * len(models))) as figure:
+        for number, panel in enumerate(panels):
+            axes = figure.add_subplot(rows, columns, number + 1, ylim=(len(models) - 0.5, -0.5))
+            for one in (one for one in scores if (one["metric"], one["measure"]) == panel):
+                row = models.index(one["model"])
+                axes.errorbar(one["value"], row, xerr=one["stderr"], fmt="o", color=f"C{row}")
+            labels = models if number % columns == 0 else [""] * len(models)
+            axes.set_yticks(range(len(models)), labels, parse_math=False)
+            axes.set_title(panel[0].removeprefix("eval/"), fontsize="medium")
+            axes.grid(alpha=0.2)
+        figure.supxlabel("Bars: one standard error", fontsize="small")
+
+
 def plot_law(file: str, points: Sequence[tuple[float, float, float]], law: Any) -> None:
     import numpy as np
     from matplotlib import colormaps
@@ -60,16 +79,22 @@ def plot_law(file: str, points: Sequence[tuple[float, float, float]], law: Any) 
 
 @contextlib.contextmanager
 def _axes(file: str, x: str, y: str, x_scale: str = "log") -> Iterator[Any]:
+    with _figure(file, 7, 4.2) as figure:
+        axes = figure.add_subplot(xlabel=x, ylabel=y, xscale=x_scale)
+        axes.grid(alpha=0.2)
+        yield axes
+        figure.legend(loc="outside right center", fontsize="small", frameon=False)
+
+
+@contextlib.contextmanager
+def _figure(file: str, width: float, height: float) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
     # So that the same figure gives the same file.
     with matplotlib.rc_context({"svg.hashsalt": "pinfold", "svg.fonttype": "none"}):
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
-        axes = figure.add_subplot(xlabel=x, ylabel=y, xscale=x_scale)
-        axes.grid(alpha=0.2)
-        yield axes
-        figure.legend(loc="outside right center", fontsize="small", frameon=False)
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
         figure.savefig(
             file, dpi=130, metadata={"Date": None} if file.lower().endswith(".svg") else None
         )

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pinfold.analysis.comparable import comparable_groups, unlike
 from pinfold.analysis.tables import table
 from pinfold.project.differences import shown
+from pinfold.spec.artifact import is_high_good
 from pinfold.store.documents import Document
 
 _METRICS = ("eval/dpo_accuracy", "eval/loss")
@@ -25,18 +26,20 @@ _DERIVED = (
 """Settings that planning may work out from others, and that so move with them."""
 
 
-def ranking(runs: Sequence[Document]) -> list[Document]:
-    """Group by group, and each from its best. DPO ranks by accuracy first, as published: its
-    losses at two betas cannot be compared."""
-    groups = comparable_groups((run for run in runs if not run["rung"]), lambda run: run["facts"])
-    groups = [group for group in groups if any(map(_has_a_result, group))]
-    ranked = []
+def ranking(runs: Sequence[Document], metric: str | None = None) -> list[Document]:
+    """Group by group, and each from its best. By default that is by loss, but DPO ranks by
+    accuracy first, as published: its losses at two betas cannot be compared."""
+    metrics = (metric,) if metric else _METRICS
+    main, ranked = metrics[-1], []
+    candidates = (run for run in runs if metric or not run["rung"])
+    groups = comparable_groups(candidates, lambda run: run["facts"], main)
+    groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]
     for number, group in enumerate(groups, 1):
-        apart = {why: 1 for other in groups for why in unlike(group[0]["facts"], other[0]["facts"])}
+        apart = {why: 1 for g in groups for why in unlike(group[0]["facts"], g[0]["facts"], main)}
         shared = {"group": number, "unlike_other_groups": list(apart)}
-        for place, one in enumerate(_sorted(group), 1):
+        for place, one in enumerate(_sorted(group, metrics), 1):
             run = next(run for run in group if run["id"] == one["ids"][0])
-            edges = list(_edges(run, group)) if place == 1 else []
+            edges = list(_edges(run, group, main)) if place == 1 else []
             ranked.append(one | shared | {"rank": place, "at_edge": edges})
     return ranked
 
@@ -54,12 +57,14 @@ def ranking_text(ranked: Sequence[Document]) -> str:
 
 def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
     best, has_spread = ranked[0], any(len(one["ids"]) > 1 for one in ranked)
-    if len(ranked) == 1 and not has_spread and (is_one_of_several or _METRICS[0] not in best):
+    metrics = [name for name, value in best.items() if isinstance(value, dict)]
+    is_by_loss = metrics == ["eval/loss"]
+    if len(ranked) == 1 and not has_spread and (is_one_of_several or is_by_loss):
         return ""
-    if has_spread or _METRICS[0] in best:
+    if has_spread or not is_by_loss:
         rows = [
             {"rank": str(one["rank"]), "name": one["name"], "seeds": str(len(one["ids"]))}
-            | {name: _shown(one[name]) for name in _METRICS if name in one}
+            | {name: _shown(one[name]) for name in metrics if name in one}
             for one in ranked
         ]
         text = table(rows) + (
@@ -77,25 +82,26 @@ def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
     )
 
 
-def _has_a_result(run: Document) -> bool:
-    return run["state"] == "done" and run["final"].get("eval/loss") is not None
+def _has_a_result(run: Document, metric: str) -> bool:
+    return run["state"] == "done" and run["final"].get(metric) is not None
 
 
-def _sorted(group: Sequence[Document]) -> list[Document]:
+def _sorted(group: Sequence[Document], metrics: Sequence[str]) -> list[Document]:
     recipes: dict[str, dict[str, Document]] = {}
-    for run in filter(_has_a_result, group):
+    for run in (run for run in group if _has_a_result(run, metrics[-1])):
         recipes.setdefault(run["recipe"], {}).setdefault(run["id"], run)
+    signs = {name: -1 if is_high_good(name) else 1 for name in metrics}
     return sorted(
-        (_over_seeds(list(seeds.values())) for seeds in recipes.values()),
-        key=lambda one: (-one.get(_METRICS[0], {"mean": 0})["mean"], one["eval/loss"]["mean"]),
+        (_over_seeds(list(seeds.values()), metrics) for seeds in recipes.values()),
+        key=lambda one: [sign * one.get(name, {"mean": 0})["mean"] for name, sign in signs.items()],
     )
 
 
-def _edges(best: Document, group: Sequence[Document]) -> Iterator[Document]:
+def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[Document]:
     """The swept numbers in which no run went further. One that diverged has been tried too."""
     ours = best["facts"]["settings"]
     tried: dict[str, list[float]] = {}
-    for run in (run for run in group if _has_a_result(run) or run["state"] == "diverged"):
+    for run in (run for run in group if _has_a_result(run, metric) or run["state"] == "diverged"):
         if _start(run) != _start(best):  # Another stage of a pipeline is no part of its sweep.
             continue
         theirs = run["facts"]["settings"]
@@ -114,10 +120,10 @@ def _start(run: Document) -> list[str | None]:
     return [run["facts"]["data"].get(name) for name in ("init", "weights")]
 
 
-def _over_seeds(runs: Sequence[Document]) -> Document:
+def _over_seeds(runs: Sequence[Document], metrics: Sequence[str]) -> Document:
     name = re.sub(r"-seed\d+\b", "", runs[0]["name"]) if len(runs) > 1 else runs[0]["name"]
     found: Document = {"name": name, "ids": [run["id"] for run in runs]}
-    for metric in (name for name in _METRICS if name in runs[0]["final"]):
+    for metric in (name for name in metrics if name in runs[0]["final"]):
         values = [run["final"][metric] for run in runs]
         spread = statistics.stdev(values) if len(values) > 1 else None
         found[metric] = {"mean": statistics.fmean(values), "std": spread}

@@ -135,7 +135,7 @@ def cluster_of(cluster: Cluster, job: Job) -> Cluster:
 
 def _for_function(cluster: Cluster, artifact: Artifact) -> Cluster:
     try:
-        sized = cluster.for_function(artifact.resources)
+        sized = cluster.for_function(artifact.resources, artifact.uses_a_model)
     except InputError as error:
         raise InputError(f"The resources of {artifact.name}: {error}") from None
     if sized.node_count > 1:
@@ -163,7 +163,7 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
         if node.traits.has_process_per_device:
             processes = (hardware.devices or 1) // cluster.node_count
             placement = placement.replace(processes=processes, platform=platform)
-    elif not node.resources.accelerator:
+    elif not node.wants_accelerator:
         environment["CUDA_VISIBLE_DEVICES"] = ""
         placement = placement.replace(platform="cpu")
     if not cluster.has_queue:

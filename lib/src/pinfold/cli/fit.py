@@ -19,11 +19,13 @@ from pinfold.analysis.ladders import left_out_text
 from pinfold.analysis.plots import check_plot_file, plot_law
 from pinfold.analysis.tables import rounded, table
 from pinfold.cli.command import Result
+from pinfold.data.models import checkpoint_at
 from pinfold.project.differences import facts
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store
+from pinfold.store.scores import ScoreIndex, evaluations_in
 
 if TYPE_CHECKING:
     from pinfold.analysis.scaling.law import Fit
@@ -95,8 +97,16 @@ def store_rows(url: str) -> list[Document]:
         raise InputError(
             f"{url} has no run that was evaluated after a decay. Give a store, such as runs/."
         )
-    known = {one: facts(store.run(one).read_record() or {}) for one in {r["id"] for r in rows}}
-    return [r | {PLACE: f"{r['name']}, step {r['step']}", "facts": known[r["id"]]} for r in rows]
+    records = {one: store.run(one).record() for one in {row["id"] for row in rows}}
+    index = ScoreIndex(evaluations_in(store))
+    for row in rows:
+        record, kept = records[row["id"]], checkpoint_at(row["checkpoint"] or "")
+        # A period's checkpoint may be in the folder of a shorter run.
+        at = (kept[0], kept[0].record()) if kept else (store.run(row["id"]), record)
+        row |= index.final(*at, row["step"])
+        row["facts"] = facts(record) | {"scored": index.measures(*at, row["step"])}
+        row[PLACE] = f"{row['name']}, step {row['step']}"
+    return rows
 
 
 def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
@@ -117,6 +127,12 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
 def require_comparable(rows: Sequence[Document], metric: str) -> None:
     """Of rows from a store, whose `facts` say what each was measured on."""
     scored = "eval/loss" if metric == "loss" else metric
+    for row in (row for row in rows if scored != "eval/loss" and scored not in row):
+        if any(scored in other for other in rows):
+            raise InputError(
+                f"{row['name']} has no {scored} at step {row['step']}. Score that too, as "
+                "`launch.py evaluate --all-steps` does, or leave it out with --where."
+            )
     for row in rows:
         if apart := unlike(rows[0]["facts"], row["facts"], scored):
             raise InputError(

@@ -33,8 +33,17 @@ _PLACEMENT = {
     "map_workers": ("map_workers", "N", "processes, or an array's tasks, for maps and tokenizing"),
     "stagger": ("stagger", "SECONDS", "wait this long between two starts"),
 }
-_NEWER = ("reuse", "chain", "rows", "map_workers")
-"""An experiment may have had an option of such a name first, and then keeps it."""
+_NEWER = (
+    "reuse",
+    "chain",
+    "rows",
+    "map_workers",
+    *[*VERB_OPTIONS][[*VERB_OPTIONS].index("metric") :],
+)
+"""An experiment may have had an option of such a name first, and then keeps it.
+
+The verb's own then has `--pinfold-` before its name.
+"""
 _PROGRAM = "uv run launch.py"
 
 
@@ -82,12 +91,12 @@ class Options:
             if getattr(given, name) is not None
         }
         self._for_verb: dict[str, Any] = {}
-        for name, (verbs, annotation, _, _) in _without_newer(VERB_OPTIONS, own).items():
-            if getattr(given, name) is not None:
+        for name, (verbs, annotation, _, _) in VERB_OPTIONS.items():
+            if (value := getattr(given, ours := _spelled(name, own))) is not None:
                 if self.verb not in verbs.split():
                     wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
-                    raise InputError(f"{_flag(name)} goes with {wanted}, not with `{self.verb}`.")
-                self._for_verb[name] = _value(Kind.of(annotation), getattr(given, name), name)
+                    raise InputError(f"{_flag(ours)} goes with {wanted}, not with `{self.verb}`.")
+                self._for_verb[name] = _value(Kind.of(annotation), value, ours)
 
     def __getitem__(self, name: str) -> Any:
         """An option of one verb; None if it was not given."""
@@ -106,14 +115,14 @@ def _build_parser(
         add_help=False,
     )
     of_verb = parser.add_argument_group(f"options of {verb or 'one verb'}")
-    for name, (verbs, annotation, metavar, text) in _without_newer(VERB_OPTIONS, own).items():
+    for name, (verbs, annotation, metavar, text) in VERB_OPTIONS.items():
         action = "append" if Kind.of(annotation).many else "store"
         how: dict[str, Any] = {"action": action, "metavar": metavar}
         if verb is None or verb in verbs.split():
             text = text if verb else f"{', '.join(verbs.split())}: {text}"
             how = how if metavar else {"action": "store_true"}
             offering(
-                of_verb.add_argument(_flag(name), default=None, help=text, **how),
+                of_verb.add_argument(_flag(_spelled(name, own)), default=None, help=text, **how),
                 Kind.of(annotation).choices,
             )
     add = parser.add_argument_group("options of every verb").add_argument
@@ -145,6 +154,10 @@ def _build_parser(
         except argparse.ArgumentError:
             raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
     return parser
+
+
+def _spelled(name: str, own: Collection[str]) -> str:
+    return f"pinfold_{name}" if name in own and name in _NEWER else name
 
 
 def _without_newer[T](table: Mapping[str, T], own: Collection[str]) -> dict[str, T]:

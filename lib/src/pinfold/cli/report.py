@@ -14,18 +14,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold.analysis import plots
-from pinfold.analysis.overview import Stored, overview, read_runs, read_store
+from pinfold.analysis.overview import Stored, overview, read_runs, read_store, with_evaluations
+from pinfold.analysis.scores import by_model, describe_scores, score_matrix
 from pinfold.analysis.tables import as_csv, as_markdown, short_path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
 from pinfold.graph.plans import ArtifactPlan, runs_among, workable_among
-from pinfold.graph.results import Results
+from pinfold.graph.results import Results, evaluations_among
 from pinfold.graph.starting import distinct
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Store
+from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
 _ENDINGS = (".html", ".csv", ".md", *plots.SUFFIXES)
 
@@ -44,18 +46,20 @@ def run(options: argparse.Namespace) -> Result:
         load_cluster(options.cluster, Path.cwd())
     for problem in filter(None, map(credentials_problem, options.stores)):
         raise InputError(problem)
-    runs, artifacts = [], []
+    runs, artifacts, evaluations = [], [], []
     for url in dict.fromkeys(options.stores):
         (store := Store.open(url)).check_reachable()
         found = [] if options.only else list(map(store.artifacts.run, store.artifacts.run_ids()))
         runs += read_store(url, may_be_empty=bool(found))
         artifacts += found
+        evaluations += evaluations_in(store)
     for pattern in options.only or ():
         if not any(_matches(one, pattern) for one in runs):
             choices = list_choices(pattern, dict.fromkeys(one.name for one in runs[:50]))
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
     runs = [one for one in runs if any(_matches(one, p) for p in options.only or ["*"])]
-    return _write(file, ", ".join(options.stores), runs, artifacts)
+    evaluations = _of_runs(evaluations, runs) if options.only else evaluations
+    return _write(file, ", ".join(options.stores), runs, artifacts, evaluations)
 
 
 def launcher_verb(selection: Selection) -> Result:
@@ -65,14 +69,41 @@ def launcher_verb(selection: Selection) -> Result:
     artifacts = [
         p.folder for p in plans if isinstance(p, ArtifactPlan) and p.folder.status().record
     ]
-    if not (runs or artifacts):
+    # With what `evaluate` and `sample` have found: of these runs, and of published models.
+    site, stored = selection.site, evaluations_in(selection.site.store)
+    published = [
+        one
+        for one in stored
+        if not (selection.options.only or one.record["scored"]["weights_sha256"])
+        and (one.record.get("experiment"), one.record.get("scale"))
+        == (site.project.name, site.scale)
+    ]
+    own = evaluations_among(plans)
+    # First for the models' order and names, and again so that no other replaces their sets.
+    evaluations = [*own, *published, *_of_runs(stored, runs), *own]
+    runs = with_evaluations(runs, evaluations)
+    if not (runs or artifacts or evaluations):
         raise InputError(
             "These runs have not started. Give the options that they were run with, or see the "
             "whole store with `uv run pinfold report`."
         )
-    result = _write(file, selection.site.project.name, runs, artifacts)
+    result = _write(file, site.project.name, runs, artifacts, evaluations)
     described = Results(list(map(selection.describe, plans)), "")
     return Result(result.text, result.data | described.to_dict())
+
+
+def _of_runs(evaluations: Sequence[Evaluation], runs: Sequence[Stored]) -> list[Evaluation]:
+    """At any step."""
+    index = ScoreIndex(evaluations)
+    return [
+        one
+        for run in runs
+        if evaluations and (record := run.status.record)
+        for step in sorted(
+            {*run.folder.checkpoints.steps(), *(e["step"] for e in record["exports"].values())}
+        )
+        for one in index.of(run.folder, record, step)
+    ]
 
 
 def _matches(one: Stored, pattern: str) -> bool:
@@ -89,18 +120,25 @@ def _output(given: str | None) -> Path:
 
 
 def _write(
-    file: Path, title: str, runs: Sequence[Stored], artifacts: Sequence[NodeFolder]
+    file: Path,
+    title: str,
+    runs: Sequence[Stored],
+    artifacts: Sequence[NodeFolder],
+    evaluations: Sequence[Evaluation],
 ) -> Result:
     from pinfold.analysis.curves import curves_of
     from pinfold.analysis.page import page
 
-    ending, rows = file.suffix.lower(), overview(runs)
+    ending, rows, models = file.suffix.lower(), overview(runs), by_model(evaluations)
     if not runs and ending != ".html":
         raise InputError(f"No run has started, and a {ending} report shows only runs. Use .html.")
     if ending in plots.SUFFIXES:
         plots.plot_losses(str(file), [(one.name, curves_of(one)) for one in runs])
     else:
         table = as_csv if ending == ".csv" else as_markdown
-        text = page(title, runs, artifacts) if ending == ".html" else table(rows)
+        text = page(title, runs, artifacts, models) if ending == ".html" else table(rows)
+        if ending == ".md" and (scores := score_matrix(models)):
+            text += f"\n{as_markdown(scores)}"
         Location.parse(file).write(text.encode(errors="replace"))
-    return Result(f"Wrote {short_path(str(file))}.", {"output": str(file), "table": rows})
+    data = {"output": str(file), "table": rows, "scores": describe_scores(models)}
+    return Result(f"Wrote {short_path(str(file))}.", data)

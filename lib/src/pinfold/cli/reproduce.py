@@ -157,7 +157,7 @@ def _experiments(options: argparse.Namespace) -> Result:
 
 
 def _check(project: Project, scale: str, tolerance: float | None) -> list[Verdict]:
-    committed = read_results(project.folder, scale)
+    committed = read_results(project.folder, scale, with_scores=True)
     if committed is None:
         raise PinfoldError(f"there is no {results_file(project.folder, scale)}")
     # Ids move with every bump, and results need not. Only a frozen experiment's are a promise.

@@ -29,7 +29,7 @@ from pinfold.store.runs import RUN_ID
 Runs = Callable[..., Iterable[Node] | Node]
 _WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
 _STARTING_VERBS = ("run", "prepare", "plan", "benchmark", "tune")
-_WORKING_VERBS = (*_STARTING_VERBS, "export")
+_WORKING_VERBS = (*_STARTING_VERBS, "export", "evaluate", "sample")
 _log = logging.getLogger(__name__)
 
 

@@ -16,7 +16,7 @@ from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.jobs import make_job
 from pinfold.graph.plans import runs_among
 from pinfold.graph.refusals import refuse_unworkable
-from pinfold.graph.results import Results, results_of, summarized
+from pinfold.graph.results import Results, results_of, summarized, with_scores
 from pinfold.graph.starting import Orders, distinct
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
@@ -70,6 +70,7 @@ def launch_result(ended: Launch, results: Results, options: Options) -> Result:
     if fitted := _predict_top_rung(ended, results):
         results = summarized(list(ended.plans.values()), results.nodes, left_out_text(fitted))
         extra["left_out"] = fitted
+    results = with_scores(results, ended.plans.values())
     exit_code = INTERRUPTED if ended.is_interrupted else int(not succeeded)
     return Result(results.text, results.to_dict() | extra, exit_code)
 

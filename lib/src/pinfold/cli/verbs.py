@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, get_args
 
-from pinfold.spec.kinds import Count, Index
+from pinfold.spec.kinds import Count, Fraction, Index, NonNegative, Seed
 
 Axis = Literal["attention", "compile", "checkpointing", "microbatch", "mesh", "xla"]
 """What `tune` varies, in this order."""
@@ -61,6 +61,23 @@ VERBS = {
     "metrics": Verb(
         "measuring:metrics", "print every evaluation of the runs, as a table or as CSV", ["--csv"]
     ),
+    "evaluate": Verb(
+        "evaluating:evaluate",
+        "score finished runs, or any other model, and compare them; it never trains",
+        [
+            "--text news=news.txt --task quiz=quiz.jsonl --shots 5",
+            "--model runs/ID --model models/mine --answers sums=sums.jsonl --pattern '[0-9]+'",
+            "--all-steps --benchmark tasks/quiz.yaml",
+        ],
+    ),
+    "sample": Verb(
+        "evaluating:sample",
+        "print what finished runs, or any other model, write",
+        [
+            "--prompt 'Once upon' --max-tokens 40 --temperature 0.8 --top-p 0.95 --seed 1",
+            "--only dpo --message 'What is a tide?'",
+        ],
+    ),
     "report": Verb(
         "report:launcher_verb",
         "write a page on the runs that opens offline; or their table, or their curves",
@@ -92,6 +109,7 @@ VERBS = {
     ),
 }
 
+_ON_MODELS, _TEXTS = "evaluate sample", tuple[str, ...]
 # fmt: off
 VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "from_step": ("run", Index, "N", "go back to this kept checkpoint and train on from it"),
@@ -102,19 +120,44 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "after": ("run", tuple[str, ...], "WHAT", "first wait for a run's id or path, job:ID, pid:ID"),
     "show": ("plan", bool, "", "print exactly what would be submitted"),
     "exact": ("plan", bool, "", "compile the step, and give XLA's own count of its memory"),
-    "plot": ("plan", str, "FILE", "draw the learning-rate schedules: .png, .svg or .pdf"),
+    "plot": ("plan evaluate", str, "FILE", "draw the schedules, or the scores: .png, .svg or .pdf"),
     "output": ("report", str, "FILE", ".html, .csv, .md, .png, .svg or .pdf; default: report.html"),
-    "rows": ("inspect", Count, "N", "how many of each split to show; default: 2"),
+    "rows": ("inspect evaluate", Count, "N", "the first N of each set; `inspect` shows 2"),
     "csv": ("metrics", bool, "", "print CSV"),
     "rank": ("logs", Index, "N", "another host's log"),
     "job": ("logs", bool, "", "the scheduler's output instead: the install, and early failures"),
     "attempt": ("logs", Count, "N", "an earlier attempt's log"),
     "follow": ("logs", bool, "", "keep printing while the run lasts"),
-    "step": ("export", Index, "N", "the checkpoint; default: the latest"),
+    "step": ("export evaluate sample", Index, "N", "the checkpoint; default: the latest"),
     "steps": ("reproduce benchmark tune", Count, "N", "only the first N steps; timing takes 20"),
     "chain": ("reproduce", bool, "", "first make again all that they came from, and read that"),
     "over": ("tune", tuple[Axis, ...], "AXES", f"of {', '.join(get_args(Axis))}; default: all"),
     "xla_flags": ("tune", tuple[str, ...], "FLAGS", "try these instead of the usual; repeatable"),
     "verify": ("export", bool, "", "also load it with torch, in transformers 4 and 5"),
+    "metric": ("status evaluate", str, "NAME", "rank by this, of training or of an evaluation"),
+    "model": (_ON_MODELS, _TEXTS, "MODEL", "a run's id or path, a folder, or hf://OWNER/X@COMMIT"),
+    "all_steps": (_ON_MODELS, bool, "", "each run at every checkpoint that it has kept"),
+    "text": ("evaluate", _TEXTS, "NAME=PATH", "documents: loss, and bits a byte; repeatable"),
+    "task": ("evaluate", _TEXTS, "NAME=PATH", "multiple-choice questions"),
+    "pairs": ("evaluate", _TEXTS, "NAME=PATH", "preference pairs"),
+    "answers": ("evaluate", _TEXTS, "NAME=PATH", "prompts, each with the answer to write"),
+    "benchmark": ("evaluate", _TEXTS, "TASK", "of lm-evaluation-harness: TASK@COMMIT or FILE.yaml"),
+    "shots": ("evaluate", Index, "N", "solved examples before a task's or a benchmark's question"),
+    "pattern": ("evaluate", str, "REGEX", "takes the answer out of what is written"),
+    "baseline": ("evaluate", str, "NAME", "compare with this; default: its start, or the first"),
+    "seq_len": (_ON_MODELS, Count, "N", "the context; default: the model's, up to 8,192"),
+    "column": (_ON_MODELS, str, "NAME", "that holds a document or a prompt"),
+    "ignore": (_ON_MODELS, str, "FIELDS", "of the rows, to leave out"),
+    "prompt": ("sample", _TEXTS, "TEXT", "to go on from; repeatable"),
+    "message": ("sample", _TEXTS, "TEXT", "a user's turn, through the chat template; repeatable"),
+    "system": ("sample", str, "TEXT", "the system prompt of each --message"),
+    "prompts": ("sample", str, "PATH", "a file of prompts or chats"),
+    "chat": (_ON_MODELS, bool, "", "give plain prompts to the chat template, as a user's turn"),
+    "max_tokens": (_ON_MODELS, Count, "N", "the most to write; default: 128"),
+    "temperature": (_ON_MODELS, NonNegative, "T", "default: 0, the likeliest token"),
+    "top_p": (_ON_MODELS, Fraction, "P", "draw from the likeliest tokens, up to this probability"),
+    "stop": (_ON_MODELS, _TEXTS, "TEXT", "a token or other text to stop at; repeatable"),
+    "seed": (_ON_MODELS, Seed, "N", "of the draws; default: 0"),
+    "count": (_ON_MODELS, Count, "N", "samples for each prompt"),
 }.items()}
 # fmt: on

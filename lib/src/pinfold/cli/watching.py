@@ -11,7 +11,7 @@ from pinfold.cli.command import Result
 from pinfold.cli.selection import Selected
 from pinfold.graph.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, job_output, read_logs
 from pinfold.graph.plans import AnyPlan, Choice, Waiting, Workable, workable_among
-from pinfold.graph.results import Results, other_nodes
+from pinfold.graph.results import Results, other_nodes, ranked_by, with_scores
 from pinfold.graph.stopping import stop_nodes
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
@@ -20,7 +20,9 @@ from pinfold.store.documents import Document
 def status(selection: Selected) -> Result:
     """The selected nodes, then the experiment's others: under other settings, or an earlier pin."""
     plans = selection.everything()
-    results = selection.results(plans)
+    results = with_scores(selection.results(plans), plans.values(), compares=False)
+    if metric := selection.options["metric"]:
+        results = ranked_by(results, selection.site, plans.values(), metric)
     runs, artifacts = (
         ([], []) if selection.options.only else other_nodes(selection.site, plans.values())
     )

@@ -71,7 +71,7 @@ def unread_fields(
             unread[kind].append(name)
     if unread["meaning"]:
         raise record.lost(unread["meaning"], how)
-    fix = f"{how.lower()}, or name it in data.{record.split}.ignore"
+    fix = f"{how.lower()}, or name it in {record.ignore_setting}"
     return [f"the field {name!r} is not used ({fix})" for name in unread["unknown"]]
 
 

@@ -61,7 +61,9 @@ class Part:
         return cls(DataFile(Location.parse(url), format, size, version, None, original), *rest)
 
 
-def checked_parts(source: Source, expected: str, splits: bool = True) -> list[Part]:
+def checked_parts(
+    source: Source, expected: str, splits: bool = True, part_bytes: int | None = None
+) -> list[Part]:
     """`expected` is the digest that the source had when its node was planned."""
     files = hashed_files(source)
     if not has_revision(source.path) and (found := digest_of_files(files)) != expected:
@@ -73,14 +75,20 @@ def checked_parts(source: Source, expected: str, splits: bool = True) -> list[Pa
         raise InputError(
             f"text_unit is for text files, and {source.path} has none. Leave it unset."
         )
-    return parts_of(files, source.text_unit, splits)
+    return parts_of(files, source.text_unit, splits, part_bytes)
 
 
-def parts_of(files: Iterable[tuple[DataFile, str]], text_unit: str, splits: bool) -> list[Part]:
+def parts_of(
+    files: Iterable[tuple[DataFile, str]],
+    text_unit: str,
+    splits: bool,
+    part_bytes: int | None = None,
+) -> list[Part]:
     """Of files and their hashes. It reads none of them."""
     parts = []
     for number, (file, sha256) in enumerate(files):
-        count = round(file.size / PART_BYTES) if splits and _may_split(file, text_unit) else 1
+        is_split = splits and _may_split(file, text_unit)
+        count = round(file.size / (part_bytes or PART_BYTES)) if is_split else 1
         if count < 2:
             parts.append(Part(file, sha256, number))
             continue

@@ -117,6 +117,11 @@ def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]
     return Questions(folder, np.arange(summary["counts"]["kept"]), **summary)
 
 
+def wins(scores: Any, answer: int) -> int:
+    """1 or 0. A choice wins only with a strictly higher score than every other."""
+    return int(scores[answer] > np.delete(scores, answer).max())
+
+
 def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]:
     """A note, if there are any."""
     unknown = tokenizer.special_id("unk")

@@ -42,6 +42,7 @@ class Record:
     ignored: frozenset[str] = frozenset()
     """The names that the user has asked to leave out, here and in what this row holds."""
     split: str = "train"
+    """Of a run's data. Empty for a row that is no run's."""
 
     @classmethod
     def of(
@@ -73,25 +74,35 @@ class Record:
             raise self.error(f"{what} is not UTF-8 text. Save the file as UTF-8.")
         return value
 
+    @property
+    def ignore_setting(self) -> str:
+        return f"data.{self.split}.ignore" if self.split else "its source's `ignore`"
+
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
     def lost(self, names: str | Sequence[str], how: str) -> InputError:
         """`how` is the way to use these fields."""
         names = [names] if isinstance(names, str) else names[:_MOST_NAMED]
-        ignore = f"data.{self.split}.ignore={','.join([*sorted(self.ignored), *names])}"
+        listed = ",".join([*sorted(self.ignored), *names])
+        way = f"--set {shlex.quote(f'{self.ignore_setting}={listed}')}"
+        way = way if self.split else f"{self.ignore_setting} or --ignore {shlex.quote(listed)}"
         return self.error(
             f"{', '.join(map(brief, names))} would not reach the tokens. {how}, or leave it out "
-            f"with --set {shlex.quote(ignore)}."
+            f"with {way}."
         )
 
 
-def read_records(source: Source, split: str = "train") -> Iterator[Record]:
+def read_records(
+    source: Source, split: str = "train", has_plain_text: bool = False
+) -> Iterator[Record]:
     ignored = frozenset(name.strip().lower() for name in source.ignore or ())
     for file in files_of(source):
         # Text has no fields, so such a file can only hold JSON.
-        part = Part(dataclasses.replace(file, format="jsonl") if file.format == "text" else file)
-        for line, row in read_rows(part, source, IN_A_HEADER):
+        holds_json = file.format == "text" and not has_plain_text
+        part = Part(dataclasses.replace(file, format="jsonl") if holds_json else file)
+        header = (*IN_A_HEADER, source.column.lower()) if has_plain_text else IN_A_HEADER
+        for line, row in read_rows(part, source, header):
             where = part.place(line)
             if file.format in ("parquet", "arrow"):
                 row = {name: _as_written(value) for name, value in row.items()}

@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import string
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,20 @@ _CHOICES = ("choices", "options", "endings")
 _ANSWERS = ("answer", "label", "gold", "answerkey")
 
 
+class Asked(NamedTuple):
+    question: str
+    choices: list[str]
+    answer: int
+    losses: list[str]
+    record: Record
+
+
 def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
     source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
 
     def make() -> Iterator[Question | str]:
         for record in read_records(source, split):
-            yield _encode(record, tokenizer, run.train.seq_len)
+            yield encode_question(read_question(record), tokenizer, run.train.seq_len)
         require_unchanged(source, digests[split])
 
     settings = [run.train.seq_len, source.ignore, importlib.metadata.version("tokenizers")]
@@ -38,12 +46,18 @@ def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
     return task
 
 
-def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
-    """A question that is too long loses its start, and the same part for every choice."""
+def read_question(record: Record) -> Asked:
     question, choices, answer = _read(record)
     used = [*filter(None, map(record.named, (_QUESTIONS, _CHOICES))), *_ANSWERS]
-    how = f"Put its text into {used[0]!r}"
-    losses = unread_fields(record, used, question, choices, how)
+    losses = unread_fields(record, used, question, choices, f"Put its text into {used[0]!r}")
+    return Asked(question, choices, answer, losses, record)
+
+
+def encode_question(
+    asked: Asked, tokenizer: Tokenizer, seq_len: int, setting: str = "train.seq_len"
+) -> Question:
+    """A question that is too long loses its start, and the same part for every choice."""
+    question, choices, answer, losses, record = asked
     texts = [question, *(f"{question} {choice}" for choice in choices)]
     context, *wholes = tokenizer.encode_open(texts)
     shared = len(os.path.commonprefix([context, *wholes]))
@@ -51,12 +65,12 @@ def _encode(record: Record, tokenizer: Tokenizer, seq_len: int) -> Question:
     if not shared or any(len(whole) <= shared for whole in wholes):
         raise record.error("the question and every choice must each have a token of their own.")
     if cut >= shared:
-        raise record.error(f"a choice does not fit in {seq_len:,} tokens. Raise train.seq_len.")
+        raise record.error(f"a choice does not fit in {seq_len:,} tokens. Raise {setting}.")
     options = [
         Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
     ]
-    losses += ["the question loses its start, to fit in train.seq_len"] if cut else []
-    return Question(options, answer, losses + unknown_tokens(options, tokenizer))
+    cuts = [f"the question loses its start, to fit in {setting}"] if cut else []
+    return Question(options, answer, losses + cuts + unknown_tokens(options, tokenizer))
 
 
 def _read(record: Record) -> tuple[str, list[str], int]:

@@ -8,7 +8,7 @@ pairs in a row share the system prompt.
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -108,6 +108,20 @@ def grow(options: Sequence[Option], shares: bool) -> Tree:
     owners = np.repeat(np.arange(len(options)), list(map(len, targets)))
     starts, wanted = (np.concatenate([np.zeros(0, int), *parts]) for parts in (sources, targets))
     return Tree(tokens[:count], positions[:count], ends[:count], starts, wanted, owners)
+
+
+def in_forests(options: Sequence[Option], room: int) -> Iterator[list[int]]:
+    """Their numbers, in groups whose trees have at most `room` tokens, or that are one option."""
+    group: list[int] = []
+    size = 0
+    for number in sorted(range(len(options)), key=lambda n: options[n].tokens[:-1].tobytes()):
+        ids = options[number].tokens[:-1]
+        size += len(ids) - (common_length(options[group[-1]].tokens[:-1], ids) if group else 0)
+        if group and size > room:
+            yield group
+            group, size = [], len(ids)
+        group.append(number)
+    yield from filter(None, [group])
 
 
 def sizer(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Question, Questions
+from pinfold.data.questions import Question, Questions, wins
 from pinfold.data.rows import spread_rows
 
 Score = Callable[[Questions, Sequence[int]], Iterable[tuple[Question, Any]]]
@@ -27,10 +27,12 @@ def task_metrics(data: Prepared, eval_rows: int | None, score: Score) -> dict[st
 
 
 def _scores(task: Questions, rows: Sequence[int], score: Score) -> dict[str, float]:
-    """A choice wins only with a strictly higher likelihood than every other."""
     totals = np.zeros(3)
     for question, sums in score(task, rows):
         means = sums / [option.scored.sum() for option in question.options]
-        wins = (x[question.answer] > np.delete(x, question.answer).max() for x in (sums, means))
-        totals += [*wins, -means[question.answer]]
+        totals += [
+            wins(sums, question.answer),
+            wins(means, question.answer),
+            -means[question.answer],
+        ]
     return dict(zip(("accuracy", "accuracy_per_token", "loss"), totals / len(rows), strict=True))

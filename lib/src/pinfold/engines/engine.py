@@ -11,7 +11,7 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.pretrained import pretrained_in
 from pinfold.spec.components import ENGINES
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.job import Placement, RunJob
+from pinfold.spec.job import Placement
 from pinfold.spec.run import Run
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import Document, damaged
@@ -79,10 +79,10 @@ def open_engine(
     return cast(contextlib.AbstractContextManager[Engine], opener(run, rank_info))
 
 
-def check_pretrained(job: RunJob) -> None:
+def check_pretrained(run: Run, inputs: Mapping[str, str]) -> None:
     """A folder of weights may have been replaced since the run was planned."""
-    for name, model in pretrained_in(job.run).items():
-        if model.digest() != job.inputs[name]:
+    for name, model in pretrained_in(run).items():
+        if model.digest() != inputs[name]:
             raise PinfoldError(
                 f"The model at {model.path} is not the one in the run's id. Restore it."
             )

@@ -4,20 +4,30 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinfold.analysis.comparable import unlike
-from pinfold.graph.plans import Choice
+from pinfold.graph.plans import ArtifactPlan, Choice
 from pinfold.objectives import objective_of
 from pinfold.project.differences import facts
 from pinfold.spec.artifact import Best
+from pinfold.spec.data import SET_KINDS
 from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.run import Run
 from pinfold.store.documents import digest
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, is_artifact
+from pinfold.store.scores import Evaluation
 
 _METRICS = {
     "texts": ("loss", "loss_with_padding"),
     "tasks": ("accuracy", "accuracy_per_token", "loss"),
 }
+_SCORES = {
+    "texts": ("loss", "bits_per_byte"),
+    "pairs": (*_METRICS["tasks"], "margin"),
+    "tasks": (*_METRICS["tasks"], "accuracy_per_character"),
+    "answers": ("accuracy", "match"),
+}
+"""Of an evaluation."""
 
 
 def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> Choice:
@@ -29,6 +39,11 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> C
             choices = list_choices(best.metric, final) if final else "It has none."
             raise InputError(f"{best.name}: {name} has no metric {best.metric}. {choices}")
     check_comparable(best, {n: record for n, record in finished.items() if not is_artifact(record)})
+    scored = {name: Evaluation.read(candidates[name][0]) for name in finished}
+    _check_measures(
+        best,
+        {n: one.metrics.get(best.metric, {}).get("measure") for n, one in scored.items() if one},
+    )
     reported = {name: record["final"][best.metric] for name, record in finished.items()}
     values = {name: value for name, value in reported.items() if value is not None}
     if not values:
@@ -43,6 +58,8 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> C
 
 def check_metric(best: Best, candidate: object) -> None:
     """As far as a run's settings tell. The experiment's own code names its own metrics."""
+    if isinstance(candidate, Evaluate):
+        _check_score(best, candidate)
     if not isinstance(candidate, Run) or candidate.torch or candidate.loss:
         return
     known = objective_of(candidate).metrics()
@@ -52,7 +69,51 @@ def check_metric(best: Best, candidate: object) -> None:
         known += [f"{scope}/{one}" for scope in scopes for one in _METRICS.get(kind, ())]
     if best.metric not in known:
         choices = list_choices(best.metric, known)
+        if best.metric.startswith(tuple(f"eval/{kind}/" for kind in SET_KINDS)):
+            choices += " For an evaluation's metric, give best the evaluations."
         raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
+
+
+def _check_score(best: Best, candidate: Evaluate) -> None:
+    known = []
+    for split, own in candidate.sets.items():
+        kind, scope = split.partition(".")[0], f"eval/{split.replace('.', '/')}"
+        if kind == "benchmarks" or getattr(own, "function", None):
+            if best.metric.startswith(f"{scope}/"):
+                return
+            known.append(f"{scope}/...")
+            continue
+        scopes = {scope, "/".join(scope.split("/")[:3])} if kind == "tasks" else {scope}
+        known += [f"{one}/{name}" for one in sorted(scopes) for name in _SCORES.get(kind, ())]
+    if best.metric not in known:
+        choices = list_choices(best.metric, known)
+        raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
+
+
+def check_same_sets(best: Best, plans: Mapping[str, ArtifactPlan]) -> None:
+    """Of evaluations, as far as can be told before they have scored."""
+    _check_measures(
+        best,
+        {
+            name: [
+                one["measure"]
+                for split, one in plan.header["sets"].items()
+                if best.metric.startswith(f"eval/{split.replace('.', '/')}/")
+            ]
+            for name, plan in plans.items()
+            if "sets" in plan.header
+        },
+    )
+
+
+def _check_measures(best: Best, measures: Mapping[str, object]) -> None:
+    first = next(iter(measures), "")
+    for name in (name for name in measures if measures[name] != measures[first]):
+        raise InputError(
+            f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in that "
+            "set, or in the tokens that it is counted in. Give it evaluations of the same set; "
+            "for two tokenizers, take bits_per_byte or accuracy."
+        )
 
 
 def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:

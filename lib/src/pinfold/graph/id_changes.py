@@ -8,6 +8,7 @@ from pinfold.graph.plans import Plan, Workable
 from pinfold.graph.reuse import only_code
 from pinfold.graph.site import Site
 from pinfold.project.differences import Difference, differences, facts
+from pinfold.spec.data import SET_KINDS
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, Store
 
@@ -17,6 +18,7 @@ _WORDING = {
     "source": "the source",
     "names": "the names of the source's files",
     "tokenizer": "the tokenizer",
+    "model": "the model",
     "init": "the initial checkpoint",
     "weights": "the pretrained weights",
     "code": "the experiment's code",
@@ -57,7 +59,7 @@ class History:
         if not candidates:
             return []
         moved, old = min(candidates, key=lambda candidate: len(candidate[0]))
-        causes = "; ".join(_cause(one, old, plan) for one in moved)
+        causes = "; ".join(dict.fromkeys(_cause(one, old, plan) for one in moved))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
         return lines + (self._advice(plan, old) if only_code(moved) else [])
 
@@ -81,6 +83,9 @@ def _records(store: Store) -> list[Record]:
 def _cause(moved: Difference, old: Record, plan: Workable) -> str:
     if moved.name.startswith("inputs."):
         return f"the input {moved.name.removeprefix('inputs.')} changed"
+    if (split := ".".join(moved.name.split(".")[:2])).startswith(tuple(f"{k}." for k in SET_KINDS)):
+        before, after = split in old.get("sets", {}), split in getattr(plan.node, "sets", {})
+        return f"{split} {'changed' if before and after else 'is new' if after else 'is gone'}"
     if moved.section == "settings" or moved.name not in _WORDING:
         return str(moved)
     part, named = _IMPORTS.get(moved.name), ""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.spec.artifact import Artifact, Best
-from pinfold.spec.corpus import ARTIFACT_CLASSES
+from pinfold.spec.artifact_kinds import ARTIFACT_CLASSES
 from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, split_reference
 from pinfold.spec.run import Run
@@ -135,7 +136,13 @@ def _runs_behind(node: Node) -> list[Run]:
     if isinstance(node, Best):
         candidates = (one.node for one in node.candidates if isinstance(one, Reference))
         return [run for candidate in candidates for run in _runs_behind(candidate)]
+    if isinstance(node, Evaluate) and isinstance(node.model, Reference):
+        return _runs_behind(node.model.node)
     return [node] if isinstance(node, Run) else []
+
+
+def _holds_no_run(node: AnyNode | None) -> bool:
+    return isinstance(node, Artifact) and not isinstance(node, Evaluate)
 
 
 def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) -> None:
@@ -148,7 +155,7 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
             )
         if "inputs." in setting and ("*" in part or "?" in part):
             raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
-        if setting == "train.init.run" and (part or isinstance(known.get(other), Artifact)):
+        if setting == "train.init.run" and (part or _holds_no_run(known.get(other))):
             raise InputError(
                 f"{name}: train.init takes a whole run, not {path}. For a model in Hugging Face "
                 "format, use pinfold.pretrained."

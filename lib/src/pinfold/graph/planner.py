@@ -16,7 +16,9 @@ from pinfold.data.inputs import Input
 from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
 from pinfold.graph.lineage import find_parent
+from pinfold.graph.models import locate
 from pinfold.graph.plans import ArtifactPlan, Plan, TokensPlan, with_paths
+from pinfold.graph.scoring import plan_sets
 from pinfold.graph.site import Site
 from pinfold.graph.tokenizing import packed_rows, plan_tokenizing, token_cache
 from pinfold.graph.vocabulary import with_room_for_new_tokens
@@ -27,14 +29,16 @@ from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import module_of
 from pinfold.spec.data import Source, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.evaluation import BENCHMARK_FILE, Evaluate
 from pinfold.spec.node import is_reference
 from pinfold.spec.run import Run, is_location
 from pinfold.spec.signature import Call, checked_options, require_importable
-from pinfold.store.documents import digest
+from pinfold.store.documents import Document, digest
+from pinfold.store.location import Location
 from pinfold.store.runs import RUN_ID
 
 Effort = Literal["guess", "recall", "trust", "read"]
-_EXTRAS = {"curation": "datatrove"}
+_EXTRAS = {"curation": "datatrove", "benchmarks": "lm_eval"}
 """A module that each brings."""
 
 
@@ -97,21 +101,48 @@ class Planner:
     def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
         site, artifact = self._site, self.anchored(artifact)
         _warn_of_paths(artifact, site.project.folder)
-        if artifact.extra and not importlib.util.find_spec(_EXTRAS[artifact.extra]):
+        extra = "benchmarks" if getattr(artifact, "benchmarks", None) else artifact.extra
+        if extra and not importlib.util.find_spec(_EXTRAS[extra]):
             raise InputError(
-                f"{artifact.name} needs {_EXTRAS[artifact.extra]}. Add pinfold[{artifact.extra}] "
-                "to the dependencies, and run `uv run pinfold lock`."
+                f"{artifact.name} needs {_EXTRAS[extra]}. Add pinfold[{extra}] to the "
+                "dependencies, and run `uv run pinfold lock`."
             )
         # An accelerator's packages may be installed only on its nodes.
         options = self._options(Call.of(artifact), not artifact.resources.accelerator)
         artifact = artifact.replace(options=options)
-        imports = site.imports.of(artifact)
-        inputs = self._declared(artifact, artifact.inputs) | self._code(imports)
-        inputs |= self._rows_of(artifact)
+        inputs = self._declared(artifact, artifact.inputs) | self._rows_of(artifact)
+        model = locate(site, artifact) if artifact.uses_a_model else None
+        if model:
+            artifact = artifact.replace(model=model.path, engine=model.runtime)
+            inputs["model"] = model.digest
+        if isinstance(artifact, Evaluate):
+            artifact, inputs = self._with_sets(artifact), inputs | self._benchmarks_of(artifact)
+        components = [*artifact.components, *(model.components if model else ())]
+        imports = site.imports.of_artifact(artifact, components)
+        inputs |= self._code(imports)
         identity = node_id(artifact.to_dict(), inputs)
         provisional = any(map(why_missing, artifact.locations.values()))
         folder = site.store.artifacts.run(identity)
-        return ArtifactPlan(artifact, identity, inputs, folder, provisional, imports)
+        header: Document = {}
+        if model and isinstance(artifact, Evaluate):
+            sets = plan_sets(site, artifact, model, inputs)
+            header = {"scored": model.scored, "sets": sets, **model.header}
+        return ArtifactPlan(artifact, identity, inputs, folder, provisional, imports, header)
+
+    def _with_sets(self, node: Evaluate) -> Evaluate:
+        """With the options of its functions checked."""
+        answers = {
+            name: one.replace(options=self._options(Call.of_answers(one))) if one.function else one
+            for name, one in (node.answers or {}).items()
+        }
+        return node.replace(answers=answers)
+
+    def _benchmarks_of(self, node: Evaluate) -> dict[str, str]:
+        named = {f"benchmarks.{name}": path for name, path in (node.benchmarks or {}).items()}
+        for setting, path in named.items():
+            if not why_missing(path) and not (Location.parse(path) / BENCHMARK_FILE).exists():
+                raise InputError(f"{node.name}: {setting} must be a pinfold.Benchmark, not {path}.")
+        return {setting: self._input_digest(path) for setting, path in named.items()}
 
     def anchored[N: (Run, Artifact)](self, node: N) -> N:
         folder = self._site.project.folder

@@ -1,7 +1,7 @@
 """What planning says of a node: its id, its folder, and the hashes that they come from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pinfold.graph.lineage import Parent
 from pinfold.graph.nodes import AnyNode
@@ -9,7 +9,7 @@ from pinfold.project import harness
 from pinfold.project.identity import recipe_id
 from pinfold.project.imports import Imports
 from pinfold.spec.artifact import Artifact, Best
-from pinfold.spec.corpus import artifact_class
+from pinfold.spec.artifact_kinds import artifact_class
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.outputs import relocated, stored_inputs
@@ -47,6 +47,8 @@ class ArtifactPlan:
     folder: NodeFolder
     provisional: bool = False
     imports: Imports | None = None
+    header: Document = field(default_factory=dict)
+    """What else its record starts with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,7 @@ def record_header(plan: Workable, experiment: str) -> Document:
         "id": plan.id,
         "name": plan.node.label,
         "experiment": experiment,
-        **(_run_header(plan) if isinstance(plan, Plan) else {"kind": "artifact"}),
+        **(_run_header(plan) if isinstance(plan, Plan) else {"kind": "artifact", **plan.header}),
         "spec": plan.node.to_dict(),
         "inputs": plan.inputs,
         "harness": harness.describe(),

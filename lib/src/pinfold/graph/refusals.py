@@ -10,6 +10,7 @@ from pinfold.data.prepare import check_tokenizer, vocabulary_problem
 from pinfold.data.pretrained import check_weights, pretrained_in
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.graph.plans import AnyPlan, Choice, TokensPlan, Waiting
+from pinfold.graph.scoring import check_rows
 from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
 from pinfold.preflight import checks
@@ -52,8 +53,10 @@ def warn_of_idle_methods(site: Site, plans: Iterable[AnyPlan]) -> None:
 
 def check_models(plans: Iterable[AnyPlan]) -> None:
     """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
-    tokenizers, seen = dict[object, Tokenizer](), set()
-    for run in (node for node in sized_nodes(plans) if isinstance(node, Run)):
+    tokenizers, seen, nodes = dict[object, Tokenizer](), set(), sized_nodes(plans)
+    for node in (node for node in nodes if isinstance(node, Artifact)):
+        check_rows(node, may_download=False)
+    for run in (node for node in nodes if isinstance(node, Run)):
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
             if (key := (path, run.data.special_tokens)) not in tokenizers:
@@ -72,6 +75,7 @@ def refuse_unworkable(site: Site, plans: Iterable[AnyPlan]) -> None:
     for node in sized_nodes(plans):
         if isinstance(node, Artifact):
             refuse(site, node, *function_problems(site, node))
+            check_rows(node, may_download=True)
         else:
             found = fit(node, hardware_of(site.cluster_for(node), node))
             refuse(site, node, doubts_about(site, found), faults_of(site, found))

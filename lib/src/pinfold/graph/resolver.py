@@ -4,26 +4,40 @@ import dataclasses
 import glob
 from collections.abc import Collection, Mapping
 
+from pinfold.data.models import checkpoint_at
 from pinfold.data.pretrained import Pretrained
-from pinfold.graph.choosing import check_comparable, check_metric, choose
+from pinfold.graph.choosing import check_comparable, check_metric, check_same_sets, choose
 from pinfold.graph.id_changes import History
 from pinfold.graph.lineage import check_shape
+from pinfold.graph.models import check_step, custom_model_error
 from pinfold.graph.nodes import UNKNOWN_SHAPE, Graph, needs_of
 from pinfold.graph.planner import Effort, Planner, UntokenizedError
-from pinfold.graph.plans import AnyPlan, Plan, TokensPlan, Waiting, tokenizing_of, with_paths
+from pinfold.graph.plans import (
+    AnyPlan,
+    ArtifactPlan,
+    Choice,
+    Plan,
+    TokensPlan,
+    Waiting,
+    Workable,
+    tokenizing_of,
+    with_paths,
+)
 from pinfold.graph.reuse import reuse, with_stand_in
 from pinfold.graph.site import Site
 from pinfold.spec.artifact import Artifact, Best
 from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
+from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.node import split_reference
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
-from pinfold.store.outputs import output_faults, output_files
+from pinfold.store.outputs import output_faults, output_files, relocated
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
 
 _ANY_LENGTH = 10**9
+_MODEL_SETTINGS = ("model", "model.weights", "data.tokenizer", "dpo.reference", "train.init.run")
 
 
 class Resolver:
@@ -46,7 +60,7 @@ class Resolver:
         self._planner = Planner(site, effort, looks)
         self._effort = effort
         self._looks = looks
-        self._previews: dict[str, Plan | None] = {}
+        self._previews: dict[str, Workable | None] = {}
         self._plans: dict[str, AnyPlan] = {}
         self._records: dict[str, Record] = {}
 
@@ -98,10 +112,16 @@ class Resolver:
     def unmade(self, name: str) -> list[str]:
         """Those of its needs that keep it waiting. A `Best` does not wait for one that diverged."""
         node = self.graph.nodes[name]
-        enough = ("done", "diverged") if isinstance(node, Best) else ("done",)
-        return [
-            n for n in needs_of(node) if not (one := self._record(n)) or one["state"] not in enough
-        ]
+        if isinstance(node, Best):
+            return [need for need in needs_of(node) if not self._record(self._standing_for(need))]
+        return [n for n in needs_of(node) if not (one := self._record(n)) or one["state"] != "done"]
+
+    def _standing_for(self, candidate: str) -> str:
+        """An evaluation of a run that has diverged is never made, and the run takes its place."""
+        node = self.graph.nodes.get(candidate)
+        run = split_reference(node.references.get("model", ""))[0] if node else ""
+        record = self._record(run) if run else None
+        return run if record and record["state"] == "diverged" else candidate
 
     def _record(self, name: str) -> Record | None:
         """Of a node that has ended for good, with all that it made intact."""
@@ -134,7 +154,10 @@ class Resolver:
     def _final(self, name: str) -> AnyPlan:
         node = self.graph.nodes[name]
         if isinstance(node, Best):
-            return choose(node, {n: (self.folders[n], self._records[n]) for n in needs_of(node)})
+            ended = {need: self._standing_for(need) for need in needs_of(node)}
+            found = choose(node, {n: (self.folders[m], self._records[m]) for n, m in ended.items()})
+            runs = [run for need, run in ended.items() if run != need]
+            return dataclasses.replace(found, left_out=(*found.left_out, *runs))
         paths = {setting: self._path(name, setting) for setting in node.references}
         if isinstance(node, Artifact):
             return self._planner.plan_artifact(with_paths(node, paths))
@@ -153,6 +176,8 @@ class Resolver:
     def _path(self, name: str, setting: str) -> str:
         other, part = split_reference(self.graph.nodes[name].references[setting])
         folder, record = self.folders[other], self._records[other]
+        if "scored" in record and setting in _MODEL_SETTINGS:
+            return self._scored_model(name, setting, other, part)
         if setting == "train.init.run":
             return str(folder.location)
         if is_artifact(record):
@@ -168,6 +193,22 @@ class Resolver:
             raise InputError(f"{name}: {setting} is {part} in {other}, which has none. {choices}")
         return str(root / part if part else root)
 
+    def _scored_model(self, name: str, setting: str, evaluation: str, part: str) -> str:
+        """Where a model is asked for, an evaluation stands for the one that it has scored."""
+        plan = self._plans.get(evaluation)
+        plan = self._plans.get(plan.winner) if isinstance(plan, Choice) else plan
+        # Its record may be of another run, which came out the same.
+        spec = plan.node.to_dict() if plan else self._records[evaluation]["spec"]
+        path = relocated(spec["model"], self._site.store)
+        if setting == "train.init.run" and path.endswith("/hf"):
+            return path.removesuffix("/hf")
+        if setting == "train.init.run" or (checkpoint_at(path) and setting != "model"):
+            raise InputError(
+                f"{name}: {setting} cannot take {path}, which {evaluation} has scored. Have it "
+                "score a finished run."
+            )
+        return f"{path}/{part}".rstrip("/")
+
     def _waiting(self, name: str, unmade: list[str]) -> Waiting:
         """Raises what is wrong with it whatever its inputs turn out to be."""
         waiting = dataclasses.replace(self.as_waiting(name), waits_for=tuple(unmade))
@@ -177,7 +218,8 @@ class Resolver:
                 self._check_candidates(node)
             return waiting
         if isinstance(node, Artifact):
-            artifact = self._planner.plan_artifact(node)
+            artifact = self._previews[name] = self._planner.plan_artifact(node)
+            self._check_model(node)
             return dataclasses.replace(waiting, preview=artifact, sized=artifact.node)
         preview = self._previews[name] = self._planner.preview(node)
         if self.graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved():
@@ -203,9 +245,19 @@ class Resolver:
         early = {need: self._previews.get(need) for need in final if not final[need]}
         for plans in (final, early):
             runs = {name: one for name, one in plans.items() if isinstance(one, Plan)}
+            check_same_sets(best, {n: p for n, p in plans.items() if isinstance(p, ArtifactPlan)})
             check_comparable(
                 best, {n: {"spec": p.run.to_dict(), "inputs": p.inputs} for n, p in runs.items()}
             )
+
+    def _check_model(self, node: Artifact) -> None:
+        """Now, and not once the run that it scores or samples has been trained."""
+        name = split_reference(node.references.get("model", ""))[0]
+        run, plan = self.graph.nodes.get(name), self._plans.get(name) or self._previews.get(name)
+        if isinstance(run, Run) and run.model.is_custom:
+            raise custom_model_error(node, name)
+        if isinstance(node, Evaluate) and isinstance(plan, Plan):
+            check_step(node, plan.run)
 
     def _check_parent(self, run: Run) -> None:
         """Now, and not once the parent has been trained."""

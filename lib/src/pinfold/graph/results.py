@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pinfold.analysis.artifacts import artifacts_table, describe_artifact
 from pinfold.analysis.ranking import ranking, ranking_text
 from pinfold.analysis.runs import describe_run, results_table
+from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
 from pinfold.backends.submitting import live_status
 from pinfold.graph.plans import (
     AnyPlan,
@@ -21,12 +22,13 @@ from pinfold.graph.plans import (
 )
 from pinfold.graph.site import Site
 from pinfold.project.differences import facts
-from pinfold.spec.artifact import Best
+from pinfold.spec.artifact import Best, is_high_good
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status, is_artifact
+from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,52 @@ def summarized(plans: Sequence[AnyPlan], nodes: Sequence[Document], closing: str
     return dataclasses.replace(results, text="\n\n".join(parts))
 
 
+def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
+    """Those that have finished, each under the name that its model has now."""
+    planned = (plan for plan in plans if isinstance(plan, ArtifactPlan) and plan.node.uses_a_model)
+    found = (Evaluation.read(p.folder, p.header.get("scored", {}).get("name")) for p in planned)
+    return list(filter(None, found))
+
+
+def with_scores(
+    results: Results, plans: Iterable[AnyPlan], compares: bool = True, baseline: str | None = None
+) -> Results:
+    """A comparison reads every row."""
+    if not (models := by_model(evaluations_among(plans))):
+        return results
+    comparisons = compare_all(models, baseline) if compares else []
+    extra = {
+        "scores": describe_scores(models),
+        **({"comparisons": comparisons} if compares else {}),
+    }
+    text = "\n\n".join(filter(None, [results.text, scores_text(models, comparisons)]))
+    return Results(results.nodes, text, results.extra | extra)
+
+
+def ranked_by(results: Results, site: Site, plans: Iterable[AnyPlan], metric: str) -> Results:
+    """The metric may be one of training, or of any evaluation of these runs in the store."""
+    if is_high_good(metric) is None:
+        raise InputError(
+            f"--metric cannot tell whether a high {metric} is good. Give a loss, an accuracy or "
+            "the like."
+        )
+    index, runs = ScoreIndex(evaluations_in(site.store)), []
+    for plan in runs_among(plans):
+        if record := plan.folder.status().record:
+            run, known = describe(site, plan), facts(record)
+            known["scored"] = index.measures(plan.folder, record)
+            runs.append(
+                run | {"final": run["final"] | index.final(plan.folder, record), "facts": known}
+            )
+    if not (ranked := ranking(runs, metric)):
+        names = (n for run in runs for n in run["final"] if is_high_good(n) is not None)
+        raise InputError(
+            f"No finished run has {metric}. {list_choices(metric, dict.fromkeys(names))}"
+        )
+    text = "\n\n".join(filter(None, [results.text, ranking_text(ranked)]))
+    return Results(results.nodes, text, results.extra | {"ranking": ranked})
+
+
 def describe_all(
     site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
 ) -> list[Document]:
@@ -119,7 +167,7 @@ def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> Documen
     labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
     header = (status.record or record_header(plan, site.project.name)) | labels
     if isinstance(plan, ArtifactPlan):
-        return describe_artifact(header, plan.folder, status)
+        return describe_artifact(header | plan.header, plan.folder, status)
     return describe_run(header | {"reused_for": plan.reused_for}, plan.folder, status)
 
 
@@ -193,6 +241,7 @@ def _describe_waiting(site: Site, plan: Waiting, status: Status) -> Document:
     if isinstance(node, Run):
         return describe_run(header, plan.folder, status)
     unchosen: Document = {"kind": "best", "winner": None, "winner_id": None, "left_out": []}
+    header.pop("scored", None)  # Its model has yet to be made.
     return describe_artifact(header, plan.folder, status) | (
         unchosen if isinstance(node, Best) else {}
     )

@@ -25,7 +25,7 @@ def shard_job(site: Site, plan: ArtifactPlan, dry: bool, **shared: Any) -> Shard
     """With `dry`, nothing is listed, and the job is as large as it could be."""
     cluster, resources = site.cluster_for(plan.node), plan.node.resources
     tasks = (cluster.map_workers or _USUAL_TASKS) if cluster.has_queue else None
-    workers = 1 if resources.accelerator else _processes(cluster, resources.cpus)
+    workers = 1 if plan.node.wants_accelerator else _processes(cluster, resources.cpus)
     listed = {} if dry else _list_shards(site, plan, workers * (tasks or 1))
     if listed:
         shards = max(len(one["todo"]["shards"]) for one in listed.values())
@@ -52,9 +52,8 @@ def _processes(cluster: Cluster, asked: int | None) -> int:
 def _list_shards(site: Site, plan: ArtifactPlan, workers: int) -> Document:
     home, listed = site.store.shared_cache, {}
     if not isinstance(plan, TokensPlan):
-        parts = checked_parts(
-            plan.node.sources["source"], plan.inputs["source"], plan.node.get("split")
-        )
+        how = map(plan.node.get, ("split", "part_bytes"))
+        parts = checked_parts(plan.node.sources["source"], plan.inputs["source"], *how)
         held = Shelf(home / "maps" / map_key(plan.node.to_dict(), plan.inputs)).find(parts)
         names = relative_names([part.file for part in parts if not part.start])
         todo = still_to_do(parts, held, workers)

@@ -1,5 +1,6 @@
 """The last checks on planned nodes, and the jobs for those that have work left."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from pinfold.analysis.data import describe_data
 from pinfold.backends.submitting import live_status
+from pinfold.data.models import checkpoint_at
 from pinfold.data.prepare import check_vocabulary
 from pinfold.data.pretrained import check_shapes, check_weights
 from pinfold.graph.id_changes import History
@@ -27,6 +29,7 @@ from pinfold.graph.tokenizing import is_ready, token_cache
 from pinfold.objectives import objective_of
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
+from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.job import Job
 from pinfold.spec.run import Run
 from pinfold.store.damage import Fault, export_faults
@@ -53,6 +56,8 @@ class Orders:
     """The names of the runs that go back to `from_step`."""
     placed: tuple[str, ...] = ()
     """Overrides that are not in the id, and so are lost on a run that has finished."""
+    explains: bool = True
+    """Say how a node differs from an earlier one of its name."""
 
     def step_of(self, plan: AnyPlan) -> int | None:
         """The checkpoint that a run is to go back to."""
@@ -89,7 +94,7 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
     explain_skipped(plans, pending, orders)
     for one in pending:
         _check_resumable(one, orders.step_of(one))
-        for line in history.explain(one):
+        for line in history.explain(one) if orders.explains else ():
             _log.info("%s", line)
     runs = runs_among(pending)
     for one in runs:
@@ -103,6 +108,9 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
     jobs = [make_job(site, p, step=orders.step_of(p), stop_at=orders.stop_at) for p in started]
     for one in started:
         one.folder.store.clear_stop_request(one.id, made_before=orders.launched)
+        if isinstance(one.node, Evaluate) and (kept := checkpoint_at(one.node.model)):
+            with contextlib.suppress(OSError):  # A run that we cannot write to is left alone.
+                kept[0].checkpoints.protect(kept[1], one.id)
         if isinstance(one, Plan) and one.parent:
             one.parent.protect(one.id)
     finished = {one.id: one for one in runs_among(plans)}

@@ -197,7 +197,7 @@ def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
 
 def _cores(job: Job) -> int:
     """0 for a job that takes the accelerators, or all the cores that it finds."""
-    if isinstance(job, ArtifactJob) and not job.artifact.resources.accelerator:
+    if isinstance(job, ArtifactJob) and not job.artifact.wants_accelerator:
         return job.workers if isinstance(job, ShardJob) else job.artifact.resources.cpus or 1
     return 0
 

@@ -15,7 +15,7 @@ from pinfold.graph.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, read_logs
 from pinfold.graph.nodes import Graph, collect
 from pinfold.graph.plans import AnyPlan, workable_among
 from pinfold.graph.resolver import Resolver
-from pinfold.graph.results import Results, results_of
+from pinfold.graph.results import Results, results_of, with_scores
 from pinfold.graph.site import Site
 from pinfold.graph.starting import Orders
 from pinfold.graph.stopping import is_under_way, stop_nodes
@@ -88,7 +88,7 @@ class Workspace:
                     raise TimeoutError(f"The nodes are still under way after {timeout} s.")
                 idle_looks = 0
                 time.sleep(FOLLOW_SECONDS if is_here else ASK_SCHEDULER_SECONDS)
-            return results_of(site, plans)
+            return with_scores(results_of(site, plans), plans.values())
 
     def stop(self, nodes: Nodes) -> Results:
         """A run saves a checkpoint first. A function starts over when it is launched again."""
@@ -116,6 +116,7 @@ class Workspace:
             if ended.is_interrupted:
                 raise KeyboardInterrupt
             results = results_of(site, ended.plans, ended.failures)
+            results = with_scores(results, ended.plans.values())
         launcher = {"launcher": ended.launcher} if ended.launcher else {}
         return dataclasses.replace(results, extra=results.extra | launcher)
 

@@ -32,6 +32,7 @@ from pinfold.store.documents import Document, digest, encode
 from pinfold.store.outputs import StoredPath, path_settings
 
 _SCANNED_BYTES = 2**24
+_MODELS = ("model", "model.weights", "dpo.reference")
 _log = logging.getLogger(__name__)
 
 
@@ -109,9 +110,9 @@ def _choose_data(
     passed_over: set[Path] = set()
     left_out = {}
     for setting, section, path in _paths(specs):
-        if setting in ("model.weights", "dpo.reference"):
+        if setting in _MODELS:
             left_out[path] = "it is a pretrained model"
-        if setting in ("model.weights", "dpo.reference", "data.tokenizer"):
+        if setting in (*_MODELS, "data.tokenizer"):
             continue
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"

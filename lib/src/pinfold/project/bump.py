@@ -64,7 +64,8 @@ def bump(
     """`packages` maps names to a version, or to None for the newest that the manifest allows."""
     if pin and project.pin and pin.tree == project.pin.tree:
         pin = None
-    found, committed = _snapshot(project.folder), read_results(project.folder, "smoke")
+    found = _snapshot(project.folder)
+    committed = read_results(project.folder, "smoke", with_scores=True)
     exact = {name: version for name, version in packages.items() if version}
     manifest = _allowing(project, project.text_with_pin(pin) if pin else project.text, exact)
     resolution = resolve(project, manifest, list(packages), exact=exact)

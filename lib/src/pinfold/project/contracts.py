@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from pinfold.project.results import Outcome, read_outcome
+from pinfold.project.results import Outcome, read_outcome, scores_among
 from pinfold.project.tools import uv
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.damage import require_whole_curve
@@ -78,7 +78,7 @@ def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
             _require_undamaged(NodeFolder(Location.parse(run["path"])))
         return [
             read_outcome(NodeFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
-        ]
+        ] + scores_among(said.get("artifacts", ()))
 
 
 def _require_undamaged(folder: NodeFolder) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pinfold.spec.data import NAMED_SOURCES, sources_in
+from pinfold.spec.data import NAMED_SOURCES, SET_KINDS, sources_in
 from pinfold.store.documents import Document, digest
 
 _PLACEMENT = ("name", "rung", "checkpoints", "execution")
@@ -14,9 +14,14 @@ _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
     """A resolved spec without its labels, its placement, and the paths that stand for content."""
     if "function" in spec:
-        own = _without(spec, "name", "inputs", "resources", "source", "against")
+        own = _without(spec, "name", "inputs", "resources", "source", "against", "model", "step")
+        sets = {
+            f"{kind}.{name}": _with_key_order(_without(one, "source", "examples"))
+            for kind in ("tasks", "answers", "samples")
+            for name, one in (spec.get(kind) or {}).items()
+        }
         sources = {name: _without(one, *_CONTENT) for name, one in sources_in(spec).items()}
-        return _with_key_order(own | sources)
+        return _with_key_order(_without(own, *SET_KINDS) | sets | sources)
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
     data = settings["data"] = _without(settings["data"], "tokenizer")
     for split in ("train", "validation"):

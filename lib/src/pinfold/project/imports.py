@@ -56,10 +56,13 @@ class ImportFinder:
         self._lock = lock
         self._find = functools.cache(self._find_anew)
 
+    def of_artifact(self, node: Artifact, components: Iterable[str]) -> Imports:
+        building = (WORK[node.action], *_STARTED_BY[node.action], *components)
+        return self._find(building, node.wants_accelerator)
+
     def of(self, node: Run | Artifact) -> Imports:
         if isinstance(node, Artifact):
-            building = (WORK[node.action], *_STARTED_BY[node.action], node.function)
-            return self._find(building, bool(node.resources.accelerator))
+            return self.of_artifact(node, node.components)
         training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine_name])
         objective = (OBJECTIVES[node.objective_name], objective_of(node).trainer)
         return self._find((*training, *objective, *node.components), True)

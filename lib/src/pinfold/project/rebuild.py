@@ -9,7 +9,7 @@ from pinfold.project.lock import Lock
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.project import LOCK, MANIFEST
-from pinfold.spec.corpus import artifact_class
+from pinfold.spec.artifact_kinds import artifact_class
 from pinfold.spec.data import by_split, has_revision, sources_in
 from pinfold.store.documents import Document
 from pinfold.store.objects import fetch_files, read_object

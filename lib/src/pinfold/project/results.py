@@ -1,7 +1,7 @@
 """A run's outcome, and the outcomes that an experiment commits in `results/`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pinfold.project.differences import facts
@@ -12,7 +12,10 @@ from pinfold.store.records import Attempt
 from pinfold.store.runs import NodeFolder
 
 Outcome = Document
-"""All that two runs are compared on. It holds no path, host name or time."""
+"""All that two runs are compared on. It holds no path, host name or time.
+
+That of an artifact has only its `name`, its `id` and its `scores`.
+"""
 COMMITTED_SCALES = ("smoke", "laptop")
 _FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": list, "curve": list}
 
@@ -31,6 +34,16 @@ def read_outcome(folder: NodeFolder) -> Outcome:
     }
 
 
+def scores_among(artifacts: Iterable[Document]) -> list[Outcome]:
+    """Of those in a launcher's JSON that have metrics under `eval/`."""
+    return [
+        {"name": one["name"], "id": one["id"], "scores": scores}
+        for one in artifacts
+        if one.get("kind") != "best"
+        and (scores := {k: v for k, v in one["final"].items() if k.startswith("eval/")})
+    ]
+
+
 def final_metrics(outcome: Outcome) -> Document:
     return {name: value for row in outcome["curve"] for name, value in row.items()}
 
@@ -39,14 +52,17 @@ def results_file(experiment: Path, scale: str) -> Path:
     return experiment / "results" / f"{scale}.json"
 
 
-def read_results(experiment: Path, scale: str) -> list[Outcome] | None:
+def read_results(experiment: Path, scale: str, with_scores: bool = False) -> list[Outcome] | None:
     file = results_file(experiment, scale)
     document = read_document(Location.parse(file), ["runs"])
     if document is None:
         return None
     if not isinstance(document["runs"], list) or not all(map(_is_outcome, document["runs"])):
         raise damaged(file, "a run in it is incomplete")
-    return list(document["runs"])
+    scored = document.get("scored", [])
+    if not isinstance(scored, list) or not all(map(_has_scores, scored)):
+        raise damaged(file, "scores in it are incomplete")
+    return [*document["runs"], *(scored if with_scores else ())]
 
 
 def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
@@ -59,8 +75,20 @@ def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
         curve = ",\n".join(f"   {json.dumps(row)}" for row in outcome["curve"])
         return f' {{\n{head}  "curve": [\n{curve}\n  ]\n }}'
 
-    runs = ",\n".join(map(encode, outcomes))
-    return f'{{"format": {FORMAT}, "scale": {json.dumps(scale)}, "runs": [\n{runs}\n]}}\n'.encode()
+    runs = ",\n".join(encode(one) for one in outcomes if "scores" not in one)
+    text = f'{{"format": {FORMAT}, "scale": {json.dumps(scale)}, "runs": [\n{runs}\n]'
+    if scored := [one for one in outcomes if "scores" in one]:
+        text += f', "scored": {json.dumps(scored, indent=1)}'
+    return f"{text}}}\n".encode()
+
+
+def _has_scores(one: object) -> bool:
+    return (
+        isinstance(one, dict)
+        and all(isinstance(one.get(key), str) for key in ("name", "id"))
+        and isinstance(one.get("scores"), dict)
+        and all(isinstance(value, int | float | None) for value in one["scores"].values())
+    )
 
 
 def _is_outcome(run: object) -> bool:

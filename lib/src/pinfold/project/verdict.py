@@ -14,11 +14,13 @@ from pinfold.store.runs import NodeFolder
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
-LOOSER = {"train/grad_norm": 100, "weights": 10}
+LOOSER = {"train/grad_norm": 100, "weights": 10, "scores": 10}
 """These amplify rounding, and are allowed this many times the tolerance."""
 _DIFFERENCES = {"dpo_margin": 10, "_reward": 1, "accuracy": 2500, "_error": 1e-3}
 """Their error is held against at least this size: they subtract far larger sums, count wins, of
 which rounding can turn a near tie, or measure rounding itself."""
+_SMOOTH = ("loss", "bits_per_byte", "margin", "perplexity")
+"""Any other score may count wins or samples, and so is allowed its standard error."""
 _MOST_FILES = 5
 
 
@@ -36,9 +38,10 @@ class Verdict:
     other_differences: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
+        over = f" over {self.steps:,} steps" if self.steps else ""
         summary = {
-            "identical": "identical" + (f" over {self.steps:,} steps" if self.steps else ""),
-            "within tolerance": f"within tolerance over {self.steps:,} steps: largest relative "
+            "identical": f"identical{over}",
+            "within tolerance": f"within tolerance{over}: largest relative "
             f"difference {self.largest_error:.1e}, allowed {self.tolerance:g}",
             "different": f"different: {'; '.join(self.reasons)}",
         }[self.verdict]
@@ -89,6 +92,26 @@ def compare(
     return verdict
 
 
+def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
+    verdict = Verdict(old["name"], old["id"], "identical", 0, tolerance)
+    for metric, before in old["scores"].items():
+        after = new["scores"].get(metric, "missing")
+        if before == after or metric.endswith("_stderr"):
+            continue
+        error = _relative_error("dpo_margin" if metric.endswith("margin") else "", before, after)
+        errors = (side["scores"].get(f"{metric}_stderr") or 0 for side in (old, new))
+        is_noise = math.isfinite(error) and abs(before - after) <= max(errors) * (1 + 1e-9)
+        if error <= tolerance:
+            verdict.largest_error = max(verdict.largest_error, error)
+        elif tolerance and is_noise and not metric.endswith(_SMOOTH):
+            verdict.other_differences.append(f"{metric} is {after}: within a standard error")
+        else:
+            verdict.reasons.append(f"{metric} is {after}, not {before}")
+        verdict.verdict = "different" if verdict.reasons else "within tolerance"
+    del verdict.reasons[_MOST_FILES:]
+    return verdict
+
+
 def compare_outputs(stored: NodeFolder, again: NodeFolder) -> Verdict:
     """Of two artifacts, by their records. A file is the same only if its bytes are."""
     old, new = stored.record(), again.record()
@@ -116,12 +139,21 @@ def compare_sweeps(
     old: list[Outcome], new: list[Outcome], tolerance: float | None, ids_must_match: bool
 ) -> list[Verdict]:
     """Run by run, matched by name. A run on one side only is a difference."""
+    if not any("scores" in one for one in old):  # They may be older than scores in results.
+        new = [one for one in new if "scores" not in one]
     before, after = ({run["name"]: run for run in runs} for runs in (old, new))
+    loosest = max((usual_tolerance(one) for one in old if "facts" in one), default=0)
     verdicts = []
     for name, run in (before | after).items():
         if name not in before or name not in after:
             why = "it is a new run" if name in after else "the experiment no longer has this run"
             verdicts.append(Verdict(name, run["id"], "different", 0, 0, reasons=[why]))
+            continue
+        if "scores" in run or "scores" in before[name]:
+            usual = max(loosest, TOLERANCES["float32"]) * LOOSER["scores"]
+            empty: Outcome = {"scores": {}}
+            sides = (empty | before[name], empty | run)
+            verdicts.append(compare_scores(*sides, usual if tolerance is None else tolerance))
             continue
         allowed = usual_tolerance(before[name]) if tolerance is None else tolerance
         verdict = compare(before[name], run, allowed)

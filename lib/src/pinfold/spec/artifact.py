@@ -8,13 +8,23 @@ from typing import ClassVar
 from pinfold.spec.accelerators import Accelerator
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
-from pinfold.spec.data import Source, check_path, sources_in
+from pinfold.spec.data import Source, check_path, folders_in, sources_in
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, Positive, as_path
 from pinfold.spec.node import Node, check_name
 
-_LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits")
-_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1")
+_LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter")
+_HIGHER_IS_BETTER = (
+    "accuracy",
+    "precision",
+    "recall",
+    "f1",
+    "acc",
+    "match",
+    "margin",
+    "auc",
+    "bleu",
+)
 
 
 class Resources(Spec):
@@ -42,6 +52,8 @@ class Artifact(Node):
     """Its output has a file for each of its source's, so their names are in its id."""
     extra: ClassVar[str | None] = None
     """Of the harness's package, with what its function needs."""
+    uses_a_model: ClassVar[bool] = False
+    """It has a `model`, takes an accelerator if there is one, and its function gets the `job`."""
 
     function: str
     """`MODULE:NAME`, in a module beside `launch.py`."""
@@ -77,7 +89,17 @@ class Artifact(Node):
     @property
     def locations(self) -> dict[str, str]:
         inputs = {f"inputs.{name}": as_path(path) for name, path in (self.inputs or {}).items()}
-        return inputs | {f"{name}.path": source.path for name, source in self.sources.items()}
+        paths = {f"{name}.path": source.path for name, source in self.sources.items()}
+        return inputs | paths | folders_in(vars(self))
+
+    @property
+    def components(self) -> list[str]:
+        """The code that its settings name."""
+        return [self.function]
+
+    @property
+    def wants_accelerator(self) -> bool:
+        return self.uses_a_model or bool(self.resources.accelerator)
 
 
 class Best(Node):
@@ -111,16 +133,19 @@ def best(
         raise InputError(f"best takes a list of runs or artifacts, not {brief(candidates)}.")
     if not isinstance(metric, str):
         raise InputError(f'best takes the name of a metric, such as "eval/loss": {brief(metric)}.')
-    if highest is None:
-        # The last word alone: a high accuracy is good, and a high accuracy_drop is not.
-        word = re.split("[^a-z0-9]+", re.split("_per_|_with_", metric.lower())[0])[-1]
-        highest = word in _HIGHER_IS_BETTER
-        if not highest and word not in _LOWER_IS_BETTER:
-            raise InputError(
-                f"best cannot tell whether a high {metric} is good. Pass highest=True or False."
-            )
+    if highest is None and (highest := is_high_good(metric)) is None:
+        raise InputError(
+            f"best cannot tell whether a high {metric} is good. Pass highest=True or False."
+        )
     name = name or _name_of_best([node.name for node in nodes], metric)
     return Best(name=name, candidates=tuple(map(as_path, nodes)), metric=metric, highest=highest)
+
+
+def is_high_good(metric: str) -> bool | None:
+    """By its last word alone: a high accuracy is good, and a high accuracy_drop is not."""
+    stem = re.split("_per_|_with_|_norm$", metric.lower().rpartition("/")[2])[0]
+    word = re.split("[^a-z0-9]+", stem)[-1]
+    return word in _HIGHER_IS_BETTER if word in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else None
 
 
 def _name_of_best(names: list[str], metric: str) -> str:

@@ -177,9 +177,9 @@ class Spec:
         kind = cls.kinds()[name]
 
         def spelled_out(one: object) -> object:
-            is_text = isinstance(as_path(one), str)
-            if issubclass(kind.base, Spec) and kind.base.shorthand and is_text:
-                return kind.base(**{kind.base.shorthand: one})
+            if issubclass(kind.base, Spec) and (field := kind.base.shorthand):
+                is_short = isinstance(as_path(one), str | kind.base.kinds()[field].base)
+                return kind.base(**{field: one}) if is_short else one
             return one
 
         if not kind.named:

@@ -156,9 +156,17 @@ class Cluster(Spec):
             changes |= self._with_gpus(f"{device.kind}:{devices_per_node}")
         return self.override(changes)
 
-    def for_function(self, asked: Resources) -> Self:
-        """One host, with none of what the profile gives to training."""
-        return self.resized(1) if self.is_this_machine else self.override(self._function(asked))
+    def for_function(self, asked: Resources, uses_a_model: bool = False) -> Self:
+        """One host, with none of what the profile gives to training, unless it uses a model.
+
+        That gets what a run on one GPU would. A TPU cannot be cut down so, and is not taken.
+        """
+        if self.is_this_machine:
+            return self.resized(1)
+        if uses_a_model and not asked.accelerator and not (self.device and self.device.nodes):
+            sizes = {name: asked.get(name) for name in ("cpus", "memory_gib") if asked.get(name)}
+            return self.resized(1, 1).override(sizes)
+        return self.override(self._function(asked))
 
     def as_stored(self) -> Self:
         """Older pins share the store, and refuse a profile with a key that they do not know."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pinfold.spec.errors import InputError, brief
+from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.kinds import NODE_SCHEME
 
 WORK = {
@@ -25,6 +25,11 @@ ENGINES = {
     "levanter": "pinfold.engines.levanter.engine:open_levanter",
     "torch": "pinfold.engines.torch.engine:open_torch",
 }
+RUNTIMES = {
+    "levanter": "pinfold.engines.levanter.runtime:LevanterRuntime",
+    "torch": "pinfold.engines.torch.runtime:TorchRuntime",
+}
+"""What scores and samples a model that is already trained, by engine."""
 TASK_TRAINER = "pinfold.engines.torch.task:TaskEngine"
 
 
@@ -71,6 +76,12 @@ def check_component(text: str, setting: str, example: str) -> None:
     """Its module lies beside `launch.py`, or is one of the harness's."""
     if not re.fullmatch(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+", text):
         raise InputError(f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}.")
+
+
+def check_runtime(engine: str | None) -> None:
+    """Planning turns an engine's name into its component."""
+    if engine is not None and engine not in RUNTIMES and ":" not in engine:
+        raise InputError(f"engine cannot be {brief(engine)}. {list_choices(engine, RUNTIMES)}")
 
 
 def check_options(options: Mapping[str, object], owner: str) -> None:

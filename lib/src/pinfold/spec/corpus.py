@@ -1,7 +1,7 @@
 """The nodes that work on a source's rows."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, get_args
+from collections.abc import Collection
+from typing import Annotated, ClassVar
 
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.data import Source
@@ -12,16 +12,20 @@ _FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw", "ignore")
 _BYTES = 256
 
 
+def check_plain_source(
+    owner: str, setting: str, source: Source, allowed: Collection[str] = ()
+) -> None:
+    for name in (name for name in filter(source.get, _FOR_TRAINING) if name not in allowed):
+        raise InputError(f"{owner}: {setting}.{name} is only for a run's data. Unset it.")
+
+
 class _OnRows(Artifact):
     source: Source
 
     def _check(self) -> None:
         super()._check()
         for setting, source in self.sources.items():
-            for name in filter(source.get, _FOR_TRAINING):
-                raise InputError(
-                    f"{self.name}: {setting}.{name} is only for a run's data. Unset it."
-                )
+            check_plain_source(self.name, setting, source)
 
 
 class Map(_OnRows):
@@ -33,6 +37,13 @@ class Map(_OnRows):
 
     split: bool = False
     """The function treats each row by itself, so a large file may go to it in several parts."""
+    part_bytes: Count | None = None
+    """With `split`, about the size of a part. Default: 32 MiB. Lower it for a slow function."""
+
+    def _check(self) -> None:
+        super()._check()
+        if self.part_bytes and not self.split:
+            raise InputError(f"{self.name}: part_bytes goes with split=True.")
 
 
 class Decontaminate(Map):
@@ -111,12 +122,3 @@ class TrainTokenizer(_OnRows):
     @property
     def arguments(self) -> dict[str, object]:
         return {"settings": self}
-
-
-AnyArtifact = Artifact | Map | Decontaminate | Deduplicate | TrainTokenizer
-ARTIFACT_CLASSES: tuple[type[Artifact], ...] = get_args(AnyArtifact)
-
-
-def artifact_class(spec: Mapping[str, Any]) -> type[Artifact]:
-    """The first that has all these settings."""
-    return next((one for one in ARTIFACT_CLASSES if spec.keys() <= one.kinds().keys()), Artifact)

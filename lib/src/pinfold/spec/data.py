@@ -11,6 +11,8 @@ from pinfold.spec.kinds import NODE_SCHEME, Count, Fraction, Positive, Seed
 
 _MISSING = "missing://"
 NAMED_SOURCES = ("mixture", "texts", "tasks")
+SET_KINDS = ("texts", "pairs", "tasks", "answers", "samples", "benchmarks")
+"""Of an evaluation."""
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
 _URL_CREDENTIAL = re.compile(
     r"://[^/@:]*:(?!\d+/)[^@]*@"  # A password, which may hold slashes; not a port.
@@ -190,8 +192,22 @@ def is_trained_on(split: str) -> bool:
 
 def sources_in(artifact: Mapping[str, Any]) -> dict[str, Any]:
     """The sources in the fields of a node that is no run, or in its JSON, by setting."""
-    against = {f"against.{name}": one for name, one in (artifact.get("against") or {}).items()}
-    return ({"source": artifact["source"]} if "source" in artifact else {}) | against
+    found = {"source": artifact["source"]} if "source" in artifact else {}
+    for kind in ("against", "texts", "pairs"):
+        found |= {f"{kind}.{name}": one for name, one in (artifact.get(kind) or {}).items()}
+    for kind in ("tasks", "answers", "samples"):
+        for name, one in (artifact.get(kind) or {}).items():
+            fields = one if isinstance(one, Mapping) else vars(one)
+            found |= {
+                f"{kind}.{name}.{f}": fields[f] for f in ("source", "examples") if fields.get(f)
+            }
+    return found
+
+
+def folders_in(artifact: Mapping[str, Any]) -> dict[str, str]:
+    """The same for its model and its benchmarks, which its function reads where they lie."""
+    found = {f"benchmarks.{name}": one for name, one in (artifact.get("benchmarks") or {}).items()}
+    return ({"model": artifact["model"]} if "model" in artifact else {}) | found
 
 
 def is_source_path(setting: str) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.artifact import Artifact
+from pinfold.spec.artifact_kinds import AnyArtifact
 from pinfold.spec.base import Spec
-from pinfold.spec.corpus import AnyArtifact
 from pinfold.spec.kinds import Count, Index
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
@@ -126,6 +126,11 @@ class ArtifactJob(Job):
     @property
     def node(self) -> Artifact:
         return self.artifact
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """What a function of the harness takes beside its inputs."""
+        return self.artifact.arguments | ({"job": self} if self.artifact.uses_a_model else {})
 
 
 class ShardJob(ArtifactJob):

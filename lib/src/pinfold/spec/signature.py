@@ -36,12 +36,17 @@ class Call:
     @classmethod
     def of(cls, artifact: Artifact) -> "Call":
         inputs, options = (*(artifact.inputs or ()), *artifact.arguments), artifact.options or {}
+        inputs += ("job",) if artifact.uses_a_model else ()
         return cls(artifact.name, artifact.function, (artifact.first_parameter,), inputs, options)
 
     @classmethod
     def of_section(cls, section: Any, owner: str, *leading: str) -> "Call":
         """Of a run's section that has `function` and `options`."""
         return cls(owner, section.function, leading, (), section.options or {})
+
+    @classmethod
+    def of_answers(cls, answers: Any) -> "Call":
+        return cls.of_section(answers, "a set of answers", "text", "row")
 
 
 def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:

@@ -84,12 +84,13 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
         if all(status.record and status.state != "running" for _, status in found):
             yield from _loose_objects(store, [status for _, status in found], unused_days)
     in_use = {name for record in records for name in record.get("caches", [])}
+    scored = {one["key"] for record in records for one in record.get("sets", {}).values()}
     for store in stores:
         has_finished = all(s.record and s.state in FINAL_STATES for _, s in runs[store])
         # An array's tasks make their shards before there is a record.
         is_idle = all(s.record and s.state != "running" for _, s in runs[store.artifacts])
         if has_finished and is_idle:
-            yield from _shared_entries(store, unused_days)
+            yield from _shared_entries(store, unused_days, scored)
     if pid := _worker_without_leases():
         _log.warning("warning: process %d may use any of the cache, so all of it stays.", pid)
         return
@@ -149,12 +150,15 @@ def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> 
             yield _garbage("object", store.object(name))
 
 
-def _shared_entries(store: Store, unused_days: float) -> Iterator[Garbage]:
-    """Shards and tokens only spare a later node its work. They count as used when last written."""
+def _shared_entries(store: Store, unused_days: float, scored: set[str]) -> Iterator[Garbage]:
+    """Shards and tokens only spare a later node its work. They count as used when last written.
+
+    A set's scores stay for as long as an evaluation has that set.
+    """
     for kind in store.shared_cache.names():
         for entry in (store.shared_cache / kind / n for n in (store.shared_cache / kind).names()):
             marks = (entry / path for path in entry.paths() if path.endswith(".json"))
-            if all(_is_idle(mark, unused_days) for mark in marks):
+            if entry.name not in scored and all(_is_idle(mark, unused_days) for mark in marks):
                 yield _garbage("cache", entry)
 
 

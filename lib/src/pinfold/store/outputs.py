@@ -52,7 +52,9 @@ def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
     """By setting, where a node's JSON from any harness holds a path: the section, and its key."""
     if "function" in spec:
         inputs = {f"inputs.{name}": (spec["inputs"], name) for name in spec["inputs"] or {}}
-        return inputs | {f"{name}.path": (one, "path") for name, one in sources_in(spec).items()}
+        paths = {f"{name}.path": (one, "path") for name, one in sources_in(spec).items()}
+        folders = {f"benchmarks.{n}": (spec["benchmarks"], n) for n in spec.get("benchmarks") or {}}
+        return inputs | paths | folders | ({"model": (spec, "model")} if "model" in spec else {})
     data, own = spec["data"], (spec.get("torch") or {}).get("inputs") or {}
     places = {
         **{f"data.{split}.path": (source, "path") for split, source in by_split(data).items()},

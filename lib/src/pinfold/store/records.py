@@ -99,6 +99,23 @@ class Attempt(TypedDict, total=False):
     probes: dict[str, float]
 
 
+class Scored(TypedDict):
+    """The model of an evaluation."""
+
+    name: str
+    weights_sha256: str | None
+    """If a run trained it."""
+    started_from: list[str]
+    """What names the weights that this run began with."""
+
+
+class ScoredSet(TypedDict):
+    key: str
+    """Of all that decides its scores. They are kept under it in the store's cache."""
+    measure: str
+    """The same without the model and the harness: what two models' scores must share."""
+
+
 class Record(TypedDict, total=False):
     """A node's `record.json`."""
 
@@ -121,6 +138,9 @@ class Record(TypedDict, total=False):
     edited: bool
     """Its seal was once found broken."""
 
+    scored: Scored
+    sets: dict[str, ScoredSet]
+    """These two are an evaluation's."""
     files: dict[str, OutputFile]
     files_sha256: str | None
     """Of an artifact's `files.json`, which stands in for a long list. All below are a run's."""

@@ -1,6 +1,5 @@
 """A run's spec as Levanter's configs."""
 
-import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -11,76 +10,24 @@ import jmp
 from jax.experimental import mesh_utils
 from levanter.distributed import DistributedConfig
 from levanter.layers.attention import AttentionBackend
-from levanter.layers.rotary import (
-    DefaultRotaryEmbeddingsConfig,
-    Llama3RotaryEmbeddingsConfig,
-    RotaryEmbeddingsConfig,
-)
-from levanter.models.llama import LlamaConfig
-from levanter.models.olmo3 import Olmo3Config
-from levanter.models.qwen import Qwen3Config
 from levanter.optim.config import AdamConfig
 from levanter.tracker import NoopConfig
 from levanter.trainer import TrainerConfig
 from levanter.utils.mesh import MeshConfig
 
+from pinfold.engines.levanter.families import family_config
 from pinfold.preflight.memory import flash_block
-from pinfold.spec.model import Transformer
 from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
 
 
-@dataclasses.dataclass(frozen=True)
-class _LlamaVariant(LlamaConfig):
-    """Levanter's own Qwen2 drops the head size, and its Mistral the window and tied embeddings."""
-
-    has_qkv_bias: bool = False
-    window: int | None = None
-
-    def attention_config(self) -> Any:
-        return dataclasses.replace(
-            super().attention_config(),
-            use_bias=self.has_qkv_bias,
-            use_output_bias=False,
-            sliding_window=self.window,
-        )
-
-
-def is_windowed(run: Run) -> bool:
-    """Mistral's usual window is longer than most rows, and then hides nothing."""
-    model = run.model
-    if model.architecture == "mistral":
-        return (model.sliding_window or math.inf) < run.train.seq_len
-    return "sliding_attention" in model.layer_types
-
-
 def model_config(run: Run, platform: str, kernel: str) -> Any:
-    model, seq_len = run.model, run.train.seq_len
     kernel = "jax_flash" if kernel == "fa4" else kernel  # Whose place it takes.
-    block = flash_block(run, platform)
-    olmo3 = functools.partial(
-        Olmo3Config, layer_types=tuple(model.layer_types), sliding_window=model.sliding_window
-    )
-    window = model.sliding_window if is_windowed(run) else None
-    families = {
-        "qwen3": Qwen3Config,
-        "olmo3": olmo3,
-        "qwen2": functools.partial(_LlamaVariant, has_qkv_bias=True),
-        "mistral": functools.partial(_LlamaVariant, window=window),
-    }
-    return families.get(model.architecture, LlamaConfig)(
-        max_seq_len=seq_len,
-        hidden_dim=model.width,
-        intermediate_dim=model.mlp_width,
-        num_layers=model.layers,
-        num_heads=model.heads,
-        num_kv_heads=model.effective_kv_heads,
-        head_dim=model.effective_head_size,
-        layer_norm_epsilon=model.norm_eps,
-        tie_word_embeddings=model.tie_embeddings,
-        rope=_rope_config(model),
+    return family_config(
+        run.model,
+        run.train.seq_len,
         attn_backend=AttentionBackend(kernel),
-        flash_attention_block_size=block if kernel == "jax_flash" else None,
+        flash_attention_block_size=flash_block(run, platform) if kernel == "jax_flash" else None,
         gradient_checkpointing=run.execution.gradient_checkpointing,
     )
 
@@ -145,17 +92,4 @@ def trainer_config(run: Run, scratch: Path) -> TrainerConfig:
         log_xla_hlo=False,
         require_accelerator=False,
         distributed=DistributedConfig(initialize_jax_distributed=False),
-    )
-
-
-def _rope_config(model: Transformer) -> RotaryEmbeddingsConfig:
-    scaling = model.rope_scaling
-    if scaling is None:
-        return DefaultRotaryEmbeddingsConfig(theta=model.rope_theta)
-    return Llama3RotaryEmbeddingsConfig(
-        theta=model.rope_theta,
-        factor=scaling.factor,
-        low_freq_factor=scaling.low_frequency,
-        high_freq_factor=scaling.high_frequency,
-        original_max_position_embeddings=scaling.original_length,
     )

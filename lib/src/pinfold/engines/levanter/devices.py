@@ -22,11 +22,7 @@ def start_jax(rank_info: RankInfo) -> str:
     # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
     # to join them in tuning kernels.
     tunes_together = rank_info.coordinator and rank_info.placement.platform in ("gpu", "tpu")
-    if not (jax.config.jax_compilation_cache_dir or tunes_together):
-        # A program compiled for one processor can crash on another that shares the home folder.
-        folder = cache_folder("xla") / processor.features()
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    keep_programs(in_our_cache=not tunes_together)
     if rank_info.coordinator:
         # It would take SIGTERM for itself, and the worker would never save.
         jax.config.update("jax_enable_preemption_service", False)
@@ -41,6 +37,14 @@ def start_jax(rank_info: RankInfo) -> str:
         )
     _check_devices(rank_info.placement)
     return str(jax.default_backend())
+
+
+def keep_programs(in_our_cache: bool = True) -> None:
+    if in_our_cache and not jax.config.jax_compilation_cache_dir:
+        # A program compiled for one processor can crash on another that shares the home folder.
+        folder = cache_folder("xla") / processor.features()
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def _check_devices(placement: Placement) -> None:

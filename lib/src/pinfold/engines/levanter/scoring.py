@@ -17,7 +17,7 @@ from pinfold.data.questions import Question, Questions
 from pinfold.data.tasks import MAX_CHOICES
 from pinfold.data.trees import Layout, Pass, Tree, sizer
 from pinfold.engines.levanter.arrays import compiled, whole
-from pinfold.engines.levanter.config import is_windowed
+from pinfold.engines.levanter.families import is_windowed
 from pinfold.preflight.memory import LOGITS_AT_ONCE
 from pinfold.spec.run import Run
 
@@ -32,7 +32,7 @@ class Scorer:
         self._block = model_config.flash_attention_block_size
         self._takes_masks = str(model_config.attn_backend) in ("jax_flash", "vanilla")
         # Levanter measures a window along the row, which in a tree is not along the text.
-        is_plain = run.model.is_native and not is_windowed(run)
+        is_plain = run.model.is_native and not is_windowed(run.model, run.train.seq_len)
         self.layout = Layout(
             devices=trainer.config.data_axis_size,
             row_tokens=run.train.seq_len,

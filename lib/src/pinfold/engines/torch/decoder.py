@@ -55,7 +55,7 @@ class Decoder(torch.nn.Module):
     def __init__(self, inner: Any, loss: Callable[["Decoder", Batch], Batch], seq_len: int) -> None:
         super().__init__()
         self.inner, self._loss = inner.eval(), loss
-        self._keeps_some = "logits_to_keep" in inspect.signature(inner.forward).parameters
+        self.keeps_some_logits = "logits_to_keep" in inspect.signature(inner.forward).parameters
         config = inner.config.get_text_config()
         self.aux_weight = getattr(config, "router_aux_loss_coef", 0) or getattr(
             config, "aux_loss_coef", 0
@@ -111,10 +111,10 @@ class Decoder(torch.nn.Module):
         # The auxiliary loss counts tokens, and so needs all of them.
         _rows.set(rows := SharedRows(tokens, positions, shares=not options))
         distinct, repeated = rows.places[wanted].unique(return_inverse=True)
-        options |= {"logits_to_keep": distinct} if self._keeps_some else {}
+        options |= {"logits_to_keep": distinct} if self.keeps_some_logits else {}
         given = {"input_ids": tokens[rows.kept][None], "position_ids": positions[rows.kept][None]}
         found = self.inner(**given, use_cache=False, **options)
-        if not self._keeps_some:
+        if not self.keeps_some_logits:
             found.logits = found.logits[:, distinct]
         if not torch.equal(distinct, rows.places[wanted]):
             found.logits = found.logits.index_select(1, repeated)

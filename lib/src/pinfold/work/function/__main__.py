@@ -31,7 +31,7 @@ def _call(job: ArtifactJob, order: Document) -> Document:
     artifact = job.artifact
     function, options = load_component(Call.of(artifact))
     inputs = {name: Path(path) for name, path in order["inputs"].items()}
-    return _as_metrics(function(Path(order["out"]), **inputs, **artifact.arguments, **options))
+    return _as_metrics(function(Path(order["out"]), **inputs, **job.arguments, **options))
 
 
 def _as_metrics(returned: object) -> Document:

@@ -34,7 +34,7 @@ class Mapper:
         with self._explaining(lambda: ""):
             self._function, options = load_component(Call.of(self._map))
         paths = {name: Path(path) for name, path in inputs.items()}
-        self._arguments = {**paths, **self._map.arguments, **options}
+        self._arguments = {**paths, **self._job.arguments, **options}
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         with (folder / "rows").open("wb") as out:

@@ -39,7 +39,7 @@ class Training:
 
     def carry_out(self, attempt: Attempt) -> Ending:
         job = self._job_for(attempt)
-        check_pretrained(job)
+        check_pretrained(job.run, job.inputs)
         return _work(job, attempt.ranks, lambda: attempt)
 
     def follow(self, ranks: Ranks) -> None:

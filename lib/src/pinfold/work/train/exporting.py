@@ -43,7 +43,7 @@ class _Gathered:
 
 def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWriter) -> None:
     run, tokens, logits = job.run, model.tokens, model.logits
-    check_pretrained(job)
+    check_pretrained(job.run, job.inputs)
     name = export_name(model.step, run.train.total_steps)
     home = writer.folder.location / name
     with home.building() as folder:

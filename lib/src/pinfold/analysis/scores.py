@@ -1,0 +1,208 @@
+"""Models side by side: each one's scores, and how it differs from another on the same rows."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pinfold.analysis.tables import printable, table
+from pinfold.data.estimates import difference
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.store.documents import Document
+from pinfold.store.scores import Evaluation
+
+_HEADLINES = {
+    "texts": ("loss", "bits_per_byte"),
+    "pairs": ("accuracy", "margin"),
+    "tasks": ("accuracy",),
+}
+"""Of the other kinds, every metric is one."""
+
+
+@dataclass
+class Scored:
+    """A model, with the latest evaluation that has each of its metrics and sets."""
+
+    name: str
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    @functools.cached_property
+    def owners(self) -> dict[str, Evaluation]:
+        return {name: one for one in self.evaluations for name in [*one.metrics, *one.sets]}
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Document]:
+        return {n: one.metrics[n] for n, one in self.owners.items() if n.startswith("eval/")}
+
+    @functools.cached_property
+    def sets(self) -> dict[str, Document]:
+        return {n: one.sets[n] for n, one in self.owners.items() if n not in self.metrics}
+
+    @property
+    def digests(self) -> set[str]:
+        return {d for one in self.evaluations for d in (one.model, one.record["inputs"]["model"])}
+
+
+def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
+    models: dict[str, Scored] = {}
+    for one in evaluations:
+        models.setdefault(one.model, Scored(one.name)).evaluations.append(one)
+    names = [model.name for model in models.values()]
+    for digest, model in models.items():
+        model.name += f" ({digest[:6]})" * (names.count(model.name) > 1)
+    return list(models.values())
+
+
+def describe_scores(models: Sequence[Scored]) -> list[Document]:
+    return [
+        {"model": model.name, "metric": name}
+        | {key: one[key] for key in ("value", "stderr", "count", "measure")}
+        | {"is_headline": is_headline(name, one)}
+        for model in models
+        for name, one in model.metrics.items()
+    ]
+
+
+def is_headline(name: str, metric: Mapping[str, object]) -> bool:
+    """A benchmark's group may have dozens of tasks, which its own metrics sum up."""
+    kind, last = name.split("/")[1], name.rpartition("/")[2]
+    return last in _HEADLINES.get(kind, (last,)) and not metric.get("is_part")
+
+
+def compare_all(models: Sequence[Scored], baseline: str | None = None) -> list[Document]:
+    """By default, each against the model that it was trained from, or else against the first."""
+    named = {model.name: model for model in models}
+    if baseline is not None and baseline not in named:
+        raise InputError(f"{baseline} is none of these models. {list_choices(baseline, named)}")
+    found: list[Document] = []
+    for model in models:
+        origins = {o for one in model.evaluations for o in one.record["scored"]["started_from"]}
+        parent = next((other for other in models if other.digests & origins), None)
+        is_origin = any(_descends(other, model) for other in models)
+        other = named[baseline] if baseline else parent or (model if is_origin else models[0])
+        found += compare(model, other) if other is not model else ()
+    return found
+
+
+def _descends(model: Scored, parent: Scored) -> bool:
+    return any(
+        parent.digests & set(one.record["scored"]["started_from"]) for one in model.evaluations
+    )
+
+
+def compare(model: Scored, other: Scored) -> Iterator[Document]:
+    """Every metric that is a mean over the same rows for both."""
+    rows = functools.cache(lambda side, split: (model, other)[side].owners[split].rows(split))
+    for name, ours in model.metrics.items():
+        theirs = other.metrics.get(name)
+        if not theirs or ours["measure"] != theirs["measure"]:
+            continue
+        if not (ours["is_mean"] and theirs["is_mean"]):
+            continue
+        first, second = (_column(rows(side, ours["split"]), ours) for side in (0, 1))
+        if shared := [row for row in first if row in second]:
+            found = difference([first[row] for row in shared], [second[row] for row in shared])
+            yield {
+                "model": model.name,
+                "against": other.name,
+                "metric": name,
+                "difference": found.value,
+                "stderr": found.stderr,
+                "interval": found.interval,
+                "count": found.count,
+            }
+
+
+def _column(rows: Sequence[Document], metric: Document) -> dict[object, tuple[float, float]]:
+    name, weight = metric["column"], metric.get("weight")
+    return {
+        r["row"]: (r["scores"][name], r.get(weight or "", 1)) for r in rows if name in r["scores"]
+    }
+
+
+def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) -> str:
+    paired = {(one["metric"], one["model"]): one for one in comparisons}
+    scores = [one for one in describe_scores(models) if one["is_headline"]]
+    rows = []
+    for metric in dict.fromkeys(one["metric"] for one in scores):
+        own = [one for one in scores if one["metric"] == metric]
+        measures = list(dict.fromkeys(one["measure"] for one in own))
+        for number, one in enumerate(own):
+            pair = paired.get((metric, one["model"]), {})
+            version = f" [{measures.index(one['measure']) + 1}]" * (len(measures) > 1)
+            rows.append(
+                {
+                    "metric": "" if number else metric.removeprefix("eval/"),
+                    "model": one["model"] + version,
+                    "score": with_error(one),
+                    "rows": f"{one['count']:,}",
+                    "against": pair.get("against", ""),
+                    "difference": f"{pair['difference']:+.4f}" if pair else "",
+                    "95% interval": interval_text(pair),
+                }
+            )
+    legend = ["± is a standard error." + " Differences are paired by row." * bool(comparisons)]
+    if any(row["model"].endswith("]") for row in rows):
+        legend.append("Scores with other numbers in [ ] are of other rows, settings or tokens.")
+    return "\n".join([table(rows), *legend, *notes_on(models)] if rows else notes_on(models))
+
+
+def notes_on(models: Sequence[Scored]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for model in models:
+        for split, one in model.sets.items():
+            for note, count in one["notes"].items():
+                names.setdefault(f"{split}, {count:,} time(s): {note}", []).append(model.name)
+    return [
+        printable(note + ("." if len(own) == len(models) else f" ({', '.join(own)})."))
+        for note, own in names.items()
+    ]
+
+
+def with_error(score: Mapping[str, float | None]) -> str:
+    if score["value"] is None:
+        return ""
+    return f"{score['value']:.4f}" + (
+        "" if score["stderr"] is None else f" ± {score['stderr']:.4f}"
+    )
+
+
+def interval_text(pair: Document) -> str:
+    return "{:+.4f} to {:+.4f}".format(*pair["interval"]) if pair.get("interval") else ""
+
+
+def score_matrix(models: Sequence[Scored]) -> list[dict[str, str]]:
+    """A row for each model. A metric of other rows or settings gets a column of its own."""
+    scores = [one for one in describe_scores(models) if one["is_headline"]]
+    columns: dict[tuple[str, str], str] = {}
+    for one in scores:
+        before = sum(metric == one["metric"] for metric, _ in columns)
+        title = one["metric"].removeprefix("eval/") + f" [{before + 1}]" * bool(before)
+        columns.setdefault((one["metric"], one["measure"]), title)
+    cells = {(one["model"], columns[one["metric"], one["measure"]]): one for one in scores}
+    return [
+        {"model": model.name}
+        | {
+            t: with_error(cells[model.name, t]) if (model.name, t) in cells else ""
+            for t in columns.values()
+        }
+        for model in models
+        if columns
+    ]
+
+
+def samples_side_by_side(models: Sequence[Scored], most: int) -> list[Document]:
+    """For each set with texts, its first prompts, each with what every model wrote."""
+    sets: dict[str, dict[str, dict[str, list[str]]]] = {}
+    for model in models:
+        for split in (one for one in model.sets if one.startswith(("samples.", "answers."))):
+            for row in model.owners[split].rows(split)[:most]:
+                texts = sets.setdefault(split, {}).setdefault(row["prompt"], {})
+                texts.setdefault(model.name, []).extend(row["texts"])
+    return [
+        {
+            "set": split,
+            "models": [m.name for m in models if split in m.sets],
+            "rows": [{"prompt": prompt, "texts": texts} for prompt, texts in prompts.items()],
+        }
+        for split, prompts in sets.items()
+    ]

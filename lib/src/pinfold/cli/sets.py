@@ -1,0 +1,117 @@
+"""An evaluation's sets, as a command line gives them."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pinfold.cli.options import Options
+from pinfold.data.files import reading
+from pinfold.spec.data import Source, is_url
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.evaluation import Answers, Benchmark, Choices, Samples
+from pinfold.spec.sampling import Sampling
+
+_GOES_WITH = {
+    "shots": "task benchmark",
+    "chat": "answers benchmark",
+    "column": "text answers",
+    "ignore": "task pairs answers",
+    **dict.fromkeys(["pattern", *(name for name in Sampling.kinds() if name != "chat")], "answers"),
+}
+
+
+def sets_from(options: Options) -> dict[str, Any]:
+    """As `Evaluate` takes them."""
+    for name, flags in _GOES_WITH.items():
+        if options[name] is not None and not any(options[flag] for flag in flags.split()):
+            wanted = " or ".join(f"--{flag}" for flag in flags.split())
+            raise InputError(f"--{name.replace('_', '-')} goes with {wanted}.")
+
+    def sources(flag: str, *settings: str) -> dict[str, Source]:
+        named = _by_name(flag, options[flag] or ())
+        return {name: _source(path, options, settings) for name, path in named.items()}
+
+    answering = _sampling(options) | {"pattern": options["pattern"]}
+    sets = {
+        "texts": sources("text", "column"),
+        "pairs": sources("pairs", "ignore"),
+        "tasks": {
+            name: Choices(source=source, shots=options["shots"] or 0)
+            for name, source in sources("task", "ignore").items()
+        },
+        "answers": {
+            name: Answers(source=source, **answering)
+            for name, source in sources("answers", "column", "ignore").items()
+        },
+        "benchmarks": {
+            name: _benchmark(name, given, options)
+            for name, given in _by_name("benchmark", options["benchmark"] or ()).items()
+        },
+    }
+    return {kind: named for kind, named in sets.items() if named}
+
+
+def samples_from(options: Options) -> Samples:
+    if options["system"] and not options["message"]:
+        raise InputError("--system goes with --message.")
+    opening = [{"role": "system", "content": options["system"]}] if options["system"] else []
+    chats = [[*opening, {"role": "user", "content": text}] for text in options["message"] or ()]
+    prompts, file = (*(options["prompt"] or ()), *chats), options["prompts"]
+    if bool(prompts) == bool(file):
+        raise InputError("Give --prompt TEXT or --message TEXT; or else --prompts PATH.")
+    source = _source(file, options, ["column", "ignore"]) if file else None
+    return Samples(source=source, prompts=prompts, **_sampling(options))
+
+
+def from_here(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _sampling(options: Options) -> dict[str, Any]:
+    return {name: options[name] for name in Sampling.kinds() if options[name] is not None}
+
+
+def _source(path: str, options: Options, settings: Iterable[str]) -> Source:
+    given = {n: Source.kind_at(n).parse(options[n]) for n in settings if options[n]}
+    return Source(path=from_here(path), **given)
+
+
+def _by_name(flag: str, given: Iterable[str]) -> dict[str, str]:
+    """Without a name, a set is called after its file."""
+    named: dict[str, str] = {}
+    for text in given:
+        name, equals, path = text.partition("=")
+        if not equals or os.path.exists(text):
+            stem = text.partition("@")[0].rstrip("/").rpartition("/")[2].partition(".")[0]
+            name, path = re.sub(r"[^a-z0-9]+", "_", stem.lower())[:40], text
+        if not (name.strip() and path.strip()):
+            raise InputError(f"--{flag} takes NAME=PATH, not {brief(text)}.")
+        if named.setdefault(name.strip().lower(), path) != path:
+            raise InputError(f"Two of --{flag} are named {name}. Give each a name, as NAME=PATH.")
+    return named
+
+
+def _benchmark(name: str, given: str, options: Options) -> Benchmark:
+    settings = {
+        "name": name.replace("/", "-"),
+        "shots": options["shots"],
+        "chat": bool(options["chat"]),
+    }
+    if not given.lower().endswith((".yaml", ".yml")):
+        task, _, revision = given.partition("@")
+        if not revision:
+            raise InputError(
+                f"--benchmark takes {task}@COMMIT, with the commit of the task's data set on the "
+                "hub, or your own task's YAML file."
+            )
+        return Benchmark(task=task, revision=revision, **settings)
+    file = Path(from_here(given))
+    with reading(given):
+        found = re.search(
+            r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", file.read_text("utf-8-sig")
+        )
+    if not found:
+        raise InputError(f"{given} names no task. It needs a line such as `task: quiz`.")
+    return Benchmark(task=found[1], inputs={"tasks": str(file.parent)}, **settings)

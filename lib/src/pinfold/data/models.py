@@ -1,0 +1,117 @@
+"""A trained model as it is scored and sampled: its files, its tokenizer and its context."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection
+
+from pinfold.data.chat import Chat
+from pinfold.data.pretrained import Pretrained
+from pinfold.data.prompts import Prompt
+from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
+from pinfold.data.turns import Message
+from pinfold.spec.components import RUNTIMES
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import digest
+from pinfold.store.runs import NodeFolder
+
+MAX_DEFAULT_SEQ_LEN = 8192
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def checkpoint_at(path: str) -> tuple[NodeFolder, int] | None:
+    """The run and the step, if a model's path is that of a checkpoint."""
+    match = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", path)
+    return (NodeFolder.open(match[1]), int(match[2])) if match else None
+
+
+class Model:
+    def __init__(self, path: str, seq_len: int | None = None, template: str | None = None) -> None:
+        self.path, self.weights = path, Pretrained(path)
+        self._seq_len, self.template = seq_len, template
+        self._chat = functools.cache(self._new_chat)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.path)
+        if tokenizer.learnt_size > (rows := self.weights.model.vocab_size):
+            raise InputError(
+                f"The tokenizer in {self.path} has {tokenizer.size:,} tokens, and the model only "
+                f"{rows:,}. Put the model's own tokenizer there."
+            )
+        tokenizer.check_plain_text()
+        return tokenizer
+
+    @functools.cached_property
+    def seq_len(self) -> int:
+        config = self.weights.config.get("text_config") or self.weights.config
+        most = int(next(filter(None, map(config.get, _POSITIONS)), 0))
+        if most and (self._seq_len or 0) > most:
+            raise InputError(f"{self.path} has {most:,} positions. Lower seq_len to that.")
+        return self._seq_len or min(most or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        ids = {self.tokenizer.eos_id, *self.weights.stop_ids}
+        with contextlib.suppress(InputError):
+            ids |= self._chat("default").frame.closing_ids
+        return frozenset(ids)
+
+    def digest(self) -> str:
+        return digest([self.weights.digest(), tokenizer_digest(self.path)])
+
+    def require_digest(self, expected: str) -> None:
+        if self.digest() != expected:
+            raise PinfoldError(f"The model at {self.path} is not the one in the id. Launch again.")
+
+    def require_template(self) -> None:
+        if not (self.template or self.tokenizer.chat_template):
+            raise InputError(
+                f"The model {self.path} has no chat template, which chats and pairs need. Give "
+                "prompts as plain text, or set chat_template."
+            )
+
+    def runtime(self, packages: Collection[str]) -> str:
+        """The component that suits it, of those that these packages allow."""
+        has_levanter = "marin-levanter" in packages and self.weights.model.is_native
+        return RUNTIMES["levanter" if has_levanter else "torch"]
+
+    def render(self, prompt: Prompt, as_chat: bool) -> str:
+        if isinstance(prompt.content, str) and not as_chat:
+            return prompt.content
+        turns: list[Message] = (
+            [{"role": "user", "content": prompt.content}]
+            if isinstance(prompt.content, str)
+            else prompt.content
+        )
+        chat = self._chat("tool_use" if "tools" in prompt.variables else "default")
+        if chat.frame.is_around(turns[0]["content"]):
+            raise prompt.error(
+                "this prompt has been through a chat template already, and would get a second. "
+                "Give it as plain text, and not as a chat."
+            )
+        return chat.template.render(turns, {**prompt.variables, "add_generation_prompt": True})
+
+    def encode_prompt(self, prompt: Prompt, as_chat: bool) -> list[int]:
+        """As in transformers, a chat's template alone decides on a BOS."""
+        text, tokenizer = self.render(prompt, as_chat), self.tokenizer
+        if as_chat or not isinstance(prompt.content, str):
+            ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
+        else:
+            (ids,) = tokenizer.encode_open([text])
+        if len(ids) >= self.seq_len:
+            raise prompt.error(
+                f"this prompt has {len(ids):,} tokens, which leaves no room in a context of "
+                f"{self.seq_len:,}. Shorten it."
+            )
+        return list(ids) or [self.opening_id]
+
+    @property
+    def opening_id(self) -> int:
+        """What stands before a text's first token, where that must be predicted too."""
+        bos = self.tokenizer.special_id("bos")
+        return self.tokenizer.eos_id if bos is None else bos
+
+    def _new_chat(self, name: str) -> Chat:
+        self.require_template()
+        return Chat(self.tokenizer, self.template, name)

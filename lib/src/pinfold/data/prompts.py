@@ -1,0 +1,78 @@
+"""What a model is asked to go on from: plain text, or the turns of a chat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.data.fields import refuse_media
+from pinfold.data.layouts import history_turns, system_turn
+from pinfold.data.records import Record
+from pinfold.data.turns import Message, read_turns, template_variables
+from pinfold.spec.errors import InputError, brief
+
+_FIELDS = ("messages", "conversations", "prompt", "question", "instruction", "query", "problem")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[Message]
+    where: str = "A prompt"
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    max_tokens: int | None = None
+    """Its own, in place of that of all."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    fields: tuple[str, ...] = ()
+    """Those of its row that it was read from, the main one first."""
+    tokens: list[int] | None = None
+    """If it has been encoded already."""
+
+    @property
+    def shown(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(f"{turn['role']}: {turn['content']}" for turn in self.content)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.where}: {message}")
+
+
+def prompt_of(given: object, where: str) -> Prompt:
+    """Text, a list of turns, or a row as a file would hold it."""
+    row = given if isinstance(given, dict) else {"prompt": given}
+    return read_prompt(Record.of(row, where, split=""))
+
+
+def read_prompt(record: Record, column: str = "text") -> Prompt:
+    """A source's own `column` comes before the usual fields, and `text` after them."""
+    names = (*_FIELDS, "text") if column == "text" else (column.lower(),)
+    if not (name := record.named(names)):
+        raise record.error(
+            f"a prompt is in one of the fields {', '.join(names)}, and this row has: "
+            f"{', '.join(list(record.fields)[:20]) or 'none'}. Rename one, or name its column."
+        )
+    refuse_media(record)
+    content, more = record.fields[name], record.fields.get("input")
+    if not isinstance(content, list):
+        content = record.text(content, "the prompt")
+        if more and more != content:  # Alpaca's layout.
+            content += "\n\n" + record.text(more, "'input'")
+    variables, opening = template_variables(record), system_turn(record) + history_turns(record)
+    if isinstance(content, list) or opening or variables:
+        turns = read_turns(record, content, "user")
+        if not turns or turns[-1]["role"] == "assistant":
+            raise record.error(
+                "a chat must end with a turn for the model to reply to. Remove its last reply."
+            )
+        content = turns if turns[0]["role"] == "system" else opening + turns
+    used = (name, "input", "system", "system_prompt", "history", "chat_template_kwargs")
+    return Prompt(content, record.where, variables, _limit(record), record.fields, used)
+
+
+def _limit(record: Record) -> int | None:
+    given = record.fields.get("max_tokens")
+    if given in (None, ""):
+        return None
+    if not str(given).removesuffix(".0").isdecimal() or not float(given):
+        raise record.error(f"'max_tokens' must be a whole number above 0, not {brief(given)}.")
+    return int(float(given))

@@ -1,0 +1,93 @@
+"""A text while it is being written: how its next token is chosen, and when it ends."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.sampling import Sampling
+
+ROUNDING = 2e-5
+"""Of the largest logit. A batch's other rows move a float32 logit by far less."""
+
+
+class Draft:
+    """Its draws follow from the seed, its prompt and its `key`, and from nothing else."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        limit: int,
+        sampling: Sampling,
+        key: object,
+        stop_ids: Collection[int],
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        self.prompt, self.limit = list(prompt), limit
+        self.written: list[int] = []
+        self.has_stopped = False
+        """By itself, and not at its limit."""
+        self._sampling, self._stop_ids, self._decode = sampling, stop_ids, decode
+        self._tail = max((len(text.encode()) + 1 for text in sampling.stop), default=0)
+        named = json.dumps([sampling.seed, self.prompt, key]).encode()
+        self._draws = np.random.default_rng(list(hashlib.sha256(named).digest()))
+
+    @property
+    def is_done(self) -> bool:
+        return self.has_stopped or len(self.written) >= self.limit
+
+    @property
+    def text(self) -> str:
+        text = self._decode(self.written)
+        ends = (text.find(stop) for stop in self._sampling.stop)
+        return text[: min((end for end in ends if end >= 0), default=len(text))]
+
+    def extend(self, logits: Any, alone: Callable[[list[int]], Any] | None = None) -> None:
+        """Where the batch moves the logits by rounding, `alone` gives them for a close call."""
+        noise = None
+        if self._sampling.temperature:
+            waits = self._draws.standard_exponential(len(logits), np.float32)
+            noise = -np.log(np.maximum(waits, np.float32(1e-30)))
+        margin = ROUNDING * float(np.abs(logits).max()) if alone else 0.0
+        token, is_close = choose(logits, noise, self._sampling, margin)
+        if is_close and alone:
+            token, _ = choose(alone(self.prompt + self.written), noise, self._sampling)
+        if token in self._stop_ids:
+            self.has_stopped = True
+            return
+        self.written.append(token)
+        if self._tail:
+            tail = self._decode(self.written[-self._tail :])
+            self.has_stopped = any(stop in tail for stop in self._sampling.stop)
+
+
+def choose(logits: Any, noise: Any, sampling: Sampling, margin: float = 0.0) -> tuple[int, bool]:
+    """The token, and whether logits within `margin` of these could give another.
+
+    The largest of the logits plus Gumbel noise is a draw from their softmax. Top-p then needs no
+    sorting: a winner outside the nucleus takes every less likely token out of the race with it.
+    """
+    top = logits.max()
+    if not np.isfinite(top):
+        raise PinfoldError("The model's logits are not finite. Its training may have diverged.")
+    scaled = (logits - top) / np.float32(sampling.temperature or 1)
+    margin /= sampling.temperature or 1
+    race, is_close = scaled if noise is None else scaled + noise, False
+    winner = int(race.argmax())
+    if sampling.top_p < 1:
+        weights = np.exp(scaled)
+        nucleus = sampling.top_p * weights.sum()
+        while True:
+            own = scaled[winner]
+            if margin:
+                least = weights @ (scaled > own + margin)
+                most = weights @ (scaled > own - margin) - weights[winner]
+                is_close |= bool(least * (1 - margin) < nucleus <= most * (1 + margin))
+            if weights @ (scaled > own) < nucleus:
+                break
+            race[scaled <= own] = -np.inf
+            winner = int(race.argmax())
+    return winner, is_close or bool(margin and np.count_nonzero(race > race[winner] - margin) > 1)

@@ -1,0 +1,77 @@
+"""A trained model with its tokenizer, to score and to sample, on whichever engine."""
+
+import collections
+import functools
+import itertools
+import pkgutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from pinfold.data.models import Model
+from pinfold.data.prompts import Prompt
+from pinfold.data.questions import Option
+from pinfold.engines.drafts import Draft
+from pinfold.spec.sampling import Sampling
+
+_CHUNK_PROMPTS = 1024
+
+
+class Scored(NamedTuple):
+    """Of an option's scored tokens."""
+
+    log_prob: float
+    is_greedy: bool
+    """Each of them was the likeliest."""
+
+
+class Runtime(Protocol):
+    """Made from a `Model`. It computes in float32, on one device."""
+
+    def score(self, options: Sequence[Option]) -> list[Scored]:
+        """The tokens that several options open with may be computed once."""
+
+    def write(self, drafts: Sequence[Draft]) -> None:
+        """Extends each until it is done. On a CPU, none depends on the others."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """Without the prompt, and without what it stopped at."""
+    tokens: list[int]
+    stopped: bool
+    """False if it ran into `max_tokens`, or into the end of the model's context."""
+
+
+class Loaded:
+    """The weights are read when they are first needed."""
+
+    def __init__(self, model: Model, runtime: str) -> None:
+        self.model, self._component = model, runtime
+
+    @functools.cached_property
+    def runtime(self) -> Runtime:
+        runtime: Runtime = pkgutil.resolve_name(self._component)(self.model)
+        return runtime
+
+    def sample(
+        self, prompts: Iterable[Prompt], sampling: Sampling, salt: Any = None
+    ) -> Iterator[tuple[Prompt, list[Completion]]]:
+        """A prompt that comes again gets new draws, which also follow from `salt`."""
+        model, seen = self.model, collections.Counter[int]()
+        decode = functools.partial(model.tokenizer.backend.decode, skip_special_tokens=False)
+
+        def drafts_for(prompt: Prompt) -> list[Draft]:
+            ids = prompt.tokens or model.encode_prompt(prompt, sampling.chat)
+            limit = min(prompt.max_tokens or sampling.max_tokens, model.seq_len - len(ids))
+            before = seen[hash(tuple(ids))]
+            seen[hash(tuple(ids))] += 1
+            keys = ([number, before, before and salt] for number in range(sampling.count))
+            return [Draft(ids, limit, sampling, key, model.stop_ids, decode) for key in keys]
+
+        for chunk in itertools.batched(prompts, max(1, _CHUNK_PROMPTS // sampling.count)):
+            drafts = list(map(drafts_for, chunk))
+            self.runtime.write(list(itertools.chain(*drafts)))
+            for prompt, own in zip(chunk, drafts, strict=True):
+                yield prompt, [Completion(d.text, d.written, d.has_stopped) for d in own]

@@ -1,0 +1,126 @@
+"""Scoring and sampling with transformers, for any causal family."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache, GenerationConfig
+
+from pinfold.data.models import Model
+from pinfold.data.questions import Option
+from pinfold.data.trees import in_forests
+from pinfold.engines import processor
+from pinfold.engines.drafts import Draft
+from pinfold.engines.runtime import Scored
+from pinfold.engines.torch import families
+from pinfold.engines.torch.batches import one_a_row
+from pinfold.engines.torch.decoder import Decoder
+from pinfold.machine import usable_cores
+
+_FOREST_TOKENS, _PASS_TOKENS = 1024, 16_384
+"""Of a pass that scores: with shared tokens counted once, and as attention takes them."""
+_ROWS, _BATCH_TOKENS = 64, 32_768
+
+
+class TorchRuntime:
+    def __init__(self, model: Model) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if self._device.type == "cpu":
+            processor.keep_freed_memory()
+            torch.set_num_threads(usable_cores())
+        self._inner = families.from_weights(model.weights.model, model.seq_len, model.path)
+        # Its own would add penalties, or force tokens.
+        self._inner.generation_config = GenerationConfig()
+        self._usual_attention = self._inner.config._attn_implementation
+        self._decoder = Decoder(self._inner, lambda _, batch: batch, model.seq_len).eval()
+        self._scoring_attention = self._inner.config._attn_implementation
+        self._decoder.to(self._device)
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def score(self, options: Sequence[Option]) -> list[Scored]:
+        self._inner.set_attn_implementation(self._scoring_attention)
+        found = {}
+        for numbers in self._passes(options):
+            batch = one_a_row([options[number] for number in numbers])
+            logits, targets, _ = self._decoder.predict(
+                {name: one.to(self._device) for name, one in batch.items()}
+            )
+            chosen = logits.gather(1, targets[:, None])[:, 0]
+            each = torch.stack([chosen - logits.logsumexp(1), chosen == logits.amax(1)])
+            counts = [int(options[number].scored.sum()) for number in numbers]
+            for number, own in zip(numbers, each.cpu().double().split(counts, 1), strict=True):
+                found[number] = Scored(float(own[0].sum()), bool(own[1].all()))
+        return [found[number] for number in range(len(options))]
+
+    def _passes(self, options: Sequence[Option]) -> Iterator[Sequence[int]]:
+        # Without packing nothing is shared, and logits are made for every token.
+        most = _PASS_TOKENS if self._decoder.is_packed else _FOREST_TOKENS
+        for numbers in in_forests(options, _FOREST_TOKENS):
+            longest = max(len(options[number].tokens) for number in numbers)
+            yield from itertools.batched(numbers, max(1, most // longest))
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def write(self, drafts: Sequence[Draft]) -> None:
+        self._inner.set_attn_implementation(self._usual_attention)
+        if not self._decoder.is_packed:  # Then padding may reach its state too.
+            for draft in drafts:
+                self._write_alone(draft)
+            return
+        waiting = sorted(drafts, key=lambda one: -len(one.prompt))
+        while waiting:
+            longest = len(waiting[0].prompt) + max(one.limit for one in waiting[:_ROWS])
+            count = min(_ROWS, max(1, _BATCH_TOKENS // longest))
+            self._write_together(waiting[:count])
+            del waiting[:count]
+
+    def _write_together(self, drafts: list[Draft]) -> None:
+        """Unlike in `generate`, a row leaves the batch as soon as it is done."""
+        width, cache = (
+            max(len(one.prompt) for one in drafts),
+            DynamicCache(config=self._inner.config),
+        )
+        tokens = self._placed([[0] * (width - len(d.prompt)) + d.prompt for d in drafts])
+        mask = self._placed([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts])
+        alone = self._alone if self._device.type == "cpu" else None
+        while drafts:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            logits = self._last_logits(
+                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache
+            )
+            for draft, own in zip(drafts, logits, strict=True):
+                draft.extend(own, alone)
+            going = [number for number, draft in enumerate(drafts) if not draft.is_done]
+            if len(going) < len(drafts):
+                cache.reorder_cache(self._placed(going))
+                drafts, mask = [drafts[number] for number in going], mask[going]
+            tokens = self._placed([draft.written[-1:] for draft in drafts])
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+
+    def _alone(self, tokens: list[int]) -> Any:
+        return self._last_logits(self._placed([tokens]))[0]
+
+    def _last_logits(self, tokens: Any, **state: Any) -> Any:
+        only_last = {"logits_to_keep": 1} if self._decoder.keeps_some_logits else {}
+        found = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
+        return found.logits[:, -1].float().cpu().numpy()
+
+    def _write_alone(self, draft: Draft) -> None:
+        def force(_: Any, logits: Any) -> Any:
+            draft.extend(logits[0].float().cpu().numpy())
+            forced = torch.full_like(logits, -np.inf)
+            forced[0, (draft.written or [0])[-1]] = 0
+            return forced
+
+        tokens = self._placed([draft.prompt])
+        self._inner.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=draft.limit,
+            logits_processor=[force],
+            stopping_criteria=[lambda *_, **__: self._placed([draft.is_done]).bool()],
+        )
+
+    def _placed(self, numbers: Any) -> Any:
+        return torch.tensor(numbers, dtype=torch.int64, device=self._device)

@@ -1,0 +1,171 @@
+"""Scoring a trained model on sets of rows, and the benchmarks of lm-evaluation-harness."""
+
+import re
+from typing import Any, ClassVar
+
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options, check_runtime
+from pinfold.spec.corpus import check_plain_source
+from pinfold.spec.data import SET_KINDS, Source, check_path
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.kinds import Count, Index
+from pinfold.spec.sampling import Sampling
+
+BENCHMARK_SCORER = "pinfold.work.evaluate.benchmarks:score_benchmark"
+CHECKPOINT_EXPORTER = "pinfold.work.evaluate.checkpoints:export_for_scoring"
+BENCHMARK_FILE = "benchmark.json"
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+class Choices(Spec):
+    """Multiple-choice questions."""
+
+    shorthand = "source"
+
+    source: Source
+    shots: Index = 0
+    """How many solved examples stand before each question: the first that are not itself."""
+    examples: Source | None = None
+    """Default: `source`."""
+
+    def _check(self) -> None:
+        if self.examples and not self.shots:
+            raise InputError(f"The examples of {self.source.path} would be ignored. Set shots.")
+
+
+class Answers(Sampling):
+    """Prompts whose generated answers are scored. By default, one must equal the row's."""
+
+    shorthand = "source"
+
+    source: Source
+    pattern: str | None = None
+    """Its first match, or that match's first group, is taken for the answer."""
+    function: str | None = None
+    """`MODULE:NAME` of `function(text, row, **options)`, which returns a number, or several."""
+    options: dict | None = None  # type: ignore[type-arg]
+
+    def _check(self) -> None:
+        super()._check()
+        if self.function is not None:
+            check_component(self.function, "The function of a set of answers", "judge:is_right")
+            check_options(self.options or {}, self.function)
+        if self.function and self.pattern is not None:
+            raise InputError("Answers are scored by a pattern or by a function. Keep one.")
+        if self.options and not self.function:
+            raise InputError("The options of a set of answers go with its function. Name one.")
+        try:
+            re.compile(self.pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"{brief(self.pattern)} is no regular expression: {error}.") from None
+
+
+class Samples(Sampling):
+    """Prompts whose replies are only kept, for people to read."""
+
+    shorthand = "source"
+
+    source: Source | None = None
+    prompts: tuple[object, ...] = ()
+    """In place of a source. Each is text, or a list of a chat's turns."""
+
+    def _check(self) -> None:
+        super()._check()
+        if bool(self.source) == bool(self.prompts):
+            raise InputError("Samples takes either a source or a list of prompts.")
+        check_options({"prompts": self.prompts}, "Samples")
+
+
+class Benchmark(Artifact):
+    """A task of lm-evaluation-harness with its data, fetched once. Evaluations read only this."""
+
+    extra: ClassVar[str | None] = "benchmarks"
+
+    function: str = "pinfold.work.evaluate.benchmark_data:fetch_benchmark"
+    task: str
+    """The name of a task or a group. `inputs={"tasks": FOLDER}` adds your own YAML files."""
+    revision: str | None = None
+    """The commit of its data set on the hub, unless its YAML file has one."""
+    shots: Index | None = None
+    """Default: the task's own."""
+    chat: bool = False
+    """Put its prompts through the model's chat template."""
+
+    def _check(self) -> None:
+        super()._check()
+        if self.revision is not None and not COMMIT.fullmatch(self.revision):
+            raise InputError(
+                f"The revision of {self.name} must be all 40 digits of a commit, not "
+                f"{brief(self.revision)}: a branch or a tag can move."
+            )
+        if not (self.revision or self.inputs):
+            raise InputError(
+                f"{self.name} needs the revision of its data set on the hub, so that its data "
+                'cannot change. For a task of your own, give inputs={"tasks": FOLDER}.'
+            )
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+
+class Evaluate(Artifact):
+    """Scores a model on sets, by name. It trains nothing, and each set is scored only once."""
+
+    uses_a_model: ClassVar[bool] = True
+
+    function: str = "pinfold.work.evaluate.sets:evaluate"
+    model: str
+    """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
+    step: Index | None = None
+    """One of the run's kept checkpoints. Default: its end."""
+    texts: dict[str, Source] | None = None
+    pairs: dict[str, Source] | None = None
+    tasks: dict[str, Choices] | None = None
+    answers: dict[str, Answers] | None = None
+    samples: dict[str, Samples] | None = None
+    benchmarks: dict[str, str] | None = None
+    """Each is a `Benchmark`."""
+    rows: Count | None = None
+    """Score only the first so many of each set."""
+    seq_len: Count | None = None
+    """Default: the model's positions, up to 8,192."""
+    chat_template: str | None = None
+    """Jinja text, in place of the model's own."""
+    engine: str | None = None
+    """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
+
+    def _check(self) -> None:
+        super()._check()
+        check_path(self.model, f"The model of {self.name}")
+        check_runtime(self.engine)
+        if not self.sets:
+            raise InputError(f"{self.name} has nothing to score. Give it {', '.join(SET_KINDS)}.")
+        if self.inputs or self.options:
+            raise InputError(f"{self.name} takes no inputs or options. Give it sets, by name.")
+        for setting, source in self.sources.items():
+            check_plain_source(self.name, setting, source, allowed=["ignore"])
+        groups = {split.partition("/")[0] for split in self.sets if "/" in split}
+        for split in groups & set(self.sets):
+            raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")
+
+    @property
+    def sets(self) -> dict[str, Any]:
+        """By split, which is the setting's path, as in `tasks.quiz`."""
+        kinds = ((kind, getattr(self, kind) or {}) for kind in SET_KINDS)
+        return {f"{kind}.{name}": one for kind, named in kinds for name, one in named.items()}
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+    @property
+    def components(self) -> list[str]:
+        return list(dict.fromkeys(one for split in self.sets for one in self.components_of(split)))
+
+    def components_of(self, split: str) -> list[str]:
+        """The code that decides one set's scores."""
+        is_benchmark = split.startswith("benchmarks.")
+        own = BENCHMARK_SCORER if is_benchmark else getattr(self.sets[split], "function", None)
+        return [self.function, *filter(None, [self.engine, own])]

@@ -1,0 +1,1 @@
+"""Scoring a trained model on an evaluation's sets."""

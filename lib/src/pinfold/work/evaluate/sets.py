@@ -1,0 +1,118 @@
+"""An evaluation's function: each set is scored unless the store has its scores for this model."""
+
+import contextlib
+import functools
+import math
+import pkgutil
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pinfold.data.blocks import ArrayFile
+from pinfold.data.cached import publish, summary_of
+from pinfold.data.files import require_unchanged
+from pinfold.data.models import Model, checkpoint_at
+from pinfold.data.sets import read_set
+from pinfold.engines.runtime import Loaded
+from pinfold.spec.errors import InputError
+from pinfold.spec.evaluation import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, Evaluate
+from pinfold.spec.job import ArtifactJob
+from pinfold.store.documents import Document, digest, write_document
+from pinfold.store.location import Location
+from pinfold.store.runs import Store
+from pinfold.store.scores import SCORES, flat_metrics, rows_file
+from pinfold.work.evaluate import generations, likelihoods
+from pinfold.work.evaluate.sheet import Sheet
+
+_SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
+    "texts": likelihoods.score_texts,
+    "pairs": likelihoods.score_pairs,
+    "tasks": likelihoods.score_tasks,
+    "answers": generations.score_answers,
+    "samples": generations.keep_samples,
+}
+
+
+def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float | None]:
+    shelf = Store.open(job.store).shared_cache / "scores"
+    sets: dict[str, Document] = {}
+    metrics: dict[str, Document] = {}
+    with contextlib.ExitStack() as stack:
+        loaded = functools.cache(lambda: _load(settings, job, stack))
+        for split, known in job.header["sets"].items():
+            entry = shelf / known["key"]
+            if (summary := summary_of(entry, math.inf)) is None:
+                print(f"Scoring {split}")
+                summary = _score(loaded(), settings, split, job, entry)
+            else:
+                print(f"{split} has been scored on this model before")
+            rows = ArrayFile(entry / "rows", "<u1").read_bytes(0)
+            (Location.parse(out) / rows_file(split)).write(rows)
+            sets[split] = {"count": summary["count"], "notes": summary["notes"]}
+            metrics |= _named(split, summary["metrics"], known["measure"])
+    scores = {"sets": sets, "metrics": metrics | _of_groups(metrics)}
+    write_document(Location.parse(out) / SCORES, scores)
+    return flat_metrics(scores)
+
+
+def _load(settings: Evaluate, job: ArtifactJob, stack: contextlib.ExitStack) -> Loaded:
+    path = settings.model
+    if checkpoint_at(path):
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-")))
+        path = pkgutil.resolve_name(CHECKPOINT_EXPORTER)(path, job, scratch)
+    else:
+        Model(path).require_digest(job.inputs["model"])
+    return Loaded(Model(path, settings.seq_len, settings.chat_template), settings.engine or "")
+
+
+def _score(
+    loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
+) -> Document:
+    kind, own = split.partition(".")[0], settings.sets[split]
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        (folder := Path(scratch, "entry")).mkdir()
+        with (folder / "rows").open("wb") as file:
+            sheet = Sheet(file)
+            if kind in _SCORERS:
+                _SCORERS[kind](loaded, read_set(settings, split), own, sheet)
+            else:
+                scorer = pkgutil.resolve_name(BENCHMARK_SCORER)
+                scorer(loaded, own, job.inputs[split], settings.rows, sheet, Path(scratch))
+        if not sheet.rows:
+            why = "; ".join(f"{count:,} {note}" for note, count in sheet.notes.items())
+            raise InputError(f"No row of {split} could be scored: {why}.")
+        for name, source in settings.sources.items():
+            require_unchanged(source, job.inputs[name])
+        publish(folder, summary := sheet.summary(), entry)
+    return summary
+
+
+def _named(split: str, metrics: Mapping[str, Document], measure: str) -> dict[str, Document]:
+    """Under the names that they have in training."""
+    return {
+        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in one.items() if k != "tokens"}
+        | {"split": split, "column": name, "measure": digest([measure, one.get("tokens")])[:16]}
+        for name, one in metrics.items()
+    }
+
+
+def _of_groups(metrics: Mapping[str, Document]) -> dict[str, Document]:
+    """As in training, each task of a group counts the same."""
+    groups: dict[str, list[Document]] = {}
+    for one in metrics.values():
+        group, is_member, _ = one["split"].partition("/")
+        if is_member and group.startswith("tasks."):
+            groups.setdefault(f"eval/{group.replace('.', '/')}/{one['column']}", []).append(one)
+    found = {}
+    for name, members in groups.items():
+        errors = [one["stderr"] for one in members]
+        found[name] = {
+            "value": statistics.fmean(one["value"] for one in members),
+            "stderr": None if None in errors else math.hypot(*errors) / len(members),
+            "count": sum(one["count"] for one in members),
+            "measure": digest([one["measure"] for one in members])[:16],
+            "is_mean": False,
+        }
+    return found

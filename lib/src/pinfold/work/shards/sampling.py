@@ -1,0 +1,41 @@
+"""The function of a `Sample`: a model's text for each row of one part."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator
+
+from pinfold.data.models import Model
+from pinfold.data.prompts import Prompt, read_prompt
+from pinfold.data.readers import Row
+from pinfold.data.records import Record
+from pinfold.engines.runtime import Loaded
+from pinfold.spec.job import ArtifactJob
+from pinfold.spec.sampling import Sample
+
+
+def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[Row]:
+    loaded = _loaded(settings.model, settings.chat_template, settings.engine, job.inputs["model"])
+
+    def prompt_in(row: Row) -> Prompt:
+        record = Record.of(row, "its row", split="")
+        if settings.into.lower() in record.fields:
+            raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
+        prompt = read_prompt(record, settings.source.column)
+        loaded.model.encode_prompt(
+            prompt, settings.chat
+        )  # Raises while the row is the current one.
+        return prompt
+
+    rows, again = itertools.tee(rows)
+    # A map seeds `random` by its part, so a prompt that is repeated gets new draws in each.
+    written = loaded.sample(map(prompt_in, again), settings, salt=random.getrandbits(64))
+    for row, (_, completions) in zip(rows, written, strict=True):
+        for one in completions:
+            yield row | {settings.into: one.text, "stopped": one.stopped}
+
+
+@functools.cache
+def _loaded(path: str, template: str | None, runtime: str, expected: str) -> Loaded:
+    (model := Model(path, template=template)).require_digest(expected)
+    return Loaded(model, runtime)
