@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 import pinfold as pf
 from pinfold.project.results import encode_results, read_results, scores_among
@@ -32,7 +33,7 @@ SWEEP = """
         )
         for number, run in enumerate(sweep)
     ]
-    winner = pf.best(scores, "eval/tasks/quiz/accuracy", name="winner")
+    winner = pf.best(scores, "eval/texts/held_out/bits_per_byte", name="winner")
     return [*scores, tiny.override({"name": "more", "train.init": pf.Init(run=winner)})]
 """
 
@@ -77,14 +78,12 @@ def test_two_models_are_compared_on_paired_rows(swept):
     (found,) = (c for c in said["comparisons"] if c["metric"] == "eval/tasks/quiz/loss")
     poor, good = (rows_of(made[f"scores-{n}"], "tasks/quiz") for n in (0, 1))
     apart = [a["scores"]["loss"] - b["scores"]["loss"] for a, b in zip(good, poor, strict=True)]
-    from scipy import stats
-
     interval = stats.ttest_1samp(apart, 0).confidence_interval()
     assert found["interval"] == pytest.approx(list(interval), rel=1e-3)
 
 
 def test_the_ranking_the_data_frame_and_the_report_take_the_scores(swept):
-    ranked = swept("status", "--metric", "eval/tasks/quiz/accuracy").json["ranking"]
+    ranked = swept("status", "--metric", "eval/texts/held_out/bits_per_byte").json["ranking"]
     assert ranked[0]["name"] == "tiny-lr5e-2"
     frame = pf.load_runs(swept.folder / "runs").set_index("name")
     assert frame.loc["tiny-lr5e-2", "eval/tasks/quiz/accuracy"] == 0.75
@@ -158,8 +157,8 @@ def test_a_run_of_a_release_is_scored(trained, tmp_path):
 
 def test_a_model_makes_data_for_the_next_run_whatever_the_shards(tmp_path):
     body = """
-        more = {"temperature": 1, "max_tokens": 5, "count": 2, "into": "text"}
-        written = pf.Sample(name="written", model=tiny, source="next.jsonl", part_bytes=times, **more)
+        more = {"temperature": 1, "max_tokens": 5, "count": 2, "into": "text", "part_bytes": times}
+        written = pf.Sample(name="written", model=tiny, source="next.jsonl", **more)
         return [tiny.override({"name": "student", "data.train": written, "train.steps": 2})]
     """
     experiment = with_sets(tmp_path / "exp", body)
