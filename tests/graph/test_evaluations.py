@@ -166,11 +166,12 @@ def test_a_model_makes_data_for_the_next_run_whatever_the_shards(tmp_path):
     def rows(part_bytes):
         made = nodes(experiment("--times", part_bytes))
         assert made["student"]["state"] == "done"
-        files = sorted(Path(made["written"]["path"]).glob("**/*.jsonl*"))
-        return len(files), [row for file in files for row in tiny.read_jsonl(file)]
+        lines = Path(made["written"]["path"], "next.jsonl").read_text().splitlines()
+        return made["student"]["id"], list(map(json.loads, lines))
 
-    (one, whole), (many, parted) = rows(10_000), rows(100)
-    assert one == 1 < many and len(whole) == 16 and whole == parted
+    student, whole = rows(10_000)
+    assert len(whole) == 16 and len({row["text"] for row in whole}) > 8
+    assert rows(100) == (student, whole)
 
 
 def test_pairs_are_scored_through_the_template(tmp_path):

@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import fsspec
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pinfold as pf
@@ -25,11 +24,6 @@ def sentences(count, seed, shortest=3, longest=20):
 def write_jsonl(file, texts, column="text"):
     Path(file).write_text("".join(json.dumps({column: text}) + "\n" for text in texts))
     return str(file)
-
-
-def read_jsonl(file):
-    with fsspec.open(str(file), "rt", compression="infer") as lines:
-        return list(map(json.loads, lines))
 
 
 def write_tokenizer(folder, words=WORDS, **config):

@@ -117,7 +117,7 @@ def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[D
 
 
 def _start(run: Document) -> list[str | None]:
-    return [run["facts"]["data"].get(name) for name in ("init", "weights")]
+    return [run["facts"]["data"].get(name) for name in ("init", "weights", "train")]
 
 
 def _over_seeds(runs: Sequence[Document], metrics: Sequence[str]) -> Document:

@@ -39,7 +39,9 @@ class Scored:
 
     @property
     def digests(self) -> set[str]:
-        return {d for one in self.evaluations for d in (one.model, one.record["inputs"]["model"])}
+        """By which a run may name it as its start."""
+        files = (one.record["scored"].get("files_sha256") for one in self.evaluations)
+        return {*(one.model for one in self.evaluations), *filter(None, files)}
 
 
 def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:

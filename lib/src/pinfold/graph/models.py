@@ -175,6 +175,7 @@ def _of_folder(site: Site, node: Artifact, path: str, scored: Scored) -> Located
     if not is_native and node.get("engine") in ("levanter", RUNTIMES["levanter"]):
         raise InputError(f'{node.name}: Levanter lacks the family of {path}. Set engine="torch".')
     has_levanter = is_native and _LOCKED["levanter"] in _packages(site)
+    scored["files_sha256"] = model.weights.digest()
     return Located(path, model.digest(), _runtime(site, node, has_levanter), scored)
 
 
