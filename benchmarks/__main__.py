@@ -1,6 +1,6 @@
 """Every speed target, as a ratio in one run. Exits 1 if one is missed.
 
-Leave the machine idle. It takes about 90 minutes on two cores, half of it for `dpo` and `sft`.
+Leave the machine idle. It takes about 100 minutes on two cores, half of it for `dpo` and `sft`.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, dpo, launching, report, sft, streaming, tokenizing
+from benchmarks import checking, dpo, inference, launching, report, sft, streaming, tokenizing
 from benchmarks.timing import uv_run
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.worker.environment import keep_libraries_at_home
@@ -24,6 +24,8 @@ BENCHMARKS = {
     "files": streaming.files,
     "streaming": streaming.workers,
     "checking": checking.cost,
+    "choices": inference.choices,
+    "samples": inference.samples,
     "dpo": dpo.sweep,
     "sft": sft.sweep,
 }

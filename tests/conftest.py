@@ -125,6 +125,7 @@ def pytest_collection_modifyitems(items):
         "test_sft.py",
         "test_ideas.py",
         "test_dpo.py",
+        "test_inference.py",
         "test_slurm.py",
         "test_pinned.py",
         "test_torch.py",
@@ -140,6 +141,7 @@ def pytest_collection_modifyitems(items):
         "test_pipelines.py",
         "test_s3.py",
         "test_extending.py",
+        "test_evaluations.py",
         "test_functions.py",
     ]
     rank = {name: position for position, name in enumerate(longest)}

@@ -14,7 +14,7 @@ from support import chat, releases, tiny
 from support.launching import record
 from support.pipeline import nodes, rewrite
 from support.repos import pinfold
-from support.scoring import log_of, rows_of, with_sets
+from support.scoring import log_of, questions, rows_of, with_sets
 
 SWEEP = """
     sweep = pf.sweep(tiny.override({"train.steps": 24}), {"optimizer.lr": [1e-4, 5e-2]})
@@ -85,6 +85,9 @@ def test_two_models_are_compared_on_paired_rows(swept):
 def test_the_ranking_the_data_frame_and_the_report_take_the_scores(swept):
     ranked = swept("status", "--metric", "eval/texts/held_out/bits_per_byte").json["ranking"]
     assert ranked[0]["name"] == "tiny-lr5e-2"
+    options = ["status", "--metric", "eval/answers/own/words"]
+    assert "Add --best" in swept(*options, code=2).err
+    assert swept(*options, "--best", "lowest").json["ranking"]
     frame = pf.load_runs(swept.folder / "runs").set_index("name")
     assert frame.loc["tiny-lr5e-2", "eval/tasks/quiz/accuracy"] == 0.75
     swept("report")
@@ -155,23 +158,68 @@ def test_a_run_of_a_release_is_scored(trained, tmp_path):
     assert said["runs"] == [] and said["artifacts"][0]["final"]["eval/texts/news/count"] == 10
 
 
-def test_a_model_makes_data_for_the_next_run_whatever_the_shards(tmp_path):
+def test_a_model_makes_data_for_the_next_run_whatever_the_workers(tmp_path):
     body = """
-        more = {"temperature": 1, "max_tokens": 5, "count": 2, "into": "text", "part_bytes": times}
-        written = pf.Sample(name="written", model=tiny, source="next.jsonl", **more)
+        more = {"temperature": 1, "max_tokens": 12, "into": "text", "part_bytes": 100}
+        written = pf.Sample(name="written", model=tiny, source="again.jsonl", **more)
         return [tiny.override({"name": "student", "data.train": written, "train.steps": 2})]
     """
     experiment = with_sets(tmp_path / "exp", body)
+    chat.write_rows(experiment.folder / "again.jsonl", [{"prompt": "w1"}] * 20)
+    made = nodes(experiment("--map-workers", 1))
+    assert made["student"]["state"] == "done"
+    lines = Path(made["written"]["path"], "again.jsonl").read_text().splitlines()
+    texts = [json.loads(line)["text"] for line in lines]
+    long = [text for text in texts if len(text.split()) > 4]
+    assert len(texts) == 20 and len(set(long)) == len(long) > 8
+    again = nodes(experiment("--map-workers", 2, "--store", tmp_path / "other"))
+    assert again["student"]["id"] == made["student"]["id"]
 
-    def rows(part_bytes):
-        made = nodes(experiment("--times", part_bytes))
-        assert made["student"]["state"] == "done"
-        lines = Path(made["written"]["path"], "next.jsonl").read_text().splitlines()
-        return made["student"]["id"], list(map(json.loads, lines))
 
-    student, whole = rows(10_000)
-    assert len(whole) == 16 and len({row["text"] for row in whole}) > 8
-    assert rows(100) == (student, whole)
+def test_fewer_rows_stand_beside_the_whole_set_and_never_in_its_place(trained):
+    rewrite(trained, 'return [pf.Evaluate(name="a", model=tiny, tasks={"quiz": "quiz.jsonl"})]')
+    assert trained("evaluate", "--only", "tiny").json["scores"][0]["count"] == 12
+    assert trained("evaluate", "--only", "tiny", "--rows", 3).json["scores"][0]["count"] == 3
+    assert list(pf.load_runs(trained.folder / "runs")["eval/tasks/quiz/count"]) == [12]
+    trained("report")
+    assert "tasks/quiz/accuracy [2]" in (trained.folder / "report.html").read_text()
+
+
+def test_the_winning_step_is_sampled_and_tuned(tmp_path):
+    body = """
+        run = tiny.override({"checkpoints.every": 4, "checkpoints.export_every": 4})
+        sets = {"texts": {"news": "news.jsonl"}}
+        steps = [pf.Evaluate(name=f"at-{n}", model=run, step=n, **sets) for n in (8, 12)]
+        worst = pf.best(steps, "eval/texts/news/loss", highest=True, name="worst")
+        return [worst, tiny.override({"name": "more", "data.tokenizer": worst, "train.steps": 1})]
+    """
+    experiment = with_sets(tmp_path / "exp", body)
+    assert record(nodes(experiment())["more"]["path"])["spec"]["data"]["tokenizer"].endswith(
+        "/hf-step-8"
+    )
+    said = experiment("sample", "--only", "worst", "--prompt", "w1", "--max-tokens", 1).json
+    assert [one["name"] for one in said["samples"]] == ["tiny-step8"]
+
+
+@pytest.mark.engine
+def test_a_benchmark_goes_through_the_harness_and_only_its_own_files_count(trained):
+    tasks = trained.folder / "tasks"
+    (tasks / "_base").write_text((tasks / "follows.yaml").read_text().partition("\n")[2])
+    (tasks / "follows.yaml").write_text("task: follows\ninclude: _base\n")
+    options = ["--benchmark", "tasks/follows.yaml", "--task", "quiz.jsonl", "--shots", 2]
+    made = nodes(trained("evaluate", *options))["tiny-scores"]
+    ours, theirs = rows_of(made, "tasks/quiz"), rows_of(made, "benchmarks/follows")
+    for own, other in zip(ours, theirs, strict=True):
+        assert own["log_probs"] == pytest.approx([one[0] for one in other["responses"]["none"]])
+    for own, other in (("accuracy", "acc"), ("accuracy_per_character", "acc_norm")):
+        for ending in ("", "_stderr"):
+            expected = made["final"][f"eval/benchmarks/follows/{other}{ending}"]
+            assert made["final"][f"eval/tasks/quiz/{own}{ending}"] == pytest.approx(expected)
+    (tasks / "other.yaml").write_text("task: other\ninclude: _base\n")
+    assert nodes(trained("evaluate", *options))["tiny-scores"]["id"] == made["id"]
+    chat.write_rows(tasks / "quiz.jsonl", questions(8))
+    changed = nodes(trained("evaluate", *options))["tiny-scores"]
+    assert changed["final"]["eval/benchmarks/follows/count"] == 8
 
 
 def test_pairs_are_scored_through_the_template(tmp_path):

@@ -125,3 +125,24 @@ def test_committed_results_must_match_in_their_runs_and_ids(pair):
     assert "its id is now moved" in str(moved) and "lock:" in str(moved)
     assert "no longer" in str(gone) and "new run" in str(added)
     assert compare_sweeps([old], [new], None, False)[0].verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    ("metric", "after", "tolerance", "verdict"),
+    [
+        ("accuracy", 0.5, None, "identical"),
+        ("accuracy", 0.55, None, "within tolerance"),
+        ("accuracy", 0.55, 0.0, "different"),
+        ("accuracy", 0.7, None, "different"),
+        ("loss", 0.5001, None, "within tolerance"),
+        ("loss", 0.55, None, "different"),
+        ("loss", None, None, "different"),
+    ],
+)
+def test_a_count_may_move_by_its_error_and_a_loss_may_not(metric, after, tolerance, verdict):
+    old, new = (
+        [{"name": "a", "id": "1", "scores": {f"eval/{metric}": v, f"eval/{metric}_stderr": 0.1}}]
+        for v in (0.5, after)
+    )
+    assert [one.verdict for one in compare_sweeps(old, new, tolerance, False)] == [verdict]
+    assert compare_sweeps([], new, tolerance, False) == []

@@ -10,7 +10,7 @@ import pytest
 import pinfold as pf
 from pinfold.project.lock import Lock
 from pinfold.project.project import experiment_folders
-from pinfold.project.results import read_outcome, read_results
+from pinfold.project.results import read_outcome, read_results, scores_among
 from pinfold.project.verdict import compare_sweeps
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
@@ -33,13 +33,14 @@ def smoke_on_the_live_lib(folder):
     if key not in _trained:
         is_torch = "torch" in {package.name for package in Lock.read(folder).needed_here()}
         experiment = Experiment(folder, python_of(folder.name) if is_torch else sys.executable)
-        runs = experiment("--scale", "smoke").runs
-        _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in runs]
+        said = experiment("--scale", "smoke")
+        _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
+        _trained[key] += scores_among(said.json["artifacts"])
     return _trained[key]
 
 
 def assert_gives_its_curves(folder):
-    committed = read_results(folder, "smoke")
+    committed = read_results(folder, "smoke", with_scores=True)
     verdicts = compare_sweeps(committed, smoke_on_the_live_lib(folder), None, False)
     assert verdicts and [str(one) for one in verdicts if one.verdict == "different"] == []
 
@@ -57,6 +58,21 @@ def test_todays_experiment_gives_its_committed_curves_on_the_live_lib(name, tmp_
     shutil.copytree(ROOT / "experiments" / name, tmp_path / "experiments" / name, ignore=derived)
     shutil.copytree(ROOT / "shared/data", tmp_path / "shared/data")
     assert_gives_its_curves(tmp_path / "experiments" / name)
+    if name == "exp5000":  # Here, since it has just been trained.
+        assert_another_beta_reruns_only_dpo(
+            Experiment(tmp_path / "experiments" / name, python_of(name))
+        )
+
+
+def assert_another_beta_reruns_only_dpo(experiment):
+    def records():
+        files = experiment.folder.glob("runs/**/record.json")
+        return {file: file.read_bytes() for file in files}
+
+    before = records()
+    experiment("--scale", "smoke", "--beta", "0.5")
+    made = [json.loads(text) for file, text in records().items() if before.get(file) != text]
+    assert sorted(one["name"] for one in made) == ["dpo", "dpo-scores"]
 
 
 def test_every_release_with_fixtures_is_tested():

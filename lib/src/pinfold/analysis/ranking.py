@@ -5,15 +5,15 @@ Runs are ranked only against those whose metrics mean the same. Each run here ha
 
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pinfold.analysis.comparable import comparable_groups, unlike
 from pinfold.analysis.tables import table
 from pinfold.project.differences import shown
-from pinfold.spec.artifact import is_high_good
 from pinfold.store.documents import Document
 
-_METRICS = ("eval/dpo_accuracy", "eval/loss")
+_METRICS = {"eval/dpo_accuracy": True, "eval/loss": False}
+"""Whether the highest value of each is the best."""
 _DERIVED = (
     "train.steps",
     "schedule.",
@@ -26,12 +26,12 @@ _DERIVED = (
 """Settings that planning may work out from others, and that so move with them."""
 
 
-def ranking(runs: Sequence[Document], metric: str | None = None) -> list[Document]:
+def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> list[Document]:
     """Group by group, and each from its best. By default that is by loss, but DPO ranks by
     accuracy first, as published: its losses at two betas cannot be compared."""
-    metrics = (metric,) if metric else _METRICS
-    main, ranked = metrics[-1], []
-    candidates = (run for run in runs if metric or not run["rung"])
+    metrics, ranked = by or _METRICS, []
+    *_, main = metrics
+    candidates = (run for run in runs if by or not run["rung"])
     groups = comparable_groups(candidates, lambda run: run["facts"], main)
     groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]
     for number, group in enumerate(groups, 1):
@@ -86,11 +86,11 @@ def _has_a_result(run: Document, metric: str) -> bool:
     return run["state"] == "done" and run["final"].get(metric) is not None
 
 
-def _sorted(group: Sequence[Document], metrics: Sequence[str]) -> list[Document]:
+def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Document]:
     recipes: dict[str, dict[str, Document]] = {}
-    for run in (run for run in group if _has_a_result(run, metrics[-1])):
+    for run in (run for run in group if _has_a_result(run, list(metrics)[-1])):
         recipes.setdefault(run["recipe"], {}).setdefault(run["id"], run)
-    signs = {name: -1 if is_high_good(name) else 1 for name in metrics}
+    signs = {name: -1 if highest else 1 for name, highest in metrics.items()}
     return sorted(
         (_over_seeds(list(seeds.values()), metrics) for seeds in recipes.values()),
         key=lambda one: [sign * one.get(name, {"mean": 0})["mean"] for name, sign in signs.items()],
@@ -120,7 +120,7 @@ def _start(run: Document) -> list[str | None]:
     return [run["facts"]["data"].get(name) for name in ("init", "weights", "train")]
 
 
-def _over_seeds(runs: Sequence[Document], metrics: Sequence[str]) -> Document:
+def _over_seeds(runs: Sequence[Document], metrics: Iterable[str]) -> Document:
     name = re.sub(r"-seed\d+\b", "", runs[0]["name"]) if len(runs) > 1 else runs[0]["name"]
     found: Document = {"name": name, "ids": [run["id"] for run in runs]}
     for metric in (name for name in metrics if name in runs[0]["final"]):

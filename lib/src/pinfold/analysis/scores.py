@@ -20,28 +20,29 @@ _HEADLINES = {
 
 @dataclass
 class Scored:
-    """A model, with the latest evaluation that has each of its metrics and sets."""
+    """A model, with all its evaluations."""
 
     name: str
     evaluations: list[Evaluation] = field(default_factory=list)
 
     @functools.cached_property
-    def owners(self) -> dict[str, Evaluation]:
-        return {name: one for one in self.evaluations for name in [*one.metrics, *one.sets]}
+    def metrics(self) -> dict[tuple[str, str], tuple[Evaluation, Document]]:
+        """By name and measure, each from the latest evaluation that has it."""
+        return {
+            (name, metric["measure"]): (one, metric)
+            for one in self.evaluations
+            for name, metric in one.metrics.items()
+        }
 
-    @functools.cached_property
-    def metrics(self) -> dict[str, Document]:
-        return {n: one.metrics[n] for n, one in self.owners.items() if n.startswith("eval/")}
-
-    @functools.cached_property
-    def sets(self) -> dict[str, Document]:
-        return {n: one.sets[n] for n, one in self.owners.items() if n not in self.metrics}
+    @property
+    def sets(self) -> list[tuple[Evaluation, str]]:
+        return [(one, split) for one in self.evaluations for split in one.sets]
 
     @property
     def digests(self) -> set[str]:
         """By which a run may name it as its start."""
-        files = (one.record["scored"].get("files_sha256") for one in self.evaluations)
-        return {*(one.model for one in self.evaluations), *filter(None, files)}
+        headers = [one.record["scored"] for one in self.evaluations]
+        return {d for h in headers for d in (h["weights_sha256"], h.get("files_sha256")) if d}
 
 
 def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
@@ -60,7 +61,7 @@ def describe_scores(models: Sequence[Scored]) -> list[Document]:
         | {key: one[key] for key in ("value", "stderr", "count", "measure")}
         | {"is_headline": is_headline(name, one)}
         for model in models
-        for name, one in model.metrics.items()
+        for (name, _), (_, one) in model.metrics.items()
     ]
 
 
@@ -93,20 +94,25 @@ def _descends(model: Scored, parent: Scored) -> bool:
 
 def compare(model: Scored, other: Scored) -> Iterator[Document]:
     """Every metric that is a mean over the same rows for both."""
-    rows = functools.cache(lambda side, split: (model, other)[side].owners[split].rows(split))
-    for name, ours in model.metrics.items():
-        theirs = other.metrics.get(name)
-        if not theirs or ours["measure"] != theirs["measure"]:
+    rows: dict[tuple[str, str], list[Document]] = {}
+
+    def column(evaluation: Evaluation, metric: Document) -> dict[object, tuple[float, float]]:
+        if (key := (evaluation.record["id"], metric["split"])) not in rows:
+            rows[key] = evaluation.rows(metric["split"])
+        return _column(rows[key], metric)
+
+    for name, measure in filter(other.metrics.__contains__, model.metrics):
+        sides = [one.metrics[name, measure] for one in (model, other)]
+        if not all(metric["is_mean"] for _, metric in sides):
             continue
-        if not (ours["is_mean"] and theirs["is_mean"]):
-            continue
-        first, second = (_column(rows(side, ours["split"]), ours) for side in (0, 1))
+        first, second = (column(*side) for side in sides)
         if shared := [row for row in first if row in second]:
             found = difference([first[row] for row in shared], [second[row] for row in shared])
             yield {
                 "model": model.name,
                 "against": other.name,
                 "metric": name,
+                "measure": measure,
                 "difference": found.value,
                 "stderr": found.stderr,
                 "interval": found.interval,
@@ -122,14 +128,14 @@ def _column(rows: Sequence[Document], metric: Document) -> dict[object, tuple[fl
 
 
 def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) -> str:
-    paired = {(one["metric"], one["model"]): one for one in comparisons}
+    paired = {(one["metric"], one["measure"], one["model"]): one for one in comparisons}
     scores = [one for one in describe_scores(models) if one["is_headline"]]
     rows = []
     for metric in dict.fromkeys(one["metric"] for one in scores):
         own = [one for one in scores if one["metric"] == metric]
         measures = list(dict.fromkeys(one["measure"] for one in own))
         for number, one in enumerate(own):
-            pair = paired.get((metric, one["model"]), {})
+            pair = paired.get((metric, one["measure"], one["model"]), {})
             version = f" [{measures.index(one['measure']) + 1}]" * (len(measures) > 1)
             rows.append(
                 {
@@ -149,14 +155,14 @@ def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) 
 
 
 def notes_on(models: Sequence[Scored]) -> list[str]:
-    names: dict[str, list[str]] = {}
+    counts: dict[str, dict[str, int]] = {}
     for model in models:
-        for split, one in model.sets.items():
-            for note, count in one["notes"].items():
-                names.setdefault(f"{split}, {count:,} time(s): {note}", []).append(model.name)
+        for one, split in model.sets:
+            for note, count in one.sets[split]["notes"].items():
+                counts.setdefault(f"{split}: {note}", {})[model.name] = count
     return [
-        printable(note + ("." if len(own) == len(models) else f" ({', '.join(own)})."))
-        for note, own in names.items()
+        printable(f"{note} ({', '.join(f'{name}: {n:,}' for name, n in own.items())}).")
+        for note, own in counts.items()
     ]
 
 
@@ -196,15 +202,18 @@ def samples_side_by_side(models: Sequence[Scored], most: int) -> list[Document]:
     """For each set with texts, its first prompts, each with what every model wrote."""
     sets: dict[str, dict[str, dict[str, list[str]]]] = {}
     for model in models:
-        for split in (one for one in model.sets if one.startswith(("samples.", "answers."))):
-            for row in model.owners[split].rows(split)[:most]:
+        for one, split in model.sets:
+            for row in one.rows(split)[:most] if split.startswith(("samples.", "answers.")) else ():
                 texts = sets.setdefault(split, {}).setdefault(row["prompt"], {})
-                texts.setdefault(model.name, []).extend(row["texts"])
+                known = texts.setdefault(model.name, [])
+                known += [text for text in row["texts"] if text not in known]
     return [
         {
             "set": split,
-            "models": [m.name for m in models if split in m.sets],
-            "rows": [{"prompt": prompt, "texts": texts} for prompt, texts in prompts.items()],
+            "models": [m.name for m in models if any(m.name in t for t in prompts.values())],
+            "rows": [{"prompt": prompt, "texts": texts} for prompt, texts in prompts.items()][
+                -most:
+            ],
         }
         for split, prompts in sets.items()
     ]

@@ -11,6 +11,7 @@ examples:
 """
 
 import argparse
+import re
 from pathlib import Path
 
 from pinfold.analysis import scores
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> Result:
 
 def _evaluation(side: str, store: str) -> Evaluation | None:
     path = side.rstrip("/").removesuffix("/out")
-    if not (RUN_ID.fullmatch(path) or f"/{ARTIFACTS}/" in path):
+    if not (re.fullmatch(f"((.*/)?{ARTIFACTS}/)?{RUN_ID.pattern}", path)):
         return None
     if not (found := Evaluation.read(Store.open(store).find(path))):
         raise InputError(f"{side} is no finished evaluation. `launch.py evaluate` lists their ids.")

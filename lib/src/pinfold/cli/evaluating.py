@@ -1,6 +1,7 @@
 """The verbs `evaluate` and `sample`. Each makes an evaluation for every model, and no run."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from pinfold.analysis.plots import check_plot_file, plot_scores
 from pinfold.analysis.tables import printable
 from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.selection import Selection
-from pinfold.cli.sets import from_here, samples_from, sets_from
+from pinfold.cli.sets import from_here, ranking_asked, samples_from, sets_from
 from pinfold.graph.executor import Launch, launch
 from pinfold.graph.models import model_name, run_at
 from pinfold.graph.nodes import AnyNode, Graph, collect
@@ -19,9 +20,11 @@ from pinfold.graph.results import Results, evaluations_among, ranked_by, results
 from pinfold.graph.starting import Orders
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import Evaluate
+from pinfold.spec.node import split_reference
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
-from pinfold.store.runs import FINAL_STATES, RUN_ID, NodeFolder
+from pinfold.store.outputs import relocated
+from pinfold.store.runs import FINAL_STATES, RUN_ID, NodeFolder, is_artifact
 
 _log = logging.getLogger(__name__)
 
@@ -38,20 +41,27 @@ class _Subject:
 def evaluate(selection: Selection) -> Result:
     options = selection.options
     check_plot_file(options["plot"])
+    asked = ranking_asked(options)
     sets, picked = sets_from(options), _picked(selection)
     changes = {name: options[name] for name in ("rows", "seq_len") if options[name]}
-    if sets or changes or options["model"] or options["all_steps"] or options["step"] is not None:
-        like = Evaluate(name="scores", model="any", **sets) if sets else _own(selection)[0]
-        nodes = _for_each(_subjects(selection, picked), like.replace(**changes), "scores")
-        ended = _launch(selection, {**selection.graph().nodes, **nodes}, nodes, explains=False)
+    known = selection.whole_graph().nodes
+    if sets or options["model"] or options["all_steps"] or options["step"] is not None:
+        models = [Evaluate(name="scores", model="any", **sets)] if sets else _own(known)
+        kinds = {repr(one.replace(name="any", model="any", step=None)): one for one in models}
+        like = [one.replace(**changes) for one in kinds.values()]
+        nodes = _for_each(_subjects(selection, picked), like, "scores")
     else:
-        ended = _launch(
-            selection, selection.graph().nodes, _ready(selection, picked), explains=True
+        # Under other names, since other nodes may depend on them as they are.
+        ending = "".join(f"-{name}{value}" for name, value in changes.items())
+        ready = (
+            one.replace(name=one.name + ending, **changes) for one in _ready(selection, picked)
         )
+        nodes = {one.name: one for one in ready}
+    ended = _launch(selection, known | nodes, nodes, explains=nodes.items() <= known.items())
     results = _results(selection, ended, picked)
     results = with_scores(results, ended.plans.values(), baseline=options["baseline"])
-    if options["metric"]:
-        results = ranked_by(results, selection.site, picked.values(), options["metric"])
+    if asked:
+        results = ranked_by(results, selection.site, picked.values(), *asked)
     if options["plot"] and (
         scores := [s for s in results.extra.get("scores", ()) if s["is_headline"]]
     ):
@@ -64,7 +74,7 @@ def sample(selection: Selection) -> Result:
     sets, picked = {"prompts": samples_from(options)}, _picked(selection)
     like = Evaluate(name="samples", model="any", samples=sets, seq_len=options["seq_len"])
     subjects = _subjects(selection, picked)
-    nodes = _for_each(subjects, like, "samples")
+    nodes = _for_each(subjects, [like], "samples")
     ended = _launch(selection, nodes, nodes, explains=False)
     results, samples = _results(selection, ended, picked), []
     for subject, name in zip(subjects, nodes, strict=True):
@@ -108,20 +118,25 @@ def _subjects(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[_Subj
             label = name if one in (None, last) else f"{name}-step{one}"
             found.append(_Subject(label, path, one, folder.location.name))
 
-    for given in options["model"] or ():
-        path = given if RUN_ID.fullmatch(given) else from_here(given)
+    def add(path: str) -> None:
         if run := run_at(selection.site, path):
             add_run(run[1]["name"], run[0], run[2] if options["step"] is None else options["step"])
         else:
             found.append(_Subject(model_name(path), path))
+
+    for given in options["model"] or ():
+        add(given if RUN_ID.fullmatch(given) else from_here(given))
     lacking = []
     for plan in picked.values():
-        is_winner = isinstance(plan, Choice) and bool(options.only)
-        if isinstance(plan.node, Run) or is_winner:
-            status = plan.folder.status()
+        status = plan.folder.status()
+        if isinstance(plan, Choice) and options.only and (record := status.record):
+            if "scored" in record:
+                add(relocated(record["spec"]["model"], selection.site.store))
+            elif not is_artifact(record):
+                add_run(plan.winner, plan.folder, options["step"])
+        elif isinstance(plan.node, Run):
             if status.state == "done" or (by_step and plan.folder.checkpoints.steps()):
-                name = plan.winner if isinstance(plan, Choice) else plan.node.label
-                add_run(name, plan.folder, options["step"])
+                add_run(plan.node.label, plan.folder, options["step"])
             else:
                 lacking.append(f"{plan.node.label} ({status.state})")
     if not found:
@@ -137,17 +152,19 @@ def _subjects(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[_Subj
     return list({(one.path, one.name): one for one in found}.values())
 
 
-def _for_each(subjects: Iterable[_Subject], like: Evaluate, ending: str) -> dict[str, AnyNode]:
+def _for_each(
+    subjects: Iterable[_Subject], kinds: Iterable[Evaluate], ending: str
+) -> dict[str, AnyNode]:
     nodes: dict[str, AnyNode] = {}
-    for one in subjects:
+    for one, like in itertools.product(subjects, kinds):
         name = f"{one.name[:100]}-{ending}"
         name += f"-{len(nodes) + 1}" * (name in nodes)
         nodes[name] = like.replace(name=name, model=one.path, step=one.step)
     return nodes
 
 
-def _own(selection: Selection) -> list[Evaluate]:
-    if not (own := [one for one in selection.graph().nodes.values() if isinstance(one, Evaluate)]):
+def _own(known: Mapping[str, AnyNode]) -> list[Evaluate]:
+    if not (own := [one for one in known.values() if isinstance(one, Evaluate)]):
         raise InputError(
             "There is nothing to score. Give --text, --task, --pairs, --answers or --benchmark, or "
             "return a pinfold.Evaluate from launch.py."
@@ -155,10 +172,13 @@ def _own(selection: Selection) -> list[Evaluate]:
     return own
 
 
-def _ready(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[str]:
-    """The experiment's own evaluations whose models have been trained."""
-    names = [one.name for one in _own(selection) if one.name in picked]
-    graph, site = selection.graph(), selection.site
+def _ready(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[Evaluate]:
+    """The experiment's evaluations that are picked, or whose runs are, once those are trained."""
+    graph, site = selection.whole_graph(), selection.site
+    own = {one.name: one for one in _own(graph.nodes)}
+    model_of = {n: split_reference(one.references.get("model", ""))[0] for n, one in own.items()}
+    if not (names := [name for name in own if name in picked or model_of[name] in picked]):
+        raise InputError(f"--only picks no evaluation, and no run of one: {', '.join(own)}.")
     plans = Resolver(site, graph, "recall").plan_all()
     runs = (name for name, node in graph.nodes.items() if isinstance(node, Run))
     untrained = {name for name in runs if plans[name].folder.status().state not in FINAL_STATES}
@@ -170,7 +190,7 @@ def _ready(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[str]:
         )
     if waiting := [name for name in names if name not in ready]:
         _log.warning("warning: left out, as their models are not trained: %s.", ", ".join(waiting))
-    return ready
+    return [own[name] for name in ready]
 
 
 def _launch(

@@ -81,6 +81,10 @@ class Selection(Selected):
         """The nodes that are picked, with all that they need."""
         return self.picked()[0]
 
+    def whole_graph(self) -> Graph:
+        """Also the nodes that --only leaves out."""
+        return Graph.of(self._known | self.graph().nodes, self._wanted, self.site.project.name)
+
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()

@@ -1,4 +1,4 @@
-"""An evaluation's sets, as a command line gives them."""
+"""An evaluation's sets, and a metric to rank by, as a command line gives them."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from pinfold.cli.options import Options
 from pinfold.data.files import reading
+from pinfold.spec.artifact import is_high_good
 from pinfold.spec.data import Source, is_url
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.evaluation import Answers, Benchmark, Choices, Samples
@@ -65,6 +66,20 @@ def samples_from(options: Options) -> Samples:
     return Samples(source=source, prompts=prompts, **_sampling(options))
 
 
+def ranking_asked(options: Options) -> tuple[str, bool] | None:
+    """The metric, and whether its highest value is the best."""
+    metric, best = options["metric"], options["best"]
+    if not metric:
+        if best:
+            raise InputError("--best goes with --metric.")
+        return None
+    if (highest := best == "highest" if best else is_high_good(metric)) is None:
+        raise InputError(
+            f"--metric cannot tell whether a high {metric} is good. Add --best highest or lowest."
+        )
+    return metric, highest
+
+
 def from_here(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
@@ -108,6 +123,11 @@ def _benchmark(name: str, given: str, options: Options) -> Benchmark:
             )
         return Benchmark(task=task, revision=revision, **settings)
     file = Path(from_here(given))
+    if file.parent == Path.home() or (file.parent / "launch.py").exists():
+        raise InputError(
+            f"All of {file.parent} would be the benchmark's input. Move {file.name} and its data "
+            "into a folder of their own."
+        )
     with reading(given):
         found = re.search(
             r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", file.read_text("utf-8-sig")

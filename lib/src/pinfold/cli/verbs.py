@@ -135,6 +135,7 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "xla_flags": ("tune", tuple[str, ...], "FLAGS", "try these instead of the usual; repeatable"),
     "verify": ("export", bool, "", "also load it with torch, in transformers 4 and 5"),
     "metric": ("status evaluate", str, "NAME", "rank by this, of training or of an evaluation"),
+    "best": ("status evaluate", Literal["highest", "lowest"], "WHICH", "highest or lowest"),
     "model": (_ON_MODELS, _TEXTS, "MODEL", "a run's id or path, a folder, or hf://OWNER/X@COMMIT"),
     "all_steps": (_ON_MODELS, bool, "", "each run at every checkpoint that it has kept"),
     "text": ("evaluate", _TEXTS, "NAME=PATH", "documents: loss, and bits a byte; repeatable"),

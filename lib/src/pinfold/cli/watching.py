@@ -9,6 +9,7 @@ from pinfold.analysis.runs import results_table
 from pinfold.backends.submitting import waiter
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selected
+from pinfold.cli.sets import ranking_asked
 from pinfold.graph.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, job_output, read_logs
 from pinfold.graph.plans import AnyPlan, Choice, Waiting, Workable, workable_among
 from pinfold.graph.results import Results, other_nodes, ranked_by, with_scores
@@ -21,8 +22,8 @@ def status(selection: Selected) -> Result:
     """The selected nodes, then the experiment's others: under other settings, or an earlier pin."""
     plans = selection.everything()
     results = with_scores(selection.results(plans), plans.values(), compares=False)
-    if metric := selection.options["metric"]:
-        results = ranked_by(results, selection.site, plans.values(), metric)
+    if asked := ranking_asked(selection.options):
+        results = ranked_by(results, selection.site, plans.values(), *asked)
     runs, artifacts = (
         ([], []) if selection.options.only else other_nodes(selection.site, plans.values())
     )

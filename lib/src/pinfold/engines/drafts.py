@@ -41,9 +41,7 @@ class Draft:
 
     @property
     def text(self) -> str:
-        text = self._decode(self.written)
-        ends = (text.find(stop) for stop in self._sampling.stop)
-        return text[: min((end for end in ends if end >= 0), default=len(text))]
+        return before_stop(self._decode(self.written), self._sampling)
 
     def extend(self, logits: Any, alone: Callable[[list[int]], Any] | None = None) -> None:
         """Where the batch moves the logits by rounding, `alone` gives them for a close call."""
@@ -62,6 +60,11 @@ class Draft:
         if self._tail:
             tail = self._decode(self.written[-self._tail :])
             self.has_stopped = any(stop in tail for stop in self._sampling.stop)
+
+
+def before_stop(text: str, sampling: Sampling) -> str:
+    ends = (text.find(stop) for stop in sampling.stop)
+    return text[: min((end for end in ends if end >= 0), default=len(text))]
 
 
 def choose(logits: Any, noise: Any, sampling: Sampling, margin: float = 0.0) -> tuple[int, bool]:

@@ -58,7 +58,7 @@ class Loaded:
     def sample(
         self, prompts: Iterable[Prompt], sampling: Sampling, salt: Any = None
     ) -> Iterator[tuple[Prompt, list[Completion]]]:
-        """A prompt that comes again gets new draws, which also follow from `salt`."""
+        """A prompt that comes again gets new draws. So does every prompt with another `salt`."""
         model, seen = self.model, collections.Counter[int]()
         decode = functools.partial(model.tokenizer.backend.decode, skip_special_tokens=False)
 
@@ -67,7 +67,7 @@ class Loaded:
             limit = min(prompt.max_tokens or sampling.max_tokens, model.seq_len - len(ids))
             before = seen[hash(tuple(ids))]
             seen[hash(tuple(ids))] += 1
-            keys = ([number, before, before and salt] for number in range(sampling.count))
+            keys = ([number, before, salt] for number in range(sampling.count))
             return [Draft(ids, limit, sampling, key, model.stop_ids, decode) for key in keys]
 
         for chunk in itertools.batched(prompts, max(1, _CHUNK_PROMPTS // sampling.count)):

@@ -111,8 +111,8 @@ def _check_measures(best: Best, measures: Mapping[str, object]) -> None:
     for name in (name for name in measures if measures[name] != measures[first]):
         raise InputError(
             f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in that "
-            "set, or in the tokens that it is counted in. Give it evaluations of the same set; "
-            "for two tokenizers, take bits_per_byte or accuracy."
+            "set, or in the rows or tokens of it that were scored. Give them one set and one "
+            "seq_len; for two tokenizers, take bits_per_byte or accuracy."
         )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pinfold.analysis.progress import Progress
 from pinfold.graph import background
@@ -56,6 +56,8 @@ def launch(
 ) -> Launch:
     interrupts, history = Interrupts(), History(site)
     _check_rewinding(graph, orders)
+    users = (one for one in graph.nodes.values() if getattr(one, "uses_a_model", False))
+    orders = replace(orders, scored=tuple(name for one in users for name in needs_of(one)))
     if orders.reuse:  # First, since a run that is reused need not fit here.
         site.check_store()
         Resolver(site, graph, "recall").plan_all(history)

@@ -8,7 +8,7 @@ from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import ENGINES, OBJECTIVES, RUNTIMES
-from pinfold.spec.data import has_revision, is_url, why_missing
+from pinfold.spec.data import Data, Source, has_revision, is_url, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import CHECKPOINT_EXPORTER, Evaluate
 from pinfold.spec.execution import Execution
@@ -20,8 +20,10 @@ from pinfold.store.location import Location
 from pinfold.store.outputs import relocated
 from pinfold.store.records import Record, Scored
 from pinfold.store.runs import RUN_ID, NodeFolder, export_name, is_artifact
+from pinfold.store.scores import model_key
 
 _IN_A_RUN = re.compile(r"(.+)/(?:hf|hf-step-(\d+)|checkpoints/step-(\d+))")
+_OF_THE_TOKENIZER = ("tokenizer", "chat_template", "special_tokens")
 _LOCKED = {"levanter": "marin-levanter", "torch": "torch"}
 
 
@@ -117,11 +119,15 @@ def _of_run(
         )
     lineage = record.get("lineage")
     origins = [record["inputs"].get("weights"), lineage and lineage.get("weights_sha256")]
+    weights = (
+        folder.checkpoints.weights_sha256(step)
+        if reads_checkpoint
+        else exports[export]["weights_sha256"]
+    )
     scored = Scored(
         name=name if step == last else f"{name}-step{step}",
-        weights_sha256=folder.checkpoints.weights_sha256(step)
-        if reads_checkpoint
-        else exports[export]["weights_sha256"],
+        weights_sha256=weights,
+        key=model_key(record, weights),
         started_from=[str(one) for one in origins if one],
     )
     if not reads_checkpoint:
@@ -156,8 +162,11 @@ def _only_its_model(run: Run, folder: NodeFolder) -> Run:
         name=run.name,
         model=run.model.replace(weights=weights),
         optimizer=AdamW(lr=1.0),
-        data=run.data.replace(transform=None),
-        train=run.train.replace(init=None, count_padding=False),
+        data=Data(
+            train=Source(path=run.data.train.path),
+            **{name: run.data.get(name) for name in _OF_THE_TOKENIZER},
+        ),
+        train=run.train.replace(init=None, count_padding=False, evaluations=None, eval_every=None),
         lora=run.adapter,
         engine=run.engine,
         execution=Execution(compile=False) if is_torch else Execution(attention="jax_flash"),

@@ -34,7 +34,7 @@ from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
 from pinfold.store.outputs import output_faults, output_files, relocated
 from pinfold.store.records import Record
-from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
+from pinfold.store.runs import FINAL_STATES, NodeFolder, export_name, is_artifact
 
 _ANY_LENGTH = 10**9
 _MODEL_SETTINGS = ("model", "model.weights", "data.tokenizer", "dpo.reference", "train.init.run")
@@ -200,12 +200,16 @@ class Resolver:
         # Its record may be of another run, which came out the same.
         spec = plan.node.to_dict() if plan else self._records[evaluation]["spec"]
         path = relocated(spec["model"], self._site.store)
+        if (kept := checkpoint_at(path)) and setting not in ("model", "train.init.run"):
+            run = kept[0].record()
+            if (export := export_name(kept[1], run["steps"])) in run["exports"]:
+                path = str(kept[0].location / export)
         if setting == "train.init.run" and path.endswith("/hf"):
             return path.removesuffix("/hf")
         if setting == "train.init.run" or (checkpoint_at(path) and setting != "model"):
             raise InputError(
                 f"{name}: {setting} cannot take {path}, which {evaluation} has scored. Have it "
-                "score a finished run."
+                "score a finished run, or a step that the run exports."
             )
         return f"{path}/{part}".rstrip("/")
 

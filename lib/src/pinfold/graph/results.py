@@ -22,7 +22,7 @@ from pinfold.graph.plans import (
 )
 from pinfold.graph.site import Site
 from pinfold.project.differences import facts
-from pinfold.spec.artifact import Best, is_high_good
+from pinfold.spec.artifact import Best
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
@@ -120,13 +120,10 @@ def with_scores(
     return Results(results.nodes, text, results.extra | extra)
 
 
-def ranked_by(results: Results, site: Site, plans: Iterable[AnyPlan], metric: str) -> Results:
+def ranked_by(
+    results: Results, site: Site, plans: Iterable[AnyPlan], metric: str, highest: bool
+) -> Results:
     """The metric may be one of training, or of any evaluation of these runs in the store."""
-    if is_high_good(metric) is None:
-        raise InputError(
-            f"--metric cannot tell whether a high {metric} is good. Give a loss, an accuracy or "
-            "the like."
-        )
     index, runs = ScoreIndex(evaluations_in(site.store)), []
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
@@ -135,8 +132,8 @@ def ranked_by(results: Results, site: Site, plans: Iterable[AnyPlan], metric: st
             runs.append(
                 run | {"final": run["final"] | index.final(plan.folder, record), "facts": known}
             )
-    if not (ranked := ranking(runs, metric)):
-        names = (n for run in runs for n in run["final"] if is_high_good(n) is not None)
+    if not (ranked := ranking(runs, {metric: highest})):
+        names = (n for run in runs for n in run["final"] if not n.endswith(("stderr", "count")))
         raise InputError(
             f"No finished run has {metric}. {list_choices(metric, dict.fromkeys(names))}"
         )

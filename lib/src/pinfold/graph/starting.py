@@ -58,6 +58,8 @@ class Orders:
     """Overrides that are not in the id, and so are lost on a run that has finished."""
     explains: bool = True
     """Say how a node differs from an earlier one of its name."""
+    scored: tuple[str, ...] = ()
+    """The names of the nodes that this graph scores or samples. Those runs need no validation."""
 
     def step_of(self, plan: AnyPlan) -> int | None:
         """The checkpoint that a run is to go back to."""
@@ -101,7 +103,7 @@ def jobs_for(site: Site, plans: Sequence[Workable], orders: Orders, history: His
         check_model(one.run)
     if runs and token_cache(site).home:
         site.store.check_writable()
-    _prepare_data(site, runs)
+    _prepare_data(site, runs, orders)
     started = [one for one in pending if orders.trains or isinstance(one, ArtifactPlan)]
     if started:
         site.store.check_writable()
@@ -213,7 +215,7 @@ def _check_resumable(plan: Workable, from_step: int | None) -> None:
             raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 
 
-def _prepare_data(site: Site, plans: Sequence[Plan]) -> None:
+def _prepare_data(site: Site, plans: Sequence[Plan], orders: Orders) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     for one in plans:
         if one.tokenizing:
@@ -221,7 +223,7 @@ def _prepare_data(site: Site, plans: Sequence[Plan]) -> None:
         else:
             data = objective_of(one.run, token_cache(site)).prepare(one.inputs)
             described = data.describe(None)
-        if all(map(is_trained_on, described)):
+        if all(map(is_trained_on, described)) and one.run.label not in orders.scored:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
         for line in (line for line in describe_data(one.run, described) if line not in site.said):
             site.said.add(line)

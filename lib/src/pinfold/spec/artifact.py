@@ -14,17 +14,8 @@ from pinfold.spec.kinds import Count, Positive, as_path
 from pinfold.spec.node import Node, check_name
 
 _LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter")
-_HIGHER_IS_BETTER = (
-    "accuracy",
-    "precision",
-    "recall",
-    "f1",
-    "acc",
-    "match",
-    "margin",
-    "auc",
-    "bleu",
-)
+_HIGHER_IS_BETTER: tuple[str, ...] = ("accuracy", "precision", "recall", "f1", "margin", "auc")
+_HIGHER_IS_BETTER += ("acc", "match", "em", "mcc", "bleu", "chrf")  # lm-evaluation-harness's.
 
 
 class Resources(Spec):

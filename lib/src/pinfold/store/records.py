@@ -105,6 +105,8 @@ class Scored(TypedDict):
     name: str
     weights_sha256: str | None
     """If a run trained it."""
+    key: NotRequired[str]
+    """If a run trained it: its `model_key`."""
     files_sha256: NotRequired[str]
     """Of a Hugging Face folder, as a run that starts from it has it among its inputs."""
     started_from: list[str]

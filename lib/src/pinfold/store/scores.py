@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.store.documents import Document, damaged, read_document
+from pinfold.store.documents import Document, damaged, digest, read_document
 from pinfold.store.outputs import is_built
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store
@@ -16,6 +16,14 @@ SCORES = "scores.json"
 
 def rows_file(split: str) -> str:
     return f"rows/{split.replace('.', '/')}.jsonl"
+
+
+def model_key(run: Record, weights_sha256: str) -> str:
+    """A hash of weights may be of an adapter alone, and says nothing of how they are used."""
+    spec, inputs = run["spec"], run["inputs"]
+    start = inputs.get("weights") or spec["train"]["seed"]
+    shape = {name: value for name, value in spec["model"].items() if name != "weights"}
+    return digest([weights_sha256, start, shape, inputs.get("tokenizer")])
 
 
 def flat_metrics(scores: Mapping[str, Any]) -> dict[str, float | None]:
@@ -47,7 +55,7 @@ class Evaluation:
     @property
     def model(self) -> str:
         """Names its content."""
-        return self.record["scored"]["weights_sha256"] or self.record["inputs"]["model"]
+        return self.record["scored"].get("key") or self.record["inputs"]["model"]
 
     @property
     def metrics(self) -> dict[str, Document]:
@@ -72,28 +80,37 @@ class ScoreIndex:
     """Finds a run's evaluations by its weights, so also those of a run that came out the same."""
 
     def __init__(self, evaluations: Iterable[Evaluation]) -> None:
-        self._by_weights: dict[str, list[Evaluation]] = {}
+        self._by_model: dict[str, list[Evaluation]] = {}
         for one in evaluations:
-            self._by_weights.setdefault(one.model, []).append(one)
+            self._by_model.setdefault(one.model, []).append(one)
 
     def of(self, folder: NodeFolder, record: Record, step: int | None = None) -> list[Evaluation]:
         """At a step; by default, at its end."""
-        if not self._by_weights:
+        if not self._by_model:
             return []
         known = {one["step"]: one["weights_sha256"] for one in record["exports"].values()}
         step = record["steps"] if step is None else step
         if step not in known and step in folder.checkpoints.steps():
             known[step] = folder.checkpoints.weights_sha256(step)
-        return self._by_weights.get(known.get(step, ""), [])
+        return self._by_model.get(model_key(record, known.get(step, "")), [])
 
     def final(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        """Of two with one metric, the later counts."""
-        found = self.of(folder, record, step)
-        return {name: value for one in found for name, value in one.record["final"].items()}
+        found = self._fullest(folder, record, step)
+        return {name: value for one in found for name, value in flat_metrics(one).items()}
 
     def measures(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        found = self.of(folder, record, step)
-        return {name: metric["measure"] for one in found for name, metric in one.metrics.items()}
+        found = self._fullest(folder, record, step)
+        return {name: metric["measure"] for one in found for name, metric in one["metrics"].items()}
+
+    def _fullest(self, folder: NodeFolder, record: Record, step: int | None) -> list[Document]:
+        """Each metric's scores. Of two, the one with more rows counts, and then the later."""
+        found: dict[str, Document] = {}
+        for one in self.of(folder, record, step):
+            for name, metric in one.metrics.items():
+                if name not in found or metric["count"] >= found[name]["metrics"][name]["count"]:
+                    sets = {k: v for k, v in one.sets.items() if k == metric.get("split")}
+                    found[name] = {"sets": sets, "metrics": {name: metric}}
+        return list(found.values())
 
 
 def evaluations_in(store: Store) -> list[Evaluation]:

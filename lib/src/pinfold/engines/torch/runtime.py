@@ -1,5 +1,6 @@
 """Scoring and sampling with transformers, for any causal family."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,6 +38,9 @@ class TorchRuntime:
         self._decoder = Decoder(self._inner, lambda _, batch: batch, model.seq_len).eval()
         self._scoring_attention = self._inner.config._attn_implementation
         self._decoder.to(self._device)
+        for module in self._inner.modules() if self._device.type == "cpu" else ():
+            if type(module) is torch.nn.Linear:
+                module.forward = functools.partial(_linear, module)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def score(self, options: Sequence[Option]) -> list[Scored]:
@@ -124,3 +128,11 @@ class TorchRuntime:
 
     def _placed(self, numbers: Any) -> Any:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
+
+
+def _linear(module: Any, inputs: Any) -> Any:
+    """For a few rows, MKL is twice as fast with the weights on the left."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if not 1 < len(rows) <= _ROWS or module.bias is not None:
+        return torch.nn.functional.linear(inputs, module.weight, module.bias)
+    return (module.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)

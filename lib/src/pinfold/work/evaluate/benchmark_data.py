@@ -2,13 +2,14 @@
 
 import functools
 import json
-import shutil
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import datasets
+import yaml
 
 from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError, brief, close_choice
@@ -23,14 +24,12 @@ _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 def fetch_benchmark(out: Path, settings: Benchmark, tasks: Path | None = None) -> dict[str, int]:
     if tasks and not tasks.is_dir():
         raise InputError(f"The input tasks of {settings.name} must be a folder of YAML files.")
-    if tasks:
-        shutil.copytree(tasks, out / OWN_TASKS)
     with tempfile.TemporaryDirectory(prefix="pinfold-") as cache:
         fetcher = _Fetcher(
             settings, tasks, functools.partial(datasets.load_dataset, cache_dir=cache)
         )
         with loading_data_by(fetcher.fetch, out):
-            loaded, folders = _load(settings.task, tasks)
+            loaded, files = _load(settings.task, tasks)
         if settings.revision and not fetcher.has_used_revision:
             raise InputError(
                 f"The revision of {settings.name} applies to none of its data. Unset it."
@@ -39,13 +38,18 @@ def fetch_benchmark(out: Path, settings: Benchmark, tasks: Path | None = None) -
         with (out / "rows.jsonl").open("w", encoding="utf-8") as rows:
             for row in (row for task in loaded.values() for row in task.eval_docs):
                 print(json.dumps(row, default=str), file=rows)
+    if tasks:
+        _keep_definitions(files, tasks.resolve(), out / OWN_TASKS)
+    # Reading all of the harness's folders takes seconds.
+    theirs = [f.relative_to(builtin_tasks()) for f in files if f.is_relative_to(builtin_tasks())]
+    folders = sorted({file.parts[0] for file in theirs})
     described = {name: settings.get(name) for name in ("task", "shots", "chat")}
     write_document(Location.parse(out) / BENCHMARK_FILE, described | {"folders": folders})
     return {"tasks": len(counts), "rows": sum(counts)}
 
 
-def _load(name: str, own: Path | None) -> tuple[dict[str, Any], list[str]]:
-    """With those of the harness's folders that it needs: reading all of them takes seconds."""
+def _load(name: str, own: Path | None) -> tuple[dict[str, Any], list[Path]]:
+    """With the files that define them."""
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=own and str(own))
@@ -58,9 +62,24 @@ def _load(name: str, own: Path | None) -> tuple[dict[str, Any], list[str]]:
     for task in (task for task in loaded["tasks"].values() if task.config.unsafe_code):
         raise InputError(f"{task.task_name} runs the code that a model writes. pinfold does not.")
     entries = filter(None, map(manager.task_index.get, [*loaded["tasks"], *loaded["groups"]]))
-    files = [one.yaml_path for one in entries if one.yaml_path]
-    theirs = [f.relative_to(builtin_tasks()) for f in files if f.is_relative_to(builtin_tasks())]
-    return loaded["tasks"], sorted({file.parts[0] for file in theirs})
+    return loaded["tasks"], [one.yaml_path for one in entries if one.yaml_path]
+
+
+def _keep_definitions(files: list[Path], own: Path, kept: Path) -> None:
+    """Only what these tasks need, so that another task in the folder rescores nothing."""
+    waiting = list(files)
+    while waiting:
+        file = Path(os.path.normpath(waiting.pop()))
+        if not file.is_relative_to(own) or (copy := kept / file.relative_to(own)).exists():
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content := file.read_bytes())
+        if file.suffix != ".py":
+            included = yaml.load(content, yaml.BaseLoader).get("include", [])
+            waiting += map(
+                file.parent.joinpath, [included] if isinstance(included, str) else included
+            )
+            waiting += own.rglob("*.py") if b"!function" in content else ()
 
 
 class _Fetcher:

@@ -21,6 +21,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from pinfold.data.inputs import Input, require_digest
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
+from pinfold.engines.drafts import before_stop
 from pinfold.engines.runtime import Loaded
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import BENCHMARK_FILE
@@ -90,7 +91,7 @@ def _fill(sheet: Sheet, found: Document, top: str) -> None:
         sheet.metrics[name] = {
             "value": value if math.isfinite(value) else None,
             "stderr": float(stderr) if isinstance(stderr, numbers.Real) else None,
-            "count": len(own) or found["n-samples"].get(task, {}).get("effective", sheet.rows),
+            "count": len(own) or found["results"][task]["sample_len"],
             "is_mean": bool(own) and math.isclose(statistics.fmean(own), value, abs_tol=1e-9),
             "is_part": task != top and top in found.get("groups", ()),
         }
@@ -169,7 +170,11 @@ class _Model(TemplateLM):
             self._notes.update("a prompt loses its start" for ids in contexts if len(ids) > room)
             prompts = (Prompt("", tokens=ids[-room:] or [self.prefix_token_id]) for ids in contexts)
             written = self._loaded.sample(prompts, sampling)
-            texts |= {n: own[0].text for n, (_, own) in zip(members, written, strict=True)}
+            for number, (_, (one,)) in zip(members, written, strict=True):
+                # The harness leaves special tokens out.
+                texts[number] = before_stop(
+                    self._model.tokenizer.backend.decode(one.tokens), sampling
+                )
         return [texts[number] for number in range(len(requests))]
 
 

@@ -92,8 +92,8 @@ def _score(
 def _named(split: str, metrics: Mapping[str, Document], measure: str) -> dict[str, Document]:
     """Under the names that they have in training."""
     return {
-        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in one.items() if k != "tokens"}
-        | {"split": split, "column": name, "measure": digest([measure, one.get("tokens")])[:16]}
+        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in one.items() if k != "over"}
+        | {"split": split, "column": name, "measure": digest([measure, one.get("over")])[:16]}
         for name, one in metrics.items()
     }
 

@@ -26,7 +26,7 @@ class Sheet:
         self._values: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
         self._weights: dict[str, str] = {}
         self._per_token: set[str] = set()
-        self._tokens = hashlib.sha256()
+        self._tokens, self._numbers = hashlib.sha256(), hashlib.sha256()
 
     def declare(self, weights: Mapping[str, str] = {}, per_token: Iterable[str] = ()) -> None:
         """The field that weighs a metric's rows, and the metrics that depend on the tokenizer."""
@@ -42,13 +42,15 @@ class Sheet:
                 raise PinfoldError(f"Row {row} has {value} as its {name}. The model may be broken.")
             self._values[name].append((value, details.get(self._weights.get(name, ""), 1)))
         self._file.write(as_line({"row": row, "scores": dict(scores), **details}))
+        self._numbers.update(f"{row} ".encode())
         self.rows += 1
 
     def summary(self) -> Document:
         means = {
             name: mean(values)._asdict()
             | {"is_mean": True, "weight": self._weights.get(name)}
-            | {"tokens": self._tokens.hexdigest() if name in self._per_token else None}
+            # A model may leave out rows that another keeps, such as those past its context.
+            | {"over": (self._tokens if name in self._per_token else self._numbers).hexdigest()}
             for name, values in self._values.items()
         }
         notes = dict(sorted(self.notes.items())[:_MOST_NOTES])

@@ -1,5 +1,6 @@
 """The function of a `Sample`: a model's text for each row of one part."""
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -22,10 +23,8 @@ def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[
         if settings.into.lower() in record.fields:
             raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
         prompt = read_prompt(record, settings.source.column)
-        loaded.model.encode_prompt(
-            prompt, settings.chat
-        )  # Raises while the row is the current one.
-        return prompt
+        # Here, so that a fault is raised while its row is the current one.
+        return dataclasses.replace(prompt, tokens=loaded.model.encode_prompt(prompt, settings.chat))
 
     rows, again = itertools.tee(rows)
     # A map seeds `random` by its part, so a prompt that is repeated gets new draws in each.
