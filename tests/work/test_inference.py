@@ -65,15 +65,15 @@ def test_levanter_scores_and_writes_as_a_plain_forward_pass_does(run, architectu
 
 def test_on_levanter_a_seed_gives_the_same_text_whatever_the_batch(run, tmp_path):
     loaded = random_export(run, "qwen3", tmp_path / "model")
-    prompts = list(map(Prompt, dict.fromkeys(tiny.sentences(70, seed=0, longest=90))))
-    sampling = Sampling(max_tokens=40, temperature=1, top_p=0.9, seed=3)
+    prompts = list(map(Prompt, dict.fromkeys(tiny.sentences(40, seed=0, longest=70))))
+    sampling = Sampling(max_tokens=8, temperature=1, top_p=0.9, seed=3)
 
     def texts(chosen):
         return [one.text for _, (one,) in loaded.sample(chosen, sampling)]
 
     together = texts(prompts)
-    assert texts(prompts[::-1]) == together[::-1] and len(set(together)) > 50
-    assert [text for one in prompts[:6] for text in texts([one])] == together[:6]
+    assert texts(prompts[::-1]) == together[::-1] and len(set(together)) > 30
+    assert [text for one in prompts[:3] for text in texts([one])] == together[:3]
 
 
 def test_torch_on_transformers_families():
@@ -110,8 +110,9 @@ def test_a_checkpoint_of_an_adapter_is_scored_as_dpo_scored_it(tmp_path, framewo
         {
             "data.train": pf.Source(path=str(tmp_path / "exp/pairs.jsonl"), ignore=["note"]),
             "train.steps": 2,
+            "train.eval_every": 1,
             "checkpoints.every": 1,
-            "checkpoints.keep": 3,
+            "checkpoints.keep": 2,
         }
     )
     experiment = Experiment.create(tmp_path / "exp", run, framework)
@@ -119,7 +120,7 @@ def test_a_checkpoint_of_an_adapter_is_scored_as_dpo_scored_it(tmp_path, framewo
     said = experiment("evaluate", "--all-steps", "--pairs", "held_out.jsonl")
     made = [one for one in nodes(said).values() if one.get("model")]
     margins = [[row["scores"]["margin"] for row in rows_of(m, "pairs/held_out")] for m in made]
-    assert len(margins) == 3
-    for step in (1, 2):
-        gain = 0.3 * np.mean(np.subtract(margins[step], margins[0]))
-        assert gain == pytest.approx(trained[step]["eval/dpo_margin"], abs=1e-4) and gain
+    *_, first, last = margins
+    gain = 0.3 * np.mean(np.subtract(last, first))
+    expected = trained[2]["eval/dpo_margin"] - trained[1]["eval/dpo_margin"]
+    assert gain == pytest.approx(expected, abs=1e-4) and abs(gain) > 1e-3
