@@ -138,6 +138,23 @@ def test_every_kept_checkpoint_is_scored_as_training_scored_it(tmp_path):
     assert "has no model of step 5. Choose from:" in refused.err
 
 
+@pytest.mark.system
+def test_a_law_is_fitted_to_a_score(tmp_path):
+    body = """
+        grid = {"model.width": [4, 8, 16], "train.steps": [10, 20, 40]}
+        return pf.sweep(tiny.override({"checkpoints.every": None}), grid)
+    """
+    experiment = with_sets(tmp_path / "exp", body)
+    experiment()
+    experiment("evaluate", "--text", "held=validation.jsonl")
+    own, scored = (
+        pinfold(experiment.folder, "fit", "runs", "--loss", name).json
+        for name in ("loss", "eval/texts/held/loss")
+    )
+    for name in ("A", "alpha", "beta"):
+        assert scored[name] == pytest.approx(own[name], rel=1e-3)
+
+
 def test_a_folder_is_scored_and_sampled_like_its_run(trained, tmp_path):
     shutil.copytree(trained.run["exports"]["hf"]["path"], tmp_path / "mine")
     options = ["--prompt", "w1 w2", "--max-tokens", "6", "--temperature", "1", "--count", "3"]

@@ -6,10 +6,12 @@ through the output head alone, which is enough for the tests' language and for a
 
 import contextlib
 import hashlib
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from pinfold.data.inputs import Input
 from pinfold.data.rows import Order, read_rows, spread_rows
 from pinfold.engines.runtime import Scored
 from pinfold.export.reference import reference_logits
@@ -134,7 +136,8 @@ class NumpyRuntime:
     """Scores and samples any export, by the forward pass that verifies exports."""
 
     def __init__(self, model):
-        self.folder = Path(model.path)
+        self.scratch = tempfile.TemporaryDirectory()
+        self.folder = Input(model.path).copy_to(Path(self.scratch.name, "model"), as_links=False)
 
     def score(self, options):
         found = []

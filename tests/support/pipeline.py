@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from support.launching import Experiment, is_alive, wait_for
 
 STAGES = """\
@@ -77,7 +79,10 @@ MIXED = """
     sides = {f"data.{side}": corpus / f"{side}.jsonl" for side in ("train", "validation")}
     run = tiny.override(sides | {"train.steps": 3})
     words = made("words", "count", {"text": "words.txt"}, hold=hold)
-    return [made("size", "measure", {"model": run}), words]
+    held = corpus / "validation.jsonl"
+    scores = pf.Evaluate(name="scores", model=run, texts={"held": held})
+    written = pf.Sample(name="written", model=run, source=held, max_tokens=2)
+    return [made("size", "measure", {"model": run}), words, scores, written]
 """
 
 
@@ -123,5 +128,8 @@ def see_mixed_graph_through(experiment, options, env=None):
     found = nodes(launcher())
     assert {one["state"] for one in found.values()} == {"done"}
     assert (found["size"]["final"], found["words"]["final"]) == ({"layers": 2}, {"words": 3})
+    loss = found["scores"]["final"]["eval/texts/held/loss"]
+    assert loss == pytest.approx(found["tiny"]["final"]["eval/loss"], rel=1e-4)
+    assert found["written"]["final"]["rows"] == 5
     assert {one["job"]["submission"] for name, one in found.items() if name != "words"} == {1}
     return found

@@ -143,9 +143,8 @@ def _subjects(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[_Subj
         clash = " --model is this experiment's own option here: give --pinfold-model."
         raise InputError(
             f"No run has finished{': ' * bool(lacking)}{', '.join(lacking)}. Train first, give the "
-            "options that they were run with, or name a model with --model."
-            + clash
-            * ("model" in options.experiment)
+            "options that they were run with, or name a model with --model: `status` lists the ids "
+            "of earlier runs." + clash * ("model" in options.experiment)
         )
     if lacking:
         _log.warning("warning: left out, as not finished: %s.", ", ".join(lacking))

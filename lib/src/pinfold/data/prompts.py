@@ -1,5 +1,6 @@
 """What a model is asked to go on from: plain text, or the turns of a chat."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,7 +66,15 @@ def read_prompt(record: Record, column: str = "text") -> Prompt:
                 "a chat must end with a turn for the model to reply to. Remove its last reply."
             )
         content = turns if turns[0]["role"] == "system" else opening + turns
-    used = (name, "input", "system", "system_prompt", "history", "chat_template_kwargs")
+    used: tuple[str, ...] = (
+        name,
+        "input",
+        "system",
+        "system_prompt",
+        "history",
+        "chat_template_kwargs",
+    )
+    used += ("max_tokens",)
     return Prompt(content, record.where, variables, _limit(record), record.fields, used)
 
 
@@ -73,6 +82,7 @@ def _limit(record: Record) -> int | None:
     given = record.fields.get("max_tokens")
     if given in (None, ""):
         return None
-    if not str(given).removesuffix(".0").isdecimal() or not float(given):
-        raise record.error(f"'max_tokens' must be a whole number above 0, not {brief(given)}.")
-    return int(float(given))
+    with contextlib.suppress(ValueError):
+        if (number := float(str(given))) >= 1 and number.is_integer():
+            return int(number)
+    raise record.error(f"'max_tokens' must be a whole number above 0, not {brief(given)}.")

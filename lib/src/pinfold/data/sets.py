@@ -73,6 +73,8 @@ def _answers(settings: Answers) -> Iterator[Posed]:
         if settings.function:  # It gets the whole row.
             yield Posed(prompt, [], [])
             continue
+        if not prompt.shown.strip():
+            raise record.error(f"its {prompt.fields[0]!r} is empty. Fill it in, or remove the row.")
         answers = _expected(record)
         if have_answers is None:
             have_answers = bool(answers) or settings.pattern is None

@@ -46,7 +46,7 @@ class PagedModel:
         layers = layers.unstacked() if hasattr(layers, "unstacked") else layers
         self._attention = layers[0].self_attn
         # Flat, since a call would otherwise spend longer on the tree than on a small layer.
-        self._layers = [jax.tree.flatten(layer) for layer in layers]
+        self._layers = [jax.tree.flatten(_with_inputs_first(layer)) for layer in layers]
         self._programs = functools.cache(_compiled_layer)
         self._embeddings = model.embeddings.token_embeddings.weight.array
         self._norm = model.transformer.norm
@@ -114,6 +114,18 @@ class _InCache:
         with mock.patch.object(attention, "ragged_paged_attention", kernel):
             mixed, self.cache = self._inner.paged_decode(x, self.cache, batch, pos_ids=pos_ids)
         return mixed
+
+
+def _with_inputs_first(layer: Any) -> Any:
+    """In its attention's projections, which XLA would otherwise transpose at every step."""
+
+    def turned(linear: Any) -> Any:
+        weight = linear.weight.rearrange(hax.concat_axis_specs(linear.In, linear.Out))
+        return dataclasses.replace(linear, weight=weight)
+
+    names = ("q_proj", "k_proj", "v_proj", "o_proj")
+    projections = {name: turned(getattr(layer.self_attn, name)) for name in names}
+    return dataclasses.replace(layer, self_attn=dataclasses.replace(layer.self_attn, **projections))
 
 
 def _compiled_layer(structure: Any) -> Any:
