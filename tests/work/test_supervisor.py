@@ -20,7 +20,7 @@ from support.tiny import prepared
 def attempt(run, tmp_path):
     def train_with(changes, minutes_a_step=0.0, stop_during=None):
         ours = run.override({"checkpoints.keep": None, "checkpoints.every": None} | changes)
-        job = RunJob(id="a" * 16, store=str(tmp_path / "runs"), run=ours, header={})
+        job = RunJob(id="a" * 16, store=str(tmp_path / "runs"), run=ours, header={"inputs": {}})
         folder, engine, stop = folder_of(job), NumpyEngine(ours, ALONE), threading.Event()
         writer = RecordWriter(folder, Claim.acquire(folder.claims), new_record({}))
         writer.begin_attempt({})

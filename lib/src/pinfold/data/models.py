@@ -4,16 +4,19 @@ import contextlib
 import functools
 import re
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from pinfold.data.chat import Chat
 from pinfold.data.pretrained import Pretrained
-from pinfold.data.prompts import Prompt
 from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
-from pinfold.data.turns import Message
 from pinfold.spec.components import RUNTIMES
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
+
+if TYPE_CHECKING:  # They import NumPy, which planning does without.
+    from pinfold.data.chat import Chat
+    from pinfold.data.prompts import Prompt
+    from pinfold.data.turns import Message
 
 MAX_DEFAULT_SEQ_LEN = 8192
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -76,7 +79,7 @@ class Model:
         has_levanter = "marin-levanter" in packages and self.weights.model.is_native
         return RUNTIMES["levanter" if has_levanter else "torch"]
 
-    def render(self, prompt: Prompt, as_chat: bool) -> str:
+    def render(self, prompt: "Prompt", as_chat: bool) -> str:
         if isinstance(prompt.content, str) and not as_chat:
             return prompt.content
         turns: list[Message] = (
@@ -92,7 +95,7 @@ class Model:
             )
         return chat.template.render(turns, {**prompt.variables, "add_generation_prompt": True})
 
-    def encode_prompt(self, prompt: Prompt, as_chat: bool) -> list[int]:
+    def encode_prompt(self, prompt: "Prompt", as_chat: bool) -> list[int]:
         """As in transformers, a chat's template alone decides on a BOS."""
         text, tokenizer = self.render(prompt, as_chat), self.tokenizer
         if as_chat or not isinstance(prompt.content, str):
@@ -112,6 +115,8 @@ class Model:
         bos = self.tokenizer.special_id("bos")
         return self.tokenizer.eos_id if bos is None else bos
 
-    def _new_chat(self, name: str) -> Chat:
+    def _new_chat(self, name: str) -> "Chat":
+        from pinfold.data.chat import Chat
+
         self.require_template()
         return Chat(self.tokenizer, self.template, name)

@@ -10,7 +10,6 @@ from pinfold.data.prepare import check_tokenizer, vocabulary_problem
 from pinfold.data.pretrained import check_weights, pretrained_in
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.graph.plans import AnyPlan, Choice, TokensPlan, Waiting
-from pinfold.graph.scoring import check_rows
 from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
 from pinfold.preflight import checks
@@ -55,7 +54,7 @@ def check_models(plans: Iterable[AnyPlan]) -> None:
     """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
     tokenizers, seen, nodes = dict[object, Tokenizer](), set(), sized_nodes(plans)
     for node in (node for node in nodes if isinstance(node, Artifact)):
-        check_rows(node, may_download=False)
+        _check_rows(node, may_download=False)
     for run in (node for node in nodes if isinstance(node, Run)):
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
@@ -75,7 +74,7 @@ def refuse_unworkable(site: Site, plans: Iterable[AnyPlan]) -> None:
     for node in sized_nodes(plans):
         if isinstance(node, Artifact):
             refuse(site, node, *function_problems(site, node))
-            check_rows(node, may_download=True)
+            _check_rows(node, may_download=True)
         else:
             found = fit(node, hardware_of(site.cluster_for(node), node))
             refuse(site, node, doubts_about(site, found), faults_of(site, found))
@@ -137,3 +136,10 @@ def _missing_here(site: Site, node: Run | Artifact) -> list[str]:
     elif uses_s3(node, site.store) and not (cluster.sees_local_files or has_keys):
         _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
     return [*problems, *backend_for(cluster).problems()]
+
+
+def _check_rows(node: Artifact, may_download: bool) -> None:
+    if node.uses_a_model:
+        from pinfold.graph.set_checks import check_rows  # Its readers import NumPy.
+
+        check_rows(node, may_download)
