@@ -24,7 +24,9 @@ def once(side: str, kind: str, folder: Path, **order: Any) -> tuple[float, list[
     (folder / "order.json").write_text(json.dumps(order))
     script = str(Path(__file__).with_name("infer_once.py"))
     home = EXPERIMENT.with_name(_HOMES[side])
-    printed = uv_or_fail(home, "run one side", "run", script, side, kind, str(folder), MODEL)
+    # Given the script alone, uv would take the project that it lies in.
+    command = ["run", "python", script, side, kind, str(folder), MODEL]
+    printed = uv_or_fail(home, "run one side", *command)
     said = json.loads(printed.splitlines()[-1])
     return said["seconds"], said["found"]
 
