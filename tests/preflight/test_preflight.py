@@ -1,13 +1,16 @@
 """What `plan` says, and `run` refuses, with no cluster, credentials or JAX."""
 
+import os
+
 import pytest
 
 import pinfold as pf
-from pinfold.backends.profiles import load_cluster
+from pinfold.backends.profiles import load_cluster, secrets_for
 from pinfold.backends.slurm_profile import SlurmCluster
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.fitting import fit, memory_problem
 from pinfold.preflight.hardware import hardware_of
+from pinfold.store.runs import Store
 from support import ROOT
 from support.launching import sets
 
@@ -80,6 +83,25 @@ def test_plan_names_and_run_refuses(launch, experiment, cluster, arguments, mess
     assert run["fits"] == fits and any(message in problem for problem in run["problems"])
     assert message in launch(*arguments, cluster=cluster, code=2).err
     assert not (experiment.folder / "runs").exists()
+
+
+def test_iris_takes_the_secrets_of_the_coreweave_profile(monkeypatch):
+    from iris.cluster.backends.k8s.tasks import validate_coreweave_credentials
+
+    monkeypatch.setattr("pinfold.store.s3.adopt", lambda _: None)
+    secrets = load_cluster("coreweave", ROOT).secrets
+    assert validate_coreweave_credentials(dict.fromkeys(secrets, "a key")) is None
+
+
+def test_a_hub_login_goes_along_only_where_the_hub_is_read(monkeypatch, tmp_path, run):
+    (tmp_path / "token").write_text("from-a-login")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setenv("HF_TOKEN", "")
+    cluster, store = load_cluster("modal", ROOT), Store.open(str(tmp_path))
+    assert "HF_TOKEN" not in secrets_for(cluster, run, store)
+    from_hub = run.override({"data.train": f"hf://datasets/lab/corpus@{'a' * 40}/train"})
+    assert "HF_TOKEN" in secrets_for(cluster, from_hub, store)
+    assert os.environ["HF_TOKEN"] == "from-a-login"
 
 
 def test_force_overrules_the_profile_and_not_what_is_missing(launch):

@@ -5,6 +5,7 @@ import pytest
 from pinfold.spec.errors import InputError
 from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter, latest_metrics, read_metrics
+from pinfold.store.outages import is_transient
 from pinfold.store.runs import Store
 
 
@@ -71,3 +72,10 @@ def test_resuming_drops_later_steps_and_a_torn_line(place):
 def test_a_store_that_cannot_work_is_refused(url, why):
     with pytest.raises(InputError, match=why):
         Store.open(url)
+
+
+@pytest.mark.parametrize(("status", "retries"), [(429, True), (503, True), (400, False)])
+def test_a_busy_google_bucket_is_waited_for(status, retries):
+    from gcsfs.retry import HttpError
+
+    assert is_transient(HttpError({"code": status, "message": "no"})) == retries

@@ -16,6 +16,7 @@ from support.launching import (
     on_every_engine,
     record,
 )
+from support.servers import free_port
 
 
 def ranks(launcher):
@@ -30,7 +31,9 @@ def test_a_dead_rank_ends_the_attempt_and_one_host_goes_on_with_the_same_batches
     experiment, finished, hooks
 ):
     hooks.hold(5)
-    launcher = experiment.start("--nodes", 2, env=hooks.env)
+    # Ranks join each other directly, whatever proxy their job inherits.
+    proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
+    launcher = experiment.start("--nodes", 2, env=hooks.env | proxy)
     hooks.await_held()
     pids = ranks(launcher)
     killed = time.monotonic()

@@ -98,9 +98,20 @@ def secrets_for(cluster: Cluster, node: Run | Artifact, store: Store) -> tuple[s
     """The profile's, and the keys of what the node was asked to use, where we have them."""
     installs_from_s3 = cluster.installs and (cluster.packages or "").startswith("s3://")
     implied = [*_S3_KEYS] if uses_s3(node, store) or installs_from_s3 else []
-    implied += ["HF_TOKEN"] if any(path.startswith("hf://") for path in _paths(node)) else []
+    if any(path.startswith("hf://") for path in _paths(node)):
+        implied.append("HF_TOKEN")
+        if not cluster.sees_local_files:
+            _take_up_hub_login()
     implied += ["WANDB_API_KEY"] if _uses_wandb(node) else []
     return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))
+
+
+def _take_up_hub_login() -> None:
+    """`hf auth login` leaves its token in a file, and secrets travel as variables."""
+    import huggingface_hub
+
+    if token := huggingface_hub.get_token():
+        os.environ["HF_TOKEN"] = token
 
 
 def uses_s3(node: Run | Artifact, store: Store) -> bool:

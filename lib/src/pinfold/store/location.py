@@ -6,6 +6,7 @@ so local paths go through `pathlib` and remote ones through the one-file operati
 
 import contextlib
 import functools
+import io
 import os
 import posixpath
 import re
@@ -15,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
@@ -270,7 +271,8 @@ class _Remote(Location):
 
     @patient
     def open(self) -> BinaryIO:
-        return cast(BinaryIO, self._fresh.open(self.path, "rb", block_size=_READ_AHEAD_BYTES))
+        # fsspec's own `readline` copies a whole block for each line.
+        return io.BufferedReader(self._fresh.open(self.path, "rb", block_size=_READ_AHEAD_BYTES))
 
     @patient
     def read(self, start: int = 0) -> bytes:

@@ -75,12 +75,18 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(answer, dict) and (
         code := answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
     ):
-        return bool(code in (408, 429) or (code >= 500 and code != 501))
+        return _is_worth_retrying(code)
+    if type(error).__module__ == "gcsfs.retry" and (code := getattr(error, "code", None)):
+        return _is_worth_retrying(int(code))
     # By name, so that a local store imports neither library.
     return any(
         _TRANSIENT.get(kind.__name__) == kind.__module__.partition(".")[0]
         for kind in type(error).__mro__
     )
+
+
+def _is_worth_retrying(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 @contextlib.contextmanager

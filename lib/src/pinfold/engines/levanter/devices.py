@@ -1,5 +1,6 @@
 """Setting JAX up, and describing what it found."""
 
+import os
 import platform
 
 import jax
@@ -26,6 +27,10 @@ def start_jax(rank_info: RankInfo) -> str:
     if rank_info.coordinator:
         # It would take SIGTERM for itself, and the worker would never save.
         jax.config.update("jax_enable_preemption_service", False)
+        # gRPC would send even this through the `http_proxy` that a job inherits, and time out.
+        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        host = rank_info.coordinator.rpartition(":")[0]
+        os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, host]))  # noqa: SIM112
         on_loopback = rank_info.coordinator.startswith("127.")
         jax.distributed.initialize(
             rank_info.coordinator,
@@ -44,6 +49,9 @@ def keep_programs(in_our_cache: bool = True) -> None:
         # A program compiled for one processor can crash on another that shares the home folder.
         folder = cache_folder("xla") / processor.features()
         jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        # XLA's autotuner would get the same folder. It cannot open a bucket, and races on a disk.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

@@ -2,18 +2,22 @@
 
 from typing import Any
 
+from jax.experimental.array_serialization.serialization import GlobalAsyncCheckpointManager
 from levanter import checkpoint, tensorstore_serialization
 
 from pinfold.store import outages, s3
 
-_RETRY_SECONDS = 2
+_RETRY_SECONDS, _SAVE_SECONDS = 2, 1800
 _levanters_spec = tensorstore_serialization.build_kvstore_spec
 _levanters_join = tensorstore_serialization._restore_replica_axis
 
 
 def save_checkpoint(state: Any, step: int, target: str) -> None:
+    # By default a host waits 300 s for the others, which may still be waiting for the store.
+    manager = GlobalAsyncCheckpointManager(timeout_secs=round(_SAVE_SECONDS + outages.patience()))
     with outages.patient_s3fs(target):
-        checkpoint.save_checkpoint(state, step, target, is_temporary=False)
+        checkpoint.save_checkpoint(state, step, target, manager, is_temporary=False)
+        manager.wait_until_finished()
 
 
 def load_checkpoint(shape: Any, source: str, **options: Any) -> Any:
