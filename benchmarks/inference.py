@@ -63,8 +63,8 @@ def samples(scratch: Path) -> Iterator[Measure]:
         folder = with_empty_cache(scratch / how)
         order = {"prompts": prompts, "sampling": {"max_tokens": 64, **drawing}}
         theirs, expected = once("theirs", "samples", folder, **order)
-        for engine in ("torch", "levanter"):
-            ours, found = once(engine, "samples", folder, **order)
+        for engine in ("torch", "levanter", "levanter, already compiled"):
+            ours, found = once(engine.partition(",")[0], "samples", folder, **order)
             if not drawing:
                 same = sum(a == b for a, b in zip(found, expected, strict=True))
                 print(f"{engine}: {same} of {len(prompts)} texts are those of transformers")

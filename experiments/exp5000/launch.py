@@ -6,6 +6,7 @@ SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050
 ARC_REVISION = "210d026faf9955653af8916fad021475a3f00453"
 TINY = pf.Transformer(layers=2, width=32, mlp_width=96, heads=2, vocab_size=512)
 LORA = pf.Lora(rank=8)
+BY_SCALE = {"smoke": {"train.steps": 2, "train.seq_len": 256}, "full": {"execution.devices": 1}}
 
 
 def runs(scale: pf.Scale, beta: float = 0.1) -> list[pf.Node]:
@@ -27,7 +28,7 @@ def runs(scale: pf.Scale, beta: float = 0.1) -> list[pf.Node]:
             train=pf.Training(epochs=1, batch_size=batch, seq_len=128),
             execution=pf.Execution(compile=False, gradient_checkpointing=False),
         )
-        return run.override({"train.steps": 2, "train.seq_len": 256} if scale == "smoke" else {})
+        return run.override(BY_SCALE.get(scale, {}))
 
     def scores(name: str, model: pf.Node | str) -> pf.Evaluate:
         return pf.Evaluate(
