@@ -239,6 +239,45 @@ def test_a_benchmark_goes_through_the_harness_and_only_its_own_files_count(train
     assert changed["final"]["eval/benchmarks/follows/count"] == 8
 
 
+@pytest.mark.engine
+def test_a_group_of_benchmarks_writes_and_reads_whole_texts(trained):
+    tasks = trained.folder / "tasks"
+    data = "dataset_path: json\ndataset_kwargs: {data_files: {test: quiz.jsonl}}\ntest_split: test"
+    files = {
+        "all.yaml": "group: all\ntask: [next, whole]",
+        "mine.py": "def first(row):\n    return row['choices'][0]",
+        "next.yaml": f"task: next\n{data}\noutput_type: generate_until\ndoc_to_text: question\n"
+        "doc_to_target: !function mine.first\nmetric_list: [{metric: exact_match}]\n"
+        "generation_kwargs: {until: [' '], max_gen_toks: 3}",
+        "whole.yaml": f"task: whole\n{data}\noutput_type: loglikelihood_rolling\ndoc_to_text: ''\n"
+        "doc_to_target: question\nmetric_list: [{metric: word_perplexity}]",
+    }
+    for name, text in files.items():
+        (tasks / name).write_text(text)
+    same = [{"prompt": one["question"], "answer": one["choices"][0]} for one in questions()]
+    answers = ["--answers", chat.write_rows(trained.folder / "own.jsonl", same), "--max-tokens", 1]
+    made = nodes(trained("evaluate", "--benchmark", "tasks/all.yaml", *answers))["tiny-scores"]
+    final = made["final"]
+    assert final["eval/benchmarks/all/next/exact_match"] == final["eval/answers/own/accuracy"] > 0
+    assert final["eval/benchmarks/all/whole/word_perplexity"] > 1
+    assert final["eval/benchmarks/all/next/exact_match_count"] == 12
+
+
+@pytest.mark.engine
+def test_a_function_samples_as_the_command_line_does(tmp_path):
+    body = 'return [pf.Artifact(name="own", function="writer:write", inputs={"model": tiny})]'
+    experiment = with_sets(tmp_path / "exp", body, "levanter")
+    (experiment.folder / "writer.py").write_text(
+        "from pinfold.sampling import Sampler\n"
+        "def write(out, model):\n"
+        "    (one,) = Sampler(model).sample(['w1'], max_tokens=4, temperature=1)\n"
+        "    (out / 'text').write_text(one.text)\n"
+    )
+    text = Path(nodes(experiment())["own"]["path"], "text").read_text()
+    said = experiment("sample", "--prompt", "w1", "--max-tokens", 4, "--temperature", 1)
+    assert said.json["samples"][0]["text"] == text != ""
+
+
 def test_pairs_are_scored_through_the_template(tmp_path):
     body = """
         run = tiny.override({"data.tokenizer": "chat"})
