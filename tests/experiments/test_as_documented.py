@@ -76,7 +76,7 @@ def test_the_readme(copy):
 
 
 def test_every_experiment_reproduces_on_its_own_pin(copy):
-    assert pinfold(copy, "reproduce", "--all").json["verdict"] != "different"
+    assert pinfold(copy, "reproduce", "--all", env=AS_USERS_RUN).json["verdict"] != "different"
 
 
 def test_the_frozen_exp75_trains_from_its_pin(copy):

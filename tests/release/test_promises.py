@@ -15,7 +15,7 @@ from pinfold.project.verdict import compare_sweeps
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
 from support import ROOT, releases
-from support.launching import Experiment, curve, record, sets
+from support.launching import AS_USERS_RUN, Experiment, curve, record, sets
 from support.repos import pinfold
 from support.torch_environments import python_of
 
@@ -33,7 +33,8 @@ def smoke_on_the_live_lib(folder):
     if key not in _trained:
         is_torch = "torch" in {package.name for package in Lock.read(folder).needed_here()}
         experiment = Experiment(folder, python_of(folder.name) if is_torch else sys.executable)
-        said = experiment("--scale", "smoke")
+        # Unoptimized, its sampling would take minutes.
+        said = experiment("--scale", "smoke", env=AS_USERS_RUN if folder.name == "exp82" else None)
         _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
         _trained[key] += scores_among(said.json["artifacts"])
     return _trained[key]
