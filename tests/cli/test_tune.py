@@ -31,7 +31,7 @@ def test_probes_are_ranked_by_speed_and_the_winners_flags_can_be_launched(experi
 def test_what_preflight_rules_out_is_never_started(experiment):
     huge = ["--set", "model.width=1048576", "--set", "model.layers=4096"]
     error = experiment("tune", *huge, "--over", "attention,checkpointing", code=1).json["error"]
-    assert error.count("GiB a device") == 3 and "--attention vanilla" in error
+    assert error.count("GiB a device") == 5 and "--attention vanilla" in error
     assert not (experiment.folder / "runs").exists()
 
 
@@ -57,6 +57,8 @@ def test_what_is_tried_on_two_nodes_of_gpus(run):
         return [list(one.changes.values()) for one in alternatives(axis, found, "fa4", 8, None)]
 
     assert tried("attention") == [["nvte"], ["jax_flash"], ["vanilla"]]
-    assert tried("checkpointing") == [[False]]
+    assert tried("checkpointing") == [["mlp"], ["elementwise"], [False]]
+    assert tried("loss") == [["plain"], ["batched_xla"]]
+    assert tried("reduce") == tried("overlap") == [[True]]
     assert tried("microbatch") == [[2], [8]]
     assert tried("mesh") == [[2, 8, 1], [16, 1, 1], [1, 8, 2]]

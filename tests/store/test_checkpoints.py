@@ -11,9 +11,9 @@ from pinfold.store.location import Location
 def shelf(tmp_path):
     shelf = CheckpointShelf(Location.parse(tmp_path))
     for step in (0, 2, 10, 11):
-        with shelf.saving(step, f"hash{step}") as target:
-            folder = Path(target)
-            (folder / "state").write_text("x")
+        with shelf.writing(step) as target:
+            Path(target, "state").write_text("x")
+        shelf.commit(step, f"hash{step}")
     return shelf
 
 

@@ -13,11 +13,18 @@ def note(line):
     with open(f"{folder}/sockets", "a") as log:
         print(line, file=log)
 
+def await_checkpoint():
+    frame = sys._getframe()
+    while frame and not hasattr(loop := frame.f_locals.get("self"), "_await_checkpoint"):
+        frame = frame.f_back
+    loop._writer.wait()
+
 def hook(event, arguments):
     global steps
     if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
         steps += 1
         if os.path.exists(f"{folder}/hold-{steps}"):
+            await_checkpoint()
             open(f"{folder}/held", "w").close()
             while os.path.exists(f"{folder}/hold-{steps}"):
                 time.sleep(0.02)
@@ -54,7 +61,11 @@ class Hooks:
         self.env = {"PYTHONPATH": str(folder)}
 
     def hold(self, steps):
-        """After an attempt has taken this many, before it logs the last of them."""
+        """After an attempt has taken this many, before it logs the last of them.
+
+        The checkpoints before that are whole. The next step has begun, unless this one needs the
+        weights for an evaluation or a checkpoint.
+        """
         (self.folder / "held").unlink(missing_ok=True)
         (self.folder / f"hold-{steps}").touch()
 

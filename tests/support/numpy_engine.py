@@ -13,8 +13,10 @@ import numpy as np
 
 from pinfold.data.inputs import Input
 from pinfold.data.rows import Order, read_rows, spread_rows
+from pinfold.engines.engine import Pending
 from pinfold.engines.runtime import Scored
 from pinfold.export.reference import reference_logits
+from pinfold.export.verify import checked_places
 from pinfold.store.location import Location
 
 _STATE = ("embeddings", "head", "mean", "square", "step")
@@ -51,10 +53,19 @@ class NumpyEngine:
         self.step = int(self.step)
 
     def save(self, target):
-        if self.rank_info.rank == 0:
+        state = {name: np.array(getattr(self, name)) for name in _STATE}
+
+        def write():
             with (Location.parse(target) / "d").adding() as folder:
-                for name in _STATE:
-                    np.save(Path(folder, name), getattr(self, name))
+                for name, array in state.items():
+                    np.save(Path(folder, name), array)
+
+        return write if self.rank_info.rank == 0 else lambda: None
+
+    def saved_sha256(self, source):
+        other = NumpyEngine(self.run, self.rank_info)
+        other.load(source, "weights")
+        return other.weights_sha256()
 
     def weights_sha256(self):
         return hashlib.sha256(self.embeddings.tobytes() + self.head.tobytes()).hexdigest()
@@ -73,7 +84,7 @@ class NumpyEngine:
             lr = self.run.lr_at(self.step)
             self.head -= np.float32(lr) * (update + adam.weight_decay * self.head)
             norm = float(np.linalg.norm(gradient))
-            yield {"train/loss": loss, "train/grad_norm": norm, "train/lr": lr}
+            yield Pending({"train/loss": loss, "train/grad_norm": norm, "train/lr": lr}.copy)
 
     def evaluate(self, data):
         packing = data.packed["validation"]
@@ -113,7 +124,7 @@ class NumpyEngine:
         }
 
     def logits(self, tokens):
-        return self._hidden(tokens) @ self.head.T
+        return self._hidden(tokens[checked_places(len(tokens))]) @ self.head.T
 
     def _hidden(self, tokens):
         x = self.embeddings[tokens]
@@ -123,7 +134,7 @@ class NumpyEngine:
         """The mean over all targets, and its gradient for the head."""
         tokens = np.concatenate([row.tokens[row.targets()] for row in rows])
         targets = np.concatenate([np.roll(row.tokens, -1)[row.targets()] for row in rows])
-        logits = self.logits(tokens)
+        logits = self._hidden(tokens) @ self.head.T
         logits -= logits.max(-1, keepdims=True)
         log_shares = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
         errors = np.exp(log_shares)

@@ -16,7 +16,7 @@ from pinfold.data.rows import read_rows
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter import config, optimizer
 from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
-from pinfold.preflight.attention import attention_kernel
+from pinfold.preflight.kernels import attention_kernel
 from support.tiny import prepared
 
 pytestmark = pytest.mark.engine

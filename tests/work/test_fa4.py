@@ -5,7 +5,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.engines.engine import open_engine
-from pinfold.preflight.attention import attention_kernel, kernel_problem
+from pinfold.preflight.kernels import attention_kernel, kernel_problem
 from pinfold.project.checkout import Checkout
 from pinfold.project.lock import Lock
 from pinfold.project.packages.installing import locked_environment

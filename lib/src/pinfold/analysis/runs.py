@@ -132,6 +132,8 @@ def _plan_notes(run: Document) -> list[str]:
     warning = "XLA compiled for this machine's CPU, whose figure only stands in for that device's."
     return [
         where,
+        f"Beside that, a node needs up to {run['host_memory_gib']:,.1f} GiB of memory and "
+        f"{run['disk_gib']:,.1f} of disk, and a run {run['store_gib']:,.1f} in the store.",
         *([warning] if stand_in else []),
         *(f"`run` would refuse: {p}" for p in run["problems"]),
     ]

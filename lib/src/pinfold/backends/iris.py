@@ -33,6 +33,8 @@ if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
 exit $code
 """
 _MOST_TASK_RETRIES = 3
+_PREEMPTIONS = 1000
+"""Iris's own default."""
 TESTED_VERSION = "0.2.227.dev40316220070"
 _FINELOG = "0.2.71.dev40003900277"
 _TOO_OLD = ' Set iris.version in the profile to the cluster\'s version, or to "latest".'
@@ -59,6 +61,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
         is_gang, tasks = device and cluster.node_count > 1, bundle.job.placement.tasks
+        counts_its_own = bundle.job.action == "train" and not bundle.job.launcher
         # A local cluster's own logs would end with it.
         output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
         keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""
@@ -72,12 +75,13 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
             "is_array": bool(tasks),
             "device": device and [device.platform, device.kind, device.per_node],
             "cpus": cluster.cpus or 1,
-            "memory_gib": cluster.memory_gib or 4,
-            "disk_gib": self._iris.disk_gib or 10,
+            "memory_gib": cluster.node_memory_gib,
+            "disk_gib": cluster.node_disk_gib,
             "image": self._iris.image,
             "region": self._iris.region,
             "priority": cluster.priority or "batch",
-            "max_retries_preemption": cluster.restarts,
+            # A run's worker counts its own, and only those that brought no new checkpoint.
+            "max_retries_preemption": _PREEMPTIONS if counts_its_own else cluster.restarts,
             "secrets": list(bundle.job.secrets),
         }
 

@@ -62,6 +62,14 @@ class IrisCluster(Cluster):
         return bool(self.iris and self.iris.local)
 
     @property
+    def node_memory_gib(self) -> float:
+        return self.memory_gib or 4
+
+    @property
+    def node_disk_gib(self) -> float:
+        return (self.iris and self.iris.disk_gib) or 10
+
+    @property
     def local_paths(self) -> list[str]:
         return [*super().local_paths, "iris.config"]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.nodes import export_node_gib
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.project import parse_toml, read_text, shipped_profiles
 from pinfold.spec.accelerators import Platform
@@ -20,7 +21,7 @@ from pinfold.spec.secrets import is_secret_name
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
-from pinfold.store.outages import PATIENCE_VARIABLE
+from pinfold.store.outages import DEADLINE_VARIABLE, PATIENCE_VARIABLE
 from pinfold.store.runs import Store
 
 _WANDB_SETTINGS = ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL")
@@ -141,6 +142,8 @@ def cluster_of(cluster: Cluster, job: Job) -> Cluster:
     """The profile, cut to what the job was planned for."""
     if isinstance(job.node, Artifact):
         return sized_for(cluster, job.node)
+    if isinstance(job.node, Run) and job.action == "export" and job.node.is_exported_on_cpu:
+        return cluster.for_export(export_node_gib(job.node))
     return cluster.resized(job.placement.nodes, job.placement.devices_per_node)
 
 
@@ -179,7 +182,7 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
         placement = placement.replace(platform="cpu")
     if not cluster.has_queue:
         return placement.replace(environment=environment)
-    wanted = [PATIENCE_VARIABLE, *(_WANDB_SETTINGS if _uses_wandb(node) else ())]
+    wanted = [PATIENCE_VARIABLE, DEADLINE_VARIABLE, *(_WANDB_SETTINGS if _uses_wandb(node) else ())]
     environment |= {name: os.environ[name] for name in wanted if name in os.environ}
     environment |= s3.variables(cluster.s3) if uses_s3(node, store) else {}
     if cluster.volume:

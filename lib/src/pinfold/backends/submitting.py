@@ -235,7 +235,8 @@ def merge(status: Status, submission: Submission, found: JobState) -> Status:
     if submission.document["action"] == "export" or (has_ended and status.state in FINAL_STATES):
         return status
     if found.is_live:
-        return dataclasses.replace(status, state="running", message=None)
+        message = status.message if status.state == "running" else None
+        return dataclasses.replace(status, state="running", message=message)
     if status.state in FINAL_STATES or (found.state == "forgotten" and status.state == "running"):
         return status
     if has_ended and not attempts[-1].get("interrupted_by"):

@@ -15,10 +15,10 @@ from pinfold.cli.selection import Selection
 from pinfold.cli.verbs import Axis
 from pinfold.graph.plans import Plan
 from pinfold.graph.refusals import obstacles
-from pinfold.preflight.attention import attention_kernel
 from pinfold.preflight.checks import packages_on
 from pinfold.preflight.fitting import Fit, fit
 from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.kernels import attention_kernel
 from pinfold.preflight.probes import SETTINGS, Probe, alternatives, applies
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
@@ -131,9 +131,10 @@ def _axes(selection: Selection, plan: Plan) -> list[str]:
     held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in options.overrides)]
     for axis in options["over"] or ():
         if axis in held:
-            raise InputError(f"--over {axis} would change {SETTINGS[axis]}. Leave one of them out.")
+            changed = " or ".join(SETTINGS[axis])
+            raise InputError(f"--over {axis} would change {changed}. Leave one of them out.")
         if not applies(axis, plan.run):
-            raise InputError(f"--over {axis} does not apply to this run's framework. Leave it out.")
+            raise InputError(f"--over {axis} does not apply to this run. Leave it out.")
     axes = [axis for axis in typing.get_args(Axis) if axis in (options["over"] or [axis])]
     if options["xla_flags"] and ("xla" not in axes or not applies("xla", plan.run)):
         raise InputError("--xla-flags needs a Levanter run, and xla among the axes of --over.")

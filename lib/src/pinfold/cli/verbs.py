@@ -4,7 +4,17 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pinfold.spec.kinds import Count, Fraction, Index, NonNegative, Seed
 
-Axis = Literal["attention", "compile", "checkpointing", "microbatch", "mesh", "xla"]
+Axis = Literal[
+    "attention",
+    "loss",
+    "compile",
+    "checkpointing",
+    "microbatch",
+    "mesh",
+    "reduce",
+    "overlap",
+    "xla",
+]
 """What `tune` varies, in this order."""
 
 

@@ -1,8 +1,9 @@
 """What the worker needs from a training framework. All policy stays outside it."""
 
 import contextlib
+import functools
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast
@@ -31,6 +32,24 @@ class RankInfo:
 
 
 ALONE = RankInfo()
+Loaded = Literal["weights", "state", "export"]
+"""What is taken of a checkpoint. After `export`, an engine has no optimizer, and cannot train."""
+
+
+class Pending(Mapping[str, float]):
+    """The metrics of a step that devices may still be at. Reading one, from any thread, waits."""
+
+    def __init__(self, read: Callable[[], dict[str, float]]) -> None:
+        self._read = functools.cache(read)
+
+    def __getitem__(self, name: str) -> float:
+        return self._read()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read())
+
+    def __len__(self) -> int:
+        return len(self._read())
 
 
 class Engine(Protocol):
@@ -45,16 +64,20 @@ class Engine(Protocol):
 
     def initialize(self) -> None: ...
 
-    def load(self, source: str, what: Literal["weights", "state"]) -> None: ...
+    def load(self, source: str, what: Loaded) -> None: ...
 
-    def save(self, target: str) -> None: ...
+    def save(self, target: str) -> Callable[[], object]:
+        """Returns once the state is copied, with what waits until all ranks have written it."""
 
     def weights_sha256(self) -> str: ...
 
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def saved_sha256(self, source: str) -> str:
+        """The same, from a checkpoint's shards. It needs no device or other rank, in any thread."""
+
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step.
 
-        With `tokens`, if the step's are not the run's `tokens_per_step`.
+        With `tokens`, if the step's are not the run's `tokens_per_step`. They may be `Pending`.
         """
 
     def evaluate(self, data: Prepared) -> dict[str, float]: ...
@@ -65,10 +88,10 @@ class Engine(Protocol):
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
-        """NumPy arrays, named and shaped as transformers and PEFT have them."""
+        """NumPy arrays, named and shaped as transformers and PEFT have them. See `LazyWeights`."""
 
     def logits(self, tokens: Any) -> Any:
-        """For one document, in float32 whatever the run's precision."""
+        """At the `checked_places` of one document, in float32 whatever the run's precision."""
 
 
 def open_engine(
@@ -92,7 +115,7 @@ def load_checkpoint(
     engine: Engine,
     shelf: CheckpointShelf,
     step: int,
-    what: Literal["weights", "state"],
+    what: Loaded,
     ranks: Ranks,
 ) -> None:
     """Load a checkpoint, and check that its weights are the ones that were saved."""

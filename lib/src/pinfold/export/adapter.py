@@ -1,19 +1,18 @@
 """A LoRA adapter: merged into its base, and in PEFT's format."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from pinfold.export.tensors import LazyWeights, Weights, picked, shapes_of
 from pinfold.spec.data import has_revision
 from pinfold.spec.lora import Lora
 
-Weights = Mapping[str, Any]
-
 
 def split_adapter(weights: Weights) -> tuple[Weights, Weights]:
-    base = {name: array for name, array in weights.items() if ".lora_" not in name}
-    return base, {name: array for name, array in weights.items() if name not in base}
+    base = picked(weights, (name for name in weights if ".lora_" not in name))
+    return base, {name: weights[name] for name in weights if name not in base}
 
 
 def merged(
@@ -28,7 +27,7 @@ def merged(
         change = np.float32(lora.scale) * np.asarray(b) @ np.asarray(a)
         return np.asarray(base[name], np.float32) + (change.T if name in transposed else change)
 
-    return {name: merge(name) for name in base}
+    return LazyWeights(shapes_of(base), merge)
 
 
 def peft_weights(adapter: Weights) -> Weights:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from pinfold.machine import usable_cores
 from pinfold.spec.errors import PinfoldError
 
 Array = Any
 _QUERIES_AT_ONCE = 256
 
 
-def reference_logits(folder: Path, tokens: Array) -> Array:
+def reference_logits(folder: Path, tokens: Array, places: Array = slice(None)) -> Array:
     """Loads one layer at a time, so that a large model fits."""
     config = json.loads((folder / "config.json").read_bytes())
     unread = _weight_files(folder)
@@ -40,6 +41,8 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
     angles = np.arange(len(tokens), dtype=np.float32)[:, None] * _rope_frequencies(config)
     embeddings = take("model.embed_tokens.weight")
     hidden = embeddings[tokens]
+    head = embeddings if config["tie_word_embeddings"] else None
+    del embeddings
     for number in range(config["num_hidden_layers"]):
         weights = {part: take(f"model.layers.{number}.{part}.weight") for part in parts}
         weights |= {name: take(f"model.layers.{number}.{name}") for name in biases}
@@ -47,8 +50,9 @@ def reference_logits(folder: Path, tokens: Array) -> Array:
         slides = slides or config["model_type"] == "mistral"
         window = (slides and config["sliding_window"]) or len(tokens)
         hidden = _layer(config, weights, hidden, angles, window)
-    head = embeddings if config["tie_word_embeddings"] else take("lm_head.weight")
-    logits = _rms_norm(config, hidden, take("model.norm.weight")) @ head.T
+        del weights
+    head = take("lm_head.weight") if head is None else head
+    logits = _rms_norm(config, hidden[places], take("model.norm.weight")) @ head.T
     if unread:
         raise PinfoldError(f"The export has weights that no layer uses: {', '.join(unread)}.")
     return logits
@@ -142,6 +146,6 @@ def _attention(query: Array, key: Array, value: Array, window: int) -> Array:
             shares = np.exp(scores - scores.max(-1, keepdims=True))
             attended[head, start:end] = shares @ value[head, :end] / shares.sum(-1, keepdims=True)
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(attend, range(len(query))))
     return attended

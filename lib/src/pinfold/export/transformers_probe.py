@@ -32,7 +32,10 @@ def main(folder: str) -> None:
             one.set_attn_implementation("eager")  # The usual one drops the cap.
     with torch.inference_mode():
         tokens = torch.tensor([probe["tokens"]])
-        logits = {name: one(tokens).logits[0].float().numpy() for name, one in models.items()}
+        logits = {
+            name: one(tokens).logits[0, probe["places"]].float().numpy()
+            for name, one in models.items()
+        }
     np.savez("logits.npz", allow_pickle=False, **logits)
     found = {
         "ids": tokenizer(probe["text"])["input_ids"],

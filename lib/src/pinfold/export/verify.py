@@ -18,6 +18,9 @@ from pinfold.spec.errors import PinfoldError
 
 TOLERANCE = 1e-3
 """Of the largest difference in a logit, as a share of the largest logit."""
+_STRICT_TOKENS = 1024
+"""Past these, the tolerance grows with the position, as the rounding of RoPE's angles does."""
+_CHECKED_PLACES = 256
 _TORCH = "2.16.0"
 TRANSFORMERS = ("4.57.6", "5.12.1")
 _PEFT = "0.22.0"
@@ -30,6 +33,11 @@ def probe_tokens(vocabulary: int, length: int) -> Any:
     return np.random.default_rng(0).integers(vocabulary, size=length, dtype=np.int32)
 
 
+def checked_places(length: int) -> Any:
+    """Spread from the first to the last. All the logits of a long row outweigh a model."""
+    return np.linspace(0, length - 1, min(length, _CHECKED_PLACES)).round().astype(np.int32)
+
+
 def check_read_back(
     folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any, foreign: Foreign | None = None
 ) -> float:
@@ -40,8 +48,9 @@ def check_read_back(
     text = _sample_text(tokenizer, tokens)
     if exported.encode([text]) != tokenizer.encode([text]):
         raise PinfoldError("The exported tokenizer does not give the ids that training used.")
-    found = (foreign.logits_from if foreign else reference_logits)(folder, tokens)
-    return _logit_error("read back from disk", found, expected)
+    places = checked_places(len(tokens))
+    found = (foreign.logits_from if foreign else reference_logits)(folder, tokens, places)
+    return logit_error("read back from disk", found, expected, places)
 
 
 def check_in_transformers(
@@ -55,15 +64,17 @@ def check_in_transformers(
         "stop_ids": json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"],
         "loading_problems": [],
     }
-    errors = {}
+    errors, places = {}, checked_places(len(tokens))
     for version in TRANSFORMERS if is_native else TRANSFORMERS[-1:]:
         label = f"transformers {version}"
         found, logits = _run_in_transformers(version, folder, text, tokens)
         for key in (key for key in wanted if found[key] != wanted[key]):
             raise PinfoldError(f"In {label}, the export has {key} {found[key]}, not {wanted[key]}.")
-        errors[label] = _logit_error(f"in {label}", logits["merged"], expected)
+        errors[label] = logit_error(f"in {label}", logits["merged"], expected, places)
         if "adapter" in logits:
-            errors[f"PEFT {_PEFT}"] = _logit_error("as an adapter", logits["adapter"], expected)
+            errors[f"PEFT {_PEFT}"] = logit_error(
+                "as an adapter", logits["adapter"], expected, places
+            )
     return errors
 
 
@@ -92,7 +103,8 @@ def _run_in_transformers(
 ) -> tuple[dict[str, Any], Any]:
     script = Path(__file__).with_name("transformers_probe.py")
     base = _base_of_adapter(folder) if version == TRANSFORMERS[-1] else None
-    probe = {"text": text, "tokens": tokens.tolist(), "base": base}
+    places = checked_places(len(tokens)).tolist()
+    probe = {"text": text, "tokens": tokens.tolist(), "places": places, "base": base}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as name:
         scratch = Path(name)
         (scratch / "probe.json").write_text(json.dumps(probe))
@@ -109,12 +121,14 @@ def _sample_text(tokenizer: Tokenizer, tokens: Any) -> str:
     return str(tokenizer.backend.decode(tokens[:_SAMPLE_TOKENS].tolist()))
 
 
-def _logit_error(how: str, found: Any, expected: Any) -> float:
+def logit_error(how: str, found: Any, expected: Any, places: Any) -> float:
     errors = np.abs(found - expected).max(axis=-1) / np.abs(expected).max()
-    if not (errors <= TOLERANCE).all():
+    allowed = TOLERANCE * np.maximum(1, places / _STRICT_TOKENS)
+    if not (errors <= allowed).all():
+        first = np.argmin(errors <= allowed)
         raise PinfoldError(
             f"The export, {how}, does not give the trainer's logits: they differ by up to "
-            f"{errors.max():.2g} of the largest (allowed: {TOLERANCE:g}), first at position "
-            f"{np.argmin(errors <= TOLERANCE)}. It was not kept; the checkpoint is unharmed."
+            f"{errors.max():.2g} of the largest, and first by more than {allowed[first]:.2g} at "
+            f"position {places[first]}. It was not kept; the checkpoint is unharmed."
         )
     return float(f"{errors.max():.2g}")

@@ -6,14 +6,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
-from safetensors.numpy import save_file
 
 from pinfold.data.chat import Chat
 from pinfold.data.pretrained import Pretrained
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.adapter import merged, peft_config, peft_weights, split_adapter
+from pinfold.export.tensors import float32_bytes, picked, shapes_of, write_tensors
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import EMBEDDINGS, HEAD, Transformer
 from pinfold.spec.run import Run
@@ -33,7 +32,7 @@ class Foreign(Protocol):
     def save(self, folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the config."""
 
-    def logits_from(self, folder: Path, tokens: Any) -> Any: ...
+    def logits_from(self, folder: Path, tokens: Any, places: Any) -> Any: ...
 
 
 def write_export(
@@ -57,7 +56,8 @@ def write_export(
         _write_json(folder / ADAPTER / "adapter_config.json", config)
         names = foreign.tables if foreign else (EMBEDDINGS, HEAD)
         tables = {name: base[name] for name in names if name in base and lora.embeddings}
-        _save(peft_weights({**adapter, **tables}), folder / ADAPTER / "adapter_model.safetensors")
+        file = folder / ADAPTER / "adapter_model.safetensors"
+        write_tensors(peft_weights({**adapter, **tables}), file)
         weights = merged(base, adapter, lora, foreign.transposed if foreign else ())
     _write_model(folder, run, tokenizer, weights, foreign)
 
@@ -156,23 +156,16 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, template: object, seq_l
 
 def _write_weights(folder: Path, weights: Mapping[str, Any]) -> None:
     split = split_state_dict_into_shards_factory(
-        dict(weights),
-        get_storage_size=lambda array: 4 * int(array.size),
+        shapes_of(weights),
+        get_storage_size=float32_bytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=MAX_SHARD_BYTES,
     )
     for file, names in split.filename_to_tensors.items():
-        _save({name: weights[name] for name in names}, folder / file)
+        write_tensors(picked(weights, names), folder / file)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _save(weights: Mapping[str, Any], file: Path) -> None:
-    # safetensors writes an array's memory as it lies, so a transposed view must be copied.
-    arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
-    save_file(arrays, file, metadata={"format": "pt"})
-    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def _write_json(file: Path, content: Mapping[str, Any]) -> None:

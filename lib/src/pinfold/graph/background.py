@@ -33,7 +33,7 @@ def is_needed(sweep: Sweep, jobs: Sequence[Job]) -> bool:
     cluster = sweep.cluster
     is_crowded = not all(has_room(cluster, jobs[:n], job) for n, job in enumerate(jobs))
     queues = is_crowded or (cluster.stagger and len(jobs) > 1)
-    waits = sweep.after or sweep.has_waiting_nodes
+    waits = sweep.after or sweep.has_waiting_nodes or any(job.leaves_export for job in jobs)
     return bool(jobs) and bool(not cluster.has_queue or waits or queues)
 
 

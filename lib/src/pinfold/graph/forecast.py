@@ -22,18 +22,21 @@ from pinfold.graph.plans import (
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.results import Results, describe_all
 from pinfold.graph.site import Site
-from pinfold.preflight import checks
-from pinfold.preflight.attention import attention_kernel
+from pinfold.preflight import checks, nodes
 from pinfold.preflight.exact import compiled_memory
 from pinfold.preflight.fitting import ASSUMED_MFU, fit
 from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
 
-_UNSIZED = "memory_gib memory fits microbatch attention nodes hardware mfu hours gpu_hours"
+_UNSIZED = (
+    "memory_gib memory host_memory_gib disk_gib store_gib fits microbatch attention loss_kernel "
+    "nodes hardware mfu hours gpu_hours"
+)
 _WORK = {"run": "train", "function": "build", "best": "choose"}
 _log = logging.getLogger(__name__)
 
@@ -53,9 +56,9 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
     if exact and any(run.traits.compiler != "xla" for run in runs):
         raise InputError("--exact asks XLA, which torch does not use. `benchmark` measures memory.")
     statuses = {n: one.folder.status() if looks else Status("planned") for n, one in plans.items()}
-    nodes, history = describe_all(site, plans, statuses), History(site)
+    described, history = describe_all(site, plans, statuses), History(site)
     compiled: dict[str, Document] | None = {} if exact else None
-    for (name, plan), one in zip(plans.items(), nodes, strict=True):
+    for (name, plan), one in zip(plans.items(), described, strict=True):
         known = as_far_as_known(plan)
         is_new = looks and isinstance(plan, Plan | ArtifactPlan) and not plan.provisional
         one |= {
@@ -74,7 +77,7 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
             one |= _cost(site, sized, known.tokens if isinstance(known, Plan) else None, compiled)
         elif isinstance(plan.node, Run):
             one |= dict.fromkeys(_UNSIZED.split())
-    results = Results(nodes, "")
+    results = Results(described, "")
     return plans, dataclasses.replace(results, text=_text(graph, plans, results))
 
 
@@ -114,6 +117,8 @@ def _cost(
     cost: Document = {
         "memory_gib": round(found.memory_gib, 4),
         "memory": {part: round(size, 4) for part, size in found.memory.items()},
+        **dataclasses.asdict(nodes.needs_of(run, cluster, hardware, str(site.store.location))),
+        "loss_kernel": loss_kernel(run, hardware.platform),
         "fits": not (refusals.doubts_about(site, found) or found.layout_problem),
         "microbatch": found.microbatch,
         "attention": attention_kernel(run, hardware.platform, packages)

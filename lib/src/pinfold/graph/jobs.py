@@ -14,6 +14,7 @@ from pinfold.preflight.hardware import hardware_of
 from pinfold.project.closure import store_code, store_inputs
 from pinfold.spec.components import ENGINES
 from pinfold.spec.corpus import Map
+from pinfold.spec.execution import Execution
 from pinfold.spec.job import ArtifactJob, Job, RunJob
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
@@ -49,9 +50,22 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         return ArtifactJob(artifact=plan.node, **shared)
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
     shorter = tuple(shorter_runs(plan))
-    return RunJob(
+    job = RunJob(
         run=run, engine=ENGINES[run.engine_name], shorter_runs=shorter, **shared, **details
     )
+    return on_one_cpu(job) if job.action == "export" and run.is_exported_on_cpu else job
+
+
+def export_after(job: RunJob) -> RunJob:
+    """For a job that leaves its export to another."""
+    return on_one_cpu(job.replace(action="export", step=None, stop_at=None))
+
+
+def on_one_cpu(job: RunJob) -> RunJob:
+    environment = (job.placement.environment or {}) | {"CUDA_VISIBLE_DEVICES": ""}
+    sizes = {"nodes": 1, "processes": 1, "devices_per_node": None}
+    placement = job.placement.replace(platform="cpu", environment=environment, **sizes)
+    return job.replace(placement=placement, run=job.run.replace(execution=Execution()))
 
 
 def describe_submission(site: Site, plan: Workable, job: Job) -> Document:

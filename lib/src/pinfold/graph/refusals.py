@@ -12,7 +12,7 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.graph.plans import AnyPlan, Choice, TokensPlan, Waiting
 from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
-from pinfold.preflight import checks
+from pinfold.preflight import checks, nodes
 from pinfold.preflight.fitting import Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.modules import idle_methods
@@ -52,10 +52,10 @@ def warn_of_idle_methods(site: Site, plans: Iterable[AnyPlan]) -> None:
 
 def check_models(plans: Iterable[AnyPlan]) -> None:
     """Tokenizers and models that `run` would refuse, unless they would have to be downloaded."""
-    tokenizers, seen, nodes = dict[object, Tokenizer](), set(), sized_nodes(plans)
-    for node in (node for node in nodes if isinstance(node, Artifact)):
+    tokenizers, seen, sized = dict[object, Tokenizer](), set(), sized_nodes(plans)
+    for node in (node for node in sized if isinstance(node, Artifact)):
         _check_rows(node, may_download=False)
-    for run in (node for node in nodes if isinstance(node, Run)):
+    for run in (node for node in sized if isinstance(node, Run)):
         path = run.data.tokenizer
         if path and not (has_revision(path) or why_missing(path)):
             if (key := (path, run.data.special_tokens)) not in tokenizers:
@@ -98,7 +98,13 @@ def obstacles(site: Site, found: Fit) -> list[str]:
 def doubts_about(site: Site, found: Fit) -> list[str]:
     """What rests on an estimate or on the profile's word, and so can be overruled."""
     cluster = site.cluster_for(found.run)
-    return [*filter(None, [memory_problem(found, cluster)]), *cluster.capacity_problems()]
+    run, store = found.run, str(site.store.location)
+    needs = nodes.needs_of(run, cluster, found.hardware, store)
+    problem, capacity = memory_problem(found, cluster), [*cluster.capacity_problems()]
+    if not problem and (warning := nodes.store_warning(needs, store)):
+        warn_once(warning)
+    region = nodes.region_problem(run, cluster, store)
+    return [*filter(None, [problem, *capacity, *nodes.node_problems(needs, cluster), region])]
 
 
 def faults_of(site: Site, found: Fit) -> list[str]:

@@ -15,9 +15,10 @@ from pinfold.backends.submitting import Submission
 from pinfold.graph.dependencies import is_over
 from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
+from pinfold.graph.jobs import export_after
 from pinfold.graph.site import Site
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, Job, ShardJob
+from pinfold.spec.job import ArtifactJob, Job, RunJob, ShardJob
 from pinfold.store.documents import Document
 from pinfold.store.outages import riding_out
 from pinfold.store.outputs import is_built
@@ -91,7 +92,8 @@ class Sweep:
         return [job.id for job in (*self._pending, *(one.job for one in self._active))]
 
     def _has_work(self, wait: bool) -> bool:
-        return bool(self._pending or (self._active and (wait or self.has_waiting_nodes)))
+        exports = any(one.job.leaves_export for one in self._active)
+        return bool(self._pending or (self._active and (wait or self.has_waiting_nodes or exports)))
 
     def _leave(self) -> None:
         self._pending.clear()
@@ -110,6 +112,8 @@ class Sweep:
                     continue
                 if end.failure:
                     self.failures[one.job.id] = end.failure
+                elif isinstance(job := one.job, RunJob) and _lacks_export(job):
+                    self._pending.insert(0, export_after(job))
             if end or is_due:
                 self._show(one.job, one.status, bool(end))
 
@@ -193,6 +197,11 @@ def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
         return all(map(_cores, active))
     used = sum(map(_cores, active))
     return not used or used + _cores(job) <= (os.cpu_count() or 1)
+
+
+def _lacks_export(job: RunJob) -> bool:
+    record = folder_of(job).status().record if job.leaves_export else None
+    return bool(record and record["state"] == "done" and "hf" not in record["exports"])
 
 
 def _cores(job: Job) -> int:

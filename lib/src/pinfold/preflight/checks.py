@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pinfold.data.files import size_of
 from pinfold.data.inputs import Input
 from pinfold.machine import installed_versions
-from pinfold.preflight.attention import KERNEL_NEEDS, kernel_problem
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.hardware import hardware_of, has_cuda
+from pinfold.preflight.kernels import KERNEL_NEEDS, kernel_problem
 from pinfold.project.lock import Lock
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster

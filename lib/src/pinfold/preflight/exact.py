@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pinfold.preflight.attention import KERNEL_NEEDS
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
+from pinfold.preflight.kernels import KERNEL_NEEDS
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 

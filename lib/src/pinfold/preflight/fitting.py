@@ -98,6 +98,12 @@ def memory_problem(found: Fit, cluster: Cluster) -> str | None:
 def _remedy(run: Run, cluster: Cluster) -> str:
     free = run.override({"execution.microbatch": None})
     variants = {"": free}
+    if run.execution.recompute != "all" or run.execution.reduce_once:
+        leanest = {"execution.recompute": "all", "execution.reduce_once": False}
+        flags = "".join(
+            f" --set {k}={str(v).lower()}" for k, v in leanest.items() if run.get(k) != v
+        )
+        variants[flags] = free.override(leanest)
     if not run.execution.gradient_checkpointing:
         setting = "execution.gradient_checkpointing"
         variants[f" --set {setting}=true"] = free.override({setting: True})

@@ -10,6 +10,7 @@ import re
 from pinfold.data import trials
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB
+from pinfold.preflight.kernels import loss_kernel
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
 from pinfold.spec.optimizer import Muon, Optimizer
@@ -20,6 +21,10 @@ _VOCABULARY_BLOCK = 8192
 """Levanter's loss never holds more logits of a token than this."""
 LOGITS_AT_ONCE = 1024
 """Scoring options holds all the logits of this many tokens."""
+_BATCHED_ROWS = 8192
+"""On an H100, `batched_xla` holds all the logits of this many tokens."""
+_FUSED_LOGITS = 2**27
+"""With torch, the fused loss holds this many."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
@@ -32,12 +37,16 @@ def flash_block(run: Run, platform: str) -> int:
     return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
 
 
+def fused_tokens(run: Run) -> int:
+    return max(1, _FUSED_LOGITS // run.model.vocab_size)
+
+
 def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
     """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
     if run.engine_name == "torch":
-        return _with_torch(run, rows, shards)
+        return _with_torch(run, rows, shards, platform)
     if run.jax:
         shards = 1  # Only arrays with named axes are sharded, and it may have none.
     model, length, lora = run.model, run.train.seq_len, run.adapter
@@ -46,7 +55,7 @@ def memory_by_part(
         # However many trees a device takes, its row is at most the transcripts of one.
         rows, length, accumulates = 1, options * length, True
     tokens = rows * length
-    is_narrow = run.train.precision == "bfloat16"
+    is_narrow = run.train.compute_type == "bfloat16"
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
     compute = 2 if is_narrow and platform != "cpu" else _FLOAT32
     layer_weights = model.layer_matrix_parameters / tensor
@@ -62,13 +71,16 @@ def memory_by_part(
         working = live * layer + scores * length**2
     else:
         working = live * layer + 4 * scores * min(length, flash_block(run, platform)) ** 2
-    kept = compute * tokens * model.width if run.execution.gradient_checkpointing else layer
-    logits = 2.3 * _FLOAT32 * tokens * min(model.vocab_size, _VOCABULARY_BLOCK)
+    kept = compute * tokens * _kept_of_a_layer(run, tensor, platform)
+    kept = kept if run.execution.gradient_checkpointing else layer
+    logits = 2.3 * _FLOAT32 * _logits_at_once(run, tokens, platform)
     if run.loss:
         logits += 4 * _FLOAT32 * tokens * model.vocab_size
     if options:
         logits = 3 * _FLOAT32 * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
         working += length**2  # The mask of its tree.
+    if run.execution.overlap and shards > 1 and platform == "gpu":
+        working += 2 * compute * layer_weights  # The next layer, and the last one's gradient.
     if shards > 1 and lora:
         working += compute * layer_weights
         logits += compute * head
@@ -82,19 +94,43 @@ def memory_by_part(
     frozen = held * compute if lora else held * _FLOAT32 * objective.has_reference
     parts = {
         "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
-        "optimizer": trained * _slots(run, is_stacked=True) * _FLOAT32,
+        "optimizer": trained * optimizer_slots(run, is_stacked=True) * _FLOAT32,
         "gradients": trained * _FLOAT32 * (1 + accumulates),
         # The loss is done with its room before the backward pass needs it.
         "activations": model.layers * kept + max(0, working - logits),
         "logits": logits,
     }
-    if platform == "cpu" and not (accumulates or is_narrow):
+    if run.execution.reduce_once:
+        # Whole on each device: the weights, a microbatch's gradient, and the sum of those.
+        parts["weights"] += held * shards * compute * (shards > 1)
+        parts["gradients"] = trained * shards * (_FLOAT32 + compute * accumulates)
+    elif platform == "cpu" and not (accumulates or is_narrow):
         # Peculiar to the CPU: it does not fuse the update, which then needs an array of its own.
         parts["optimizer"] += max(0, held * _FLOAT32 - parts["activations"] - logits)
     return {name: size / GIB for name, size in parts.items()}
 
 
-def _slots(run: Run, is_stacked: bool = False) -> float:
+def _kept_of_a_layer(run: Run, tensor: int, platform: Platform) -> float:
+    """Values a token, under gradient checkpointing."""
+    model, recompute = run.model, run.execution.recompute
+    if recompute == "all":
+        return model.width
+    # Queries, keys and values, and off the CPU the output of a fused kernel.
+    heads = model.heads * (1 + (platform != "cpu")) + 2 * model.effective_kv_heads
+    products = heads * model.effective_head_size + 2 * model.mlp_width * (recompute != "mlp")
+    return 2 * model.width + products / tensor
+
+
+def _logits_at_once(run: Run, tokens: int, platform: Platform) -> int:
+    size, kernel = run.model.vocab_size, loss_kernel(run, platform)
+    if kernel == "plain":
+        return tokens * size
+    if kernel == "batched_xla":
+        return min(tokens, _BATCHED_ROWS) * size
+    return tokens * min(size, _VOCABULARY_BLOCK)
+
+
+def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
     """The optimizer's values for each one that could be trained.
 
     Levanter stacks the layers, and a stack has state unless all of it is frozen.
@@ -111,27 +147,34 @@ def _slots(run: Run, is_stacked: bool = False) -> float:
     return (usual * size_of(kept) - size_of(orthogonal)) / size_of(every.values())
 
 
-def _with_torch(run: Run, rows: int, shards: int) -> dict[str, float]:
+def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:
     """For blocks like a transformer's, with attention that keeps no scores."""
     model, objective, parameters = run.model, objective_of(run), run.parameters
     tokens = rows * run.train.seq_len * (objective.options_in_a_row or 1)
     outside = 3 * model.vocab_size * (2 if run.loss else 1)
     outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
-    compute = 2 if run.train.precision == "bfloat16" else _FLOAT32
+    compute = 2 if run.train.compute_type == "bfloat16" else _FLOAT32
     block = tokens * (
         8 * _FLOAT32 * model.width + compute * (6 * model.width + 4 * model.mlp_width)
     )
-    kept = _FLOAT32 * tokens * model.width if run.execution.gradient_checkpointing else block
+    execution = run.execution
+    dropped = {"mlp": 4, "elementwise": 2}.get(execution.recompute, 0) * model.mlp_width
+    kept = block - compute * tokens * dropped
+    if execution.gradient_checkpointing and execution.recompute == "all":
+        kept = _FLOAT32 * tokens * model.width
+    at_once = min(tokens, fused_tokens(run)) if loss_kernel(run, platform) == "fused" else tokens
     held, trained = (_FLOAT32 * count / shards for count in (parameters, run.trained_parameters))
     free = run.replace(optimizer=run.optimizer.replace(groups=None)).trained_parameters
     # A block, and all that is outside the blocks, are gathered whole, with their gradients.
     gathered = _FLOAT32 * (parameters / model.layers + 2 * model.vocab_size * model.width)
+    gathered += 2 * _FLOAT32 * parameters / model.layers * execution.overlap
+    trained *= shards if execution.reduce_once else 1
     parts = {
         "weights": held * (1 + objective.has_reference) + gathered * (shards > 1),
-        "optimizer": _slots(run) * _FLOAT32 * free / shards,
+        "optimizer": optimizer_slots(run) * _FLOAT32 * free / shards,
         "gradients": trained + gathered * (shards > 1),
         "activations": model.layers * kept + block,
-        "logits": _FLOAT32 * tokens * outside,
+        "logits": _FLOAT32 * at_once * outside,
     }
     return {name: size / GIB for name, size in parts.items()}
 

@@ -4,21 +4,25 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pinfold.preflight.attention import KERNEL_NEEDS
 from pinfold.preflight.fitting import Fit
+from pinfold.preflight.kernels import KERNEL_NEEDS, loss_kernel
 from pinfold.spec.model import divisor_list
 from pinfold.spec.run import Run
 
 SETTINGS = {
-    "attention": "execution.attention",
-    "compile": "execution.compile",
-    "checkpointing": "execution.gradient_checkpointing",
-    "microbatch": "execution.microbatch",
-    "mesh": "execution.mesh",
+    "attention": ("execution.attention",),
+    "loss": ("execution.loss_kernel",),
+    "compile": ("execution.compile",),
+    "checkpointing": ("execution.gradient_checkpointing", "execution.recompute"),
+    "microbatch": ("execution.microbatch",),
+    "mesh": ("execution.mesh",),
+    "reduce": ("execution.reduce_once",),
+    "overlap": ("execution.overlap",),
 }
+_CHECKPOINTING = ((True, "all"), (True, "mlp"), (True, "elementwise"), (False, "all"))
 _XLA_FLAGS = {
     "cpu": ["--xla_cpu_prefer_vector_width=512", "--xla_cpu_multi_thread_eigen=false"],
-    "gpu": ["--xla_gpu_enable_triton_gemm=false", "--xla_gpu_enable_latency_hiding_scheduler=true"],
+    "gpu": ["--xla_gpu_enable_triton_gemm=false"],
     "tpu": [],
 }
 
@@ -49,6 +53,9 @@ class Probe:
 def applies(axis: str, run: Run) -> bool:
     is_xla = run.traits.compiler == "xla"
     only_if = {"attention": run.traits.has_attention_kernels, "xla": is_xla, "compile": not is_xla}
+    is_levanters_dpo = is_xla and bool(run.dpo)
+    only_if["loss"] = not (run.torch or is_levanters_dpo or (run.loss and not run.dpo))
+    only_if["reduce"] = not is_levanters_dpo
     return only_if.get(axis, True)
 
 
@@ -61,10 +68,26 @@ def alternatives(
         return [Probe(xla_flags=flags) for flags in xla_flags or _XLA_FLAGS[platform]]
     if axis == "mesh":
         return _meshes(found, devices, per_node)
+    if axis == "checkpointing":
+        return _checkpointing(run)
+    is_xla, setting = run.traits.compiler == "xla", SETTINGS[axis][0]
+    accumulates = found.microbatch * devices < run.train.batch_size * run.execution.mesh.tensor
+    # Without these, the setting changes nothing. torch's DDP always does both.
+    is_spread = devices > 1 and (
+        is_xla or run.execution.mesh.sizes(devices, run.model.width)[1] > 1
+    )
+    if axis in ("reduce", "overlap") and not (
+        is_spread and (accumulates if axis == "reduce" else platform == "gpu" or not is_xla)
+    ):
+        return []
     values: list[object]
     if axis == "attention":
         fused = [name for name, (needed, _) in KERNEL_NEEDS.items() if needed == platform]
-        values = [name for name in (*fused, "jax_flash", "vanilla") if name != kernel]
+        left_out = (kernel, "fa4") if run.execution.deterministic else (kernel,)
+        values = [name for name in (*fused, "jax_flash", "vanilla") if name not in left_out]
+    elif axis == "loss":
+        kernels = ["fused", "plain", *["batched_xla"] * (is_xla and platform == "gpu")]
+        values = [name for name in kernels if name != loss_kernel(run, platform)]
     elif axis == "microbatch":
         sizes = divisor_list(max(1, run.train.batch_size * run.execution.mesh.tensor // devices))
         smaller, larger = (
@@ -73,8 +96,16 @@ def alternatives(
         )
         values = [*smaller[-1:], *larger[:1]]
     else:
-        values = [not run.get(SETTINGS[axis])]
-    return [Probe({SETTINGS[axis]: value}) for value in values]
+        values = [not run.get(setting)]
+    return [Probe({setting: value}) for value in values]
+
+
+def _checkpointing(run: Run) -> list[Probe]:
+    """A JAX model of the experiment's own has no parts that we know."""
+    ways = [way for way in _CHECKPOINTING if way[1] == "all" or not run.jax]
+    settings = (zip(SETTINGS["checkpointing"], way, strict=True) for way in ways)
+    changes = ({path: value for path, value in way if run.get(path) != value} for way in settings)
+    return [Probe(dict(one)) for one in changes if one]
 
 
 def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:

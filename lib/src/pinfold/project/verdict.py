@@ -12,7 +12,7 @@ from pinfold.store.documents import Document
 from pinfold.store.outputs import output_files
 from pinfold.store.runs import NodeFolder
 
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float8": 5e-2}
 """Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
 LOOSER = {"train/grad_norm": 100, "weights": 10, "scores": 10}
 """These amplify rounding, and are allowed this many times the tolerance."""

@@ -1,5 +1,6 @@
 """What every cluster profile has: where jobs go. None of it is in a node's id."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
@@ -19,6 +20,7 @@ Nodes = Annotated[int, Range(at_least=1, at_most=4096)]
 _VARIABLE = re.compile("[A-Z_][A-Z0-9_]*")
 _FUNCTION_CPUS, _FUNCTION_GIB = 2, 8.0
 """The most that a function gets of the profile's, unless it asks."""
+_EXPORT_CPUS = 16
 
 
 class Cluster(Spec):
@@ -124,6 +126,15 @@ class Cluster(Spec):
         return self.is_this_machine if self.shared_filesystem is None else self.shared_filesystem
 
     @property
+    def node_memory_gib(self) -> float | None:
+        """What a node gets, if that is known."""
+        return self.memory_gib
+
+    @property
+    def node_disk_gib(self) -> float | None:
+        return None
+
+    @property
     def restarts(self) -> int:
         return 10 if self.retries is None else self.retries
 
@@ -167,6 +178,11 @@ class Cluster(Spec):
             sizes = {name: asked.get(name) for name in ("cpus", "memory_gib") if asked.get(name)}
             return self.resized(1, 1).override(sizes)
         return self.override(self._function(asked))
+
+    def for_export(self, memory_gib: float) -> Self:
+        """One CPU host."""
+        cpus = self.cpus and min(self.cpus, _EXPORT_CPUS)
+        return self.for_function(Resources(cpus=cpus, memory_gib=math.ceil(memory_gib)))
 
     def as_stored(self) -> Self:
         """Older pins share the store, and refuse a profile with a key that they do not know."""

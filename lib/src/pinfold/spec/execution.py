@@ -9,6 +9,7 @@ from pinfold.spec.kinds import Count, Positive, Range
 from pinfold.spec.model import divisors
 
 Attention = Literal["auto", "fa4", "jax_flash", "vanilla", "nvte", "splash"]
+LossKernel = Literal["auto", "fused", "plain", "xla", "batched_xla"]
 
 
 class Checkpoints(Spec):
@@ -19,10 +20,14 @@ class Checkpoints(Spec):
     every: Count | None = None
     """In steps."""
     minutes: Positive | None = 10.0
+    overhead: Annotated[float, Range(at_least=1e-6, at_most=1)] | None = 0.01
+    """Within `minutes`, interim checkpoints come as often as costs this share of the time."""
     keep: Count | None = 3
     """How many of the latest to keep. None keeps all. Those around a `wsds` decay all stay."""
     export_every: Count | None = None
     """In steps: also export the model then, as `hf-step-N`."""
+    export_on: Literal["trainer", "cpu"] = "trainer"
+    """`cpu` makes the last export a job of its own, once the accelerators are free."""
 
 
 class Profiler(Spec):
@@ -65,7 +70,19 @@ class Execution(Spec):
 
     attention: Attention = "auto"
     """`auto` is `fa4` on a GPU if that suits the run, `splash` on a TPU, and else `jax_flash`."""
+    loss_kernel: LossKernel = "auto"
+    """`fused` never holds all the logits, and is `auto` on a GPU. The last two are Levanter's."""
     gradient_checkpointing: bool = True
+    recompute: Literal["all", "mlp", "elementwise"] = "all"
+    """What gradient checkpointing computes again: a layer, its MLP, or no matrix product."""
+    reduce_once: bool = False
+    """Under accumulation, devices sum their gradients once a step, and so hold them whole."""
+    overlap: bool = False
+    """Start collectives early, so that they run beside the computation. It takes memory."""
+    deterministic: bool = False
+    """On a GPU, take only kernels that give the same bits every time."""
+    stall_minutes: Positive | None = 15.0
+    """A run restarts if a step takes this long, and ten times as long as usual."""
     microbatch: Count | None = None
     """Rows that one device takes at once. Default: the most of its share that fits."""
     devices: Count | None = None

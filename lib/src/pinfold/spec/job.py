@@ -15,6 +15,8 @@ BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
 INTERRUPTED_EXIT_CODE = 76
 """The attempt ended through no fault of the run, and the job should start again."""
+STALLED_EXIT_CODE = 77
+"""Rank 0 tells the others this, and each process starts again in its own place."""
 HANDOVER_FILE = "handover"
 """Left in the job's folder by a worker that saved because its time limit was near."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
@@ -91,6 +93,10 @@ class Job(Spec):
         return dict(self.header["inputs"])
 
     @property
+    def leaves_export(self) -> bool:
+        return False
+
+    @property
     def rewinds(self) -> bool:
         """Whether it has work to do even on a node that has finished."""
         return False
@@ -116,6 +122,11 @@ class RunJob(Job):
     @property
     def rewinds(self) -> bool:
         return self.step is not None
+
+    @property
+    def leaves_export(self) -> bool:
+        """To another job."""
+        return self.action == "train" and self.run.is_exported_on_cpu
 
 
 class ArtifactJob(Job):

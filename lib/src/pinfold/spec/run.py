@@ -172,6 +172,10 @@ class Run(Node):
         return not (self.benchmark or self.model.is_custom)
 
     @property
+    def is_exported_on_cpu(self) -> bool:
+        return self.is_exported and self.checkpoints.export_on == "cpu"
+
+    @property
     def milestones(self) -> list[int]:
         """The steps that are evaluated and whose checkpoints stay, whatever else is asked."""
         return self.schedule.milestones(self.train.total_steps, self.train.tokens_per_step)

@@ -18,6 +18,7 @@ def check_sections(run: Any) -> None:
     _check_objective(run)
     _check_adapter(run)
     _check_unused(run)
+    _check_kernels(run)
     _check_sources(run)
     if run.data.mixture and run.train.epochs:
         raise InputError("A mixture has no epochs. Give train.steps or train.tokens.")
@@ -79,6 +80,26 @@ def _check_adapter(run: Any) -> None:
             raise InputError(f"{given[0]}.targets cannot be {brief(name)}. {choices}")
 
 
+def _check_kernels(run: Any) -> None:
+    kernel, is_torch = run.execution.loss_kernel, run.engine_name == "torch"
+    if is_torch and kernel in ("xla", "batched_xla"):
+        raise InputError(f"The loss kernel {kernel} is Levanter's. Choose from: fused, plain.")
+    if run.loss and not run.dpo and kernel not in ("auto", "plain"):
+        raise InputError("loss.function needs all the logits. Unset execution.loss_kernel.")
+    if run.execution.recompute != "all" and not run.execution.gradient_checkpointing:
+        raise InputError("execution.recompute needs execution.gradient_checkpointing=true.")
+    if run.execution.deterministic and run.execution.attention == "fa4":
+        raise InputError(
+            "fa4 sums its gradients in no fixed order. Unset either execution.attention or "
+            "execution.deterministic."
+        )
+    if run.train.precision == "float8" and (run.dpo or run.torch or run.jax):
+        raise InputError(
+            "float8 is for next-token training of the harness's models, and not for DPO or a model "
+            "of your own. Set train.precision=bfloat16."
+        )
+
+
 def _check_unused(run: Any) -> None:
     for why, paths in _unused(run):
         for path in paths.split():
@@ -97,6 +118,8 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
         )
     else:
         yield "needs DPO", "execution.live_reference"
+    if run.dpo and run.engine_name != "torch":
+        yield "does not apply to DPO on Levanter", "execution.reduce_once execution.loss_kernel"
     if run.sft:
         yield "does not apply to SFT", "train.count_padding"
     if run.engine_name == "torch":
@@ -109,16 +132,18 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
     if run.torch:
         why = "does not apply to torch.task, which has its own model and loss"
         yield why, f"dpo objective loss model.weights data.tasks train.z_loss {_ADAPTERS}"
+        yield why, "execution.loss_kernel"
     if run.jax:
         why = "does not apply to jax.function, which builds its own model"
         yield why, f"model.weights dpo.reference {_OF_LEVANTERS_MODELS} {_ADAPTERS}"
+        yield why, "execution.recompute"
     if run.data.train.raw:
         for_text = "texts chat_template packing long_documents max_unknown allow_overlap"
         names = (*for_text.split(), "special_tokens", "transform")
         yield "does not apply to raw data", " ".join(f"data.{name}" for name in names)
         yield "does not apply to raw data", "model.vocab_size sft"
     if run.model.is_custom:
-        yield "needs a model that is exported", "checkpoints.export_every"
+        yield "needs a model that is exported", "checkpoints.export_every checkpoints.export_on"
 
 
 def _check_sources(run: Any) -> None:

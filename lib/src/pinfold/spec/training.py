@@ -48,8 +48,11 @@ class Training(Spec):
     """Rows of `seq_len` tokens in one update, over all devices."""
     seq_len: Annotated[int, Range(at_least=2, at_most=2**24)]
     seed: Seed = 0
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the computation. Weights and optimizer state are always float32."""
+    precision: Literal["float32", "bfloat16", "float8"] = "float32"
+    """Of the computation. Weights and optimizer state are always float32.
+
+    `float8` is for the layers' matrix products in training, and leaves the rest in bfloat16.
+    """
     eval_every: Count | None = None
     """In steps. The last step is always evaluated."""
     evaluations: Annotated[int, Range(at_least=2)] | None = None
@@ -108,6 +111,10 @@ class Training(Spec):
         if self.steps is None:
             raise InputError("A run in epochs has a number of steps only once it is planned.")
         return self.steps
+
+    @property
+    def compute_type(self) -> str:
+        return "bfloat16" if self.precision == "float8" else self.precision
 
     @property
     def tokens_per_step(self) -> int:

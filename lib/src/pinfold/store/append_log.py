@@ -1,33 +1,179 @@
-"""A file that grows while a run lasts, on stores that cannot append too."""
+"""A file that grows while a run lasts, on stores that cannot append too.
 
+There, what is new goes into parts in `NAME.parts/`, until the whole file is written at the end.
+A part replaces all of the file from its start on, and a later writer's parts come after an earlier
+one's. So one write takes a file back to a checkpoint, and a dead worker's late write is harmless.
+"""
+
+import gzip
+import io
 import os
+import re
 import tempfile
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
-from pinfold.store.location import Location
+from pinfold.store.documents import damaged
+from pinfold.store.location import Location, Remote, stat_of
+
+_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.gz")
+_MERGED_PARTS = 50
+"""This many become one, or a week of training would leave 60,000."""
+_READERS, _READINGS = 16, 5
+
+
+class _Part(NamedTuple):
+    writer: int
+    start: int
+    end: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.writer:06}-{self.start:015}-{self.end:015}.gz"
+
+
+def appended(location: Location) -> Location:
+    """For reading a file that an `AppendLog` writes."""
+    if isinstance(location, Remote):
+        return _InParts(location.path, location.url, location.connect)
+    return location
+
+
+@dataclass(frozen=True)
+class _InParts(Remote):
+    @property
+    def whole(self) -> Location:
+        return self.sibling(self.path)
+
+    def file_of(self, part: _Part) -> Location:
+        return self.sibling(f"{self.path}.parts/{part.name}")
+
+    def parts(self) -> list[_Part]:
+        matches = map(_NAME.fullmatch, self.sibling(f"{self.path}.parts").names())
+        return sorted(_Part(*map(int, match.groups())) for match in matches if match)
+
+    def exists(self) -> bool:
+        return bool(self.parts()) or self.whole.exists()
+
+    def size(self) -> int:
+        return self._spans(self.parts())[-1][2]
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.read()) if self.parts() else self.whole.open()
+
+    def read(self, start: int = 0) -> bytes:
+        for _ in range(_READINGS - 1):
+            try:
+                return self._read(start)
+            except FileNotFoundError:  # Its writer has merged some parts since they were listed.
+                if not self.exists():
+                    raise
+        return self._read(start)
+
+    def write(self, content: bytes) -> None:
+        self.whole.write(content)
+        self._remove_parts()
+
+    def remove(self) -> None:
+        self._remove_parts()
+        self.whole.remove()
+
+    def _remove_parts(self) -> None:
+        # Whichever are left, if this is broken off, lead to the same content as all of them.
+        for part in self.parts():
+            self.file_of(part).remove()
+
+    def _read(self, start: int) -> bytes:
+        if not (parts := self.parts()):
+            return self.whole.read(start)
+        spans = self._spans(parts)
+        first = max(0, spans[-1][2] + start) if start < 0 else start
+
+        def content(span: tuple[_Part | None, int, int]) -> bytes:
+            part, begin, end = span[0], max(first, span[1]), span[2]
+            if begin >= end:
+                return b""
+            if part is None:
+                return self.whole.read_range(begin, end)
+            try:
+                found = gzip.decompress(self.file_of(part).read())
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise damaged(self.file_of(part), str(error), "Restore it, or delete it.") from None
+            return found[begin - part.start : end - part.start]
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            return b"".join(pool.map(content, spans))
+
+    def _spans(self, parts: list[_Part]) -> list[tuple[_Part | None, int, int]]:
+        """The stretches of the file, each with the part that holds it, or None for the whole."""
+        size = stat_of(self.whole)[0] if self.whole.exists() else 0
+        spans: list[tuple[_Part | None, int, int]] = [(None, 0, size)]
+        for part in parts:
+            last, _, end = spans[-1]
+            is_merged = last and last.writer == part.writer and part.end <= end
+            if part.start > end or is_merged:
+                continue
+            while spans[-1][1] > part.start:
+                spans.pop()
+            spans[-1:] = [(*spans[-1][:2], part.start), (part, part.start, part.end)]
+        return spans
 
 
 class AppendLog:
-    """Append to `path`, and call `publish` to make what is there durable in the store."""
+    """Append to `path`, and call `publish`, from any thread, to make what is there durable."""
 
     def __init__(self, location: Location) -> None:
-        self._location = location
-        self._published = -1
-        if location.local:
-            self.path = location.local
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        else:
-            self._spool = tempfile.TemporaryDirectory(prefix="pinfold-")
+        self._lock = threading.RLock()
+        self._remote: _InParts | None = None
+        if isinstance(remote := appended(location), _InParts):
+            self._remote, self._spool = remote, tempfile.TemporaryDirectory(prefix="pinfold-")
             self.path = Path(self._spool.name, location.name)
-            if location.exists():
-                self.path.write_bytes(location.read())
-        self.path.touch()
+            self._writer = 1 + max((part.writer for part in remote.parts()), default=0)
+            self._published = self.path.write_bytes(remote.read() if remote.exists() else b"")
+            self._unmerged: list[_Part] = []
+        else:
+            self.path = Path(location.path)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch()
+
+    def truncate(self, size: int) -> None:
+        """Before the first line is appended."""
+        os.truncate(self.path, size)
+        if self._remote:
+            self._send(self._remote, size, size)
+        self.publish()
 
     def publish(self) -> None:
-        with self.path.open("rb") as file:
-            if self._location.local:
+        if not self._remote:
+            with self.path.open("rb") as file:
                 os.fsync(file.fileno())
-            elif self.path.stat().st_size != self._published:
-                content = file.read()
-                self._location.write(content)
-                self._published = len(content)
+            return
+        with self._lock:
+            if (size := self.path.stat().st_size) > self._published:
+                self._unmerged.append(self._send(self._remote, self._published, size))
+            if len(self._unmerged) >= _MERGED_PARTS:
+                self._send(self._remote, self._unmerged[0].start, size)
+                merged, self._unmerged = self._unmerged, []
+                for part in merged:
+                    self._remote.file_of(part).remove()
+
+    def complete(self) -> None:
+        """Leaves one plain file."""
+        with self._lock:
+            # If the parts outlast this, they must not end before the whole file does.
+            if not self._remote or self._remote.parts():
+                self.publish()
+            if self._remote:
+                content = self.path.read_bytes()
+                self._remote.write(content)
+                self._published, self._unmerged = len(content), []
+
+    def _send(self, remote: _InParts, start: int, end: int) -> _Part:
+        part, content = _Part(self._writer, start, end), Location(str(self.path))
+        remote.file_of(part).write(gzip.compress(content.read_range(start, end), 6, mtime=0))
+        self._published = end
+        return part

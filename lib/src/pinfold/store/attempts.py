@@ -28,9 +28,11 @@ class RecordWriter:
         if attempts and attempts[-1]["outcome"] == "running":
             attempts[-1]["outcome"] = "lost"
         started = {"number": len(attempts) + 1, "outcome": "running", "started": _now()}
+        has_stalled = attempts and attempts[-1].get("interrupted_by") == "stall"
+        message = f"It was restarted. {attempts[-1].get('message')}" if has_stalled else None
         attempts.append(cast(Attempt, started | dict(details)))
         self.is_attempting = True
-        self.update(state="running", message=None)
+        self.update(state="running", message=message)
 
     def note(self, **details: Any) -> None:
         """Add to what the record says of this attempt."""

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from pinfold.spec.errors import InputError
 from pinfold.store.checksums import faults_in, take_checksums
-from pinfold.store.documents import damaged, read_as, sealed, write_document
+from pinfold.store.documents import UnreadableError, damaged, read_as, sealed, write_document
 from pinfold.store.location import SHARDED_SCHEMES, Location
 from pinfold.store.records import CheckpointMarker, Checksum, Checksums, CurveMark
 
@@ -53,19 +54,30 @@ class CheckpointShelf:
             raise damaged(self.at(step), f"it has no {_MARKER}")
         return marker
 
-    @contextlib.contextmanager
-    def saving(
-        self, step: int, weights_sha256: str, curve_mark: CurveMark | None = None
-    ) -> Iterator[str]:
-        """The folder or URL to write to."""
-        self.delete(step)
-        with self._direct(step) or self.at(step).building() as target:
-            yield str(target)
+    def interim_steps(self) -> set[int]:
+        """Of those that stay only until there is a later one."""
+        found = set()
+        for step in self.steps():
+            with contextlib.suppress(UnreadableError):  # It is named when it is loaded.
+                found |= {step} if self._marker(step).get("interim") else set()
+        return found
+
+    def writing(self, step: int) -> contextlib.AbstractContextManager[str | Path]:
+        """The folder or URL to write to, which asks a bucket nothing. `commit` must follow."""
+        return self._direct(step) or self.at(step).building()
+
+    def commit(
+        self,
+        step: int,
+        weights_sha256: str,
+        curve_mark: CurveMark | None = None,
+        is_interim: bool = False,
+    ) -> None:
         marker = {"step": step, "weights_sha256": weights_sha256, "curve": curve_mark}
-        write_document(self.at(step) / _MARKER, sealed(marker))
+        write_document(self.at(step) / _MARKER, sealed(marker | {"interim": is_interim}))
 
     def seal(self, step: int, before_writing: Callable[[], object] = lambda: None) -> None:
-        """Apart from `saving`, so that training need not wait while the files are read back."""
+        """After `commit`, so that a checkpoint counts while its files are still being read back."""
         own = (_MARKER, _CHECKSUMS, _CHILDREN, ".")
         names = [name for name in self.at(step).paths() if not name.startswith(own)]
         files = take_checksums(self.at(step), names)
@@ -95,12 +107,20 @@ class CheckpointShelf:
         (self.at(step) / _MARKER).remove()
         self.at(step).remove()
 
-    def prune(self, keep: int | None, good_step: int, milestones: Sequence[int] = ()) -> None:
+    def prune(
+        self,
+        keep: int | None,
+        good_step: int,
+        milestones: Collection[int] = (),
+        interim: Collection[int] = (),
+    ) -> None:
         """Keep the latest few, and the last at or before `good_step`: later ones may prove bad."""
         steps = self.steps()
         last_good = max((step for step in steps if step <= good_step), default=None)
-        for step in steps[:-keep] if keep else []:
-            if step not in (last_good, *milestones) and not self.is_protected(step):
+        lasting = [step for step in steps if step not in interim]
+        kept = {*lasting[-(keep or 0) :], *steps[-1:], last_good, *milestones}
+        for step in steps:
+            if step not in kept and not self.is_protected(step):
                 self.delete(step)
 
     def protect(self, step: int, child_id: str) -> None:

@@ -50,7 +50,9 @@ class Claim:
         if number and _live_holder(folder / str(number)):
             return None
         claim = cls(folder, number + 1)
-        if not claim._file.create(encode(claim._describe())):
+        content = encode(claim._describe())
+        # A request that is sent again, its answer having been lost, finds its own file.
+        if not (claim._file.create(content) or _holds(claim._file, content)):
             return None
         # A holder that woke and renewed just before we wrote has not seen us, and would go on.
         if number and _live_holder(folder / str(number), grace=0):
@@ -109,6 +111,12 @@ def holder(folder: Location) -> ClaimRecord | None:
     """The live claim's `machine` and `pid`, if there is one."""
     number = _last_number(folder)
     return _live_holder(folder / str(number)) if number else None
+
+
+def _holds(file: Location, content: bytes) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return not file.local and file.read() == content
+    return False
 
 
 def _last_number(folder: Location) -> int:

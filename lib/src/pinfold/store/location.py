@@ -21,13 +21,14 @@ from typing import Any, BinaryIO
 from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
 from pinfold.store import s3
-from pinfold.store.outages import patient
+from pinfold.store.outages import deadline, patient
 
 SHARDED_SCHEMES = ("s3://", "gs://")
 """Where several hosts can each write their part of a checkpoint, as on a shared disk."""
 Stat = tuple[int, str | None]
 """A file's size, and a version that changes whenever its content does, if the system can tell."""
 _READ_AHEAD_BYTES = 2**23
+_DOWNLOAD_BYTES = 2**26
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
 
 
@@ -62,7 +63,7 @@ class Location:
             # `$BUCKET/` and `/name` give a doubled slash, which some clients keep and some drop.
             text = re.sub("(?<!:)/{2,}", "/", text)
         path = text.split("://", 1)[1] if is_cloud else _open(text)[1]
-        return _Remote(path.rstrip("/"), text.rstrip("/"), functools.cache(lambda: _open(text)[0]))
+        return Remote(path.rstrip("/"), text.rstrip("/"), functools.cache(lambda: _open(text)[0]))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(os.path.join(self.path, name))
@@ -204,7 +205,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class _Remote(Location):
+class Remote(Location):
     url: str
     connect: Callable[[], Any] = field(compare=False, repr=False)
 
@@ -213,7 +214,7 @@ class _Remote(Location):
         return self.connect()
 
     def __truediv__(self, name: str) -> Location:
-        return _Remote(f"{self.path}/{name}", f"{self.url}/{name}", self.connect)
+        return Remote(f"{self.path}/{name}", f"{self.url}/{name}", self.connect)
 
     def __str__(self) -> str:
         return self.url
@@ -223,7 +224,7 @@ class _Remote(Location):
         prefix = (
             self.url.removesuffix(self.path) if same_start else self.url.split("://")[0] + "://"
         )
-        return _Remote(path, prefix + path, self.connect)
+        return Remote(path, prefix + path, self.connect)
 
     @property
     def local(self) -> None:
@@ -299,7 +300,14 @@ class _Remote(Location):
 
     @patient
     def download(self, target: Path) -> None:
-        self.fs.get_file(self.path, str(target))
+        if not self.url.startswith(SHARDED_SCHEMES):
+            self.fs.get_file(self.path, str(target))
+            return
+        # In pieces, since each request has a deadline.
+        size = stat_of(self)[0]
+        with target.open("wb") as file:
+            for start in range(0, size, _DOWNLOAD_BYTES):
+                file.write(self.read_range(start, min(size, start + _DOWNLOAD_BYTES)))
 
     @patient
     def create(self, content: bytes) -> bool:
@@ -351,6 +359,8 @@ def _open(url: str) -> tuple[Any, str]:
 
     if url.startswith("s3://"):
         s3.configure_fsspec()
+    for scheme in ("gs", "gcs"):
+        fsspec.config.conf.setdefault(scheme, {})["requests_timeout"] = deadline()
     try:
         fs, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:

@@ -30,12 +30,11 @@ class MetricsWriter:
         self.gaps: list[list[int]] = []
         """The first and last step of each stretch that the file has lost."""
         self._first: int | None = mark["first_step"] if mark else None
-        with self._file.path.open("r+b") as file:
+        with self._file.path.open("rb") as file:
             self._keep(file, resume_step, location)
-            if mark:
-                self._compare(mark, resume_step, location)
-            file.truncate(self._size)
-        self.publish()
+        if mark:
+            self._compare(mark, resume_step, location)
+        self._file.truncate(self._size)
 
     @property
     def mark(self) -> CurveMark:
@@ -44,7 +43,7 @@ class MetricsWriter:
             "crc32": spelled(self._crc),
             "first_step": self._first,
             "gaps": self.gaps,
-            "final": self.final,
+            "final": dict(self.final),
         }
 
     def append(self, values: Mapping[str, float]) -> None:
@@ -54,8 +53,14 @@ class MetricsWriter:
             file.write(line)
         self._count(line.encode(), row)
 
+    def rows(self) -> Iterator[Row]:
+        return read_metrics(Location(str(self._file.path)))
+
     def publish(self) -> None:
         self._file.publish()
+
+    def complete(self) -> None:
+        self._file.complete()
 
     def _count(self, line: bytes, row: Row) -> None:
         self._size, self._crc = self._size + len(line), zlib.crc32(line, self._crc)

@@ -1,23 +1,28 @@
-"""Waiting for a remote store that has gone away, while there is work to lose."""
+"""Waiting for a remote store that has gone away, while there is work to lose, and not for ever."""
 
 import contextlib
 import errno
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
 from pinfold.spec.errors import InputError, describe_error
 
 PATIENCE_VARIABLE = "PINFOLD_STORE_PATIENCE"
-_USUAL_PATIENCE = 600.0
+DEADLINE_VARIABLE = "PINFOLD_STORE_DEADLINE"
+_USUAL_PATIENCE, _USUAL_DEADLINE = 600.0, 300.0
 _TRANSIENT = {
     "ClientError": "aiohttp",
     "ConnectionError": "botocore",
     "HTTPClientError": "botocore",
 }
 _patience = 0.0
+_frameworks_retries: list[int] = []
+"""What s3fs's `retries` was before each `patient_s3fs` that is still open, in any thread."""
+_changing_retries = threading.Lock()
 
 
 class StoreAwayError(OSError):
@@ -25,10 +30,21 @@ class StoreAwayError(OSError):
 
 
 def patience() -> float:
-    """Seconds."""
-    text = os.environ.get(PATIENCE_VARIABLE) or str(_USUAL_PATIENCE)
+    """Seconds for which a request is tried again."""
+    return _seconds(PATIENCE_VARIABLE, _USUAL_PATIENCE)
+
+
+def deadline() -> float:
+    """Seconds after which one request is given up, however far it has come."""
+    if not (seconds := _seconds(DEADLINE_VARIABLE, _USUAL_DEADLINE)):
+        raise InputError(f"{DEADLINE_VARIABLE} must be more than 0 seconds.")
+    return seconds
+
+
+def _seconds(variable: str, usual: float) -> float:
+    text = os.environ.get(variable) or str(usual)
     if not text.replace(".", "", 1).isdecimal():
-        raise InputError(f"{PATIENCE_VARIABLE} must be a number of seconds, not {text!r}.")
+        raise InputError(f"{variable} must be a number of seconds, not {text!r}.")
     return float(text)
 
 
@@ -97,11 +113,14 @@ def patient_s3fs(path: str) -> Iterator[None]:
         return
     import s3fs
 
-    usual, seconds = s3fs.S3FileSystem.retries, patience()
-    # s3fs's first ten pauses take 29 s together, and each later one 15.
-    s3fs.S3FileSystem.retries = usual if seconds < 29 else 10 + round(seconds / 15)
     s3fs.set_custom_error_handler(is_transient)
+    with _changing_retries:
+        _frameworks_retries.append(s3fs.S3FileSystem.retries)
+        # s3fs's first ten pauses take 29 s together, and each later one 15.
+        if patience() >= 29:
+            s3fs.S3FileSystem.retries = 10 + round(patience() / 15)
     try:
         yield
     finally:
-        s3fs.S3FileSystem.retries = usual
+        with _changing_retries:
+            s3fs.S3FileSystem.retries = _frameworks_retries.pop()

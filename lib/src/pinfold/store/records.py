@@ -77,6 +77,8 @@ class Attempt(TypedDict, total=False):
     start_step: int
     end_step: int
     interrupted_by: str
+    gang: str
+    """The same for the attempts of one job."""
     cluster: str
     submission: int | None
     job: dict[str, Any] | None
@@ -93,6 +95,7 @@ class Attempt(TypedDict, total=False):
     secrets: list[str]
     hardware: dict[str, Any]
     attention: str | None
+    loss_kernel: str | None
     microbatch: int
     mesh: list[int]
     compiled: bool
@@ -171,6 +174,7 @@ class CheckpointMarker(TypedDict):
     weights_sha256: str
     step: NotRequired[int]
     curve: NotRequired[CurveMark | None]
+    interim: NotRequired[bool]
 
 
 class Checksums(TypedDict):

@@ -11,6 +11,7 @@ from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.spec.job import ArtifactJob, Job
 from pinfold.store import claims
+from pinfold.store.append_log import appended
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import (
     Document,
@@ -72,7 +73,7 @@ class NodeFolder:
 
     @property
     def metrics(self) -> Location:
-        return self.location / "metrics.jsonl"
+        return appended(self.location / "metrics.jsonl")
 
     @property
     def checkpoints(self) -> CheckpointShelf:
@@ -99,7 +100,7 @@ class NodeFolder:
         return self.location / "tasks" / str(submission)
 
     def log(self, attempt: int, rank: int | str = 0) -> Location:
-        return self.logs / f"attempt-{attempt}-rank-{rank}.log"
+        return appended(self.logs / f"attempt-{attempt}-rank-{rank}.log")
 
     def read_record(self) -> Record | None:
         file = self.location / "record.json"
@@ -138,7 +139,8 @@ class NodeFolder:
             if record and record["state"] in FINAL_STATES:
                 return Status(record["state"], record["final"], record.get("message"), record)
             if claims.holder(self.claims):
-                return Status("running", self.latest(record), None, record)
+                message = record.get("message") if record and record["state"] == "running" else None
+                return Status("running", self.latest(record), message, record)
             # Its holder may have finished between the two reads.
             record = self.read_record()
         except UnreadableError as error:

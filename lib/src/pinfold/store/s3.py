@@ -10,6 +10,7 @@ from typing import Any
 
 from pinfold.spec.errors import InputError
 from pinfold.spec.s3 import S3
+from pinfold.store.outages import deadline
 
 _ENDPOINT, _ADDRESSING, _REGION = "AWS_ENDPOINT_URL", "PINFOLD_S3_ADDRESSING", "AWS_DEFAULT_REGION"
 
@@ -52,10 +53,28 @@ def configure_fsspec() -> None:
     config = options.setdefault("config_kwargs", {})
     # s3fs retries on top of botocore, and `outages` on top of both.
     config.setdefault("retries", {"mode": "standard", "total_max_attempts": 1})
+    config["http_session_cls"] = _session_with(deadline())
     if addressing := _addressing():
         config["s3"] = {"addressing_style": addressing}
     if region := _region():
         options.setdefault("client_kwargs", {})["region_name"] = region
+
+
+@functools.cache
+def _session_with(seconds: float) -> type:
+    """aiobotocore limits only connecting and reading, so an upload can hang for ever."""
+    import aiohttp
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class Session(AIOHTTPSession):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            theirs: Any = vars(self)["_timeout"]
+            self._timeout = aiohttp.ClientTimeout(
+                total=seconds, sock_connect=theirs.sock_connect, sock_read=theirs.sock_read
+            )
+
+    return Session
 
 
 def client(connections: int = 10) -> Any:
@@ -65,6 +84,9 @@ def client(connections: int = 10) -> Any:
     config = botocore.config.Config(
         s3={"addressing_style": _addressing() or "auto"},
         max_pool_connections=connections,
+        # Its sockets time out when they send, too.
+        connect_timeout=min(60, deadline()),
+        read_timeout=min(60, deadline()),
         retries={"mode": "standard", "max_attempts": 5},
         # Many servers lack the newer checksums. Uploads carry an MD5, which all of them verify.
         request_checksum_calculation="when_required",

@@ -26,6 +26,7 @@ from pinfold.worker.failures import explain
 from pinfold.worker.follower import Follower
 from pinfold.worker.imports import restrict_imports
 from pinfold.worker.leader import Leader, Work
+from pinfold.worker.leaving import Exit, job_before_restart
 
 
 def _die_with_launcher() -> None:
@@ -35,12 +36,10 @@ def _die_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL) if os.getpgrp() == os.getpid() else os._exit(1)
 
 
-def _work(job: Job) -> int:
-    output = os.dup(2)  # Standard error itself is about to become the attempt's log.
-
+def _work(job: Job, leave: Exit) -> int:
     def report(message: str) -> None:
         with contextlib.suppress(OSError):
-            os.write(output, os.fsencode(f"{ERROR_PREFIX}{' '.join(message.splitlines())}\n"))
+            os.write(leave.output, os.fsencode(f"{ERROR_PREFIX}{' '.join(message.splitlines())}\n"))
 
     try:
         environment.enter(job)
@@ -49,6 +48,7 @@ def _work(job: Job) -> int:
         if torchrun.needs_torchrun(job.placement):
             return torchrun.start_processes(job)
         scratch = tempfile.TemporaryDirectory(prefix="pinfold-")
+        leave.tidy = scratch.cleanup
         with riding_out(), scratch:
             environment.add_stored_code(job, Path(scratch.name, "code"))
             work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
@@ -56,8 +56,8 @@ def _work(job: Job) -> int:
             if job.placement.tasks:
                 return run_task(job, cast(ArrayWork, work), rank, report)
             if rank:
-                Follower(job, rank, scratch.cleanup).follow(work.follow)
-            return Leader(job, work, report).lead()
+                Follower(job, rank, leave).follow(work.follow)
+            return Leader(job, work, report, leave).lead()
     except Exception as error:
         report(explain(error, job))
         return 1
@@ -70,12 +70,12 @@ def main() -> None:
     # Until there is a step to save, the warning of a time limit must not kill the worker.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.argv[1:]:
-        text = Path(sys.argv[1]).read_bytes()
+        text = job_before_restart() or Path(sys.argv[1]).read_bytes()
     else:
-        text = sys.stdin.buffer.readline()
+        text = job_before_restart() or sys.stdin.buffer.readline()
         threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
     # All is written by now, and the libraries' own threads and exit hooks can only delay or hang.
-    os._exit(_work(job_from_dict(json.loads(text))))
+    os._exit(_work(job_from_dict(json.loads(text)), Exit(text)))
 
 
 if __name__ == "__main__":

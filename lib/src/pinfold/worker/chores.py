@@ -4,6 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 REMOTE_POLL_SECONDS = 10.0
 
@@ -17,3 +19,26 @@ def repeat(action: Callable[[], object], seconds: float) -> None:
             time.sleep(seconds)
 
     threading.Thread(target=forever, daemon=True).start()
+
+
+class Background:
+    """A thread that takes work in turn. The latest one's error is raised where it is looked at."""
+
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+        self._latest: Future[Any] | None = None
+
+    def start[T](self, work: Callable[..., T], *arguments: object) -> Future[T]:
+        self._latest = self._thread.submit(work, *arguments)
+        return self._latest
+
+    def check(self) -> bool:
+        """Whether it is idle. It never waits."""
+        if self._latest and not self._latest.done():
+            return False
+        self.wait()
+        return True
+
+    def wait(self) -> None:
+        if self._latest:
+            self._latest.result()

@@ -1,5 +1,6 @@
 """Making a worker's process ready, before it imports a framework or opens the store."""
 
+import math
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pinfold.spec.job import NEVER_FORWARDED, Job, RunJob
 from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.objects import fetch_files
+from pinfold.store.outages import deadline
 from pinfold.store.runs import folder_of
 
 
@@ -44,6 +46,9 @@ def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     # Else Levanter cannot be imported on a node with no git.
     os.environ["GIT_PYTHON_REFRESH"] = "quiet"
+    # TensorStore's requests have no deadline, but one that has stopped moving can be ended.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(math.ceil(deadline())))
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1024")
     if not wandb:
         os.environ["WANDB_MODE"] = "disabled"
     # A cloud machine's own credentials come from its metadata server, so asking for that cloud's

@@ -1,6 +1,7 @@
 """Every rank but the first: do the job's work beside it, and end when it does."""
 
 import contextlib
+import faulthandler
 import os
 import queue
 import signal
@@ -9,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pinfold.spec.job import INTERRUPTED_EXIT_CODE, Job
+from pinfold.spec.job import INTERRUPTED_EXIT_CODE, STALLED_EXIT_CODE, Job
 from pinfold.store.runs import folder_of
 from pinfold.worker.failures import explain
 from pinfold.worker.gang import join
@@ -19,12 +20,13 @@ from pinfold.worker.stopping import SIGNALS
 
 
 class Follower(Ranks):
-    def __init__(self, job: Job, rank: int, before_exit: Callable[[], object]) -> None:
+    def __init__(self, job: Job, rank: int, leave: Callable[[int], object]) -> None:
         self.rank = rank
         self._job = job
         self._link = join(folder_of(job), job.placement, rank)
         self._decisions: queue.Queue[Any] = queue.Queue()
-        self._last_things = [before_exit]
+        self._leave = leave
+        self._close_log: Callable[[], object] = lambda: None
         self._has_failed = False
 
     def follow(self, work: Callable[[Ranks], object]) -> NoReturn:
@@ -36,7 +38,7 @@ class Follower(Ranks):
         stack = contextlib.ExitStack()  # The log stays open until the process ends.
         try:
             log = folder_of(job).logs / self._share(None).format(rank=self.rank)
-            self._last_things.insert(0, stack.enter_context(logging_to(log, job.secrets)))
+            self._close_log = stack.enter_context(logging_to(log, job.secrets))
             self.meet()
             work(self)
         except Exception as error:
@@ -58,8 +60,9 @@ class Follower(Ranks):
         while (message := self._link.receive()) and "exit" not in message:
             self._decisions.put(message["value"])
         # From this thread, since the other may be stuck in a collective.
-        for action in self._last_things:
-            with contextlib.suppress(Exception):
-                action()
         code = message["exit"] if message else INTERRUPTED_EXIT_CODE
-        os._exit(1 if self._has_failed else code)
+        if is_restart := code == STALLED_EXIT_CODE:
+            faulthandler.dump_traceback(2)
+        with contextlib.suppress(Exception):
+            self._close_log()
+        self._leave(1 if self._has_failed and not is_restart else code)

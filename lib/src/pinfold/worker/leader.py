@@ -3,8 +3,9 @@
 import contextlib
 import os
 import platform
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from pinfold.spec.job import (
     BUSY_EXIT_CODE,
     HANDOVER_FILE,
     INTERRUPTED_EXIT_CODE,
+    STALLED_EXIT_CODE,
     TUNING_VARIABLES,
     Job,
 )
@@ -31,6 +33,8 @@ from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
 _RECEIPT_SECONDS = 60.0
+_STALL_RESTARTS = 2
+"""In a row, with no new checkpoint between them."""
 _HOW_IT_RAN = ("execution", "checkpoints", "resources")
 """Settings that are not in the id, and so may differ between attempts."""
 
@@ -52,6 +56,8 @@ class Attempt:
     writer: RecordWriter
     ranks: Ranks
     stop: Stop
+    on_stall: Callable[[str], object]
+    """From any thread, with why: end the attempt, and start the job's processes again."""
     is_restart: bool = False
     """An earlier attempt of the same job has begun the work."""
 
@@ -69,8 +75,18 @@ class Work(Protocol):
 
 
 class Leader:
-    def __init__(self, job: Job, work: Work, report: Callable[[str], object]) -> None:
-        """`report` tells the launcher or the job's output why the job failed."""
+    def __init__(
+        self,
+        job: Job,
+        work: Work,
+        report: Callable[[str], object],
+        leave: Callable[[int], object] = os._exit,
+    ) -> None:
+        """`report` tells the launcher or the job's output why the job failed.
+
+        `leave` ends the process with an exit code, or starts it again for `STALLED_EXIT_CODE`.
+        """
+        self._leave, self._leaving = leave, threading.RLock()
         self._job = job
         self._work = work
         self._report = report
@@ -87,6 +103,7 @@ class Leader:
             code = self._work_if_free()
         except Exception as error:
             self._gang.await_cause()
+            self._leaving.acquire()  # The error may be the echo of a restart that is under way.
             who = "Rank 0: " if self._job.placement.ranks > 1 else ""
             self._fail(who + explain(error, self._job))
             code = 1
@@ -112,25 +129,19 @@ class Leader:
         if job.action == "export":  # It is no attempt at the run, whose state stays as it is.
             self._gang.watch()
             with self._logging("export-rank-{rank}.log"):
-                self._work.carry_out(Attempt(writer, self._gang, self._stop))
+                self._work.carry_out(Attempt(writer, self._gang, self._stop, self._restart))
             return 0
-        earlier = [
-            attempt
-            for attempt in writer.record["attempts"]
-            if submission and attempt.get("submission") == submission["number"]
-        ]
-        attempt = Attempt(writer, self._gang, self._stop, any("start_step" in a for a in earlier))
+        gang = job.placement.gang
+        earlier = [one for one in writer.record["attempts"] if gang and one.get("gang") == gang]
+        has_begun = any("start_step" in one for one in earlier)
+        attempt = Attempt(writer, self._gang, self._stop, self._restart, has_begun)
         if self._work.has_finished(attempt):
             return 0
         writer.begin_attempt(self._placement(submission))
         self._gang.watch()
-        # A handover before a time limit is planned, and loses nothing unless it made no step.
-        restarts = sum(not _is_handover(attempt) for attempt in earlier)
-        if restarts > job.placement.retries:
-            raise PinfoldError(
-                f"The job was interrupted {restarts} times, and the profile allows "
-                f"{job.placement.retries} retries. Launch it again to go on from its checkpoint."
-            )
+        if earlier:
+            reached = max(folder.checkpoints.steps(), default=0)
+            _check_retries(without_progress(earlier, reached), job.placement.retries)
         return self._attempt(attempt)
 
     def _attempt(self, attempt: Attempt) -> int:
@@ -138,6 +149,7 @@ class Leader:
         self._stop.listen(self._folder.stop_request)
         with self._logging(self._folder.log(writer.attempt["number"], "{rank}").name):
             end = self._work.carry_out(attempt)
+        self._leaving.acquire()
         if end.state == "failed":
             self._fail(end.message or "")
             return 1
@@ -186,12 +198,28 @@ class Leader:
             self._gang.tell_to_exit(code)
             os._exit(code)
 
+    def _restart(self, why: str) -> None:
+        """From the watchdog's thread. The job keeps its nodes, and does not queue again."""
+        self._leaving.acquire()
+        # One that has been told to go must not come back.
+        code = INTERRUPTED_EXIT_CODE if self._stop.is_set() else STALLED_EXIT_CODE
+        try:
+            if writer := self._writer:
+                writer.attempt["interrupted_by"] = "stall"
+                writer.end_attempt("stopped", why, final=self._folder.latest(writer.record))
+                self._close_log()
+                writer.claim.release()
+        finally:
+            self._gang.dismiss(code)
+            self._leave(code)
+
     def _placement(self, submission: Mapping[str, Any]) -> Document:
         job, secrets = self._job, secret_values(self._job.secrets)
         forwarded, spec = job.placement.environment or {}, job.node.to_dict()
         return {
             "cluster": job.placement.cluster,
             "submission": job.placement.submission,
+            "gang": job.placement.gang,
             "job": submission.get("job"),
             "host": self._gang.hosts[0],
             "hosts": self._gang.hosts,
@@ -228,6 +256,21 @@ def current_submission(job: Job) -> Mapping[str, Any] | None:
     return None
 
 
-def _is_handover(attempt: records.Attempt) -> bool:
-    progressed = attempt.get("end_step", 0) > attempt.get("start_step", 0)
-    return bool(attempt.get("interrupted_by") == "time limit" and progressed)
+def without_progress(attempts: Sequence[records.Attempt], reached: int) -> list[records.Attempt]:
+    """Those since the last that left a new checkpoint. `reached` is the latest one's step."""
+    progressed = [n for n, one in enumerate(attempts) if one.get("start_step", reached) < reached]
+    return list(attempts[max(progressed, default=-1) + 1 :])
+
+
+def _check_retries(fruitless: Sequence[records.Attempt], retries: int) -> None:
+    stalls = [one for one in fruitless if one.get("interrupted_by") == "stall"]
+    if len(stalls) > _STALL_RESTARTS:
+        raise PinfoldError(
+            f"It stalled {len(stalls)} times with no new checkpoint. {stalls[-1].get('message')} "
+            "If it is only slow, raise execution.stall_minutes."
+        )
+    if (restarts := len(fruitless) - len(stalls)) > retries:
+        raise PinfoldError(
+            f"The job was interrupted {restarts} times with no new checkpoint, and the profile "
+            f"allows {retries} retries. Launch it again to go on from its checkpoint."
+        )

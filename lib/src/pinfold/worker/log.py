@@ -42,7 +42,7 @@ def logging_to(location: Location, secret_names: Sequence[str]) -> Iterator[Call
                 _print_to(os.open(os.devnull, os.O_WRONLY))
                 redactor.wait(_DRAIN_SECONDS)
         with contextlib.suppress(OSError):
-            log.publish()
+            log.complete()
 
     try:
         yield complete

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from haliax.state_dict import from_torch_compatible_state_dict, to_torch_compatible_state_dict
+from haliax.state_dict import from_torch_compatible_state_dict
 from jax.experimental import multihost_utils
 from safetensors import safe_open
 
 from pinfold.data.files import reading
 from pinfold.data.pretrained import Pretrained
+from pinfold.engines.levanter.leaves import describe_leaves, units
+from pinfold.export.tensors import LazyWeights
 from pinfold.spec.model import EMBEDDINGS, HEAD
 
 
@@ -37,10 +40,43 @@ def compiled(function: Any, axis_mapping: Any) -> Any:
     return eqx.filter_jit(mapped)
 
 
-def to_hugging_face(model: Any) -> dict[str, Any]:
-    model = jax.tree.map(lambda leaf: whole(leaf) if isinstance(leaf, jax.Array) else leaf, model)
-    with _on_this_host():
-        return dict(to_torch_compatible_state_dict(model))
+def layer_of(array: jax.Array, number: int) -> Any:
+    """Sliced on the devices: JAX would keep the host's copy of a whole stack."""
+    if len(array.devices()) == 1 and jax.default_backend() == "cpu":
+        return np.asarray(array)[number]
+    return whole(_layer(array, number))
+
+
+def in_pieces(array: jax.Array) -> Iterator[Any]:
+    """All of it, in order."""
+    if array.ndim < 3:
+        yield whole(array)
+    else:
+        yield from (layer_of(array, number) for number in range(len(array)))
+
+
+@jax.jit
+def _layer(array: jax.Array, number: int) -> Any:
+    return jax.lax.dynamic_index_in_dim(array, number, keepdims=False)
+
+
+def to_hugging_face(model: Any) -> LazyWeights:
+    described, places, shapes = describe_leaves(model), {}, {}
+    for unit in units(model):
+        leaf = described[id(unit)]
+        sides = [math.prod(leaf.shape[n] for n in side) for side in (leaf.outputs, leaf.inputs)]
+        own = leaf.shape[leaf.is_stacked :]
+        shape = tuple(sides) if leaf.inputs else own if leaf.role != "other" else (math.prod(own),)
+        for number, name in enumerate(leaf.names):
+            places[name], shapes[name] = (leaf, getattr(unit, "array", unit), number), shape
+
+    def make(name: str) -> Any:
+        leaf, array, number = places[name]
+        found = layer_of(array, number) if leaf.is_stacked else whole(array)
+        order = [axis - leaf.is_stacked for axis in (*leaf.outputs, *leaf.inputs)]
+        return found.transpose(order or range(found.ndim)).reshape(shapes[name])
+
+    return LazyWeights(shapes, make)
 
 
 def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> Any:

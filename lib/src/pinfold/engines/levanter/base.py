@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import equinox as eqx
 import haliax as hax
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from levanter.layers.attention import AttentionMask
-from levanter.models.lm_model import LmExample, LmHeadModel
+from levanter.models.lm_model import LmExample, LmHeadModel, split_activations
 from levanter.trainer import Trainer
 from levanter.trainer_state import TrainerState
 
@@ -23,10 +23,12 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.rows import Packed
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.choices import task_metrics
+from pinfold.engines.engine import Loaded
 from pinfold.engines.levanter import adapters, devices, optimizer
 from pinfold.engines.levanter.arrays import (
     compiled,
     from_hugging_face,
+    in_pieces,
     placed_shapes,
     to_hugging_face,
     whole,
@@ -35,15 +37,24 @@ from pinfold.engines.levanter.examples import ValidationExamples
 from pinfold.engines.levanter.models import Models
 from pinfold.engines.levanter.own_model import warn_of_leaks
 from pinfold.engines.levanter.scoring import Scorer
-from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint
+from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, saved_weights
 from pinfold.engines.terms import Terms
+from pinfold.export.verify import checked_places
+from pinfold.preflight.kernels import loss_kernel
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 
-def _logits(model: LmHeadModel, ids: hax.NamedArray) -> Any:
+def _logits(model: LmHeadModel, ids: hax.NamedArray, places: Any) -> Any:
     wide = jax.tree.map(lambda x: x.astype(jnp.float32) if eqx.is_array(x) else x, model)
-    return wide(ids, AttentionMask.causal()).rearrange(("batch", "position", "vocab")).array[0]
+    hidden, _ = split_activations(wide.activations(ids, AttentionMask.causal()))
+    chosen = hidden.rearrange(("batch", "position", "embed")).array[0, places]
+    return chosen @ wide.get_lm_head().rearrange(("embed", "vocab")).array
+
+
+def _updated(state: Any, gradient: Any, loss: Any) -> tuple[Any, dict[str, Any]]:
+    state, _ = state.take_step(gradient, loss=loss, key=state.training_key)
+    return state, optimizer.outcome(state.opt_state)
 
 
 class LevanterEngine(abc.ABC):
@@ -55,6 +66,8 @@ class LevanterEngine(abc.ABC):
         self._kernel = kernel
         self._models = models
         self._terms = Terms(run)
+        # Now, since the thread that hashes a checkpoint has no mesh to trace under.
+        self._trained_shape = eqx.filter_eval_shape(trainer.mp.cast_to_param, models.trained_shape)
         self.model_config = models.config
         # As Levanter's `train_lm` splits them, so that a seed gives the same initial weights.
         self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
@@ -63,16 +76,11 @@ class LevanterEngine(abc.ABC):
         self._sum_losses = compiled(self._losses, trainer.compute_axis_mapping)
         self._scorer = Scorer(run, trainer, self.model_config)
         self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
-        self._update = self._sharded(
-            lambda state, gradient, loss: state.take_step(
-                gradient, loss=loss, key=state.training_key
-            )[0],
-            donate_args=(True,),
-        )
+        self._update = self._sharded(_updated, donate_args=(True,))
         self.state: Any = None
 
     @abc.abstractmethod
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]: ...
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]: ...
 
     @abc.abstractmethod
     def _validate(self, data: Prepared) -> dict[str, float]: ...
@@ -92,9 +100,10 @@ class LevanterEngine(abc.ABC):
     def describe(self) -> Document:
         return {
             "attention": self._kernel,
+            "loss_kernel": loss_kernel(self._run, jax.default_backend()),
             "microbatch": self.trainer.config.per_device_parallelism,
             "mesh": list(self._run.execution.mesh.sizes(jax.device_count(), self._run.model.width)),
-            "hardware": devices.describe_hardware(self._run.train.precision),
+            "hardware": devices.describe_hardware(self._run.train.compute_type),
         }
 
     def initialize(self) -> None:
@@ -102,21 +111,22 @@ class LevanterEngine(abc.ABC):
         if self._run.jax:
             warn_of_leaks(self._run, self.model, self.trainer)
 
-    def load(self, source: str, what: Literal["weights", "state"]) -> None:
+    def load(self, source: str, what: Loaded) -> None:
         if what == "state":
             self.state = self._load(self._state_shape(), source)
+        elif what == "export":
+            self.state = dataclasses.replace(self._state_shape(), model=self._load_trained(source))
         else:
             self._start_from(self._load_trained(source))
 
-    def save(self, target: str) -> None:
-        save_checkpoint(self.state.saveable_state, self.step, target)
+    def save(self, target: str) -> Callable[[], object]:
+        return save_checkpoint(self.state.saveable_state, self.step, target)
 
     def weights_sha256(self) -> str:
-        hasher = hashlib.sha256()
-        for path, leaf in jax.tree.leaves_with_path(self.state.model):
-            hasher.update(f"{jax.tree_util.keystr(path)} {leaf.dtype} {leaf.shape}\n".encode())
-            hasher.update(np.ascontiguousarray(whole(leaf)).data)
-        return hasher.hexdigest()
+        return self._sha256(map(in_pieces, jax.tree.leaves(self.state.model)))
+
+    def saved_sha256(self, source: str) -> str:
+        return self._sha256(saved_weights(source, self._trained_shape))
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         metrics = self._validate(data) if "validation" in data.splits else {}
@@ -152,8 +162,8 @@ class LevanterEngine(abc.ABC):
         padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
         copies = np.tile(padded, (self.trainer.config.data_axis_size, 1))
         with jax.default_matmul_precision("highest"):
-            logits = forward(self.model, hax.named(copies, ("batch", "position")))
-        return whole(logits)[: len(tokens)]
+            ids = hax.named(copies, ("batch", "position"))
+            return whole(forward(self.model, ids, checked_places(len(tokens))))
 
     @functools.cached_property
     def _pad_id(self) -> int:
@@ -174,11 +184,19 @@ class LevanterEngine(abc.ABC):
         widen = functools.partial(jax.tree.map, lambda one: jnp.array(one, jnp.float32))
         return [*trained, self._sharded(widen)(adapters.tables_of(self._frozen))]
 
-    def _apply(self, gradient: Any, loss: float) -> dict[str, float]:
-        """The update of a step that was summed over passes."""
-        state = optimizer.with_lr(self.state, self._run, self.step + 1)
-        self.state = self._update(state, gradient, np.float32(loss))
-        return optimizer.metrics(self._run, self.state.opt_state)
+    def _apply(self, step: int, gradient: Any, loss: Any) -> Callable[[], dict[str, float]]:
+        """The update of a step that was summed over passes. Returns what reads its metrics."""
+        state = optimizer.with_lr(self.state, self._run, step)
+        self.state, outcome = self._update(state, gradient, loss)
+        return functools.partial(optimizer.metrics, self._run, step, outcome)
+
+    def _sha256(self, arrays: Iterable[Iterable[Any]]) -> str:
+        hasher, leaves = hashlib.sha256(), jax.tree.leaves_with_path(self._trained_shape)
+        for (path, leaf), pieces in zip(leaves, arrays, strict=True):
+            hasher.update(f"{jax.tree_util.keystr(path)} {leaf.dtype} {leaf.shape}\n".encode())
+            for piece in pieces:
+                hasher.update(np.ascontiguousarray(piece).data)
+        return hasher.hexdigest()
 
     def _key(self, step: int, number: int) -> Any:
         """Of a pass. A plain array, so that every host has it."""

@@ -16,6 +16,7 @@ from levanter.trainer import TrainerConfig
 from levanter.utils.mesh import MeshConfig
 
 from pinfold.engines.levanter.families import family_config
+from pinfold.engines.levanter.projections import checkpoint_policy
 from pinfold.preflight.memory import flash_block
 from pinfold.spec.optimizer import AdamW
 from pinfold.spec.run import Run
@@ -28,7 +29,7 @@ def model_config(run: Run, platform: str, kernel: str) -> Any:
         run.train.seq_len,
         attn_backend=AttentionBackend(kernel),
         flash_attention_block_size=flash_block(run, platform) if kernel == "jax_flash" else None,
-        gradient_checkpointing=run.execution.gradient_checkpointing,
+        gradient_checkpointing=checkpoint_policy(run),
     )
 
 
@@ -78,7 +79,7 @@ def trainer_config(run: Run, scratch: Path) -> TrainerConfig:
         mesh=mesh_config(run, jax.device_count()),
         id="pinfold",
         seed=run.train.seed,
-        mp=jmp.get_policy(f"params=float32,compute={run.train.precision},output=float32"),
+        mp=jmp.get_policy(f"params=float32,compute={run.train.compute_type},output=float32"),
         num_train_steps=run.train.total_steps,
         train_batch_size=run.train.batch_size,
         per_device_parallelism=run.execution.microbatch or -1,

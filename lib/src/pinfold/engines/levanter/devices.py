@@ -11,9 +11,28 @@ from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
 from pinfold.preflight.devices import local_hardware
 from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.execution import Execution
 from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
+
+_DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
+"""Tuning picks kernels by their time, and so not always the same ones."""
+_OVERLAP = (
+    "--xla_gpu_enable_latency_hiding_scheduler=true",
+    "--xla_gpu_enable_while_loop_double_buffering=true",
+    "--xla_gpu_pipeline_all_gather=on",
+    "--xla_gpu_pipeline_all_reduce=on",
+    "--xla_gpu_pipeline_reduce_scatter=on",
+)
+
+
+def set_flags(execution: Execution) -> None:
+    """Before JAX starts. The user's own come last, and so hold."""
+    if flags := _DETERMINISTIC * execution.deterministic + _OVERLAP * execution.overlap:
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
+    if execution.deterministic:
+        os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
 
 
 def start_jax(rank_info: RankInfo) -> str:

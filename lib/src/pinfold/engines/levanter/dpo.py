@@ -4,10 +4,11 @@ Its `train_dpo` pads both transcripts of every pair to full length, and runs the
 each. Here a step takes as many passes as its tokens need, and the reference is looked up.
 """
 
+import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import haliax as hax
@@ -24,10 +25,12 @@ from pinfold.data.rows import batch_rows, spread_rows
 from pinfold.data.trees import Tree
 from pinfold.engines import references
 from pinfold.engines.dpo_metrics import dpo_metrics
+from pinfold.engines.engine import Pending
 from pinfold.engines.levanter import devices
 from pinfold.engines.levanter.arrays import whole
 from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.models import Models
+from pinfold.engines.levanter.projections import for_training
 from pinfold.engines.terms import TERM, PairOutputs
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.run import Run
@@ -45,48 +48,60 @@ class DpoEngine(LevanterEngine):
         self._own_metrics = jax.jit(lambda *given: self._pair_losses(*given)[1])
         self._looked_up: dict[str, Any] = {}
 
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         run, pairs = self._run, data.questions["train"]
         size, steps, seed = run.train.batch_size, run.train.total_steps, run.data.seed or 0
         is_live = references.is_live(run, pairs.rows)
         # A benchmark times the steps of a run that has its reference, and any values will do.
-        looks_up = not (is_live or run.benchmark)
-        known = self._reference(data, "train", range(pairs.rows)) if looks_up else None
+        known = np.zeros((pairs.rows, 2), np.float32)
+        if not (is_live or run.benchmark):
+            known = self._reference(data, "train", range(pairs.rows))
         batches = (pairs.read(batch_rows(pairs.rows, size, seed, step)) for step in range(steps))
         pad = self._scorer.sizer(one for batch in batches for one in self._layout.passes(batch))
         for step in range(self.step, steps):
             numbers = batch_rows(pairs.rows, size, seed, step)
             batch = pairs.read(numbers)
-            policy, reference = np.zeros((2, size + 1, 2), np.float32)  # The last is for padding.
-            if known is not None:
-                reference[:size] = known[numbers]
-            gradient = self._zeros(self.state.model)
+            gradient, loss, passes = self._zeros(self.state.model), jnp.zeros(()), []
             for number, one in enumerate(self._layout.passes(batch)):
                 rows, members = pad(one), self._slots(one.members)
                 if is_live:
-                    found = self._scorer.run(self._reference_model, rows, 2 * members.shape[1])
-                    reference[members] = found.reshape(*members.shape, 2)
-                given = (rows, reference[members], members >= 0, self._key(step, number))
-                gradient, found = self._accumulate(gradient, self.state.model, self._frozen, *given)
-                policy[members] = whole(found)
-            metrics = self._metrics("train", policy[:size], reference[:size])
-            metrics["train/loss"] += metrics.get(f"train/{TERM}", 0)
-            metrics |= self._apply(gradient, metrics["train/loss"])
+                    reference = self._scorer.on_devices(
+                        self._reference_model, rows, 2 * members.shape[1]
+                    )
+                else:
+                    reference = known[np.array(numbers)[members]]
+                given = (rows, reference, members >= 0, self._key(step, number))
+                gradient, part, found = self._accumulate(
+                    gradient, self.state.model, self._frozen, *given
+                )
+                loss += part
+                passes.append((members, *found))
             tokens = sum(len(option.tokens) for pair in batch for option in pair.options)
-            yield {"tokens": tokens} | metrics
+            of_update = self._apply(step + 1, gradient, loss)
+            yield Pending(functools.partial(self._step_metrics, tokens, passes, of_update))
+
+    def _step_metrics(
+        self, tokens: int, passes: list[Any], of_update: Callable[[], dict[str, float]]
+    ) -> dict[str, float]:
+        size = self._run.train.batch_size
+        policy, reference = np.zeros((2, size + 1, 2), np.float32)  # The last is for padding.
+        terms = collections.defaultdict[str, float](float)
+        for members, ours, theirs, shares in passes:
+            policy[members], reference[members] = ours, theirs
+            for name, share in shares.items():
+                terms[f"train/{name}"] += float(share)
+        metrics = dpo_metrics("train", policy[:size], reference[:size], self._dpo.beta) | terms
+        metrics["train/loss"] += terms.get(f"train/{TERM}", 0)
+        return {"tokens": tokens} | metrics | of_update()
 
     def _validate(self, data: Prepared) -> dict[str, float]:
         pairs = data.questions["validation"]
         rows = spread_rows(pairs.rows, self._run.train.eval_rows)
         reference = self._reference(data, "validation", rows)
-        return self._metrics("eval", self._score(self.model, pairs, rows), reference)
-
-    def _metrics(self, prefix: str, policy: Any, reference: Any) -> dict[str, float]:
-        metrics = dpo_metrics(prefix, policy, reference, self._dpo.beta)
+        policy = self._score(self.model, pairs, rows)
+        metrics = dpo_metrics("eval", policy, reference, self._dpo.beta)
         found = self._own_metrics(self.state.model, policy, reference) if self._run.loss else {}
-        return metrics | {
-            f"{prefix}/{name}": float(np.mean(whole(one))) for name, one in found.items()
-        }
+        return metrics | {f"eval/{name}": float(np.mean(whole(one))) for name, one in found.items()}
 
     def _lowered_step(self) -> Any:
         """At the largest row that a pair can need."""
@@ -98,7 +113,7 @@ class DpoEngine(LevanterEngine):
         def step(gradient: Any, state: Any, frozen: Any, rows: Tree) -> Any:
             reference = jnp.zeros((*real.shape, 2))
             given = (rows, reference, ~real, self._key(0, 0))
-            gradient, _ = self._add_gradient(gradient, state.model, frozen, *given)
+            gradient, *_ = self._add_gradient(gradient, state.model, frozen, *given)
             return hax.shard(gradient, trainer.parameter_axis_mapping)
 
         return jax.jit(step, donate_argnums=0, keep_unused=True).lower(
@@ -114,22 +129,28 @@ class DpoEngine(LevanterEngine):
         reference: Any,
         is_real: Any,
         key: Any,
-    ) -> tuple[Any, jax.Array]:
+    ) -> tuple[Any, jax.Array, Any]:
         """Every real pair counts as one of the whole batch, however the passes divide it."""
+        reference = reference.reshape(*is_real.shape, 2)
 
-        def loss(trained: Any) -> tuple[jax.Array, jax.Array]:
-            model = self._models.joined(trained, frozen, is_training=True)
+        def share(each: Any) -> jax.Array:
+            return jnp.where(is_real.ravel(), each, 0).sum() / self._run.train.batch_size
+
+        def loss(trained: Any) -> tuple[jax.Array, Any]:
+            model = for_training(self._models.joined(trained, frozen, is_training=True), self._run)
             found = self._scorer.log_probs(model, rows, 2 * is_real.shape[1], key)
             policy = found.reshape(reference.shape)
             each, terms = self._pair_losses(
                 trained, policy.reshape(-1, 2), reference.reshape(-1, 2)
             )
-            each += terms.get(TERM, 0)
-            return jnp.where(is_real.ravel(), each, 0).sum() / self._run.train.batch_size, policy
+            shares = {name: share(one) for name, one in terms.items()}
+            return share(each + terms.get(TERM, 0)), (policy, reference, shares)
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
-            gradient, policy = jax.grad(loss, has_aux=True)(trained)
-        return jax.tree.map(jnp.add, total, gradient), policy
+            (value, found), gradient = jax.value_and_grad(loss, has_aux=True)(trained)
+        # On every host, so that reading them takes no collective.
+        found = jax.lax.with_sharding_constraint(found, jax.P())
+        return jax.tree.map(jnp.add, total, gradient), value, found
 
     def _pair_losses(self, trained: Any, policy: Any, reference: Any) -> tuple[Any, dict[str, Any]]:
         """With the experiment's own terms."""

@@ -12,17 +12,21 @@ from levanter.trainer import Trainer
 from pinfold.engines.engine import RankInfo
 from pinfold.engines.levanter import config, devices, fa4, optimizer
 from pinfold.engines.levanter.base import LevanterEngine
+from pinfold.engines.levanter.losses import with_loss_kernel
 from pinfold.engines.levanter.models import Models
+from pinfold.engines.levanter.storage import check_region
 from pinfold.machine import installed_versions
 from pinfold.objectives import objective_of
-from pinfold.preflight.attention import attention_kernel, kernel_problem
+from pinfold.preflight.kernels import attention_kernel, kernel_problem, loss_kernel
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
 
 @contextlib.contextmanager
 def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
+    devices.set_flags(run.execution)
     platform = devices.start_jax(rank_info)
+    check_region(run, rank_info.folder or "")
     if problem := kernel_problem(run, platform):
         raise InputError(problem)
     kernel = attention_kernel(run, platform, installed_versions())
@@ -42,6 +46,7 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
         Trainer(
             trainer_config, stepping, objective.levanter_loss, add_default_hooks=False
         ) as trainer,
+        with_loss_kernel(loss_kernel(run, platform)),
         fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
     ):
         yield pkgutil.resolve_name(objective.trainer)(run, trainer, kernel, models)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from levanter.layers import flash_attention as plain_jax
 from levanter.layers.attention import AttentionMask
 
-from pinfold.preflight.attention import FA4_BLOCK
+from pinfold.preflight.kernels import FA4_BLOCK
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.run import Run
 

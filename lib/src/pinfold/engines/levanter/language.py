@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -15,16 +15,19 @@ from levanter.models.lm_model import LmExample, split_activations
 from levanter.trainer import WrappedLossFunction
 
 from pinfold.data.prepare import Prepared
+from pinfold.engines.engine import Pending
 from pinfold.engines.levanter import optimizer
+from pinfold.engines.levanter.accumulation import reduced_once
 from pinfold.engines.levanter.arrays import compiled, placed_shapes
 from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
+from pinfold.engines.levanter.projections import for_training
 from pinfold.engines.terms import TERM, TokenOutputs
 from pinfold.objectives import objective_of
 
 
 class LanguageEngine(LevanterEngine):
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         loader = self.trainer.data_loader(TrainingExamples(self._run, data.packed, self._pad_id))
         step = self._compiled_step(self.state)
         for number, batch in enumerate(loader.iter_from_step(self.step), self.step + 1):
@@ -32,8 +35,11 @@ class LanguageEngine(LevanterEngine):
             # Counted from 0, as in Levanter's own traces.
             with jax.profiler.StepTraceAnnotation("train", step_num=number - 1):
                 self.state, found = step(state, self._frozen, batch)
-            metrics = {f"train/{name}": float(value) for name, value in found.items()}
-            yield metrics | optimizer.metrics(self._run, self.state.opt_state)
+            yield Pending(functools.partial(self._metrics, number, *found))
+
+    def _metrics(self, step: int, losses: dict[str, Any], outcome: Any) -> dict[str, float]:
+        metrics = {f"train/{name}": float(value) for name, value in losses.items()}
+        return metrics | optimizer.metrics(self._run, step, outcome)
 
     def _compiled_step(self, like: Any) -> Any:
         """Levanter's step, without the wrapper that works out every sharding at each call."""
@@ -45,9 +51,13 @@ class LanguageEngine(LevanterEngine):
             )
             with hax.axis_mapping(trainer.parameter_axis_mapping):
                 key, next_key = jax.random.split(state.training_key)
-                loss, gradient, metrics = trainer._compute_gradients_microbatched(
-                    loss_of, state.model, batch, key=key
-                )
+                if self._run.execution.reduce_once:
+                    found = reduced_once(trainer, self._loss, frozen, state.model, batch, key)
+                else:
+                    found = trainer._compute_gradients_microbatched(
+                        loss_of, state.model, batch, key=key
+                    )
+                loss, gradient, metrics = found
                 state, _ = state.take_step(
                     gradient,
                     obj_fun=lambda trained: loss_of(trained, batch, key=key)[0],
@@ -55,7 +65,8 @@ class LanguageEngine(LevanterEngine):
                     key=next_key,
                 )
                 state = hax.shard(state, trainer.parameter_axis_mapping)
-            return state, {"loss": loss, **unwrap_metrics(metrics)}
+            losses = {"loss": loss, **unwrap_metrics(metrics)}
+            return state, (losses, optimizer.outcome(state.opt_state))
 
         return jax.jit(
             step,
@@ -65,6 +76,7 @@ class LanguageEngine(LevanterEngine):
 
     def _loss(self, frozen: Any, trained: Any, example: LmExample, *, key: Any) -> Any:
         model = self._models.joined(trained, self.trainer.mp.cast_to_compute(frozen), True)
+        model = for_training(model, self._run)
         if not self._run.loss:
             return objective_of(self._run).levanter_loss(model, example, key=key)
         loss, sums = self._with_terms(model, trained, example, key)

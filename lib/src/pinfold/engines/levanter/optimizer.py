@@ -114,18 +114,24 @@ def build(run: Run, models: Models) -> optax.GradientTransformationExtraArgs:
 
 def with_lr(trainer_state: Any, run: Run, step: int) -> Any:
     state = trainer_state.opt_state
-    placed = jax.device_put(_rates(run, run.lr_at(step)), state.lr.sharding)
+    rates = _rates(run, run.lr_at(step))
+    # `device_put` would have all hosts compare their values, and so wait for the last step.
+    placed = jax.make_array_from_callback(rates.shape, state.lr.sharding, lambda _: rates)
     return dataclasses.replace(trainer_state, opt_state=state._replace(lr=placed))
 
 
-def metrics(run: Run, state: OptimizerState) -> dict[str, float]:
-    """Of the last update."""
+def outcome(state: OptimizerState) -> dict[str, jax.Array]:
+    """For a step to return apart from its state, which the next step takes over."""
+    return {"grad_norm": state.grad_norm, "skipped": state.skipped}
+
+
+def metrics(run: Run, step: int, outcome: dict[str, jax.Array]) -> dict[str, float]:
     found = {
-        "train/grad_norm": float(state.grad_norm),
-        "train/lr": float(np.asarray(state.lr).flat[0]),
+        "train/grad_norm": float(outcome["grad_norm"]),
+        "train/lr": float(np.float32(run.lr_at(step))),
     }
     may_skip = run.optimizer.skip_nonfinite or run.optimizer.skip_outliers
-    return found | {"train/skipped": float(state.skipped)} if may_skip else found
+    return found | {"train/skipped": float(outcome["skipped"])} if may_skip else found
 
 
 def _rates(run: Run, lr: float) -> Any:

@@ -39,7 +39,7 @@ class Scorer:
             row_questions=_ROW_QUESTIONS,
             shares=self._takes_masks and is_plain,
         )
-        self._jitted = compiled(self.log_probs, trainer.compute_axis_mapping)
+        self.on_devices = compiled(self.log_probs, trainer.compute_axis_mapping)
 
     def score(
         self, model: Any, questions: Questions, rows: Sequence[int]
@@ -62,7 +62,7 @@ class Scorer:
             yield from ((question, found[number]) for number, question in enumerate(chunk))
 
     def run(self, model: Any, rows: Tree, options: int) -> Any:
-        return whole(self._jitted(model, rows, options))
+        return whole(self.on_devices(model, rows, options))
 
     def sizer(self, passes: Iterator[Pass] | list[Pass]) -> Callable[[Pass], Tree]:
         return sizer(

@@ -4,8 +4,9 @@ So padding is not computed, a system prompt is computed once a pass, and logits 
 replies. The batches and the loss are those of the packed rows.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haliax as hax
@@ -17,9 +18,11 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.questions import Option, Question
 from pinfold.data.rows import Row, spread_rows
 from pinfold.data.trees import Pass, Tree
+from pinfold.engines.engine import Pending
 from pinfold.engines.levanter.adapters import with_narrow_gradients
 from pinfold.engines.levanter.examples import TrainingExamples
 from pinfold.engines.levanter.language import LanguageEngine
+from pinfold.engines.levanter.projections import for_training
 
 
 class SftEngine(LanguageEngine):
@@ -27,9 +30,10 @@ class SftEngine(LanguageEngine):
     def _takes_trees(self) -> bool:
         run = self._run
         needs_rows = run.loss or run.train.z_loss or run.data.transform
+        needs_rows = needs_rows or run.execution.reduce_once or run.execution.loss_kernel != "auto"
         return jax.default_backend() == "cpu" and self._scorer.layout.shares and not needs_rows
 
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         return self._tree_updates(data) if self._takes_trees else super().updates(data)
 
     def _validate(self, data: Prepared) -> dict[str, float]:
@@ -41,7 +45,7 @@ class SftEngine(LanguageEngine):
         sums = np.sum([(found[0], chat.options[0].scored.sum()) for chat, found in scored], 0)
         return {"eval/loss": float(-sums[0] / sums[1])}
 
-    def _tree_updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def _tree_updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         run, layout = self._run, self._scorer.layout
         examples = TrainingExamples(run, data.packed, self._pad_id)
         accumulate = self._sharded(self._add_gradient, donate_args=(True,))
@@ -54,25 +58,29 @@ class SftEngine(LanguageEngine):
         for step in steps[self.step :]:
             trees = list(map(pad, passes(step)))
             count = np.float32(sum((tree.owners >= 0).sum() for tree in trees))
-            gradient, loss = self._zeros(self.state.model), 0.0
+            gradient, loss = self._zeros(self.state.model), jnp.zeros(())
             for number, tree in enumerate(trees):
                 given = (self.state.model, self._frozen, tree, count, self._key(step, number))
                 gradient, part = accumulate(gradient, *given)
-                loss += float(part)
-            yield {"train/loss": loss} | self._apply(gradient, loss)
+                loss += part
+            yield Pending(functools.partial(_metrics, loss, self._apply(step + 1, gradient, loss)))
 
     def _add_gradient(
         self, total: Any, trained: Any, frozen: Any, rows: Tree, count: Any, key: Any
     ) -> tuple[Any, jax.Array]:
         def loss(trained: Any) -> jax.Array:
             model = self._models.joined(trained, frozen, is_training=True)
-            model = with_narrow_gradients(model)
+            model = for_training(with_narrow_gradients(model), self._run)
             each = self._scorer.token_log_probs(model, rows, key)
             return jnp.divide(-jnp.where(rows.owners >= 0, each, 0).sum(), count)
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
             value, gradient = jax.value_and_grad(loss)(trained)
         return jax.tree.map(jnp.add, total, gradient), value
+
+
+def _metrics(loss: Any, of_update: Callable[[], dict[str, float]]) -> dict[str, float]:
+    return {"train/loss": float(loss)} | of_update()
 
 
 def _chats(row: Row) -> Iterator[Question]:

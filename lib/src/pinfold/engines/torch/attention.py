@@ -12,12 +12,13 @@ _BAND_QUERIES = 512
 class PackedRows:
     """Made once for a batch, from its `segments`, and used by every layer."""
 
-    def __init__(self, segments: Any) -> None:
+    def __init__(self, segments: Any, device: Any = None) -> None:
+        """With `device`, they may be the host's, so that nothing waits for it."""
         starts = torch.ones_like(segments, dtype=torch.bool)
         starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
         self._starts = starts
         edges = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
-        self._edges = edges.to(torch.int32)
+        self._edges = edges.to(torch.int32).to(device or edges.device, non_blocking=True)
         self._lengths: list[int] = edges.diff().tolist()
 
     @functools.cached_property

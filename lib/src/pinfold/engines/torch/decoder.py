@@ -1,6 +1,7 @@
 """A model of transformers on packed rows, with the proof that their documents stay apart."""
 
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from pinfold.data.rows import PADDING_SEGMENT
 from pinfold.engines.torch.attention import PackedRows
 from pinfold.engines.torch.batches import Batch
+from pinfold.engines.torch.losses import fused_losses, token_losses
 from pinfold.engines.torch.sharing import SharedRows
 from pinfold.spec.errors import InputError, describe_error
 
@@ -49,8 +51,18 @@ AttentionInterface.register(_PACKED, _attend)
 AttentionMaskInterface.register(_PACKED, _Mask)
 
 
+class OnHost:
+    """A batch that FSDP does not move to the device, as it would a dict."""
+
+    def __init__(self, tensors: Batch) -> None:
+        self.tensors = tensors
+
+
 class Decoder(torch.nn.Module):
-    """`forward` is the objective's loss. Unless it `is_packed`, a row must hold one document."""
+    """`forward` is the objective's loss. Unless it `is_packed`, a row must hold one document.
+
+    Batches are the host's, so that laying their documents out never waits for a device.
+    """
 
     def __init__(self, inner: Any, loss: Callable[["Decoder", Batch], Batch], seq_len: int) -> None:
         super().__init__()
@@ -60,6 +72,7 @@ class Decoder(torch.nn.Module):
         self.aux_weight = getattr(config, "router_aux_loss_coef", 0) or getattr(
             config, "aux_loss_coef", 0
         )
+        self._fused: Callable[..., tuple[Any, Any]] | None = None
         self.why_not_packed = self._try_packing(seq_len)
         self.train()
 
@@ -67,11 +80,67 @@ class Decoder(torch.nn.Module):
     def is_packed(self) -> bool:
         return not self.why_not_packed
 
-    def forward(self, batch: Batch) -> Batch:
-        return self._loss(self, batch)
+    def forward(self, batch: OnHost) -> Batch:
+        return self._loss(self, batch.tensors)
+
+    def placed(self, tensor: Any) -> Any:
+        return tensor.to(self.inner.get_input_embeddings().weight.device, non_blocking=True)
 
     def predict(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
         """Logits and targets where the weight is not zero, and the experts' auxiliary loss."""
+        found, aux = self._outputs(batch, with_aux, lambda output: output.logits)
+        return found.float(), self._targets(batch), aux
+
+    def losses(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
+        """Of those targets, with the log of each softmax's sum, and the auxiliary loss."""
+        if not self._fused:
+            logits, targets, aux = self.predict(batch, with_aux)
+            return *token_losses(logits, targets), aux
+        head, taken = self.inner.get_output_embeddings(), []
+
+        def take(module: Any, inputs: tuple[Any, ...]) -> Any:
+            taken.append(inputs[0])
+            return inputs[0][:, :0]
+
+        with head.register_forward_pre_hook(take):
+            hidden, aux = self._outputs(batch, with_aux, lambda _: taken[0])
+        return *self._fused(head, hidden, self._targets(batch)), aux
+
+    def fuse_loss(self, tokens_at_once: int, is_compiled: bool) -> bool:
+        """False if its logits are not just its head's product, as with a cap on them."""
+        head, outputs = self.inner.get_output_embeddings(), []
+        if type(head) is not torch.nn.Linear:
+            return False
+        watching = head.register_forward_hook(lambda *call: outputs.append(call[2].clone()))
+        with watching, torch.no_grad(), torch.random.fork_rng([]):
+            logits = self.logits(torch.arange(2)[None])
+        if len(outputs) == 1 and torch.equal(outputs[0], logits):
+            self._fused = functools.partial(
+                fused_losses, tokens_at_once=tokens_at_once, is_compiled=is_compiled
+            )
+        return bool(self._fused)
+
+    def log_probs(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any]:
+        """Of each row's scored tokens together, and the auxiliary loss."""
+        losses, _, aux = self.losses(batch, with_aux)
+        wanted = self.placed(batch["weights"] > 0)
+        return losses.new_zeros(wanted.shape).masked_scatter(wanted, -losses).sum(1), aux
+
+    def scores(self, batch: OnHost) -> Any:
+        """`log_probs` from outside `forward`, where FSDP must gather the weights anew."""
+        return self.log_probs(batch.tensors)[0]
+
+    def logits(self, tokens: Any, places: Any = slice(None)) -> Any:
+        tokens = tokens.cpu()
+        batch = {"tokens": tokens, "segments": 0 * tokens, "weights": 0 * tokens}
+        batch["weights"][:, places] = 1
+        return self.predict(batch)[0][None]
+
+    def _targets(self, batch: Batch) -> Any:
+        return self.placed(batch["tokens"].roll(-1, 1)[batch["weights"] > 0])
+
+    def _outputs(self, batch: Batch, with_aux: bool, pick: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """A row for each place with a weight, of what `pick` takes from the model's output."""
         tokens, segments, wanted = batch["tokens"], batch["segments"], batch["weights"] > 0
         real = segments != PADDING_SEGMENT
         real[0, 0] = True  # A model takes no empty row.
@@ -79,46 +148,30 @@ class Decoder(torch.nn.Module):
         if self.is_packed:
             # As one row with no padding. The positions say where each document starts.
             positions = PackedRows(segments).positions[real]
-            found = self._on_packed(
-                tokens[real], positions, wanted[real].nonzero()[:, 0], **options
-            )
-            logits = found.logits[0]
+            places = wanted[real].nonzero()[:, 0]
+            found, places = self._on_packed(tokens[real], positions, places, **options)
         else:
-            found = self.inner(
-                input_ids=tokens, attention_mask=real.long(), use_cache=False, **options
-            )
-            logits = found.logits[wanted]
-        aux = getattr(found, "aux_loss", None) if options else None
-        return logits.float(), tokens.roll(-1, 1)[wanted], aux
+            given = {"input_ids": self.placed(tokens), "attention_mask": self.placed(real.long())}
+            found = self.inner(**given, use_cache=False, **options)
+            places = wanted.flatten().nonzero()[:, 0]
+        rows = pick(found).flatten(0, 1)
+        if not torch.equal(places, torch.arange(len(rows))):
+            rows = rows.index_select(0, self.placed(places))
+        return rows, getattr(found, "aux_loss", None) if options else None
 
-    def log_probs(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any]:
-        """Of each row's scored tokens together, and the auxiliary loss."""
-        logits, targets, aux = self.predict(batch, with_aux)
-        each = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-        wanted = batch["weights"] > 0
-        return each.new_zeros(wanted.shape).masked_scatter(wanted, each).sum(1), aux
-
-    def scores(self, batch: Batch) -> Any:
-        """`log_probs` from outside `forward`, where FSDP must gather the weights anew."""
-        return self.log_probs(batch)[0]
-
-    def logits(self, tokens: Any) -> Any:
-        batch = {"tokens": tokens, "segments": torch.zeros_like(tokens)}
-        return self.predict(batch | {"weights": torch.ones_like(tokens)})[0][None]
-
-    def _on_packed(self, tokens: Any, positions: Any, wanted: Any, **options: Any) -> Any:
-        """The model's output, with the logits of the `wanted` places."""
+    def _on_packed(
+        self, tokens: Any, positions: Any, wanted: Any, **options: Any
+    ) -> tuple[Any, Any]:
+        """The model's output, and where among its logits those of the `wanted` places are."""
+        device = self.inner.get_input_embeddings().weight.device
         # The auxiliary loss counts tokens, and so needs all of them.
-        _rows.set(rows := SharedRows(tokens, positions, shares=not options))
-        distinct, repeated = rows.places[wanted].unique(return_inverse=True)
-        options |= {"logits_to_keep": distinct} if self.keeps_some_logits else {}
-        given = {"input_ids": tokens[rows.kept][None], "position_ids": positions[rows.kept][None]}
-        found = self.inner(**given, use_cache=False, **options)
-        if not self.keeps_some_logits:
-            found.logits = found.logits[:, distinct]
-        if not torch.equal(distinct, rows.places[wanted]):
-            found.logits = found.logits.index_select(1, repeated)
-        return found
+        _rows.set(rows := SharedRows(tokens, positions, not options, device))
+        places = rows.places[wanted]
+        if self.keeps_some_logits:
+            distinct, places = places.unique(return_inverse=True)
+            options["logits_to_keep"] = self.placed(distinct)
+        ids, positions = (self.placed(one[rows.kept][None]) for one in (tokens, positions))
+        return self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options), places
 
     def _try_packing(self, seq_len: int) -> str | None:
         """Leaves the model on our attention if that is proved right. Else says why not."""
@@ -145,7 +198,7 @@ class Decoder(torch.nn.Module):
 
     def _packing_fault(self, tokens: Any, positions: Any, alone: Any, last: int) -> str | None:
         def packed() -> Any:
-            return self._on_packed(tokens, positions, torch.arange(len(tokens))).logits[0]
+            return self._on_packed(tokens, positions, torch.arange(len(tokens)))[0].logits[0]
 
         try:
             self.inner.set_attn_implementation(_PACKED)

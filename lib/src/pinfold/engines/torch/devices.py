@@ -1,35 +1,36 @@
 """Setting torch up, and spreading a model over the devices."""
 
 import datetime
-import functools
-import inspect
 import os
 import platform
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
 from pinfold.machine import usable_cores
 from pinfold.spec.accelerators import peak_flops_of
-from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.spec.run import Run
+from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 
-_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
+COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
 """The others wait while rank 0 tokenizes or exports. A dead rank is known at once, by the gang."""
 
 
-def start_torch(rank_info: RankInfo) -> Any:
+def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
     """Returns this process's device. Compiled programs are shared by all runs on this machine."""
     placement, device = rank_info.placement, torch.device("cpu")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor") / processor.features())
+    if is_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # This also keeps the compiler from choosing kernels by their time.
+        torch.use_deterministic_algorithms(True)
     on_loopback = (rank_info.coordinator or "").startswith("127.")
     if placement.platform == "gpu":
         if (found := torch.cuda.device_count()) < placement.processes:
@@ -57,7 +58,7 @@ def start_torch(rank_info: RankInfo) -> Any:
             store=store,
             rank=rank_info.rank,
             world_size=placement.ranks,
-            timeout=_COLLECTIVE_TIMEOUT,
+            timeout=COLLECTIVE_TIMEOUT,
         )
     return device
 
@@ -86,48 +87,6 @@ def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
     return {"platform": "cpu", "devices": ranks, **processor.identity(), "peak_flops": peak}
 
 
-def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
-    """Changes the model in place. Returns what a training step calls: it, or DDP around it."""
-    lists = [one for one in model.modules() if isinstance(one, torch.nn.ModuleList)]
-    if not run.torch:  # A family's first may be another part's, such as its vision tower's.
-        lists.sort(key=lambda one: -sum(p.numel() for p in one.parameters()))
-    if not (blocks := next(iter(lists), None)):
-        raise InputError("The model must keep its blocks in a torch.nn.ModuleList.")
-    for block in blocks:
-        # Blocks share one program, so a deep model compiles as quickly as a shallow one.
-        if run.execution.compile:
-            # Only a task's rows keep their padding, and so their length.
-            exact = {"emulate_precision_casts": True}
-            block.forward = torch.compile(block.forward, dynamic=not run.torch, options=exact)
-        if run.execution.gradient_checkpointing:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    copies, shards, _ = run.execution.mesh.sizes(ranks, run.model.width)
-    if shards > 1:
-        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-
-        sizes = {"data": copies, "fsdp": shards} if copies > 1 else {"fsdp": shards}
-        mesh = dist.init_device_mesh(
-            device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
-        )
-        for part in (*blocks, model):
-            fully_shard(part, mesh=mesh)
-        for method in (
-            name for name in ("logits", "scores") if inspect.ismethod(getattr(model, name, None))
-        ):
-            register_fsdp_forward_method(model, method)
-        return model
-    model.to(device)
-    if ranks == 1 or not any(one.requires_grad for one in model.parameters()):
-        return model
-    # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
-    keeps_order = device.type == "cpu"
-    return torch.nn.parallel.DistributedDataParallel(
-        model,
-        find_unused_parameters=keeps_order or run.model.is_foreign,
-        gradient_as_bucket_view=True,
-    )
-
-
 def whole(tensor: Any) -> Any:
     """Gathered from all ranks, if it is sharded."""
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
@@ -139,6 +98,23 @@ def summed(values: list[float]) -> list[float]:
     if dist.is_initialized():
         dist.all_reduce(totals)
     return list(totals.tolist())
+
+
+def on_their_way(own: list[Any], shared: Any, device: Any) -> Callable[[], list[float]]:
+    """Sends scalars to the host: `own` summed over the ranks, then `shared`. Returns what waits."""
+    totals = torch.stack([one.to(device, torch.float64, non_blocking=True).sum() for one in own])
+    if dist.is_initialized():
+        dist.all_reduce(totals)
+    shared = shared.full_tensor() if hasattr(shared, "full_tensor") else shared
+    arriving = torch.cat([totals, shared.to(totals)[None]]).to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def fetch() -> list[float]:
+        if arrived:
+            arrived.synchronize()
+        return list(arriving.tolist())
+
+    return fetch
 
 
 def from_first_rank(value: Any) -> Any:

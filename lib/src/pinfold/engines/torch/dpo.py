@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,13 +12,14 @@ import torch.distributed.checkpoint as dcp
 from pinfold.data.prepare import Prepared
 from pinfold.data.rows import PADDING_SEGMENT, row_at, spread_rows
 from pinfold.engines import references
-from pinfold.engines.dpo_metrics import dpo_metrics
+from pinfold.engines.dpo_metrics import dpo_metrics, pair_metrics
 from pinfold.engines.terms import TERM, PairOutputs
 from pinfold.engines.torch import devices
 from pinfold.engines.torch.batches import Batch, one_a_row
 from pinfold.engines.torch.decoder import Decoder
-from pinfold.engines.torch.engine import checkpoint_errors
 from pinfold.engines.torch.language import Gathered, LanguageEngine
+from pinfold.engines.torch.spreading import spread
+from pinfold.engines.torch.storage import checkpoint_errors
 from pinfold.spec.dpo import Dpo
 from pinfold.store.outages import patient_s3fs
 from pinfold.store.runs import NodeFolder
@@ -29,10 +30,11 @@ class DpoEngine(LanguageEngine):
     def _dpo(self) -> Dpo:
         return cast(Dpo, self._run.dpo)
 
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
-        for metrics in super().updates(data):
-            tokens = round(metrics.pop("train/tokens") * self._run.train.batch_size)
-            yield {"tokens": tokens} | metrics
+    def _step_metrics(
+        self, read: Callable[[], dict[str, float]], speed: dict[str, float]
+    ) -> dict[str, float]:
+        metrics = read() | speed
+        return {"tokens": round(metrics.pop("train/tokens") * self._run.train.batch_size)} | metrics
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         if not (pairs := data.questions.get("validation")):
@@ -82,12 +84,12 @@ class DpoEngine(LanguageEngine):
         if "reference" not in batch:  # One of data.texts.
             return super()._loss(model, batch)
         found, aux = model.log_probs(batch, with_aux=True)
-        policy, reference = found.view(-1, 2), batch["reference"].view(-1, 2)
+        policy, reference = found.view(-1, 2), model.placed(batch["reference"]).view(-1, 2)
         losses, terms = self._pair_losses(model, policy, reference)
         terms |= {"aux_loss": aux} if aux is not None else {}
         losses = losses + terms.get(TERM, 0) + model.aux_weight * terms.get("aux_loss", 0)
-        usual = dpo_metrics("", policy.detach().cpu(), reference.cpu(), self._dpo.beta)
-        each = {name.removeprefix("/"): value for name, value in usual.items()} | terms
+        sides = policy.detach().double(), reference.double()
+        each = pair_metrics(*sides, self._dpo.beta, torch.nn.functional.softplus) | terms
         sums = {name: (one * torch.ones_like(losses)).sum() for name, one in each.items()}
         return sums | {"loss": losses.sum(), "tokens": (batch["segments"] != PADDING_SEGMENT).sum()}
 
@@ -124,7 +126,7 @@ class DpoEngine(LanguageEngine):
         """The policy before its first step."""
         run, init = self._run, self._run.train.init
         model: Decoder = self._seeded_model(self._dpo.reference or run.model.weights)
-        devices.spread(model.requires_grad_(False), run, self._device, self._ranks)
+        spread(model.requires_grad_(False), run, self._device, self._ranks)
         if init and init.load == "weights" and not self._dpo.reference:
             shelf = NodeFolder.open(init.run).checkpoints
             with shelf.loading(init.step or 0) as source, checkpoint_errors(), patient_s3fs(source):

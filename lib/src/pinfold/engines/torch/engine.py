@@ -3,15 +3,15 @@
 import abc
 import collections
 import contextlib
-import hashlib
+import functools
 import itertools
 import math
 import pkgutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +19,16 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from pinfold.data.prepare import Prepared
-from pinfold.engines.engine import RankInfo
+from pinfold.engines.engine import Loaded, Pending, RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
 from pinfold.engines.torch.devices import summed, whole
 from pinfold.engines.torch.optimizer import Stepper, Trained
 from pinfold.engines.torch.outliers import Outliers
+from pinfold.engines.torch.spreading import accumulating, spread
+from pinfold.engines.torch.storage import checkpoint_errors, saved_weights, sha256_of, start_saving
+from pinfold.export.tensors import LazyWeights
+from pinfold.export.verify import checked_places
 from pinfold.objectives import objective_of
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
@@ -44,7 +48,7 @@ class TorchEngine(abc.ABC):
 
     def __init__(self, run: Run, rank_info: RankInfo) -> None:
         self._run, self._rank_info, self._ranks = run, rank_info, rank_info.placement.ranks
-        self._device = devices.start_torch(rank_info)
+        self._device = devices.start_torch(rank_info, run.execution.deterministic)
         self._batches = Batches(run, rank_info.rank, self._ranks, self._device.type == "cuda")
         self.model = self._seeded_model(run.model.weights)
         # Under an adapter, the other weights are in no checkpoint.
@@ -52,8 +56,7 @@ class TorchEngine(abc.ABC):
         self._saved = free if run.adapter else list(self.model.state_dict())
         for name, one in self._trainable().items():
             one.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
-        self._caller = devices.spread(self.model, run, self._device, self._ranks)
-        self._stepper = Stepper(run, self._trainable())
+        self._caller = spread(self.model, run, self._device, self._ranks)
         window = run.optimizer.skip_outliers
         self._outliers = Outliers(window) if window else None
         self.step = 0
@@ -64,6 +67,9 @@ class TorchEngine(abc.ABC):
     @abc.abstractmethod
     def _trainable(self) -> dict[str, Trained]:
         """By the names that groups match."""
+
+    def _logits(self, row: Any, places: Any) -> Any:
+        return self.model.logits(row)[0][places]
 
     def _pieces(self, batch: Batch) -> list[Batch]:
         """What the model takes of a microbatch at once. Every rank has equally many."""
@@ -89,16 +95,20 @@ class TorchEngine(abc.ABC):
             "microbatch": self._batches.microbatch,
             "mesh": list(run.execution.mesh.sizes(self._ranks, run.model.width)),
             "compiled": run.execution.compile,
-            "hardware": devices.describe_hardware(self._device, self._ranks, run.train.precision),
+            "hardware": devices.describe_hardware(
+                self._device, self._ranks, run.train.compute_type
+            ),
         }
 
-    def initialize(self) -> None:  # noqa: B027
+    def initialize(self) -> None:
         """The weights that it was built with are the first."""
+        self._stepper = Stepper(self._run, self._trainable())
 
-    def load(self, source: str, what: Literal["weights", "state"]) -> None:
-        extras = self._stepper.extras
+    def load(self, source: str, what: Loaded) -> None:
+        if what != "export":
+            self.initialize()
         with checkpoint_errors(), patient_s3fs(source):
-            if what == "state" and extras:
+            if what == "state" and (extras := self._stepper.extras):
                 saved: dict[str, Any] = {"extras": ()}
                 dcp.load(saved, checkpoint_id=source)
                 extras.restore(*saved["extras"])
@@ -107,21 +117,17 @@ class TorchEngine(abc.ABC):
             dcp.load(state, checkpoint_id=source)
         self.step = state.get("step", 0)
 
-    def save(self, target: str) -> None:
-        with checkpoint_errors(), patient_s3fs(target):
-            # Buffers can differ between ranks, and the weights' hash is rank 0's.
-            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            extras = {"extras": self._stepper.extras.saved()} if self._stepper.extras else {}
-            dcp.save(self._state() | extras, checkpoint_id=target, planner=planner)
+    def save(self, target: str) -> Callable[[], object]:
+        extras = {"extras": self._stepper.extras.saved()} if self._stepper.extras else {}
+        return start_saving(self._state() | extras, target)
 
     def weights_sha256(self) -> str:
-        hasher = hashlib.sha256()
-        for name, tensor in self._weights(self.model).items():
-            hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-            hasher.update(whole(tensor).reshape(-1).view(torch.uint8).numpy().data)
-        return hasher.hexdigest()
+        return sha256_of((name, whole(one)) for name, one in self._weights(self.model).items())
 
-    def updates(self, data: Prepared) -> Iterator[dict[str, float]]:
+    def saved_sha256(self, source: str) -> str:
+        return sha256_of(saved_weights(source, self._saved))
+
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         steps = range(self.step + 1, self._run.train.total_steps + 1)
         batches = self._microbatches(data, steps)
         for step in steps:
@@ -130,13 +136,15 @@ class TorchEngine(abc.ABC):
             waited = time.perf_counter() - started
             if step == self._run.execution.capture_step:
                 self._capture(step, parts)
+            weight, waited = summed([sum(map(self._weight, parts)), waited])
             with torch.profiler.record_function(f"step {step}"):
-                metrics = self._update(step, self._gradients(step, parts))
+                read = self._update(step, self._gradients(step, parts, weight), weight)
             self.step = step
-            yield metrics | {
-                "throughput/data_seconds": round(summed([waited])[0] / self._ranks, 5),
+            speed = {
+                "throughput/data_seconds": round(waited / self._ranks, 5),
                 "throughput/peak_memory_gib": round(probes.peak_memory_gib(self._device), 3),
             }
+            yield Pending(functools.partial(self._step_metrics, read, speed))
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -168,12 +176,12 @@ class TorchEngine(abc.ABC):
         profiler.export_chrome_trace(str(folder / f"to-step-{self.step}.trace.json"))
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
-        return {name: whole(tensor).numpy() for name, tensor in self.model.state_dict().items()}
+        return lazily(self.model.state_dict())
 
     def logits(self, tokens: Any) -> Any:
         with self._evaluating(self.model):
             row = torch.tensor(np.asarray(tokens), dtype=torch.int64, device=self._device)
-            return self.model.logits(row[None])[0].float().cpu().numpy()
+            return self._logits(row[None], checked_places(len(row)).tolist()).float().cpu().numpy()
 
     def _weights(self, model: Any) -> dict[str, Any]:
         every = model.state_dict()
@@ -189,9 +197,8 @@ class TorchEngine(abc.ABC):
         }
         return state | ({"outliers": self._outliers.state} if self._outliers else {})
 
-    def _gradients(self, step: int, parts: list[Batch]) -> dict[str, float]:
+    def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
         """Of the mean over all the step's targets, however they fall into microbatches."""
-        (weight,) = summed([sum(map(self._weight, parts))])
         sums: dict[str, Any] = collections.defaultdict(float)
         for place, batch in zip(self._batches.places(step), parts, strict=False):
             # Dropout and the like go by the place in the run, so they need no saved state.
@@ -199,29 +206,43 @@ class TorchEngine(abc.ABC):
             torch.manual_seed(int(seed[0]))
             for piece in (pieces := self._pieces(batch)):
                 is_last = batch is parts[-1] and piece is pieces[-1]
-                may_wait = not is_last and self._caller is not self.model
-                with self._caller.no_sync() if may_wait else contextlib.nullcontext():
+                with accumulating(self._caller, self._run, is_last):
                     with self._precision():
                         found = self._caller(self._placed(piece))
                     # DDP and FSDP take the mean over the ranks.
                     (found["loss"] * (self._ranks / (weight or 1))).backward()
                 for name, value in found.items():
                     sums[name] += value.detach()
-        return means("train", sums, weight)
+        return sums
 
-    def _update(self, step: int, metrics: dict[str, float]) -> dict[str, float]:
+    def _update(
+        self, step: int, sums: dict[str, Any], weight: float
+    ) -> Callable[[], dict[str, float]]:
+        """Returns what reads its metrics. Only a step that may be skipped waits for them."""
         settings, lr = self._run.optimizer, self._run.lr_at(step)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
-        metrics |= {"train/grad_norm": float(whole(norm)), "train/lr": lr}
-        seen = metrics["train/loss"], metrics["train/grad_norm"]
-        is_skipped = settings.skip_nonfinite and not math.isfinite(sum(seen))
-        is_skipped = is_skipped or bool(self._outliers and self._outliers.observe(*seen))
+        fetch = devices.on_their_way(list(sums.values()), norm, self._device)
+        skipped: dict[str, float] = {}
+
+        def read() -> dict[str, float]:
+            *totals, norm = fetch()
+            found = {f"train/{n}": one / (weight or 1) for n, one in zip(sums, totals, strict=True)}
+            return found | {"train/grad_norm": norm, "train/lr": lr} | skipped
+
         if settings.skip_nonfinite or self._outliers:
-            metrics["train/skipped"] = float(is_skipped)
-        if not is_skipped:
+            seen = read()["train/loss"], read()["train/grad_norm"]
+            is_skipped = settings.skip_nonfinite and not math.isfinite(sum(seen))
+            is_skipped = is_skipped or bool(self._outliers and self._outliers.observe(*seen))
+            skipped["train/skipped"] = float(is_skipped)
+        if not any(skipped.values()):
             self._stepper.step(lr)
         self.model.zero_grad()
-        return metrics
+        return read
+
+    def _step_metrics(
+        self, read: Callable[[], dict[str, float]], speed: dict[str, float]
+    ) -> dict[str, float]:
+        return read() | speed
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
         """In a pass of its own over one row, so that the run's result is the same."""
@@ -229,7 +250,7 @@ class TorchEngine(abc.ABC):
         row = {name: values[:rows] for name, values in parts[0].items()}
         watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
         with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:
-            self._gradients(step, [row])
+            self._gradients(step, [row], summed([self._weight(row)])[0])
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
                 tensors |= {name: whole(parameter), f"{name}_gradient": whole(parameter.grad)}
@@ -249,10 +270,10 @@ class TorchEngine(abc.ABC):
             model.reshard()
 
     def _precision(self) -> Any:
-        is_narrow = self._run.train.precision == "bfloat16"
+        is_narrow = self._run.train.compute_type == "bfloat16"
         return torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow)
 
-    def _placed(self, batch: Batch) -> Batch:
+    def _placed(self, batch: Batch) -> Any:
         return {name: value.to(self._device, non_blocking=True) for name, value in batch.items()}
 
 
@@ -261,13 +282,6 @@ def means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, floa
     return {f"{prefix}/{name}": total / (weight or 1) for name, total in totals}
 
 
-@contextlib.contextmanager
-def checkpoint_errors() -> Iterator[None]:
-    """torch wraps each rank's error in one that is not even an Exception."""
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        while cause.__context__ and not isinstance(cause, OSError):
-            cause = cause.__context__
-        raise cause if isinstance(cause, OSError) else ValueError(str(cause)) from None
+def lazily(tensors: Mapping[str, Any]) -> LazyWeights:
+    shapes = {name: tuple(one.shape) for name, one in tensors.items()}
+    return LazyWeights(shapes, lambda name: whole(tensors[name]).numpy())

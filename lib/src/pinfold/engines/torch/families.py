@@ -129,13 +129,13 @@ class ForeignFamily:
         # With the keys of the version that wrote the first config, which may be all that it reads.
         return (self._shape.config or {}) | dict(json.loads((folder / "config.json").read_bytes()))
 
-    def logits_from(self, folder: Path, tokens: Any) -> Any:
+    def logits_from(self, folder: Path, tokens: Any, places: Any) -> Any:
         # An adapter's folder within it is not the model's, and is left alone.
         model, problems = _load(folder)
         if problems:
             raise PinfoldError(f"transformers cannot load the export: {problems}.")
         with torch.no_grad():
-            return model(torch.tensor(tokens, dtype=torch.int64)[None]).logits[0].numpy()
+            return model(torch.tensor(tokens, dtype=torch.int64)[None]).logits[0].numpy()[places]
 
     def _empty(self) -> Any:
         with torch.device("meta"):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.distributed.tensor import Partial
 
 from pinfold.data.prepare import Prepared
@@ -15,12 +14,15 @@ from pinfold.engines.choices import task_metrics
 from pinfold.engines.terms import TERM, Terms, TokenOutputs
 from pinfold.engines.torch import families
 from pinfold.engines.torch.batches import Batch, one_a_row, unpacked
-from pinfold.engines.torch.decoder import Decoder
-from pinfold.engines.torch.devices import largest, summed, whole
-from pinfold.engines.torch.engine import TorchEngine
+from pinfold.engines.torch.decoder import Decoder, OnHost
+from pinfold.engines.torch.devices import largest, summed
+from pinfold.engines.torch.engine import TorchEngine, lazily
+from pinfold.engines.torch.losses import token_losses
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.roles import parameters_of
-from pinfold.spec.errors import warn_once
+from pinfold.preflight.kernels import loss_kernel
+from pinfold.preflight.memory import fused_tokens
+from pinfold.spec.errors import InputError, warn_once
 from pinfold.store.documents import Document
 
 _CHUNK_QUESTIONS = 256
@@ -49,7 +51,10 @@ class Gathered(Mapping[str, Any]):
 
 class LanguageEngine(TorchEngine):
     def describe(self) -> Document:
-        return super().describe() | {"attention": "packed" if self.model.is_packed else "unpacked"}
+        return super().describe() | {
+            "attention": "packed" if self.model.is_packed else "unpacked",
+            "loss_kernel": self._loss_kernel,
+        }
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         score = functools.partial(self._score, self.model)
@@ -63,7 +68,7 @@ class LanguageEngine(TorchEngine):
         every = dict(inner.named_parameters(remove_duplicate=False))
         tied = every.keys() - dict(inner.named_parameters()).keys()
         kept = ((name, one) for name, one in inner.state_dict().items() if name not in tied)
-        return {families.plain_name(name): whole(one).numpy() for name, one in kept}
+        return lazily({families.plain_name(name): one for name, one in kept})
 
     @property
     def foreign(self) -> families.ForeignFamily | None:
@@ -86,8 +91,28 @@ class LanguageEngine(TorchEngine):
                 f"{model.why_not_packed}. It takes one document a row, which is slower. "
                 "The batches are the same."
             )
+        self._choose_loss(model)
         self._resume_training(model)
         return model
+
+    def _choose_loss(self, model: Decoder) -> None:
+        run = self._run
+        self._loss_kernel = loss_kernel(run, "gpu" if self._device.type == "cuda" else "cpu")
+        if self._loss_kernel == "plain" or model.fuse_loss(
+            fused_tokens(run), run.execution.compile
+        ):
+            return
+        why = f"This {run.model.architecture} changes its logits after its head"
+        if run.execution.loss_kernel == "fused":
+            raise InputError(f"{why}, so its loss cannot be fused. Unset execution.loss_kernel.")
+        warn_once(f"{why}, so its loss holds all of them, which `plan` does not count.")
+        self._loss_kernel = "plain"
+
+    def _placed(self, batch: Batch) -> Any:
+        return OnHost(batch)
+
+    def _logits(self, row: Any, places: Any) -> Any:
+        return self.model.logits(row, places)[0]
 
     def _trainable(self) -> dict[str, Trained]:
         inner, found = self.model.inner, {}
@@ -112,17 +137,18 @@ class LanguageEngine(TorchEngine):
 
     def _loss(self, model: Decoder, batch: Batch) -> Batch:
         """In evaluation, `loss` is the plain one, so that runs can be compared."""
-        logits, targets, aux = model.predict(batch, with_aux=model.training)
-        weights = batch["weights"][batch["weights"] > 0]
-        losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-        found = {}
+        weights, found = model.placed(batch["weights"][batch["weights"] > 0]), {}
         if self._run.loss and not self._run.dpo:
+            logits, targets, aux = model.predict(batch, with_aux=model.training)
+            losses, totals = token_losses(logits, targets)
             found = self._terms(
                 TokenOutputs(logits, targets, losses, weights, Gathered(model.inner))
             )
+        else:
+            losses, totals, aux = model.losses(batch, with_aux=model.training)
         if model.training:
             if z_loss := self._run.train.z_loss:
-                losses = losses + z_loss * logits.logsumexp(-1).square()
+                losses = losses + z_loss * totals.square()
             found |= {"aux_loss": aux} if aux is not None else {}
             losses = losses + found.get(TERM, 0) + model.aux_weight * found.get("aux_loss", 0)
         return {name: (one * weights).sum() for name, one in {"loss": losses, **found}.items()}

@@ -48,9 +48,7 @@ class TorchRuntime:
         found = {}
         for numbers in self._passes(options):
             batch = one_a_row([options[number] for number in numbers])
-            logits, targets, _ = self._decoder.predict(
-                {name: one.to(self._device) for name, one in batch.items()}
-            )
+            logits, targets, _ = self._decoder.predict(batch)
             chosen = logits.gather(1, targets[:, None])[:, 0]
             each = torch.stack([chosen - logits.logsumexp(1), chosen == logits.amax(1)])
             counts = [int(options[number].scored.sum()) for number in numbers]

@@ -15,22 +15,26 @@ _LEAST_SAVING = 0.02
 class SharedRows:
     """Only attention needs each document whole. All else takes the `kept` tokens alone."""
 
-    def __init__(self, tokens: Any, positions: Any, shares: bool) -> None:
-        self._rows = PackedRows((positions == 0).cumsum(0)[None])
-        origins = _origins(tokens.cpu().numpy(), positions.cpu().numpy()) if shares else None
-        self.kept = self.places = torch.arange(len(tokens), device=tokens.device)
+    def __init__(self, tokens: Any, positions: Any, shares: bool, device: Any = "cpu") -> None:
+        """From the host's tensors, where `kept` and `places` stay."""
+        self._rows = PackedRows((positions == 0).cumsum(0)[None], device)
+        origins = _origins(tokens.numpy(), positions.numpy()) if shares else None
+        self.kept = self.places = torch.arange(len(tokens))
         """`places` says where among the kept ones each token is."""
         if origins is not None:
             found = np.unique(origins, return_inverse=True)
             if len(found[0]) <= (1 - _LEAST_SAVING) * len(tokens):
-                self.kept, self.places = (torch.tensor(one, device=tokens.device) for one in found)
+                self.kept, self.places = map(torch.tensor, found)
+        self._kept, self._places = (
+            one.to(device, non_blocking=True) for one in (self.kept, self.places)
+        )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(self, query: Any, key: Any, value: Any, *options: Any) -> Any:
         if self.kept is self.places:
             return self._rows.attend(query, key, value, *options)
-        whole = (_select(one, self.places) for one in (query, key, value))
-        return _select(self._rows.attend(*whole, *options), self.kept)
+        whole = (_select(one, self._places) for one in (query, key, value))
+        return _select(self._rows.attend(*whole, *options), self._kept)
 
 
 def _select(heads: Any, index: Any) -> Any:

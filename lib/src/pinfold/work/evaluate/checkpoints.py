@@ -33,7 +33,7 @@ def export_for_scoring(path: str, job: ArtifactJob, scratch: Path) -> str:
     tokenizer = Tokenizer.of(run.data)
     tokens = probe_tokens(tokenizer.size, run.train.seq_len)
     with open_engine(run, RankInfo(job.placement), job.header["engine"]) as engine:
-        load_checkpoint(engine, folder.checkpoints, step, "weights", Ranks())
+        load_checkpoint(engine, folder.checkpoints, step, "export", Ranks())
         logits, foreign = engine.logits(tokens), getattr(engine, "foreign", None)
         (export := scratch / "model").mkdir()
         write_export(export, run, tokenizer, engine.hugging_face_weights(), foreign=foreign)

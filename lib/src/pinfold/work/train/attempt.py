@@ -62,8 +62,12 @@ def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
         data = ranks.first_then_others(
             lambda: objective_of(job.run, _cache_of(job)).prepare(job.inputs)
         )
-        supervisor = ranks.on_first(lambda: Supervisor(job, data, attempt().writer, attempt().stop))
-        return train(job, engine, data, ranks, supervisor)
+
+        def supervise() -> Supervisor:
+            own = attempt()
+            return Supervisor(job, data, own.writer, own.stop, on_stall=own.on_stall)
+
+        return train(job, engine, data, ranks, ranks.on_first(supervise))
 
 
 def _cache_of(job: RunJob) -> TokenCache:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.engine import Engine, check_pretrained, load_checkpoint
+from pinfold.export.tensors import LazyWeights, Weights, shapes_of
 from pinfold.export.verify import check_in_transformers, check_read_back, probe_tokens
 from pinfold.export.writer import Foreign, write_export
 from pinfold.spec.job import RunJob
@@ -19,36 +20,40 @@ from pinfold.worker.ranks import Ranks
 _log = logging.getLogger(__name__)
 
 
-def export(engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]) -> None:
-    """Every rank computes and gathers, and the first writes."""
+def export(
+    engine: Engine, step: int, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]
+) -> None:
+    """The first rank writes, and has the others gather each tensor with it when it gets there."""
     tokenizer = Tokenizer.of(job.run.data)
     tokens = probe_tokens(tokenizer.size, job.run.train.seq_len)
     logits, sha256 = engine.logits(tokens), engine.weights_sha256()
-    weights, foreign = dict(engine.hugging_face_weights()), getattr(engine, "foreign", None)
-    gathered = _Gathered(engine.step, weights, sha256, tokens, logits, foreign)
+    weights, foreign = engine.hugging_face_weights(), getattr(engine, "foreign", None)
     if ranks.rank:
-        gathered.weights.clear()
-    ranks.decide(lambda: _write(gathered, tokenizer, job, writer()))
+        while name := ranks.decide(lambda: ""):
+            weights[name]
+        return
+    together = LazyWeights(shapes_of(weights), lambda name: weights[ranks.decide(lambda: name)])
+    _write(_Model(step, together, sha256, tokens, logits, foreign), tokenizer, job, writer())
+    ranks.decide(lambda: "")
 
 
 @dataclass(frozen=True)
-class _Gathered:
+class _Model:
     step: int
-    weights: dict[str, Any]
+    weights: Weights
     sha256: str
     tokens: Any
     logits: Any
     foreign: Foreign | None
 
 
-def _write(model: _Gathered, tokenizer: Tokenizer, job: RunJob, writer: RecordWriter) -> None:
+def _write(model: _Model, tokenizer: Tokenizer, job: RunJob, writer: RecordWriter) -> None:
     run, tokens, logits = job.run, model.tokens, model.logits
     check_pretrained(job.run, job.inputs)
     name = export_name(model.step, run.train.total_steps)
     home = writer.folder.location / name
     with home.building() as folder:
         write_export(folder, run, tokenizer, model.weights, str(home), model.foreign)
-        model.weights.clear()  # The checks load copies of their own.
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits, model.foreign)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits, run.model.is_native)
@@ -71,5 +76,6 @@ def export_checkpoint(
     engine: Engine, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]
 ) -> None:
     shelf = folder_of(job).checkpoints
-    load_checkpoint(engine, shelf, ranks.decide(lambda: shelf.choose(job.step)), "state", ranks)
-    export(engine, job, ranks, writer)
+    step = ranks.decide(lambda: shelf.choose(job.step))
+    load_checkpoint(engine, shelf, step, "export", ranks)
+    export(engine, step, job, ranks, writer)

@@ -4,8 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -13,20 +12,21 @@ from pinfold.data.prepare import Prepared
 from pinfold.objectives import objective_of
 from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
-from pinfold.store.cache import note_use
 from pinfold.store.documents import Document
 from pinfold.store.metrics import (
     MetricsWriter,
     changed_curve,
     curve_fault,
     describe_gaps,
-    read_metrics,
     steady_speed,
 )
-from pinfold.store.records import CurveMark, State
+from pinfold.store.records import CurveMark, Row, State
 from pinfold.store.runs import NodeFolder, first_steps
 from pinfold.work.train.divergence import DivergenceGuard
+from pinfold.work.train.saving import Saver
 from pinfold.work.train.trackers import tracking
+from pinfold.work.train.watchdog import Watchdog
+from pinfold.worker.chores import Background
 from pinfold.worker.leader import Ending
 
 Origin = tuple[str, int, Literal["weights", "state"]]
@@ -45,6 +45,7 @@ class Supervisor:
         writer: RecordWriter,
         stop: threading.Event,
         clock: Callable[[], float] = time.monotonic,
+        on_stall: Callable[[str], object] = _log.error,
     ) -> None:
         self.writer = writer
         self._job = job
@@ -63,17 +64,11 @@ class Supervisor:
         self._evaluation_steps = job.run.train.evaluation_steps()
         self._is_resuming = bool(self._shelf.steps())
         self._shorter = None if self._is_resuming else self._finished_shorter_run()
-        self._saved_at = self._published_at = clock()
-        self._sealer = ThreadPoolExecutor(1)
-        self._sealing: Future[None] | None = None
+        self._publisher, self._published_at = Background("publish"), clock()
+        self._unpublished: Row | None = None
+        """The metrics as of an evaluation that the record has yet to get."""
+        self.watchdog = Watchdog(job.run.execution.stall_minutes, self._say, on_stall)
         self._message: str | None = None
-
-    @contextlib.contextmanager
-    def sealing(self) -> Iterator[None]:
-        """Within it, checkpoints get their checksums while training goes on."""
-        with self._sealer:
-            yield
-            self._await_seal()
 
     def origin(self) -> Origin | None:
         if self._is_resuming:
@@ -102,11 +97,13 @@ class Supervisor:
         record["caches"] = ["/".join(entry.path.split("/")[-2:]) for entry in self._cache_entries]
         self._drop_exports_past(step)
         self._shelf.rewind(step)
-        record["final"] = self._metrics.final
+        entries = [Path(entry.path) for entry in self._cache_entries]
+        self.saver = Saver(self._run, self.writer, self._metrics, entries, self._clock)
+        record["final"] = dict(self._metrics.final)
         self.writer.note(phase="training", start_step=step, **details)
         first_step = (init.step or 0) if init and init.load == "state" else 0
         self._guard = DivergenceGuard(self._run, first_step)
-        for row in read_metrics(self._folder.metrics):
+        for row in self._metrics.rows():
             self._guard.observe(row)
         if self._metrics.gaps and self._metrics.gaps[-1][1] == step:
             self._guard.good_step = step  # Nothing says otherwise.
@@ -127,7 +124,7 @@ class Supervisor:
         return is_due and self._data.has_evaluation and not self._run.benchmark
 
     def observe(
-        self, step: int, values: dict[str, float], seconds: float, scores: dict[str, float]
+        self, step: int, values: dict[str, float], seconds: float, scores: Mapping[str, float]
     ) -> bool:
         """Writes a step down. False if the run has diverged with it."""
         tokens = values.pop("tokens", self._run.train.tokens_per_step)
@@ -143,66 +140,65 @@ class Supervisor:
         self.append(row)
         self._track(row)
         if why := self._guard.observe(row):
-            self._metrics.publish()
-            self._await_seal()
-            self._shelf.rewind(self._guard.good_step)
-            kept = self._shelf.steps()
-            self._message = f"{why} Last good checkpoint: step {kept[-1]}." if kept else why
+            self._message = why
         return not why
 
     def append(self, row: dict[str, float]) -> None:
-        self.writer.claim.confirm()
+        if self._folder.location.local:  # Else the line goes to this machine's disk first.
+            self.writer.claim.confirm()
         self._metrics.append(row)
         if any(name.startswith("eval/") for name in row):
-            self.writer.update(final=self._metrics.final)
-        if self._clock() - self._published_at > _PUBLISH_SECONDS:
-            self._metrics.publish()
-            self._published_at = self._clock()
+            self._unpublished = dict(self._metrics.final)
+        is_due = self._unpublished or self._clock() - self._published_at > _PUBLISH_SECONDS
+        if self._publisher.check() and is_due:
+            self._publisher.start(self._publish, self._unpublished)
+            self._published_at, self._unpublished = self._clock(), None
+
+    def await_publishing(self) -> None:
+        """Before this thread changes the record."""
+        self._publisher.wait()
+
+    def needs_weights(self, step: int) -> bool:
+        """Whether the next step must wait. This step's metrics play no part."""
+        is_wanted = self.evaluates(step) or self.exports(step) or self.stops_after(step)
+        return is_wanted or self.saves(step, False) or step == self._last_step
 
     def exports(self, step: int) -> bool:
         """Before the last step, which is always exported."""
-        return step < self._last_step and self._is_due(step, self._run.checkpoints.export_every)
+        every = None if self._run.benchmark else self._run.checkpoints.export_every
+        return step < self._last_step and every is not None and step % every == 0
 
     def stops_after(self, step: int) -> bool:
         is_asked = self._stop.is_set() or step >= (self._job.stop_at or float("inf"))
         return step < self._last_step and is_asked
 
     def saves(self, step: int, is_stopping: bool) -> bool:
-        policy = self._run.checkpoints
-        is_overdue = policy.minutes and self._clock() - self._saved_at >= 60 * policy.minutes
-        is_due = is_overdue or self._is_milestone(step) or self._is_due(step, policy.every)
-        return bool(is_stopping or is_due) and not self._run.benchmark
+        return (is_stopping or self.saver.is_due(step)) and not self._run.benchmark
 
-    @contextlib.contextmanager
-    def saving(self, step: int, weights_sha256: str) -> Iterator[str]:
-        """The folder or URL that the engine is to write to."""
-        self.writer.claim.confirm()
-        # The curve first: a checkpoint must never be ahead of it.
-        self._metrics.publish()
-        self._await_seal()
-        with self._shelf.saving(step, weights_sha256, self._metrics.mark) as target:
-            yield target
-            self.writer.claim.confirm()
-        self._shelf.prune(self._run.checkpoints.keep, self._guard.good_step, self._milestones)
-        self._sealing = self._sealer.submit(self._shelf.seal, step, self.writer.claim.confirm)
-        self._saved_at = self._clock()
-        for entry in self._cache_entries:
-            note_use(Path(entry.path))
+    def begin_saving(self, step: int, must_last: bool) -> str:
+        return self.saver.begin(step, self._guard.good_step, must_last)
 
     def end_steps(self, state: State, step: int) -> None:
-        self._metrics.publish()
+        """Once the last checkpoint is whole."""
+        self.await_publishing()
+        self.writer.claim.confirm()
+        self._metrics.complete()
+        if state == "diverged":
+            self._shelf.rewind(self._guard.good_step)
+            for kept in self._shelf.steps()[-1:]:
+                self._message = f"{self._message} Last good checkpoint: step {kept}."
         if state != "done" or self._run.benchmark:
             return
         good_step = step
         if self._guard.is_troubled:
             good_step = self._guard.good_step
             self._message = f"It ended with its loss high or not finite since step {good_step + 2}."
-        self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones)
-        if self._run.is_exported:
+        self.saver.prune(good_step)
+        if self._run.is_exported and not self._job.leaves_export:
             self.writer.note(phase="exporting")
 
     def ending(self, state: State, step: int) -> Ending:
-        mark, rows = self._metrics.mark, read_metrics(self._folder.metrics)
+        mark, rows = self._metrics.mark, self._metrics.rows()
         fields: Document = {
             "final": mark.pop("final"),
             "curve": mark,
@@ -244,12 +240,14 @@ class Supervisor:
             del exports[name]
             (self._folder.location / name).remove()
 
-    def _await_seal(self) -> None:
-        if self._sealing:
-            self._sealing.result()
+    def _publish(self, final: Row | None) -> None:
+        self.writer.claim.confirm()
+        self._metrics.publish()
+        if final:
+            self.writer.update(final=final)
+
+    def _say(self, message: str | None) -> None:
+        self.writer.update(message=message)
 
     def _is_milestone(self, step: int) -> bool:
         return step == self._last_step or step in self._milestones
-
-    def _is_due(self, step: int, every: int | None) -> bool:
-        return every is not None and step % every == 0 and not self._run.benchmark

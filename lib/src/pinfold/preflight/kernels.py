@@ -1,4 +1,4 @@
-"""Which attention kernel a run gets."""
+"""Which kernels a run gets, for attention and for the loss."""
 
 from collections.abc import Collection
 
@@ -18,22 +18,35 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
     """Always a named kernel: only from its default does Levanter fall back in silence."""
     if run.execution.attention != "auto":
         return run.execution.attention
-    if platform == "gpu" and KERNEL_NEEDS["fa4"][1] in packages and suits_fa4(run):
+    has_fa4 = KERNEL_NEEDS["fa4"][1] in packages and not run.execution.deterministic
+    if platform == "gpu" and has_fa4 and suits_fa4(run):
         return "fa4"
     return "splash" if platform == "tpu" else "jax_flash"
+
+
+def loss_kernel(run: Run, platform: str) -> str:
+    """Levanter's own choice on a GPU, `batched_xla`, unrolls the vocabulary and times itself."""
+    if run.execution.loss_kernel != "auto":
+        return run.execution.loss_kernel
+    if run.engine_name == "torch":
+        is_ours = not (run.torch or (run.loss and not run.dpo))
+        return "fused" if platform == "gpu" and is_ours else "plain"
+    return "fused" if platform == "gpu" else "xla"
 
 
 def suits_fa4(run: Run) -> bool:
     """It cannot take the mask of a tree."""
     is_shaped = run.model.effective_head_size in (64, 128) and run.train.seq_len % FA4_BLOCK == 0
     has_trees = objective_of(run).options_in_a_row
-    return is_shaped and run.train.precision == "bfloat16" and not has_trees
+    return is_shaped and run.train.compute_type == "bfloat16" and not has_trees
 
 
 def kernel_problem(run: Run, platform: str) -> str | None:
     kernel, others = run.execution.attention, "Choose from: auto, jax_flash, vanilla."
     if (needed := KERNEL_NEEDS.get(kernel, [platform])[0]) != platform:
         return f"The attention kernel {kernel} needs a {needed.upper()}. {others}"
+    if run.execution.loss_kernel == "batched_xla" and platform != "gpu":
+        return "The loss kernel batched_xla needs a GPU. Choose from: auto, fused, plain, xla."
     if kernel == "fa4" and not suits_fa4(run):
         return (
             f"The attention kernel fa4 needs bfloat16, heads of 64 or 128, a multiple of "

@@ -1,0 +1,37 @@
+"""The loss of each token, with the logits of only some of them at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+def token_losses(logits: Any, targets: Any) -> tuple[Any, Any]:
+    """With the log of each softmax's sum."""
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    return losses, losses + logits.gather(1, targets[:, None])[:, 0]
+
+
+def fused_losses(
+    head: Any, hidden: Any, targets: Any, tokens_at_once: int, is_compiled: bool
+) -> tuple[Any, Any]:
+    """The same from the head's inputs. The backward pass makes each block's logits again."""
+    block = _compiled() if is_compiled else _block
+    if len(targets) <= tokens_at_once:
+        return block(head.weight, head.bias, hidden, targets)
+    parts = zip(hidden.split(tokens_at_once), targets.split(tokens_at_once), strict=True)
+    found = [checkpoint(block, head.weight, head.bias, *one, use_reentrant=False) for one in parts]
+    losses, totals = map(torch.cat, zip(*found, strict=True))
+    return losses, totals
+
+
+def _block(weight: Any, bias: Any, hidden: Any, targets: Any) -> tuple[Any, Any]:
+    return token_losses(torch.nn.functional.linear(hidden, weight, bias).float(), targets)
+
+
+@functools.cache
+def _compiled() -> Callable[..., tuple[Any, Any]]:
+    compiled: Callable[..., tuple[Any, Any]] = torch.compile(_block, dynamic=True)
+    return compiled

@@ -1,0 +1,77 @@
+"""torch's distributed checkpoints, written while training goes on."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+from pinfold.engines.torch.devices import COLLECTIVE_TIMEOUT
+from pinfold.store.outages import patient_s3fs
+
+_BYTES_AT_ONCE = 2**28
+
+
+def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
+    """Returns once the state is copied, with what waits for its files."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patient_s3fs(target))
+        # Buffers can differ between ranks, and the weights' hash is rank 0's.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        saving = dcp.async_save(
+            state, checkpoint_id=target, planner=planner, process_group=_group()
+        )
+        patience = stack.pop_all()
+
+    def finish() -> None:
+        with patience, checkpoint_errors():
+            saving.result()
+
+    return finish
+
+
+def saved_weights(source: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """By this rank alone, a few at a time."""
+    with checkpoint_errors(), patient_s3fs(source):
+        stored = _storage_setup(None, source, reader=True).read_metadata().state_dict_metadata
+        some: dict[str, Any] = {}
+        for name in names:
+            described = stored[f"model.{name}"]
+            some[name] = torch.empty(described.size, dtype=described.properties.dtype)
+            if name == names[-1] or sum(one.nbytes for one in some.values()) >= _BYTES_AT_ONCE:
+                dcp.load({"model": some}, checkpoint_id=source, no_dist=True)
+                yield from some.items()
+                some = {}
+
+
+def sha256_of(tensors: Iterable[tuple[str, Any]]) -> str:
+    hasher = hashlib.sha256()
+    for name, tensor in tensors:
+        hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+@contextlib.contextmanager
+def checkpoint_errors() -> Iterator[None]:
+    """torch wraps each rank's error in one that is not even an Exception."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        while cause.__context__ and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise cause if isinstance(cause, OSError) else ValueError(str(cause)) from None
+
+
+@functools.cache
+def _group() -> Any:
+    """The writers' own, since their messages pass beside those of training."""
+    if dist.is_initialized():
+        return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    return None

@@ -1,0 +1,145 @@
+"""What a run needs beside its devices' memory: each host's memory and disk, and room in the store.
+
+These are counted from shapes, as upper bounds.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.preflight.devices import GIB, Hardware
+from pinfold.preflight.memory import optimizer_slots
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.data import is_url
+from pinfold.spec.run import Run
+from pinfold.store.location import SHARDED_SCHEMES
+
+STAGED_BYTES = 16 * GIB
+"""The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
+_PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
+"""A framework with its runtime. The accelerators' are guesses."""
+_PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
+_TORCH_PACKAGES_GIB = 5.5
+_FLOAT32 = 4
+_ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In GiB. The first two are of one node."""
+
+    host_memory_gib: float
+    disk_gib: float
+    store_gib: float
+
+
+def state_bytes(run: Run) -> float:
+    """Of one checkpoint."""
+    saved = run.trained_parameters if run.adapter else run.parameters
+    return _FLOAT32 * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
+
+
+def needs_of(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Needs:
+    weights, state, nodes = _FLOAT32 * run.parameters, state_bytes(run), cluster.node_count
+    devices, is_torch = hardware.devices or 1, run.engine_name == "torch"
+    processes = -(-devices // nodes) if is_torch else 1
+    if is_torch:
+        # Each process builds the whole model, and copies all that it holds of a checkpoint.
+        shards = run.execution.mesh.fsdp or max(1, devices // (run.execution.mesh.data or 1))
+        loading, saving = processes * weights, processes * state / shards
+    else:
+        # It reads a pretrained model whole, and TensorStore encodes a copy of what is staged.
+        loading = 2 * weights * bool(run.model.weights)
+        saving = 2 * min(state / nodes, STAGED_BYTES)
+    is_exported_here = run.is_exported and not run.is_exported_on_cpu
+    # An export for a remote store is built in the temporary folder, as are some checkpoints.
+    temporary: float = weights * is_exported_here * is_url(store)
+    temporary += state * (is_url(store) and not store.startswith(SHARDED_SCHEMES))
+    # On a TPU worker, that folder is memory.
+    exporting = export_bytes(run) * is_exported_here + temporary * (hardware.platform == "tpu")
+    packages = max(_PACKAGES_GIB[hardware.platform], _TORCH_PACKAGES_GIB * is_torch)
+    downloads = weights * is_url(run.model.weights or "")
+    return Needs(
+        round(
+            processes * _PROCESS_GIB[hardware.platform] + max(loading, saving, exporting) / GIB, 2
+        ),
+        round(packages * cluster.installs + (temporary + downloads) / GIB, 2),
+        round(_stored_bytes(run, weights, state) / GIB, 3),
+    )
+
+
+def export_bytes(run: Run) -> float:
+    """Beside the weights themselves: its check holds a table, a layer and a row's activations."""
+    model, length = run.model, run.train.seq_len
+    if not model.is_native:  # transformers writes and reads it whole, and gives all the logits.
+        return _FLOAT32 * (run.parameters + 2 * length * model.vocab_size)
+    row = length * (8 * model.width + 5 * model.mlp_width)
+    return _FLOAT32 * (2 * model.vocab_size * model.width + 2 * model.layer_matrix_parameters + row)
+
+
+def export_node_gib(run: Run) -> float:
+    """The memory of a CPU node that exports the run."""
+    return _PROCESS_GIB["cpu"] + (3 * _FLOAT32 * run.parameters + 2 * export_bytes(run)) / GIB
+
+
+def _stored_bytes(run: Run, weights: float, state: float) -> float:
+    """At its largest. Checkpoints by the clock count only where `keep` bounds them."""
+    if run.benchmark:
+        return 0
+    policy, steps = run.checkpoints, run.train.steps or 0
+    counted = 2 + steps // policy.every if policy.every else 2
+    # Beside those that are kept: an interim one, the last good one, and the one being written.
+    checkpoints = (policy.keep or counted) + 3 + (len(run.milestones) if steps else 0)
+    exports = run.is_exported * (1 + steps // policy.export_every if policy.export_every else 1)
+    sources = run.data.sources.values()
+    tokens = sum(one.tokens or 0 for one in sources) * (2 if run.model.vocab_size <= 2**16 else 4)
+    return checkpoints * state + exports * weights + tokens
+
+
+def node_problems(needs: Needs, cluster: Cluster) -> Iterator[str]:
+    """Against what the profile asks its scheduler for."""
+    if cluster.is_this_machine:
+        return
+    memory, disk = cluster.node_memory_gib, cluster.node_disk_gib
+    if memory and needs.host_memory_gib > memory:
+        yield (
+            f"Each node needs about {needs.host_memory_gib:,.0f} GiB of host memory, and gets "
+            f"{memory:,g}. Raise memory_gib in the profile."
+        )
+    if disk and needs.disk_gib > disk:
+        yield (
+            f"Each node needs about {needs.disk_gib:,.0f} GiB of disk, and gets {disk:,g}. Raise "
+            f"{cluster.backend}.disk_gib in the profile."
+        )
+
+
+def region_problem(run: Run, cluster: Cluster, store: str) -> str | None:
+    """A plan asks no server, so this goes by a region in the bucket's name. Workers ask."""
+    regions = cluster.get("iris.regions") if "iris" in cluster.kinds() else None
+    will_pay = _ANY_FEES in (cluster.env or {})
+    if not (regions and store.startswith("gs://")) or will_pay or state_bytes(run) < GIB / 10:
+        return None
+    bucket = store.split("/")[2]
+    homes = [one for one in regions if re.search(rf"\b{re.escape(one.lower())}\b", bucket)]
+    if not homes or cluster.get("iris.region") in homes:
+        return None
+    return (
+        f"The bucket {bucket} is in {homes[0]}, and Levanter moves at most 10 GiB between regions. "
+        f"Pass --region {homes[0]}, or a --store in the job's region."
+    )
+
+
+def store_warning(needs: Needs, store: str) -> str | None:
+    """Only a warning: some of it may be there already."""
+    if is_url(store):
+        return None
+    folder = next(one for one in (Path(store), *Path(store).parents) if one.exists())
+    free = shutil.disk_usage(folder).free / GIB
+    if needs.store_gib <= free:
+        return None
+    return (
+        f"A run's checkpoints and exports take up to {needs.store_gib:,.1f} GiB, and {folder} has "
+        f"{free:,.1f} free. Lower checkpoints.keep, or choose another --store."
+    )

@@ -1,0 +1,51 @@
+"""Ending a worker's process from any thread, or starting it again in its own place."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+from pinfold.spec.job import STALLED_EXIT_CODE
+
+_JOB_VARIABLE = "PINFOLD_JOB_DESCRIPTOR"
+
+
+def job_before_restart() -> bytes | None:
+    if not (descriptor := os.environ.pop(_JOB_VARIABLE, None)):
+        return None
+    with os.fdopen(int(descriptor), "rb") as file:
+        return file.read()
+
+
+class Exit:
+    """Made first of all, while the process still has its own output and variables."""
+
+    def __init__(self, job: bytes) -> None:
+        self.output = os.dup(2)
+        """Standard error itself is about to become the attempt's log."""
+        self.tidy: Callable[[], object] = lambda: None
+        self._job, self._variables = job, dict(os.environ)
+
+    def __call__(self, code: int) -> NoReturn:
+        with contextlib.suppress(Exception):
+            self.tidy()
+        if code != STALLED_EXIT_CODE:
+            os._exit(code)
+        # The same process goes on, so no launcher, torchrun or scheduler sees anything end.
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        with tempfile.TemporaryFile() as file:
+            os.pwrite(file.fileno(), self._job, 0)
+            for stream in (1, 2):
+                os.dup2(self.output, stream)
+            # Libraries in C leave their sockets and devices open to a new program.
+            for descriptor in (n for n in map(int, os.listdir("/dev/fd")) if n > 2):
+                with contextlib.suppress(OSError):
+                    os.set_inheritable(descriptor, descriptor == file.fileno())
+            variables = self._variables | {_JOB_VARIABLE: str(file.fileno())}
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)

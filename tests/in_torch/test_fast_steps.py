@@ -1,0 +1,87 @@
+"""The ways to a faster step on the torch engine, each held against the usual one."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pinfold as pf
+from pinfold.engines.engine import open_engine
+from pinfold.preflight import memory
+from support import tiny
+
+USUAL = {"engine": "torch", "execution.compile": False, "model.mlp_width": 48}
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count = self.of_float8 = self.most_logits = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += function is torch.ops.aten.mm.default
+        self.of_float8 += function is torch.ops.aten._scaled_mm.default
+        if function is torch.ops.aten._log_softmax.default:
+            self.most_logits = max(self.most_logits, arguments[0].numel())
+        return function(*arguments, **options or {})
+
+
+@pytest.fixture
+def train(tmp_path):
+    tiny.write_data(tmp_path)
+
+    def three_steps(changes):
+        run = tiny.tiny_run(tmp_path).override(USUAL | {"train.z_loss": 0.01} | changes)
+        with open_engine(run) as engine:
+            engine.initialize()
+            updates = engine.updates(tiny.prepared(run))
+            rows = list(itertools.islice(updates, 2))
+            with torch.compiler.set_stance("force_eager"), Products() as seen:
+                rows.append(next(updates))
+        return [row[name] for row in rows for name in ("train/loss", "train/grad_norm")], seen
+
+    return three_steps
+
+
+def test_each_level_of_recomputation_repeats_fewer_products(train):
+    usual, everything = train({})
+    counts = [everything.count]
+    for changes in (
+        {"execution.recompute": "mlp"},
+        {"execution.recompute": "elementwise"},
+        {"execution.gradient_checkpointing": False},
+    ):
+        values, seen = train(changes)
+        assert values == pytest.approx(usual, rel=1e-5)
+        counts.append(seen.count)
+    assert counts[0] > counts[1] > counts[2] == counts[3]
+
+
+def test_the_fused_loss_holds_a_block_of_logits(train, monkeypatch):
+    monkeypatch.setattr(memory, "_FUSED_LOGITS", 10 * 32)
+    (usual, plain), (ours, fused) = train({}), train({"execution.loss_kernel": "fused"})
+    assert ours == pytest.approx(usual, rel=1e-5)
+    assert fused.most_logits == 10 * 32 < plain.most_logits
+
+
+def test_a_family_that_caps_its_logits_is_not_fused(train, monkeypatch):
+    from pinfold.engines.torch import families
+
+    def capped(*given, build=families.from_config):
+        model = build(*given)
+        model.register_forward_hook(lambda *call: call[2].update(logits=call[2].logits.tanh()))
+        return model
+
+    monkeypatch.setattr(families, "from_config", capped)
+    with pytest.raises(pf.InputError, match="cannot be fused"):
+        train({"execution.loss_kernel": "fused"})
+
+
+def test_float8_is_near_bfloat16_and_compiles_with_the_rest(train):
+    usual, _ = train({"train.precision": "bfloat16"})
+    fast = {"execution.recompute": "elementwise", "execution.loss_kernel": "fused"}
+    ours, seen = train(fast | {"train.precision": "float8", "execution.compile": True})
+    # Three products for each of the seven matrices of two layers.
+    assert seen.of_float8 == 42
+    assert ours == pytest.approx(usual, rel=0.1) and ours != pytest.approx(usual, rel=1e-4)
