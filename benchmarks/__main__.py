@@ -8,7 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, dpo, inference, launching, report, sft, streaming, tokenizing
+from benchmarks import (
+    checking,
+    dpo,
+    inference,
+    launching,
+    long_runs,
+    report,
+    sft,
+    streaming,
+    tokenizing,
+)
 from benchmarks.timing import uv_run
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.worker.environment import keep_libraries_at_home
@@ -18,6 +28,8 @@ BENCHMARKS = {
     "step": launching.step,
     "sweep": launching.sweep,
     "resume": launching.resume,
+    "saving": long_runs.saving,
+    "metrics": long_runs.metrics,
     "stores": report.stores,
     "prose": tokenizing.prose,
     "contacts": tokenizing.contacts,

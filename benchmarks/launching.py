@@ -34,7 +34,7 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     with_empty_cache(scratch)
     ours = seconds("launch.py", *SMOKE, "--store", scratch / "runs")
     theirs = sum(seconds(*command) for command in _bare_commands(scratch, *SMOKE))
-    yield Measure("smoke sweep, against three bare runs", ours, theirs, "s", 0.60)
+    yield Measure("smoke sweep, against three bare runs", ours, theirs, "s", 0.35)
 
 
 def step(scratch: Path) -> Iterator[Measure]:

@@ -1,8 +1,9 @@
 """Hold the memory estimate against XLA's analysis of the compiled step, as a Markdown table.
 
-None of these shapes was used to fit the estimate. Run: uv run -m benchmarks.memory
+None of these shapes was used to fit the estimate. Run: uv run -m benchmarks.memory [GLOB]
 """
 
+import fnmatch
 import sys
 from pathlib import Path
 
@@ -16,14 +17,14 @@ BF16: dict[str, object] = {"train.precision": "bfloat16"}
 LLAMA: dict[str, object] = {"model.architecture": "llama"}
 TIED: dict[str, object] = {"model.tie_embeddings": True}
 KEEP: dict[str, object] = {"execution.gradient_checkpointing": False}
+TWO_ROWS = BF16 | {"execution.microbatch": 2}
+EXP108 = (24, 2816, 11264, 44, 11, 2845, 8192, 128, 4)
+WIDE_HEAD = (24, 1024, 2816, 16, 16, 100352, 2048, 8, 1)
 # Layers, width, MLP width, heads, KV heads, vocabulary, row length, batch, devices; then the rest.
 SHAPES: dict[str, tuple[tuple[int, ...], dict[str, object]]] = {
     "1M, no checkpointing": ((4, 96, 384, 3, 1, 2845, 1024, 2, 1), KEEP),
     "exp108, 2 nodes": ((24, 2816, 11264, 44, 11, 2845, 8192, 128, 16), BF16),
-    "exp108, microbatch 2": (
-        (24, 2816, 11264, 44, 11, 2845, 8192, 128, 4),
-        BF16 | {"execution.microbatch": 2},
-    ),
+    "exp108, microbatch 2": (EXP108, TWO_ROWS),
     "exp108 deep, no checkpointing": ((48, 2048, 8192, 32, 8, 2845, 8192, 32, 32), BF16 | KEEP),
     "exp75": ((24, 2048, 8192, 32, 8, 2845, 8192, 128, 8), BF16),
     "350M, tied": ((24, 1024, 2816, 16, 16, 50257, 1024, 8, 1), LLAMA | TIED),
@@ -47,6 +48,12 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, object]]] = {
         BF16 | {"execution.mesh.tensor": 2},
     ),
     "32B, long rows": ((64, 5120, 25600, 64, 8, 151936, 16384, 32, 32), BF16),
+    "exp108, recomputing the MLP": (EXP108, TWO_ROWS | {"execution.recompute": "mlp"}),
+    "exp108, recomputing no product": (EXP108, TWO_ROWS | {"execution.recompute": "elementwise"}),
+    "exp108, reducing once": (EXP108, TWO_ROWS | {"execution.reduce_once": True}),
+    "exp108, float8": (EXP108, TWO_ROWS | {"train.precision": "float8"}),
+    "350M, fused loss": (WIDE_HEAD, LLAMA | {"execution.loss_kernel": "fused"}),
+    "350M, plain loss": (WIDE_HEAD, LLAMA | {"execution.loss_kernel": "plain"}),
 }
 
 
@@ -72,7 +79,8 @@ def main() -> int:
     print("| Shape | Precision | Rows x length | Devices | Estimate, GiB | XLA, GiB | Error |")
     print("|---|---|---|--:|--:|--:|--:|")
     worst = 0.0
-    for name, (sizes, rest) in SHAPES.items():
+    for name in fnmatch.filter(SHAPES, sys.argv[1] if sys.argv[1:] else "*"):
+        sizes, rest = SHAPES[name]
         run, devices = build(sizes, rest), sizes[-1]
         found = fit(run, Hardware("cpu", devices, None))
         exact = compiled_memory(found, False, Path.cwd())["memory_gib"]

@@ -20,6 +20,7 @@ from support.launching import (
 )
 from support.maps import survive_a_killed_task, with_no_launcher_tokenizing
 from support.pipeline import MIXED, pipeline, see_mixed_graph_through, states
+from support.repos import pinfold
 from support.servers import need, slurm_cluster
 
 pytestmark = pytest.mark.system
@@ -90,7 +91,7 @@ def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
 
 
 def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished, slurm, hooks):
-    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 1"), slurm | hooks.env
+    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 0"), slurm | hooks.env
     hooks.hold(4)
     job = experiment(*cluster, "--detach", env=env).run["job"]["id"]
     hooks.await_held()
@@ -256,3 +257,13 @@ def test_bad_data_fails_its_tokenizing_job_and_no_run_is_submitted(experiment, s
     (tokens,) = outcome.json["artifacts"]
     assert tokens["state"] == "failed" and f"{data}:27: 'text' must be text" in tokens["message"]
     assert outcome.run["job"] is None and f"needs {tokens['name']}" in outcome.run["message"]
+
+
+@pytest.mark.parametrize("framework", ["levanter"])
+def test_the_doctor_examines_one_node_and_trains_on_all(experiment, slurm):
+    cluster = experiment.profile(f"{OWN_ENVIRONMENT}nodes = 2")
+    only = ["--only", "store", "--only", "jax.devices", "--only", "cluster.*"]
+    env = slurm | {"JAX_PLATFORMS": "cpu"}
+    checks = pinfold(experiment.folder, "doctor", *cluster, *only, env=env).json["checks"]
+    assert [one["state"] for one in checks] == ["passed"] * 3 and checks[-1]["nodes"] == 2
+    assert not list(experiment.folder.glob("runs/**/record.json"))

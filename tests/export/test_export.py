@@ -3,13 +3,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from benchmarks import export_check
 from pinfold import PinfoldError
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.export import verify, writer
+from pinfold.export.tensors import write_tensors
 from support import tiny
 from support.launching import record
 
@@ -119,3 +122,17 @@ def test_any_kept_checkpoint_exports_and_loads_in_both_transformers(finished, tm
     generation = json.loads(Path(export["path"], "generation_config.json").read_text())
     assert (generation["eos_token_id"], generation["pad_token_id"]) == (1, 0)
     assert record(run["path"])["state"] == "done" and "hf" in run["exports"]
+
+
+def test_weights_are_written_one_at_a_time_as_the_library_would(qwen, tmp_path):
+    _, weights, _ = qwen
+    write_tensors(weights, tmp_path / "ours")
+    whole = {name: np.ascontiguousarray(one) for name, one in weights.items()}
+    save_file(whole, tmp_path / "theirs", metadata={"format": "pt"})
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+def test_at_8192_tokens_rounding_passes_and_a_wrong_setting_fails(tmp_path):
+    """On the first two layers of SmolLM2. `benchmarks/export_check.py` takes all of them."""
+    found = dict(export_check.outcomes(tmp_path, layers=2))
+    assert [name for name in found if not found[name].passes] == list(export_check.FAULTS)

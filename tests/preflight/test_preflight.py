@@ -1,6 +1,7 @@
 """What `plan` says, and `run` refuses, with no cluster, credentials or JAX."""
 
 import os
+import re
 
 import pytest
 
@@ -73,6 +74,7 @@ def test_coreweave_is_32_h100s_at_batch_priority_and_the_published_speed(launch)
         ("coreweave", ["--nodes", 3], "choose --nodes from: 1, 2, 4", False),
         ("tpu-v5p-8", ["--region", "us-east1"], "--region from: us-central1, us-east5", False),
         ("tpu-v5p-8", ["--accelerator", "v4-8"], "No region of tpu-v5p-8 has v4-8", False),
+        ("tpu-v5p-8", ["--region", "us-central1"], "Pass --region us-east5, or a --store", False),
         ("coreweave", ["--store", "here"], "is a folder on this machine", True),
         ("coreweave", ["--attention", "nvte"], "which the lock does not have", True),
         ("coreweave", ["--attention", "splash"], "needs a TPU", True),
@@ -83,6 +85,29 @@ def test_plan_names_and_run_refuses(launch, experiment, cluster, arguments, mess
     assert run["fits"] == fits and any(message in problem for problem in run["problems"])
     assert message in launch(*arguments, cluster=cluster, code=2).err
     assert not (experiment.folder / "runs").exists()
+
+
+def test_a_node_with_iriss_default_memory_and_disk_does_not_hold_the_full_scale(launch, experiment):
+    text = (PROFILES / "coreweave.toml").read_text()
+    small = experiment.profile(re.sub(r"(memory|disk)_gib = .*", "", text))
+    run = launch("plan", *small, cluster="coreweave").run
+    assert not run["fits"] and [problem.split(", and ")[1] for problem in run["problems"]] == [
+        "gets 4. Raise memory_gib in the profile.",
+        "gets 10. Raise iris.disk_gib in the profile.",
+    ]
+    # Five checkpoints of three values a parameter, and an export.
+    assert run["store_gib"] == pytest.approx(16 * 4 * run["parameters"] / 2**30, rel=1e-3)
+
+
+def test_the_loss_kernel_is_counted(run):
+    wide = run.override(FULL | {"model.vocab_size": 100_352, "execution.microbatch": 2})
+    kernels = [
+        wide.override({"execution.loss_kernel": k}) for k in ("auto", "batched_xla", "plain")
+    ]
+    logits = [fit(one, Hardware("gpu", 1, None)).memory["logits"] for one in kernels]
+    assert logits == pytest.approx(
+        [2.3 * 4 * n / 2**30 for n in (16384 * 8192, 8192 * 100_352, 16384 * 100_352)]
+    )
 
 
 def test_iris_takes_the_secrets_of_the_coreweave_profile(monkeypatch):

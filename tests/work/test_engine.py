@@ -105,6 +105,10 @@ SHOWN_ELSEWHERE = {
         f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.kinds()
     ),
     "in_torch/test_families.py": "engine model.config",
+    "work/test_fast_steps.py": "execution.loss_kernel execution.recompute execution.reduce_once "
+    "execution.overlap execution.deterministic",
+    "work/test_long_runs.py": "execution.stall_minutes checkpoints.export_on",
+    "work/test_supervisor.py": "checkpoints.overhead",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }
 

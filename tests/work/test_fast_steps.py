@@ -22,12 +22,12 @@ for name, changes in json.loads(sys.argv[2]).items():
         engine.initialize()
         rows = [dict(row) for row in itertools.islice(engine.updates(prepared(run)), 3)]
         program = engine._lowered_step().compile().as_text()
-    # Each sum over devices is named after the place in the step that it comes from.
-    sums = re.findall(r" (?:all-reduce|reduce-scatter)\\(.*op_name=.(\\S+)", program)
+    # Each is named after the place in the step that it comes from.
+    collectives = re.findall(r" (?:all-\\S+|reduce-scatter)\\(.*", program)
     found[name] = {
         "rows": rows,
         "products": len(re.findall(r" dot\\(", program)),
-        "sums_in_loops": sum("while" in place for place in sums),
+        "traffic_in_loops": sum("while" in one and "{'model'}" not in one for one in collectives),
         "has_float8": "f8e4m3fn" in program and "f8e5m2" in program,
     }
 print(json.dumps(found))
@@ -48,6 +48,7 @@ WAYS = {
 def steps(tmp_path_factory):
     """The first sets XLA's flags for all, and XLA would refuse one that it does not know."""
     tiny.write_data(folder := tmp_path_factory.mktemp("fast"))
+    tiny.write_tokenizer(folder / "tokenizer", [f"w{number}" for number in range(8397)])
     ways = json.dumps({name: USUAL | changes for name, changes in WAYS.items()})
     four = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
     said = call([sys.executable, "-c", ON_FOUR_DEVICES, folder, ways], ROOT / "tests", four)
@@ -64,7 +65,7 @@ def test_levanter_gives_the_usual_steps(steps, way):
 @pytest.mark.engine
 def test_each_does_what_it_says(steps):
     assert steps["elementwise"]["products"] == steps["mlp"]["products"] - 2
-    assert steps["once"]["sums_in_loops"] == 0 < steps["usual"]["sums_in_loops"]
+    assert steps["once"]["traffic_in_loops"] == 0 < steps["usual"]["traffic_in_loops"]
     assert [name for name in steps if steps[name]["has_float8"]] == ["float8"]
     for ours, usual in zip(steps["float8"]["rows"], steps["usual"]["rows"], strict=True):
         assert ours == pytest.approx(usual, rel=0.1) and ours != pytest.approx(usual, rel=1e-4)

@@ -14,11 +14,22 @@ from typing import ClassVar
 from pinfold.backends import End
 from pinfold.project.lock import Lock
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import BUSY_EXIT_CODE, HOST_VARIABLE, RANK_VARIABLE, Job, first_error
+from pinfold.spec.components import is_built_in
+from pinfold.spec.job import (
+    BUSY_EXIT_CODE,
+    HOST_VARIABLE,
+    RANK_VARIABLE,
+    STANDBY_VARIABLE,
+    Job,
+    RunJob,
+    first_error,
+)
 from pinfold.store.attempts import record_crash
 from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
+_SHORT_FLOPS = 1e14
+"""Beside more, a start is not worth the memory of a second worker."""
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +49,7 @@ class LocalBackend:
     profile = ThisMachine
 
     def __init__(self, cluster: ThisMachine) -> None:
-        pass
+        self._standby: LocalWorker | None = None
 
     def problems(self) -> Iterator[str]:
         return iter(())
@@ -47,17 +58,36 @@ class LocalBackend:
         return {"files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
 
     def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> "LocalJob":
-        return LocalJob(job, folder)
+        if self._standby and self._standby.job is job:
+            worker, self._standby = self._standby, None
+            worker.begin()
+            return LocalJob(worker, folder)
+        return LocalJob(LocalWorker(job), folder)
+
+    def stand_by(self, job: Job) -> None:
+        """Has the next of several short runs import its framework while the last one trains."""
+        if not (self._standby and self._standby.job is job) and _is_short(job):
+            self.close()
+            self._standby = LocalWorker(job, is_on_standby=True)
 
     def close(self) -> None:
-        pass
+        if worker := self._standby:
+            self._standby = None
+            worker.close()
+
+
+def _is_short(job: Job) -> bool:
+    if not isinstance(job, RunJob) or job.run.benchmark or job.placement.ranks > 1:
+        return False
+    flops = (job.header.get("flops_per_token") or 0) * (job.header.get("tokens") or 0)
+    return is_built_in(job.engine or "") and 0 < flops < _SHORT_FLOPS
 
 
 class LocalJob:
-    def __init__(self, job: Job, folder: NodeFolder) -> None:
-        self.job = job
+    def __init__(self, worker: "LocalWorker", folder: NodeFolder) -> None:
+        self.job = worker.job
         self._folder = folder
-        self._worker: LocalWorker | None = LocalWorker(job)
+        self._worker: LocalWorker | None = worker
         self._stopping = False
 
     def poll(self) -> End | None:
@@ -88,7 +118,9 @@ class LocalJob:
 class LocalWorker:
     """With several nodes, each is a process on this machine."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, is_on_standby: bool = False) -> None:
+        self.job = job
+        self._variables = {HOST_VARIABLE: "127.0.0.1", STANDBY_VARIABLE: "1" * is_on_standby}
         self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
         self._ranks = [self._start(job, rank) for rank in range(job.placement.nodes)]
 
@@ -97,17 +129,17 @@ class LocalWorker:
         # of its own keeps the terminal's Ctrl-C from reaching it in the middle of a save.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "pinfold.worker"],
-            env=os.environ | {RANK_VARIABLE: str(rank), HOST_VARIABLE: "127.0.0.1"},
+            env=os.environ | self._variables | {RANK_VARIABLE: str(rank)},
             stdin=subprocess.PIPE,
             stdout=self._errors,
             stderr=self._errors,
             start_new_session=True,
         )
-        if process.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps(job.to_dict()).encode() + b"\n")
-                process.stdin.flush()
+        _tell(process, json.dumps(job.to_dict()))
         return process
+
+    def begin(self) -> None:
+        _tell(self._ranks[0], "begin")
 
     def poll(self) -> int | None:
         """Rank 0's exit code, or None while it runs."""
@@ -143,3 +175,10 @@ class LocalWorker:
         if code < 0:
             return f"{who} died of {signal.Signals(-code).name}."
         return lines[-1] if lines else f"{who} exited with code {code}."
+
+
+def _tell(process: subprocess.Popen[bytes], line: str) -> None:
+    if process.stdin:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(line.encode() + b"\n")
+            process.stdin.flush()

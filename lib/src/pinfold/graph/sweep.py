@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pinfold.backends import SchedulerError, Tracked, backend_for
+from pinfold.backends.local import LocalBackend
 from pinfold.backends.profiles import cluster_of
 from pinfold.backends.scheduled import SubmittedJob
 from pinfold.backends.submitting import Submission
@@ -80,6 +81,7 @@ class Sweep:
                     if has_shrunk and self.frontier and not self.interrupts.asked:
                         self._pending += self.frontier.advance(self._busy)
                     if started or has_shrunk:
+                        self._stand_by()
                         on_change(self._pending)
                     else:
                         time.sleep(_POLL_SECONDS)
@@ -139,6 +141,11 @@ class Sweep:
         is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
         self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
         return None
+
+    def _stand_by(self) -> None:
+        for job in self._pending[:1] if self._active else ():
+            if isinstance(backend := backend_for(cluster_of(self.cluster, job)), LocalBackend):
+                backend.stand_by(job)
 
     def _is_settled(self, job: Job) -> bool:
         if job.action == "export":

@@ -19,6 +19,8 @@ STALLED_EXIT_CODE = 77
 """Rank 0 tells the others this, and each process starts again in its own place."""
 HANDOVER_FILE = "handover"
 """Left in the job's folder by a worker that saved because its time limit was near."""
+STANDBY_VARIABLE = "PINFOLD_STANDBY"
+"""With it, a local worker imports its framework, and then waits for a line on standard input."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
 """Each back end translates its own into these."""
 TUNING_VARIABLES = (

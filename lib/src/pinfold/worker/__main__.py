@@ -18,7 +18,7 @@ from typing import cast
 
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec.components import WORK
-from pinfold.spec.job import ERROR_PREFIX, Job, job_from_dict
+from pinfold.spec.job import ERROR_PREFIX, STANDBY_VARIABLE, Job, job_from_dict
 from pinfold.store.outages import riding_out
 from pinfold.worker import environment, torchrun
 from pinfold.worker.array import ArrayWork, run_task
@@ -28,15 +28,28 @@ from pinfold.worker.imports import restrict_imports
 from pinfold.worker.leader import Leader, Work
 from pinfold.worker.leaving import Exit, job_before_restart
 
+_its_turn = threading.Event()
+
 
 def _die_with_launcher() -> None:
     # Not `sys.stdin`: a thread that holds its lock would crash the interpreter at exit.
     while os.read(0, 1024):
-        pass
+        _its_turn.set()
     os.killpg(0, signal.SIGKILL) if os.getpgrp() == os.getpid() else os._exit(1)
 
 
-def _work(job: Job, leave: Exit) -> int:
+def _first_line() -> bytes:
+    """What follows it only says that a worker on standby may begin."""
+    line = bytearray()
+    while b"\n" not in line and (more := os.read(0, 2**16)):
+        line += more
+    job, _, rest = bytes(line).partition(b"\n")
+    if rest:
+        _its_turn.set()
+    return job
+
+
+def _work(job: Job, leave: Exit, is_on_standby: bool) -> int:
     def report(message: str) -> None:
         with contextlib.suppress(OSError):
             os.write(leave.output, os.fsencode(f"{ERROR_PREFIX}{' '.join(message.splitlines())}\n"))
@@ -45,6 +58,10 @@ def _work(job: Job, leave: Exit) -> int:
         environment.enter(job)
         environment.check_harness(job)
         restrict_imports(job)
+        if is_on_standby:
+            with contextlib.suppress(Exception):  # It fails again where there is a log.
+                pkgutil.resolve_name(job.get("engine"))
+            _its_turn.wait()
         if torchrun.needs_torchrun(job.placement):
             return torchrun.start_processes(job)
         scratch = tempfile.TemporaryDirectory(prefix="pinfold-")
@@ -69,13 +86,14 @@ def main() -> None:
     gc.set_threshold(200_000, 20, 20)
     # Until there is a step to save, the warning of a time limit must not kill the worker.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    is_on_standby = bool(os.environ.pop(STANDBY_VARIABLE, None))
     if sys.argv[1:]:
         text = job_before_restart() or Path(sys.argv[1]).read_bytes()
     else:
-        text = job_before_restart() or sys.stdin.buffer.readline()
+        text = job_before_restart() or _first_line()
         threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
     # All is written by now, and the libraries' own threads and exit hooks can only delay or hang.
-    os._exit(_work(job_from_dict(json.loads(text)), Exit(text)))
+    os._exit(_work(job_from_dict(json.loads(text)), Exit(text), is_on_standby))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from levanter.metrics import Metric, ReductionType, unwrap_metrics
 from levanter.trainer import Trainer, WrappedLossFunction
 
+from pinfold.engines.levanter.arrays import with_shardings
+
 
 def reduced_once(
     trainer: Trainer, loss: Callable[..., Any], frozen: Any, trained: Any, batch: Any, key: Any
@@ -24,7 +26,8 @@ def reduced_once(
     spread = trainer.compute_axis_mapping["batch"]
     # Within one device's share, rows are not spread any further.
     mapping = {k: to for k, to in trainer.compute_axis_mapping.items() if to != spread}
-    frozen, narrow = hax.shard(trainer.mp.cast_to_compute((frozen, trained)), mapping)
+    narrowed = trainer.mp.cast_to_compute((frozen, trained))
+    frozen, narrow = with_shardings(jax.lax.with_sharding_constraint, narrowed, mapping)
     wrapped = WrappedLossFunction(
         lambda *given, key: loss(frozen, *given, key=key), trainer.mp, mapping
     )

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import itertools
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pinfold.engines.torch.batches import Batch
+from pinfold.machine import process_peak_gib
 from pinfold.preflight.devices import GIB
 
 _LOADER_SECONDS = 3.0
@@ -25,8 +24,7 @@ def peak_memory_gib(device: Any) -> float:
     """What torch has allocated on a GPU. On a CPU, the whole process."""
     if device.type == "cuda":
         return float(torch.cuda.max_memory_allocated(device) / GIB)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+    return process_peak_gib()
 
 
 def batches_per_second(batches: Iterator[Batch], workers: int) -> float:

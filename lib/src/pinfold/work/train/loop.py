@@ -107,8 +107,10 @@ class _Loop:
         """Returns the state in which the attempt ends here, if it does."""
         step, ranks, supervisor = update.step, self._ranks, self._supervisor
         is_evaluated = ranks.decide(lambda: supervisor.evaluates(step))
-        if not self._observe(update, self._evaluate(step) if is_evaluated else {}):
-            return "diverged"
+        scores = self._evaluate(step) if is_evaluated else {}
+        with self._watching("step", step, is_whole=False):
+            if not self._observe(update, scores):
+                return "diverged"
         # Before the checkpoint: a run that resumes after a step never comes back to it.
         if ranks.decide(lambda: supervisor.exports(step)):
             self._export()
@@ -184,14 +186,15 @@ class _Loop:
                 self._engine, self._step, self._job, self._ranks, lambda: self._supervisor.writer
             )
 
-    def _watching(self, kind: str, step: int) -> contextlib.AbstractContextManager[None]:
+    def _watching(
+        self, kind: str, step: int, is_whole: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
         if self._ranks.rank:
             return contextlib.nullcontext()
         # A store that is away has limits of its own, which a restart must not cut short.
         uses_store = kind.endswith(("checkpoint", "export"))
-        return self._supervisor.watchdog.watching(
-            kind, step, uses_store * (patience() + deadline())
-        )
+        at_least = uses_store * (patience() + deadline())
+        return self._supervisor.watchdog.watching(kind, step, at_least, is_whole)
 
 
 def _read(values: Mapping[str, float]) -> tuple[dict[str, float], float]:

@@ -53,16 +53,19 @@ class Watchdog:
             ended.set()
 
     @contextlib.contextmanager
-    def watching(self, kind: str, step: int, at_least: float = 0.0) -> Iterator[None]:
+    def watching(
+        self, kind: str, step: int, at_least: float = 0.0, is_whole: bool = True
+    ) -> Iterator[None]:
+        """Only work that `is_whole` says how long its kind usually takes."""
         past, started = self._seconds[kind], time.monotonic()
         usual = statistics.median_low(past) if past else None
         limit = max(self._floor, at_least, _TIMES_USUAL * (usual or 0))
-        self._watches.append(watch := _Watch(f"Its {kind} at step {step}", limit, usual))
+        self._watches.append(watch := _Watch(f"At step {step}, its {kind}", limit, usual))
         try:
             yield
         finally:
             self._watches.remove(watch)
-        past.append(time.monotonic() - started)
+        past.extend([time.monotonic() - started] * is_whole)
         if watch.waited >= limit and usual is None:
             self._on_slow(None)
 

@@ -1,0 +1,111 @@
+"""What a long run pays for its checkpoints, its export and its metrics."""
+
+import functools
+import importlib
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.timing import EXPERIMENT, Measure, best_of, with_empty_cache
+from pinfold.store.location import Location, Remote
+from pinfold.store.metrics import MetricsWriter, read_metrics
+from pinfold.store.runs import NodeFolder
+
+RELEASE = "87d10e0"
+_STEPS_A_PUBLICATION = 10
+"""A step a second."""
+
+
+def saving(scratch: Path) -> Iterator[Measure]:
+    shutil.copytree(EXPERIMENT / "tokenizer", with_empty_cache(scratch) / "tokenizer")
+    root, packed = EXPERIMENT.parents[1], scratch / "release.tar"
+    subprocess.run(["git", "archive", "-o", packed, RELEASE, "lib/src"], cwd=root, check=True)
+    with tarfile.open(packed) as archive:
+        archive.extractall(scratch, filter="data")
+
+    def side(name: str, home: Path) -> dict[str, float]:
+        command = [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("save_once.py")),
+            name,
+            str(scratch),
+        ]
+        variables = os.environ | {"PYTHONPATH": str(home / "lib/src")}
+        said = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
+        return dict(json.loads(said.stdout.splitlines()[-1]))
+
+    theirs, ours = side("release", scratch), side("today", root)
+    yield Measure(
+        "training held up by a checkpoint, against the release",
+        ours["held_up"],
+        theirs["held_up"],
+        "s",
+        0.2,
+    )
+    print(f"In all, it takes {ours['whole']:.3g} s, and {ours['processor']:.3g} s of a processor.")
+    yield Measure(
+        "memory added by an export, against the weights",
+        ours["export"] / 1e6,
+        ours["weights"] / 1e6,
+        "MB",
+        1.3,
+    )
+
+
+def metrics(scratch: Path) -> Iterator[Measure]:
+    """On MinIO, which must be on the PATH."""
+    sys.path.append(str(EXPERIMENT.parents[1] / "tests"))
+    with (
+        importlib.import_module("support.servers").Minio(scratch) as server,
+        mock.patch.dict(os.environ, server.environment),
+    ):
+        long, short = (NodeFolder.open(f"s3://bucket/{name}").metrics for name in ("long", "short"))
+        with mock.patch.object(Remote, "write", autospec=True, side_effect=Remote.write) as sent:
+            writers = [_written(long, 100_000)]
+            count = sum(len(call.args[1]) for call in sent.call_args_list)
+        writers.append(_written(short, 10_000))
+        yield Measure(
+            "reading 100,000 steps of a live run, against 10,000", *_reading(long, short), "s", 11
+        )
+        for writer in writers:
+            writer.complete()
+        yield Measure("the same of a finished run", *_reading(long, short), "s", 11)
+        size = long.size()
+        yield Measure(
+            "bytes sent for 100,000 steps, against the file",
+            (count + size) / 1e6,
+            size / 1e6,
+            "MB",
+            3,
+        )
+
+
+def _written(file: Location, steps: int) -> MetricsWriter:
+    writer, draws = MetricsWriter(file, 0), random.Random(0)
+    for step in range(1, steps + 1):
+        row = {f"train/{name}": draws.random() for name in ("loss", "grad_norm", "lr")}
+        speeds = ("step_seconds", "tokens_per_second", "mfu")
+        row |= {f"throughput/{name}": round(draws.random(), 5) for name in speeds}
+        writer.append({"step": step, "tokens": step * 2**20} | row)
+        if step % _STEPS_A_PUBLICATION == 0:
+            writer.publish()
+    return writer
+
+
+def _reading(*files: Location) -> tuple[float, float]:
+    def seconds(file: Location) -> float:
+        started = time.perf_counter()
+        sum(1 for _ in read_metrics(file))
+        return time.perf_counter() - started
+
+    long, short = best_of(5, *(functools.partial(seconds, file) for file in files))
+    return long, short

@@ -1,0 +1,72 @@
+"""The checks' runs, on a made-up language in which each word follows from the last."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import pinfold as pf
+
+WARMUP_STEPS, TIMED_STEPS = 3, 6
+_WORDS = 2843
+"""With padding and the end of a document, exp108's vocabulary."""
+
+
+def small_run(folder: Path, framework: str, platform: str, devices: int) -> pf.Run:
+    """Its heads and rows suit every attention kernel."""
+    width = 64 if platform == "cpu" else 256
+    return pf.Run(
+        name="doctor",
+        engine="torch" if framework == "torch" else None,
+        model=pf.Transformer(
+            layers=2,
+            width=width,
+            mlp_width=4 * width,
+            heads=width // 64,
+            kv_heads=1,
+            vocab_size=_WORDS + 2,
+        ),
+        optimizer=pf.AdamW(lr=3e-3),
+        data=pf.Data(
+            train=pf.Source(path=f"{folder}/train.jsonl"), tokenizer=f"{folder}/tokenizer"
+        ),
+        train=pf.Training(
+            steps=40,
+            batch_size=2 * devices,
+            seq_len=128 if platform == "cpu" else 1024,
+            precision="float32" if platform == "cpu" else "bfloat16",
+        ),
+        checkpoints=pf.Checkpoints(every=10),
+        execution=pf.Execution(compile=framework != "torch"),
+    )
+
+
+def wide_run(folder: Path, framework: str, platform: str, devices: int) -> pf.Run:
+    """Four of exp108's layers, at its width and length. On a CPU, the small ones."""
+    changes = {"execution.recompute": "elementwise", "execution.compile": True}
+    run = small_run(folder, framework, platform, devices).override(changes)
+    if platform == "cpu":
+        return run
+    sizes = {"layers": 4, "width": 2816, "mlp_width": 11264, "heads": 44, "kv_heads": 11}
+    return run.override({f"model.{k}": size for k, size in sizes.items()} | {"train.seq_len": 8192})
+
+
+def write_data(folder: Path, length: int) -> None:
+    """Documents of this many tokens, the end included."""
+    words, draws = [f"w{number}" for number in range(_WORDS)], random.Random(0)
+    vocabulary = {word: number for number, word in enumerate(["<pad>", "<eos>", *words])}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": words[-1]}
+    files = {
+        "tokenizer.json": {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}},
+        "tokenizer_config.json": {"eos_token": "<eos>", "pad_token": "<pad>"},
+    }
+    (folder / "tokenizer").mkdir()
+    for name, content in files.items():
+        (folder / "tokenizer" / name).write_text(json.dumps(content))
+    with (folder / "train.jsonl").open("w") as file:
+        for _ in range(64):
+            path = itertools.accumulate(
+                draws.choices([1, 2], k=length - 2), initial=draws.randrange(64)
+            )
+            text = " ".join(words[at % 64] for at in path)
+            print(json.dumps({"text": text}), file=file)
