@@ -70,7 +70,7 @@ def test_a_family_that_caps_its_logits_is_not_fused(train, monkeypatch):
 
     def capped(*given, build=families.from_config):
         model = build(*given)
-        model.register_forward_hook(lambda *call: call[2].update(logits=call[2].logits.tanh()))
+        model.register_forward_hook(lambda *call: setattr(call[2], "logits", call[2].logits.tanh()))
         return model
 
     monkeypatch.setattr(families, "from_config", capped)

@@ -6,7 +6,7 @@ from pinfold.spec.errors import InputError
 from pinfold.store.location import Location
 from pinfold.store.metrics import MetricsWriter, latest_metrics, read_metrics
 from pinfold.store.outages import is_transient
-from pinfold.store.runs import Store
+from pinfold.store.runs import NodeFolder, Store
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -56,7 +56,7 @@ def test_a_folder_is_replaced_only_by_a_whole_one(place):
 
 
 def test_resuming_drops_later_steps_and_a_torn_line(place):
-    file = place / "metrics.jsonl"
+    file = NodeFolder(place).metrics
     file.write(b'{"step": 1, "a": 5}\n{"step": 2}\n{"step": 3, "a": 6}\n{"step": 4, "a')
     assert latest_metrics(file) == {"step": 3, "a": 6}
     writer = MetricsWriter(file, resume_step=2)

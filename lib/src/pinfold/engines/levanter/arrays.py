@@ -63,7 +63,8 @@ def _layer(array: jax.Array, number: int) -> Any:
 def to_hugging_face(model: Any) -> LazyWeights:
     described, places, shapes = describe_leaves(model), {}, {}
     for unit in units(model):
-        leaf = described[id(unit)]
+        if not (leaf := described[id(unit)]).shape:  # A switch, such as dropout's.
+            continue
         sides = [math.prod(leaf.shape[n] for n in side) for side in (leaf.outputs, leaf.inputs)]
         own = leaf.shape[leaf.is_stacked :]
         shape = tuple(sides) if leaf.inputs else own if leaf.role != "other" else (math.prod(own),)

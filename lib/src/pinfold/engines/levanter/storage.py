@@ -1,11 +1,13 @@
 """Levanter's checkpoints, held to the same S3 set-up and patience as all else in the store."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import haliax as hax
+import numpy as np
 import tensorstore
 from jax.experimental.array_serialization.serialization import GlobalAsyncCheckpointManager
 from levanter import checkpoint, checkpoint_manifest, tensorstore_serialization
@@ -25,6 +27,7 @@ _WRITING = tensorstore_serialization.TensorStoreWriteConfig(
 )
 _levanters_spec = tensorstore_serialization.build_kvstore_spec
 _levanters_join = tensorstore_serialization._restore_replica_axis
+_levanters_copy = tensorstore_serialization._transfer_shard_to_pageable_host
 _manifests: dict[str, Any] = {}
 """By checkpoint, until they are written."""
 _log = logging.getLogger(__name__)
@@ -95,6 +98,12 @@ def _kvstore_spec(path: str) -> dict[str, Any]:
     return s3.tensorstore_spec(path) | credentials | {"s3_request_retries": retries}
 
 
+async def _copy_shard(shard: Any, part: Any = None) -> Any:
+    if part is None and shard.device.platform == "cpu":
+        return await asyncio.to_thread(np.copy, np.asarray(shard.data))
+    return await _levanters_copy(shard, part)
+
+
 def _join_replicas(staged: Any) -> Any:
     return staged.any(0) if staged.dtype == bool else _levanters_join(staged)
 
@@ -105,3 +114,5 @@ tensorstore_serialization._restore_replica_axis = _join_replicas
 tensorstore_serialization.build_kvstore_spec = _kvstore_spec
 # It would wait for the store between two steps.
 tensorstore_serialization.write_manifest = _manifests.__setitem__
+# On a CPU it would copy with one core, while training waits.
+tensorstore_serialization._transfer_shard_to_pageable_host = _copy_shard
