@@ -72,6 +72,11 @@ def test_what_a_dead_worker_sends_late_changes_nothing(file):
     append(live, b"two\n")
     append(dead, b"3\n")
     assert appended(file).read() == b"1\ntwo\n"
+    live.complete()
+    append(dead, b"4\n")
+    assert appended(file).read() == b"1\ntwo\n"
+    append(AppendLog(file), b"three\n")
+    assert appended(file).read() == b"1\ntwo\nthree\n"
 
 
 def test_the_bytes_sent_and_the_parts_follow_what_is_new(file, monkeypatch):

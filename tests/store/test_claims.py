@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from pinfold.store import claims
@@ -69,7 +70,8 @@ def test_a_holder_elsewhere_keeps_the_run_until_its_lease_ends_and_is_then_fence
 
 def test_a_suspended_holder_keeps_the_run_but_a_stranger_with_its_pid_does_not(folder):
     Claim.acquire(folder)
-    edit(folder / "1", renewed=0)
+    other = psutil.Process().parent()
+    edit(folder / "1", renewed=0, pid=other.pid, started=other.create_time())
     assert Claim.acquire(folder) is None
     edit(folder / "1", started=1)
     assert Claim.acquire(folder)
@@ -92,3 +94,9 @@ def test_a_holder_that_renews_during_a_takeover_keeps_the_run(folder, monkeypatc
     monkeypatch.setattr(type(folder), "create", renew_then_create)
     assert Claim.acquire(folder) is None
     assert claims.holder(folder)["machine"] == "elsewhere"
+
+
+def test_a_process_that_starts_again_in_place_succeeds_its_own_claim(folder, monkeypatch):
+    assert Claim.acquire(folder) and not Claim.acquire(folder)
+    monkeypatch.setattr(claims, "_PROGRAM_STARTED", time.time())
+    assert Claim.acquire(folder) and not Claim.acquire(folder)

@@ -59,7 +59,7 @@ def test_a_stalled_run_shows_its_stacks_and_goes_on_from_its_checkpoint(
 
 
 def test_a_run_that_always_stalls_fails(experiment, hooks):
-    hooks.hold(2)
+    hooks.hold(3)
     rarely = sets({"checkpoints.every": 9, "execution.stall_minutes": 0.01})
     run = experiment(*rarely, env=hooks.env, code=1).run
     assert "stalled 3 times with no new checkpoint" in run["message"]

@@ -5,20 +5,25 @@ import json
 import random
 from pathlib import Path
 
-import pinfold as pf
+from pinfold.spec.data import Data, Source
+from pinfold.spec.execution import Checkpoints, Execution
+from pinfold.spec.model import Transformer
+from pinfold.spec.optimizer import AdamW
+from pinfold.spec.run import Run
+from pinfold.spec.training import Training
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 _WORDS = 2843
 """With padding and the end of a document, exp108's vocabulary."""
 
 
-def small_run(folder: Path, framework: str, platform: str, devices: int) -> pf.Run:
+def small_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
     """Its heads and rows suit every attention kernel."""
     width = 64 if platform == "cpu" else 256
-    return pf.Run(
+    return Run(
         name="doctor",
         engine="torch" if framework == "torch" else None,
-        model=pf.Transformer(
+        model=Transformer(
             layers=2,
             width=width,
             mlp_width=4 * width,
@@ -26,22 +31,20 @@ def small_run(folder: Path, framework: str, platform: str, devices: int) -> pf.R
             kv_heads=1,
             vocab_size=_WORDS + 2,
         ),
-        optimizer=pf.AdamW(lr=3e-3),
-        data=pf.Data(
-            train=pf.Source(path=f"{folder}/train.jsonl"), tokenizer=f"{folder}/tokenizer"
-        ),
-        train=pf.Training(
+        optimizer=AdamW(lr=3e-3),
+        data=Data(train=Source(path=f"{folder}/train.jsonl"), tokenizer=f"{folder}/tokenizer"),
+        train=Training(
             steps=40,
             batch_size=2 * devices,
             seq_len=128 if platform == "cpu" else 1024,
             precision="float32" if platform == "cpu" else "bfloat16",
         ),
-        checkpoints=pf.Checkpoints(every=10),
-        execution=pf.Execution(compile=framework != "torch"),
+        checkpoints=Checkpoints(every=10),
+        execution=Execution(compile=framework != "torch"),
     )
 
 
-def wide_run(folder: Path, framework: str, platform: str, devices: int) -> pf.Run:
+def wide_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
     """Four of exp108's layers, at its width and length. On a CPU, the small ones."""
     changes = {"execution.recompute": "elementwise", "execution.compile": True}
     run = small_run(folder, framework, platform, devices).override(changes)

@@ -55,17 +55,19 @@ def needs_of(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Need
         saving = 2 * min(state / nodes, STAGED_BYTES)
     is_exported_here = run.is_exported and not run.is_exported_on_cpu
     # An export for a remote store is built in the temporary folder, as are some checkpoints.
-    temporary: float = weights * is_exported_here * is_url(store)
-    temporary += state * (is_url(store) and not store.startswith(SHARDED_SCHEMES))
+    # A CPU node that exports gets the same disk as the others.
+    built = weights * run.is_exported * is_url(store)
+    staged = state * (is_url(store) and not store.startswith(SHARDED_SCHEMES))
     # On a TPU worker, that folder is memory.
-    exporting = export_bytes(run) * is_exported_here + temporary * (hardware.platform == "tpu")
+    in_memory = (built * is_exported_here + staged) * (hardware.platform == "tpu")
+    exporting = export_bytes(run) * is_exported_here + in_memory
     packages = max(_PACKAGES_GIB[hardware.platform], _TORCH_PACKAGES_GIB * is_torch)
     downloads = weights * is_url(run.model.weights or "")
     return Needs(
         round(
             processes * _PROCESS_GIB[hardware.platform] + max(loading, saving, exporting) / GIB, 2
         ),
-        round(packages * cluster.installs + (temporary + downloads) / GIB, 2),
+        round(packages * cluster.installs + (built + staged + downloads) / GIB, 2),
         round(_stored_bytes(run, weights, state) / GIB, 3),
     )
 

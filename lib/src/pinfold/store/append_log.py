@@ -3,6 +3,7 @@
 There, what is new goes into parts in `NAME.parts/`, until the whole file is written at the end.
 A part replaces all of the file from its start on, and a later writer's parts come after an earlier
 one's. So one write takes a file back to a checkpoint, and a dead worker's late write is harmless.
+A writer that has succeeded another leaves a mark at the end, which voids earlier writers' parts.
 """
 
 import gzip
@@ -12,6 +13,7 @@ import re
 import tempfile
 import threading
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ from pinfold.store.documents import damaged
 from pinfold.store.location import Location, Remote, stat_of
 
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.gz")
+_MARK = re.compile(r"(\d+)\.done")
 _MERGED_PARTS = 50
 """This many become one, or a week of training would leave 60,000."""
 _READERS, _READINGS = 16, 5
@@ -36,6 +39,10 @@ class _Part(NamedTuple):
         return f"{self.writer:06}-{self.start:015}-{self.end:015}.gz"
 
 
+def _parts_among(names: Iterable[str]) -> list[_Part]:
+    return sorted(_Part(*map(int, one.groups())) for one in map(_NAME.fullmatch, names) if one)
+
+
 def appended(location: Location) -> Location:
     """For reading a file that an `AppendLog` writes."""
     if isinstance(location, Remote):
@@ -49,12 +56,20 @@ class _InParts(Remote):
     def whole(self) -> Location:
         return self.sibling(self.path)
 
+    @property
+    def folder(self) -> Location:
+        return self.sibling(f"{self.path}.parts")
+
     def file_of(self, part: _Part) -> Location:
-        return self.sibling(f"{self.path}.parts/{part.name}")
+        return self.folder / part.name
 
     def parts(self) -> list[_Part]:
-        matches = map(_NAME.fullmatch, self.sibling(f"{self.path}.parts").names())
-        return sorted(_Part(*map(int, match.groups())) for match in matches if match)
+        names = self.folder.names()
+        first = max((int(mark[1]) for mark in map(_MARK.fullmatch, names) if mark), default=0)
+        return [part for part in _parts_among(names) if part.writer >= first]
+
+    def last_writer(self) -> int:
+        return max((int(n[:6]) for n in self.folder.names() if n[:6].isdecimal()), default=0)
 
     def exists(self) -> bool:
         return bool(self.parts()) or self.whole.exists()
@@ -80,11 +95,12 @@ class _InParts(Remote):
 
     def remove(self) -> None:
         self._remove_parts()
+        self.folder.remove()
         self.whole.remove()
 
     def _remove_parts(self) -> None:
         # Whichever are left, if this is broken off, lead to the same content as all of them.
-        for part in self.parts():
+        for part in _parts_among(self.folder.names()):
             self.file_of(part).remove()
 
     def _read(self, start: int) -> bytes:
@@ -132,7 +148,7 @@ class AppendLog:
         if isinstance(remote := appended(location), _InParts):
             self._remote, self._spool = remote, tempfile.TemporaryDirectory(prefix="pinfold-")
             self.path = Path(self._spool.name, location.name)
-            self._writer = 1 + max((part.writer for part in remote.parts()), default=0)
+            self._writer = 1 + remote.last_writer()
             self._published = self.path.write_bytes(remote.read() if remote.exists() else b"")
             self._unmerged: list[_Part] = []
         else:
@@ -170,6 +186,8 @@ class AppendLog:
             if self._remote:
                 content = self.path.read_bytes()
                 self._remote.write(content)
+                if self._writer > 1:
+                    (self._remote.folder / f"{self._writer:06}.done").write(b"")
                 self._published, self._unmerged = len(content), []
 
     def _send(self, remote: _InParts, start: int, end: int) -> _Part:

@@ -29,6 +29,7 @@ from pinfold.store.records import ClaimRecord
 LEASE_SECONDS = 90.0
 _RENEW_SECONDS = 15.0
 _UNREADABLE_GRACE_SECONDS = 2.0
+_PROGRAM_STARTED = time.time()
 
 
 class ClaimLostError(PinfoldError):
@@ -144,6 +145,8 @@ def _is_alive(claim: ClaimRecord) -> bool:
     fresh = bool(time.time() - claim["renewed"] < LEASE_SECONDS)
     if claim["machine"] != _machine():
         return fresh
+    if claim["pid"] == os.getpid() and claim["renewed"] < _PROGRAM_STARTED:
+        return False  # Ours, from before a restart in place.
     # The start time matters only for a suspended holder, and moves when the clock is set.
     return is_running(claim, whatever_its_start=fresh)
 

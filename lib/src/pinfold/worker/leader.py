@@ -32,7 +32,7 @@ from pinfold.worker.log import logging_to
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
-_RECEIPT_SECONDS = 60.0
+_RECEIPT_SECONDS = _NOTING_SECONDS = 60.0
 _STALL_RESTARTS = 2
 """In a row, with no new checkpoint between them."""
 _HOW_IT_RAN = ("execution", "checkpoints", "resources")
@@ -204,14 +204,22 @@ class Leader:
         # One that has been told to go must not come back.
         code = INTERRUPTED_EXIT_CODE if self._stop.is_set() else STALLED_EXIT_CODE
         try:
-            if writer := self._writer:
-                writer.attempt["interrupted_by"] = "stall"
-                writer.end_attempt("stopped", why, final=self._folder.latest(writer.record))
-                self._close_log()
-                writer.claim.release()
+            # What has stalled may be the store itself.
+            noting = threading.Thread(target=self._note_stall, args=(why,), daemon=True)
+            noting.start()
+            noting.join(_NOTING_SECONDS)
+            if self._stop.cause == "time limit":
+                Path(HANDOVER_FILE).touch()
         finally:
             self._gang.dismiss(code)
             self._leave(code)
+
+    def _note_stall(self, why: str) -> None:
+        if writer := self._writer:
+            writer.attempt["interrupted_by"] = "stall"
+            writer.end_attempt("stopped", why, final=self._folder.latest(writer.record))
+            self._close_log()
+            writer.claim.release()
 
     def _placement(self, submission: Mapping[str, Any]) -> Document:
         job, secrets = self._job, secret_values(self._job.secrets)

@@ -111,7 +111,8 @@ def on_their_way(own: list[Any], shared: Any, device: Any) -> Callable[[], list[
 
     def fetch() -> list[float]:
         if arrived:
-            arrived.synchronize()
+            with torch.cuda.device(device):  # A new thread's own device is the first GPU.
+                arrived.synchronize()
         return list(arriving.tolist())
 
     return fetch

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._storage_utils import _storage_setup
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from pinfold.engines.torch.devices import COLLECTIVE_TIMEOUT
 from pinfold.store.outages import patient_s3fs
@@ -23,8 +24,15 @@ def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
         stack.enter_context(patient_s3fs(target))
         # Buffers can differ between ranks, and the weights' hash is rank 0's.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        # To copy ahead, the writer's thread would open a context on the first GPU, on every rank.
+        writer = _storage_setup(None, target)
+        writer.per_thread_copy_ahead = 0
         saving = dcp.async_save(
-            state, checkpoint_id=target, planner=planner, process_group=_group()
+            state,
+            storage_writer=writer,
+            planner=planner,
+            process_group=_group(),
+            async_stager=DefaultStager(StagingOptions(False, False, False, False)),
         )
         patience = stack.pop_all()
 

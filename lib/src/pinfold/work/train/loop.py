@@ -18,6 +18,7 @@ from pinfold.store.records import State
 from pinfold.store.runs import NodeFolder, folder_of
 from pinfold.work.train.exporting import export
 from pinfold.work.train.supervisor import Supervisor
+from pinfold.work.train.watchdog import Watch
 from pinfold.worker.chores import Background
 from pinfold.worker.leader import Ending
 from pinfold.worker.ranks import Ranks
@@ -90,13 +91,14 @@ class _Loop:
             contextlib.closing(self._updates()) as updates,
         ):
             for step in range(self._step + 1, self._run.train.total_steps + 1):
-                with self._watching("step", step):
+                with self._watching("step", step) as watch:
                     update, is_pending = next(updates)
                     if behind and not self._observe(behind):
                         return "diverged"
                     self._writer.check()
                     if is_pending and not ranks.decide(lambda: supervisor.needs_weights(step)):  # noqa: B023
-                        behind = update
+                        # With no step behind it, this one was sent and nothing was awaited.
+                        watch.is_whole, behind = behind is not None, update
                         continue
                     behind, _ = None, update.outcome.result()
                 if state := self._with_weights(update):
@@ -108,7 +110,8 @@ class _Loop:
         step, ranks, supervisor = update.step, self._ranks, self._supervisor
         is_evaluated = ranks.decide(lambda: supervisor.evaluates(step))
         scores = self._evaluate(step) if is_evaluated else {}
-        with self._watching("step", step, is_whole=False):
+        with self._watching("step", step) as watch:
+            watch.is_whole = False
             if not self._observe(update, scores):
                 return "diverged"
         # Before the checkpoint: a run that resumes after a step never comes back to it.
@@ -164,7 +167,7 @@ class _Loop:
             await_files()
             return engine.saved_sha256(target)
 
-        def commit(watch: contextlib.AbstractContextManager[None]) -> None:
+        def commit(watch: contextlib.AbstractContextManager[Watch]) -> None:
             with watch:
                 supervisor.saver.commit(hashed)
 
@@ -186,15 +189,13 @@ class _Loop:
                 self._engine, self._step, self._job, self._ranks, lambda: self._supervisor.writer
             )
 
-    def _watching(
-        self, kind: str, step: int, is_whole: bool = True
-    ) -> contextlib.AbstractContextManager[None]:
+    def _watching(self, kind: str, step: int) -> contextlib.AbstractContextManager[Watch]:
         if self._ranks.rank:
-            return contextlib.nullcontext()
+            return contextlib.nullcontext(Watch(kind, float("inf"), None))
         # A store that is away has limits of its own, which a restart must not cut short.
         uses_store = kind.endswith(("checkpoint", "export"))
         at_least = uses_store * (patience() + deadline())
-        return self._supervisor.watchdog.watching(kind, step, at_least, is_whole)
+        return self._supervisor.watchdog.watching(kind, step, at_least)
 
 
 def _read(values: Mapping[str, float]) -> tuple[dict[str, float], float]:

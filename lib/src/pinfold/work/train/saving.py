@@ -63,8 +63,7 @@ class Saver:
     def begin(self, step: int, good_step: int, must_last: bool) -> str:
         """Returns the folder or URL that the engine is to write to."""
         is_interim, folder = not (must_last or self._is_lasting(step)), contextlib.ExitStack()
-        if self._shelf.folder.local:  # It clears the folder, which may be a successor's by now.
-            self._writer.claim.confirm()
+        self._writer.claim.confirm()  # The step's folder may be a successor's by now.
         target = folder.enter_context(self._shelf.writing(step))
         self._draft = _Draft(step, good_step, self._metrics.mark, is_interim, self._clock(), folder)
         return str(target)

@@ -18,10 +18,12 @@ _TICKS = 20
 
 
 @dataclass(eq=False)
-class _Watch:
+class Watch:
     what: str
     limit: float
     usual: float | None
+    is_whole: bool = True
+    """Only then does it say how long its kind usually takes."""
     waited: float = 0.0
 
 
@@ -40,7 +42,7 @@ class Watchdog:
         self._seconds: dict[str, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_REMEMBERED)
         )
-        self._watches: list[_Watch] = []
+        self._watches: list[Watch] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -53,19 +55,16 @@ class Watchdog:
             ended.set()
 
     @contextlib.contextmanager
-    def watching(
-        self, kind: str, step: int, at_least: float = 0.0, is_whole: bool = True
-    ) -> Iterator[None]:
-        """Only work that `is_whole` says how long its kind usually takes."""
+    def watching(self, kind: str, step: int, at_least: float = 0.0) -> Iterator[Watch]:
         past, started = self._seconds[kind], time.monotonic()
         usual = statistics.median_low(past) if past else None
         limit = max(self._floor, at_least, _TIMES_USUAL * (usual or 0))
-        self._watches.append(watch := _Watch(f"At step {step}, its {kind}", limit, usual))
+        self._watches.append(watch := Watch(f"At step {step}, its {kind}", limit, usual))
         try:
-            yield
+            yield watch
         finally:
             self._watches.remove(watch)
-        past.extend([time.monotonic() - started] * is_whole)
+        past.extend([time.monotonic() - started] * watch.is_whole)
         if watch.waited >= limit and usual is None:
             self._on_slow(None)
 
@@ -81,7 +80,7 @@ class Watchdog:
                     self._raise_alarm(watch)
         faulthandler.cancel_dump_traceback_later()
 
-    def _raise_alarm(self, watch: _Watch) -> None:
+    def _raise_alarm(self, watch: Watch) -> None:
         faulthandler.dump_traceback(sys.__stderr__ or 2)
         late = f"{watch.what} had not ended after {duration(watch.waited)}"
         if watch.usual is not None:
