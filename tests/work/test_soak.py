@@ -51,12 +51,13 @@ pf.launch(runs)
 """
 # Steps take long enough for the faults to fall among them, and one can be made to hang.
 SLOWLY = """
-import os, sys, time
+import itertools, os, sys, time
 
-def hook(event, arguments, folder=os.path.dirname(__file__)):
+def hook(event, arguments, folder=os.path.dirname(__file__), rows=itertools.count(1)):
     if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
         time.sleep(0.05 * os.path.exists(f"{folder}/slow"))
-        if os.path.exists(f"{folder}/stall"):
+        # An attempt's first step has no usual time, so a hang in it is only reported.
+        if next(rows) > 2 and os.path.exists(f"{folder}/stall"):
             os.unlink(f"{folder}/stall")
             time.sleep(600)
 

@@ -25,6 +25,8 @@ _BATCHED_ROWS = 8192
 """On an H100, `batched_xla` holds all the logits of this many tokens."""
 _FUSED_LOGITS = 2**27
 """With torch, the fused loss holds this many."""
+STAGED_BYTES = 16 * GIB
+"""The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
@@ -145,6 +147,12 @@ def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
     kept = [one for name, one in every.items() if stack(name) in moving]
     orthogonal = (one for one in kept if one.role == "matrix" and isinstance(optimizer, Muon))
     return (usual * size_of(kept) - size_of(orthogonal)) / size_of(every.values())
+
+
+def state_bytes(run: Run) -> float:
+    """Of one checkpoint."""
+    saved = run.trained_parameters if run.adapter else run.parameters
+    return _FLOAT32 * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
 
 
 def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:

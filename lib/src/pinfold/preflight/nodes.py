@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.preflight.devices import GIB, Hardware
-from pinfold.preflight.memory import optimizer_slots
+from pinfold.preflight.memory import STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.data import is_url
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 
-STAGED_BYTES = 16 * GIB
-"""The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 """A framework with its runtime. The accelerators' are guesses."""
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
@@ -33,12 +31,6 @@ class Needs:
     host_memory_gib: float
     disk_gib: float
     store_gib: float
-
-
-def state_bytes(run: Run) -> float:
-    """Of one checkpoint."""
-    saved = run.trained_parameters if run.adapter else run.parameters
-    return _FLOAT32 * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
 
 
 def needs_of(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Needs:

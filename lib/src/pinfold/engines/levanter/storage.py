@@ -15,7 +15,7 @@ from levanter.utils.jax_utils import leaf_key_paths
 from rigging.filesystem import cross_region
 
 from pinfold.engines.levanter.leaves import units
-from pinfold.preflight.nodes import STAGED_BYTES, state_bytes
+from pinfold.preflight.memory import STAGED_BYTES, state_bytes
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.run import Run
 from pinfold.store import outages, s3

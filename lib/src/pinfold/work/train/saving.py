@@ -49,8 +49,9 @@ class Saver:
         self._draft: _Draft | None = None
 
     def is_due(self, step: int) -> bool:
-        is_time = not self._draft and self._clock() - self._saved_at >= self.interval
-        return is_time or self._is_lasting(step)
+        if self._draft:  # One by the clock can be put off, so training does not wait for it.
+            return self._is_counted(step)
+        return self._clock() - self._saved_at >= self.interval or self._is_lasting(step)
 
     @property
     def interval(self) -> float:
