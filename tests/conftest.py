@@ -119,6 +119,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.system)
     longest = [
         "test_as_documented.py",
+        "test_doctor.py",
+        "test_soak.py",
         "test_promises.py",
         "test_fresh_machine.py",
         "test_bump.py",
@@ -130,8 +132,6 @@ def pytest_collection_modifyitems(items):
         "test_pinned.py",
         "test_torch.py",
         "test_recovery.py",
-        "test_doctor.py",
-        "test_soak.py",
         "test_fast_steps.py",
         "test_long_runs.py",
         "test_exp46.py",
