@@ -41,7 +41,7 @@ import pinfold as pf
 def runs(scale):
     base = pf.Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_text()))
     corpus = pf.Artifact(name="corpus", function="prepare:copy", inputs={"text": "train.jsonl"})
-    changes = {"data.train": corpus / "train.jsonl", "train.steps": 700, "train.eval_every": 50}
+    changes = {"data.train": corpus / "train.jsonl", "train.steps": 600, "train.eval_every": 50}
     base = base.override(changes | {"checkpoints.every": 10, "execution.stall_minutes": 0.02})
     winner = pf.best(pf.sweep(base, {"optimizer.lr": [3e-3, 1e-2]}))
     more = {"name": "more", "train.init": pf.Init(run=winner), "checkpoints.export_on": "cpu"}
@@ -55,6 +55,8 @@ import itertools, os, sys, time
 
 def hook(event, arguments, folder=os.path.dirname(__file__), rows=itertools.count(1)):
     if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
+        with open(f"{folder}/steps", "a") as steps:
+            steps.write(".")
         time.sleep(0.05 * os.path.exists(f"{folder}/slow"))
         # An attempt's first step has no usual time, so a hang in it is only reported.
         if next(rows) > 2 and os.path.exists(f"{folder}/stall"):
@@ -92,8 +94,11 @@ class Saboteur:
         return None
 
     def strike(self, kind):
-        wait_for(self.worker, pause=0.05)
-        time.sleep(self.draws.uniform(0, 3))
+        # By steps, so that faults spread over the graph on any machine. Some meet a worker's start.
+        steps = self.folder / "steps"
+        goal = steps.stat().st_size + self.draws.randrange(-10, 45)
+        wait_for(lambda: self.worker() and steps.stat().st_size >= goal, pause=0.05)
+        time.sleep(self.draws.uniform(0, 0.3))
         worker = wait_for(self.worker, pause=0.05)
         if kind == "outage":
             self.server.__exit__()
@@ -144,6 +149,7 @@ def test_it_ends_with_the_bits_of_an_undisturbed_graph(tmp_path):
     hooks.mkdir()
     (hooks / "sitecustomize.py").write_text(SLOWLY)
     (hooks / "slow").touch()
+    (hooks / "steps").touch()
     with Minio(tmp_path / "minio") as server, contextlib.closing(Relay(server.port)) as relay:
         saboteur = Saboteur(experiment, server, relay, hooks)
         saboteur.launch()
