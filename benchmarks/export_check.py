@@ -25,9 +25,11 @@ from pinfold.worker.environment import keep_libraries_at_home
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 LENGTH = 8192
 FAULTS: dict[str, dict[str, Any]] = {
-    "RoPE's theta 0.1% too high": {"rope_theta": 100_100.0},
+    "RoPE's theta at transformers' default, 10,000": {"rope_theta": 10_000.0},
     "a window of 4,096 tokens": {"model_type": "mistral", "sliding_window": 4096},
 }
+SLIGHT_FAULTS = {"RoPE's theta 0.1% too high": {"rope_theta": 100_100.0}}
+"""These take the whole model's depth to show."""
 
 
 class Outcome(NamedTuple):
@@ -71,7 +73,7 @@ def outcomes(scratch: Path, layers: int | None = None) -> Iterator[tuple[str, Ou
     moved[1:] += 2 * np.spacing(moved[1:])
     with mock.patch.object(reference, "_rope_frequencies", lambda _: moved):
         yield "RoPE's frequencies two units off in their last place", outcome()
-    for name, changes in FAULTS.items():
+    for name, changes in (FAULTS if layers else FAULTS | SLIGHT_FAULTS).items():
         wrong = config | changes
         wrong["rope_parameters"] = config["rope_parameters"] | {"rope_theta": wrong["rope_theta"]}
         (folder / "config.json").write_text(json.dumps(wrong))
@@ -93,7 +95,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         for name, (error, passes) in outcomes(Path(scratch)):
             print(f"| {name} | {error:.1e} | {'passes' if passes else 'fails'} |", flush=True)
-            mistakes += passes == (name in FAULTS)
+            mistakes += passes == (name in FAULTS | SLIGHT_FAULTS)
     return int(bool(mistakes))
 
 
