@@ -81,6 +81,11 @@ def test_a_gpu_gets_its_packages_by_hash_with_no_flag(lab):
     assert lab.installed("nvidia_fake") and not lab.installed("libtpu")
 
 
+def test_the_doctor_installs_the_gpus_packages_before_it_looks(lab):
+    lab.uv("run", "pinfold", "doctor", "--only", "store", env=lab.with_a_gpu())
+    assert lab.installed("nvidia_fake")
+
+
 def test_an_extra_never_ends_in_a_silent_cpu_run(lab):
     for extra, package in (("gpu", "jax-cuda13-plugin"), ("tpu", "libtpu")):
         error = lab.uv("run", "--extra", extra, "launch.py", "--json", code=2).json["error"]

@@ -24,7 +24,7 @@ from pinfold.doctor.examination import Json
 from pinfold.doctor.models import small_run, write_data
 from pinfold.graph.site import Site
 from pinfold.graph.workspace import Workspace
-from pinfold.project.project import Project
+from pinfold.project.project import LOCK, Project
 from pinfold.spec.artifact import Artifact, Resources
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> Result:
         report = _on_cluster(options, examination.chosen(options, [_ALL_NODES]), output)
     else:
         names, store = examination.chosen(options), options.store or cluster.store
+        if Path(LOCK).is_file():
+            Site.open(Project.load(Path.cwd()), options.cluster, store, {}).install_accelerator()
         report = examination.examine(output, names, store, options.minutes, None)
     return Result(examination.as_text(report, output), report, int(not report["passed"]))
 

@@ -14,7 +14,7 @@ from pinfold.spec.model import divisor_list, divisors
 from pinfold.spec.run import Run
 
 ASSUMED_MFU = {"gpu": 0.15, "tpu": 0.4, "cpu": 0.5}
-"""The GPU's is what the published exp108 reached on H100s. The others are guesses."""
+"""The GPU's is what the published exp108's smoke run reached on H100s. The others are guesses."""
 _HEADROOM = 0.85
 """A microbatch that we pick leaves room for the estimate's error."""
 _MOST_NODES_SUGGESTED = 256
