@@ -82,6 +82,7 @@ def test_torch_on_two_nodes_of_two_processes_hands_over_and_agrees_with_one(
     launcher = experiment.start(*options, env=env)
     hooks.await_held()
     control(slurm, "scancel", "--signal=USR1", experiment("status", env=slurm).run["job"]["id"])
+    hooks.await_stop(8)
     hooks.release()
     run = finish(launcher).run
     attempts = record(run["path"])["attempts"]
@@ -100,10 +101,12 @@ def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished
     assert experiment("status", env=slurm).run["job"]["state"] == "running"
 
     control(slurm, "scancel", "--signal=USR1", job)
+    hooks.await_stop(4)
     hooks.hold(3)
     (hooks.folder / "hold-4").unlink()
     hooks.await_held()
     control(slurm, "scontrol", "requeue", job)
+    hooks.await_stop(3)
     hooks.release()
     assert experiment("status", env=slurm).run["state"] == "running"
 

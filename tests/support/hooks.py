@@ -13,20 +13,22 @@ def note(line):
     with open(f"{folder}/sockets", "a") as log:
         print(line, file=log)
 
-def await_checkpoint():
+def caller_with(name):
     frame = sys._getframe()
-    while frame and not hasattr(loop := frame.f_locals.get("self"), "_await_checkpoint"):
+    while not hasattr(caller := frame.f_locals.get("self"), name):
         frame = frame.f_back
-    loop._writer.wait()
+    return caller
 
 def hook(event, arguments):
     global steps
     if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
         steps += 1
         if os.path.exists(f"{folder}/hold-{steps}"):
-            await_checkpoint()
+            caller_with("_await_checkpoint")._writer.wait()
             open(f"{folder}/held", "w").close()
             while os.path.exists(f"{folder}/hold-{steps}"):
+                if caller_with("_stop")._stop.is_set():
+                    open(f"{folder}/stopping-{steps}", "w").close()
                 time.sleep(0.02)
     ending = os.environ.get("HOLD_AT")
     if ending and event in ("open", "os.rename") and str(arguments[0]).endswith(ending):
@@ -76,6 +78,10 @@ class Hooks:
 
     def await_held(self):
         wait_for((self.folder / "held").exists, pause=0.05)
+
+    def await_stop(self, steps):
+        """Until the worker held there has been told to stop: a scheduler's signal takes a while."""
+        wait_for((self.folder / f"stopping-{steps}").exists, pause=0.05)
 
     def release(self):
         for file in self.folder.glob("hold-*"):

@@ -27,7 +27,7 @@ for asked in ("auto", "vanilla"):
     with pretend_gpu() as seen, open_engine(run.override({"execution.attention": asked})) as engine:
         seen.clear()
         engine.initialize()
-        step = next(engine.updates(prepared(run)))
+        step = dict(next(engine.updates(prepared(run))))
         found[engine.describe()["attention"]] = [step, sorted(set(seen))]
 print(json.dumps(found))
 """

@@ -32,7 +32,8 @@ def test_a_probe_has_its_own_folder_and_the_same_result(probe, finished):
 
 
 def test_checkpoints_by_the_clock(probe):
-    assert kept_steps(probe["path"]) == list(range(13))
+    # Which steps depends on the disk: one that falls due while another is written is put off.
+    assert {0, 12} < set(kept_steps(probe["path"]))
 
 
 def test_the_trace_holds_the_window_and_no_other_step(probe):

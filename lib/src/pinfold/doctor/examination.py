@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,8 @@ def _figures(check: Json) -> Iterator[str]:
 
 def _run(name: str, given: Json, seconds_left: float) -> Json:
     framework = name.rpartition(".")[0]
-    if framework and not importlib.util.find_spec(framework):
+    # On a cluster we are a node's function, from which `find_spec` hides what it does not import.
+    if framework and not (PathFinder.find_spec(framework) or importlib.util.find_spec(framework)):
         return {"state": "skipped", "why": f"It needs {framework}."}
     if seconds_left <= 0:
         return {"state": "skipped", "why": "The time had run out. Raise --minutes, or use --only."}
