@@ -121,6 +121,6 @@ def test_a_checkpoint_of_an_adapter_is_scored_as_dpo_scored_it(tmp_path, framewo
     made = [one for one in nodes(said).values() if one.get("model")]
     margins = [[row["scores"]["margin"] for row in rows_of(m, "pairs/held_out")] for m in made]
     *_, first, last = margins
-    gain = 0.3 * np.mean(np.subtract(last, first))
-    expected = trained[2]["eval/dpo_margin"] - trained[1]["eval/dpo_margin"]
+    gain = np.mean(np.subtract(last, first))
+    expected = trained[2]["eval/dpo_margin_policy"] - trained[1]["eval/dpo_margin_policy"]
     assert gain == pytest.approx(expected, abs=1e-4) and abs(gain) > 1e-3
