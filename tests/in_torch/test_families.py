@@ -103,6 +103,7 @@ def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tm
     assert len(documents) > 2 * run.train.batch_size and run.parameters == theirs.num_parameters()
     assert run.model.is_native == (family in ("qwen2", "mistral"))
     with open_engine(run) as engine:
+        engine.initialize()
         first, *_, last = engine.updates(data)
         assert UNPACKED.get(family, "None") in str(engine.model.why_not_packed)
         assert first["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -120,6 +121,7 @@ def test_dpo_of_an_adapter_starts_at_its_reference_and_loads_in_peft(family, tmp
     run = on_torch(chat.dpo_run(tmp_path), base, {"dpo.lora.dropout": 0.1})
     data = tiny.prepared(run)
     with open_engine(run) as engine:
+        engine.initialize()
         first, *_ = engine.updates(data)
         assert first["train/dpo_loss"] == pytest.approx(math.log(2), abs=1e-5)
         assert engine.evaluate(data)["eval/loss"] < 0.68
@@ -142,6 +144,7 @@ def test_the_experts_auxiliary_loss_is_transformers(tmp_path):
     wanted.loss.backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in theirs.parameters()])
     with open_engine(run) as engine:
+        engine.initialize()
         first = next(engine.updates(data))
     assert first["train/aux_loss"] == pytest.approx(wanted.aux_loss.item(), rel=1e-5)
     assert first["train/loss"] == pytest.approx(wanted.loss.item(), rel=1e-5)
@@ -162,6 +165,7 @@ def test_a_family_trains_from_its_sizes(family, tmp_path):
         {"engine": "torch", "model": model, "execution.compile": False}
     )
     with open_engine(run) as engine:
+        engine.initialize()
         first, *_, last = engine.updates(tiny.prepared(run))
         assert last["train/loss"] < first["train/loss"] and engine.model.is_packed
         exported(engine, run, tmp_path / "hf")
@@ -186,6 +190,7 @@ def test_new_tokens_grow_the_tables_which_an_adapter_then_carries(family, tmp_pa
         AutoModelForCausalLM.from_pretrained(base),
     )
     with open_engine(run) as engine:
+        engine.initialize()
         row = engine.model.inner.get_input_embeddings().weight[32].detach().clone()
         torch.testing.assert_close(row, theirs.get_input_embeddings().weight.mean(0))
         list(engine.updates(tiny.prepared(run)))
@@ -247,6 +252,7 @@ def test_muon_sizes_an_update_by_the_outputs_and_inputs_even_of_a_transposed_mat
         muon = pf.Muon(lr=0.01, scaling=scaling, weight_decay=0, adam_lr=1e-4)
         run = on_torch(chat.sft_run(tmp_path), base, {"optimizer": muon})
         with open_engine(run) as engine:
+            engine.initialize()
             before = {name: one.copy() for name, one in engine.hugging_face_weights().items()}
             list(itertools.islice(engine.updates(tiny.prepared(run)), 1))
             moved = {
