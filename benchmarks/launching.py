@@ -31,9 +31,12 @@ def waiting(scratch: Path) -> Iterator[Measure]:
 
 
 def sweep(scratch: Path) -> Iterator[Measure]:
-    with_empty_cache(scratch)
-    ours = seconds("launch.py", *SMOKE, "--store", scratch / "runs")
-    theirs = sum(seconds(*command) for command in _bare_commands(scratch, *SMOKE))
+    folders = (with_empty_cache(scratch / str(number)) for number in itertools.count())
+    ours, theirs = best_of(
+        2,
+        lambda: seconds("launch.py", *SMOKE, "--store", next(folders) / "runs"),
+        lambda: sum(seconds(*command) for command in _bare_commands(next(folders), *SMOKE)),
+    )
     yield Measure("smoke sweep, against three bare runs", ours, theirs, "s", 0.35)
 
 
