@@ -47,8 +47,8 @@ def test_from_a_wheel(origin, tmp_path):
 
 
 def test_with_torch_on_another_family(origin):
-    pinfold(origin, "new", "experiments/exp900", "--engine", "torch")
-    experiment = origin / "experiments/exp900"
+    pinfold(origin, "new", "experiments/exp901", "--engine", "torch")
+    experiment = origin / "experiments/exp901"
     assert "marin-levanter" not in (experiment / "requirements.lock").read_text()
     run = uv(experiment, *SMOKE, "--set", "model.architecture=gpt_neox").run
     assert "hf" in run["exports"]
