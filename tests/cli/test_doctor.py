@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import venv
 
 import numpy as np
 import pytest
@@ -36,7 +37,8 @@ def test_every_check_of_a_framework_passes(tmp_path, framework):
 
 
 def test_a_python_with_nothing_installed_names_what_it_lacks(tmp_path):
-    said = call([sys.executable, "-S", BARE], tmp_path, {"PYTHONPATH": ""})
+    venv.create(tmp_path / "bare", symlinks=True)
+    said = call([tmp_path / "bare/bin/python", BARE], tmp_path, {"PYTHONPATH": ""})
     checks = checks_in(tmp_path)
     assert list(checks) == list(examination.CHECKS) and said.code == 1
     assert (checks["torch.speed"]["why"], checks["jax.loss"]["why"]) == (

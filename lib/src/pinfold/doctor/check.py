@@ -1,5 +1,6 @@
 """The process of one check, and what all checks share."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -74,6 +75,8 @@ def bus_gb_per_second(size: int, devices: int, seconds: float) -> float:
 
 
 def _answer(check: str, order: Figures) -> Figures:
+    if (framework := order["framework"]) and not importlib.util.find_spec(framework):
+        return {"state": "skipped", "why": f"It needs {framework}."}
     try:
         function = pkgutil.resolve_name(f"pinfold.doctor.{check}")
         order["scratch"] = Path(order["scratch"])

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import datetime
 import fnmatch
-import importlib.util
 import json
 import os
 import platform
@@ -14,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -129,15 +127,11 @@ def _figures(check: Json) -> Iterator[str]:
 
 
 def _run(name: str, given: Json, seconds_left: float) -> Json:
-    framework = name.rpartition(".")[0]
-    # On a cluster we are a node's function, from which `find_spec` hides what it does not import.
-    if framework and not (PathFinder.find_spec(framework) or importlib.util.find_spec(framework)):
-        return {"state": "skipped", "why": f"It needs {framework}."}
     if seconds_left <= 0:
         return {"state": "skipped", "why": "The time had run out. Raise --minutes, or use --only."}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer.json")
-        order = json.dumps(given | {"framework": framework, "scratch": scratch})
+        order = json.dumps(given | {"framework": name.rpartition(".")[0], "scratch": scratch})
         source = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with log.open("wb") as output:
             process = subprocess.Popen(
