@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 
 import pytest
 
@@ -85,8 +84,7 @@ def test_retries_are_bounded_and_stop_works_from_another_shell(experiment, hooks
     experiment(*cluster, "--detach", env=env)
     hooks.await_held()
     stopper = experiment.start("stop")
-    wait_for(lambda: list(path.parent.glob("stop-requests/[!.]*")))
-    time.sleep(1)  # The worker looks twice a second.
+    hooks.await_stop(4)
     hooks.release()
     run = finish(stopper).run
     assert (run["state"], run["step"], run["job"]["state"] != "running") == ("stopped", 4, True)

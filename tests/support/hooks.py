@@ -69,6 +69,7 @@ class Hooks:
         weights for an evaluation or a checkpoint.
         """
         (self.folder / "held").unlink(missing_ok=True)
+        (self.folder / f"stopping-{steps}").unlink(missing_ok=True)
         (self.folder / f"hold-{steps}").touch()
 
     def holding_at(self, ending):

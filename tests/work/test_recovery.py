@@ -3,11 +3,11 @@
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
+from pinfold.store.runs import Store
 from support.launching import (
     curve,
     finish,
@@ -90,8 +90,7 @@ def test_ctrl_c_and_stop_save_the_step_they_land_on_and_end_the_sweep(experiment
     hooks.await_held()
     assert experiment("status", *LONG).run["state"] == "running"
     stopping = experiment.start("stop", *sweep)
-    wait_for((path.parent / "stop-requests" / path.name).exists)
-    time.sleep(1)  # The worker looks twice a second.
+    hooks.await_stop(1)
     hooks.release()
     assert [run["state"] for run in finish(stopping).runs] == ["stopped", "planned"]
     assert [run["state"] for run in finish(launcher, code=1).runs] == ["stopped", "planned"]
@@ -119,8 +118,10 @@ def small_disk(tmp_path):
 def test_a_full_disk(experiment, unbroken, small_disk):
     options = [*LONG, "--store", small_disk / "runs"]
     path = experiment.path(*options)
+    checkpoints = Store.open(str(path.parent)).run(path.name).checkpoints
     launcher = experiment.start(*options)
-    wait_for(lambda: steps_logged(path) >= 24)
+    # Not by the steps logged: those run ahead of a checkpoint that is being written.
+    wait_for(lambda: max(checkpoints.steps(), default=0) >= 20)
     with (small_disk / "filler").open("wb", buffering=0) as filler:
         while launcher.poll() is None:
             # Whatever the run frees as it goes is taken too.
