@@ -102,51 +102,47 @@ def monorepo(tmp_path):
 
 
 def pytest_addoption(parser):
-    text = "start no test after this many seconds, and list the rest as skipped"
+    text = "start no test that would end after this many seconds, and list those as skipped"
     parser.addoption("--time-limit", type=float, metavar="SECONDS", help=text)
 
 
 def pytest_runtest_setup(item):
     limit = item.config.getoption("--time-limit")
-    if limit is not None and time.monotonic() - _STARTED > limit:
+    takes = item.get_closest_marker("takes")
+    seconds = 60 * takes.kwargs["minutes"] if takes else 0
+    if limit is not None and time.monotonic() - _STARTED + seconds > limit:
         pytest.skip("not run: past --time-limit")
 
 
+_FIRST = ["as_documented", "doctor", "promises", "fresh_machine"]
+"""What a user meets first, and what a release has promised."""
+_LAST = [
+    "exp16",
+    "new",
+    "long_runs",
+    "iris",
+    "recovery",
+    "soak",
+    "bump",
+    "pinned",
+    "slurm",
+    "dpo",
+    "inference",
+    "ideas",
+    "sft",
+]
+"""The files whose long tiers take over four minutes, by their time."""
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no process is left alone with one."""
+def pytest_collection_modifyitems(config, items):
     for item in (item for item in items if "minio" in item.fixturenames):
         item.add_marker(pytest.mark.system)
-    longest = [
-        "test_as_documented.py",
-        "test_doctor.py",
-        "test_soak.py",
-        "test_promises.py",
-        "test_fresh_machine.py",
-        "test_bump.py",
-        "test_sft.py",
-        "test_ideas.py",
-        "test_dpo.py",
-        "test_inference.py",
-        "test_slurm.py",
-        "test_pinned.py",
-        "test_torch.py",
-        "test_recovery.py",
-        "test_fast_steps.py",
-        "test_long_runs.py",
-        "test_exp46.py",
-        "test_exp16.py",
-        "test_gangs.py",
-        "test_iris.py",
-        "test_engine.py",
-        "test_ladder.py",
-        "test_new.py",
-        "test_reproduce.py",
-        "test_pipelines.py",
-        "test_s3.py",
-        "test_extending.py",
-        "test_evaluations.py",
-        "test_functions.py",
-    ]
-    rank = {name: position for position, name in enumerate(longest)}
-    items.sort(key=lambda item: rank.get(item.path.name, len(longest)))
+    if config.getoption("--time-limit") is None:
+        # The longest files start first, so that no process is left alone with one.
+        order = [*_FIRST, *reversed(_LAST), "others"]
+    else:
+        # As many tests as the time allows.
+        order = [*_FIRST, "others", *_LAST]
+    rank = {name: position for position, name in enumerate(order)}
+    items.sort(key=lambda item: rank.get(item.path.stem.removeprefix("test_"), rank["others"]))

@@ -23,6 +23,7 @@ def checks_in(folder):
 
 
 @pytest.mark.engine
+@pytest.mark.takes(minutes=6)
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_every_check_of_a_framework_passes(tmp_path, framework):
     python = python_of("exp46") if framework == "torch" else sys.executable

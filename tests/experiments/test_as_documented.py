@@ -12,6 +12,7 @@ import pytest
 from pinfold.project.results import read_outcome, read_results
 from pinfold.project.verdict import compare_sweeps
 from pinfold.store.runs import Store
+from support.disk import room
 from support.launching import AS_USERS_RUN, call, record
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
@@ -21,7 +22,8 @@ _BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    return copy_with_history(tmp_path_factory.mktemp("documented") / "pinfold")
+    with room(tmp_path_factory.mktemp("documented"), gb=20) as scratch:
+        yield copy_with_history(scratch / "pinfold")
 
 
 def follow(document, root):
@@ -56,6 +58,7 @@ def unigram_loss(root):
     return -sum(math.log((counts[token] + 1) / total) for token in held_out) / len(held_out)
 
 
+@pytest.mark.takes(minutes=7)
 def test_the_readme(copy):
     table = follow("README.md", copy)[0]
     records = [record(file.parent) for file in copy.glob("experiments/exp108/runs/*/record.json")]
@@ -75,6 +78,7 @@ def test_the_readme(copy):
     assert git(copy, "status", "--porcelain") == ""
 
 
+@pytest.mark.takes(minutes=12)
 def test_every_experiment_reproduces_on_its_own_pin(copy):
     assert pinfold(copy, "reproduce", "--all", env=AS_USERS_RUN).json["verdict"] != "different"
 
@@ -117,6 +121,7 @@ def test_the_tutorial(copy):
     shutil.rmtree(folder)
 
 
+@pytest.mark.takes(minutes=9)
 def test_the_runbooks(copy):
     """Last, since they change the copy."""
     assert len(follow("AGENTS.md", copy)) >= 4

@@ -1,7 +1,6 @@
 """Every project starts behind a plain index with only its CPU wheels, from an empty uv cache."""
 
 import shutil
-import subprocess
 
 import pytest
 
@@ -11,6 +10,7 @@ from pinfold.project.results import read_outcome, read_results
 from pinfold.project.verdict import compare_sweeps
 from pinfold.store.runs import NodeFolder
 from support import ROOT
+from support.disk import room
 from support.index import Index, cpu_wheels, make_wheel
 from support.launching import record
 from support.repos import copy_with_history, git, pinfold, uv
@@ -22,15 +22,14 @@ SMOKE = ["launch.py", "--scale", "smoke", "--json"]
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("fresh")
-    with Index(cpu_wheels(ROOT, *experiment_folders(ROOT))) as index:
-        yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)
-    remove_later(scratch)  # Over 10 GB.
-
-
-def remove_later(folder):
-    """So many files can take minutes."""
-    subprocess.Popen(["rm", "-rf", folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with (
+        room(tmp_path_factory.mktemp("fresh"), gb=25) as scratch,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        # The wheels of two builds of torch must not outlast these tests in the shared cache.
+        patch.setenv("PINFOLD_CACHE", str(scratch / "cache"))
+        with Index(cpu_wheels(ROOT, *experiment_folders(ROOT))) as index:
+            yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)
 
 
 def installed_by(folder):
@@ -107,7 +106,6 @@ def test_reproduce_and_archive_take_their_packages_from_a_cache(machine, tmp_pat
         == record(run["path"])["harness"]["tree"]
     )
     assert index.requests == []
-    remove_later(tmp_path)
 
 
 def test_a_pull_needs_no_levanter_and_brings_it_back(machine, tmp_path):

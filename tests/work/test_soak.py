@@ -139,6 +139,7 @@ class Saboteur:
         wait_for(lambda: kind == "stall store" or not is_alive(worker), pause=0.05)
 
 
+@pytest.mark.takes(minutes=8)
 def test_it_ends_with_the_bits_of_an_undisturbed_graph(tmp_path):
     import s3fs
 
