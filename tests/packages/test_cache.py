@@ -169,7 +169,9 @@ def test_a_node_installs_from_the_cache_with_no_index_or_names_what_it_lacks(lab
             (Location.parse(folder) / name).write(content)
         script = files["start.sh"].decode().rpartition("\nexec ")[0]
         probe = f'\n"$python" -c "import {lab.package}, pinfold; print({lab.package}.TEXT)"'
-        return call(["bash", "-c", script + probe], folder, lab.env | no_index(tmp_path))
+        # With uv's usual retries, as on a node: an S3 server may drop a connection.
+        env = lab.env | no_index(tmp_path) | {"UV_HTTP_RETRIES": "3"}
+        return call(["bash", "-c", script + probe], folder, env)
 
     assert start("cpu").expect(0).out == "locked\n"
     failed = start("tpu").expect(1).err.splitlines()[-1]
