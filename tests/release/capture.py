@@ -10,7 +10,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from support import ROOT, releases, tiny
+from support import ROOT, pipeline, releases, scoring, tiny
 from support.chat import dpo_run
 from support.launching import LAUNCH, Experiment, call
 from support.repos import git
@@ -32,6 +32,33 @@ def runs(scale: str) -> list[pf.Run]:
 
 pf.launch(runs)
 """
+GRAPH = """
+    corpus = made("corpus", "split", {"raw": "train.jsonl"}, share=0.2)
+    kept = pf.Map(name="kept", function="rows:long_enough", source=corpus / "train.jsonl")
+    base = tiny.override({"data.train": kept, "data.validation": corpus / "validation.jsonl"})
+    winner = pf.best(pf.sweep(base, {"optimizer.lr": [1e-3, 1e-2]}), name="winner")
+    scores = pf.Evaluate(
+        name="scores",
+        model=winner,
+        texts={"news": "news.jsonl"},
+        tasks={"quiz": "quiz.jsonl"},
+        answers={"own": pf.Answers(source="next.jsonl", max_tokens=3, function="judge:follows")},
+    )
+    return [scores, made("size", "measure", {"model": winner})]
+"""
+ROWS = """\
+def long_enough(rows):
+    return (row for row in rows if len(row["text"].split()) >= 5)
+"""
+
+
+def make_graph(checkout, folder):
+    experiment = make_experiment(checkout, folder)
+    (folder / "stages.py").write_text(pipeline.STAGES)
+    (folder / "rows.py").write_text(ROWS)
+    scoring.write_sets(folder)
+    pipeline.rewrite(experiment, GRAPH)
+    return experiment
 
 
 def make_experiment(checkout, folder):
@@ -72,6 +99,7 @@ def main(checkout):
     options = {"stopped": ["--stop-at", 5], "ladder": ["--only", "*w16"]}
     shapes = {f"{k} run": releases.shape(made[k](*options.get(k, [])).json) for k in made}
     made["ladder"]("--only", "*w16", "--suffix", "idea", "--set", "optimizer.lr=1e-3")
+    shapes["graph run"] = releases.shape(make_graph(checkout, lab / "graph")().json)
     pack(lab, target / "lab.tar.gz")
 
     for command in releases.LAUNCHER_COMMANDS:

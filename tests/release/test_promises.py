@@ -16,12 +16,16 @@ from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
 from support import ROOT, releases
 from support.launching import AS_USERS_RUN, Experiment, curve, record, sets
+from support.pipeline import nodes
 from support.repos import pinfold
 from support.torch_environments import python_of
 
 pytestmark = pytest.mark.system
 CURRENT = [folder.name for folder in experiment_folders(ROOT)]
-RELEASED = {"87d10e0": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp75"]}
+RELEASED = {
+    "87d10e0": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp75"],
+    "ecb8800": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp5000", "exp75", "exp82"],
+}
 _NOT_THE_PROGRAM = ("README.md", "pyproject.toml", "requirements.lock", "uv.lock", "losses.png")
 _trained = {}
 
@@ -176,8 +180,30 @@ def test_a_stored_run_is_reproduced_by_its_own_harness(lab):
     assert verdict["verdict"] != "different" and verdict["steps"] == 3
 
 
+@pytest.mark.parametrize("release", releases.WITH_A_GRAPH)
+def test_a_stored_graph_opens_whole_and_its_program_makes_it_again(lab, shapes):
+    store = lab / "graph/runs"
+    files = {file: file.read_bytes() for file in store.rglob("*") if file.is_file()}
+    stored = [record(file.parent) for file in store.glob("**/record.json")]
+    then = {one["name"]: one for one in stored}
+    assert {"corpus", "kept", "scores", "size", "tiny-lr1e-3", "tiny-lr1e-2"} <= then.keys()
+    pinfold(lab, "verify", store)
+    table = pf.load_runs(store).reset_index().set_index("name")
+    metric = "eval/texts/news/loss"
+    assert table.loc["tiny-lr1e-2", metric] == then["scores"]["final"][metric]
+
+    outcome = experiment_of(lab / "graph")()
+    now = nodes(outcome)
+    for name, one in then.items():
+        assert now[name]["final"].keys() >= one["final"].keys()
+        for key in (key for key in one["final"] if "throughput" not in key):
+            assert now[name]["final"][key] == pytest.approx(one["final"][key], rel=1e-3)
+    assert [p for p in releases.lost(shapes["graph run"], outcome.json) if ".pin" not in p] == []
+    assert {file: file.read_bytes() for file in files} == files
+
+
 def test_the_fixtures_name_no_machine(lab):
-    for file in lab.glob("*/runs/*/record.json"):
+    for file in lab.glob("*/runs/**/record.json"):
         assert {attempt["host"] for attempt in record(file.parent)["attempts"]} == {"example"}
     contents = [file.read_bytes() for file in lab.rglob("*") if file.is_file()]
     assert not any(start in one for one in contents for start in (b"/home/", b"/root/", b"/tmp/"))

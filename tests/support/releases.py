@@ -11,6 +11,8 @@ from support import ROOT
 
 RELEASES = sorted(file.parent.name for file in ROOT.glob("tests/release/*/shapes.json"))
 KINDS = ("finished", "stopped", "dpo", "ladder", "torch")
+WITH_A_GRAPH = [release for release in RELEASES if release != "87d10e0"]
+"""Their labs also have `graph`: functions, a map, a sweep, its winner and an evaluation."""
 # Each runs in the named folder of the lab, beside the stores. `@` is the path of its one run.
 LAUNCHER_COMMANDS = [
     *(f"{kind} {verb} --only @" for kind in KINDS for verb in ("status", "metrics")),
