@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     checking,
     dpo,
+    guarding,
     inference,
     launching,
     long_runs,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "files": streaming.files,
     "streaming": streaming.workers,
     "checking": checking.cost,
+    "guard": guarding.cost,
     "choices": inference.choices,
     "samples": inference.samples,
     "dpo": dpo.sweep,

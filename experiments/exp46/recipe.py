@@ -46,6 +46,10 @@ class Recipe(pf.Task):
     def decays(self, name: str, parameter: Any) -> bool:
         return True
 
+    def depends_on_placement(self, run: pf.Run) -> bool:
+        """Quantizing rounds at random, and scales each tensor over its whole microbatch."""
+        return self.rule is not None
+
     def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
         evaluated = [run for run in runs if run["final"].get("eval/loss") is not None]
         baselines = [

@@ -46,6 +46,8 @@ def test_seeds_are_taken_together():
         ({}, {"validation": "other"}, "scored on"),
         ({"data.validation.column": "title"}, {}, "scored on"),
         ({"train.eval_rows": 2}, {}, "scored on"),
+        ({"data.validation.max_tokens": 9}, {}, "scored on"),
+        ({"data.packing": "chunks"}, {}, "scored on"),
     ],
 )
 def test_only_like_is_ranked_against_like(changes, inputs, why):
@@ -100,3 +102,56 @@ def test_the_steady_speed_leaves_out_compiling_and_a_slow_last_step():
     speeds = [5, 1000, 1010, 7, 990, 1000, 200]
     rows = [{"step": n, "throughput/tokens_per_second": s} for n, s in enumerate(speeds, 1)]
     assert steady_speed(rows, {1, 4}) == 1000 and steady_speed(rows[:1], {1}) is None
+
+
+def test_dpo_losses_of_two_betas_are_unlike_and_their_accuracies_are_ranked_together():
+    runs = [run(f"b{beta}", 0.5, {"dpo": pf.Dpo(beta=beta)}, accuracy=beta) for beta in (0.1, 0.6)]
+    both = [one["facts"] for one in runs]
+    assert unlike(*both, "eval/loss") and not unlike(*both, "eval/dpo_accuracy")
+    assert [(one["name"], one["group"]) for one in ranking(runs)] == [("b0.6", 1), ("b0.1", 1)]
+
+
+def test_a_recipe_with_a_diverged_seed_ranks_last_and_says_so():
+    def seeded(rate, seed, loss, state="done"):
+        changes = {"optimizer.lr": rate, "train.seed": seed}
+        return run(f"lr{rate}-seed{seed}", loss, changes, state=state)
+
+    runs = [seeded(1, 0, 3.1), seeded(1, 1, 3.1), seeded(2, 0, 3.0), seeded(2, 1, 9, "diverged")]
+    ranked = ranking(runs)
+    assert [one["name"] for one in ranked] == ["lr1", "lr2-seed0"]
+    assert "1, and 1 diverged" in ranking_text(ranked) and "highest" not in ranking_text(ranked)
+
+
+LR, WARMUP, DECAY = "optimizer.lr", "schedule.warmup", "schedule.decay"
+
+
+@pytest.mark.parametrize(
+    ("best", "others", "edges"),
+    [
+        (
+            {LR: 2, WARMUP: 0.1},
+            [{LR: rate, WARMUP: share} for rate in (1, 2, 4) for share in (0.1, 0.2)],
+            {WARMUP: "lowest"},
+        ),
+        (
+            {LR: 2, "model.width": 32},
+            [{LR: 1, "model.width": 32}, {LR: 2}, {LR: 4}],
+            {LR: "highest", "model.width": "highest"},
+        ),
+        ({LR: 2}, [{LR: 1}, {"optimizer": pf.Muon(lr=4)}], {LR: "highest"}),
+        ({LR: 2}, [{"optimizer": pf.Muon(lr=1)}], {}),
+        ({LR: 1, WARMUP: 0.1}, [{LR: 2, WARMUP: 0.3}], {}),
+        ({DECAY: 1, WARMUP: 0}, [{DECAY: 0.5, WARMUP: 0}], {}),
+        ({"optimizer.clip": 1}, [{"optimizer.clip": 0.5}, {"optimizer.clip": None}], {}),
+    ],
+)
+def test_an_edge_is_one_along_which_the_best_has_neighbours_on_one_side(best, others, edges):
+    rest = [run(f"other{n}", 2.0, one) for n, one in enumerate(others) if one != best]
+    first, *_ = ranking([run("best", 1.0, best), *rest])
+    assert {edge["setting"]: edge["end"] for edge in first["at_edge"]} == edges
+
+
+def test_no_edge_is_named_for_a_tie_or_before_a_run_that_has_yet_to_finish():
+    low, high = run("low", 2.0, {LR: 1}), run("high", 1.0, {LR: 2})
+    assert ranking([low, high, run("higher", None, {LR: 4}, state="running")])[0]["at_edge"] == []
+    assert ranking([run("low", 1.0, {LR: 1}), high])[0]["at_edge"] == []

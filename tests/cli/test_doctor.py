@@ -56,8 +56,15 @@ def test_a_check_that_fails_or_crashes_leaves_the_others(tmp_path):
     said = pinfold(tmp_path, "doctor", *options, env={"PYTHONPATH": str(tmp_path)}, code=1)
     store, torch, jax = said.json["checks"]
     assert "Cannot write to the store" in store["why"] and "ended with code -6" in torch["why"]
-    assert (jax["state"], jax["why"]) == ("skipped", "It needs jaxlib_of_another_name.")
+    assert (jax["state"], jax["why"]) == ("not run", "It needs jaxlib_of_another_name.")
     assert pinfold(tmp_path, "doctor", "--only", "STORE").json["passed"]
+
+
+def test_a_check_that_the_time_did_not_reach_is_no_pass(tmp_path):
+    (tmp_path / "jax.py").write_text("import time; time.sleep(600)")
+    options = ["--only", "store", "--only", "jax.devices", "--minutes", 0.05]
+    said = pinfold(tmp_path, "doctor", *options, env={"PYTHONPATH": str(tmp_path)}, code=1).json
+    assert said["checks"][-1]["state"] == "not run" and not said["passed"]
 
 
 @pytest.mark.parametrize(

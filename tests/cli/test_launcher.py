@@ -211,5 +211,5 @@ def test_stop_names_a_live_run_that_its_options_do_not_reach(finished, tmp_path)
     live = Store.open(str(tmp_path)).run(finished.outcome.run["id"])
     live.write_record(record(finished.outcome.run["path"]) | {"state": "running"})
     assert Claim.acquire(live.claims)
-    said = finished("stop", "--deep", "--store", tmp_path).err
+    said = finished("stop", "--deep", "--store", tmp_path, code=1).err
     assert f"Stop it with --only {live.location.name}" in said

@@ -197,3 +197,19 @@ def test_a_launch_counts_epochs_in_rows_and_grows_the_model_for_new_tokens(tmp_p
     )
     adapted = experiment("plan", "--set", "lora.rank=2").run["spec"]
     assert adapted["sft"]["lora"]["embeddings"] and adapted["lora"] is None
+
+
+@pytest.mark.parametrize(
+    ("bad", "message", "setting"),
+    [
+        ({"completion": "w1 " * 60}, "lose 50% of its chats.*train.seq_len", "data.max_dropped"),
+        ({"completion": "w2", "stopped": False}, "10 cut off.*max_tokens", "data.max_dropped"),
+        ({"completion": "other words"}, "of the tokens are unknown", "data.max_unknown"),
+    ],
+)
+def test_chats_of_which_many_would_be_lost_are_refused(tmp_path, bad, message, setting):
+    rows = [*chats(10, 3), *[{"prompt": "w1"} | bad] * 10]
+    with pytest.raises(pf.InputError, match=message):
+        prepared(tmp_path, rows, {})
+    kept = prepared(tmp_path, rows, {setting: 0.5})[1].describe(None)["train"]["kept"]
+    assert kept == (20 if setting == "data.max_unknown" else 10)

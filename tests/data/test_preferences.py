@@ -179,9 +179,16 @@ def test_kept_and_dropped_add_up_to_the_file(run):
 @pytest.mark.parametrize(("count", "share", "held"), [(2, 0.1, 1), (24, 0.99, 23), (20, 0.35, 7)])
 def test_a_hold_out_is_the_last_rows(run, count, share, held):
     write_rows(run.data.train.path, pairs(count, seed=0))
-    data = prepared(run.override({"dpo.holdout": share})).questions
+    data = prepared(run.override({"dpo.holdout": share, "data.allow_overlap": True})).questions
     assert np.concatenate([data[s].numbers for s in data]).tolist() == list(range(count))
     assert data["validation"].rows == held
+
+
+def test_a_hold_out_has_no_prompt_that_is_trained_on(run):
+    rows = [ROW, ROW | {"prompt": "w2"}, ROW | {"chosen": "w7"}, ROW | {"prompt": "w3"}]
+    write_rows(run.data.train.path, rows)
+    held = prepared(run.override({"dpo.holdout": 0.5})).questions["validation"]
+    assert (held.numbers.tolist(), held.counts["prompt_trained_on"]) == ([3], 1)
 
 
 def test_validation_keeps_a_pair_for_each_prompt_and_none_from_training(run, tmp_path):

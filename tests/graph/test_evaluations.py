@@ -168,7 +168,7 @@ def test_a_folder_is_scored_and_sampled_like_its_run(trained, tmp_path):
 
 def test_a_run_of_a_release_is_scored(trained, tmp_path):
     releases.unpack("87d10e0", "lab", tmp_path / "old")
-    exports = sorted((tmp_path / "old").glob("**/hf/model.safetensors"))
+    exports = sorted((tmp_path / "old").glob("finished/**/hf/model.safetensors"))
     folders = [file.parents[1] for file in exports]
     old = next(one for one in folders if "eval/loss" in record(one)["final"])
     said = trained("evaluate", "--model", old, "--text", "news=news.jsonl").json

@@ -290,7 +290,7 @@ def own_function(experiment, source, *nodes_):
     rewrite(experiment, f"return [{', '.join(made)}]")
 
 
-def test_moving_the_files_of_a_large_input_leaves_the_originals(experiment, tmp_path):
+def test_the_files_of_a_large_input_cannot_be_moved(experiment, tmp_path):
     (raw := tmp_path / "raw").mkdir()
     (raw / "small").write_text("kept")
     with (raw / "large").open("wb") as file:
@@ -303,7 +303,7 @@ def test_moving_the_files_of_a_large_input_leaves_the_originals(experiment, tmp_
             (raw / "large").unlink()
         """
     own_function(experiment, source, f"inputs={{'raw': '{raw}'}}")
-    assert Path(nodes(experiment())["n0"]["path"], "small").read_text() == "kept"
+    assert "Inputs are read-only" in nodes(experiment(code=1))["n0"]["message"]
     assert sorted(os.listdir(raw)) == ["large", "small"]
 
 
@@ -327,7 +327,7 @@ def test_the_order_of_a_dict_counts_and_a_rebound_default_is_passed(experiment):
     ("line", "code", "message"),
     [
         ("open('result.txt', 'w').close()", 1, "wrote result.txt into its working folder"),
-        ("(out / 'index').write_text(str(out))", 0, "index holds the path"),
+        ("(out / 'index').write_text(str(out))", 1, "index holds the path"),
         ("return {'a': 'text'}", 1, "returned 'text' as a"),
         ("open(out / 'a/b', 'w')", 1, "No such file or directory"),
     ],

@@ -98,7 +98,7 @@ def test_stop_ends_a_map_that_has_shown_its_progress(tmp_path):
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ("raises", r"raw/003.jsonl:3: rows.py, line 36: KeyError: 'body'"),
+        ("raises", r"raw/003.jsonl:3: rows.py, line 35: KeyError: 'body'"),
         ("text", "raw/003.jsonl:3: a row must be a dict"),
         ("set", "raw/003.jsonl:3: a row cannot be written as JSON"),
         ("swallows", "raw/007.jsonl:2: this is not a whole JSON row"),

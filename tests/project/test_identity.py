@@ -30,8 +30,10 @@ BY_CONTENT = (
     ".reference",
     ".run",
     ".inputs",
+    ".env",
+    ".tools",
 )
-PLACEMENT = ("name", "rung.", "checkpoints.", "execution.")
+PLACEMENT = ("name", "derived.", "data.max_dropped", "rung.", "checkpoints.", "execution.")
 
 
 def nested(settings):
@@ -77,6 +79,7 @@ def test_planning_drops_none_on_the_way(run):
         "data.train.all_files",
         "data.validation.tokens",
         "data.validation.all_files",
+        "data.max_dropped",
         "engine",  # From none to the one that it had.
     ]
 

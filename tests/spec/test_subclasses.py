@@ -70,7 +70,7 @@ def test_only_methods_that_nothing_calls_are_idle():
     assert idle_methods(names["Mine"], [ast.parse(TASK)]) == ["optimizer", "decay"]
 
 
-def test_plan_warns_of_them_and_lists_the_real_ones(experiment):
+def test_plan_refuses_them_and_lists_the_real_ones(experiment):
     (experiment.folder / "mine.py").write_text(TASK)
-    warned = experiment("plan", "--set", "torch.task=mine:Mine").err
-    assert "nothing calls Mine.optimizer, Mine.decay" in warned and "build, examples" in warned
+    said = experiment("plan", "--set", "torch.task=mine:Mine", code=2).err
+    assert "Nothing calls Mine.optimizer, Mine.decay" in said and "build, examples" in said

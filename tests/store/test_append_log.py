@@ -122,3 +122,17 @@ def test_a_claim_whose_answer_was_lost_is_still_ours(file, monkeypatch):
     monkeypatch.setattr(Remote, "create", lambda *given: create(*given) and False)
     assert Claim.acquire(file) is not None
     assert Claim.acquire(file) is None
+
+
+def test_a_copy_on_a_disk_reads_the_same_and_can_be_gone_on_with(file, tmp_path):
+    first = AppendLog(file)
+    append(first, b"one\n")
+    first.complete()
+    second = AppendLog(file)
+    append(second, b"two\n")
+    append(second, b"three\n")
+    file.fs.get(file.path.rpartition("/")[0] + "/", str(tmp_path), recursive=True)
+    copy = Location.parse(tmp_path / file.name)
+    assert copy.read() == b"one\n" and appended(copy).read() == b"one\ntwo\nthree\n"
+    append(AppendLog(appended(copy)), b"four\n")
+    assert copy.read() == appended(copy).read() == b"one\ntwo\nthree\nfour\n"

@@ -60,7 +60,8 @@ class Hooks:
         self.folder = folder
         folder.mkdir()
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        self.env = {"PYTHONPATH": str(folder)}
+        # A guarded worker may write where a variable of pinfold's own points.
+        self.env = {"PYTHONPATH": str(folder), "PINFOLD_TEST_HOOKS": str(folder)}
 
     def hold(self, steps):
         """After an attempt has taken this many, before it logs the last of them.

@@ -7,9 +7,11 @@ import psutil
 
 from support import tiny
 from support.launching import finish, wait_for
+from support.notes import NOTE
 from support.pipeline import nodes, pipeline
 
-FUNCTIONS = """\
+FUNCTIONS = (
+    """\
 import os
 import random
 import time
@@ -19,11 +21,10 @@ from pathlib import Path
 def long_enough(rows, least: int, calls: str = ""):
     rows = list(rows)
     if calls:
-        with open(calls, "a") as file:
-            print(rows[0]["id"], file=file)
+        note(calls, rows[0]["id"])
         gate = Path(calls).with_name("gate")
         if rows[0]["id"] == "5-0" and gate.exists():
-            Path(f"{gate}-{os.getpid()}.held").touch()
+            note(f"{gate}-{os.getpid()}.held")
             while gate.exists():
                 time.sleep(0.02)
     return (row for row in rows if len(row["text"].split()) >= least)
@@ -46,7 +47,10 @@ def broken(rows, how: str):
     for row in rows:
         if row["id"] == "3-2":
             yield row["body"] if how == "raises" else {"text": "a", "set": {"a": {1}}}[how]
+
 """
+    + NOTE
+)
 KEPT = """
     options = {"least": 8, "calls": hold}
     kept = pf.Map(name="kept", function="rows:long_enough", source="raw", options=options)

@@ -5,8 +5,10 @@ import textwrap
 import pytest
 
 from support.launching import Experiment, is_alive, wait_for
+from support.notes import NOTE
 
-STAGES = """\
+STAGES = (
+    """\
 import json
 import os
 import time
@@ -22,7 +24,7 @@ def count(out: Path, text: Path, hold: str = ""):
     print("counting")
     (out / "half.txt").write_text("written before the rest")
     if hold:
-        Path(f"{hold}-{os.getpid()}.held").touch()
+        note(f"{hold}-{os.getpid()}.held")
         while Path(hold).exists():
             time.sleep(0.02)
     (out / "count.txt").write_text(str(len(text.read_text().split())))
@@ -49,7 +51,10 @@ def broken(out: Path):
 
 def forgetful(out: Path):
     Path("words.txt").read_text()
+
 """
+    + NOTE
+)
 _LAUNCH = """\
 import json
 from pathlib import Path

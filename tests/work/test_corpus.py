@@ -84,6 +84,8 @@ def test_planted_copies_and_quoted_questions_are_removed_and_shown(tmp_path, par
         write_jsonl(experiment.folder / f"raw/{name}.jsonl", texts)
     quoted = [paragraphs[number].split()[20:34] for number in (50, 150, 250)]
     quiz = [{"question": " ".join(w[:8]), "choices": ["no", " ".join(w[8:])]} for w in quoted[:2]]
+    short = paragraphs[200].split()[30:38]
+    quiz.append({"question": " ".join(short[:6]), "choices": [" ".join(short[6:]), "no " * 12]})
     quiz.append({"question": "Too short?", "choices": ["yes", "no"]})
     (experiment.folder / "quiz.jsonl").write_text("\n".join(map(json.dumps, quiz)))
     (experiment.folder / "news.txt").write_text(f"He said: {' '.join(quoted[2]).upper()}!")
@@ -91,9 +93,9 @@ def test_planted_copies_and_quoted_questions_are_removed_and_shown(tmp_path, par
     found = nodes(experiment())
     assert texts_of(found["unique"]) == originals and found["unique"]["final"]["removed"] == 41
     assert texts_of(found["clean"]) == [
-        t for n, t in enumerate(originals) if n not in (50, 150, 250)
+        t for n, t in enumerate(originals) if n not in (50, 150, 200, 250)
     ]
-    counts = {"removed": 3, "removed/quiz": 2, "removed/news": 1, "too_short/quiz": 1}
+    counts = {"removed": 4, "removed/quiz": 3, "removed/news": 1, "too_short/quiz": 1}
     assert counts.items() <= found["clean"]["final"].items()
     copy, quote = (
         json.loads(Path(found[name]["path"], "_removed.log").read_text().splitlines()[0])

@@ -71,6 +71,21 @@ def test_runs_that_really_diverge_stop_and_the_sweep_goes_on(experiment, finishe
 @pytest.mark.engine
 def test_a_climb_too_late_to_judge_is_reported_and_keeps_its_last_good_checkpoint(experiment):
     late = ["--rates", "10", "--set", "divergence.patience=20", "--set", "checkpoints.keep=1"]
-    run = experiment(*late).run
+    assert experiment(*late, code=1).run["state"] == "diverged"
+    run = experiment(*late, "--set", "train.steps=4").run
     assert "ended with its loss high" in run["message"]
-    assert kept_steps(run["path"]) == [0, 12]
+    assert kept_steps(run["path"]) == [0, 4]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("steps", [100, 1000])
+def test_a_loss_of_the_experiments_own_is_held_against_its_own_noise(seed, steps):
+    draws, own = random.Random(seed), {"loss": "mine:term", "train.steps": steps}
+    losses = [draws.gauss(100, 10) for _ in range(steps)]
+    assert watch(losses, **own) is None
+    assert watch(losses[: steps // 2] + [400.0] * (steps // 2), **own)[1] == steps // 2 - 1
+
+
+def test_a_run_that_ends_in_a_blow_up_has_diverged():
+    assert watch([3.0] * 990 + [9.0] * 10) == (1000, 989)
+    assert watch([3.0] * 998 + [9.0] * 2) is None

@@ -74,8 +74,9 @@ def train(run, steps=3):
         return [*rows, engine.evaluate(data)]
 
 
-def test_the_sheets_check_values():
-    metrics = dpo_metrics("eval", [[-10, -14], [-7, -7]], [[-11, -12], [-7, -7]], beta=0.1)
+def test_the_sheets_check_values(run):
+    run = run.override({"dpo.beta": 0.1})
+    metrics = dpo_metrics("eval", [[-10, -14], [-7, -7]], [[-11, -12], [-7, -7]], run)
     assert metrics["eval/loss"] == pytest.approx((0.554355 + LN2) / 2, abs=1e-6)
     names = ("accuracy", "chosen_reward", "rejected_reward")
     assert [metrics[f"eval/dpo_{name}"] for name in names] == pytest.approx([0.5, 0.05, -0.1])

@@ -164,8 +164,16 @@ def test_a_jax_model_is_counted_trained_resumed_and_spread(tmp_path, framework):
     assert "warning" not in experiment("logs", "--store", tmp_path / "whole").run["log"]
     assert_resumes_and_spreads(experiment, framework, whole)
     replace_in(tmp_path / "mine.py", "jnp.tril(", "(")
-    experiment("--stop-at", 1)
-    assert "a token sees a later one" in experiment("logs").run["log"]
+    refused = experiment(code=1).run
+    assert "a token sees a later one" in refused["message"] and refused["step"] == 0
+    replace_in(tmp_path / "mine.py", "(segments[:, None] == segments)", "jnp.tri(len(tokens))")
+    assert "a token sees another document" in experiment(code=1).run["message"]
+    # With noise, the microbatch is in the id.
+    ids = [experiment("plan", "--microbatch", rows).run["id"] for rows in (1, 2)]
+    noise = "self.embed[tokens] * (1 if key is None else jax.random.uniform(key))"
+    replace_in(tmp_path / "mine.py", "self.embed[tokens]", noise)
+    ids += [experiment("plan", "--microbatch", rows).run["id"] for rows in (1, 2)]
+    assert ids[0] == ids[1] and ids[2] != ids[3]
     replace_in(tmp_path / "mine.py", "shape.mlp_width", "shape.mlp")
     assert "mine.py, line 20: AttributeError" in experiment("plan", code=2).err
 

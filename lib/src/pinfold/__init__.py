@@ -10,7 +10,7 @@ from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec import rules
 from pinfold.spec.artifact import Artifact, Resources, best
 from pinfold.spec.corpus import Decontaminate, Deduplicate, Map, TrainTokenizer
-from pinfold.spec.data import Data, Source, missing
+from pinfold.spec.data import Data, Source
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.evaluation import Answers, Benchmark, Choices, Evaluate, Samples
@@ -21,6 +21,7 @@ from pinfold.spec.lora import Lora
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference
 from pinfold.spec.optimizer import AdamW, Divergence, Group, Muon, Optimizer
+from pinfold.spec.paths import missing
 from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.sampling import Sample
 from pinfold.spec.schedule import Schedule

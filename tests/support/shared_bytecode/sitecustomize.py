@@ -14,6 +14,8 @@ _compile = SourceFileLoader.source_to_code
 
 
 def _source_to_code(loader, source, path, **options):
+    if "PINFOLD_GUARD" in os.environ:  # A guarded worker may not read or write our folder.
+        return _compile(loader, source, path, **options)
     key = hashlib.sha256(f"{sys.version}{sys.flags.optimize}".encode() + source).hexdigest()
     file = os.path.join(os.environ["SHARED_BYTECODE"], key)
     if os.path.exists(file):

@@ -10,6 +10,7 @@ Facts = Mapping[str, Document]
 
 Under `scored`, they may have the measure of each metric that comes from an evaluation.
 """
+_DECIDING_ROWS = ("column", "text_unit", "ignore", "max_tokens")
 _ASPECTS = ("their objective", "their tokenizer", "the data that they are scored on")
 
 
@@ -39,9 +40,13 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     held_out = not named and (settings.get("dpo.holdout") or settings.get("sft.holdout"))
     split = ".".join(named.groups()) if named else "train" if held_out else "validation"
     splits = sorted(name for name in data if split in (name, name.partition("/")[0]))
-    read = [f"data.{s}.{name}" for s in splits for name in ("column", "text_unit", "ignore")]
+    read = [f"data.{s}.{name}" for s in splits for name in _DECIDING_ROWS]
     if is_dpo:  # These decide which pairs are kept, and how they are written.
         read += ["dpo.holdout", "dpo.one_per_prompt", "data.chat_template", "train.seq_len"]
+    if is_dpo and metric.endswith(("/loss", "dpo_loss", "_reward")):  # Beta scales these.
+        read += ["dpo.beta"]
+    if settings.get("data.packing") == "chunks" and not metric.startswith("eval/tasks/"):
+        read += ["data.packing"]  # Its documents see one another, and first tokens are targets.
     if is_sft:
         read += ["sft.holdout", "sft.replies", "data.chat_template", "train.seq_len"]
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.

@@ -1,7 +1,8 @@
 """Every evaluation of some runs, as rows: what `metrics` prints, and what laws are fitted to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from pinfold.analysis.comparable import unlike
 from pinfold.project.identity import recipe_id
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
@@ -54,6 +55,38 @@ def finished_periods(folders: Iterable[NodeFolder]) -> list[Document]:
     keys = ("experiment", "scale", "ladder", "recipe", "params", "tokens", "loss")
     once = {(*map(row.get, keys), *(v for k, v in row.items() if "/" in k)): row for row in rows}
     return list(once.values())
+
+
+def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
+    for column in ("experiment", "scale", "ladder"):
+        if len(values := sorted({row[column] or "" for row in rows})) > 1:
+            choices = " or ".join(hint.format(column=column, value=value) for value in values)
+            raise InputError(f"These runs are of more than one {column}. Choose with {choices}.")
+    recipes = {row["params"]: row for row in rows if row["ladder"]}
+    for row in rows:
+        if (other := recipes.get(row["params"], row))["recipe"] != row["recipe"]:
+            raise InputError(
+                f"{row['name']} was trained in more than one way; `pinfold diff {row['id']} "
+                f"{other['id']}` says how. Leave one out with --where recipe!={row['recipe']} or "
+                f"--where recipe!={other['recipe']}. --suffix keeps an idea's runs apart."
+            )
+
+
+def require_comparable(rows: Sequence[Document], metric: str) -> None:
+    """Of rows from a store, whose `facts` say what each was measured on."""
+    scored = "eval/loss" if metric == "loss" else metric
+    for row in (row for row in rows if scored != "eval/loss" and scored not in row):
+        if any(scored in other for other in rows):
+            raise InputError(
+                f"{row['name']} has no {scored} at step {row['step']}. Score that too, as "
+                "`launch.py evaluate --all-steps` does, or leave it out with --where."
+            )
+    for row in rows:
+        if apart := unlike(rows[0]["facts"], row["facts"], scored):
+            raise InputError(
+                f"{rows[0]['name']} and {row['name']} differ in {' and '.join(apart)}, so their "
+                f"{scored} cannot be compared. Choose among the runs with --where."
+            )
 
 
 def _recipe(run: Run, inputs: Document) -> str:

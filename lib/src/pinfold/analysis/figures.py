@@ -9,11 +9,12 @@ import numpy as np
 
 from pinfold.analysis.comparable import comparable_groups
 from pinfold.analysis.curves import Curves
-from pinfold.analysis.evaluations import finished_periods
+from pinfold.analysis.evaluations import finished_periods, require_comparable, require_one_ladder
 from pinfold.analysis.overview import Stored, differing
-from pinfold.analysis.scaling.law import Point, UndeterminedError, fit
+from pinfold.analysis.scaling.law import Point, fit
 from pinfold.analysis.tables import rounded
 from pinfold.project.differences import facts, shown
+from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 
 _COLORS = ["#2a6fdb", "#e8710a", "#1a9850", "#c2185b", "#7b4fd0", "#00939c", "#8d6e00", "#607080"]
@@ -106,17 +107,22 @@ def _axes(runs: Sequence[Stored]) -> list[str]:
 
 
 def _ladders(runs: Sequence[Stored]) -> Iterator[Document]:
-    ladders: dict[tuple[str, str], list[Point]] = {}
+    ladders: dict[tuple[str, str], list[Document]] = {}
+    known = {run.record["id"]: facts(run.record) for run in runs if run.record}
     for row in finished_periods(r.folder for r in runs if r.record.get("spec", {}).get("rung")):
         if row["loss"]:
-            point = Point(row["params"], row["tokens"], row["loss"])
-            ladders.setdefault((row["ladder"], row["scale"]), []).append(point)
-    for (name, scale), points in ladders.items():
+            row["facts"] = known[row["id"]]
+            ladders.setdefault((row["ladder"], row["scale"]), []).append(row)
+    for (name, scale), rows in ladders.items():
+        points = [Point(row["params"], row["tokens"], row["loss"]) for row in rows]
         try:
+            # A store may hold a rung both before and after a change of its recipe.
+            require_one_ladder(rows, "`pinfold fit --where {column}={value}`")
+            require_comparable(rows, "loss")
             law = fit(points, resamples=0).law
             note = "loss = {:.4g} + {:.4g} / N^{alpha:.3f} + {:.4g} / D^{beta:.3f}"
             note = note.format(law.E, law.A, law.B, alpha=law.alpha, beta=law.beta)
-        except UndeterminedError as error:
+        except InputError as error:
             law, note = None, str(error)
         traces = []
         for number, size in enumerate(sorted({point.params for point in points})):

@@ -1,5 +1,6 @@
 """Stored runs side by side: a row for each, with the settings in which they differ."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,8 @@ class Stored:
     """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
     scores: Document = field(default_factory=dict)
     """What evaluations have found of its end."""
+    measures: Document = field(default_factory=dict)
+    """By metric, what each of those scores was measured on."""
 
     @property
     def name(self) -> str:
@@ -46,7 +49,9 @@ def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
 def with_evaluations(runs: Iterable[Stored], evaluations: Iterable[Evaluation]) -> list[Stored]:
     index = ScoreIndex(evaluations)
     return [
-        replace(run, scores=index.final(run.folder, record))
+        replace(
+            run, scores=index.final(run.folder, record), measures=index.measures(run.folder, record)
+        )
         if (record := run.status.record)
         else run
         for run in runs
@@ -77,11 +82,22 @@ def overview(runs: Sequence[Stored]) -> list[Document]:
         for name in run.scores
         if f"{name}_stderr" in run.scores and is_headline(name, {})
     )
+    # A score on other rows or settings gets a column of its own.
+    columns: dict[tuple[str, str], str] = {}
+    for name, run in itertools.product(scores, runs):
+        if name in run.measures:
+            before = sum(metric == name for metric, _ in columns)
+            columns.setdefault(
+                (name, run.measures[name]), f"{name} [{before + 1}]" if before else name
+            )
     return [
         _head(run)
         | {name: run.status.metrics.get(name) for name in metrics}
         | ({SPEED: run.speed} if run.record and SPEED in metrics else {})
-        | {name: run.scores.get(name) for name in scores}
+        | {
+            title: run.scores[name] if run.measures.get(name) == measure else None
+            for (name, measure), title in columns.items()
+        }
         | {path: run.settings.get(path) for path in paths}
         for run in runs
     ]
@@ -97,6 +113,7 @@ def data_frame(runs: Sequence[Stored]) -> Any:
         | run.settings
         | run.status.metrics
         | run.scores
+        | {f"{name}_measure": measure for name, measure in run.measures.items()}
         | {"tokens_per_second": run.speed}
         for run in runs
     )

@@ -13,6 +13,7 @@ from pinfold.analysis.drawing import draw_graph
 from pinfold.analysis.figures import color, figures
 from pinfold.analysis.overview import Stored, overview
 from pinfold.analysis.scores import (
+    WHAT_VARIES,
     Scored,
     compare_all,
     describe_scores,
@@ -73,6 +74,7 @@ def page(
             for one in compare_all(models)
             if (one["model"], one["metric"]) in headlines
         ],
+        what_varies=WHAT_VARIES,
         score_notes=notes_on(models),
         samples=samples_side_by_side(models, _MOST_SAMPLES),
         figures=figures(runs, curves),

@@ -10,13 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pinfold.analysis.comparable import comparable_groups, unlike
 from pinfold.analysis.tables import table
 from pinfold.project.differences import shown
+from pinfold.spec.errors import InputError
+from pinfold.spec.kinds import Range
+from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 _METRICS = {"eval/dpo_accuracy": True, "eval/loss": False}
 """Whether the highest value of each is the best."""
 _DERIVED = (
     "train.steps",
-    "schedule.",
+    "schedule.restarts",
+    "schedule.warmup_tokens",
+    "divergence.patience",
     "model.head_size",
     "model.kv_heads",
     "dpo.lora.alpha",
@@ -32,14 +37,24 @@ def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> l
     metrics, ranked = by or _METRICS, []
     *_, main = metrics
     candidates = (run for run in runs if by or not run["rung"])
-    groups = comparable_groups(candidates, lambda run: run["facts"], main)
+
+    def facts_of(run: Document) -> Document:
+        """Ranked by accuracy, runs of several betas are one group."""
+        settings = run["facts"]["settings"]
+        is_by_accuracy = not by and settings.get("dpo.beta") is not None
+        alike = {"settings": settings | {"dpo.beta": 1}} if is_by_accuracy else {}
+        return {**run["facts"], **alike}
+
+    groups = comparable_groups(candidates, facts_of, main)
     groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]
     for number, group in enumerate(groups, 1):
-        apart = {why: 1 for g in groups for why in unlike(group[0]["facts"], g[0]["facts"], main)}
+        apart = {why: 1 for g in groups for why in unlike(facts_of(group[0]), facts_of(g[0]), main)}
         shared = {"group": number, "unlike_other_groups": list(apart)}
-        for place, one in enumerate(_sorted(group, metrics), 1):
+        recipes = _sorted(group, metrics)
+        for place, one in enumerate(recipes, 1):
             run = next(run for run in group if run["id"] == one["ids"][0])
-            edges = list(_edges(run, group, main)) if place == 1 else []
+            is_tied = any(_means(other, metrics) == _means(one, metrics) for other in recipes[1:2])
+            edges = list(_edges(run, group, main)) if place == 1 and not is_tied else []
             ranked.append(one | shared | {"rank": place, "at_edge": edges})
     return ranked
 
@@ -56,19 +71,19 @@ def ranking_text(ranked: Sequence[Document]) -> str:
 
 
 def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
-    best, has_spread = ranked[0], any(len(one["ids"]) > 1 for one in ranked)
+    best, has_spread = ranked[0], any(_seeds_text(one) != "1" for one in ranked)
     metrics = [name for name, value in best.items() if isinstance(value, dict)]
     is_by_loss = metrics == ["eval/loss"]
     if len(ranked) == 1 and not has_spread and (is_one_of_several or is_by_loss):
         return ""
     if has_spread or not is_by_loss:
         rows = [
-            {"rank": str(one["rank"]), "name": one["name"], "seeds": str(len(one["ids"]))}
+            {"rank": str(one["rank"]), "name": one["name"], "seeds": _seeds_text(one)}
             | {name: _shown(one[name]) for name in metrics if name in one}
             for one in ranked
         ]
         text = table(rows) + (
-            "\nMeans over seeds, ± their standard deviation." if has_spread else ""
+            "\nMeans over seeds, ± the standard deviation between seeds." if has_spread else ""
         )
     else:
         among = (
@@ -82,6 +97,11 @@ def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
     )
 
 
+def _seeds_text(recipe: Document) -> str:
+    diverged = f", and {recipe['diverged']} diverged" if recipe["diverged"] else ""
+    return f"{len(recipe['ids'])}{diverged}"
+
+
 def _has_a_result(run: Document, metric: str) -> bool:
     return run["state"] == "done" and run["final"].get(metric) is not None
 
@@ -90,30 +110,58 @@ def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Docu
     recipes: dict[str, dict[str, Document]] = {}
     for run in (run for run in group if _has_a_result(run, list(metrics)[-1])):
         recipes.setdefault(run["recipe"], {}).setdefault(run["id"], run)
-    signs = {name: -1 if highest else 1 for name, highest in metrics.items()}
-    return sorted(
-        (_over_seeds(list(seeds.values()), metrics) for seeds in recipes.values()),
-        key=lambda one: [sign * one.get(name, {"mean": 0})["mean"] for name, sign in signs.items()],
+    diverged = {run["id"]: run["recipe"] for run in group if run["state"] == "diverged"}
+    found = (
+        _over_seeds(list(seeds.values()), metrics)
+        | {"diverged": [*diverged.values()].count(recipe)}
+        for recipe, seeds in recipes.items()
     )
+    # A mean over the seeds that survived would flatter a recipe that diverges.
+    return sorted(found, key=lambda one: (one["diverged"] > 0, _means(one, metrics)))
+
+
+def _means(recipe: Document, metrics: Mapping[str, bool]) -> list[float]:
+    """Signed, so that the lowest is the best."""
+    means = {name: recipe.get(name, {"mean": 0})["mean"] for name in metrics}
+    return [-means[name] if is_high_good else means[name] for name, is_high_good in metrics.items()]
 
 
 def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[Document]:
-    """The swept numbers in which no run went further. One that diverged has been tried too."""
+    """Yield the swept numbers in which no run went further, with all else as in the best.
+
+    A run that diverged or has yet to finish has been tried too.
+    """
     ours = best["facts"]["settings"]
-    tried: dict[str, list[float]] = {}
-    for run in (run for run in group if _has_a_result(run, metric) or run["state"] == "diverged"):
+    tried: dict[str, list[float | None]] = {}
+    swept: set[str] = set()
+    for run in group:
         if _start(run) != _start(best):  # Another stage of a pipeline is no part of its sweep.
             continue
         theirs = run["facts"]["settings"]
-        moved = [p for p in ours if ours[p] != theirs.get(p) and not p.endswith(".seed")]
-        moved = [path for path in moved if not path.startswith(_DERIVED)] or moved
-        for path in moved:
-            if all(type(one) in (int, float) for one in (ours[path], theirs.get(path))):
-                tried.setdefault(path, []).append(theirs[path])
-    for path, others in tried.items():
-        if ours[path] > max(others) or 0 < ours[path] < min(others):
-            end = "highest" if ours[path] > max(others) else "lowest"
+        moved = [
+            p for p in ours | theirs if ours.get(p) != theirs.get(p) and not p.endswith("seed")
+        ]
+        path, *others = [path for path in moved if not path.startswith(_DERIVED)] or moved or [""]
+        is_number = type(ours.get(path)) in (int, float)
+        if is_number and not others and type(theirs.get(path)) in (int, float, type(None)):
+            tried.setdefault(path, []).append(theirs.get(path))
+            swept |= {path} if _has_a_result(run, metric) or run["state"] == "diverged" else set()
+    for path in (path for path in tried if path in swept):
+        values = [value for value in tried[path] if value is not None] or [ours[path]]
+        end = (
+            "highest" if ours[path] > max(values) else "lowest" if ours[path] < min(values) else ""
+        )
+        # A run without the setting, such as one with no clipping, may lie beyond either end.
+        if end and None not in tried[path] and _can_go_beyond(path, ours[path], end):
             yield {"setting": path, "value": ours[path], "end": end}
+
+
+def _can_go_beyond(path: str, value: float, end: str) -> bool:
+    try:
+        bounds = Run.kind_at(path).bounds
+    except InputError:  # A setting of another harness.
+        bounds = Range()
+    return value != bounds.at_most if end == "highest" else value not in (0, bounds.at_least)
 
 
 def _start(run: Document) -> list[str | None]:

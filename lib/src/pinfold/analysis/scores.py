@@ -16,6 +16,10 @@ _HEADLINES = {
     "tasks": ("accuracy",),
 }
 """Of the other kinds, every metric is one."""
+WHAT_VARIES = (
+    "± is a standard error. It and each interval cover only the choice of rows, and not how "
+    "training varies from seed to seed."
+)
 
 
 @dataclass
@@ -51,7 +55,9 @@ def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
         models.setdefault(one.model, Scored(one.name)).evaluations.append(one)
     names = [model.name for model in models.values()]
     for digest, model in models.items():
-        model.name += f" ({digest[:6]})" * (names.count(model.name) > 1)
+        # The id of its run, if it has one, is what the table of runs shows.
+        need = model.evaluations[0].record.get("needs", {}).get("model")
+        model.name += f" ({(need['id'] if need else digest)[:6]})" * (names.count(model.name) > 1)
     return list(models.values())
 
 
@@ -59,7 +65,7 @@ def describe_scores(models: Sequence[Scored]) -> list[Document]:
     return [
         {"model": model.name, "metric": name}
         | {key: one[key] for key in ("value", "stderr", "count", "measure")}
-        | {"is_headline": is_headline(name, one)}
+        | {"is_headline": is_headline(name, one), "varies": "rows"}
         for model in models
         for (name, _), (_, one) in model.metrics.items()
     ]
@@ -116,6 +122,7 @@ def compare(model: Scored, other: Scored) -> Iterator[Document]:
                 "difference": found.value,
                 "stderr": found.stderr,
                 "interval": found.interval,
+                "varies": "rows",
                 "count": found.count,
             }
 
@@ -145,10 +152,10 @@ def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) 
                     "rows": f"{one['count']:,}",
                     "against": pair.get("against", ""),
                     "difference": f"{pair['difference']:+.4f}" if pair else "",
-                    "95% interval": interval_text(pair),
+                    "95% interval over rows": interval_text(pair),
                 }
             )
-    legend = ["± is a standard error." + " Differences are paired by row." * bool(comparisons)]
+    legend = [WHAT_VARIES + " Differences are paired by row." * bool(comparisons)]
     if any(row["model"].endswith("]") for row in rows):
         legend.append("Scores with other numbers in [ ] are of other rows, settings or tokens.")
     return "\n".join([table(rows), *legend, *notes_on(models)] if rows else notes_on(models))

@@ -10,6 +10,7 @@ from pinfold.store.documents import Document
 from pinfold.store.metrics import read_metrics
 from pinfold.store.runs import NodeFolder
 
+_WHAT_VARIES = "± is the standard deviation between the timed steps of one run."
 _WARMUP_SHARE = 0.25
 
 
@@ -97,7 +98,7 @@ def speed_tables(runs: Sequence[Document]) -> str:
         }
         for run in timed
     ]
-    return "\n\n".join(filter(None, [table(speeds), table(details)]))
+    return "\n\n".join(filter(None, [table(speeds), table(details), _WHAT_VARIES if timed else ""]))
 
 
 def probe_table(ranked: Sequence[Document]) -> str:
@@ -114,4 +115,4 @@ def probe_table(ranked: Sequence[Document]) -> str:
         }
         for place, run in enumerate(ranked, 1)
     ]
-    return table(rows)
+    return f"{table(rows)}\n{_WHAT_VARIES}" if rows else ""

@@ -16,13 +16,14 @@ def table(rows: Sequence[Mapping[str, str]], align_numbers: bool = True) -> str:
     for name in names:
         cells = [printable(row.get(name, "")) for row in rows]
         if any(cells):
-            width = max(map(len, [name, *cells]))
+            cells.insert(0, printable(name))
+            width = max(map(len, cells))
             numeric = (
                 align_numbers
                 and name not in ("id", "pin")
-                and all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+                and all(_NUMBER.fullmatch(cell) for cell in cells[1:] if cell)
             )
-            columns.append([c.rjust(width) if numeric else c.ljust(width) for c in [name, *cells]])
+            columns.append([c.rjust(width) if numeric else c.ljust(width) for c in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 

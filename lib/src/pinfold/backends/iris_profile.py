@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from pinfold.spec.base import Spec
 from pinfold.spec.cluster import Cluster, check_client_version
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Positive
+from pinfold.spec.paths import check_path
 
 
 class Iris(Spec):

@@ -120,7 +120,11 @@ class LocalWorker:
 
     def __init__(self, job: Job, is_on_standby: bool = False) -> None:
         self.job = job
-        self._variables = {HOST_VARIABLE: "127.0.0.1", STANDBY_VARIABLE: "1" * is_on_standby}
+        self._variables = {
+            HOST_VARIABLE: "127.0.0.1",
+            STANDBY_VARIABLE: "1" * is_on_standby,
+            "PYTHONHASHSEED": "0",  # Else the worker starts itself again to set it.
+        }
         self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
         self._ranks = [self._start(job, rank) for rank in range(job.placement.nodes)]
 

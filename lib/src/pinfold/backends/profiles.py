@@ -13,11 +13,11 @@ from pinfold.project.project import parse_toml, read_text, shipped_profiles
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Job, Placement
+from pinfold.spec.paths import is_url
 from pinfold.spec.run import Run
-from pinfold.spec.secrets import is_secret_name
+from pinfold.spec.secrets import is_secret_name, password_in
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
@@ -104,7 +104,18 @@ def secrets_for(cluster: Cluster, node: Run | Artifact, store: Store) -> tuple[s
         if not cluster.sees_local_files:
             _take_up_hub_login()
     implied += ["WANDB_API_KEY"] if _uses_wandb(node) else []
+    implied += declared_secrets(cluster, node)
     return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))
+
+
+def declared_secrets(cluster: Cluster, node: Run | Artifact) -> list[str]:
+    """Return the names of the secrets among the variables that a node's functions declare."""
+    return [
+        name
+        for section in node.declarations.values()
+        for name in section.env or ()
+        if name in cluster.secrets or is_secret_name(name) or password_in(os.environ.get(name, ""))
+    ]
 
 
 def _take_up_hub_login() -> None:

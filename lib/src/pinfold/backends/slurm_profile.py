@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pinfold.spec.artifact import Resources
 from pinfold.spec.base import Spec
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.kinds import Range
+from pinfold.spec.paths import is_url
 
 _WORD = re.compile(r"[\w.,:+=/@&|*()\[\]-]+", re.ASCII)
 """What can stand on an #SBATCH line and mean only itself."""

@@ -15,6 +15,7 @@ from pinfold.analysis.progress import CLEAR
 from pinfold.backends import close_backends
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.spec.secrets import redact, secret_values
+from pinfold.spec.terminal import escape_controls
 
 INTERRUPTED = 130
 
@@ -41,7 +42,11 @@ class _Messages(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
         # In a terminal, live progress lines may be standing where this message goes.
         clear = CLEAR if self.stream.isatty() else ""
-        return clear + redact(record.getMessage(), secret_values())
+        return clear + _shown(record.getMessage())
+
+
+def _shown(text: str) -> str:
+    return escape_controls(redact(text, secret_values()))
 
 
 def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
@@ -62,7 +67,7 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
         log.error("error: %s", result.data["error"])
     finally:
         close_backends()
-    text = json.dumps(result.data, indent=1) if as_json else result.text
+    text = json.dumps(result.data, indent=1) if as_json else _shown(result.text)
     for stream, last_words in (
         (sys.stderr, CLEAR * sys.stderr.isatty()),
         (sys.stdout, text and text + "\n"),

@@ -15,11 +15,12 @@ import re
 from pathlib import Path
 
 from pinfold.analysis import scores
+from pinfold.analysis.evaluations import require_comparable, require_one_ladder
 from pinfold.analysis.ladders import compare, comparison_text
 from pinfold.cli.command import Result
-from pinfold.cli.fit import require_comparable, require_one_ladder, store_rows
-from pinfold.spec.data import is_url
+from pinfold.cli.fit import store_rows
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import is_url
 from pinfold.store.runs import ARTIFACTS, RUN_ID, Store
 from pinfold.store.scores import Evaluation
 

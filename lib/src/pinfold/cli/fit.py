@@ -13,8 +13,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pinfold.analysis.comparable import unlike
-from pinfold.analysis.evaluations import finished_periods
+from pinfold.analysis.evaluations import finished_periods, require_comparable, require_one_ladder
 from pinfold.analysis.ladders import left_out_text
 from pinfold.analysis.plots import check_plot_file, plot_law
 from pinfold.analysis.tables import rounded, table
@@ -69,6 +68,7 @@ def run(options: argparse.Namespace) -> Result:
     largest = law.FLOPS_PER_PARAMETER_AND_TOKEN * max(p.params * p.tokens for p in points)
     data = {
         **fit.law._asdict(),
+        "varies": "points",
         "intervals": {name: fit.interval(operator.attrgetter(name)) for name in fit.law._fields},
         "points": len(points),
         "prediction": _prediction(fit, params, tokens or _CHINCHILLA_RATIO * params),
@@ -107,38 +107,6 @@ def store_rows(url: str) -> list[Document]:
         row["facts"] = facts(record) | {"scored": index.measures(*at, row["step"])}
         row[PLACE] = f"{row['name']}, step {row['step']}"
     return rows
-
-
-def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
-    for column in ("experiment", "scale", "ladder"):
-        if len(values := sorted({row[column] or "" for row in rows})) > 1:
-            choices = " or ".join(hint.format(column=column, value=value) for value in values)
-            raise InputError(f"These runs are of more than one {column}. Choose with {choices}.")
-    recipes = {row["params"]: row for row in rows if row["ladder"]}
-    for row in rows:
-        if (other := recipes.get(row["params"], row))["recipe"] != row["recipe"]:
-            raise InputError(
-                f"{row['name']} was trained in more than one way; `pinfold diff {row['id']} "
-                f"{other['id']}` says how. Leave one out with --where recipe!={row['recipe']} or "
-                f"--where recipe!={other['recipe']}. --suffix keeps an idea's runs apart."
-            )
-
-
-def require_comparable(rows: Sequence[Document], metric: str) -> None:
-    """Of rows from a store, whose `facts` say what each was measured on."""
-    scored = "eval/loss" if metric == "loss" else metric
-    for row in (row for row in rows if scored != "eval/loss" and scored not in row):
-        if any(scored in other for other in rows):
-            raise InputError(
-                f"{row['name']} has no {scored} at step {row['step']}. Score that too, as "
-                "`launch.py evaluate --all-steps` does, or leave it out with --where."
-            )
-    for row in rows:
-        if apart := unlike(rows[0]["facts"], row["facts"], scored):
-            raise InputError(
-                f"{rows[0]['name']} and {row['name']} differ in {' and '.join(apart)}, so their "
-                f"{scored} cannot be compared. Choose among the runs with --where."
-            )
 
 
 def _prediction(fit: "Fit", params: float, tokens: float) -> Document:
@@ -181,5 +149,7 @@ def _text(data: Document, names: Sequence[str]) -> str:
             f"{loss_at(data['prediction'])}.\n"
             f"{data['budget']['flops']:.3g} FLOPs go furthest with {loss_at(data['budget'])}.",
             left_out_text(data["left_out"]),
+            "Each range covers the scatter of these points about the law, and not whether the law "
+            "holds beyond them.",
         ]
     )

@@ -6,6 +6,7 @@ from pinfold.analysis.inspection import CLOSING, OPENING, inspect_splits, inspec
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
 from pinfold.data import cached
+from pinfold.data.inputs import with_local_inputs
 from pinfold.graph.tokenizing import is_ready, token_cache
 from pinfold.objectives import objective_of
 from pinfold.preflight.checks import missing_inputs
@@ -29,7 +30,8 @@ def inspect(selection: Selection) -> Result:
         else:
             cache = dataclasses.replace(cache, home=None)
         data = objective_of(plan.run, cache).prepare(plan.inputs)
-        splits = inspect_splits(plan.run, data, selection.options["rows"] or _USUAL_ROWS)
+        run = with_local_inputs(plan.run)
+        splits = inspect_splits(run, data, selection.options["rows"] or _USUAL_ROWS)
         described: Document = selection.describe(plan) | {"splits": splits}
         runs.append(described)
         shown.setdefault(inspection_text(splits), []).append(plan.run.label)

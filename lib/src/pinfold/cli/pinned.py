@@ -28,9 +28,9 @@ from pinfold.project.packages.accelerators import accelerator_here, require_lock
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.project import monorepo_root
 from pinfold.project.tools import run_program
-from pinfold.spec.data import is_url, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job, RunJob
+from pinfold.spec.paths import is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document

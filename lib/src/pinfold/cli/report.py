@@ -27,7 +27,7 @@ from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Store
-from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
+from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
 
 _ENDINGS = (".html", ".csv", ".md", *plots.SUFFIXES)
 
@@ -58,7 +58,10 @@ def run(options: argparse.Namespace) -> Result:
             choices = list_choices(pattern, dict.fromkeys(one.name for one in runs[:50]))
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
     runs = [one for one in runs if any(_matches(one, p) for p in options.only or ["*"])]
-    evaluations = _of_runs(evaluations, runs) if options.only else evaluations
+    evaluations = without_superseded(_of_runs(evaluations, runs) if options.only else evaluations)
+    # The latest of each name come first, and so are what the others are compared with.
+    latest = {one.name: one.model for one in evaluations}
+    evaluations.sort(key=lambda one: one.model != latest[one.name])
     return _write(file, ", ".join(options.stores), runs, artifacts, evaluations)
 
 
@@ -79,8 +82,22 @@ def launcher_verb(selection: Selection) -> Result:
         == (site.project.name, site.scale)
     ]
     own = evaluations_among(plans)
+    # A model's folder may have been rewritten since, or its node made again.
+    latest = {one.name: one.model for one in (*published, *own)}
+    published = [one for one in published if one.model == latest[one.name]]
     # First for the models' order and names, and again so that no other replaces their sets.
     evaluations = [*own, *published, *_of_runs(stored, runs), *own]
+    # An earlier form of one of these nodes does not stand in for it, even until it has been made.
+    ids = {plan.node.name: plan.id for plan in picked.values()}
+    evaluations = without_superseded(
+        [
+            one
+            for one in evaluations
+            if one.record.get("experiment") != site.project.name
+            or ids.get(one.record["name"], one.record["id"]) == one.record["id"]
+            or any(one.record["id"] == mine.record["id"] for mine in own)
+        ]
+    )
     runs = with_evaluations(runs, evaluations)
     if not (runs or artifacts or evaluations):
         raise InputError(

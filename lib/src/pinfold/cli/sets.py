@@ -9,9 +9,10 @@ from typing import Any
 from pinfold.cli.options import Options
 from pinfold.data.files import reading
 from pinfold.spec.artifact import is_high_good
-from pinfold.spec.data import Source, is_url
+from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.evaluation import Answers, Benchmark, Choices, Samples
+from pinfold.spec.paths import is_url
 from pinfold.spec.sampling import Sampling
 
 _GOES_WITH = {

@@ -15,9 +15,10 @@ from pathlib import Path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.data.staging import Stager
-from pinfold.spec.data import Source, check_path
+from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Kind, Range
+from pinfold.spec.paths import check_path
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.runs import Store
 

@@ -1,6 +1,7 @@
 """The verbs that work on nodes from the outside: `status`, `logs` and `stop`."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Mapping
 
@@ -15,6 +16,7 @@ from pinfold.graph.plans import AnyPlan, Choice, Waiting, Workable, workable_amo
 from pinfold.graph.results import Results, other_nodes, ranked_by, with_scores
 from pinfold.graph.stopping import stop_nodes
 from pinfold.spec.errors import InputError
+from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
 
 
@@ -65,10 +67,11 @@ def logs(selection: Selected) -> Result:
             nodes.append({"log": "".join(pieces)} | selection.describe(plan))
             continue
         if len(picked) > 1:
-            print(f"==> {plan.node.label} <==")
+            print(escape_controls(f"==> {plan.node.label} <=="))
         with contextlib.suppress(BrokenPipeError):
             for piece in pieces:
-                print(piece, end="", flush=True)
+                # A progress bar redraws its line after a carriage return.
+                print(escape_controls(re.sub(r"\r\n?", "\n", piece)), end="", flush=True)
     return Result("", Results(nodes, "").to_dict())
 
 

@@ -40,6 +40,9 @@ class Conversation:
 
 class ConversationEncoder(ChatEncoder):
     def encode(self, record: Record, only_last: bool) -> Question | str:
+        # `Sample` marks a reply that ran into its limit. It would teach the model to stop there.
+        if record.fields.get("stopped") is False:
+            return "cut_off"
         chat = read_conversation(record)
         turns, losses = chat.turns, list(chat.losses)
         replies = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]

@@ -17,8 +17,9 @@ from pinfold.data.formats import KNOWN, format_of
 from pinfold.data.manifest import NAME as MANIFEST
 from pinfold.data.manifest import Manifest
 from pinfold.data.strays import refuse_copies, refuse_strays
-from pinfold.spec.data import Source, has_revision
+from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.spec.paths import has_revision
 from pinfold.store.cache import cache_folder, remembered, remembered_table
 from pinfold.store.documents import digest
 from pinfold.store.location import Location, Stat, local_stat, remote_stat, stat_of

@@ -7,12 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from pinfold.data.files import require_unchanged
-from pinfold.data.questions import Question, Questions, store_questions
+from pinfold.data.questions import Question, Questions, count_unknown, store_questions
 from pinfold.data.records import Record, read_records
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
+_BIASED_DROPS = {
+    "too_long": " Raise train.seq_len.",
+    "with_special_tokens": " Leave special tokens to the template.",
+    "cut_off": " Raise the max_tokens that they were sampled with.",
+}
+"""The reasons for dropping a row that leave the rest unlike the whole, each with its fix."""
 Encode = Callable[[Record], Question | str]
 
 
@@ -28,22 +34,35 @@ def read_split(
     source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
 
     def make() -> Iterator[Question | str]:
-        encode = encoder(tokenizer)
+        encode, unknown, tokens = encoder(tokenizer), 0, 0
         for record in read_records(source, split):
-            yield _fitted(encode(record), record, run, settings[0])
+            found = _fitted(encode(record), record, run, settings[0])
+            if isinstance(found, Question):
+                unknown += count_unknown(found.options, tokenizer)
+                tokens += sum(len(option.tokens) for option in found.options)
+            yield found
+        if unknown > run.data.max_unknown * tokens:
+            raise InputError(
+                f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
+                f"{unknown / tokens:.1%} of the tokens are unknown to it. Set data.tokenizer to "
+                "the right one, or raise data.max_unknown."
+            )
         require_unchanged(source, digests[split])
 
     libraries = list(map(importlib.metadata.version, ("tokenizers", "jinja2")))
-    values = [run.data.chat_template, run.train.seq_len, source.ignore, *map(run.get, settings)]
+    values = [run.data.chat_template, run.train.seq_len, source.ignore, run.data.max_unknown]
+    values += map(run.get, settings)
     found = store_questions([noun, digests[split], tokenizer.sha256, values, libraries], make)
+    why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())
+    fix = "".join(text for what, text in _BIASED_DROPS.items() if what in found.counts)
     if not found.rows:
-        why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())
-        fixes = {
-            "too_long": " Raise train.seq_len.",
-            "with_special_tokens": " Leave special tokens to the template.",
-        }
-        fix = "".join(text for what, text in fixes.items() if what in found.counts)
         raise InputError(f"data.{split} ({source.path}) has no {noun} to use: {why}.{fix}")
+    share = sum(found.counts.get(what, 0) for what in _BIASED_DROPS) / found.counts["read"]
+    if share > run.data.max_dropped:
+        raise InputError(
+            f"data.{split} ({source.path}) would lose {share:.0%} of its {noun}s: {why}.{fix} To "
+            "train on the rest, raise data.max_dropped."
+        )
     return found
 
 

@@ -1,19 +1,27 @@
 """A file or folder that the experiment's own code reads: its digest, and a copy for a worker."""
 
+import atexit
 import contextlib
 import functools
 import json
+import os
 import posixpath
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.data.files import DataFile, find_all, reading
-from pinfold.spec.data import has_revision
+from pinfold.guard import landlock
+from pinfold.guard.policy import with_link_targets
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.paths import has_revision, is_url, why_missing
+from pinfold.spec.run import Run
+from pinfold.store.cache import remembered
 from pinfold.store.documents import Document, digest
-from pinfold.store.location import Location
+from pinfold.store.location import Location, local_stat
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
-from pinfold.store.outputs import StoredPath, is_litter, vouched_hashes
+from pinfold.store.outputs import StoredPath, is_litter, sha256_of, vouched_hashes
 from pinfold.store.runs import Store
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -121,16 +129,45 @@ def restore_source(store: Store, files: Mapping[str, str], folder: Path) -> Path
 
 
 def is_linked(path: str) -> bool:
-    """Whether a worker reads it where it lies, since it is local and too large to copy."""
-    return bool(Location.parse(path).local) and Input(path).size > MAX_STORED_DATA_BYTES
+    """Whether a worker reads it where it lies: it is local, large, and safe from being written."""
+    if not Location.parse(path).local or (one := Input(path)).size <= MAX_STORED_DATA_BYTES:
+        return False
+    files = (file.location.path for file in one.files.values())
+    return landlock.stops_all_writes() or not any(os.access(file, os.W_OK) for file in files)
 
 
 def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Path) -> Path:
-    """A local path with the input, whose files can be moved or deleted without harm."""
+    """Return a local path with just the input's files, as copies or as links."""
     if stored is not None:
         return restore(store, stored, folder)
     one = Input(path)
     return one.copy_to(folder / ("file" if one.is_file else "folder"), is_linked(path))
+
+
+def with_local_inputs(run: Run) -> Run:
+    """Return the run with its remote inputs downloaded, for code that the launcher tries."""
+    inputs = run.declared_inputs.items()
+    remote = {setting: path for setting, path in inputs if is_url(path) and not why_missing(path)}
+    return run.override({setting: _downloaded(path) for setting, path in remote.items()})
+
+
+@functools.cache
+def _downloaded(path: str) -> str:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="pinfold-"), True)
+    return str(Input(path).copy_to(Path(folder, "input"), as_links=False))
+
+
+def readable_with(path: str) -> list[str]:
+    """Return all that must be readable for a local file or folder to be read.
+
+    That includes the base of an adapter, if it is in a store: the adapter's digest names that node.
+    """
+    bases = []
+    for config in (Path(path, _ADAPTER_CONFIG), Path(path, "adapter", _ADAPTER_CONFIG)):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            base = json.loads(config.read_bytes())["base_model_name_or_path"]
+            bases += [base] if StoredPath.parse(base) and not is_url(base) else []
+    return [path, *(found for one in (path, *bases) for found in with_link_targets(one))]
 
 
 def require_digest(name: str, origin: str, copy: Path | None, expected: str) -> None:
@@ -140,3 +177,9 @@ def require_digest(name: str, origin: str, copy: Path | None, expected: str) -> 
             f"The input {name} is not what its id was taken from: {origin} has changed. "
             "Launch again once it is whole."
         )
+
+
+def program_digest(path: str) -> str:
+    """Return the SHA-256 of a program's file."""
+    real = Path(path).resolve()
+    return remembered([str(real), *local_stat(real)], lambda: sha256_of(Location.parse(real)))

@@ -7,8 +7,9 @@ from typing import Any
 
 from pinfold.data.files import DataFile, digest_of_files, hashed_files
 from pinfold.data.formats import split_name
-from pinfold.spec.data import Source, has_revision
+from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 

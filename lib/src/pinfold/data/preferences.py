@@ -23,9 +23,22 @@ def prepare_pairs(run: Run, dpo: Dpo, digests: Mapping[str, str]) -> dict[str, Q
         _, firsts = np.unique(validation.column("prompt"), return_index=True)
         validation = validation.only(np.sort(firsts), "repeated_prompt")
     require_apart(run, train, validation, "pair")
+    if dpo.holdout and not run.data.allow_overlap:
+        validation = _with_new_prompts(run, validation, train)
     if run.data.validation:
         _check_declared(run, "validation", validation)
     return {"train": train, "validation": validation}
+
+
+def _with_new_prompts(run: Run, held_out: Questions, train: Questions) -> Questions:
+    """Several pairs of one prompt share their replies, so memorizing would pass for accuracy."""
+    is_new = ~np.isin(held_out.column("prompt"), train.column("prompt"))
+    if not is_new.any():
+        raise InputError(
+            f"Every pair that dpo.holdout takes from {run.data.train.path} has a prompt that is "
+            "also trained on. Give data.validation other prompts, or set data.allow_overlap=true."
+        )
+    return held_out if is_new.all() else held_out.only(is_new, "prompt_trained_on")
 
 
 def training_pairs(run: Run, dpo: Dpo, digests: Mapping[str, str]) -> Questions:

@@ -11,9 +11,9 @@ from typing import Any
 from pinfold.data import hub, trials
 from pinfold.data.files import DataFile, find_all, reading
 from pinfold.data.tensors import Tensors
-from pinfold.spec.data import check_path, has_revision, why_missing
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import RopeScaling, Transformer
+from pinfold.spec.paths import check_path, has_revision, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_at, export_faults
 from pinfold.store.documents import digest

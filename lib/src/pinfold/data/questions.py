@@ -122,16 +122,16 @@ def wins(scores: Any, answer: int) -> int:
     return int(scores[answer] > np.delete(scores, answer).max())
 
 
-def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]:
-    """A note, if there are any."""
+def count_unknown(options: Sequence[Option], tokenizer: Tokenizer) -> int:
     unknown = tokenizer.special_id("unk")
     if unknown in (None, tokenizer.eos_id, tokenizer.special_id("bos")):
-        return []
-    return (
-        ["the tokenizer does not know some text"]
-        if any(unknown in o.tokens for o in options)
-        else []
-    )
+        return 0
+    return sum(int((option.tokens == unknown).sum()) for option in options)
+
+
+def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]:
+    """A note, if there are any."""
+    return ["the tokenizer does not know some text"] if count_unknown(options, tokenizer) else []
 
 
 def _hash(numbers: NDArray[np.int32]) -> bytes:

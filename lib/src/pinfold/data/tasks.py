@@ -21,6 +21,7 @@ MAX_CHOICES = 26
 _QUESTIONS = ("question", "query", "context", "ctx", "prompt")
 _CHOICES = ("choices", "options", "endings")
 _ANSWERS = ("answer", "label", "gold", "answerkey")
+LOSES_ITS_START = "the question loses its start"
 
 
 class Asked(NamedTuple):
@@ -69,7 +70,7 @@ def encode_question(
     options = [
         Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
     ]
-    cuts = [f"the question loses its start, to fit in {setting}"] if cut else []
+    cuts = [f"{LOSES_ITS_START}, to fit in {setting}"] if cut else []
     return Question(options, answer, losses + cuts + unknown_tokens(options, tokenizer))
 
 

@@ -13,8 +13,9 @@ from typing import Any
 
 from pinfold.data.files import reading
 from pinfold.data.hub import small_files
-from pinfold.spec.data import Data, has_revision, why_missing
+from pinfold.spec.data import Data
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision, why_missing
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 

@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import random
+import threading
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +15,12 @@ from numpy.typing import NDArray
 from pinfold.data.rows import PADDING_SEGMENT, Row
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.loading import with_options
+from pinfold.spec.loading import load_function
 from pinfold.spec.run import Run
 
 _STREAM = 0x726F77
 """Keeps these draws apart from the epochs' orders, which have the same seed."""
+_GLOBAL_GENERATORS = threading.Lock()
 
 
 @dataclass
@@ -51,9 +55,12 @@ class RowTransform:
         padded, step = run.train.count_padding, place // run.train.batch_size + 1
         weights = np.roll(row.loss_weights(padded), 1)
         given = TrainingRow(row.tokens, weights, row.segments, step, self._backend)
-        returned = self._function(
-            given, np.random.default_rng([run.data.seed or 0, _STREAM, place])
-        )
+        function, seed = self._function, [run.data.seed or 0, _STREAM, place]
+        # Else a draw from a global generator would depend on where the run was resumed.
+        with _GLOBAL_GENERATORS:
+            random.seed(str(seed))
+            np.random.seed(zlib.crc32(str(seed).encode()))
+            returned = function(given, np.random.default_rng(seed))
         if returned is not None and not isinstance(returned, TrainingRow):
             raise self._error(f"returned {brief(returned)}. Change the row, and return nothing")
         changed = self._checked(returned or given)
@@ -81,7 +88,7 @@ class RowTransform:
 
     @functools.cached_property
     def _function(self) -> Callable[..., object]:
-        return with_options(self._run.calls["data.transform"])
+        return load_function(self._run.calls["data.transform"])
 
     @functools.cached_property
     def _backend(self) -> Any:

@@ -4,17 +4,24 @@ import hashlib
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from pinfold.data.inputs import Input, readable_with, with_local_inputs
+from pinfold.guard import guarding
+from pinfold.guard.policy import POLICY_VARIABLE, Policy
 from pinfold.machine import installed_versions
-from pinfold.spec.components import TRAITS, module_of
+from pinfold.spec.components import TRAITS, is_built_in, module_of
+from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import Transformer
+from pinfold.spec.paths import is_url, why_missing
 from pinfold.spec.run import Run
-from pinfold.store.cache import remembered_document
+from pinfold.store.cache import cache_folder, remembered_document
 from pinfold.store.documents import Document
 
 _HARNESS = Path(__file__).parents[1]
@@ -24,6 +31,13 @@ _ON_THE_CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLI
 
 def has_transformers() -> bool:
     return {"torch", "transformers", "peft"} <= installed_versions().keys()
+
+
+def lacks_inputs(run: Run, *sections: str) -> bool:
+    """Whether a function in these sections cannot be tried yet, since an input is to be made."""
+    prefixes = tuple(f"{section}." for section in sections)
+    inputs = run.declared_inputs.items()
+    return any(why_missing(path) for setting, path in inputs if setting.startswith(prefixes))
 
 
 def of_config(config: Document, path: str) -> Document:
@@ -58,44 +72,90 @@ def of_optimizer(run: Run) -> Document:
 
 
 def check_schedule(run: Run) -> None:
-    asked = {"schedule": run.schedule.to_dict(), "steps": run.train.total_steps}
-    _ask("pinfold.engines.trial:try_schedule", asked, "The schedule", run.schedule.function)
+    def ask() -> Document:
+        local = with_local_inputs(run)
+        asked = {"schedule": local.schedule.to_dict(), "steps": run.train.total_steps}
+        return _in_another_process(
+            "pinfold.engines.trial:try_schedule", asked, "The schedule", local
+        )
+
+    _remembered(["schedule", run.schedule.to_dict(), run.train.total_steps], run, ask)
 
 
 def _of_run(run: Run, question: str, component: str, deciding: str) -> Document:
-    settings = [repr(run.get(path)) for path in deciding.split()]
-    asked = {"question": question, "run": run.to_dict()}
-    return _ask(run.traits.trial, asked, f"The {question} {component}", component, settings)
-
-
-def _ask(
-    trial: str, asked: Document, subject: str, component: str | None = None, key: object = None
-) -> Document:
-    """`key` stands for what is asked, if not all of that decides the answer."""
-    found = importlib.util.find_spec(module_of(component)) if component else None
-    folder = Path(found.origin).parent if found and found.origin else None
-    own = [file for file in folder.glob("*.py") if file.name != "launch.py"] if folder else []
-    ours = [file for pattern in _DECIDING_CODE for file in _HARNESS.glob(pattern)]
-
     def ask() -> Document:
+        local = with_local_inputs(run)
+        asked = {"question": question, "run": local.to_dict()}
+        return _in_another_process(run.traits.trial, asked, f"The {question} {component}", local)
+
+    # Inputs count by their content, wherever they lie.
+    sections = (run.get(path) for path in deciding.split())
+    plain = [one.replace(inputs=None) if isinstance(one, Declarations) else one for one in sections]
+    return _remembered([run.traits.trial, question, list(map(repr, plain))], run, ask)
+
+
+def _ask(trial: str, asked: Document, subject: str) -> Document:
+    return _remembered([trial, asked], None, lambda: _in_another_process(trial, asked, subject))
+
+
+def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Document:
+    """Return an earlier answer, unless the code or anything that it declares has changed."""
+    ours = [file for pattern in _DECIDING_CODE for file in _HARNESS.glob(pattern)]
+    declared: list[object] = []
+    for prefix, section in run.declarations.items() if run else ():
+        if prefix != "data.transform.":  # No trial calls it.
+            paths = (section.inputs or {}).items()
+            declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
+            declared += [[name, os.environ.get(name)] for name in section.env or ()]
+    code = _content_of([*ours, *_modules_of(run)])
+    return remembered_document([key, declared, code, installed_versions()], ask)
+
+
+def _modules_of(run: Run | None) -> list[Path]:
+    own = [one for one in run.components if not is_built_in(one)] if run else []
+    found = importlib.util.find_spec(module_of(own[0])) if own else None
+    files = Path(found.origin).parent.glob("*.py") if found and found.origin else ()
+    return [file for file in files if file.name != "launch.py"]
+
+
+def _in_another_process(
+    trial: str, asked: Document, subject: str, run: Run | None = None
+) -> Document:
+    # One trial may ask for another, which guards itself.
+    variables = {name: value for name, value in os.environ.items() if name != POLICY_VARIABLE}
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        command = [sys.executable, "-P", "-m", "pinfold.engines.trial", trial]
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "pinfold.engines.trial", trial, *filter(None, [folder])],
+            [*command, *([_guard_for(run, Path(scratch)).file] if run else [])],
             input=json.dumps(asked),
-            env=os.environ | _ON_THE_CPU,
+            env=variables | _ON_THE_CPU | {"PYTHONHASHSEED": "0"},
             capture_output=True,
             text=True,
             errors="replace",
             check=False,
         )
-        if done.returncode:
-            why = done.stderr.strip().rpartition("\n")[2] or "Its process was killed."
-            raise InputError(f"{subject} cannot be used. {why}")
-        return dict(json.loads(done.stdout))
+    if done.returncode:
+        why = done.stderr.strip().rpartition("\n")[2] or "Its process was killed."
+        raise InputError(f"{subject} cannot be used. {why}")
+    return dict(json.loads(done.stdout))
 
-    code = _content_of([*ours, *own])
-    return remembered_document(
-        [trial, asked.get("question"), key or asked, code, installed_versions()], ask
+
+def _guard_for(run: Run, scratch: Path) -> Policy:
+    """Guard a trial as a worker is guarded, so that what is undeclared fails before the queue."""
+    (code := scratch / "code").mkdir()
+    for file in _modules_of(run):
+        shutil.copy(file, code)
+    local = (path for path in run.locations.values() if not is_url(path))
+    policy = policy_for(
+        run.declarations.values(),
+        scratch / "guard",
+        code=[f"{code}/"],
+        readable=[found for path in local for found in readable_with(path)],
+        library_caches=[str(cache_folder(kind)) for kind in ("hashes", "inductor", "xla")],
+        shares_process=True,
     )
+    guarding.prepare(policy)
+    return policy
 
 
 def _content_of(files: Iterable[Path]) -> str:

@@ -21,6 +21,7 @@ from pinfold.spec.errors import PinfoldError, describe_error
 Figures = dict[str, Any]
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.03, "float8": 0.15}
 """Of a result's norm. A wrong mask or scale is off by far more."""
+_ENGINES = {"torch": "transformers", "jax": "levanter"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ def _answer(check: str, order: Figures) -> Figures:
         traceback.print_exc()
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and "." not in missing:
-            return {"state": "skipped", "why": f"It needs {missing}."}
+            # A check applies where its engine is installed, whatever else is missing there.
+            has_engine = not framework or importlib.util.find_spec(_ENGINES[framework])
+            return {"state": "not run" if has_engine else "skipped", "why": f"It needs {missing}."}
         is_ours = isinstance(error, PinfoldError)
         return {"state": "failed", "why": str(error) if is_ours else describe_error(error)}
 

@@ -19,6 +19,7 @@ from typing import Any
 from pinfold.machine import gpu_memories, installed_versions
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.secrets import redact, secret_values
+from pinfold.spec.terminal import escape_controls
 
 Json = dict[str, Any]
 CHECKS = {
@@ -46,6 +47,9 @@ CHECKS = {
 """In the order that they matter, since the time may run out."""
 MINUTES = 9.5
 _CHECK_SECONDS = 240.0
+_STATES = ("passed", "failed", "not run", "skipped")
+"""A check is skipped if it does not apply to this machine, and not run if it lacks time or a
+package. Only the first of the two lets the machine pass."""
 _PACKAGES = ("torch", "jax", "transformers", "marin-levanter", "flash-attn-4")
 
 
@@ -99,7 +103,7 @@ def examine(
 def add(report: Json, check: Json, output: Path) -> None:
     report["checks"].append(check)
     states = {one["state"] for one in report["checks"] if one["name"] != "store"}
-    has_failed = any(one["state"] == "failed" for one in report["checks"])
+    has_failed = any(one["state"] in ("failed", "not run") for one in report["checks"])
     # A machine on which nothing could be tried has not been proved.
     report["passed"] = not has_failed and states != {"skipped"}
     speeds = {one["name"]: one.get("tokens_per_second") for one in report["checks"]}
@@ -116,7 +120,7 @@ def as_text(report: Json, output: Path) -> str:
 
     ratios = [f"{n} is {r:.2f} times the plain loop's." for n, r in report["against_plain"].items()]
     states = [one["state"] for one in report["checks"]]
-    counts = ", ".join(f"{states.count(one)} {one}" for one in ("passed", "failed", "skipped"))
+    counts = ", ".join(f"{states.count(one)} {one}" for one in _STATES)
     return "\n".join([*map(line, report["checks"]), "", *ratios, f"{counts}. {output} has it all."])
 
 
@@ -128,7 +132,7 @@ def _figures(check: Json) -> Iterator[str]:
 
 def _run(name: str, given: Json, seconds_left: float) -> Json:
     if seconds_left <= 0:
-        return {"state": "skipped", "why": "The time had run out. Raise --minutes, or use --only."}
+        return {"state": "not run", "why": "The time had run out. Raise --minutes, or use --only."}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer.json")
         order = json.dumps(given | {"framework": name.rpartition(".")[0], "scratch": scratch})
@@ -180,9 +184,9 @@ def main() -> int:
         names, output = chosen(options), Path(options.output)
         report = examine(output, names, options.store, options.minutes, None)
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(escape_controls(f"error: {error}"), file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
-    print(as_text(report, output))
+    print(escape_controls(as_text(report, output)))
     return int(not report["passed"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.loading import with_options
+from pinfold.spec.loading import load_function
 from pinfold.spec.run import Run
 
 TERM = "loss_term"
@@ -45,7 +45,7 @@ class PairOutputs:
 class Terms:
     def __init__(self, run: Run) -> None:
         self._name = run.get("loss.function")
-        self._function = with_options(run.calls["loss"]) if run.loss else lambda _: {}
+        self._function = load_function(run.calls["loss"]) if run.loss else lambda _: {}
 
     def __call__(self, outputs: TokenOutputs | PairOutputs) -> dict[str, Any]:
         """By the names that they are logged under. Each is one value, or has one for each row."""

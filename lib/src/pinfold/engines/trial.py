@@ -6,9 +6,12 @@ import pkgutil
 import sys
 import traceback
 
+from pinfold.guard import guarding
+from pinfold.guard.policy import Policy
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.rates import own_share
 from pinfold.spec.schedule import Schedule
+from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 from pinfold.worker.environment import keep_libraries_at_home
 
@@ -22,19 +25,24 @@ def try_schedule(schedule: Document, steps: int) -> Document:
     return {}
 
 
-def _explain(error: Exception, folders: list[str]) -> str:
+def _explain(error: Exception, code: tuple[str, ...]) -> str:
     """With the last line of the experiment's own code that it came through."""
     if isinstance(error, PinfoldError):
         return " ".join(str(error).split())
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if os.path.dirname(frame.filename) in folders]
+    own = [frame for frame in frames if frame.filename.startswith(code)]
     where = f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}: " if own else ""
-    return where + describe_error(error)
+    return where + (guarding.advice_for(error) or describe_error(error))
 
 
-def _main(trial: str, *folders: str) -> None:
+def _main(trial: str, policy_file: str = "") -> None:
     keep_libraries_at_home()
-    sys.path[:0] = folders
+    code: tuple[str, ...] = ()
+    if policy_file:
+        policy = Policy.load(policy_file)
+        code = tuple(policy.code)
+        sys.path[:0] = map(os.path.dirname, code)
+        guarding.guard_this_process(policy, writable=[str(cache_folder(""))])
     # What the experiment's code prints is no part of the answer.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -42,7 +50,7 @@ def _main(trial: str, *folders: str) -> None:
         json.dump(pkgutil.resolve_name(trial)(**json.load(sys.stdin)), answer)
     except Exception as error:
         sys.stdout.flush()
-        print(f"\n{_explain(error, list(folders))}", file=sys.stderr, flush=True)
+        print(f"\n{_explain(error, code)}", file=sys.stderr, flush=True)
         os._exit(1)
     answer.flush()
     os._exit(0)

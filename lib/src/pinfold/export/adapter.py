@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pinfold.export.tensors import LazyWeights, Weights, picked, shapes_of
-from pinfold.spec.data import has_revision
 from pinfold.spec.lora import Lora
+from pinfold.spec.paths import has_revision
 
 
 def split_adapter(weights: Weights) -> tuple[Weights, Weights]:

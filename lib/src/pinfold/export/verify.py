@@ -13,8 +13,8 @@ import numpy as np
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.writer import ADAPTER, BASE, Foreign
 from pinfold.project.tools import uv
-from pinfold.spec.data import is_url
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.paths import is_url
 
 TOLERANCE = 1e-3
 """Of the largest difference in a logit, as a share of the largest logit."""

@@ -1,5 +1,6 @@
 """Picking the winner of a `Best`, from its candidates' records."""
 
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from pinfold.spec.data import SET_KINDS
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.run import Run
+from pinfold.store.damage import record_faults
 from pinfold.store.documents import digest
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, is_artifact
@@ -30,11 +32,15 @@ _SCORES = {
 """Of an evaluation."""
 
 
-def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> Choice:
-    """Of equal values, the first in the list wins."""
+def choose(
+    best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]], recipes: Mapping[str, str]
+) -> Choice:
+    """Pick the winner. Candidates with the same one of `recipes` differ only in their seeds."""
     records = {name: record for name, (_, record) in candidates.items()}
     finished = {name: record for name, record in records.items() if record["state"] == "done"}
     for name, record in finished.items():
+        for fault in record_faults(candidates[name][0], record):
+            raise InputError(f"{best.name} cannot trust the result of {name}. {fault}")
         if best.metric not in (final := record["final"]):
             choices = list_choices(best.metric, final) if final else "It has none."
             raise InputError(f"{best.name}: {name} has no metric {best.metric}. {choices}")
@@ -50,10 +56,34 @@ def choose(best: Best, candidates: Mapping[str, tuple[NodeFolder, Record]]) -> C
         raise InputError(
             f"{best.name} has no winner: every candidate diverged, or has no finite {best.metric}."
         )
-    winner = (max if best.highest else min)(values, key=values.__getitem__)
+    seeds = _best_seeds(values, recipes, best.highest)
+    winner = seeds[0]
     identity = digest([[one["id"] for one in records.values()], best.metric, best.highest])[:16]
     left_out = tuple(name for name in records if name not in values)
-    return Choice(best, identity, winner, candidates[winner][0], left_out)
+    mean = statistics.fmean(values[name] for name in seeds)
+    return Choice(best, identity, winner, candidates[winner][0], left_out, tuple(seeds), mean)
+
+
+def _best_seeds(
+    values: Mapping[str, float], recipes: Mapping[str, str], highest: bool
+) -> list[str]:
+    """Return the candidates of the recipe with the best mean. Of equal means, the first wins.
+
+    Its first seed is then the winner, since its luckiest would overstate the recipe.
+    """
+    groups: dict[str, list[str]] = {}
+    # Where nothing but the seed was varied, the best seed is what is asked for.
+    is_one_recipe = len(set(recipes.values())) == 1
+    for name, recipe in recipes.items():
+        groups.setdefault(name if is_one_recipe else recipe, []).append(name)
+
+    def rank(names: list[str]) -> tuple[bool, float]:
+        """A mean over the seeds that survived would flatter a recipe that diverges."""
+        mean = statistics.fmean(values[name] for name in names if name in values)
+        return any(name not in values for name in names), -mean if highest else mean
+
+    finished = (names for names in groups.values() if not values.keys().isdisjoint(names))
+    return [name for name in min(finished, key=rank) if name in values]
 
 
 def check_metric(best: Best, candidate: object) -> None:

@@ -19,7 +19,7 @@ from pinfold.graph.plans import (
     tokenizing_of,
     workable_among,
 )
-from pinfold.graph.refusals import raise_problems, refuse_unworkable, warn_of_idle_methods
+from pinfold.graph.refusals import raise_problems, refuse_idle_hooks, refuse_unworkable
 from pinfold.graph.resolver import Resolver
 from pinfold.graph.site import Site
 from pinfold.graph.starting import (
@@ -119,7 +119,7 @@ def _first_look(site: Site, graph: Graph, orders: Orders) -> Resolver:
     resolver = Resolver(site, graph, "guess", looks=is_local)
     plans = list(resolver.plan_all().values())
     raise_problems(plans)
-    warn_of_idle_methods(site, plans)
+    refuse_idle_hooks(site, plans)
     # A finished node needs nothing, and `prepare` asks for no accelerator.
     started = [one for one in plans if orders.trains or not isinstance(one.node, Run)]
     refuse_unworkable(site, [one for one in started if not is_local or is_unfinished(one, orders)])
@@ -135,3 +135,9 @@ def _check_rewinding(graph: Graph, orders: Orders) -> None:
                     f"--from-step would also take {need} back, which {name} needs. Pick the run "
                     "with --only."
                 )
+    runs = [name for name in orders.rewound if isinstance(graph.nodes.get(name), Run)]
+    if orders.from_step is not None and len(runs) > 1:
+        raise InputError(
+            f"--from-step deletes later checkpoints, and would take {len(runs)} runs back. Pick "
+            f"one with --only, as in --only {runs[0]}."
+        )

@@ -50,7 +50,7 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
     looks = may_look(site, graph)
     plans = Resolver(site, graph, "recall" if looks else "guess", looks).plan_all()
     refusals.raise_problems(plans.values())
-    refusals.warn_of_idle_methods(site, plans.values())
+    refusals.refuse_idle_hooks(site, plans.values())
     refusals.check_models(plans.values())
     runs = [node for node in graph.nodes.values() if isinstance(node, Run)]
     if exact and any(run.traits.compiler != "xla" for run in runs):
@@ -68,6 +68,7 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
             "provisional": isinstance(plan, Waiting) or bool(known and known.provisional),
             "spec": (known or plan).node.to_dict(),
             "inputs": known.inputs if known else {},
+            "network": any(section.network for section in plan.node.declarations.values()),
             "problems": [],
         }
         sized = next(iter(refusals.sized_nodes([plan])), None)
@@ -152,6 +153,13 @@ def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
             notes.append("* Provisional: inputs count by content, and these have yet to be made.")
         parts += [graph_table(results.nodes), "\n".join(notes)]
     parts.append("\n".join(line for one in results.nodes for line in one["why"]))
+    parts.append(
+        "\n".join(
+            f"{one['name']} has the network open, and what it fetches is not in its id."
+            for one in results.nodes
+            if one["network"]
+        )
+    )
     known = zip(map(as_far_as_known, plans.values()), results.nodes, strict=True)
     if rungs := [(p.run, one) for p, one in known if isinstance(p, Plan) and p.run.rung]:
         parts.append(ladder_plan([run for run, _ in rungs], [one for _, one in rungs]))

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Mapping
 
 from pinfold.graph.plans import Plan, Workable
-from pinfold.graph.reuse import only_code
+from pinfold.graph.reuse import differs_only_in_harness
 from pinfold.graph.site import Site
 from pinfold.project.differences import Difference, differences, facts
 from pinfold.spec.data import SET_KINDS
+from pinfold.spec.declarations import split_key
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, Store
 
@@ -25,7 +26,10 @@ _WORDING = {
     "lock": "the lock",
     "harness tree": "the harness",
 }
+_DECLARED = {"inputs": "input", "env": "environment variable", "tools": "program"}
 _IMPORTS = {"code": "experiment", "lock": "packages", "harness tree": "harness"}
+_RESUMABLE = ("code", "placement")
+"""After a change of these, a new run may well go on from the old one's checkpoint."""
 _MOST_NAMED = 5
 
 
@@ -61,13 +65,20 @@ class History:
         moved, old = min(candidates, key=lambda candidate: len(candidate[0]))
         causes = "; ".join(dict.fromkeys(_cause(one, old, plan) for one in moved))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
-        return lines + (self._advice(plan, old) if only_code(moved) else [])
+        return lines + self._advice(plan, old, moved)
 
-    def _advice(self, plan: Workable, old: Record) -> list[str]:
+    def _advice(self, plan: Workable, old: Record, moved: list[Difference]) -> list[str]:
         if not isinstance(plan, Plan):
             return []
         if old["state"] in FINAL_STATES:
-            return ["  Its settings and data are the same, so --reuse would take the earlier run."]
+            advice = (
+                "  Its settings, data and own code are the same, so --reuse would take that run."
+            )
+            return [advice] if differs_only_in_harness(old, plan) else []
+        if not all(
+            one.section in ("packages", "harness") or one.name in _RESUMABLE for one in moved
+        ):
+            return []
         step = max(self._site.store.run(old["id"]).checkpoints.steps(), default=0)
         if not 0 < step < plan.run.train.total_steps:
             return []
@@ -81,8 +92,11 @@ def _records(store: Store) -> list[Record]:
 
 
 def _cause(moved: Difference, old: Record, plan: Workable) -> str:
-    if moved.name.startswith("inputs."):
-        return f"the input {moved.name.removeprefix('inputs.')} changed"
+    kind, name = split_key(moved.name)
+    if kind:
+        return f"the {_DECLARED[kind]} {name} changed"
+    if moved.name == "placement":
+        return f"its random draws follow its placement, which was {moved.a} and is {moved.b}"
     if (split := ".".join(moved.name.split(".")[:2])).startswith(tuple(f"{k}." for k in SET_KINDS)):
         before, after = split in old.get("sets", {}), split in getattr(plan.node, "sets", {})
         return f"{split} {'changed' if before and after else 'is new' if after else 'is gone'}"

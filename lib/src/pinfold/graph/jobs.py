@@ -11,6 +11,7 @@ from pinfold.graph.shard_jobs import shard_job
 from pinfold.graph.site import Site
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
+from pinfold.project.audit.secrets import refuse_keys
 from pinfold.project.closure import store_code, store_inputs
 from pinfold.spec.components import ENGINES
 from pinfold.spec.corpus import Map
@@ -32,6 +33,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         header["closure"] = plan.folder.record()["closure"]
     else:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {node.label}", secrets)
+        refuse_keys(json.dumps([header["spec"], header["inputs"]]), f"A setting of {node.label}")
         header["closure"] = _closure(site, plan, dry, secrets)
     if cluster.has_queue:
         sent = json.dumps([placement.to_dict(), cluster.to_dict()]).encode()
@@ -50,6 +52,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         return ArtifactJob(artifact=plan.node, **shared)
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
     shorter = tuple(shorter_runs(plan))
+    details["needed_steps"] = plan.needed_steps
     job = RunJob(
         run=run, engine=ENGINES[run.engine_name], shorter_runs=shorter, **shared, **details
     )

@@ -8,11 +8,12 @@ from pinfold.graph.site import Site
 from pinfold.objectives import objective_of
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import ENGINES, OBJECTIVES, RUNTIMES
-from pinfold.spec.data import Data, Source, has_revision, is_url, why_missing
+from pinfold.spec.data import Data, Source
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import CHECKPOINT_EXPORTER, Evaluate
 from pinfold.spec.execution import Execution
 from pinfold.spec.optimizer import AdamW
+from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
 from pinfold.store.documents import Document, digest
@@ -63,19 +64,6 @@ def custom_model_error(node: Artifact, run: str) -> InputError:
         f"{node.name}: {run} is a custom model, which has no Hugging Face format. Read its "
         "checkpoint in an Artifact of your own."
     )
-
-
-def check_step(node: Evaluate, run: Run) -> None:
-    """Of a run that has yet to be trained: whether that checkpoint will be there at its end."""
-    saving, last, step = run.checkpoints, run.train.total_steps, node.step
-    saved = [*(range(0, last, saving.every) if saving.every else [0]), last]
-    exported = range(saving.export_every, last, saving.export_every) if saving.export_every else ()
-    if step not in (None, *saved[-(saving.keep or 0) :], *run.milestones) and step not in exported:
-        fix = f"Set its checkpoints.export_every={step}." if 0 < (step or 0) < last else ""
-        raise InputError(
-            f"{node.name}: {run.label} ends at step {last}, and will not have kept step {step}. "
-            + (fix or "Choose another step.")
-        )
 
 
 def run_at(site: Site, path: str) -> tuple[NodeFolder, Record, int | None] | None:

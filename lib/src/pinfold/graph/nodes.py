@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pinfold.graph.branches import needed_steps
 from pinfold.spec.artifact import Artifact, Best
 from pinfold.spec.artifact_kinds import ARTIFACT_CLASSES
 from pinfold.spec.errors import InputError, brief, list_choices
@@ -33,10 +34,12 @@ class Graph:
     """Of the runs whose model is `pretrained(NODE)`."""
     keys: dict[str, str]
     """A node's id until its inputs are made. It follows from the settings alone."""
+    needed_steps: dict[str, list[int]]
+    """By run, the steps whose checkpoints a node reads, even one that `--only` has left out."""
 
     @classmethod
     def of(cls, known: Mapping[str, AnyNode], wanted: Iterable[str], experiment: str) -> "Graph":
-        graph = cls({}, {}, {})
+        graph = cls({}, {}, {}, needed_steps(known))
 
         def add(name: str, route: Sequence[str]) -> None:
             if name in route:
@@ -71,6 +74,7 @@ class Graph:
             "nodes": {name: [kind_of(node), node.to_dict()] for name, node in self.nodes.items()},
             "assumed_shapes": {name: one.to_dict() for name, one in self.assumed_shapes.items()},
             "keys": self.keys,
+            "needed_steps": self.needed_steps,
         }
 
     @classmethod
@@ -79,6 +83,7 @@ class Graph:
             {name: KINDS[kind].from_dict(node) for name, (kind, node) in values["nodes"].items()},
             {name: Transformer.from_dict(one) for name, one in values["assumed_shapes"].items()},
             values["keys"],
+            values["needed_steps"],
         )
 
 
@@ -153,7 +158,7 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
                 f"{name}: {setting} names {brief(other)}, which is no node of this experiment and "
                 f"no id. {list_choices(other, known)}"
             )
-        if "inputs." in setting and ("*" in part or "?" in part):
+        if setting in node.declared_inputs and ("*" in part or "?" in part):
             raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
         if setting == "train.init.run" and (part or _holds_no_run(known.get(other))):
             raise InputError(

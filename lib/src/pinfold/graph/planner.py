@@ -15,8 +15,10 @@ from pinfold.data.files import content_digest, digest_without_reading, names_dig
 from pinfold.data.inputs import Input
 from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
+from pinfold.graph.declared import tools_and_variables
 from pinfold.graph.lineage import find_parent
 from pinfold.graph.models import locate
+from pinfold.graph.placement import deciding_placement
 from pinfold.graph.plans import ArtifactPlan, Plan, TokensPlan, with_paths
 from pinfold.graph.scoring import plan_sets
 from pinfold.graph.site import Site
@@ -27,10 +29,12 @@ from pinfold.project.identity import node_id
 from pinfold.project.imports import Imports
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import module_of
-from pinfold.spec.data import Source, has_revision, is_url, why_missing
+from pinfold.spec.data import Source
+from pinfold.spec.declarations import key_of, split_key
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.evaluation import BENCHMARK_FILE, Evaluate
 from pinfold.spec.node import is_reference
+from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.run import Run, is_location
 from pinfold.spec.signature import Call, checked_options, require_importable
 from pinfold.store.documents import Document, digest
@@ -77,8 +81,10 @@ class Planner:
         cache = dataclasses.replace(token_cache(self._site), home=None)
         steps, tokens = objective_of(run, cache).length(inputs)
         run = _spelled_out(run, steps)
-        if run.schedule.function:
+        if run.schedule.function and not trials.lacks_inputs(run, "schedule"):
             trials.check_schedule(run)
+        if placement := deciding_placement(run, self._site.cluster_for(run)):
+            inputs["placement"] = placement
         parent = None
         if run.train.init and not is_reference(run.train.init.run):
             parent = find_parent(run, run.train.init, store, inputs)
@@ -92,7 +98,7 @@ class Planner:
 
     def preview(self, run: Run) -> Plan | None:
         """Of a run that waits for other nodes. None if they decide its length."""
-        if objective_of(run).has_known_length:
+        if objective_of(run).has_known_length and not trials.lacks_inputs(run, "jax"):
             with contextlib.suppress(UntokenizedError):
                 return self.plan(run)
         self._inputs_of(self._settled(run))  # Raises what is wrong.
@@ -110,7 +116,7 @@ class Planner:
         # An accelerator's packages may be installed only on its nodes.
         options = self._options(Call.of(artifact), not artifact.resources.accelerator)
         artifact = artifact.replace(options=options)
-        inputs = self._declared(artifact, artifact.inputs) | self._rows_of(artifact)
+        inputs = self._declared(artifact) | self._rows_of(artifact)
         model = locate(site, artifact) if artifact.uses_a_model else None
         if model:
             artifact = artifact.replace(model=model.path, engine=model.runtime)
@@ -160,7 +166,7 @@ class Planner:
         run = self.anchored(run)
         options = {f"{path}.options": self._options(call) for path, call in run.calls.items()}
         run = with_room_for_new_tokens(run.override(options) if options else run)
-        if run.model.is_unknown:
+        if run.model.is_unknown or trials.lacks_inputs(run, "jax"):
             return run
         if run.optimizer.groups:
             found = run.inventory.parameters
@@ -183,7 +189,7 @@ class Planner:
             **{split: known or digest(sources[split].path) for split, known in digests.items()},
             "tokenizer": run.data.tokenizer and self._tokenizer_digest(run.data.tokenizer),
             **{name: self._weights_digest(one.path) for name, one in pretrained_in(run).items()},
-            **self._declared(run, run.get("torch.inputs")),
+            **self._declared(run),
             **self._code(imports),
         }
         if run.torch:
@@ -191,15 +197,16 @@ class Planner:
         is_lacking = any(map(why_missing, run.locations.values()))
         return imports, inputs, None in digests.values() or is_lacking
 
-    def _declared(self, node: Run | Artifact, paths: Mapping[str, str] | None) -> dict[str, str]:
-        """What the experiment's own code reads."""
+    def _declared(self, node: Run | Artifact) -> dict[str, str]:
+        """Return what stands in the id for all that the experiment's own code declares."""
         digests = {}
-        for name, path in (paths or {}).items():
+        for setting, path in node.declared_inputs.items():
             try:
-                digests[f"inputs.{name}"] = self._input_digest(path)
+                digests[key_of(setting)] = self._input_digest(path)
             except InputError as error:
+                name = split_key(setting)[1]
                 raise InputError(f"The input {name} of {node.label}: {error}") from None
-        return digests
+        return digests | tools_and_variables(node, self._site.cluster)
 
     def _rows_of(self, artifact: Artifact) -> dict[str, str]:
         digests = {}
@@ -266,13 +273,13 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _warn_of_paths(artifact: Artifact, folder: Path) -> None:
-    """Such a path works from anywhere, so nothing else would show that it was not declared."""
+    """The guard would say so too, but only after the queue."""
     for name, value in (artifact.options or {}).items():
         is_absolute = isinstance(value, str) and value.startswith(("/", "~")) and len(value) > 1
         if is_absolute and os.path.exists(_absolute(value, folder)):
             warn_once(
-                f"The option {name} of {artifact.name} is a path, and what lies there is not in "
-                "its id. If the function reads it, move it to inputs."
+                f"The option {name} of {artifact.name} is a path, which the function will not be "
+                "allowed to read. If it must, move the path to inputs."
             )
 
 

@@ -32,6 +32,8 @@ class Plan:
     reused_for: str | None = None
     """The id that today's code gives the run, if an earlier one has been taken in its place."""
     tokenizing: "TokensPlan | None" = None
+    needed_steps: tuple[int, ...] = ()
+    """Those whose checkpoints other nodes will read."""
 
     @property
     def node(self) -> Run:
@@ -70,6 +72,9 @@ class Choice:
     folder: NodeFolder
     """The winner's."""
     left_out: tuple[str, ...]
+    seeds: tuple[str, ...] = ()
+    """The candidates whose mean won, if several differ only in their seeds."""
+    mean: float | None = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 
 from pinfold.backends import backend_for
-from pinfold.backends.profiles import uses_s3
+from pinfold.backends.profiles import declared_secrets, uses_s3
 from pinfold.data.prepare import check_tokenizer, vocabulary_problem
 from pinfold.data.pretrained import check_weights, pretrained_in
 from pinfold.data.tokenizer import Tokenizer
@@ -17,12 +18,15 @@ from pinfold.preflight.fitting import Fit, fit, layout_problem, memory_problem
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.modules import idle_methods
 from pinfold.spec.artifact import Artifact
-from pinfold.spec.data import has_revision, why_missing
-from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.errors import InputError, close_choice, warn_once
+from pinfold.spec.paths import has_revision, why_missing
 from pinfold.spec.run import Run
 from pinfold.spec.task import HOOKS
 from pinfold.store.credentials import credentials_problem
 
+_TRAINING_WORDS = re.compile(
+    "optim|schedul|loss|step|train|eval|valid|forward|transform|collate|load|init|batch|^lr|^on_"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -38,15 +42,17 @@ def raise_problems(plans: Iterable[AnyPlan]) -> None:
             raise InputError(plan.problem)
 
 
-def warn_of_idle_methods(site: Site, plans: Iterable[AnyPlan]) -> None:
+def refuse_idle_hooks(site: Site, plans: Iterable[AnyPlan]) -> None:
+    """Refuse a task's method that looks like a hook and is none: the run would train without it."""
     tasks = [plan.node.torch for plan in plans if isinstance(plan.node, Run)]
     for torch in {one.task: one for one in tasks if one}.values():
         task = type(torch.load())
-        if idle := idle_methods(task, site.modules.imported_by(torch.module).values()):
-            _log.warning(
-                "warning: nothing calls %s. The harness calls only these methods of a task: %s.",
-                ", ".join(f"{task.__name__}.{name}" for name in idle),
-                ", ".join(HOOKS),
+        idle = idle_methods(task, site.modules.imported_by(torch.module).values())
+        if hooks := [n for n in idle if close_choice(n, HOOKS) or _TRAINING_WORDS.search(n)]:
+            raise InputError(
+                f"Nothing calls {', '.join(f'{task.__name__}.{name}' for name in hooks)}. The "
+                f"harness calls only these methods of a task: {', '.join(HOOKS)}. An optimizer or "
+                "a schedule is a setting of the run. Start a helper's name with _."
             )
 
 
@@ -137,6 +143,8 @@ def _missing_here(site: Site, node: Run | Artifact) -> list[str]:
         problems.append(
             f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
         )
+    elif unset := [name for name in declared_secrets(cluster, node) if not os.environ.get(name)]:
+        problems.append(f"It declares secrets that are not set: export {', '.join(unset)}.")
     elif lacking := [*filter(None, map(credentials_problem, stores))]:
         problems.append(lacking[0])
     elif uses_s3(node, site.store) and not (cluster.sees_local_files or has_keys):

@@ -3,14 +3,17 @@
 import dataclasses
 import glob
 from collections.abc import Collection, Mapping
+from typing import Any, cast
 
 from pinfold.data.models import checkpoint_at
 from pinfold.data.pretrained import Pretrained
+from pinfold.data.trials import lacks_inputs
+from pinfold.graph.branches import check_will_be_saved, runs_behind, steps_read_by
 from pinfold.graph.choosing import check_comparable, check_metric, check_same_sets, choose
 from pinfold.graph.id_changes import History
 from pinfold.graph.lineage import check_shape
-from pinfold.graph.models import check_step, custom_model_error
-from pinfold.graph.nodes import UNKNOWN_SHAPE, Graph, needs_of
+from pinfold.graph.models import custom_model_error
+from pinfold.graph.nodes import UNKNOWN_SHAPE, AnyNode, Graph, needs_of
 from pinfold.graph.planner import Effort, Planner, UntokenizedError
 from pinfold.graph.plans import (
     AnyPlan,
@@ -25,11 +28,11 @@ from pinfold.graph.plans import (
 )
 from pinfold.graph.reuse import reuse, with_stand_in
 from pinfold.graph.site import Site
+from pinfold.graph.winners import check_goes_on, recipe_of
 from pinfold.spec.artifact import Artifact, Best
 from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
-from pinfold.spec.evaluation import Evaluate
-from pinfold.spec.node import split_reference
+from pinfold.spec.node import is_reference, split_reference
 from pinfold.spec.run import Run
 from pinfold.store.damage import export_faults
 from pinfold.store.outputs import output_faults, output_files, relocated
@@ -63,6 +66,8 @@ class Resolver:
         self._previews: dict[str, Workable | None] = {}
         self._plans: dict[str, AnyPlan] = {}
         self._records: dict[str, Record] = {}
+        self._derived: dict[str, AnyNode] = {}
+        """By name, the derived nodes with their winners' settings."""
 
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
         """Before a run comes the job that tokenizes for it, unless it has finished without one."""
@@ -152,15 +157,17 @@ class Resolver:
         return record
 
     def _final(self, name: str) -> AnyPlan:
-        node = self.graph.nodes[name]
+        node = self._settled(name)
         if isinstance(node, Best):
             ended = {need: self._standing_for(need) for need in needs_of(node)}
-            found = choose(node, {n: (self.folders[m], self._records[m]) for n, m in ended.items()})
+            stored = {n: (self.folders[m], self._records[m]) for n, m in ended.items()}
+            found = choose(node, stored, {n: recipe_of(n, self.graph.nodes) for n in ended})
             runs = [run for need, run in ended.items() if run != need]
             return dataclasses.replace(found, left_out=(*found.left_out, *runs))
         paths = {setting: self._path(name, setting) for setting in node.references}
         if isinstance(node, Artifact):
             return self._planner.plan_artifact(with_paths(node, paths))
+        self._check_goes_on(name)
         run = with_paths(node, paths) if paths else node
         if (assumed := self.graph.assumed_shapes.get(name)) and run.model.weights:
             ours = run.model.to_dict()
@@ -171,10 +178,36 @@ class Resolver:
                 changed = {key: value for key, value in given if before.get(key, ...) != value}
                 kept["config"] = (real.config or {}) | changed
             run = run.replace(model=real.from_dict(real.to_dict() | kept))
-        return self._planner.plan(run)
+        needed = tuple(self.graph.needed_steps.get(name, ()))
+        return dataclasses.replace(self._planner.plan(run), needed_steps=needed)
+
+    def _settled(self, name: str) -> AnyNode:
+        """Return a node whose needs are made, with its winner's settings if it is derived."""
+        node: Any = self.graph.nodes[name]
+        if node.derived and name not in self._derived:
+            winner = self._winner_behind(split_reference(node.derived.best)[0])
+            changes = {path: node.get(path) for path in node.derived.changed}
+            self._derived[name] = self._settled(winner).override(changes)
+        return self._derived.get(name) or self.graph.nodes[name]
+
+    def _winner_behind(self, name: str) -> str:
+        """Follow choices to their winners, and evaluations to the runs that they have scored."""
+        if isinstance(node := self.graph.nodes.get(name), Best):
+            choice = self._plans.get(name) or self._final(name)
+            return self._winner_behind(cast(Choice, choice).winner)
+        model = (node and node.stands_for) or ""
+        return self._winner_behind(split_reference(model)[0]) if is_reference(model) else name
+
+    def _check_goes_on(self, name: str, is_early: bool = False) -> None:
+        run, nodes = cast(Run, self.graph.nodes[name]), self.graph.nodes
+        parent = split_reference(run.references.get("train.init.run", ""))[0]
+        candidates = cast(list[Run], [nodes[one] for one in runs_behind(parent, nodes)])
+        if run.get("train.init.load") == "state" and len(candidates) > 1 and not run.derived:
+            winner = None if is_early else nodes.get(self._winner_behind(parent))
+            check_goes_on(run, parent, candidates, winner if isinstance(winner, Run) else None)
 
     def _path(self, name: str, setting: str) -> str:
-        other, part = split_reference(self.graph.nodes[name].references[setting])
+        other, part = split_reference(self._settled(name).references[setting])
         folder, record = self.folders[other], self._records[other]
         if "scored" in record and setting in _MODEL_SETTINGS:
             return self._scored_model(name, setting, other, part)
@@ -221,12 +254,17 @@ class Resolver:
             if unmade:
                 self._check_candidates(node)
             return waiting
+        if unmade:
+            self._check_steps(node)
         if isinstance(node, Artifact):
             artifact = self._previews[name] = self._planner.plan_artifact(node)
             self._check_model(node)
             return dataclasses.replace(waiting, preview=artifact, sized=artifact.node)
+        if unmade:
+            self._check_goes_on(name, is_early=True)
         preview = self._previews[name] = self._planner.preview(node)
-        if self.graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved():
+        is_unknown = self.graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved()
+        if is_unknown or lacks_inputs(node, "jax", "optimizer"):
             return waiting
         self._check_parent(node)
         endless = self._planner.anchored(node).override({"train.steps": _ANY_LENGTH})
@@ -257,11 +295,17 @@ class Resolver:
     def _check_model(self, node: Artifact) -> None:
         """Now, and not once the run that it scores or samples has been trained."""
         name = split_reference(node.references.get("model", ""))[0]
-        run, plan = self.graph.nodes.get(name), self._plans.get(name) or self._previews.get(name)
+        run = self.graph.nodes.get(name)
         if isinstance(run, Run) and run.model.is_custom:
             raise custom_model_error(node, name)
-        if isinstance(node, Evaluate) and isinstance(plan, Plan):
-            check_step(node, plan.run)
+
+    def _check_steps(self, node: Run | Artifact) -> None:
+        """Now, and not once the run whose checkpoint it reads has been trained."""
+        for name, step in steps_read_by(node, self.graph.nodes).items():
+            plan = self._plans.get(name) or self._previews.get(name)
+            if isinstance(plan, Plan) and not self._record(name):
+                shelf = plan.folder.checkpoints if self._looks else None
+                check_will_be_saved(node, plan.run, step, shelf)
 
     def _check_parent(self, run: Run) -> None:
         """Now, and not once the parent has been trained."""

@@ -26,6 +26,7 @@ from pinfold.spec.artifact import Best
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
 from pinfold.spec.run import Run
+from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status, is_artifact
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
@@ -70,7 +71,7 @@ class Results:
         return (node if isinstance(node, str) else node.label) in [one["name"] for one in self]
 
     def __repr__(self) -> str:
-        return self.text
+        return escape_controls(self.text)
 
     def to_dict(self) -> Document:
         return {"runs": self.runs, "artifacts": self.artifacts, **self.extra}
@@ -213,14 +214,23 @@ def status_after(plan: AnyPlan, failure: str | None) -> Status:
 
 def _describe_choice(plan: Choice, status: Status) -> Document:
     is_function = status.record and is_artifact(status.record)
-    left_out = f"It leaves out {', '.join(plan.left_out)}, with no finite result."
-    own = Status("done", status.metrics, left_out if plan.left_out else None)
+    notes = []
+    if len(plan.seeds) > 1:
+        notes.append(
+            f"Its settings have the best mean {plan.node.metric} over {len(plan.seeds)} seeds, "
+            f"{plan.mean:.4f}, and {plan.winner} is the first of those."
+        )
+    if plan.left_out:
+        notes.append(f"It leaves out {', '.join(plan.left_out)}, with no finite result.")
+    own = Status("done", status.metrics, " ".join(notes) or None)
     return describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, own) | {
         "kind": "best",
         "path": str(plan.folder.output if is_function else plan.folder.location),
         "winner": plan.winner,
         "winner_id": plan.folder.location.name,
         "left_out": list(plan.left_out),
+        "seeds": list(plan.seeds),
+        "mean": plan.mean,
     }
 
 

@@ -1,4 +1,4 @@
-"""`--reuse`: taking a finished run of other code in place of one with its settings and data."""
+"""`--reuse`: taking a finished run of another harness or other packages in place of a new one."""
 
 import dataclasses
 import datetime
@@ -7,16 +7,41 @@ from collections.abc import Sequence
 
 from pinfold.graph.plans import Plan
 from pinfold.project import harness
-from pinfold.project.differences import Difference, differences, facts
-from pinfold.store.documents import read_document, write_document
+from pinfold.project.differences import differences, facts
+from pinfold.project.identity import deciding_settings
+from pinfold.spec.errors import InputError
+from pinfold.spec.run import Run
+from pinfold.spec.source import fingerprints
+from pinfold.store.documents import digest, read_document, write_document
+from pinfold.store.objects import read_object
 from pinfold.store.records import Record
-from pinfold.store.runs import FINAL_STATES
+from pinfold.store.runs import FINAL_STATES, Store
 
+_CROSSED = ("harness", "lock", "drift")
 _log = logging.getLogger(__name__)
 
 
-def only_code(moved: Sequence[Difference]) -> bool:
-    return all(one.section in ("packages", "harness") or one.name == "code" for one in moved)
+def differs_only_in_harness(old: Record, plan: Plan) -> bool:
+    """Whether an earlier run has this one's settings, data and own code, to the letter."""
+    then, now = (
+        {key: value for key, value in inputs.items() if key not in (*_CROSSED, "code")}
+        for inputs in (old["inputs"], plan.inputs)
+    )
+    try:
+        # Today's classes fill in the settings that its harness lacked.
+        settings = deciding_settings(Run.from_dict(old["spec"]).to_dict())
+    except InputError:
+        return False
+    # As JSON, in which 1 is not true, and a missing option is not a false one.
+    is_same = digest([settings, then]) == digest([deciding_settings(plan.run.to_dict()), now])
+    return is_same and _own_code(old, plan.folder.store) == plan.inputs.get("code")
+
+
+def _own_code(old: Record, store: Store) -> str | None:
+    """Return the digest that today's harness gives a run's own modules."""
+    if not (stored := old["closure"].get("code")):
+        return old["inputs"].get("code")
+    return digest(fingerprints({name: read_object(store, one) for name, one in stored.items()}))
 
 
 def reuse(plan: Plan, records: Sequence[Record]) -> bool:
@@ -26,7 +51,8 @@ def reuse(plan: Plan, records: Sequence[Record]) -> bool:
     now = facts({"spec": plan.run.to_dict(), "inputs": plan.inputs})
     ended = [record for record in records if record["state"] in FINAL_STATES and record["attempts"]]
     for old in sorted(ended, key=lambda one: one["attempts"][-1].get("ended", ""), reverse=True):
-        if only_code(moved := differences(facts(old), now)):
+        if differs_only_in_harness(old, plan):
+            moved = differences(facts(old), now)
             note = {
                 "id": old["id"],
                 "in_place_of": plan.id,
@@ -37,7 +63,11 @@ def reuse(plan: Plan, records: Sequence[Record]) -> bool:
                 "at": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             }
             write_document(plan.folder.store.stand_in(plan.id), note)
-            _log.info("%s is taken from %s, which other code trained.", plan.run.label, old["id"])
+            _log.info(
+                "%s is taken from %s, which another harness or lock trained.",
+                plan.run.label,
+                old["id"],
+            )
             return True
     return False
 

@@ -8,8 +8,9 @@ from pinfold.data.prompts import Prompt
 from pinfold.data.sets import Posed, prompts_in, read_set
 from pinfold.graph.scoring import is_of
 from pinfold.spec.artifact import Artifact
-from pinfold.spec.data import Source, has_revision, is_url, why_missing
+from pinfold.spec.data import Source
 from pinfold.spec.evaluation import Evaluate
+from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.sampling import Sample
 
 _MOST_CHECKED_BYTES = 2**24

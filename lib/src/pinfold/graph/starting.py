@@ -198,6 +198,12 @@ def _check_resumable(plan: Workable, from_step: int | None) -> None:
     shelf = plan.folder.checkpoints
     if from_step is not None:
         shelf.choose(from_step)
+        for step in shelf.steps():
+            if step > from_step and (readers := shelf.readers(step)):
+                raise InputError(
+                    f"--from-step would delete step {step} of {plan.run.label}, which the node "
+                    f"{readers[0]} has read. Train a copy instead, with --suffix NAME."
+                )
         if live_status(plan.folder).state == "running":
             raise InputError(f"{plan.run.label} is running. Stop it before you use --from-step.")
     resumes = max(shelf.steps(), default=0) if from_step is None else from_step

@@ -20,9 +20,11 @@ _log = logging.getLogger(__name__)
 def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
     """Also takes those that a launcher has yet to start off its list. False if any goes on."""
     plans = [plan for plan in plans if not isinstance(plan, Choice)]
+    is_mistaken = False
     if all(live_status(plan.folder).state != "running" for plan in plans):
         others = (one for kind in other_nodes(site, plans) for one in kind)
         for one in (one for one in others if one["state"] == "running"):
+            is_mistaken = True
             _log.warning(
                 "warning: %s was launched with other options, and goes on. Stop it with --only %s.",
                 *(one["name"], one["id"]),
@@ -32,6 +34,7 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
         # A damaged artifact is `done` until its worker starts.
         if isinstance(plan, ArtifactPlan) or plan.folder.status().state not in FINAL_STATES:
             if waiter(plan.folder):
+                is_mistaken = False
                 _log.info("%s was waiting, and will not start.", plan.node.label)
             plan.folder.store.request_stop(plan.id)
     deadline = time.monotonic() + _STOP_WAIT_SECONDS
@@ -41,7 +44,7 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
             _log.warning("%s has yet to stop.", ", ".join(plan.node.label for plan in running))
             break
         time.sleep(1 if site.cluster.has_queue else 0.25)
-    return not running
+    return not (running or is_mistaken)
 
 
 def is_under_way(plan: AnyPlan) -> bool:

@@ -13,8 +13,9 @@ from pinfold.objectives import objective_of
 from pinfold.project.identity import deciding_settings, node_id
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.components import WORK
-from pinfold.spec.data import Source, has_revision, why_missing
+from pinfold.spec.data import Source
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.paths import has_revision, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.outputs import is_built
 

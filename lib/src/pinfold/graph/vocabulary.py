@@ -3,8 +3,9 @@
 import contextlib
 
 from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
-from pinfold.spec.data import Data, has_revision, why_missing
+from pinfold.spec.data import Data
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document

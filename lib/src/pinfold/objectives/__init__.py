@@ -9,8 +9,9 @@ from pinfold.data.prepare import Prepared
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import TokenCache, is_tokenized
 from pinfold.spec.components import OBJECTIVES, TASK_TRAINER
-from pinfold.spec.data import is_trained_on, why_missing
+from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import why_missing
 from pinfold.spec.run import Run
 from pinfold.store.records import Record
 

@@ -6,10 +6,10 @@ from typing import ClassVar, cast
 from pinfold.data.prepare import Prepared, check_vocabulary, prepare
 from pinfold.data.records import read_records
 from pinfold.objectives import Objective
-from pinfold.spec.data import why_missing
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError
 from pinfold.spec.node import is_reference
+from pinfold.spec.paths import why_missing
 from pinfold.store.records import Record
 
 _EVALUATIONS = 5

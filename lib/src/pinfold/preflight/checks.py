@@ -16,7 +16,8 @@ from pinfold.preflight.kernels import KERNEL_NEEDS, kernel_problem
 from pinfold.project.lock import Lock
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_source_path, is_url, why_missing
+from pinfold.spec.data import is_source_path
+from pinfold.spec.paths import is_url, why_missing
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.objects import MAX_STORED_DATA_BYTES
@@ -110,9 +111,10 @@ def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> It
             "see. Pass --store s3://BUCKET/PREFIX, or set store in the profile."
         )
     for setting, path in node.locations.items():
-        if setting.startswith("data.") or is_source_path(setting) or is_url(path):
+        is_input = setting in node.declared_inputs
+        is_data = setting.startswith("data.") and not is_input
+        if is_data or is_source_path(setting) or is_url(path):
             continue
-        is_input = setting.startswith(("inputs.", "torch.inputs."))
         if is_url(where) and not (is_input and Input(path).travels):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
     for setting, source in node.sources.items():

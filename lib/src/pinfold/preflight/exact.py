@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pinfold.data.inputs import with_local_inputs
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
 from pinfold.preflight.kernels import KERNEL_NEEDS
@@ -27,7 +28,7 @@ def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> Docu
             run = run.override({"execution.attention": "jax_flash"})
     done = subprocess.run(
         [sys.executable, "-P", "-m", "pinfold.engines.measure", experiment],
-        input=json.dumps(run.to_dict()),
+        input=json.dumps(with_local_inputs(run).to_dict()),
         env=environment,
         capture_output=True,
         text=True,

@@ -12,7 +12,7 @@ from pathlib import Path
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.memory import STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_url
+from pinfold.spec.paths import is_url
 from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 

@@ -16,15 +16,16 @@ from pinfold.data.hub import with_checksums
 from pinfold.data.inputs import Input
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.project import contracts, harness
-from pinfold.project.audit.secrets import refuse_credentials
+from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
 from pinfold.project.lock import Lock
 from pinfold.project.manifest import constraints
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.copying import BUILT, collect_wheels
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.project.tools import git, uv_or_fail
-from pinfold.spec.data import has_revision, is_source_path, is_url, why_missing
+from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.run import Scale
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.cache import ARCHIVED_CACHE
@@ -124,6 +125,8 @@ def _choose_data(
             else Input(path).files.values()
         )
         files = {Path(str(file)): file.size for file in found}
+        if not is_source:
+            refuse_hidden_credentials(Path(path), files)
         size = sum(size for file, size in files.items() if file not in taken)
         if size > budget:
             left_out[os.path.relpath(path, root)] = (

@@ -1,17 +1,21 @@
 """Copying what a node is launched with into the store, so that it outlives the experiment."""
 
 import functools
+from collections.abc import Iterable
+from pathlib import Path
 
 from pinfold.data.files import DataFile, list_files, relative_names
 from pinfold.data.inputs import Input, stored_names
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.project import harness
-from pinfold.project.audit.secrets import refuse_credentials
+from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
 from pinfold.project.imports import Imports
 from pinfold.project.modules import Modules
 from pinfold.project.project import Project
 from pinfold.spec.artifact import Artifact
-from pinfold.spec.data import Source, is_url
+from pinfold.spec.data import Source
+from pinfold.spec.declarations import key_of
+from pinfold.spec.paths import is_url
 from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets
 from pinfold.store.documents import Document
@@ -44,16 +48,21 @@ def store_code(
 
 def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, str]) -> Document:
     """The rest of a closure. An input that stays where it is has None."""
-    own = node.inputs if isinstance(node, Artifact) else node.get("torch.inputs")
-    closure = {f"inputs.{n}": _put_input(store, path, secrets) for n, path in (own or {}).items()}
+    declared = node.declared_inputs.items()
+    closure = {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}
     if isinstance(node, Artifact):
-        return closure | {n: _put_source(store, one, True) for n, one in node.sources.items()}
+        return closure | {
+            n: _put_source(store, one, secrets, True) for n, one in node.sources.items()
+        }
     # Only to show a job, nothing is downloaded.
     path = node.data.tokenizer
     tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
     return {
         "tokenizer": {name: put_object(store, content) for name, content in tokenizer.items()},
-        **{split: _put_source(store, source) for split, source in node.data.sources.items()},
+        **{
+            split: _put_source(store, source, secrets)
+            for split, source in node.data.sources.items()
+        },
         **closure,
     }
 
@@ -62,15 +71,22 @@ def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[
     if is_url(path) or not (one := Input(path)).travels:
         return None
 
+    refuse_hidden_credentials(Path(path), (Path(file.location.path) for file in one.files.values()))
+    return _put_checked(store, stored_names(one).items(), secrets)
+
+
+def _put_checked(
+    store: Store | None, files: Iterable[tuple[str, DataFile]], secrets: dict[str, str]
+) -> dict[str, str]:
     def read(file: DataFile) -> bytes:
         refuse_secrets(content := file.location.read(), file, secrets)
         return content
 
-    return put_files(store, {n: functools.partial(read, f) for n, f in stored_names(one).items()})
+    return put_files(store, {name: functools.partial(read, file) for name, file in files})
 
 
 def _put_source(
-    store: Store | None, source: Source, keeps_names: bool = False
+    store: Store | None, source: Source, secrets: dict[str, str], keeps_names: bool = False
 ) -> dict[str, str] | None:
     if is_url(source.path) or (keeps_names and StoredPath.parse(source.path)):
         return None
@@ -80,4 +96,4 @@ def _put_source(
     # The number keeps the files' order, and keeps apart equal names from two folders.
     names = [file.raw_name or f"{n:06}-{file.location.name}" for n, file in enumerate(files)]
     named = zip(relative_names(files) if keeps_names else names, files, strict=True)
-    return put_files(store, {name: file.location.read for name, file in named})
+    return _put_checked(store, named, secrets)

@@ -48,12 +48,14 @@ def differences(a: Mapping[str, Document], b: Mapping[str, Document]) -> list[Di
     for section in {**a, **b}:
         ours, theirs = a.get(section, {}), b.get(section, {})
         pairs = ((name, ours.get(name), theirs.get(name)) for name in ours | theirs)
-        found += [Difference(section, name, x, y) for name, x, y in pairs if _differ(x, y)]
+        found += [Difference(section, name, x, y) for name, x, y in pairs if _differ(name, x, y)]
     return found
 
 
-def _differ(a: object, b: object) -> bool:
-    """A switch that one side's harness lacks is off there."""
+def _differ(name: str, a: object, b: object) -> bool:
+    """A switch that one side's harness lacks is off there. An option left out may well be on."""
+    if "options" in name.split("."):
+        return repr(a) != repr(b)
     return a != b and not all(one is None or one is False for one in (a, b))
 
 

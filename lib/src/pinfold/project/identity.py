@@ -6,36 +6,34 @@ from typing import Any
 from pinfold.spec.data import NAMED_SOURCES, SET_KINDS, sources_in
 from pinfold.store.documents import Document, digest
 
-_PLACEMENT = ("name", "rung", "checkpoints", "execution")
-_FUNCTIONS = ("optimizer", "schedule", "loss", "jax")
+_PLACEMENT = ("name", "derived", "rung", "checkpoints", "execution")
+_FUNCTIONS = ("optimizer", "schedule", "loss", "jax", "torch")
 _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
 
 
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
     """A resolved spec without its labels, its placement, and the paths that stand for content."""
     if "function" in spec:
-        own = _without(spec, "name", "inputs", "resources", "source", "against", "model", "step")
+        own = _without(spec, "name", "derived", "resources", "source", "against", "model", "step")
         sets = {
-            f"{kind}.{name}": _with_key_order(_without(one, "source", "examples"))
+            f"{kind}.{name}": _as_called(_without(one, "source", "examples"))
             for kind in ("tasks", "answers", "samples")
             for name, one in (spec.get(kind) or {}).items()
         }
         sources = {name: _without(one, *_CONTENT) for name, one in sources_in(spec).items()}
-        return _with_key_order(_without(own, *SET_KINDS) | sets | sources)
+        return _as_called(_without(own, *SET_KINDS) | sets | sources)
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
-    data = settings["data"] = _without(settings["data"], "tokenizer")
+    data = settings["data"] = _without(settings["data"], "tokenizer", "max_dropped")
     for split in ("train", "validation"):
         data[split] = data[split] and _without(data[split], *_CONTENT)
     for kind in filter(data.get, NAMED_SOURCES):
         data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
     for section, name in (*((settings, name) for name in _FUNCTIONS), (data, "transform")):
         if section.get(name):
-            section[name] = _with_key_order(section[name])
+            section[name] = _as_called(section[name])
     settings["model"] = _without(settings["model"], "weights")
     if settings.get("dpo"):
         settings["dpo"] = _without(settings["dpo"], "reference")
-    if settings.get("torch"):
-        settings["torch"] = _with_key_order(_without(settings["torch"], "inputs"))
     train = settings["train"] = dict(settings["train"])
     train["init"] = train["init"] and _without(train["init"], "run")
     return settings
@@ -58,8 +56,15 @@ def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
     )
 
 
-def _with_key_order(section: Document) -> Document:
-    """A digest sorts keys, and code can see their order in an option that is a dict."""
+def _as_called(section: Document) -> Document:
+    """Return a function's settings as its code can tell them apart.
+
+    Its inputs, variables and programs count by content, among the node's inputs. A digest sorts
+    keys, and code can see their order in an option that is a dict.
+    """
+    section = _without(section, "inputs", "env", "tools")
+    if not section.get("network"):  # An earlier harness had no such setting.
+        section.pop("network", None)
 
     def keys(value: object) -> Iterator[str]:
         if isinstance(value, dict):

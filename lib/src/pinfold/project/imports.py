@@ -22,11 +22,15 @@ from pinfold.spec.run import Run
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document, digest
 
-_EVERY_WORKER = ("pinfold.worker.__main__", "pinfold.worker.redact")
+_EVERY_WORKER = (
+    "pinfold.worker.__main__",
+    "pinfold.worker.redact",
+    "pinfold.guard.startup.sitecustomize",
+)
 _STARTED_BY = {
     "train": ("pinfold.export.transformers_probe",),
     "build": ("pinfold.work.function.__main__",),
-    "map": (),
+    "map": ("pinfold.work.function.__main__",),
 }
 """As programs, so that no import names them."""
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
@@ -83,8 +87,7 @@ class ImportFinder:
         needed = _packages_behind(lock, set(ours["others"]), theirs, quoted)
         needed |= {p.name for p in lock.packages if accelerated and p.extra in ACCELERATORS}
         names, versions = lock.with_all_they_need(needed), lock.versions
-        with_docstrings = any(map(source.reads_docstrings, trees.values()))
-        code = {n: source.fingerprint(tree, with_docstrings)[:16] for n, tree in trees.items()}
+        code = source.fingerprints({name: self._modules.files[name] for name in trees})
         inputs = {"lock": _digest_of(lock, names), "harness": digest(ours["modules"])[:40]}
         return Imports(
             ours["modules"],

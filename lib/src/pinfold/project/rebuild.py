@@ -10,7 +10,9 @@ from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.project import LOCK, MANIFEST
 from pinfold.spec.artifact_kinds import artifact_class
-from pinfold.spec.data import by_split, has_revision, sources_in
+from pinfold.spec.data import by_split, sources_in
+from pinfold.spec.declarations import key_of, split_key
+from pinfold.spec.paths import has_revision
 from pinfold.store.documents import Document
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.outputs import home_of, path_settings, stored_inputs
@@ -74,8 +76,8 @@ def rebuild_experiment(
         else:
             spec["train"]["init"]["run"] = str(there.location)
     for setting, (section, key) in places.items():
-        name = setting.removeprefix("torch.")
-        if name.startswith("inputs.") and closure.get(name) is not None:
+        name = key_of(setting)
+        if split_key(name)[0] and closure.get(name) is not None:
             section[key] = str(restore(store, _part(record, name), folder / name))
     for name, source in sources_in(spec).items():
         if closure.get(name) is not None:

@@ -20,6 +20,7 @@ from pinfold.project.verdict import (
     usual_tolerance,
 )
 from pinfold.spec.components import WORK
+from pinfold.spec.declarations import opens_network, recorded_variables
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store.damage import Fault, curve_faults, export_faults
 from pinfold.store.documents import damaged
@@ -50,6 +51,7 @@ def reproduce(
             else:
                 last = steps if folder.location.name in wanted else None
                 verdicts.append(again.train(folder, record, scratch, last))
+            verdicts[-1].network = opens_network(record["spec"])
             if not chain:
                 stack.close()
                 again.remade.clear()
@@ -103,7 +105,7 @@ class _Again:
         tolerance = self.tolerance
         if tolerance is None:
             tolerance = 0.0 if same_placement(old, new) else usual_tolerance(old)
-        verdict = compare(old, new, tolerance, _export_distance(folder, again) if whole else None)
+        verdict = compare(old, new, tolerance, export_distance(folder, again) if whole else None)
         faults = curve_faults(folder, record)
         if whole and "hf" in record["exports"] and (folder.location / "hf").exists():
             faults += export_faults(folder, record, "hf", "all")
@@ -119,7 +121,9 @@ class _Again:
             raise damaged(folder.location / "record.json", f"it lacks {error}") from error
         with empty_cache() as variables:
             command = [str(python), "launch.py", "--json", *options]
-            result = run_program(command, scratch, os.environ | variables, True)
+            wanted = {**os.environ, **recorded_variables(record["inputs"]), **variables}
+            environment = {name: value for name, value in wanted.items() if value is not None}
+            result = run_program(command, scratch, environment, True)
         try:
             (node,) = answer_of(result, record["name"])[
                 "artifacts" if is_artifact(record) else "runs"
@@ -145,7 +149,7 @@ def _end_at(outcome: Outcome, folder: NodeFolder, step: int) -> None:
     outcome.update(state="stopped", weights_sha256=kept and folder.checkpoints.weights_sha256(step))
 
 
-def _export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:
+def export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:
     """|a - b| / |a| over all exported weights, a tensor at a time."""
     import numpy as np
     from safetensors import SafetensorError, safe_open

@@ -6,19 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pinfold.project import tolerances
 from pinfold.project.differences import differences, facts, merged
 from pinfold.project.results import Outcome
+from pinfold.project.tolerances import TOLERANCES
 from pinfold.store.documents import Document
 from pinfold.store.outputs import output_files
 from pinfold.store.runs import NodeFolder
 
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float8": 5e-2}
-"""Relative, on every metric of every step; docs/reproducing.md has the measurements behind them."""
-LOOSER = {"train/grad_norm": 100, "weights": 10, "scores": 10}
-"""These amplify rounding, and are allowed this many times the tolerance."""
-_DIFFERENCES = {"dpo_margin": 10, "_reward": 1, "accuracy": 2500, "_error": 1e-3}
-"""Their error is held against at least this size: they subtract far larger sums, count wins, of
-which rounding can turn a near tie, or measure rounding itself."""
+_SCORES_LOOSER = 10
+"""An evaluation's scores amplify the rounding of the run before it."""
 _SMOOTH = ("loss", "bits_per_byte", "margin", "perplexity")
 """Any other score may count wins or samples, and so is allowed its standard error."""
 _MOST_FILES = 5
@@ -36,6 +33,8 @@ class Verdict:
     reasons: list[str] = field(default_factory=list)
     """Why it is different."""
     other_differences: list[str] = field(default_factory=list)
+    network: bool = False
+    """Whether the node has the network open."""
 
     def __str__(self) -> str:
         over = f" over {self.steps:,} steps" if self.steps else ""
@@ -45,7 +44,10 @@ class Verdict:
             f"difference {self.largest_error:.1e}, allowed {self.tolerance:g}",
             "different": f"different: {'; '.join(self.reasons)}",
         }[self.verdict]
-        return "\n".join([f"{self.name}: {summary}", *(f"  {d}" for d in self.other_differences)])
+        notes = list(self.other_differences)
+        if self.network:
+            notes.append("It has the network open, and what it fetches is not in its id.")
+        return "\n".join([f"{self.name}: {summary}", *(f"  {note}" for note in notes)])
 
 
 def usual_tolerance(outcome: Outcome) -> float:
@@ -68,18 +70,19 @@ def compare(
     """`weights_error` is the relative distance between the two exports, if both are at hand."""
     steps = sum(row["step"] > 0 for row in old["curve"])
     verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
-    for step, metric, before, after in _unequal(old["curve"], new["curve"]):
-        error = _relative_error(metric, before, after) / LOOSER.get(metric, 1)
+    for metric, before, after in _unequal(old["curve"], new["curve"]):
+        error = tolerances.scaled_error(metric, before, after, tolerance)
         if error > tolerance:
-            verdict.first_different_step = step
-            verdict.reasons.append(f"step {step} has {metric} {after}, not {before}")
+            step = verdict.first_different_step = (before or after)["step"]
+            then, now = (row.get(metric, "missing") for row in (before, after))
+            verdict.reasons.append(f"step {step} has {metric} {now}, not {then}")
             break
         verdict.verdict = "within tolerance"
         verdict.largest_error = max(verdict.largest_error, error)
     if old["state"] != new["state"]:
         verdict.reasons.append(f"it ended {new['state']}, not {old['state']}")
     hashes = old.get("weights_sha256"), new.get("weights_sha256")
-    if weights_error and weights_error > tolerance * LOOSER["weights"]:
+    if weights_error and weights_error > tolerances.of_weights(tolerance):
         verdict.reasons.append(f"the exported weights are {weights_error:.1e} apart")
     elif all(hashes) and hashes[0] != hashes[1]:
         if not tolerance or weights_error == 0:
@@ -98,7 +101,9 @@ def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
         after = new["scores"].get(metric, "missing")
         if before == after or metric.endswith("_stderr"):
             continue
-        error = _relative_error("dpo_margin" if metric.endswith("margin") else "", before, after)
+        error = tolerances.relative_error(
+            "dpo_margin" if metric.endswith("margin") else "", before, after
+        )
         errors = (side["scores"].get(f"{metric}_stderr") or 0 for side in (old, new))
         is_noise = math.isfinite(error) and abs(before - after) <= max(errors) * (1 + 1e-9)
         if error <= tolerance:
@@ -150,7 +155,7 @@ def compare_sweeps(
             verdicts.append(Verdict(name, run["id"], "different", 0, 0, reasons=[why]))
             continue
         if "scores" in run or "scores" in before[name]:
-            usual = max(loosest, TOLERANCES["float32"]) * LOOSER["scores"]
+            usual = max(loosest, TOLERANCES["float32"]) * _SCORES_LOOSER
             empty: Outcome = {"scores": {}}
             sides = (empty | before[name], empty | run)
             verdicts.append(compare_scores(*sides, usual if tolerance is None else tolerance))
@@ -172,19 +177,13 @@ def _context(outcome: Outcome) -> dict[str, Document]:
     return {**outcome["facts"], **merged(placements)}
 
 
-def _unequal(old: list[Document], new: list[Document]) -> Iterator[tuple[int, str, object, object]]:
-    """The losses first. A metric that only a later harness logs is no difference."""
+def _unequal(old: list[Document], new: list[Document]) -> Iterator[tuple[str, Document, Document]]:
+    """Yield each metric that differs, with both rows of its step. The losses come first.
+
+    A metric that only a later harness logs is no difference.
+    """
     absent: Document = {}
     for before, after in itertools.zip_longest(old, new, fillvalue=absent):
-        step = (before or after)["step"]
         for metric in sorted(before or ["train/loss"], key=lambda name: "loss" not in name):
-            ours, theirs = before.get(metric, "missing"), after.get(metric, "missing")
-            if ours != theirs:
-                yield step, metric, ours, theirs
-
-
-def _relative_error(metric: str, before: object, after: object) -> float:
-    if isinstance(before, int | float) and isinstance(after, int | float):
-        floor = next((size for part, size in _DIFFERENCES.items() if part in metric), 0)
-        return abs(before - after) / max(abs(before), abs(after), floor)
-    return math.inf
+            if before.get(metric, "missing") != after.get(metric, "missing"):
+                yield metric, before, after

@@ -1,17 +1,17 @@
 """The nodes that train nothing: a function of the experiment, and the best of several nodes."""
 
-import keyword
 import re
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 from pinfold.spec.accelerators import Accelerator
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
-from pinfold.spec.data import Source, check_path, folders_in, sources_in
+from pinfold.spec.data import Source, folders_in, sources_in
+from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, Positive, as_path
-from pinfold.spec.node import Node, check_name
+from pinfold.spec.node import Derived, Node, Reference, check_name
 
 _LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter")
 _HIGHER_IS_BETTER: tuple[str, ...] = ("accuracy", "precision", "recall", "f1", "margin", "auc")
@@ -33,7 +33,7 @@ class Resources(Spec):
             Accelerator.parse(self.accelerator, self.memory_gib or 1)
 
 
-class Artifact(Node):
+class Artifact(Node, Declarations):
     """The folder that `function(out, **inputs, **options)` fills. It may return metrics."""
 
     action: ClassVar[str] = "build"
@@ -48,8 +48,6 @@ class Artifact(Node):
 
     function: str
     """`MODULE:NAME`, in a module beside `launch.py`."""
-    inputs: dict[str, str] | None = None
-    """Files, folders, URLs or nodes, by the name of their parameter. They count by content."""
     options: dict | None = None  # type: ignore[type-arg]
     """Values that JSON can hold, by the name of their parameter."""
     resources: Resources = Resources()
@@ -57,15 +55,14 @@ class Artifact(Node):
     def _check(self) -> None:
         check_name(self.name)
         check_component(self.function, f"The function of {self.name}", "prepare:split")
-        inputs, options = self.inputs or {}, self.options or {}
-        for name in (*inputs, *options):
-            if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
-                raise InputError(f"{self.name} has {brief(name)}, which cannot name a parameter.")
-        for name in inputs.keys() & options.keys():
-            raise InputError(f"{self.name} has {name} as an input and as an option. Keep one.")
-        for name, path in inputs.items():
-            check_path(path, f"The input {name} of {self.name}")
-        check_options(options, self.name)
+        check_parameters(self.name, self.inputs or {}, self.options or {})
+        check_options(self.options or {}, self.name)
+        self.check_declarations(self.name)
+        if not self.is_guarded and (self.env or self.tools or self.network):
+            raise InputError(
+                f"{self.name} runs a function of pinfold's own, so env, tools and network would be "
+                "ignored. Declare them beside the function that needs them."
+            )
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -78,10 +75,13 @@ class Artifact(Node):
         return {}
 
     @property
+    def declarations(self) -> dict[str, Declarations]:
+        return {"": self}
+
+    @property
     def locations(self) -> dict[str, str]:
-        inputs = {f"inputs.{name}": as_path(path) for name, path in (self.inputs or {}).items()}
         paths = {f"{name}.path": source.path for name, source in self.sources.items()}
-        return inputs | paths | folders_in(vars(self))
+        return self.declared_inputs | paths | folders_in(vars(self))
 
     @property
     def components(self) -> list[str]:
@@ -107,6 +107,24 @@ class Best(Node):
     def locations(self) -> dict[str, str]:
         return {f"candidates.{number}": path for number, path in enumerate(self.candidates)}
 
+    def derive(self, changes: Mapping[str, object]) -> Any:
+        """Return a node with the winner's settings and these changes, which must give it a name.
+
+        An evaluation stands for the run that it scores.
+        """
+        if not isinstance(changes, Mapping) or "name" not in changes:
+            raise InputError(
+                f'{self.name}.derive takes settings by path, with a name: {{"name": "more", ...}}.'
+            )
+        first: Any = self
+        while isinstance(first, Best) or first.stands_for:
+            path = first.candidates[0] if isinstance(first, Best) else first.stands_for
+            if not isinstance(path, Reference):
+                raise InputError(f"{self.name}.derive needs candidates that are nodes, not {path}.")
+            first = path.node
+        marked = first.replace(derived=Derived(best=self.as_path(), changed=()))
+        return marked.override(changes)
+
 
 def best(
     candidates: Iterable[Node],
@@ -115,7 +133,9 @@ def best(
     highest: bool | None = None,
     name: str | None = None,
 ) -> Best:
-    """The candidate with the best final value of a metric. One that diverged is left out.
+    """Return a node that stands for the candidate with the best final value of a metric.
+
+    Candidates that differ only in their seeds count by their mean. One that diverged is left out.
 
     `highest` may be left out where the metric's name says it, as a loss or an accuracy does.
     """

@@ -3,9 +3,9 @@
 from typing import Annotated, Literal
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import check_path
 from pinfold.spec.kinds import Positive, Range
 from pinfold.spec.lora import Lora
+from pinfold.spec.paths import check_path
 
 
 class Dpo(Spec):

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class PinfoldError(Exception):
@@ -41,9 +41,9 @@ def brief(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def describe_error(error: BaseException) -> str:
-    """One line on an error that a library raised."""
+def describe_error(error: BaseException, redacted: Callable[[str], str] = str) -> str:
+    """One line on an error that a library raised. A secret must go before the text is cut."""
     if isinstance(error, OSError) and error.strerror:
-        return str(error.strerror)
-    text = " ".join(str(error).split())[:400]
+        return redacted(str(error.strerror))
+    text = " ".join(redacted(str(error)).split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -7,9 +7,11 @@ from pinfold.spec.artifact import Artifact
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options, check_runtime
 from pinfold.spec.corpus import check_plain_source
-from pinfold.spec.data import SET_KINDS, Source, check_path
+from pinfold.spec.data import SET_KINDS, Source
+from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.kinds import Count, Index
+from pinfold.spec.kinds import Count, Fraction, Index
+from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
 
 BENCHMARK_SCORER = "pinfold.work.evaluate.benchmarks:score_benchmark"
@@ -34,7 +36,7 @@ class Choices(Spec):
             raise InputError(f"The examples of {self.source.path} would be ignored. Set shots.")
 
 
-class Answers(Sampling):
+class Answers(Sampling, Declarations):
     """Prompts whose generated answers are scored. By default, one must equal the row's."""
 
     shorthand = "source"
@@ -43,7 +45,7 @@ class Answers(Sampling):
     pattern: str | None = None
     """Its first match, or that match's first group, is taken for the answer."""
     function: str | None = None
-    """`MODULE:NAME` of `function(text, row, **options)`, which returns a number, or several."""
+    """`MODULE:NAME` of `function(text, row, **inputs, **options)`, which returns numbers."""
     options: dict | None = None  # type: ignore[type-arg]
 
     def _check(self) -> None:
@@ -51,10 +53,15 @@ class Answers(Sampling):
         if self.function is not None:
             check_component(self.function, "The function of a set of answers", "judge:is_right")
             check_options(self.options or {}, self.function)
+            check_parameters(self.function, self.inputs or {}, self.options or {})
+            self.check_declarations(self.function)
         if self.function and self.pattern is not None:
             raise InputError("Answers are scored by a pattern or by a function. Keep one.")
-        if self.options and not self.function:
-            raise InputError("The options of a set of answers go with its function. Name one.")
+        if (self.options or self.declares_anything) and not self.function:
+            raise InputError(
+                "The options of a set of answers go with its function, as do its inputs, env, "
+                "tools and network. Name one."
+            )
         try:
             re.compile(self.pattern or "")
         except (re.error, RecursionError, OverflowError) as error:
@@ -131,6 +138,8 @@ class Evaluate(Artifact):
     """Score only the first so many of each set."""
     seq_len: Count | None = None
     """Default: the model's positions, up to 8,192."""
+    max_unknown: Fraction = 0.01
+    """The largest share of a set of texts that the model's tokenizer may not know."""
     chat_template: str | None = None
     """Jinja text, in place of the model's own."""
     engine: str | None = None
@@ -151,6 +160,10 @@ class Evaluate(Artifact):
             raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")
 
     @property
+    def stands_for(self) -> str | None:
+        return self.model
+
+    @property
     def sets(self) -> dict[str, Any]:
         """By split, which is the setting's path, as in `tasks.quiz`."""
         kinds = ((kind, getattr(self, kind) or {}) for kind in SET_KINDS)
@@ -159,6 +172,10 @@ class Evaluate(Artifact):
     @property
     def arguments(self) -> dict[str, object]:
         return {"settings": self}
+
+    @property
+    def declarations(self) -> dict[str, Declarations]:
+        return {f"answers.{name}.": one for name, one in (self.answers or {}).items()}
 
     @property
     def components(self) -> list[str]:

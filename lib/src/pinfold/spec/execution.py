@@ -1,4 +1,7 @@
-"""How a run is carried out. None of this is in its id: it moves a result by rounding at most."""
+"""How a run is carried out.
+
+This is not in its id, unless it moves the result by more than rounding: see `graph/placement.py`.
+"""
 
 import math
 from typing import Annotated, Literal

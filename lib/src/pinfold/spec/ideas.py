@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
+from pinfold.spec.declarations import Declarations, check_parameters
 
 
-class Function(Spec):
+class Function(Declarations):
     shorthand: ClassVar[str | None] = "function"
-    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("function", "options"),)
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("function", "options", "inputs"),)
 
     function: str
     """`MODULE:NAME`, in a module beside `launch.py`."""
@@ -18,6 +18,8 @@ class Function(Spec):
     def _check(self) -> None:
         check_component(self.function, f"{self.section}.function", "mine:idea")
         check_options(self.options or {}, self.section)
+        check_parameters(self.section, self.inputs or {}, self.options or {})
+        self.check_declarations(self.section)
 
 
 class Transform(Function):

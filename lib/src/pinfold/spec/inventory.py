@@ -29,11 +29,13 @@ class Inventory:
     """Of its experts, the share that one token meets."""
     positions: int | None = None
     """The most tokens that it can read, if it has a table of positions."""
+    depends_on_placement: bool = False
+    """It has dropout or other noise, or a loss that is taken over each microbatch."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Inventory":
         listed = {n: Parameter(tuple(shape), *rest) for n, (shape, *rest) in values["parameters"]}
-        return cls(listed, values.get("active_share", 1.0), values.get("positions"))
+        return cls(**{**values, "parameters": listed})
 
     @property
     def total(self) -> int:

@@ -114,6 +114,8 @@ class RunJob(Job):
     """The checkpoint to train on from, or to export. Default: the latest."""
     shorter_runs: tuple[str, ...] = ()
     """The ids of runs that are the start of this one, the longest first."""
+    needed_steps: tuple[Index, ...] = ()
+    """Those whose checkpoints other nodes will read, and which are therefore never pruned."""
     stop_at: Count | None = None
     transformers_check: bool = False
 

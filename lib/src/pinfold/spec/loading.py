@@ -14,8 +14,11 @@ from pinfold.spec.signature import Call, checked_options
 from pinfold.spec.source import parse
 
 
-def load_component(call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """With its options checked again, since JSON has made a list of each tuple."""
+def load_function(call: Call) -> Callable[..., Any]:
+    """Return the function with its inputs and options, so that it needs only what leads them.
+
+    The options are checked again, since JSON has made a list of each tuple.
+    """
     name = module_of(call.function)
     module = importlib.import_module(name)
     ours = Path(sys.path[0], f"{name}.py")
@@ -23,10 +26,5 @@ def load_component(call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
         raise PinfoldError(f"Python has a module named {name}. Rename {ours.name}.")
     file = Path(inspect.getfile(module))
     options = checked_options(call, parse(file.read_bytes(), file.name))
-    return getattr(module, call.function.partition(":")[2]), options
-
-
-def with_options(call: Call) -> Callable[..., Any]:
-    """The function, which then needs only what the harness passes."""
-    function, options = load_component(call)
-    return functools.partial(function, **options)
+    inputs = {parameter: Path(path) for parameter, path in call.inputs.items()}
+    return functools.partial(getattr(module, call.function.partition(":")[2]), **inputs, **options)

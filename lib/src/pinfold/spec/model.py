@@ -6,11 +6,11 @@ from typing import Annotated
 
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_options
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.inventory import Parameter, counted
 from pinfold.spec.kinds import Count, Positive, Range
 from pinfold.spec.node import is_reference
+from pinfold.spec.paths import check_path
 
 Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
 FAMILIES = ("qwen3", "llama", "olmo3", "qwen2", "mistral")

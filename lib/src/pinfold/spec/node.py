@@ -1,10 +1,12 @@
 """What all nodes of the graph share: a name, and standing where a path is asked for."""
 
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from pinfold.spec.base import Spec
+from pinfold.spec.declarations import Declarations
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import NODE_SCHEME
 
@@ -27,9 +29,34 @@ class Reference(str):
         return longer
 
 
+class Derived(Spec):
+    """Marks a node whose settings are a winner's. Until that is known, it holds a candidate's."""
+
+    section = "derived"
+
+    best: str
+    changed: tuple[str, ...]
+    """The paths of the settings that are the node's own."""
+
+
 class Node(Spec):
     name: str
     """A label for people. It is not in the id, so renaming a node does not make it again."""
+    derived: Derived | None = None
+    """Set by `derive`. Planning replaces it with the winner's settings."""
+
+    def replace(self, /, **changes: object) -> Self:
+        return super().replace(**(self._noting(changes) | changes))
+
+    def override(self, changes: Mapping[str, object]) -> Self:
+        return super().override({**changes, **self._noting(changes)})
+
+    def _noting(self, paths: Iterable[str]) -> dict[str, object]:
+        """Return the change that marks these settings of a derived node as its own."""
+        if not self.derived or "derived" in paths:
+            return {}
+        changed = tuple(dict.fromkeys([*self.derived.changed, *paths]))
+        return {"derived": self.derived.replace(changed=changed)}
 
     def __truediv__(self, part: str) -> Reference:
         return self.as_path() / part
@@ -44,14 +71,34 @@ class Node(Spec):
         return self.name
 
     @property
+    def stands_for(self) -> str | None:
+        """The path of the model that it stands for among a `best`'s candidates, if not its own."""
+        return None
+
+    @property
     def locations(self) -> dict[str, str]:
         """Every path, URL or node that this one reads, by setting."""
         raise NotImplementedError
 
     @property
+    def declarations(self) -> dict[str, Declarations]:
+        """What its functions declare, by the prefix of their settings, such as `loss.`."""
+        return {}
+
+    @property
+    def declared_inputs(self) -> dict[str, str]:
+        """The inputs of all its functions, by setting."""
+        return {
+            f"{prefix}inputs.{name}": path
+            for prefix, section in self.declarations.items()
+            for name, path in (section.inputs or {}).items()
+        }
+
+    @property
     def references(self) -> dict[str, str]:
         """Those of its locations that are nodes."""
-        return {setting: path for setting, path in self.locations.items() if is_reference(path)}
+        paths = self.locations | ({"derived.best": self.derived.best} if self.derived else {})
+        return {setting: path for setting, path in paths.items() if is_reference(path)}
 
 
 def is_reference(path: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
+from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, NonNegative, Positive, Range
 
@@ -123,10 +124,10 @@ class Muon(Stepping):
         return 0.2 * math.sqrt(max(outputs, inputs))
 
 
-class Optimizer(Stepping):
+class Optimizer(Stepping, Declarations):
     """Any optimizer of the run's engine, which a function builds."""
 
-    alternatives = (("function", "options"),)
+    alternatives = (("function", "options", "inputs"),)
 
     function: str
     """`MODULE:NAME`. It takes `learning_rate` and returns an optax transformation; with torch, it
@@ -137,6 +138,8 @@ class Optimizer(Stepping):
     def _check(self) -> None:
         check_component(self.function, "optimizer.function", "mine:sign_descent")
         check_options(self.options or {}, "the optimizer")
+        check_parameters("the optimizer", self.inputs or {}, self.options or {})
+        self.check_declarations("the optimizer")
 
 
 class Divergence(Spec):

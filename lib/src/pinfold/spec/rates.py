@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable
 
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.loading import with_options
+from pinfold.spec.loading import load_function
 from pinfold.spec.schedule import Schedule
 from pinfold.spec.signature import Call
 
@@ -27,4 +27,4 @@ def own_share(schedule: Schedule, step: int, steps: int) -> float:
 @functools.cache
 def _loaded(schedule: str) -> Callable[[int, int], object]:
     section = Schedule.from_dict(json.loads(schedule))
-    return with_options(Call.of_section(section, "the schedule", "step", "steps"))
+    return load_function(Call.of_section(section, "the schedule", "step", "steps"))

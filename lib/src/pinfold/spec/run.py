@@ -10,6 +10,7 @@ from typing import Literal
 from pinfold.spec.base import Spec
 from pinfold.spec.components import TRAITS, EngineTraits
 from pinfold.spec.data import Data, Source
+from pinfold.spec.declarations import RUN_SECTIONS, Declarations, split_key
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.execution import Checkpoints, Execution
@@ -83,8 +84,17 @@ class Run(Node):
     @property
     def locations(self) -> dict[str, str]:
         settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
-        settings += [f"torch.inputs.{name}" for name in self.get("torch.inputs") or {}]
-        return {setting: self.get(setting) for setting in settings if self.get(setting)}
+        paths = {setting: self.get(setting) for setting in settings if self.get(setting)}
+        return paths | self.declared_inputs
+
+    @property
+    def declarations(self) -> dict[str, Declarations]:
+        sections = {f"{path}.": self.get(path) for path in RUN_SECTIONS}
+        return {
+            prefix: section
+            for prefix, section in sections.items()
+            if isinstance(section, Declarations) and section.is_guarded
+        }
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -147,6 +157,15 @@ class Run(Node):
         if self.jax:
             return 6 * self.inventory.multiplied + 12 * model.layers * model.width * length
         return model.flops_per_token(length)
+
+    @property
+    def depends_on_placement(self) -> bool:
+        """Whether it draws random numbers or takes statistics over a microbatch as it trains."""
+        if self.torch:
+            return self.torch.load().depends_on_placement(self)
+        if self.adapter and self.adapter.dropout:
+            return True
+        return not self.model.is_native and self.inventory.depends_on_placement
 
     @property
     def calls(self) -> dict[str, Call]:
@@ -230,7 +249,8 @@ def is_location(setting: str) -> bool:
     section = Run.kind_at(setting).base
     if issubclass(section, Spec):
         return section.shorthand in ("path", "run")
-    return setting in _OTHER_LOCATIONS or setting.endswith(".path") or "torch.inputs." in setting
+    is_input = split_key(setting)[0] == "inputs"
+    return setting in _OTHER_LOCATIONS or setting.endswith(".path") or is_input
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:

@@ -4,8 +4,8 @@ import re
 from typing import Literal
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.paths import check_path
 
 
 class S3(Spec):

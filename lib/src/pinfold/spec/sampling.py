@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_runtime
 from pinfold.spec.corpus import Map
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, NonNegative, Range, Seed
+from pinfold.spec.paths import check_path
 
 
 class Sampling(Spec):

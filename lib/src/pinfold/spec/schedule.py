@@ -5,8 +5,8 @@ import itertools
 import math
 from typing import Literal
 
-from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
+from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Fraction, Index
 
@@ -14,7 +14,7 @@ _USUAL_WARMUP, _USUAL_WSDS_DECAY = 0.01, 0.1
 _OF_A_SHAPE = ("warmup", "warmup_tokens", "decay", "floor", "restarts")
 
 
-class Schedule(Spec):
+class Schedule(Declarations):
     """Linear warmup from zero, a plateau at the peak if time is left, then the decay.
 
     `wsds` (Wen et al. 2024, "Understanding Warmup-Stable-Decay Learning Rates") decays linearly
@@ -25,7 +25,7 @@ class Schedule(Spec):
     alternatives = (
         ("warmup", "warmup_tokens"),
         ("warmup_tokens", "warmup"),
-        ("function", "options", *_OF_A_SHAPE),
+        ("function", "options", "inputs", *_OF_A_SHAPE),
     )
 
     shape: Literal["cosine", "linear", "constant", "wsds"] = "cosine"
@@ -46,6 +46,8 @@ class Schedule(Spec):
         if self.function is not None:
             check_component(self.function, "schedule.function", "mine:inverse_root")
             check_options(self.options or {}, "the schedule")
+            check_parameters("the schedule", self.inputs or {}, self.options or {})
+            self.check_declarations("the schedule")
             for name in ("shape", *_OF_A_SHAPE):
                 if (usual := getattr(Schedule, name)) != getattr(self, name):
                     raise InputError(
@@ -54,6 +56,8 @@ class Schedule(Spec):
                     )
         elif self.options:
             raise InputError("schedule.options needs schedule.function.")
+        elif self.declares_anything:
+            raise InputError("A schedule's inputs, env, tools and network need schedule.function.")
         if self.shape == "constant" and (self.decay is not None or self.floor is not None):
             raise InputError(
                 "A constant schedule has no decay: set schedule.decay and schedule.floor to none, "

@@ -12,8 +12,15 @@ SECRET_NAME = (
 )
 """How the name of a secret ends, as a pattern that ignores case. A tokenizer's tokens are not."""
 _SECRET_NAME = re.compile(f"{SECRET_NAME}$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _SHORTEST = 8
 """A shorter value, such as `true`, would match by chance."""
+
+
+def password_in(value: str) -> str | None:
+    """Return the password of a URL such as `postgres://me:PASSWORD@host`."""
+    match = _URL_PASSWORD.search(value)
+    return match and match[1]
 
 
 def is_secret_name(name: str) -> bool:
@@ -21,9 +28,10 @@ def is_secret_name(name: str) -> bool:
 
 
 def secret_values(named: Iterable[str] = ()) -> dict[str, str]:
-    """The variables that a profile names, and those whose names say what they are."""
+    """Return the variables that a profile names or whose names say so, and passwords in URLs."""
     names = {*named, *filter(is_secret_name, os.environ)}
-    values = {name: os.environ.get(name, "") for name in sorted(names)}
+    values = {name: password_in(value) or "" for name, value in os.environ.items()}
+    values |= {name: os.environ.get(name, "") for name in sorted(names)}
     return {name: value for name, value in values.items() if len(value) >= _SHORTEST}
 
 

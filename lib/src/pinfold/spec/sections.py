@@ -138,7 +138,9 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
         yield why, f"model.weights dpo.reference {_OF_LEVANTERS_MODELS} {_ADAPTERS}"
         yield why, "execution.recompute"
     if run.data.train.raw:
-        for_text = "texts chat_template packing long_documents max_unknown allow_overlap"
+        for_text = (
+            "texts chat_template packing long_documents max_unknown max_dropped allow_overlap"
+        )
         names = (*for_text.split(), "special_tokens", "transform")
         yield "does not apply to raw data", " ".join(f"data.{name}" for name in names)
         yield "does not apply to raw data", "model.vocab_size sft"
@@ -159,7 +161,7 @@ def _check_sources(run: Any) -> None:
         unused += ["ignore"] if is_text or source.raw else []
         for name in (name for name in unused if source.get(name) != getattr(Source, name)):
             raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
-    changed = [] if data.texts else ["packing", "long_documents", "max_unknown"]
+    changed = [] if data.texts else ["packing", "long_documents"]
     for name in (name for name in changed if data.get(name) != getattr(Data, name)):
         if run.dpo:
             raise InputError(f"data.{name} is for text, and not for pairs: see dpo.long_pairs.")

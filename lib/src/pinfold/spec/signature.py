@@ -30,19 +30,21 @@ class Call:
     function: str
     leading: tuple[str, ...]
     """What it passes first, by position."""
-    inputs: tuple[str, ...]
+    inputs: Mapping[str, str]
     options: Mapping[str, Any]
+    supplied: tuple[str, ...] = ()
+    """What else it passes by name, to a function of the harness."""
 
     @classmethod
     def of(cls, artifact: Artifact) -> "Call":
-        inputs, options = (*(artifact.inputs or ()), *artifact.arguments), artifact.options or {}
-        inputs += ("job",) if artifact.uses_a_model else ()
-        return cls(artifact.name, artifact.function, (artifact.first_parameter,), inputs, options)
+        supplied = (*artifact.arguments, *(["job"] if artifact.uses_a_model else []))
+        given = (artifact.inputs or {}, artifact.options or {}, supplied)
+        return cls(artifact.name, artifact.function, (artifact.first_parameter,), *given)
 
     @classmethod
     def of_section(cls, section: Any, owner: str, *leading: str) -> "Call":
         """Of a run's section that has `function` and `options`."""
-        return cls(owner, section.function, leading, (), section.options or {})
+        return cls(owner, section.function, leading, section.inputs or {}, section.options or {})
 
     @classmethod
     def of_answers(cls, answers: Any) -> "Call":
@@ -67,14 +69,14 @@ def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
     defaults |= {
         a: d for a, d in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if d
     }
-    for name in (*call.inputs, *options):
+    for name in (*call.inputs, *call.supplied, *options):
         if name in taken:
             raise InputError(f"{where} gets {taken[name]} as {name}. Rename the other.")
         if name not in named and not (arguments.kwarg or function.decorator_list):
             choices = list_choices(name, named) if named else "It takes no others."
             raise InputError(f"{where} has no parameter {name!r}. {choices}")
     for name, parameter in named.items():
-        is_given = name in call.inputs or name in options
+        is_given = name in (*call.inputs, *call.supplied, *options)
         if not (is_given or parameter in defaults or function.decorator_list):
             raise InputError(f"{where} needs {name}. Give it in options, or a file in inputs.")
     for name in options.keys() & named.keys():

@@ -2,12 +2,17 @@
 
 import ast
 import hashlib
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from pinfold.spec.errors import InputError
 
-_READS_DOCSTRINGS = ("__doc__", "getdoc")
+_REACHING_ANY_DOCSTRING = {
+    *("__doc__", "getdoc", "help", "pydoc", "doctest", "__dict__", "__globals__"),
+    *("globals", "locals", "eval", "exec", "modules", "import_module", "__import__"),
+}
+_READING_SOURCE = {"getsource", "getsourcelines", "getcomments", "linecache"}
 
 
 def parse(source: bytes, name: object) -> ast.Module:
@@ -18,8 +23,37 @@ def parse(source: bytes, name: object) -> ast.Module:
         raise InputError(f"{name} is not valid Python: {error}.") from None
 
 
-def fingerprint(tree: ast.Module, with_docstrings: bool = False) -> str:
-    """Not of `ast.dump`, whose text differs between versions of Python."""
+def fingerprints(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the fingerprint of each of the experiment's modules that one node can import.
+
+    A docstring counts unless no code can read it. Libraries read those of the classes and the
+    functions that they are given, as pydantic does for a schema.
+    """
+    trees = {name: parse(content, name) for name, content in files.items()}
+    passed_on = {name for tree in trees.values() for name in _names_used_as_values(tree)}
+    named = {name for tree in trees.values() for name in _all_names(tree)}
+    if named & _READING_SOURCE:
+        return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in files.items()}
+    modules = {name.removesuffix(".py") for name in files}
+    reaches_all = bool(named & _REACHING_ANY_DOCSTRING or passed_on & modules)
+
+    def has_readable_text(node: ast.AST) -> bool:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            return reaches_all or bool(node.decorator_list) or node.name in passed_on
+        return reaches_all or isinstance(node, ast.ClassDef)
+
+    found = {}
+    for name, tree in trees.items():
+        owners = (node for node in ast.walk(tree) if has_readable_text(node))
+        found[name] = fingerprint(tree, {id(node) for one in owners for node in ast.walk(one)})[:16]
+    return found
+
+
+def fingerprint(tree: ast.Module, counted: Container[int] = ()) -> str:
+    """Hash what a module does. Of its docstrings, only the nodes whose `id` is `counted` count.
+
+    `ast.dump` would not do, since its text differs between versions of Python.
+    """
     found = hashlib.sha256()
     waiting: list[object] = [tree]
     while waiting:
@@ -31,7 +65,7 @@ def fingerprint(tree: ast.Module, with_docstrings: bool = False) -> str:
             found.update(f"{type(part).__name__}({','.join(n for n, _ in fields)})".encode())
             waiting += [value for _, value in fields]
         elif isinstance(part, list):
-            items = [one for one in part if with_docstrings or not _says_nothing(one)]
+            items = [one for one in part if not _says_nothing(one, counted)]
             found.update(f"[{len(items)}]".encode())
             waiting += items
         else:
@@ -39,14 +73,28 @@ def fingerprint(tree: ast.Module, with_docstrings: bool = False) -> str:
     return found.hexdigest()
 
 
-def reads_docstrings(tree: ast.Module) -> bool:
+def _all_names(tree: ast.Module) -> Iterator[str]:
     """But for a description of the module's own command line, which no worker shows."""
     shown = {id(node.value) for node in ast.walk(tree) if _is_description(node)}  # type: ignore[attr-defined]
-    return any(
-        getattr(node, "id", getattr(node, "attr", None)) in _READS_DOCSTRINGS
-        for node in ast.walk(tree)
-        if id(node) not in shown
-    )
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name | ast.Attribute | ast.alias) and id(node) not in shown:
+            yield _name_of(node)
+
+
+def _names_used_as_values(tree: ast.Module) -> Iterator[str]:
+    """Yield the names of what the code does more with than call it or take an attribute of it."""
+    nodes = list(ast.walk(tree))
+    in_place = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    in_place |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    originals = {node.asname: node.name for node in nodes if isinstance(node, ast.alias)}
+    for node in nodes:
+        is_read = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
+        if is_read and id(node) not in in_place:
+            yield from {name := _name_of(node), originals.get(name, name)}
+
+
+def _name_of(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", None) or vars(node)["name"])
 
 
 def imported_names(tree: ast.Module, lazily_too: bool = True) -> Iterator[str]:
@@ -57,6 +105,13 @@ def imported_names(tree: ast.Module, lazily_too: bool = True) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom) and node.module:
             yield node.module
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def sets_variables(tree: ast.Module) -> bool:
+    """Whether a module may change an environment variable."""
+    return bool(
+        re.search(r"putenv|environ(\.(setdefault|update)|\[.*\] =| \|=)", ast.unparse(tree))
+    )
 
 
 def quoted_names(tree: ast.Module) -> Iterator[str]:
@@ -74,9 +129,9 @@ def names_imported_by_call(tree: ast.Module) -> Iterator[str]:
             yield from [str(call.args[0].value)] if isinstance(call.args[0], ast.Constant) else ()
 
 
-def _says_nothing(node: object) -> bool:
+def _says_nothing(node: object, counted: Container[int]) -> bool:
     is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_text or isinstance(node, ast.Pass)
+    return (is_text and id(node) not in counted) or isinstance(node, ast.Pass)
 
 
 def _is_description(node: ast.AST) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import check_path
+from pinfold.spec.declarations import Declarations
 from pinfold.spec.errors import InputError, PinfoldError, brief, describe_error
 from pinfold.spec.kinds import Positive
 
@@ -61,6 +61,13 @@ class Task(Spec):
         """Whether weight decay applies. Default: to matrices, but not to embeddings."""
         return bool(parameter.ndim > 1 and "embed" not in name)
 
+    def depends_on_placement(self, run: "Run") -> bool:
+        """Whether the model draws random numbers, or mixes a microbatch's examples. Default: yes.
+
+        The microbatch, compiling and the kind of device are then in the run's id.
+        """
+        return True
+
     def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
         """What to print under a table of runs. They are as in the JSON, with `options` added."""
         return ""
@@ -72,16 +79,15 @@ HOOKS = tuple(
 """The methods of a task that the harness calls."""
 
 
-class Torch(Spec):
+class Torch(Declarations):
+    """The task that a run trains. In a worker, each `run.torch.inputs[NAME]` is a local path."""
+
     section = "torch"
     alternatives = (("task", "options"),)
 
     task: str
     """`MODULE:CLASS`. That module, and those of the experiment that it imports, are in the id."""
     options: dict | None = None  # type: ignore[type-arg]
-    inputs: dict[str, str] | None = None
-    """Files, folders or nodes that the task reads itself, by name. They count by content, and in
-    a worker `run.torch.inputs[NAME]` is a local path."""
     tolerance: Positive | None = None
     """What `reproduce` allows on other hardware, for a model that amplifies rounding."""
 
@@ -90,10 +96,7 @@ class Torch(Spec):
             raise InputError(
                 f"torch.task must be MODULE:CLASS, as in recipe:Mine, not {brief(self.task)}."
             )
-        for name, path in (self.inputs or {}).items():
-            if "/" in name:
-                raise InputError(f"torch.inputs cannot hold the name {name!r}. Leave out the /.")
-            check_path(path, f"torch.inputs.{name}")
+        self.check_declarations("the task")
 
     @property
     def module(self) -> str:

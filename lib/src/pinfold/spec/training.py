@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pinfold.spec.base import Spec
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.kinds import Count, Index, Positive, Range, Seed
+from pinfold.spec.paths import check_path
 
 Steps = Annotated[int, Range(at_least=1, at_most=10**9)]
 

@@ -46,12 +46,13 @@ def _parts_among(names: Iterable[str]) -> list[_Part]:
 def appended(location: Location) -> Location:
     """For reading a file that an `AppendLog` writes."""
     if isinstance(location, Remote):
-        return _InParts(location.path, location.url, location.connect)
-    return location
+        return _RemoteInParts(location.path, location.url, location.connect)
+    # A store may have been copied here from a bucket.
+    return _InParts(location.path) if os.path.isdir(f"{location.path}.parts") else location
 
 
 @dataclass(frozen=True)
-class _InParts(Remote):
+class _InParts(Location):
     @property
     def whole(self) -> Location:
         return self.sibling(self.path)
@@ -139,19 +140,27 @@ class _InParts(Remote):
         return spans
 
 
+@dataclass(frozen=True)
+class _RemoteInParts(_InParts, Remote):
+    pass
+
+
 class AppendLog:
     """Append to `path`, and call `publish`, from any thread, to make what is there durable."""
 
     def __init__(self, location: Location) -> None:
         self._lock = threading.RLock()
         self._remote: _InParts | None = None
-        if isinstance(remote := appended(location), _InParts):
+        if isinstance(remote := appended(location), _RemoteInParts):
             self._remote, self._spool = remote, tempfile.TemporaryDirectory(prefix="pinfold-")
             self.path = Path(self._spool.name, location.name)
             self._writer = 1 + remote.last_writer()
             self._published = self.path.write_bytes(remote.read() if remote.exists() else b"")
             self._unmerged: list[_Part] = []
         else:
+            if isinstance(remote, _InParts):
+                remote.write(remote.read() if remote.exists() else b"")
+                remote.folder.remove()
             self.path = Path(location.path)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()

@@ -15,6 +15,8 @@ from pinfold.store.records import CheckpointMarker, Checksum, Checksums, CurveMa
 _MARKER = "checkpoint.json"
 _CHECKSUMS = "checksums.json"
 _CHILDREN = "started-from"
+PLANNED_READER = "planned"
+"""Protects a checkpoint for a node that has no id yet."""
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -129,6 +131,11 @@ class CheckpointShelf:
     def is_protected(self, step: int) -> bool:
         """Whether another run has started from this checkpoint."""
         return bool((self.at(step) / _CHILDREN).names())
+
+    def readers(self, step: int) -> list[str]:
+        """Return the ids of the nodes that have started from this checkpoint, or scored it."""
+        names = (name.removesuffix(".json") for name in (self.at(step) / _CHILDREN).names())
+        return [name for name in names if name != PLANNED_READER]
 
     def rewind(self, last_step: int) -> None:
         """Delete the checkpoints past a step, and whatever interrupted saves left behind."""

@@ -57,10 +57,9 @@ def curve_faults(folder: NodeFolder, record: Record, thorough: bool = True) -> l
 
 
 def require_whole_curve(folder: NodeFolder, record: Record) -> None:
-    """A record that has been edited is only warned of, and its hashes then vouch for nothing."""
+    """A record that has been edited is only warned of, since people mend its paths by hand."""
     for fault in record_faults(folder, record):
         warn_once(str(fault))
-        return
     for fault in curve_faults(folder, record):
         raise damaged(fault.path, fault.why)
 

@@ -127,6 +127,9 @@ def _old_checkpoints(
     # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
     if status.state == "done" and status.message:
         return
+    attempts = status.record["attempts"] if status.record else []
+    if any(one.get("checkpoints", {}).get("keep", 1) is None for one in attempts):
+        return  # It was told to keep them all.
     milestones = status.record.get("milestones", []) if status.record else []
     for step in sorted(set(shelf.steps()[:-1]) - set(milestones)):
         is_read = (folder.location.name, f"checkpoints/{shelf.at(step).name}") in parents

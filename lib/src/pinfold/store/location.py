@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pinfold.spec.data import is_url
 from pinfold.spec.errors import InputError
+from pinfold.spec.paths import is_url
 from pinfold.store import s3
 from pinfold.store.outages import deadline, patient
 

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pinfold.spec.data import by_split, sources_in, why_missing
+from pinfold.spec.data import by_split, sources_in
+from pinfold.spec.declarations import declaring_sections
+from pinfold.spec.paths import why_missing
 from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import Document, UnreadableError, damaged, encode
@@ -50,18 +52,22 @@ class StoredPath:
 
 def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
     """By setting, where a node's JSON from any harness holds a path: the section, and its key."""
+    inputs = {
+        f"{prefix}inputs.{name}": (section["inputs"], name)
+        for prefix, section in declaring_sections(spec).items()
+        for name in section.get("inputs") or {}
+    }
     if "function" in spec:
-        inputs = {f"inputs.{name}": (spec["inputs"], name) for name in spec["inputs"] or {}}
         paths = {f"{name}.path": (one, "path") for name, one in sources_in(spec).items()}
         folders = {f"benchmarks.{n}": (spec["benchmarks"], n) for n in spec.get("benchmarks") or {}}
         return inputs | paths | folders | ({"model": (spec, "model")} if "model" in spec else {})
-    data, own = spec["data"], (spec.get("torch") or {}).get("inputs") or {}
+    data = spec["data"]
     places = {
         **{f"data.{split}.path": (source, "path") for split, source in by_split(data).items()},
         "data.tokenizer": (data, "tokenizer"),
         "model.weights": (spec["model"], "weights"),
         "dpo.reference": (spec.get("dpo") or {}, "reference"),
-        **{f"torch.inputs.{name}": (own, name) for name in own},
+        **inputs,
     }
     return {setting: (part, key) for setting, (part, key) in places.items() if part.get(key)}
 

@@ -6,6 +6,8 @@ A key is required only if every harness has written it.
 
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
+from pinfold.guard.reports import GuardReport
+
 State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
 Row = dict[str, int | float | None]
 """Metrics by name. JSON has no NaN, so a value that is not finite is None."""
@@ -142,6 +144,8 @@ class Record(TypedDict, total=False):
     message: str | None
     imports: dict[str, dict[str, str]]
     needs: dict[str, Need]
+    guard: GuardReport | None
+    """None for a node that runs no code of the experiment."""
     edited: bool
     """Its seal was once found broken."""
 

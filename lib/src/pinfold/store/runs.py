@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pinfold.spec.data import check_path
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.spec.job import ArtifactJob, Job
+from pinfold.spec.paths import check_path
 from pinfold.store import claims
 from pinfold.store.append_log import appended
 from pinfold.store.checkpoints import CheckpointShelf

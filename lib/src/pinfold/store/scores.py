@@ -2,8 +2,9 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pinfold.store.documents import Document, damaged, digest, read_document
@@ -44,6 +45,8 @@ class Evaluation:
     record: Record
     name: str
     """Of its model."""
+    superseded: frozenset[str] = frozenset()
+    """Its sets that another evaluation has since scored on the same model. They are not shown."""
 
     @classmethod
     def read(cls, folder: NodeFolder, name: str | None = None) -> "Evaluation | None":
@@ -59,11 +62,29 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, Document]:
-        return dict(self._scores["metrics"])
+        metrics = self._scores["metrics"].items()
+        return {name: one for name, one in metrics if not self._is_superseded(name, one)}
 
     @property
     def sets(self) -> dict[str, Document]:
-        return dict(self._scores["sets"])
+        return {
+            split: one
+            for split, one in self._scores["sets"].items()
+            if split not in self.superseded
+        }
+
+    @property
+    def most_rows(self) -> float:
+        """How many of each set's first rows it was to score."""
+        return self.record["spec"].get("rows") or math.inf
+
+    def _is_superseded(self, name: str, metric: Document) -> bool:
+        """A group's mean has no set of its own, and goes with any of its members."""
+        group = name.removeprefix("eval/").rpartition("/")[0].replace("/", ".", 1) + "/"
+        own = metric.get("split")
+        return any(
+            split == own or (not own and split.startswith(group)) for split in self.superseded
+        )
 
     def rows(self, split: str) -> list[Document]:
         return list(map(json.loads, (self.folder.output / rows_file(split)).read().splitlines()))
@@ -76,12 +97,46 @@ class Evaluation:
         return scores
 
 
+def without_superseded(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Keep, for each model and set, the last of these evaluations that has it.
+
+    A set that is scored whole, and the same set's first rows, do not replace each other.
+    """
+    current: dict[tuple[str, str], list[Evaluation]] = {}
+    for one in evaluations:
+        for split in one.sets:
+            earlier = current.get((one.model, split), [])
+            current[one.model, split] = [e for e in earlier if _differ_in_rows(e, one, split)] + [
+                one
+            ]
+    kept = []
+    for node_id, one in {one.record["id"]: one for one in evaluations}.items():
+        lost = {
+            split
+            for split in one.sets
+            if all(other.record["id"] != node_id for other in current[one.model, split])
+        }
+        if len(lost) < len(one.sets):
+            kept.append(replace(one, superseded=one.superseded | lost) if lost else one)
+    return kept
+
+
+def _differ_in_rows(one: Evaluation, other: Evaluation, split: str) -> bool:
+    """Whether two evaluations have scored other numbers of rows of the same files."""
+    files = [
+        {k: v for k, v in side.record["inputs"].items() if f"{k}.".startswith(f"{split}.")}
+        for side in (one, other)
+    ]
+    return one.most_rows != other.most_rows and files[0] == files[1]
+
+
 class ScoreIndex:
     """Finds a run's evaluations by its weights, so also those of a run that came out the same."""
 
     def __init__(self, evaluations: Iterable[Evaluation]) -> None:
         self._by_model: dict[str, list[Evaluation]] = {}
-        for one in evaluations:
+        # The fullest come last, and so have the last word on a metric.
+        for one in sorted(without_superseded(list(evaluations)), key=lambda one: one.most_rows):
             self._by_model.setdefault(one.model, []).append(one)
 
     def of(self, folder: NodeFolder, record: Record, step: int | None = None) -> list[Evaluation]:
@@ -95,22 +150,14 @@ class ScoreIndex:
         return self._by_model.get(model_key(record, known.get(step, "")), [])
 
     def final(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        found = self._fullest(folder, record, step)
-        return {name: value for one in found for name, value in flat_metrics(one).items()}
+        found = (
+            {"sets": one.sets, "metrics": one.metrics} for one in self.of(folder, record, step)
+        )
+        return {name: value for scores in found for name, value in flat_metrics(scores).items()}
 
     def measures(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        found = self._fullest(folder, record, step)
-        return {name: metric["measure"] for one in found for name, metric in one["metrics"].items()}
-
-    def _fullest(self, folder: NodeFolder, record: Record, step: int | None) -> list[Document]:
-        """Each metric's scores. Of two, the one with more rows counts, and then the later."""
-        found: dict[str, Document] = {}
-        for one in self.of(folder, record, step):
-            for name, metric in one.metrics.items():
-                if name not in found or metric["count"] >= found[name]["metrics"][name]["count"]:
-                    sets = {k: v for k, v in one.sets.items() if k == metric.get("split")}
-                    found[name] = {"sets": sets, "metrics": {name: metric}}
-        return list(found.values())
+        found = self.of(folder, record, step)
+        return {name: metric["measure"] for one in found for name, metric in one.metrics.items()}
 
 
 def evaluations_in(store: Store) -> list[Evaluation]:

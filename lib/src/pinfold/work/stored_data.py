@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pinfold.spec.data import has_revision
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.paths import has_revision
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document, digest
 from pinfold.store.objects import fetch_files

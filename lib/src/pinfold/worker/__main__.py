@@ -24,7 +24,6 @@ from pinfold.worker import environment, torchrun
 from pinfold.worker.array import ArrayWork, run_task
 from pinfold.worker.failures import explain
 from pinfold.worker.follower import Follower
-from pinfold.worker.imports import restrict_imports
 from pinfold.worker.leader import Leader, Work
 from pinfold.worker.leaving import Exit, job_before_restart
 
@@ -57,7 +56,7 @@ def _work(job: Job, leave: Exit, is_on_standby: bool) -> int:
     try:
         environment.enter(job)
         environment.check_harness(job)
-        restrict_imports(job)
+        environment.restrict_imports_to(job)
         if is_on_standby:
             with contextlib.suppress(Exception):  # It fails again where there is a log.
                 pkgutil.resolve_name(job.get("engine"))
@@ -66,7 +65,7 @@ def _work(job: Job, leave: Exit, is_on_standby: bool) -> int:
             return torchrun.start_processes(job)
         scratch = tempfile.TemporaryDirectory(prefix="pinfold-")
         leave.tidy = scratch.cleanup
-        with riding_out(), scratch:
+        with riding_out():
             environment.add_stored_code(job, Path(scratch.name, "code"))
             work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
             rank = torchrun.rank(job.placement)
@@ -82,6 +81,11 @@ def _work(job: Job, leave: Exit, is_on_standby: bool) -> int:
 
 def main() -> None:
     keep_bytecode()
+    if (
+        sys.flags.hash_randomization
+    ):  # The order of a set would differ from one attempt to the next.
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
     # Importing a framework makes millions of objects, and almost no garbage.
     gc.set_threshold(200_000, 20, 20)
     # Until there is a step to save, the warning of a time limit must not kill the worker.
@@ -93,7 +97,8 @@ def main() -> None:
         text = job_before_restart() or _first_line()
         threading.Thread(target=_die_with_launcher, name="lifeline", daemon=True).start()
     # All is written by now, and the libraries' own threads and exit hooks can only delay or hang.
-    os._exit(_work(job_from_dict(json.loads(text)), Exit(text), is_on_standby))
+    leave = Exit(text)
+    leave(_work(job_from_dict(json.loads(text)), leave, is_on_standby))
 
 
 if __name__ == "__main__":

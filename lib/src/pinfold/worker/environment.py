@@ -2,10 +2,15 @@
 
 import math
 import os
+import platform
 import sys
 from pathlib import Path
 
+from pinfold.data.inputs import program_digest
+from pinfold.guard.imports import ignore_python_path, restrict_imports
+from pinfold.guard.order import sort_listings
 from pinfold.project import harness
+from pinfold.spec.declarations import find_tool, recorded_variables, split_key
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import NEVER_FORWARDED, Job, RunJob
 from pinfold.store.cache import cache_folder
@@ -24,9 +29,31 @@ def enter(job: Job) -> None:
     if placement.platform == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
     _read_secrets(job.secrets)
+    _take_up_declarations(job)
+    sort_listings()
     lease(Path(sys.prefix))  # Our own Python may be a cache entry.
     uses_wandb = isinstance(job, RunJob) and "wandb" in job.run.execution.trackers
     keep_libraries_at_home(" ".join([job.store, *job.node.locations.values()]), uses_wandb)
+
+
+def restrict_imports_to(job: Job) -> None:
+    """Hide the modules and packages that are outside a job's id."""
+    if "imports" in job.header:  # Else it is an export of a run known only from its record.
+        ignore_python_path()
+        restrict_imports(job.header["imports"]["harness"], job.hidden_packages)
+
+
+def _take_up_declarations(job: Job) -> None:
+    """Give the declared variables the values that the id has, and check the declared programs."""
+    for name, value in recorded_variables(job.inputs).items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    for key, expected in job.inputs.items():
+        kind, name = split_key(key)
+        if kind == "tools" and program_digest(path := find_tool(name)) != expected:
+            raise PinfoldError(
+                f"The program {path} on {platform.node()} is not the one in the id, which the "
+                "launcher found on its own PATH. Give both the same build, or launch from here."
+            )
 
 
 def check_harness(job: Job) -> None:

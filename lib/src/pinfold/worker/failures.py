@@ -5,6 +5,7 @@ import os
 import traceback
 from pathlib import Path
 
+from pinfold.guard import guarding
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
 from pinfold.spec.secrets import redact, secret_values
@@ -12,9 +13,11 @@ from pinfold.spec.secrets import redact, secret_values
 
 def explain(error: BaseException, job: Job) -> str:
     secrets = secret_values(job.secrets)
+    if advice := guarding.advice_for(error):
+        return redact(advice, secrets)
     if isinstance(error, PinfoldError):
         return redact(str(error), secrets)
-    text = redact(describe_error(error), secrets)
+    text = describe_error(error, lambda whole: redact(whole, secrets))
     if isinstance(error, ImportError):
         return (
             f"{text.rstrip('.')}. A worker sees only what is in its id: the locked packages and "

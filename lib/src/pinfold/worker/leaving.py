@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import queue
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -29,8 +31,19 @@ class Exit:
         """Standard error itself is about to become the attempt's log."""
         self.tidy: Callable[[], object] = lambda: None
         self._job, self._variables = job, dict(os.environ)
+        self._codes: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Landlock binds only the thread that turns it on, and later ones. This earlier one can
+        # still remove the scratch folder, and start a worker that will have another.
+        self._leaver = threading.Thread(target=self._leave, name="exit", daemon=True)
+        self._leaver.start()
 
     def __call__(self, code: int) -> NoReturn:
+        self._codes.put(code)
+        self._leaver.join()
+        os._exit(1)
+
+    def _leave(self) -> NoReturn:
+        code = self._codes.get()
         with contextlib.suppress(Exception):
             self.tidy()
         if code != STALLED_EXIT_CODE:

@@ -35,7 +35,7 @@ from pinfold.engines.levanter.arrays import (
 )
 from pinfold.engines.levanter.examples import ValidationExamples
 from pinfold.engines.levanter.models import Models
-from pinfold.engines.levanter.own_model import warn_of_leaks
+from pinfold.engines.levanter.own_model import refuse_leaks
 from pinfold.engines.levanter.scoring import Scorer
 from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, saved_weights
 from pinfold.engines.terms import Terms
@@ -108,8 +108,6 @@ class LevanterEngine(abc.ABC):
 
     def initialize(self) -> None:
         self._start_from(self._first_trained())
-        if self._run.jax:
-            warn_of_leaks(self._run, self.model, self.trainer)
 
     def load(self, source: str, what: Loaded) -> None:
         if what == "state":
@@ -120,6 +118,9 @@ class LevanterEngine(abc.ABC):
             self._start_from(self._load_trained(source))
 
     def save(self, target: str) -> Callable[[], object]:
+        # Not only at the first: weights that start at zero can hide a leak until they are trained.
+        if self._run.jax:
+            refuse_leaks(self._run, self.model, self.trainer)
         return save_checkpoint(self.state.saveable_state, self.step, target)
 
     def weights_sha256(self) -> str:

@@ -90,7 +90,7 @@ class DpoEngine(LevanterEngine):
             policy[members], reference[members] = ours, theirs
             for name, share in shares.items():
                 terms[f"train/{name}"] += float(share)
-        metrics = dpo_metrics("train", policy[:size], reference[:size], self._dpo.beta) | terms
+        metrics = dpo_metrics("train", policy[:size], reference[:size], self._run) | terms
         metrics["train/loss"] += terms.get(f"train/{TERM}", 0)
         return {"tokens": tokens} | metrics | of_update()
 
@@ -99,7 +99,7 @@ class DpoEngine(LevanterEngine):
         rows = spread_rows(pairs.rows, self._run.train.eval_rows)
         reference = self._reference(data, "validation", rows)
         policy = self._score(self.model, pairs, rows)
-        metrics = dpo_metrics("eval", policy, reference, self._dpo.beta)
+        metrics = dpo_metrics("eval", policy, reference, self._run)
         found = self._own_metrics(self.state.model, policy, reference) if self._run.loss else {}
         return metrics | {f"eval/{name}": float(np.mean(whole(one))) for name, one in found.items()}
 

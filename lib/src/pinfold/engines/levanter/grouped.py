@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from pinfold.engines.levanter.leaves import Leaf, units, with_units
-from pinfold.spec.loading import with_options
+from pinfold.spec.loading import load_function
 from pinfold.spec.optimizer import AdamW, Muon, Optimizer
 from pinfold.spec.run import Run
 
@@ -70,7 +70,7 @@ class Groups:
     def _direction(self, rates: jax.Array) -> Any:
         settings = self._run.optimizer
         if isinstance(settings, Optimizer):
-            return with_options(self._run.calls["optimizer"])(rates)
+            return load_function(self._run.calls["optimizer"])(rates)
         adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
         return adam if isinstance(settings, AdamW) else self._muon(settings, adam)
 

@@ -11,9 +11,12 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmHeadModel, split_activations
 
 from pinfold.engines.levanter.arrays import compiled, whole
-from pinfold.spec.errors import InputError, warn_once
-from pinfold.spec.loading import with_options
+from pinfold.spec.errors import InputError
+from pinfold.spec.loading import load_function
 from pinfold.spec.run import Run
+
+_ROUNDING = 1e-5
+"""Of the largest hidden value. A causal convolution by FFT mixes later tokens into its rounding."""
 
 
 class OwnModel(LmHeadModel):
@@ -64,7 +67,7 @@ class OwnModel(LmHeadModel):
 
 
 def build_own(run: Run, config: Any, key: jax.Array) -> Any:
-    model = with_options(run.calls["jax"])(run.model, key)
+    model = load_function(run.calls["jax"])(run.model, key)
     if isinstance(model, LmHeadModel):
         return model
     wanted = (run.model.vocab_size, run.model.width)
@@ -80,22 +83,36 @@ def build_own(run: Run, config: Any, key: jax.Array) -> Any:
     return OwnModel(arrays, (tuple(leaves), structure), config)
 
 
-def warn_of_leaks(run: Run, model: Any, trainer: Any) -> None:
-    """Some models mean to look across documents, so it is not refused."""
+def refuse_leaks(run: Run, model: Any, trainer: Any) -> None:
+    """Refuse a model in which a token sees a later one, or another document of its row."""
     forward, size = compiled(_hidden, trainer.compute_axis_mapping), run.model.vocab_size
     place = np.arange(run.train.seq_len, dtype=np.int32)
-    is_second, is_last = place >= len(place) // 2, place == place[-1]
+    # An odd place, so that a model that is causal only between blocks of tokens is found too.
+    is_second, is_later = place >= len(place) // 2, place >= min(3 * len(place) // 4 | 1, place[-1])
 
     def hidden(changed: Any) -> Any:
         given = ((place + changed) % size, is_second.astype(np.int32))
         copies = (np.tile(one, (trainer.config.data_axis_size, 1)) for one in given)
         found = forward(model, *(hax.named(one, ("batch", "position")) for one in copies))
-        return whole(found)[is_second & ~is_last]
+        return whole(found)[is_second & ~is_later].astype(np.float32)
 
-    usual = hidden(0)
-    for what, changed in {"another document": ~is_second, "a later one": is_last}.items():
-        if not np.allclose(hidden(changed), usual, atol=1e-6):
-            warn_once(f"In the model {run.get('jax.function')}, a token sees {what}.")
+    usual, name = hidden(0), run.get("jax.function")
+
+    def is_moved_by(changed: Any) -> bool:
+        return bool((abs(hidden(changed) - usual) > _ROUNDING * abs(usual).max(initial=0)).any())
+
+    if is_moved_by(is_later):
+        raise InputError(
+            f"In the model {name}, a token sees a later one, so its loss would mean nothing. "
+            "Mask its attention with a lower triangle."
+        )
+    # A row of chunks is one document, but the options of a question are always several.
+    has_one_document = run.data.packing == "chunks" and not run.data.tasks
+    if not has_one_document and is_moved_by(~is_second):
+        raise InputError(
+            f"In the model {name}, a token sees another document. Mask by `segments`, or set "
+            "data.packing=chunks, where attention is meant to cross documents."
+        )
 
 
 def _hidden(model: Any, ids: hax.NamedArray, segments: hax.NamedArray) -> Any:

@@ -27,13 +27,14 @@ def _inventory(run: Run, models: Models) -> Document:
         tokens = hax.zeros({"batch": 1, "position": run.train.seq_len}, jnp.int32)
         return model(tokens, AttentionMask.causal().with_segment_ids(tokens), key=jax.random.key(0))
 
-    eqx.filter_eval_shape(forward, models.shape)
+    program = eqx.filter_make_jaxpr(forward)(models.shape)[0]
     return {
+        "depends_on_placement": "random_bits" in str(program),
         "parameters": [
             (name, (leaf.shape[leaf.is_stacked :], leaf.role))
             for leaf in models.leaves
             for name in leaf.names
-        ]
+        ],
     }
 
 

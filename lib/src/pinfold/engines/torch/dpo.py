@@ -52,7 +52,7 @@ class DpoEngine(LanguageEngine):
             f"eval/{name}": float(torch.as_tensor(one).float().mean())
             for name, one in terms.items()
         }
-        return dpo_metrics("eval", policy, reference, self._dpo.beta) | own | super().evaluate(data)
+        return dpo_metrics("eval", policy, reference, self._run) | own | super().evaluate(data)
 
     def _microbatches(self, data: Prepared, steps: Iterable[int]) -> Iterator[Batch]:
         run, pairs = self._run, data.questions["train"]
@@ -89,7 +89,7 @@ class DpoEngine(LanguageEngine):
         terms |= {"aux_loss": aux} if aux is not None else {}
         losses = losses + terms.get(TERM, 0) + model.aux_weight * terms.get("aux_loss", 0)
         sides = policy.detach().double(), reference.double()
-        each = pair_metrics(*sides, self._dpo.beta, torch.nn.functional.softplus) | terms
+        each = pair_metrics(*sides, self._run, torch.nn.functional.softplus) | terms
         sums = {name: (one * torch.ones_like(losses)).sum() for name, one in each.items()}
         return sums | {"loss": losses.sum(), "tokens": (batch["segments"] != PADDING_SEGMENT).sum()}
 

@@ -8,7 +8,7 @@ import torch
 
 from pinfold.engines.torch.extras import Extras
 from pinfold.spec.inventory import Role
-from pinfold.spec.loading import with_options
+from pinfold.spec.loading import load_function
 from pinfold.spec.optimizer import AdamW, Muon, Optimizer
 from pinfold.spec.run import Run
 
@@ -59,7 +59,7 @@ class Stepper:
 
 def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
     given = Parameters({name: one.tensor for name, one in trained.items()})
-    optimizer = with_options(run.calls["optimizer"])(given, settings.lr)
+    optimizer = load_function(run.calls["optimizer"])(given, settings.lr)
     treatments = {one.tensor: settings.treatment(name) for name, one in trained.items()}
     groups = []
     for group in optimizer.param_groups:

@@ -3,6 +3,9 @@
 import functools
 from typing import Any, cast
 
+import torch
+
+from pinfold.engines.torch.batches import Batch
 from pinfold.engines.torch.engine import TorchEngine
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.roles import parameters_of
@@ -31,6 +34,26 @@ class TaskEngine(TorchEngine):
                 "model.architecture=custom."
             )
         return model
+
+    def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
+        sums = super()._gradients(step, parts, weight)
+        if self._promises_no_noise and self._has_drawn():
+            raise InputError(
+                f"{type(self._task).__name__}.depends_on_placement says no, and its model draws "
+                "random numbers. Have it return True."
+            )
+        return sums
+
+    @functools.cached_property
+    def _promises_no_noise(self) -> bool:
+        return not self._run.depends_on_placement
+
+    def _has_drawn(self) -> bool:
+        """Whether the device's generator has moved since the last microbatch seeded it."""
+        is_gpu = self._device.type == "cuda"
+        state = torch.cuda.get_rng_state(self._device) if is_gpu else torch.get_rng_state()
+        fresh = torch.Generator(self._device).manual_seed(torch.initial_seed())
+        return not torch.equal(state, fresh.get_state())
 
     def _trainable(self) -> dict[str, Trained]:
         described = parameters_of(self.model)

@@ -1,6 +1,7 @@
 """A run's model or optimizer, tried without its weights."""
 
 import itertools
+import re
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from pinfold.store.documents import Document
 
 _SIDE, _TENSORS = 128, 1024
 """An optimizer is tried on a model that is cut down to these."""
+_BY_MICROBATCH = re.compile(r"^(?!summary_|classifier_).*(drop|jitter|noise|aux_loss_coef)")
+"""The settings that turn noise or an auxiliary loss on. A language model has no classifier."""
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
@@ -44,6 +47,10 @@ def _family(model: Document, lora: Document | None) -> Document:
         "parameters": [(families.plain_name(n), one) for n, one in parameters_of(built).items()],
         "active_share": min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts),
         "positions": None if is_rotary else getattr(config, "max_position_embeddings", None),
+        "depends_on_placement": any(
+            _BY_MICROBATCH.search(name) and type(value) in (int, float) and value > 0
+            for name, value in config.to_dict().items()
+        ),
     }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinfold.project.audit.findings import Finding, is_allowed, matching_lines, written_text
 from pinfold.project.project import FULL_HASH
-from pinfold.spec.data import has_revision
+from pinfold.spec.paths import has_revision
 
 _HUB_CALLS = ("from_pretrained", "load_dataset", "hf_hub_download", "snapshot_download")
 _HUB_SETTINGS = ("tokenizer", "model", "model_id", "model_name", "dataset", "repo_id")

@@ -1,7 +1,7 @@
 """Credentials and home directories in what people wrote. A finding never repeats a secret."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pinfold.project.audit.findings import Finding, matching_lines, written_text
@@ -35,6 +35,7 @@ _CREDENTIALS = {
     ),
 }
 _PATTERNS = {what: re.compile(pattern) for what, pattern in _CREDENTIALS.items()}
+_SEARCHED_BYTES = 2**20
 _HOME = re.compile(
     r"(?:(?<![\w.}/-])|(?<=file://))(?:/(?:home|Users)/[\w.-]+|/root/|~[a-z][\w-]*/)"
     r"|\b[A-Z]:[\\/]{1,2}Users[\\/]{1,2}[\w.-]+"
@@ -55,6 +56,23 @@ def refuse_credentials(file: Path) -> None:
     """Before a file is copied to where others can read it."""
     for finding in credential_findings(file):
         raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
+
+
+def refuse_hidden_credentials(root: Path, files: Iterable[Path]) -> None:
+    """Search a folder's hidden files, such as `.env`. The text of a corpus matches by chance."""
+    for file in files:
+        parts = file.relative_to(root if root.is_dir() else root.parent).parts
+        if any(part.startswith(".") for part in parts) and file.stat().st_size <= _SEARCHED_BYTES:
+            refuse_credentials(file)
+
+
+def refuse_keys(text: str, where: str) -> None:
+    """Refuse text that holds a key of a known kind, whether or not the environment has it."""
+    if _PATTERNS["a known kind of key"].search(text):
+        raise InputError(
+            f"{where} holds a key, and would be stored with it. Keep it in an environment "
+            "variable, and name that in env."
+        )
 
 
 def home_findings(file: Path) -> Iterator[Finding]:

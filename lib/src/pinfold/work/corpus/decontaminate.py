@@ -20,52 +20,80 @@ from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError
 from pinfold.work.corpus.words import HASHING, NORMALIZING, Words
 
+_FEWEST_WORDS = 5
+"""A shorter text turns up in documents by chance."""
+
 
 def decontaminate(
     rows: Iterator[Row], column: str, against: Mapping[str, Source], words: int
 ) -> Generator[Row, None, Removals]:
-    check, too_short = _filter(tuple(against.items()), words)
+    check, short_texts, too_short = _filter(tuple(against.items()), words)
     names = dict(enumerate(against))
     found = Removals({"removed": 0} | {f"removed/{name}": 0 for name in against}, too_short)
     for row in rows:
         document = Document(text_in(row, column), "")
-        if check.filter(document) is True:
+        if check.filter(document) is not True:
+            name = names[int(document.metadata["contaminated_task"])]
+            shared = document.metadata["contaminated_ngram"]
+        elif whole := short_texts.find_in(document.text):
+            name, shared = whole
+        else:
             yield row
             continue
-        name = names[int(document.metadata["contaminated_task"])]
         found.counts["removed"] += 1
         found.counts[f"removed/{name}"] += 1
         if len(found.sample) < SAMPLE_ROWS:
-            shared, text = document.metadata["contaminated_ngram"], document.text
-            found.sample.append({"set": name, "shares": shared, "text": text[:SAMPLE_CHARACTERS]})
+            text = document.text[:SAMPLE_CHARACTERS]
+            found.sample.append({"set": name, "shares": shared, "text": text})
     return found
+
+
+class _ShortTexts:
+    """Texts of an evaluation set with fewer words than an n-gram, which are looked for whole."""
+
+    def __init__(self) -> None:
+        self._by_start: dict[tuple[str, ...], list[tuple[str, list[str]]]] = {}
+
+    def add(self, name: str, words: list[str]) -> None:
+        self._by_start.setdefault(tuple(words[:_FEWEST_WORDS]), []).append((name, words))
+
+    def find_in(self, text: str) -> tuple[str, str] | None:
+        """Return the set and the words of the first that a text holds."""
+        words = _words(text) if self._by_start else []
+        for at, start in enumerate(ngrams(words, _FEWEST_WORDS)):
+            for name, wanted in self._by_start.get(tuple(start), ()):
+                if words[at : at + len(wanted)] == wanted:
+                    return name, " ".join(wanted)
+        return None
 
 
 @functools.cache
 def _filter(
     against: tuple[tuple[str, Source], ...], words: int
-) -> tuple[NGramsDecontFilter, dict[str, int]]:
+) -> tuple[NGramsDecontFilter, _ShortTexts, dict[str, int]]:
     """With how many rows of each set are too short to be found.
 
     The index is written here, since datatrove's own indexer needs lighteval.
     """
     config = NGramsDecontConfig(words, norm_config=NORMALIZING, hash_config=HASHING)
-    too_short = {}
+    short_texts, too_short = _ShortTexts(), {}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
         check = NGramsDecontFilter(folder, config, language=Words())
         for number, (name, source) in enumerate(against):
             hashes, short = set[int](), 0
             for row in _rows_of(source):
-                runs = [run for text in _texts(row) for run in ngrams(_words(text), words)]
-                hashes.update(check.hash_func(" ".join(run)) for run in runs)
-                short += not runs
+                texts = list(map(_words, _texts(row)))
+                hashes.update(check.hash_func(" ".join(r)) for t in texts for r in ngrams(t, words))
+                for text in (text for text in texts if _FEWEST_WORDS <= len(text) < words):
+                    short_texts.add(name, text)
+                short += len(texts[0]) < min(words, _FEWEST_WORDS)
             if not hashes:
                 raise InputError(f"no row of against.{name} has {words} words. Lower words.")
             too_short[f"too_short/{name}"] = short
             index = np.array(sorted(hashes), HASHING.np_descr)
             index.tofile(Path(folder, f"{number}.index.hashes"))
         check.load_index_hashes()
-    return check, too_short
+    return check, short_texts, too_short
 
 
 def _rows_of(source: Source) -> Iterator[Row]:
@@ -77,7 +105,7 @@ def _texts(row: Row) -> Iterator[str]:
     """All of it in order, and its first text before each other, as a question before a choice."""
     texts = list(texts_in(row))
     yield " ".join(texts)
-    yield from (f"{texts[0]} {text}" for text in texts[2:])
+    yield from (f"{texts[0]} {text}" for text in texts[1:])
 
 
 def _words(text: str) -> list[str]:

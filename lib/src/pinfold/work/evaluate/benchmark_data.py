@@ -11,9 +11,9 @@ from typing import Any
 import datasets
 import yaml
 
-from pinfold.spec.data import has_revision
 from pinfold.spec.errors import InputError, brief, close_choice
 from pinfold.spec.evaluation import BENCHMARK_FILE, COMMIT, Benchmark
+from pinfold.spec.paths import has_revision
 from pinfold.store.documents import write_document
 from pinfold.store.location import Location
 from pinfold.work.evaluate.harness import OWN_TASKS, builtin_tasks, loading_data_by

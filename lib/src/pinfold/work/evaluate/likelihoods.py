@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 
 from pinfold.data.pairs import PairEncoder
-from pinfold.data.questions import Option, Question, unknown_tokens, wins
+from pinfold.data.questions import Option, Question, count_unknown, unknown_tokens, wins
 from pinfold.data.records import Record
-from pinfold.data.tasks import Asked, encode_question
+from pinfold.data.tasks import LOSES_ITS_START, Asked, encode_question
 from pinfold.engines.runtime import Loaded
+from pinfold.spec.errors import InputError
 from pinfold.work.evaluate.sheet import Sheet
 
 _CHUNK_TOKENS = 2**19
 
 
-def score_texts(loaded: Loaded, texts: Iterable[str], _: object, sheet: Sheet) -> None:
+def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet: Sheet) -> None:
     """As in training: a document ends in an EOS, and a long one is cut into pieces.
 
     Nothing predicts a piece's first token, so its bytes do not count either.
     """
-    model = loaded.model
+    model, unknown, total = loaded.model, 0, 0
 
     def encoded() -> Iterator[tuple[Any, Question]]:
         for number, text in enumerate(texts, 1):
@@ -39,10 +40,17 @@ def score_texts(loaded: Loaded, texts: Iterable[str], _: object, sheet: Sheet) -
             yield (number, max(1, size)), Question(options, 0, notes)
 
     sheet.declare({"loss": "tokens", "bits_per_byte": "bytes"}, per_token=["loss"])
-    for (number, size), _question, sums, counts in _scored(loaded, encoded(), sheet):
+    for (number, size), question, sums, counts in _scored(loaded, encoded(), sheet):
         nats, tokens = -sums.sum(), counts.sum()
         scores = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
         sheet.add(number, scores, tokens=int(tokens), bytes=size)
+        unknown, total = unknown + count_unknown(question.options, model.tokenizer), total + tokens
+    # One token that stands for any text is easy to predict, and would win on bits per byte.
+    if unknown > max_unknown * total:
+        raise InputError(
+            f"{unknown / total:.1%} of a set of texts is unknown to the model's tokenizer, so its "
+            "loss would mean nothing. Score other text, or raise max_unknown."
+        )
 
 
 def score_pairs(loaded: Loaded, records: Iterable[Record], _: object, sheet: Sheet) -> None:
@@ -78,6 +86,8 @@ def score_tasks(loaded: Loaded, questions: Iterable[Asked], _: object, sheet: Sh
         by_length = sums / [len(choice) for choice in asked.choices]
         scores = _of_choices(question, sums, counts)
         scores["accuracy_per_character"] = wins(by_length, asked.answer)
+        if any(note.startswith(LOSES_ITS_START) for note in question.losses):
+            sheet.cut(number, model.seq_len)
         chosen = int(sums.argmax())
         sheet.add(number, scores, answer=asked.answer, chosen=chosen, log_probs=sums, tokens=counts)
 

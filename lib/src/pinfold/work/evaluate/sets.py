@@ -13,9 +13,12 @@ from typing import Any
 from pinfold.data.blocks import ArrayFile
 from pinfold.data.cached import publish, summary_of
 from pinfold.data.files import require_unchanged
+from pinfold.data.inputs import require_digest
 from pinfold.data.models import Model, checkpoint_at
 from pinfold.data.sets import read_set
 from pinfold.engines.runtime import Loaded
+from pinfold.guard.reports import GuardReport, merged
+from pinfold.spec.declarations import split_key
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, Evaluate
 from pinfold.spec.job import ArtifactJob
@@ -24,7 +27,9 @@ from pinfold.store.location import Location
 from pinfold.store.runs import Store
 from pinfold.store.scores import SCORES, flat_metrics, rows_file
 from pinfold.work.evaluate import generations, likelihoods
+from pinfold.work.evaluate.judge_process import judging
 from pinfold.work.evaluate.sheet import Sheet
+from pinfold.work.function.calling import inner_reports
 
 _SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
     "texts": likelihoods.score_texts,
@@ -48,6 +53,7 @@ def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float
                 summary = _score(loaded(), settings, split, job, entry)
             else:
                 print(f"{split} has been scored on this model before")
+            inner_reports.extend(filter(None, [summary.get("guard")]))
             rows = ArrayFile(entry / "rows", "<u1").read_bytes(0)
             (Location.parse(out) / rows_file(split)).write(rows)
             sets[split] = {"count": summary["count"], "notes": summary["notes"]}
@@ -71,12 +77,18 @@ def _score(
     loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
 ) -> Document:
     kind, own = split.partition(".")[0], settings.sets[split]
+    reports: list[GuardReport] = []
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         (folder := Path(scratch, "entry")).mkdir()
         with (folder / "rows").open("wb") as file:
             sheet = Sheet(file)
-            if kind in _SCORERS:
-                _SCORERS[kind](loaded, read_set(settings, split), own, sheet)
+            if kind == "answers" and own.function:
+                with judging(own, job, reports) as judge:
+                    rows = read_set(settings, split)
+                    generations.score_answers(loaded, rows, own, sheet, judge)
+            elif kind in _SCORERS:
+                how = settings.max_unknown if kind == "texts" else own
+                _SCORERS[kind](loaded, read_set(settings, split), how, sheet)
             else:
                 scorer = pkgutil.resolve_name(BENCHMARK_SCORER)
                 scorer(loaded, own, job.inputs[split], settings.rows, sheet, Path(scratch))
@@ -85,7 +97,11 @@ def _score(
             raise InputError(f"No row of {split} could be scored: {why}.")
         for name, source in settings.sources.items():
             require_unchanged(source, job.inputs[name])
-        publish(folder, summary := sheet.summary(), entry)
+        for setting, path in settings.declared_inputs.items():
+            # Only a link can have changed, and a hub's files count by their revision.
+            if any(file.is_symlink() for file in (Path(path), *Path(path).rglob("*"))):
+                require_digest(split_key(setting)[1], path, None, job.inputs[setting])
+        publish(folder, summary := sheet.summary() | {"guard": merged(reports)}, entry)
     return summary
 
 

@@ -36,6 +36,10 @@ class Sheet:
         for option in options:
             self._tokens.update(option.tokens[option.scored].tobytes())
 
+    def cut(self, row: int, length: int) -> None:
+        """Note that a model read only the end of a row, so that it is not compared as if whole."""
+        self._numbers.update(f"{row} cut to {length} ".encode())
+
     def add(self, row: int | str, scores: Mapping[str, float], **details: Any) -> None:
         for name, value in scores.items():
             if not math.isfinite(value):

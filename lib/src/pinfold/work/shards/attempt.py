@@ -14,6 +14,7 @@ from pinfold.data.files import DataFile
 from pinfold.data.parts import Part
 from pinfold.data.pool import Advance, ShardError, make_shards
 from pinfold.data.shards import Recipe, Todo
+from pinfold.guard.reports import denial_notice
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ShardJob
 from pinfold.store.documents import Document
@@ -84,7 +85,8 @@ class Sharded(abc.ABC):
                 attempt.writer.note(phase="sharding")
                 self._make_share(0, 1)
             attempt.writer.note(phase="joining")
-            return Ending("done", None, self._finish(attempt))
+            fields = self._finish(attempt)
+            return Ending("done", denial_notice(fields.get("guard")), fields)
         except _InterruptedError:
             return Ending("stopped")
         except PinfoldError as error:  # Our own traceback would bury the experiment's.

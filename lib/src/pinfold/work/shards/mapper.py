@@ -1,107 +1,164 @@
-"""Calling a map's function on the rows of each part, in a process of the pool."""
+"""Calling a map's function on the rows of each part, from a process of the pool."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
-import random
+import os
+import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
-
-import numpy as np
+from typing import IO, cast
 
 from pinfold.data.parts import Part
 from pinfold.data.pool import ShardError
 from pinfold.data.readers import Row, read_rows
-from pinfold.data.writing import Removals, as_line
+from pinfold.data.writing import Removals
+from pinfold.guard.order import seed_generators
 from pinfold.spec.corpus import Map
-from pinfold.spec.errors import InputError, brief
+from pinfold.spec.errors import InputError
 from pinfold.spec.job import ShardJob
-from pinfold.spec.loading import load_component
+from pinfold.spec.loading import load_function
 from pinfold.spec.signature import Call
 from pinfold.store.documents import Document
+from pinfold.work.function.process import (
+    FunctionDiedError,
+    FunctionError,
+    FunctionProcess,
+    guard_policy,
+)
+from pinfold.work.given import readable_for
+from pinfold.work.shards.map_process import map_parts
+from pinfold.work.shards.map_rows import mapped_lines
+from pinfold.worker.environment import restrict_imports_to
 from pinfold.worker.failures import explain_function
-from pinfold.worker.imports import restrict_imports
+
+_BATCH_ROWS, _BATCH_SECONDS = 1024, 0.002
+"""A batch is also cut off by the time that reading it takes, which bounds the size of long rows."""
+
+
+class _Rows(Iterator[Row]):
+    """A part's rows, with the line of the last one read."""
+
+    def __init__(self, numbered: Iterator[tuple[int, Row]]) -> None:
+        self._first = list(itertools.islice(numbered, 1))
+        self._numbered = itertools.chain(self._first, numbered)
+        self.line = self.count = 0
+        self.fault: InputError | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._first
+
+    def __next__(self) -> Row:
+        try:
+            self.line, row = next(self._numbered)
+        except InputError as error:
+            self.fault = error
+            raise
+        self.count += 1
+        return row
 
 
 class Mapper:
-    def __init__(self, job: Document, code: str, inputs: dict[str, str]) -> None:
+    """Makes the shards of a map whose function is the harness's, in this process."""
+
+    def __init__(self, job: Document, code: str) -> None:
         self._job, self._code = ShardJob.from_dict(job), code
         self._map = cast(Map, self._job.artifact)
-        restrict_imports(self._job)
-        sys.path.insert(0, code)
-        with self._explaining(lambda: ""):
-            self._function, options = load_component(Call.of(self._map))
-        paths = {name: Path(path) for name, path in inputs.items()}
-        self._arguments = {**paths, **self._job.arguments, **options}
+        restrict_imports_to(self._job)
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         with (folder / "rows").open("wb") as out:
             return [self._write_part(part, out) for part in parts]
 
     def _write_part(self, part: Part, out: IO[bytes]) -> Document:
-        rows, start, written = _Rows(read_rows(part, self._map.source)), out.tell(), 0
-        removals = [Removals()]
+        rows, start = _Rows(read_rows(part, self._map.source)), out.tell()
+        facts = {"read": 0, "rows": 0, **dataclasses.asdict(Removals())}
         # A later part of a file that could not be split has no rows, and is no call.
-        if (first := list(itertools.islice(rows, 1))) or not part.start:
-            _seed(part.key)
-            with self._explaining(lambda: f"{part.place(rows.line) if rows.line else part.file}: "):
-                given = itertools.chain(first, rows)
-                for row in _with_removals(self._function(given, **self._arguments), removals):
-                    out.write(as_line(row))
-                    written += 1
-                rows.require_no_fault()
-        facts = {"start": start, "bytes": out.tell() - start, "read": rows.count, "rows": written}
-        return facts | dataclasses.asdict(removals[-1])
+        if not (rows.is_empty and part.start):
+            facts |= self._call(part, rows, out)
+        return facts | {"start": start, "bytes": out.tell() - start}
 
-    @contextlib.contextmanager
-    def _explaining(self, where: Callable[[], str]) -> Iterator[None]:
+    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> Document:
+        removals, written = [Removals()], 0
+        if self._code not in sys.path:  # The experiment may bring an engine.
+            sys.path.insert(0, self._code)
         try:
-            yield
-        except _BadFileError as error:
-            raise InputError(str(error)) from None
-        except (Exception, SystemExit) as error:
+            function = load_function(Call.of(self._map))
+            seed_generators(part.key)
+            for line in mapped_lines(function(rows, **self._job.arguments), removals):
+                out.write(line)
+                written += 1
+        except Exception as error:
+            if error is rows.fault:  # Its message names the place already.
+                raise
             message, trace = explain_function(error, self._job, self._code)
-            raise ShardError(where() + message, trace) from None
+            raise ShardError(_at(part, rows.line) + message, trace) from None
+        return {"read": rows.count, "rows": written, **dataclasses.asdict(removals[-1])}
 
 
-class _BadFileError(InputError):
-    """Its message names the place already."""
+class GuardedMapper(Mapper):
+    """Makes the shards of a map whose function is the experiment's, in a guarded process."""
 
+    def __init__(self, job: Document, code: str) -> None:
+        super().__init__(job, code)
+        self._process: FunctionProcess | None = None
 
-class _Rows(Iterator[Row]):
-    def __init__(self, numbered: Iterator[tuple[int, Row]]) -> None:
-        self._numbered = numbered
-        self.line = self.count = 0
-        self._fault: _BadFileError | None = None
-
-    def __next__(self) -> Row:
+    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> Document:
+        process = self._process = self._process or self._start()
+        lines: collections.deque[int] = collections.deque([0], _BATCH_ROWS + 1)
+        said: Document = {"taken": 0}
+        process.send(part.key)
         try:
-            self.line, row = next(self._numbered)
-        except InputError as error:
-            self._fault = _BadFileError(str(error))
-            raise self._fault from None
-        self.count += 1
-        return row
+            while (message := process.receive())[0] != "done":
+                if message[0] == "ended":
+                    raise FunctionDiedError(message[1])
+                kind, said = message
+                out.write(said["lines"])
+                if kind == "more":
+                    process.send(_next_batch(rows, lines))
+            process.receive()  # Its files have been removed.
+        except FunctionError as error:
+            line = lines[said["taken"] - rows.count - 1]
+            raise ShardError(_at(part, line) + str(error), error.trace) from None
+        except FunctionDiedError as error:
+            if error.code < 0:  # The pool tries the shard again, as for any process that dies.
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ShardError(_at(part, 0) + str(error)) from None
+        finally:
+            if sys.exception():
+                process.close()
+                self._process = None
+        # The first row has been read even if the function took none.
+        read = max(said["taken"], not rows.is_empty)
+        return {"read": int(read), "rows": said["written"], "guard": said["guard"]}
 
-    def require_no_fault(self) -> None:
-        """A function that caught it would have lost the rest of the file in silence."""
-        if self._fault:
-            raise self._fault
+    def _start(self) -> FunctionProcess:
+        code = Path(self._code)
+        folder = Path(tempfile.mkdtemp(prefix="", dir=code.parent))
+        readable = readable_for(self._map.inputs)
+        policy = guard_policy(self._job, self._map, code, folder, readable)
+        working = Path(policy.writable[0])
+        return FunctionProcess(map_parts, self._job, Call.of(self._map), code, policy, working)
 
 
-def _with_removals(returned: Any, removals: list[Removals]) -> Iterator[object]:
-    is_rows = isinstance(returned, Iterable) and not isinstance(returned, dict | str)
-    if not is_rows:
-        raise InputError(f"the function returned {brief(returned)}. Yield each row instead.")
-    if isinstance(last := (yield from returned), Removals):
-        removals.append(last)
+def _next_batch(rows: _Rows, lines: collections.deque[int]) -> list[Row]:
+    batch, deadline = [], time.monotonic() + _BATCH_SECONDS
+    # A bad row counts only if the function reads that far, wherever a batch happens to end.
+    with contextlib.suppress(InputError):
+        for row in itertools.islice(rows, 0 if rows.fault else _BATCH_ROWS):
+            batch.append(row)
+            lines.append(rows.line)
+            if time.monotonic() > deadline:
+                break
+    if rows.fault and not batch:
+        raise rows.fault
+    return batch
 
 
-def _seed(key: str) -> None:
-    """So that a draw depends on the file, and not on which process had which files before it."""
-    random.seed(key)
-    np.random.seed(number := int(key[:8], 16))
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(number)
+def _at(part: Part, line: int) -> str:
+    return f"{part.place(line) if line else part.file}: "

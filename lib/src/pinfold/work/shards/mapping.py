@@ -15,13 +15,14 @@ from pinfold.data.parts import Part
 from pinfold.data.pool import complete
 from pinfold.data.shards import Held, Recipe, Shelf
 from pinfold.data.writing import REMOVED, output_names, sample_lines
+from pinfold.guard.reports import merged
 from pinfold.project.identity import map_key
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.outputs import is_built, listed_output
 from pinfold.work.given import Given
 from pinfold.work.shards.attempt import Sharded
-from pinfold.work.shards.mapper import Mapper
+from pinfold.work.shards.mapper import GuardedMapper, Mapper
 from pinfold.worker.leader import Attempt
 
 _COPIERS, _CHUNK_BYTES = 8, 2**23
@@ -44,9 +45,9 @@ class Applying(Sharded):
         arguments = {
             "job": self._job.replace(artifact=self._given.artifact).to_dict(),
             "code": str(self._scratch / "code"),
-            "inputs": {name: str(path) for name, path in self._given.inputs.items()},
         }
-        maker = f"{Mapper.__module__}:{Mapper.__name__}"
+        mapper = GuardedMapper if self._job.artifact.is_guarded else Mapper
+        maker = f"{mapper.__module__}:{mapper.__name__}"
         return Recipe(maker, arguments, self._shelf, self._job.artifact.name)
 
     def _make_share(self, task: int, tasks: int) -> int:
@@ -91,7 +92,8 @@ class Applying(Sharded):
         for one in facts:
             counts.update({"rows_read": one["read"], "rows": one["rows"], **one["counts"]})
         final = dict(counts) | {k: v for one in facts for k, v in one["constants"].items()}
-        return {"final": final, **listed_output(self._folder, hashes)}
+        guard = merged(one.get("guard") for one in facts)
+        return {"final": final, "guard": guard, **listed_output(self._folder, hashes)}
 
     @contextlib.contextmanager
     def _replacing_output(self) -> Iterator[Path]:

@@ -1,14 +1,16 @@
 """A run as a worker's work: its inputs, its engine on every rank, and an attempt or an export."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from pinfold.data import cached
-from pinfold.data.inputs import bring, is_linked, require_digest
 from pinfold.data.tokens import TokenCache
 from pinfold.engines.engine import RankInfo, check_pretrained, open_engine
+from pinfold.guard import guarding
+from pinfold.guard.reports import denial_notice, merged
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GPU_MEMORY_SHARE
 from pinfold.spec.errors import PinfoldError
@@ -17,8 +19,10 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, Store
+from pinfold.work.given import LocalInputs
 from pinfold.work.stored_data import on_stored_copies
 from pinfold.work.train.exporting import export_checkpoint
+from pinfold.work.train.guarded import guard_run
 from pinfold.work.train.loop import train
 from pinfold.work.train.supervisor import Supervisor
 from pinfold.worker.leader import Attempt, Ending
@@ -32,7 +36,9 @@ class Training:
         lease(cache_folder(job.run.traits.compiler))
         if job.placement.shared_cache:
             cached.share_through(Location.parse(job.placement.shared_cache))
-        self._job = _with_stored_inputs(job, scratch)
+        self._inputs = LocalInputs(job, scratch / "inputs")
+        self._job = _with_stored_inputs(job, self._inputs, scratch)
+        guard_run(self._job, scratch)
 
     def has_finished(self, attempt: Attempt) -> bool:
         return not self._job_for(attempt).rewinds and attempt.writer.record["state"] in FINAL_STATES
@@ -40,7 +46,14 @@ class Training:
     def carry_out(self, attempt: Attempt) -> Ending:
         job = self._job_for(attempt)
         check_pretrained(job.run, job.inputs)
-        return _work(job, attempt.ranks, lambda: attempt)
+        record = attempt.writer.record
+        try:
+            ending = _work(job, attempt.ranks, lambda: attempt)
+        finally:
+            record["guard"] = merged([record.get("guard"), guarding.report()])
+        self._inputs.check()
+        notes = filter(None, [ending.message, denial_notice(record["guard"])])
+        return dataclasses.replace(ending, message=" ".join(notes) or None)
 
     def follow(self, ranks: Ranks) -> None:
         _work(self._job, ranks, _only_on_first)
@@ -79,17 +92,11 @@ def _only_on_first() -> NoReturn:
     raise PinfoldError("Only rank 0 holds the run's claim.")
 
 
-def _with_stored_inputs(job: RunJob, folder: Path) -> RunJob:
+def _with_stored_inputs(job: RunJob, inputs: LocalInputs, folder: Path) -> RunJob:
     """Text that has been tokenized is not fetched: only its tokens are read."""
-    store, closure, run = Store.open(job.store), job.header["closure"], job.run
+    store, run = Store.open(job.store), job.run
     copied = on_stored_copies(run, job.header, store, folder)
     if job.action == "train":
         ready = objective_of(copied, _cache_of(job)).tokenized_splits(job.inputs)
         copied = on_stored_copies(run, job.header, store, folder, run.data.sources.keys() - ready)
-    changes: dict[str, object] = {}
-    for name, path in (job.run.get("torch.inputs") or {}).items():
-        key = f"inputs.{name}"
-        copy = changes[f"torch.{key}"] = bring(path, store, closure[key], folder / key)
-        is_copy = closure[key] is not None or not is_linked(path)
-        require_digest(name, path, copy if is_copy else None, job.inputs[key])
-    return job.replace(run=copied.override(changes))
+    return job.replace(run=copied.override(inputs.paths))

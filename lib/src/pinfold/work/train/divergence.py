@@ -1,10 +1,16 @@
 """Telling from the loss curve that a run has gone wrong."""
 
 import collections
+import itertools
 import math
+import statistics
 from collections.abc import Mapping
 
 from pinfold.spec.run import Run
+
+_NOISE_STEPS, _NOISES = 100, 5
+"""A loss is high only beyond this many times its median change, over this many steps."""
+_BAD_ENDING_STEPS = 5
 
 
 class DivergenceGuard:
@@ -15,6 +21,11 @@ class DivergenceGuard:
         self._patience = run.divergence.patience_for(run.train.total_steps)
         self._skips = run.optimizer.skip_nonfinite
         self._recent: collections.deque[float] = collections.deque(maxlen=self._patience)
+        self._last_step = run.train.total_steps
+        # A cross-entropy's noise is far below the margin. The experiment's own loss has any scale.
+        self._losses: collections.deque[float] = collections.deque(
+            maxlen=_NOISE_STEPS if run.torch or run.loss else 0
+        )
         self._best = math.inf
         self._bad_steps = 0
         self.good_step = first_step
@@ -36,7 +47,8 @@ class DivergenceGuard:
                 part = "gradient" if _is_finite(loss) else "loss"
                 return f"The {part} is not finite at step {step}."
             return self._count_bad(step, "has not been finite")
-        if self._margin is not None and loss > self._best + self._margin:
+        self._losses.append(loss)
+        if self._is_high(loss):
             return self._count_bad(
                 step, f"is {loss:.4g}, up from {self._best:.4g}, and has been high"
             )
@@ -49,9 +61,17 @@ class DivergenceGuard:
         self._best = min(self._best, mean) if len(self._recent) == self._patience else mean
         return None
 
+    def _is_high(self, loss: float) -> bool:
+        if self._margin is None or loss <= self._best + self._margin:
+            return False
+        changes = [abs(after - before) for before, after in itertools.pairwise(self._losses)]
+        return loss > self._best + _NOISES * statistics.median(changes or [0])
+
     def _count_bad(self, step: int, symptom: str) -> str | None:
         self._bad_steps += 1
-        if self._bad_steps < self._patience:
+        # A run that ends in a blow-up must not pass for finished.
+        has_ended_badly = step == self._last_step and self._bad_steps >= _BAD_ENDING_STEPS
+        if self._bad_steps < self._patience and not has_ended_badly:
             return None
         return f"At step {step} the loss {symptom} for {self._bad_steps} steps."
 

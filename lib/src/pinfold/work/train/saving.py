@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.spec.run import Run
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
+from pinfold.store.checkpoints import PLANNED_READER
 from pinfold.store.metrics import MetricsWriter
 from pinfold.store.records import CurveMark
 
@@ -47,6 +49,18 @@ class Saver:
         self._saved_at = self._lasting_at = clock()
         self._held_up = self._writing = 0.0
         self._draft: _Draft | None = None
+        self._needed: Collection[int] = ()
+        # `keep` is not in the id, so a launch that forgets to repeat it resumes the same run.
+        earlier = [one.get("checkpoints", {}) for one in writer.record["attempts"][:-1]]
+        most = max((one["keep"] or math.inf for one in earlier if "keep" in one), default=0)
+        is_lowered = (run.checkpoints.keep or math.inf) < most
+        self._spared = set(self._shelf.steps()) - self._interim if is_lowered else set()
+
+    def keep(self, steps: Collection[int]) -> None:
+        """Protect these steps' checkpoints for good, whether they are there or still to come."""
+        self._needed = steps
+        for step in set(self._shelf.steps()).intersection(steps):
+            self._shelf.protect(step, PLANNED_READER)
 
     def is_due(self, step: int) -> bool:
         if self._draft:  # One by the clock can be put off, so training does not wait for it.
@@ -87,6 +101,8 @@ class Saver:
             self._metrics.publish()
         self._writer.claim.confirm()
         self._shelf.commit(draft.step, weights_sha256, draft.mark, draft.is_interim)
+        if draft.step in self._needed:
+            self._shelf.protect(draft.step, PLANNED_READER)
         self._interim |= {draft.step} if draft.is_interim else set()
         self.prune(draft.good_step)
         self._shelf.seal(draft.step, self._writer.claim.confirm)
@@ -97,7 +113,8 @@ class Saver:
         _log.info("The checkpoint of step %d took %.1f s, and held training up for %.2f s", *costs)
 
     def prune(self, good_step: int) -> None:
-        self._shelf.prune(self._run.checkpoints.keep, good_step, self._milestones, self._interim)
+        kept = {*self._milestones, *self._spared}
+        self._shelf.prune(self._run.checkpoints.keep, good_step, kept, self._interim)
 
     def _is_lasting(self, step: int) -> bool:
         minutes = self._run.checkpoints.minutes

@@ -99,6 +99,7 @@ class Supervisor:
         self._shelf.rewind(step)
         entries = [Path(entry.path) for entry in self._cache_entries]
         self.saver = Saver(self._run, self.writer, self._metrics, entries, self._clock)
+        self.saver.keep(self._job.needed_steps)
         record["final"] = dict(self._metrics.final)
         self.writer.note(phase="training", start_step=step, **details)
         first_step = (init.step or 0) if init and init.load == "state" else 0

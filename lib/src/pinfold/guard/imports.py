@@ -4,14 +4,13 @@ import csv
 import importlib.metadata
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pinfold.machine import canonical_name
-from pinfold.spec.job import Job
 
 _HOME = str(Path(__file__).parents[2])
 
@@ -19,9 +18,9 @@ _HOME = str(Path(__file__).parents[2])
 class _Finder:
     """Takes `PathFinder`'s place. What is hidden is then absent, also to code that only asks."""
 
-    def __init__(self, job: Job) -> None:
-        self._harness = set(job.header["imports"]["harness"])
-        self._packages = set(job.hidden_packages)
+    def __init__(self, harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:
+        self._harness = set(harness_modules)
+        self._packages = set(hidden_packages)
         self._files: set[str] = set()
         for distribution in importlib.metadata.distributions():
             if canonical_name(distribution.name or "") in self._packages:
@@ -47,10 +46,13 @@ class _Finder:
         PathFinder.invalidate_caches()
 
 
-def restrict_imports(job: Job) -> None:
-    if "imports" not in job.header:  # An export of a run that is known only from its record.
-        return
+def restrict_imports(harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:
+    """Hide these packages, and all of the harness but these modules."""
+    finder = _Finder(harness_modules, hidden_packages)
+    sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]
+
+
+def ignore_python_path() -> None:
+    """Take the folders of PYTHONPATH off the search path, since they are in no id."""
     added = {os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
     sys.path[:] = [one for one in sys.path if one == _HOME or os.path.abspath(one) not in added]
-    finder = _Finder(job)
-    sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]

@@ -1,0 +1,61 @@
+"""Deciding whether a path or a program is within a policy."""
+
+import os
+import sys
+
+from pinfold.guard import landlock, system
+from pinfold.guard.callers import Caller
+from pinfold.guard.policy import Policy, Roots
+
+
+class Access:
+    """A policy with what libraries need of this machine, for the audit hook and for Landlock."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        links = [os.path.join(policy.programs, name) for name in os.listdir(policy.programs)]
+        self.python = system.python_folders()
+        self.own_folders = [*policy.writable, policy.home, policy.temporary]
+        own = [*self.own_folders, policy.denials, *system.STANDARD_FILES]
+        code = [*self.python, *system.code_folders(links), *links, sys.executable]
+        # Python keeps its bytecode beside the packages, and beside the copies of the modules.
+        modules = [*self.python, *map(os.path.dirname, policy.code)]
+        self._writable = [*own, *policy.library_caches, *modules, "/dev", "/proc"]
+        self._executable = [*code, *self.own_folders, *policy.readable, *policy.library_caches]
+        self._readable = [*self._executable, *self._writable, *system.data_folders(links)]
+        self._readable += [policy.file, policy.programs]
+        tools = [*policy.tools.values(), *(f"{policy.programs}/{name}" for name in system.SHELLS)]
+        self._roots = {
+            ("read", Caller.EXPERIMENT): Roots(
+                [*own, *policy.readable, *self.python, system.TIME_ZONES]
+            ),
+            ("read", Caller.LIBRARY): Roots(self._readable),
+            ("write", Caller.EXPERIMENT): Roots(own),
+            ("write", Caller.LIBRARY): Roots(self._writable),
+            ("run", Caller.EXPERIMENT): Roots([*tools, sys.executable, *own, *policy.readable]),
+            ("run", Caller.LIBRARY): Roots(self._executable),
+        }
+
+    def allows(self, action: str, path: str, caller: Caller) -> bool:
+        """`action` is `read`, `write` or `run`."""
+        if caller is Caller.HARNESS or path.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):
+            return True
+        real = os.path.realpath(path)
+        if self._roots[action, Caller.EXPERIMENT].hold(real):
+            return True
+        # Libraries make files there, and people keep data there.
+        is_shared_data = action == "read" and real.startswith(f"{system.SHARED_MEMORY}/")
+        return self._roots[action, caller].hold(real) and not is_shared_data
+
+    def confine(self, readable: list[str], writable: list[str]) -> list[str]:
+        """Have the kernel enforce the policy, with these paths besides. Return what it enforces.
+
+        A process that the harness shares needs the network and the programs of its cluster.
+        """
+        is_shared = self.policy.shares_process
+        return landlock.confine(
+            [*self._readable, *readable],
+            [*self._writable, *writable],
+            None if is_shared else self._executable,
+            closes_network=not (is_shared or self.policy.network),
+        )

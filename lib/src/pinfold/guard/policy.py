@@ -1,0 +1,99 @@
+"""What the experiment's code may use in one process."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+POLICY_VARIABLE = "PINFOLD_GUARD"
+"""Names the policy's file, so that a Python child process guards itself in the same way."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The paths, programs, environment variables and network that guarded code may use."""
+
+    code: list[str]
+    """The experiment's modules, or the folder that holds them."""
+    folder: str
+    """The guard's own scratch folder, with the private home, temporary folder and PATH."""
+    readable: list[str] = field(default_factory=list)
+    writable: list[str] = field(default_factory=list)
+    library_caches: list[str] = field(default_factory=list)
+    """Libraries may read and write these, and the experiment's own code may not."""
+    tools: dict[str, str] = field(default_factory=dict)
+    """Each declared program's path, by name."""
+    variables: list[str] = field(default_factory=list)
+    """The names of the declared environment variables."""
+    hidden_variables: list[str] = field(default_factory=list)
+    """The names of those that are set outside, and are not declared."""
+    outer_path: str = ""
+    """The PATH outside, which tells an undeclared program from one that is not installed."""
+    network: bool = False
+    shares_process: bool = False
+    """The harness works in this process too, as in training, and its own reads are not checked."""
+    harness_modules: list[str] | None = None
+    hidden_packages: list[str] = field(default_factory=list)
+    """These two say what a Python child process may import."""
+
+    @property
+    def file(self) -> str:
+        return f"{self.folder}/policy.json"
+
+    @property
+    def denials(self) -> str:
+        """The file to which every guarded process adds a line for each denial."""
+        return f"{self.folder}/denials"
+
+    @property
+    def programs(self) -> str:
+        """The folder on the PATH, with a link to each program that may be run."""
+        return f"{self.folder}/bin"
+
+    @property
+    def home(self) -> str:
+        return f"{self.folder}/home"
+
+    @property
+    def temporary(self) -> str:
+        # Short, because multiprocessing puts sockets there, whose paths have at most 104 bytes.
+        return f"{self.folder}/t"
+
+    def save(self) -> None:
+        Path(self.file).write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def load(cls, file: str) -> "Policy":
+        return cls(**json.loads(Path(file).read_bytes()))
+
+
+class Roots:
+    """A set of files and folders, which holds a path if that is one of them or lies in one."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = {os.path.realpath(path) for path in paths}
+
+    def hold(self, real_path: str) -> bool:
+        while real_path:
+            if real_path in self._paths:
+                return True
+            real_path = real_path.rpartition("/")[0]
+        return False
+
+
+def with_link_targets(path: str) -> list[str]:
+    """Return a file or a folder, with all that symbolic links in it lead to."""
+    found, waiting = {os.path.realpath(path): None}, [path]
+    while waiting:
+        if not os.path.isdir(folder := waiting.pop()):
+            continue
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_symlink():
+                    waiting += [entry.path] if entry.is_dir() else []
+                elif (target := os.path.realpath(entry.path)) not in found:
+                    found[target] = None
+                    waiting.append(target)
+    return list(found)

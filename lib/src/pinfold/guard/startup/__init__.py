@@ -1,0 +1,1 @@
+"""The folder that a guarded process puts on PYTHONPATH for its children."""

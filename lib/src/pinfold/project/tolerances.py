@@ -1,0 +1,45 @@
+"""How far rounding alone may move each metric. docs/reproducing.md has the measurements."""
+
+import math
+
+from pinfold.store.documents import Document
+
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
+"""Relative, for a loss. Those of the other metrics follow from it."""
+_SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
+_LEAST_SIZES = {"dpo_margin": 10, "_reward": 1, "_error": 1e-3}
+"""The least size that an error is held against. These subtract large sums, or measure rounding."""
+
+
+def of_weights(tolerance: float) -> float:
+    return min(10 * tolerance, max(0.01, 2 * tolerance))
+
+
+def scaled_error(metric: str, before: Document, after: Document, tolerance: float) -> float:
+    """Return a metric's difference between two rows, scaled so that a loss's tolerance applies."""
+    then, now = before.get(metric), after.get(metric)
+    if not (tolerance and isinstance(then, int | float) and isinstance(now, int | float)):
+        return math.inf
+    if metric.endswith("near_ties"):  # It only says how far the accuracy may move.
+        return 0.0
+    if "accuracy" in metric:
+        # Rounding turns only what is nearly tied. Where that was not counted, assume a few rows.
+        ties = [row.get(metric.replace("accuracy", "near_ties")) for row in (before, after)]
+        counted = [share for share in ties if share is not None]
+        allowed = max(counted) + 1e-9 if counted else min(0.1, 100 * tolerance)
+        return tolerance * abs(then - now) / allowed
+    allowed = tolerance
+    if metric in _SET_BY_SETTINGS:
+        allowed = min(tolerance, 1e-6)
+    elif metric == "train/grad_norm":
+        allowed = min(100 * tolerance, max(0.05, 10 * tolerance))
+    elif tolerance >= TOLERANCES["bfloat16"] and any("/dpo_" in name for name in before):
+        allowed = 5 * tolerance  # Each is a difference of sums over whole replies.
+    return tolerance * relative_error(metric, then, now) / allowed
+
+
+def relative_error(metric: str, before: object, after: object) -> float:
+    if isinstance(before, int | float) and isinstance(after, int | float):
+        floor = next((size for part, size in _LEAST_SIZES.items() if part in metric), 0)
+        return abs(before - after) / max(abs(before), abs(after), floor)
+    return math.inf

@@ -1,0 +1,79 @@
+"""Rounding is within `reproduce`'s tolerances, and a wrong run is not."""
+
+import copy
+import json
+
+import pytest
+
+from pinfold.project.reproduce import export_distance
+from pinfold.project.results import read_outcome
+from pinfold.project.tolerances import TOLERANCES
+from pinfold.project.verdict import compare, usual_tolerance
+from pinfold.store.runs import NodeFolder
+from support import chat
+from support.launching import on_both_engines
+from support.pipeline import pipeline
+
+ROW = {
+    "tokens": 512,
+    "train/loss": 0.6,
+    "train/lr": 0.01,
+    "train/grad_norm": 2.0,
+    "train/dpo_accuracy": 0.5,
+    "train/dpo_near_ties": 0.0,
+    "train/dpo_margin_policy": 3.0,
+    "train/dpo_chosen_reward": 0.5,
+    "eval/tasks/quiz/accuracy": 0.5,
+}
+RUN = {"name": "a", "id": "a", "state": "done", "facts": {}, "placements": []}
+
+
+def verdict_after(changes, precision):
+    old = RUN | {"curve": [ROW | {"step": step} for step in range(1, 21)]}
+    new = copy.deepcopy(old)
+    new["curve"][9].update(changes)
+    return compare(old, new, TOLERANCES[precision]).verdict
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("metric", [name for name in ROW if "near_ties" not in name])
+def test_every_metric_has_a_tolerance_that_one_wrong_step_fails(metric, precision):
+    factor = 1.25 if "accuracy" in metric else 1.001 if metric in ("tokens", "train/lr") else 1.1
+    assert verdict_after({metric: ROW[metric] * factor}, precision) == "different"
+
+
+@pytest.mark.parametrize(("ties", "verdict"), [(0.25, "within tolerance"), (0.125, "different")])
+def test_dpo_accuracy_may_move_by_the_pairs_that_are_nearly_tied(ties, verdict):
+    changes = {"train/dpo_accuracy": 0.75, "train/dpo_near_ties": ties}
+    assert verdict_after(changes, "float32") == verdict
+
+
+PLANTED = """
+    base = tiny.override({"train.precision": "bfloat16"})
+    changes = {
+        "right": {},
+        "rounded": {"execution.microbatch": 1, "suffix": "otherwise"},
+        "rate": {"optimizer.lr": base.optimizer.lr * 1.01},
+        "order": {"data.seed": 5},
+        "moment": {"optimizer.beta2": 0.5},
+        "loss": {"dpo.beta": 0.33} if base.dpo else {"optimizer.weight_decay": 1.0},
+    }
+    return [base.override(one | {"name": name}) for name, one in changes.items()]
+"""
+
+
+@on_both_engines
+@pytest.mark.parametrize("objective", ["lm", "dpo"])
+def test_in_bfloat16_planted_faults_differ_and_rounding_does_not(tmp_path, framework, objective):
+    experiment = pipeline(tmp_path, PLANTED, framework)
+    if objective == "dpo":
+        engine = {"engine": "torch", "execution.compile": False} if framework != "levanter" else {}
+        run = chat.dpo_run(tmp_path).override(engine)
+        (tmp_path / "run.json").write_text(json.dumps(run.to_dict()))
+    right, *others = (NodeFolder.open(one["path"]) for one in experiment().runs)
+    old = read_outcome(right)
+    verdicts = [
+        compare(old, read_outcome(one), usual_tolerance(old), export_distance(right, one)).verdict
+        for one in others
+    ]
+    assert verdicts == ["within tolerance", *["different"] * 4]
