@@ -164,6 +164,11 @@ class PinnedSelection(Selected):
             )
         plans = []
         for said in runs:
+            if "placement" in said["inputs"] and self.cluster.device:
+                raise InputError(
+                    f"{said['name']} has its placement in its id, so the node would give it "
+                    "another. Send it with its own launcher: `uv run launch.py --cluster ...`."
+                )
             self._planned[said["id"]] = said, arguments
             run, folder = Run.from_dict(said["spec"]), self.store.run(said["id"])
             plans.append(

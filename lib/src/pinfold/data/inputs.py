@@ -51,7 +51,7 @@ class Input:
             if not is_litter(posixpath.relpath(path, start))
         }
 
-    @property
+    @functools.cached_property
     def is_file(self) -> bool:
         return any(file.location.path == self._location.path for file in self.files.values())
 

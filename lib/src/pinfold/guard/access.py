@@ -52,9 +52,10 @@ class Access:
 
         A process that the harness shares needs the network and the programs of its cluster.
         """
-        is_shared = self.policy.shares_process
+        is_shared, scratch = self.policy.shares_process, Roots([self.policy.scratch])
         return landlock.confine(
             [*self._readable, *readable],
+            [path for path in self.policy.readable if scratch.hold(os.path.realpath(path))],
             [*self._writable, *writable],
             None if is_shared else self._executable,
             closes_network=not (is_shared or self.policy.network),

@@ -56,10 +56,10 @@ class Hook:
         # Python calls this for every event, so the usual ones cost a comparison or two.
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open":
-                path = arguments[0]
-                is_plain = type(path) is str and ".." not in path
-                if not (is_plain and path.startswith(writes if arguments[2] & _WRITING else reads)):
-                    check_open(*arguments)
+                path, mode, flags = arguments
+                roots = writes if flags & _WRITING else reads
+                if type(path) is not str or not path.startswith(roots) or ".." in path:
+                    check_open(path, mode, flags)
             elif event in checks:
                 checks[event](event, arguments)
 

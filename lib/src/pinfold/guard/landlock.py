@@ -49,13 +49,16 @@ def stops_all_writes() -> bool:
 
 def confine(
     readable: Iterable[str],
+    copies: Iterable[str],
     writable: Iterable[str],
     executable: Iterable[str] | None,
     closes_network: bool,
 ) -> list[str]:
     """Confine this thread, and the threads and processes that it starts. Return what is enforced.
 
-    With `executable` None, any program that can be read can be run.
+    With `executable` None, any program that can be read can be run. `copies` may be read, and
+    also truncated: every open looks up that right as far as the root unless it is granted, which
+    doubles Landlock's cost.
     """
     if version() < _MOVES_FILES:
         return []
@@ -66,7 +69,7 @@ def confine(
     ruleset = _call(_CREATE_RULESET, handled, len(handled), 0)
     try:
         rights = ((readable, _READ), (writable, _READ | _WRITE), (executable, _READ | _EXECUTE))
-        for paths, allowed in rights:
+        for paths, allowed in (*rights, (copies, _READ | _TRUNCATE)):
             for path in set(paths or ()):
                 _allow(ruleset, path, allowed & files)
         ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))

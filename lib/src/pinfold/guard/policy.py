@@ -43,6 +43,11 @@ class Policy:
         return f"{self.folder}/policy.json"
 
     @property
+    def scratch(self) -> str:
+        """The worker's scratch folder, which holds the guard's own and the copies of the inputs."""
+        return os.path.dirname(self.folder)
+
+    @property
     def denials(self) -> str:
         """The file to which every guarded process adds a line for each denial."""
         return f"{self.folder}/denials"
