@@ -92,6 +92,7 @@ def main(side: str, kind: str, folder: str, model: str) -> None:
     order = json.loads(Path("order.json").read_text())
     processor.keep_freed_memory()
     if side == "theirs":
+        Model(model).tokenizer  # noqa: B018  (its files are then beside the weights)
         with Pretrained(model).weight_files() as files:
             snapshot = str(files[0].parent)
         work = {"choices": their_choices, "samples": their_samples}[kind](snapshot, order)

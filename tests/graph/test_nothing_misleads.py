@@ -136,6 +136,21 @@ def test_a_report_shows_no_score_of_a_superseded_evaluation(tmp_path):
     assert "cover only the choice of rows, and not how training varies" in said
 
 
+def test_after_an_edit_is_undone_the_graphs_own_scores_count_and_all_are_shown(tmp_path):
+    body = """
+        held = {"held": "train.jsonl" if hold else "validation.jsonl"}
+        news = pf.Evaluate(name="b", model=tiny, texts={"held": "news.jsonl"})
+        return [pf.Evaluate(name="a", model=tiny, texts=held), *([news] if times == 2 else [])]
+    """
+    experiment, metric = with_sets(tmp_path, body), "eval/texts/held/loss"
+    current = nodes(experiment())["a"]["final"][metric]
+    experiment("--hold", "edited")
+    assert experiment("status", "--metric", metric).json["ranking"][0][metric]["mean"] == current
+    both = [one["final"][metric] for one in experiment("--times", 2).json["artifacts"]]
+    experiment("report", "--times", 2)
+    assert all(f"{loss:.4f}" in (tmp_path / "report.html").read_text() for loss in both)
+
+
 SHOUTING = """\
 def shout(out, folder):
     for file in folder.iterdir():

@@ -72,6 +72,29 @@ def test_a_winners_state_under_other_settings_is_refused(tmp_path):
     assert "optimizer.lr = 0.01, and the winner, tiny-lr5e-2, has 0.05" in message
 
 
+def test_no_later_change_or_stage_falls_back_to_another_candidates_rate(tmp_path):
+    body = """
+    first = winner.derive(more)
+    section = first.replace(name="section", optimizer=first.optimizer.replace(beta1=0.8))
+    last = {"name": "last", "train.steps": 12, "train.init": pf.Init(run=first, load="state")}
+    return [section, base.override(last), first.override(last | {"name": "right"})]
+"""
+    found = nodes(pipeline(tmp_path, GOING_ON + body)(code=1))
+    assert 'by paths such as "optimizer.lr"' in found["section"]["message"]
+    assert "optimizer.lr = 0.01, and the winner, more, has 0.05" in found["last"]["message"]
+    assert found["right"]["final"]["train/lr"] == pytest.approx(0.05)
+
+
+def test_the_steps_of_one_run_are_no_seeds(tmp_path):
+    body = """
+        runs, held = pf.sweep(tiny, {"optimizer.lr": [1e-2, 5e-2]}), {"held": "validation.jsonl"}
+        grid = [(f"at-{n}-{step}", run, step) for n, run in enumerate(runs) for step in (3, 12)]
+        scores = [pf.Evaluate(name=n, model=run, step=step, texts=held) for n, run, step in grid]
+        return [pf.best(scores, "eval/texts/held/loss", name="winner")]
+    """
+    assert nodes(pipeline(tmp_path, body)())["winner"]["seeds"] == ["at-1-12"]
+
+
 BRANCH = """
     trunk = tiny.override({"checkpoints.every": 2, "checkpoints.keep": 1})
     init = pf.Init(run=trunk, step=times, load="state")

@@ -91,6 +91,19 @@ def forgiving_natively(out):
     except OSError:
         pass
 
+def by_relative_glob(out):
+    list(Path("tokenizer").glob("*.json"))
+
+def by_other_relative_glob(out):
+    glob.glob("tokenizer/*")
+
+def looking(out):
+    os.makedirs("tokenizer/copy")
+    (out / "made").touch()
+    Path("script").write_text("echo 1 | number\\necho done")
+    subprocess.run(["sh", "script"], check=True, capture_output=True)
+    return {"found": Path(__file__).with_name("words.txt").exists()}
+
 def declared(out, number):
     ran = subprocess.run("number | cat", shell=True, capture_output=True, check=True)
     return {
@@ -105,7 +118,7 @@ def online(out):
     return {"status": urllib.request.urlopen(URL).status}
 """
 DECLARED = """
-    uses = {"tools": ["number", "cat"], "env": ["NUMBER", "LAB_TOKEN"]}
+    uses = {"tools": ["number", "cat"], "env": ["NUMBER", "LAB_TOKEN", "SORT_KEY"]}
     inputs = {"number": "../outside/number.txt"}
     return [own("declared", inputs=inputs, **uses), own("online", network=True)]
 """
@@ -115,6 +128,7 @@ ADVICE = {
     **dict.fromkeys(["by_python", "by_spawning", "by_native_link"], READS),
     **dict.fromkeys(["by_listing", "by_glob"], 'Declare it: inputs={{"outside": "{0}"}}'),
     **dict.fromkeys(["by_program", "by_pipeline"], 'Declare it: tools=["number"]'),
+    **dict.fromkeys(["by_relative_glob", "by_other_relative_glob"], '{{"tokenizer": "tokenizer"}}'),
     "by_system_file": "It may not read /etc/passwd",
     "by_variable": 'Declare it: env=["NUMBER"]',
     "by_network": "or declare network=True",
@@ -146,7 +160,12 @@ def reaching(folder, url, body, kernel="new"):
     (outside / "number.txt").write_text("7")
     write_program(outside, 7)
     module = f"OUTSIDE, URL = {str(outside)!r}, {url!r}\n{UNDECLARED}"
-    variables = {"NUMBER": "7", "OTHER": "1", "LAB_TOKEN": "a-secret-value"}
+    variables = {
+        "NUMBER": "7",
+        "OTHER": "1",
+        "SORT_KEY": "timestamp",
+        "LAB_TOKEN": "a-secret-value",
+    }
     variables["PATH"] = f"{outside}:{os.environ['PATH']}"
     return with_module(folder / "exp", module, body, kernel), outside, variables
 
@@ -155,7 +174,7 @@ def reaching(folder, url, body, kernel="new"):
 def test_what_is_undeclared_fails_with_the_line_that_declares_it(tmp_path, url, kernel):
     advice = ADVICE | (NATIVE_ADVICE if kernel == "new" else {})
     forgiving = ["forgiving", *(["forgiving_natively"] if kernel == "new" else [])]
-    body = f"return [own(name, tools=['cat']) for name in {[*advice, *forgiving]}]"
+    body = f"return [own(name, tools=['cat']) for name in {[*advice, *forgiving, 'looking']}]"
     experiment, outside, variables = reaching(tmp_path, url, body, kernel)
     found = nodes(experiment(code=1, env=variables))
     for name, wanted in advice.items():
@@ -164,6 +183,7 @@ def test_what_is_undeclared_fails_with_the_line_that_declares_it(tmp_path, url, 
     assert found["by_path"]["message"].startswith("mine.py, line 8: It may not read")
     assert (outside / "number.txt").read_text() == "7"
 
+    assert guard_of(found["looking"])["denied"] == ["read words.txt", "run number"]
     assert found["forgiving"]["final"] == {"number": 0}
     assert guard_of(found["forgiving"]) == {
         "audit_hook": True,
@@ -193,6 +213,7 @@ def test_what_is_declared_is_there_and_is_in_the_id(tmp_path, url):
         ("done", True),
     ]
     assert "the environment variable NUMBER changed" in planned(NUMBER="8")["declared"]["why"][0]
+    assert "variable SORT_KEY changed" in planned(SORT_KEY="length")["declared"]["why"][0]
     write_program(outside, 8)
     assert "the program number changed" in planned()["declared"]["why"][0]
     assert nodes(experiment(env=variables))["declared"]["final"]["program"] == 8

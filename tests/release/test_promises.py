@@ -41,6 +41,8 @@ def smoke_on_the_live_lib(folder):
         said = experiment("--scale", "smoke", env=AS_USERS_RUN if folder.name == "exp82" else None)
         _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
         _trained[key] += scores_among(said.json["artifacts"])
+        if folder.name == "exp5000":  # Here, since it has just been trained.
+            assert_another_beta_reruns_only_dpo(experiment)
     return _trained[key]
 
 
@@ -63,10 +65,6 @@ def test_todays_experiment_gives_its_committed_curves_on_the_live_lib(name, tmp_
     shutil.copytree(ROOT / "experiments" / name, tmp_path / "experiments" / name, ignore=derived)
     shutil.copytree(ROOT / "shared/data", tmp_path / "shared/data")
     assert_gives_its_curves(tmp_path / "experiments" / name)
-    if name == "exp5000":  # Here, since it has just been trained.
-        assert_another_beta_reruns_only_dpo(
-            Experiment(tmp_path / "experiments" / name, python_of(name))
-        )
 
 
 def assert_another_beta_reruns_only_dpo(experiment):
@@ -119,6 +117,7 @@ def test_json_keeps_its_keys_and_their_types(lab, shapes):
         lost[command] = releases.lost(shapes[command], pinfold(folder, *words).json)
     # Under this harness the runs have other ids, so `plan` finds no results of theirs.
     of_results = (".runs.[].final.", ".runs.[].exports.", ".runs.[].weights_sha256")
+    of_results += (".runs.[].tokens_per_second",)
     # Nor is it pinned here.
     of_pins = (".runs.[].pin", ".runs.[].scale", ".runs.[].message", ".runs.[].inputs.")
     for command in filter(lambda command: " plan" in command, lost):

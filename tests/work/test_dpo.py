@@ -126,6 +126,7 @@ def test_the_loss_is_levanters_on_padded_pairs_with_another_reference(run, tmp_p
         expected = {f"eval/{name}": float(metric.value()) for name, metric in theirs.items()}
         assert abs(expected["eval/dpo_loss"] - LN2) > 0.01
         expected["eval/loss"] = expected["eval/dpo_loss"]
+        expected["eval/dpo_near_ties"] = 0
         assert engine.evaluate(data) == pytest.approx(expected, rel=1e-4)
     with open_engine(run.override({"execution.live_reference": True})) as engine:
         engine.initialize()

@@ -90,7 +90,10 @@ def test_groups_a_schedule_a_transform_and_a_loss_together(tmp_path, framework):
     assert [row["train/lr"] for row in rows[:4]] == pytest.approx([1e-2 * one for one in shares])
     assert 0.1 < rows[0]["train/loss_term"] < 0.3 and 0 < rows[-1]["eval/accuracy"] < 1
     assert list(stored["imports"]["experiment"]) == ["mine.py"]
-    assert stored["spec"]["loss"] == {"function": "mine:confidence", "options": {"weight": 0.1}}
+    assert (
+        stored["spec"]["loss"]
+        == pf.Loss(function="mine:confidence", options={"weight": 0.1}).to_dict()
+    )
 
     exports = experiment("export", "--step", 0, "--store", tmp_path / "whole").run["exports"]
     first, last = (

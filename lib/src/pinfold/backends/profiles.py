@@ -17,7 +17,7 @@ from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Job, Placement
 from pinfold.spec.paths import is_url
 from pinfold.spec.run import Run
-from pinfold.spec.secrets import is_secret_name, password_in
+from pinfold.spec.secrets import holds_secret, is_secret_name, password_in
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
@@ -114,7 +114,7 @@ def declared_secrets(cluster: Cluster, node: Run | Artifact) -> list[str]:
         name
         for section in node.declarations.values()
         for name in section.env or ()
-        if name in cluster.secrets or is_secret_name(name) or password_in(os.environ.get(name, ""))
+        if name in cluster.secrets or holds_secret(name) or password_in(os.environ.get(name, ""))
     ]
 
 

@@ -21,7 +21,7 @@ from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
 from pinfold.graph.plans import ArtifactPlan, runs_among, workable_among
-from pinfold.graph.results import Results, evaluations_among
+from pinfold.graph.results import Results, current_among, evaluations_among
 from pinfold.graph.starting import distinct
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
@@ -87,17 +87,7 @@ def launcher_verb(selection: Selection) -> Result:
     published = [one for one in published if one.model == latest[one.name]]
     # First for the models' order and names, and again so that no other replaces their sets.
     evaluations = [*own, *published, *_of_runs(stored, runs), *own]
-    # An earlier form of one of these nodes does not stand in for it, even until it has been made.
-    ids = {plan.node.name: plan.id for plan in picked.values()}
-    evaluations = without_superseded(
-        [
-            one
-            for one in evaluations
-            if one.record.get("experiment") != site.project.name
-            or ids.get(one.record["name"], one.record["id"]) == one.record["id"]
-            or any(one.record["id"] == mine.record["id"] for mine in own)
-        ]
-    )
+    evaluations = current_among(site, list(picked.values()), evaluations)
     runs = with_evaluations(runs, evaluations)
     if not (runs or artifacts or evaluations):
         raise InputError(

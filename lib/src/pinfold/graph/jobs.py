@@ -1,6 +1,7 @@
 """From a planned node to the job that a worker gets."""
 
 import json
+import os
 from typing import Any
 
 from pinfold.backends import backend_for
@@ -44,6 +45,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         "store": str(site.store.location),
         "placement": placement,
         "secrets": names,
+        "experiment_files": sorted(os.listdir(site.project.folder)) if node.declarations else (),
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
     }
     if isinstance(plan, TokensPlan) or (isinstance(plan, ArtifactPlan) and isinstance(node, Map)):

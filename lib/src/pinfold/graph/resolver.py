@@ -28,7 +28,7 @@ from pinfold.graph.plans import (
 )
 from pinfold.graph.reuse import reuse, with_stand_in
 from pinfold.graph.site import Site
-from pinfold.graph.winners import check_goes_on, recipe_of
+from pinfold.graph.winners import check_goes_on, check_sections, recipe_of
 from pinfold.spec.artifact import Artifact, Best
 from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
@@ -185,9 +185,11 @@ class Resolver:
         """Return a node whose needs are made, with its winner's settings if it is derived."""
         node: Any = self.graph.nodes[name]
         if node.derived and name not in self._derived:
-            winner = self._winner_behind(split_reference(node.derived.best)[0])
+            best = split_reference(node.derived.best)[0]
+            winner: Any = self._settled(self._winner_behind(best))
+            check_sections(node, self._first_behind(best), winner)
             changes = {path: node.get(path) for path in node.derived.changed}
-            self._derived[name] = self._settled(winner).override(changes)
+            self._derived[name] = winner.override(changes)
         return self._derived.get(name) or self.graph.nodes[name]
 
     def _winner_behind(self, name: str) -> str:
@@ -198,13 +200,25 @@ class Resolver:
         model = (node and node.stands_for) or ""
         return self._winner_behind(split_reference(model)[0]) if is_reference(model) else name
 
+    def _first_behind(self, name: str) -> Any:
+        """Return the candidate whose settings a derived node holds until there is a winner."""
+        node = self.graph.nodes[name]
+        path = node.candidates[0] if isinstance(node, Best) else node.stands_for
+        return self._first_behind(split_reference(path)[0]) if path else node
+
     def _check_goes_on(self, name: str, is_early: bool = False) -> None:
         run, nodes = cast(Run, self.graph.nodes[name]), self.graph.nodes
         parent = split_reference(run.references.get("train.init.run", ""))[0]
-        candidates = cast(list[Run], [nodes[one] for one in runs_behind(parent, nodes)])
-        if run.get("train.init.load") == "state" and len(candidates) > 1 and not run.derived:
-            winner = None if is_early else nodes.get(self._winner_behind(parent))
-            check_goes_on(run, parent, candidates, winner if isinstance(winner, Run) else None)
+        if run.derived or run.get("train.init.load") != "state":
+            return
+        # A parent that was derived passes its winner's settings on.
+        derived = nodes[parent].derived if parent in nodes else None
+        best = split_reference(derived.best)[0] if derived else parent
+        candidates = cast(list[Run], [nodes[one] for one in runs_behind(best, nodes)])
+        if len(candidates) > 1 and not (is_early and derived):
+            winner = None if is_early else self._winner_behind(parent)
+            settled = self._settled(winner) if winner and winner in nodes else None
+            check_goes_on(run, parent, candidates, settled if isinstance(settled, Run) else None)
 
     def _path(self, name: str, setting: str) -> str:
         other, part = split_reference(self._settled(name).references[setting])

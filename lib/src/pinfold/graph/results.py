@@ -29,7 +29,7 @@ from pinfold.spec.run import Run
 from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status, is_artifact
-from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
+from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,23 @@ def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
     return list(filter(None, found))
 
 
+def current_among(
+    site: Site, plans: Sequence[AnyPlan], evaluations: Sequence[Evaluation]
+) -> list[Evaluation]:
+    """Return the evaluations that nothing has superseded. The plans' own have the last word.
+
+    An earlier form of a planned node does not stand in for it, even before that has been made.
+    """
+    names, ids = {plan.node.name for plan in plans}, {plan.id for plan in plans}
+    kept = [
+        one
+        for one in evaluations
+        if one.record["id"] in ids
+        or (one.record.get("experiment"), one.record["name"] in names) != (site.project.name, True)
+    ]
+    return without_superseded([*kept, *evaluations_among(plans)])
+
+
 def with_scores(
     results: Results, plans: Iterable[AnyPlan], compares: bool = True, baseline: str | None = None
 ) -> Results:
@@ -125,7 +142,8 @@ def ranked_by(
     results: Results, site: Site, plans: Iterable[AnyPlan], metric: str, highest: bool
 ) -> Results:
     """The metric may be one of training, or of any evaluation of these runs in the store."""
-    index, runs = ScoreIndex(evaluations_in(site.store)), []
+    plans, runs = list(plans), []
+    index = ScoreIndex(current_among(site, plans, evaluations_in(site.store)))
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
             run, known = describe(site, plan), facts(record)

@@ -10,7 +10,6 @@ from pinfold.spec.node import Node, split_reference
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document, digest
 
-_SEEDS = ("train.seed", "data.seed", "options.seed")
 _OWN_TO_A_STAGE = ("suffix", "train.init", "train.steps", "train.epochs", "train.tokens")
 
 
@@ -22,12 +21,14 @@ def recipe_of(name: str, nodes: Mapping[str, Node]) -> str:
         if not isinstance(node := nodes.get(name), Run | Artifact):
             return name
         if name not in known:
-            settings = {p: value for p, value in _settings(node).items() if p not in _SEEDS}
+            settings = {p: v for p, v in _settings(node).items() if p.split(".")[-1] != "seed"}
             made = {setting: split_reference(path) for setting, path in node.references.items()}
             paths = node.locations | {s: f"{key(n)}/{part}" for s, (n, part) in made.items()}
             declared = [[one.env, one.tools] for one in node.declarations.values()]
             changed = node.derived and node.derived.changed
-            known[name] = digest([settings, paths, declared, changed])
+            # These two reach an id through the node's inputs.
+            others = [node.to_dict().get(setting) for setting in ("step", "execution")]
+            known[name] = digest([settings, paths, declared, changed, others])
         return known[name]
 
     return key(name)
@@ -58,6 +59,20 @@ def check_goes_on(run: Run, best: str, candidates: Sequence[Run], winner: Run | 
             f"and the winner{', ' if winner else ' '}{has}. Make it with `derive`, as in "
             'winner.derive({"name": ..., "train.init": ...}), and name there what is to differ.'
         )
+
+
+def check_sections(node: Run | Artifact, first: Run | Artifact, winner: Run | Artifact) -> None:
+    """Refuse a section of a derived node that would put the first candidate's value back."""
+    changed = node.derived.changed if node.derived else ()
+    ours, held, wanted = map(_settings, (node, first, winner))
+    for path in ours:
+        sections = [section for section in changed if path.startswith(f"{section}.")]
+        if sections and path not in changed and held.get(path) == ours[path] != wanted.get(path):
+            raise InputError(
+                f"{node.label} sets all of {sections[0]}, with {path} = {brief(ours[path])} as in "
+                f"{first.label}, and the winner has {brief(wanted.get(path))}. Change single "
+                f'settings, by paths such as "{path}".'
+            )
 
 
 def _settings(node: Run | Artifact) -> Document:

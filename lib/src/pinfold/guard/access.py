@@ -17,7 +17,7 @@ class Access:
         self.python = system.python_folders()
         self.own_folders = [*policy.writable, policy.home, policy.temporary]
         own = [*self.own_folders, policy.denials, *system.STANDARD_FILES]
-        code = [*self.python, *system.code_folders(links), *links, sys.executable]
+        code = [*self.python, *system.code_folders(links), *links, sys.executable, policy.stand_ins]
         # Python keeps its bytecode beside the packages, and beside the copies of the modules.
         modules = [*self.python, *map(os.path.dirname, policy.code)]
         self._writable = [*own, *policy.library_caches, *modules, "/dev", "/proc"]

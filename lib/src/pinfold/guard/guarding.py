@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType
 
 from pinfold.guard import denials, system, variables
+from pinfold.guard.absent import watch_for_absent_files
 from pinfold.guard.access import Access
 from pinfold.guard.callers import Caller, find_caller
 from pinfold.guard.denials import Denial, DeniedError, DeniedListingError, UndeclaredVariableError
@@ -18,6 +19,7 @@ from pinfold.guard.imports import restrict_imports
 from pinfold.guard.order import sort_listings
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
 from pinfold.guard.reports import GuardReport
+from pinfold.guard.stand_ins import write_stand_ins
 
 _MONITORING_TOOL = 4
 """One of the numbers that Python has not set aside for debuggers and profilers."""
@@ -37,6 +39,7 @@ def prepare(policy: Policy) -> None:
     for name, path in (system.library_programs() | policy.tools).items():
         os.symlink(path, os.path.join(policy.programs, name))
     Path(policy.denials).touch()
+    write_stand_ins(policy)
     policy.save()
 
 
@@ -81,6 +84,7 @@ def _watch(access: Access) -> None:
     _access = access
     sort_listings()
     Hook(access).install()
+    watch_for_absent_files(access.policy)
     variables.hide_undeclared(access.policy)
     # Landlock tells only the code that it stops, so its denials are found in the errors raised.
     sys.monitoring.use_tool_id(_MONITORING_TOOL, "pinfold")

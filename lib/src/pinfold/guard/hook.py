@@ -179,7 +179,8 @@ class Hook:
 
 def _commands_in(line: str) -> Iterator[list[str]]:
     """Yield the words of each command in a shell's line, as far as that can be told unexpanded."""
-    lexer = shlex.shlex(line.replace("\n", ";"), posix=True, punctuation_chars="|&;()")
+    lines = line.replace("\\\n", " ").replace("\n", "\n;")
+    lexer = shlex.shlex(lines, posix=True, punctuation_chars="|&;()")
     lexer.whitespace_split = True
     try:
         tokens = [*lexer, ";"]

@@ -29,6 +29,8 @@ class Policy:
     """The names of the declared environment variables."""
     hidden_variables: list[str] = field(default_factory=list)
     """The names of those that are set outside, and are not declared."""
+    experiment_files: list[str] = field(default_factory=list)
+    """The names in the experiment's folder, where the launcher is."""
     outer_path: str = ""
     """The PATH outside, which tells an undeclared program from one that is not installed."""
     network: bool = False
@@ -56,6 +58,11 @@ class Policy:
     def programs(self) -> str:
         """The folder on the PATH, with a link to each program that may be run."""
         return f"{self.folder}/bin"
+
+    @property
+    def stand_ins(self) -> str:
+        """The folder that follows it on the PATH of a program that the experiment starts."""
+        return f"{self.folder}/undeclared"
 
     @property
     def home(self) -> str:

@@ -39,7 +39,7 @@ _LIBRARY_PROGRAMS = (
 """They describe the machine, or compile for it."""
 MACHINE_VARIABLES = (
     *("CUDA_", "CUBLAS_", "NVIDIA_", "NCCL_", "ROCR_", "TPU_", "LIBTPU_"),
-    *("JAX_", "XLA_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_"),
+    *("JAX_", "XLA_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
 )
 """How the names start that choose devices, threads and kernels. They are placement."""

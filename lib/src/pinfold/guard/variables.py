@@ -101,13 +101,15 @@ def hide_undeclared(policy: Policy) -> None:
             return iter(list(seen)) if is_experiment() else super().__iter__()
 
     os.environ.__class__ = Environment
-    if policy.shares_process:
-        start = subprocess.Popen.__init__
+    start = subprocess.Popen.__init__
 
-        @functools.wraps(start)
-        def start_with_seen(self: Any, *arguments: Any, **options: Any) -> None:
-            if options.get("env") is None and is_experiment():
-                options["env"] = dict(seen)
-            start(self, *arguments, **options)
+    @functools.wraps(start)
+    def start_with_seen(self: Any, *arguments: Any, **options: Any) -> None:
+        if is_experiment():
+            given = dict(seen if options.get("env") is None else options["env"])
+            if "PATH" in given:
+                given["PATH"] += f"{os.pathsep}{policy.stand_ins}"
+            options["env"] = given
+        start(self, *arguments, **options)
 
-        subprocess.Popen.__init__ = start_with_seen  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = start_with_seen  # type: ignore[method-assign]

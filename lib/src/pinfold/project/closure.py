@@ -17,7 +17,7 @@ from pinfold.spec.data import Source
 from pinfold.spec.declarations import key_of
 from pinfold.spec.paths import is_url
 from pinfold.spec.run import Run
-from pinfold.spec.secrets import refuse_secrets
+from pinfold.spec.secrets import refuse_secrets, without_words
 from pinfold.store.documents import Document
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object
 from pinfold.store.outputs import StoredPath
@@ -96,4 +96,4 @@ def _put_source(
     # The number keeps the files' order, and keeps apart equal names from two folders.
     names = [file.raw_name or f"{n:06}-{file.location.name}" for n, file in enumerate(files)]
     named = zip(relative_names(files) if keeps_names else names, files, strict=True)
-    return _put_checked(store, named, secrets)
+    return _put_checked(store, named, without_words(secrets))

@@ -81,6 +81,8 @@ class Job(Spec):
     """What the node's record starts with: its inputs' hashes, closure and lineage."""
     hidden_packages: tuple[str, ...] = ()
     """Those that are locked, and are not in the id. The worker cannot import them."""
+    experiment_files: tuple[str, ...] = ()
+    """The names in the experiment's folder, by which the guard knows what a function missed."""
     secrets: tuple[str, ...] = ()
     """By name."""
     launcher: dict | None = None  # type: ignore[type-arg]

@@ -27,9 +27,15 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def holds_secret(name: str) -> bool:
+    """Whether a variable is a secret by its name. `SORT_KEY=length` is none."""
+    is_word = re.fullmatch("[a-z_]{1,20}", os.environ.get(name, ""))
+    return is_secret_name(name) and not (is_word and not is_secret_name(name.lower()))
+
+
 def secret_values(named: Iterable[str] = ()) -> dict[str, str]:
     """Return the variables that a profile names or whose names say so, and passwords in URLs."""
-    names = {*named, *filter(is_secret_name, os.environ)}
+    names = {*named, *filter(holds_secret, os.environ)}
     values = {name: password_in(value) or "" for name, value in os.environ.items()}
     values |= {name: os.environ.get(name, "") for name in sorted(names)}
     return {name: value for name, value in values.items() if len(value) >= _SHORTEST}
@@ -41,6 +47,13 @@ def redact(text: str, secrets: dict[str, str]) -> str:
         for line in value.splitlines():
             text = text.replace(line, f"${name}") if len(line) >= _SHORTEST else text
     return text
+
+
+def without_words(secrets: dict[str, str]) -> dict[str, str]:
+    """Leave out a value such as `postgres`, which a corpus may hold by chance."""
+    return {
+        name: value for name, value in secrets.items() if not value.isalpha() or len(value) > 20
+    }
 
 
 def refuse_secrets(content: bytes, where: object, secrets: dict[str, str]) -> None:

@@ -98,17 +98,12 @@ class Evaluation:
 
 
 def without_superseded(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Keep, for each model and set, the last of these evaluations that has it.
-
-    A set that is scored whole, and the same set's first rows, do not replace each other.
-    """
+    """Leave out each set whose score a later one of these evaluations replaces."""
     current: dict[tuple[str, str], list[Evaluation]] = {}
     for one in evaluations:
         for split in one.sets:
             earlier = current.get((one.model, split), [])
-            current[one.model, split] = [e for e in earlier if _differ_in_rows(e, one, split)] + [
-                one
-            ]
+            current[one.model, split] = [e for e in earlier if not _replaces(one, e, split)] + [one]
     kept = []
     for node_id, one in {one.record["id"]: one for one in evaluations}.items():
         lost = {
@@ -121,13 +116,20 @@ def without_superseded(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     return kept
 
 
-def _differ_in_rows(one: Evaluation, other: Evaluation, split: str) -> bool:
-    """Whether two evaluations have scored other numbers of rows of the same files."""
+def _replaces(later: Evaluation, earlier: Evaluation, split: str) -> bool:
+    """Whether it is a new form of the same node, or measures the same thing again.
+
+    A set that is scored whole, and the first rows of the same files, do not replace each other.
+    """
+    pair = (later, earlier)
+    measures = [one.record["sets"][split]["measure"] for one in pair]
+    nodes = [(one.record.get("experiment"), one.record["name"]) for one in pair]
     files = [
-        {k: v for k, v in side.record["inputs"].items() if f"{k}.".startswith(f"{split}.")}
-        for side in (one, other)
+        {k: v for k, v in one.record["inputs"].items() if f"{k}.".startswith(f"{split}.")}
+        for one in pair
     ]
-    return one.most_rows != other.most_rows and files[0] == files[1]
+    is_thinned = later.most_rows != earlier.most_rows and files[0] == files[1]
+    return measures[0] == measures[1] or (nodes[0] == nodes[1] and not is_thinned)
 
 
 class ScoreIndex:

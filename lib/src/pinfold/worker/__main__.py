@@ -81,9 +81,8 @@ def _work(job: Job, leave: Exit, is_on_standby: bool) -> int:
 
 def main() -> None:
     keep_bytecode()
-    if (
-        sys.flags.hash_randomization
-    ):  # The order of a set would differ from one attempt to the next.
+    # Else the order of a set would differ from one attempt to the next.
+    if os.environ.get("PYTHONHASHSEED") != "0":
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
     # Importing a framework makes millions of objects, and almost no garbage.

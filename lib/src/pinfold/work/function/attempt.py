@@ -14,7 +14,7 @@ from pinfold.guard.policy import Policy, with_link_targets
 from pinfold.guard.reports import GuardReport, denial_notice
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob
-from pinfold.spec.secrets import refuse_secrets, secret_values
+from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
 from pinfold.spec.signature import Call
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
@@ -85,7 +85,7 @@ class Building:
                 f"The function wrote {min(strays)} into its working folder, which is thrown away, "
                 "and nothing into the folder that it was given. Write there."
             )
-        secrets = secret_values(self._job.secrets)
+        secrets = without_words(secret_values(self._job.secrets))
         for file in sorted(out.rglob("*")):
             if file.is_file() and file.stat().st_size < _SEARCHED_BYTES:
                 refuse_secrets(content := file.read_bytes(), file.relative_to(out), secrets)

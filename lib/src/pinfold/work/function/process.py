@@ -80,6 +80,7 @@ def guard_policy(
         readable=list(readable),
         writable=[str(path) for path in (working, out) if path],
         harness_modules=list(job.header["imports"]["harness"]),
+        experiment_files=list(job.experiment_files),
         hidden_packages=list(job.hidden_packages),
     )
     guarding.prepare(policy)

@@ -41,6 +41,7 @@ def guard_run(job: RunJob, scratch: Path) -> None:
         library_caches=[str(cache_folder(kind)) for kind in ("inductor", "xla")],
         # A task reads a raw source itself, and the source's content is in the id.
         network=any(source.raw and is_url(source.path) for source in run.data.sources.values()),
+        experiment_files=list(job.experiment_files),
         shares_process=True,
     )
     guarding.prepare(policy)

@@ -1,0 +1,35 @@
+"""Stand-ins for undeclared programs, so that a script which calls one is found out.
+
+A shell only says that it cannot find a program, and may go on to exit with 0.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+from pinfold.guard.policy import Policy
+
+_SCRIPT = """\
+#!/bin/sh
+echo "denied: run ${{0##*/}}" >&2
+echo "[\\"run\\", \\"${{0##*/}}\\"]" >> {denials}
+exit 126
+"""
+
+
+def write_stand_ins(policy: Policy) -> None:
+    """Fill the policy's folder of stand-ins, if its code starts programs: there are thousands."""
+    (folder := Path(policy.stand_ins)).mkdir()
+    modules = (file for one in policy.code for file in Path(os.path.dirname(one)).glob("*.py"))
+    if not any(b"subprocess" in file.read_bytes() for file in modules):
+        return
+    (script := folder / ".stand-in").write_text(_SCRIPT.format(denials=shlex.quote(policy.denials)))
+    script.chmod(0o755)
+    names: set[str] = set()
+    for outside in policy.outer_path.split(os.pathsep):
+        with contextlib.suppress(OSError):
+            names.update(os.listdir(outside))
+    for name in filter(re.compile(r"\w[\w.+-]*").fullmatch, names):
+        os.symlink(script.name, folder / name)
