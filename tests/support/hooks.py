@@ -7,6 +7,7 @@ import os, socket, sys, time
 
 folder = os.path.dirname(__file__)
 steps = 0
+ending = os.environ.get("HOLD_AT")
 own_names = os.environ.get("OWN_NAMES", "").split()
 
 def note(line):
@@ -30,7 +31,6 @@ def hook(event, arguments):
                 if caller_with("_stop")._stop.is_set():
                     open(f"{folder}/stopping-{steps}", "w").close()
                 time.sleep(0.02)
-    ending = os.environ.get("HOLD_AT")
     if ending and event in ("open", "os.rename") and str(arguments[0]).endswith(ending):
         open(f"{folder}/held", "w").close()
         time.sleep(600)

@@ -1,5 +1,6 @@
 """Guarding a run's own functions, which share their process with the harness and its engine."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -60,16 +61,18 @@ def _own_modules(job: RunJob) -> list[str]:
 def _needs_of_harness(job: RunJob, scratch: Path) -> tuple[list[str], list[str]]:
     """Return what else Landlock must let this process read, and what write."""
     folder, home = folder_of(job), Path.home()
-    own = (
-        folder.location.local,
-        folder.store.shared_cache.local,
-        cache_folder(""),
-        home / ".cache",
-    )
-    for needed in filter(None, own):
-        needed.mkdir(parents=True, exist_ok=True)
-    named = [value for name, value in os.environ.items() if name.startswith(_PATH_VARIABLES)]
-    writable = [*filter(None, own), scratch, *filter(os.path.isabs, named)]
+    named = {
+        name: Path(value)
+        for name, value in os.environ.items()
+        if name.startswith(_PATH_VARIABLES) and os.path.isabs(value)
+    }
+    own = [folder.location.local, folder.store.shared_cache.local, cache_folder("")]
+    caches = [path for name, path in named.items() if name.endswith(("_DIR", "_HOME", "_CACHE"))]
+    # Landlock can allow only what is there.
+    for needed in filter(None, [*own, *caches, home / ".cache"]):
+        with contextlib.suppress(OSError):
+            needed.mkdir(parents=True, exist_ok=True)
+    writable = [*filter(None, own), scratch, *named.values()]
     writable += [home / name for name in _HOME_CACHES]
     # A scheduler's job has a folder of its own, where it leaves a file at its time limit.
     writable += [Path.cwd()] if job.placement.submission else []
