@@ -58,6 +58,18 @@ def test_a_stalled_run_shows_its_stacks_and_goes_on_from_its_checkpoint(
         assert "in _take_steps" in (path / f"logs/attempt-1-rank-{rank}.log").read_text()
 
 
+def test_a_guarded_run_starts_again_under_a_new_guard(experiment, hooks):
+    (experiment.folder / "mine.py").write_text("def flat(step, steps):\n    return 1\n")
+    own = ["--set", "schedule.function=mine:flat"]
+    path = experiment.path(*own)
+    hooks.hold(HELD)
+    launcher = experiment.start(*IMPATIENT, *own, env=hooks.env)
+    hooks.await_held()
+    wait_for(lambda: len(record(path)["attempts"]) == 2, seconds=60, pause=0.05)
+    hooks.release()
+    assert finish(launcher).run["state"] == "done" and record(path)["guard"]["denied"] == []
+
+
 def test_a_run_that_always_stalls_fails(experiment, hooks):
     hooks.hold(3)
     rarely = sets({"checkpoints.every": 9, "execution.stall_minutes": 0.01})

@@ -31,6 +31,8 @@ class Exit:
         """Standard error itself is about to become the attempt's log."""
         self.tidy: Callable[[], object] = lambda: None
         self._job, self._variables = job, dict(os.environ)
+        # The guard moves the temporary folder into the scratch folder, which `tidy` removes.
+        self._temporary = tempfile.gettempdir()
         self._codes: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Landlock binds only the thread that turns it on, and later ones. This earlier one can
         # still remove the scratch folder, and start a worker that will have another.
@@ -52,7 +54,7 @@ class Exit:
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
-        with tempfile.TemporaryFile() as file:
+        with tempfile.TemporaryFile(dir=self._temporary) as file:
             os.pwrite(file.fileno(), self._job, 0)
             for stream in (1, 2):
                 os.dup2(self.output, stream)
