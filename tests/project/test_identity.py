@@ -79,7 +79,6 @@ def test_planning_drops_none_on_the_way(run):
         "data.train.all_files",
         "data.validation.tokens",
         "data.validation.all_files",
-        "data.max_dropped",
         "engine",  # From none to the one that it had.
     ]
 

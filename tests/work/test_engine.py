@@ -100,7 +100,7 @@ SHOWN_ELSEWHERE = {
     "work/test_optimizers.py": "optimizer.momentum optimizer.scaling optimizer.adam_lr "
     + " ".join(f"optimizer.groups.NAME.{name}" for name in pf.Group.kinds()),
     "data/test_conversations.py": "sft.replies sft.holdout sft.long_transcripts "
-    "data.special_tokens",
+    "data.special_tokens data.max_dropped",
     "work/test_sft.py": " ".join(
         f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.kinds()
     ),
@@ -109,6 +109,12 @@ SHOWN_ELSEWHERE = {
     "execution.overlap execution.deterministic",
     "work/test_long_runs.py": "execution.stall_minutes checkpoints.export_on",
     "work/test_supervisor.py": "checkpoints.overhead",
+    "guard/": " ".join(
+        f"{section}.{name}"
+        for section in ("optimizer", "data.transform", "loss", "jax", "torch")
+        for name in ("inputs", "env", "tools", "network")
+    ),
+    "graph/test_winners.py": "derived.best derived.changed",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }
 
