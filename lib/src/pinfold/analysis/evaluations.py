@@ -73,7 +73,7 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
 
 
 def require_comparable(rows: Sequence[Document], metric: str) -> None:
-    """Of rows from a store, whose `facts` say what each was measured on."""
+    """Raise an error unless the rows' `facts` show that their scores can be compared."""
     scored = "eval/loss" if metric == "loss" else metric
     for row in (row for row in rows if scored != "eval/loss" and scored not in row):
         if any(scored in other for other in rows):

@@ -29,7 +29,7 @@ class Stored:
     scores: Document = field(default_factory=dict)
     """What evaluations have found of its end."""
     measures: Document = field(default_factory=dict)
-    """By metric, what each of those scores was measured on."""
+    """Maps each metric in `scores` to what that score was measured on."""
 
     @property
     def name(self) -> str:

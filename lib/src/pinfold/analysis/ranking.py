@@ -121,7 +121,7 @@ def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Docu
 
 
 def _means(recipe: Document, metrics: Mapping[str, bool]) -> list[float]:
-    """Signed, so that the lowest is the best."""
+    """Return the recipe's mean of each metric, signed so that the lowest is the best."""
     means = {name: recipe.get(name, {"mean": 0})["mean"] for name in metrics}
     return [-means[name] if is_high_good else means[name] for name, is_high_good in metrics.items()]
 

@@ -35,7 +35,7 @@ class Graph:
     keys: dict[str, str]
     """A node's id until its inputs are made. It follows from the settings alone."""
     needed_steps: dict[str, list[int]]
-    """By run, the steps whose checkpoints a node reads, even one that `--only` has left out."""
+    """Maps each run to the steps whose checkpoints are read, even by nodes that `--only` omits."""
 
     @classmethod
     def of(cls, known: Mapping[str, AnyNode], wanted: Iterable[str], experiment: str) -> "Graph":

@@ -273,7 +273,7 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _warn_of_paths(artifact: Artifact, folder: Path) -> None:
-    """The guard would say so too, but only after the queue."""
+    """Warn of undeclared paths while planning, since the guard acts only after the queue."""
     for name, value in (artifact.options or {}).items():
         is_absolute = isinstance(value, str) and value.startswith(("/", "~")) and len(value) > 1
         if is_absolute and os.path.exists(_absolute(value, folder)):

@@ -33,7 +33,7 @@ class Plan:
     """The id that today's code gives the run, if an earlier one has been taken in its place."""
     tokenizing: "TokensPlan | None" = None
     needed_steps: tuple[int, ...] = ()
-    """Those whose checkpoints other nodes will read."""
+    """Other nodes will read the checkpoints of these steps."""
 
     @property
     def node(self) -> Run:

@@ -67,7 +67,7 @@ class Resolver:
         self._plans: dict[str, AnyPlan] = {}
         self._records: dict[str, Record] = {}
         self._derived: dict[str, AnyNode] = {}
-        """By name, the derived nodes with their winners' settings."""
+        """Maps the name of each derived node to that node with its winner's settings filled in."""
 
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
         """Before a run comes the job that tokenizes for it, unless it has finished without one."""
@@ -293,7 +293,7 @@ class Resolver:
         )
 
     def _check_candidates(self, best: Best) -> None:
-        """Now, and not once they have been trained."""
+        """Check the candidates of a `Best` before any of them is trained."""
         for need in needs_of(best):
             check_metric(best, self.graph.nodes.get(need))
         final = {need: self._plans.get(need) for need in needs_of(best)}
@@ -307,14 +307,14 @@ class Resolver:
             )
 
     def _check_model(self, node: Artifact) -> None:
-        """Now, and not once the run that it scores or samples has been trained."""
+        """Refuse a model that the node cannot score or sample, before that model is trained."""
         name = split_reference(node.references.get("model", ""))[0]
         run = self.graph.nodes.get(name)
         if isinstance(run, Run) and run.model.is_custom:
             raise custom_model_error(node, name)
 
     def _check_steps(self, node: Run | Artifact) -> None:
-        """Now, and not once the run whose checkpoint it reads has been trained."""
+        """Check, before any training, that each checkpoint that the node reads will be saved."""
         for name, step in steps_read_by(node, self.graph.nodes).items():
             plan = self._plans.get(name) or self._previews.get(name)
             if isinstance(plan, Plan) and not self._record(name):
@@ -322,7 +322,7 @@ class Resolver:
                 check_will_be_saved(node, plan.run, step, shelf)
 
     def _check_parent(self, run: Run) -> None:
-        """Now, and not once the parent has been trained."""
+        """Check that the run can start from its parent, before the parent is trained."""
         name = split_reference(run.references.get("train.init.run", ""))[0]
         parent = self.graph.nodes.get(name)
         if isinstance(parent, Run) and name not in self.graph.assumed_shapes:

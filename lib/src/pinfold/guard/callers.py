@@ -14,15 +14,18 @@ _GO_BETWEENS = {
     *("io", "codecs", "gzip", "bz2", "lzma", "zipfile", "tarfile", "configparser"),
     *("collections", "subprocess", "asyncio"),
 }
-"""These standard modules only open, run or look up what their caller names."""
+"""An access through one of these standard modules counts as an access by their caller.
+
+They only open, run or look up what the caller names.
+"""
 
 
 class Caller(enum.Enum):
     EXPERIMENT = enum.auto()
     LIBRARY = enum.auto()
-    """One that the experiment's code has called."""
+    """The access comes from a library that the experiment's code has called."""
     HARNESS = enum.auto()
-    """Its own work, in a process that it shares with the experiment's code."""
+    """The access is the harness's own, in a process that it shares with the experiment's code."""
 
 
 def find_caller(policy: Policy) -> Caller:

@@ -39,7 +39,7 @@ def end_children() -> list[str]:
 
 
 def _has_children() -> bool:
-    """Quicker than psutil, which reads every process of the machine."""
+    """Return whether this process has children, without psutil's scan of every process."""
     try:
         if sys.platform == "linux":
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

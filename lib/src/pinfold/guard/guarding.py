@@ -27,7 +27,7 @@ _PATHS_IN_TEXT = re.compile(r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w.])(/[^\s'":,;()\[\
 _LIBRARY_FOLDERS = ("MPLCONFIGDIR", "TRITON_HOME", "TORCH_EXTENSIONS_DIR", "JOBLIB_TEMP_FOLDER")
 """Variables that move what libraries would keep in the user's home."""
 _access: Access | None = None
-"""Of this process, once it is guarded."""
+"""Decides what this process may access. It is None until the process is guarded."""
 _enforced: list[str] = []
 """What Landlock enforces in this process."""
 

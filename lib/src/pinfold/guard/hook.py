@@ -27,7 +27,7 @@ _CHANGING: dict[str, list[tuple[int, int | None]]] = {
     "os.symlink": [(1, 2)],
     "shutil.rmtree": [(0, 1)],
 }
-"""By event, the places among its arguments of each path that it changes, and of its `dir_fd`."""
+"""Maps an audit event to the argument indexes of each path that it changes and of its `dir_fd`."""
 _ON_THE_LINK = ("os.remove", "os.rename", "os.symlink")
 _SHELL_BUILT_INS = {"cd", "echo", "printf", "test", "[", "true", "false", "pwd", "kill", "time"}
 _QUICK_ROOTS = 8

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, Self
 
 _SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
-"""By module, the function that seeds its global generator."""
+"""Maps each module to the name of the function that seeds its global generator."""
 
 
 class _SortedEntries(Iterator[Any]):

@@ -38,7 +38,7 @@ class Policy:
     """The harness works in this process too, as in training, and its own reads are not checked."""
     harness_modules: list[str] | None = None
     hidden_packages: list[str] = field(default_factory=list)
-    """These two say what a Python child process may import."""
+    """`harness_modules` and `hidden_packages` say what a Python child process may import."""
 
     @property
     def file(self) -> str:

@@ -5,7 +5,7 @@ import math
 from pinfold.store.documents import Document
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
-"""Relative, for a loss. Those of the other metrics follow from it."""
+"""Maps a precision to the relative tolerance of a loss. Other metrics' tolerances follow."""
 _SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
 _LEAST_SIZES = {"dpo_margin": 10, "_reward": 1, "_error": 1e-3}
 """The least size that an error is held against. These subtract large sums, or measure rounding."""

@@ -117,7 +117,7 @@ class RunJob(Job):
     shorter_runs: tuple[str, ...] = ()
     """The ids of runs that are the start of this one, the longest first."""
     needed_steps: tuple[Index, ...] = ()
-    """Those whose checkpoints other nodes will read, and which are therefore never pruned."""
+    """Other nodes will read the checkpoints of these steps, so they are never pruned."""
     stop_at: Count | None = None
     transformers_check: bool = False
 

@@ -74,7 +74,7 @@ def fingerprint(tree: ast.Module, counted: Container[int] = ()) -> str:
 
 
 def _all_names(tree: ast.Module) -> Iterator[str]:
-    """But for a description of the module's own command line, which no worker shows."""
+    """Yield the module's names, except in its command line's description, which no worker shows."""
     shown = {id(node.value) for node in ast.walk(tree) if _is_description(node)}  # type: ignore[attr-defined]
     for node in ast.walk(tree):
         if isinstance(node, ast.Name | ast.Attribute | ast.alias) and id(node) not in shown:

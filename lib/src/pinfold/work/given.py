@@ -17,7 +17,7 @@ class LocalInputs:
         self._digests = job.inputs
         self._linked: dict[str, str] = {}
         self.paths: dict[str, str] = {}
-        """By setting."""
+        """Maps the name of each setting to the path of its input."""
         closure, store = job.header["closure"], folder_of(job).store
         for setting, path in job.node.declared_inputs.items():
             key = key_of(setting)

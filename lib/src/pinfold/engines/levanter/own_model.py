@@ -16,7 +16,10 @@ from pinfold.spec.loading import load_function
 from pinfold.spec.run import Run
 
 _ROUNDING = 1e-5
-"""Of the largest hidden value. A causal convolution by FFT mixes later tokens into its rounding."""
+"""A change up to this fraction of the largest hidden value counts as rounding error.
+
+It is not zero, because a causal convolution by FFT mixes later tokens into its rounding.
+"""
 
 
 class OwnModel(LmHeadModel):

@@ -19,7 +19,7 @@ from pinfold.worker.failures import explain_function
 
 _WHAT_TO_RETURN = "Return None, or numbers by name, and write all else into its folder."
 inner_reports: list[GuardReport] = []
-"""Those of the experiment's functions that the harness's own has called, such as judges."""
+"""Holds the guard's reports on experiment functions that the harness called, such as judges."""
 
 
 @contextlib.contextmanager
