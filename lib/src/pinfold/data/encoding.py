@@ -41,7 +41,8 @@ class Encoder:
         self._eos = self.as_bytes([tokenizer.eos_id])
         bos = tokenizer.special_id("bos")
         self._bos = b"" if bos is None else self.as_bytes([bos])
-        self._frame = self._find_frame() if keeps_words_apart(tokenizer.backend) else None
+        frame = tokenizer.frame if keeps_words_apart(tokenizer.backend) else None
+        self._frame = frame and (self.as_bytes(frame[0]), self.as_bytes(frame[1]))
         self.forget()
 
     def forget(self) -> None:
@@ -81,15 +82,6 @@ class Encoder:
                 f"The tokenizer {self._tokenizer.path} gives a text other ids than it gives its "
                 "words, which pinfold had ruled out. That is a fault in pinfold: please report it."
             )
-
-    def _find_frame(self) -> tuple[bytes, bytes] | None:
-        """The tokens that it puts before and after any text."""
-        backend = self._tokenizer.backend
-        encoding = backend.encode(backend.id_to_token(self._tokenizer.size - 1))
-        own = [at for at, number in enumerate(encoding.sequence_ids) if number is not None]
-        if not own:
-            return None
-        return self.as_bytes(encoding.ids[: own[0]]), self.as_bytes(encoding.ids[own[-1] + 1 :])
 
 
 class _Words(dict[str, bytes]):

@@ -1,9 +1,11 @@
 """Files of a Hugging Face repository at a commit."""
 
 import hashlib
+import posixpath
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 
 from pinfold.store.cache import cache_folder, remembered
@@ -19,12 +21,9 @@ def download(path: str, name: str, required: bool = True) -> Path | None:
     """`path` is `hf://OWNER/MODEL@COMMIT[/FOLDER]`. The file is kept in Hugging Face's cache."""
     from huggingface_hub import errors, hf_hub_download
 
-    repository, _, rest = path.removeprefix("hf://").partition("@")
-    revision, _, subfolder = rest.partition("/")
+    repository, revision, name = _address(path, name)
     try:
-        file = Path(
-            hf_hub_download(repository, name, subfolder=subfolder or None, revision=revision)
-        )
+        file = Path(hf_hub_download(repository, name, revision=revision))
     except errors.EntryNotFoundError as error:
         # A mirror's 404 lacks the header by which the client knows a missing file.
         response = getattr(error, "response", getattr(error.__cause__, "response", None))
@@ -33,6 +32,30 @@ def download(path: str, name: str, required: bool = True) -> Path | None:
         return None
     _check_download(file.resolve())
     return file
+
+
+def read_range(path: str, name: str, start: int, end: int) -> bytes:
+    """Return some bytes of a file, without downloading the rest of it."""
+    import huggingface_hub as client
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    repository, revision, name = _address(path, name)
+    if isinstance(cached := client.try_to_load_from_cache(repository, name, None, revision), str):
+        return Location.parse(cached).read_range(start, end)
+    url = client.hf_hub_url(repository, name, revision=revision)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+    session = client.get_session()
+    with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+            raise OSError(f"the hub answered {response.status_code} when asked for part of {name}")
+        return bytes(response.read())
+
+
+def _address(path: str, name: str) -> tuple[str, str, str]:
+    """Return a file's repository, its commit, and its path in the repository."""
+    repository, _, rest = path.removeprefix("hf://").partition("@")
+    revision, _, folder = rest.partition("/")
+    return repository, revision, posixpath.join(folder, name)
 
 
 def small_files(path: str, names: Sequence[str], kind: str) -> Path:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from pinfold.data.decoding import CONTEXT_TOKENS, Decode, Detokenizer
 from pinfold.data.pretrained import Pretrained
 from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
 from pinfold.spec.components import RUNTIMES
@@ -32,15 +33,15 @@ class Model:
     def __init__(self, path: str, seq_len: int | None = None, template: str | None = None) -> None:
         self.path, self.weights = path, Pretrained(path)
         self._seq_len, self.template = seq_len, template
-        self._chat = functools.cache(self._new_chat)
+        self.chat = functools.cache(self._new_chat)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.load(self.path)
-        if tokenizer.learnt_size > (rows := self.weights.model.vocab_size):
+        if tokenizer.learnt_size > self._rows:
             raise InputError(
                 f"The tokenizer in {self.path} has {tokenizer.size:,} tokens, and the model only "
-                f"{rows:,}. Put the model's own tokenizer there."
+                f"{self._rows:,}. Put the model's own tokenizer there."
             )
         tokenizer.check_plain_text()
         return tokenizer
@@ -57,8 +58,36 @@ class Model:
     def stop_ids(self) -> frozenset[int]:
         ids = {self.tokenizer.eos_id, *self.weights.stop_ids}
         with contextlib.suppress(InputError):
-            ids |= self._chat("default").frame.closing_ids
+            ids |= self.chat("default").frame.closing_ids
         return frozenset(ids)
+
+    @functools.cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer)
+
+    def decoder_after(self, prompt: list[int], is_chat: bool) -> Decode:
+        """Return a function that gives the text of the tokens that follow a prompt.
+
+        A text starts with no space of the tokenizer's own making where nothing stands before it,
+        and where a template puts that space between its header and a reply, as Mistral's does.
+        """
+        last = prompt[-CONTEXT_TOKENS:]
+        is_empty = prompt in (self.tokenizer.opening_ids(prompt), [self.opening_id])
+        if is_empty or (is_chat and not self.detokenizer.decode(last)[-1:].isspace()):
+            return self.detokenizer.decode
+        return functools.partial(self.detokenizer.decode_after, last)
+
+    def require_known(self, number: int) -> None:
+        """Refuse a token with no embedding. Gemma 3's tokenizer has one more than its model."""
+        if number >= self._rows:
+            raise InputError(
+                f"The text holds {self.tokenizer.backend.id_to_token(number)}, which the tokenizer "
+                f"of {self.path} has and its model lacks. Remove that from the text."
+            )
+
+    @functools.cached_property
+    def _rows(self) -> int:
+        return self.weights.model.vocab_size
 
     def digest(self) -> str:
         return digest([self.weights.digest(), tokenizer_digest(self.path)])
@@ -87,7 +116,7 @@ class Model:
             if isinstance(prompt.content, str)
             else prompt.content
         )
-        chat = self._chat("tool_use" if "tools" in prompt.variables else "default")
+        chat = self.chat("tool_use" if "tools" in prompt.variables else "default")
         if chat.frame.is_around(turns[0]["content"]):
             raise prompt.error(
                 "this prompt has been through a chat template already, and would get a second. "
@@ -107,6 +136,7 @@ class Model:
                 f"this prompt has {len(ids):,} tokens, which leaves no room in a context of "
                 f"{self.seq_len:,}. Shorten it."
             )
+        self.require_known(max(ids, default=0))
         return list(ids) or [self.opening_id]
 
     @property

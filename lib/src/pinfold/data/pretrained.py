@@ -4,13 +4,13 @@ import contextlib
 import functools
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pinfold.data import hub, trials
 from pinfold.data.files import DataFile, find_all, reading
-from pinfold.data.tensors import Tensors
+from pinfold.data.tensors import ReadRange, Tensors, read_head_rows
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.paths import check_path, has_revision, why_missing
@@ -172,6 +172,16 @@ class Pretrained:
                     folder = stack.enter_context(self._folder.fetched())
                     files = [folder / name for name in self._shards]
             yield list(filter(None, files))
+
+    def head_rows(self, ids: Sequence[int]) -> Any:
+        """Return these rows of the output head in float32, or None if no tensor looks like it."""
+        readers: list[ReadRange]
+        if has_revision(self.path):
+            readers = [functools.partial(hub.read_range, self.path, name) for name in self._shards]
+        else:
+            readers = [(self._folder / name).read_range for name in self._shards]
+        with reading(f"the weights of {self.path}"):
+            return read_head_rows(readers, ids)
 
     @functools.cached_property
     def _folder(self) -> Location:

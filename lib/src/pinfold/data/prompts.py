@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.data.decoding import Decode
 from pinfold.data.fields import refuse_media
 from pinfold.data.layouts import history_turns, system_turn
 from pinfold.data.records import Record
@@ -27,6 +28,8 @@ class Prompt:
     """Those of its row that it was read from, the main one first."""
     tokens: list[int] | None = None
     """If it has been encoded already."""
+    decode: Decode | None = None
+    """A benchmark decodes what follows the prompt in its own way."""
 
     @property
     def shown(self) -> str:

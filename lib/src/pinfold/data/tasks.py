@@ -2,13 +2,13 @@
 
 import contextlib
 import importlib.metadata
-import os
 import string
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pinfold.data.continuations import ENCODED_APART, continuation_ids, last_tokens
 from pinfold.data.fields import unread_fields
 from pinfold.data.files import require_unchanged
 from pinfold.data.questions import Option, Question, Questions, store_questions, unknown_tokens
@@ -59,19 +59,26 @@ def encode_question(
 ) -> Question:
     """A question that is too long loses its start, and the same part for every choice."""
     question, choices, answer, losses, record = asked
-    texts = [question, *(f"{question} {choice}" for choice in choices)]
-    context, *wholes = tokenizer.encode_open(texts)
-    shared = len(os.path.commonprefix([context, *wholes]))
-    cut = max(0, max(map(len, wholes)) - seq_len)
-    if not shared or any(len(whole) <= shared for whole in wholes):
-        raise record.error("the question and every choice must each have a token of their own.")
-    if cut >= shared:
-        raise record.error(f"a choice does not fit in {seq_len:,} tokens. Raise {setting}.")
-    options = [
-        Option(np.array(w[cut:], np.int32), np.arange(cut, len(w)) >= shared) for w in wholes
+    context, *wholes = tokenizer.encode_open([question, *(f"{question} {c}" for c in choices)])
+    endings = [
+        continuation_ids(tokenizer, context, whole, f" {choice}")
+        for choice, whole in zip(choices, wholes, strict=True)
     ]
-    cuts = [f"{LOSES_ITS_START}, to fit in {setting}"] if cut else []
-    return Question(options, answer, losses + cuts + unknown_tokens(options, tokenizer))
+    if not context or not all(ids for ids, _ in endings):
+        raise record.error("the question and every choice must each have a token of their own.")
+    if (room := seq_len - max(len(ids) for ids, _ in endings)) < 1:
+        raise record.error(f"a choice does not fit in {seq_len:,} tokens. Raise {setting}.")
+    kept = last_tokens(tokenizer, context, room)
+    options = [
+        Option(np.array(kept + ids, np.int32), np.arange(len(kept) + len(ids)) >= len(kept))
+        for ids, _ in endings
+    ]
+    notes = [*losses, *unknown_tokens(options, tokenizer)]
+    if len(kept) < len(context):
+        notes.append(f"{LOSES_ITS_START}, to fit in {setting}")
+    if any(is_apart for _, is_apart in endings):
+        notes.append(ENCODED_APART)
+    return Question(options, answer, notes)
 
 
 def _read(record: Record) -> tuple[str, list[str], int]:

@@ -1,9 +1,12 @@
 """What a model's safetensors files hold, read from their headers, against what its config says."""
 
 import functools
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pinfold.data.files import reading
 from pinfold.spec.errors import InputError
@@ -12,7 +15,13 @@ from pinfold.store.location import Location
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _MAX_HEADER_BYTES = 10**8
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES, _ROWS_AT_ONCE = 2**22, 1024
+_HEAD_NAMES = (
+    r"(^|\.)(lm_head|embed_out)\.weight$",
+    r"(^|\.)(embed_tokens|wte|word_embeddings|embeddings?)\.weight$",
+)
+ReadRange = Callable[[int, int], bytes]
+"""A function that returns the bytes of a file between two offsets."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,38 @@ class Tensors:
                 yield f"tie_word_embeddings is true, but it has an {HEAD} of its own"
             elif name != HEAD and not name.endswith("rotary_emb.inv_freq"):
                 yield f"nothing would use its tensor {name}"
+
+
+def read_head_rows(files: Sequence[ReadRange], ids: Sequence[int]) -> Any:
+    """Read some rows of a model's output head, which is its embeddings if it has no other.
+
+    `ids` must be sorted. Return None if no tensor has a usual name and a row for each token.
+    """
+    import numpy as np
+
+    tables = {}
+    for read in files:
+        data_start = 8 + int.from_bytes(read(0, 8), "little")
+        for name, entry in json.loads(read(8, data_start)).items():
+            if name != "__metadata__" and len(shape := entry["shape"]) == 2:
+                tables[name] = read, data_start + entry["data_offsets"][0], entry["dtype"], shape
+    named = (name for pattern in _HEAD_NAMES for name in tables if re.search(pattern, name))
+    if (head := next(named, None)) is None:
+        return None
+    read, start, dtype, (rows, width) = tables[head]
+    if rows <= ids[-1] or dtype not in _FLOATS:
+        return None
+    row_bytes, blocks = width * int(dtype[-2:]) // 8, []
+    # Ids that lie near each other are fetched in one request.
+    for _, group in itertools.groupby(ids, lambda number: number // _ROWS_AT_ONCE):
+        near = np.array(list(group))
+        content = read(start + int(near[0]) * row_bytes, start + int(near[-1] + 1) * row_bytes)
+        if dtype == "BF16":  # NumPy lacks this type, which is the upper half of a float32.
+            values = (np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
+        else:
+            values = np.frombuffer(content, f"<f{row_bytes // width}").astype("f4")
+        blocks.append(values.reshape(-1, width)[near - near[0]])
+    return np.concatenate(blocks)
 
 
 def _read_header(file: Location) -> dict[str, _Tensor]:

@@ -171,6 +171,19 @@ class Tokenizer:
                 del ids[0]
         return encoded
 
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]] | None:
+        """The ids that the tokenizer puts before and after any text, or None if that is unknown."""
+        encoding = self.backend.encode(self.backend.id_to_token(self.size - 1))
+        own = [at for at, number in enumerate(encoding.sequence_ids) if number is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else None
+
+    def opening_ids(self, ids: Sequence[int]) -> list[int]:
+        """Return the BOS that these ids start with, or all that the tokenizer put before them."""
+        candidates = (self.frame[0] if self.frame else [], [self.special_id("bos")])
+        matches = (len(own) for own in candidates if list(ids[: len(own)]) == own)
+        return list(ids[: max(matches, default=0)])
+
     def check_plain_text(self) -> None:
         """Some classes follow these settings in one version of transformers and not the other."""
         if self._config.get("tokenizer_class") in _PLAIN_CLASSES:

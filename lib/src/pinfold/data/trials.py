@@ -18,6 +18,7 @@ from pinfold.machine import installed_versions
 from pinfold.spec.components import TRAITS, is_built_in, module_of
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import InputError
+from pinfold.spec.evaluation import BENCHMARK_READER
 from pinfold.spec.model import Transformer
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.spec.run import Run
@@ -69,6 +70,16 @@ def of_optimizer(run: Run) -> Document:
     """`slots`: the bytes of its state for each byte that it trains."""
     deciding = "optimizer.function optimizer.options optimizer.groups torch jax model lora"
     return _of_run(run, "optimizer", run.get("optimizer.function"), f"{deciding} sft.lora dpo.lora")
+
+
+def of_benchmark(task: str, tasks: str | None, subject: str) -> Document:
+    """Return the fields of a task's `BenchmarkNeeds`. `tasks` is the user's folder of tasks."""
+    asked = {"task": task, "tasks": tasks}
+    reader = _content_of(_HARNESS.glob("work/evaluate/*.py"))
+    return remembered_document(
+        [BENCHMARK_READER, task, tasks and Input(tasks).digest(), reader, installed_versions()],
+        lambda: _in_another_process(BENCHMARK_READER, asked, subject),
+    )
 
 
 def check_schedule(run: Run) -> None:

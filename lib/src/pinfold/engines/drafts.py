@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pinfold.data.decoding import Decode
+from pinfold.data.reasoning import CLOSING_TAGS, Written, cut_at_stop, holds_a_tag
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.sampling import Sampling
 
@@ -15,7 +17,7 @@ ROUNDING = 2e-5
 
 
 class Draft:
-    """Its draws follow from the seed, its prompt and its `key`, and from nothing else."""
+    """A text that a model is writing. Its draws follow from the seed, its prompt and its `key`."""
 
     def __init__(
         self,
@@ -24,14 +26,19 @@ class Draft:
         sampling: Sampling,
         key: object,
         stop_ids: Collection[int],
-        decode: Callable[[list[int]], str],
+        decode: Decode,
+        starts_in_reasoning: bool = False,
     ) -> None:
+        """`decode` gives the text of tokens that follow the prompt."""
         self.prompt, self.limit = list(prompt), limit
         self.written: list[int] = []
         self.has_stopped = False
-        """By itself, and not at its limit."""
+        """The model has ended the text itself, before the limit."""
         self._sampling, self._stop_ids, self._decode = sampling, stop_ids, decode
-        self._tail = max((len(text.encode()) + 1 for text in sampling.stop), default=0)
+        self._starts_in_reasoning = self._is_reasoning = starts_in_reasoning
+        self._ends_of_reasoning = (*CLOSING_TAGS, *filter(holds_a_tag, sampling.stop))
+        # A token has at least one byte, and the first one of a tail may lose its space.
+        self._tail = max(len(text.encode()) + 1 for text in (*sampling.stop, *CLOSING_TAGS))
         named = json.dumps([sampling.seed, self.prompt, key]).encode()
         self._draws = np.random.default_rng(list(hashlib.sha256(named).digest()))
 
@@ -40,8 +47,12 @@ class Draft:
         return self.has_stopped or len(self.written) >= self.limit
 
     @property
-    def text(self) -> str:
-        return before_stop(self._decode(self.written), self._sampling)
+    def tokens(self) -> list[int]:
+        return self.prompt + self.written
+
+    def read(self) -> Written:
+        text = self._decode(self.written)
+        return cut_at_stop(text, self._sampling.stop, self._starts_in_reasoning)
 
     def extend(self, logits: Any, alone: Callable[[list[int]], Any] | None = None) -> None:
         """Where the batch moves the logits by rounding, `alone` gives them for a close call."""
@@ -52,19 +63,21 @@ class Draft:
         margin = ROUNDING * float(np.abs(logits).max()) if alone else 0.0
         token, is_close = choose(logits, noise, self._sampling, margin)
         if is_close and alone:
-            token, _ = choose(alone(self.prompt + self.written), noise, self._sampling)
+            token, _ = choose(alone(self.tokens), noise, self._sampling)
         if token in self._stop_ids:
             self.has_stopped = True
             return
         self.written.append(token)
-        if self._tail:
-            tail = self._decode(self.written[-self._tail :])
-            self.has_stopped = any(stop in tail for stop in self._sampling.stop)
+        if self._sampling.stop:
+            self._look_for_stop()
 
-
-def before_stop(text: str, sampling: Sampling) -> str:
-    ends = (text.find(stop) for stop in sampling.stop)
-    return text[: min((end for end in ends if end >= 0), default=len(text))]
+    def _look_for_stop(self) -> None:
+        """Decode the whole text only when its last few tokens hold something that may end it."""
+        tail = self._decode(self.written[-self._tail :])
+        wanted = self._ends_of_reasoning if self._is_reasoning else self._sampling.stop
+        if any(text in tail for text in wanted):
+            written = self.read()
+            self.has_stopped, self._is_reasoning = written.has_stop, written.is_reasoning
 
 
 def choose(logits: Any, noise: Any, sampling: Sampling, margin: float = 0.0) -> tuple[int, bool]:

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple, Protocol
 from pinfold.data.models import Model
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
+from pinfold.data.reasoning import opens_reasoning
 from pinfold.engines.drafts import Draft
 from pinfold.spec.sampling import Sampling
 
 _CHUNK_PROMPTS = 1024
+_OPENING_TAG_TOKENS = 16
+"""This many tokens hold a tag and the line ends after it, even if each byte is a token."""
 
 
 class Scored(NamedTuple):
@@ -42,6 +45,10 @@ class Completion:
     tokens: list[int]
     stopped: bool
     """False if it ran into `max_tokens`, or into the end of the model's context."""
+    reply: str
+    """The text after any reasoning. It is empty if the reasoning did not end."""
+    is_reasoning: bool
+    """The text ends inside reasoning."""
 
 
 class Loaded:
@@ -55,23 +62,38 @@ class Loaded:
         runtime: Runtime = pkgutil.resolve_name(self._component)(self.model)
         return runtime
 
+    def score(self, options: Sequence[Option]) -> list[Scored]:
+        for option in options:
+            self.model.require_known(int(option.tokens.max()))
+        return self.runtime.score(options)
+
     def sample(
         self, prompts: Iterable[Prompt], sampling: Sampling, salt: Any = None
     ) -> Iterator[tuple[Prompt, list[Completion]]]:
         """A prompt that comes again gets new draws. So does every prompt with another `salt`."""
         model, seen = self.model, collections.Counter[int]()
-        decode = functools.partial(model.tokenizer.backend.decode, skip_special_tokens=False)
 
         def drafts_for(prompt: Prompt) -> list[Draft]:
             ids = prompt.tokens or model.encode_prompt(prompt, sampling.chat)
+            model.require_known(max(ids))
             limit = min(prompt.max_tokens or sampling.max_tokens, model.seq_len - len(ids))
             before = seen[hash(tuple(ids))]
             seen[hash(tuple(ids))] += 1
             keys = ([number, before, salt] for number in range(sampling.count))
-            return [Draft(ids, limit, sampling, key, model.stop_ids, decode) for key in keys]
+            is_chat = sampling.chat or not isinstance(prompt.content, str)
+            decode = prompt.decode or model.decoder_after(ids, is_chat)
+            thinks = opens_reasoning(model.detokenizer.decode(ids[-_OPENING_TAG_TOKENS:]))
+            return [Draft(ids, limit, sampling, k, model.stop_ids, decode, thinks) for k in keys]
 
         for chunk in itertools.batched(prompts, max(1, _CHUNK_PROMPTS // sampling.count)):
             drafts = list(map(drafts_for, chunk))
             self.runtime.write(list(itertools.chain(*drafts)))
             for prompt, own in zip(chunk, drafts, strict=True):
-                yield prompt, [Completion(d.text, d.written, d.has_stopped) for d in own]
+                yield prompt, list(map(_completion, own))
+
+
+def _completion(draft: Draft) -> Completion:
+    written = draft.read()
+    return Completion(
+        written.text, draft.written, draft.has_stopped, written.reply, written.is_reasoning
+    )

@@ -8,6 +8,7 @@ from pinfold.analysis.artifacts import graph_table
 from pinfold.analysis.ladders import describe_rung, ladder_plan
 from pinfold.analysis.runs import plan_table
 from pinfold.graph import refusals
+from pinfold.graph.benchmarks import describe_needs
 from pinfold.graph.id_changes import History
 from pinfold.graph.nodes import Graph, needs_of
 from pinfold.graph.plans import (
@@ -29,6 +30,7 @@ from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.errors import InputError
+from pinfold.spec.evaluation import Benchmark
 from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
@@ -160,6 +162,8 @@ def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
             if one["network"]
         )
     )
+    benchmarks = (n for n in refusals.sized_nodes(plans.values()) if isinstance(n, Benchmark))
+    parts.append("\n".join(filter(None, map(describe_needs, benchmarks))))
     known = zip(map(as_far_as_known, plans.values()), results.nodes, strict=True)
     if rungs := [(p.run, one) for p, one in known if isinstance(p, Plan) and p.run.rung]:
         parts.append(ladder_plan([run for run, _ in rungs], [one for _, one in rungs]))

@@ -15,6 +15,7 @@ from pinfold.data.files import content_digest, digest_without_reading, names_dig
 from pinfold.data.inputs import Input
 from pinfold.data.pretrained import Pretrained, pretrained_in
 from pinfold.data.tokenizer import tokenizer_digest
+from pinfold.graph.benchmarks import modules_of_benchmarks
 from pinfold.graph.declared import tools_and_variables
 from pinfold.graph.lineage import find_parent
 from pinfold.graph.models import locate
@@ -124,7 +125,7 @@ class Planner:
         if isinstance(artifact, Evaluate):
             artifact, inputs = self._with_sets(artifact), inputs | self._benchmarks_of(artifact)
         components = [*artifact.components, *(model.components if model else ())]
-        imports = site.imports.of_artifact(artifact, components)
+        imports = site.imports.of_artifact(artifact, components, modules_of_benchmarks(artifact))
         inputs |= self._code(imports)
         identity = node_id(artifact.to_dict(), inputs)
         provisional = any(map(why_missing, artifact.locations.values()))

@@ -1,5 +1,6 @@
 """What decides the scores of each set of an evaluation."""
 
+from pinfold.graph.benchmarks import modules_of_benchmarks
 from pinfold.graph.models import Located
 from pinfold.graph.site import Site
 from pinfold.project.identity import deciding_settings
@@ -23,7 +24,8 @@ def plan_sets(
         judges = [one for one in components if not is_built_in(one) and one != node.engine]
         code = site.imports.of_artifact(node, judges).inputs.get("code")
         measure = [split.partition(".")[0], own, code, node.rows, node.seq_len, node.chat_template]
-        imports = site.imports.of_artifact(node, [*components, *model.components]).inputs
+        modules = modules_of_benchmarks(node, split)
+        imports = site.imports.of_artifact(node, [*components, *model.components], modules).inputs
         key = [measure, model.digest, node.engine, imports, inputs.get("drift")]
         found[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
     return found

@@ -221,6 +221,14 @@ def _check_resumable(plan: Workable, from_step: int | None) -> None:
             raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 
 
+def _check_tokens_are_learnable(site: Site, plan: Plan) -> None:
+    from pinfold.data import untrained  # It imports NumPy, which planning does without.
+
+    if ids := untrained.frozen_untrained_ids(plan.run):
+        data = objective_of(plan.run, token_cache(site)).prepare(plan.inputs)
+        untrained.require_learnable(plan.run, data, ids)
+
+
 def _prepare_data(site: Site, plans: Sequence[Plan], orders: Orders) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     for one in plans:
@@ -229,6 +237,8 @@ def _prepare_data(site: Site, plans: Sequence[Plan], orders: Orders) -> None:
         else:
             data = objective_of(one.run, token_cache(site)).prepare(one.inputs)
             described = data.describe(None)
+        if one.run.adapter:
+            _check_tokens_are_learnable(site, one)
         if all(map(is_trained_on, described)) and one.run.label not in orders.scored:
             _log.warning("warning: %s has no data.validation to evaluate on.", one.run.label)
         for line in (line for line in describe_data(one.run, described) if line not in site.said):

@@ -24,8 +24,7 @@ def with_room_for_new_tokens(run: Run) -> Run:
     if found["learnt"] <= rows < found["size"]:
         run = run.override({"model.vocab_size": found["size"]})
     if run.adapter and found["size"] > _known_tokens(run, found, rows):
-        setting = next(filter(run.get, ("lora", "sft.lora", "dpo.lora")))
-        return run.override({f"{setting}.embeddings": True})
+        return run.override({f"{run.adapter_setting}.embeddings": True})
     return run
 
 

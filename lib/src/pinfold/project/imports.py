@@ -60,9 +60,12 @@ class ImportFinder:
         self._lock = lock
         self._find = functools.cache(self._find_anew)
 
-    def of_artifact(self, node: Artifact, components: Iterable[str]) -> Imports:
+    def of_artifact(
+        self, node: Artifact, components: Iterable[str], modules: Iterable[str] = ()
+    ) -> Imports:
+        """`modules` are imported by code that only the node's inputs name, such as a task's."""
         building = (WORK[node.action], *_STARTED_BY[node.action], *components)
-        return self._find(building, node.wants_accelerator)
+        return self._find(building, node.wants_accelerator, tuple(modules))
 
     def of(self, node: Run | Artifact) -> Imports:
         if isinstance(node, Artifact):
@@ -74,14 +77,16 @@ class ImportFinder:
     def of_tokenizing(self, run: Run) -> Imports:
         return self._find((WORK["tokenize"], OBJECTIVES[run.objective_name]), False)
 
-    def _find_anew(self, components: tuple[str, ...], accelerated: bool) -> Imports:
+    def _find_anew(
+        self, components: tuple[str, ...], accelerated: bool, more: tuple[str, ...] = ()
+    ) -> Imports:
         """Each is `MODULE:NAME`, of the harness or of the experiment."""
         modules = list(map(module_of, (*_EVERY_WORKER, *components)))
         first, own = set(filter(is_built_in, modules)), map(self._modules.imported_by, modules)
         trees = dict(sorted({file: tree for one in own for file, tree in one.items()}.items()))
         named = {name for tree in trees.values() for name in source.imported_names(tree)}
         ours = _harness_closure(first | {name for name in named if name.startswith("pinfold.")})
-        theirs = {name.partition(".")[0] for name in named}
+        theirs = {name.partition(".")[0] for name in (*named, *more)}
         quoted = {text for tree in trees.values() for text in source.quoted_names(tree)}
         lock = self._lock
         needed = _packages_behind(lock, set(ours["others"]), theirs, quoted)

@@ -1,7 +1,7 @@
 """Scoring a trained model on sets of rows, and the benchmarks of lm-evaluation-harness."""
 
 import re
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pinfold.spec.artifact import Artifact
 from pinfold.spec.base import Spec
@@ -15,6 +15,7 @@ from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
 
 BENCHMARK_SCORER = "pinfold.work.evaluate.benchmarks:score_benchmark"
+BENCHMARK_READER = "pinfold.work.evaluate.benchmark_needs:find_needs"
 CHECKPOINT_EXPORTER = "pinfold.work.evaluate.checkpoints:export_for_scoring"
 BENCHMARK_FILE = "benchmark.json"
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -44,6 +45,8 @@ class Answers(Sampling, Declarations):
     source: Source
     pattern: str | None = None
     """Its first match, or that match's first group, is taken for the answer."""
+    as_text: bool = False
+    """Compare answers character by character, so that `0110` is not `110`, and look for no mark."""
     function: str | None = None
     """`MODULE:NAME` of `function(text, row, **inputs, **options)`, which returns numbers."""
     options: dict | None = None  # type: ignore[type-arg]
@@ -57,6 +60,8 @@ class Answers(Sampling, Declarations):
             self.check_declarations(self.function)
         if self.function and self.pattern is not None:
             raise InputError("Answers are scored by a pattern or by a function. Keep one.")
+        if self.function and self.as_text:
+            raise InputError("as_text would be ignored, since a function scores these answers.")
         if (self.options or self.declares_anything) and not self.function:
             raise InputError(
                 "The options of a set of answers go with its function, as do its inputs, env, "
@@ -94,6 +99,8 @@ class Benchmark(Artifact):
     """The name of a task or a group. `inputs={"tasks": FOLDER}` adds your own YAML files."""
     revision: str | None = None
     """The commit of its data set on the hub, unless its YAML file has one."""
+    revisions: tuple[str, ...] | None = None
+    """For a group over several data sets, `OWNER/NAME@COMMIT` of each."""
     shots: Index | None = None
     """Default: the task's own."""
     chat: bool = False
@@ -106,7 +113,15 @@ class Benchmark(Artifact):
                 f"The revision of {self.name} must be all 40 digits of a commit, not "
                 f"{brief(self.revision)}: a branch or a tag can move."
             )
-        if not (self.revision or self.inputs):
+        for named in self.revisions or ():
+            if not COMMIT.fullmatch(named.partition("@")[2]):
+                raise InputError(
+                    f"The revisions of {self.name} must each be OWNER/NAME@COMMIT, with all 40 "
+                    f"digits, not {brief(named)}."
+                )
+        if self.revision and self.revisions:
+            raise InputError(f"{self.name} has both revision and revisions. Keep one.")
+        if not (self.revision or self.revisions or self.inputs):
             raise InputError(
                 f"{self.name} needs the revision of its data set on the hub, so that its data "
                 'cannot change. For a task of your own, give inputs={"tasks": FOLDER}.'
@@ -115,6 +130,22 @@ class Benchmark(Artifact):
     @property
     def arguments(self) -> dict[str, object]:
         return {"settings": self}
+
+    def revision_of(self, data_set: str) -> str | None:
+        commits = dict(named.split("@") for named in self.revisions or ())
+        return self.revision or commits.get(data_set)
+
+
+class BenchmarkNeeds(NamedTuple):
+    """What a task of lm-evaluation-harness needs beside the harness."""
+
+    data_sets: list[str]
+    """The task reads these from the hub, and its own files name no commit for them."""
+    required: list[str]
+    """The task fails without these modules."""
+    imported: list[str]
+    """The task can import these modules, so their packages are in its id."""
+    nltk_data: list[str]
 
 
 class Evaluate(Artifact):

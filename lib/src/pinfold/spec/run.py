@@ -103,9 +103,14 @@ class Run(Node):
 
     @property
     def adapter(self) -> Lora | None:
-        """Wherever it is set."""
+        """The run's LoRA adapter, in whichever section it is set."""
         section = self.sft or self.dpo
         return self.lora or (section.lora if section else None)
+
+    @property
+    def adapter_setting(self) -> str:
+        """The path of the setting that holds the run's adapter, or would hold one."""
+        return next(filter(self.get, ("lora", "sft.lora", "dpo.lora")), "lora")
 
     @property
     def objective_name(self) -> str:

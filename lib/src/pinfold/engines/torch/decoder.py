@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from pinfold.data.rows import PADDING_SEGMENT
 from pinfold.engines.torch.attention import PackedRows
 from pinfold.engines.torch.batches import Batch
+from pinfold.engines.torch.long_rope import LongRope
 from pinfold.engines.torch.losses import fused_losses, token_losses
 from pinfold.engines.torch.sharing import SharedRows
 from pinfold.spec.errors import InputError, describe_error
@@ -73,6 +74,7 @@ class Decoder(torch.nn.Module):
             config, "aux_loss_coef", 0
         )
         self._fused: Callable[..., tuple[Any, Any]] | None = None
+        self.long_rope = LongRope(inner)
         self.why_not_packed = self._try_packing(seq_len)
         self.train()
 
@@ -149,10 +151,13 @@ class Decoder(torch.nn.Module):
             # As one row with no padding. The positions say where each document starts.
             positions = PackedRows(segments).positions[real]
             places = wanted[real].nonzero()[:, 0]
-            found, places = self._on_packed(tokens[real], positions, places, **options)
+            is_long = self.long_rope.in_long_documents(positions, wanted[real])
+            found, places = self._on_packed(tokens[real], positions, places, is_long, **options)
         else:
             given = {"input_ids": self.placed(tokens), "attention_mask": self.placed(real.long())}
-            found = self.inner(**given, use_cache=False, **options)
+            positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+            with self.long_rope.choosing(self.long_rope.in_long_documents(positions, wanted)):
+                found = self.inner(**given, use_cache=False, **options)
             places = wanted.flatten().nonzero()[:, 0]
         rows = pick(found).flatten(0, 1)
         if not torch.equal(places, torch.arange(len(rows))):
@@ -160,18 +165,22 @@ class Decoder(torch.nn.Module):
         return rows, getattr(found, "aux_loss", None) if options else None
 
     def _on_packed(
-        self, tokens: Any, positions: Any, wanted: Any, **options: Any
+        self, tokens: Any, positions: Any, wanted: Any, is_long: Any = None, **options: Any
     ) -> tuple[Any, Any]:
         """The model's output, and where among its logits those of the `wanted` places are."""
         device = self.inner.get_input_embeddings().weight.device
+        # A short and a long document have other frequencies, and so cannot share their opening.
+        keys = tokens if is_long is None else 2 * tokens + is_long
         # The auxiliary loss counts tokens, and so needs all of them.
-        _rows.set(rows := SharedRows(tokens, positions, not options, device))
+        _rows.set(rows := SharedRows(keys, positions, not options, device))
         places = rows.places[wanted]
         if self.keeps_some_logits:
             distinct, places = places.unique(return_inverse=True)
             options["logits_to_keep"] = self.placed(distinct)
         ids, positions = (self.placed(one[rows.kept][None]) for one in (tokens, positions))
-        return self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options), places
+        with self.long_rope.choosing(None if is_long is None else is_long[rows.kept][None]):
+            found = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
+        return found, places
 
     def _try_packing(self, seq_len: int) -> str | None:
         """Leaves the model on our attention if that is proved right. Else says why not."""

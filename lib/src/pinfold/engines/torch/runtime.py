@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -66,25 +67,30 @@ class TorchRuntime:
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def write(self, drafts: Sequence[Draft]) -> None:
         self._inner.set_attn_implementation(self._usual_attention)
+        # Where LongRoPE switches, the cache is stale. So short texts are written up to there, and
+        # then start again among the long ones.
+        for most_tokens in filter(None, [self._decoder.long_rope.short_length, math.inf]):
+            self._write_up_to([one for one in drafts if _goes_on(one, most_tokens)], most_tokens)
+
+    def _write_up_to(self, drafts: list[Draft], most_tokens: float) -> None:
+        """Extend each draft until it is done, or has more than this many tokens."""
         if not self._decoder.is_packed:  # Then padding may reach its state too.
             for draft in drafts:
-                self._write_alone(draft)
+                self._write_alone(draft, most_tokens)
             return
-        waiting = sorted(drafts, key=lambda one: -len(one.prompt))
+        waiting = sorted(drafts, key=lambda one: -len(one.tokens))
         while waiting:
-            longest = len(waiting[0].prompt) + max(one.limit for one in waiting[:_ROWS])
+            longest = len(waiting[0].tokens) + max(one.limit for one in waiting[:_ROWS])
             count = min(_ROWS, max(1, _BATCH_TOKENS // longest))
-            self._write_together(waiting[:count])
+            self._write_together(waiting[:count], most_tokens)
             del waiting[:count]
 
-    def _write_together(self, drafts: list[Draft]) -> None:
+    def _write_together(self, drafts: list[Draft], most_tokens: float) -> None:
         """Unlike in `generate`, a row leaves the batch as soon as it is done."""
-        width, cache = (
-            max(len(one.prompt) for one in drafts),
-            DynamicCache(config=self._inner.config),
-        )
-        tokens = self._placed([[0] * (width - len(d.prompt)) + d.prompt for d in drafts])
-        mask = self._placed([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts])
+        rows, cache = [draft.tokens for draft in drafts], DynamicCache(config=self._inner.config)
+        width = max(map(len, rows))
+        tokens = self._placed([[0] * (width - len(row)) + row for row in rows])
+        mask = self._placed([[0] * (width - len(row)) + [1] * len(row) for row in rows])
         alone = self._alone if self._device.type == "cpu" else None
         while drafts:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
@@ -93,7 +99,7 @@ class TorchRuntime:
             )
             for draft, own in zip(drafts, logits, strict=True):
                 draft.extend(own, alone)
-            going = [number for number, draft in enumerate(drafts) if not draft.is_done]
+            going = [number for number, draft in enumerate(drafts) if _goes_on(draft, most_tokens)]
             if len(going) < len(drafts):
                 cache.reorder_cache(self._placed(going))
                 drafts, mask = [drafts[number] for number in going], mask[going]
@@ -108,24 +114,30 @@ class TorchRuntime:
         found = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
         return found.logits[:, -1].float().cpu().numpy()
 
-    def _write_alone(self, draft: Draft) -> None:
+    def _write_alone(self, draft: Draft, most_tokens: float) -> None:
         def force(_: Any, logits: Any) -> Any:
             draft.extend(logits[0].float().cpu().numpy())
             forced = torch.full_like(logits, -np.inf)
             forced[0, (draft.written or [0])[-1]] = 0
             return forced
 
-        tokens = self._placed([draft.prompt])
+        tokens = self._placed([draft.tokens])
         self._inner.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=draft.limit,
             logits_processor=[force],
-            stopping_criteria=[lambda *_, **__: self._placed([draft.is_done]).bool()],
+            stopping_criteria=[
+                lambda *_, **__: self._placed([not _goes_on(draft, most_tokens)]).bool()
+            ],
         )
 
     def _placed(self, numbers: Any) -> Any:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
+
+
+def _goes_on(draft: Draft, most_tokens: float) -> bool:
+    return not draft.is_done and len(draft.prompt) + len(draft.written) <= most_tokens
 
 
 def _linear(module: Any, inputs: Any) -> Any:

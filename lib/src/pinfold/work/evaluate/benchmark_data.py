@@ -1,39 +1,56 @@
 """A `Benchmark`'s function: it loads a task once, and keeps all the data that this took."""
 
 import functools
+import importlib
 import json
 import os
+import random
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import yaml
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 
-from pinfold.spec.errors import InputError, brief, close_choice
+from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import BENCHMARK_FILE, COMMIT, Benchmark
 from pinfold.spec.paths import has_revision
 from pinfold.store.documents import write_document
 from pinfold.store.location import Location
-from pinfold.work.evaluate.harness import OWN_TASKS, builtin_tasks, loading_data_by
+from pinfold.work.evaluate.benchmark_needs import needs_of, task_manager
+from pinfold.work.evaluate.harness import (
+    FILE_FORMATS,
+    NLTK_DATA,
+    OWN_TASKS,
+    builtin_tasks,
+    loading_data_by,
+    pinning_libraries,
+)
 
-_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 
-
-def fetch_benchmark(out: Path, settings: Benchmark, tasks: Path | None = None) -> dict[str, int]:
-    if tasks and not tasks.is_dir():
-        raise InputError(f"The input tasks of {settings.name} must be a folder of YAML files.")
+def fetch_benchmark(
+    out: Path, settings: Benchmark, tasks: Path | None = None, nltk_data: Path | None = None
+) -> dict[str, int]:
+    manager = task_manager(settings.task, tasks)
+    needs = needs_of(settings.task, manager, tasks)
+    if nltk_data:
+        shutil.copytree(nltk_data, out / NLTK_DATA)
+    elif needs.nltk_data:
+        _download_nltk_data(needs.nltk_data, out / NLTK_DATA, settings.name)
+    # As the harness seeds them, so that a task which shuffles gives the rows that are scored.
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
     with tempfile.TemporaryDirectory(prefix="pinfold-") as cache:
         fetcher = _Fetcher(
             settings, tasks, functools.partial(datasets.load_dataset, cache_dir=cache)
         )
-        with loading_data_by(fetcher.fetch, out):
-            loaded, files = _load(settings.task, tasks)
-        if settings.revision and not fetcher.has_used_revision:
-            raise InputError(
-                f"The revision of {settings.name} applies to none of its data. Unset it."
-            )
+        with loading_data_by(fetcher.fetch, out), pinning_libraries(needs.imported, out):
+            loaded, files = _load(settings.task, manager)
+        fetcher.require_every_revision_used()
         counts = [len(task.eval_docs) for task in loaded.values()]
         with (out / "rows.jsonl").open("w", encoding="utf-8") as rows:
             for row in (row for task in loaded.values() for row in task.eval_docs):
@@ -44,23 +61,26 @@ def fetch_benchmark(out: Path, settings: Benchmark, tasks: Path | None = None) -
     theirs = [f.relative_to(builtin_tasks()) for f in files if f.is_relative_to(builtin_tasks())]
     folders = sorted({file.parts[0] for file in theirs})
     described = {name: settings.get(name) for name in ("task", "shots", "chat")}
-    write_document(Location.parse(out) / BENCHMARK_FILE, described | {"folders": folders})
+    described |= {"folders": folders, "modules": needs.imported}
+    write_document(Location.parse(out) / BENCHMARK_FILE, described)
     return {"tasks": len(counts), "rows": sum(counts)}
 
 
-def _load(name: str, own: Path | None) -> tuple[dict[str, Any], list[Path]]:
-    """With the files that define them."""
-    from lm_eval.tasks import TaskManager
+def _download_nltk_data(names: list[str], folder: Path, owner: str) -> None:
+    nltk = importlib.import_module("nltk")  # By name, so that it is in no other task's id.
+    for name in names:
+        try:
+            nltk.download(name, str(folder), quiet=True, raise_on_error=True)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"Cannot download NLTK's {name}: {error}. Elsewhere, run `python -m "
+                f'nltk.downloader -d FOLDER {name}`, and give {owner} inputs={{"nltk_data": FOLDER}}.'
+            ) from None
 
-    manager = TaskManager(include_path=own and str(own))
-    if name not in manager.all_tasks:
-        raise InputError(
-            f"lm-evaluation-harness has no task {brief(name)}, and no YAML file that it can read "
-            f"names one. {close_choice(name, manager.all_tasks)}"
-        )
+
+def _load(name: str, manager: Any) -> tuple[dict[str, Any], list[Path]]:
+    """Return the tasks that a name stands for, and the files that define them."""
     loaded = manager.load([name])
-    for task in (task for task in loaded["tasks"].values() if task.config.unsafe_code):
-        raise InputError(f"{task.task_name} runs the code that a model writes. pinfold does not.")
     entries = filter(None, map(manager.task_index.get, [*loaded["tasks"], *loaded["groups"]]))
     return loaded["tasks"], [one.yaml_path for one in entries if one.yaml_path]
 
@@ -84,27 +104,38 @@ def _keep_definitions(files: list[Path], own: Path, kept: Path) -> None:
 
 class _Fetcher:
     def __init__(self, settings: Benchmark, own: Path | None, load: Callable[..., Any]) -> None:
-        self.has_used_revision = False
+        self._from_hub: set[str] = set()
         self._settings, self._own, self._load = settings, own, load
 
     def fetch(self, path: str, name: str | None, options: dict[str, Any], kept: Path) -> Any:
-        if path in _FILE_FORMATS:
+        if path in FILE_FORMATS:
             options = options | {"data_files": self._files(options.get("data_files"))}
         elif self._own and (self._own / path).is_dir():
             path = self._files(path)
         elif not COMMIT.fullmatch(str(options.get("revision"))):
-            if not self._settings.revision:
+            revision = self._settings.revision_of(path)
+            if not revision or (self._settings.revision and self._from_hub - {path}):
                 raise InputError(
-                    f"{self._settings.task} reads {path} from the hub at no fixed commit. Give "
-                    f"{self._settings.name} that data set's revision."
+                    f"{self._settings.task} reads {path} from the hub at no fixed commit. Add "
+                    f'"{path}@COMMIT" to the revisions of {self._settings.name}.'
                 )
-            self.has_used_revision = True
-            options = options | {"revision": self._settings.revision}
+            self._from_hub.add(path)
+            options = options | {"revision": revision}
         found = self._load(path, name, **options)
         for split, rows in found.items() if isinstance(found, dict) else [("", found)]:
             kept.mkdir(parents=True, exist_ok=True)
             rows.to_parquet(kept / f"split-{split}")
         return found
+
+    def require_every_revision_used(self) -> None:
+        settings = self._settings
+        if settings.revision and not self._from_hub:
+            raise InputError(
+                f"The revision of {settings.name} applies to none of its data. Unset it."
+            )
+        for named in settings.revisions or ():
+            if named.partition("@")[0] not in self._from_hub:
+                raise InputError(f"{settings.task} does not read {named}. Remove that revision.")
 
     def _files(self, named: Any) -> Any:
         if isinstance(named, dict):

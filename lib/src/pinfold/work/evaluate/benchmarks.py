@@ -1,6 +1,7 @@
 """Scoring a benchmark: lm-evaluation-harness asks and counts, and our runtime answers."""
 
 import collections
+import functools
 import math
 import numbers
 import re
@@ -11,28 +12,30 @@ from typing import Any
 
 import datasets
 import lm_eval
-import numpy as np
+import pyarrow.ipc
 import pyarrow.parquet
-from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pinfold.data.inputs import Input, require_digest
-from pinfold.data.prompts import Prompt
-from pinfold.data.questions import Option
-from pinfold.engines.drafts import before_stop
 from pinfold.engines.runtime import Loaded
 from pinfold.spec.errors import InputError
 from pinfold.spec.evaluation import BENCHMARK_FILE
-from pinfold.spec.sampling import Sampling
 from pinfold.store.documents import Document, read_document
 from pinfold.store.location import Location
-from pinfold.work.evaluate.harness import OWN_TASKS, builtin_tasks, loading_data_by
+from pinfold.work.evaluate.benchmark_model import HarnessModel
+from pinfold.work.evaluate.harness import (
+    OWN_TASKS,
+    builtin_tasks,
+    loading_data_by,
+    pinning_libraries,
+    without_network,
+)
 from pinfold.work.evaluate.sheet import Sheet
 
 _RESAMPLES = 1000
-"""For the error of a metric that is no mean."""
+"""This many resamples give the error of a metric that is no mean."""
+_NO_MATCH = "[invalid]"
+"""The harness's filters give this for a reply in which their pattern is not found."""
 
 
 def score_benchmark(
@@ -42,9 +45,14 @@ def score_benchmark(
     require_digest("benchmark", path, folder, expected)
     benchmark = read_document(Location.parse(folder) / BENCHMARK_FILE) or {}
     folders = [*(builtin_tasks() / name for name in benchmark["folders"]), folder / OWN_TASKS]
-    with loading_data_by(_from_its_copy, folder):
+    loaded.runtime  # noqa: B018  (downloads a hub model's weights, while that is allowed)
+    with (
+        loading_data_by(functools.partial(_from_its_copy, scratch / "arrow"), folder),
+        pinning_libraries(benchmark.get("modules", []), folder),
+        without_network(benchmark["task"]),
+    ):
         found = lm_eval.simple_evaluate(
-            _Model(loaded, sheet),
+            HarnessModel(loaded, sheet.notes),
             tasks=[benchmark["task"]],
             task_manager=TaskManager(include_path=folders, include_defaults=False),
             num_fewshot=benchmark["shots"],
@@ -56,13 +64,17 @@ def score_benchmark(
     _fill(sheet, found, benchmark["task"])
 
 
-def _from_its_copy(path: str, name: object, options: object, kept: Path) -> Any:
+def _from_its_copy(scratch: Path, path: str, name: object, options: object, kept: Path) -> Any:
     if not kept.exists():
         raise InputError(f"The task asks for {path} only as it is scored, so that is in no id.")
-    splits = {
-        file.name.removeprefix("split-"): datasets.Dataset(pyarrow.parquet.read_table(file))
-        for file in sorted(kept.iterdir())
-    }
+    (folder := scratch / kept.name).mkdir(parents=True, exist_ok=True)
+    splits = {}
+    for file in sorted(kept.iterdir()):
+        if not (arrow := folder / file.name).exists():
+            table = pyarrow.parquet.read_table(file)
+            with pyarrow.ipc.new_stream(arrow, table.schema) as writer:
+                writer.write_table(table)
+        splits[file.name.removeprefix("split-")] = datasets.Dataset.from_file(str(arrow))
     return splits.get("") or datasets.DatasetDict(splits)
 
 
@@ -79,6 +91,8 @@ def _fill(sheet: Sheet, found: Document, top: str) -> None:
         for one in samples:
             row = rows.setdefault(one["doc_id"], {"scores": {}, "responses": {}})
             row["responses"][one["filter"]] = one["filtered_resps"]
+            if _NO_MATCH in one["filtered_resps"]:
+                sheet.notes[f"the filter {one['filter']} could parse no answer from the reply"] += 1
             for metric in (m for m in one["metrics"] if isinstance(one[m], numbers.Real)):
                 names = {name_of(scope, one["filter"], metric) for scope in (task, top)}
                 row["scores"] |= dict.fromkeys(sorted(names), float(one[metric]))
@@ -103,87 +117,3 @@ def _results(found: Document) -> Iterator[tuple[str, str, str, float, Any]]:
             metric, _, filter = key.partition(",")
             if filter and not metric.endswith("_stderr") and isinstance(value, numbers.Real):
                 yield task, metric, filter, float(value), results.get(f"{metric}_stderr,{filter}")
-
-
-class _Model(TemplateLM):
-    """It cuts long inputs as the harness's own model for transformers does."""
-
-    def __init__(self, loaded: Loaded, sheet: Sheet) -> None:
-        super().__init__()
-        self._loaded, self._model, self._notes = loaded, loaded.model, sheet.notes
-
-    @property
-    def eot_token_id(self) -> int:
-        return self._model.tokenizer.eos_id
-
-    @property
-    def prefix_token_id(self) -> int:
-        return self._model.opening_id
-
-    @property
-    def tokenizer_name(self) -> str:
-        return self._model.tokenizer.sha256
-
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        backend = self._model.tokenizer.backend
-        if add_special_tokens is None:
-            add_special_tokens = not string.startswith(backend.id_to_token(self.prefix_token_id))
-        return list(backend.encode(string, add_special_tokens=add_special_tokens).ids)
-
-    def apply_chat_template(self, turns: list[Any], add_generation_prompt: bool = True) -> str:
-        """Without a generation prompt, the last turn is the start of the reply."""
-        opening = "" if add_generation_prompt else turns[-1]["content"]
-        asked = turns if add_generation_prompt else turns[:-1]
-        return str(self._model.render(Prompt(asked), as_chat=True) + opening)
-
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        options, most = [], self._model.seq_len + 1  # The last token is no input.
-        for _texts, context, continuation in requests:
-            if not 0 < len(continuation) < most:
-                raise InputError(f"A choice has {len(continuation):,} tokens. Check the task.")
-            if len(context) + len(continuation) > most:
-                self._notes["a request loses its start, to fit in seq_len"] += 1
-            ids = np.array([*context, *continuation][-most:], np.int32)
-            options.append(Option(ids, np.arange(len(ids)) >= len(ids) - len(continuation)))
-        return [(one.log_prob, one.is_greedy) for one in self._loaded.runtime.score(options)]
-
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        def windows(text: str) -> list[Any]:
-            ids, length = self.tok_encode(text), self._model.seq_len
-            found = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
-            return [(None, *make_disjoint_window(one)) for one in found]
-
-        texts = [windows(request.args[0]) for request in requests]
-        scores = iter(self._loglikelihood_tokens([one for text in texts for one in text]))
-        return [sum(next(scores)[0] for _ in text) for text in texts]
-
-    def generate_until(self, requests: list[Any]) -> list[str]:
-        groups = collections.defaultdict(list)
-        for number, request in enumerate(requests):
-            groups[_sampling(request.args[1])].append(number)
-        texts: dict[int, str] = {}
-        for sampling, members in groups.items():
-            room = self._model.seq_len - sampling.max_tokens
-            if room < 1:
-                raise InputError(f"The task writes {sampling.max_tokens:,} tokens. Raise seq_len.")
-            contexts = [self.tok_encode(requests[number].args[0]) for number in members]
-            self._notes.update("a prompt loses its start" for ids in contexts if len(ids) > room)
-            prompts = (Prompt("", tokens=ids[-room:] or [self.prefix_token_id]) for ids in contexts)
-            written = self._loaded.sample(prompts, sampling)
-            for number, (_, (one,)) in zip(members, written, strict=True):
-                # The harness leaves special tokens out.
-                texts[number] = before_stop(
-                    self._model.tokenizer.backend.decode(one.tokens), sampling
-                )
-        return [texts[number] for number in range(len(requests))]
-
-
-def _sampling(given: dict[str, Any]) -> Sampling:
-    asked = dict(normalize_gen_kwargs(given))
-    temperature = asked.pop("temperature", 1.0) * asked.pop("do_sample")
-    top_p = asked.pop("top_p", 1.0)
-    stop, most = tuple(filter(None, asked.pop("until"))), asked.pop("max_gen_toks")
-    if asked:
-        raise InputError(f"The task generates with {', '.join(asked)}, which pinfold lacks.")
-    drawing = {"temperature": temperature, "top_p": top_p} if temperature else {}
-    return Sampling(max_tokens=most, stop=stop, **drawing)

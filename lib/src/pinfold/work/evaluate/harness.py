@@ -1,35 +1,74 @@
-"""lm-evaluation-harness, with every data set that it asks for going through us."""
+"""lm-evaluation-harness, with every data set and download that it asks for going through us."""
 
 import contextlib
+import importlib
 import json
 import os
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import datasets
 
+from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 
-OWN_TASKS, DATA = "tasks", "data"
-"""Folders of a benchmark's output."""
+OWN_TASKS, DATA, NLTK_DATA = "tasks", "data", "nltk_data"
+"""These are the folders of a benchmark's output."""
+FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
+"""A task names one of these in place of a data set when it reads files."""
 Load = Callable[[str, str | None, dict[str, Any], Path], Any]
 """Takes `load_dataset`'s path, name and options, and the folder that keeps what they give."""
 
 
 @contextlib.contextmanager
 def loading_data_by(load: Load, benchmark: Path) -> Iterator[None]:
+    """Have the harness get its data sets from `load`, which must give ones that lie in files.
+
+    The harness calls a task's `process_docs` several times. Only the cache that `datasets` keeps
+    beside such files makes a task that shuffles its choices, as GPQA does, shuffle them once.
+    """
+
     def load_dataset(path: str, name: str | None = None, **options: Any) -> Any:
         key = digest(json.dumps([path, name, options], sort_keys=True, default=str))[:16]
         return load(path, name, options, benchmark / DATA / key)
 
     datasets.disable_progress_bars()
-    datasets.disable_caching()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     # `evaluate` would download a metric's code, at no fixed revision.
     os.environ.update(HF_EVALUATE_OFFLINE="1", DISABLE_MULTIPROC="1")
     with mock.patch.object(datasets, "load_dataset", load_dataset):
+        yield
+
+
+@contextlib.contextmanager
+def pinning_libraries(modules: list[str], benchmark: Path) -> Iterator[None]:
+    """Keep the libraries that a task imports from reading other data, or drawing with no seed.
+
+    They are imported by name, so that they are in the ids of only the tasks that use them.
+    """
+    with contextlib.ExitStack() as stack:
+        if "nltk" in modules:
+            nltk = importlib.import_module("nltk")
+            stack.enter_context(mock.patch.object(nltk.data, "path", [str(benchmark / NLTK_DATA)]))
+            stack.enter_context(mock.patch.object(nltk, "download", return_value=True))
+        if "langdetect" in modules:  # IFEval's. It draws at random, with no seed.
+            factory = importlib.import_module("langdetect").DetectorFactory
+            factory.seed = 0
+        yield
+
+
+@contextlib.contextmanager
+def without_network(task: str) -> Iterator[None]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise InputError(
+            f"{task} uses the network as it is scored, and what it fetched would be in no id. "
+            "Put what it needs into its folder of tasks."
+        )
+
+    with mock.patch.object(socket, "getaddrinfo", refuse):
         yield
 
 

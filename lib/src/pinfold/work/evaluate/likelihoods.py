@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pinfold.data.decoding import CONTEXT_TOKENS
 from pinfold.data.pairs import PairEncoder
 from pinfold.data.questions import Option, Question, count_unknown, unknown_tokens, wins
 from pinfold.data.records import Record
@@ -30,8 +31,10 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
             ids = np.array(model.tokenizer.encode([text])[0], np.int32)
             pieces = np.split(ids, range(model.seq_len, len(ids), model.seq_len))
             options = [Option(one, np.arange(len(one)) > 0) for one in pieces if len(one) > 1]
-            unscored = model.tokenizer.backend.decode_batch([one[:1].tolist() for one in pieces])
-            size = len(text.encode()) - sum(len(one.encode()) for one in unscored)
+            size = len(text.encode()) - sum(
+                model.detokenizer.count_bytes(ids[:at][-CONTEXT_TOKENS:].tolist(), int(ids[at]))
+                for at in range(0, len(ids), model.seq_len)
+            )
             if not options:
                 sheet.notes["left out: no token to predict"] += 1
                 continue
@@ -107,7 +110,7 @@ def _scored[T](
     while chunk := _next_chunk(rows):
         options = [option for _, question in chunk for option in question.options]
         sheet.saw(options)
-        found = (one.log_prob for one in loaded.runtime.score(options))
+        found = (one.log_prob for one in loaded.score(options))
         for label, question in chunk:
             sheet.notes.update(set(question.losses))
             sums = np.array(list(itertools.islice(found, len(question.options))))

@@ -1,0 +1,114 @@
+"""Finding the final answer in a text, and deciding whether two answers are the same."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from fractions import Fraction
+
+MAX_NUMBER_CHARACTERS = 1000
+"""A longer text is compared as text."""
+_HASH_MARK = re.compile(r"(?:^|(?<=\s))####[ \t]*(\S.*)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_PHRASE = re.compile(r"(?i)\bthe (?:final )?answer is\b:?[ \t]*(\S.*)")
+_LATEX_SPACING = re.compile(r"\\[!,;: ]|\\left|\\right|\\(?=[$%])")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([^{}]+)\}|(\d))\s*(?:\{([^{}]+)\}|(\d))")
+_DECORATION = re.compile(r"^[\s*]+|[\s*.,;\u3002]+$")
+_SIGN = re.compile(r"([+-]?)\s*(.*)", re.DOTALL)
+_WITH_POINT = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?:[, '_]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d*)(?:\.(?P<part>\d*))?"
+    r"(?:(?:[eE]|\s*(?:[x*\u00d7]|\\times|\\cdot)\s*10\^)\{?(?P<exponent>[+-]?\d{1,3})\}?)?"
+)
+_WITH_DECIMAL_COMMA = re.compile(r"(?P<whole>[1-9]\d{0,2}(?:[. ]\d{3})+|\d+),(?P<part>\d+)")
+_MIXED_FRACTION = re.compile(r"(\d+) +(\d+/\d+)")
+_SAME_CHARACTER = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2044": "/", "\u066b": "."})
+
+
+def final_answer(text: str) -> str:
+    """Return what a worked solution marks as its answer, or else all of the text.
+
+    The marks are GSM8K's `#### 12`, MATH's `\\boxed{12}`, and `The answer is 12.`
+    """
+    text = text.strip()
+    # The first, since a model that was shown examples goes on to a question of its own.
+    for mark in _HASH_MARK.finditer(text):
+        if values_of(mark[1]) or mark.end() == len(text):  # Else it is a Markdown heading.
+            return mark[1].strip()
+    if (boxed := _last_boxed(text)) is not None:
+        return boxed
+    if phrase := _PHRASE.search(text):
+        return _DECORATION.sub("", phrase[1])
+    return text
+
+
+def is_among(given: str, answers: Iterable[str]) -> bool:
+    """Whether a text is one of the right answers, or a number that equals one of them."""
+    text, values = unicodedata.normalize("NFC", given), values_of(given)
+    return any(
+        text == unicodedata.normalize("NFC", answer) or not values.isdisjoint(values_of(answer))
+        for answer in answers
+    )
+
+
+def values_of(text: str) -> set[Fraction]:
+    """Return the exact number that a text spells, if any. `50%` stands for both 50 and 0.5."""
+    if len(text) > MAX_NUMBER_CHARACTERS:
+        return set()
+    text = _DECORATION.sub("", _as_ascii(_LATEX_SPACING.sub("", text).replace("{,}", ",")))
+    text = _LATEX_FRACTION.sub(
+        lambda found: f" {found[1] or found[2]}/{found[3] or found[4]}", text
+    )
+    is_percentage = text.endswith("%")
+    sign, digits = _SIGN.fullmatch(text.removesuffix("%").strip()).groups()  # type: ignore[union-attr]
+    if (value := _unsigned(digits)) is None:
+        return set()
+    value = -value if sign == "-" else value
+    return {value, value / 100} if is_percentage else {value}
+
+
+def _as_ascii(text: str) -> str:
+    """Spell the digits of any script in ASCII, and leave out currency signs."""
+
+    def spelled(character: str) -> str:
+        form = unicodedata.decomposition(character)
+        if form.startswith("<fraction>"):
+            return " " + unicodedata.normalize("NFKC", character)
+        # Not every compatibility form: a superscript 2 after a 5 does not make 52.
+        if form.startswith(("<wide>", "<noBreak>")) or character.isspace():
+            character = unicodedata.normalize("NFKC", character)
+        if unicodedata.category(character) == "Sc":
+            return ""
+        return str(unicodedata.decimal(character, character))
+
+    return "".join(map(spelled, text)).translate(_SAME_CHARACTER)
+
+
+def _unsigned(text: str) -> Fraction | None:
+    if mixed := _MIXED_FRACTION.fullmatch(text):
+        part = _unsigned(mixed[2])
+        return None if part is None else int(mixed[1]) + part
+    above, slash, below = text.partition("/")
+    if not slash:
+        return _decimal(text)
+    numerator, denominator = _decimal(above.strip()), _decimal(below.strip())
+    return numerator / denominator if numerator is not None and denominator else None
+
+
+def _decimal(text: str) -> Fraction | None:
+    """Read a comma as a separator of thousands wherever it can be one, so `1,500` is 1500."""
+    found = _WITH_POINT.fullmatch(text) or _WITH_DECIMAL_COMMA.fullmatch(text)
+    if not found or not (found["whole"] or found["part"]):
+        return None
+    whole, exponent = re.sub(r"\D", "", found["whole"]), found.groupdict().get("exponent")
+    return Fraction(f"{whole or 0}.{found['part'] or 0}e{exponent or 0}")
+
+
+def _last_boxed(text: str) -> str | None:
+    if not (boxes := list(_BOX.finditer(text))):
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[start : brace.start()].strip()
+    return None
