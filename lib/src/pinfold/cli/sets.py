@@ -15,11 +15,15 @@ from pinfold.spec.evaluation import Answers, Benchmark, Choices, Samples
 from pinfold.spec.paths import is_url
 from pinfold.spec.sampling import Sampling
 
+_LAYOUT = ("ignore", "columns", "fields")
 _GOES_WITH = {
     "shots": "task benchmark",
     "chat": "answers benchmark",
     "column": "text answers",
-    "ignore": "task pairs answers",
+    **dict.fromkeys(["ignore", "fields"], "task pairs answers"),
+    "columns": "text task pairs answers",
+    "count_from": "task",
+    "as_text": "answers",
     **dict.fromkeys(["pattern", *(name for name in Sampling.kinds() if name != "chat")], "answers"),
 }
 
@@ -35,17 +39,20 @@ def sets_from(options: Options) -> dict[str, Any]:
         named = _by_name(flag, options[flag] or ())
         return {name: _source(path, options, settings) for name, path in named.items()}
 
-    answering = _sampling(options) | {"pattern": options["pattern"]}
+    answering: dict[str, Any] = _sampling(options) | {
+        "pattern": options["pattern"],
+        "as_text": bool(options["as_text"]),
+    }
     sets = {
-        "texts": sources("text", "column"),
-        "pairs": sources("pairs", "ignore"),
+        "texts": sources("text", "column", "columns"),
+        "pairs": sources("pairs", *_LAYOUT),
         "tasks": {
             name: Choices(source=source, shots=options["shots"] or 0)
-            for name, source in sources("task", "ignore").items()
+            for name, source in sources("task", "count_from", *_LAYOUT).items()
         },
         "answers": {
             name: Answers(source=source, **answering)
-            for name, source in sources("answers", "column", "ignore").items()
+            for name, source in sources("answers", "column", *_LAYOUT).items()
         },
         "benchmarks": {
             name: _benchmark(name, given, options)
@@ -63,7 +70,7 @@ def samples_from(options: Options) -> Samples:
     prompts, file = (*(options["prompt"] or ()), *chats), options["prompts"]
     if bool(prompts) == bool(file):
         raise InputError("Give --prompt TEXT or --message TEXT; or else --prompts PATH.")
-    source = _source(file, options, ["column", "ignore"]) if file else None
+    source = _source(file, options, ["column", *_LAYOUT]) if file else None
     return Samples(source=source, prompts=prompts, **_sampling(options))
 
 
@@ -90,7 +97,14 @@ def _sampling(options: Options) -> dict[str, Any]:
 
 
 def _source(path: str, options: Options, settings: Iterable[str]) -> Source:
-    given = {n: Source.kind_at(n).parse(options[n]) for n in settings if options[n]}
+    given = {name: options[name] for name in settings if options[name] not in (None, "")}
+    for name in given.keys() & {"ignore", "columns"}:
+        given[name] = Source.kind_at(name).parse(given[name])
+    if "fields" in given:
+        pairs = [text.partition("=") for text in given["fields"]]
+        if not all(field and name for field, _, name in pairs):
+            raise InputError("--fields takes FIELD=NAME, as in --fields question=Body+Question.")
+        given["fields"] = {field.strip().lower(): name for field, _, name in pairs}
     return Source(path=from_here(path), **given)
 
 

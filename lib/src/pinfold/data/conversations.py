@@ -1,8 +1,10 @@
 """The layouts in which chats are published, and one chat as tokens."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.data.asking import has_roles
 from pinfold.data.chat_rows import ChatEncoder
 from pinfold.data.fields import squeezed, unread_fields
 from pinfold.data.layouts import (
@@ -10,6 +12,7 @@ from pinfold.data.layouts import (
     PROMPTS,
     history_turns,
     is_among,
+    prompt_in,
     system_turn,
     with_prompt,
 )
@@ -23,10 +26,13 @@ from pinfold.data.turns import (
     read_turns,
     refuse_weights,
     template_variables,
+    text_turn,
 )
 
-_DIALOGUES = ("messages", "conversations", "conversation")
-_REPLIES = ("completion", "output", "response", "answer")
+_USUAL_DIALOGUES = ("messages", "conversations", "conversation")
+_OTHER_DIALOGUES = ("contents", "dialog", "dialogue", "data", "turns")
+_WHOLE_REPLIES = ("completion", "output", "response")
+_REPLIES = (*_WHOLE_REPLIES, "answer", "target", "targets", "solution")
 
 
 @dataclass(frozen=True)
@@ -74,14 +80,17 @@ class ConversationEncoder(ChatEncoder):
 
 
 def read_conversation(record: Record) -> Conversation:
-    if not record.names.intersection((*_DIALOGUES, *_REPLIES)):
-        found = ", ".join(list(record.fields)[:20]) or "none"
-        raise record.error(
+    dialogue = _dialogue_field(record)
+    if not (dialogue or record.names.intersection((*_USUAL_DIALOGUES, *_REPLIES))):
+        raise record.lacking(
             "a chat needs 'messages', 'conversations', 'instruction' with 'output', or 'prompt' "
-            f"with 'completion', and this row has: {found}. Rename them, or remove the row."
+            "with 'completion'",
+            "prompt",
         )
+    if record.fields.get("label") is False:  # As KTO's data sets mark a reply to avoid.
+        raise record.lost("label", "It marks this reply as a bad one. Remove such rows")
     refuse_weights(record, record.fields)
-    turns, prompt_turns, used = _turns(record)
+    turns, prompt_turns, used = _turns(record, dialogue)
     if not turns:
         return Conversation([])
     used += [*FOR_TEMPLATES, *_copies(record, turns)]
@@ -90,10 +99,29 @@ def read_conversation(record: Record) -> Conversation:
     return Conversation(turns, prompt_turns, template_variables(record), losses)
 
 
-def _turns(record: Record) -> tuple[list[Message], int, list[str]]:
+def _dialogue_field(record: Record) -> str | None:
+    """Return the name of the field that lists the turns. A rarer name must hold a list of them."""
+    for name in _OTHER_DIALOGUES:
+        value = record.fields.get(name)
+        # UltraChat's `data` has both sides' texts in turn, and MT-Bench's `turns` only a user's.
+        if isinstance(value, list) and (has_roles(value) or name in ("data", "dialog")):
+            return record.named([*_USUAL_DIALOGUES, name])
+    return record.named(_USUAL_DIALOGUES)
+
+
+def _read_dialogue(record: Record, value: object) -> list[Message]:
+    if isinstance(value, list) and all(isinstance(text, str) for text in value):  # As in LIMA.
+        roles = itertools.cycle(("user", "assistant"))
+        return [text_turn(record, role, text) for role, text in zip(roles, value, strict=False)]
+    return read_turns(record, value, "user")
+
+
+def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, list[str]]:
     """With how many of them are the prompt, and the fields that they came from."""
-    dialogue, answer = record.named(_DIALOGUES), record.named(_REPLIES)
-    turns = read_turns(record, record.fields[dialogue], "user") if dialogue else []
+    # MATH's `answer` is only the last line of its `solution`.
+    is_worked = {"problem", "solution"} <= record.fields.keys()
+    answer = record.named([*_WHOLE_REPLIES, "solution"] if is_worked else _REPLIES)
+    turns = _read_dialogue(record, record.fields[dialogue]) if dialogue else []
     if turns and (turns[-1]["role"] == "assistant" or not answer):
         if dialogue and isinstance(record.fields[dialogue], str):
             raise record.error(f"{dialogue!r} is text. It must be a list of turns.")
@@ -101,11 +129,15 @@ def _turns(record: Record) -> tuple[list[Message], int, list[str]]:
         return opening + history_turns(record) + turns, 0, [dialogue or ""]
     if not answer:
         return [], 0, []
-    replies, used = read_turns(record, record.fields[answer], "assistant"), [answer]
+    reply = record.fields[answer]
+    reply = str(reply) if type(reply) in (int, float) else reply
+    replies, used = read_turns(record, reply, "assistant"), [answer]
+    if answer == "solution":
+        used.append("answer")
     if (thought := record.named(REASONING_FIELDS)) and isinstance(record.fields[answer], str):
         replies[0][thought] = record.text(record.fields[thought], repr(thought))
         used.append(thought)
-    prompt = record.fields[dialogue] if turns and dialogue else record.first(PROMPTS)
+    prompt = record.fields[dialogue] if turns and dialogue else prompt_in(record)
     turns = with_prompt(record, prompt, replies)
     # Alpaca's history is trained on, and a prompt that is a list of turns is not.
     return turns, len(turns) - len(replies) if isinstance(prompt, list) else 0, used
@@ -113,7 +145,11 @@ def _turns(record: Record) -> tuple[list[Message], int, list[str]]:
 
 def _copies(record: Record, turns: list[Message]) -> list[str]:
     """The fields that only say the turns again."""
-    dialogues = (name for name in (*PROMPTS, *_DIALOGUES, "history") if name in record.fields)
+    dialogues = (
+        name
+        for name in (*PROMPTS, *_USUAL_DIALOGUES, *_OTHER_DIALOGUES, "history")
+        if name in record.fields
+    )
     found = [name for name in dialogues if is_among(turns, record, name)]
     # Alpaca's own file has each row once more, filled into a prompt of its own.
     parts = [record.fields.get(name) for name in ("instruction", "input", "output")]

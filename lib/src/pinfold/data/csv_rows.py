@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import IO
 
 from pinfold.data import streams
+from pinfold.data.headless import Table, with_given_columns, with_known_layout
 from pinfold.data.parts import Part
+from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;"}
@@ -18,13 +20,13 @@ _FIX = "Quote every cell that holds the separator, a quote or a line end, or sav
 
 
 def csv_rows(
-    text: IO[str], part: Part, expected: Collection[str]
+    text: IO[str], part: Part, source: Source, set_fields: Collection[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """`expected` holds lower-case names of which the header probably has one."""
+    """Yield each row with its line. The header of a set probably has one of `set_fields`."""
     csv.field_size_limit(streams.MAX_DOCUMENT_CHARACTERS)
     lines = streams.lines_of(text, part)
     opening = list(itertools.islice(lines, 10 * _TITLE_LINES))
-    separator, skipped = _find_header(opening, _SEPARATORS[part.file.format], expected)
+    separator, skipped, columns = _find_table(opening, part.file.format, source, set_fields)
     header = "".join(opening[skipped : skipped + 1])
     is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
     # Unless it is strict, a stray quote would swallow the rows that follow it.
@@ -34,7 +36,8 @@ def csv_rows(
         skipinitialspace=is_spaced,
         strict=True,
     )
-    names: list[str] = []
+    names = _names(list(columns), part, skipped + 1)
+    widest = "the table" if columns else f"the header on line {skipped + 1}"
     line = skipped + 1
     try:
         for cells in rows:
@@ -46,12 +49,23 @@ def csv_rows(
                 yield line, dict(zip(names, cells, strict=True))
             elif any(map(str.strip, cells)):
                 raise InputError(
-                    f"{part.place(line)}: this row has {len(cells)} cells, and the header on line "
-                    f"{skipped + 1} has {len(names)}. {_FIX}"
+                    f"{part.place(line)}: this row has {len(cells)} cells, and {widest} has "
+                    f"{len(names)}. {_FIX}"
                 )
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{part.place(line)}: this row cannot be read ({error}). {_FIX}") from None
+
+
+def _find_table(
+    lines: list[str], format: str, source: Source, set_fields: Collection[str]
+) -> Table:
+    separators = _SEPARATORS[format]
+    if source.columns:
+        return with_given_columns(lines, separators, _TITLE_LINES, source.columns)
+    if set_fields and (table := with_known_layout(lines, separators, _TITLE_LINES, set_fields)):
+        return table
+    return Table(*_find_header(lines, separators, set_fields or [source.column.lower()]))
 
 
 def _swallows_rows(cells: list[str]) -> bool:

@@ -21,7 +21,7 @@ _COMMENTS = {
     "meta", "metadata", "info", "note", "notes", "comment", "comments", "explanation", "rationale",
     "justification", "critique", "feedback", "solution", "original", "raw", "labelling",
     "labeling", "judge", "generations", "completions", "annotations", "reason", "generated",
-    "generation", "responses", "cot",
+    "generation", "responses", "cot", "other", "equation", "phrases",
 }
 """About the row, at any length."""
 _ANSWERS = {"chosen", "rejected", "response", "answer", "output", "choice", "option", "ending"}
@@ -34,7 +34,8 @@ _MEANINGS = {
 }
 # fmt: on
 _MEDIA = re.compile(r"(image|img|picture|photo|audio|video|pixel|attachment)s?")
-_ROLE_KEYS = ("role", "from", "type")
+ROLE_KEYS = ("role", "from", "speaker")
+_NO_TEXT_KEYS = (*ROLE_KEYS, "type")
 _LABEL_WORDS, _LABEL_CHARACTERS = 5, 200
 _SENTENCE_END = re.compile(r"[.?!\u3002]\s*$")
 
@@ -54,17 +55,25 @@ def importance(name: str, value: object) -> Importance:
 
 
 def unread_fields(
-    record: Record, used: Collection[str], asked: object, answers: object, how: str
+    record: Record,
+    used: Collection[str],
+    asked: object,
+    answers: object,
+    how: str,
+    has_notes: bool = False,
 ) -> list[str]:
     """Refuses the fields with meaning, but for those that repeat the row's question or answers.
 
-    Returns a note on each unknown one. `how` says where its text would be read.
+    Returns a note on each unknown one. `how` says where its text would be read. In a layout
+    that `has_notes`, only a field with a name such as `context` has meaning.
     """
     refuse_media(record)
     unread: dict[str, list[str]] = {"unknown": [], "meaning": []}
     for name, value in record.fields.items():
         if name in used or (kind := importance(name, value)) == "label":
             continue
+        if has_notes and name not in _MEANINGS:
+            kind = "unknown"
         is_an_answer = _ANSWERS.intersection(re.findall("[a-z]+", name))
         said = squeezed(answers if is_an_answer else asked)
         if not (texts := list(texts_in(value))) or any(squeezed(t) not in said for t in texts):
@@ -83,7 +92,7 @@ def texts_in(value: object) -> Iterator[str]:
         if isinstance(one, str) and one.strip():
             yield one
         elif isinstance(one, dict):
-            waiting += reversed([v for key, v in one.items() if key.lower() not in _ROLE_KEYS])
+            waiting += reversed([v for key, v in one.items() if key.lower() not in _NO_TEXT_KEYS])
         elif isinstance(one, list | tuple):
             waiting += reversed(one)
 

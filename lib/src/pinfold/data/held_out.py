@@ -50,7 +50,7 @@ def read_split(
         require_unchanged(source, digests[split])
 
     libraries = list(map(importlib.metadata.version, ("tokenizers", "jinja2")))
-    values = [run.data.chat_template, run.train.seq_len, source.ignore, run.data.max_unknown]
+    values = [run.data.chat_template, run.train.seq_len, source.layout, run.data.max_unknown]
     values += map(run.get, settings)
     found = store_questions([noun, digests[split], tokenizer.sha256, values, libraries], make)
     why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())

@@ -7,15 +7,16 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.data.asking import QUESTIONS, has_roles, read_asked
 from pinfold.data.fields import squeezed, unread_fields
 from pinfold.data.records import Record
 from pinfold.data.turns import Message, read_turns, refuse_weights, template_variables, text_turn
 
 _SIDES = (
-    ("chosen", "chosen_response", "response_chosen"),
-    ("rejected", "rejected_response", "response_rejected"),
+    ("chosen", "chosen_response", "response_chosen", "chosen_messages"),
+    ("rejected", "rejected_response", "response_rejected", "rejected_messages"),
 )
-PROMPTS = ("conversations", "prompt", "question", "instruction", "query", "input", "messages")
+PROMPTS = ("conversations", "prompt", *QUESTIONS, "input", "inputs", "messages")
 FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs", "enable_thinking")
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _HH_REPLY = "\n\nAssistant:"
@@ -34,10 +35,7 @@ class Pair:
 
 def read_pair(record: Record) -> Pair:
     if not all(record.names.intersection(names) for names in _SIDES):
-        raise record.error(
-            "a preference pair needs the fields 'chosen' and 'rejected', and this row has: "
-            f"{', '.join(list(record.fields)[:20]) or 'none'}. Rename them, or remove the row."
-        )
+        raise record.lacking("a preference pair needs the fields 'chosen' and 'rejected'", "chosen")
     used = [record.named(names) or "" for names in _SIDES]
     if not all(used):
         return Pair([], [], [])
@@ -58,9 +56,9 @@ def read_pair(record: Record) -> Pair:
 
 
 def _transcripts(record: Record, sides: list[Any]) -> Pair:
-    given = [record.fields[name] for name in PROMPTS if name in record.fields]
+    given = [record.fields[name] for name in PROMPTS if name in record.fields and name != "turns"]
     # Turns that still wait for a reply are the whole prompt, where text beside them is its last.
-    prompt = next(filter(lambda one: _awaits_reply(record, one), given), record.first(PROMPTS))
+    prompt = next(filter(lambda one: _awaits_reply(record, one), given), prompt_in(record))
     if all(isinstance(side, str) for side in sides) and not isinstance(prompt, list):
         opening = "" if prompt is None else record.text(prompt, "the prompt")
         texts = [record.text(side, "a reply") for side in sides]
@@ -84,6 +82,8 @@ def is_among(turns: list[Message], record: Record, name: str) -> bool:
         # Here one speaker's turns may have been joined, or a reply may have been left open.
         said = squeezed(turns)
         return all(squeezed(text) in said for text in _HH_TURN.split(value)[::2])
+    if name == "turns" and isinstance(value, list) and not has_roles(value):
+        return record.named(PROMPTS) == name  # Its first message is the prompt.
     if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
         own = history_turns(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
@@ -120,6 +120,12 @@ def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
     )
 
 
+def prompt_in(record: Record) -> Any:
+    """Return the text or the turns that a row's replies answer, or None if it has neither."""
+    name = record.named(PROMPTS)
+    return read_asked(record, name)[0] if name else None
+
+
 def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Message]:
     """A side that does not open with a reply is whole, and a prompt beside it is only a copy."""
     if side and side[0]["role"] == "assistant":
@@ -127,9 +133,6 @@ def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Mes
             raise record.error(
                 f"these replies have no prompt. Put it in one of: {', '.join(PROMPTS)}."
             )
-        more = record.fields.get("input")
-        if isinstance(prompt, str) and more and more != prompt:  # Alpaca's layout.
-            prompt += "\n\n" + record.text(more, "'input'")
         side = history_turns(record) + read_turns(record, prompt, "user") + side
     return side if not side or side[0]["role"] == "system" else system_turn(record) + side
 

@@ -43,13 +43,20 @@ class Part:
         """For a message. Lines are counted from the part's start, and a table's rows are not."""
         if self.file.format in ("parquet", "arrow"):
             return f"{self.file}, row {line}"
-        if not self.start:
-            return f"{self.file}:{line}"
+        return f"{self.file}:{self.line_in_file(line)}"
+
+    def line_in_file(self, line: int) -> int:
+        return line + self._lines_before
+
+    @functools.cached_property
+    def _lines_before(self) -> int:
+        if not self.start or self.file.format in ("parquet", "arrow"):
+            return 0
         # Up to the byte before the part, and then the line that this byte belongs to.
         starts = range(0, self.start - 1, _CHUNK_BYTES)
         read = self.file.location.read_range
         chunks = (read(at, min(at + _CHUNK_BYTES, self.start - 1)) for at in starts)
-        return f"{self.file}:{line + 1 + sum(chunk.count(b'\n') for chunk in chunks)}"
+        return 1 + sum(chunk.count(b"\n") for chunk in chunks)
 
     def to_list(self) -> list[Any]:
         file = self.file

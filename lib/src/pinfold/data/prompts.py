@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.data.asking import QUESTIONS, read_asked
 from pinfold.data.decoding import Decode
 from pinfold.data.fields import refuse_media
 from pinfold.data.layouts import history_turns, system_turn
@@ -12,13 +13,13 @@ from pinfold.data.records import Record
 from pinfold.data.turns import Message, read_turns, template_variables
 from pinfold.spec.errors import InputError, brief
 
-_FIELDS = ("messages", "conversations", "prompt", "question", "instruction", "query", "problem")
+_FIELDS = ("messages", "conversations", "prompt", *QUESTIONS)
 
 
 @dataclass(frozen=True)
 class Prompt:
     content: str | list[Message]
-    where: str = "A prompt"
+    where: object = "A prompt"
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
     max_tokens: int | None = None
@@ -48,19 +49,14 @@ def prompt_of(given: object, where: str) -> Prompt:
 
 
 def read_prompt(record: Record, column: str = "text") -> Prompt:
-    """A source's own `column` comes before the usual fields, and `text` after them."""
-    names = (*_FIELDS, "text") if column == "text" else (column.lower(),)
+    """A source's own `column` comes before the usual fields, and `text` and `input` after them."""
+    names = (*_FIELDS, "text", "input") if column == "text" else (column.lower(),)
     if not (name := record.named(names)):
-        raise record.error(
-            f"a prompt is in one of the fields {', '.join(names)}, and this row has: "
-            f"{', '.join(list(record.fields)[:20]) or 'none'}. Rename one, or name its column."
-        )
+        raise record.lacking(f"a prompt is in one of the fields {', '.join(names)}", "prompt")
     refuse_media(record)
-    content, more = record.fields[name], record.fields.get("input")
-    if not isinstance(content, list):
-        content = record.text(content, "the prompt")
-        if more and more != content:  # Alpaca's layout.
-            content += "\n\n" + record.text(more, "'input'")
+    content, used = read_asked(record, name)
+    if isinstance(content, dict):
+        raise record.error(f"the prompt must be text or a list of turns, not {brief(content)}.")
     variables, opening = template_variables(record), system_turn(record) + history_turns(record)
     if isinstance(content, list) or opening or variables:
         turns = read_turns(record, content, "user")
@@ -69,16 +65,8 @@ def read_prompt(record: Record, column: str = "text") -> Prompt:
                 "a chat must end with a turn for the model to reply to. Remove its last reply."
             )
         content = turns if turns[0]["role"] == "system" else opening + turns
-    used: tuple[str, ...] = (
-        name,
-        "input",
-        "system",
-        "system_prompt",
-        "history",
-        "chat_template_kwargs",
-    )
-    used += ("max_tokens",)
-    return Prompt(content, record.where, variables, _limit(record), record.fields, used)
+    used += ["system", "system_prompt", "history", "chat_template_kwargs", "max_tokens"]
+    return Prompt(content, record.where, variables, _limit(record), record.fields, tuple(used))
 
 
 def _limit(record: Record) -> int | None:

@@ -16,14 +16,17 @@ _BATCH_ROWS = 256
 
 
 def read_rows(
-    part: Part, source: Source, expected: Collection[str] = (), only_column: bool = False
+    part: Part, source: Source, set_fields: Collection[str] = (), only_column: bool = False
 ) -> Iterator[tuple[int, Row]]:
     """Each with the line that `part.place` takes. A text file's rows have just `source.column`.
 
-    `expected` helps to find a CSV's header. With `only_column`, a row may lack the others.
+    `set_fields` help to find the header of a set's CSV. With `only_column`, a row may lack the
+    other columns.
     """
     file, column = part.file, source.column if only_column else None
     rows: Iterable[tuple[int, object]]
+    if source.columns and file.format not in ("csv", "tsv"):
+        raise InputError(f"columns is for CSV and TSV, and {file} is neither. Leave it unset.")
     with reading(file), file.location.open() as stream:
         if file.format == "parquet":
             rows = _parquet(stream, part, column)
@@ -35,7 +38,7 @@ def read_rows(
             units = _text_units(streams.text_of(stream, part), part, source.text_unit)
             rows = ((line, {source.column: text}) for line, text in units)
         else:
-            rows = csv_rows(streams.open_text(stream), part, expected or [source.column.lower()])
+            rows = csv_rows(streams.open_text(stream), part, source, set_fields)
         for line, row in rows:
             if not isinstance(row, dict):
                 raise InputError(
@@ -126,5 +129,6 @@ def _find_column(columns: list[str], wanted: str, where: str = "") -> str:
         return alike[0]
     raise InputError(
         f"{where}there is no column {wanted!r}. {list_choices(wanted, columns[:20])} Name it as "
-        "the source's column, as in --set data.train.column=NAME. A CSV needs a header."
+        "the source's column, as in --set data.train.column=NAME. A CSV needs a header, or "
+        "the source's columns."
     )

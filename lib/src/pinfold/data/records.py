@@ -1,40 +1,24 @@
 """Rows whose fields each have a meaning, as those of chats, pairs and tasks do."""
 
-import ast
-import contextlib
-import dataclasses
-import json
-import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinfold.data.files import files_of
 from pinfold.data.parts import Part
-from pinfold.data.readers import Row, read_rows
+from pinfold.data.set_rows import set_rows
 from pinfold.data.streams import is_unicode
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 
 _MOST_NAMED = 20
-IN_A_HEADER = (
-    "chosen",
-    "messages",
-    "conversations",
-    "instruction",
-    "prompt",
-    "question",
-    "query",
-    "ctx",
-)
-_LISTS = ("choices", "options", "endings", "tools", "history")
-_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
 class Record:
-    where: str
+    where: object
+    """As text, this names the row in a message."""
     fields: dict[str, Any]
     """Under lower-case names, and without those that are null."""
     names: frozenset[str]
@@ -46,7 +30,11 @@ class Record:
 
     @classmethod
     def of(
-        cls, value: object, where: str, ignored: frozenset[str] = frozenset(), split: str = "train"
+        cls,
+        value: object,
+        where: object,
+        ignored: frozenset[str] = frozenset(),
+        split: str = "train",
     ) -> "Record":
         if not isinstance(value, dict):
             raise InputError(f"{where}: expected an object with named fields, not {brief(value)}.")
@@ -78,65 +66,59 @@ class Record:
     def ignore_setting(self) -> str:
         return f"data.{self.split}.ignore" if self.split else "its source's `ignore`"
 
+    def way_to_set(self, setting: str, value: str) -> str:
+        """Return the words that tell a user how to change a setting of this row's source."""
+        if self.split:
+            return f"use --set {shlex.quote(f'data.{self.split}.{setting}={value}')}"
+        name, _, key = setting.partition(".")
+        flag = f"--{name.replace('_', '-')} {shlex.quote(f'{key}={value}' if key else value)}"
+        return f"use its source's `{name}` or {flag}"
+
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
+    def lacking(self, needs: str, example: str = "question") -> InputError:
+        """Return the error for a row that is in no known layout."""
+        names = list(self.fields)[:_MOST_NAMED]
+        listed = ", ".join(name if len(name) <= 40 else brief(name) for name in names) or "none"
+        fix = f"If they have other names, {self.way_to_set(f'fields.{example}', 'NAME')}."
+        if isinstance(self.where, _Place) and self.where.part.file.format in ("csv", "tsv"):
+            fix += f" If the file has no header, {self.way_to_set('columns', f'{example},...')}."
+        return self.error(f"{needs}, and this row has: {listed}. {fix}")
+
     def lost(self, names: str | Sequence[str], how: str) -> InputError:
-        """`how` is the way to use these fields."""
+        """Return the error for fields that would be dropped. `how` is the way to use them."""
         names = [names] if isinstance(names, str) else names[:_MOST_NAMED]
-        listed = ",".join([*sorted(self.ignored), *names])
-        way = f"--set {shlex.quote(f'{self.ignore_setting}={listed}')}"
-        way = way if self.split else f"{self.ignore_setting} or --ignore {shlex.quote(listed)}"
+        way = self.way_to_set("ignore", ",".join([*sorted(self.ignored), *names]))
         return self.error(
             f"{', '.join(map(brief, names))} would not reach the tokens. {how}, or leave it out "
-            f"with {way}."
+            f"with {way.removeprefix('use ')}."
         )
 
 
 def read_records(
     source: Source, split: str = "train", has_plain_text: bool = False
 ) -> Iterator[Record]:
-    ignored = frozenset(name.strip().lower() for name in source.ignore or ())
     for file in files_of(source):
-        # Text has no fields, so such a file can only hold JSON.
-        holds_json = file.format == "text" and not has_plain_text
-        part = Part(dataclasses.replace(file, format="jsonl") if holds_json else file)
-        header = (*IN_A_HEADER, source.column.lower()) if has_plain_text else IN_A_HEADER
-        for line, row in read_rows(part, source, header):
-            where = part.place(line)
-            if file.format in ("parquet", "arrow"):
-                row = {name: _as_written(value) for name, value in row.items()}
-            elif file.format in ("csv", "tsv"):
-                row = _with_lists(row, where, ignored)
-            yield Record.of(row, where, ignored, split)
+        yield from records_in(Part(file), source, split, has_plain_text)
 
 
-def _as_written(value: object) -> object:
-    """Parquet gives each object in a column the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _as_written(one) for key, one in value.items() if one is not None}
-    return list(map(_as_written, value)) if isinstance(value, list) else value
+def records_in(
+    part: Part, source: Source, split: str, has_plain_text: bool = False
+) -> Iterator[Record]:
+    ignored, last_line, on_this_line = source.ignored, 0, 0
+    for line, row in set_rows(part, source, has_plain_text):
+        last_line, on_this_line = line, on_this_line + 1 if line == last_line else 1
+        yield Record.of(row, _Place(part, line, on_this_line), ignored, split)
 
 
-def _with_lists(row: Row, where: str, ignored: frozenset[str]) -> Row:
-    """A cell holds turns or choices as JSON, or as pandas prints them. Any other cell is text."""
-    found: Row = {}
-    for name, cell in row.items():
-        is_list = name.lower() in _LISTS
-        if name.lower() in ignored or (name.startswith("Unnamed: ") and cell.isdecimal()):
-            continue
-        if _OBJECTS.match(cell) or (is_list and cell.lstrip().startswith(("[", "{"))):
-            found[name] = _literal(cell.strip(), f"{where}: {brief(name)}")
-        else:
-            found[name] = cell or (None if is_list else cell)
-    return found
+class _Place(NamedTuple):
+    """A row's place, which is spelled only for a message: that reads a file up to the part."""
 
+    part: Part
+    line: int
+    number: int
+    """Several rows start on one line if a JSON list has no line ends, or an object wraps them."""
 
-def _literal(cell: str, what: str) -> object:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        # NumPy prints a list with no commas, and Python would join its texts into one.
-        if repr(value := ast.literal_eval(cell)) == cell:
-            return value
-    raise InputError(f"{what} looks like a list, and is not JSON. Save the file as JSON lines.")
+    def __str__(self) -> str:
+        return self.part.place(self.line) + (f", row {self.number}" if self.number > 1 else "")

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from pinfold.data.answers import final_answer
+from pinfold.data.choices import Asked, read_questions
 from pinfold.data.fields import unread_fields
 from pinfold.data.files import files_of
 from pinfold.data.layouts import read_pair
@@ -11,12 +13,15 @@ from pinfold.data.parts import Part
 from pinfold.data.prompts import Prompt, prompt_of, read_prompt
 from pinfold.data.readers import read_documents
 from pinfold.data.records import Record, read_records
-from pinfold.data.tasks import Asked, read_question
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.evaluation import Answers, Choices, Evaluate, Samples
 
-_ANSWERS = ("answer", "answers", "target", "completion", "output", "response")
+_ANSWERS = (
+    *("target_scores", "answer", "answers", "target", "completion", "output", "response"),
+    *("ideal", "solution"),
+)
+_TRUTH_VALUES = {True: ["True", "true", "Yes", "yes"], False: ["False", "false", "No", "no"]}
 
 
 class Posed(NamedTuple):
@@ -53,9 +58,9 @@ def _pairs(source: Source) -> Iterator[Record]:
 
 def _tasks(task: Choices) -> Iterator[Asked]:
     """Each after its examples, written as lm-evaluation-harness writes them."""
-    pool = map(read_question, read_records(task.examples or task.source, ""))
+    pool = read_questions(task.examples or task.source, "")
     examples = list(itertools.islice(pool, task.shots and task.shots + 1))
-    for asked in map(read_question, read_records(task.source, "")):
+    for asked in read_questions(task.source, ""):
         others = [one for one in examples if one[:2] != asked[:2]][: task.shots]
         if len(others) < task.shots:
             raise asked.record.error(
@@ -75,27 +80,38 @@ def _answers(settings: Answers) -> Iterator[Posed]:
             continue
         if not prompt.shown.strip():
             raise record.error(f"its {prompt.fields[0]!r} is empty. Fill it in, or remove the row.")
-        answers = _expected(record)
+        written = _expected(record)
+        answers = written if settings.as_text else list(map(final_answer, written))
         if have_answers is None:
             have_answers = bool(answers) or settings.pattern is None
         if bool(answers) != have_answers:
-            raise record.error(
-                "every row needs an 'answer', unless none has one and a pattern only has to "
-                f"match. This row has: {', '.join(list(record.fields)[:20])}."
-            )
-        used = [*prompt.fields, record.named(_ANSWERS) or "", *prompt.variables]
+            needs = "every row needs an 'answer', unless a pattern only has to match in all"
+            raise record.lacking(needs, "answer")
+        used = [*prompt.fields, record.named(_ANSWERS) or "", "target", *prompt.variables]
         how = f"Put its text into {prompt.fields[0]!r}"
-        yield Posed(prompt, answers, unread_fields(record, used, prompt.content, answers, how))
+        yield Posed(prompt, answers, unread_fields(record, used, prompt.content, written, how))
 
 
 def _expected(record: Record) -> list[str]:
-    given = record.first(_ANSWERS)
-    answers = [] if given is None else given if isinstance(given, list) else [given]
-    for one in (one for one in answers if type(one) not in (str, int, float)):
-        raise record.error(f"an answer must be text or a number, not {brief(one)}.")
-    # pandas writes a column of whole numbers with a point once it has held a gap.
-    texts = (str(int(a) if isinstance(a, float) and a.is_integer() else a) for a in answers)
-    return list(filter(None, map(str.strip, texts)))
+    """Return a row's right answers, as its file has them."""
+    name = record.named(_ANSWERS)
+    given = record.fields[name] if name else []
+    if isinstance(given, dict) and name == "target_scores":  # BIG-bench's.
+        given = [text for text, score in given.items() if score == 1]
+    elif isinstance(given, dict):  # SQuAD's texts, or TriviaQA's aliases.
+        given = record.inner(given).first(["text", "aliases", "value"]) or given
+    texts = []
+    for answer in given if isinstance(given, list) else [given]:
+        if isinstance(answer, bool):
+            texts += _TRUTH_VALUES[answer]
+        elif isinstance(answer, str | int | float):
+            # pandas writes a column of whole numbers with a point once it has held a gap.
+            text = str(answer)
+            texts.append(text.removesuffix(".0") if isinstance(answer, float) else text.strip())
+        else:
+            raise record.error(f"an answer must be text or a number, not {brief(answer)}.")
+    # MATH has no answer but the one that its solution marks. Any other solution is a comment.
+    return [text for text in texts if text and (name != "solution" or final_answer(text) != text)]
 
 
 def _samples(settings: Samples) -> Iterator[Prompt]:

@@ -21,7 +21,9 @@ from pinfold.store.location import Location
 
 INDEX_COLUMNS = ("length", "line", "unknown", "fingerprint")
 """A shard's `index` has these 64-bit numbers for each document, and `tokens` the ids."""
-_DECIDING_CODE = "blocks csv_rows encoding json_rows readers streams token_shards tokenizer"
+_DECIDING_CODE = (
+    "blocks csv_rows encoding headless json_rows readers streams token_shards tokenizer"
+)
 _BATCH_CHARACTERS, _BATCH_DOCUMENTS = 2**19, 1024
 LEAST_BYTES = 2**22
 """Each shard looks its words up anew."""
@@ -29,7 +31,7 @@ LEAST_BYTES = 2**22
 
 def token_shelf(source: Source, tokenizer: Tokenizer, home: Location | None) -> Shelf:
     library, code = importlib.metadata.version("tokenizers"), code_digest(*_DECIDING_CODE.split())
-    inputs = [source.column, source.text_unit, tokenizer.sha256, library, code]
+    inputs = [source.column, source.columns, source.text_unit, tokenizer.sha256, library, code]
     return Shelf(folder_in(home, "tokens", digest(inputs)[:32]))
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from pinfold.data.fields import refuse_media
+from pinfold.data.fields import ROLE_KEYS, refuse_media
 from pinfold.data.records import Record
 from pinfold.spec.errors import brief
 
@@ -15,8 +15,11 @@ THINKING_TAGS = re.compile(r"</?think>")
 MAX_NESTING = 32
 _THINKING = re.compile(r"\A.*</think>\s*", re.DOTALL)
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES |= {"prompter": "user"}
 _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _KNOWN_ROLES = ("system", "user", "assistant", "tool")
+_CONTENT_KEYS = ("content", "value", "parts", "text")
+_PART_KEYS = ("text", "value", "thinking", "content")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _WEIGHTS = {"weight": 1, "loss_weight": 1, "loss_mask": 1, "loss": 1, "masked": 0, "mask": 0}
 _WEIGHTS |= {"train": 1, "training": 1, "trainable": 1, "train_on_turn": 1}
@@ -78,8 +81,8 @@ def is_blank(reply: Message) -> bool:
 def _turn(record: Record, value: object) -> Message:
     turn = record.inner(value)
     refuse_media(turn)
-    keys = turn.named(["role", "from"]), turn.named(["content", "value"])
-    speaker, content = turn.first(["role", "from"]), turn.first(["content", "value"])
+    keys = turn.named(ROLE_KEYS), turn.named(_CONTENT_KEYS)
+    speaker, content = turn.first(ROLE_KEYS), turn.first(_CONTENT_KEYS)
     name = str(speaker).strip().lower()
     role = _ROLES.get(name, name)
     if role not in _KNOWN_ROLES:
@@ -98,20 +101,33 @@ def _turn(record: Record, value: object) -> Message:
     if "tool_calls" in more:
         more["tool_calls"] = _objects(record, more["tool_calls"], "tool_calls")
     if isinstance(content, list):
-        content = "".join(_part(record, part) for part in content)
-    if content is None and (more or turn.names & {"content", "value"}):
+        content = "".join(_part(record, part, more) for part in content)
+    if content is None and (more or turn.names.intersection(_CONTENT_KEYS)):
         content = ""
     return text_turn(record, role, content, "a turn's content") | more
 
 
-def _part(record: Record, value: object) -> str:
+def _part(record: Record, value: object, fields: Message) -> str:
+    """Return the text of one part of a turn. Reasoning and calls go into the turn's `fields`."""
+    if isinstance(value, str):
+        return value
     part = record.inner(value)
     refuse_media(part)
-    if (kind := part.fields.get("type", "text")) in _TEXT_PARTS:
-        return record.text(part.fields.get("text", value), "a turn's content")
-    if str(kind).lower() in record.ignored:
+    kind, given = str(part.fields.get("type", "text")).lower(), part.first(_PART_KEYS)
+    is_reasoning = kind in REASONING_FIELDS or part.fields.get("thought") is True
+    if kind in record.ignored or (is_reasoning and _ignores_reasoning(record)):
         return ""
-    raise record.lost(str(kind), "A turn's content may have parts of text alone. Write it as one")
+    if is_reasoning:
+        thought = record.text(given, "a turn's reasoning")
+        fields["reasoning_content"] = fields.get("reasoning_content", "") + thought
+        return ""
+    if kind == "tool_call" and "value" in part.fields:  # LLaMA-Factory's.
+        calls = [{"type": "function", "function": one} for one in _objects(record, given, kind)]
+        fields["tool_calls"] = [*fields.get("tool_calls", ()), *calls]
+        return ""
+    if kind in _TEXT_PARTS:
+        return record.text(value if given is None else given, "a turn's content")
+    raise record.lost(kind, "A turn's content may have parts of text alone. Write it as one")
 
 
 def _objects(record: Record, value: object, name: str) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ from pinfold.spec.components import module_of
 from pinfold.spec.data import Source
 from pinfold.spec.declarations import key_of, split_key
 from pinfold.spec.errors import InputError, warn_once
-from pinfold.spec.evaluation import BENCHMARK_FILE, Evaluate
+from pinfold.spec.evaluation import BENCHMARK_FILE, Benchmark, Evaluate
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.run import Run, is_location
@@ -43,8 +43,6 @@ from pinfold.store.location import Location
 from pinfold.store.runs import RUN_ID
 
 Effort = Literal["guess", "recall", "trust", "read"]
-_EXTRAS = {"curation": "datatrove", "benchmarks": "lm_eval"}
-"""A module that each brings."""
 
 
 class UntokenizedError(Exception):
@@ -108,10 +106,10 @@ class Planner:
     def plan_artifact(self, artifact: Artifact) -> ArtifactPlan:
         site, artifact = self._site, self.anchored(artifact)
         _warn_of_paths(artifact, site.project.folder)
-        extra = "benchmarks" if getattr(artifact, "benchmarks", None) else artifact.extra
-        if extra and not importlib.util.find_spec(_EXTRAS[extra]):
+        has_benchmark = isinstance(artifact, Benchmark) or getattr(artifact, "benchmarks", None)
+        if has_benchmark and not importlib.util.find_spec("lm_eval"):
             raise InputError(
-                f"{artifact.name} needs {_EXTRAS[extra]}. Add pinfold[{extra}] to the "
+                f"{artifact.name} needs lm_eval. Add pinfold[benchmarks] to the "
                 "dependencies, and run `uv run pinfold lock`."
             )
         # An accelerator's packages may be installed only on its nodes.

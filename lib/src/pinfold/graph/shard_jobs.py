@@ -40,6 +40,8 @@ def shard_job(site: Site, plan: ArtifactPlan, dry: bool, **shared: Any) -> Shard
     shared |= {"header": header, "placement": shared["placement"].replace(tasks=tasks)}
     if isinstance(plan, TokensPlan):
         shared |= {"action": "tokenize", "run": plan.run}
+    else:
+        shared |= {"action": plan.node.action}
     return ShardJob(artifact=plan.node, workers=workers, **shared)
 
 

@@ -9,6 +9,7 @@ from pinfold.store.documents import Document, digest
 _PLACEMENT = ("name", "derived", "rung", "checkpoints", "execution")
 _FUNCTIONS = ("optimizer", "schedule", "loss", "jax", "torch")
 _CONTENT = ("path", "tokens", "pairs", "sha256", "all_files")
+_LAYOUT = ("columns", "fields", "count_from")
 
 
 def deciding_settings(spec: Mapping[str, Any]) -> Document:
@@ -20,14 +21,14 @@ def deciding_settings(spec: Mapping[str, Any]) -> Document:
             for kind in ("tasks", "answers", "samples")
             for name, one in (spec.get(kind) or {}).items()
         }
-        sources = {name: _without(one, *_CONTENT) for name, one in sources_in(spec).items()}
+        sources = {name: _as_read(one) for name, one in sources_in(spec).items()}
         return _as_called(_without(own, *SET_KINDS) | sets | sources)
     settings = {key: value for key, value in spec.items() if key not in _PLACEMENT}
     data = settings["data"] = _without(settings["data"], "tokenizer", "max_dropped")
     for split in ("train", "validation"):
-        data[split] = data[split] and _without(data[split], *_CONTENT)
+        data[split] = data[split] and _as_read(data[split])
     for kind in filter(data.get, NAMED_SOURCES):
-        data[kind] = {name: _without(source, *_CONTENT) for name, source in data[kind].items()}
+        data[kind] = {name: _as_read(source) for name, source in data[kind].items()}
     for section, name in (*((settings, name) for name in _FUNCTIONS), (data, "transform")):
         if section.get(name):
             section[name] = _as_called(section[name])
@@ -54,6 +55,11 @@ def recipe_id(spec: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
     return node_id(
         {**spec, **{part: _without(spec[part], "seed") for part in ("train", "data")}}, inputs
     )
+
+
+def _as_read(source: Document) -> Document:
+    """Return how a source is read. An earlier harness had no setting for its layout."""
+    return _without(source, *_CONTENT, *(name for name in _LAYOUT if source.get(name) is None))
 
 
 def _as_called(section: Document) -> Document:

@@ -64,7 +64,7 @@ class ImportFinder:
         self, node: Artifact, components: Iterable[str], modules: Iterable[str] = ()
     ) -> Imports:
         """`modules` are imported by code that only the node's inputs name, such as a task's."""
-        building = (WORK[node.action], *_STARTED_BY[node.action], *components)
+        building = (WORK[node.action], *_STARTED_BY.get(node.action, ()), *components)
         return self._find(building, node.wants_accelerator, tuple(modules))
 
     def of(self, node: Run | Artifact) -> Imports:

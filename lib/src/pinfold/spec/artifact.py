@@ -41,8 +41,6 @@ class Artifact(Node, Declarations):
     first_parameter: ClassVar[str] = "the folder to write into"
     follows_file_names: ClassVar[bool] = False
     """Its output has a file for each of its source's, so their names are in its id."""
-    extra: ClassVar[str | None] = None
-    """Of the harness's package, with what its function needs."""
     uses_a_model: ClassVar[bool] = False
     """It has a `model`, takes an accelerator if there is one, and its function gets the `job`."""
 

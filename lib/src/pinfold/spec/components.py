@@ -13,9 +13,10 @@ WORK = {
     "export": "pinfold.work.train.attempt:Training",
     "build": "pinfold.work.function.attempt:Building",
     "map": "pinfold.work.shards.mapping:Applying",
+    "deduplicate": "pinfold.work.shards.deduplicating:Deduplicating",
     "tokenize": "pinfold.work.shards.tokenizing:Tokenizing",
 }
-"""By a job's action."""
+"""Maps a job's action to the class that does its work."""
 OBJECTIVES = {
     "lm": "pinfold.objectives.lm:LanguageModelling",
     "sft": "pinfold.objectives.sft:FineTuning",

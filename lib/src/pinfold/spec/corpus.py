@@ -1,6 +1,5 @@
 """The nodes that work on a source's rows."""
 
-from collections.abc import Collection
 from typing import Annotated, ClassVar
 
 from pinfold.spec.artifact import Artifact
@@ -8,24 +7,33 @@ from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.kinds import Count, Range
 
-_FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw", "ignore")
+_FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw")
+_FOR_SETS = ("ignore", "fields", "count_from")
 _BYTES = 256
 
 
-def check_plain_source(
-    owner: str, setting: str, source: Source, allowed: Collection[str] = ()
-) -> None:
-    for name in (name for name in filter(source.get, _FOR_TRAINING) if name not in allowed):
-        raise InputError(f"{owner}: {setting}.{name} is only for a run's data. Unset it.")
+def check_plain_source(owner: str, setting: str, source: Source, is_a_set: bool) -> None:
+    """Refuse the settings of a source that a node other than a run would ignore."""
+    for name in _FOR_TRAINING:
+        if source.get(name):
+            raise InputError(f"{owner}: {setting}.{name} is only for a run's data. Unset it.")
+    for name in () if is_a_set else _FOR_SETS:
+        if source.get(name) is not None:
+            raise InputError(
+                f"{owner}: {setting}.{name} is only for questions, prompts and chats. Unset it."
+            )
 
 
 class _OnRows(Artifact):
+    reads_a_set: ClassVar[bool] = False
+    """Its source holds prompts, which are read as an evaluation reads them."""
+
     source: Source
 
     def _check(self) -> None:
         super()._check()
         for setting, source in self.sources.items():
-            check_plain_source(self.name, setting, source)
+            check_plain_source(self.name, setting, source, self.reads_a_set or setting != "source")
 
 
 class Map(_OnRows):
@@ -49,8 +57,6 @@ class Map(_OnRows):
 class Decontaminate(Map):
     """A source without the documents that share a run of words with an evaluation set."""
 
-    extra: ClassVar[str | None] = "curation"
-
     function: str = "pinfold.work.corpus.decontaminate:decontaminate"
     split: bool = True
     against: dict[str, Source]
@@ -67,13 +73,14 @@ class Decontaminate(Map):
         return {"column": self.source.column, "against": self.against, "words": self.words}
 
 
-class Deduplicate(_OnRows):
+class Deduplicate(Map):
     """A source with only the first of the documents that are nearly the same."""
 
-    follows_file_names: ClassVar[bool] = True
-    extra: ClassVar[str | None] = "curation"
+    action: ClassVar[str] = "deduplicate"
+    first_parameter: ClassVar[str] = "the texts"
 
-    function: str = "pinfold.work.corpus.deduplicate:deduplicate"
+    function: str = "pinfold.work.corpus.minhash:band_hashes"
+    split: bool = True
     shingle_words: Count = 5
     bands: Annotated[int, Range(at_least=1, at_most=256)] = 14
     hashes_per_band: Annotated[int, Range(at_least=1, at_most=64)] = 8

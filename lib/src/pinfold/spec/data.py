@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.declarations import split_key
 from pinfold.spec.errors import InputError
 from pinfold.spec.ideas import Transform
-from pinfold.spec.kinds import Count, Fraction, Positive, Seed
+from pinfold.spec.kinds import Count, Fraction, Positive, Range, Seed
 from pinfold.spec.paths import check_path, is_url
 
 NAMED_SOURCES = ("mixture", "texts", "tasks")
@@ -46,6 +46,12 @@ class Source(Spec):
     """Read every file, though some look stray: another format or split, or a copy."""
     ignore: tuple[str, ...] | None = None
     """Fields of a chat, a pair or a task to leave out. `reasoning` covers all of it."""
+    columns: tuple[str, ...] | None = None
+    """The names of the columns of a CSV or TSV that has no header."""
+    fields: dict[str, str] | None = None
+    """Maps a usual field of a set, such as `question`, to the file's own. `a+b` joins two."""
+    count_from: Annotated[int, Range(at_least=0, at_most=1)] | None = None
+    """The number by which a task's answers name the first choice."""
 
     def _check(self) -> None:
         check_path(self.path, "A data path")
@@ -58,6 +64,18 @@ class Source(Spec):
             )
         if self.raw and self.format:
             raise InputError(f"{self.path} is raw, so its format would be ignored. Unset it.")
+        if self.columns and not all(map(str.strip, self.columns)):
+            raise InputError(f"The columns of {self.path} hold a blank name. Name each one.")
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        """The names in `ignore`, in lower case."""
+        return frozenset(name.strip().lower() for name in self.ignore or ())
+
+    @property
+    def layout(self) -> list[object]:
+        """The settings that decide how the rows of a set are read, for the key of a cache."""
+        return [self.ignore, self.columns, self.fields, self.count_from]
 
     @property
     def is_large(self) -> bool:

@@ -92,8 +92,6 @@ class Samples(Sampling):
 class Benchmark(Artifact):
     """A task of lm-evaluation-harness with its data, fetched once. Evaluations read only this."""
 
-    extra: ClassVar[str | None] = "benchmarks"
-
     function: str = "pinfold.work.evaluate.benchmark_data:fetch_benchmark"
     task: str
     """The name of a task or a group. `inputs={"tasks": FOLDER}` adds your own YAML files."""
@@ -185,7 +183,7 @@ class Evaluate(Artifact):
         if self.inputs or self.options:
             raise InputError(f"{self.name} takes no inputs or options. Give it sets, by name.")
         for setting, source in self.sources.items():
-            check_plain_source(self.name, setting, source, allowed=["ignore"])
+            check_plain_source(self.name, setting, source, is_a_set=True)
         groups = {split.partition("/")[0] for split in self.sets if "/" in split}
         for split in groups & set(self.sets):
             raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")

@@ -73,7 +73,7 @@ class Placement(Spec):
 class Job(Spec):
     section = "job"
 
-    action: Literal["train", "export", "build", "map", "tokenize"]
+    action: Literal["train", "export", "build", "map", "deduplicate", "tokenize"]
     id: str
     store: str
     placement: Placement = Placement()
@@ -136,7 +136,7 @@ class RunJob(Job):
 
 
 class ArtifactJob(Job):
-    action: Literal["build", "map", "tokenize"] = "build"
+    action: Literal["build", "map", "deduplicate", "tokenize"] = "build"
     artifact: AnyArtifact
     """Resolved: paths absolute, and options in their canonical form."""
 
@@ -153,7 +153,7 @@ class ArtifactJob(Job):
 class ShardJob(ArtifactJob):
     """Its closure has the list of the shards to make."""
 
-    action: Literal["map", "tokenize"] = "map"
+    action: Literal["map", "deduplicate", "tokenize"] = "map"
     workers: Count = 1
     """Processes, in each task."""
     run: Run | None = None
@@ -166,5 +166,6 @@ class ShardJob(ArtifactJob):
 
 
 def job_from_dict(values: Mapping[str, Any]) -> Job:
-    kinds: dict[str, type[Job]] = {"build": ArtifactJob, "map": ShardJob, "tokenize": ShardJob}
+    kinds: dict[str, type[Job]] = {"build": ArtifactJob}
+    kinds |= dict.fromkeys(["map", "deduplicate", "tokenize"], ShardJob)
     return kinds.get(values["action"], RunJob).from_dict(values)

@@ -45,6 +45,7 @@ class Sample(Map, Sampling):
     """Each row of a source of prompts, with what a model writes after it."""
 
     uses_a_model: ClassVar[bool] = True
+    reads_a_set: ClassVar[bool] = True
 
     function: str = "pinfold.work.shards.sampling:sample"
     split: bool = True

@@ -13,8 +13,8 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import split_activations
 from levanter.trainer import Trainer
 
+from pinfold.data.choices import MAX_CHOICES
 from pinfold.data.questions import Question, Questions
-from pinfold.data.tasks import MAX_CHOICES
 from pinfold.data.trees import Layout, Pass, Tree, sizer
 from pinfold.engines.levanter.arrays import compiled, whole
 from pinfold.engines.levanter.families import is_windowed

@@ -1,112 +1,161 @@
-"""Removing the documents that quote an evaluation set, with datatrove's n-gram filter."""
+"""Removing the documents that quote an evaluation set, by the hashes of runs of words."""
 
+import collections
 import functools
-import tempfile
-from collections.abc import Generator, Iterator, Mapping
-from pathlib import Path
+import json
+import string
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from datatrove.data import Document
-from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
-from datatrove.utils.text import ngrams, simplify_text
 
+from pinfold.data.asking import QUESTIONS
 from pinfold.data.fields import texts_in
-from pinfold.data.files import files_of
-from pinfold.data.parts import Part
-from pinfold.data.readers import Row, read_rows, text_in
-from pinfold.data.records import IN_A_HEADER
+from pinfold.data.readers import Row, text_in
+from pinfold.data.records import Record, read_records
 from pinfold.data.writing import SAMPLE_CHARACTERS, SAMPLE_ROWS, Removals
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError
-from pinfold.work.corpus.words import HASHING, NORMALIZING, Words
+from pinfold.work.corpus.words import WORD, Words, in_batches
 
 _FEWEST_WORDS = 5
 """A shorter text turns up in documents by chance."""
+_LONGEST_RUN_CHARACTERS = 2000
+_ANSWER_LETTERS = frozenset(string.ascii_uppercase)
+_ASKING_FIELDS = (*QUESTIONS, "prompt", "ctx", "goal", "sentence", "input", "text")
 
 
 def decontaminate(
     rows: Iterator[Row], column: str, against: Mapping[str, Source], words: int
 ) -> Generator[Row, None, Removals]:
-    check, short_texts, too_short = _filter(tuple(against.items()), words)
-    names = dict(enumerate(against))
-    found = Removals({"removed": 0} | {f"removed/{name}": 0 for name in against}, too_short)
-    for row in rows:
-        document = Document(text_in(row, column), "")
-        if check.filter(document) is not True:
-            name = names[int(document.metadata["contaminated_task"])]
-            shared = document.metadata["contaminated_ngram"]
-        elif whole := short_texts.find_in(document.text):
-            name, shared = whole
-        else:
-            yield row
-            continue
-        found.counts["removed"] += 1
-        found.counts[f"removed/{name}"] += 1
-        if len(found.sample) < SAMPLE_ROWS:
-            text = document.text[:SAMPLE_CHARACTERS]
-            found.sample.append({"set": name, "shares": shared, "text": text})
+    index = _index_of(json.dumps({name: one.to_dict() for name, one in against.items()}), words)
+    counts = {"removed": 0} | {f"removed/{name}": 0 for name in against}
+    found = Removals(counts, index.too_short)
+    for batch in in_batches(((row, text_in(row, column)) for row in rows), lambda pair: pair[1]):
+        quotes = index.quotes_in(Words([text for _, text in batch]))
+        for number, (row, text) in enumerate(batch):
+            if number not in quotes:
+                yield row
+                continue
+            name, shared = quotes[number]
+            counts["removed"] += 1
+            counts[f"removed/{name}"] += 1
+            if len(found.sample) < SAMPLE_ROWS:
+                shown = {"shares": shared[:SAMPLE_CHARACTERS], "text": text[:SAMPLE_CHARACTERS]}
+                found.sample.append({"set": name, **shown})
     return found
 
 
-class _ShortTexts:
-    """Texts of an evaluation set with fewer words than an n-gram, which are looked for whole."""
+class _ShortText(NamedTuple):
+    """A text with too few words for a run, which is looked for whole."""
 
-    def __init__(self) -> None:
-        self._by_start: dict[tuple[str, ...], list[tuple[str, list[str]]]] = {}
+    opening: int
+    """This is the hash of its first few words."""
+    length: int
+    whole: int
 
-    def add(self, name: str, words: list[str]) -> None:
-        self._by_start.setdefault(tuple(words[:_FEWEST_WORDS]), []).append((name, words))
 
-    def find_in(self, text: str) -> tuple[str, str] | None:
-        """Return the set and the words of the first that a text holds."""
-        words = _words(text) if self._by_start else []
-        for at, start in enumerate(ngrams(words, _FEWEST_WORDS)):
-            for name, wanted in self._by_start.get(tuple(start), ()):
-                if words[at : at + len(wanted)] == wanted:
-                    return name, " ".join(wanted)
-        return None
+class _Index:
+    def __init__(self, against: Mapping[str, Source], words: int) -> None:
+        self._words = words
+        self._runs: dict[str, Any] = {}
+        """Maps each set to the sorted hashes of its runs of words."""
+        self._lengths: dict[int, set[int]] = collections.defaultdict(set)
+        """Maps the opening of short texts to their numbers of words."""
+        self._short: dict[int, str] = {}
+        """Maps the hash of each short text to its set."""
+        self.too_short: dict[str, int] = {}
+        """This metric counts the rows of each set that cannot be found."""
+        for name, source in against.items():
+            self._add(name, read_records(source, "", has_plain_text=True))
+        self._openings = np.array(sorted(self._lengths), np.uint64)
+
+    def _add(self, name: str, records: Iterable[Record]) -> None:
+        runs, rows, findable = [np.zeros(0, np.uint64)], 0, 0
+        short_texts: list[_ShortText] = []
+        questions: dict[_ShortText, set[str]] = collections.defaultdict(set)
+        for batch in in_batches(map(_texts_of, records), lambda texts: texts[1]):
+            wholes = Words([whole for _, whole, *_ in batch])
+            rows += len(batch)
+            least = WORD * min(self._words, _FEWEST_WORDS)
+            findable += int((np.diff(wholes.weights[wholes.firsts]) >= least).sum())
+            for texts in in_batches((text for own in batch for text in own[1:]), str):
+                runs.append(_runs_in(found := Words(texts), self._words)[1])
+                short_texts += self._short_texts_in(found).values()
+            for number, text in self._short_texts_in(Words([own[0] for own in batch])).items():
+                questions[text].add(batch[number][1])
+        if not findable:
+            raise InputError(
+                f"no row of against.{name} has {min(self._words, _FEWEST_WORDS)} words, so none "
+                "can be told from chance. Check the file, or lower words."
+            )
+        # A question that several rows share, such as "Which of these is true?", is no quote.
+        short_texts += (text for text, own in questions.items() if len(own) == 1)
+        for text in short_texts:
+            self._lengths[text.opening].add(text.length)
+            self._short.setdefault(text.whole, name)
+        self._runs[name] = np.unique(np.concatenate(runs))
+        self.too_short[f"too_short/{name}"] = rows - findable
+
+    def _short_texts_in(self, words: Words) -> dict[int, _ShortText]:
+        weights = np.diff(words.weights[words.firsts])
+        texts = np.flatnonzero((weights >= WORD * _FEWEST_WORDS) & (weights < WORD * self._words))
+        first, after = words.firsts[texts], words.firsts[texts + 1]
+        opening_ends = words.ends[words.after_run(_FEWEST_WORDS)[first] - 1]
+        openings = words.hashes(words.starts[first], opening_ends).tolist()
+        wholes = words.hashes(words.starts[first], words.ends[after - 1]).tolist()
+        found = map(_ShortText, openings, (after - first).tolist(), wholes)
+        return dict(zip(texts.tolist(), found, strict=True))
+
+    def quotes_in(self, words: Words) -> dict[int, tuple[str, str]]:
+        """Map the number of each text that quotes a set to that set, and to the words it shares."""
+        quotes: dict[int, tuple[str, str]] = {}
+
+        def note(name: str, first: int, after: int) -> None:
+            shared = words.text_between(words.starts[first], words.ends[after - 1])
+            quotes.setdefault(int(words.owners[first]), (name, shared))
+
+        (firsts, hashes), after_run = _runs_in(words, self._words), words.after_run(self._words)
+        for name, runs in self._runs.items():
+            quoting = firsts[_is_in(hashes, runs)]
+            for first in quoting[np.unique(words.owners[quoting], return_index=True)[1]]:
+                note(name, first, after_run[first])
+        firsts, hashes = _runs_in(words, _FEWEST_WORDS)
+        is_opening = _is_in(hashes, self._openings)
+        for first, opening in zip(firsts[is_opening], hashes[is_opening].tolist(), strict=True):
+            afters = first + np.array(sorted(self._lengths[opening]))
+            afters = afters[afters <= words.firsts[words.owners[first] + 1]]
+            wholes = words.hashes(np.full(len(afters), words.starts[first]), words.ends[afters - 1])
+            for after, whole in zip(afters, wholes.tolist(), strict=True):
+                if whole in self._short:
+                    note(self._short[whole], first, after)
+        return quotes
 
 
 @functools.cache
-def _filter(
-    against: tuple[tuple[str, Source], ...], words: int
-) -> tuple[NGramsDecontFilter, _ShortTexts, dict[str, int]]:
-    """With how many rows of each set are too short to be found.
-
-    The index is written here, since datatrove's own indexer needs lighteval.
-    """
-    config = NGramsDecontConfig(words, norm_config=NORMALIZING, hash_config=HASHING)
-    short_texts, too_short = _ShortTexts(), {}
-    with tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
-        check = NGramsDecontFilter(folder, config, language=Words())
-        for number, (name, source) in enumerate(against):
-            hashes, short = set[int](), 0
-            for row in _rows_of(source):
-                texts = list(map(_words, _texts(row)))
-                hashes.update(check.hash_func(" ".join(r)) for t in texts for r in ngrams(t, words))
-                for text in (text for text in texts if _FEWEST_WORDS <= len(text) < words):
-                    short_texts.add(name, text)
-                short += len(texts[0]) < min(words, _FEWEST_WORDS)
-            if not hashes:
-                raise InputError(f"no row of against.{name} has {words} words. Lower words.")
-            too_short[f"too_short/{name}"] = short
-            index = np.array(sorted(hashes), HASHING.np_descr)
-            index.tofile(Path(folder, f"{number}.index.hashes"))
-        check.load_index_hashes()
-    return check, short_texts, too_short
+def _index_of(sets: str, words: int) -> _Index:
+    """Index the sets once in each process. They come as JSON, which a cache can take as a key."""
+    return _Index({name: Source.from_dict(one) for name, one in json.loads(sets).items()}, words)
 
 
-def _rows_of(source: Source) -> Iterator[Row]:
-    names = [source.column.lower(), *IN_A_HEADER]
-    return (row for file in files_of(source) for _, row in read_rows(Part(file), source, names))
+def _texts_of(record: Record) -> list[str]:
+    """Return a row's question, all of its text in order, and the question before each choice."""
+    texts = list(texts_in(record.fields)) or [""]
+    question = next(texts_in(record.first(_ASKING_FIELDS)), texts[0])
+    # Only the question's end can be in a run that reaches into a choice.
+    ending = question[-_LONGEST_RUN_CHARACTERS:]
+    choices = (text for text in texts if text != question and text not in _ANSWER_LETTERS)
+    return [question, " ".join(texts), *(f"{ending} {choice}" for choice in choices)]
 
 
-def _texts(row: Row) -> Iterator[str]:
-    """All of it in order, and its first text before each other, as a question before a choice."""
-    texts = list(texts_in(row))
-    yield " ".join(texts)
-    yield from (f"{texts[0]} {text}" for text in texts[1:])
+def _runs_in(words: Words, size: int) -> tuple[Any, Any]:
+    """Return the first word and the hash of each run of this many words within a text."""
+    after = words.after_run(size)
+    firsts = np.flatnonzero(after <= words.firsts[words.owners + 1])
+    return firsts, words.hashes(words.starts[firsts], words.ends[after[firsts] - 1])
 
 
-def _words(text: str) -> list[str]:
-    return Words().word_tokenize(simplify_text(text, NORMALIZING))
+def _is_in(hashes: Any, known: Any) -> Any:
+    if not len(known):
+        return np.zeros(len(hashes), bool)
+    return known.take(known.searchsorted(hashes), mode="clip") == hashes

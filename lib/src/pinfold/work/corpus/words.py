@@ -1,34 +1,209 @@
-"""How datatrove is to cut text into words."""
+"""Cutting texts of any script into words, and hashing runs of them, a whole batch at a time.
 
-import regex
-from datatrove.utils.hashing import HashConfig
-from datatrove.utils.logging import logger
-from datatrove.utils.text import TextNormConfig
-from datatrove.utils.word_tokenizers import WordTokenizer
+Letter case, spacing and the punctuation of prose make no difference to a hash. Operators,
+brackets, signs, accents and tone marks do, since `a + b` is not `a - b`.
+"""
 
-HASHING = HashConfig(hash_fc="sha1")
-"""Its default needs an older xxhash than the engines lock."""
-NORMALIZING = TextNormConfig(norm_numbers=False)
-"""Its default takes every number for 0, and so two tables for the same."""
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-logger.disable("datatrove")
+import enum
+import functools
+import itertools
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+WORD = 12
+"""A word has this weight. In a script with no spaces, a letter has a part of it."""
+_BATCH_CHARACTERS = 2**18
+"""The arrays of such a batch stay in the processor's cache."""
 
 
-class Words(WordTokenizer):
-    """By spaces, and by letters in scripts that have none. datatrove's own need a model."""
+class _Kind(enum.IntEnum):
+    SPACE = 0
+    PAUSE = enum.auto()
+    """This is the punctuation of prose, which counts only before a digit or a symbol."""
+    SYMBOL = enum.auto()
+    MARK = enum.auto()
+    LETTER = enum.auto()
+    DIGIT = enum.auto()
+    HAN = enum.auto()
+    KANA = enum.auto()
+    THAI = enum.auto()
+    """Lao, Khmer and Burmese letters are of this kind too."""
+    UNSEEN = 15
 
-    def __init__(self, least: int = 0) -> None:
-        """A text with fewer words is filled up, so that it matches only its own copies."""
-        super().__init__()
-        self._least = least
 
-    def word_tokenize(self, text: str) -> list[str]:
-        words: list[str] = text.split() if text.isascii() else _WORD.findall(text)
-        return words and words + [""] * (self._least - len(words))
+_LETTERS_IN_A_WORD = {_Kind.HAN: 2, _Kind.KANA: 3, _Kind.THAI: 4}
+"""These are round figures, and leave out the marks above and below a letter."""
+_SCRIPTS = {
+    _Kind.HAN: ("CJK ", "IDEOGRAPHIC "),
+    _Kind.KANA: ("HIRAGANA", "KATAKANA"),
+    _Kind.THAI: ("THAI ", "LAO ", "KHMER ", "MYANMAR "),
+}
+_PAUSES = (
+    ".,;:?!-\"'`\u00a1\u00ab\u00b7\u00bb\u00bf\u060c\u061b\u061f\u0964\u0965\u0f0b\u2013\u2014"
+    "\u201e\u2026\u3001\u3002\u300c\u300d\u300e\u300f\u30fb"
+)
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+_OTHER_FORMS = re.compile("[\u2010\u2011\u2018\u2019\u201c\u201d\u2212\uff01-\uffef]+")
+_USUAL_FORMS = str.maketrans("\u2010\u2011\u2018\u2019\u201c\u201d\u2212", "--''\"\"-")
+_BASE = 0x9E3779B97F4A7C15
+_STARTS_A_WORD = 21
+"""This bit is above every code point. It tells `1 23` from `12 3`."""
+_kinds = np.full(sys.maxunicode + 1, _Kind.UNSEEN, np.uint8)
 
-    def sent_tokenize(self, text: str) -> list[str]:
-        return [text]
 
-    def span_tokenize(self, text: str) -> list[tuple[int, int]]:
-        return [(0, len(text))]
+class Words:
+    """The words of some texts, numbered through the batch.
+
+    A place counts the characters that are left once spaces and pauses are taken out.
+    """
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        plain = list(map(_normalized, texts))
+        # Two spaces on each side, so that every character has neighbours to look at.
+        self._text = "  ".join(["", *plain, ""])
+        codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
+        kinds = _kinds_of(codes)
+        weights = np.pad(_weights_by_pair().take(kinds[:-1] << 4 | kinds[1:]), (1, 0))
+        self._kept = np.flatnonzero(_is_kept(codes, kinds))
+        weights, self._is_in_word = weights.take(self._kept), kinds.take(self._kept) >= _Kind.MARK
+        self._is_start = weights > 0
+        self.starts = np.flatnonzero(self._is_start)
+        """The place of each word's first letter."""
+        self.weights = np.pad(weights.take(self.starts).cumsum(dtype=np.int64), (1, 0))
+        """The weight of all words before each, and then of all."""
+        self.bounds = self._kept.searchsorted(np.cumsum([0, *(len(text) + 2 for text in plain)]))
+        """The place where each text starts, and then the end of the last."""
+        self.firsts = self.starts.searchsorted(self.bounds)
+        """The number of each text's first word, and then the number of words."""
+        self.owners = np.repeat(np.arange(len(texts)), np.diff(self.firsts))
+        """The number of each word's text."""
+        values = codes.take(self._kept).astype(np.uint64)
+        values[self.starts] |= 1 << _STARTS_A_WORD
+        powers, self._inverses = _powers(len(values) + 1)
+        self._sums = np.zeros(len(values) + 1, np.uint64)
+        np.cumsum(np.multiply(values, powers[: len(values)], out=values), out=self._sums[1:])
+
+    @functools.cached_property
+    def ends(self) -> Any:
+        """The place after each word's last letter."""
+        goes_on = self._is_in_word[1:] & ~self._is_start[1:]
+        return np.flatnonzero(self._is_in_word & ~np.pad(goes_on, (0, 1))[: len(self._kept)]) + 1
+
+    def after_run(self, words: int) -> Any:
+        """Return, for each word, the number of the word after a run of this many from it.
+
+        That number is past `firsts` of the next text where a text ends before the run does.
+        """
+        if self.weights[-1] == WORD * len(self.starts):
+            return np.arange(len(self.starts)) + words
+        return self.weights.searchsorted(self.weights[:-1] + WORD * words)
+
+    def hashes(self, starts: Any, ends: Any) -> Any:
+        """Return a 64-bit hash of what lies between each pair of places."""
+        return mixed(
+            (self._sums.take(ends) - self._sums.take(starts)) * self._inverses.take(starts)
+        )
+
+    def text_between(self, start: int, end: int) -> str:
+        return self._text[self._kept[start] : self._kept[end - 1] + 1]
+
+
+def in_batches[T](items: Iterable[T], text_of: Callable[[T], str]) -> Iterator[list[T]]:
+    batch, characters = [], 0
+    for item in items:
+        batch.append(item)
+        # An empty text has a cost too, and its row takes memory.
+        if (characters := characters + len(text_of(item)) + 64) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def mixed(numbers: Any) -> Any:
+    """Spread each bit of 64-bit numbers over all the others, with SplitMix64's finalizer."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        numbers = (numbers ^ numbers >> shift) * np.uint64(factor)
+    return numbers ^ numbers >> 31
+
+
+def _normalized(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    # NFKC would do all this, but also makes x squared into x2.
+    text = _OTHER_FORMS.sub(lambda run: _usual_form(run[0]), _INVISIBLE.sub("", text))
+    return unicodedata.normalize("NFC", text.casefold())
+
+
+def _usual_form(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).translate(_USUAL_FORMS)
+
+
+def _kinds_of(codes: Any) -> Any:
+    kinds = _kinds.take(codes)
+    if kinds.max() == _Kind.UNSEEN:
+        for code in np.unique(codes[kinds == _Kind.UNSEEN]).tolist():
+            _kinds[code] = _kind_of(chr(code))
+        kinds = _kinds.take(codes)
+    return kinds
+
+
+def _kind_of(character: str) -> _Kind:
+    category = unicodedata.category(character)
+    if character.isspace() or category == "Cc":
+        return _Kind.SPACE
+    if character in _PAUSES:
+        return _Kind.PAUSE
+    if category == "Nd":
+        return _Kind.DIGIT
+    if category.startswith("M"):
+        return _Kind.MARK
+    if category.startswith("L") or character == "_":
+        name = unicodedata.name(character, "")
+        return next((k for k, names in _SCRIPTS.items() if name.startswith(names)), _Kind.LETTER)
+    return _Kind.SYMBOL
+
+
+def _is_kept(codes: Any, kinds: Any) -> Any:
+    """Say of each character whether it counts: `3.14`, `!=`, `5!` and `x-y` keep their pauses."""
+    is_kept, pauses = kinds >= _Kind.SYMBOL, np.flatnonzero(kinds == _Kind.PAUSE)
+    before, after, own = kinds[pauses - 1], kinds[pauses + 1], codes[pauses]
+    counts = (after == _Kind.DIGIT) | (after == _Kind.SYMBOL)
+    counts |= (own == ord("!")) & ((before == _Kind.DIGIT) | (after == _Kind.LETTER))
+    # A hyphen between two words of prose is a pause, and any other is a minus.
+    is_hyphen = np.all([kinds[pauses + step] == _Kind.LETTER for step in (-2, -1, 1, 2)], axis=0)
+    is_kept[pauses] = counts | ((own == ord("-")) & ~is_hyphen)
+    return is_kept
+
+
+@functools.cache
+def _weights_by_pair() -> Any:
+    """Map the kinds of two characters in a row to the weight of the word that the second starts."""
+    weights = np.zeros((16, 16), np.uint8)
+    for before, kind in itertools.product(_Kind, repeat=2):
+        is_after_a_break = before < _Kind.MARK or (before >= _Kind.HAN and kind != _Kind.MARK)
+        if kind in _LETTERS_IN_A_WORD:
+            weights[before, kind] = WORD // _LETTERS_IN_A_WORD[kind]
+        elif kind >= _Kind.MARK and is_after_a_break:
+            weights[before, kind] = WORD
+    return weights.ravel()
+
+
+def _powers(count: int) -> tuple[Any, Any]:
+    """Return at least this many powers of the hash's base, and of its inverse modulo 2^64."""
+    return _usual_powers() if count <= 2 * _BATCH_CHARACTERS else _new_powers(count)
+
+
+@functools.cache
+def _usual_powers() -> tuple[Any, Any]:
+    return _new_powers(2 * _BATCH_CHARACTERS)
+
+
+def _new_powers(count: int) -> tuple[Any, Any]:
+    forward, inverse = (np.full(count, base, np.uint64) for base in (_BASE, pow(_BASE, -1, 2**64)))
+    return forward.cumprod(out=forward), inverse.cumprod(out=inverse)

@@ -74,7 +74,8 @@ def _download_nltk_data(names: list[str], folder: Path, owner: str) -> None:
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot download NLTK's {name}: {error}. Elsewhere, run `python -m "
-                f'nltk.downloader -d FOLDER {name}`, and give {owner} inputs={{"nltk_data": FOLDER}}.'
+                f"nltk.downloader -d FOLDER {name}`, and give {owner} the folder as its input "
+                "nltk_data."
             ) from None
 
 

@@ -32,7 +32,7 @@ def score_answers(
 
     def judge(completion: Completion, posed: Posed) -> Mapping[str, float]:
         if own_judge:
-            return own_judge(completion.text, dict(posed.prompt.row), posed.prompt.where)
+            return own_judge(completion.text, dict(posed.prompt.row), str(posed.prompt.where))
         return _compare(completion.reply, posed.answers, settings)
 
     rows, again = itertools.tee(rows)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from pinfold.data.choices import Asked
 from pinfold.data.decoding import CONTEXT_TOKENS
 from pinfold.data.pairs import PairEncoder
 from pinfold.data.questions import Option, Question, count_unknown, unknown_tokens, wins
 from pinfold.data.records import Record
-from pinfold.data.tasks import LOSES_ITS_START, Asked, encode_question
+from pinfold.data.tasks import LOSES_ITS_START, encode_question
 from pinfold.engines.runtime import Loaded
 from pinfold.spec.errors import InputError
 from pinfold.work.evaluate.sheet import Sheet

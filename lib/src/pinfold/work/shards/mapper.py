@@ -16,6 +16,7 @@ from typing import IO, cast
 from pinfold.data.parts import Part
 from pinfold.data.pool import ShardError
 from pinfold.data.readers import Row, read_rows
+from pinfold.data.set_rows import set_rows
 from pinfold.data.writing import Removals
 from pinfold.guard.order import seed_generators
 from pinfold.spec.corpus import Map
@@ -76,7 +77,11 @@ class Mapper:
             return [self._write_part(part, out) for part in parts]
 
     def _write_part(self, part: Part, out: IO[bytes]) -> Document:
-        rows, start = _Rows(read_rows(part, self._map.source)), out.tell()
+        source, start = self._map.source, out.tell()
+        is_a_set = self._map.reads_a_set
+        rows = _Rows(
+            set_rows(part, source, has_plain_text=True) if is_a_set else read_rows(part, source)
+        )
         facts = {"read": 0, "rows": 0, **dataclasses.asdict(Removals())}
         # A later part of a file that could not be split has no rows, and is no call.
         if not (rows.is_empty and part.start):

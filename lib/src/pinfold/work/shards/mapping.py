@@ -25,7 +25,7 @@ from pinfold.work.shards.attempt import Sharded
 from pinfold.work.shards.mapper import GuardedMapper, Mapper
 from pinfold.worker.leader import Attempt
 
-_COPIERS, _CHUNK_BYTES = 8, 2**23
+COPIERS, CHUNK_BYTES = 8, 2**23
 _log = logging.getLogger(__name__)
 
 
@@ -41,13 +41,16 @@ class Applying(Sharded):
     def _shelf(self) -> Shelf:
         return Shelf(self._home / "maps" / map_key(self._job.header["spec"], self._job.inputs))
 
+    @property
+    def _maker(self) -> type:
+        return GuardedMapper if self._job.artifact.is_guarded else Mapper
+
     def _recipe(self, name: str) -> Recipe:
         arguments = {
             "job": self._job.replace(artifact=self._given.artifact).to_dict(),
             "code": str(self._scratch / "code"),
         }
-        mapper = GuardedMapper if self._job.artifact.is_guarded else Mapper
-        maker = f"{mapper.__module__}:{mapper.__name__}"
+        maker = f"{self._maker.__module__}:{self._maker.__name__}"
         return Recipe(maker, arguments, self._shelf, self._job.artifact.name)
 
     def _make_share(self, task: int, tasks: int) -> int:
@@ -72,11 +75,17 @@ class Applying(Sharded):
         parts = self._parts("source")
         with self._on_steady_inputs():
             held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)
-        files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
-        names = dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
-        facts = [held[part.key].facts for part in parts]
         attempt.writer.claim.confirm()
-        with self._replacing_output() as folder, ThreadPoolExecutor(_COPIERS) as pool:
+        return self._write_output(parts, held)
+
+    def _files(self, parts: Sequence[Part]) -> dict[str, list[Part]]:
+        """Map the name of each file of the output to the parts that it is made from."""
+        files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
+        return dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
+
+    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> Document:
+        names, facts = self._files(parts), [held[part.key].facts for part in parts]
+        with self._replacing_output() as folder, ThreadPoolExecutor(COPIERS) as pool:
             join = functools.partial(self._join, folder, held)
             hashes = dict(zip(names, pool.map(join, names, names.values()), strict=True))
             if any(one["constants"] for one in facts):
@@ -112,9 +121,8 @@ class Applying(Sharded):
             for one in (held[part.key] for part in parts):
                 rows = ArrayFile(self._shelf.folder / one.shard / "rows", "<u1")
                 start, end = one.facts["start"], one.facts["start"] + one.facts["bytes"]
-                for at in range(start, end, _CHUNK_BYTES):
-                    self._check_stop()
-                    yield rows.read_bytes(at, min(_CHUNK_BYTES, end - at))
+                for at in range(start, end, CHUNK_BYTES):
+                    yield rows.read_bytes(at, min(CHUNK_BYTES, end - at))
 
         return self._put(folder, name, chunks())
 
@@ -123,6 +131,7 @@ class Applying(Sharded):
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("wb") as out:
             for chunk in chunks:
+                self._check_stop()
                 out.write(chunk)
                 hasher.update(chunk)
         if not self._folder.output.local:

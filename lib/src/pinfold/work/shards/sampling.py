@@ -19,7 +19,7 @@ def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[
     loaded = _loaded(settings.model, settings.chat_template, settings.engine, job.inputs["model"])
 
     def prompt_in(row: Row) -> Prompt:
-        record = Record.of(row, "its row", split="")
+        record = Record.of(row, "its row", settings.source.ignored, split="")
         if settings.into.lower() in record.fields:
             raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
         prompt = read_prompt(record, settings.source.column)
