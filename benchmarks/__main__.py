@@ -9,8 +9,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    chats,
     checking,
     dpo,
+    duplicates,
     guarding,
     inference,
     launching,
@@ -34,6 +36,8 @@ BENCHMARKS = {
     "stores": report.stores,
     "prose": tokenizing.prose,
     "contacts": tokenizing.contacts,
+    "chats": chats.prepare,
+    "duplicates": duplicates.remove,
     "files": streaming.files,
     "streaming": streaming.workers,
     "checking": checking.cost,

@@ -32,14 +32,14 @@ def prose(scratch: Path) -> Iterator[Measure]:
 
     ours = _once(scratch / "ours", "ours", corpus, gpt2, cores)
     theirs = datatrove(corpus, min((1, cores), key=lambda n: datatrove(few, n).seconds))
-    yield _compared("GPT-2's tokenizer, against datatrove", ours, theirs, 1 / 3)
+    yield _compared("GPT-2's tokenizer, against datatrove", ours, theirs, 0.25)
     two, one = (
         _once(scratch / str(n), "ours", corpus, gpt2, n, ("taskset", "-c", cpus, sys.executable))
         for n, cpus in ((2, "0,1"), (1, "0"))
     )
     yield _compared("two workers, against one", two, one, 1 / 1.8)
     added = _once(scratch / "ours", "ours", corpora.prose(corpus, range(100, 101)), gpt2, cores)
-    yield Measure("one file added, against all 100", added.seconds, ours.seconds, "s", 0.05)
+    yield Measure("one file added, against all 100", added.seconds, ours.seconds, "s", 0.03)
 
 
 def contacts(scratch: Path) -> Iterator[Measure]:

@@ -51,7 +51,7 @@ def chat(*texts):
 
 
 def encode(row, text=HABITS["plain"], ignore=()):
-    return PairEncoder(TOKENIZER, text).encode(Record.of(row, "here", frozenset(ignore)))
+    return PairEncoder(TOKENIZER, text, 10**6).encode(Record.of(row, "here", frozenset(ignore)))
 
 
 def shown(row, text=HABITS["plain"], ignore=()):

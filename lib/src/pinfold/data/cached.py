@@ -53,16 +53,24 @@ def build_once(
     build: Callable[[Path], Document],
     home: Location | None = None,
     is_current: Callable[[Document], bool] = lambda _: True,
+    shared_through: Location | None = None,
 ) -> tuple[Location, Document]:
-    """The folder for these inputs and the summary that `build` returned when it filled it."""
+    """Return the folder for these inputs, and the summary that `build` returned when it filled it.
+
+    With `shared_through`, an entry of this machine is also kept in that cache of a store.
+    """
     folder = entry_for(kind, inputs, home)
-    shared = _shared / kind / folder.name if _shared and not home else None
+    far = shared_through or _shared
+    shared = far / kind / folder.name if far and not home else None
 
     def found() -> Document | None:
         summary = summary_of(folder)
         return summary if summary is not None and is_current(summary) else None
 
     if (summary := found()) is not None:
+        if shared_through and shared and summary_of(shared, 0) is None:
+            with writing_in(shared):
+                copy_entry(folder, shared)
         return folder, summary
     with writing_in(folder), _turn(folder):
         if (summary := found()) is not None:

@@ -1,5 +1,6 @@
 """Turning a transcript into tokens with a model's chat template, and finding its replies."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,18 @@ from numpy.typing import NDArray
 
 from pinfold.data.fields import importance
 from pinfold.data.frame import Frame
+from pinfold.data.placed_tokens import PlacingEncoder
 from pinfold.data.template import Template
 from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.tracing import Origin, Span, Trace
+from pinfold.data.tracing import Origin, PlainChats, Span, Trace
 from pinfold.data.turns import REASONING_FIELDS, Message
 from pinfold.spec.errors import InputError
+
+_OWN_MARKUP = ("tool_calls", *REASONING_FIELDS)
+
+
+class TooLongError(Exception):
+    """A transcript has more tokens than were allowed."""
 
 
 class LostError(InputError):
@@ -54,6 +62,11 @@ class Chat:
         self.frame = Frame.of(self.template, tokenizer)
         ids = (self.frame.end_of_turn, *sorted(self.frame.closing_ids), tokenizer.eos_id)
         self._endings = [tokenizer.backend.id_to_token(one) for one in ids if one is not None]
+        self._plain = PlainChats(self.template)
+
+    @functools.cached_property
+    def encoder(self) -> PlacingEncoder:
+        return PlacingEncoder(self._tokenizer)
 
     def without_ending(self, reply: str) -> str:
         """Some data sets close their replies themselves, and the template would do so again."""
@@ -66,6 +79,7 @@ class Chat:
         prompt: Sequence[Message],
         rest: Sequence[Message],
         variables: Mapping[str, Any] | None = None,
+        most_tokens: int | None = None,
     ) -> Transcript:
         """Scores the assistant's turns in `rest`, each with the token that closes it.
 
@@ -73,37 +87,42 @@ class Chat:
         special token gets an EOS at the very end, so that the model still learns to stop.
         """
         turns, variables = [*prompt, *rest], variables or {}
-        trace = Trace(self.template, turns, variables)
+        text = self.template.render(turns, variables)
+        trace = self._plain.trace(text, turns, variables) or Trace(
+            self.template, text, turns, variables
+        )
         unknown = [Origin(None, name) for name in variables if not self.template.mentions(name)]
         losses = [self._tolerated(one, turns, len(prompt)) for one in (*unknown, *trace.lost)]
-        encoding = self._tokenizer.backend.encode(trace.text, add_special_tokens=False)
-        tokens = np.array(encoding.ids, np.int32)
-        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-
-        def token_at(place: int) -> int:
-            return int(min(np.searchsorted(ends, place, "right"), np.searchsorted(starts, place)))
-
-        scored, replies = np.zeros(len(tokens), bool), {}
+        if most_tokens and self.encoder.is_longer(text, most_tokens):
+            raise TooLongError
+        placed = self.encoder.encode(text)
+        tokens, replies, length = placed.ids, {}, 0
+        scored = np.zeros(len(tokens), bool)
         for number in range(len(prompt), len(turns)):
             if turns[number]["role"] == "assistant" and (span := trace.span(number)):
-                start = self._start(trace.text, span, turns[:number], variables)
-                before, end, after = np.searchsorted(starts, [span.before, span.end, span.after])
-                if (closes := np.isin(tokens[end:after], list(self.frame.closing_ids))).any():
-                    end += np.argmax(closes) + 1
+                start = self._start(text, span, turns[:number], variables)
+                before, end, after = map(
+                    placed.starting_before, (span.before, span.end, span.after)
+                )
+                following = enumerate(tokens[end:after].tolist(), end + 1)
+                if closed := next((n for n, one in following if one in self.frame.closing_ids), 0):
+                    end = closed
                 elif "tool_calls" in turns[number]:
-                    call_ends = self._end_of_call(trace.text, turns[: number + 1], variables)
-                    end = np.searchsorted(starts, call_ends)
-                scored[token_at(start) : end] = True
+                    call_ends = self._end_of_call(text, turns[: number + 1], variables)
+                    end = placed.starting_before(call_ends)
+                first = placed.holding(start)
+                scored[max(first, 1) : end] = True
+                length = max(length, end if end > max(first, 1) else 0)
                 # What a template writes around reasoning or a call is the reply's own.
-                is_plain = not turns[number].keys() & {"tool_calls", *REASONING_FIELDS}
-                text_start = token_at(max(start, span.start * is_plain))
-                replies[number - len(prompt)] = Reply(int(before), text_start, int(end))
-        scored[:1] = False
-        length = int(np.flatnonzero(scored).max(initial=-1)) + 1
+                if span.start > start and turns[number].keys().isdisjoint(_OWN_MARKUP):
+                    first = placed.holding(span.start)
+                replies[number - len(prompt)] = Reply(before, first, end)
         tokens, scored = tokens[:length], scored[:length]
         if self.frame.end_of_turn is None:
             tokens = np.append(tokens, np.int32(self._tokenizer.eos_id))
             scored = np.append(scored, True)
+        if most_tokens and len(tokens) > most_tokens:
+            raise TooLongError
         return Transcript(tokens, scored, replies, losses)
 
     def _tolerated(self, lost: Origin, turns: Sequence[Message], prompt_turns: int) -> str:

@@ -1,22 +1,35 @@
 """From a row's turns to its transcripts, as chats and preference pairs both go."""
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pinfold.data.chat import Chat, LostError, Transcript
+from pinfold.data.chat import Chat, LostError, TooLongError, Transcript
 from pinfold.data.fields import texts_in
 from pinfold.data.records import Record
+from pinfold.data.streams import MAX_DOCUMENT_CHARACTERS
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.turns import Message, is_blank
 
+TOO_LONG = "too_long"
+MAX_ROW_CHARACTERS = MAX_DOCUMENT_CHARACTERS
+"""The turns of one row may hold this much text."""
+
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
-        self.tokenizer = tokenizer
-        self._chat_named = functools.cache(functools.partial(Chat, tokenizer, template))
+    def __init__(self, tokenizer: Tokenizer, template: str | None, seq_len: int) -> None:
+        self.tokenizer, self._template, self._seq_len = tokenizer, template, seq_len
+        self._chats: dict[str, Chat] = {}
         self._chat_named("default")  # A template that fails is not the first row's fault.
+
+    def forget_words(self) -> None:
+        for chat in self._chats.values():
+            chat.encoder.forget()
+
+    def _chat_named(self, name: str) -> Chat:
+        if name not in self._chats:
+            self._chats[name] = Chat(self.tokenizer, self._template, name)
+        return self._chats[name]
 
     def transcripts(
         self,
@@ -40,10 +53,18 @@ class ChatEncoder:
                 "Give its turns as plain text, or set data.chat_template to one that only joins "
                 "them: {% for turn in messages %}{{ turn.content }}{% endfor %}"
             )
-        if any(token in text for text in texts_in(turns) for token in chat.frame.tokens):
+        is_plain = all(len(turn) == 2 for turn in turns)
+        texts = [turn["content"] for turn in turns] if is_plain else list(texts_in(turns))
+        if sum(map(len, texts)) > MAX_ROW_CHARACTERS:
+            raise record.error(
+                f"a row may have at most {MAX_ROW_CHARACTERS:,} characters. Split or remove it."
+            )
+        if any(token in text for text in texts for token in chat.frame.tokens):
             return "with_special_tokens"
         try:
-            return [chat.encode(prompt, side, variables) for side in sides]
+            return [chat.encode(prompt, side, variables, self._seq_len) for side in sides]
+        except TooLongError:
+            return TOO_LONG
         except LostError as error:
             how = f"{error}. Set data.chat_template to one that keeps it"
             if error.field == "reasoning" and len(sides) == 1:

@@ -16,8 +16,9 @@ from pinfold.data.layouts import (
     system_turn,
     with_prompt,
 )
-from pinfold.data.questions import Option, Question, unknown_tokens
+from pinfold.data.questions import Option, Question, count_unknown
 from pinfold.data.records import Record
+from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.turns import (
     REASONING_FIELDS,
     Message,
@@ -45,7 +46,13 @@ class Conversation:
 
 
 class ConversationEncoder(ChatEncoder):
-    def encode(self, record: Record, only_last: bool) -> Question | str:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None, seq_len: int, replies: str
+    ) -> None:
+        super().__init__(tokenizer, template, seq_len)
+        self._only_last = replies == "last"
+
+    def encode(self, record: Record) -> Question | str:
         # `Sample` marks a reply that ran into its limit. It would teach the model to stop there.
         if record.fields.get("stopped") is False:
             return "cut_off"
@@ -55,7 +62,7 @@ class ConversationEncoder(ChatEncoder):
         scored = [n for n in replies if is_scored(record, turns[n]) and n >= chat.prompt_turns]
         if not scored:
             return "without_a_reply"
-        scored = scored[-1:] if only_last else scored
+        scored = scored[-1:] if self._only_last else scored
         if any(is_blank(turns[number]) for number in scored):
             return "blank"
         first, end = scored[0], scored[-1] + 1
@@ -67,16 +74,15 @@ class ConversationEncoder(ChatEncoder):
         if isinstance(found, str):
             return found
         (transcript,) = found
-        mask = transcript.scored.copy()
+        mask = transcript.scored
         for number, reply in transcript.replies.items():
             if first + number not in scored:
                 mask[reply.prompt_end : reply.end] = False
         if not mask.any():
             return "blank"
         options = [Option(transcript.tokens, mask)]
-        return Question(
-            options, 0, losses + transcript.losses + unknown_tokens(options, self.tokenizer)
-        )
+        losses += transcript.losses
+        return Question(options, 0, losses, count_unknown(options, self.tokenizer))
 
 
 def read_conversation(record: Record) -> Conversation:
@@ -93,7 +99,9 @@ def read_conversation(record: Record) -> Conversation:
     turns, prompt_turns, used = _turns(record, dialogue)
     if not turns:
         return Conversation([])
-    used += [*FOR_TEMPLATES, *_copies(record, turns)]
+    if record.fields.keys() <= set(used):
+        return Conversation(turns, prompt_turns)
+    used += [*FOR_TEMPLATES, *_copies(record, turns, used)]
     # Data sets give the whole chat, and beside it its question and its answer.
     losses = unread_fields(record, used, turns, turns, "Put its text into a turn")
     return Conversation(turns, prompt_turns, template_variables(record), losses)
@@ -143,14 +151,14 @@ def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, li
     return turns, len(turns) - len(replies) if isinstance(prompt, list) else 0, used
 
 
-def _copies(record: Record, turns: list[Message]) -> list[str]:
+def _copies(record: Record, turns: list[Message], used: list[str]) -> list[str]:
     """The fields that only say the turns again."""
     dialogues = (
         name
         for name in (*PROMPTS, *_USUAL_DIALOGUES, *_OTHER_DIALOGUES, "history")
         if name in record.fields
     )
-    found = [name for name in dialogues if is_among(turns, record, name)]
+    found = [name for name in dialogues if name not in used and is_among(turns, record, name)]
     # Alpaca's own file has each row once more, filled into a prompt of its own.
     parts = [record.fields.get(name) for name in ("instruction", "input", "output")]
     text = squeezed(record.fields.get("text"))

@@ -5,9 +5,10 @@ space. Then a text's ids are those of its words, and each word is asked for only
 """
 
 import array
+import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pinfold.data.tokenizer import Tokenizer
@@ -15,8 +16,9 @@ from pinfold.spec.errors import PinfoldError
 
 _BETWEEN_WORDS = re.compile(r" (?<=\S )")
 _WITHIN_A_GAP = re.compile(r" (?<!\S )")
+_UP_TO_A_LETTERS_END = re.compile(r"[^A-Za-z]*+[A-Za-z]++(?=.)", re.DOTALL)
 _MOST_WORDS, _LONGEST_WORD = 2**18, 48
-_CHECK_EVERY, _CHECKED_CHARACTERS = 500, 5000
+CHECK_EVERY, _CHECKED_CHARACTERS = 500, 5000
 _SLICE_CHARACTERS = 2**18
 _SPLIT_RULES = {
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -46,8 +48,7 @@ class Encoder:
         self.forget()
 
     def forget(self) -> None:
-        self._first, self._later = (_Words(self, self._tokenizer, lead) for lead in ("", " "))
-        self._count = 0
+        self._words, self._count = WordTables(self._tokenizer, self.code), 0
 
     def as_bytes(self, ids: Sequence[int]) -> bytes:
         return array.array(self.code, ids).tobytes()
@@ -55,21 +56,13 @@ class Encoder:
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         if self._frame is None:
             return list(map(self.as_bytes, self._tokenizer.encode(texts)))
-        for text in texts[-self._count % _CHECK_EVERY :: _CHECK_EVERY]:
+        for text in texts[-self._count % CHECK_EVERY :: CHECK_EVERY]:
             self._check(text[:_CHECKED_CHARACTERS], self._frame)
         self._count += len(texts)
         return [self._by_words(text, self._frame) for text in texts]
 
     def _by_words(self, text: str, frame: tuple[bytes, bytes]) -> bytes:
-        pieces, start, look_up = [frame[0]], 0, self._later.__getitem__
-        while start <= len(text):  # In slices, so that a long document needs little memory.
-            cut = _BETWEEN_WORDS.search(text, start + _SLICE_CHARACTERS)
-            end = cut.start() if cut else len(text)
-            words = iter(_words_of(text[start:end]))
-            pieces += [] if start else [self._first[next(words)]]
-            pieces.append(b"".join(map(look_up, words)))
-            start = end + 1
-        ids = b"".join([*pieces, frame[1]])
+        ids = b"".join([frame[0], self._words.ids_of(text), frame[1]])
         end = len(ids)
         while ids.endswith(self._eos, 0, end):
             end -= len(self._eos)
@@ -78,29 +71,88 @@ class Encoder:
 
     def _check(self, text: str, frame: tuple[bytes, bytes]) -> None:
         if self._by_words(text, frame) != self.as_bytes(self._tokenizer.encode([text])[0]):
-            raise PinfoldError(
-                f"The tokenizer {self._tokenizer.path} gives a text other ids than it gives its "
-                "words, which pinfold had ruled out. That is a fault in pinfold: please report it."
-            )
+            raise lookup_fault(self._tokenizer)
+
+
+def lookup_fault(tokenizer: Tokenizer) -> PinfoldError:
+    return PinfoldError(
+        f"The tokenizer {tokenizer.path} gives a text other ids than it gives its words, which "
+        "pinfold had ruled out. That is a fault in pinfold: please report it."
+    )
+
+
+class WordTables:
+    """The ids of the words seen so far, as the bytes of an `array` with this type code."""
+
+    def __init__(self, tokenizer: Tokenizer, code: str) -> None:
+        may_split = _splitting_test(tokenizer.backend)
+        self.first = _Words(tokenizer, code, "", may_split)
+        """This has the words that open a text."""
+        self.later = _Words(tokenizer, code, " ", may_split, self.first)
+        """This has the words that follow a space."""
+
+    def ids_of(self, text: str) -> bytes:
+        if " " not in text:
+            return self.first[text]
+        pieces, start, look_up = [], 0, self.later.__getitem__
+        while start <= len(text):  # In slices, so that a long document needs little memory.
+            cut = _BETWEEN_WORDS.search(text, start + _SLICE_CHARACTERS)
+            end = cut.start() if cut else len(text)
+            words = iter(words_of(text[start:end]))
+            if not start:
+                pieces.append(self.first[next(words)])
+            pieces.append(b"".join(map(look_up, words)))
+            start = end + 1
+        return b"".join(pieces)
 
 
 class _Words(dict[str, bytes]):
-    def __init__(self, encoder: Encoder, tokenizer: Tokenizer, lead: str) -> None:
-        self._code, self._encode, self._lead = encoder.code, tokenizer.backend.encode, lead
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        code: str,
+        lead: str,
+        may_split: Callable[[str], bool],
+        endings: "_Words | None" = None,
+    ) -> None:
+        self._code, self._encode, self._lead = code, tokenizer.backend.encode, lead
+        self._may_split, self._endings = may_split, self if endings is None else endings
 
     def __missing__(self, word: str) -> bytes:
-        found = self._encode(self._lead + word, add_special_tokens=False).ids
-        ids = array.array(self._code, found).tobytes()
+        is_short = len(word) <= _LONGEST_WORD
+        # Most new words are a known one with punctuation after it.
+        if is_short and (head := _UP_TO_A_LETTERS_END.match(word)) and self._may_split(word):
+            ids = self[head[0]] + self._endings[word[head.end() :]]
+        else:
+            found = self._encode(self._lead + word, add_special_tokens=False).ids
+            ids = array.array(self._code, found).tobytes()
         if len(self) >= _MOST_WORDS:
             self.clear()
-        if len(word) <= _LONGEST_WORD:
+        if is_short:
             self[word] = ids
         return ids
 
 
-def _words_of(text: str) -> list[str]:
-    """Without the one space before each. Splitting at every space takes half the time."""
+def words_of(text: str) -> list[str]:
+    """Return a text's words, each without the one space before it."""
+    # Splitting at every space takes half the time.
     return _BETWEEN_WORDS.split(text) if _WITHIN_A_GAP.search(text) else text.split(" ")
+
+
+@functools.lru_cache(maxsize=4)
+def _splitting_test(backend: Any) -> Callable[[str], bool]:
+    """Return a test of whether a word's ids are those of its letters, and then those of the rest.
+
+    Every byte-level rule that `keeps_words_apart` accepts ends a piece where letters end.
+    """
+    rule = _settings(backend.pre_tokenizer)
+    last = rule.get("pretokenizers", [rule])[-1] if rule else {}
+    added = [token.content for token in backend.get_added_tokens_decoder().values()]
+    added = [text for text in added if not text.isspace()]
+    if last.get("add_prefix_space", True) or any(text.startswith(" ") for text in added):
+        return lambda _: False
+    openings = {text[0] for text in added}
+    return lambda word: word.isascii() and openings.isdisjoint(word)
 
 
 def keeps_words_apart(backend: Any) -> bool:

@@ -1,15 +1,13 @@
 """What chats and pairs share once they are tokens: a hold-out, and the checks on both sides."""
 
 import fractions
-import importlib.metadata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from pinfold.data.files import require_unchanged
-from pinfold.data.questions import Question, Questions, count_unknown, store_questions
-from pinfold.data.records import Record, read_records
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.question_shards import tokenize_questions
+from pinfold.data.questions import Questions
+from pinfold.data.tokens import TokenCache
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
@@ -19,40 +17,20 @@ _BIASED_DROPS = {
     "cut_off": " Raise the max_tokens that they were sampled with.",
 }
 """The reasons for dropping a row that leave the rest unlike the whole, each with its fix."""
-Encode = Callable[[Record], Question | str]
 
 
 def read_split(
-    run: Run,
-    split: str,
-    digests: Mapping[str, str],
-    noun: str,
-    encoder: Callable[[Tokenizer], Encode],
-    settings: list[str],
+    run: Run, split: str, digests: Mapping[str, str], noun: str, cache: TokenCache
 ) -> Questions:
-    """`settings` name those that decide the rows. The first says what becomes of a long one."""
-    source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
-
-    def make() -> Iterator[Question | str]:
-        encode, unknown, tokens = encoder(tokenizer), 0, 0
-        for record in read_records(source, split):
-            found = _fitted(encode(record), record, run, settings[0])
-            if isinstance(found, Question):
-                unknown += count_unknown(found.options, tokenizer)
-                tokens += sum(len(option.tokens) for option in found.options)
-            yield found
-        if unknown > run.data.max_unknown * tokens:
-            raise InputError(
-                f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
-                f"{unknown / tokens:.1%} of the tokens are unknown to it. Set data.tokenizer to "
-                "the right one, or raise data.max_unknown."
-            )
-        require_unchanged(source, digests[split])
-
-    libraries = list(map(importlib.metadata.version, ("tokenizers", "jinja2")))
-    values = [run.data.chat_template, run.train.seq_len, source.layout, run.data.max_unknown]
-    values += map(run.get, settings)
-    found = store_questions([noun, digests[split], tokenizer.sha256, values, libraries], make)
+    """Return a split's chats or pairs, unless too much of them is lost."""
+    source, found = run.data.sources[split], tokenize_questions(run, split, digests[split], cache)
+    tokens = int(found.column("tokens").sum()) if found.unknown_tokens else 0
+    if found.unknown_tokens > run.data.max_unknown * tokens:
+        raise InputError(
+            f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
+            f"{found.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
+            "data.tokenizer to the right one, or raise data.max_unknown."
+        )
     why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())
     fix = "".join(text for what, text in _BIASED_DROPS.items() if what in found.counts)
     if not found.rows:
@@ -91,15 +69,3 @@ def require_apart(run: Run, train: Questions, validation: Questions, noun: str) 
             f"{(run.data.validation or run.data.train).path}. Remove them from one side, or set "
             "data.allow_overlap=true."
         )
-
-
-def _fitted(found: Question | str, record: Record, run: Run, setting: str) -> Question | str:
-    seq_len = run.train.seq_len
-    if isinstance(found, str) or (longest := max(len(o.tokens) for o in found.options)) <= seq_len:
-        return found
-    if run.get(setting) == "refuse":
-        raise record.error(
-            f"a transcript has {longest:,} tokens, and train.seq_len is {seq_len:,}. Raise that, "
-            f"or set {setting}=drop."
-        )
-    return "too_long"

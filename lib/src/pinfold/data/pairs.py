@@ -7,7 +7,7 @@ import numpy as np
 from pinfold.data.chat import Transcript
 from pinfold.data.chat_rows import ChatEncoder
 from pinfold.data.layouts import read_pair
-from pinfold.data.questions import Option, Question, unknown_tokens
+from pinfold.data.questions import Option, Question, count_unknown
 from pinfold.data.records import Record
 
 
@@ -24,7 +24,7 @@ class PairEncoder(ChatEncoder):
         if not all(option.scored.any() for option in options):
             return "blank"
         losses = [*pair.losses, *first.losses, *second.losses]
-        return Question(options, 0, losses + unknown_tokens(options, self.tokenizer))
+        return Question(options, 0, losses, count_unknown(options, self.tokenizer))
 
 
 def _scored_alike(*sides: Transcript) -> list[Option]:

@@ -4,19 +4,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pinfold.data.held_out import Encode, hold_out, read_split, require_apart
-from pinfold.data.pairs import PairEncoder
+from pinfold.data.held_out import hold_out, read_split, require_apart
 from pinfold.data.questions import Questions
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import TokenCache
 from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
 
-def prepare_pairs(run: Run, dpo: Dpo, digests: Mapping[str, str]) -> dict[str, Questions]:
-    train, validation = _training_and_held_out(run, dpo, digests)
+def prepare_pairs(
+    run: Run, dpo: Dpo, digests: Mapping[str, str], cache: TokenCache
+) -> dict[str, Questions]:
+    train, validation = _training_and_held_out(run, dpo, digests, cache)
     if run.data.validation:
-        validation = _read(run, "validation", digests)
+        validation = read_split(run, "validation", digests, "pair", cache)
     if validation is None:
         return {"train": train}
     if dpo.one_per_prompt:
@@ -41,14 +42,14 @@ def _with_new_prompts(run: Run, held_out: Questions, train: Questions) -> Questi
     return held_out if is_new.all() else held_out.only(is_new, "prompt_trained_on")
 
 
-def training_pairs(run: Run, dpo: Dpo, digests: Mapping[str, str]) -> Questions:
-    return _training_and_held_out(run, dpo, digests)[0]
+def training_pairs(run: Run, dpo: Dpo, digests: Mapping[str, str], cache: TokenCache) -> Questions:
+    return _training_and_held_out(run, dpo, digests, cache)[0]
 
 
 def _training_and_held_out(
-    run: Run, dpo: Dpo, digests: Mapping[str, str]
+    run: Run, dpo: Dpo, digests: Mapping[str, str], cache: TokenCache
 ) -> tuple[Questions, Questions | None]:
-    pairs = _read(run, "train", digests)
+    pairs = read_split(run, "train", digests, "pair", cache)
     _check_declared(run, "train", pairs)
     return hold_out(run, pairs, dpo.holdout, "pair") if dpo.holdout else (pairs, None)
 
@@ -60,10 +61,3 @@ def _check_declared(run: Run, split: str, pairs: Questions) -> None:
             f"data.{split} ({source.path}) gives {pairs.rows:,} pairs, not the {source.pairs:,} "
             f"that the experiment declares. Check the data, or data.{split}.pairs."
         )
-
-
-def _read(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
-    def encoder(tokenizer: Tokenizer) -> Encode:
-        return PairEncoder(tokenizer, run.data.chat_template).encode
-
-    return read_split(run, split, digests, "pair", encoder, ["dpo.long_pairs"])

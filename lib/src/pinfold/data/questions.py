@@ -4,21 +4,19 @@ import array
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.data.blocks import ArrayFile
-from pinfold.data.cached import build_once
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
-_COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
+COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
 _MOST_LOSSES, _MOST_DROPPED_ROWS = 50, 5
 
 
@@ -36,6 +34,12 @@ class Question:
     answer: int = 0
     losses: Collection[str] = ()
     """What of its row is not in these tokens, though the row is kept."""
+    unknown_tokens: int = 0
+
+    @property
+    def notes(self) -> set[str]:
+        unknown = ["the tokenizer does not know some text"] if self.unknown_tokens else []
+        return {*self.losses, *unknown}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +52,14 @@ class Questions:
     counts: dict[str, int]
     """What became of the file's rows: `kept` and all the others add up to `read`."""
     losses: dict[str, int]
-    """How many of the file's kept rows had each."""
+    """Maps each note to the number of kept rows that it is about."""
     dropped_rows: dict[str, list[int]]
-    """By why, the numbers of the first few, counted from 1."""
+    """Maps each reason for dropping a row to the first few such rows, counted from 1."""
+    unknown_tokens: int
+
+    @classmethod
+    def at(cls, folder: Location, tally: Document) -> "Questions":
+        return cls(folder, np.arange(tally["counts"]["kept"]), **tally)
 
     @property
     def rows(self) -> int:
@@ -61,9 +70,9 @@ class Questions:
         return [self.folder]
 
     def column(self, name: str) -> Any:
-        width, rows = len(_COLUMNS), int(self.numbers.max(initial=-1)) + 1
+        width, rows = len(COLUMNS), int(self.numbers.max(initial=-1)) + 1
         index = ArrayFile(self.folder / "index", "<i8").read(0, rows * width)
-        return index[self.numbers * width + _COLUMNS.index(name)]
+        return index[self.numbers * width + COLUMNS.index(name)]
 
     def only(self, which: Any, why: str) -> "Questions":
         """A part of them. The rest are counted under `why`."""
@@ -76,7 +85,7 @@ class Questions:
         index = ArrayFile(self.folder / "index", "<i8")
         ids = ArrayFile(self.folder / "tokens", "<i4")
         for row in rows:
-            entry = index.read(int(self.numbers[row]) * len(_COLUMNS), 4)
+            entry = index.read(int(self.numbers[row]) * len(COLUMNS), 4)
             start, tokens, options, answer = entry.tolist()
             stored = ids.read(start, options + tokens)
             parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
@@ -88,33 +97,61 @@ class Questions:
         return self.counts | {"tokens": int(self.column("tokens").sum()), "losses": self.losses}
 
 
-def store_questions(inputs: object, make: Callable[[], Iterator[Question | str]]) -> Questions:
-    """`make` yields, for each row of a file, its question or the reason that it is dropped."""
+class Tally:
+    """What became of a file's rows, which `Questions` reports."""
 
-    def build(folder: Path) -> Document:
-        counts, start = Counter({"read": 0, "kept": 0}), 0
-        losses: Counter[str] = Counter()
-        dropped: dict[str, list[int]] = {}
-        with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as ids:
-            for row, question in enumerate(make(), 1):
-                counts.update(["read", question if isinstance(question, str) else "kept"])
-                if isinstance(question, str):
-                    dropped[question] = [*dropped.get(question, ()), row][:_MOST_DROPPED_ROWS]
-                    continue
-                losses.update(set(question.losses))
-                parts = [np.where(o.scored, ~o.tokens, o.tokens) for o in question.options]
-                stored = np.concatenate([list(map(len, parts)), *parts]).astype("<i4")
-                first = question.options[0]
-                prompt = first.tokens[: np.argmax(first.scored)]
-                entry = [start, len(stored) - len(parts), len(parts), question.answer, row]
-                index.write(array.array("q", entry).tobytes() + _hash(stored) + _hash(prompt))
-                ids.write(stored.tobytes())
-                start += len(stored)
-        named = dict(sorted(losses.items())[:_MOST_LOSSES])
-        return {"counts": dict(counts), "losses": named, "dropped_rows": dropped}
+    def __init__(self) -> None:
+        self.counts = Counter({"read": 0, "kept": 0})
+        self.losses: Counter[str] = Counter()
+        self.dropped_rows: dict[str, list[int]] = {}
+        self.unknown_tokens = 0
 
-    folder, summary = build_once("questions", inputs, build)
-    return Questions(folder, np.arange(summary["counts"]["kept"]), **summary)
+    def note_dropped(self, why: str, rows: list[int]) -> None:
+        self.dropped_rows[why] = [*self.dropped_rows.get(why, ()), *rows][:_MOST_DROPPED_ROWS]
+
+    def extend(self, later: Document) -> None:
+        """Add the tally of the rows that follow these."""
+        for why, rows in later["dropped_rows"].items():
+            self.note_dropped(why, [self.counts["read"] + row for row in rows])
+        self.counts.update(later["counts"])
+        self.losses.update(later["losses"])
+        self.unknown_tokens += later["unknown_tokens"]
+
+    def to_dict(self) -> Document:
+        return {
+            "counts": dict(self.counts),
+            "losses": dict(sorted(self.losses.items())[:_MOST_LOSSES]),
+            "dropped_rows": self.dropped_rows,
+            "unknown_tokens": self.unknown_tokens,
+        }
+
+
+class QuestionWriter:
+    """Writes the `index` and the `tokens` of some questions, as `Questions` reads them."""
+
+    def __init__(self, index: IO[bytes], tokens: IO[bytes]) -> None:
+        self.tally, self._index, self._tokens, self._start = Tally(), index, tokens, 0
+
+    def add(self, question: Question | str) -> None:
+        """Take a row's question, or the reason that the row is dropped."""
+        tally = self.tally
+        tally.counts["read"] += 1
+        if isinstance(question, str):
+            tally.counts[question] += 1
+            tally.note_dropped(question, [tally.counts["read"]])
+            return
+        tally.counts["kept"] += 1
+        tally.unknown_tokens += question.unknown_tokens
+        if notes := question.notes:
+            tally.losses.update(notes)
+        parts = [np.where(o.scored, ~o.tokens, o.tokens).tobytes() for o in question.options]
+        lengths = array.array("i", [len(option.tokens) for option in question.options])
+        stored, first = b"".join([lengths, *parts]), question.options[0]
+        entry = [self._start, sum(lengths), len(parts), question.answer, tally.counts["read"]]
+        prompt = first.tokens[: first.scored.argmax()].tobytes()
+        self._index.write(array.array("q", entry).tobytes() + _hash(stored) + _hash(prompt))
+        self._tokens.write(stored)
+        self._start += len(stored) // lengths.itemsize
 
 
 def wins(scores: Any, answer: int) -> int:
@@ -123,16 +160,10 @@ def wins(scores: Any, answer: int) -> int:
 
 
 def count_unknown(options: Sequence[Option], tokenizer: Tokenizer) -> int:
-    unknown = tokenizer.special_id("unk")
-    if unknown in (None, tokenizer.eos_id, tokenizer.special_id("bos")):
+    if (unknown := tokenizer.unknown_id) is None:
         return 0
-    return sum(int((option.tokens == unknown).sum()) for option in options)
+    return sum(int(np.count_nonzero(option.tokens == unknown)) for option in options)
 
 
-def unknown_tokens(options: Sequence[Option], tokenizer: Tokenizer) -> list[str]:
-    """A note, if there are any."""
-    return ["the tokenizer does not know some text"] if count_unknown(options, tokenizer) else []
-
-
-def _hash(numbers: NDArray[np.int32]) -> bytes:
-    return hashlib.blake2b(numbers.tobytes(), digest_size=8).digest()
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).digest()

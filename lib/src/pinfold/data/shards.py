@@ -101,7 +101,9 @@ class Recipe:
     shelf: Shelf
     label: str
     least_bytes: int = 0
-    """Of a shard's parts, where a smaller one would cost more than it saves."""
+    """A shard has at least this much of the source, since a smaller one would cost more."""
+    part_bytes: int | None = None
+    """A large file is split into parts of about this size, if not of the usual one."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """Multiple-choice tasks: each choice follows the question as plain text."""
 
 import importlib.metadata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
+from pinfold.data.cached import build_once
 from pinfold.data.choices import Asked, read_questions
 from pinfold.data.continuations import ENCODED_APART, continuation_ids, last_tokens
 from pinfold.data.files import require_unchanged
-from pinfold.data.questions import Option, Question, Questions, store_questions, unknown_tokens
+from pinfold.data.questions import Option, Question, Questions, QuestionWriter, count_unknown
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
+from pinfold.store.documents import Document
 
 LOSES_ITS_START = "the question loses its start"
 
@@ -19,13 +22,17 @@ LOSES_ITS_START = "the question loses its start"
 def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
     source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
 
-    def make() -> Iterator[Question | str]:
-        for asked in read_questions(source, split):
-            yield encode_question(asked, tokenizer, run.train.seq_len)
+    def build(folder: Path) -> Document:
+        with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as tokens:
+            writer = QuestionWriter(index, tokens)
+            for asked in read_questions(source, split):
+                writer.add(encode_question(asked, tokenizer, run.train.seq_len))
         require_unchanged(source, digests[split])
+        return writer.tally.to_dict()
 
     settings = [run.train.seq_len, source.layout, importlib.metadata.version("tokenizers")]
-    task = store_questions(["task", digests[split], tokenizer.sha256, settings], make)
+    inputs = ["task", digests[split], tokenizer.sha256, settings]
+    task = Questions.at(*build_once("questions", inputs, build))
     if not task.rows:
         raise InputError(f"data.{split} ({source.path}) is empty: it holds no question.")
     return task
@@ -50,9 +57,9 @@ def encode_question(
         Option(np.array(kept + ids, np.int32), np.arange(len(kept) + len(ids)) >= len(kept))
         for ids, _ in endings
     ]
-    notes = [*losses, *unknown_tokens(options, tokenizer)]
+    notes = list(losses)
     if len(kept) < len(context):
         notes.append(f"{LOSES_ITS_START}, to fit in {setting}")
     if any(is_apart for _, is_apart in endings):
         notes.append(ENCODED_APART)
-    return Question(options, answer, notes)
+    return Question(options, answer, notes, count_unknown(options, tokenizer))

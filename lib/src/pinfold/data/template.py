@@ -56,6 +56,8 @@ class Template:
 
     def _spelled(self, turn: Message) -> Message:
         """Templates do not agree on what a turn's reasoning is called."""
+        if len(turn) == 2:
+            return turn
         ours = [name for name in REASONING_FIELDS if name in turn]
         if len(ours) != 1 or not self._reasoning_names or ours[0] in self._reasoning_names:
             return turn

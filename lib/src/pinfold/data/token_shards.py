@@ -1,7 +1,6 @@
 """Tokenizing parts of a source into a shard."""
 
 import array
-import base64
 import hashlib
 import importlib.metadata
 from collections.abc import Iterator, Sequence
@@ -36,10 +35,9 @@ def token_shelf(source: Source, tokenizer: Tokenizer, home: Location | None) -> 
 
 
 def token_recipe(source: Source, tokenizer: Tokenizer, home: Location | None) -> Recipe:
-    files = {name: base64.b64encode(content).decode() for name, content in tokenizer.files.items()}
     return Recipe(
         f"{__name__}:{TokenMaker.__name__}",
-        {"source": source.to_dict(), "path": tokenizer.path, "files": files},
+        {"source": source.to_dict(), "files": tokenizer.to_dict()},
         token_shelf(source, tokenizer, home),
         f"Tokenizing {source.path}",
         LEAST_BYTES,
@@ -47,10 +45,10 @@ def token_recipe(source: Source, tokenizer: Tokenizer, home: Location | None) ->
 
 
 class TokenMaker:
-    def __init__(self, source: Document, path: str, files: dict[str, str]) -> None:
+    def __init__(self, source: Document, files: Document) -> None:
         self._source = Source.from_dict(source)
-        tokenizer = Tokenizer(path, {name: base64.b64decode(text) for name, text in files.items()})
-        self._path, self._encoder = path, Encoder(tokenizer)
+        tokenizer = Tokenizer.from_dict(files)
+        self._path, self._encoder = tokenizer.path, Encoder(tokenizer)
         unknown = tokenizer.special_id("unk")
         self._unknown = None if unknown == tokenizer.eos_id else unknown
         self._unknown_bytes = self._encoder.as_bytes([unknown or 0])

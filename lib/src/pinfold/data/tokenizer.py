@@ -4,6 +4,7 @@ It is `tokenizer.json`, with the tokens that the files beside it add. transforme
 too. So does 5, but for classes whose rules it builds anew, such as `GPT2Tokenizer`.
 """
 
+import base64
 import functools
 import hashlib
 import json
@@ -89,6 +90,16 @@ class Tokenizer:
         grown = {"tokenizer.json": tokenizer.backend.to_str().encode()}
         return cls(tokenizer.path, tokenizer.files | grown)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return the tokenizer as JSON, for a process that cannot read its folder."""
+        files = {name: base64.b64encode(content).decode() for name, content in self.files.items()}
+        return {"path": self.path, "files": files}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Tokenizer":
+        files = {name: base64.b64decode(text) for name, text in values["files"].items()}
+        return cls(values["path"], files)
+
     @functools.cached_property
     def sha256(self) -> str:
         return digest({name: hashlib.sha256(c).hexdigest() for name, c in self.files.items()})
@@ -141,6 +152,12 @@ class Tokenizer:
     @functools.cached_property
     def eos_id(self) -> int:
         return int(self.backend.token_to_id(self.special_tokens["eos"]))
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        """The token for unknown text, unless it is also the BOS or the EOS, as GPT-2's is."""
+        unknown = self.special_id("unk")
+        return None if unknown in (self.eos_id, self.special_id("bos")) else unknown
 
     @property
     def pad_id(self) -> int:

@@ -25,7 +25,10 @@ from pinfold.spec.durations import time_left
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
-_IN_PROCESS_BYTES = 2**21
+IN_PROCESS_BYTES = 2**21
+"""Up to this much is tokenized sooner than a pool would start."""
+WHOLE_ROWS = "rows"
+"""This stands for the text unit of chats and pairs, whose rows are read whole."""
 _REPORT_SECONDS = 5.0
 _INDEX_CHUNK = 2**16
 _log = logging.getLogger(__name__)
@@ -40,7 +43,9 @@ class TokenCache:
     workers: int | None = None
     watch: Watcher | None = None
     parts: Mapping[tuple[str, str], Sequence[Part]] = field(default_factory=dict)
-    """By a source's digest and text unit, where a launcher has listed and hashed its files."""
+    """Maps a source's digest and text unit to its parts, where a launcher has listed them."""
+    is_filled_by_a_job: bool = False
+    """A job on the cluster makes the tokens, so planning must not."""
 
 
 class Span(NamedTuple):
@@ -135,7 +140,7 @@ def tokenize(
             cache.workers or usable_cores(),
         )
         watch = cache.watch or reporter()
-        held = complete(recipe, parts, workers, watch, source.max_tokens, _IN_PROCESS_BYTES)
+        held = complete(recipe, parts, workers, watch, source.max_tokens, IN_PROCESS_BYTES)
         return _join(folder, shelf, parts, held, source.max_tokens) | {
             "dtype": token_type(tokenizer)
         }

@@ -7,11 +7,12 @@ that does not come out is text that the template has lost.
 
 import bisect
 import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinfold.data.fields import importance
 from pinfold.data.template import Template
@@ -19,6 +20,7 @@ from pinfold.data.turns import REASONING_FIELDS, Message
 from pinfold.spec.errors import InputError
 
 MAX_TEXTS = 20_000
+_MOST_PLAIN_TURNS = 200
 _FIRST_MARK = 0x20000
 """Rare ideographs: printable, and without case, so that no filter changes their length."""
 _MARKS = re.compile("[\U00020000-\U0002a6df]")
@@ -54,11 +56,12 @@ class _Mark:
 
 class Trace:
     def __init__(
-        self, template: Template, turns: Sequence[Message], variables: Mapping[str, Any]
+        self, template: Template, text: str, turns: Sequence[Message], variables: Mapping[str, Any]
     ) -> None:
+        """`text` is what the template makes of these turns."""
         self._tags = _tags_in(template.text)
         self._marks: list[_Mark] = []
-        self.text = template.render(turns, variables)
+        self.text = text
         marked = [self._turn(number, turn) for number, turn in enumerate(turns)]
         shadow = template.render(marked, {k: self._variable(k, v) for k, v in variables.items()})
         if len(shadow) != len(self.text):
@@ -150,6 +153,52 @@ class Trace:
         if places:
             self._marks[-1].tail = text[at:]
         return "".join([*parts, text[at:]])
+
+
+class PlainTrace(NamedTuple):
+    """The places of a chat whose texts all came through the template unchanged."""
+
+    edges: list[int]
+    """These are 0, the start and the end of each turn's text, and the length of the chat."""
+    lost: tuple[Origin, ...] = ()
+
+    def span(self, turn: int) -> Span:
+        return Span(*self.edges[2 * turn : 2 * turn + 4])
+
+
+class PlainChats:
+    """Spares most chats their second rendering, by what the template writes between such turns."""
+
+    def __init__(self, template: Template) -> None:
+        self._template, self._tags = template, _tags_in(template.text)
+        self._gaps = functools.lru_cache(256)(self._gaps_between)
+
+    def trace(
+        self, text: str, turns: Sequence[Message], variables: Mapping[str, Any]
+    ) -> PlainTrace | None:
+        """Return None unless the rendered text is just the turns' texts with the usual gaps."""
+        if variables or len(turns) > _MOST_PLAIN_TURNS:
+            return None
+        if not (gaps := self._gaps(tuple(turn["role"] for turn in turns))):
+            return None
+        pieces = [gaps[0]]
+        for turn, gap in zip(turns, gaps[1:], strict=True):
+            content = turn["content"]
+            if len(turn) > 2 or not content or content.isspace() or self._tags.search(content):
+                return None
+            pieces += content, gap
+        if "".join(pieces) != text:
+            return None
+        return PlainTrace([0, *itertools.accumulate(map(len, pieces))])
+
+    def _gaps_between(self, roles: tuple[str, ...]) -> list[str] | None:
+        marks = [chr(_FIRST_MARK + number) for number in range(len(roles))]
+        turns = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
+        try:
+            text = self._template.render(turns)
+        except InputError:
+            return None
+        return _MARKS.split(text) if _MARKS.findall(text) == marks else None
 
 
 def _ends(text: str) -> list[int]:

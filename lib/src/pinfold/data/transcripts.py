@@ -1,6 +1,5 @@
 """An SFT run's chats: which are kept, which of them validate, and how they fill rows."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.data.conversations import ConversationEncoder
-from pinfold.data.held_out import Encode, hold_out, read_split, require_apart
+from pinfold.data.held_out import hold_out, read_split, require_apart
 from pinfold.data.packing import best_fit, in_order
 from pinfold.data.questions import Option, Questions
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import TokenCache
 from pinfold.spec.data import is_trained_on
 from pinfold.spec.run import Run
 from pinfold.spec.sft import Sft
@@ -61,14 +59,9 @@ class Transcripts:
 
 
 def prepare_chats(
-    run: Run, sft: Sft, splits: list[str], digests: Mapping[str, str]
+    run: Run, sft: Sft, splits: list[str], digests: Mapping[str, str], cache: TokenCache
 ) -> dict[str, Transcripts]:
-    def encoder(tokenizer: Tokenizer) -> Encode:
-        encode = ConversationEncoder(tokenizer, run.data.chat_template).encode
-        return functools.partial(encode, only_last=sft.replies == "last")
-
-    settings = ["sft.long_transcripts", "sft.replies"]
-    found = {split: read_split(run, split, digests, "chat", encoder, settings) for split in splits}
+    found = {split: read_split(run, split, digests, "chat", cache) for split in splits}
     if sft.holdout:
         found["train"], found["validation"] = hold_out(run, found["train"], sft.holdout, "chat")
     for trained, held_out in itertools.product(

@@ -18,6 +18,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= {"prompter": "user"}
 _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _KNOWN_ROLES = ("system", "user", "assistant", "tool")
+_PLAIN_ROLES = {role: role for role in _KNOWN_ROLES} | {"human": "user", "gpt": "assistant"}
 _CONTENT_KEYS = ("content", "value", "parts", "text")
 _PART_KEYS = ("text", "value", "thinking", "content")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -58,8 +59,8 @@ def template_variables(record: Record) -> dict[str, Any]:
 
 
 def refuse_weights(record: Record, fields: dict[str, Any]) -> None:
-    for name, neutral in _WEIGHTS.items():
-        value = fields.get(name, neutral)
+    for name in filter(_WEIGHTS.__contains__, fields):
+        value, neutral = fields[name], _WEIGHTS[name]
         if value != neutral and (isinstance(value, bool) or name.endswith(("weight", "mask"))):
             raise record.lost(name, "Every reply after the prompt counts alike. Remove the row")
 
@@ -79,6 +80,14 @@ def is_blank(reply: Message) -> bool:
 
 
 def _turn(record: Record, value: object) -> Message:
+    # Nearly every turn has just these two fields, and needs none of the checks below.
+    if isinstance(value, dict) and len(value) == 2 and not record.ignored:
+        speaker, content = (
+            value.get("role") or value.get("from"),
+            value.get("content", value.get("value")),
+        )
+        if isinstance(content, str) and isinstance(speaker, str) and speaker in _PLAIN_ROLES:
+            return text_turn(record, _PLAIN_ROLES[speaker], content, "a turn's content")
     turn = record.inner(value)
     refuse_media(turn)
     keys = turn.named(ROLE_KEYS), turn.named(_CONTENT_KEYS)

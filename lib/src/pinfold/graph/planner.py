@@ -75,9 +75,11 @@ class Planner:
         if tokenizing and objective_of(run).counts_packed_rows:
             if not (rows := self._looks and packed_rows(tokenizing)):
                 raise UntokenizedError(tokenizing)
-            run = run.override({"train.steps": run.train.steps_for(rows)})
+            run = run.override({"train.steps": objective_of(run).steps_for(rows)})
         # In this machine's cache: planning writes nothing into a store.
-        cache = dataclasses.replace(token_cache(self._site), home=None)
+        cache = dataclasses.replace(
+            token_cache(self._site), home=None, is_filled_by_a_job=bool(tokenizing)
+        )
         steps, tokens = objective_of(run, cache).length(inputs)
         run = _spelled_out(run, steps)
         if run.schedule.function and not trials.lacks_inputs(run, "schedule"):

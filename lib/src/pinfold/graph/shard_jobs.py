@@ -6,8 +6,7 @@ from typing import Any
 from pinfold.data.files import relative_names
 from pinfold.data.parts import checked_parts
 from pinfold.data.shards import Shelf, still_to_do
-from pinfold.data.token_shards import LEAST_BYTES, token_shelf
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import TokenCache
 from pinfold.graph.plans import ArtifactPlan, TokensPlan
 from pinfold.graph.site import Site
 from pinfold.machine import usable_cores
@@ -66,10 +65,11 @@ def _list_shards(site: Site, plan: ArtifactPlan, workers: int) -> Document:
                 "names": names,
             }
         }
-    for split in objective_of(plan.run).text_splits:
-        source, tokenizer = plan.run.data.sources[split], Tokenizer.of(plan.run.data)
-        parts = checked_parts(source, plan.inputs[split])
-        held = token_shelf(source, tokenizer, home).find(parts)
-        todo = still_to_do(parts, held, workers, LEAST_BYTES, source.max_tokens)
+    objective = objective_of(plan.run, TokenCache(home))
+    for split in objective.sharded_splits:
+        source, recipe = plan.run.data.sources[split], objective.recipe_for(split)
+        parts = checked_parts(source, plan.inputs[split], part_bytes=recipe.part_bytes)
+        most = source.max_tokens if split in objective.text_splits else None
+        todo = still_to_do(parts, recipe.shelf.find(parts), workers, recipe.least_bytes, most)
         listed[split] = {"parts": [part.to_list() for part in parts], "todo": todo.to_dict()}
     return listed

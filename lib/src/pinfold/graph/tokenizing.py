@@ -40,11 +40,11 @@ def plan_tokenizing(
     site: Site, run: Run, inputs: Mapping[str, str], provisional: bool
 ) -> TokensPlan | None:
     """None if the launcher does it: on this machine, or where all of the data is small."""
-    sources, texts = run.data.sources, objective_of(run).text_splits
+    sources, sharded = run.data.sources, objective_of(run).sharded_splits
     paths = {split: source.path for split, source in sources.items()}
     if not site.cluster.has_queue or any(map(why_missing, [*paths.values(), run.data.tokenizer])):
         return None
-    far = [split for split, source in sources.items() if _is_far(site, source, split in texts)]
+    far = [split for split, source in sources.items() if _is_far(site, source, split in sharded)]
     if not far:
         return None
     imports, settings = site.imports.of_tokenizing(run), _settings(run)
@@ -61,7 +61,7 @@ def is_ready(site: Site, plan: TokensPlan) -> bool:
     if plan.provisional or not is_built(plan.folder, plan.folder.status().record):
         return False
     objective = objective_of(plan.run, token_cache(site))
-    return objective.tokenized_splits(plan.inputs) == objective.text_splits
+    return objective.tokenized_splits(plan.inputs) == objective.sharded_splits
 
 
 def packed_rows(plan: TokensPlan) -> int | None:
@@ -70,8 +70,8 @@ def packed_rows(plan: TokensPlan) -> int | None:
     return int(rows) if rows else None
 
 
-def _is_far(site: Site, source: Source, is_text: bool) -> bool:
-    if source.raw or source.is_large or not is_text:
+def _is_far(site: Site, source: Source, is_sharded: bool) -> bool:
+    if source.raw or source.is_large or not is_sharded:
         return source.is_large and not source.raw
     if source.path not in site.sizes and not has_revision(source.path):
         site.sizes[source.path] = size_of(source)

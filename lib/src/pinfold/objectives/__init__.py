@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pinfold.data.prepare import Prepared
+from pinfold.data.shards import Recipe
+from pinfold.data.token_shards import token_recipe
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.tokens import TokenCache, is_tokenized
 from pinfold.spec.components import OBJECTIVES, TASK_TRAINER
@@ -39,31 +41,53 @@ class Objective(abc.ABC):
 
     @property
     def text_splits(self) -> list[str]:
-        """Those that are tokenized into shards, and packed."""
+        """The splits that hold plain text."""
         own = () if self.reads_plain_text else self.own_splits
         plain = (split for split, source in self.run.data.sources.items() if not source.raw)
         return [split for split in plain if split not in own and not split.startswith("tasks.")]
 
     @property
     def own_splits(self) -> list[str]:
-        """Those that have its kind of rows."""
+        """The splits that have this objective's kind of rows."""
         return [s for s in self.run.data.sources if s == "validation" or is_trained_on(s)]
 
+    @property
+    def sharded_splits(self) -> list[str]:
+        """The splits that are tokenized in shards, which is all but tasks and raw data."""
+        return [*self.text_splits, *(() if self.reads_plain_text else self.own_splits)]
+
+    def recipe_for(self, split: str) -> Recipe:
+        """Return how the shards of one of `sharded_splits` are made."""
+        run, home = self.run, self.cache.home
+        if split in self.text_splits:
+            return token_recipe(run.data.sources[split], Tokenizer.of(run.data), home)
+        from pinfold.data.question_shards import question_recipe  # It imports NumPy.
+
+        return question_recipe(run, split, home)
+
     def tokenized_splits(self, digests: Mapping[str, str]) -> list[str]:
-        """Those of them whose tokens are in the cache."""
-        sources, splits = self.run.data.sources, self.text_splits
-        if not splits:
-            return []
-        tokenizer = Tokenizer.of(self.run.data)
-        return [
-            s for s in splits if is_tokenized(sources[s], digests[s], tokenizer, self.cache.home)
-        ]
+        """Return those of `sharded_splits` whose tokens are in the cache."""
+        return [split for split in self.sharded_splits if self._is_tokenized(split, digests[split])]
+
+    def _is_tokenized(self, split: str, source_digest: str) -> bool:
+        run, home = self.run, self.cache.home
+        if split in self.text_splits:
+            source = run.data.sources[split]
+            return is_tokenized(source, source_digest, Tokenizer.of(run.data), home)
+        from pinfold.data.question_shards import are_tokenized  # It imports NumPy.
+
+        return are_tokenized(run, split, source_digest, home)
 
     @property
     def counts_packed_rows(self) -> bool:
-        """Whether its length needs the training text tokenized and packed."""
+        """Whether its length needs the training data tokenized and packed."""
         run = self.run
-        return bool(run.train.epochs and "train" in self.text_splits and not run.data.train.tokens)
+        is_declared = run.data.train.tokens and self.reads_plain_text
+        return bool(run.train.epochs and "train" in self.sharded_splits and not is_declared)
+
+    def steps_for(self, rows: int) -> int:
+        """Return the run's length, once a job has counted its training rows."""
+        return self.run.train.steps_for(rows)
 
     @abc.abstractmethod
     def prepare(self, digests: Mapping[str, str]) -> Prepared:

@@ -33,13 +33,20 @@ class Preferences(Objective):
         from pinfold.data.preferences import prepare_pairs  # With NumPy, which `plan` spares.
 
         check_vocabulary(self.run, self.reads_plain_text)
-        pairs = prepare_pairs(self.run, self.settings, digests)
+        pairs = prepare_pairs(self.run, self.settings, digests, self.cache)
         return prepare(self.run, digests, self.cache, pairs)
 
     @property
     def has_known_length(self) -> bool:
         source = self.run.data.train
         return not is_reference(source.path) or bool(source.pairs)
+
+    @property
+    def counts_packed_rows(self) -> bool:
+        return bool(self.run.train.epochs and not self.run.data.train.pairs)
+
+    def steps_for(self, rows: int) -> int:
+        return self.run.train.steps_for_pairs(rows)
 
     def defaults(self) -> dict[str, object]:
         train, changes = self.run.train, self._adapter_at("dpo.lora")
@@ -76,10 +83,10 @@ class Preferences(Objective):
 
         run, source = self.run, self.run.data.train
         most = self.options_in_a_row * run.train.seq_len
-        if source.is_large:
+        if source.is_large or self.cache.is_filled_by_a_job:
             return trained_on(source.pairs or 0, self.settings.holdout), most
         self._require("data.train.path")
         if why_missing(run.data.tokenizer):
             return trained_on(sum(1 for _ in read_records(source)), self.settings.holdout), most
-        pairs = training_pairs(run, self.settings, digests)
+        pairs = training_pairs(run, self.settings, digests, self.cache)
         return pairs.rows, float(pairs.column("tokens").mean())

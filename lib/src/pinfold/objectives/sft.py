@@ -38,4 +38,4 @@ class FineTuning(LanguageModelling):
     def _chats(self, splits: list[str], digests: Mapping[str, str]) -> dict[str, "Transcripts"]:
         from pinfold.data.transcripts import prepare_chats  # With NumPy, which `plan` spares.
 
-        return prepare_chats(self.run, self.settings, splits, digests)
+        return prepare_chats(self.run, self.settings, splits, digests, self.cache)

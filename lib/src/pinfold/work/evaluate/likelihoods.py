@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from pinfold.data.chat_rows import TOO_LONG
 from pinfold.data.choices import Asked
 from pinfold.data.decoding import CONTEXT_TOKENS
 from pinfold.data.pairs import PairEncoder
-from pinfold.data.questions import Option, Question, count_unknown, unknown_tokens, wins
+from pinfold.data.questions import Option, Question, count_unknown, wins
 from pinfold.data.records import Record
 from pinfold.data.tasks import LOSES_ITS_START, encode_question
 from pinfold.engines.runtime import Loaded
@@ -40,15 +41,17 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
                 sheet.notes["left out: no token to predict"] += 1
                 continue
             notes = ["cut into pieces, to fit in seq_len"] * (len(pieces) > 1)
-            notes += unknown_tokens(options, model.tokenizer)
-            yield (number, max(1, size)), Question(options, 0, notes)
+            yield (
+                (number, max(1, size)),
+                Question(options, 0, notes, count_unknown(options, model.tokenizer)),
+            )
 
     sheet.declare({"loss": "tokens", "bits_per_byte": "bytes"}, per_token=["loss"])
     for (number, size), question, sums, counts in _scored(loaded, encoded(), sheet):
         nats, tokens = -sums.sum(), counts.sum()
         scores = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
         sheet.add(number, scores, tokens=int(tokens), bytes=size)
-        unknown, total = unknown + count_unknown(question.options, model.tokenizer), total + tokens
+        unknown, total = unknown + question.unknown_tokens, total + tokens
     # One token that stands for any text is easy to predict, and would win on bits per byte.
     if unknown > max_unknown * total:
         raise InputError(
@@ -61,15 +64,15 @@ def score_pairs(loaded: Loaded, records: Iterable[Record], _: object, sheet: She
     """With no reference. Two models' margins differ by what DPO calls the reward margin."""
     model = loaded.model
     model.require_template()
-    encoder = PairEncoder(model.tokenizer, model.template)
+    encoder = PairEncoder(model.tokenizer, model.template, model.seq_len)
 
     def encoded() -> Iterator[tuple[Any, Question]]:
         for number, record in enumerate(records, 1):
             pair = encoder.encode(record)
-            if isinstance(pair, str):
-                sheet.notes[f"left out: {pair.replace('_', ' ')}"] += 1
-            elif max(len(option.tokens) for option in pair.options) > model.seq_len:
+            if pair == TOO_LONG:
                 sheet.notes["left out: longer than seq_len"] += 1
+            elif isinstance(pair, str):
+                sheet.notes[f"left out: {pair.replace('_', ' ')}"] += 1
             else:
                 yield number, pair
 
@@ -113,7 +116,7 @@ def _scored[T](
         sheet.saw(options)
         found = (one.log_prob for one in loaded.score(options))
         for label, question in chunk:
-            sheet.notes.update(set(question.losses))
+            sheet.notes.update(question.notes)
             sums = np.array(list(itertools.islice(found, len(question.options))))
             yield label, question, sums, np.array([one.scored.sum() for one in question.options])
 

@@ -6,9 +6,7 @@ from typing import cast
 
 from pinfold.data import cached
 from pinfold.data.shards import Recipe
-from pinfold.data.token_shards import token_recipe
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.tokens import TokenCache
+from pinfold.data.tokens import WHOLE_ROWS, TokenCache
 from pinfold.objectives import objective_of
 from pinfold.spec.job import ShardJob
 from pinfold.spec.run import Run
@@ -34,13 +32,13 @@ class Tokenizing(Sharded):
         return on_stored_copies(run, header, self._folder.store, self._scratch, rest)
 
     def _recipe(self, name: str) -> Recipe:
-        tokenizer = Tokenizer.of(self._run.data)
-        return token_recipe(self._run.data.sources[name], tokenizer, self._home)
+        return objective_of(self._run, TokenCache(self._home)).recipe_for(name)
 
     def _finish(self, attempt: Attempt) -> Document:
-        digests = self._job.inputs
+        digests, texts = self._job.inputs, objective_of(self._run).text_splits
         units: dict[str, str] = {
-            name: self._run.data.sources[name].text_unit for name in self._listed
+            name: self._run.data.sources[name].text_unit if name in texts else WHOLE_ROWS
+            for name in self._listed
         }
         parts = {(digests[name], unit): self._parts(name) for name, unit in units.items()}
         cache = TokenCache(self._home, self._job.workers, self._check_stop, parts)
