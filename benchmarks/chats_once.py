@@ -28,6 +28,7 @@ def ours(chats: str, tokenizer: str, seq_len: int, in_one_process: bool = False)
     if in_one_process:  # A pool is killed when it is done, so nothing would learn its memory.
         vars(question_shards)["IN_PROCESS_BYTES"] = 2**30
     run = pf.Run(
+        name="chats",
         model=pf.Transformer(layers=1, width=8, mlp_width=8, heads=1, vocab_size=49_152),
         sft=pf.Sft(),
         optimizer=pf.AdamW(lr=1e-3),
@@ -79,8 +80,8 @@ def _peak_mib() -> float:
 
 
 def main() -> None:
-    side = {"ours": ours, "trl": trl}[sys.argv[1]]
-    seconds, chats = side(**json.loads(Path("order.json").read_text()))  # type: ignore[operator]
+    side = globals()[sys.argv[1]]
+    seconds, chats = side(**json.loads(Path("order.json").read_text()))
     peak_mib = _peak_mib()
     hasher = hashlib.sha256()
     for ids, is_scored in chats:
