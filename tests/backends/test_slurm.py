@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support import chat
 from support.launching import (
     assert_same_but_for_rounding,
     call,
@@ -19,7 +20,7 @@ from support.launching import (
     wait_for,
 )
 from support.maps import survive_a_killed_task, with_no_launcher_tokenizing
-from support.pipeline import MIXED, pipeline, see_mixed_graph_through, states
+from support.pipeline import MIXED, nodes, pipeline, see_mixed_graph_through, states
 from support.repos import pinfold
 from support.servers import need, slurm_cluster
 
@@ -270,3 +271,26 @@ def test_the_doctor_examines_one_node_and_trains_on_all(experiment, slurm):
     checks = pinfold(experiment.folder, "doctor", *cluster, *only, env=env).json["checks"]
     assert [one["state"] for one in checks] == ["passed"] * 3 and checks[-1]["nodes"] == 2
     assert not list(experiment.folder.glob("runs/**/record.json"))
+
+
+@pytest.mark.engine
+def test_chats_pairs_and_duplicates_are_arrays_too(tmp_path, slurm, s3):
+    body = """
+        prompts = pf.Source(path="pairs.jsonl", column="prompt")
+        unique = pf.Deduplicate(name="unique", source=prompts, part_bytes=500)
+        by_epochs = tiny.override({"train.epochs": 0.5})
+        pairs = {"sft": None, "dpo": pf.Dpo(), "data.train": "pairs.jsonl", "data.validation": None}
+        return [by_epochs, by_epochs.override({"name": "pairs", **pairs}), unique]
+    """
+    experiment = with_no_launcher_tokenizing(pipeline(tmp_path / "exp", body, "levanter"))
+    run = chat.sft_run(experiment.folder)
+    (experiment.folder / "run.json").write_text(json.dumps(run.to_dict()))
+    cluster = [*experiment.profile(f"{OWN_ENVIRONMENT}cpus = 1"), "--store", s3, "--map-workers", 2]
+    elsewhere = slurm | {"PINFOLD_CACHE": str(tmp_path / "cache")}
+    found, local = nodes(experiment(*cluster, env=elsewhere)), nodes(experiment())
+    assert len(found.keys() - local.keys()) == 2
+    for name in ("unique", *found.keys() - local.keys()):
+        assert "--array=" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+    for name, one in local.items():
+        assert found[name]["id"] == one["id"]
+        assert found[name]["final"] == pytest.approx(one["final"], rel=1e-4, abs=1e-5)

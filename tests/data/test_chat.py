@@ -4,8 +4,11 @@ import itertools
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pinfold import InputError
+from pinfold.data.chat import Chat
 from pinfold.data.pairs import PairEncoder
 from pinfold.data.records import Record
 from pinfold.data.tokenizer import Tokenizer
@@ -237,3 +240,23 @@ def test_special_tokens_appear_once():
     }
     assert shown(closed)[0] == "^user:P$^assistant:A$^user:Q$^assistant:[Yes$]"
     assert encode(ROW | {"chosen": "Yes<|im_end|><|im_start|>user:Hi"}) == "with_special_tokens"
+
+
+_PIECES = st.sampled_from(["Hi", "tide", " ", "\n", ".", "(", "é", "字", "assistant:", "7"])
+_TURNS = st.lists(
+    st.lists(_PIECES, min_size=1, max_size=5).map("".join).filter(str.strip), min_size=2
+)
+
+
+@pytest.mark.parametrize("habit", HABITS)
+@settings(max_examples=25)
+@given(_TURNS)
+def test_a_plain_chat_is_scored_alike_with_and_without_its_second_rendering(habit, texts):
+    turns = chat(*texts[: len(texts) // 2 * 2])
+    quick, traced = Chat(TOKENIZER, HABITS[habit]), Chat(TOKENIZER, HABITS[habit])
+    traced._plain.trace = lambda *_: None
+    ours, expected = (one.encode(turns[:1], turns[1:]) for one in (quick, traced))
+    assert ours.tokens.tolist() == expected.tokens.tolist()
+    assert ours.scored.tolist() == expected.scored.tolist()
+    places = [[(r.text_start, r.end) for r in one.replies.values()] for one in (ours, expected)]
+    assert places[0] == places[1]

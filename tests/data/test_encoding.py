@@ -12,6 +12,7 @@ from tokenizers import pre_tokenizers as rules
 
 from pinfold import PinfoldError
 from pinfold.data import encoding
+from pinfold.data.placed_tokens import PlacingEncoder
 from pinfold.data.tokenizer import Tokenizer
 
 PIECES = [
@@ -22,6 +23,7 @@ PIECES = [
     "<bos>",
     "<tag>",
     "23",
+    "ab",
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.characters(codec="utf-8"), max_size=30).map("".join)
 
@@ -100,3 +102,17 @@ def test_a_tokenizer_that_joins_words_gets_whole_texts_and_the_check_would_notic
     monkeypatch.setattr(encoding, "keeps_words_apart", lambda _: True)
     with pytest.raises(PinfoldError, match="other ids than it gives its words"):
         encoding.Encoder(tokenizer).encode(texts)
+
+
+@pytest.mark.parametrize("rule", [*RULES, "metaspace"])
+@settings(max_examples=40)
+@given(st.lists(TEXTS, min_size=2, max_size=4).map(" ".join))
+def test_each_place_in_a_chat_has_the_token_that_the_librarys_offsets_give(rule, text):
+    tokenizer = trained(rule)
+    ours = PlacingEncoder(tokenizer).encode(text)
+    theirs = tokenizer.backend.encode(text, add_special_tokens=False)
+    assert ours.ids.tolist() == theirs.ids
+    for place in range(len(text) + 1):
+        before = sum(start < place for start, _ in theirs.offsets)
+        ended = sum(end <= place for _, end in theirs.offsets)
+        assert (ours.starting_before(place), ours.holding(place)) == (before, min(before, ended))

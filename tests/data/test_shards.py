@@ -1,5 +1,6 @@
 """Tokens in shards: however they were made and wherever they lie, training sees the same rows."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 
 from pinfold import InputError, PinfoldError
-from pinfold.data import blocks, parts, token_shards, tokens
+from pinfold.data import blocks, chat_rows, parts, question_shards, token_shards, tokens
+from pinfold.data.placed_tokens import PlacingEncoder
 from pinfold.data.rows import Order, count_targets, read_addresses, read_rows, reading_ahead, row_at
 from pinfold.data.tokens import TokenCache
 from pinfold.store.location import Location
+from support import chat
 from support.tiny import prepared, sentences, write_jsonl, write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -28,7 +31,7 @@ def run(run, tmp_path):
 
 @pytest.fixture
 def in_a_pool(monkeypatch):
-    monkeypatch.setattr(tokens, "_IN_PROCESS_BYTES", -1)
+    monkeypatch.setattr(tokens, "IN_PROCESS_BYTES", -1)
     monkeypatch.setattr(token_shards, "LEAST_BYTES", 1500)
 
 
@@ -181,3 +184,57 @@ def test_a_comment_in_the_reader_tokenizes_nothing_again(tmp_path, monkeypatch):
             print(line, file=module)
         digests.append(cached.code_digest.__wrapped__(*token_shards._DECIDING_CODE.split()))
     assert [digest == digests[0] for digest in digests] == [True, True, True, False]
+
+
+def transcripts_of(run, cache=None):
+    found = prepared(run, cache).splits["train"]
+    kept = getattr(found, "chats", found)
+    options = (one for question in kept.read(range(kept.rows)) for one in question.options)
+    read = [(one.tokens.tolist(), one.scored.tolist()) for one in options]
+    return read, kept.describe(), kept.dropped_rows, kept.column("row").tolist()
+
+
+@pytest.mark.parametrize("make", [chat.sft_run, chat.dpo_run])
+def test_chats_and_pairs_do_not_depend_on_files_parts_or_workers(tmp_path, monkeypatch, make):
+    run = make(tmp_path).override({"data.validation": None, "data.max_dropped": 0.5})
+    run = run.override({"train.seq_len": 18 if run.dpo else 28})
+    expected = transcripts_of(run)
+    assert expected[2]["too_long"][-1] > 5
+    (tmp_path / "many").mkdir()
+    lines = Path(run.data.train.path).read_text().splitlines(True)
+    for number, own in enumerate(itertools.batched(lines, 3)):
+        (tmp_path / f"many/{number:02}.jsonl").write_text("".join(own))
+    monkeypatch.setattr(question_shards, "_PART_BYTES", 500)
+    for most, path in ((-1, run.data.train.path), (10**6, str(tmp_path / "many"))):
+        monkeypatch.setattr(question_shards, "IN_PROCESS_BYTES", most)
+        monkeypatch.setenv("PINFOLD_CACHE", str(cache := tmp_path / f"cache-{most}"))
+        run = run.override({"data.train": path})
+        assert transcripts_of(run, TokenCache(workers=2)) == expected
+        assert len(made := parts_made(cache)) > 3
+    (tmp_path / "many/03-new.jsonl").write_text(lines[0])
+    assert transcripts_of(run)[1]["read"] == len(lines) + 1
+    assert parts_made(cache) == sorted([*made, 1])
+
+
+def test_a_bad_chat_in_a_later_part_is_named_by_its_line(tmp_path, monkeypatch):
+    run = chat.sft_run(tmp_path)
+    monkeypatch.setattr(question_shards, "_PART_BYTES", 500)
+    with open(run.data.train.path, "a") as file:
+        file.write('{"messages": [{"role": "nobody", "content": "w1"}]}')
+    with pytest.raises(InputError, match=r"chats\.jsonl:31: a turn's role"):
+        prepared(run)
+
+
+def test_a_long_chat_is_dropped_unread_and_one_past_the_limit_is_refused(tmp_path, monkeypatch):
+    rows = [*chat.chats(9, seed=0), {"prompt": "w1", "completion": "w2 " * 50_000}]
+    run = chat.sft_run(tmp_path).override(
+        {"data.train": chat.write_rows(tmp_path / "a.jsonl", rows)}
+    )
+    lengths, encode = [], PlacingEncoder.encode
+    monkeypatch.setattr(
+        PlacingEncoder, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text)
+    )
+    assert transcripts_of(run)[2] == {"too_long": [10]} and max(lengths) < 1000
+    monkeypatch.setattr(chat_rows, "MAX_ROW_CHARACTERS", 100_000)
+    with pytest.raises(InputError, match=r"a\.jsonl:10: a row may have at most 100,000 characters"):
+        prepared(run.override({"train.seq_len": 64}))

@@ -55,7 +55,7 @@ def test_a_bad_question_is_named(run, tmp_path, changes, message):
         task(run, tmp_path, QUESTION | changes)
 
 
-@pytest.mark.parametrize("more", [{"context": "w7"}, {"Passage": "w7 w8"}, {"label": 0}])
+@pytest.mark.parametrize("more", [{"hint": "w7"}, {"Premise": "w7 w8"}, {"label": 0}])
 def test_a_field_that_changes_the_question_is_refused_until_it_is_ignored(run, tmp_path, more):
     (name,) = map(str.lower, more)
     with pytest.raises(InputError, match=f"'{name}' would not .*data.tasks.one.ignore={name}"):

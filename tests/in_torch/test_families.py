@@ -27,6 +27,7 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 32, "initializ
 SIZES |= {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 1}
 LLAMA = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 4, 8, 16]}
 FAMILIES = {
     "gpt2": {"n_head": 4, "n_positions": 64, **NO_DROPOUT},
     "qwen2": LLAMA | {"tie_word_embeddings": True},
@@ -35,6 +36,7 @@ FAMILIES = {
     "mixtral": LLAMA | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "llama": LLAMA | {"attention_bias": True},
     "qwen3": LLAMA | {"head_dim": 8, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "phi3": LLAMA | {"original_max_position_embeddings": 12, "rope_parameters": LONG_ROPE},
     "bloom": {"n_head": 4},
     "falcon": {"num_attention_heads": 4},
     "mamba": {},
@@ -74,10 +76,10 @@ def documents_of(run, data):
 
 
 def summed_loss(model, tokens, counts):
+    """The last token is no input, so it does not make LongRoPE switch."""
+    tokens, counts, targets = tokens[:-1], counts[:-1], tokens[1:]
     logits = model(tokens[None]).logits[0]
-    return torch.nn.functional.cross_entropy(
-        logits[counts], tokens.roll(-1)[counts], reduction="sum"
-    )
+    return torch.nn.functional.cross_entropy(logits[counts], targets[counts], reduction="sum")
 
 
 def exported(engine, run, folder):

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
+from pinfold.engines.torch.decoder import Decoder
 from pinfold.sampling import Sampler
 from pinfold.spec.sampling import Sampling
 from support import tiny
@@ -48,3 +49,29 @@ def test_a_seed_gives_the_same_text_whatever_the_batch(tmp_path):
     together = texts(prompts)
     assert texts(prompts[::-1]) == together[::-1] and len(set(together)) > 60
     assert [text for one in prompts[:8] for text in texts([one])] == together[:8]
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_longrope_follows_each_texts_own_length(tmp_path, monkeypatch, is_packed):
+    if not is_packed:
+        monkeypatch.setattr(Decoder, "_try_packing", lambda *_: "this test forbids it")
+    tiny.write_tokenizer(tmp_path / "base")
+    path = saved("phi3", tmp_path)
+    loaded, theirs = (
+        Sampler(path, engine="torch")._loaded,
+        AutoModelForCausalLM.from_pretrained(path),
+    )
+    opening = np.random.default_rng(0).integers(3, 32, 30).astype("i4")
+    rows = [opening[:length] for length in (4, 10, 13, 14, 30)]
+    options = [Option(row, np.arange(len(row)) > 0) for row in rows]
+    for row, found in zip(rows, loaded.score(options), strict=True):
+        log_probs = theirs(torch.tensor(row[None, :-1]).long()).logits[0].log_softmax(1)
+        expected = log_probs[range(len(row) - 1), row[1:]].sum().item()
+        assert found.log_prob == pytest.approx(expected, rel=1e-5)
+    loaded.model.stop_ids = frozenset()
+    prompts = [Prompt("", tokens=row.tolist()) for row in rows]
+    for prompt, (one,) in loaded.sample(prompts, Sampling(max_tokens=8)):
+        ids = list(prompt.tokens)
+        for _ in range(8):
+            ids.append(int(theirs(torch.tensor([ids])).logits[0, -1].argmax()))
+        assert one.tokens == ids[-8:]

@@ -65,7 +65,6 @@ def texts_of(node):
     return [json.loads(line)["text"] for file in files for line in file.read_text().splitlines()]
 
 
-@pytest.mark.engine
 def test_planted_copies_and_quoted_questions_are_removed_and_shown(tmp_path, paragraphs):
     body = """
         unique = pf.Deduplicate(name="unique", source="raw")
@@ -103,3 +102,28 @@ def test_planted_copies_and_quoted_questions_are_removed_and_shown(tmp_path, par
     )
     assert (copy["file"], copy["line"], copy["kept"]["text"]) == ("c.jsonl", 1, "Thank you.")
     assert (quote["set"], quote["text"]) == ("quiz", paragraphs[50][:300])
+
+
+def test_a_new_file_is_all_that_is_signed_again_and_a_damaged_one_is_not_reused(
+    tmp_path, paragraphs
+):
+    body = 'return pf.Deduplicate(name="unique", source="raw", part_bytes=20_000)'
+    (raw := (experiment := pipeline(tmp_path / "exp", body)).folder / "raw").mkdir()
+    files = {"b": paragraphs[:10], "c": paragraphs[10:20], "d": [*paragraphs[20:], paragraphs[0]]}
+    for name, texts in files.items():
+        write_jsonl(raw / f"{name}.jsonl", texts)
+    first = nodes(experiment())["unique"]
+    removed = json.loads(Path(first["path"], "_removed.log").read_text())
+    assert (removed["file"], removed["line"]) == ("d.jsonl", len(files["d"]))
+    shards = set(experiment.folder.glob("runs/cache/maps/*/*/table"))
+    damaged = Path(first["path"], "c.jsonl")
+    damaged.write_bytes(damaged.read_bytes().upper())
+    write_jsonl(raw / "a.jsonl", ["New.", paragraphs[5]])
+
+    second = nodes(experiment())["unique"]
+    assert texts_of(second) == ["New.", paragraphs[5], *paragraphs[:5], *paragraphs[6:]]
+    assert len(set(experiment.folder.glob("runs/cache/maps/*/*/table")) - shards) == 1 < len(shards)
+    assert Path(second["path"], "d.jsonl").samefile(Path(first["path"], "d.jsonl"))
+    afresh = nodes(experiment("--store", tmp_path / "other"))["unique"]
+    for file in Path(afresh["path"]).iterdir():
+        assert file.read_bytes() == Path(second["path"], file.name).read_bytes()

@@ -37,7 +37,7 @@ def test_it_stops_at_a_token_or_at_text_across_tokens_and_leaves_that_out():
         for token in (0, 1, 2, 3, 4):
             if not one.is_done:
                 one.extend(np.eye(5, dtype="f4")[token])
-        assert (one.text, one.has_stopped) == ("01", True)
+        assert (one.read().text, one.has_stopped) == ("01", True)
 
 
 def test_rounding_changes_no_choice_that_is_not_called_close():

@@ -21,7 +21,7 @@ _OWN_MARKUP = ("tool_calls", *REASONING_FIELDS)
 
 
 class TooLongError(Exception):
-    """A transcript has more tokens than were allowed."""
+    """A transcript has more tokens than were allowed. The message says how many."""
 
 
 class LostError(InputError):
@@ -93,8 +93,8 @@ class Chat:
         )
         unknown = [Origin(None, name) for name in variables if not self.template.mentions(name)]
         losses = [self._tolerated(one, turns, len(prompt)) for one in (*unknown, *trace.lost)]
-        if most_tokens and self.encoder.is_longer(text, most_tokens):
-            raise TooLongError
+        if most_tokens and self.encoder.is_far_longer(text, most_tokens):
+            raise TooLongError(f"over {2 * most_tokens:,}")
         placed = self.encoder.encode(text)
         tokens, replies, length = placed.ids, {}, 0
         scored = np.zeros(len(tokens), bool)
@@ -122,7 +122,7 @@ class Chat:
             tokens = np.append(tokens, np.int32(self._tokenizer.eos_id))
             scored = np.append(scored, True)
         if most_tokens and len(tokens) > most_tokens:
-            raise TooLongError
+            raise TooLongError(f"{len(tokens):,}")
         return Transcript(tokens, scored, replies, losses)
 
     def _tolerated(self, lost: Origin, turns: Sequence[Message], prompt_turns: int) -> str:

@@ -17,7 +17,15 @@ MAX_ROW_CHARACTERS = MAX_DOCUMENT_CHARACTERS
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None, seq_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        seq_len: int,
+        refusing_setting: str | None = None,
+    ) -> None:
+        """A row that is longer than `seq_len` is dropped, unless a setting says to refuse it."""
+        self._refusing_setting = refusing_setting
         self.tokenizer, self._template, self._seq_len = tokenizer, template, seq_len
         self._chats: dict[str, Chat] = {}
         self._chat_named("default")  # A template that fails is not the first row's fault.
@@ -63,8 +71,13 @@ class ChatEncoder:
             return "with_special_tokens"
         try:
             return [chat.encode(prompt, side, variables, self._seq_len) for side in sides]
-        except TooLongError:
-            return TOO_LONG
+        except TooLongError as error:
+            if not self._refusing_setting:
+                return TOO_LONG
+            raise record.error(
+                f"a transcript has {error} tokens, and train.seq_len is {self._seq_len:,}. Raise "
+                f"that, or set {self._refusing_setting}=drop."
+            ) from None
         except LostError as error:
             how = f"{error}. Set data.chat_template to one that keeps it"
             if error.field == "reasoning" and len(sides) == 1:

@@ -18,7 +18,6 @@ from pinfold.data.layouts import (
 )
 from pinfold.data.questions import Option, Question, count_unknown
 from pinfold.data.records import Record
-from pinfold.data.tokenizer import Tokenizer
 from pinfold.data.turns import (
     REASONING_FIELDS,
     Message,
@@ -46,13 +45,7 @@ class Conversation:
 
 
 class ConversationEncoder(ChatEncoder):
-    def __init__(
-        self, tokenizer: Tokenizer, template: str | None, seq_len: int, replies: str
-    ) -> None:
-        super().__init__(tokenizer, template, seq_len)
-        self._only_last = replies == "last"
-
-    def encode(self, record: Record) -> Question | str:
+    def encode(self, record: Record, only_last: bool) -> Question | str:
         # `Sample` marks a reply that ran into its limit. It would teach the model to stop there.
         if record.fields.get("stopped") is False:
             return "cut_off"
@@ -62,7 +55,7 @@ class ConversationEncoder(ChatEncoder):
         scored = [n for n in replies if is_scored(record, turns[n]) and n >= chat.prompt_turns]
         if not scored:
             return "without_a_reply"
-        scored = scored[-1:] if self._only_last else scored
+        scored = scored[-1:] if only_last else scored
         if any(is_blank(turns[number]) for number in scored):
             return "blank"
         first, end = scored[0], scored[-1] + 1

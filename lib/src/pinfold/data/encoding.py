@@ -17,6 +17,8 @@ from pinfold.spec.errors import PinfoldError
 _BETWEEN_WORDS = re.compile(r" (?<=\S )")
 _WITHIN_A_GAP = re.compile(r" (?<!\S )")
 _UP_TO_A_LETTERS_END = re.compile(r"[^A-Za-z]*+[A-Za-z]++(?=.)", re.DOTALL)
+_BYTE_LEVEL = {"": "", " ": "\u0120"}
+"""A byte-level vocabulary spells a space with this letter."""
 _MOST_WORDS, _LONGEST_WORD = 2**18, 48
 CHECK_EVERY, _CHECKED_CHARACTERS = 500, 5000
 _SLICE_CHARACTERS = 2**18
@@ -116,6 +118,7 @@ class _Words(dict[str, bytes]):
         endings: "_Words | None" = None,
     ) -> None:
         self._code, self._encode, self._lead = code, tokenizer.backend.encode, lead
+        self._tokenize = tokenizer.backend.model.tokenize
         self._may_split, self._endings = may_split, self if endings is None else endings
 
     def __missing__(self, word: str) -> bytes:
@@ -123,6 +126,10 @@ class _Words(dict[str, bytes]):
         # Most new words are a known one with punctuation after it.
         if is_short and (head := _UP_TO_A_LETTERS_END.match(word)) and self._may_split(word):
             ids = self[head[0]] + self._endings[word[head.end() :]]
+        elif word.isalpha() and self._may_split(word):
+            # It is one piece, so the rules that find pieces have nothing to do.
+            found = [token.id for token in self._tokenize(_BYTE_LEVEL[self._lead] + word)]
+            ids = array.array(self._code, found).tobytes()
         else:
             found = self._encode(self._lead + word, add_special_tokens=False).ids
             ids = array.array(self._code, found).tobytes()

@@ -60,10 +60,12 @@ class PlacingEncoder:
                 raise lookup_fault(self._tokenizer)
         return tokens
 
-    def is_longer(self, text: str, most: int) -> bool:
-        """Whether a text surely has more tokens than this. It reads no further than it must."""
+    def is_far_longer(self, text: str, most: int) -> bool:
+        """Whether a text has over twice this many tokens. It reads no further than it must."""
+        if len(text) <= max(8 * most, _SLICE_CHARACTERS):  # It costs little to encode it whole.
+            return False
         count = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS) if len(text) > 8 * most else ():
+        for start in range(0, len(text), _SLICE_CHARACTERS):
             # A cut adds a token or two, so twice the limit leaves no doubt.
             count += len(self._ids_of(text[start : start + _SLICE_CHARACTERS]))
             if count > 2 * most:

@@ -76,12 +76,7 @@ def complete(
             raise PinfoldError(f"{recipe.shelf.folder} does not keep what is written. Check it.")
         before, todo = set(held), Todo([todo.shards[0][:1]]) if one_by_one else todo
         try:
-            if todo.size > in_process_bytes:
-                make_shards(recipe, todo, workers, watch)
-            else:
-                maker = pkgutil.resolve_name(recipe.maker)(**recipe.arguments)
-                for shard in todo.shards:
-                    _make(maker, shard, recipe.shelf, None)
+            make_shards(recipe, todo, workers, watch, in_process_bytes)
         except InputError:
             if one_by_one or not max_tokens:
                 raise
@@ -89,7 +84,14 @@ def complete(
             before, one_by_one = None, True
 
 
-def make_shards(recipe: Recipe, todo: Todo, workers: int, watch: Watcher) -> None:
+def make_shards(
+    recipe: Recipe, todo: Todo, workers: int, watch: Watcher, in_process_bytes: int = -1
+) -> None:
+    if todo.size <= in_process_bytes:
+        maker = pkgutil.resolve_name(recipe.maker)(**recipe.arguments)
+        for shard in todo.shards:
+            _make(maker, shard, recipe.shelf, None)
+        return
     sizes = [sum(part.size for part in shard) for shard in todo.shards]
     processes, done, size, tokens = min(workers, len(sizes)), 0, 0, 0
     order = {
@@ -118,6 +120,9 @@ def _reports(order: Document, threads: int) -> Generator[Document]:
         "PYTHONHASHSEED": "0",
         "TOKENIZERS_PARALLELISM": str(threads > 1).lower(),
         **dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS"), str(threads)),
+        # Else glibc returns each batch's arrays to the kernel, which doubles MinHash's time.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**27),
     }
     listening, telling = os.pipe()
     with (

@@ -1,12 +1,13 @@
 """Tokenizing chats or pairs in shards, and joining the shards into one entry of the cache."""
 
+import functools
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.data.blocks import ArrayFile
 from pinfold.data.cached import build_once, code_digest, entry_for, folder_in, summary_of
-from pinfold.data.chat_rows import TOO_LONG
+from pinfold.data.chat_rows import ChatEncoder
 from pinfold.data.conversations import ConversationEncoder
 from pinfold.data.pairs import PairEncoder
 from pinfold.data.parts import Part, checked_parts
@@ -106,13 +107,15 @@ class QuestionMaker:
         refusing_setting: str | None,
     ) -> None:
         self._source, self._split = Source.from_dict(source), split
-        self._seq_len, self._refusing_setting = seq_len, refusing_setting
-        loaded = Tokenizer.from_dict(tokenizer)
-        self._encoder: ConversationEncoder | PairEncoder
+        arguments = (Tokenizer.from_dict(tokenizer), template, seq_len, refusing_setting)
+        self._encoder: ChatEncoder
+        self._encode: Callable[[Record], Question | str]
         if replies:
-            self._encoder = ConversationEncoder(loaded, template, seq_len, replies)
+            self._encoder = chats = ConversationEncoder(*arguments)
+            self._encode = functools.partial(chats.encode, only_last=replies == "last")
         else:
-            self._encoder = PairEncoder(loaded, template, seq_len)
+            self._encoder = pairs = PairEncoder(*arguments)
+            self._encode = pairs.encode
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         self._encoder.forget_words()
@@ -131,12 +134,3 @@ class QuestionMaker:
                     }
                 )
         return facts
-
-    def _encode(self, record: Record) -> Question | str:
-        found = self._encoder.encode(record)
-        if found == TOO_LONG and self._refusing_setting:
-            raise record.error(
-                f"a transcript has more tokens than train.seq_len, which is {self._seq_len:,}. "
-                f"Raise that, or set {self._refusing_setting}=drop."
-            )
-        return found

@@ -25,7 +25,7 @@ from pinfold.spec.durations import time_left
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
-IN_PROCESS_BYTES = 2**21
+IN_PROCESS_BYTES = 6 * 2**20
 """Up to this much is tokenized sooner than a pool would start."""
 WHOLE_ROWS = "rows"
 """This stands for the text unit of chats and pairs, whose rows are read whole."""

@@ -9,6 +9,7 @@ import logging
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 from pinfold.data.files import DataFile
 from pinfold.data.parts import Part
@@ -37,7 +38,10 @@ class _InterruptedError(Exception):
 
 
 class Sharded(abc.ABC):
-    """It goes through its sources by name."""
+    """The work of a job that makes the shards of its sources, which it knows by name."""
+
+    in_process_bytes: ClassVar[int] = -1
+    """Up to this much is made in the worker itself, sooner than a pool would start."""
 
     def __init__(self, job: ShardJob, scratch: Path) -> None:
         self._job, self._scratch = job, scratch
@@ -114,7 +118,7 @@ class Sharded(abc.ABC):
             _log.info("%s: %d shards to make", recipe.label, len(todo.shards))
             watch = functools.partial(self._watch_within, Advance("", count, done, before), weight)
             try:
-                make_shards(recipe, todo, self._job.workers, watch)
+                make_shards(recipe, todo, self._job.workers, watch, self.in_process_bytes)
             except ShardError:
                 if not todo.tokens:  # Else the last step finds out whether that part is needed.
                     raise

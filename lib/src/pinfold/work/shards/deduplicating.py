@@ -78,6 +78,8 @@ class _Signed:
 
 
 class Deduplicating(Applying):
+    in_process_bytes = 2**23
+
     @property
     def _maker(self) -> type:
         return Signer
