@@ -15,7 +15,7 @@ import pinfold as pf
 from pinfold.analysis.scaling import rows
 from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.backends.profiles import load_cluster
-from pinfold.data import tasks
+from pinfold.data.choices import _question_in
 from pinfold.data.layouts import read_pair
 from pinfold.data.records import Record, read_records
 from pinfold.data.streams import is_unicode
@@ -142,7 +142,7 @@ def test_task_rows():
         choices, right = [f"choice {n}" for n in range(count)], right % count
         answer = [right, str(right), "abcde"[right], choices[right]][spelling]
         row = {"question": question, "choices": choices, "answer": answer}
-        found = tasks._read(Record.of(row | noise, "row"))
+        found = _question_in(Record.of(row | noise, "row"), None, lambda: None)[:3]
         assert 0 <= found[2] < len(found[1])
         if not noise.keys() & row.keys():
             assert found == (question.rstrip(), choices, right)
