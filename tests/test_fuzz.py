@@ -142,7 +142,7 @@ def test_task_rows():
         choices, right = [f"choice {n}" for n in range(count)], right % count
         answer = [right, str(right), "abcde"[right], choices[right]][spelling]
         row = {"question": question, "choices": choices, "answer": answer}
-        found = _question_in(Record.of(row | noise, "row"), None, lambda: None)[:3]
+        found = _question_in(Record.of(row | noise, "row"), None, set)[:3]
         assert 0 <= found[2] < len(found[1])
         if not noise.keys() & row.keys():
             assert found == (question.rstrip(), choices, right)

@@ -293,4 +293,7 @@ def test_chats_pairs_and_duplicates_are_arrays_too(tmp_path, slurm, s3):
         assert "--array=" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
     for name, one in local.items():
         assert found[name]["id"] == one["id"]
-        assert found[name]["final"] == pytest.approx(one["final"], rel=1e-4, abs=1e-5)
+        results = {key: value for key, value in one["final"].items() if "throughput" not in key}
+        assert {key: found[name]["final"][key] for key in results} == pytest.approx(
+            results, abs=1e-4
+        )

@@ -27,6 +27,9 @@ SAME = {
     ],
     "1234567.5": ["12,34,567.5", "1.234.567,5", "1'234'567.50"],
     "25": ["025", "25%", "25."],
+    "7": ["\\(7\\)", "$7$", "\\text{7}"],
+    "B": ["(B)", "B."],
+    "U.S.": ["U.S"],
     "é": ["e\u0301"],
 }
 OTHER = {
@@ -36,6 +39,8 @@ OTHER = {
     "1": ["1/0", "", ".", "True", "1e99999999999", "1" * 5000],
     "9007199254740993": ["9007199254740992"],
     "yes": ["Yes"],
+    "50%": ["0.5%", "5000%"],
+    "1/23": ["\\frac{1}{2}3"],
 }
 
 
@@ -64,10 +69,16 @@ def test_a_number_matches_itself_and_not_its_neighbour(number, form):
             "#### Step 1\nAdd.\nSo $\\boxed{1}$, no, $\\boxed{\\frac{1}{\\{2\\}}}$.",
             "\\frac{1}{\\{2\\}}",
         ),
+        ("#### Final answer: \\boxed{7}\n#### Conclusion", "7"),
+        ("#### 1.\nAdd, as the answer is not plain.\n#### 7", "7"),
+        ("The answer is:\n7\n\nQ: and then?\n#### 9", "7"),
+        ("The final answer is $7$. I hope it is correct.", "$7$"),
+        ("The answer is 5" + " " * 10**6 + "x", "5" + " " * 10**6 + "x"),
         ("So the answer is (B).\nNext", "(B)"),
         ("The final answer is: 1,200.", "1,200"),
         ("\\boxed{never closed", "\\boxed{never closed"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_worked_answer_is_what_it_marks(text, answer):
     assert final_answer(text) == answer

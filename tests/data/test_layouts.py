@@ -52,6 +52,7 @@ def numbered(prefix, first):
             },
             "answerKey": "B",
         },
+        {"question": Q, "choices": ["A. hen", "B. tern", "C. owl"], "answer": "B. tern"},
         {"question": Q, **numbered("choice", 0), "label": 1},
         {"question": Q, **numbered("ans", 0), "label": 1},
         {"question": Q, "option_a": "hen", "option_b": "tern", "option_c": "owl", "answer": "(b)"},
@@ -243,3 +244,37 @@ def test_what_is_no_chat_to_learn_from_is_refused(tmp_path, row, message):
 def test_a_field_that_the_file_lacks_is_named(tmp_path):
     with pytest.raises(pf.InputError, match=r"set.jsonl:1: fields.question names 'Qestion'"):
         asked(source(tmp_path, [{"Question": Q}], fields={"question": "Qestion"}))
+
+
+def test_digits_are_read_as_all_rows_of_the_file_allow(tmp_path):
+    def answers(*given, **settings):
+        rows = [{"question": Q, "opa": "2", "opb": "3", "opc": "9", "cop": one} for one in given]
+        return [answer for *_, answer in asked(source(tmp_path, rows, **settings))]
+
+    assert [answers(2, 0), answers("2", "1", "3"), answers("2", "9")] == [[2, 0], [1, 0, 2], [0, 2]]
+    assert answers("2", count_from=1) == [1]
+    with pytest.raises(pf.InputError, match="could mean more than one choice"):
+        answers(2)
+
+
+def test_a_list_of_rows_takes_its_passage_along_and_a_row_keeps_its_examples(tmp_path):
+    listed = {"passage": "Terns dive.", "questions": [{"question": Q, **LETTERED, "answer": "B"}]}
+    assert asked(source(tmp_path, [listed])) == [(f"Terns dive.\n{Q}", CHOICES, 1)]
+    row = {"input": "2+2", "output": "4", "examples": [{"input": "1", "output": "1"}], "data": [1]}
+    (chat,) = map(read_conversation, read_records(source(tmp_path, [row])))
+    assert [turn["content"] for turn in chat.turns] == ["2+2", "4"]
+
+
+def test_a_field_that_is_named_comes_first_and_its_header_is_no_row(tmp_path):
+    fields = {"question": "my question", "target": "2024"}
+    (posed,) = read(
+        "answers", source(tmp_path, "my question,2024\nHow many?,3", "a.csv", fields=fields)
+    )
+    assert (posed.prompt.shown, posed.answers) == ("How many?", ["3"])
+    named = source(tmp_path, [{"prompt": "Other", "q": "How many?"}], fields={"question": "q"})
+    assert read("samples", named)[0].shown == "How many?"
+
+
+def test_a_letter_is_no_answer_to_generate_if_its_choices_are_not_shown(tmp_path):
+    with pytest.raises(pf.InputError, match="Score the file as a task"):
+        read("answers", source(tmp_path, [{"question": Q, **LETTERED, "answer": "B"}]))

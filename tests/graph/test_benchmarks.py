@@ -52,7 +52,7 @@ def test_what_a_task_lacks_is_named(planned, task, message):
         checked_needs(planned(task))
 
 
-@pytest.mark.parametrize("task", ["mmlu", "hellaswag", "gsm8k", "gpqa", "wikitext", "bbh"])
+@pytest.mark.parametrize("task", ["mmlu", "hellaswag", "gsm8k", "gpqa", "wikitext", "bbh", "fda"])
 def test_the_usual_tasks_need_only_their_data(planned, task):
     assert f"@{COMMIT}, whose content is in" in describe_needs(planned(task))
 

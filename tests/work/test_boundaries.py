@@ -102,6 +102,9 @@ def test_a_reply_has_no_space_of_the_tokenizers_making(tmp_path, kind):
         ("a", "<think>1\n2", "\n", "<think>1\n2", ""),
         ("a", "<think>1</think>7", "</think>", "<think>1", ""),
         ("a", "1</think>7", "x", "1</think>7", "7"),
+        ("a<think>\nSo", " 1\n2</think>7", "\n", " 1\n2</think>7", "7"),
+        ("a", "<think></thinking>1\n</think>7", "\n", "<think></thinking>1\n</think>7", "7"),
+        ("a", "7 Q <think>1</think>9", "x", "7 Q <think>1</think>9", "7 Q <think>1</think>9"),
         ("Use <think> tags.", "7\n8", "\n", "7", "7"),
     ],
 )

@@ -32,6 +32,15 @@ def firsts(texts):
         ["f(x-y)", "f(x,y)", "f'(x,y)", "f[x,y]", "xs[1:]", "xs[:1]", "xs[1]"],
         ["3.14", "314", "3,14", "3 14", "31 4", "-314", "314!", "314%", ".314", "x²", "x2"],
         ["ma", "má", "mà", "ปา", "ป่า", "ป้า", "はし", "ばし", "दिन", "दीन"],
+        [
+            "Compute (n+1)!",
+            "Compute (n+1)",
+            "Is n! large?",
+            "Is n large?",
+            "Find f' at 0",
+            "Find f at 0",
+        ],
+        ["return end-start", "return end, start", "x = 'a'", "x = a", "a\u00b7b", "a:b"],
         ["+", "-", "->", "", "", "..."],
     ],
 )
@@ -42,7 +51,7 @@ def test_what_differs_in_meaning_stays(texts):
 @pytest.mark.parametrize(
     "texts",
     [
-        ["A well-known café, it seems.", "a well known CAFE\u0301\nit seems"],
+        ["A well known café, it seems.", "a well known CAFE\u0301\nit seems"],
         ["She said \u201cdon\u2019t\u201d!", 'she said "don\'t"'],
         ["total = a+b", "total=a + b"],
         ["ฉันชอบทะเล", "ฉัน\u200bชอบ ทะเล"],
@@ -121,3 +130,26 @@ def test_a_question_that_many_rows_share_is_a_quote_only_with_its_choice(tmp_pat
     source = pf.Source(path=write_rows(tmp_path / "quiz.jsonl", rows))
     texts = [f"{stem} A cat purrs.", f"{stem} 3 is odd.", stem, "3 is odd"]
     assert kept(source, texts) == [texts[0], *texts[2:]]
+
+
+@pytest.mark.parametrize(
+    ("question", "old", "new"),
+    [
+        ("He was there - or so they say - when the old barn burned down.", "-", "\u2014"),
+        ("Tom has 3 apples, 4 pears, 5 plums and 6 figs. 2 are eaten.", ", ", ","),
+        ("小明有苹果\uff0c3个给了小红\uff0c5个给了小刚\uff0c原来有多少个", "\uff0c", " "),
+        ("The well-to-do man bought an X-ray machine and a T-shirt.", "-", " "),
+    ],
+)
+def test_a_quote_is_found_however_it_is_punctuated(tmp_path, question, old, new):
+    source = pf.Source(path=write_rows(tmp_path / "quiz.jsonl", [{"question": question}]))
+    assert kept(source, [question.replace(old, new), "Other."]) == ["Other."]
+
+
+def test_a_chats_question_is_its_users_turn_though_its_row_comes_twice(tmp_path):
+    said = {"system": "You are a very helpful assistant.", "user": "Who wrote the novel Moby Dick?"}
+    turns = [{"role": role, "content": text} for role, text in said.items()]
+    rows = [{"id": name, "messages": turns} for name in ("a1", "a2")]
+    source = pf.Source(path=write_rows(tmp_path / "quiz.jsonl", rows))
+    texts = [f"{text} Bake bread." for text in said.values()]
+    assert kept(source, texts) == texts[:1]

@@ -7,13 +7,16 @@ from fractions import Fraction
 
 MAX_NUMBER_CHARACTERS = 1000
 """A longer text is compared as text."""
-_HASH_MARK = re.compile(r"(?:^|(?<=\s))####[ \t]*(\S.*)")
+_MARK = re.compile(
+    r"(?:(?P<hashes>(?<!\S)####)[ \t]*+|\b[Tt]he (?:final )?answer is\b:?+\s*+)(?P<answer>\S.*)"
+)
+_NEXT_SENTENCE = re.compile(r"(?<=[\d$)])\. (?=[A-Z])")
+_WRAPPED = re.compile(r"\$([^$]+)\$|\\\((.+)\\\)|\\(?:text|textbf|mathbf)\{([^{}]+)\}|\(([A-Z])\)")
+_MOST_WRAPPERS = 3
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
-_PHRASE = re.compile(r"(?i)\bthe (?:final )?answer is\b:?[ \t]*(\S.*)")
 _LATEX_SPACING = re.compile(r"\\[!,;: ]|\\left|\\right|\\(?=[$%])")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([^{}]+)\}|(\d))\s*(?:\{([^{}]+)\}|(\d))")
-_DECORATION = re.compile(r"^[\s*]+|[\s*.,;\u3002]+$")
 _SIGN = re.compile(r"([+-]?)\s*(.*)", re.DOTALL)
 _WITH_POINT = re.compile(
     r"(?P<whole>[1-9]\d{0,2}(?:[, '_]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d*)(?:\.(?P<part>\d*))?"
@@ -30,35 +33,53 @@ def final_answer(text: str) -> str:
     The marks are GSM8K's `#### 12`, MATH's `\\boxed{12}`, and `The answer is 12.`
     """
     text = text.strip()
-    # The first, since a model that was shown examples goes on to a question of its own.
-    for mark in _HASH_MARK.finditer(text):
-        if values_of(mark[1]) or mark.end() == len(text):  # Else it is a Markdown heading.
-            return mark[1].strip()
     if (boxed := _last_boxed(text)) is not None:
         return boxed
-    if phrase := _PHRASE.search(text):
-        return _DECORATION.sub("", phrase[1])
-    return text
+    marks = [(mark, _first_sentence(mark["answer"])) for mark in _MARK.finditer(text)]
+    # The first, since a model that was shown examples goes on to a question of its own.
+    for mark, answer in marks:
+        is_a_heading = mark["hashes"] and mark["answer"].endswith(".") and mark.end() < len(text)
+        if values_of(answer) and not is_a_heading:
+            return answer
+    certain = (answer for mark, answer in marks if not mark["hashes"] or mark.end() == len(text))
+    return next(certain, text)
 
 
 def is_among(given: str, answers: Iterable[str]) -> bool:
     """Whether a text is one of the right answers, or a number that equals one of them."""
-    text, values = unicodedata.normalize("NFC", given), values_of(given)
-    return any(
-        text == unicodedata.normalize("NFC", answer) or not values.isdisjoint(values_of(answer))
-        for answer in answers
-    )
+    return any(_are_same(_bare(given), _bare(answer)) for answer in answers)
+
+
+def _are_same(first: str, second: str) -> bool:
+    if first.endswith("%") and second.endswith("%"):  # Else 0.5% would be 50%.
+        first, second = first.rstrip("\\%"), second.rstrip("\\%")
+    return first == second or not values_of(first).isdisjoint(values_of(second))
+
+
+def _first_sentence(line: str) -> str:
+    """Return the rest of a mark's line, up to any sentence that follows a number or a formula."""
+    return _NEXT_SENTENCE.split(line, maxsplit=1)[0].strip().removesuffix(".")
+
+
+def _bare(text: str) -> str:
+    """Take off what stands around an answer: stars, a full stop, LaTeX's delimiters, or `(B)`'s."""
+    text = unicodedata.normalize("NFC", text)
+    text = text.strip().rstrip(".,;\u3002").strip("*").rstrip(".").strip() or text
+    for _ in range(_MOST_WRAPPERS):
+        if wrapped := _WRAPPED.fullmatch(text):
+            text = wrapped[wrapped.lastindex or 0].strip()
+    return text
 
 
 def values_of(text: str) -> set[Fraction]:
     """Return the exact number that a text spells, if any. `50%` stands for both 50 and 0.5."""
     if len(text) > MAX_NUMBER_CHARACTERS:
         return set()
-    text = _DECORATION.sub("", _as_ascii(_LATEX_SPACING.sub("", text).replace("{,}", ",")))
+    text = _as_ascii(_LATEX_SPACING.sub("", _bare(text)).replace("{,}", ","))
     text = _LATEX_FRACTION.sub(
-        lambda found: f" {found[1] or found[2]}/{found[3] or found[4]}", text
+        lambda found: f" {found[1] or found[2]}/{found[3] or found[4]} ", text
     )
-    is_percentage = text.endswith("%")
+    is_percentage = (text := text.strip()).endswith("%")
     sign, digits = _SIGN.fullmatch(text.removesuffix("%").strip()).groups()  # type: ignore[union-attr]
     if (value := _unsigned(digits)) is None:
         return set()

@@ -43,21 +43,30 @@ class _Choices(NamedTuple):
     """The answer names a choice by one of these, if the file has its own."""
     answer: int | None = None
     """In some layouts, the choices themselves say which is right."""
-    first_number: int | None = 0
-    """An answer of this number is the first choice. None if the layout leaves that open."""
+    counts_from: tuple[int, ...] = (0,)
+    """Files of this layout call the first choice by one of these numbers."""
+
+
+_Reading = int | None
+"""An answer in digits is counted from this number, or with None is a choice's text."""
 
 
 def read_questions(source: Source, split: str) -> Iterator[Asked]:
-    @functools.cache
-    def first_number() -> int | None:
-        return _counted_from(read_records(source, split))
-
+    readings = functools.cache(lambda: _readings_of(read_records(source, split)))
     for record in read_records(source, split):
-        yield _question_in(_flattened(record), source.count_from, first_number)
+        yield _question_in(_flattened(record), source.count_from, readings)
+
+
+def refuse_lettered_choices(record: Record, prompt: str) -> None:
+    """Refuse a row whose answer is the letter of a choice that its prompt does not show."""
+    answer = _spelled(record.first(_ANSWERS)).lower()
+    choices = _in_columns(record) if len(answer) == 1 and answer.isalpha() else None
+    if choices and answer in (choices.labels or ()) and not all(t in prompt for t in choices.texts):
+        raise record.lost(choices.fields, "Score the file as a task, or put them into the prompt")
 
 
 def _question_in(
-    record: Record, count_from: int | None, first_number: Callable[[], int | None]
+    record: Record, count_from: int | None, readings: Callable[[], set[_Reading]]
 ) -> Asked:
     name, choices = record.named(_QUESTIONS), _choices_in(record)
     given = [field for field in _ANSWERS if field in record.fields]
@@ -71,11 +80,9 @@ def _question_in(
         )
     question, used = read_asked(record, name, (*PASSAGES, "text"))
     question = record.text(question, "the question").rstrip()
-    if (answer := choices.answer) is None:
-        first = choices.first_number if count_from is None else count_from
-        answer = _answer(
-            record, given, choices, (lambda: first) if first is not None else first_number
-        )
+    if count_from is not None:
+        choices, readings = choices._replace(counts_from=(count_from,)), lambda: {count_from}
+    answer = _answer(record, given, choices, readings) if choices.answer is None else choices.answer
     used += [*choices.fields, *given, "mc2_targets"]
     # GPQA keeps some seventy columns of its reviewers' notes beside each question.
     has_notes = choices.fields[0] in _RIGHT_COLUMNS
@@ -150,7 +157,7 @@ def _in_columns(record: Record) -> _Choices | None:
             texts.pop()
         labels = keys[: len(texts)] if keys[0] == "a" else None
         # COPA counts choice1 as 0, and WinoGrande counts option1 as 1.
-        return _Choices(texts, fields, labels, first_number=0 if keys[0] == "0" else None)
+        return _Choices(texts, fields, labels, counts_from=(0,) if keys[0] == "0" else (0, 1))
     return None
 
 
@@ -178,59 +185,62 @@ def _texts(record: Record, values: list[Any]) -> list[str]:
 
 
 def _answer(
-    record: Record, given: list[str], choices: _Choices, first_number: Callable[[], int | None]
+    record: Record, given: list[str], choices: _Choices, readings: Callable[[], set[_Reading]]
 ) -> int:
     """Return the one choice that all of a row's answer fields can mean."""
-    value = record.fields[given[0]]
-    meant = _meanings(record, value, choices, first_number)
-    for name in given[1:] if meant else ():
+    main = record.named(given) or given[0]
+    value = record.fields[main]
+    by_label, by_reading = _by_label(value, choices), _by_reading(value, choices)
+    meant = by_label.union(*by_reading.values())
+    for name in given if meant else ():
+        other = record.fields[name]
         # Beside the answer, a `label` may be of something else, and then names no choice.
-        if other := _meanings(record, record.fields[name], choices, first_number):
-            if meant.isdisjoint(other):
-                raise record.lost(name, f"It names another choice than {given[0]!r}. Correct one")
-            meant &= other
-    by_label = _places(_spelled(value).upper(), [one.upper() for one in choices.labels or ()])
-    if len(meant := meant & by_label or meant) == 1:
+        if possible := _by_label(other, choices).union(*_by_reading(other, choices).values()):
+            if meant.isdisjoint(possible):
+                raise record.lost(name, f"It names another choice than {main!r}. Correct one")
+            meant &= possible
+    if choices.labels:
+        meant = meant & by_label or meant
+    if len(meant) > 1 and not by_label:
+        meant = meant & {n for reading in readings() for n in by_reading.get(reading, ())} or meant
+    if len(meant) == 1:
         return meant.pop()
     problem = "could mean more than one choice" if meant else "names no choice"
-    fix = "Give its letter, or its number counted from 0. If the file counts from 1, "
-    fix += record.way_to_set("count_from", "1")
-    if choices.labels:
-        fix = f"Give one of its labels: {', '.join(choices.labels).upper()}"
-    raise record.error(f"the answer {brief(value)} {problem}. {fix}.")
+    raise record.error(
+        f"the answer {brief(value)} {problem}. Give its letter or label. To say whether numbers "
+        f"count from 0 or from 1, {record.way_to_set('count_from', '1')}."
+    )
 
 
-def _meanings(
-    record: Record, value: object, choices: _Choices, first_number: Callable[[], int | None]
-) -> set[int]:
-    """Return each choice that a value can name, by label, letter, text or number."""
-    given = _spelled(value)
+def _by_label(value: object, choices: _Choices) -> set[int]:
     labels = [label.upper() for label in choices.labels or string.ascii_uppercase]
-    named = _places(given.upper().strip("()"), labels[: len(choices.texts)])
-    by_text = _places(given, choices.texts)
-    if named or not given.isdecimal() or len(given) > 2 or labels[0].isdecimal():
-        return named | by_text
-    if (first := first_number()) is None:
-        if by_text:
-            return by_text
-        raise record.error(
-            f"the answer {given} may be counted from 0 or from 1, and the other rows do not show "
-            f"which. To say it, {record.way_to_set('count_from', '0')}, or 1."
-        )
-    by_number = {int(given) - first} & set(range(len(choices.texts)))
-    return by_number if isinstance(value, int | float) and by_number else by_number | by_text
+    return _places(_spelled(value).upper().strip("()"), labels[: len(choices.texts)])
 
 
-def _counted_from(records: Iterator[Record]) -> int | None:
-    """Return 0 if some answer is 0, or 1 if one is the number of choices, unless both occur."""
-    signs = set()
+def _by_reading(value: object, choices: _Choices) -> dict[_Reading, set[int]]:
+    """Map each way to read an answer, other than as a label, to the choices that it then names."""
+    given, numbers = _spelled(value), range(len(choices.texts))
+    unlettered = given[prefix.end() :] if (prefix := _LETTER_PREFIX.match(given)) else given
+    by_text = _places(given, choices.texts) or _places(unlettered, choices.texts)
+    found: dict[_Reading, set[int]] = {None: by_text}
+    if given.isdecimal() and len(given) <= 2 and not _by_label(value, choices):
+        found |= {
+            first: {int(given) - first}.intersection(numbers) for first in choices.counts_from
+        }
+        # A number of JSON is no text, where the layout leaves no doubt of what it counts from.
+        if not isinstance(value, str) and choices.counts_from == (0,) and found[0]:
+            del found[None]
+    return found
+
+
+def _readings_of(records: Iterator[Record]) -> set[_Reading]:
+    """Return the ways of reading an answer under which every row of a file names a choice."""
+    readings: set[_Reading] = {0, 1, None}
     for record in map(_flattened, records):
-        given, choices = _spelled(record.first(_ANSWERS)), _choices_in(record)
-        if choices and given not in choices.texts:
-            signs |= {
-                first for first, sign in enumerate([0, len(choices.texts)]) if given == str(sign)
-            }
-    return signs.pop() if len(signs) == 1 else None
+        value, choices = record.first(_ANSWERS), _choices_in(record)
+        if choices and not _by_label(value, choices):
+            readings &= {reading for reading, named in _by_reading(value, choices).items() if named}
+    return readings
 
 
 def _spelled(value: object) -> str:

@@ -105,7 +105,8 @@ def _dialogue_field(record: Record) -> str | None:
     for name in _OTHER_DIALOGUES:
         value = record.fields.get(name)
         # UltraChat's `data` has both sides' texts in turn, and MT-Bench's `turns` only a user's.
-        if isinstance(value, list) and (has_roles(value) or name in ("data", "dialog")):
+        is_both_sides = name in ("data", "dialog") and record.names.isdisjoint(_REPLIES)
+        if isinstance(value, list) and (has_roles(value) or is_both_sides):
             return record.named([*_USUAL_DIALOGUES, name])
     return record.named(_USUAL_DIALOGUES)
 

@@ -39,7 +39,9 @@ def with_known_layout(
     for table, rows in _candidates(lines, separators, title_lines):
         width = len(rows[0])
         whole = [row for row in rows if len(row) == width]
-        if width < 2 or not _are_questions([row[0] for row in whole]):
+        if width < 2 or rows[0][0].lower() in header_names:
+            continue
+        if not _are_questions([row[0] for row in whole]):
             continue
         if width == 2 and values_of(rows[0][1]) and _mostly([values_of(r[1]) for r in whole]):
             return table._replace(columns=("question", "answer"))
@@ -50,7 +52,7 @@ def with_known_layout(
             is_sure = letters[-1] in answers or (
                 len(letters) == _MMLU_CHOICES and len(whole) < _ENOUGH_ROWS
             )
-            if is_sure and rows[0][0].lower() not in header_names:
+            if is_sure:
                 return table._replace(columns=("question", *letters, "answer"))
     return None
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pinfold.data.decoding import CONTEXT_TOKENS, Decode, Detokenizer
 from pinfold.data.pretrained import Pretrained
+from pinfold.data.reasoning import awaited_tag
 from pinfold.data.tokenizer import Tokenizer, tokenizer_digest
 from pinfold.spec.components import RUNTIMES
 from pinfold.spec.errors import InputError, PinfoldError
@@ -76,6 +77,11 @@ class Model:
         if is_empty or (is_chat and not self.detokenizer.decode(last)[-1:].isspace()):
             return self.detokenizer.decode
         return functools.partial(self.detokenizer.decode_after, last)
+
+    def awaited_tag(self, prompt: list[int]) -> str | None:
+        """Return the tag that closes reasoning which the prompt's last turn has opened."""
+        ends = [at for at, number in enumerate(prompt, 1) if number in self.stop_ids]
+        return awaited_tag(self.detokenizer.decode(prompt[max(ends, default=0) :]))
 
     def require_known(self, number: int) -> None:
         """Refuse a token with no embedding. Gemma 3's tokenizer has one more than its model."""

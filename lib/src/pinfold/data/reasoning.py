@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 _TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
-OPENING_TAGS, CLOSING_TAGS = tuple(_TAGS), tuple(_TAGS.values())
-_CLOSING = re.compile("|".join(map(re.escape, CLOSING_TAGS)))
+CLOSING_TAGS = tuple(_TAGS.values())
+_ANY_TAG = re.compile("|".join(map(re.escape, [*_TAGS, *CLOSING_TAGS])))
 
 
 class Written(NamedTuple):
@@ -20,30 +20,34 @@ class Written(NamedTuple):
     """The text ends inside reasoning."""
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Whether a prompt ends in an opening tag, as the templates of reasoning models write it."""
-    return prompt.rstrip().endswith(OPENING_TAGS)
+def awaited_tag(prompt: str) -> str | None:
+    """Return the closing tag of reasoning that a prompt has opened, as some templates do.
+
+    The opening tag must end the prompt or a line. Elsewhere the prompt only speaks of it.
+    """
+    for opening, closing in _TAGS.items():
+        _, found, rest = prompt.rpartition(opening)
+        if found and closing not in rest and (not rest.strip() or rest.startswith("\n")):
+            return closing
+    return None
 
 
-def cut_at_stop(text: str, stops: Collection[str], starts_in_reasoning: bool = False) -> Written:
-    """Cut a text at the first stop string in its reply.
+def cut_at_stop(text: str, stops: Collection[str], awaited: str | None = None) -> Written:
+    """Cut a text at the first stop string in its reply. `awaited` is its prompt's closing tag.
 
     A stop string that holds a reasoning tag is meant for the reasoning, and counts anywhere.
     """
-    is_open = starts_in_reasoning or text.lstrip().startswith(OPENING_TAGS)
-    closing = _CLOSING.search(text)
-    if closing:
-        reply_start = len(text) - len(text[closing.end() :].lstrip())
-    else:
-        reply_start = len(text) if is_open else 0
-    # With no opening tag, nothing showed that the text was reasoning while it was written.
-    stops_from = reply_start if is_open else 0
-    places = (text.find(stop, 0 if holds_a_tag(stop) else stops_from) for stop in stops)
+    awaited = awaited or next((_TAGS[tag] for tag in _TAGS if text.lstrip().startswith(tag)), None)
+    _, closed, after = text.partition(awaited) if awaited else ("", "", text)
+    reply_start = len(text) - len(after.lstrip()) if awaited else 0
+    places = (text.find(stop, 0 if holds_a_tag(stop) else reply_start) for stop in stops)
     end = min((place for place in places if place >= 0), default=None)
-    if not is_open and end is not None and end < reply_start:
-        reply_start = 0
-    return Written(text[:end], text[reply_start:end], end is not None, is_open and not closing)
+    reply = text[reply_start:end]
+    # A model may close reasoning that nothing opened, which shows only afterwards.
+    if not awaited and (tag := _ANY_TAG.search(reply)) and tag[0] in CLOSING_TAGS:
+        reply = reply[tag.end() :].lstrip()
+    return Written(text[:end], reply, end is not None, bool(awaited) and not closed)
 
 
 def holds_a_tag(text: str) -> bool:
-    return any(tag in text for tag in (*OPENING_TAGS, *CLOSING_TAGS))
+    return bool(_ANY_TAG.search(text))

@@ -1,7 +1,7 @@
 """Rows whose fields each have a meaning, as those of chats, pairs and tasks do."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ class Record:
     """The names that the user has asked to leave out, here and in what this row holds."""
     split: str = "train"
     """Of a run's data. Empty for a row that is no run's."""
+    preferred: Collection[str] = ()
+    """The source's `fields` name these, so they come before any other name for the same thing."""
 
     @classmethod
     def of(
@@ -35,6 +37,7 @@ class Record:
         where: object,
         ignored: frozenset[str] = frozenset(),
         split: str = "train",
+        preferred: Collection[str] = (),
     ) -> "Record":
         if not isinstance(value, dict):
             raise InputError(f"{where}: expected an object with named fields, not {brief(value)}.")
@@ -44,16 +47,17 @@ class Record:
             raise InputError(f"{where}: two fields differ only in letter case. Keep one.")
         kept = {name: one for name, one in fields.items() if name not in ignored}
         names = frozenset(name.strip().lower() for name in value) - ignored
-        return cls(where, kept, names, ignored, split)
+        return cls(where, kept, names, ignored, split, preferred)
 
     def inner(self, value: object) -> "Record":
         return Record.of(value, self.where, self.ignored, self.split)
 
     def named(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if name in self.fields), None)
+        present = [name for name in names if name in self.fields]
+        return min(present, key=lambda name: name not in self.preferred) if present else None
 
     def first(self, names: Iterable[str]) -> Any:
-        return next((self.fields[name] for name in names if name in self.fields), None)
+        return self.fields[name] if (name := self.named(names)) else None
 
     def text(self, value: object, what: str) -> str:
         if not isinstance(value, str):
@@ -109,7 +113,7 @@ def records_in(
     ignored, last_line, on_this_line = source.ignored, 0, 0
     for line, row in set_rows(part, source, has_plain_text):
         last_line, on_this_line = line, on_this_line + 1 if line == last_line else 1
-        yield Record.of(row, _Place(part, line, on_this_line), ignored, split)
+        yield Record.of(row, _Place(part, line, on_this_line), ignored, split, source.fields or ())
 
 
 class _Place(NamedTuple):

@@ -20,8 +20,14 @@ _MAIN_FIELDS = (
     *("question", "query", "ctx", "problem", "turns"),
 )
 """A row of a set usually has one of these, which also tells a CSV's header from its title."""
-_LISTS = ("choices", "options", "endings", "tools", "history", "turns", "answers")
-_WRAPPERS = ("examples", "data", "questions", "rows")
+_LISTS = ("choices", "options", "endings", "tools", "history", "turns")
+_WRAPPERS = ("instances", "examples", "data", "questions", "rows")
+_OF_ONE_ROW = ("text", "input", "output", "completion", "response", "answer", "target")
+"""An object with one of these fields is a row itself, whatever it lists."""
+_OF_ALL_ROWS = ("passage", "context", "article", "story", "paragraph", "body", "system")
+"""These fields of an object go into each row that it lists. Its others describe the file."""
+_TURN_KEYS = ("role", "from", "speaker")
+_TEXTS = re.compile(r"""\s*\[\s*["']""")
 _OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
@@ -36,34 +42,40 @@ def set_rows(part: Part, source: Source, has_plain_text: bool = False) -> Iterat
     header = [*_MAIN_FIELDS, *(own.strip().lower() for names in renamed.values() for own in names)]
     if has_plain_text:
         header.append(source.column.lower())
+    ignored = source.ignored
     for line, row in read_rows(part, source, header):
         try:
             if part.file.format in ("parquet", "arrow"):
                 row = {name: _as_written(value) for name, value in row.items()}
             elif part.file.format in ("csv", "tsv"):
-                row = _with_lists(row, source.ignored)
-            rows = [_renamed(inner, renamed) if renamed else inner for inner in _unwrapped(row)]
+                row = _with_lists(row, ignored)
+            rows = [
+                _renamed(inner, renamed) if renamed else inner for inner in _unwrapped(row, ignored)
+            ]
         except InputError as error:
             raise InputError(f"{part.place(line)}: {error}") from None
         yield from ((line, inner) for inner in rows)
 
 
-def _unwrapped(row: Row) -> list[Row]:
+def _unwrapped(row: Row, ignored: frozenset[str]) -> list[Row]:
     """Return the rows that one object lists, as in BIG-bench and Self-Instruct, or else itself."""
-    if "instruction" in row and "output" not in row and _are_rows(row.get("instances")):
+    lists = [name for name in _WRAPPERS if name not in ignored and _are_rows(row.get(name))]
+    if not lists:
+        return [row]
+    if lists[0] == "instances" and "instruction" in row and "output" not in row:
         shared = {name: value for name, value in row.items() if name != "instances"}
-        return [shared | instance for instance in row["instances"]]
-    for name in _WRAPPERS:
-        if _are_rows(row.get(name)) and not any(
-            key.lower() in (*_MAIN_FIELDS, "text") for key in row
-        ):
-            prefix = {"passage": row["task_prefix"]} if row.get("task_prefix") else {}
-            return [prefix | inner for inner in row[name]]
-    return [row]
+    elif any(name.lower() in (*_MAIN_FIELDS, *_OF_ONE_ROW) for name in row):
+        return [row]
+    else:
+        shared = {name: value for name, value in row.items() if name.lower() in _OF_ALL_ROWS}
+        shared |= {"passage": row["task_prefix"]} if row.get("task_prefix") else {}
+    return [shared | inner for inner in row[lists[0]]]
 
 
 def _are_rows(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(row, dict) and row.keys().isdisjoint(_TURN_KEYS) for row in value)
 
 
 def _renamed(row: Row, renamed: Mapping[str, list[str]]) -> Row:
@@ -81,7 +93,7 @@ def _renamed(row: Row, renamed: Mapping[str, list[str]]) -> Row:
         values = [row[keys[wanted.strip().lower()]] for wanted in own]
         if len(values) == 1:
             taken[name] = values[0]
-        elif name in _LISTS:
+        elif name in (*_LISTS, "answers"):
             taken[name] = values
         elif all(isinstance(value, str | None) for value in values):
             taken[name] = "\n".join(filter(None, values))
@@ -104,9 +116,11 @@ def _with_lists(row: Row, ignored: frozenset[str]) -> Row:
         is_list = name.lower() in _LISTS
         if name.startswith("Unnamed: ") and cell.isdecimal():
             continue
+        # An answer such as `[0, 1)` is no list.
+        opens_a_list = _TEXTS.match(cell) if name.lower() == "answers" else _OBJECTS.match(cell)
         if name.lower() in ignored:
             found[name] = cell
-        elif _OBJECTS.match(cell) or (is_list and cell.lstrip().startswith(("[", "{"))):
+        elif opens_a_list or (is_list and cell.lstrip().startswith(("[", "{"))):
             found[name] = _literal(cell.strip(), name)
         else:
             found[name] = cell or (None if is_list else cell)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pinfold.data.answers import final_answer
-from pinfold.data.choices import Asked, read_questions
-from pinfold.data.fields import unread_fields
+from pinfold.data.choices import Asked, read_questions, refuse_lettered_choices
+from pinfold.data.fields import texts_in, unread_fields
 from pinfold.data.files import files_of
 from pinfold.data.layouts import read_pair
 from pinfold.data.parts import Part
@@ -80,6 +80,7 @@ def _answers(settings: Answers) -> Iterator[Posed]:
             continue
         if not prompt.shown.strip():
             raise record.error(f"its {prompt.fields[0]!r} is empty. Fill it in, or remove the row.")
+        refuse_lettered_choices(record, prompt.shown)
         written = _expected(record)
         answers = written if settings.as_text else list(map(final_answer, written))
         if have_answers is None:
@@ -99,7 +100,8 @@ def _expected(record: Record) -> list[str]:
     if isinstance(given, dict) and name == "target_scores":  # BIG-bench's.
         given = [text for text, score in given.items() if score == 1]
     elif isinstance(given, dict):  # SQuAD's texts, or TriviaQA's aliases.
-        given = record.inner(given).first(["text", "aliases", "value"]) or given
+        inner = record.inner(given).fields
+        given = list(texts_in([inner.get(key) for key in ("text", "value", "aliases")]))
     texts = []
     for answer in given if isinstance(given, list) else [given]:
         if isinstance(answer, bool):

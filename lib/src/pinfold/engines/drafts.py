@@ -27,15 +27,18 @@ class Draft:
         key: object,
         stop_ids: Collection[int],
         decode: Decode,
-        starts_in_reasoning: bool = False,
+        awaited_tag: str | None = None,
     ) -> None:
-        """`decode` gives the text of tokens that follow the prompt."""
+        """`decode` gives the text of tokens that follow the prompt.
+
+        `awaited_tag` closes any reasoning that the prompt has opened.
+        """
         self.prompt, self.limit = list(prompt), limit
         self.written: list[int] = []
         self.has_stopped = False
         """The model has ended the text itself, before the limit."""
         self._sampling, self._stop_ids, self._decode = sampling, stop_ids, decode
-        self._starts_in_reasoning = self._is_reasoning = starts_in_reasoning
+        self._awaited_tag, self._is_reasoning = awaited_tag, bool(awaited_tag)
         self._ends_of_reasoning = (*CLOSING_TAGS, *filter(holds_a_tag, sampling.stop))
         # A token has at least one byte, and the first one of a tail may lose its space.
         self._tail = max(len(text.encode()) + 1 for text in (*sampling.stop, *CLOSING_TAGS))
@@ -52,7 +55,7 @@ class Draft:
 
     def read(self) -> Written:
         text = self._decode(self.written)
-        return cut_at_stop(text, self._sampling.stop, self._starts_in_reasoning)
+        return cut_at_stop(text, self._sampling.stop, self._awaited_tag)
 
     def extend(self, logits: Any, alone: Callable[[list[int]], Any] | None = None) -> None:
         """Where the batch moves the logits by rounding, `alone` gives them for a close call."""

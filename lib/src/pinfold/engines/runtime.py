@@ -11,13 +11,10 @@ from typing import Any, NamedTuple, Protocol
 from pinfold.data.models import Model
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
-from pinfold.data.reasoning import opens_reasoning
 from pinfold.engines.drafts import Draft
 from pinfold.spec.sampling import Sampling
 
 _CHUNK_PROMPTS = 1024
-_OPENING_TAG_TOKENS = 16
-"""This many tokens hold a tag and the line ends after it, even if each byte is a token."""
 
 
 class Scored(NamedTuple):
@@ -82,8 +79,8 @@ class Loaded:
             keys = ([number, before, salt] for number in range(sampling.count))
             is_chat = sampling.chat or not isinstance(prompt.content, str)
             decode = prompt.decode or model.decoder_after(ids, is_chat)
-            thinks = opens_reasoning(model.detokenizer.decode(ids[-_OPENING_TAG_TOKENS:]))
-            return [Draft(ids, limit, sampling, k, model.stop_ids, decode, thinks) for k in keys]
+            tag = model.awaited_tag(ids)
+            return [Draft(ids, limit, sampling, k, model.stop_ids, decode, tag) for k in keys]
 
         for chunk in itertools.batched(prompts, max(1, _CHUNK_PROMPTS // sampling.count)):
             drafts = list(map(drafts_for, chunk))

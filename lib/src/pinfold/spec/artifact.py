@@ -14,7 +14,15 @@ from pinfold.spec.kinds import Count, Positive, as_path
 from pinfold.spec.node import Derived, Node, Reference, check_name
 
 _LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter")
-_HIGHER_IS_BETTER: tuple[str, ...] = ("accuracy", "precision", "recall", "f1", "margin", "auc")
+_HIGHER_IS_BETTER: tuple[str, ...] = (
+    "accuracy",
+    "precision",
+    "recall",
+    "f1",
+    "margin",
+    "auc",
+    "parsed",
+)
 _HIGHER_IS_BETTER += ("acc", "match", "em", "mcc", "bleu", "chrf")  # lm-evaluation-harness's.
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinfold.data.asking import QUESTIONS
-from pinfold.data.fields import texts_in
+from pinfold.data.fields import ROLE_KEYS, importance, texts_in
 from pinfold.data.readers import Row, text_in
 from pinfold.data.records import Record, read_records
 from pinfold.data.writing import SAMPLE_CHARACTERS, SAMPLE_ROWS, Removals
@@ -55,6 +55,16 @@ class _ShortText(NamedTuple):
     whole: int
 
 
+class _RowTexts(NamedTuple):
+    whole: str
+    """This is all of the row's text, in order."""
+    content: int
+    """This hash is the same for rows that differ only in an id or another label."""
+    questions: list[str]
+    answered: list[str]
+    """These are the question followed by each choice or reply."""
+
+
 class _Index:
     def __init__(self, against: Mapping[str, Source], words: int) -> None:
         self._words = words
@@ -73,17 +83,19 @@ class _Index:
     def _add(self, name: str, records: Iterable[Record]) -> None:
         runs, rows, findable = [np.zeros(0, np.uint64)], 0, 0
         short_texts: list[_ShortText] = []
-        questions: dict[_ShortText, set[str]] = collections.defaultdict(set)
-        for batch in in_batches(map(_texts_of, records), lambda texts: texts[1]):
-            wholes = Words([whole for _, whole, *_ in batch])
+        questions: dict[_ShortText, set[int]] = collections.defaultdict(set)
+        for batch in in_batches(map(_texts_of, records), lambda row: row.whole):
+            wholes = Words([row.whole for row in batch])
             rows += len(batch)
             least = WORD * min(self._words, _FEWEST_WORDS)
             findable += int((np.diff(wholes.weights[wholes.firsts]) >= least).sum())
-            for texts in in_batches((text for own in batch for text in own[1:]), str):
+            longer = (text for row in batch for text in (row.whole, *row.answered))
+            for texts in in_batches(longer, str):
                 runs.append(_runs_in(found := Words(texts), self._words)[1])
                 short_texts += self._short_texts_in(found).values()
-            for number, text in self._short_texts_in(Words([own[0] for own in batch])).items():
-                questions[text].add(batch[number][1])
+            asked = [(question, row.content) for row in batch for question in row.questions]
+            for number, text in self._short_texts_in(Words([q for q, _ in asked])).items():
+                questions[text].add(asked[number][1])
         if not findable:
             raise InputError(
                 f"no row of against.{name} has {min(self._words, _FEWEST_WORDS)} words, so none "
@@ -138,14 +150,24 @@ def _index_of(sets: str, words: int) -> _Index:
     return _Index({name: Source.from_dict(one) for name, one in json.loads(sets).items()}, words)
 
 
-def _texts_of(record: Record) -> list[str]:
-    """Return a row's question, all of its text in order, and the question before each choice."""
-    texts = list(texts_in(record.fields)) or [""]
-    question = next(texts_in(record.first(_ASKING_FIELDS)), texts[0])
-    # Only the question's end can be in a run that reaches into a choice.
-    ending = question[-_LONGEST_RUN_CHARACTERS:]
-    choices = (text for text in texts if text != question and text not in _ANSWER_LETTERS)
-    return [question, " ".join(texts), *(f"{ending} {choice}" for choice in choices)]
+def _texts_of(record: Record) -> _RowTexts:
+    fields = record.fields
+    content = {name: value for name, value in fields.items() if importance(name, value) != "label"}
+    texts = list(texts_in(content))
+    turns = (turn for value in fields.values() if isinstance(value, list) for turn in value)
+    questions = [text for turn in turns if _is_a_users(turn) for text in texts_in(turn)]
+    if not questions:
+        asking = (record.first(_ASKING_FIELDS), fields.get("input"))
+        questions = [text for value in asking for text in list(texts_in(value))[:1]] or texts[:1]
+    # Only a question's end can be in a run that reaches into a choice.
+    ending = "".join(questions[:1])[-_LONGEST_RUN_CHARACTERS:]
+    choices = (text for text in texts if text not in _ANSWER_LETTERS and text not in questions[:1])
+    answered = [f"{ending} {choice}" for choice in choices]
+    return _RowTexts(" ".join(texts_in(fields)), hash(tuple(texts)), questions, answered)
+
+
+def _is_a_users(turn: object) -> bool:
+    return isinstance(turn, dict) and any(turn.get(key) in ("user", "human") for key in ROLE_KEYS)
 
 
 def _runs_in(words: Words, size: int) -> tuple[Any, Any]:

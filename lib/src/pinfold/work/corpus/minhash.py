@@ -14,7 +14,7 @@ _BLANK = 0
 
 def band_hashes(texts: Sequence[str], settings: Deduplicate) -> Any:
     """Return a 64-bit hash for each band and text. Texts that share one are near-duplicates."""
-    shingles, counts = _shingles(Words(texts), settings.shingle_words)
+    shingles, counts = _shingles(Words(texts, is_strict=True), settings.shingle_words)
     hashes = np.full((settings.bands, len(texts)), _BLANK, np.uint64)
     if not len(shingles):
         return hashes

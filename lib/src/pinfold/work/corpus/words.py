@@ -24,7 +24,7 @@ _BATCH_CHARACTERS = 2**18
 class _Kind(enum.IntEnum):
     SPACE = 0
     PAUSE = enum.auto()
-    """This is the punctuation of prose, which counts only before a digit or a symbol."""
+    """This is the punctuation of prose, which may also be part of code or mathematics."""
     SYMBOL = enum.auto()
     MARK = enum.auto()
     LETTER = enum.auto()
@@ -62,14 +62,19 @@ class Words:
     A place counts the characters that are left once spaces and pauses are taken out.
     """
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], is_strict: bool = False) -> None:
+        """If `is_strict`, a pause is left out only where it ends a word of prose.
+
+        That tells `n!` from `n`. Otherwise nearly all are, so that a quote is found however it is
+        punctuated.
+        """
         plain = list(map(_normalized, texts))
         # Two spaces on each side, so that every character has neighbours to look at.
         self._text = "  ".join(["", *plain, ""])
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
         kinds = _kinds_of(codes)
         weights = np.pad(_weights_by_pair().take(kinds[:-1] << 4 | kinds[1:]), (1, 0))
-        self._kept = np.flatnonzero(_is_kept(codes, kinds))
+        self._kept = np.flatnonzero(_is_kept(codes, kinds, is_strict))
         weights, self._is_in_word = weights.take(self._kept), kinds.take(self._kept) >= _Kind.MARK
         self._is_start = weights > 0
         self.starts = np.flatnonzero(self._is_start)
@@ -169,15 +174,20 @@ def _kind_of(character: str) -> _Kind:
     return _Kind.SYMBOL
 
 
-def _is_kept(codes: Any, kinds: Any) -> Any:
-    """Say of each character whether it counts: `3.14`, `!=`, `5!` and `x-y` keep their pauses."""
+def _is_kept(codes: Any, kinds: Any, is_strict: bool) -> Any:
+    """Say of each character whether it counts. Every letter and symbol does, and some pauses."""
     is_kept, pauses = kinds >= _Kind.SYMBOL, np.flatnonzero(kinds == _Kind.PAUSE)
     before, after, own = kinds[pauses - 1], kinds[pauses + 1], codes[pauses]
-    counts = (after == _Kind.DIGIT) | (after == _Kind.SYMBOL)
-    counts |= (own == ord("!")) & ((before == _Kind.DIGIT) | (after == _Kind.LETTER))
-    # A hyphen between two words of prose is a pause, and any other is a minus.
-    is_hyphen = np.all([kinds[pauses + step] == _Kind.LETTER for step in (-2, -1, 1, 2)], axis=0)
-    is_kept[pauses] = counts | ((own == ord("-")) & ~is_hyphen)
+    if is_strict:
+        ends_a_word = (before == _Kind.LETTER) & (kinds[pauses - 2] == _Kind.LETTER)
+        ends_a_word |= (before == _Kind.MARK) | (before == _Kind.PAUSE)
+        is_in_prose = ends_a_word & ((after <= _Kind.PAUSE) | (after >= _Kind.HAN))
+        is_kept[pauses] = ~(is_in_prose | (before >= _Kind.HAN))
+    else:
+        is_sign = (own == ord("-")) & (before <= _Kind.SYMBOL) & (after >= _Kind.SYMBOL)
+        is_point = (own == ord(".")) & (before == _Kind.DIGIT) & (after == _Kind.DIGIT)
+        is_operator = (own == ord("!")) & (codes[pauses + 1] == ord("="))
+        is_kept[pauses] = is_sign | is_point | is_operator
     return is_kept
 
 

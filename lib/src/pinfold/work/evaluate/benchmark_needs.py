@@ -36,7 +36,7 @@ def task_manager(task: str, own: Path | None) -> Any:
 
 
 def needs_of(task: str, manager: Any, own: Path | None) -> BenchmarkNeeds:
-    code, data_sets = TaskCode(builtin_tasks()), set()
+    code = TaskCode(builtin_tasks())
     folders = tuple(f"{folder.resolve()}/" for folder in filter(None, [builtin_tasks(), own]))
     for config in _configs(task, manager.task_index, {}, ()):
         if config.get("unsafe_code"):
@@ -54,14 +54,19 @@ def needs_of(task: str, manager: Any, own: Path | None) -> BenchmarkNeeds:
         path, options = config.get("dataset_path"), config.get("dataset_kwargs") or {}
         is_local = not path or path in FILE_FORMATS or (own and (own / path).is_dir())
         if not (is_local or COMMIT.fullmatch(str(options.get("revision")))):
-            data_sets.add(str(path))
+            code.data_sets.add(str(path))
     if code.downloads:
         raise InputError(
             f"{task} calls {', '.join(sorted(code.downloads))}, and what that downloads would be "
             "in no id. Copy the task into a folder of your own, with a metric that needs no "
             "download."
         )
-    return BenchmarkNeeds(*map(sorted, (data_sets, code.required, code.imported, code.nltk_data)))
+    return BenchmarkNeeds(
+        *map(
+            sorted,
+            (code.data_sets - set(FILE_FORMATS), code.required, code.imported, code.nltk_data),
+        )
+    )
 
 
 def _configs(

@@ -40,6 +40,8 @@ class TaskCode:
     nltk_data: set[str] = field(default_factory=set)
     downloads: set[str] = field(default_factory=set)
     """The calls that download anything else, as they are written."""
+    data_sets: set[str] = field(default_factory=set)
+    """These data sets of the hub are named by tasks that are classes."""
     _seen: set[tuple[Path, str | None]] = field(default_factory=set)
 
     def add(self, file: Path, name: str | None = None) -> None:
@@ -63,6 +65,10 @@ class TaskCode:
                     waiting.append(defined.pop(node.id))
                 elif isinstance(node, ast.Import | ast.ImportFrom):
                     self._add_import(node, file)
+                elif (
+                    isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "DATASET_PATH"
+                ):
+                    self.data_sets |= set(_literals([node.value]))
                 elif isinstance(node, ast.Call):
                     self._add_call(node, aliases)
 
@@ -79,13 +85,17 @@ class TaskCode:
         if function in _DOWNLOADS:
             self.downloads.add(f"{function}({', '.join(map(ast.unparse, call.args[:1]))})")
         elif function == "nltk.download":
-            self.nltk_data |= {str(a.value) for a in call.args[:1] if isinstance(a, ast.Constant)}
+            self.nltk_data |= set(_literals(call.args[:1]))
 
     def _file_of(self, module: str, importer: Path) -> Path | None:
         """Return the file of a module that belongs to the tasks, and not to a package."""
         folder = self.built_in if module.startswith(_BUILT_IN) else importer.parent
         file = folder / f"{module.removeprefix(_BUILT_IN).replace('.', '/')}.py"
         return file if file.is_file() and file != importer else None
+
+
+def _literals(nodes: list[ast.expr]) -> Iterator[str]:
+    return (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
 
 
 def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:

@@ -18,11 +18,13 @@ from pinfold.spec.sampling import Sample
 def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[Row]:
     loaded = _loaded(settings.model, settings.chat_template, settings.engine, job.inputs["model"])
 
+    source = settings.source
+
     def prompt_in(row: Row) -> Prompt:
-        record = Record.of(row, "its row", settings.source.ignored, split="")
+        record = Record.of(row, "its row", source.ignored, "", source.fields or ())
         if settings.into.lower() in record.fields:
             raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
-        prompt = read_prompt(record, settings.source.column)
+        prompt = read_prompt(record, source.column)
         # Here, so that a fault is raised while its row is the current one.
         return dataclasses.replace(prompt, tokens=loaded.model.encode_prompt(prompt, settings.chat))
 
