@@ -114,6 +114,7 @@ TABLE = '"Which bird,\nof these, dives?",hen,tern,owl,emu,B\nWhat is a query?,qu
         "Birds,,,,,\n\n" + TABLE,
         TABLE.replace(",", ";").replace("bird;", "bird,").replace("these;", "these,"),
         TABLE.replace(",B", ",b"),
+        TABLE.replace("B\n", "B,\n").replace("A\n", "A,\n"),
     ],
 )
 def test_a_table_with_no_header(tmp_path, content):
@@ -278,3 +279,10 @@ def test_a_field_that_is_named_comes_first_and_its_header_is_no_row(tmp_path):
 def test_a_letter_is_no_answer_to_generate_if_its_choices_are_not_shown(tmp_path):
     with pytest.raises(pf.InputError, match="Score the file as a task"):
         read("answers", source(tmp_path, [{"question": Q, **LETTERED, "answer": "B"}]))
+
+
+def test_a_first_question_with_no_answer_is_not_taken_for_a_title(tmp_path):
+    rows = "How many now?\t3\nAnd then?\t4\n"
+    assert len(read("answers", source(tmp_path, f"Easy sums\t\n{rows}", "a.tsv"))) == 2
+    with pytest.raises(pf.InputError, match=r"a\.tsv:1: every row needs an 'answer'"):
+        read("answers", source(tmp_path, f"How many at first?\t\n{rows}", "a.tsv"))

@@ -75,3 +75,14 @@ def test_longrope_follows_each_texts_own_length(tmp_path, monkeypatch, is_packed
         for _ in range(8):
             ids.append(int(theirs(torch.tensor([ids])).logits[0, -1].argmax()))
         assert one.tokens == ids[-8:]
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_the_token_after_a_full_context_is_scored(tmp_path, monkeypatch, is_packed):
+    if not is_packed:
+        monkeypatch.setattr(Decoder, "_try_packing", lambda *_: "this test forbids it")
+    sampler, theirs = opened("gpt2", tmp_path)
+    row = np.random.default_rng(0).integers(3, 32, theirs.config.n_positions + 1).astype("i4")
+    (found,) = sampler._loaded.score([Option(row, np.arange(len(row)) == len(row) - 1)])
+    log_probs = theirs(torch.tensor(row[None, :-1]).long()).logits[0, -1].log_softmax(0)
+    assert found.log_prob == pytest.approx(log_probs[row[-1]].item(), rel=1e-4)

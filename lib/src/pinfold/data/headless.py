@@ -37,24 +37,28 @@ def with_known_layout(
 ) -> Table | None:
     """Recognise MMLU's question, choices and letter, or MGSM's question and number."""
     for table, rows in _candidates(lines, separators, title_lines):
-        width = len(rows[0])
-        whole = [row for row in rows if len(row) == width]
-        if width < 2 or rows[0][0].lower() in header_names:
+        whole = [row for row in rows if len(row) == len(rows[0])]
+        if rows[0][0].lower() in header_names or not _are_questions([row[0] for row in whole]):
             continue
-        if not _are_questions([row[0] for row in whole]):
-            continue
-        if width == 2 and values_of(rows[0][1]) and _mostly([values_of(r[1]) for r in whole]):
-            return table._replace(columns=("question", "answer"))
-        letters, answers = [*string.ascii_uppercase[: width - 2]], [r[-1].upper() for r in whole]
-        is_lettered = answers[0] in letters and _mostly([one in letters for one in answers])
-        if 4 <= width <= len(string.ascii_uppercase) and is_lettered:
-            # If the last choice is never right, a column that is no choice may stand before them.
-            is_sure = letters[-1] in answers or (
-                len(letters) == _MMLU_CHOICES and len(whole) < _ENOUGH_ROWS
-            )
-            if is_sure:
-                return table._replace(columns=("question", *letters, "answer"))
+        # A spreadsheet may end every line with empty cells.
+        width = max(number for row in whole for number, cell in enumerate(row, 1) if cell)
+        if columns := _columns_of([row[:width] for row in whole]):
+            return table._replace(columns=(*columns, *[""] * (len(rows[0]) - width)))
     return None
+
+
+def _columns_of(rows: list[list[str]]) -> list[str]:
+    answers, choices = [row[-1].upper() for row in rows], len(rows[0]) - 2
+    if not choices:
+        are_numbers = [not answer or values_of(answer) for answer in answers]
+        return ["question", "answer"] if are_numbers[0] and _mostly(are_numbers) else []
+    letters = list(string.ascii_uppercase[:choices])
+    if not (2 <= choices == len(letters) and answers[0] in letters):
+        return []
+    # If the last choice is never right, a column that is no choice may stand before them.
+    is_sure = letters[-1] in answers or (choices == _MMLU_CHOICES and len(rows) < _ENOUGH_ROWS)
+    is_lettered = _mostly([answer in letters for answer in answers])
+    return ["question", *letters, "answer"] if is_sure and is_lettered else []
 
 
 def _candidates(
@@ -70,7 +74,9 @@ def _candidates(
                     rows.append((start, stripped))
                 start = reader.line_num
         for number, (skipped, cells) in enumerate(rows[:title_lines]):
-            if any(cells[1:]):  # A title has one cell, though a spreadsheet fills its line up.
+            # A title has one cell, though a spreadsheet fills its line up. In a table of two
+            # columns that would be a question with no answer, which must not be passed over.
+            if any(cells[1:]) or (len(cells) == 2 and cells[0].endswith("?")):
                 yield Table(separator, skipped), [row for _, row in rows[number:]]
                 break
 

@@ -27,7 +27,7 @@ _SCORES = {
     "texts": ("loss", "bits_per_byte"),
     "pairs": (*_METRICS["tasks"], "margin"),
     "tasks": (*_METRICS["tasks"], "accuracy_per_character"),
-    "answers": ("accuracy", "match"),
+    "answers": ("accuracy", "match", "parsed"),
 }
 """Of an evaluation."""
 

@@ -154,6 +154,8 @@ class Decoder(torch.nn.Module):
             is_long = self.long_rope.in_long_documents(positions, wanted[real])
             found, places = self._on_packed(tokens[real], positions, places, is_long, **options)
         else:
+            width = int(real.any(0).nonzero().max()) + 1
+            tokens, real, wanted = tokens[:, :width], real[:, :width], wanted[:, :width]
             given = {"input_ids": self.placed(tokens), "attention_mask": self.placed(real.long())}
             positions = torch.arange(tokens.shape[1]).expand_as(tokens)
             with self.long_rope.choosing(self.long_rope.in_long_documents(positions, wanted)):

@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 
 from pinfold.data.models import Model
 from pinfold.data.questions import Option
+from pinfold.data.rows import PADDING_SEGMENT
 from pinfold.data.trees import in_forests
 from pinfold.engines import processor
 from pinfold.engines.drafts import Draft
@@ -49,6 +50,9 @@ class TorchRuntime:
         found = {}
         for numbers in self._passes(options):
             batch = one_a_row([options[number] for number in numbers])
+            # A last token is only a target. It may lie past the model's last position.
+            lasts = [len(options[number].tokens) - 1 for number in numbers]
+            batch["segments"][range(len(numbers)), lasts] = PADDING_SEGMENT
             logits, targets, _ = self._decoder.predict(batch)
             chosen = logits.gather(1, targets[:, None])[:, 0]
             each = torch.stack([chosen - logits.logsumexp(1), chosen == logits.amax(1)])
