@@ -21,14 +21,14 @@ class Prompt:
     content: str | list[Message]
     where: object = "A prompt"
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """The chat template gets these beside the turns."""
     max_tokens: int | None = None
-    """Its own, in place of that of all."""
+    """This limit replaces the one that is set for all prompts."""
     row: Mapping[str, Any] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
-    """Those of its row that it was read from, the main one first."""
+    """The prompt was read from these fields of its row, the main one first."""
     tokens: list[int] | None = None
-    """If it has been encoded already."""
+    """The prompt's ids, if it has been encoded already."""
     decode: Decode | None = None
     """A benchmark decodes what follows the prompt in its own way."""
 

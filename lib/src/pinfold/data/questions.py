@@ -48,7 +48,7 @@ class Questions:
 
     folder: Location
     numbers: NDArray[np.int64]
-    """Those of the folder's questions that this split has."""
+    """The numbers of the folder's questions that this split has."""
     counts: dict[str, int]
     """What became of the file's rows: `kept` and all the others add up to `read`."""
     losses: dict[str, int]
@@ -75,7 +75,7 @@ class Questions:
         return index[self.numbers * width + COLUMNS.index(name)]
 
     def only(self, which: Any, why: str) -> "Questions":
-        """A part of them. The rest are counted under `why`."""
+        """Return some of these questions. The rest are counted under `why`."""
         numbers = self.numbers[which]
         counts = self.counts | {"kept": len(numbers), why: self.rows - len(numbers)}
         return dataclasses.replace(self, numbers=numbers, counts=counts)

@@ -20,13 +20,13 @@ class Record:
     where: object
     """As text, this names the row in a message."""
     fields: dict[str, Any]
-    """Under lower-case names, and without those that are null."""
+    """The fields that are not null, under lower-case names."""
     names: frozenset[str]
-    """Of all fields, null ones too."""
+    """The names of all fields, null ones too."""
     ignored: frozenset[str] = frozenset()
     """The names that the user has asked to leave out, here and in what this row holds."""
     split: str = "train"
-    """Of a run's data. Empty for a row that is no run's."""
+    """The split of a run's data that has this row. It is empty for an evaluation's."""
     preferred: Collection[str] = ()
     """The source's `fields` name these, so they come before any other name for the same thing."""
 

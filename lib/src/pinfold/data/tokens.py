@@ -22,6 +22,7 @@ from pinfold.data.tokenizer import Tokenizer
 from pinfold.machine import usable_cores
 from pinfold.spec.data import Source
 from pinfold.spec.durations import time_left
+from pinfold.store.cache import remembered
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
@@ -141,9 +142,9 @@ def tokenize(
         )
         watch = cache.watch or reporter()
         held = complete(recipe, parts, workers, watch, source.max_tokens, IN_PROCESS_BYTES)
-        return _join(folder, shelf, parts, held, source.max_tokens) | {
-            "dtype": token_type(tokenizer)
-        }
+        # Loading a large tokenizer takes as long as tokenizing a megabyte.
+        dtype = remembered(["token type", tokenizer.sha256], lambda: token_type(tokenizer))
+        return _join(folder, shelf, parts, held, source.max_tokens) | {"dtype": dtype}
 
     inputs, is_current = _inputs(source, source_digest, shelf), functools.partial(_has_all, shelf)
     folder, summary = build_once("corpora", inputs, build, cache.home, is_current)
