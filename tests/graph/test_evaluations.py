@@ -349,3 +349,35 @@ def test_a_fault_in_an_evaluation_stops_the_training_before_it(tmp_path, body, m
     experiment = with_sets(tmp_path / "exp", f"return {body}")
     assert message in experiment(code=2).err
     assert not list(experiment.folder.glob("runs/*/record.json"))
+
+
+def test_a_files_own_layout_is_named_on_the_command_line(trained):
+    rows = [f"{n},w{n},w{n + 9},w{n + 1},2" for n in range(4)]
+    (trained.folder / "bare.csv").write_text("\n".join(rows))
+    layout = ["--columns", "id,asked,option1,option2,answer", "--fields", "question=asked"]
+    (made,) = trained("evaluate", "--task", "bare.csv", *layout, "--count-from", 1).json[
+        "artifacts"
+    ]
+    assert [row["answer"] for row in rows_of(made, "tasks/bare")] == [1] * 4
+    said = trained("sample", "--prompts", "bare.csv", *layout, "--max-tokens", 1).json["samples"]
+    assert [one["prompt"] for one in said] == ["w0", "w1", "w2", "w3"]
+
+
+def test_every_node_that_reads_a_set_takes_its_fields(tmp_path):
+    body = """
+        own = pf.Source(path="own.jsonl", fields={"prompt": "q", "answer": "a"})
+        chats = {"sft": pf.Sft(), "data.tokenizer": "chat", "data.validation": None}
+        tuned = tiny.override(chats | {"data.train": "own.jsonl", "data.train.fields.prompt": "q"})
+        tuned = tuned.override({"data.train.fields.completion": "a", "train.steps": 1})
+        return [
+            pf.Sample(name="written", model=tuned, source=own, max_tokens=1),
+            pf.Decontaminate(name="clean", source="quoting.txt", against={"own": own}),
+        ]
+    """
+    experiment = with_sets(tmp_path / "exp", body)
+    chat.write_chat_tokenizer(experiment.folder / "chat")
+    chat.write_rows(experiment.folder / "own.jsonl", [{"a": "w6", "q": "w1 w2 w3 w4 w5"}])
+    (experiment.folder / "quoting.txt").write_text("w0 w1 w2 w3 w4 w5\nw1 w2\n")
+    made = nodes(experiment())
+    assert record(made["tiny"]["path"])["data"]["train"]["kept"] == 1
+    assert (made["written"]["final"]["rows"], made["clean"]["final"]["removed"]) == (1, 1)

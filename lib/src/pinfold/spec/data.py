@@ -67,6 +67,10 @@ class Source(Spec):
         if self.columns and not all(map(str.strip, self.columns)):
             raise InputError(f"The columns of {self.path} hold a blank name. Name each one.")
 
+    def __hash__(self) -> int:
+        """Hash a source by its path, since `fields` is a dict. Planning caches by source."""
+        return hash(self.path)
+
     @property
     def ignored(self) -> frozenset[str]:
         """The names in `ignore`, in lower case."""
