@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 Result = tuple[float, Iterable[tuple[Any, Any]]]
-"""These are the seconds, and each chat's ids with its mask."""
+"""A timed run returns the seconds that it took, and each chat's token ids and loss mask."""
 
 
 def ours(chats: str, tokenizer: str, seq_len: int, in_one_process: bool = False) -> Result:

@@ -10,7 +10,7 @@ from datatrove.utils.word_tokenizers import WordTokenizer
 
 
 class BySpaces(WordTokenizer):
-    """This is faster than datatrove's default for English, which is spaCy's tokenizer."""
+    """Splits words at spaces, which is faster than datatrove's default for English, spaCy."""
 
     def word_tokenize(self, text: str) -> list[str]:
         return text.split()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 
 MAX_NUMBER_CHARACTERS = 1000
-"""A longer text is compared as text."""
+"""An answer with more characters than this is compared as text, never as a number."""
 _MARK = re.compile(
     r"(?:(?P<hashes>(?<!\S)####)[ \t]*+|\b[Tt]he (?:final )?answer is\b:?+\s*+)(?P<answer>\S.*)"
 )
@@ -47,7 +47,8 @@ def final_answer(text: str) -> str:
 
 def is_among(given: str, answers: Iterable[str]) -> bool:
     """Whether a text is one of the right answers, or a number that equals one of them."""
-    return any(_are_same(_bare(given), _bare(answer)) for answer in answers)
+    bare_given = _bare(given)
+    return any(_are_same(bare_given, _bare(answer)) for answer in answers)
 
 
 def _are_same(first: str, second: str) -> bool:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pinfold.data.fields import ROLE_KEYS, squeezed
+from pinfold.data.fields import squeezed
 from pinfold.data.records import Record
+from pinfold.data.set_rows import PASSAGES, ROLE_KEYS
 
 QUESTIONS = ("question", "instruction", "query", "problem", "turns")
 """A passage may go with these fields. One that is called `prompt` is taken to be whole."""
-PASSAGES = ("passage", "context", "article", "story", "paragraph", "body")
 
 
 def read_asked(

@@ -7,9 +7,10 @@ import string
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from pinfold.data.asking import PASSAGES, read_asked
+from pinfold.data.asking import read_asked
 from pinfold.data.fields import unread_fields
 from pinfold.data.records import Record, read_records
+from pinfold.data.set_rows import PASSAGES
 from pinfold.spec.data import Source
 from pinfold.spec.errors import brief
 
@@ -21,7 +22,7 @@ _ANSWERS = (
     *("correct", "correct_answer_num", "cop", "target"),
 )
 _COLUMN = re.compile(r"((?:choice|option|ending|answer|mc_answer|ans|sol|op)[ _]?)?([a-z]|\d\d?)")
-"""This matches the name of a column with one choice, such as `B`, `option_b` or `ans1`."""
+"""A column that holds one choice has a name such as `B`, `option_b` or `ans1`."""
 _RIGHT_COLUMNS = ("correct answer", "correct_answer", "best answer")
 _WRONG_COLUMN = re.compile(r"incorrect[ _]answer([ _]?\d+)?|distractor\d+")
 _LETTER_PREFIX = re.compile(r"\(?([A-Za-z])\s?(?:\)|[.:]\s|\uff0e|\u3001)\s*(?=\S)")
@@ -38,11 +39,11 @@ class Asked(NamedTuple):
 class _Choices(NamedTuple):
     texts: list[str]
     fields: list[str]
-    """These are the fields of the row that they come from."""
+    """The choices were read from the row's fields with these names."""
     labels: list[str] | None = None
-    """The answer names a choice by one of these, if the file has its own."""
+    """If the file labels its choices, the row's answer names the right one by its label."""
     answer: int | None = None
-    """In some layouts, the choices themselves say which is right."""
+    """The right choice has this index, in layouts that mark it and so need no answer field."""
     counts_from: tuple[int, ...] = (0,)
     """Files of this layout call the first choice by one of these numbers."""
 
@@ -92,7 +93,7 @@ def _question_in(
 
 
 def _flattened(record: Record) -> Record:
-    """AI2's own files nest the choices in the question, beside its `stem`."""
+    """Move the `stem` and choices that AI2's files nest in a question to the top of the row."""
     if not isinstance(nested := record.fields.get("question"), dict):
         return record
     inner = record.inner(nested).fields
@@ -208,7 +209,7 @@ def _answer(
     problem = "could mean more than one choice" if meant else "names no choice"
     raise record.error(
         f"the answer {brief(value)} {problem}. Give its letter or label. To say whether numbers "
-        f"count from 0 or from 1, {record.way_to_set('count_from', '1')}."
+        f"count from 0 or from 1, use {record.way_to_set('count_from', '1')}."
     )
 
 
@@ -244,7 +245,10 @@ def _readings_of(records: Iterator[Record]) -> set[_Reading]:
 
 
 def _spelled(value: object) -> str:
-    """pandas writes a column of whole numbers with a point once it has held a gap."""
+    """Return a value as text, with `2.0` as `2`.
+
+    pandas writes a column of whole numbers with a point once it has held a gap.
+    """
     is_whole = isinstance(value, float) and value.is_integer()
     return str(int(value) if is_whole else value).strip()  # type: ignore[call-overload]
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from pinfold.data.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 8
-"""This many tokens before a text are decoded with it. A character has at most four bytes."""
+"""A text is decoded with this many earlier tokens, since a character may span up to four."""
 Decode = Callable[[list[int]], str]
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 

@@ -89,9 +89,9 @@ class WordTables:
     def __init__(self, tokenizer: Tokenizer, code: str) -> None:
         may_split = _splitting_test(tokenizer.backend)
         self.first = _Words(tokenizer, code, "", may_split)
-        """This has the words that open a text."""
+        """Maps a word at the start of a text to its token ids."""
         self.later = _Words(tokenizer, code, " ", may_split, self.first)
-        """This has the words that follow a space."""
+        """Maps a word that follows a space to its token ids."""
 
     def ids_of(self, text: str) -> bytes:
         if " " not in text:

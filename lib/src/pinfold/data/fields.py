@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Literal
 
 from pinfold.data.records import Record
+from pinfold.data.set_rows import ROLE_KEYS
 
 Importance = Literal["label", "unknown", "meaning"]
 """A label may go unread, what is unknown is counted, and what has meaning must be used."""
@@ -34,7 +35,6 @@ _MEANINGS = {
 }
 # fmt: on
 _MEDIA = re.compile(r"(image|img|picture|photo|audio|video|pixel|attachment)s?")
-ROLE_KEYS = ("role", "from", "speaker")
 _NO_TEXT_KEYS = (*ROLE_KEYS, "type")
 _LABEL_WORDS, _LABEL_CHARACTERS = 5, 200
 _SENTENCE_END = re.compile(r"[.?!\u3002]\s*$")

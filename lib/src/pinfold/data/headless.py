@@ -82,7 +82,7 @@ def _candidates(
 
 
 def _are_questions(cells: list[str]) -> bool:
-    """Ids are single words, and subjects repeat."""
+    """Whether a column's cells look like questions, unlike one-word ids or repeated subjects."""
     are_sentences = _mostly([" " in cell or not cell.isascii() for cell in cells])
     return are_sentences and 2 * len(set(cells)) > len(cells)
 

@@ -23,7 +23,7 @@ class Prompt:
     variables: Mapping[str, Any] = field(default_factory=dict)
     """The chat template gets these beside the turns."""
     max_tokens: int | None = None
-    """This limit replaces the one that is set for all prompts."""
+    """A prompt's own limit on new tokens replaces the one that is set for all prompts."""
     row: Mapping[str, Any] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
     """The prompt was read from these fields of its row, the main one first."""

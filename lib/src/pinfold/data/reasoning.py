@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+REASONING_DID_NOT_END = "the model's reasoning did not end, so there is no reply"
+"""Evaluations note this of a generation that was cut off while the model was still reasoning."""
 _TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 CLOSING_TAGS = tuple(_TAGS.values())
 _ANY_TAG = re.compile("|".join(map(re.escape, [*_TAGS, *CLOSING_TAGS])))
@@ -14,7 +16,7 @@ class Written(NamedTuple):
 
     text: str
     reply: str
-    """This is the text after any reasoning. It is empty until the reasoning has ended."""
+    """The reply is the text after any reasoning, and is empty until the reasoning has ended."""
     has_stop: bool
     is_reasoning: bool
     """The text ends inside reasoning."""

@@ -18,7 +18,7 @@ _MOST_NAMED = 20
 @dataclass(frozen=True)
 class Record:
     where: object
-    """As text, this names the row in a message."""
+    """Error messages start with `str(where)`, which gives the row's file and line."""
     fields: dict[str, Any]
     """The fields that are not null, under lower-case names."""
     names: frozenset[str]
@@ -28,7 +28,7 @@ class Record:
     split: str = "train"
     """The split of a run's data that has this row. It is empty for an evaluation's."""
     preferred: Collection[str] = ()
-    """The source's `fields` name these, so they come before any other name for the same thing."""
+    """Names that the user set in the source's `fields` win over other names for the same thing."""
 
     @classmethod
     def of(
@@ -71,23 +71,25 @@ class Record:
         return f"data.{self.split}.ignore" if self.split else "its source's `ignore`"
 
     def way_to_set(self, setting: str, value: str) -> str:
-        """Return the words that tell a user how to change a setting of this row's source."""
+        """Return the flag or setting with which a user changes this row's source, for a message."""
         if self.split:
-            return f"use --set {shlex.quote(f'data.{self.split}.{setting}={value}')}"
+            return f"--set {shlex.quote(f'data.{self.split}.{setting}={value}')}"
         name, _, key = setting.partition(".")
         flag = f"--{name.replace('_', '-')} {shlex.quote(f'{key}={value}' if key else value)}"
-        return f"use its source's `{name}` or {flag}"
+        return f"its source's `{name}` or {flag}"
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
-    def lacking(self, needs: str, example: str = "question") -> InputError:
+    def lacking(self, needs: str, example: str) -> InputError:
         """Return the error for a row that is in no known layout."""
         names = list(self.fields)[:_MOST_NAMED]
         listed = ", ".join(name if len(name) <= 40 else brief(name) for name in names) or "none"
-        fix = f"If they have other names, {self.way_to_set(f'fields.{example}', 'NAME')}."
+        fix = f"If they have other names, use {self.way_to_set(f'fields.{example}', 'NAME')}."
         if isinstance(self.where, _Place) and self.where.part.file.format in ("csv", "tsv"):
-            fix += f" If the file has no header, {self.way_to_set('columns', f'{example},...')}."
+            fix += (
+                f" If the file has no header, use {self.way_to_set('columns', f'{example},...')}."
+            )
         return self.error(f"{needs}, and this row has: {listed}. {fix}")
 
     def lost(self, names: str | Sequence[str], how: str) -> InputError:
@@ -96,7 +98,7 @@ class Record:
         way = self.way_to_set("ignore", ",".join([*sorted(self.ignored), *names]))
         return self.error(
             f"{', '.join(map(brief, names))} would not reach the tokens. {how}, or leave it out "
-            f"with {way.removeprefix('use ')}."
+            f"with {way}."
         )
 
 
@@ -122,7 +124,7 @@ class _Place(NamedTuple):
     part: Part
     line: int
     number: int
-    """Several rows start on one line if a JSON list has no line ends, or an object wraps them."""
+    """Rows that start on the same line, as in a JSON list with no line ends, count from 1."""
 
     def __str__(self) -> str:
         return self.part.place(self.line) + (f", row {self.number}" if self.number > 1 else "")

@@ -24,9 +24,12 @@ _LISTS = ("choices", "options", "endings", "tools", "history", "turns")
 _WRAPPERS = ("instances", "examples", "data", "questions", "rows")
 _OF_ONE_ROW = ("text", "input", "output", "completion", "response", "answer", "target")
 """An object with one of these fields is a row itself, whatever it lists."""
-_OF_ALL_ROWS = ("passage", "context", "article", "story", "paragraph", "body", "system")
-"""These fields of an object go into each row that it lists. Its others describe the file."""
-_TURN_KEYS = ("role", "from", "speaker")
+PASSAGES = ("passage", "context", "article", "story", "paragraph", "body")
+"""A field with one of these names holds the text that a question is about."""
+_OF_ALL_ROWS = (*PASSAGES, "system")
+"""When an object wraps a list of rows, its fields with these names are copied into every row."""
+ROLE_KEYS = ("role", "from", "speaker")
+"""A turn of a chat names its speaker under one of these keys."""
 _TEXTS = re.compile(r"""\s*\[\s*["']""")
 _OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
@@ -75,7 +78,7 @@ def _unwrapped(row: Row, ignored: frozenset[str]) -> list[Row]:
 def _are_rows(value: object) -> bool:
     if not (isinstance(value, list) and value):
         return False
-    return all(isinstance(row, dict) and row.keys().isdisjoint(_TURN_KEYS) for row in value)
+    return all(isinstance(row, dict) and row.keys().isdisjoint(ROLE_KEYS) for row in value)
 
 
 def _renamed(row: Row, renamed: Mapping[str, list[str]]) -> Row:

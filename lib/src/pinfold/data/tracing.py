@@ -159,7 +159,7 @@ class PlainTrace(NamedTuple):
     """The places of a chat whose texts all came through the template unchanged."""
 
     edges: list[int]
-    """These are 0, the start and the end of each turn's text, and the length of the chat."""
+    """The rendered chat is split at these offsets: 0, both ends of each turn's text, its length."""
     lost: tuple[Origin, ...] = ()
 
     def span(self, turn: int) -> Span:

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from pinfold.data.fields import ROLE_KEYS, refuse_media
+from pinfold.data.fields import refuse_media
 from pinfold.data.records import Record
+from pinfold.data.set_rows import ROLE_KEYS
 from pinfold.spec.errors import brief
 
 Message = dict[str, Any]

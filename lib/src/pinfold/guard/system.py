@@ -36,7 +36,7 @@ _LIBRARY_PROGRAMS = (
     *("cc", "c++", "gcc", "g++", "clang", "clang++", "as", "ld", "ar", "objcopy", "openssl"),
     *("nvcc", "ptxas", "nvidia-smi", "system_profiler"),
 )
-"""These programs only describe the machine or compile for it."""
+"""Libraries may run these programs, which only describe the machine or compile for it."""
 MACHINE_VARIABLES = (
     *("CUDA_", "CUBLAS_", "NVIDIA_", "NCCL_", "ROCR_", "TPU_", "LIBTPU_"),
     *("JAX_", "XLA_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM"),

@@ -26,7 +26,7 @@ def check_plain_source(owner: str, setting: str, source: Source, is_a_set: bool)
 
 class _OnRows(Artifact):
     reads_a_set: ClassVar[bool] = False
-    """Its source holds prompts, which are read as an evaluation reads them."""
+    """If true, the step's source holds prompts, which are read as an evaluation reads them."""
 
     source: Source
 

@@ -98,7 +98,7 @@ class Benchmark(Artifact):
     revision: str | None = None
     """The commit of its data set on the hub, unless its YAML file has one."""
     revisions: tuple[str, ...] | None = None
-    """For a group over several data sets, `OWNER/NAME@COMMIT` of each."""
+    """A group of tasks that reads several data sets pins each one as `OWNER/NAME@COMMIT`."""
     shots: Index | None = None
     """Default: the task's own."""
     chat: bool = False

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import string
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinfold.data.asking import QUESTIONS
-from pinfold.data.fields import ROLE_KEYS, importance, texts_in
+from pinfold.data.fields import importance, texts_in
 from pinfold.data.readers import Row, text_in
 from pinfold.data.records import Record, read_records
+from pinfold.data.set_rows import ROLE_KEYS
 from pinfold.data.writing import SAMPLE_CHARACTERS, SAMPLE_ROWS, Removals
 from pinfold.spec.data import Source
 from pinfold.spec.errors import InputError
@@ -28,7 +28,7 @@ _ASKING_FIELDS = (*QUESTIONS, "prompt", "ctx", "goal", "sentence", "input", "tex
 def decontaminate(
     rows: Iterator[Row], column: str, against: Mapping[str, Source], words: int
 ) -> Generator[Row, None, Removals]:
-    index = _index_of(json.dumps({name: one.to_dict() for name, one in against.items()}), words)
+    index = _index_of(tuple(against.items()), words)
     counts = {"removed": 0} | {f"removed/{name}": 0 for name in against}
     found = Removals(counts, index.too_short)
     for batch in in_batches(((row, text_in(row, column)) for row in rows), lambda pair: pair[1]):
@@ -50,19 +50,19 @@ class _ShortText(NamedTuple):
     """A text with too few words for a run, which is looked for whole."""
 
     opening: int
-    """This is the hash of its first few words."""
+    """The hash of the text's first few words tells where a document may quote it."""
     length: int
     whole: int
 
 
 class _RowTexts(NamedTuple):
     whole: str
-    """This is all of the row's text, in order."""
+    """The texts of all the row's fields are joined in order."""
     content: int
-    """This hash is the same for rows that differ only in an id or another label."""
+    """Rows that differ only in an id or another label have the same content hash."""
     questions: list[str]
     answered: list[str]
-    """These are the question followed by each choice or reply."""
+    """Each text is the end of the row's question, followed by one of its choices or replies."""
 
 
 class _Index:
@@ -75,7 +75,7 @@ class _Index:
         self._short: dict[int, str] = {}
         """Maps the hash of each short text to its set."""
         self.too_short: dict[str, int] = {}
-        """This metric counts the rows of each set that cannot be found."""
+        """Maps a metric's name to the number of a set's rows that are too short to be found."""
         for name, source in against.items():
             self._add(name, read_records(source, "", has_plain_text=True))
         self._openings = np.array(sorted(self._lengths), np.uint64)
@@ -145,9 +145,9 @@ class _Index:
 
 
 @functools.cache
-def _index_of(sets: str, words: int) -> _Index:
-    """Index the sets once in each process. They come as JSON, which a cache can take as a key."""
-    return _Index({name: Source.from_dict(one) for name, one in json.loads(sets).items()}, words)
+def _index_of(sets: tuple[tuple[str, Source], ...], words: int) -> _Index:
+    """Index the named sets once in each process."""
+    return _Index(dict(sets), words)
 
 
 def _texts_of(record: Record) -> _RowTexts:

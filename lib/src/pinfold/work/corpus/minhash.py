@@ -9,7 +9,7 @@ from pinfold.spec.corpus import Deduplicate
 from pinfold.work.corpus.words import WORD, Words, mixed
 
 _BLANK = 0
-"""This is every band's hash for a text with nothing in it, which matches no other."""
+"""An empty text has this hash in every band, and is never taken for a near-duplicate."""
 
 
 def band_hashes(texts: Sequence[str], settings: Deduplicate) -> Any:

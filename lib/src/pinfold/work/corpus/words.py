@@ -24,7 +24,7 @@ _BATCH_CHARACTERS = 2**18
 class _Kind(enum.IntEnum):
     SPACE = 0
     PAUSE = enum.auto()
-    """This is the punctuation of prose, which may also be part of code or mathematics."""
+    """A pause is punctuation of prose, which may also be part of code or mathematics."""
     SYMBOL = enum.auto()
     MARK = enum.auto()
     LETTER = enum.auto()
@@ -37,7 +37,7 @@ class _Kind(enum.IntEnum):
 
 
 _LETTERS_IN_A_WORD = {_Kind.HAN: 2, _Kind.KANA: 3, _Kind.THAI: 4}
-"""These are round figures, and leave out the marks above and below a letter."""
+"""In scripts without spaces, about this many letters count as a word. Marks are not counted."""
 _SCRIPTS = {
     _Kind.HAN: ("CJK ", "IDEOGRAPHIC "),
     _Kind.KANA: ("HIRAGANA", "KATAKANA"),
@@ -52,7 +52,7 @@ _OTHER_FORMS = re.compile("[\u2010\u2011\u2018\u2019\u201c\u201d\u2212\uff01-\uf
 _USUAL_FORMS = str.maketrans("\u2010\u2011\u2018\u2019\u201c\u201d\u2212", "--''\"\"-")
 _BASE = 0x9E3779B97F4A7C15
 _STARTS_A_WORD = 21
-"""This bit is above every code point. It tells `1 23` from `12 3`."""
+"""A word's first character is hashed with this bit set, which tells `1 23` from `12 3`."""
 _kinds = np.full(sys.maxunicode + 1, _Kind.UNSEEN, np.uint8)
 
 

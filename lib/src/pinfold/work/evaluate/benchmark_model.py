@@ -17,7 +17,7 @@ from pinfold.data.continuations import ENCODED_APART, continuation_ids, last_tok
 from pinfold.data.decoding import Decode
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
-from pinfold.data.reasoning import holds_a_tag
+from pinfold.data.reasoning import REASONING_DID_NOT_END, holds_a_tag
 from pinfold.data.turns import Message
 from pinfold.engines.runtime import Loaded
 from pinfold.spec.errors import InputError
@@ -116,7 +116,7 @@ class HarnessModel(TemplateLM):
             for number, (_, (completion,)) in zip(members, written, strict=True):
                 replies[number] = completion.reply
                 if completion.is_reasoning:
-                    self._notes["the model's reasoning did not end, so there is no reply"] += 1
+                    self._notes[REASONING_DID_NOT_END] += 1
         return [replies[number] for number in range(len(requests))]
 
     def _prompt(self, text: str, sampling: Sampling, decode: Decode) -> Prompt:

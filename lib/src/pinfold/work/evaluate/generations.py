@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pinfold.data.answers import final_answer, is_among, values_of
 from pinfold.data.prompts import Prompt
+from pinfold.data.reasoning import REASONING_DID_NOT_END
 from pinfold.data.sets import Posed
 from pinfold.engines.runtime import Completion, Loaded
 from pinfold.spec.evaluation import Answers, Samples
@@ -68,7 +69,7 @@ def keep_samples(loaded: Loaded, rows: Iterable[Prompt], settings: Samples, shee
 
 def _notes_on(completions: Sequence[Completion]) -> Iterator[str]:
     if any(completion.is_reasoning for completion in completions):
-        yield "the model's reasoning did not end, so there is no reply"
+        yield REASONING_DID_NOT_END
     if not all(completion.stopped for completion in completions):
         yield "the answer was cut off at its limit"
 

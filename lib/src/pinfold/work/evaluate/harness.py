@@ -16,7 +16,7 @@ from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 
 OWN_TASKS, DATA, NLTK_DATA = "tasks", "data", "nltk_data"
-"""These are the folders of a benchmark's output."""
+"""A benchmark's output keeps its task files, data sets and NLTK tables in these folders."""
 FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 """A task names one of these in place of a data set when it reads files."""
 Load = Callable[[str, str | None, dict[str, Any], Path], Any]
