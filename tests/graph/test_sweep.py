@@ -58,7 +58,7 @@ def sweep(tmp_path, monkeypatch):
     backend, store = InProcess(), Store.open(str(tmp_path))
     monkeypatch.setattr("pinfold.graph.sweep.backend_for", lambda _: backend)
     monkeypatch.setattr("pinfold.graph.sweep._POLL_SECONDS", 0)
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("pinfold.graph.cores.usable_cores", lambda: 2)
 
     def job(name, resources):
         shared = {"id": f"{name:0<16}", "store": str(tmp_path), "header": {}}

@@ -3,25 +3,20 @@
 import contextlib
 import json
 import logging
-import os
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from typing import ClassVar
 
 from pinfold.backends import End
+from pinfold.backends.warm import WarmServers, worker_program
+from pinfold.processes.starting import Child, ForkServer, channel_with
 from pinfold.project.lock import Lock
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.components import is_built_in
 from pinfold.spec.job import (
     BUSY_EXIT_CODE,
-    HOST_VARIABLE,
     RANK_VARIABLE,
-    STANDBY_VARIABLE,
     Job,
-    RunJob,
     first_error,
 )
 from pinfold.store.attempts import record_crash
@@ -29,7 +24,7 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
 _SHORT_FLOPS = 1e14
-"""Beside more, a start is not worth the memory of a second worker."""
+"""In a longer run, the seconds that a start takes do not count."""
 _log = logging.getLogger(__name__)
 
 
@@ -49,7 +44,7 @@ class LocalBackend:
     profile = ThisMachine
 
     def __init__(self, cluster: ThisMachine) -> None:
-        self._standby: LocalWorker | None = None
+        self._servers = WarmServers()
 
     def problems(self) -> Iterator[str]:
         return iter(())
@@ -58,29 +53,28 @@ class LocalBackend:
         return {"files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
 
     def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> "LocalJob":
-        if self._standby and self._standby.job is job:
-            worker, self._standby = self._standby, None
-            worker.begin()
-            return LocalJob(worker, folder)
-        return LocalJob(LocalWorker(job), folder)
+        if not job.framework_modules:
+            return LocalJob(LocalWorker(job, self._servers.start(job)), folder)
+        # A worker that starts afresh claims its node at once, where a new server would first spend
+        # seconds on importing the framework.
+        worker = LocalWorker(job, self._servers.find(job) if _can_fork(job) else None)
+        if self._servers.are_kept:
+            self.expect(job)
+        return LocalJob(worker, folder)
 
-    def stand_by(self, job: Job) -> None:
-        """Has the next of several short runs import its framework while the last one trains."""
-        if not (self._standby and self._standby.job is job) and _is_short(job):
-            self.close()
-            self._standby = LocalWorker(job, is_on_standby=True)
+    def expect(self, job: Job) -> None:
+        """Have a server import the framework of a job that is still to start."""
+        if _can_fork(job):
+            self._servers.start(job)
 
     def close(self) -> None:
-        if worker := self._standby:
-            self._standby = None
-            worker.close()
+        self._servers.close()
 
 
-def _is_short(job: Job) -> bool:
-    if not isinstance(job, RunJob) or job.run.benchmark or job.placement.ranks > 1:
-        return False
+def _can_fork(job: Job) -> bool:
+    """Return whether a fork server is worth its memory, and would start the job's workers."""
     flops = (job.header.get("flops_per_token") or 0) * (job.header.get("tokens") or 0)
-    return is_built_in(job.engine or "") and 0 < flops < _SHORT_FLOPS
+    return flops < _SHORT_FLOPS and job.placement.processes == 1  # Else torchrun starts them.
 
 
 class LocalJob:
@@ -100,6 +94,10 @@ class LocalJob:
             record_crash(self._folder, failure)
         return End(failure)
 
+    @property
+    def processes(self) -> list[Child]:
+        return self._worker.ranks if self._worker else []
+
     def status(self) -> Status:
         return self._folder.status()
 
@@ -118,60 +116,37 @@ class LocalJob:
 class LocalWorker:
     """With several nodes, each is a process on this machine."""
 
-    def __init__(self, job: Job, is_on_standby: bool = False) -> None:
+    def __init__(self, job: Job, server: ForkServer | None = None) -> None:
         self.job = job
-        self._variables = {
-            HOST_VARIABLE: "127.0.0.1",
-            STANDBY_VARIABLE: "1" * is_on_standby,
-            "PYTHONHASHSEED": "0",  # Else the worker starts itself again to set it.
-        }
         self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
-        self._ranks = [self._start(job, rank) for rank in range(job.placement.nodes)]
+        self.ranks = [self._start(rank, server) for rank in range(job.placement.nodes)]
 
-    def _start(self, job: Job, rank: int) -> subprocess.Popen[bytes]:
-        # The worker watches its standard input, which closes however this process ends. A session
-        # of its own keeps the terminal's Ctrl-C from reaching it in the middle of a save.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pinfold.worker"],
-            env=os.environ | self._variables | {RANK_VARIABLE: str(rank)},
-            stdin=subprocess.PIPE,
-            stdout=self._errors,
-            stderr=self._errors,
-            start_new_session=True,
-        )
-        _tell(process, json.dumps(job.to_dict()))
-        return process
-
-    def begin(self) -> None:
-        _tell(self._ranks[0], "begin")
+    def _start(self, rank: int, server: ForkServer | None) -> Child:
+        program, output = worker_program({RANK_VARIABLE: str(rank)}), self._errors.fileno()
+        with channel_with(json.dumps(self.job.to_dict()).encode()) as channel:
+            return Child(program, channel.fileno(), (output, output), server=server)
 
     def poll(self) -> int | None:
         """Rank 0's exit code, or None while it runs."""
-        leader, *others = self._ranks
-        if any(rank.poll() for rank in others):
+        leader, *others = self.ranks
+        if any([rank.poll() for rank in others]):  # noqa: C419  (each may have a reply to read)
             # Rank 0 records the cause and ends, unless that rank died before it could join.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return leader.wait(15)
-            return 1
+            code = leader.wait(15)
+            return 1 if code is None else code
         return leader.poll()
 
     def stop(self) -> None:
         """Ask for a checkpoint and an exit after the current step."""
-        self._ranks[0].terminate()
+        self.ranks[0].send_signal(signal.SIGTERM)
 
     def close(self) -> str:
         """End the worker and all that it started. Returns why it failed, if it did."""
-        for rank in self._ranks:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(rank.pid, signal.SIGKILL)
-            rank.wait()
-            if rank.stdin:
-                with contextlib.suppress(BrokenPipeError):
-                    rank.stdin.close()
+        for rank in self.ranks:
+            rank.close()
         with self._errors as errors:
             errors.seek(0)
             lines = errors.read().decode(errors="replace").strip().splitlines()
-        code, who = self._ranks[0].returncode, "Rank 0" if self._ranks[1:] else "The worker"
+        code, who = self.ranks[0].returncode or 0, "Rank 0" if self.ranks[1:] else "The worker"
         if ours := first_error(lines):
             return ours
         if code == -signal.SIGKILL:
@@ -179,10 +154,3 @@ class LocalWorker:
         if code < 0:
             return f"{who} died of {signal.Signals(-code).name}."
         return lines[-1] if lines else f"{who} exited with code {code}."
-
-
-def _tell(process: subprocess.Popen[bytes], line: str) -> None:
-    if process.stdin:
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(line.encode() + b"\n")
-            process.stdin.flush()

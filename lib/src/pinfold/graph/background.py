@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from pinfold.backends import close_backends
 from pinfold.backends.submitting import live_status, waiter
+from pinfold.graph.cores import has_room
 from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.site import Site
-from pinfold.graph.sweep import Sweep, has_room
+from pinfold.graph.sweep import Sweep
 from pinfold.project import harness
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job, job_from_dict

@@ -10,14 +10,17 @@ from pinfold.graph.planner import shorter_runs
 from pinfold.graph.plans import ArtifactPlan, TokensPlan, Workable, record_header
 from pinfold.graph.shard_jobs import shard_job
 from pinfold.graph.site import Site
+from pinfold.objectives import objective_of
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.audit.secrets import refuse_keys
 from pinfold.project.closure import store_code, store_inputs
-from pinfold.spec.components import ENGINES
+from pinfold.spec.artifact import Artifact
+from pinfold.spec.components import ENGINES, is_built_in, module_of
 from pinfold.spec.corpus import Map
 from pinfold.spec.execution import Execution
 from pinfold.spec.job import ArtifactJob, Job, RunJob
+from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
 
@@ -46,6 +49,7 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         "placement": placement,
         "secrets": names,
         "experiment_files": sorted(os.listdir(site.project.folder)) if node.declarations else (),
+        "framework_modules": _framework_modules(node),
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
     }
     if isinstance(plan, TokensPlan) or (isinstance(plan, ArtifactPlan) and isinstance(node, Map)):
@@ -59,6 +63,15 @@ def make_job(site: Site, plan: Workable, dry: bool = False, **details: Any) -> J
         run=run, engine=ENGINES[run.engine_name], shorter_runs=shorter, **shared, **details
     )
     return on_one_cpu(job) if job.action == "export" and run.is_exported_on_cpu else job
+
+
+def _framework_modules(node: Run | Artifact) -> list[str]:
+    """Return the modules that a fork server may import ahead. An experiment's own are not such."""
+    if isinstance(node, Run):
+        components = [ENGINES[node.engine_name], objective_of(node).trainer]
+    else:
+        components = [node.get("engine") or ""] if node.uses_a_model else []
+    return list(map(module_of, components)) if all(map(is_built_in, components)) else []
 
 
 def export_after(job: RunJob) -> RunJob:

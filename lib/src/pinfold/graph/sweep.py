@@ -2,24 +2,25 @@
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pinfold.backends import SchedulerError, Tracked, backend_for
-from pinfold.backends.local import LocalBackend
+from pinfold.backends.local import LocalBackend, LocalJob
 from pinfold.backends.profiles import cluster_of
 from pinfold.backends.scheduled import SubmittedJob
 from pinfold.backends.submitting import Submission
+from pinfold.graph.cores import has_room, with_its_share
 from pinfold.graph.dependencies import is_over
 from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
 from pinfold.graph.jobs import export_after
 from pinfold.graph.site import Site
+from pinfold.processes.starting import wait_for_any
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, Job, RunJob, ShardJob
+from pinfold.spec.job import ArtifactJob, Job, RunJob
 from pinfold.store.documents import Document
 from pinfold.store.outages import riding_out
 from pinfold.store.outputs import is_built
@@ -81,10 +82,10 @@ class Sweep:
                     if has_shrunk and self.frontier and not self.interrupts.asked:
                         self._pending += self.frontier.advance(self._busy)
                     if started or has_shrunk:
-                        self._stand_by()
+                        self._warm_up_next()
                         on_change(self._pending)
                     else:
-                        time.sleep(_POLL_SECONDS)
+                        self._sleep()
         finally:
             for one in self._active:
                 one.close()
@@ -142,10 +143,19 @@ class Sweep:
         self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
         return None
 
-    def _stand_by(self) -> None:
+    def _warm_up_next(self) -> None:
         for job in self._pending[:1] if self._active else ():
-            if isinstance(backend := backend_for(cluster_of(self.cluster, job)), LocalBackend):
-                backend.stand_by(job)
+            backend = backend_for(cluster_of(self.cluster, job))
+            if job.framework_modules and isinstance(backend, LocalBackend):
+                backend.expect(self._with_its_share(job))
+
+    def _sleep(self) -> None:
+        """Wait for the next look at the jobs, or until a forked worker ends."""
+        local = (tracked for tracked in self._active if isinstance(tracked, LocalJob))
+        wait_for_any([process for job in local for process in job.processes], _POLL_SECONDS)
+
+    def _with_its_share(self, job: Job) -> Job:
+        return with_its_share(self.cluster, job, len(self._pending) + len(self._active))
 
     def _is_settled(self, job: Job) -> bool:
         if job.action == "export":
@@ -179,7 +189,9 @@ class Sweep:
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
         backend = backend_for(cluster_of(self.cluster, job))
-        if not (started := backend.start(job, self.site.lock, folder, earlier)):
+        if not (
+            started := backend.start(self._with_its_share(job), self.site.lock, folder, earlier)
+        ):
             return False
         self._active.append(started)
         self._start_due = time.monotonic() + self.cluster.stagger
@@ -196,26 +208,9 @@ class Sweep:
             _log.info("%s", message)
 
 
-def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
-    """This machine takes one job that trains, and beside it functions up to its cores."""
-    if cluster.max_runs or not cluster.is_this_machine:
-        return len(active) < (cluster.max_runs or float("inf"))
-    if not _cores(job):
-        return all(map(_cores, active))
-    used = sum(map(_cores, active))
-    return not used or used + _cores(job) <= (os.cpu_count() or 1)
-
-
 def _lacks_export(job: RunJob) -> bool:
     record = folder_of(job).status().record if job.leaves_export else None
     return bool(record and record["state"] == "done" and "hf" not in record["exports"])
-
-
-def _cores(job: Job) -> int:
-    """0 for a job that takes the accelerators, or all the cores that it finds."""
-    if isinstance(job, ArtifactJob) and not job.artifact.wants_accelerator:
-        return job.workers if isinstance(job, ShardJob) else job.artifact.resources.cpus or 1
-    return 0
 
 
 def _held_by_ended_job(last: Submission | None) -> bool:

@@ -13,16 +13,24 @@ class Access:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        links = [os.path.join(policy.programs, name) for name in os.listdir(policy.programs)]
+        programs = [
+            os.readlink(f"{policy.programs}/{name}") for name in os.listdir(policy.programs)
+        ]
         self.python = system.python_folders()
         self.own_folders = [*policy.writable, policy.home, policy.temporary]
         own = [*self.own_folders, policy.denials, *system.STANDARD_FILES]
-        code = [*self.python, *system.code_folders(links), *links, sys.executable, policy.stand_ins]
+        code = [
+            *self.python,
+            *system.code_folders(programs),
+            *programs,
+            sys.executable,
+            policy.stand_ins,
+        ]
         # Python keeps its bytecode beside the packages, and beside the copies of the modules.
         modules = [*self.python, *map(os.path.dirname, policy.code)]
         self._writable = [*own, *policy.library_caches, *modules, "/dev", "/proc"]
         self._executable = [*code, *self.own_folders, *policy.readable, *policy.library_caches]
-        self._readable = [*self._executable, *self._writable, *system.data_folders(links)]
+        self._readable = [*self._executable, *self._writable, *system.data_folders(programs)]
         self._readable += [policy.file, policy.programs]
         tools = [*policy.tools.values(), *(f"{policy.programs}/{name}" for name in system.SHELLS)]
         self._roots = {

@@ -12,6 +12,7 @@ from pinfold.guard import denials, system
 from pinfold.guard.access import Access
 from pinfold.guard.callers import Caller, find_caller
 from pinfold.guard.denials import Action, Denial, DeniedError, DeniedListingError
+from pinfold.processes.messages import ADDRESS_PREFIX
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGING: dict[str, list[tuple[int, int | None]]] = {
@@ -161,6 +162,8 @@ class Hook:
         if connection.family == socket.AF_UNIX:
             # multiprocessing's own sockets have no path, or lie in the temporary folder.
             path = os.fsdecode(address)
+            if path.startswith(ADDRESS_PREFIX):  # A fork server would start unguarded processes.
+                raise self._deny("connect", path.replace("\0", "@"))
             if not path.startswith("\0") and not self._access.allows("write", path, caller):
                 raise self._deny("connect", path)
 

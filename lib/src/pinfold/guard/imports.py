@@ -48,6 +48,8 @@ class _Finder:
 
 def restrict_imports(harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:
     """Hide these packages, and all of the harness but these modules."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return  # The fork server has hidden the same.
     finder = _Finder(harness_modules, hidden_packages)
     sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]
 

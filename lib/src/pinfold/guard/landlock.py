@@ -24,11 +24,12 @@ _WRITE = _WRITE_FILE | _TRUNCATE | _CHANGE_FOLDER
 _FOR_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _MOVES_FILES, _STOPS_TRUNCATION, _CLOSES_NETWORK = 2, 3, 4
 """The versions that brought these. Under the first version, no file could change its folder."""
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(number: int, *arguments: int | bytes | None) -> int:
     wide = [ctypes.c_long(one) if isinstance(one, int) else one for one in arguments]
-    result: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), *wide)
+    result: int = _LIBC.syscall(ctypes.c_long(number), *wide)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
@@ -72,7 +73,7 @@ def confine(
         for paths, allowed in (*rights, (copies, _READ | _TRUNCATE)):
             for path in set(paths or ()):
                 _allow(ruleset, path, allowed & files)
-        ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        _LIBC.prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _call(_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)

@@ -1,6 +1,7 @@
 """What the experiment's code may use in one process."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterable
@@ -81,11 +82,17 @@ class Policy:
         return cls(**json.loads(Path(file).read_bytes()))
 
 
+@functools.cache
+def real_root(path: str) -> str:
+    """Return where one of a policy's files or folders really lies. Most are named many times."""
+    return os.path.realpath(path)
+
+
 class Roots:
     """A set of files and folders, which holds a path if that is one of them or lies in one."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._paths = {os.path.realpath(path) for path in paths}
+        self._paths = set(map(real_root, paths))
 
     def hold(self, real_path: str) -> bool:
         while real_path:

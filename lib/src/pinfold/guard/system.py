@@ -1,11 +1,14 @@
 """What libraries need of the machine, and so may use with no declaration."""
 
+import functools
 import os
 import shutil
 import site
 import sys
 import sysconfig
 from pathlib import Path
+
+from pinfold.guard.policy import real_root
 
 _CODE_FOLDERS = (
     *("/lib", "/lib32", "/lib64", "/usr/lib", "/usr/lib32", "/usr/lib64", "/usr/libexec"),
@@ -40,6 +43,7 @@ _LIBRARY_PROGRAMS = (
 MACHINE_VARIABLES = (
     *("CUDA_", "CUBLAS_", "NVIDIA_", "NCCL_", "ROCR_", "TPU_", "LIBTPU_"),
     *("JAX_", "XLA_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM"),
+    *("POLARS_MAX_THREADS", "PJRT_NPROC"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
 )
 """How the names start that choose devices, threads and kernels. They are placement."""
@@ -52,10 +56,18 @@ CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", 
 COMPILER_VARIABLES = ("CC", "CXX")
 
 
+def look_around() -> None:
+    """Find the machine's programs and folders now, so that no forked process has to."""
+    programs = list(library_programs().values())
+    for path in (*python_folders(), *code_folders(programs), *data_folders(programs)):
+        real_root(path)
+
+
 def python_folders() -> list[str]:
     """Return the folders of the interpreter, its packages and the harness."""
     prefixes = {sys.prefix, sys.base_prefix, sys.exec_prefix} - {"/", "/usr", "/usr/local"}
-    named = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "include")]
+    paths = sysconfig.get_paths()
+    named = [paths[name] for name in ("stdlib", "platstdlib", "include")]
     # A .pth file can add another environment's packages.
     added = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
     harness = str(Path(__file__).parents[2])
@@ -66,13 +78,25 @@ def library_programs() -> dict[str, str]:
     """Return the path of each program that libraries may run, by name."""
     search = os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/sbin", "/usr/sbin"])
     names = [*_LIBRARY_PROGRAMS, *filter(None, map(os.environ.get, COMPILER_VARIABLES))]
-    found = {os.path.basename(name): shutil.which(name, path=search) for name in names}
+    found = {os.path.basename(name): _find_program(name, search) for name in names}
     return {name: os.path.abspath(path) for name, path in found.items() if path}
+
+
+@functools.cache
+def _find_program(name: str, search: str) -> str | None:
+    return shutil.which(name, path=search)
+
+
+@functools.cache
+def _prefix_of(program: str) -> tuple[str, str]:
+    """Return the folder under which a program is installed, such as `/usr`, and its real name."""
+    real = Path(real_root(program))
+    return str(real.parent.parent), real.name
 
 
 def code_folders(programs: list[str]) -> list[str]:
     """Return the folders with the shared libraries and helpers of the system and these programs."""
-    prefixes = {Path(program).resolve().parent.parent for program in programs}
+    prefixes = {_prefix_of(program)[0] for program in programs}
     beside = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", "lib64", "libexec")]
     named = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     named += [os.environ.get(name, "") for name in ("CUDA_HOME", "CUDA_PATH")]
@@ -81,8 +105,8 @@ def code_folders(programs: list[str]) -> list[str]:
 
 def data_folders(programs: list[str]) -> list[str]:
     """Return the folders with the system's settings and tables, and with these programs' own."""
-    real = [Path(program).resolve() for program in programs]
-    own = [f"{program.parent.parent}/share/{program.name}" for program in real]
-    own += [f"{program.parent.parent}/include" for program in real]
+    installed = list(map(_prefix_of, programs))
+    own = [f"{prefix}/share/{name}" for prefix, name in installed]
+    own += [f"{prefix}/include" for prefix, _ in installed]
     certificates = filter(None, map(os.environ.get, CERTIFICATE_VARIABLES))
-    return [*_DATA_FOLDERS, os.path.realpath("/etc/resolv.conf"), *own, *certificates]
+    return [*_DATA_FOLDERS, real_root("/etc/resolv.conf"), *own, *certificates]

@@ -28,6 +28,7 @@ def stamp() -> Pin | None:
     return Pin(**json.loads(file.read_bytes())) if file.exists() else None
 
 
+@functools.cache
 def is_dirty() -> bool:
     """Whether this is source that can be edited, and not an installed wheel."""
     return not any(_PACKAGE.parent.glob("pinfold-*.dist-info"))
@@ -37,8 +38,12 @@ def describe() -> Document:
     """For a record. Without a pin, the hash of the harness's files stands in for its tree."""
     if pin := stamp():
         return {"rev": pin.rev, "tree": pin.tree, "dirty": False}
-    hashes = {name: _record_hash(content) for name, content in files_of().items()}
-    return {"rev": None, "tree": digest(hashes)[:40], "dirty": is_dirty()}
+    return {"rev": None, "tree": _digest_of_files(), "dirty": is_dirty()}
+
+
+@functools.cache
+def _digest_of_files() -> str:
+    return digest({name: _record_hash(content) for name, content in files_of().items()})[:40]
 
 
 def edited_files() -> list[str]:

@@ -100,6 +100,13 @@ class Spec:
         return {field.name: Kind.of(hints[field.name]) for field in dataclasses.fields(cls)}
 
     @classmethod
+    def read_all_kinds(cls) -> None:
+        """Read the annotations of every subclass now, so that no forked process has to."""
+        for subclass in cls.__subclasses__():
+            subclass.kinds()
+            subclass.read_all_kinds()
+
+    @classmethod
     def paths(cls) -> Iterator[str]:
         """The path of every setting that is not itself a section."""
         for name, kind in cls.kinds().items():

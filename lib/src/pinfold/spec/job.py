@@ -19,8 +19,6 @@ STALLED_EXIT_CODE = 77
 """Rank 0 tells the others this, and each process starts again in its own place."""
 HANDOVER_FILE = "handover"
 """Left in the job's folder by a worker that saved because its time limit was near."""
-STANDBY_VARIABLE = "PINFOLD_STANDBY"
-"""With it, a local worker imports its framework, and then waits for a line on standard input."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
 """Each back end translates its own into these."""
 TUNING_VARIABLES = (
@@ -64,6 +62,10 @@ class Placement(Spec):
     """Where the job finds what other machines have made of its data, and leaves its own."""
     tasks: Count | None = None
     """Of an array: each is started, and retried, by itself. Its rank is its number."""
+    threads: Count | None = None
+    """The size of a function's thread pools. None for a thread on each core."""
+    shares_cores: bool = False
+    """It has a thread on each core, and other such jobs may run beside it."""
 
     @property
     def ranks(self) -> int:
@@ -83,6 +85,8 @@ class Job(Spec):
     """Those that are locked, and are not in the id. The worker cannot import them."""
     experiment_files: tuple[str, ...] = ()
     """The names in the experiment's folder, by which the guard knows what a function missed."""
+    framework_modules: tuple[str, ...] = ()
+    """The harness's modules through which the job imports its framework, if it has one."""
     secrets: tuple[str, ...] = ()
     """By name."""
     launcher: dict | None = None  # type: ignore[type-arg]

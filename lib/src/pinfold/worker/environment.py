@@ -10,9 +10,10 @@ from pinfold.data.inputs import program_digest
 from pinfold.guard.imports import ignore_python_path, restrict_imports
 from pinfold.guard.order import sort_listings
 from pinfold.project import harness
-from pinfold.spec.declarations import find_tool, recorded_variables, split_key
+from pinfold.spec.declarations import find_tool, split_key
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import NEVER_FORWARDED, Job, RunJob
+from pinfold.spec.job import Job
+from pinfold.spec.startup import THREAD_VARIABLES, Startup
 from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.objects import fetch_files
@@ -21,32 +22,41 @@ from pinfold.store.runs import folder_of
 
 
 def enter(job: Job) -> None:
-    placement = job.placement
-    os.environ.update(placement.environment or {})
-    if placement.platform:
-        for name in NEVER_FORWARDED:
-            os.environ.pop(name, None)
-    if placement.platform == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"
+    """Make this process a job's worker. A fork server may have done some of it already."""
+    begin(Startup.of(job))
+    for name in THREAD_VARIABLES if job.placement.threads else ():
+        os.environ.setdefault(name, str(job.placement.threads))
     _read_secrets(job.secrets)
-    _take_up_declarations(job)
-    sort_listings()
+    _check_tools(job)
     lease(Path(sys.prefix))  # Our own Python may be a cache entry.
-    uses_wandb = isinstance(job, RunJob) and "wandb" in job.run.execution.trackers
-    keep_libraries_at_home(" ".join([job.store, *job.node.locations.values()]), uses_wandb)
+    check_harness(job)
 
 
-def restrict_imports_to(job: Job) -> None:
-    """Hide the modules and packages that are outside a job's id."""
-    if "imports" in job.header:  # Else it is an export of a run known only from its record.
-        ignore_python_path()
-        restrict_imports(job.header["imports"]["harness"], job.hidden_packages)
-
-
-def _take_up_declarations(job: Job) -> None:
-    """Give the declared variables the values that the id has, and check the declared programs."""
-    for name, value in recorded_variables(job.inputs).items():
+def begin(startup: Startup) -> None:
+    """Set the variables that libraries read as they are imported, and hide what is in no id."""
+    for name, value in startup.variables.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    if startup.shares_cores:
+        # Else an OpenMP thread spins while it waits for another, which then gets no core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    sort_listings()
+    keep_libraries_at_home(startup.schemes, startup.uses_wandb)
+    restrict_imports_to(startup.harness_modules, startup.hidden_packages)
+
+
+def hide_what_is_outside(job: Job) -> None:
+    """Hide the modules and packages that are outside a job's id."""
+    startup = Startup.of(job)
+    restrict_imports_to(startup.harness_modules, startup.hidden_packages)
+
+
+def restrict_imports_to(harness_modules: list[str] | None, hidden_packages: list[str]) -> None:
+    if harness_modules is not None:
+        ignore_python_path()
+        restrict_imports(harness_modules, hidden_packages)
+
+
+def _check_tools(job: Job) -> None:
     for key, expected in job.inputs.items():
         kind, name = split_key(key)
         if kind == "tools" and program_digest(path := find_tool(name)) != expected:

@@ -11,16 +11,8 @@ from typing import NoReturn
 
 import psutil
 
+from pinfold.processes.messages import CHANNEL_VARIABLE
 from pinfold.spec.job import STALLED_EXIT_CODE
-
-_JOB_VARIABLE = "PINFOLD_JOB_DESCRIPTOR"
-
-
-def job_before_restart() -> bytes | None:
-    if not (descriptor := os.environ.pop(_JOB_VARIABLE, None)):
-        return None
-    with os.fdopen(int(descriptor), "rb") as file:
-        return file.read()
 
 
 class Exit:
@@ -62,5 +54,5 @@ class Exit:
             for descriptor in (n for n in map(int, os.listdir("/dev/fd")) if n > 2):
                 with contextlib.suppress(OSError):
                     os.set_inheritable(descriptor, descriptor == file.fileno())
-            variables = self._variables | {_JOB_VARIABLE: str(file.fileno())}
+            variables = self._variables | {CHANNEL_VARIABLE: str(file.fileno())}
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)

@@ -6,19 +6,24 @@ import shutil
 import sys
 import uuid
 from pathlib import Path
+from typing import ClassVar, cast
 
+from pinfold.guard import system
 from pinfold.guard.access import Access
 from pinfold.guard.callers import Caller
 from pinfold.guard.denials import Denial
 from pinfold.guard.policy import Policy, with_link_targets
 from pinfold.guard.reports import GuardReport, denial_notice
+from pinfold.processes.starting import ForkServer
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob
 from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
 from pinfold.spec.signature import Call
+from pinfold.spec.startup import Startup
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
+from pinfold.store.records import Record
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
 from pinfold.work.function.calling import call_artifact
 from pinfold.work.function.process import (
@@ -27,6 +32,7 @@ from pinfold.work.function.process import (
     FunctionProcess,
     StoppedError,
     guard_policy,
+    start_server,
 )
 from pinfold.work.given import Given, readable_for
 from pinfold.worker.leader import Attempt, Ending
@@ -39,6 +45,14 @@ _SIGNAL_SECONDS = 2.0
 
 
 class Building:
+    _server: ClassVar[ForkServer | None] = None
+    """Forks the function's process, if this worker was itself forked."""
+
+    @classmethod
+    def warm_up(cls, startup: Startup) -> None:
+        system.look_around()
+        cls._server = start_server(startup, call_artifact)
+
     def __init__(self, job: ArtifactJob, scratch: Path) -> None:
         self._job = job
         self._scratch = scratch
@@ -50,7 +64,8 @@ class Building:
 
     def carry_out(self, attempt: Attempt) -> Ending:
         # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
-        attempt.writer.update(**self._job.header, files={}, files_sha256=None, final={}, guard=None)
+        unmade: Document = {"files": {}, "files_sha256": None, "final": {}, "guard": None}
+        attempt.writer.record.update(cast(Record, self._job.header | unmade))
         attempt.writer.note(phase="building")
         given, out = Given(self._job, self._scratch), self._partial_folder()
         try:
@@ -115,9 +130,13 @@ class Building:
         self, out: Path, given: Given, policy: Policy | None, stop: Stop
     ) -> tuple[Document, GuardReport | None]:
         """Return the function's metrics, and the guard's report."""
-        job, call = self._job.replace(artifact=given.artifact), Call.of(given.artifact)
+        job, call = self._job, Call.of(given.artifact)
+        if given.artifact != job.artifact:
+            job = job.replace(artifact=given.artifact)
         code = self._scratch / "code"
-        process = FunctionProcess(call_artifact, job, call, code, policy, self._working)
+        process = FunctionProcess(
+            call_artifact, job, call, code, policy, self._working, self._server
+        )
         with contextlib.closing(process):
             process.send(out)
             try:

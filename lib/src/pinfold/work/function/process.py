@@ -1,11 +1,10 @@
 """The worker's side of a function's process: starting it, talking to it, and ending it."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +14,16 @@ from typing import Any
 
 from pinfold.guard import guarding, variables
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
+from pinfold.processes.starting import Child, ForkServer, Program
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob
 from pinfold.spec.signature import Call
+from pinfold.spec.startup import Startup
 
 _POLL_SECONDS = 0.02
+_NOWHERE = "/nonexistent"
+"""Stands for a function's own folders in the environment of its fork server."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Order:
     """The folder with the experiment's modules."""
     policy: Policy | None
     """None for a function of the harness."""
+
+
+Role = Callable[[Order, Connection], object]
 
 
 class FunctionError(PinfoldError):
@@ -87,38 +93,50 @@ def guard_policy(
     return policy
 
 
+def start_server(startup: Startup, role: Role) -> ForkServer | None:
+    """Start the fork server for the functions of the jobs that have this startup.
+
+    The workers' own server will not do: its memory and environment hold secrets.
+    """
+    if not (function := startup.function):
+        return None
+    policy = Policy([], _NOWHERE, variables=function.variables, network=function.network)
+    modules = [role.__module__, *function.modules]
+    order = json.dumps([startup.harness_modules, startup.hidden_packages, modules])
+    return ForkServer.start(_program(policy if function.is_guarded else None), order.encode())
+
+
+def _program(policy: Policy | None, working: str = _NOWHERE) -> Program:
+    environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
+    environment |= {"PYTHONHASHSEED": "0", "PWD": working}
+    environment.pop(POLICY_VARIABLE, None)  # It guards itself, before it starts a thread.
+    return Program(["-u", "-m", __package__], environment)
+
+
 class FunctionProcess:
     """A process that runs one function, in an empty working folder, until it is closed."""
 
     def __init__(
         self,
-        role: Callable[[Order, Connection], object],
+        role: Role,
         job: ArtifactJob,
         call: Call,
         code: Path,
         policy: Policy | None,
         working: Path,
+        server: ForkServer | None = None,
     ) -> None:
-        environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
-        environment |= {"PYTHONHASHSEED": "0", "PWD": str(working)}
-        environment.pop(POLICY_VARIABLE, None)  # It guards itself, before it starts a thread.
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __package__, str(theirs.fileno())],
-                cwd=working,
-                env=environment,
-                # It ends when this closes, however we end.
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            program = _program(policy, str(working))
+            self._process = Child(program, theirs.fileno(), folder=str(working), server=server)
+        self._process.wait_until_started()
         name = f"{role.__module__}:{role.__name__}"
         self.send(Order(name, job, call, str(code), policy))
 
     def close(self) -> None:
-        with self._process, self._connection, contextlib.suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        with self._connection:
+            self._process.close()
 
     def send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` will say how it died.
@@ -135,13 +153,13 @@ class FunctionProcess:
             if self._connection.poll():
                 kind, content = self._connection.recv()
         if not kind:
-            raise FunctionDiedError(self._process.wait())
+            raise FunctionDiedError(self._process.wait() or 0)
         if kind == "error":
             raise FunctionError(*content)
         return kind, content
 
     def wait(self, stop: threading.Event) -> None:
         """Wait until it has ended: its exit handlers and threads may still be writing."""
-        while self._process.poll() is None:
-            if stop.wait(_POLL_SECONDS / 4):
+        while self._process.wait(_POLL_SECONDS) is None:
+            if stop.is_set():
                 raise StoppedError

@@ -34,7 +34,7 @@ from pinfold.work.function.process import (
 from pinfold.work.given import readable_for
 from pinfold.work.shards.map_process import map_parts
 from pinfold.work.shards.map_rows import mapped_lines
-from pinfold.worker.environment import restrict_imports_to
+from pinfold.worker.environment import hide_what_is_outside
 from pinfold.worker.failures import explain_function
 
 _BATCH_ROWS, _BATCH_SECONDS = 1024, 0.002
@@ -70,7 +70,7 @@ class Mapper:
     def __init__(self, job: Document, code: str) -> None:
         self._job, self._code = ShardJob.from_dict(job), code
         self._map = cast(Map, self._job.artifact)
-        restrict_imports_to(self._job)
+        hide_what_is_outside(self._job)
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         with (folder / "rows").open("wb") as out:

@@ -16,7 +16,7 @@ from pinfold.spec.job import ShardJob
 from pinfold.store.documents import Document
 from pinfold.work.corpus.minhash import band_hashes
 from pinfold.work.corpus.words import in_batches
-from pinfold.worker.environment import restrict_imports_to
+from pinfold.worker.environment import hide_what_is_outside
 
 ENDS, LINES, FIRST_BAND = range(3)
 """A part's `table` has these columns, one after another, with 64 bits for each document.
@@ -27,7 +27,7 @@ They are where its JSON line ends in the part's rows, its line in the source, an
 
 class Signer:
     def __init__(self, job: Document, code: str) -> None:
-        restrict_imports_to(shard_job := ShardJob.from_dict(job))
+        hide_what_is_outside(shard_job := ShardJob.from_dict(job))
         self._settings = cast(Deduplicate, shard_job.artifact)
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:

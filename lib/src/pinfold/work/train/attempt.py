@@ -1,6 +1,7 @@
 """A run as a worker's work: its inputs, its engine on every rank, and an attempt or an export."""
 
 import dataclasses
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from pinfold.data import cached
 from pinfold.data.tokens import TokenCache
 from pinfold.engines.engine import RankInfo, check_pretrained, open_engine
 from pinfold.guard import guarding
+from pinfold.guard.order import seed_generators
 from pinfold.guard.reports import denial_notice, merged
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GPU_MEMORY_SHARE
@@ -65,6 +67,10 @@ class Training:
 
 def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
     """The same on every rank. Only the first has an attempt, and only its ending counts."""
+    for name in job.framework_modules:
+        importlib.import_module(name)
+    # After those imports, which may draw numbers, and which a forked worker does not repeat.
+    seed_generators(f"{job.run.train.seed:08x}")
     coordinator = ranks.decide(lambda: ranks.coordinator)
     place = RankInfo(job.placement, ranks.rank, coordinator, f"{job.store}/{job.id}")
     with open_engine(job.run, place, job.engine) as engine:

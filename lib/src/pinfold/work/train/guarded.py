@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pinfold.data.inputs import readable_with
 from pinfold.guard import guarding
-from pinfold.guard.order import seed_generators
 from pinfold.spec.declarations import policy_for
 from pinfold.spec.job import RunJob
 from pinfold.spec.paths import is_url
@@ -46,7 +45,6 @@ def guard_run(job: RunJob, scratch: Path) -> None:
         shares_process=True,
     )
     guarding.prepare(policy)
-    seed_generators(f"{run.train.seed:08x}")
     # A TPU's runtime keeps files in places that nobody has listed on real hardware.
     uses_landlock = job.placement.platform != "tpu"
     guarding.guard_this_process(policy, *_needs_of_harness(job, scratch), uses_landlock)

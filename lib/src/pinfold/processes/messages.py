@@ -1,0 +1,37 @@
+"""What a fork server and its clients say to each other, over Unix sockets.
+
+A client sends a request with five descriptors: a socket for the replies, then the new process's
+standard input, output and error, and its channel. The server replies with the process's id, and
+later with its exit code.
+"""
+
+import os
+import socket
+import struct
+import sys
+
+CHANNEL_VARIABLE = "PINFOLD_CHANNEL"
+"""Holds the number of the descriptor from which a new process reads what it is to do."""
+SERVER_VARIABLE = "PINFOLD_FORK_SERVER"
+"""Tells a program to be a fork server. It holds the server's `Settings`, as JSON."""
+DESCRIPTORS = 5
+MOST_BYTES = 2**16
+"""The largest request. A process that needs a larger one is started afresh."""
+NUMBER = struct.Struct("=i")
+ADDRESS_PREFIX = "\0pinfold-"
+"""Starts the address of a server that outlives its client, in Linux's abstract namespace."""
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Return connected sockets that keep messages apart, where the platform has such sockets."""
+    kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+    return socket.socketpair(socket.AF_UNIX, kind)
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """Return whether the other end is ours: an abstract address has no permissions."""
+    if sys.platform != "linux":
+        return False
+    credentials = struct.Struct("=iII")
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return bool(credentials.unpack(peer)[1] == os.geteuid())
