@@ -86,6 +86,14 @@ def test_a_loss_of_the_experiments_own_is_held_against_its_own_noise(seed, steps
     assert watch(losses[: steps // 2] + [400.0] * (steps // 2), **own)[1] == steps // 2 - 1
 
 
+def test_the_jumps_of_a_blow_up_are_not_taken_for_noise():
+    own = {"loss": "mine:term"}
+    at_once = [3.5, 3.5, 94.5, 189.2, 131.4, 96.3, 67.5, 34.7, 27.4, 15.9, 14.0, 8.0]
+    assert watch(at_once, **own, **{"train.steps": 12}) == (7, 1)
+    later = [3.0, 3.1] * 100 + [7.0, 11.0] * 200
+    assert watch(later, **own, **{"train.steps": 4000}) == (400, 199)
+
+
 def test_a_run_that_ends_in_a_blow_up_has_diverged():
     assert watch([3.0] * 990 + [9.0] * 10) == (1000, 989)
     assert watch([3.0] * 998 + [9.0] * 2) is None

@@ -4,12 +4,13 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pinfold.spec.run import Run
 
 _NOISE_STEPS, _NOISES = 100, 5
 """A loss is high only beyond this many times its median change, over this many steps."""
+_LEAST_NOISE_STEPS = 10
 _BAD_ENDING_STEPS = 5
 
 
@@ -23,9 +24,9 @@ class DivergenceGuard:
         self._recent: collections.deque[float] = collections.deque(maxlen=self._patience)
         self._last_step = run.train.total_steps
         # A cross-entropy's noise is far below the margin. The experiment's own loss has any scale.
-        self._losses: collections.deque[float] = collections.deque(
-            maxlen=_NOISE_STEPS if run.torch or run.loss else 0
-        )
+        kept = _NOISE_STEPS if run.torch or run.loss else 0
+        self._losses: collections.deque[float] = collections.deque(maxlen=kept)
+        self._healthy: collections.deque[float] = collections.deque(maxlen=kept)
         self._best = math.inf
         self._bad_steps = 0
         self.good_step = first_step
@@ -56,6 +57,7 @@ class DivergenceGuard:
         # A step's loss is measured before its update, so it vouches for the step before.
         self.good_step = step - 1
         self._recent.append(loss)
+        self._healthy.append(loss)
         mean = math.fsum(self._recent) / len(self._recent)
         # One lucky batch at the start is not a level that the run has reached.
         self._best = min(self._best, mean) if len(self._recent) == self._patience else mean
@@ -64,8 +66,14 @@ class DivergenceGuard:
     def _is_high(self, loss: float) -> bool:
         if self._margin is None or loss <= self._best + self._margin:
             return False
-        changes = [abs(after - before) for before, after in itertools.pairwise(self._losses)]
-        return loss > self._best + _NOISES * statistics.median(changes or [0])
+        return loss > self._best + _NOISES * self._noise()
+
+    def _noise(self) -> float:
+        """Return how much a healthy loss changes in a step. A blow-up must not pass for noise."""
+        if len(self._healthy) >= _LEAST_NOISE_STEPS:
+            return _median_change(self._healthy)
+        # So few say little, and any step has to count. Noise is no larger than the loss itself.
+        return min(_median_change(self._losses), max(map(abs, self._healthy), default=0))
 
     def _count_bad(self, step: int, symptom: str) -> str | None:
         self._bad_steps += 1
@@ -74,6 +82,11 @@ class DivergenceGuard:
         if self._bad_steps < self._patience and not has_ended_badly:
             return None
         return f"At step {step} the loss {symptom} for {self._bad_steps} steps."
+
+
+def _median_change(losses: Iterable[float]) -> float:
+    changes = [abs(after - before) for before, after in itertools.pairwise(losses)]
+    return statistics.median(changes or [0])
 
 
 def _is_finite(value: float | None) -> bool:
