@@ -29,6 +29,8 @@ class RankInfo:
     """`HOST:PORT` on rank 0, kept free for the framework's own rendezvous."""
     folder: str | None = None
     """The run's, in its store."""
+    code: str | None = None
+    """The hash of the harness. With it, an engine may reuse what other runs have compiled."""
 
 
 ALONE = RankInfo()

@@ -1,6 +1,7 @@
 """This machine's cache of tokens, file hashes and compiled programs. It is safe to delete."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from pinfold.store.location import Location
 
 ARCHIVED_CACHE = ".pinfold-cache"
 """In an archived experiment: what would otherwise be downloaded into the cache."""
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder(kind: str, variables: Mapping[str, str] | None = None) -> Path:
@@ -50,6 +52,23 @@ def remembered_document(key: object, compute: Callable[[], Document]) -> Documen
     with contextlib.suppress(OSError):
         write_document(memo, sealed({"value": value}))
     return value
+
+
+def remembered_bytes(
+    key: object, compute: Callable[[], bytes], folder: Path | None = None
+) -> bytes:
+    """The same for bytes, which are kept beside the hashes or in another folder of the cache."""
+    path = (folder or cache_folder("hashes")) / f"{digest(key)}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if hashlib.sha256(content).digest() == checksum:
+            note_use(path)
+            return content
+    content = compute()
+    with contextlib.suppress(OSError):
+        Location.parse(path).write(hashlib.sha256(content).digest() + content)
+    return content
 
 
 def remembered_table[T](

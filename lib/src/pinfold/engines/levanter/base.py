@@ -36,6 +36,7 @@ from pinfold.engines.levanter.arrays import (
 from pinfold.engines.levanter.examples import ValidationExamples
 from pinfold.engines.levanter.models import Models
 from pinfold.engines.levanter.own_model import refuse_leaks
+from pinfold.engines.levanter.programs import Programs
 from pinfold.engines.levanter.scoring import Scorer
 from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, saved_weights
 from pinfold.engines.terms import Terms
@@ -73,10 +74,13 @@ class LevanterEngine(abc.ABC):
         self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
             jax.random.PRNGKey(trainer.config.seed), 4
         )
-        self._sum_losses = compiled(self._losses, trainer.compute_axis_mapping)
-        self._scorer = Scorer(run, trainer, self.model_config)
+        self.programs = programs = Programs(run)
+        mapping = trainer.compute_axis_mapping
+        self._sum_losses = programs.shared("losses", compiled(self._losses, mapping))
+        self._logits = programs.shared("logits", compiled(_logits, mapping))
+        self._scorer = Scorer(run, trainer, self.model_config, programs)
         self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
-        self._update = self._sharded(_updated, donate_args=(True,))
+        self._update = programs.carrying("update", self._sharded(_updated, donate_args=(True,)))
         self.state: Any = None
 
     @abc.abstractmethod
@@ -157,14 +161,13 @@ class LevanterEngine(abc.ABC):
         return to_hugging_face(self.model)
 
     def logits(self, tokens: Any) -> Any:
-        forward = compiled(_logits, self.trainer.compute_axis_mapping)
         # One copy for each device, as kernels that shard the batch need. What is added at the
         # end, to fill a kernel's block, is seen by no earlier token.
         padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
         copies = np.tile(padded, (self.trainer.config.data_axis_size, 1))
         with jax.default_matmul_precision("highest"):
             ids = hax.named(copies, ("batch", "position"))
-            return whole(forward(self.model, ids, checked_places(len(tokens))))
+            return whole(self._logits(self.model, ids, checked_places(len(tokens))))
 
     @functools.cached_property
     def _pad_id(self) -> int:
@@ -214,7 +217,9 @@ class LevanterEngine(abc.ABC):
         if path := weights or self._run.model.weights:
             mapping = self.trainer.parameter_axis_mapping
             return from_hugging_face(self._models.shape, path, dtype, mapping)
-        return self._sharded(self._models.random)(self._model_key)
+        draw = self._sharded(lambda key: (self._models.random(key),))
+        shared = self.programs.shared("weights", draw, first_like=lambda _: self._models.shape)
+        return shared(self._model_key)[0]
 
     def _sharded(self, function: Any, **options: Any) -> Any:
         """Compiled, with its results spread over the devices as weights are."""

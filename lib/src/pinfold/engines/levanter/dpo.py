@@ -44,7 +44,8 @@ class DpoEngine(LevanterEngine):
         self._layout = dataclasses.replace(
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
         )
-        self._accumulate = self._sharded(self._add_gradient, donate_args=(True,))
+        add = self._sharded(self._add_gradient, donate_args=(True,))
+        self._accumulate = self.programs.carrying("dpo_gradient", add)
         self._own_metrics = jax.jit(lambda *given: self._pair_losses(*given)[1])
         self._looked_up: dict[str, Any] = {}
 

@@ -18,6 +18,7 @@ from pinfold.engines.levanter.storage import check_region
 from pinfold.machine import installed_versions
 from pinfold.objectives import objective_of
 from pinfold.preflight.kernels import attention_kernel, kernel_problem, loss_kernel
+from pinfold.spec.components import is_built_in
 from pinfold.spec.errors import InputError
 from pinfold.spec.run import Run
 
@@ -49,4 +50,9 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
         with_loss_kernel(loss_kernel(run, platform)),
         fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
     ):
-        yield pkgutil.resolve_name(objective.trainer)(run, trainer, kernel, models)
+        engine: LevanterEngine = pkgutil.resolve_name(objective.trainer)(
+            run, trainer, kernel, models
+        )
+        # The id of a run on an objective from elsewhere has code that the harness's hash lacks.
+        engine.programs.share(rank_info.code if is_built_in(objective.trainer) else None)
+        yield engine

@@ -29,7 +29,7 @@ from pinfold.objectives import objective_of
 class LanguageEngine(LevanterEngine):
     def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         loader = self.trainer.data_loader(TrainingExamples(self._run, data.packed, self._pad_id))
-        step = self._compiled_step(self.state)
+        step = self.programs.carrying("step", self._compiled_step(self.state))
         for number, batch in enumerate(loader.iter_from_step(self.step), self.step + 1):
             state = optimizer.with_lr(self.state, self._run, number)
             # Counted from 0, as in Levanter's own traces.

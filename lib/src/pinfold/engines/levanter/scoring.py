@@ -18,6 +18,7 @@ from pinfold.data.questions import Question, Questions
 from pinfold.data.trees import Layout, Pass, Tree, sizer
 from pinfold.engines.levanter.arrays import compiled, whole
 from pinfold.engines.levanter.families import is_windowed
+from pinfold.engines.levanter.programs import Programs
 from pinfold.preflight.memory import LOGITS_AT_ONCE
 from pinfold.spec.run import Run
 
@@ -27,7 +28,7 @@ _SAMPLE_PASSES = 32
 
 
 class Scorer:
-    def __init__(self, run: Run, trainer: Trainer, model_config: Any) -> None:
+    def __init__(self, run: Run, trainer: Trainer, model_config: Any, programs: Programs) -> None:
         self._trainer = trainer
         self._block = model_config.flash_attention_block_size
         self._takes_masks = str(model_config.attn_backend) in ("jax_flash", "vanilla")
@@ -39,7 +40,8 @@ class Scorer:
             row_questions=_ROW_QUESTIONS,
             shares=self._takes_masks and is_plain,
         )
-        self.on_devices = compiled(self.log_probs, trainer.compute_axis_mapping)
+        log_probs = compiled(self.log_probs, trainer.compute_axis_mapping)
+        self.on_devices = programs.shared("log_probs", log_probs)
 
     def score(
         self, model: Any, questions: Questions, rows: Sequence[int]

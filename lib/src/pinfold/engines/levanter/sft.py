@@ -48,7 +48,8 @@ class SftEngine(LanguageEngine):
     def _tree_updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         run, layout = self._run, self._scorer.layout
         examples = TrainingExamples(run, data.packed, self._pad_id)
-        accumulate = self._sharded(self._add_gradient, donate_args=(True,))
+        add = self._sharded(self._add_gradient, donate_args=(True,))
+        accumulate = self.programs.carrying("sft_gradient", add)
 
         def passes(step: int) -> list[Pass]:
             return layout.passes([chat for row in examples.rows_of(step) for chat in _chats(row)])

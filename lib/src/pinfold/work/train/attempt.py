@@ -72,7 +72,8 @@ def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
     # After those imports, which may draw numbers, and which a forked worker does not repeat.
     seed_generators(f"{job.run.train.seed:08x}")
     coordinator = ranks.decide(lambda: ranks.coordinator)
-    place = RankInfo(job.placement, ranks.rank, coordinator, f"{job.store}/{job.id}")
+    folder, code = f"{job.store}/{job.id}", job.header["harness"].get("tree")
+    place = RankInfo(job.placement, ranks.rank, coordinator, folder, code)
     with open_engine(job.run, place, job.engine) as engine:
         ranks.meet()
         if job.action == "export":

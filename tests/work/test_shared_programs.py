@@ -1,0 +1,56 @@
+"""Compiled programs that Levanter's runs share without tracing them again."""
+
+import pytest
+
+from support.launching import curve, sets
+
+pytestmark = pytest.mark.engine
+OTHERWISE = {
+    "name": "other",
+    "suffix": "copy",
+    "data.seed": 7,
+    "data.validation": None,
+    "schedule.warmup": 0.5,
+    "checkpoints.every": 5,
+    "divergence.margin": 3.0,
+    "optimizer.lr": 0.3,
+    "train.seed": 5,
+    "train.steps": 9,
+    "train.eval_every": 2,
+    "train.eval_rows": 4,
+}
+
+
+def test_a_setting_that_is_left_out_of_the_key_is_in_no_program(run):
+    from pinfold.engines.engine import open_engine
+    from pinfold.engines.levanter.programs import NOT_COMPILED_IN, _compiled_settings
+
+    def step_of(changes):
+        changed = run.override(changes)
+        with open_engine(changed) as engine:
+            return _compiled_settings(changed), engine._lowered_step().as_text()
+
+    assert all(path.startswith(NOT_COMPILED_IN) for path in OTHERWISE)
+    usual = step_of({})
+    assert step_of(OTHERWISE) == usual
+    decayed = step_of({"optimizer.weight_decay": 0.3})
+    assert decayed[0] != usual[0] and decayed[1] != usual[1]
+
+
+def test_a_run_on_shared_programs_has_the_bits_of_one_that_traces_its_own(experiment, empty_cache):
+    def programs():
+        return {file: file.stat().st_ino for file in empty_cache.glob("xla/*/*.bin")}
+
+    experiment()
+    made = programs()
+    damaged = max(made, key=lambda file: file.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    other = ["--rates", "3e-3", *sets({"train.seed": 5, "train.steps": 9})]
+    shared = experiment(*other).run
+    assert len(made) == 4 and programs().keys() == made.keys()
+    assert [file for file in made if programs()[file] != made[file]] == [damaged]
+
+    uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    alone = experiment(*other, "--store", experiment.folder / "other", env=uncached).run
+    assert shared["weights_sha256"] == alone["weights_sha256"]
+    assert curve(shared["path"]) == curve(alone["path"])
