@@ -1,11 +1,15 @@
+import contextlib
 import functools
 import os
 import time
 import uuid
 
 import hypothesis
+import psutil
 import pytest
 
+from pinfold.backends.warm import KEEP_VARIABLE
+from pinfold.processes.messages import SERVER_VARIABLE
 from pinfold.project.bytecode import keep_bytecode
 from support import ROOT, tiny
 from support.hooks import Hooks
@@ -15,6 +19,8 @@ from support.servers import Minio
 
 _STARTED = time.monotonic()
 keep_bytecode()
+_SESSION = "PINFOLD_TEST_SESSION"
+os.environ.setdefault(_SESSION, uuid.uuid4().hex)
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
@@ -31,8 +37,21 @@ def shared_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ.update(PINFOLD_CACHE=str(cache), MARIN_PREFIX=str(cache / "marin"))
+    # The tests' launches share their fork servers, and so import each framework once.
+    os.environ[KEEP_VARIABLE] = "150"
     os.environ["PYTHONPATH"] = str(ROOT / "tests/support/shared_bytecode")
     os.makedirs(os.environ.setdefault("SHARED_BYTECODE", f"{cache}-of-bytecode"), exist_ok=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session):
+    """End the fork servers that this session's launches have left waiting."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for process in psutil.process_iter(["environ"]):
+            found = process.info["environ"] or {}
+            if found.get(_SESSION) == os.environ[_SESSION] and SERVER_VARIABLE in found:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
 
 @pytest.fixture

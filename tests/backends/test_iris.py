@@ -10,7 +10,7 @@ from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for
 from support.maps import survive_a_killed_task
-from support.pipeline import MIXED, pipeline, see_mixed_graph_through
+from support.pipeline import MANY, MIXED, pipeline, see_array_through, see_mixed_graph_through
 from support.servers import free_port, iris_controller
 
 pytestmark = pytest.mark.system
@@ -187,3 +187,12 @@ def test_a_detached_mixed_graph_on_s3(tmp_path, s3):
 def test_maps_and_tokenizing_are_replicas_that_survive_a_killed_task(tmp_path, s3):
     found = survive_a_killed_task(tmp_path, [*IRIS_LOCAL, "--store", s3])
     assert {one["job"]["backend"] for one in found.values()} == {"iris"}
+
+
+def test_functions_are_the_replicas_of_one_job(tmp_path):
+    experiment = pipeline(tmp_path / "exp", MANY)
+    with iris_controller(tmp_path) as fleet:
+        profile = 'backend = "iris"\nshared_filesystem = true\ninstall = false\n'
+        see_array_through(
+            experiment, experiment.profile(f'{profile}[iris]\ncontroller = "{fleet}"')
+        )

@@ -13,7 +13,7 @@ from pinfold.store.location import Location
 from support.fake_modal import FakeModal
 from support.launching import call, is_alive, sets, wait_for
 from support.maps import mapping
-from support.pipeline import nodes
+from support.pipeline import nodes, pipeline, states
 
 pytestmark = pytest.mark.system
 TOKEN = "planted-0123456789"
@@ -148,6 +148,18 @@ def test_no_token(experiment, modal, s3):
     assert "modal setup" in error and modal.requests == []
 
 
+def run_each_input(modal, folder):
+    """Do what each of a call's containers would, and yield its number."""
+    (function,) = (request.function for request in modal.seen("FunctionCreate"))
+    sent = [one.input for request in modal.seen("FunctionPutInputs") for one in request.inputs]
+    for index, one in enumerate(sent):
+        arguments, _ = pickle.loads(one.args or modal.blobs[one.args_blob_id])
+        order = folder / "call.json"
+        order.write_text(json.dumps([function.module_name, function.function_name, arguments]))
+        assert call([sys.executable, "-c", CONTAINER, order, STANDALONE], folder).out == "0\n"
+        yield index
+
+
 def test_a_map_is_one_call_with_an_input_for_each_task(tmp_path, modal, s3):
     experiment = mapping(tmp_path / "exp")
     text = f'backend = "modal"\nstore = "{s3}"\naccelerator = "H100:8"\nmap_workers = 2'
@@ -155,15 +167,22 @@ def test_a_map_is_one_call_with_an_input_for_each_task(tmp_path, modal, s3):
     job = nodes(experiment(*cluster, "--detach", env=modal.env))["kept"]["job"]
     (function,) = (request.function for request in modal.seen("FunctionCreate"))
     assert not function.resources.gpu_config.count and function.retry_policy.retries == 10
-    sent = [one.input for request in modal.seen("FunctionPutInputs") for one in request.inputs]
-    assert len(sent) == 2 and len(modal.seen("FunctionMap")) == 1
-    states = []
-    for index, one in enumerate(sent):
-        arguments, _ = pickle.loads(one.args or modal.blobs[one.args_blob_id])
-        order = tmp_path / "call.json"
-        order.write_text(json.dumps([function.module_name, function.function_name, arguments]))
-        assert call([sys.executable, "-c", CONTAINER, order, STANDALONE], tmp_path).out == "0\n"
+    assert len(modal.seen("FunctionMap")) == 1
+    seen = []
+    for index in run_each_input(modal, tmp_path):
         modal.complete((job["id"], index), 0)
-        states.append(nodes(experiment("status", *cluster, env=modal.env))["kept"])
-    assert [one["state"] for one in states] == ["running", "done"]
-    assert states[-1]["final"]["rows_read"] == 48
+        seen.append(nodes(experiment("status", *cluster, env=modal.env))["kept"])
+    assert [one["state"] for one in seen] == ["running", "done"]
+    assert seen[-1]["final"]["rows_read"] == 48
+
+
+def test_functions_are_one_call_with_an_input_for_each(tmp_path, modal, s3):
+    body = 'return [made(f"f{n}", "upper", {"text": "words.txt"}, times=n) for n in (1, 2)]'
+    experiment = pipeline(tmp_path / "exp", body)
+    cluster = experiment.profile(f'backend = "modal"\nstore = "{s3}"')
+    experiment(*cluster, "--detach", env=modal.env)
+    assert len(modal.seen("FunctionMap")) == 1
+    seen = []
+    for _ in run_each_input(modal, tmp_path):
+        seen.append(list(states(experiment("status", *cluster, env=modal.env)).values()))
+    assert seen == [["done", "running"], ["done", "done"]]

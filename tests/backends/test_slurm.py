@@ -20,7 +20,15 @@ from support.launching import (
     wait_for,
 )
 from support.maps import survive_a_killed_task, with_no_launcher_tokenizing
-from support.pipeline import MIXED, nodes, pipeline, see_mixed_graph_through, states
+from support.pipeline import (
+    MANY,
+    MIXED,
+    nodes,
+    pipeline,
+    see_array_through,
+    see_mixed_graph_through,
+    states,
+)
 from support.repos import pinfold
 from support.servers import need, slurm_cluster
 
@@ -226,6 +234,25 @@ def test_a_detached_mixed_graph_gives_each_node_its_own_job(tmp_path, slurm):
     found = see_mixed_graph_through(experiment, cluster, slurm)
     for name, hosts in {"corpus": 1, "tiny": 2, "size": 1}.items():
         assert f"--nodes={hosts}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+
+
+def test_functions_are_one_array_in_which_each_fails_or_stops_alone(tmp_path, slurm):
+    experiment = pipeline(tmp_path / "exp", MANY)
+    job = see_array_through(experiment, experiment.profile(f"{OWN_ENVIRONMENT}cpus = 1"), slurm)
+    assert "--array=0-4\n" in Path(job["folder"], "batch.sh").read_text()
+
+
+def test_an_array_leaves_the_queue_with_its_last_function(tmp_path, slurm):
+    experiment = pipeline(tmp_path / "exp", MANY)
+    closed = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "closed"')
+    options = [*closed, "--hold", "gate"]
+    experiment(*options, "--detach", env=slurm)
+    experiment("stop", *options, "--only", "loud*", env=slurm)
+    found = states(experiment("status", *options, env=slurm))
+    assert sorted(found.values()) == ["running"] * 3 + ["stopped"] * 2
+    assert len(control(slurm, "squeue", "--noheader").splitlines()) == 1
+    experiment("stop", *options, env=slurm)
+    assert control(slurm, "squeue", "--noheader") == ""
 
 
 def test_maps_and_tokenizing_are_arrays_on_cpus_that_survive_a_killed_task(tmp_path, slurm, s3):

@@ -9,10 +9,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-import psutil
 import pytest
 
-from support.launching import call, finish, is_alive, record, wait_for
+from support.launching import call, finish, is_alive, record, wait_for, workers_in
 from support.pipeline import TWO_STAGES, held, nodes, pipeline, rewrite, states
 
 ASKED_OF_SLURM = r"#SBATCH --((?:nodes|cpus|mem|gres|partition|exclusive)\S*)"
@@ -131,7 +130,7 @@ def test_ready_nodes_run_side_by_side_within_the_limit(experiment, gate):
 def test_after_a_kill_no_half_is_left_and_the_same_command_goes_on(experiment, gate, victim):
     launcher = experiment.start("--hold", gate)
     (function,) = wait_for(lambda: held(gate))
-    worker = psutil.Process(function).ppid()
+    (worker,) = workers_in(experiment.folder)
     pids = {"launcher": launcher.pid, "worker": worker, "function": function}
     os.kill(pids[victim], signal.SIGKILL)
     finish(launcher, code=None)

@@ -1,5 +1,6 @@
 """Watching and holding every Python process of a launch, through `sitecustomize`."""
 
+from pinfold.backends.warm import KEEP_VARIABLE
 from support.launching import wait_for
 
 _SITECUSTOMIZE = """
@@ -62,6 +63,7 @@ class Hooks:
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         # A guarded worker may write where a variable of pinfold's own points.
         self.env = {"PYTHONPATH": str(folder), "PINFOLD_TEST_HOOKS": str(folder)}
+        self.env[KEEP_VARIABLE] = "0"  # No other test could use a server with these variables.
 
     def hold(self, steps):
         """After an attempt has taken this many, before it logs the last of them.

@@ -1,5 +1,6 @@
 """Driving a `launch.py` from the outside, as a user or an agent does."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,9 +13,10 @@ from pathlib import Path
 import pytest
 
 from pinfold.project.lock import Lock
-from support import ROOT, tiny
+from support import ROOT, tiny, warm_launcher
 from support.torch_environments import python_of
 
+_MOST_SECONDS = 1500
 AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 LEVANTER, TORCH = (pytest.param(name, marks=pytest.mark.engine) for name in ("levanter", "torch"))
 TRANSFORMERS = pytest.param("transformers", marks=pytest.mark.engine)
@@ -70,17 +72,18 @@ class Outcome:
         return self
 
 
+def in_a_shell(env=None):
+    """A user's variables: outside the development environment, and the same in every test."""
+    ours = ("VIRTUAL_ENV", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER")
+    return {name: value for name, value in os.environ.items() if name not in ours} | (env or {})
+
+
 def call(command, cwd, env=None):
-    # As from a user's shell, which is not inside the development environment.
-    variables = {k: v for k, v in os.environ.items() if k != "VIRTUAL_ENV"} | (env or {})
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env=variables,
-        capture_output=True,
-        text=True,
-        timeout=1500,
-    )
+    command, variables = list(map(str, command)), in_a_shell(env)
+    if script := warm_launcher.script_of(command, variables):
+        return Outcome(*warm_launcher.run_script(script, cwd, variables, _MOST_SECONDS))
+    options = {"capture_output": True, "text": True, "timeout": _MOST_SECONDS}
+    done = subprocess.run(command, cwd=cwd, env=variables, **options)
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
@@ -123,7 +126,7 @@ class Experiment:
 
     def start(self, *arguments, env=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command, variables = self.command(*arguments, "--json"), os.environ | (env or {})
+        command, variables = self.command(*arguments, "--json"), in_a_shell(env)
         return subprocess.Popen(command, cwd=self.folder, env=variables, **pipes)
 
     def profile(self, text, name="cluster"):
@@ -188,6 +191,19 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def workers_in(folder):
+    """The local workers of the launches in a folder. A fork server has no pipe to its launcher."""
+    import psutil
+
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        if "pinfold.worker" in (process.info["cmdline"] or ()) and process.info["cwd"] == str(
+            folder
+        ):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:"):
+                    yield process.pid
 
 
 def on_this_harness(name, destination):

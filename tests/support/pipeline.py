@@ -138,3 +138,31 @@ def see_mixed_graph_through(experiment, options, env=None):
     assert found["written"]["final"]["rows"] == 5
     assert {one["job"]["submission"] for name, one in found.items() if name != "words"} == {1}
     return found
+
+
+MANY = """
+    louds = [made(f"loud{n}", "upper", {"text": "words.txt"}, times=n) for n in (1, 2)]
+    counts = [made(f"count{n}", "count", {"text": "words.txt"}, hold=hold * n) for n in (0, 1)]
+    return [*louds, made("bad", "broken"), *counts]
+"""
+
+
+def see_array_through(experiment, options, env=None):
+    """Five functions as one array, of which one fails and one is stopped. Returns their job."""
+    (gate := experiment.folder.parent / "gate").touch()
+
+    def launcher(*verb, code=0):
+        return experiment(*verb, *options, "--hold", gate, env=env, code=code)
+
+    launcher("--detach", code=None)
+    wait_for(lambda: held(gate), pause=0.1)
+    expected = dict.fromkeys(["loud1", "loud2", "count0"], "done") | {"bad": "failed"}
+    wait_for(lambda: states(launcher("status")) == expected | {"count1": "running"}, pause=0.5)
+    assert states(launcher("stop", "--only", "count1")) == {"count1": "stopped"}
+    found = nodes(launcher("status"))
+    assert "ZeroDivisionError" in found["bad"]["message"]
+    assert [found[name]["final"]["letters"] for name in ("loud1", "loud2")] == [14, 28]
+    assert len({node["job"]["id"] for node in found.values()}) == 1
+    gate.unlink()
+    assert states(launcher(code=1)) == expected | {"count1": "done"}
+    return found["loud1"]["job"]

@@ -5,7 +5,6 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from pinfold.worker.gang import _hold_port
@@ -15,15 +14,15 @@ from support.launching import (
     is_alive,
     on_every_engine,
     record,
+    workers_in,
 )
 from support.servers import free_port
 
 
-def ranks(launcher):
-    workers = [
-        p for p in psutil.Process(launcher.pid).children() if "pinfold.worker" in p.cmdline()
-    ]
-    return {int(worker.environ()["PINFOLD_RANK"]): worker.pid for worker in workers}
+def ranks(experiment):
+    """Each worker by its rank, which its log is named after."""
+    logs = {pid: Path(f"/proc/{pid}/fd/1").readlink() for pid in workers_in(experiment.folder)}
+    return {int(log.stem.rpartition("-")[2]): pid for pid, log in logs.items()}
 
 
 @on_every_engine
@@ -35,7 +34,7 @@ def test_a_dead_rank_ends_the_attempt_and_one_host_goes_on_with_the_same_batches
     proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
     launcher = experiment.start("--nodes", 2, env=hooks.env | proxy)
     hooks.await_held()
-    pids = ranks(launcher)
+    pids = ranks(experiment)
     killed = time.monotonic()
     os.kill(pids[1], signal.SIGKILL)
     assert finish(launcher, code=1).run["state"] == "failed"

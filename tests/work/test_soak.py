@@ -7,10 +7,9 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
-from support.launching import Experiment, curve, finish, is_alive, record, wait_for
+from support.launching import Experiment, curve, finish, is_alive, record, wait_for, workers_in
 from support.relay import Relay
 from support.repos import pinfold
 from support.servers import Minio
@@ -88,10 +87,7 @@ class Saboteur:
             assert self.launcher.returncode, "the graph was done before the last fault"
             assert "Traceback" not in said and "damaged" not in said, said
             self.launch()
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(self.launcher.pid).children()
-            return next((one.pid for one in children if "pinfold.worker" in one.cmdline()), None)
-        return None
+        return next(workers_in(self.experiment.folder), None)
 
     def strike(self, kind):
         # By steps, so that faults spread over the graph on any machine. Some meet a worker's start.

@@ -5,11 +5,11 @@ import hashlib
 import logging
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pinfold.backends import End, JobState, SchedulerError
-from pinfold.backends.bundle import Bundle
-from pinfold.backends.submitting import Submission, merge, next_bundle, submit
+from pinfold.backends.bundle import Bundle, make_bundle
+from pinfold.backends.submitting import Request, Submission, merge, submit
 from pinfold.project.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
@@ -51,7 +51,9 @@ class ScheduledBackend[C: Cluster](abc.ABC):
 
     def describe(self, job: Job, lock: Lock, folder: NodeFolder) -> Document:
         earlier = folder.submissions.count() if folder.location.local else 0
-        bundle = next_bundle(job, self._cluster, lock, earlier, dry=True)
+        bundle = make_bundle(
+            Request(job, folder, earlier).numbered_job, self._cluster, lock, dry=True
+        )
         request = self.request(bundle)
         texts = {
             name: content.decode()
@@ -64,10 +66,19 @@ class ScheduledBackend[C: Cluster](abc.ABC):
     def start(
         self, job: Job, lock: Lock, folder: NodeFolder, earlier: int
     ) -> "SubmittedJob | None":
-        submission = submit(job, self._cluster, lock, folder, earlier)
-        if submission and submission.id:
-            _log.info("%s is job %s on %s.", job.node.label, submission.id, self._cluster.name)
-        return SubmittedJob(job, submission) if submission else None
+        return next(iter(self.start_together([Request(job, folder, earlier)], lock)), None)
+
+    def start_together(self, requests: Sequence[Request], lock: Lock) -> list["SubmittedJob"]:
+        """Submit functions as one array. Those that another launcher has taken are left out."""
+        submitted = submit(requests, self._cluster, lock)
+        jobs = [request.job for request in requests if request.job.id in submitted]
+        if jobs and (number := submitted[jobs[0].id].id):
+            label = jobs[0].node.label
+            what = (
+                f"{label} and {len(jobs) - 1} more are the array" if jobs[1:] else f"{label} is job"
+            )
+            _log.info("%s %s on %s.", what, number, self._cluster.name)
+        return [SubmittedJob(job, submitted[job.id]) for job in jobs]
 
 
 class SubmittedJob:

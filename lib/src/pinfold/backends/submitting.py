@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from pinfold.backends import JobState, SchedulerError, backend_for, cluster_from
 from pinfold.backends.bundle import Bundle, make_bundle
@@ -14,9 +15,13 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
-from pinfold.store.documents import Document, UnreadableError, damaged
-from pinfold.store.records import Attempt, Record, State, SubmissionRecord
+from pinfold.store.documents import Document, UnreadableError, damaged, digest, write_document
+from pinfold.store.records import Attempt, JobEnd, Record, State, SubmissionRecord
 from pinfold.store.runs import FINAL_STATES, NodeFolder, Status
+
+_ARRAY_POLL_SECONDS = 1.0
+_arrays: dict[str, tuple[float, JobState]] = {}
+"""The time and the content of the last answer on each array, which all of its nodes ask after."""
 
 
 class Scheduler(Protocol):
@@ -74,7 +79,8 @@ class Submission:
             return JobState(end["state"], end["detail"])
         if not self.document["job"]:
             return JobState("forgotten", "Its launcher ended while it submitted the job.")
-        found = self.backend.poll(self.document["job"])
+        is_task = "array" in self.document
+        found = self._poll_task() if is_task else self.backend.poll(self.document["job"])
         if found.state in ("failed", "forgotten"):
             found = dataclasses.replace(found, detail=self._explain(found.detail))
         # Not "forgotten": another site's Slurm says that of a job that is alive and well.
@@ -118,8 +124,16 @@ class Submission:
         return redact(text, secret_values(self.cluster.secrets))
 
     def cancel(self) -> None:
-        if self.document["job"]:
-            self.backend.cancel(self.document["job"])
+        """Cancel the job. An array goes on while any other of its nodes has yet to end."""
+        if not self.document["job"]:
+            return
+        if "array" in self.document:
+            # Its task reads this as it starts, and ends at once.
+            self.document["end"] = {"state": "cancelled", "detail": "It was taken off its array."}
+            self.folder.submissions.write(self.document)
+            if not self._has_array_ended():
+                return
+        self.backend.cancel(self.document["job"])
 
     def describe(self, state: JobState | None) -> Document:
         job = {key: value for key, value in (self.document["job"] or {}).items() if key != "local"}
@@ -133,6 +147,33 @@ class Submission:
             "detail": state.detail if state else "",
         }
 
+    def _poll_task(self) -> JobState:
+        """Return the state of a node in an array, of which the scheduler knows only the whole."""
+        job, now = self.document["job"] or {}, time.monotonic()
+        if (key := digest(job)) not in _arrays or now > _arrays[key][0] + _ARRAY_POLL_SECONDS:
+            found = self.backend.poll(job)
+            _arrays[key] = (time.monotonic(), found)
+        found = _arrays[key][1]
+        if self.worker_has_left():
+            return JobState("succeeded")
+        if found.state == "running" and not self.attempts():
+            return JobState("queued", "Its task of the array has yet to start.")
+        return found
+
+    def _has_array_ended(self) -> bool:
+        """Return whether every node of this one's array has ended, or has left it."""
+        store, job = self.folder.store.artifacts, self.document["job"]
+        first = store.run(self.document["array"]["first"]).submissions
+        listing = (first.read(number) for number in range(first.count(), 0, -1))
+        if not (head := next((one for one in listing if one and one["job"] == job), None)):
+            return False
+        # The last first, since `stop` goes in order, and the first that is live settles it.
+        for node in reversed(head["array"]["nodes"]):
+            other = Submission.latest(store.run(node))
+            if other and other.document["job"] == job and other.poll().is_live:
+                return False
+        return True
+
     def _explain(self, detail: str) -> str:
         with contextlib.suppress(SchedulerError):
             lines = [line for line in self.output().splitlines() if line.strip()]
@@ -140,47 +181,85 @@ class Submission:
         return detail
 
 
-def next_bundle(job: Job, cluster: Cluster, lock: Lock, earlier: int, dry: bool = False) -> Bundle:
-    number = earlier + 1
-    placement = job.placement.replace(submission=number, gang=f"submission-{number}")
-    return make_bundle(job.replace(placement=placement), cluster, lock, dry)
+class Request(NamedTuple):
+    """A job to submit."""
+
+    job: Job
+    folder: NodeFolder
+    earlier: int
+    """How many submissions the node had when it was found to have no live job."""
+
+    @property
+    def numbered_job(self) -> Job:
+        number = self.earlier + 1
+        placement = self.job.placement.replace(submission=number, gang=f"submission-{number}")
+        return self.job.replace(placement=placement)
 
 
-def submit(
-    job: Job, cluster: Cluster, lock: Lock, folder: NodeFolder, earlier: int
-) -> Submission | None:
-    """None if another launcher has submitted since we counted `earlier` jobs, or is about to."""
-    claim = claims.Claim.acquire(folder.submissions.claims)
-    if claim is None:
-        return None
-    claim.keep_alive(on_lost=lambda: None)
-    try:
-        if folder.submissions.count() != earlier:
-            return None
-        bundle = next_bundle(job, cluster, lock, earlier)
-        document: SubmissionRecord = {
-            "number": earlier + 1,
-            "action": job.action,
-            "run": job.node.label,
-            "cluster": _readable_by_older_pins(cluster),
-            "submitted": time.time(),
-            "attempts_before": len(folder.attempts()),
-            "job": None,
-            "end": None,
-        }
-        if job.launcher:
-            document["own_launcher"] = True
+def submit(requests: Sequence[Request], cluster: Cluster, lock: Lock) -> dict[str, Submission]:
+    """Submit one job, or several functions as one array. Return the submissions by node id.
+
+    A node is left out if another launcher has submitted it since it was counted, or is about to.
+    """
+    with contextlib.ExitStack() as held:
+        ours = [request for request in requests if _claim(request, held)]
+        if not ours:
+            return {}
+        jobs = [request.numbered_job for request in ours]
+        submissions = [Submission(one.folder, _new_document(one, cluster)) for one in ours]
+        job = jobs[0] if len(jobs) == 1 else _as_array(jobs, submissions)
+        bundle = make_bundle(job, cluster, lock)
         # First, so that if we die now, the next launcher's job overtakes this one.
-        folder.submissions.write(document)
+        for submission in submissions:
+            submission.folder.submissions.write(submission.document)
+        answer, end = None, None
         try:
-            document["job"] = scheduler_of(cluster).submit(bundle)
+            answer = scheduler_of(cluster).submit(bundle)
         except SchedulerError as error:
             detail = redact(f"The job was not submitted. {error}", secret_values(job.secrets))
-            document["end"] = {"state": "failed", "detail": detail}
-        folder.submissions.write(document)
-        return Submission(folder, document)
-    finally:
-        claim.release()
+            end = JobEnd(state="failed", detail=detail)
+        for submission in submissions:
+            submission.document.update({"job": answer, "end": end})
+            submission.folder.submissions.write(submission.document)
+        return {job.id: submission for job, submission in zip(jobs, submissions, strict=True)}
+
+
+def _claim(request: Request, held: contextlib.ExitStack) -> bool:
+    if not (claim := claims.Claim.acquire(request.folder.submissions.claims)):
+        return False
+    claim.keep_alive(on_lost=lambda: None)
+    held.callback(claim.release)
+    return request.folder.submissions.count() == request.earlier
+
+
+def _new_document(request: Request, cluster: Cluster) -> SubmissionRecord:
+    document: SubmissionRecord = {
+        "number": request.earlier + 1,
+        "action": request.job.action,
+        "run": request.job.node.label,
+        "cluster": _readable_by_older_pins(cluster),
+        "submitted": time.time(),
+        "attempts_before": len(request.folder.attempts()),
+        "job": None,
+        "end": None,
+    }
+    if request.job.launcher:
+        document["own_launcher"] = True
+    return document
+
+
+def _as_array(jobs: Sequence[Job], submissions: Sequence[Submission]) -> Job:
+    """Return the job that stands for all of these, whose own jobs go into the store.
+
+    Some schedulers would send each task a copy of all that came with the array.
+    """
+    first, numbers = jobs[0], {job.id: job.placement.submission for job in jobs}
+    for task, (job, submission) in enumerate(zip(jobs, submissions, strict=True)):
+        submission.document["array"] = {"task": task, "first": first.id}
+        file = submission.folder.submissions.job_file(submission.document["number"])
+        write_document(file, {"job": job.to_dict()})
+    submissions[0].document["array"]["nodes"] = list(numbers)
+    return first.replace(array=numbers, placement=first.placement.replace(tasks=len(jobs)))
 
 
 def _readable_by_older_pins(cluster: Cluster) -> Document:

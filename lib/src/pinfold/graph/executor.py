@@ -89,7 +89,8 @@ def launch(
         plan.folder.store.clear_stop_request(plan.id, made_before=orders.launched)
     frontier = Frontier(site, resolver, waiting, orders)
     # Another launcher may have made some of their inputs since they were planned.
-    jobs += frontier.advance([job.id for job in jobs])
+    for job in frontier.advance(lambda: {started.id for started in jobs}):
+        jobs.append(job)  # Not all at once: the frontier must see each before it goes on.
     ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}

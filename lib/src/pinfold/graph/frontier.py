@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pinfold.backends.submitting import live_status
@@ -25,6 +25,7 @@ from pinfold.graph.starting import (
 from pinfold.preflight.checks import storage_problems
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
+from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder
 
@@ -59,24 +60,33 @@ class Frontier:
         """The one that a waiting node is known by."""
         return self._resolver.folders.get(name) or self._resolver.as_waiting(name).folder
 
-    def advance(self, busy: Collection[str]) -> list[Job]:
-        """`busy` holds the ids that have a job. One node's fault does not hold up the others."""
-        jobs: list[Job] = []
-        self._started |= set(busy)
+    def advance(self, busy: Callable[[], Collection[str]], with_runs: bool = True) -> Iterator[Job]:
+        """Yield the jobs of the nodes whose inputs are made. One's fault holds up no other.
+
+        `busy` returns the ids that have a job, among them those just yielded. A run's data may take
+        hours to tokenize, and meanwhile this is called again, without runs.
+        """
+        self._started |= set(busy())
         self._resolver.forget_hashes()
+        before = self._resolver.busy
         for name in list(self.waiting):
-            self._resolver.busy = {*busy, *(job.id for job in jobs)}
+            if name not in self.waiting or (
+                not with_runs and isinstance(self.graph.nodes[name], Run)
+            ):
+                continue
+            self._resolver.busy = busy()
             if self._resolver.unmade(name):
                 continue
             try:
-                jobs += self._jobs_of(name)
+                jobs = self._jobs_of(name)
             except (PinfoldError, OSError) as error:
                 self.waiting = [other for other in self.waiting if other != name]
                 is_ours = isinstance(error, PinfoldError)
                 self.failures[name] = str(error) if is_ours else describe_error(error)
                 _log.error("error: %s", self.failures[name])
-        self._resolver.busy = ()
-        return jobs
+            else:
+                yield from jobs
+        self._resolver.busy = before
 
     def _jobs_of(self, name: str) -> list[Job]:
         folders = (self._resolver.as_waiting(name).folder, self.folder(name))

@@ -46,6 +46,8 @@ class Site:
     """The nodes of a sweep have the same files, which are read and stored once."""
     is_interrupted: Callable[[], bool] = lambda: False
     """While a sweep is seen through, Ctrl-C raises nothing by itself."""
+    meanwhile: Callable[[], object] = lambda: None
+    """Called often while the launcher tokenizes, so that other jobs are still started."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of sources, in bytes, by path."""
     said: set[str] = field(default_factory=set)

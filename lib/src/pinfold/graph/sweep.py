@@ -1,6 +1,7 @@
 """Seeing a list of jobs through, beside any other launcher on the same store."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -10,8 +11,9 @@ from typing import Protocol
 from pinfold.backends import SchedulerError, Tracked, backend_for
 from pinfold.backends.local import LocalBackend, LocalJob
 from pinfold.backends.profiles import cluster_of
-from pinfold.backends.scheduled import SubmittedJob
-from pinfold.backends.submitting import Submission
+from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
+from pinfold.backends.submitting import Request, Submission
+from pinfold.graph.arrays import array_room, can_share_array, request_if_free
 from pinfold.graph.cores import has_room, with_its_share
 from pinfold.graph.dependencies import is_over
 from pinfold.graph.frontier import Frontier
@@ -70,33 +72,53 @@ class Sweep:
         self._announced: set[str] = set()
         self._start_due = self._display_due = 0.0
         self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
+        self._on_change, self._has_news = on_change, False
+        self.site.meanwhile = self._while_tokenizing
         try:
             with self.interrupts.listening(), riding_out():
                 while self._has_work(wait) and not self.interrupts.urgent:
-                    before = len(self._busy)
-                    self._collect()
-                    if self.interrupts.asked:
-                        self._leave()
-                    started = self._start_one()
-                    has_shrunk = len(self._busy) < before
-                    if has_shrunk and self.frontier and not self.interrupts.asked:
-                        self._pending += self.frontier.advance(self._busy)
-                    if started or has_shrunk:
-                        self._warm_up_next()
-                        on_change(self._pending)
-                    else:
+                    if not self._take_turn():
                         self._sleep()
         finally:
+            self.site.meanwhile = lambda: None
             for one in self._active:
                 one.close()
 
-    @property
-    def _busy(self) -> list[str]:
-        return [job.id for job in (*self._pending, *(one.job for one in self._active))]
+    def _take_turn(self, with_runs: bool = True) -> bool:
+        """Collect the jobs that have ended, and start one. Return whether anything changed."""
+        before = len(self._pending) + len(self._active)
+        self._collect()
+        if self.interrupts.asked:
+            self._leave()
+        started = self._start_one()
+        has_shrunk = len(self._pending) + len(self._active) < before
+        self._has_news |= has_shrunk
+        if has_changed := bool(started or self._has_news):
+            if self._has_news and self.frontier and not self.interrupts.asked:
+                # The runs that a turn leaves out still have to hear of it.
+                self._has_news = not with_runs
+                for job in self.frontier.advance(self._busy, with_runs):
+                    self._pending.append(job)
+            else:
+                self._has_news = False
+            self._warm_up_next()
+            self._on_change(self._pending)
+        return has_changed
+
+    def _while_tokenizing(self) -> None:
+        self.site.meanwhile, self._has_news = lambda: None, True
+        try:
+            self._take_turn(with_runs=False)
+        finally:
+            self.site.meanwhile = self._while_tokenizing
+
+    def _busy(self) -> set[str]:
+        return {job.id for job in (*self._pending, *(one.job for one in self._active))}
 
     def _has_work(self, wait: bool) -> bool:
         exports = any(one.job.leaves_export for one in self._active)
-        return bool(self._pending or (self._active and (wait or self.has_waiting_nodes or exports)))
+        awaits = self._active and (wait or self.has_waiting_nodes or exports)
+        return bool(self._pending or self._has_news or awaits)
 
     def _leave(self) -> None:
         self._pending.clear()
@@ -188,14 +210,26 @@ class Sweep:
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        backend = backend_for(cluster_of(self.cluster, job))
-        if not (
-            started := backend.start(self._with_its_share(job), self.site.lock, folder, earlier)
-        ):
-            return False
-        self._active.append(started)
-        self._start_due = time.monotonic() + self.cluster.stagger
-        return True
+        backend, lock = backend_for(cluster_of(self.cluster, job)), self.site.lock
+        started: Sequence[Tracked]
+        if isinstance(backend, ScheduledBackend) and (others := self._companions_of(job)):
+            started = backend.start_together([Request(job, folder, earlier), *others], lock)
+        else:
+            alone = backend.start(self._with_its_share(job), lock, folder, earlier)
+            started = [alone] if alone else []
+        companions = {tracked.job.id for tracked in started} - {job.id}
+        self._pending = [other for other in self._pending if other.id not in companions]
+        self._active += started
+        if started:
+            self._start_due = time.monotonic() + self.cluster.stagger
+        return len(started) > len(companions)
+
+    def _companions_of(self, job: Job) -> list[Request]:
+        """Return the waiting jobs that can go into one array with this one."""
+        room = array_room(self.cluster, len(self._active)) - 1
+        alike = (other for other in self._pending if can_share_array(job, other))
+        free = map(request_if_free, itertools.filterfalse(self._is_settled, alike))
+        return list(itertools.islice(filter(None, free), room))
 
     def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
         # A store that cannot be read for a progress line is no reason to kill a worker.

@@ -31,6 +31,7 @@ def token_cache(site: Site) -> TokenCache:
         if site.is_interrupted():
             raise PinfoldError("Its tokenizing was interrupted. Launch again to go on from there.")
         report(advance)
+        site.meanwhile()
 
     workers = site.cluster.map_workers if site.cluster.is_this_machine else None
     return TokenCache(shared_cache_of(site.cluster, site.store), workers, watch)

@@ -18,7 +18,7 @@ DESCRIPTORS = 5
 MOST_BYTES = 2**16
 """The largest request. A process that needs a larger one is started afresh."""
 NUMBER = struct.Struct("=i")
-ADDRESS_PREFIX = "\0pinfold-"
+ADDRESS_PREFIX = "\0pinfold-fork-server-"
 """Starts the address of a server that outlives its client, in Linux's abstract namespace."""
 
 

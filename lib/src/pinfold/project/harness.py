@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.store.cache import remembered_bytes
 from pinfold.store.documents import Document, digest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -62,7 +63,6 @@ def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
     It is of this harness, or of the one that is installed in `site_packages`.
     """
     import importlib.metadata
-    import zipfile
 
     path = [str(site_packages)] if site_packages else sys.path
     distribution = next(iter(importlib.metadata.distributions(name="pinfold", path=path)))
@@ -72,11 +72,18 @@ def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
         files[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
     record = [f"{name},{_record_hash(content)},{len(content)}\n" for name, content in files.items()]
     files[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
+    content = remembered_bytes(["wheel", record], lambda: _zipped(files))
+    return f"{stem}-py3-none-any.whl", content
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    import zipfile
+
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return f"{stem}-py3-none-any.whl", buffer.getvalue()
+    return buffer.getvalue()
 
 
 @functools.cache

@@ -21,7 +21,8 @@ class Spec:
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # Each generated method is compiled at every start, so the three below are written once.
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         assign = cls.__init__
 
         @functools.wraps(assign)
@@ -34,6 +35,18 @@ class Spec:
             self._check()
 
         cls.__init__ = checked_init  # type: ignore[method-assign,assignment]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec) or type(other) is not type(self):
+            return NotImplemented
+        return self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._values().values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._values().items())
+        return f"{type(self).__qualname__}({fields})"
 
     def _check(self) -> None:
         """Raise InputError if the fields, each valid alone, do not fit together."""

@@ -143,6 +143,8 @@ class ArtifactJob(Job):
     action: Literal["build", "map", "deduplicate", "tokenize"] = "build"
     artifact: AnyArtifact
     """Resolved: paths absolute, and options in their canonical form."""
+    array: dict | None = None  # type: ignore[type-arg]
+    """Maps node ids to submission numbers, if this job stands for an array with a task for each."""
 
     @property
     def node(self) -> Artifact:

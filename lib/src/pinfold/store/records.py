@@ -190,6 +190,16 @@ class JobEnd(TypedDict):
     detail: str
 
 
+class ArrayPlace(TypedDict):
+    """A node's place in an array that has a task for each of several nodes."""
+
+    task: int
+    first: str
+    """The id of the first task's node."""
+    nodes: NotRequired[list[str]]
+    """Every task's node. Only the first has this list."""
+
+
 class SubmissionRecord(TypedDict):
     number: int
     action: str
@@ -202,6 +212,7 @@ class SubmissionRecord(TypedDict):
     """The node's name."""
     submitted: NotRequired[float]
     own_launcher: NotRequired[bool]
+    array: NotRequired[ArrayPlace]
 
 
 class ClaimRecord(TypedDict):

@@ -36,6 +36,10 @@ class Submissions:
         own_launcher = bool(submission.get("own_launcher"))
         write_document(self._file(submission["number"], own_launcher), submission)
 
+    def job_file(self, number: int) -> Location:
+        """Return where the job of a node in an array waits for its task."""
+        return self.folder / f"{number}.job.json"
+
     def _file(self, number: int, own_launcher: bool) -> Location:
         return self.folder / f"{number}{'.launcher' if own_launcher else ''}.json"
 

@@ -22,11 +22,11 @@ from pinfold.processes.serving import serve_if_asked, take_channel
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.spec.base import Spec
 from pinfold.spec.components import WORK
-from pinfold.spec.job import ERROR_PREFIX, Job, job_from_dict
+from pinfold.spec.job import ERROR_PREFIX, ArtifactJob, Job, job_from_dict
 from pinfold.spec.startup import FunctionStartup, Startup
 from pinfold.store.outages import riding_out
 from pinfold.worker import environment, torchrun
-from pinfold.worker.array import ArrayWork, run_task
+from pinfold.worker.array import ArrayWork, job_of_task, run_function, run_task
 from pinfold.worker.failures import explain
 from pinfold.worker.follower import Follower
 from pinfold.worker.leader import Leader, Work
@@ -64,9 +64,14 @@ def _work(job: Job, leave: Exit) -> int:
         scratch = tempfile.TemporaryDirectory(prefix="pinfold-")
         leave.tidy = scratch.cleanup
         with riding_out():
+            rank = torchrun.rank(job.placement)
+            array = job if isinstance(job, ArtifactJob) and job.array else None
+            if array:
+                environment.enter(job := job_of_task(array, rank))
             environment.add_stored_code(job, Path(scratch.name, "code"))
             work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
-            rank = torchrun.rank(job.placement)
+            if array:
+                return run_function(job, work, report)
             if job.placement.tasks:
                 return run_task(job, cast(ArrayWork, work), rank, report)
             if rank:

@@ -1,10 +1,15 @@
-"""One task of an array. The tasks never talk, and one of them goes on to close the node."""
+"""One task of an array, which makes a share of one node, or one of several functions.
+
+The tasks never talk. Of those that share a node, one goes on to close it.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
 
-from pinfold.spec.job import BUSY_EXIT_CODE, INTERRUPTED_EXIT_CODE, Job
-from pinfold.store.runs import folder_of
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import BUSY_EXIT_CODE, INTERRUPTED_EXIT_CODE, ArtifactJob, Job, job_from_dict
+from pinfold.store.documents import read_document
+from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import TaskBoard
 from pinfold.worker.leader import Leader, Work, current_submission
 from pinfold.worker.log import logging_to
@@ -14,6 +19,21 @@ from pinfold.worker.stopping import Stop
 class ArrayWork(Work, Protocol):
     def do_share(self, task: int, stop: Stop) -> bool:
         """False if it failed. `carry_out` then says why."""
+
+
+def job_of_task(array: ArtifactJob, task: int) -> Job:
+    """Return the job of one task, in an array that has a task for each of several functions."""
+    node, number = list((array.array or {}).items())[task]
+    file = Store.open(array.store).artifacts.run(node).submissions.job_file(number)
+    if not (stored := read_document(file, ["job"])):
+        raise PinfoldError(f"This node does not see the store {array.store}.")
+    return job_from_dict(stored["job"])
+
+
+def run_function(job: Job, work: Work, report: Callable[[str], object]) -> int:
+    """Return the exit code of such a task. A failure would have some schedulers end the rest."""
+    code = Leader(job, work, lambda message: report(f"{job.node.label}: {message}")).lead()
+    return 0 if code == BUSY_EXIT_CODE or folder_of(job).status().state == "failed" else code
 
 
 def run_task(job: Job, work: ArrayWork, task: int, report: Callable[[str], object]) -> int:

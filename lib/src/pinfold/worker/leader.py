@@ -254,6 +254,8 @@ def current_submission(job: Job) -> Mapping[str, Any] | None:
     deadline = time.monotonic() + _RECEIPT_SECONDS
     # The launcher adds the scheduler's answer a moment after the job is in.
     while (latest := folder.submissions.latest()) and latest["number"] == number:
+        if latest["end"] and "array" in latest:
+            return None  # It was stopped before its task began.
         if latest["end"] and not latest["job"]:
             return None  # Its launcher took it for refused, so nobody could watch or stop it.
         if latest["job"] or time.monotonic() > deadline:
