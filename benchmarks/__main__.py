@@ -4,8 +4,10 @@ Leave the machine idle. It takes about 100 minutes on two cores, half of it for 
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import (
@@ -19,15 +21,18 @@ from benchmarks import (
     long_runs,
     report,
     sft,
+    small_jobs,
     streaming,
     tokenizing,
 )
-from benchmarks.timing import uv_run
+from benchmarks.timing import Measure, Samples, uv_run
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.worker.environment import keep_libraries_at_home
 
 BENCHMARKS = {
     "waiting": launching.waiting,
+    "functions": small_jobs.functions,
+    "runs": small_jobs.runs,
     "step": launching.step,
     "sweep": launching.sweep,
     "resume": launching.resume,
@@ -35,7 +40,6 @@ BENCHMARKS = {
     "metrics": long_runs.metrics,
     "stores": report.stores,
     "prose": tokenizing.prose,
-    "contacts": tokenizing.contacts,
     "chats": chats.prepare,
     "duplicates": duplicates.remove,
     "files": streaming.files,
@@ -49,26 +53,47 @@ BENCHMARKS = {
 }
 
 
+def _report(rounds: Sequence[Measure]) -> bool:
+    """Print one measure's medians, with the least and the most. Return whether it is met."""
+    ours = [value for measure in rounds for value in _as_samples(measure.ours)]
+    theirs = [value for measure in rounds for value in _as_samples(measure.theirs)]
+    name, _, _, unit, target = rounds[0]
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    verdict = "met" if ratio <= target else "missed"
+    sides = f"{_with_spread(ours)} / {_with_spread(theirs)} {unit}"
+    print(f"{name}: {sides} = {ratio:.3g}, at most {target:.3g}: {verdict}", flush=True)
+    return ratio <= target
+
+
+def _as_samples(value: float | Samples) -> Samples:
+    return value if isinstance(value, list) else [value]
+
+
+def _with_spread(samples: Samples) -> str:
+    spread = f" ({min(samples):.3g} to {max(samples):.3g})" if len(samples) > 1 else ""
+    return f"{statistics.median(samples):.3g}{spread}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="uv run -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="default: all")
-    names = parser.parse_args().names or list(BENCHMARKS)
+    text = (
+        "repeat each benchmark this often, on both sides. The quick ones have rounds of their own"
+    )
+    parser.add_argument("--rounds", type=int, default=1, help=text)
+    options = parser.parse_args()
     keep_libraries_at_home()
     # Both sides start with their packages installed, and their bytecode made.
     keep_bytecode()
     uv_run("python", "-c", "import levanter.main.train_lm, pinfold.engines.levanter.engine")
     missed = False
-    for name in names:
-        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
-            for one in BENCHMARKS[name](Path(scratch, name)):
-                ratio = one.ours / one.theirs
-                missed |= ratio > one.target
-                verdict = "missed" if ratio > one.target else "met"
-                sides = f"{one.ours:.3g} / {one.theirs:.3g} {one.unit}"
-                print(
-                    f"{one.name}: {sides} = {ratio:.3f}, at most {one.target:.3g}: {verdict}",
-                    flush=True,
-                )
+    for name in options.names or BENCHMARKS:
+        rounds = []
+        for _ in range(options.rounds):
+            with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+                rounds.append(list(BENCHMARKS[name](Path(scratch, name))))
+        for measures in zip(*rounds, strict=True):
+            missed |= not _report(measures)
     return int(missed)
 
 

@@ -65,6 +65,7 @@ def trainer_config(run: Run, folder: Path) -> TrainerConfig:
         ),
         tracker=_ClockConfig(),
         log_dir=folder / "logs",
+        jax_compilation_cache_dir=str(folder.parent / "compiled"),
         log_jaxprs=False,
         log_xla_hlo=False,
         require_accelerator=False,

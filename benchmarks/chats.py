@@ -11,8 +11,8 @@ from pathlib import Path
 from benchmarks import corpora
 from benchmarks.dpo import with_trl
 from benchmarks.sft import SMOLLM, marked_template
+from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure
-from pinfold.data import hub
 
 _PROGRAM = str(Path(__file__).with_name("chats_once.py"))
 _CHATS, _SEQ_LEN = 50_000, 2048
@@ -21,8 +21,7 @@ _SHORT_CHAT_CHARACTERS, _ANY_LENGTH = 1_500_000, 2**22
 
 def prepare(scratch: Path) -> Iterator[Measure]:
     scratch.mkdir()
-    for name in ("tokenizer_config.json", "config.json", "tokenizer.json"):
-        tokenizer = str(hub.download(SMOLLM, name)).removesuffix(f"/{name}")
+    tokenizer = str(snapshot(SMOLLM))
     file, cores = corpora.chats(scratch / "chats.jsonl", _CHATS), len(os.sched_getaffinity(0))
     order = {"chats": str(file), "tokenizer": tokenizer, "seq_len": _SEQ_LEN}
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold import Run
 from pinfold.data.chat import Chat
-from pinfold.data.pretrained import Pretrained
 from pinfold.data.rows import batch_rows
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.export.verify import TRANSFORMERS, run_with_torch
@@ -91,8 +91,7 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     experiment = EXPERIMENT.with_name("exp4634")
     scratch.mkdir()
     runs = [Run.from_dict(planned["spec"]) for planned in launch(experiment, "plan")]
-    with Pretrained(runs[0].model.weights or "").weight_files() as files:
-        base = files[0].parent
+    base = snapshot(runs[0].model.weights or "")
     with_trl(scratch, "-c", "from trl import DPOTrainer")
     store = ["--store", str(with_empty_cache(scratch / "ours") / "runs")]
 

@@ -6,14 +6,12 @@ Each side is timed from its command to its output. The copies are planted, so re
 import json
 import os
 import shutil
-import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import corpora
-from benchmarks.timing import Measure, with_empty_cache
+from benchmarks.timing import Measure, timed, with_empty_cache
 
 _ROOT = Path(__file__).parents[1]
 _LAUNCH = """\
@@ -35,13 +33,13 @@ def remove(scratch: Path) -> Iterator[Measure]:
         shutil.copy(_ROOT / name, experiment)
     launch = [sys.executable, "launch.py", "--json"]
     # A user plans first, and that reads the harness's modules once for all later launches.
-    _timed([sys.executable, "launch.py", "plan"], experiment)
-    ours, said = _timed(launch, experiment)
+    timed([sys.executable, "launch.py", "plan"], experiment)
+    ours, said = timed(launch, experiment)
     our_recall = _recall(planted, _ids_in(Path(json.loads(said)["artifacts"][0]["path"])))
     program, cores = Path(__file__).with_name("datatrove_minhash.py"), len(os.sched_getaffinity(0))
-    _timed([*_WITH_DATATROVES_HASH, "-c", "import datatrove.pipeline.dedup.minhash"], _ROOT)
+    timed([*_WITH_DATATROVES_HASH, "-c", "import datatrove.pipeline.dedup.minhash"], _ROOT)
     command = [*_WITH_DATATROVES_HASH, "-P", program, corpus, scratch / "theirs", cores]
-    theirs, _ = _timed(command, _ROOT)
+    theirs, _ = timed(command, _ROOT)
     their_recall = _recall(planted, _ids_in(scratch / "theirs/out"))
     if our_recall < their_recall - _RECALL_MARGIN:
         raise RuntimeError(f"Our recall is {our_recall:.3f}, and datatrove's {their_recall:.3f}.")
@@ -50,16 +48,7 @@ def remove(scratch: Path) -> Iterator[Measure]:
     )
     yield Measure(name, ours, theirs, "s", 1 / 3)
     corpora.with_copies(corpus, range(100, 101))
-    yield Measure("one file added, against all 100", _timed(launch, experiment)[0], ours, "s", 0.1)
-
-
-def _timed(command: Sequence[object], folder: Path) -> tuple[float, str]:
-    os.sync()  # Else one side would wait for the disk to take what the other has written.
-    started = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    return time.perf_counter() - started, done.stdout
+    yield Measure("one file added, against all 100", timed(launch, experiment)[0], ours, "s", 0.1)
 
 
 def _ids_in(folder: Path) -> list[str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import pinfold as pf
-from benchmarks.timing import Measure, best_of, with_empty_cache
+from benchmarks.timing import Measure, take_turns, with_empty_cache
 from pinfold.doctor.models import small_run, write_data
 
 _ROOT = Path(__file__).parents[1]
@@ -72,7 +72,7 @@ def _opening(scratch: Path, workspace: pf.Workspace) -> Measure:
     def plain() -> float:
         return float(subprocess.check_output([sys.executable, "-c", _PLAINLY, folder], cwd=scratch))
 
-    times = best_of(_ROUNDS, guarded, plain)
+    times = take_turns(_ROUNDS, guarded, plain)
     return Measure("opening 100,000 files, against plain Python", times[0], times[1], "s", 1.10)
 
 
@@ -92,7 +92,7 @@ def _step(scratch: Path, workspace: pf.Workspace) -> Measure:
         rows = list(map(json.loads, (path / "metrics.jsonl").read_text().splitlines()))
         return float(statistics.median(r["throughput/step_seconds"] for r in rows[_WARMUP_STEPS:]))
 
-    times = best_of(_ROUNDS, lambda: median_step(True), lambda: median_step(False))
+    times = take_turns(_ROUNDS, lambda: median_step(True), lambda: median_step(False))
     return Measure(
         "a step with a transform, against the same unguarded", times[0], times[1], "s", 1.02
     )

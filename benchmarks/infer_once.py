@@ -14,7 +14,6 @@ from typing import Any
 
 import pinfold as pf
 from pinfold.data.models import Model
-from pinfold.data.pretrained import Pretrained
 from pinfold.data.prompts import Prompt
 from pinfold.data.sets import read_set
 from pinfold.engines import processor
@@ -92,10 +91,7 @@ def main(side: str, kind: str, folder: str, model: str) -> None:
     order = json.loads(Path("order.json").read_text())
     processor.keep_freed_memory()
     if side == "theirs":
-        Model(model).tokenizer  # noqa: B018  (its files are then beside the weights)
-        with Pretrained(model).weight_files() as files:
-            snapshot = str(files[0].parent)
-        work = {"choices": their_choices, "samples": their_samples}[kind](snapshot, order)
+        work = {"choices": their_choices, "samples": their_samples}[kind](order["snapshot"], order)
     else:
         loaded = Loaded(Model(model), RUNTIMES[side])
         loaded.runtime, loaded.model.tokenizer  # noqa: B018  (each loads)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.corpora import speeches
+from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold.project.tools import uv_or_fail
 
@@ -21,7 +22,7 @@ _HOMES = {"torch": "exp5000", "levanter": "exp82", "theirs": "exp5000"}
 
 
 def once(side: str, kind: str, folder: Path, **order: Any) -> tuple[float, list[Any]]:
-    (folder / "order.json").write_text(json.dumps(order))
+    (folder / "order.json").write_text(json.dumps(order | {"snapshot": str(snapshot(MODEL))}))
     script = str(Path(__file__).with_name("infer_once.py"))
     home = EXPERIMENT.with_name(_HOMES[side])
     # Given the script alone, uv would take the project that it lies in.

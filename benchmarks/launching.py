@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import EXPERIMENT, Measure, best_of, seconds, uv_run, with_empty_cache
+from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, uv_run, with_empty_cache
 from pinfold.project.contracts import launch
 
 SMOKE = ("--scale", "smoke")
@@ -20,7 +20,7 @@ _STEADY_STEPS = range(10, 45)
 def waiting(scratch: Path) -> Iterator[Measure]:
     store = ["--store", str(with_empty_cache(scratch) / "runs")]
     launch(EXPERIMENT, *SMOKE, *store)
-    plan, again, importing = best_of(
+    plan, again, importing = take_turns(
         5,
         lambda: seconds("launch.py", "plan", *store),
         lambda: seconds("launch.py", *SMOKE, *store),
@@ -32,8 +32,8 @@ def waiting(scratch: Path) -> Iterator[Measure]:
 
 def sweep(scratch: Path) -> Iterator[Measure]:
     folders = (with_empty_cache(scratch / str(number)) for number in itertools.count())
-    ours, theirs = best_of(
-        2,
+    ours, theirs = take_turns(
+        3,
         lambda: seconds("launch.py", *SMOKE, "--store", next(folders) / "runs"),
         lambda: sum(seconds(*command) for command in _bare_commands(next(folders), *SMOKE)),
     )
@@ -52,7 +52,7 @@ def step(scratch: Path) -> Iterator[Measure]:
         (command,) = _bare_commands(next(folders), *options)
         return _steady(json.loads(uv_run(*command).splitlines()[-1]))
 
-    mine, bare = best_of(2, ours, theirs)
+    mine, bare = take_turns(3, ours, theirs)
     yield Measure("steady step, against bare Levanter", mine, bare, "s", 1.02)
 
 

@@ -6,52 +6,29 @@ import json
 import os
 import random
 import shutil
-import subprocess
+import statistics
 import sys
-import tarfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.timing import EXPERIMENT, Measure, best_of, with_empty_cache
+from benchmarks.timing import EXPERIMENT, Measure, Samples, take_turns, timed, with_empty_cache
 from pinfold.store.location import Location, Remote
 from pinfold.store.metrics import MetricsWriter, read_metrics
 from pinfold.store.runs import NodeFolder
 
-RELEASE = "87d10e0"
 _STEPS_A_PUBLICATION = 10
 """A step a second."""
 
 
 def saving(scratch: Path) -> Iterator[Measure]:
     shutil.copytree(EXPERIMENT / "tokenizer", with_empty_cache(scratch) / "tokenizer")
-    root, packed = EXPERIMENT.parents[1], scratch / "release.tar"
-    subprocess.run(["git", "archive", "-o", packed, RELEASE, "lib/src"], cwd=root, check=True)
-    with tarfile.open(packed) as archive:
-        archive.extractall(scratch, filter="data")
-
-    def side(name: str, home: Path) -> dict[str, float]:
-        command = [
-            sys.executable,
-            "-P",
-            str(Path(__file__).with_name("save_once.py")),
-            name,
-            str(scratch),
-        ]
-        variables = os.environ | {"PYTHONPATH": str(home / "lib/src")}
-        said = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
-        return dict(json.loads(said.stdout.splitlines()[-1]))
-
-    theirs, ours = side("release", scratch), side("today", root)
-    yield Measure(
-        "training held up by a checkpoint, against the release",
-        ours["held_up"],
-        theirs["held_up"],
-        "s",
-        0.2,
-    )
-    print(f"In all, it takes {ours['whole']:.3g} s, and {ours['processor']:.3g} s of a processor.")
+    program = Path(__file__).with_name("save_once.py")
+    ours = json.loads(timed([sys.executable, "-P", program, scratch], scratch)[1].splitlines()[-1])
+    name = "training held up by a checkpoint, against waiting until it is written"
+    yield Measure(name, ours["held_up"], ours["whole"], "s", 0.2)
+    print(f"It takes {statistics.median(ours['processor']):.3g} s of a processor.")
     yield Measure(
         "memory added by an export, against the weights",
         ours["export"] / 1e6,
@@ -101,11 +78,11 @@ def _written(file: Location, steps: int) -> MetricsWriter:
     return writer
 
 
-def _reading(*files: Location) -> tuple[float, float]:
+def _reading(*files: Location) -> tuple[Samples, Samples]:
     def seconds(file: Location) -> float:
         started = time.perf_counter()
         sum(1 for _ in read_metrics(file))
         return time.perf_counter() - started
 
-    long, short = best_of(5, *(functools.partial(seconds, file) for file in files))
+    long, short = take_turns(5, *(functools.partial(seconds, file) for file in files))
     return long, short

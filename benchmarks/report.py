@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import EXPERIMENT, Measure, best_of, seconds, with_empty_cache
+from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, with_empty_cache
 from pinfold.project.contracts import launch
 from pinfold.store.checksums import take_checksums
 from pinfold.store.documents import FORMAT, sealed
@@ -41,7 +41,9 @@ def stores(scratch: Path) -> Iterator[Measure]:
     status = ["launch.py", "status", "--scale", "smoke", "--store"]
     report = ["pinfold", "report", "--output", str(scratch / "report.html")]
     for verb, command in {"status": status, "report": report}.items():
-        ours, theirs = best_of(2, *(functools.partial(seconds, *command, s) for s in (many, few)))
+        ours, theirs = take_turns(
+            3, *(functools.partial(seconds, *command, s) for s in (many, few))
+        )
         yield Measure(f"{verb} on 1,000 runs, against 100", ours, theirs, "s", 11)
     long = copies(original, scratch / "long", 100, 100_000)
     first, again = seconds(*report, long), seconds(*report, long)

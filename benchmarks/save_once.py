@@ -1,10 +1,9 @@
-"""One side of `saving`: a model of 202M parameters, on whichever harness is first on the path.
+"""Checkpoints and an export of a model of 202M parameters, in a process of their own.
 
-Takes `release` or `today`, and a folder that holds a tokenizer. Prints what it measured.
+Takes a folder that holds a tokenizer. Prints what it measured.
 """
 
 import ctypes
-import importlib
 import json
 import sys
 import threading
@@ -16,9 +15,12 @@ from typing import Any
 import psutil
 
 import pinfold as pf
+from pinfold.engines.engine import open_engine
+from pinfold.store.checkpoints import CheckpointShelf
+from pinfold.store.location import Location
 
 
-def main(side: str, folder: Path) -> dict[str, float]:
+def main(folder: Path) -> dict[str, object]:
     shape = {"layers": 12, "width": 1024, "mlp_width": 4096, "heads": 16, "kv_heads": 16}
     run = pf.Run(
         name="saved",
@@ -27,16 +29,13 @@ def main(side: str, folder: Path) -> dict[str, float]:
         data=pf.Data(train=pf.Source(path="unread"), tokenizer=f"{folder}/tokenizer"),
         train=pf.Training(steps=1, batch_size=1, seq_len=512),
     )
-    home = "pinfold.train.engine" if side == "release" else "pinfold.engines.engine"
-    with importlib.import_module(home).open_engine(run) as engine:
+    with open_engine(run) as engine:
         engine.initialize()
         _fill_moments(engine)
-        found = {"weights": 4.0 * run.parameters}
-        if side == "today":
-            found["export"] = _added_bytes(lambda: _export(engine, run, folder / "hf"))
-        times = [_save(engine, side, folder / f"{side}-{number}") for number in range(3)]
-        found["held_up"], found["whole"], found["processor"] = map(min, zip(*times, strict=True))
-    return found
+        export = _added_bytes(lambda: _export(engine, run, folder / "hf"))
+        rounds = [_save(engine, folder / str(number)) for number in range(3)]
+    times = zip(("held_up", "whole", "processor"), zip(*rounds, strict=True), strict=True)
+    return {"weights": 4.0 * run.parameters, "export": export, **dict(times)}
 
 
 def _fill_moments(engine: Any) -> None:
@@ -48,23 +47,16 @@ def _fill_moments(engine: Any) -> None:
     )
 
 
-def _save(engine: Any, side: str, target: Path) -> tuple[float, float, float]:
-    """As each harness's loop does, in seconds: until training goes on, until it counts, of CPU."""
+def _save(engine: Any, target: Path) -> tuple[float, float, float]:
+    """Return the seconds until training goes on, until the checkpoint counts, and of a CPU."""
     started, used = time.perf_counter(), time.process_time()
-    shelf = importlib.import_module("pinfold.store.checkpoints").CheckpointShelf(
-        importlib.import_module("pinfold.store.location").Location.parse(target)
-    )
-    if side == "release":
-        with shelf.saving(0, engine.weights_sha256()) as path:
-            engine.save(path)
+    shelf = CheckpointShelf(Location.parse(target))
+    with shelf.writing(0) as path:
+        finish = engine.save(str(path))
         held_up = time.perf_counter() - started
-    else:
-        with shelf.writing(0) as path:
-            finish = engine.save(str(path))
-            held_up = time.perf_counter() - started
-            finish()
-            sha256 = engine.saved_sha256(str(path))
-        shelf.commit(0, sha256)
+        finish()
+        sha256 = engine.saved_sha256(str(path))
+    shelf.commit(0, sha256)
     found = held_up, time.perf_counter() - started, time.process_time() - used
     shelf.delete(0)
     return found
@@ -102,4 +94,4 @@ def _added_bytes(work: Callable[[], object]) -> float:
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], Path(sys.argv[2]))))
+    print(json.dumps(main(Path(sys.argv[1]))))

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pinfold as pf
 from benchmarks.dpo import with_trl
+from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
-from pinfold.data.pretrained import Pretrained
 from pinfold.data.tokenizer import Tokenizer
 from pinfold.project.contracts import runs_in
 from pinfold.project.tools import run_program, uv_or_fail
@@ -145,8 +145,7 @@ def sweep_with_pinfold(folder: Path, runs: Sequence[pf.Run], engine: str) -> flo
 def sweep(scratch: Path) -> Iterator[Measure]:
     scratch.mkdir()
     runs = the_runs(scratch)
-    with Pretrained(SMOLLM).weight_files() as files:
-        base = files[0].parent
+    base = snapshot(SMOLLM)
     with_trl(scratch, "-c", "from trl import SFTTrainer")
     ours = {engine: sweep_with_pinfold(scratch / engine, runs, engine) for engine in _ENGINES}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import corpora
-from benchmarks.timing import EXPERIMENT, Measure, best_of, seconds, with_empty_cache
+from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, with_empty_cache
 from pinfold.project.contracts import launch
 from pinfold.store.location import Location
 
@@ -34,7 +34,7 @@ def files(scratch: Path) -> Iterator[Measure]:
         (run,) = launch(EXPERIMENT, *options[-1], "--stop-at=1")
         records.append(Path(run["path"], "record.json").stat().st_size / 1024)
     for verb in ("plan", "status"):
-        many, few = best_of(
+        many, few = take_turns(
             5, *(functools.partial(seconds, "launch.py", verb, *o) for o in options)
         )
         yield Measure(f"{verb} with 20,000 files, against 200", many, few, "s", 3)
@@ -54,7 +54,7 @@ def workers(scratch: Path) -> Iterator[Measure]:
                 f"a worker's peak {what} at ten times the corpus", ours, theirs, "MiB", 1.2
             )
         sides = (functools.partial(_step, _on(large, one)) for one in (store, f"{scratch}/runs"))
-        streamed, local = best_of(2, *sides)
+        streamed, local = take_turns(3, *sides)
         yield Measure("a step that streams from MinIO, against a disk", streamed, local, "s", 1.02)
 
 

@@ -1,7 +1,6 @@
 """One side of a benchmark: `SIDE CORPUS TOKENIZER WORKERS`. It prints its time and its ids."""
 
 import hashlib
-import importlib
 import os
 import sys
 import tempfile
@@ -28,14 +27,6 @@ def ours(corpus: str, tokenizer: str, workers: int) -> Ids:
     source, cache = Source(path=corpus), TokenCache(workers=workers)
     made = tokenize(source, content_digest(source), Tokenizer.load(tokenizer), cache)
     return lambda: made.read(0, made.tokens)
-
-
-def release(corpus: str, tokenizer: str, workers: int) -> Ids:
-    """`pinfold` is then the release's."""
-    files, tokens = (importlib.import_module(f"pinfold.data.{n}") for n in ("files", "tokens"))
-    source = files.Source(path=corpus)
-    made = tokens.tokenize(source, files.content_digest(source), tokenizer, "tokenizer")
-    return lambda: [np.fromfile(made.folder / "tokens", "<u4")]
 
 
 def datatrove(corpus: str, tokenizer: str, workers: int) -> Ids:

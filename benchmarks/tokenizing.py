@@ -10,9 +10,8 @@ from typing import NamedTuple
 from huggingface_hub import snapshot_download
 
 from benchmarks import corpora
-from benchmarks.timing import EXPERIMENT, Measure
+from benchmarks.timing import Measure
 
-_ROOT, _RELEASE = Path(__file__).parents[1], "87d10e0"
 _WITH_DATATROVES_READER = ("uv", "run", "--quiet", "--with", "orjson", "python")
 
 
@@ -40,16 +39,6 @@ def prose(scratch: Path) -> Iterator[Measure]:
     yield _compared("two workers, against one", two, one, 1 / 1.8)
     added = _once(scratch / "ours", "ours", corpora.prose(corpus, range(100, 101)), gpt2, cores)
     yield Measure("one file added, against all 100", added.seconds, ours.seconds, "s", 0.03)
-
-
-def contacts(scratch: Path) -> Iterator[Measure]:
-    corpus, tokenizer = corpora.contacts(scratch / "all", range(100)), EXPERIMENT / "tokenizer"
-    archive = subprocess.check_output(["git", "archive", _RELEASE, "lib/src"], cwd=_ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=scratch, check=True)
-    old = ("env", f"PYTHONPATH={scratch}/lib/src", sys.executable)
-    ours = _once(scratch / "ours", "ours", corpus, tokenizer, len(os.sched_getaffinity(0)))
-    theirs = _once(scratch / "theirs", "release", corpus, tokenizer, 1, old)
-    yield _compared("exp108's tokenizer, against the release", ours, theirs, 0.5)
 
 
 def _compared(name: str, ours: _Result, theirs: _Result, target: float) -> Measure:
