@@ -69,6 +69,8 @@ def _framework_modules(node: Run | Artifact) -> list[str]:
     """Return the modules that a fork server may import ahead. An experiment's own are not such."""
     if isinstance(node, Run):
         components = [ENGINES[node.engine_name], objective_of(node).trainer]
+        if node.adapter and node.engine_name == "torch" and all(map(is_built_in, components)):
+            return [*map(module_of, components), "peft"]
     else:
         components = [node.get("engine") or ""] if node.uses_a_model else []
     return list(map(module_of, components)) if all(map(is_built_in, components)) else []

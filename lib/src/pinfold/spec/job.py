@@ -86,7 +86,7 @@ class Job(Spec):
     experiment_files: tuple[str, ...] = ()
     """The names in the experiment's folder, by which the guard knows what a function missed."""
     framework_modules: tuple[str, ...] = ()
-    """The harness's modules through which the job imports its framework, if it has one."""
+    """The modules through which the job imports its framework, if it has one."""
     secrets: tuple[str, ...] = ()
     """By name."""
     launcher: dict | None = None  # type: ignore[type-arg]

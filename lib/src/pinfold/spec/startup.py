@@ -44,7 +44,7 @@ class Startup:
     """None for the export of a run that is known only from its record. Nothing is hidden then."""
     hidden_packages: list[str]
     modules: list[str]
-    """The harness's modules that the worker will import."""
+    """The modules that the worker will import."""
     function: FunctionStartup | None
 
     @classmethod
