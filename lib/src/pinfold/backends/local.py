@@ -53,14 +53,13 @@ class LocalBackend:
         return {"files": {"job.json": json.dumps(job.to_dict(), indent=1)}}
 
     def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> "LocalJob":
-        if not job.framework_modules:
-            return LocalJob(LocalWorker(job, self._servers.start(job)), folder)
-        # A worker that starts afresh claims its node at once, where a new server would first spend
-        # seconds on importing the framework.
-        worker = LocalWorker(job, self._servers.find(job) if _can_fork(job) else None)
-        if self._servers.are_kept:
-            self.expect(job)
-        return LocalJob(worker, folder)
+        server = None
+        if _can_fork(job):
+            # A worker that starts afresh claims its node at once, where a new server would first
+            # spend seconds on importing a framework. That pays only if it serves later launches.
+            is_worth_it = self._servers.are_kept or not job.framework_modules
+            server = self._servers.start(job) if is_worth_it else self._servers.find(job)
+        return LocalJob(LocalWorker(job, server), folder)
 
     def expect(self, job: Job) -> None:
         """Have a server import the framework of a job that is still to start."""

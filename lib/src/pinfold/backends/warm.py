@@ -18,7 +18,7 @@ from pinfold.store.documents import digest
 KEEP_VARIABLE = "PINFOLD_KEEP_WARM_SECONDS"
 """Sets how long a fork server waits for another launch, once its launcher has ended."""
 _MOST_SERVERS = 4
-"""A server that has imported a framework holds about 400 MB."""
+"""A server that has imported a framework holds 500 to 800 MB."""
 _SHELL_VARIABLES = ("_", "PWD", "OLDPWD", "SHLVL")
 _INHERITED_STATUS = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|Cap|NoNewPrivs|Seccomp|\w+_allowed).*")
 
