@@ -2,6 +2,7 @@
 
 import pytest
 
+import pinfold as pf
 from support.launching import curve, sets
 
 pytestmark = pytest.mark.engine
@@ -23,18 +24,28 @@ OTHERWISE = {
 
 def test_a_setting_that_is_left_out_of_the_key_is_in_no_program(run):
     from pinfold.engines.engine import open_engine
-    from pinfold.engines.levanter.programs import NOT_COMPILED_IN, _compiled_settings
+    from pinfold.engines.levanter.programs import NOT_COMPILED_IN
 
     def step_of(changes):
         changed = run.override(changes)
         with open_engine(changed) as engine:
-            return _compiled_settings(changed), engine._lowered_step().as_text()
+            return engine.programs.settings, engine._lowered_step().as_text()
 
     assert all(path.startswith(NOT_COMPILED_IN) for path in OTHERWISE)
     usual = step_of({})
     assert step_of(OTHERWISE) == usual
     decayed = step_of({"optimizer.weight_decay": 0.3})
     assert decayed[0] != usual[0] and decayed[1] != usual[1]
+
+
+def test_the_key_has_the_attention_block_that_a_dpo_runs_data_decides(run):
+    from pinfold.engines.levanter.config import model_config
+    from pinfold.engines.levanter.programs import Programs
+
+    plain = run.override({"dpo": pf.Dpo(), "train.seq_len": 512})
+    with_texts = plain.override({"data.texts.news": run.data.validation.path})
+    keys = [Programs(r, model_config(r, "cpu", "jax_flash")).settings for r in (plain, with_texts)]
+    assert keys[0] != keys[1]
 
 
 def test_a_run_on_shared_programs_has_the_bits_of_one_that_traces_its_own(experiment, empty_cache):
@@ -47,8 +58,13 @@ def test_a_run_on_shared_programs_has_the_bits_of_one_that_traces_its_own(experi
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     other = ["--rates", "3e-3", *sets({"train.seed": 5, "train.steps": 9})]
     shared = experiment(*other).run
-    assert len(made) == 4 and programs().keys() == made.keys()
+    assert len(made) == 2 * 4 and programs().keys() == made.keys()
     assert [file for file in made if programs()[file] != made[file]] == [damaged]
+
+    # What was compiled for a second time, or for other settings, must load too.
+    for rate in ("1e-3", "2e-3"):
+        experiment("--rates", rate, *sets({"optimizer.weight_decay": 0.3, "train.steps": 2}))
+    experiment("--rates", "5e-3")
 
     uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     alone = experiment(*other, "--store", experiment.folder / "other", env=uncached).run

@@ -56,7 +56,7 @@ class LocalBackend:
         server = None
         if _can_fork(job):
             # A worker that starts afresh claims its node at once, where a new server would first
-            # spend seconds on importing a framework. That pays only if it serves later launches.
+            # spend seconds on importing a framework. So only a kept server is worth the wait.
             is_worth_it = self._servers.are_kept or not job.framework_modules
             server = self._servers.start(job) if is_worth_it else self._servers.find(job)
         return LocalJob(LocalWorker(job, server), folder)

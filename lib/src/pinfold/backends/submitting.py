@@ -12,7 +12,7 @@ from pinfold.backends.bundle import Bundle, make_bundle
 from pinfold.project.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import Job, first_error
+from pinfold.spec.job import TASK_PREFIX, Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged, digest, write_document
@@ -21,7 +21,7 @@ from pinfold.store.runs import FINAL_STATES, NodeFolder, Status
 
 _ARRAY_POLL_SECONDS = 1.0
 _arrays: dict[str, tuple[float, JobState]] = {}
-"""The time and the content of the last answer on each array, which all of its nodes ask after."""
+"""The last answer on each array, which all of its nodes ask after, and until when it holds."""
 
 
 class Scheduler(Protocol):
@@ -124,16 +124,21 @@ class Submission:
         return redact(text, secret_values(self.cluster.secrets))
 
     def cancel(self) -> None:
-        """Cancel the job. An array goes on while any other of its nodes has yet to end."""
+        """Cancel the job, or take this node off its array."""
         if not self.document["job"]:
             return
         if "array" in self.document:
             # Its task reads this as it starts, and ends at once.
             self.document["end"] = {"state": "cancelled", "detail": "It was taken off its array."}
             self.folder.submissions.write(self.document)
-            if not self._has_array_ended():
-                return
-        self.backend.cancel(self.document["job"])
+        else:
+            self.backend.cancel(self.document["job"])
+
+    def cancel_array_if_ended(self) -> None:
+        """Take this node's array off the queue, if none of its tasks has work left."""
+        job = self.document["job"]
+        if job and self._has_array_ended() and self.backend.poll(job).is_live:
+            self.backend.cancel(job)
 
     def describe(self, state: JobState | None) -> Document:
         job = {key: value for key, value in (self.document["job"] or {}).items() if key != "local"}
@@ -149,11 +154,16 @@ class Submission:
 
     def _poll_task(self) -> JobState:
         """Return the state of a node in an array, of which the scheduler knows only the whole."""
-        job, now = self.document["job"] or {}, time.monotonic()
-        if (key := digest(job)) not in _arrays or now > _arrays[key][0] + _ARRAY_POLL_SECONDS:
+        job, asked = self.document["job"] or {}, time.monotonic()
+        if (key := digest(job)) not in _arrays or asked > _arrays[key][0]:
             found = self.backend.poll(job)
-            _arrays[key] = (time.monotonic(), found)
+            # Modal is asked about each task in turn, and that must not take all of our time.
+            pause = max(_ARRAY_POLL_SECONDS, 10 * (time.monotonic() - asked))
+            _arrays[key] = (time.monotonic() + pause, found)
         found = _arrays[key][1]
+        stored = self.folder.submissions.read(self.document["number"])
+        if stored and (end := stored["end"]):  # Another shell has stopped it.
+            return JobState(end["state"], end["detail"])
         if self.worker_has_left():
             return JobState("succeeded")
         if found.state == "running" and not self.attempts():
@@ -167,8 +177,7 @@ class Submission:
         listing = (first.read(number) for number in range(first.count(), 0, -1))
         if not (head := next((one for one in listing if one and one["job"] == job), None)):
             return False
-        # The last first, since `stop` goes in order, and the first that is live settles it.
-        for node in reversed(head["array"]["nodes"]):
+        for node in head["array"]["nodes"]:
             other = Submission.latest(store.run(node))
             if other and other.document["job"] == job and other.poll().is_live:
                 return False
@@ -177,6 +186,9 @@ class Submission:
     def _explain(self, detail: str) -> str:
         with contextlib.suppress(SchedulerError):
             lines = [line for line in self.output().splitlines() if line.strip()]
+            if "array" in self.document:  # The other tasks' errors start with their nodes' names.
+                own = f"{self.document.get('run')}: "
+                lines = [line for line in lines if own in line or TASK_PREFIX not in line]
             return first_error(lines) or " ".join([detail, *lines[-1:]])[:800]
         return detail
 
@@ -251,7 +263,7 @@ def _new_document(request: Request, cluster: Cluster) -> SubmissionRecord:
 def _as_array(jobs: Sequence[Job], submissions: Sequence[Submission]) -> Job:
     """Return the job that stands for all of these, whose own jobs go into the store.
 
-    Some schedulers would send each task a copy of all that came with the array.
+    In the bundle, they would all be copied to each task by some schedulers.
     """
     first, numbers = jobs[0], {job.id: job.placement.submission for job in jobs}
     for task, (job, submission) in enumerate(zip(jobs, submissions, strict=True)):

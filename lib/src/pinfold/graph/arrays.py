@@ -1,5 +1,6 @@
 """Which functions go to a scheduler together, as one array with a task for each."""
 
+from pinfold.backends import SchedulerError
 from pinfold.backends.submitting import Request, Submission
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.declarations import split_key
@@ -29,7 +30,10 @@ def request_if_free(job: Job) -> Request | None:
     """Return the request for a job, unless a worker or a scheduler may still have its node."""
     folder = folder_of(job)
     earlier, last = folder.submissions.count(), Submission.latest(folder)
-    is_free = (not last or last.document["end"]) and folder.status().state != "running"
+    try:
+        is_free = not (last and last.is_live()) and folder.status().state != "running"
+    except SchedulerError:  # The job's own turn reports it.
+        return None
     return Request(job, folder, earlier) if is_free else None
 
 

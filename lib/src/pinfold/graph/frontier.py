@@ -99,7 +99,12 @@ class Frontier:
         ):
             plan.folder.store.clear_stop_request(plan.id, made_before=self._orders.launched)
             return self._tokenize(name, plan, tokens)
-        self.waiting.remove(name)
+        try:
+            return self._jobs_for_planned(name, plan)
+        finally:
+            self.waiting.remove(name)  # Only now: while its data is tokenized, it still waits.
+
+    def _jobs_for_planned(self, name: str, plan: AnyPlan) -> list[Job]:
         if isinstance(plan, Waiting):
             raise PinfoldError(plan.problem)
         if isinstance(plan, Choice):

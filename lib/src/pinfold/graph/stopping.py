@@ -1,5 +1,6 @@
 """Stopping nodes from the outside, and waiting for them to end."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -44,7 +45,17 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
             _log.warning("%s has yet to stop.", ", ".join(plan.node.label for plan in running))
             break
         time.sleep(1 if site.cluster.has_queue else 0.25)
+    _cancel_arrays(started)
     return not (running or is_mistaken)
+
+
+def _cancel_arrays(plans: Sequence[AnyPlan]) -> None:
+    latest = filter(None, (Submission.latest(plan.folder) for plan in plans))
+    arrays = {submission.id: submission for submission in latest if "array" in submission.document}
+    for submission in arrays.values():
+        # Its tasks would only start, find that they were stopped, and end.
+        with contextlib.suppress(SchedulerError):
+            submission.cancel_array_if_ended()
 
 
 def is_under_way(plan: AnyPlan) -> bool:

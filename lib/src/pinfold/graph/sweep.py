@@ -78,6 +78,7 @@ class Sweep:
             with self.interrupts.listening(), riding_out():
                 while self._has_work(wait) and not self.interrupts.urgent:
                     if not self._take_turn():
+                        self._warm_up_next()  # The last server may have been used up since.
                         self._sleep()
         finally:
             self.site.meanwhile = lambda: None
@@ -95,7 +96,7 @@ class Sweep:
         self._has_news |= has_shrunk
         if has_changed := bool(started or self._has_news):
             if self._has_news and self.frontier and not self.interrupts.asked:
-                # The runs that a turn leaves out still have to hear of it.
+                # After a turn without runs it stays set, so that the next full turn plans them.
                 self._has_news = not with_runs
                 for job in self.frontier.advance(self._busy, with_runs):
                     self._pending.append(job)
@@ -155,6 +156,8 @@ class Sweep:
             if self._is_settled(job) or (not self.after and self._take(job)):
                 self._pending.remove(job)
                 return job
+            if len(self._active) > len(active):  # Its companions have gone without it.
+                return self._active[-1].job
         if self.after:
             self._announce(f"Waiting for {self.after[0]['label']} to end.")
         else:
@@ -166,9 +169,11 @@ class Sweep:
         return None
 
     def _warm_up_next(self) -> None:
+        runs = (tracked.job.run for tracked in self._active if isinstance(tracked.job, RunJob))
+        is_timed = any(run.benchmark for run in runs)
         for job in self._pending[:1] if self._active else ():
             backend = backend_for(cluster_of(self.cluster, job))
-            if job.framework_modules and isinstance(backend, LocalBackend):
+            if job.framework_modules and not is_timed and isinstance(backend, LocalBackend):
                 backend.expect(self._with_its_share(job))
 
     def _sleep(self) -> None:

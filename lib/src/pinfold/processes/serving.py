@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 from pinfold.processes import messages
 
 _spared: list[object] = []
+"""Keeps a child's modules and import hooks from being freed as it exits."""
 
 
 class Settings(NamedTuple):
@@ -186,7 +187,7 @@ def _spare_at_exit(inherited: set[str]) -> None:
 
     Taking the server's apart too would copy their memory, and take longer than most functions.
     """
-    # Python empties the modules that it finds there and that are still referred to.
+    # At exit, Python empties each module in `sys.modules` that something else still refers to.
     _spared.extend([*sys.modules.values(), *sys.meta_path])
     for name in inherited:
         sys.modules.pop(name, None)

@@ -34,6 +34,8 @@ NEVER_FORWARDED = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 """A laptop's `JAX_PLATFORMS=cpu` would train on the CPUs of a node full of GPUs."""
 ERROR_PREFIX = "pinfold: "
 """Starts the line of a job's output that says why it failed."""
+TASK_PREFIX = "In the task of "
+"""Goes before a node's name in that line, in the output that the tasks of an array share."""
 
 
 def first_error(lines: Iterable[str]) -> str | None:

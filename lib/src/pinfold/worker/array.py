@@ -7,7 +7,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import BUSY_EXIT_CODE, INTERRUPTED_EXIT_CODE, ArtifactJob, Job, job_from_dict
+from pinfold.spec.job import (
+    BUSY_EXIT_CODE,
+    INTERRUPTED_EXIT_CODE,
+    TASK_PREFIX,
+    ArtifactJob,
+    Job,
+    job_from_dict,
+)
 from pinfold.store.documents import read_document
 from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import TaskBoard
@@ -32,7 +39,8 @@ def job_of_task(array: ArtifactJob, task: int) -> Job:
 
 def run_function(job: Job, work: Work, report: Callable[[str], object]) -> int:
     """Return the exit code of such a task. A failure would have some schedulers end the rest."""
-    code = Leader(job, work, lambda message: report(f"{job.node.label}: {message}")).lead()
+    opening = f"{TASK_PREFIX}{job.node.label}: "
+    code = Leader(job, work, lambda message: report(opening + message)).lead()
     return 0 if code == BUSY_EXIT_CODE or folder_of(job).status().state == "failed" else code
 
 

@@ -74,7 +74,7 @@ class LevanterEngine(abc.ABC):
         self._adapter_key, _, self._model_key, self._training_key = jax.random.split(
             jax.random.PRNGKey(trainer.config.seed), 4
         )
-        self.programs = programs = Programs(run)
+        self.programs = programs = Programs(run, models.config)
         mapping = trainer.compute_axis_mapping
         self._sum_losses = programs.shared("losses", compiled(self._losses, mapping))
         self._logits = programs.shared("logits", compiled(_logits, mapping))

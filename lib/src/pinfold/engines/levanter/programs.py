@@ -4,9 +4,13 @@ JAX's own cache is found by the traced program, and for a small model tracing is
 one is found by the settings and the code, which are known before that.
 """
 
+import contextlib
+import functools
+import math
 import os
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -18,38 +22,35 @@ from pinfold.machine import installed_versions
 from pinfold.spec.job import TUNING_VARIABLES
 from pinfold.spec.run import Run
 from pinfold.store.cache import cache_folder, remembered_bytes
-from pinfold.store.documents import Document
+from pinfold.store.documents import Document, digest
 
 NOT_COMPILED_IN = (
     *("name", "suffix", "rung", "derived", "data", "schedule", "checkpoints", "divergence"),
     *("optimizer.lr", "train.seed", "train.init", "train.steps", "train.epochs", "train.tokens"),
     *("train.eval_every", "train.evaluations", "train.eval_rows"),
 )
-"""The settings that reach a program only as its arguments, if at all. Any other makes a new one."""
+"""The settings that reach a program only through its arguments or the model's config, if at all."""
 
 
 class Programs:
     """A run's compiled programs. Until `share` is called, each is compiled as JAX would."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._identity: Document | None = None
+    def __init__(self, run: Run, model_config: object) -> None:
+        self.settings = [_compiled_settings(run), _without_addresses(model_config)]
+        """What decides the traced programs, beside the code and their arguments."""
+        self._has_own_code = bool(run.declarations)
+        self._code: list[object] | None = None
 
-    def share(self, code: str | None) -> None:
-        """Use and fill the cache where that is safe. `code` identifies the harness.
+    def share(self, harness: str | None) -> None:
+        """Use and fill the cache where that is safe. `harness` is the hash of its code.
 
         The experiment's own functions may do anything while they are traced, and on accelerators
         tracing is a small part of a run.
         """
         is_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-        is_allowed = jax.config.jax_enable_compilation_cache and not self._run.declarations
-        if code and is_one_cpu and is_allowed:
-            tuning = {k: text for k, text in os.environ.items() if k.startswith(TUNING_VARIABLES)}
-            self._identity = {
-                "settings": _compiled_settings(self._run),
-                "code": [code, installed_versions(), os.environ.get("PYTHONPATH")],
-                "machine": [processor.identity(), tuning],
-            }
+        is_allowed = jax.config.jax_enable_compilation_cache and not self._has_own_code
+        if harness and is_one_cpu and is_allowed:
+            self._code = [harness, os.environ.get("PYTHONPATH")]
 
     def shared(
         self,
@@ -60,35 +61,36 @@ class Programs:
     ) -> Callable[..., Any]:
         """Return a compiled function that is traced only if no earlier run has traced it.
 
-        It must return arrays in plain containers, or else a tuple whose first part has the
-        structure of `first_like(*arguments)`. With `donates`, its first argument is used up.
+        The function must return arrays in plain containers, because the structure of a model or a
+        trainer's state cannot be stored. To return one of those, it puts that first in a tuple,
+        and `first_like(*arguments)` gives a tree of the same structure. With `donates`, the first
+        argument's memory is reused.
         """
         loaded: dict[object, Any] = {}
 
         def call(*arguments: Any) -> Any:
-            if self._identity is None:
+            if self._code is None:
                 return function(*arguments)
             arrays, static = eqx.partition(arguments, eqx.is_array)
             structure = jax.tree.structure(arrays)
             first, rest = jax.tree.leaves(arrays[0]), jax.tree.leaves(arrays[1:])
 
-            def on_leaves(first: list[Any], rest: list[Any]) -> Any:
+            def shared_program(first: list[Any], rest: list[Any]) -> Any:
                 given = jax.tree.unflatten(structure, [*first, *rest])
                 result = function(*eqx.combine(given, static))
                 return (jax.tree.leaves(result[0]), *result[1:]) if first_like else result
 
-            signature = (*map(jax.typeof, (*first, *rest)), *jax.tree.leaves(static))
+            signature = (structure, *map(jax.typeof, (*first, *rest)), *jax.tree.leaves(static))
             if signature not in loaded:
-                paths = [jax.tree_util.keystr(at) for at, _ in jax.tree.leaves_with_path(arguments)]
-                key = [self._identity, name, paths, list(map(repr, signature))]
-                jitted = jax.jit(on_leaves, donate_argnums=0 if donates else ())
+                key = [self._code, self.settings, name, _without_addresses(signature)]
+                donated = 0 if donates else ()
+                jitted = jax.jit(shared_program, donate_argnums=donated, keep_unused=True)
                 loaded[signature] = _load_or_compile(key, lambda: jitted.lower(first, rest))
             result = loaded[signature](first, rest)
             if not first_like:
                 return result
-            return jax.tree.unflatten(
-                jax.tree.structure(first_like(*arguments)), result[0]
-            ), *result[1:]
+            like = jax.tree.structure(first_like(*arguments))
+            return jax.tree.unflatten(like, result[0]), *result[1:]
 
         return call
 
@@ -105,16 +107,47 @@ def _compiled_settings(run: Run) -> Document:
     return settings
 
 
+def _without_addresses(value: object) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
 def _load_or_compile(key: object, lower: Callable[[], Any]) -> Any:
-    compiled = []
+    """Return a program by its key, which names its traced form, which names its machine code.
+
+    So runs with other settings trace anew, and still compile only the programs that differ.
+    """
+    tuning = {k: text for k, text in os.environ.items() if k.startswith(TUNING_VARIABLES)}
+    compiler = [installed_versions(), processor.identity(), tuning]
+    folder, lowered, compiled = (
+        cache_folder("xla") / processor.features(),
+        functools.cache(lower),
+        [],
+    )
+
+    def hash_traced() -> bytes:
+        return digest(
+            [lowered().as_text(), str(lowered().in_tree), str(lowered().out_tree)]
+        ).encode()
 
     def compile_and_serialize() -> bytes:
-        compiled.append(lower().compile())
+        with _outside_jaxs_cache():
+            compiled.append(lowered().compile())
         return pickle.dumps(serialize_executable.serialize(compiled[0]))
 
-    stored = remembered_bytes(
-        key, compile_and_serialize, cache_folder("xla") / processor.features()
-    )
+    traced = remembered_bytes([compiler, key], hash_traced, folder).decode()
+    stored = remembered_bytes([compiler, traced], compile_and_serialize, folder)
     if compiled:
         return compiled[0]
     return serialize_executable.deserialize_and_load(*pickle.loads(stored))
+
+
+@contextlib.contextmanager
+def _outside_jaxs_cache() -> Iterator[None]:
+    """Keep a program out of JAX's cache: one loaded from there is serialized without its code."""
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    usual = getattr(jax.config, setting)
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, usual)

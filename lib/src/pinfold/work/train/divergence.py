@@ -72,7 +72,7 @@ class DivergenceGuard:
         """Return how much a healthy loss changes in a step. A blow-up must not pass for noise."""
         if len(self._healthy) >= _LEAST_NOISE_STEPS:
             return _median_change(self._healthy)
-        # So few say little, and any step has to count. Noise is no larger than the loss itself.
+        # With so few healthy steps, all steps count, up to the size of a healthy loss.
         return min(_median_change(self._losses), max(map(abs, self._healthy), default=0))
 
     def _count_bad(self, step: int, symptom: str) -> str | None:
