@@ -20,9 +20,10 @@ from support.servers import free_port
 
 
 def ranks(experiment):
-    """Each worker by its rank, which its log is named after."""
-    logs = {pid: Path(f"/proc/{pid}/fd/1").readlink() for pid in workers_in(experiment.folder)}
-    return {int(log.stem.rpartition("-")[2]): pid for pid, log in logs.items()}
+    """Each worker by its rank. The record has the first one's id."""
+    first = record(experiment.path())["attempts"][-1]["pid"]
+    (second,) = set(workers_in(experiment.folder)) - {first}
+    return [first, second]
 
 
 @on_every_engine

@@ -3,6 +3,7 @@
 import pytest
 
 import pinfold as pf
+from support import tiny
 from support.launching import curve, sets
 
 pytestmark = pytest.mark.engine
@@ -46,6 +47,28 @@ def test_the_key_has_the_attention_block_that_a_dpo_runs_data_decides(run):
     with_texts = plain.override({"data.texts.news": run.data.validation.path})
     keys = [Programs(r, model_config(r, "cpu", "jax_flash")).settings for r in (plain, with_texts)]
     assert keys[0] != keys[1]
+
+
+def test_a_later_run_traces_nothing_and_loads_each_program_once(run, empty_cache, monkeypatch):
+    from pinfold.engines.engine import RankInfo, open_engine
+    from pinfold.engines.levanter import programs
+
+    calls, usual = [], programs._load_or_compile
+
+    def watched(key, lower):
+        calls.append("load")
+        return usual(key, lambda: calls.append("trace") or lower())
+
+    def losses():
+        calls.clear()
+        with open_engine(run, RankInfo(code="the harness")) as engine:
+            engine.initialize()
+            return [row["train/loss"] for row in engine.updates(tiny.prepared(run))]
+
+    monkeypatch.setattr(programs, "_load_or_compile", watched)
+    first = losses()
+    assert calls == ["load", "trace"] * 2
+    assert losses() == first and calls == ["load"] * 2
 
 
 def test_a_run_on_shared_programs_has_the_bits_of_one_that_traces_its_own(experiment, empty_cache):

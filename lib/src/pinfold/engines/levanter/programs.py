@@ -80,7 +80,7 @@ class Programs:
                 result = function(*eqx.combine(given, static))
                 return (jax.tree.leaves(result[0]), *result[1:]) if first_like else result
 
-            signature = (structure, *map(jax.typeof, (*first, *rest)), *jax.tree.leaves(static))
+            signature = (structure, *map(_type_of, (*first, *rest)), *jax.tree.leaves(static))
             if signature not in loaded:
                 key = [self._code, self.settings, name, _without_addresses(signature)]
                 donated = 0 if donates else ()
@@ -105,6 +105,11 @@ def _compiled_settings(run: Run) -> Document:
         section, _, name = path.rpartition(".")
         del (settings[section] if section else settings)[name]
     return settings
+
+
+def _type_of(array: Any) -> tuple[object, ...]:
+    """Return an array's shape and type. JAX's own compares unequal after each load of a program."""
+    return array.shape, array.dtype, getattr(array, "weak_type", False)
 
 
 def _without_addresses(value: object) -> str:
