@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from support.launching import Experiment, curve, finish, is_alive, record, wait_for, workers_in
+from support.launching import curve, finish, is_alive, record, wait_for, workers_in
 from support.relay import Relay
 from support.repos import pinfold
 from support.servers import Minio
 
 pytestmark = pytest.mark.system
-FAULTS = 54
 KINDS = [
     "kill worker",
     "kill launcher",
@@ -40,7 +39,7 @@ import pinfold as pf
 def runs(scale):
     base = pf.Run.from_dict(json.loads(Path(__file__).with_name("run.json").read_text()))
     corpus = pf.Artifact(name="corpus", function="prepare:copy", inputs={"text": "train.jsonl"})
-    changes = {"data.train": corpus / "train.jsonl", "train.steps": 600, "train.eval_every": 50}
+    changes = {"data.train": corpus / "train.jsonl", "train.steps": STEPS, "train.eval_every": 50}
     base = base.override(changes | {"checkpoints.every": 10, "execution.stall_minutes": 0.02})
     winner = pf.best(pf.sweep(base, {"optimizer.lr": [3e-3, 1e-2]}))
     more = {"name": "more", "train.init": pf.Init(run=winner), "checkpoints.export_on": "cpu"}
@@ -136,12 +135,18 @@ class Saboteur:
 
 
 @pytest.mark.takes(minutes=8)
-def test_it_ends_with_the_bits_of_an_undisturbed_graph(tmp_path):
+@pytest.mark.parametrize(
+    ("framework", "faults", "steps"),
+    [("numpy", 54, 600), pytest.param("levanter", len(KINDS), 150, marks=pytest.mark.engine)],
+)
+def test_it_ends_with_the_bits_of_an_undisturbed_graph(experiment, tmp_path, faults, steps):
     import s3fs
 
-    experiment, hooks = Experiment.create(tmp_path / "exp"), tmp_path / "hooks"
+    hooks = tmp_path / "hooks"
     (experiment.folder / "prepare.py").write_text(PREPARE)
-    (experiment.folder / "launch.py").write_text(experiment.opening + LAUNCH)
+    (experiment.folder / "launch.py").write_text(
+        experiment.opening + LAUNCH.replace("STEPS", str(steps))
+    )
     calm = experiment().runs
     hooks.mkdir()
     (hooks / "sitecustomize.py").write_text(SLOWLY)
@@ -151,8 +156,8 @@ def test_it_ends_with_the_bits_of_an_undisturbed_graph(tmp_path):
         saboteur = Saboteur(experiment, server, relay, hooks)
         saboteur.launch()
         try:
-            kinds = (KINDS * FAULTS)[:FAULTS]
-            for kind in saboteur.draws.sample(kinds, FAULTS):
+            kinds = (KINDS * faults)[:faults]
+            for kind in saboteur.draws.sample(kinds, faults):
                 saboteur.strike(kind)
             (hooks / "slow").unlink()
             saboteur.launcher.communicate(timeout=300)
@@ -176,4 +181,4 @@ def test_it_ends_with_the_bits_of_an_undisturbed_graph(tmp_path):
             assert len({one.read_bytes() for one in exports}) == 1
             attempts += record(copy)["attempts"]
     assert any(one.get("interrupted_by") == "stall" for one in attempts)
-    assert len({one.get("start_step") for one in attempts}) > 8
+    assert len({one.get("start_step") for one in attempts}) > faults // 7 + 1

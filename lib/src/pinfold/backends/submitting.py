@@ -172,7 +172,7 @@ class Submission:
 
     def _has_array_ended(self) -> bool:
         """Return whether every node of this one's array has ended, or has left it."""
-        store, job = self.folder.store.artifacts, self.document["job"]
+        store, job = self.folder.store, self.document["job"]
         first = store.run(self.document["array"]["first"]).submissions
         listing = (first.read(number) for number in range(first.count(), 0, -1))
         if not (head := next((one for one in listing if one and one["job"] == job), None)):

@@ -15,6 +15,7 @@ from pinfold.project.manifest import (
     manifest_for,
     wheels_folder,
 )
+from pinfold.project.markers import are_equivalent
 from pinfold.project.packages import index
 from pinfold.project.packages.cache import file_hash
 from pinfold.project.packages.platforms import PLATFORMS
@@ -86,7 +87,8 @@ def resolve(
     resolver = _Resolver(changed, held, wanted)
     notes = [resolver.add(name, previous) for name in changed.accelerators]
     found = resolver.found
-    packages = {_with_hashes(changed, p, found, held) for p in resolver.resolved} | resolver.kept
+    resolved = (_as_spelt_before(package, previous) for package in resolver.resolved)
+    packages = {_with_hashes(changed, p, found, held) for p in resolved} | resolver.kept
     notes += [*_uncovered(packages - set(previous.packages), found), prologue_advice(changed)]
     needs = {p.name: tuple(sorted(found.needs[p.name])) for p in resolver.resolved}
     # uv saw only a stand-in for a kept package, so what that needs is known only from before.
@@ -95,6 +97,14 @@ def resolve(
     lock = Lock(tuple(sorted(packages)), changed.requested, needs)
     text = manifest_for(changed, lock.packages)
     return Resolution(project, text, lock, previous, tuple(filter(None, notes)))
+
+
+def _as_spelt_before(package: Locked, previous: Lock) -> Locked:
+    """Keep an entry's marker as it was written, so that another uv changes no lock and no id."""
+    for earlier in previous.packages:
+        if earlier.pin == package.pin and are_equivalent(earlier.marker, package.marker):
+            return dataclasses.replace(package, marker=earlier.marker)
+    return package
 
 
 def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
