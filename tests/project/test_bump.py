@@ -118,7 +118,7 @@ def test_a_bump_that_fails_is_interrupted_or_is_refused_changes_nothing(root):
 
     command = [PINFOLD, "bump", "small", "--accept"]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as bumping:
-        assert any("starting" in line for line in bumping.stderr)
+        assert any(line.startswith("data.train") for line in bumping.stderr)
         bumping.send_signal(signal.SIGTERM)
         assert bumping.wait() == 130
     assert git(root, "status", "--porcelain") == ""

@@ -8,6 +8,7 @@ import pytest
 
 import pinfold as pf
 from benchmarks.inference import MODEL
+from benchmarks.snapshots import snapshot
 from pinfold.data.models import Model
 from pinfold.data.prompts import Prompt
 from pinfold.data.questions import Option
@@ -81,7 +82,7 @@ def test_torch_on_transformers_families():
 
 
 def on_smollm(side, kind, folder, **order):
-    (folder / "order.json").write_text(json.dumps(order))
+    (folder / "order.json").write_text(json.dumps(order | {"snapshot": str(snapshot(MODEL))}))
     python = sys.executable if side == "levanter" else python_of("exp5000")
     command = [python, ROOT / "benchmarks/infer_once.py", side, kind, folder, MODEL]
     return json.loads(call(command, folder, AS_USERS_RUN).expect(0).out.splitlines()[-1])["found"]
