@@ -48,14 +48,16 @@ rule line:
 def functions(scratch: Path) -> Iterator[Measure]:
     """Snakemake's rule is a shell command, which is its fastest kind: it starts no Python."""
     launch = _launcher_in(with_empty_cache(scratch))
-    uv_or_fail(scratch, "make an environment", "venv", "--python", sys.executable, "peer")
-    uv_or_fail(scratch, "install Snakemake", "pip", "install", "--python", "peer", SNAKEMAKE)
+    peer = str(scratch / "peer")
+    # Outside the experiment's folder, whose manifest would constrain the versions.
+    uv_or_fail(scratch.parent, "make an environment", "venv", "--python", sys.executable, peer)
+    uv_or_fail(scratch.parent, "install Snakemake", "pip", "install", "--python", peer, SNAKEMAKE)
     (scratch / "Snakefile").write_text(_SNAKEFILE)
 
     def snakemake(is_first: bool) -> float:
         for name in ("out", ".snakemake") if is_first else ():
             shutil.rmtree(scratch / name, ignore_errors=True)
-        return _seconds(scratch, scratch / "peer/bin/snakemake", "--cores", usable_cores())
+        return _seconds(scratch, f"{peer}/bin/snakemake", "--cores", usable_cores())
 
     launch("--functions", 1), snakemake(True)  # Each makes its bytecode.
     one, first, again, their_first, their_again, importing = take_turns(
