@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import tempfile
 import time
 import uuid
 
@@ -12,6 +13,7 @@ from pinfold.backends.warm import KEEP_VARIABLE
 from pinfold.processes.messages import SERVER_VARIABLE
 from pinfold.project.bytecode import keep_bytecode
 from support import ROOT, tiny
+from support.disk import require_room
 from support.hooks import Hooks
 from support.launching import Experiment
 from support.repos import fresh_monorepo
@@ -126,6 +128,9 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("engine") or item.get_closest_marker("system"):
+        # Any of them may install a build of torch, and a full disk would fail all that follow.
+        require_room(tempfile.gettempdir(), gb=12)
     limit = item.config.getoption("--time-limit")
     takes = item.get_closest_marker("takes")
     seconds = 60 * takes.kwargs["minutes"] if takes else 0

@@ -7,15 +7,19 @@ import subprocess
 import pytest
 
 
+def require_room(folder, gb):
+    free = shutil.disk_usage(folder).free / 1e9
+    if free < gb:
+        pytest.skip(f"not run: needs {gb} GB of disk, and has {free:.0f}. Try `uv cache clean`.")
+
+
 @contextlib.contextmanager
 def room(folder, gb):
     """`folder`, for tests that write this much, and removed after them.
 
     They are skipped if it does not fit: a full disk would also fail the tests that run beside them.
     """
-    free = shutil.disk_usage(folder).free / 1e9
-    if free < gb:
-        pytest.skip(f"not run: needs {gb} GB of disk, and has {free:.0f}. Try `uv cache prune`.")
+    require_room(folder, gb)
     try:
         yield folder
     finally:
