@@ -2,19 +2,21 @@
 
 import base64
 import shutil
+import sys
 
 import pytest
 
 from pinfold.backends.bundle import make_bundle
 from pinfold.backends.slurm_profile import SlurmCluster
 from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.packages.installing import install
 from pinfold.project.packages.platforms import HERE, PLATFORMS
 from pinfold.spec.job import Placement, RunJob
 from pinfold.store.location import Location
 from support import tiny
-from support.index import sha256
+from support.index import Index, make_wheel, sha256
 from support.launching import call
-from support.repos import replace_in
+from support.repos import replace_in, uv
 from support.servers import free_port
 
 pytestmark = pytest.mark.system
@@ -176,3 +178,17 @@ def test_a_node_installs_from_the_cache_with_no_index_or_names_what_it_lacks(lab
     assert start("cpu").expect(0).out == "locked\n"
     failed = start("tpu").expect(1).err.splitlines()[-1]
     assert failed.startswith("pinfold: Could not install") and "libtpu" in failed
+
+
+@pytest.mark.parametrize("source", ["index", "links"])
+def test_a_second_environment_unpacks_no_wheel_again(tmp_path, monkeypatch, source):
+    wheel = make_wheel(tmp_path, "large")
+    lock = Lock.parse(f"large==1.0 --hash=sha256:{sha256(wheel)}\n", "requirements.lock")
+    links = [f"{wheel.as_uri()}#sha256={sha256(wheel)}"] if source == "links" else []
+    with Index([wheel]) as index:
+        for name, value in index.variables(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        for name in ("first", "second"):
+            uv(tmp_path, "venv", "--python", sys.executable, name)
+            assert install(tmp_path, tmp_path / name, lock.packages, links) is None
+    assert len(list(tmp_path.glob("uv-cache/archive-*/*/large.py"))) == 1

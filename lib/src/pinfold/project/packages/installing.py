@@ -1,11 +1,12 @@
 """Installing locked packages by hash, and whole environments of them."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pinfold.project.lock import Lock, Locked
@@ -27,22 +28,24 @@ def install(
     folder: Path,
     environment: Path,
     packages: Collection[Locked],
-    links: Iterable[str] = (),
+    links: Sequence[str] = (),
     indexes: Sequence[str] | None = (),
+    reinstall: bool = False,
 ) -> str | None:
-    """Puts each package in afresh, from a file with a locked hash. Returns why it could not.
+    """Install each package from a file with a locked hash. Return why that failed, if it did.
 
     Files at hand come first: the `links`, and those that the manifest in `folder` points at. The
-    index is asked only if they are not enough, after any `indexes`; with None, never.
+    index is asked only if they are not enough, after any `indexes`; with None, never. `reinstall`
+    replaces what is installed already, and has uv download the files again.
     """
     lock = Lock(tuple(dataclasses.replace(package, marker="") for package in packages))
-    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
-        requirements, page = Path(scratch, "requirements.txt"), Path(scratch, "links.html")
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, _linking(links) as find_links:
+        requirements = Path(scratch, "requirements.txt")
         requirements.write_text(str(lock))
-        page.write_bytes(links_page(links))
         command = ["pip", "install", "--python", str(environment), "--no-compile-bytecode"]
-        command += [*lock.install_options, f"--requirements={requirements}", f"--find-links={page}"]
-        command += [f"--reinstall-package={package.name}" for package in packages]
+        command += [*lock.install_options, f"--requirements={requirements}", *find_links]
+        if reinstall:
+            command += [f"--reinstall-package={package.name}" for package in packages]
         result = at_hand = uv(folder, *command, "--no-index")
         if result.returncode and indexes is not None:
             result = uv(folder, *command, *(f"--index={url}" for url in indexes))
@@ -51,6 +54,22 @@ def install(
     # An index that does not answer leaves it unsaid which package was wanted of it.
     lacking = None if refusal_in(result.stderr) else refusal_in(at_hand.stderr)
     return uv_reason(result.stderr) + (f" Without the index, {lacking}." if lacking else "")
+
+
+@contextlib.contextmanager
+def _linking(links: Sequence[str]) -> Iterator[list[str]]:
+    """Yield the options with which uv finds these files.
+
+    uv caches an unpacked wheel under the address of the page that linked to it. So the page always
+    has the same path: with a new one, each install would leave another copy of torch on the disk.
+    """
+    if not links:
+        yield []
+        return
+    with exclusive("scratch", "links") as folder:
+        folder.mkdir(exist_ok=True)
+        (page := folder / "links.html").write_bytes(links_page(links))
+        yield [f"--find-links={page}"]
 
 
 def locked_environment(

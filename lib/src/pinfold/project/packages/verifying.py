@@ -7,6 +7,7 @@ hashes or in a folder of wheels. Whatever is in doubt is installed once more, by
 
 import contextlib
 import csv
+import functools
 import importlib.util
 import json
 import logging
@@ -83,14 +84,15 @@ class ProjectEnvironment:
 
     def _reinstall(self, packages: list[Locked], derived: Document) -> dict[Locked, str]:
         indexes = self._indexes()
-        if not install(self._folder, self.path, packages, indexes=indexes):
+        reinstall = functools.partial(install, self._folder, self.path, reinstall=True)
+        if not reinstall(packages, indexes=indexes):
             return {}
         # Now singly, to name them. Where the index gives no hashes, each file has to be tried.
         failures = {}
         for package in packages:
-            why = install(self._folder, self.path, [package], indexes=indexes)
+            why = reinstall([package], indexes=indexes)
             urls = [one["url"] for one in _suitable(package, derived) if "url" in one]
-            tries = (install(self._folder, self.path, [package], [url], None) for url in urls)
+            tries = (reinstall([package], [url], None) for url in urls)
             if why and all(tries):
                 failures[package] = why
         return failures
