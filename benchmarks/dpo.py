@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold import Run
+from pinfold.backends.warm import HUGE_PAGES
 from pinfold.data.chat import Chat
 from pinfold.data.rows import batch_rows
 from pinfold.data.tokenizer import Tokenizer
@@ -25,6 +26,8 @@ from pinfold.project.contracts import launch
 from pinfold.store.documents import Document
 
 TRL = "trl==1.20.0"
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)} | HUGE_PAGES
+"""The settings of glibc that pinfold's worker gives itself, for TRL to have them too."""
 
 
 def with_trl(folder: Path, *arguments: str) -> None:
@@ -99,8 +102,7 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     done = launch(experiment, *store, show_progress=True)
     ours = time.perf_counter() - started
     (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
-    # What pinfold's worker does for itself: freed memory is kept for the next step.
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+    os.environ |= TUNED_MALLOC
     started = time.perf_counter()
     sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
     theirs = time.perf_counter() - started

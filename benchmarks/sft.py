@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pinfold as pf
-from benchmarks.dpo import with_trl
+from benchmarks.dpo import TUNED_MALLOC, with_trl
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
 from pinfold.data.tokenizer import Tokenizer
@@ -149,8 +149,7 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     with_trl(scratch, "-c", "from trl import SFTTrainer")
     ours = {engine: sweep_with_pinfold(scratch / engine, runs, engine) for engine in _ENGINES}
 
-    # What pinfold's worker does for itself: freed memory is kept for the next step.
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+    os.environ |= TUNED_MALLOC
     started = time.perf_counter()
     sweep_with_trl(scratch, runs, base, marked_template(), _PACKED)
     seconds = time.perf_counter() - started

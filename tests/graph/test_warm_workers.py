@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pinfold.backends.warm import KEEP_VARIABLE
+from pinfold.backends.warm import KEEP_VARIABLE, worker_program
 from pinfold.machine import usable_cores
+from pinfold.spec.job import Placement, RunJob
 from support.launching import finish, is_alive, record, wait_for
 from support.pipeline import held, nodes, pipeline, states
 
@@ -135,3 +136,19 @@ def test_functions_go_on_while_the_launcher_tokenizes(tmp_path):
     assert not list(experiment.folder.glob("runs/*/record.json"))
     gate.unlink()
     assert set(states(finish(launcher)).values()) == {"done"}
+
+
+def test_only_a_run_of_some_size_on_a_cpu_gets_huge_pages(run, monkeypatch):
+    def tunables(tokens, platform="cpu"):
+        header, placement = (
+            {"flops_per_token": 10**6, "tokens": tokens},
+            Placement(platform=platform),
+        )
+        job = RunJob(id="a", store="/store", run=run, header=header, placement=placement)
+        return worker_program(job).environment.get("GLIBC_TUNABLES")
+
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    assert tunables(10**7) == "glibc.malloc.hugetlb=1"
+    assert tunables(10**5) is None and tunables(10**7, "gpu") is None
+    monkeypatch.setenv("GLIBC_TUNABLES", "the user's")
+    assert tunables(10**7) == "the user's"

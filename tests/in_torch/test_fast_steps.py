@@ -7,7 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pinfold as pf
-from pinfold.engines.engine import open_engine
+from pinfold.engines.engine import RankInfo, open_engine
+from pinfold.engines.torch.cpu_products import use_onednn_for_products
+from pinfold.engines.torch.decoder import Decoder
 from pinfold.preflight import memory
 from support import tiny
 
@@ -85,3 +87,42 @@ def test_float8_is_near_bfloat16_and_compiles_with_the_rest(train):
     # Three products for each of the seven matrices of two layers.
     assert seen.of_float8 == 42
     assert ours == pytest.approx(usual, rel=0.1) and ours != pytest.approx(usual, rel=1e-4)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_large_products_go_to_onednn_and_are_right(has_bias):
+    use_onednn_for_products()
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(160, 130, has_bias), torch.randn(2, 70, 160)
+
+    def outputs_and_gradients(dtype):
+        given = [inputs.to(dtype).requires_grad_(), *layer.to(dtype).parameters()]
+        outputs = layer(given[0])
+        return [outputs, *torch.autograd.grad(outputs.square().sum(), given)]
+
+    with torch.profiler.profile() as profiler:
+        ours = outputs_and_gradients(torch.float32)
+    names = [event.name for event in profiler.events()]
+    assert names.count("mkldnn::_linear_pointwise") == 3 * torch.backends.mkl.is_available()
+    for found, exact in zip(ours, outputs_and_gradients(torch.float64), strict=True):
+        assert (found - exact).abs().max() < 1e-5 * exact.abs().max()
+    square = torch.randn(128, 128)
+    assert torch.allclose(torch.addmm(square[0], square, square, alpha=0), square[0])
+
+
+def test_packing_is_proved_once_for_one_model_and_one_harness(tmp_path, monkeypatch):
+    monkeypatch.setenv("PINFOLD_CACHE", str(tmp_path))
+    proofs, prove = [], Decoder._try_packing
+    monkeypatch.setattr(Decoder, "_try_packing", lambda *given: proofs.append(1) or prove(*given))
+    tiny.write_data(tmp_path)
+
+    def first_loss_and_proofs(code, changes):
+        run = tiny.tiny_run(tmp_path).override(USUAL | changes)
+        with open_engine(run, RankInfo(code=code)) as engine:
+            engine.initialize()
+            return next(engine.updates(tiny.prepared(run)))["train/loss"], len(proofs)
+
+    proved = first_loss_and_proofs("a", {})
+    assert first_loss_and_proofs("a", {"optimizer.lr": 0.5}) == proved
+    assert first_loss_and_proofs("a", {"model.layers": 1})[1] == 2
+    assert first_loss_and_proofs("b", {})[1] == 3

@@ -24,7 +24,7 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
 _SHORT_FLOPS = 1e14
-"""In a longer run, the seconds that a start takes do not count."""
+"""Runs of at least this many FLOPs start afresh, since a fork would save them next to nothing."""
 _log = logging.getLogger(__name__)
 
 
@@ -72,8 +72,7 @@ class LocalBackend:
 
 def _can_fork(job: Job) -> bool:
     """Return whether a fork server is worth its memory, and would start the job's workers."""
-    flops = (job.header.get("flops_per_token") or 0) * (job.header.get("tokens") or 0)
-    return flops < _SHORT_FLOPS and job.placement.processes == 1  # Else torchrun starts them.
+    return job.flops < _SHORT_FLOPS and job.placement.processes == 1  # Else torchrun starts them.
 
 
 class LocalJob:
@@ -121,7 +120,8 @@ class LocalWorker:
         self.ranks = [self._start(rank, server) for rank in range(job.placement.nodes)]
 
     def _start(self, rank: int, server: ForkServer | None) -> Child:
-        program, output = worker_program({RANK_VARIABLE: str(rank)}), self._errors.fileno()
+        program = worker_program(self.job, {RANK_VARIABLE: str(rank)})
+        output = self._errors.fileno()
         with channel_with(json.dumps(self.job.to_dict()).encode()) as channel:
             return Child(program, channel.fileno(), (output, output), server=server)
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from pinfold.machine import installed_versions
+from pinfold.preflight.devices import local_hardware
 from pinfold.processes.starting import ForkServer, Program
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.job import HOST_VARIABLE, Job
@@ -18,15 +19,26 @@ from pinfold.store.documents import digest
 KEEP_VARIABLE = "PINFOLD_KEEP_WARM_SECONDS"
 """Sets how long a fork server waits for another launch, once its launcher has ended."""
 _MOST_SERVERS = 4
-"""A server that has imported a framework holds 500 to 800 MB."""
+"""The most fork servers that a launcher keeps. One with a framework holds 500 to 800 MB."""
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""The setting with which glibc backs its heap with huge pages. It is read as a process starts."""
+_HUGE_PAGE_FLOPS = 1e12
+"""The FLOPs from which a run's faster steps outweigh the time that clearing huge pages takes."""
 _SHELL_VARIABLES = ("_", "PWD", "OLDPWD", "SHLVL")
 _INHERITED_STATUS = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|Cap|NoNewPrivs|Seccomp|\w+_allowed).*")
 
 
-def worker_program(variables: dict[str, str] | None = None) -> Program:
+def worker_program(job: Job, variables: dict[str, str] | None = None) -> Program:
     # Without the hash seed, the worker would start itself again to set it.
     own = {HOST_VARIABLE: "127.0.0.1", "PYTHONHASHSEED": "0"}
-    return Program(["-m", "pinfold.worker"], os.environ | own | (variables or {}))
+    defaults = HUGE_PAGES if _gains_from_huge_pages(job) else {}
+    return Program(["-m", "pinfold.worker"], defaults | dict(os.environ) | own | (variables or {}))
+
+
+def _gains_from_huge_pages(job: Job) -> bool:
+    if job.flops < _HUGE_PAGE_FLOPS:
+        return False
+    return (job.placement.platform or local_hardware().platform) == "cpu"
 
 
 class WarmServers:
@@ -34,7 +46,7 @@ class WarmServers:
 
     def __init__(self) -> None:
         self._servers: dict[str, ForkServer] = {}
-        """By name, with the most recently used last."""
+        """The connected servers by name, with the most recently used last."""
         self._keep_seconds = _keep_seconds()
 
     @property
@@ -44,30 +56,33 @@ class WarmServers:
 
     def find(self, job: Job) -> ForkServer | None:
         """Return the server for a job, if one has been started. It may still be importing."""
+        return self._find(job, self._name_of(job))
+
+    def start(self, job: Job) -> ForkServer:
+        """Return the server for a job, and start one if there is none."""
         name = self._name_of(job)
+        if server := self._find(job, name):
+            return server
+        startup = json.dumps(dataclasses.asdict(Startup.of(job)))
+        public_name = name if self.are_kept else None
+        server = ForkServer.start(
+            worker_program(job), startup.encode(), public_name, self._keep_seconds
+        )
+        return self._remember(name, server)
+
+    def close(self) -> None:
+        """Disconnect from all servers, and end those that are not kept. No worker may be left."""
+        while self._servers:
+            self._servers.popitem()[1].close(at_once=not self.are_kept)
+
+    def _find(self, job: Job, name: str) -> ForkServer | None:
         server = self._servers.pop(name, None)
         if server and server.is_spent:
             server.close()
             server = None
         if not server and self.are_kept:
-            server = ForkServer.find(worker_program(), name)
+            server = ForkServer.find(worker_program(job), name)
         return server and self._remember(name, server)
-
-    def start(self, job: Job) -> ForkServer:
-        """Return the server for a job, and start one if there is none."""
-        if server := self.find(job):
-            return server
-        name, startup = self._name_of(job), json.dumps(dataclasses.asdict(Startup.of(job)))
-        public_name = name if self.are_kept else None
-        server = ForkServer.start(
-            worker_program(), startup.encode(), public_name, self._keep_seconds
-        )
-        return self._remember(name, server)
-
-    def close(self) -> None:
-        """Call it once every worker has ended."""
-        while self._servers:
-            self._servers.popitem()[1].close(at_once=not self.are_kept)
 
     def _remember(self, name: str, server: ForkServer) -> ForkServer:
         self._servers[name] = server
@@ -77,7 +92,8 @@ class WarmServers:
 
     def _name_of(self, job: Job) -> str:
         """Return a digest of all that a worker inherits from its server."""
-        variables = {k: value for k, value in os.environ.items() if k not in _SHELL_VARIABLES}
+        environment = worker_program(job).environment
+        variables = {k: value for k, value in environment.items() if k not in _SHELL_VARIABLES}
         code = [job.header["harness"], job.inputs.get("lock")]
         # Within one launch these cannot differ.
         process = _what_children_inherit() if self.are_kept else None

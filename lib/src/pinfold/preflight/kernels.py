@@ -12,6 +12,8 @@ KERNEL_NEEDS = {
 }
 """A platform and a package. The other kernels are plain JAX."""
 FA4_BLOCK = 128
+_VANILLA_CPU_TOKENS = 512
+"""The longest rows of chats whose attention scores a CPU keeps, which beats recomputing them."""
 
 
 def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
@@ -21,6 +23,8 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
     has_fa4 = KERNEL_NEEDS["fa4"][1] in packages and not run.execution.deterministic
     if platform == "gpu" and has_fa4 and suits_fa4(run):
         return "fa4"
+    if platform == "cpu" and run.sft and run.train.seq_len <= _VANILLA_CPU_TOKENS:
+        return "vanilla"
     return "splash" if platform == "tpu" else "jax_flash"
 
 

@@ -67,7 +67,7 @@ class Placement(Spec):
     threads: Count | None = None
     """The size of a function's thread pools. None for a thread on each core."""
     shares_cores: bool = False
-    """It has a thread on each core, and other such jobs may run beside it."""
+    """Whether the job has a thread on each core while other such jobs may run beside it."""
 
     @property
     def ranks(self) -> int:
@@ -101,6 +101,11 @@ class Job(Spec):
     @property
     def inputs(self) -> dict[str, Any]:
         return dict(self.header["inputs"])
+
+    @property
+    def flops(self) -> float:
+        """The FLOPs of a whole run's training steps, or 0 for a node that does not train."""
+        return float((self.header.get("flops_per_token") or 0) * (self.header.get("tokens") or 0))
 
     @property
     def leaves_export(self) -> bool:

@@ -39,7 +39,7 @@ class Startup:
     """The schemes of the job's URLs, as in `hf:// s3://`."""
     uses_wandb: bool
     shares_cores: bool
-    """Other jobs that use all of the cores may run beside it."""
+    """Whether other jobs that use all of the cores may run beside this one."""
     harness_modules: list[str] | None
     """None for the export of a run that is known only from its record. Nothing is hidden then."""
     hidden_packages: list[str]

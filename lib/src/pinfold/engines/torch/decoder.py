@@ -17,6 +17,7 @@ from pinfold.engines.torch.long_rope import LongRope
 from pinfold.engines.torch.losses import fused_losses, token_losses
 from pinfold.engines.torch.sharing import SharedRows
 from pinfold.spec.errors import InputError, describe_error
+from pinfold.store.cache import remembered_document
 
 _PACKED = "pinfold"
 _PROOF_LENGTHS = (5, 9, 3)
@@ -65,7 +66,14 @@ class Decoder(torch.nn.Module):
     Batches are the host's, so that laying their documents out never waits for a device.
     """
 
-    def __init__(self, inner: Any, loss: Callable[["Decoder", Batch], Batch], seq_len: int) -> None:
+    def __init__(
+        self,
+        inner: Any,
+        loss: Callable[["Decoder", Batch], Batch],
+        seq_len: int,
+        proof_key: object = None,
+    ) -> None:
+        """`proof_key` names all that the proof depends on, so that it is made once for all runs."""
         super().__init__()
         self.inner, self._loss = inner.eval(), loss
         self.keeps_some_logits = "logits_to_keep" in inspect.signature(inner.forward).parameters
@@ -75,7 +83,11 @@ class Decoder(torch.nn.Module):
         )
         self._fused: Callable[..., tuple[Any, Any]] | None = None
         self.long_rope = LongRope(inner)
-        self.why_not_packed = self._try_packing(seq_len)
+        self.why_not_packed = (
+            self._remembered_packing(seq_len, proof_key)
+            if proof_key
+            else self._try_packing(seq_len)
+        )
         self.train()
 
     @property
@@ -183,6 +195,13 @@ class Decoder(torch.nn.Module):
         with self.long_rope.choosing(None if is_long is None else is_long[rows.kept][None]):
             found = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
         return found, places
+
+    def _remembered_packing(self, seq_len: int, key: object) -> str | None:
+        proof = remembered_document(key, lambda: {"why_not": self._try_packing(seq_len)})
+        why_not: str | None = proof["why_not"]
+        if not why_not:
+            self.inner.set_attn_implementation(_PACKED)
+        return why_not
 
     def _try_packing(self, seq_len: int) -> str | None:
         """Leaves the model on our attention if that is proved right. Else says why not."""

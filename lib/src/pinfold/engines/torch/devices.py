@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
+from pinfold.engines.torch.cpu_products import use_onednn_for_products
 from pinfold.machine import usable_cores
 from pinfold.spec.accelerators import peak_flops_of
 from pinfold.spec.errors import PinfoldError
@@ -42,6 +43,7 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
         torch.cuda.set_device(device)
     else:
         processor.keep_freed_memory()
+        use_onednn_for_products()
         neighbours = placement.ranks if on_loopback else placement.processes
         torch.set_num_threads(max(1, usable_cores() // neighbours))
     if rank_info.coordinator:

@@ -20,9 +20,11 @@ from pinfold.engines.torch.engine import TorchEngine, lazily
 from pinfold.engines.torch.losses import token_losses
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.roles import parameters_of
+from pinfold.machine import installed_versions
 from pinfold.preflight.kernels import loss_kernel
 from pinfold.preflight.memory import fused_tokens
 from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.paths import has_revision
 from pinfold.store.documents import Document
 
 _CHUNK_QUESTIONS = 256
@@ -84,7 +86,7 @@ class LanguageEngine(TorchEngine):
         )
         if lora := self._run.adapter:
             families.adapt(inner, lora)
-        model = Decoder(inner, self._loss, seq_len)
+        model = Decoder(inner, self._loss, seq_len, self._proof_key(weights))
         if model.why_not_packed:
             warn_once(
                 f"This {shape.architecture} cannot keep packed documents apart: "
@@ -94,6 +96,14 @@ class LanguageEngine(TorchEngine):
         self._choose_loss(model)
         self._resume_training(model)
         return model
+
+    def _proof_key(self, weights: str | None) -> object:
+        """Return all that the proof of packing depends on, or None if some of it has no name."""
+        run, code = self._run, self._rank_info.code
+        if not code or (weights and not has_revision(weights)):
+            return None
+        model = [repr(run.model), weights, repr(run.adapter), run.train.seed, run.train.seq_len]
+        return ["packing", code, installed_versions(), *model]
 
     def _choose_loss(self, model: Decoder) -> None:
         run = self._run
