@@ -2,10 +2,14 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
+from pinfold.backends.local import ThisMachine
+from pinfold.graph.cores import can_overlap_export
+from pinfold.spec.job import Placement, RunJob
 from pinfold.worker.leader import without_progress
 from support.launching import (
     LEVANTER,
@@ -15,6 +19,7 @@ from support.launching import (
     on_every_engine,
     record,
     sets,
+    steps_logged,
     wait_for,
 )
 
@@ -128,7 +133,6 @@ def test_that_job_asks_for_one_node_and_no_accelerator(run):
     from pinfold.backends.profiles import cluster_of, placement_for
     from pinfold.backends.slurm_profile import SlurmCluster
     from pinfold.graph.jobs import export_after
-    from pinfold.spec.job import RunJob
     from pinfold.store.runs import Store
 
     cluster = SlurmCluster(accelerator="H100:8", nodes=4, cpus=64)
@@ -138,3 +142,31 @@ def test_that_job_asks_for_one_node_and_no_accelerator(run):
     asked = cluster_of(cluster, job)
     assert (asked.accelerator, asked.node_count, asked.cpus, asked.memory_gib) == (None, 1, 16, 2)
     assert (job.placement.platform, job.run.execution.mesh.fsdp) == ("cpu", None)
+
+
+@pytest.mark.parametrize(("export_on", "trained"), [("trainer", 2), ("cpu", 3)])
+def test_the_next_run_trains_while_one_is_exported(experiment, hooks, export_on, trained):
+    """No export ever ends here. A trainer that exports holds the one place beside the first."""
+    sweep = ["--set", f"checkpoints.export_on={export_on}", "--rates", "1e-2,2e-2,3e-2"]
+    paths = [Path(run["path"]) for run in experiment("plan", *sweep).runs]
+    launcher = experiment.start(*sweep, env=hooks.holding_at("hf.partial/config.json"))
+    try:
+        wait_for(lambda: steps_logged(paths[trained - 1]) == 12, seconds=120)
+        time.sleep(1)
+        assert sum((path / "record.json").exists() for path in paths) == trained
+        assert not any((path / "hf").exists() for path in paths)
+    finally:
+        launcher.kill()
+        launcher.communicate()
+
+
+def test_runs_that_need_much_memory_or_are_limited_do_not_overlap(run):
+    def overlap(run, cluster):
+        job = RunJob(id="a", store="/store", run=run, header={}, placement=Placement())
+        return can_overlap_export(cluster, job, job.replace(id="b"))
+
+    assert overlap(run, ThisMachine())
+    assert not overlap(run, ThisMachine(max_runs=1))
+    assert not overlap(
+        run.override({"model.width": 2**16, "model.mlp_width": 2**20}), ThisMachine()
+    )

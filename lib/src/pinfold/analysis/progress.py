@@ -23,7 +23,7 @@ class Progress:
         """By run id: its phase, its line, and when that was printed."""
 
     def show(self, job: Job, status: Status, ended: bool) -> None:
-        phase = _phase(job, status, ended)
+        phase = phase_of(job, status, ended)
         if phase != "finishing":
             line = f"{job.node.label}  {phase}  {_figures(job, status, phase)}".rstrip()
             with contextlib.suppress(OSError):  # A closed pipe or terminal must not end a run.
@@ -51,7 +51,8 @@ def _fitted(line: str, width: int) -> str:
     return line if len(line) <= width else line[: width + 2].rsplit("  ", 1)[0][:width]
 
 
-def _phase(job: Job, status: Status, ended: bool) -> str:
+def phase_of(job: Job, status: Status, ended: bool) -> str:
+    """Return what a job is doing, in a word or two, such as `queued` or `exporting`."""
     if job.action == "export":
         return "export ended" if ended else "exporting"
     if ended:

@@ -13,7 +13,7 @@ from pinfold.spec.rates import own_share
 from pinfold.spec.schedule import Schedule
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
-from pinfold.worker.environment import keep_libraries_at_home
+from pinfold.worker.environment import collect_garbage_rarely, keep_libraries_at_home
 
 _SAMPLED_STEPS = 1000
 
@@ -36,6 +36,7 @@ def _explain(error: Exception, code: tuple[str, ...]) -> str:
 
 
 def _main(trial: str, policy_file: str = "") -> None:
+    collect_garbage_rarely()
     keep_libraries_at_home()
     code: tuple[str, ...] = ()
     if policy_file:

@@ -9,7 +9,7 @@ from pinfold.spec.startup import Startup
 from pinfold.store.runs import folder_of
 
 _MOST_TASKS = 500
-"""Slurm's default limit is 1,001."""
+"""The most functions in one array. Slurm's default limit is 1,001."""
 
 
 def array_room(cluster: Cluster, active: int) -> int:

@@ -3,8 +3,15 @@
 from collections.abc import Sequence
 
 from pinfold.machine import usable_cores
+from pinfold.preflight.devices import GIB
+from pinfold.preflight.fitting import fit
+from pinfold.preflight.hardware import hardware_of, host_memory
+from pinfold.preflight.nodes import needs_of
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, Job, ShardJob
+from pinfold.spec.job import ArtifactJob, Job, RunJob, ShardJob
+
+_OVERLAP_MEMORY_SHARE = 0.5
+"""The share of the host's memory that two runs may need together. Other programs get the rest."""
 
 
 def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
@@ -15,6 +22,28 @@ def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
         return all(map(_cores_asked, active))
     used = sum(map(_cores_asked, active))
     return not used or used + _cores_asked(job) <= usable_cores()
+
+
+def can_overlap_export(cluster: Cluster, exporting: Job, job: Job) -> bool:
+    """Return whether a run may start on this machine beside one that has only its export left.
+
+    Both an export and a run's start keep about one core busy. An export on an accelerator still
+    holds that device's memory, and a benchmark must have the machine to itself.
+    """
+    if not (isinstance(exporting, RunJob) and isinstance(job, RunJob)) or job.run.benchmark:
+        return False
+    if cluster.max_runs or not cluster.is_this_machine or job.action != "train":
+        return False
+    platform = exporting.placement.platform or hardware_of(cluster, exporting.run).platform
+    needed_gib = _host_memory_gib(cluster, exporting) + _host_memory_gib(cluster, job)
+    return platform == "cpu" and needed_gib <= _OVERLAP_MEMORY_SHARE * host_memory() / GIB
+
+
+def _host_memory_gib(cluster: Cluster, job: RunJob) -> float:
+    hardware = hardware_of(cluster, job.run)
+    training_gib = fit(job.run, hardware).memory_gib if hardware.platform == "cpu" else 0
+    process_gib = needs_of(job.run, cluster, hardware, job.store).host_memory_gib
+    return cluster.node_count * process_gib + (hardware.devices or 1) * training_gib
 
 
 def with_its_share(cluster: Cluster, job: Job, ready: int) -> Job:

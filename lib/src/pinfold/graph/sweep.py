@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pinfold.analysis.progress import phase_of
 from pinfold.backends import SchedulerError, Tracked, backend_for
 from pinfold.backends.local import LocalBackend, LocalJob
 from pinfold.backends.profiles import cluster_of
 from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
 from pinfold.backends.submitting import Request, Submission
 from pinfold.graph.arrays import array_room, can_share_array, request_if_free
-from pinfold.graph.cores import has_room, with_its_share
+from pinfold.graph.cores import can_overlap_export, has_room, with_its_share
 from pinfold.graph.dependencies import is_over
 from pinfold.graph.frontier import Frontier
 from pinfold.graph.interrupts import Interrupts
@@ -70,6 +71,8 @@ class Sweep:
         self.site.is_interrupted = lambda: self.interrupts.asked
         self._active: list[Tracked] = []
         self._announced: set[str] = set()
+        self._exporting: set[str] = set()
+        """The ids of the active jobs that had only an export left when they were last shown."""
         self._start_due = self._display_due = 0.0
         self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
         self._on_change, self._has_news = on_change, False
@@ -148,7 +151,7 @@ class Sweep:
         if time.monotonic() < self._start_due:
             return None
         active = [one.job for one in self._active]
-        startable = [job for job in self._pending if has_room(self.cluster, active, job)]
+        startable = [job for job in self._pending if self._has_room_for(job, active)]
         if not startable:
             return None
         self.after = [awaited for awaited in self.after if not is_over(awaited)]
@@ -167,6 +170,12 @@ class Sweep:
         is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
         self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
         return None
+
+    def _has_room_for(self, job: Job, active: Sequence[Job]) -> bool:
+        exporting = next((other for other in active if other.id in self._exporting), None)
+        if exporting and can_overlap_export(self.cluster, exporting, job):
+            active = [other for other in active if other is not exporting]
+        return has_room(self.cluster, active, job)
 
     def _warm_up_next(self) -> None:
         runs = (tracked.job.run for tracked in self._active if isinstance(tracked.job, RunJob))
@@ -237,9 +246,12 @@ class Sweep:
         return list(itertools.islice(filter(None, free), room))
 
     def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
+        self._exporting.discard(job.id)
         # A store that cannot be read for a progress line is no reason to kill a worker.
         with contextlib.suppress(Exception):
-            self.display.show(job, read_status(), ended)
+            self.display.show(job, status := read_status(), ended)
+            if not ended and phase_of(job, status, ended) == "exporting":
+                self._exporting.add(job.id)
 
     def _announce(self, message: str) -> None:
         if message not in self._announced:

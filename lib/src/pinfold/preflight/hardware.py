@@ -35,7 +35,7 @@ def hardware_of(cluster: Cluster, run: Run) -> Hardware:
         per_node = -(-(wanted or 1) // nodes)
     memory, cores = cluster.memory_gib, float(cluster.cpus or 1)
     if cluster.is_this_machine:
-        memory, cores = _host_memory() / GIB / nodes, (os.cpu_count() or 1) / nodes
+        memory, cores = host_memory() / GIB / nodes, (os.cpu_count() or 1) / nodes
     peak = cores * _CORE_FLOPS / per_node
     return Hardware("cpu", nodes * per_node, memory and memory / per_node, "CPU", peak)
 
@@ -53,7 +53,8 @@ def _torch_gpus(wanted: int | None) -> Hardware:
     return dataclasses.replace(local_gpus(), devices=min(found, wanted or found))
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
+    """Return the bytes of memory that this machine has, or that its container may use."""
     total = int(psutil.virtual_memory().total)
     with contextlib.suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

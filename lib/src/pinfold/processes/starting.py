@@ -57,9 +57,9 @@ class ForkServer:
     ) -> None:
         self.program = program
         self.process = process
-        """None if another client started it."""
+        """The server's process, or None if another client started it."""
         self.is_spent = False
-        """It has ended, or cannot fork and has been given its one piece of work."""
+        """Whether the server has ended, or cannot fork and has been given its one piece of work."""
         self._control = control
         self._owner = os.getpid()
 
@@ -136,7 +136,7 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         lifeline, self._lifeline = os.pipe()
         self._descriptors = [lifeline, *map(os.dup, (*output, channel))]
-        """Kept until the process exists, since it is started afresh if the server fails."""
+        """The process's streams and channel, kept open to start it afresh if the server fails."""
         self._replies = server.request(program, self._folder, self._descriptors) if server else None
         if not self._replies:
             self._start_afresh()

@@ -57,7 +57,7 @@ def remembered_document(key: object, compute: Callable[[], Document]) -> Documen
 def remembered_bytes(
     key: object, compute: Callable[[], bytes], folder: Path | None = None
 ) -> bytes:
-    """The same for bytes, which are kept beside the hashes or in another folder of the cache."""
+    """Return bytes that are slow to compute, from the cache's `hashes` or `folder` if there."""
     path = (folder or cache_folder("hashes")) / f"{digest(key)}.bin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -5,7 +5,6 @@ the worker lives only while its standard input stays open.
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -88,8 +87,7 @@ def main() -> None:
     if os.environ.get("PYTHONHASHSEED") != "0":
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
-    # Importing a framework makes millions of objects, and almost no garbage.
-    gc.set_threshold(200_000, 20, 20)
+    environment.collect_garbage_rarely()
     # Until there is a step to save, the warning of a time limit must not kill the worker.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     serve_if_asked(_warm_up)

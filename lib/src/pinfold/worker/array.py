@@ -38,14 +38,13 @@ def job_of_task(array: ArtifactJob, task: int) -> Job:
 
 
 def run_function(job: Job, work: Work, report: Callable[[str], object]) -> int:
-    """Return the exit code of such a task. A failure would have some schedulers end the rest."""
+    """Run one function of an array, and return its task's exit code."""
     opening = f"{TASK_PREFIX}{job.node.label}: "
-    code = Leader(job, work, lambda message: report(opening + message)).lead()
-    return 0 if code == BUSY_EXIT_CODE or folder_of(job).status().state == "failed" else code
+    return _lead(job, work, lambda message: report(opening + message))
 
 
 def run_task(job: Job, work: ArrayWork, task: int, report: Callable[[str], object]) -> int:
-    """Returns the exit code. A fault that is in the record gives 0, so that nothing retries it."""
+    """Make one share of a node, and return its task's exit code."""
     folder, board, stop = folder_of(job), TaskBoard.of(job), Stop()
     if not (submission := current_submission(job)) or board.is_closed_to(task):
         return 0
@@ -57,5 +56,13 @@ def run_task(job: Job, work: ArrayWork, task: int, report: Callable[[str], objec
     is_last = sum(one["is_done"] for one in board.reports()) == job.placement.tasks
     if (has_succeeded and not is_last) or not board.close(task):
         return 0
+    return _lead(job, work, report)
+
+
+def _lead(job: Job, work: Work, report: Callable[[str], object]) -> int:
+    """Finish a node, and return an exit code that is 0 if the record holds its failure.
+
+    After any other code, a scheduler would retry the task or end the rest of its array.
+    """
     code = Leader(job, work, report).lead()
-    return 0 if code == BUSY_EXIT_CODE or folder.status().state == "failed" else code
+    return 0 if code == BUSY_EXIT_CODE or folder_of(job).status().state == "failed" else code

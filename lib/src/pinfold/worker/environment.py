@@ -1,5 +1,6 @@
 """Making a worker's process ready, before it imports a framework or opens the store."""
 
+import gc
 import math
 import os
 import platform
@@ -74,6 +75,11 @@ def check_harness(job: Job) -> None:
             f"The job was made by the harness {wanted['rev']}, but {stamp.rev} has been installed "
             "since. Launch it again."
         )
+
+
+def collect_garbage_rarely() -> None:
+    """Save a fifth of a framework's import, which makes millions of objects and little garbage."""
+    gc.set_threshold(200_000, 20, 20)
 
 
 def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
