@@ -1,10 +1,10 @@
 import contextlib
 import functools
 import os
-import tempfile
-import time
+import pickle
 import uuid
 
+import filelock
 import hypothesis
 import psutil
 import pytest
@@ -12,22 +12,25 @@ import pytest
 from pinfold.backends.warm import KEEP_VARIABLE
 from pinfold.processes.messages import SERVER_VARIABLE
 from pinfold.project.bytecode import keep_bytecode
+from pinfold.store.documents import digest
 from support import ROOT, tiny
-from support.disk import require_room
 from support.hooks import Hooks
 from support.launching import Experiment
 from support.repos import fresh_monorepo
 from support.servers import Minio
 
-_STARTED = time.monotonic()
 keep_bytecode()
 _SESSION = "PINFOLD_TEST_SESSION"
-os.environ.setdefault(_SESSION, uuid.uuid4().hex)
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    # Not an inherited one: the pytest that the README's test starts would end our servers.
+    os.environ[_SESSION] = uuid.uuid4().hex
 # Tests that import Levanter or a cloud client themselves must not look for metadata servers.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", WANDB_MODE="disabled")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
 # Tiny models spend their time compiling. Tests of real runs take `AS_USERS_RUN` instead.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Tests run side by side, so a thread that spins while it waits takes a core from another test.
+os.environ.update(GOMP_SPINCOUNT="0", OPENBLAS_THREAD_TIMEOUT="4")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -43,6 +46,7 @@ def shared_cache(tmp_path_factory):
     os.environ[KEEP_VARIABLE] = "150"
     os.environ["PYTHONPATH"] = str(ROOT / "tests/support/shared_bytecode")
     os.makedirs(os.environ.setdefault("SHARED_BYTECODE", f"{cache}-of-bytecode"), exist_ok=True)
+    return cache
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -79,13 +83,18 @@ def experiment(tmp_path, framework):
 
 
 @pytest.fixture(scope="session")
-def trained_once(tmp_path_factory):
+def trained_once(shared_cache):
+    """Trains each run once for all of pytest's processes, and returns its experiment."""
+
     @functools.cache
     def train(framework, *options):
-        folder = tmp_path_factory.mktemp("finished") / "an é [x] 100% #1"
-        done = Experiment.create(folder, framework=framework)
-        done.outcome = done(*options)
-        return done
+        home = shared_cache.with_name(f"finished-{digest([framework, *map(str, options)])[:8]}")
+        with filelock.FileLock(f"{home}.lock"):
+            if not (kept := home / "experiment.pickle").exists():
+                done = Experiment.create(home / "an é [x] 100% #1", framework=framework)
+                done.outcome = done(*options)
+                kept.write_bytes(pickle.dumps(done))
+        return pickle.loads(kept.read_bytes())
 
     return train
 
@@ -122,51 +131,17 @@ def monorepo(tmp_path):
     return fresh_monorepo(tmp_path / "monorepo")
 
 
-def pytest_addoption(parser):
-    text = "start no test that would end after this many seconds, and list those as skipped"
-    parser.addoption("--time-limit", type=float, metavar="SECONDS", help=text)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("engine") or item.get_closest_marker("system"):
-        # Any of them may install a build of torch, and a full disk would fail all that follow.
-        require_room(tempfile.gettempdir(), gb=12)
-    limit = item.config.getoption("--time-limit")
-    takes = item.get_closest_marker("takes")
-    seconds = 60 * takes.kwargs["minutes"] if takes else 0
-    if limit is not None and time.monotonic() - _STARTED + seconds > limit:
-        pytest.skip("not run: past --time-limit")
-
-
-_FIRST = ["as_documented", "doctor", "promises", "fresh_machine"]
-"""What a user meets first, and what a release has promised."""
-_LAST = [
-    "exp16",
-    "new",
-    "long_runs",
-    "iris",
-    "recovery",
-    "soak",
-    "bump",
-    "pinned",
-    "slurm",
-    "dpo",
-    "inference",
-    "ideas",
-    "sft",
+_LONGEST_FILES = [
+    *("soak", "as_documented", "fresh_machine", "promises", "pinned", "slurm", "iris", "doctor"),
+    *("bump", "new", "recovery", "ideas", "dpo", "long_runs", "exp16", "fast_steps", "sft"),
 ]
-"""The files whose long tiers take over four minutes, by their time."""
+"""These start first, so that no process is left alone with one of them at the end."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in (item for item in items if "minio" in item.fixturenames):
-        item.add_marker(pytest.mark.system)
-    if config.getoption("--time-limit") is None:
-        # The longest files start first, so that no process is left alone with one.
-        order = [*_FIRST, *reversed(_LAST), "others"]
-    else:
-        # As many tests as the time allows.
-        order = [*_FIRST, "others", *_LAST]
-    rank = {name: position for position, name in enumerate(order)}
-    items.sort(key=lambda item: rank.get(item.path.stem.removeprefix("test_"), rank["others"]))
+    for item in items:
+        if "minio" in item.fixturenames:
+            item.add_marker(pytest.mark.system)
+    rank = {f"test_{name}": position for position, name in enumerate(_LONGEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))

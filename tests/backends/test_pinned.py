@@ -35,6 +35,7 @@ def assert_is_exp75s_run(run):
     folder = NodeFolder.open(run["path"])
     assert (run["id"], run["state"], "hf" in run["exports"]) == (ITS_ID, "done", True)
     assert folder.read_record()["harness"]["tree"] == ITS_TREE
+    assert run["final"]["eval/loss"] == pytest.approx(7.21422, rel=1e-4)
     committed = read_results(ROOT / "experiments/exp75", "smoke")
     (verdict,) = compare_sweeps(committed, [read_outcome(folder)], None, True)
     assert verdict.verdict != "different", verdict

@@ -11,7 +11,7 @@ import pytest
 from pinfold.doctor import check, examination
 from pinfold.spec.errors import PinfoldError
 from support import ROOT
-from support.launching import AS_USERS_RUN, call
+from support.launching import call
 from support.repos import pinfold
 from support.torch_environments import python_of
 
@@ -23,11 +23,10 @@ def checks_in(folder):
 
 
 @pytest.mark.engine
-@pytest.mark.takes(minutes=6)
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_every_check_of_a_framework_passes(tmp_path, framework):
     python = python_of("exp46") if framework == "torch" else sys.executable
-    call([python, BARE, "--only", f"{framework}.*"], tmp_path, AS_USERS_RUN).expect(0)
+    call([python, BARE, "--only", f"{framework}.*"], tmp_path).expect(0)
     checks = {name.partition(".")[2]: one for name, one in checks_in(tmp_path).items()}
     assert {n: one["why"] for n, one in checks.items() if "why" in one} == {
         "float8_speed": "It needs a GPU."

@@ -9,11 +9,10 @@ import shutil
 
 import pytest
 
-from pinfold.project.results import read_outcome, read_results
+from pinfold.project.results import read_outcome, read_results, scores_among
 from pinfold.project.verdict import compare_sweeps
-from pinfold.store.runs import Store
-from support.disk import room
-from support.launching import AS_USERS_RUN, call, record
+from pinfold.store.runs import NodeFolder, Store
+from support.launching import AS_USERS_RUN, call, record, sharing_compiled_programs
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
 pytestmark = pytest.mark.system
@@ -22,8 +21,7 @@ _BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    with room(tmp_path_factory.mktemp("documented"), gb=20) as scratch:
-        yield copy_with_history(scratch / "pinfold")
+    return copy_with_history(tmp_path_factory.mktemp("documented") / "pinfold")
 
 
 def follow(document, root):
@@ -39,8 +37,8 @@ def follow(document, root):
     # The suite cannot run itself, so there pytest stops once it has collected the tests.
     env = (
         AUTHOR
-        | (AS_USERS_RUN if document == "README.md" else {})
-        | {"PYTEST_ADDOPTS": "--collect-only -q"}
+        | (AS_USERS_RUN if document == "README.md" else sharing_compiled_programs())
+        | {"PYTEST_ADDOPTS": "--collect-only -q --assert=plain --numprocesses=0"}
     )
     return [call(["bash", "-euxo", "pipefail", "-c", s], root, env).expect(0).out for s in scripts]
 
@@ -58,7 +56,6 @@ def unigram_loss(root):
     return -sum(math.log((counts[token] + 1) / total) for token in held_out) / len(held_out)
 
 
-@pytest.mark.takes(minutes=7)
 def test_the_readme(copy):
     table = follow("README.md", copy)[0]
     records = [record(file.parent) for file in copy.glob("experiments/exp108/runs/*/record.json")]
@@ -76,21 +73,6 @@ def test_the_readme(copy):
         assert verdict.verdict != "different", verdict
     assert min(run["final"]["eval/loss"] for run in records) < min(5.7, unigram_loss(copy))
     assert git(copy, "status", "--porcelain") == ""
-
-
-@pytest.mark.takes(minutes=12)
-def test_every_experiment_reproduces_on_its_own_pin(copy):
-    assert pinfold(copy, "reproduce", "--all", env=AS_USERS_RUN).json["verdict"] != "different"
-
-
-def test_the_frozen_exp75_trains_from_its_pin(copy):
-    folder = copy / "experiments/exp75"
-    full = uv(folder, "run", "launch.py", "plan", "--scale", "full", "--json").run
-    assert full["parameters"] == 1_471_374_336
-    run = uv(folder, "run", "launch.py", "--scale", "smoke", "--json").run
-    assert (run["id"], run["state"]) == ("28da9fa99b680b10", "done")
-    assert run["final"]["eval/loss"] == pytest.approx(7.21422, rel=1e-4)
-    assert record(run["path"])["harness"]["tree"] == "811866a07b49ff54d0f2e588126a5f4952210021"
 
 
 def test_the_diff_of_exp75_and_the_deep_exp108_leads_with_depth(copy):
@@ -111,7 +93,8 @@ def test_the_tutorial(copy):
             (folder / name).write_text(content)
         else:
             command = ["bash", "-euo", "pipefail", "-c", content]
-            printed.append(call(command, folder if folder.exists() else copy).expect(0))
+            start = folder if folder.exists() else copy
+            printed.append(call(command, start, AS_USERS_RUN).expect(0))
     _, launched, commented, changed = printed
     assert re.search(r"norms .* done .*largest_norm", launched.out)
     assert (
@@ -121,7 +104,13 @@ def test_the_tutorial(copy):
     shutil.rmtree(folder)
 
 
-@pytest.mark.takes(minutes=9)
 def test_the_runbooks(copy):
     """Last, since they change the copy."""
     assert len(follow("AGENTS.md", copy)) >= 4
+    # They have trained exp5000 on its own pin, which test_fresh_machine.py therefore does not.
+    folder = copy / "experiments/exp5000"
+    said = uv(folder, "run", "launch.py", "--scale", "smoke", "--json")
+    trained = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
+    trained += scores_among(said.json["artifacts"])
+    verdicts = compare_sweeps(read_results(folder, "smoke", with_scores=True), trained, None, False)
+    assert verdicts and [str(one) for one in verdicts if one.verdict == "different"] == []

@@ -1,35 +1,30 @@
 """Every project starts behind a plain index with only its CPU wheels, from an empty uv cache."""
 
+import importlib.metadata
 import shutil
 
 import pytest
 
 from pinfold.project.lock import BUILDER, Lock
 from pinfold.project.project import experiment_folders
-from pinfold.project.results import read_outcome, read_results
-from pinfold.project.verdict import compare_sweeps
-from pinfold.store.runs import NodeFolder
 from support import ROOT
-from support.disk import room
-from support.index import Index, cpu_wheels, make_wheel
-from support.launching import record
+from support.index import Index, cpu_wheels, hollow_wheel, make_wheel
+from support.launching import optimizing_for, record, sharing_compiled_programs
 from support.repos import copy_with_history, git, pinfold, uv
+from support.torch_environments import uses_torch
 
 pytestmark = pytest.mark.system
-NAMES = [folder.name for folder in experiment_folders(ROOT)]
+ON_TORCH = [folder for folder in experiment_folders(ROOT) if uses_torch(folder)]
+ON_LEVANTER = [folder for folder in experiment_folders(ROOT) if not uses_torch(folder)]
 SMOKE = ["launch.py", "--scale", "smoke", "--json"]
 
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    with (
-        room(tmp_path_factory.mktemp("fresh"), gb=25) as scratch,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        # The wheels of two builds of torch must not outlast these tests in the shared cache.
-        patch.setenv("PINFOLD_CACHE", str(scratch / "cache"))
-        with Index(cpu_wheels(ROOT, *experiment_folders(ROOT))) as index:
-            yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)
+    scratch = tmp_path_factory.mktemp("fresh")
+    with Index(cpu_wheels(ROOT, *ON_LEVANTER)) as index:
+        yield copy_with_history(scratch / "pinfold"), index, index.variables(scratch)
+    shutil.rmtree(scratch)
 
 
 def installed_by(folder):
@@ -43,17 +38,43 @@ def test_the_root_project(machine):
     assert index.names_asked == installed_by(root)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_an_experiment_gives_a_committed_curve_on_its_own_pin(machine, name):
-    root, index, env = machine
-    folder = root / "experiments" / name
-    index.requests.clear()
-    first, *_ = read_results(folder, "smoke")
-    run = uv(folder, "run", *SMOKE, "--only", first["name"], env=env).run
-    (verdict,) = compare_sweeps([first], [read_outcome(NodeFolder.open(run["path"]))], None, False)
-    assert verdict.verdict != "different" and not run["dirty"], verdict
-    assert index.names_asked | {BUILDER.name} == installed_by(folder)
+def assert_reproduces(root, name, env):
+    """Every run of the smoke scale, on the experiment's own pin."""
+    planned = uv(root / "experiments" / name, "run", *SMOKE, "plan", env=env).runs
+    assert not any(run["dirty"] for run in planned)
+    if name != "exp5000":  # The test of the runbooks trains it, and holds it to its curves.
+        env = env | optimizing_for(name) | sharing_compiled_programs()
+        assert pinfold(root, "reproduce", name, env=env).json["verdict"] != "different"
     assert git(root, "status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize("name", [folder.name for folder in ON_LEVANTER])
+def test_an_experiment_gives_its_committed_curves_on_its_own_pin(machine, name):
+    root, index, env = machine
+    index.requests.clear()
+    assert_reproduces(root, name, env)
+    assert index.names_asked | {BUILDER.name} == installed_by(root / "experiments" / name)
+
+
+@pytest.mark.parametrize("name", [folder.name for folder in ON_TORCH])
+def test_so_does_a_torch_experiment_and_it_resolves_behind_the_plain_index(machine, name, tmp_path):
+    """It installs from the usual index, since another copy of each torch would take 8 GB."""
+    root, *_ = machine
+    folder = root / "experiments" / name
+    assert_reproduces(root, name, {})
+    (packages,) = folder.glob(".venv/lib/*/site-packages")
+    installed = importlib.metadata.distributions(path=[str(packages)])
+    wheels = [hollow_wheel(tmp_path, one) for one in installed if one.name != "pinfold"]
+    (folder / "uv.lock").unlink()
+    with Index([*cpu_wheels(ROOT, only=()), *wheels]) as plain:
+        uv(folder, "sync", "--dry-run", env=plain.variables(tmp_path))
+    assert plain.names_asked | {BUILDER.name} == installed_by(folder)
+
+
+def test_the_frozen_exp75_has_its_published_size(machine):
+    root, _, env = machine
+    full = ["launch.py", "plan", "--scale", "full", "--json"]
+    assert uv(root / "experiments/exp75", "run", *full, env=env).run["parameters"] == 1_471_374_336
 
 
 def test_a_new_experiment(machine):
@@ -93,12 +114,12 @@ def test_the_frozen_exp75_meets_a_gained_file_a_replaced_one_and_an_extra(machin
 def test_reproduce_and_archive_take_their_packages_from_a_cache(machine, tmp_path):
     root, index, env = machine
     store, folder = tmp_path / "store", root / "experiments/exp108"
-    env = env | {"PINFOLD_CACHE": str(tmp_path / "pushing")}
+    env = env | sharing_compiled_programs()
     options = ["--only", "*1e-3", "--store", store, "--stop-at", 2]
     run = uv(folder, "run", *SMOKE, *options, env=env).run
     pinfold(root, "packages", "push", "exp108", "--to", store, env=env)
     index.requests.clear()
-    env |= {"PINFOLD_CACHE": str(tmp_path / "elsewhere")}
+    env = env | {"PINFOLD_CACHE": str(tmp_path / "elsewhere")}
     assert pinfold(root, "reproduce", run["path"], env=env).run["verdict"] == "identical"
     archive = ["archive", "exp108", "--packages", store, "--output", tmp_path / "a.tar"]
     assert (

@@ -1,7 +1,6 @@
 """One small experiment's life in a monorepo: new, results, bump, bisect, and going on."""
 
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +10,7 @@ import pytest
 
 from pinfold.project.bump import _allowing
 from pinfold.project.project import Project, pin_of
-from support import ROOT
-from support.launching import USE_NUMPY, call, record
+from support.launching import call, record, switch_to_numpy
 from support.repos import commit, fresh_monorepo, git, pinfold, replace_in, uv
 
 pytestmark = pytest.mark.system
@@ -30,9 +28,7 @@ def origin(tmp_path_factory):
     )
     pinfold(root, "new", "experiments/small")
     # The runbooks bump an experiment that trains with Levanter.
-    launch = root / "experiments/small/launch.py"
-    launch.write_text(USE_NUMPY + launch.read_text())
-    shutil.copy(ROOT / "tests/support/numpy_engine.py", launch.parent)
+    switch_to_numpy(root / "experiments/small")
     commit(root, "Add an experiment")
     return root
 

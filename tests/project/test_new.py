@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.launching import call, record
+from support.launching import call, record, sharing_compiled_programs, switch_to_numpy
 from support.repos import fresh_monorepo, git, pinfold, uv
 
 pytestmark = pytest.mark.system
@@ -62,6 +62,7 @@ def test_from_a_git_url(origin, tmp_path):
     experiment = made_by(f"git+{origin.as_uri()}#subdirectory=lib", tmp_path)
     rev = git(origin, "rev-parse", "HEAD")
     assert source_of(experiment) == {"git": origin.as_uri(), "rev": rev, "subdirectory": "lib"}
+    switch_to_numpy(experiment)  # The test above trains the same template with Levanter.
     assert uv(experiment, *SMOKE).run["state"] == "done"
 
 
@@ -107,6 +108,7 @@ def test_an_archive_trains_with_no_network_no_history_and_an_empty_cache(origin,
     assert json.loads((tmp_path / "exp108/archive.json").read_text())["format"] == 1
 
     empty = {"UV_CACHE_DIR": str(tmp_path / "uv"), "PINFOLD_CACHE": str(tmp_path / "cache")}
+    empty |= sharing_compiled_programs()
     command = [*isolate, "uv", *SMOKE, "--only", "*1e-3"]
     run = call(command, tmp_path / summary["folder"], empty).expect(0).run
     assert (run["state"], run["id"]) == ("done", summary["ids"]["smoke"][run["name"]])

@@ -8,17 +8,16 @@ from pathlib import Path
 import pytest
 
 import pinfold as pf
-from pinfold.project.lock import Lock
 from pinfold.project.project import experiment_folders
 from pinfold.project.results import read_outcome, read_results, scores_among
 from pinfold.project.verdict import compare_sweeps
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
 from support import ROOT, releases
-from support.launching import AS_USERS_RUN, Experiment, curve, record, sets
+from support.launching import Experiment, curve, optimizing_for, record, sets
 from support.pipeline import nodes
 from support.repos import pinfold
-from support.torch_environments import python_of
+from support.torch_environments import python_of, uses_torch
 
 pytestmark = pytest.mark.system
 CURRENT = [folder.name for folder in experiment_folders(ROOT)]
@@ -35,10 +34,9 @@ def smoke_on_the_live_lib(folder):
     files = sorted(f for f in folder.rglob("*") if f.is_file() and f.name not in _NOT_THE_PROGRAM)
     key = digest([[f.name, f.read_bytes().hex()] for f in files if f.parent.name != "results"])
     if key not in _trained:
-        is_torch = "torch" in {package.name for package in Lock.read(folder).needed_here()}
-        experiment = Experiment(folder, python_of(folder.name) if is_torch else sys.executable)
-        # Unoptimized, its sampling would take minutes.
-        said = experiment("--scale", "smoke", env=AS_USERS_RUN if folder.name == "exp82" else None)
+        python = python_of(folder.name) if uses_torch(folder) else sys.executable
+        experiment = Experiment(folder, python)
+        said = experiment("--scale", "smoke", env=optimizing_for(folder.name))
         _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
         _trained[key] += scores_among(said.json["artifacts"])
         if folder.name == "exp5000":  # Here, since it has just been trained.

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import html
 import http.server
+import re
 import threading
 import zipfile
 from pathlib import Path
@@ -155,4 +156,14 @@ def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", tex
     with zipfile.ZipFile(file, "w") as wheel:
         for member, content in members.items():
             wheel.writestr(zipfile.ZipInfo(member), content)
+    return file
+
+
+def hollow_wheel(folder, installed):
+    """A wheel with an installed package's metadata and none of its code, for uv to resolve."""
+    tag = re.findall(r"(?m)^Tag: (\S+)", installed.read_text("WHEEL"))[-1]
+    stem = f"{canonicalize_name(installed.name).replace('-', '_')}-{installed.version}"
+    with zipfile.ZipFile(file := Path(folder, f"{stem}-{tag}.whl"), "w") as wheel:
+        for name in ("METADATA", "WHEEL"):
+            wheel.writestr(f"{stem}.dist-info/{name}", installed.read_text(name))
     return file

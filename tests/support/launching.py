@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.project.lock import Lock
+from pinfold.engines import processor
+from pinfold.store.cache import cache_folder
 from support import ROOT, tiny, warm_launcher
-from support.torch_environments import python_of
+from support.torch_environments import python_of, uses_torch
 
 _MOST_SECONDS = 1500
 AS_USERS_RUN = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
@@ -70,6 +71,16 @@ class Outcome:
         assert code in (self.code, None), f"exit {self.code}\n{self.out}\n{self.err}"
         assert "Traceback" not in self.err
         return self
+
+
+def optimizing_for(name):
+    """The variables for a smoke scale. Unoptimized, exp82 would sample for minutes."""
+    return AS_USERS_RUN if name == "exp82" else {}
+
+
+def sharing_compiled_programs():
+    """The variables with which a process whose cache is empty still finds XLA's programs."""
+    return {"JAX_COMPILATION_CACHE_DIR": str(cache_folder("xla") / processor.features())}
 
 
 def in_a_shell(env=None):
@@ -210,8 +221,14 @@ def on_this_harness(name, destination):
     """A copy of a real experiment that runs on the harness under test."""
     skipped = shutil.ignore_patterns(".venv", "runs", "uv.lock")
     shutil.copytree(ROOT / "experiments" / name, destination, ignore=skipped)
-    if any(package.name == "torch" for package in Lock.read(destination).needed_here()):
+    if uses_torch(destination):
         return Experiment(destination, python_of(name))
     for file in ("pyproject.toml", "requirements.lock"):
         shutil.copy(ROOT / file, destination)
     return Experiment(destination)
+
+
+def switch_to_numpy(folder):
+    """Have the experiment in this folder train with the NumPy engine in place of Levanter."""
+    (folder / "launch.py").write_text(USE_NUMPY + (folder / "launch.py").read_text())
+    shutil.copy(ROOT / "tests/support/numpy_engine.py", folder)

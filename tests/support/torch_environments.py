@@ -10,9 +10,14 @@ from pathlib import Path
 
 import filelock
 
+from pinfold.project.lock import Lock
 from support import ROOT
 
 _FOR_TESTS = ["pytest==9.2.0", "ml-dtypes==0.7.0"]
+
+
+def uses_torch(experiment):
+    return any(package.name == "torch" for package in Lock.read(experiment).needed_here())
 
 
 @functools.cache

@@ -134,7 +134,6 @@ class Saboteur:
         wait_for(lambda: kind == "stall store" or not is_alive(worker), pause=0.05)
 
 
-@pytest.mark.takes(minutes=8)
 @pytest.mark.parametrize(
     ("framework", "faults", "steps"),
     [("numpy", 54, 600), pytest.param("levanter", len(KINDS), 150, marks=pytest.mark.engine)],
