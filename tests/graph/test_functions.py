@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from support import flip
 from support.launching import call, finish, is_alive, record, wait_for, workers_in
 from support.pipeline import TWO_STAGES, held, nodes, pipeline, rewrite, states
 
@@ -176,6 +177,13 @@ def test_damage_is_named_and_mended(experiment):
     assert "It is made again." in experiment().err
     assert (attempts(loud), attempts(counted)) == (2, 1)
     assert pinfold(experiment, "verify", "runs").json["faults"] == []
+
+
+def test_verify_reads_a_file_whose_size_and_version_are_unchanged(experiment):
+    loud = nodes(experiment())["loud"]
+    flip(Path(loud["path"], "text.txt"))
+    (fault,) = pinfold(experiment, "verify", "runs", code=1).json["faults"]
+    assert fault["path"] == f"{loud['path']}/text.txt"
 
 
 def test_a_store_can_move_and_another_experiment_can_read_it(experiment, tmp_path):

@@ -126,3 +126,10 @@ def test_packing_is_proved_once_for_one_model_and_one_harness(tmp_path, monkeypa
     assert first_loss_and_proofs("a", {"optimizer.lr": 0.5}) == proved
     assert first_loss_and_proofs("a", {"model.layers": 1})[1] == 2
     assert first_loss_and_proofs("b", {})[1] == 3
+
+
+def test_adamw_takes_the_runs_epsilon(train):
+    """With an epsilon that dwarfs every gradient, the weights stay as they were."""
+    (usual, _), (damped, _) = train({}), train({"optimizer.eps": 1e9, "optimizer.weight_decay": 0})
+    still, _ = train({"optimizer.lr": 1e-12})
+    assert damped == pytest.approx(still, rel=1e-5) and damped != pytest.approx(usual, rel=1e-3)
