@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.store.outputs import output_faults
+from pinfold.store.runs import NodeFolder
 from support import flip
 from support.launching import call, finish, is_alive, record, wait_for, workers_in
 from support.pipeline import TWO_STAGES, held, nodes, pipeline, rewrite, states
@@ -179,11 +181,15 @@ def test_damage_is_named_and_mended(experiment):
     assert pinfold(experiment, "verify", "runs").json["faults"] == []
 
 
-def test_verify_reads_a_file_whose_size_and_version_are_unchanged(experiment):
-    loud = nodes(experiment())["loud"]
-    flip(Path(loud["path"], "text.txt"))
-    (fault,) = pinfold(experiment, "verify", "runs", code=1).json["faults"]
-    assert fault["path"] == f"{loud['path']}/text.txt"
+def test_verify_finds_damage_that_the_file_system_does_not_show(experiment, monkeypatch):
+    output = Path(nodes(experiment())["loud"]["path"])
+    folder = NodeFolder.open(str(output.parent))
+    listing = folder.output.listing()
+    flip(output / "text.txt")
+    monkeypatch.setattr(type(folder.output), "listing", lambda _: listing)
+    assert output_faults(folder, folder.record()) == []
+    (fault,) = output_faults(folder, folder.record(), thorough=True)
+    assert fault.path == f"{output}/text.txt"
 
 
 def test_a_store_can_move_and_another_experiment_can_read_it(experiment, tmp_path):
