@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pinfold as pf
@@ -133,3 +134,17 @@ def test_adamw_takes_the_runs_epsilon(train):
     (usual, _), (damped, _) = train({}), train({"optimizer.eps": 1e9, "optimizer.weight_decay": 0})
     still, _ = train({"optimizer.lr": 1e-12})
     assert damped == pytest.approx(still, rel=1e-5) and damped != pytest.approx(usual, rel=1e-3)
+
+
+def test_evaluating_leaves_the_weights_of_a_deep_rwkv_as_they_are(tmp_path):
+    tiny.write_data(tmp_path)
+    config = transformers.RwkvConfig(num_hidden_layers=7, hidden_size=16, vocab_size=32)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path / "rwkv")
+    model = pf.pretrained(str(tmp_path / "rwkv"))
+    run = tiny.tiny_run(tmp_path).override({"engine": "torch", "execution.compile": False})
+    with open_engine(run := run.replace(model=model)) as engine:
+        engine.initialize()
+        next(engine.updates(data := tiny.prepared(run)))
+        trained = engine.weights_sha256()
+        engine.evaluate(data)
+        assert engine.weights_sha256() == trained

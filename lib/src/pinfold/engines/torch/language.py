@@ -84,6 +84,9 @@ class LanguageEngine(TorchEngine):
             if weights
             else families.from_config(shape, seq_len)
         )
+        if hasattr(inner.config, "rescale_every"):
+            # To evaluate, RWKV would divide its weights in place, and so spoil a checkpoint.
+            inner.config.rescale_every = 0
         if lora := self._run.adapter:
             families.adapt(inner, lora)
         model = Decoder(inner, self._loss, seq_len, self._proof_key(weights))
