@@ -144,29 +144,29 @@ def test_that_job_asks_for_one_node_and_no_accelerator(run):
     assert (job.placement.platform, job.run.execution.mesh.fsdp) == ("cpu", None)
 
 
-@pytest.mark.parametrize(("export_on", "trained"), [("trainer", 2), ("cpu", 3)])
-def test_the_next_run_trains_while_one_is_exported(experiment, hooks, export_on, trained):
-    """No export ever ends here. A trainer that exports holds the one place beside the first."""
+@pytest.mark.parametrize("export_on", ["trainer", "cpu"])
+def test_the_next_run_trains_while_one_is_exported(experiment, hooks, export_on):
+    """No export ever ends here, so the third run must wait."""
     sweep = ["--set", f"checkpoints.export_on={export_on}", "--rates", "1e-2,2e-2,3e-2"]
     paths = [Path(run["path"]) for run in experiment("plan", *sweep).runs]
     launcher = experiment.start(*sweep, env=hooks.holding_at("hf.partial/config.json"))
     try:
-        wait_for(lambda: steps_logged(paths[trained - 1]) == 12, seconds=120)
+        wait_for(lambda: steps_logged(paths[1]) == 12, seconds=120)
         time.sleep(1)
-        assert sum((path / "record.json").exists() for path in paths) == trained
+        assert sum((path / "record.json").exists() for path in paths) == 2
         assert not any((path / "hf").exists() for path in paths)
     finally:
         launcher.kill()
         launcher.communicate()
 
 
-def test_runs_that_need_much_memory_or_are_limited_do_not_overlap(run):
-    def overlap(run, cluster):
+def test_no_run_overlaps_that_is_large_limited_or_goes_on_from_the_exported_one(run):
+    def overlap(run, cluster, **following):
         job = RunJob(id="a", store="/store", run=run, header={}, placement=Placement())
-        return can_overlap_export(cluster, job, job.replace(id="b"))
+        return can_overlap_export(cluster, job, job.replace(id="b", **following))
 
+    large = run.override({"model.width": 2**16, "model.mlp_width": 2**20})
     assert overlap(run, ThisMachine())
     assert not overlap(run, ThisMachine(max_runs=1))
-    assert not overlap(
-        run.override({"model.width": 2**16, "model.mlp_width": 2**20}), ThisMachine()
-    )
+    assert not overlap(large, ThisMachine())
+    assert not overlap(run, ThisMachine(), shorter_runs=("a",))

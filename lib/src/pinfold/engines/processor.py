@@ -9,7 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pinfold.machine import usable_cores
+from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document, digest
+from pinfold.store.location import Location
 
 MATRIX_SIZE = 1024
 
@@ -23,9 +25,19 @@ def features() -> str:
     return digest([_name(), _cpu_info("flags|Features")])[:16]
 
 
-def peak_flops(multiply: Callable[[], object]) -> float:
-    """A CPU has no published peak, so MFU is held against its best float32 matrix product."""
-    return float(round(2 * MATRIX_SIZE**3 / min(timeit.repeat(multiply, number=1, repeat=5))))
+def peak_flops(library: str, multiply: Callable[[], object]) -> float:
+    """Return the best rate of a float32 matrix product so far, since a CPU has no published peak.
+
+    Earlier runs' timings count too, because other work may share the cores while this one is taken.
+    `library` names what multiplies, with its number of threads.
+    """
+    best = float(round(2 * MATRIX_SIZE**3 / min(timeit.repeat(multiply, number=1, repeat=5))))
+    memo = Location.parse(cache_folder("hashes") / digest(["peak", library, identity()]))
+    with contextlib.suppress(OSError, ValueError):
+        best = max(best, float(memo.read()))
+    with contextlib.suppress(OSError):
+        memo.write(str(best).encode())
+    return best
 
 
 def keep_freed_memory() -> None:

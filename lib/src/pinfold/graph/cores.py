@@ -6,8 +6,9 @@ from pinfold.machine import usable_cores
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of, host_memory
-from pinfold.preflight.nodes import needs_of
+from pinfold.preflight.nodes import export_node_gib, needs_of
 from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import ArtifactJob, Job, RunJob, ShardJob
 
 _OVERLAP_MEMORY_SHARE = 0.5
@@ -34,12 +35,20 @@ def can_overlap_export(cluster: Cluster, exporting: Job, job: Job) -> bool:
         return False
     if cluster.max_runs or not cluster.is_this_machine or job.action != "train":
         return False
-    platform = exporting.placement.platform or hardware_of(cluster, exporting.run).platform
-    needed_gib = _host_memory_gib(cluster, exporting) + _host_memory_gib(cluster, job)
-    return platform == "cpu" and needed_gib <= _OVERLAP_MEMORY_SHARE * host_memory() / GIB
+    if exporting.action == "train" and exporting.id in job.shorter_runs:
+        return False  # The longer run goes on from that one only once it is done.
+    if (exporting.placement.platform or hardware_of(cluster, exporting.run).platform) != "cpu":
+        return False
+    try:
+        needed_gib = _host_memory_gib(cluster, exporting) + _host_memory_gib(cluster, job)
+    except PinfoldError:  # An estimate may call the experiment's code, which may have been edited.
+        return False
+    return needed_gib <= _OVERLAP_MEMORY_SHARE * host_memory() / GIB
 
 
 def _host_memory_gib(cluster: Cluster, job: RunJob) -> float:
+    if job.action == "export":
+        return export_node_gib(job.run)
     hardware = hardware_of(cluster, job.run)
     training_gib = fit(job.run, hardware).memory_gib if hardware.platform == "cpu" else 0
     process_gib = needs_of(job.run, cluster, hardware, job.store).host_memory_gib

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pinfold.analysis.progress import phase_of
 from pinfold.backends import SchedulerError, Tracked, backend_for
@@ -36,6 +36,13 @@ _log = logging.getLogger(__name__)
 
 class Display(Protocol):
     def show(self, job: Job, status: Status, ended: bool) -> None: ...
+
+
+class _Overlap(NamedTuple):
+    """A job that has only its export left, and the run that may start beside it."""
+
+    exporting: Job
+    next_job: Job
 
 
 @dataclass
@@ -71,8 +78,8 @@ class Sweep:
         self.site.is_interrupted = lambda: self.interrupts.asked
         self._active: list[Tracked] = []
         self._announced: set[str] = set()
-        self._exporting: set[str] = set()
-        """The ids of the active jobs that had only an export left when they were last shown."""
+        self._overlap: _Overlap | None = None
+        self._weighed: set[tuple[str, str, str]] = set()
         self._start_due = self._display_due = 0.0
         self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
         self._on_change, self._has_news = on_change, False
@@ -172,10 +179,21 @@ class Sweep:
         return None
 
     def _has_room_for(self, job: Job, active: Sequence[Job]) -> bool:
-        exporting = next((other for other in active if other.id in self._exporting), None)
-        if exporting and can_overlap_export(self.cluster, exporting, job):
-            active = [other for other in active if other is not exporting]
+        if self._overlap and self._overlap.next_job is job:
+            active = [other for other in active if other is not self._overlap.exporting]
         return has_room(self.cluster, active, job)
+
+    def _note_export(self, job: Job) -> None:
+        """Decide, once for each pair, whether the next run may start beside this job's export."""
+        following = next((other for other in self._pending if isinstance(other, RunJob)), None)
+        is_only_run = sum(isinstance(tracked.job, RunJob) for tracked in self._active) == 1
+        if not (following and is_only_run):
+            return
+        if (pair := (job.id, job.action, following.id)) in self._weighed:
+            return
+        self._weighed.add(pair)
+        if can_overlap_export(self.cluster, job, following):
+            self._overlap = _Overlap(job, following)
 
     def _warm_up_next(self) -> None:
         runs = (tracked.job.run for tracked in self._active if isinstance(tracked.job, RunJob))
@@ -246,12 +264,11 @@ class Sweep:
         return list(itertools.islice(filter(None, free), room))
 
     def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
-        self._exporting.discard(job.id)
         # A store that cannot be read for a progress line is no reason to kill a worker.
         with contextlib.suppress(Exception):
             self.display.show(job, status := read_status(), ended)
             if not ended and phase_of(job, status, ended) == "exporting":
-                self._exporting.add(job.id)
+                self._note_export(job)
 
     def _announce(self, message: str) -> None:
         if message not in self._announced:

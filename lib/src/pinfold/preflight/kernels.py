@@ -23,7 +23,8 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
     has_fa4 = KERNEL_NEEDS["fa4"][1] in packages and not run.execution.deterministic
     if platform == "gpu" and has_fa4 and suits_fa4(run):
         return "fa4"
-    if platform == "cpu" and run.sft and run.train.seq_len <= _VANILLA_CPU_TOKENS:
+    is_levanter_sft = run.sft and run.engine_name == "levanter"
+    if platform == "cpu" and is_levanter_sft and run.train.seq_len <= _VANILLA_CPU_TOKENS:
         return "vanilla"
     return "splash" if platform == "tpu" else "jax_flash"
 

@@ -10,7 +10,7 @@ import re
 from pinfold.data import trials
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB
-from pinfold.preflight.kernels import loss_kernel
+from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
 from pinfold.spec.optimizer import Muon, Optimizer
@@ -68,7 +68,7 @@ def memory_by_part(
     layer = tokens * _saved_by_a_layer(run, compute, tensor)
     live = 0.85 if is_narrow and platform == "cpu" else 1.1
     scores = _FLOAT32 * rows * model.heads / tensor
-    if run.execution.attention == "vanilla" or length < flash_block(run, platform):
+    if attention_kernel(run, platform, ()) == "vanilla" or length < flash_block(run, platform):
         layer += scores * length**2
         working = live * layer + scores * length**2
     else:

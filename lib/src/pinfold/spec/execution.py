@@ -72,7 +72,7 @@ class Execution(Spec):
     section = "execution"
 
     attention: Attention = "auto"
-    """`auto` is `fa4` on a GPU if that suits the run, `splash` on a TPU, and else `jax_flash`."""
+    """Levanter's attention kernel. `auto` picks one that suits the device and the run."""
     loss_kernel: LossKernel = "auto"
     """`fused` never holds all the logits, and is `auto` on a GPU. The last two are Levanter's."""
     gradient_checkpointing: bool = True

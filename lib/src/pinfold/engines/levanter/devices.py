@@ -117,4 +117,5 @@ def describe_hardware(precision: str) -> Document:
 
 def _matmul_flops() -> float:
     matrix = jnp.ones((processor.MATRIX_SIZE,) * 2, jnp.float32)
-    return processor.peak_flops(lambda: (matrix @ matrix).block_until_ready())
+    library = f"jax {jax.__version__} in {jax.process_count()}"
+    return processor.peak_flops(library, lambda: (matrix @ matrix).block_until_ready())

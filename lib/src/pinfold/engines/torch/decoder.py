@@ -17,7 +17,7 @@ from pinfold.engines.torch.long_rope import LongRope
 from pinfold.engines.torch.losses import fused_losses, token_losses
 from pinfold.engines.torch.sharing import SharedRows
 from pinfold.spec.errors import InputError, describe_error
-from pinfold.store.cache import remembered_document
+from pinfold.store.cache import remembered
 
 _PACKED = "pinfold"
 _PROOF_LENGTHS = (5, 9, 3)
@@ -197,11 +197,17 @@ class Decoder(torch.nn.Module):
         return found, places
 
     def _remembered_packing(self, seq_len: int, key: object) -> str | None:
-        proof = remembered_document(key, lambda: {"why_not": self._try_packing(seq_len)})
-        why_not: str | None = proof["why_not"]
-        if not why_not:
+        """Only a proof that succeeded is relied on: one may fail for want of memory, too."""
+        failures = []
+
+        def prove() -> str:
+            if why_not := self._try_packing(seq_len):
+                failures.append(why_not)
+            return "" if why_not else "proved"
+
+        if remembered(key, prove):
             self.inner.set_attn_implementation(_PACKED)
-        return why_not
+        return failures[0] if failures else None
 
     def _try_packing(self, seq_len: int) -> str | None:
         """Leaves the model on our attention if that is proved right. Else says why not."""

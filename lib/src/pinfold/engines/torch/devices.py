@@ -85,7 +85,8 @@ def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
             "peak_flops": peak and peak * ranks,
         }
     matrix = torch.ones((processor.MATRIX_SIZE,) * 2)
-    peak = processor.peak_flops(lambda: matrix @ matrix) * ranks
+    library = f"torch {torch.__version__} on {torch.get_num_threads()}"
+    peak = processor.peak_flops(library, lambda: matrix @ matrix) * ranks
     return {"platform": "cpu", "devices": ranks, **processor.identity(), "peak_flops": peak}
 
 

@@ -39,7 +39,10 @@ def install(
     replaces what is installed already, and has uv download the files again.
     """
     lock = Lock(tuple(dataclasses.replace(package, marker="") for package in packages))
-    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, _linking(links) as find_links:
+    with (
+        tempfile.TemporaryDirectory(prefix="pinfold-") as scratch,
+        _linking(links, Path(scratch)) as find_links,
+    ):
         requirements = Path(scratch, "requirements.txt")
         requirements.write_text(str(lock))
         command = ["pip", "install", "--python", str(environment), "--no-compile-bytecode"]
@@ -57,7 +60,7 @@ def install(
 
 
 @contextlib.contextmanager
-def _linking(links: Sequence[str]) -> Iterator[list[str]]:
+def _linking(links: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     """Yield the options with which uv finds these files.
 
     uv caches an unpacked wheel under the address of the page that linked to it. So the page always
@@ -66,7 +69,10 @@ def _linking(links: Sequence[str]) -> Iterator[list[str]]:
     if not links:
         yield []
         return
-    with exclusive("scratch", "links") as folder:
+    with contextlib.ExitStack() as stack:
+        folder = scratch
+        with contextlib.suppress(OSError):  # A read-only cache still serves.
+            folder = stack.enter_context(exclusive("scratch", "links"))
         folder.mkdir(exist_ok=True)
         (page := folder / "links.html").write_bytes(links_page(links))
         yield [f"--find-links={page}"]
