@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import pickle
+import time
 import uuid
 
 import filelock
@@ -19,6 +20,7 @@ from support.launching import Experiment
 from support.repos import fresh_monorepo
 from support.servers import Minio
 
+_STARTED = time.monotonic()
 keep_bytecode()
 _SESSION = "PINFOLD_TEST_SESSION"
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -129,6 +131,17 @@ def s3(minio):
 @pytest.fixture
 def monorepo(tmp_path):
     return fresh_monorepo(tmp_path / "monorepo")
+
+
+def pytest_addoption(parser):
+    text = "start no test after this many seconds, and list the rest as skipped"
+    parser.addoption("--time-limit", type=float, metavar="SECONDS", help=text)
+
+
+def pytest_runtest_setup(item):
+    limit = item.config.getoption("--time-limit")
+    if limit is not None and time.monotonic() - _STARTED > limit:
+        pytest.skip("not run: past --time-limit")
 
 
 _LONGEST_FILES = [
