@@ -1,0 +1,21 @@
+"""Which experiments `pinfold reproduce --all` checks. Other tests train each of them."""
+
+import argparse
+
+from pinfold.cli import reproduce
+from pinfold.project.project import experiment_folders
+from pinfold.project.results import read_results
+from support import ROOT
+
+
+def test_it_checks_every_experiment_and_the_frozen_ones_too(monkeypatch):
+    def committed(folder, scale):
+        return read_results(folder, scale, with_scores=True)
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(reproduce.contracts, "train", committed)
+    reproduce.add_arguments(parser := argparse.ArgumentParser())
+    result = reproduce.run(parser.parse_args(["--all"]))
+    checked = [report["name"] for report in result.data["experiments"]]
+    assert checked == [folder.name for folder in experiment_folders(ROOT)] and "exp75" in checked
+    assert (result.data["verdict"], result.exit_code) == ("identical", 0)
