@@ -86,7 +86,7 @@ def experiment(tmp_path, framework):
 
 @pytest.fixture(scope="session")
 def trained_once(shared_cache):
-    """Trains each run once for all of pytest's processes, and returns its experiment."""
+    """Return a function that trains an experiment once for all of pytest's processes."""
 
     @functools.cache
     def train(framework, *options):
@@ -148,7 +148,7 @@ _LONGEST_FILES = [
     *("soak", "as_documented", "fresh_machine", "promises", "pinned", "slurm", "iris", "doctor"),
     *("bump", "new", "recovery", "ideas", "dpo", "long_runs", "exp16", "fast_steps", "sft"),
 ]
-"""These start first, so that no process is left alone with one of them at the end."""
+"""The test files that take longest. They start first, so that all processes end together."""
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,9 +9,10 @@ import shutil
 
 import pytest
 
-from pinfold.project.results import read_outcome, read_results, scores_among
+from pinfold.project.results import read_outcome, read_results
 from pinfold.project.verdict import compare_sweeps
-from pinfold.store.runs import NodeFolder, Store
+from pinfold.store.runs import Store
+from support.curves import assert_are_committed, outcomes_of
 from support.launching import AS_USERS_RUN, call, record, sharing_compiled_programs
 from support.repos import AUTHOR, copy_with_history, git, pinfold, uv
 
@@ -110,7 +111,4 @@ def test_the_runbooks(copy):
     # They have trained exp5000 on its own pin, which test_fresh_machine.py therefore does not.
     folder = copy / "experiments/exp5000"
     said = uv(folder, "run", "launch.py", "--scale", "smoke", "--json")
-    trained = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
-    trained += scores_among(said.json["artifacts"])
-    verdicts = compare_sweeps(read_results(folder, "smoke", with_scores=True), trained, None, False)
-    assert verdicts and [str(one) for one in verdicts if one.verdict == "different"] == []
+    assert_are_committed(folder, outcomes_of(said))

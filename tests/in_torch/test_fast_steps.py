@@ -130,7 +130,7 @@ def test_packing_is_proved_once_for_one_model_and_one_harness(tmp_path, monkeypa
 
 
 def test_adamw_takes_the_runs_epsilon(train):
-    """With an epsilon that dwarfs every gradient, the weights stay as they were."""
+    """An epsilon that dwarfs every gradient gives the losses of a run that does not learn."""
     (usual, _), (damped, _) = train({}), train({"optimizer.eps": 1e9, "optimizer.weight_decay": 0})
     still, _ = train({"optimizer.lr": 1e-12})
     assert damped == pytest.approx(still, rel=1e-5) and damped != pytest.approx(usual, rel=1e-3)

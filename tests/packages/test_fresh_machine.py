@@ -39,7 +39,7 @@ def test_the_root_project(machine):
 
 
 def assert_reproduces(root, name, env):
-    """Every run of the smoke scale, on the experiment's own pin."""
+    """Check that an experiment's own pin gives the committed curves of its smoke scale."""
     planned = uv(root / "experiments" / name, "run", *SMOKE, "plan", env=env).runs
     assert not any(run["dirty"] for run in planned)
     if name != "exp5000":  # The test of the runbooks trains it, and holds it to its curves.
@@ -58,7 +58,10 @@ def test_an_experiment_gives_its_committed_curves_on_its_own_pin(machine, name):
 
 @pytest.mark.parametrize("name", [folder.name for folder in ON_TORCH])
 def test_so_does_a_torch_experiment_and_it_resolves_behind_the_plain_index(machine, name, tmp_path):
-    """It installs from the usual index, since another copy of each torch would take 8 GB."""
+    """A torch experiment reproduces its curves, and uv can resolve it from its CPU wheels alone.
+
+    The install comes from the usual index, since another copy of each torch would take 8 GB.
+    """
     root, *_ = machine
     folder = root / "experiments" / name
     assert_reproduces(root, name, {})

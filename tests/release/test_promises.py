@@ -9,11 +9,11 @@ import pytest
 
 import pinfold as pf
 from pinfold.project.project import experiment_folders
-from pinfold.project.results import read_outcome, read_results, scores_among
-from pinfold.project.verdict import compare_sweeps
+from pinfold.project.results import read_outcome
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
 from support import ROOT, releases
+from support.curves import assert_are_committed, outcomes_of
 from support.launching import Experiment, curve, optimizing_for, record, sets
 from support.pipeline import nodes
 from support.repos import pinfold
@@ -37,17 +37,14 @@ def smoke_on_the_live_lib(folder):
         python = python_of(folder.name) if uses_torch(folder) else sys.executable
         experiment = Experiment(folder, python)
         said = experiment("--scale", "smoke", env=optimizing_for(folder.name))
-        _trained[key] = [read_outcome(NodeFolder.open(run["path"])) for run in said.runs]
-        _trained[key] += scores_among(said.json["artifacts"])
+        _trained[key] = outcomes_of(said)
         if folder.name == "exp5000":  # Here, since it has just been trained.
             assert_another_beta_reruns_only_dpo(experiment)
     return _trained[key]
 
 
 def assert_gives_its_curves(folder):
-    committed = read_results(folder, "smoke", with_scores=True)
-    verdicts = compare_sweeps(committed, smoke_on_the_live_lib(folder), None, False)
-    assert verdicts and [str(one) for one in verdicts if one.verdict == "different"] == []
+    assert_are_committed(folder, smoke_on_the_live_lib(folder))
 
 
 @pytest.mark.parametrize(("release", "name"), [(r, n) for r in RELEASED for n in RELEASED[r]])

@@ -160,7 +160,7 @@ def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", tex
 
 
 def hollow_wheel(folder, installed):
-    """A wheel with an installed package's metadata and none of its code, for uv to resolve."""
+    """Write a wheel with an installed package's metadata and no code, for uv to resolve."""
     tag = re.findall(r"(?m)^Tag: (\S+)", installed.read_text("WHEEL"))[-1]
     stem = f"{canonicalize_name(installed.name).replace('-', '_')}-{installed.version}"
     with zipfile.ZipFile(file := Path(folder, f"{stem}-{tag}.whl"), "w") as wheel:

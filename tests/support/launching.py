@@ -74,12 +74,12 @@ class Outcome:
 
 
 def optimizing_for(name):
-    """The variables for a smoke scale. Unoptimized, exp82 would sample for minutes."""
+    """Return the variables that turn XLA's optimizations on for exp82, which samples too slowly."""
     return AS_USERS_RUN if name == "exp82" else {}
 
 
 def sharing_compiled_programs():
-    """The variables with which a process whose cache is empty still finds XLA's programs."""
+    """Return the variables with which a process whose cache is empty still finds XLA's programs."""
     return {"JAX_COMPILATION_CACHE_DIR": str(cache_folder("xla") / processor.features())}
 
 
@@ -120,11 +120,11 @@ class Experiment:
         for name in names:
             shutil.copy(source / name, folder)
         (folder / "run.json").write_text(json.dumps((run or tiny.tiny_run()).to_dict()))
-        opening = USE_NUMPY if framework == "numpy" else ""
-        if opening:
-            shutil.copy(ROOT / "tests/support/numpy_engine.py", folder)
-        (folder / "launch.py").write_text(opening + LAUNCH)
-        return cls(folder, python, opening)
+        (folder / "launch.py").write_text(LAUNCH)
+        if framework != "numpy":
+            return cls(folder, python)
+        switch_to_numpy(folder)
+        return cls(folder, python, USE_NUMPY)
 
     def command(self, *arguments):
         return [self.python, str(self.folder / "launch.py"), *map(str, arguments)]

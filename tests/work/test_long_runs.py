@@ -146,7 +146,7 @@ def test_that_job_asks_for_one_node_and_no_accelerator(run):
 
 @pytest.mark.parametrize("export_on", ["trainer", "cpu"])
 def test_the_next_run_trains_while_one_is_exported(experiment, hooks, export_on):
-    """No export ever ends here, so the third run must wait."""
+    """While the first run's export is held, the second run trains and the third waits."""
     sweep = ["--set", f"checkpoints.export_on={export_on}", "--rates", "1e-2,2e-2,3e-2"]
     paths = [Path(run["path"]) for run in experiment("plan", *sweep).runs]
     launcher = experiment.start(*sweep, env=hooks.holding_at("hf.partial/config.json"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import flip, tiny
-from support.launching import curve, finish, record
+from support.launching import curve, finish, record, sharing_compiled_programs
 from support.repos import pinfold
 
 pytestmark = pytest.mark.engine
@@ -20,9 +20,8 @@ def test_a_run_outlives_gc_edits_and_damage_with_the_same_weights(
     other_store = shutil.copytree(finished.folder / "runs", tmp_path / "other")
     # Its own cache, since it will be damaged. Compiled programs stay shared, for speed.
     (cache := tmp_path / "cache").mkdir()
-    monkeypatch.setenv(
-        "JAX_COMPILATION_CACHE_DIR", str(min(Path(os.environ["PINFOLD_CACHE"]).glob("xla/*")))
-    )
+    for name, value in sharing_compiled_programs().items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("PINFOLD_CACHE", str(cache))
     (other_store / clean["id"] / "record.json").write_text("")  # So that it names no cache entry.
 

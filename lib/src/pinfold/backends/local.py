@@ -24,7 +24,7 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
 _SHORT_FLOPS = 1e14
-"""Runs of at least this many FLOPs start afresh, since a fork would save them next to nothing."""
+"""The FLOPs from which a run starts afresh, since a fork would save it next to nothing."""
 _log = logging.getLogger(__name__)
 
 

@@ -80,6 +80,7 @@ class Sweep:
         self._announced: set[str] = set()
         self._overlap: _Overlap | None = None
         self._weighed: set[tuple[str, str, str]] = set()
+        """The pairs that `_note_export` has decided: an export's id and action, and a run's id."""
         self._start_due = self._display_due = 0.0
         self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
         self._on_change, self._has_news = on_change, False

@@ -44,9 +44,7 @@ class Fit:
             return None
         # Accelerators multiply float32 at half their bfloat16 rate, at best.
         slower = 2 if hardware.platform != "cpu" and train.precision == "float32" else 1
-        flops = self.run.flops_per_token * tokens * slower
-        # Frozen weights need no gradient, which is one of a step's three products.
-        flops = flops * 2 // 3 if self.run.adapter else flops
+        flops = self.run.without_frozen_gradients(self.run.flops_per_token * tokens * slower)
         return flops / (hardware.peak_flops * hardware.devices * mfu) / 3600
 
 

@@ -163,6 +163,13 @@ class Run(Node):
             return 6 * self.inventory.multiplied + 12 * model.layers * model.width * length
         return model.flops_per_token(length)
 
+    def without_frozen_gradients(self, flops: int) -> int:
+        """Return the part of a full step's FLOPs that this run spends.
+
+        Under an adapter the weights need no gradient, which is one of a step's three products.
+        """
+        return flops * 2 // 3 if self.adapter else flops
+
     @property
     def depends_on_placement(self) -> bool:
         """Whether it draws random numbers or takes statistics over a microbatch as it trains."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 _SMALLEST_SIDE = 128
-"""Products with a shorter side stay with MKL: oneDNN compiles a kernel for every new shape."""
+"""The shortest side of a product that oneDNN takes. It compiles a kernel for every new shape."""
 
 
 @functools.cache

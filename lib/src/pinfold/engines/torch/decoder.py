@@ -73,7 +73,7 @@ class Decoder(torch.nn.Module):
         seq_len: int,
         proof_key: object = None,
     ) -> None:
-        """`proof_key` names all that the proof depends on, so that it is made once for all runs."""
+        """Wrap a model, and prove its packing unless a run with this `proof_key` has done so."""
         super().__init__()
         self.inner, self._loss = inner.eval(), loss
         self.keeps_some_logits = "logits_to_keep" in inspect.signature(inner.forward).parameters
@@ -83,11 +83,7 @@ class Decoder(torch.nn.Module):
         )
         self._fused: Callable[..., tuple[Any, Any]] | None = None
         self.long_rope = LongRope(inner)
-        self.why_not_packed = (
-            self._remembered_packing(seq_len, proof_key)
-            if proof_key
-            else self._try_packing(seq_len)
-        )
+        self.why_not_packed = self._try_packing_once(seq_len, proof_key)
         self.train()
 
     @property
@@ -196,18 +192,23 @@ class Decoder(torch.nn.Module):
             found = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
         return found, places
 
-    def _remembered_packing(self, seq_len: int, key: object) -> str | None:
-        """Only a proof that succeeded is relied on: one may fail for want of memory, too."""
-        failures = []
+    def _try_packing_once(self, seq_len: int, proof_key: object) -> str | None:
+        """Do as `_try_packing` does, but rely on a proof that has succeeded under this key.
+
+        A failure is not remembered, since a proof may also fail for want of memory.
+        """
+        if not proof_key:
+            return self._try_packing(seq_len)
+        why_not = None
 
         def prove() -> str:
-            if why_not := self._try_packing(seq_len):
-                failures.append(why_not)
+            nonlocal why_not
+            why_not = self._try_packing(seq_len)
             return "" if why_not else "proved"
 
-        if remembered(key, prove):
+        if remembered(proof_key, prove):
             self.inner.set_attn_implementation(_PACKED)
-        return failures[0] if failures else None
+        return why_not
 
     def _try_packing(self, seq_len: int) -> str | None:
         """Leaves the model on our attention if that is proved right. Else says why not."""

@@ -59,10 +59,8 @@ class Supervisor:
         self._last_step = job.run.train.total_steps
         # A tree's shared tokens are computed once, so their count says little of its FLOPs.
         has_trees = objective_of(job.run).options_in_a_row
-        self._flops_per_token = None if has_trees else job.header.get("flops_per_token")
-        if self._flops_per_token and job.run.adapter:
-            # Frozen weights need no gradient, which is one of a step's three products.
-            self._flops_per_token = self._flops_per_token * 2 // 3
+        full_flops = None if has_trees else job.header.get("flops_per_token")
+        self._flops_per_token = full_flops and job.run.without_frozen_gradients(full_flops)
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
         self._is_resuming = bool(self._shelf.steps())
