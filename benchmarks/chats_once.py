@@ -21,8 +21,8 @@ Result = tuple[float, Iterable[tuple[Any, Any]]]
 def ours(chats: str, tokenizer: str, seq_len: int, in_one_process: bool = False) -> Result:
     started = time.perf_counter()
     import pinfold as pf
-    from pinfold.data import question_shards
-    from pinfold.data.files import content_digest
+    from pinfold.data.sources.files import content_digest
+    from pinfold.data.tokens import question_shards
     from pinfold.objectives import objective_of
 
     if in_one_process:  # A pool is killed when it is done, so nothing would learn its memory.

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold.analysis.faults import Inspection
-from pinfold.data.blocks import add_checksums, is_whole
-from pinfold.data.files import content_digest
-from pinfold.data.packing import pack
-from pinfold.data.rows import read_rows
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.tokens import tokenize
-from pinfold.project.contracts import launch
-from pinfold.spec.data import Source
+from pinfold.data.batching.packing import pack
+from pinfold.data.batching.rows import read_rows
+from pinfold.data.shards.blocks import add_checksums, is_whole
+from pinfold.data.sources.files import content_digest
+from pinfold.data.tokens.corpus import tokenize
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.project.reproduce.contracts import launch
+from pinfold.spec.sources import Source
 from pinfold.store.location import Location
 from pinfold.store.runs import Store
 

@@ -17,12 +17,12 @@ from safetensors.numpy import load_file
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold import Run
-from pinfold.backends.warm import HUGE_PAGES
-from pinfold.data.chat import Chat
-from pinfold.data.rows import batch_rows
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.export.verify import TRANSFORMERS, run_with_torch
-from pinfold.project.contracts import launch
+from pinfold.backends.local.warm import HUGE_PAGES
+from pinfold.data.batching.rows import batch_rows
+from pinfold.data.chat.formatting import Chat
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.models.export.verify import TRANSFORMERS, run_with_torch
+from pinfold.project.reproduce.contracts import launch
 from pinfold.store.documents import Document
 
 TRL = "trl==1.20.0"

@@ -15,11 +15,11 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import pinfold as pf
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
-from pinfold.export import reference, verify
-from pinfold.export.tensors import write_tensors
-from pinfold.export.writer import write_export
+from pinfold.models.export import reference, verify
+from pinfold.models.export.tensors import write_tensors
+from pinfold.models.export.writer import write_export
 from pinfold.worker.environment import keep_libraries_at_home
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"

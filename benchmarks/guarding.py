@@ -42,9 +42,9 @@ import pathlib, sys, mine
 print(mine.read_all(None, pathlib.Path(sys.argv[1]))["seconds"])
 """
 _WITHOUT_GUARD = """\
-import pinfold.work.train.guarded
+import pinfold.nodes.train.work.guarded
 
-pinfold.work.train.guarded.guard_run = lambda job, scratch: None
+pinfold.nodes.train.work.guarded.guard_run = lambda job, scratch: None
 """
 
 

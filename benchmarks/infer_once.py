@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import pinfold as pf
-from pinfold.data.models import Model
-from pinfold.data.prompts import Prompt
-from pinfold.data.sets import read_set
+from pinfold.data.sets.prompts import Prompt
 from pinfold.engines import processor
-from pinfold.engines.runtime import Loaded
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Loaded
+from pinfold.nodes.evaluate.rows import read_set
+from pinfold.nodes.evaluate.work.likelihoods import score_tasks
+from pinfold.nodes.evaluate.work.sheet import Sheet
 from pinfold.spec.components import RUNTIMES
 from pinfold.spec.sampling import Sampling
-from pinfold.work.evaluate.likelihoods import score_tasks
-from pinfold.work.evaluate.sheet import Sheet
 
 Work = Callable[[], list[Any]]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, uv_run, with_empty_cache
-from pinfold.project.contracts import launch
+from pinfold.project.reproduce.contracts import launch
 
 SMOKE = ("--scale", "smoke")
 ONE = ("--only", "*1e-3")

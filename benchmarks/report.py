@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, with_empty_cache
-from pinfold.project.contracts import launch
+from pinfold.project.reproduce.contracts import launch
 from pinfold.store.checksums import take_checksums
 from pinfold.store.documents import FORMAT, sealed
 from pinfold.store.location import Location

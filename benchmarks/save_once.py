@@ -63,9 +63,9 @@ def _save(engine: Any, target: Path) -> tuple[float, float, float]:
 
 
 def _export(engine: Any, run: pf.Run, folder: Path) -> None:
-    from pinfold.data.tokenizer import Tokenizer
-    from pinfold.export.verify import check_read_back, probe_tokens
-    from pinfold.export.writer import write_export
+    from pinfold.data.tokens.tokenizer import Tokenizer
+    from pinfold.models.export.verify import check_read_back, probe_tokens
+    from pinfold.models.export.writer import write_export
 
     tokenizer = Tokenizer.of(run.data)
     tokens = probe_tokens(tokenizer.size, run.train.seq_len)

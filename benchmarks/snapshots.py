@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pinfold.data import hub
-from pinfold.data.pretrained import Pretrained
+from pinfold.data.sources import hub
+from pinfold.models.pretrained import Pretrained
 
 _SMALL_FILES = (
     *("config.json", "generation_config.json"),

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import corpora
 from benchmarks.timing import EXPERIMENT, Measure, seconds, take_turns, with_empty_cache
-from pinfold.project.contracts import launch
+from pinfold.project.reproduce.contracts import launch
 from pinfold.store.location import Location
 
 _ONE = "--only=*1e-3"

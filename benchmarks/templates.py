@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.analysis.tables import table
-from pinfold.data.chat import Chat
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.chat.formatting import Chat
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError
 
 SMOLLM2 = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -16,11 +16,12 @@ Ids = Callable[[], Iterable[Any]]
 
 
 def ours(corpus: str, tokenizer: str, workers: int) -> Ids:
-    from pinfold.data import shards, token_shards
-    from pinfold.data.files import content_digest
-    from pinfold.data.tokenizer import Tokenizer
-    from pinfold.data.tokens import TokenCache, tokenize
-    from pinfold.spec.data import Source
+    from pinfold.data.shards import shelf as shards
+    from pinfold.data.sources.files import content_digest
+    from pinfold.data.tokens import token_shards
+    from pinfold.data.tokens.corpus import TokenCache, tokenize
+    from pinfold.data.tokens.tokenizer import Tokenizer
+    from pinfold.spec.sources import Source
 
     # A shard for each pair of prose files, so that no repeated passage finds its words looked up.
     shards._SHARDS_FOR_EACH_WORKER, token_shards.LEAST_BYTES = 10**6, 11_000_000

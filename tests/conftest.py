@@ -10,7 +10,7 @@ import hypothesis
 import psutil
 import pytest
 
-from pinfold.backends.warm import KEEP_VARIABLE
+from pinfold.backends.local.warm import KEEP_VARIABLE
 from pinfold.processes.messages import SERVER_VARIABLE
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.store.documents import digest

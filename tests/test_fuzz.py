@@ -15,13 +15,13 @@ import pinfold as pf
 from pinfold.analysis.scaling import rows
 from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.backends.profiles import load_cluster
-from pinfold.data.choices import _question_in
-from pinfold.data.layouts import read_pair
-from pinfold.data.records import Record, read_records
-from pinfold.data.streams import is_unicode
+from pinfold.data.formats.records import Record, read_records
+from pinfold.data.formats.streams import is_unicode
+from pinfold.data.sets.choices import _question_in
+from pinfold.data.sets.pair_layouts import read_pair
+from pinfold.nodes.train.spec.run import parse_overrides
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
-from pinfold.spec.run import parse_overrides
 from support.tiny import tiny_run
 
 

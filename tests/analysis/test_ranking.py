@@ -3,8 +3,8 @@ import pytest
 import pinfold as pf
 from pinfold.analysis.comparable import unlike
 from pinfold.analysis.ranking import ranking, ranking_text
-from pinfold.project.differences import facts
-from pinfold.project.identity import recipe_id
+from pinfold.project.ids.differences import facts
+from pinfold.project.ids.identity import recipe_id
 from pinfold.store.metrics import steady_speed
 from support.tiny import tiny_run
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pinfold.backends.iris import IN_A_GANG, TESTED_VERSION
+from pinfold.backends.iris.backend import IN_A_GANG, TESTED_VERSION
 from pinfold.store.processes import is_running
 from support import ROOT
 from support.launching import call, curve, finish, record, wait_for

@@ -8,7 +8,7 @@ import pytest
 from modal_proto import api_pb2
 
 from pinfold.backends.bundle import STANDALONE
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.store.location import Location
 from support.fake_modal import FakeModal
 from support.launching import call, is_alive, sets, wait_for

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from pinfold.cli.run import _split
-from pinfold.project.results import read_outcome, read_results
-from pinfold.project.verdict import compare_sweeps
+from pinfold.project.reproduce.results import read_outcome, read_results
+from pinfold.project.reproduce.verdict import compare_sweeps
 from pinfold.store.runs import NodeFolder
 from support import ROOT
 from support.launching import call, finish, wait_for

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfold.backends import slurm
 from pinfold.backends.bundle import make_bundle
-from pinfold.backends.iris import IrisBackend
-from pinfold.backends.iris_profile import Iris, IrisCluster
-from pinfold.backends.slurm_profile import SlurmCluster
-from pinfold.project import harness
-from pinfold.project.lock import Lock
+from pinfold.backends.iris.backend import IrisBackend
+from pinfold.backends.iris.profile import Iris, IrisCluster
+from pinfold.backends.slurm import backend as slurm
+from pinfold.backends.slurm.profile import SlurmCluster
+from pinfold.project.locks.lock import Lock
+from pinfold.project.pins import harness
 from pinfold.spec.job import Placement, RunJob
 from support import ROOT
 
@@ -34,7 +34,7 @@ def test_a_slurm_array_goes_on_with_any_task_and_succeeds_only_with_all(monkeypa
 @pytest.mark.parametrize(("theirs", "ours"), [("killed", "cancelled"), ("worker_failed", "failed")])
 def test_a_job_that_iris_has_killed_was_cancelled(monkeypatch, theirs, ours):
     client = SimpleNamespace(call=lambda *_: {"state": theirs, "error": ""}, close=lambda: None)
-    monkeypatch.setattr("pinfold.backends.iris.iris_client", lambda _: client)
+    monkeypatch.setattr("pinfold.backends.iris.backend.iris_client", lambda _: client)
     monkeypatch.setattr(IrisBackend, "_where", lambda *_: {})
     assert (
         IrisBackend(IrisCluster(iris=Iris(local=True))).poll({"id": "/someone/job"}).state == ours

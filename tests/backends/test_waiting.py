@@ -49,7 +49,7 @@ def test_bad_options(experiment, arguments, message):
 
 def test_a_status_that_cannot_be_read_does_not_end_a_sweep(experiment):
     launch = experiment.folder / "launch.py"
-    fault = "import pinfold.backends.local as t\nt.LocalJob.status = lambda _: 1 / 0\n"
+    fault = "import pinfold.backends.local.backend as t\nt.LocalJob.status = lambda _: 1 / 0\n"
     launch.write_text(fault + launch.read_text())
     assert experiment("--stop-at", 1).run["step"] == 1
 

@@ -105,7 +105,7 @@ def test_gc_lists_first_and_spares_what_is_live_exported_or_started_from(
 LEAKY = """
 import os, sys
 if any("pinfold.worker" == argument for argument in sys.orig_argv):
-    import pinfold.work.train.exporting as exporting
+    import pinfold.nodes.train.work.exporting as exporting
 
     def leak(*_):
         os.write(2, f"from C: {os.environ['LAB_PASS']}\\n".encode())

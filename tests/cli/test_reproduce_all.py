@@ -4,7 +4,7 @@ import argparse
 
 from pinfold.cli import reproduce
 from pinfold.project.project import experiment_folders
-from pinfold.project.results import read_results
+from pinfold.project.reproduce.results import read_results
 from support import ROOT
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.backends.slurm_profile import SlurmCluster
+from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.probes import alternatives

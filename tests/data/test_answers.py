@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pinfold as pf
-from pinfold.data.answers import final_answer, is_among
-from pinfold.data.sets import read_set
-from pinfold.work.evaluate.generations import score_answers
-from pinfold.work.evaluate.sheet import Sheet
+from pinfold.data.sets.answers import final_answer, is_among
+from pinfold.nodes.evaluate.rows import read_set
+from pinfold.nodes.evaluate.work.generations import score_answers
+from pinfold.nodes.evaluate.work.sheet import Sheet
 from support.chat import write_rows
 from support.vocabularies import scripted, spelled
 

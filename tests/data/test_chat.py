@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold import InputError
-from pinfold.data.chat import Chat
-from pinfold.data.pairs import PairEncoder
-from pinfold.data.records import Record
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.chat.formatting import Chat
+from pinfold.data.formats.records import Record
+from pinfold.data.sets.pairs import PairEncoder
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support import ROOT
 
 FOLDER = str(ROOT / "experiments/exp4634/tokenizer")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pinfold as pf
-from pinfold.data.rows import read_rows
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.batching.rows import read_rows
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support import tiny
 from support.chat import TEMPLATE, chats, sft_run, write_rows
 from support.launching import Experiment, record

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import pre_tokenizers as rules
 
 from pinfold import PinfoldError
-from pinfold.data import encoding
-from pinfold.data.placed_tokens import PlacingEncoder
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens import encoding
+from pinfold.data.tokens.placed_tokens import PlacingEncoder
+from pinfold.data.tokens.tokenizer import Tokenizer
 
 PIECES = [
     *"ab1 .'\n\r\t\xa0\x1c\x85\u0301\u2003\u3000é字",

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import pinfold as pf
-from pinfold.data.conversations import read_conversation
-from pinfold.data.layouts import read_pair
-from pinfold.data.records import read_records
-from pinfold.data.sets import read_set
+from pinfold.data.formats.records import read_records
+from pinfold.data.sets.conversations import read_conversation
+from pinfold.data.sets.pair_layouts import read_pair
+from pinfold.nodes.evaluate.rows import read_set
 
 Q, CHOICES = "Which bird dives?", ["hen", "tern", "owl"]
 LETTERED = dict(zip("ABC", CHOICES, strict=True))

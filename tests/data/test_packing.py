@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, strategies
 from hypothesis import strategies as st
 
-from pinfold.data.packing import best_fit, cut, in_order
-from pinfold.data.rows import Row, batch_rows, source_at, spread_rows
+from pinfold.data.batching.packing import best_fit, cut, in_order
+from pinfold.data.batching.rows import Row, batch_rows, source_at, spread_rows
 
 
 @pytest.mark.parametrize("arrange", [best_fit, in_order])

@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from pinfold import InputError
-from pinfold.data import json_rows
-from pinfold.data.layouts import read_pair
-from pinfold.data.records import Record
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.formats import json_rows
+from pinfold.data.formats.records import Record
+from pinfold.data.sets.pair_layouts import read_pair
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support.chat import TEMPLATE, dpo_run, pairs, write_chat_tokenizer, write_rows
 from support.tiny import prepared
 

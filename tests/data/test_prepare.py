@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from pinfold import InputError
-from pinfold.data.rows import read_rows
-from pinfold.data.token_shards import TokenMaker
+from pinfold.data.batching.rows import read_rows
+from pinfold.data.tokens.token_shards import TokenMaker
 from support import ROOT
 from support.launching import call
 from support.tiny import WORDS, prepared, sentences, token_file, write_jsonl, write_tokenizer

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import pinfold as pf
-from pinfold.data.pretrained import Pretrained
+from pinfold.models.pretrained import Pretrained
 from pinfold.store.location import Location
 from support.launching import sets
 

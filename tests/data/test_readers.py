@@ -10,9 +10,10 @@ import pytest
 import zstandard
 
 from pinfold import InputError, Source
-from pinfold.data import parts, readers, streams
-from pinfold.data.files import content_digest, list_files
-from pinfold.data.records import read_records
+from pinfold.data.formats import readers, streams
+from pinfold.data.formats.records import read_records
+from pinfold.data.sources import parts
+from pinfold.data.sources.files import content_digest, list_files
 from pinfold.store.location import Location
 
 TEXTS = ["one two", "thrée\u2028four", "five"]

@@ -1,7 +1,7 @@
 import pytest
 
 import pinfold as pf
-from pinfold.data.sets import read_set
+from pinfold.nodes.evaluate.rows import read_set
 
 
 def answers(tmp_path, content):

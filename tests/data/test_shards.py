@@ -9,10 +9,21 @@ import numpy as np
 import pytest
 
 from pinfold import InputError, PinfoldError
-from pinfold.data import blocks, chat_rows, parts, question_shards, token_shards, tokens
-from pinfold.data.placed_tokens import PlacingEncoder
-from pinfold.data.rows import Order, count_targets, read_addresses, read_rows, reading_ahead, row_at
-from pinfold.data.tokens import TokenCache
+from pinfold.data.batching.rows import (
+    Order,
+    count_targets,
+    read_addresses,
+    read_rows,
+    reading_ahead,
+    row_at,
+)
+from pinfold.data.chat import chat_rows
+from pinfold.data.shards import blocks
+from pinfold.data.sources import parts
+from pinfold.data.tokens import corpus as tokens
+from pinfold.data.tokens import question_shards, token_shards
+from pinfold.data.tokens.corpus import TokenCache
+from pinfold.data.tokens.placed_tokens import PlacingEncoder
 from pinfold.store.location import Location
 from support import chat
 from support.tiny import prepared, sentences, write_jsonl, write_tokenizer
@@ -169,7 +180,7 @@ def test_rows_are_fetched_before_they_are_asked_for(run, s3, monkeypatch):
 
 
 def test_a_comment_in_the_reader_tokenizes_nothing_again(tmp_path, monkeypatch):
-    from pinfold.data import cached
+    from pinfold.data.shards import cached
 
     copy = shutil.copytree(Path(cached.__file__).parent, tmp_path / "data")
     monkeypatch.setattr(cached, "__file__", str(copy / "cached.py"))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pinfold as pf
-from pinfold.data.files import DataFile, content_digest
+from pinfold.data.sources.files import DataFile, content_digest
 from pinfold.store.location import Location
 from support.relay import Relay
 from support.repos import pinfold

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from pinfold import InputError, Source
-from pinfold.data.files import content_digest, files_of
+from pinfold.data.sources.files import content_digest, files_of
 
 
 def folder_of(tmp_path, names):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support import ROOT
 from support.chat import write_chat_tokenizer
 

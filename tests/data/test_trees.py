@@ -2,8 +2,8 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies
 
-from pinfold.data.questions import Option, Question
-from pinfold.data.trees import Layout, sizer
+from pinfold.data.batching.trees import Layout, sizer
+from pinfold.data.tokens.questions import Option, Question
 
 TEXTS = strategies.lists(strategies.integers(0, 2), min_size=2, max_size=7)
 QUESTIONS = strategies.lists(

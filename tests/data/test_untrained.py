@@ -6,9 +6,9 @@ import pytest
 
 import pinfold as pf
 from benchmarks.sft import SMOLLM
-from pinfold.data import untrained
-from pinfold.data.pretrained import Pretrained
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.models import untrained
+from pinfold.models.pretrained import Pretrained
 from support import chat, tiny
 from support.launching import Experiment
 from support.vocabularies import backend_of, write_model

@@ -9,8 +9,8 @@ import shutil
 
 import pytest
 
-from pinfold.project.results import read_outcome, read_results
-from pinfold.project.verdict import compare_sweeps
+from pinfold.project.reproduce.results import read_outcome, read_results
+from pinfold.project.reproduce.verdict import compare_sweeps
 from pinfold.store.runs import Store
 from support.curves import assert_are_committed, outcomes_of
 from support.launching import AS_USERS_RUN, call, record, sharing_compiled_programs

@@ -11,10 +11,10 @@ import gemmi
 import numpy as np
 import pytest
 
-from pinfold.data.questions import Option
-from pinfold.data.rows import joined
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.transforms import RowTransform
+from pinfold.data.batching.rows import joined
+from pinfold.data.batching.transforms import RowTransform
+from pinfold.data.tokens.questions import Option
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support import ROOT, tiny
 from support.launching import call, on_this_harness
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from support import ROOT
 from support.launching import assert_same_but_for_rounding, on_this_harness, record, sets
 from support.repos import pinfold

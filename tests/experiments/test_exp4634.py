@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from pinfold.data.chat import Chat
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.chat.formatting import Chat
+from pinfold.data.tokens.tokenizer import Tokenizer
 from support import ROOT
 from support.launching import AS_USERS_RUN, curve, on_this_harness, sets
 

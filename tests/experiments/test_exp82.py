@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pinfold.project.results import read_results
+from pinfold.project.reproduce.results import read_results
 from support import ROOT
 from support.launching import on_this_harness
 

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks import export_check
 from pinfold import PinfoldError
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
-from pinfold.export import verify, writer
-from pinfold.export.tensors import write_tensors
+from pinfold.models.export import verify, writer
+from pinfold.models.export.tensors import write_tensors
 from support import tiny
 from support.launching import record
 

@@ -9,11 +9,11 @@ from types import ModuleType
 import pytest
 
 import pinfold as pf
-from pinfold.data import trials
-from pinfold.graph.benchmarks import checked_needs, describe_needs
-from pinfold.work.evaluate import harness
-from pinfold.work.evaluate.benchmark_data import _Fetcher
-from pinfold.work.evaluate.benchmark_needs import needs_of, task_manager
+from pinfold.models import trials
+from pinfold.nodes.evaluate.plan.benchmarks import checked_needs, describe_needs
+from pinfold.nodes.evaluate.work import lm_eval_tasks as harness
+from pinfold.nodes.evaluate.work.benchmark_data import _Fetcher
+from pinfold.nodes.evaluate.work.benchmark_needs import needs_of, task_manager
 from support.launching import call, record
 from support.pipeline import nodes
 from support.scoring import TASK, rows_of, with_sets

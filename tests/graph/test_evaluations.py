@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import pinfold as pf
-from pinfold.project.results import encode_results, read_results, scores_among
+from pinfold.project.reproduce.results import encode_results, read_results, scores_among
 from support import chat, releases, tiny
 from support.launching import record
 from support.pipeline import nodes, rewrite

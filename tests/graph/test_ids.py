@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import pinfold as pf
-from pinfold.data.inputs import Input
-from pinfold.project.imports import ImportFinder
-from pinfold.project.lock import Lock
-from pinfold.project.modules import Modules
+from pinfold.data.sources.inputs import Input
+from pinfold.project.ids.imports import ImportFinder
+from pinfold.project.ids.modules import Modules
+from pinfold.project.locks.lock import Lock
 from support import ROOT
 from support.launching import record
 from support.pipeline import nodes, pipeline, rewrite
@@ -43,11 +43,11 @@ def locked(name):
         ("src/pinfold/cli/verbs.py", "# fmt: on", "# fmt: on\nNEW = 1", []),
         ("src/pinfold/analysis/ranking.py", "\n_METRICS =", "\nNEW = 1\n_METRICS =", []),
         ("src/pinfold/spec/cluster.py", "\n_VARIABLE =", "\nNEW = 1\n_VARIABLE =", []),
-        ("src/pinfold/backends/slurm.py", "\n_TOOLS =", "\nNEW = 1\n_TOOLS =", []),
+        ("src/pinfold/backends/slurm/backend.py", "\n_TOOLS =", "\nNEW = 1\n_TOOLS =", []),
         ("src/pinfold/engines/levanter/engine.py", '"""', '# A note.\n"""More words. ', []),
         ("src/pinfold/engines/torch/engine.py", "\nclass ", "\nNEW = 1\nclass ", []),
         ("src/pinfold/engines/levanter/engine.py", "\nfrom ", "\nNEW = 1\nfrom ", ["tiny"]),
-        ("src/pinfold/work/function/attempt.py", "\nclass ", "\nNEW = 1\nclass ", ["loud"]),
+        ("src/pinfold/nodes/function/work/attempt.py", "\nclass ", "\nNEW = 1\nclass ", ["loud"]),
         ("src/pinfold/store/location.py", "\ndef ", "\nNEW = 1\ndef ", ["loud", "tiny"]),
         (
             "exp/requirements.lock",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pinfold as pf
-from pinfold.spec import source
+from pinfold.spec import python_source
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder
 from support import chat, tiny
@@ -23,7 +23,7 @@ def share(step, steps, halved: bool = True, scale=1):
     return 0.5 if halved else 1.0
 """
 PRETEND_BUMP = """\
-import pinfold.project.imports as imports
+import pinfold.project.ids.imports as imports
 
 closure = imports._harness_closure
 imports._harness_closure = lambda first: {**(c := closure(first)), "modules": c["modules"] | {"x": ""}}
@@ -105,7 +105,7 @@ def test_a_task_that_denies_its_noise_is_found_out(tmp_path):
 def test_a_functions_docstring_counts_once_code_can_reach_it(use, counts):
     def fingerprints(text):
         helper = f'def helper():\n    """{text}"""\n'
-        return source.fingerprints({"mine.py": use.encode(), "other.py": helper.encode()})
+        return python_source.fingerprints({"mine.py": use.encode(), "other.py": helper.encode()})
 
     assert (fingerprints("One.") != fingerprints("Two.")) == counts
 

@@ -4,9 +4,9 @@ import pytest
 
 import pinfold as pf
 from pinfold import backends
-from pinfold.graph.interrupts import Interrupts
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.graph.site import Site
-from pinfold.graph.sweep import Sweep
 from pinfold.project.project import Project
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import ArtifactJob, RunJob
@@ -56,9 +56,9 @@ class Job:
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     backend, store = InProcess(), Store.open(str(tmp_path))
-    monkeypatch.setattr("pinfold.graph.sweep.backend_for", lambda _: backend)
-    monkeypatch.setattr("pinfold.graph.sweep._POLL_SECONDS", 0)
-    monkeypatch.setattr("pinfold.graph.cores.usable_cores", lambda: 2)
+    monkeypatch.setattr("pinfold.graph.scheduling.scheduler.backend_for", lambda _: backend)
+    monkeypatch.setattr("pinfold.graph.scheduling.scheduler._POLL_SECONDS", 0)
+    monkeypatch.setattr("pinfold.graph.scheduling.cores.usable_cores", lambda: 2)
 
     def job(name, resources):
         shared = {"id": f"{name:0<16}", "store": str(tmp_path), "header": {}}
@@ -69,7 +69,7 @@ def sweep(tmp_path, monkeypatch):
         return ArtifactJob(artifact=artifact, **shared)
 
     def run(cluster, **nodes):
-        made = Sweep(Site(Project.load(ROOT), cluster, store, "test"), Interrupts(), backend)
+        made = Scheduler(Site(Project.load(ROOT), cluster, store, "test"), Interrupts(), backend)
         made.run([job(name, resources) for name, resources in nodes.items()])
         backend.failures = made.failures
         return backend

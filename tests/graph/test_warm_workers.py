@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pinfold.backends.warm import KEEP_VARIABLE, worker_program
+from pinfold.backends.local.warm import KEEP_VARIABLE, worker_program
 from pinfold.machine import usable_cores
 from pinfold.spec.job import Placement, RunJob
 from support.launching import finish, is_alive, record, wait_for
@@ -103,8 +103,8 @@ HOLDING_THE_TOKENIZER = """\
 import os
 import time
 
-import pinfold.graph.starting as starting
-from pinfold.data.pool import Advance
+import pinfold.graph.scheduling.starting as starting
+from pinfold.data.shards.pool import Advance
 
 prepare = starting._prepare_data
 

@@ -12,14 +12,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import pinfold as pf
-from pinfold.data import trials
-from pinfold.data.rows import Order, read_addresses
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.batching.rows import Order, read_addresses
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.torch import trial
 from pinfold.engines.torch.sharing import SharedRows
-from pinfold.export.verify import check_read_back, probe_tokens
-from pinfold.export.writer import write_export
+from pinfold.models import trials
+from pinfold.models.export.verify import check_read_back, probe_tokens
+from pinfold.models.export.writer import write_export
 from pinfold.torch import PackedRows
 from support import chat, tiny
 

@@ -6,8 +6,8 @@ import torch
 from test_families import saved, trials_in_this_process  # noqa: F401
 from transformers import AutoModelForCausalLM
 
-from pinfold.data.prompts import Prompt
-from pinfold.data.questions import Option
+from pinfold.data.sets.prompts import Prompt
+from pinfold.data.tokens.questions import Option
 from pinfold.engines.torch.decoder import Decoder
 from pinfold.sampling import Sampler
 from pinfold.spec.sampling import Sampling

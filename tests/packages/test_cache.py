@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from pinfold.backends.bundle import make_bundle
-from pinfold.backends.slurm_profile import SlurmCluster
-from pinfold.project.lock import BUILDER, Lock
+from pinfold.backends.slurm.profile import SlurmCluster
+from pinfold.project.locks.lock import BUILDER, Lock
 from pinfold.project.packages.installing import install
 from pinfold.project.packages.platforms import HERE, PLATFORMS
 from pinfold.spec.job import Placement, RunJob

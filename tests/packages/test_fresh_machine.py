@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.locks.lock import BUILDER, Lock
 from pinfold.project.project import experiment_folders
 from support import ROOT
 from support.index import Index, cpu_wheels, hollow_wheel, make_wheel

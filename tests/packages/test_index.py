@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.accelerators import extras_in
 from pinfold.project.prologue import _only_watches, _trains_here
 from support import ROOT

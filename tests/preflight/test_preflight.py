@@ -7,7 +7,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.backends.profiles import load_cluster, secrets_for
-from pinfold.backends.slurm_profile import SlurmCluster
+from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.fitting import fit, memory_problem
 from pinfold.preflight.hardware import hardware_of

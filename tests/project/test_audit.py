@@ -5,7 +5,7 @@ import pytest
 
 from pinfold.project.audit.code import code_findings, script_findings
 from pinfold.project.audit.secrets import credential_findings, home_findings
-from pinfold.project.harness import Pin
+from pinfold.project.pins.harness import Pin
 from pinfold.project.project import pin_of
 from support.launching import call
 from support.repos import AUTHOR, commit, git, pinfold, repin, replace_in

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.project.bump import _allowing
+from pinfold.project.pins.bump import _allowing
 from pinfold.project.project import Project, pin_of
 from support.launching import call, record, switch_to_numpy
 from support.repos import commit, fresh_monorepo, git, pinfold, replace_in, uv
@@ -83,7 +83,7 @@ def test_a_bump_that_keeps_the_numbers_and_a_run_that_goes_on_after_it(root):
 
 def test_moved_numbers_are_bisected_and_change_nothing_unless_accepted(root):
     touch_lib(root, "before")
-    replace_in(root / "lib/src/pinfold/data/rows.py", "[seed, epoch]", "[seed, epoch + 1]")
+    replace_in(root / "lib/src/pinfold/data/batching/rows.py", "[seed, epoch]", "[seed, epoch + 1]")
     culprit = commit(root, "Shuffle differently")
     touch_lib(root, "after")
     (bumped,) = pinfold(root, "bump", "small", "--bisect", code=1).json["experiments"]

@@ -3,10 +3,10 @@ import functools
 import shutil
 
 import pinfold as pf
-from pinfold.graph.planner import Planner
 from pinfold.graph.site import Site
-from pinfold.project.identity import node_id
-from pinfold.project.lock import Lock
+from pinfold.nodes.train.plan.planning import Planner
+from pinfold.project.ids.identity import node_id
+from pinfold.project.locks.lock import Lock
 from pinfold.project.project import Project
 from support import ROOT, tiny
 
@@ -67,7 +67,7 @@ def another(kind, value):
 def test_planning_drops_none_on_the_way(run):
     moved = {}
     for path in pf.Run.paths():
-        kind = pf.Run.kind_at(path)
+        kind = pf.Run.type_at(path)
         if not path.startswith(PLACEMENT) and (kind.choices or kind.base in (bool, int, float)):
             with contextlib.suppress(pf.InputError):  # It does not suit this run.
                 moved[path] = id_of(run.override({path: another(kind, run.get(path))})) != id_of(

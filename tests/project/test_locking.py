@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from pinfold import InputError
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from support.repos import commit, git, pinfold, replace_in, uv
 
 pytestmark = pytest.mark.system

@@ -1,4 +1,4 @@
-from pinfold.project.markers import are_equivalent
+from pinfold.project.locks.markers import are_equivalent
 
 ARM, INTEL = "platform_machine == 'aarch64'", "platform_machine == 'x86_64'"
 LINUX = "sys_platform == 'linux'"

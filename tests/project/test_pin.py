@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from pinfold.project.harness import Pin
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
+from pinfold.project.pins.harness import Pin
 from pinfold.project.project import pin_of
 from support.launching import call
 from support.repos import commit, fresh_monorepo, git, repin, replace_in, uv

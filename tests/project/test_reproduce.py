@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from pinfold.project.results import read_outcome
-from pinfold.project.verdict import compare, compare_sweeps
+from pinfold.project.reproduce.results import read_outcome
+from pinfold.project.reproduce.verdict import compare, compare_sweeps
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder
 from support.launching import record

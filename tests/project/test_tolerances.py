@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from pinfold.project.reproduce import export_distance
-from pinfold.project.results import read_outcome
-from pinfold.project.tolerances import TOLERANCES
-from pinfold.project.verdict import compare, usual_tolerance
+from pinfold.project.reproduce.remaking import export_distance
+from pinfold.project.reproduce.results import read_outcome
+from pinfold.project.reproduce.tolerances import TOLERANCES
+from pinfold.project.reproduce.verdict import compare, usual_tolerance
 from pinfold.store.runs import NodeFolder
 from support import chat
 from support.launching import on_both_engines

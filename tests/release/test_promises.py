@@ -9,7 +9,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.project.project import experiment_folders
-from pinfold.project.results import read_outcome
+from pinfold.project.reproduce.results import read_outcome
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
 from support import ROOT, releases

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import strategies
 
 import pinfold as pf
-from pinfold.spec.run import parse_overrides
+from pinfold.nodes.train.spec.run import parse_overrides
 
 
 def training(**settings):

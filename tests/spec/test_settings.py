@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import pinfold as pf
-from pinfold.spec.run import parse_overrides
+from pinfold.nodes.train.spec.run import parse_overrides
 from support.tiny import tiny_run
 
 RUN = tiny_run()

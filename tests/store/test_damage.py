@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from pinfold import PinfoldError
-from pinfold.data import hub
-from pinfold.data.rows import read_rows
-from pinfold.data.tokens import TokenCache
+from pinfold.data.batching.rows import read_rows
+from pinfold.data.sources import hub
+from pinfold.data.tokens.corpus import TokenCache
 from pinfold.store.damage import record_faults
 from pinfold.store.documents import UnreadableError
 from pinfold.store.location import Location

@@ -1,7 +1,7 @@
 """Holding an experiment's smoke scale against its committed curves and scores."""
 
-from pinfold.project.results import read_outcome, read_results, scores_among
-from pinfold.project.verdict import compare_sweeps
+from pinfold.project.reproduce.results import read_outcome, read_results, scores_among
+from pinfold.project.reproduce.verdict import compare_sweeps
 from pinfold.store.runs import NodeFolder
 
 

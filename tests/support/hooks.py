@@ -1,6 +1,6 @@
 """Watching and holding every Python process of a launch, through `sitecustomize`."""
 
-from pinfold.backends.warm import KEEP_VARIABLE
+from pinfold.backends.local.warm import KEEP_VARIABLE
 from support.launching import wait_for
 
 _SITECUSTOMIZE = """

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from pinfold.project.lock import BUILDER, Lock
+from pinfold.project.locks.lock import BUILDER, Lock
 from pinfold.project.packages.copying import collect_wheels
 from pinfold.project.project import Project
 

@@ -82,7 +82,7 @@ def mapping(folder, body=KEPT + "    return kept", files=8):
 def with_no_launcher_tokenizing(experiment):
     """As if its corpus were large."""
     launch = experiment.folder / "launch.py"
-    opening = "import pinfold.graph.tokenizing as t\n\nt.LAUNCHERS_MOST_BYTES = 0\n"
+    opening = "import pinfold.nodes.train.plan.tokenizing as t\n\nt.LAUNCHERS_MOST_BYTES = 0\n"
     launch.write_text(opening + launch.read_text())
     return experiment
 

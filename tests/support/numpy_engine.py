@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pinfold.data.inputs import Input
-from pinfold.data.rows import Order, read_rows, spread_rows
+from pinfold.data.batching.rows import Order, read_rows, spread_rows
+from pinfold.data.sources.inputs import Input
 from pinfold.engines.engine import Pending
-from pinfold.engines.runtime import Scored
-from pinfold.export.reference import reference_logits
-from pinfold.export.verify import checked_places
+from pinfold.inference.runtime import Scored
+from pinfold.models.export.reference import reference_logits
+from pinfold.models.export.verify import checked_places
 from pinfold.store.location import Location
 
 _STATE = ("embeddings", "head", "mean", "square", "step")

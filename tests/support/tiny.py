@@ -84,9 +84,9 @@ def token_file(packing):
 
 def prepared(run, cache=None):
     """A run's data, as a worker gets it."""
-    from pinfold.data.files import content_digest
-    from pinfold.data.pretrained import pretrained_in
-    from pinfold.data.tokenizer import tokenizer_digest
+    from pinfold.data.sources.files import content_digest
+    from pinfold.data.tokens.tokenizer import tokenizer_digest
+    from pinfold.models.pretrained import pretrained_in
     from pinfold.objectives import objective_of
 
     digests = {split: content_digest(source) for split, source in run.data.sources.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from support import ROOT
 
 _FOR_TESTS = ["pytest==9.2.0", "ml-dtypes==0.7.0"]

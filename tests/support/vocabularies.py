@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from pinfold.data.models import Model
-from pinfold.engines.runtime import Loaded, Scored
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Loaded, Scored
 
 KINDS = ("byte-level", "sentencepiece", "byte-fallback")
 _WORDS = ["sun", "flower", "sunflower", "set", "sunset", "is", "a", "7", "é", "日本", "ไทย", "."]

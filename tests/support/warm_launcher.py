@@ -23,10 +23,10 @@ def warm_up(channel):
 
     for verb in VERBS.values():
         importlib.import_module(f"pinfold.cli.{verb.function.partition(':')[0]}")
-    import numpy, pinfold.cli.launcher, pinfold.cli.main, pinfold.objectives.lm
+    import numpy, pinfold.cli.launcher, pinfold.cli.main, pinfold.objectives.lm.objective
 
-    pinfold.project.harness.describe()
-    pinfold.spec.base.Spec.read_all_kinds()
+    pinfold.project.pins.harness.describe()
+    pinfold.spec.base.Spec.read_all_field_types()
 
 
 serve_if_asked(warm_up)

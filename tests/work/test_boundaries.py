@@ -15,15 +15,15 @@ from lm_eval.models.utils import postprocess_generated_text
 from transformers import AutoTokenizer
 
 from pinfold import InputError
-from pinfold.data.choices import Asked
-from pinfold.data.continuations import ENCODED_APART
-from pinfold.data.prompts import Prompt
-from pinfold.data.records import Record
-from pinfold.data.tasks import encode_question
+from pinfold.data.formats.records import Record
+from pinfold.data.sets.choices import Asked
+from pinfold.data.sets.prompts import Prompt
+from pinfold.data.tokens.continuations import ENCODED_APART
+from pinfold.data.tokens.tasks import encode_question
+from pinfold.nodes.evaluate.work.benchmark_model import HarnessModel
+from pinfold.nodes.evaluate.work.likelihoods import score_texts
+from pinfold.nodes.evaluate.work.sheet import Sheet
 from pinfold.spec.sampling import Sampling
-from pinfold.work.evaluate.benchmark_model import HarnessModel
-from pinfold.work.evaluate.likelihoods import score_texts
-from pinfold.work.evaluate.sheet import Sheet
 from support.vocabularies import KINDS, RARE_TEXTS, TEXTS, backend_of, scripted, spelled
 
 on_each_kind = pytest.mark.parametrize("kind", KINDS)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pinfold.work.train.divergence import DivergenceGuard
+from pinfold.nodes.train.work.divergence import DivergenceGuard
 from support.launching import curve, kept_steps, on_every_engine, record
 from support.tiny import tiny_run
 

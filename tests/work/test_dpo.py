@@ -16,15 +16,15 @@ from safetensors.numpy import load_file
 
 import pinfold as pf
 from benchmarks import dpo as beside_trl
-from pinfold.data.pretrained import check_shapes
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.trees import Layout
-from pinfold.engines.dpo_metrics import dpo_metrics
+from pinfold.data.batching.trees import Layout
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter.arrays import to_hugging_face
-from pinfold.export import verify
-from pinfold.export.adapter import peft_weights, split_adapter
-from pinfold.export.writer import write_export
+from pinfold.models.export import verify
+from pinfold.models.export.adapter import peft_weights, split_adapter
+from pinfold.models.export.writer import write_export
+from pinfold.models.pretrained import check_shapes
+from pinfold.objectives.preference.metrics import dpo_metrics
 from support import tiny
 from support.chat import TEMPLATE, dpo_run
 from support.launching import Experiment, assert_same_but_for_rounding, curve, record, sets

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pinfold.data.estimates import mean
-from pinfold.engines.drafts import Draft, choose
+from pinfold.analysis.estimates import mean
+from pinfold.inference.generation import Generation, choose
 from pinfold.spec.sampling import Sampling
 
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -11,7 +11,9 @@ LOGITS = np.log(SHARES).astype("f4")
 
 
 def draft(limit, stop_ids=(), **sampling):
-    return Draft([0], limit, Sampling(**sampling), 0, stop_ids, lambda ids: "".join(map(str, ids)))
+    return Generation(
+        [0], limit, Sampling(**sampling), 0, stop_ids, lambda ids: "".join(map(str, ids))
+    )
 
 
 @pytest.mark.parametrize(

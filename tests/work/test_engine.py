@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pinfold as pf
-from pinfold.data.rows import read_rows
+from pinfold.data.batching.rows import read_rows
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter import config, optimizer
 from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
@@ -75,9 +75,9 @@ SHOWN_ELSEWHERE = {
     "work/test_engine.py": "model.vocab_size optimizer.lr optimizer.skip_nonfinite data.seed "
     "data.packing train.count_padding train.eval_rows",
     "data/": "data.tokenizer data.long_documents data.max_unknown data.allow_overlap "
-    + " ".join(f"data.{s}.{f}" for s in SOURCES for f in pf.Source.kinds()),
+    + " ".join(f"data.{s}.{f}" for s in SOURCES for f in pf.Source.field_types()),
     "data/test_preferences.py": "data.chat_template dpo.holdout dpo.one_per_prompt dpo.long_pairs",
-    "spec/test_schedule.py": " ".join(f"schedule.{name}" for name in pf.Schedule.kinds())
+    "spec/test_schedule.py": " ".join(f"schedule.{name}" for name in pf.Schedule.field_types())
     + " train.tokens train.evaluations",
     "work/test_dpo.py": "dpo.beta dpo.reference dpo.lora.rank dpo.lora.alpha dpo.lora.targets "
     "execution.live_reference model.weights checkpoints.export_every",
@@ -98,11 +98,11 @@ SHOWN_ELSEWHERE = {
         for name in ("function", "options")
     ),
     "work/test_optimizers.py": "optimizer.momentum optimizer.scaling optimizer.adam_lr "
-    + " ".join(f"optimizer.groups.NAME.{name}" for name in pf.Group.kinds()),
+    + " ".join(f"optimizer.groups.NAME.{name}" for name in pf.Group.field_types()),
     "data/test_conversations.py": "sft.replies sft.holdout sft.long_transcripts "
     "data.special_tokens data.max_dropped",
     "work/test_sft.py": " ".join(
-        f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.kinds()
+        f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.field_types()
     ),
     "in_torch/test_families.py": "engine model.config",
     "work/test_fast_steps.py": "execution.loss_kernel execution.recompute execution.reduce_once "

@@ -6,9 +6,9 @@ import pytest
 import pinfold as pf
 from pinfold.engines.engine import open_engine
 from pinfold.preflight.kernels import attention_kernel, kernel_problem
-from pinfold.project.checkout import Checkout
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.installing import locked_environment
+from pinfold.project.pins.checkout import Checkout
 from support import ROOT
 from support.cpu_fa4 import pretend_gpu
 from support.launching import call

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import pinfold as pf
-from pinfold.project.rebuild import rebuild_experiment
+from pinfold.project.reproduce.rebuild import rebuild_experiment
 from pinfold.store.runs import NodeFolder
 from support import ROOT, chat, tiny
 from support.launching import (

@@ -9,12 +9,12 @@ import pytest
 import pinfold as pf
 from benchmarks.inference import MODEL
 from benchmarks.snapshots import snapshot
-from pinfold.data.models import Model
-from pinfold.data.prompts import Prompt
-from pinfold.data.questions import Option
-from pinfold.engines.runtime import Loaded
-from pinfold.export.reference import reference_logits
-from pinfold.export.writer import write_export
+from pinfold.data.sets.prompts import Prompt
+from pinfold.data.tokens.questions import Option
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Loaded
+from pinfold.models.export.reference import reference_logits
+from pinfold.models.export.writer import write_export
 from pinfold.spec.components import RUNTIMES
 from pinfold.spec.sampling import Sampling
 from support import ROOT, chat, tiny
@@ -33,7 +33,7 @@ SHAPES = {
 
 
 def random_export(run, architecture, folder):
-    from pinfold.data.tokenizer import Tokenizer
+    from pinfold.data.tokens.tokenizer import Tokenizer
 
     changes = {f"model.{k}": v for k, v in SHAPES[architecture].items()}
     run = run.override(changes | {"model.architecture": architecture, "train.seq_len": 256})

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter.examples import TrainingExamples
-from pinfold.export import verify, writer
+from pinfold.models.export import verify, writer
 from support import tiny
 from support.chat import write_rows
 from support.launching import Experiment, curve, kept_steps, record

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.backends.local import ThisMachine
-from pinfold.graph.cores import can_overlap_export
+from pinfold.backends.local.backend import ThisMachine
+from pinfold.graph.scheduling.cores import can_overlap_export
 from pinfold.spec.job import Placement, RunJob
 from pinfold.worker.leader import without_progress
 from support.launching import (
@@ -131,8 +131,8 @@ def test_an_export_as_a_job_of_its_own_has_the_same_bytes(experiment, finished, 
 
 def test_that_job_asks_for_one_node_and_no_accelerator(run):
     from pinfold.backends.profiles import cluster_of, placement_for
-    from pinfold.backends.slurm_profile import SlurmCluster
-    from pinfold.graph.jobs import export_after
+    from pinfold.backends.slurm.profile import SlurmCluster
+    from pinfold.graph.scheduling.jobs import export_after
     from pinfold.store.runs import Store
 
     cluster = SlurmCluster(accelerator="H100:8", nodes=4, cpus=64)

@@ -8,8 +8,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 import pinfold as pf
-from pinfold.work.corpus.decontaminate import decontaminate
-from pinfold.work.corpus.minhash import band_hashes, first_of_cluster
+from pinfold.nodes.map.work.decontaminate import decontaminate
+from pinfold.nodes.map.work.minhash import band_hashes, first_of_cluster
 from support.chat import write_rows
 
 SETTINGS = pf.Deduplicate(name="unique", source="any")

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 import pinfold as pf
 from benchmarks import sft as beside_trl
 from benchmarks.dpo import distance
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
-from pinfold.export.writer import write_export
+from pinfold.models.export.writer import write_export
 from support import chat, tiny
 from support.launching import Experiment, call, curve, on_both_engines, record, sets
 from support.pipeline import nodes, rewrite

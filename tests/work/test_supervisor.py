@@ -9,14 +9,14 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from pinfold.engines.engine import ALONE, Pending
+from pinfold.nodes.train.work.loop import _Loop, train
+from pinfold.nodes.train.work.supervisor import Supervisor
 from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.claims import Claim
 from pinfold.store.location import Remote
 from pinfold.store.metrics import read_metrics
 from pinfold.store.runs import folder_of
-from pinfold.work.train.loop import _Loop, train
-from pinfold.work.train.supervisor import Supervisor
 from pinfold.worker.ranks import Ranks
 from support.launching import curve, wait_for
 from support.numpy_engine import NumpyEngine

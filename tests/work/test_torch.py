@@ -11,13 +11,13 @@ from safetensors.numpy import load_file
 
 import pinfold as pf
 from pinfold.backends.profiles import sized_for
-from pinfold.backends.slurm_profile import SlurmCluster
-from pinfold.data import files
+from pinfold.backends.slurm.profile import SlurmCluster
+from pinfold.data.sources import files
 from pinfold.preflight.checks import software_problems
 from pinfold.preflight.hardware import hardware_of
-from pinfold.project.lock import Lock
-from pinfold.project.modules import Modules
-from pinfold.project.verdict import usual_tolerance
+from pinfold.project.ids.modules import Modules
+from pinfold.project.locks.lock import Lock
+from pinfold.project.reproduce.verdict import usual_tolerance
 from pinfold.spec.accelerators import peak_flops_of
 from support import tiny
 from support.launching import (

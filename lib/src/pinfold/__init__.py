@@ -6,31 +6,31 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Evaluate, Samples
+from pinfold.nodes.function.spec import Artifact, Resources, best
+from pinfold.nodes.map.spec import Decontaminate, Deduplicate, Map, TrainTokenizer
+from pinfold.nodes.train.spec import rules
+from pinfold.nodes.train.spec.execution import Checkpoints, Execution, Mesh, Profiler
+from pinfold.nodes.train.spec.functions import Jax, Loss, Transform
+from pinfold.nodes.train.spec.ladder import Size, ladder, wsds_rule
+from pinfold.nodes.train.spec.optimizer import AdamW, Divergence, Group, Muon, Optimizer
+from pinfold.nodes.train.spec.run import Run, Scale, sweep
+from pinfold.nodes.train.spec.schedule import Schedule
+from pinfold.nodes.train.spec.task import Task, Torch
+from pinfold.nodes.train.spec.training import Init, Training
+from pinfold.objectives.preference.spec import Dpo
+from pinfold.objectives.sft.spec import Sft
 from pinfold.project.bytecode import keep_bytecode
-from pinfold.spec import rules
-from pinfold.spec.artifact import Artifact, Resources, best
-from pinfold.spec.corpus import Decontaminate, Deduplicate, Map, TrainTokenizer
-from pinfold.spec.data import Data, Source
-from pinfold.spec.dpo import Dpo
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.spec.evaluation import Answers, Benchmark, Choices, Evaluate, Samples
-from pinfold.spec.execution import Checkpoints, Execution, Mesh, Profiler
-from pinfold.spec.ideas import Jax, Loss, Transform
-from pinfold.spec.ladder import Size, ladder, wsds_rule
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference
-from pinfold.spec.optimizer import AdamW, Divergence, Group, Muon, Optimizer
 from pinfold.spec.paths import missing
-from pinfold.spec.run import Run, Scale, sweep
 from pinfold.spec.sampling import Sample
-from pinfold.spec.schedule import Schedule
-from pinfold.spec.sft import Sft
-from pinfold.spec.task import Task, Torch
-from pinfold.spec.training import Init, Training
+from pinfold.spec.sources import Data, Source
 
 if TYPE_CHECKING:
-    from pinfold.graph.workspace import Workspace
+    from pinfold.workspace.workspace import Workspace
 
 __all__ = [
     "AdamW",
@@ -89,7 +89,7 @@ __all__ = [
 
 
 _ON_DEMAND = {
-    "Workspace": "pinfold.graph.workspace:Workspace",
+    "Workspace": "pinfold.workspace.workspace:Workspace",
 }
 """Every worker imports this module, and these must not enter every id."""
 
@@ -103,10 +103,10 @@ def __getattr__(name: str) -> Any:
 def pretrained(path: str | Node) -> Transformer:
     """The shape and weights of a Hugging Face model: a folder, a node or `hf://OWNER/MODEL@COMMIT`."""
     if isinstance(path, Node | Reference):
-        from pinfold.graph.nodes import pretrained_from
+        from pinfold.graph.planning.graph import pretrained_from
 
         return pretrained_from(path)
-    from pinfold.data.pretrained import Pretrained
+    from pinfold.models.pretrained import Pretrained
 
     return Pretrained(path).model
 

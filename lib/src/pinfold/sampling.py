@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from pinfold.data.models import Model
-from pinfold.data.prompts import prompt_of
-from pinfold.engines.runtime import Completion, Loaded
+from pinfold.data.sets.prompts import prompt_of
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Completion, Loaded
 from pinfold.machine import installed_versions
 from pinfold.spec.components import RUNTIMES, check_runtime
 from pinfold.spec.errors import InputError

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from pinfold.analysis.comparable import unlike
-from pinfold.project.identity import recipe_id
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.identity import recipe_id
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 from pinfold.store.damage import require_whole_curve
 from pinfold.store.documents import Document, damaged
 from pinfold.store.metrics import read_metrics

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from pinfold.data import blocks
-from pinfold.data.manifest import Manifest
+from pinfold.data.shards import blocks
+from pinfold.data.sources.manifest import Manifest
 from pinfold.spec.errors import describe_error
 from pinfold.store import damage
 from pinfold.store.checksums import faults_in

@@ -13,7 +13,7 @@ from pinfold.analysis.evaluations import finished_periods, require_comparable, r
 from pinfold.analysis.overview import Stored, differing
 from pinfold.analysis.scaling.law import Point, fit
 from pinfold.analysis.tables import rounded
-from pinfold.project.differences import facts, shown
+from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 

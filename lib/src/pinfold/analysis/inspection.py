@@ -9,14 +9,14 @@ import numpy as np
 
 from pinfold.analysis.data import describe_data
 from pinfold.analysis.tables import printable
-from pinfold.data.packing import Packing
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Questions
-from pinfold.data.rows import PADDING_SEGMENT, Packed, read_rows, row_at, spread_rows
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.transforms import RowTransform
-from pinfold.spec.data import is_trained_on
-from pinfold.spec.run import Run
+from pinfold.data.batching.packing import Packing
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import PADDING_SEGMENT, Packed, read_rows, row_at, spread_rows
+from pinfold.data.batching.transforms import RowTransform
+from pinfold.data.tokens.questions import Questions
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 
 OPENING, CLOSING = "\u27e6", "\u27e7"

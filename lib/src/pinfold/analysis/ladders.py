@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 
 from pinfold.analysis.tables import number, rounded, table
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 _BLOCKS = "▁▂▃▄▅▆▇█"

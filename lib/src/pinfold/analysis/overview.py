@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pinfold.analysis.scores import is_headline
-from pinfold.project.differences import facts, shown
+from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.metrics import SPEED

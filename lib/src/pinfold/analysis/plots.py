@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.analysis.tables import rounded
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

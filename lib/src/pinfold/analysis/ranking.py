@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pinfold.analysis.comparable import comparable_groups, unlike
 from pinfold.analysis.tables import table
-from pinfold.project.differences import shown
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.differences import shown
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Range
-from pinfold.spec.run import Run
+from pinfold.spec.field_types import Range
 from pinfold.store.documents import Document
 
 _METRICS = {"eval/dpo_accuracy": True, "eval/loss": False}
@@ -158,7 +158,7 @@ def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[D
 
 def _can_go_beyond(path: str, value: float, end: str) -> bool:
     try:
-        bounds = Run.kind_at(path).bounds
+        bounds = Run.type_at(path).bounds
     except InputError:  # A setting of another harness.
         bounds = Range()
     return value != bounds.at_most if end == "highest" else value not in (0, bounds.at_least)

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pinfold.analysis.estimates import difference
 from pinfold.analysis.tables import printable, table
-from pinfold.data.estimates import difference
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.documents import Document
 from pinfold.store.scores import Evaluation

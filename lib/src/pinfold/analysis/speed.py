@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from pinfold.analysis.tables import number, rounded, table
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.durations import duration
-from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.metrics import read_metrics
 from pinfold.store.runs import NodeFolder

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
 
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster, ignored_by
 from pinfold.spec.errors import InputError, PinfoldError, brief, list_choices
 from pinfold.spec.job import Job
@@ -13,10 +13,10 @@ from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
 BACKENDS = {
-    "local": "pinfold.backends.local:LocalBackend",
-    "iris": "pinfold.backends.iris:IrisBackend",
-    "slurm": "pinfold.backends.slurm:SlurmBackend",
-    "modal": "pinfold.backends.modal:ModalBackend",
+    "local": "pinfold.backends.local.backend:LocalBackend",
+    "iris": "pinfold.backends.iris.backend:IrisBackend",
+    "slurm": "pinfold.backends.slurm.backend:SlurmBackend",
+    "modal": "pinfold.backends.modal.backend:ModalBackend",
 }
 
 
@@ -85,13 +85,15 @@ def profile_of(backend: object) -> type[Cluster]:
 def cluster_from(settings: Mapping[str, Any]) -> Cluster:
     backend = settings.get("backend", "local")
     profile, backend = profile_of(backend), backend.lower()
-    for section in BACKENDS.keys() - profile.kinds().keys():
+    for section in BACKENDS.keys() - profile.field_types().keys():
         if settings.get(section) is not None:
             raise ignored_by(backend, section, section)
     for setting in (one for one in profile.ignored if settings.get(one) is not None):
         users = [name for name in BACKENDS if setting not in profile_of(name).ignored]
         raise ignored_by(backend, setting, " or ".join(users))
-    own = {k: value for k, value in settings.items() if k in profile.kinds() or k not in BACKENDS}
+    own = {
+        k: value for k, value in settings.items() if k in profile.field_types() or k not in BACKENDS
+    }
     return profile.from_dict(own | {"backend": backend})
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.backends.node_packages import NodePackages, node_packages
-from pinfold.project import harness
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
+from pinfold.project.pins import harness
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import ERROR_PREFIX, Job
 from pinfold.store.documents import digest

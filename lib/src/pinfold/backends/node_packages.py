@@ -7,7 +7,7 @@ import urllib.parse
 from dataclasses import dataclass, field
 
 from pinfold.backends.profiles import package_caches
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.platforms import PLATFORMS
 from pinfold.spec.cluster import Cluster

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.backends import BACKENDS, cluster_from, profile_of
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.nodes import export_node_gib
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.project import parse_toml, read_text, shipped_profiles
 from pinfold.spec.accelerators import Platform
-from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Job, Placement
 from pinfold.spec.paths import is_url
-from pinfold.spec.run import Run
 from pinfold.spec.secrets import holds_secret, is_secret_name, password_in
 from pinfold.store import s3
 from pinfold.store.credentials import credentials_problem
@@ -42,7 +42,7 @@ def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = N
     else:
         choices = list_choices(name, sorted({"local", *shipped}))
         raise InputError(f"There is no cluster profile or file {name!r}. {choices}")
-    if changes and "iris.region" in changes and "iris" not in cluster.kinds():
+    if changes and "iris.region" in changes and "iris" not in cluster.field_types():
         raise InputError(f"--region is for Iris, not the {cluster.backend} back end. Leave it out.")
     cluster = cluster.override(changes or {})
     if cluster.s3:
@@ -59,7 +59,7 @@ def _read(file: Path) -> Cluster:
     try:
         cluster = cluster_from({"name": file.stem, **settings})
     except InputError as error:
-        stray = settings.keys() - Cluster.kinds().keys()
+        stray = settings.keys() - Cluster.field_types().keys()
         known = dict.fromkeys(path for name in BACKENDS for path in profile_of(name).paths())
         homes = [path for path in known if "." in path and path.rpartition(".")[2] in stray]
         hint = f" In a section there is {' and '.join(homes)}." if homes else ""

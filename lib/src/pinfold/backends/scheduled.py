@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pinfold.backends import End, JobState, SchedulerError
 from pinfold.backends.bundle import Bundle, make_bundle
 from pinfold.backends.submitting import Request, Submission, merge, submit
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, cast
 
 from pinfold.backends import JobState, SchedulerError, backend_for, cluster_from
 from pinfold.backends.bundle import Bundle, make_bundle
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import TASK_PREFIX, Job, first_error

@@ -17,7 +17,7 @@ from pinfold.project.archive import write_archive
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.kinds import Kind, NonNegative
+from pinfold.spec.field_types import FieldType, NonNegative
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Result:
     project = Project.find(options.experiment)
-    budget = int(Kind.of(NonNegative).check(options.max_data, "--max-data") * 2**20)
+    budget = int(FieldType.of(NonNegative).check(options.max_data, "--max-data") * 2**20)
     extras = project.setting("project", "optional-dependencies") or {}
     if options.extra and options.extra not in extras:
         raise InputError(

@@ -16,9 +16,9 @@ import re
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
 from pinfold.machine import canonical_name
-from pinfold.project.bump import Bump, bump
+from pinfold.project.pins.bump import Bump, bump
 from pinfold.project.project import Project, pin_of
-from pinfold.project.results import results_file
+from pinfold.project.reproduce.results import results_file
 from pinfold.spec.errors import InputError, PinfoldError
 
 

@@ -23,11 +23,11 @@ from pinfold.doctor import examination
 from pinfold.doctor.examination import Json
 from pinfold.doctor.models import small_run, write_data
 from pinfold.graph.site import Site
-from pinfold.graph.workspace import Workspace
+from pinfold.nodes.function.spec import Artifact, Resources
 from pinfold.project.project import LOCK, Project
-from pinfold.spec.artifact import Artifact, Resources
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
+from pinfold.workspace.workspace import Workspace
 
 _ALL_NODES = "cluster.training"
 

@@ -11,17 +11,17 @@ from pinfold.analysis.tables import printable
 from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.selection import Selection
 from pinfold.cli.sets import from_here, ranking_asked, samples_from, sets_from
-from pinfold.graph.executor import Launch, launch
-from pinfold.graph.models import model_name, run_at
-from pinfold.graph.nodes import AnyNode, Graph, collect
-from pinfold.graph.plans import AnyPlan, Choice, runs_among
-from pinfold.graph.resolver import Resolver
+from pinfold.graph.planning.graph import AnyNode, Graph, collect
+from pinfold.graph.planning.plans import AnyPlan, Choice, runs_among
+from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.results import Results, evaluations_among, ranked_by, results_of, with_scores
-from pinfold.graph.starting import Orders
+from pinfold.graph.scheduling.executor import Launch, launch
+from pinfold.graph.scheduling.starting import LaunchOptions
+from pinfold.nodes.evaluate.spec import Evaluate
+from pinfold.nodes.function.models import model_name, run_at
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.evaluation import Evaluate
 from pinfold.spec.node import split_reference
-from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.outputs import relocated
 from pinfold.store.runs import FINAL_STATES, RUN_ID, NodeFolder, is_artifact
@@ -198,7 +198,9 @@ def _launch(
     names = list(wanted)
     known = {**collect([known[name] for name in names])[0], **known}
     graph = Graph.of(known, names, selection.site.project.name)
-    return launch(selection.site, graph, Orders(time.time(), trains=False, explains=explains))
+    return launch(
+        selection.site, graph, LaunchOptions(time.time(), trains=False, explains=explains)
+    )
 
 
 def _results(selection: Selection, ended: Launch, picked: Mapping[str, AnyPlan]) -> Results:

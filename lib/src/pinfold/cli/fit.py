@@ -18,8 +18,8 @@ from pinfold.analysis.ladders import left_out_text
 from pinfold.analysis.plots import check_plot_file, plot_law
 from pinfold.analysis.tables import rounded, table
 from pinfold.cli.command import Result
-from pinfold.data.models import checkpoint_at
-from pinfold.project.differences import facts
+from pinfold.inference.model import checkpoint_at
+from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document

@@ -15,7 +15,7 @@ from pinfold.analysis.tables import short_path, table
 from pinfold.cli.command import Result
 from pinfold.project.project import discover
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Kind, NonNegative
+from pinfold.spec.field_types import FieldType, NonNegative
 from pinfold.store.garbage import find_garbage
 from pinfold.store.runs import Store
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    days = Kind.of(NonNegative).check(options.days, "--days")
+    days = FieldType.of(NonNegative).check(options.days, "--days")
     urls = options.store or [str(folder / "runs") for folder in discover(Path.cwd())[1]]
     stores = [Store.open(url) for url in urls]
     for store in stores:

@@ -5,9 +5,9 @@ import dataclasses
 from pinfold.analysis.inspection import CLOSING, OPENING, inspect_splits, inspection_text
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.data import cached
-from pinfold.data.inputs import with_local_inputs
-from pinfold.graph.tokenizing import is_ready, token_cache
+from pinfold.data.shards import cached
+from pinfold.data.sources.inputs import with_local_inputs
+from pinfold.nodes.train.plan.tokenizing import is_ready, token_cache
 from pinfold.objectives import objective_of
 from pinfold.preflight.checks import missing_inputs
 from pinfold.spec.errors import InputError

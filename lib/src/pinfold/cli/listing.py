@@ -13,7 +13,7 @@ from pinfold.analysis.comparable import unlike
 from pinfold.analysis.tables import number, printable, table
 from pinfold.cli.command import Result
 from pinfold.project.project import Project, commits_between, discover
-from pinfold.project.results import COMMITTED_SCALES, final_metrics, read_results
+from pinfold.project.reproduce.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store

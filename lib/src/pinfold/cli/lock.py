@@ -12,7 +12,7 @@ import logging
 
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
-from pinfold.project.locking import keep_lock, moved_packages, resolve
+from pinfold.project.locks.locking import keep_lock, moved_packages, resolve
 from pinfold.project.project import pin_of
 from pinfold.spec.errors import InputError
 

@@ -10,11 +10,11 @@ from pinfold.analysis.tables import as_csv, number, table
 from pinfold.cli import training
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.executor import launch
-from pinfold.graph.nodes import Graph, needs_of
-from pinfold.graph.plans import Plan, Waiting, runs_among, tokenizing_of
+from pinfold.graph.planning.graph import Graph, needs_of
+from pinfold.graph.planning.plans import Plan, Waiting, runs_among, tokenizing_of
 from pinfold.graph.results import task_summary
-from pinfold.graph.starting import Orders, distinct
+from pinfold.graph.scheduling.executor import launch
+from pinfold.graph.scheduling.starting import LaunchOptions, distinct
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.runs import NodeFolder
 
@@ -64,7 +64,7 @@ def runs_to_time(selection: Selection) -> dict[str, Plan]:
         needed += [name for name, plan in picked.items() if tokenizing_of(plan)]
         inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
         if inputs.nodes:
-            ended = launch(selection.site, inputs, Orders(time.time(), trains=False))
+            ended = launch(selection.site, inputs, LaunchOptions(time.time(), trains=False))
             if ended.is_interrupted:
                 raise KeyboardInterrupt
             for failure in ended.failures.values():

@@ -11,11 +11,11 @@ from typing import Any
 from pinfold.cli.command import Parser
 from pinfold.cli.completion import answer_shell, offering
 from pinfold.cli.verbs import VERB_OPTIONS, VERBS
+from pinfold.nodes.train.spec.run import Run, Scale, parse_overrides
 from pinfold.project.project import shipped_profiles
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.kinds import Kind
-from pinfold.spec.run import Run, Scale, parse_overrides
+from pinfold.spec.field_types import FieldType
 
 _SHORTCUTS = {
     "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),
@@ -66,7 +66,7 @@ class Options:
             _build_parser(function, own, given.verb).print_help()
             parser.exit()
         self.verb: str = given.verb or "run"
-        self.scale: str = _value(Kind.of(Scale), given.scale, "scale")
+        self.scale: str = _value(FieldType.of(Scale), given.scale, "scale")
         self.cluster: str = given.cluster
         self.store: str | None = given.store
         self.only: list[str] = given.only
@@ -96,7 +96,7 @@ class Options:
                 if self.verb not in verbs.split():
                     wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
                     raise InputError(f"{_flag(ours)} goes with {wanted}, not with `{self.verb}`.")
-                self._for_verb[name] = _value(Kind.of(annotation), value, ours)
+                self._for_verb[name] = _value(FieldType.of(annotation), value, ours)
 
     def __getitem__(self, name: str) -> Any:
         """An option of one verb; None if it was not given."""
@@ -104,7 +104,9 @@ class Options:
 
 
 def _build_parser(
-    function: Callable[..., object], own: dict[str, tuple[Kind, object]], verb: str | None = None
+    function: Callable[..., object],
+    own: dict[str, tuple[FieldType, object]],
+    verb: str | None = None,
 ) -> Parser:
     """With a verb, its help is that verb's alone."""
     parser = Parser(
@@ -116,20 +118,20 @@ def _build_parser(
     )
     of_verb = parser.add_argument_group(f"options of {verb or 'one verb'}")
     for name, (verbs, annotation, metavar, text) in VERB_OPTIONS.items():
-        action = "append" if Kind.of(annotation).many else "store"
+        action = "append" if FieldType.of(annotation).many else "store"
         how: dict[str, Any] = {"action": action, "metavar": metavar}
         if verb is None or verb in verbs.split():
             text = text if verb else f"{', '.join(verbs.split())}: {text}"
             how = how if metavar else {"action": "store_true"}
             offering(
                 of_verb.add_argument(_flag(_spelled(name, own)), default=None, help=text, **how),
-                Kind.of(annotation).choices,
+                FieldType.of(annotation).choices,
             )
     add = parser.add_argument_group("options of every verb").add_argument
     offering(add("verb", nargs="?", help="see above"), VERBS)
     add("-h", "--help", action="store_true", help="this text; after a verb, that verb's")
     scales = "smoke (seconds), laptop (minutes; the default) or full"
-    offering(add("--scale", default="laptop", help=scales), Kind.of(Scale).choices)
+    offering(add("--scale", default="laptop", help=scales), FieldType.of(Scale).choices)
     cluster = add(
         "--cluster", default="local", metavar="NAME|FILE", help="a profile; default: local"
     )
@@ -140,9 +142,9 @@ def _build_parser(
     setting = add("--set", action="append", default=[], metavar="PATH=VALUE", help="any setting")
     offering(setting, lambda: [f"{path}=" for path in Run.paths()])
     add("--json", action="store_true", help="print one JSON object")
-    for kind_at, table in ((Run.kind_at, _SHORTCUTS), (_placement_kind, _PLACEMENT)):
+    for type_at, table in ((Run.type_at, _SHORTCUTS), (_placement_kind, _PLACEMENT)):
         for name, (path, metavar, text) in _without_newer(table, own).items():
-            offering(add(_flag(name), metavar=metavar, help=text), kind_at(path).choices)
+            offering(add(_flag(name), metavar=metavar, help=text), type_at(path).choices)
     group = parser.add_argument_group("options of this experiment")
     for name, (kind, default) in own.items():
         how = {"metavar": "|".join(kind.choices) or None}
@@ -164,9 +166,9 @@ def _without_newer[T](table: Mapping[str, T], own: Collection[str]) -> dict[str,
     return {name: one for name, one in table.items() if not (name in own and name in _NEWER)}
 
 
-def _placement_kind(path: str) -> Kind:
+def _placement_kind(path: str) -> FieldType:
     """One in a back end's own section is text, and is checked once the profile has been read."""
-    return Kind.of(str | None) if "." in path else Cluster.kind_at(path)
+    return FieldType.of(str | None) if "." in path else Cluster.type_at(path)
 
 
 def _about(verb: str | None) -> str:
@@ -179,7 +181,7 @@ def _about(verb: str | None) -> str:
     return f"{opening}\n\nexamples:" + "".join(f"\n  {_PROGRAM} {one}" for one in examples)
 
 
-def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[Kind, object]]:
+def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[FieldType, object]]:
     """Each parameter after the scale is an option, with its annotation's type and its default."""
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
@@ -195,9 +197,9 @@ def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[Kind
     return options
 
 
-def _option_kind(name: str, annotation: object) -> Kind:
+def _option_kind(name: str, annotation: object) -> FieldType:
     with contextlib.suppress(ValueError):
-        kind = Kind.of(annotation)
+        kind = FieldType.of(annotation)
         if kind.base in (int, float, bool, str) and all(isinstance(c, str) for c in kind.choices):
             return kind
     raise InputError(
@@ -216,7 +218,7 @@ def _settings_by_section() -> list[str]:
     ]
 
 
-def _value(kind: Kind, given: object, name: str) -> Any:
+def _value(kind: FieldType, given: object, name: str) -> Any:
     if kind.choices and isinstance(given, list):
         given = ",".join(given)
     return kind.check(kind.parse(given) if isinstance(given, str) else given, _flag(name))

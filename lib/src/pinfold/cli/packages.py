@@ -20,8 +20,8 @@ from pathlib import Path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
-from pinfold.project.lock import Lock
-from pinfold.project.manifest import make_wheels_folder, wheels_folder
+from pinfold.project.locks.lock import Lock
+from pinfold.project.locks.manifest import make_wheels_folder, wheels_folder
 from pinfold.project.packages import copying
 from pinfold.project.packages.accelerators import is_present
 from pinfold.project.packages.cache import PackageCache

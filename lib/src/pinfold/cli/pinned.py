@@ -13,25 +13,25 @@ from pinfold.backends.profiles import package_caches, placement_for, secrets_for
 from pinfold.backends.submitting import live_status
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Selected
-from pinfold.data.files import content_digest
-from pinfold.graph import refusals
-from pinfold.graph.planner import Effort
-from pinfold.graph.plans import AnyPlan, Plan
+from pinfold.data.sources.files import content_digest
+from pinfold.graph.planning import refusals
+from pinfold.graph.planning.plans import AnyPlan, Plan
 from pinfold.graph.results import Results, summarized
+from pinfold.nodes.train.plan.planning import Effort
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight import checks
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.archive import experiment_members, write_tar
-from pinfold.project.checkout import Checkout
-from pinfold.project.contracts import runs_in
 from pinfold.project.packages.accelerators import accelerator_here, require_locked
 from pinfold.project.packages.installing import locked_environment
+from pinfold.project.pins.checkout import Checkout
 from pinfold.project.project import monorepo_root
+from pinfold.project.reproduce.contracts import runs_in
 from pinfold.project.tools import run_program
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job, RunJob
 from pinfold.spec.paths import is_url, why_missing
-from pinfold.spec.run import Run
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object

@@ -5,9 +5,9 @@ import json
 from pinfold.analysis.plots import check_plot_file, plot_schedules
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.forecast import as_far_as_known, forecast
-from pinfold.graph.jobs import describe_submission, make_job
-from pinfold.graph.plans import runs_among
+from pinfold.graph.planning.forecast import as_far_as_known, forecast
+from pinfold.graph.planning.plans import runs_among
+from pinfold.graph.scheduling.jobs import describe_submission, make_job
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 

@@ -20,9 +20,9 @@ from pinfold.analysis.tables import as_csv, as_markdown, short_path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.plans import ArtifactPlan, runs_among, workable_among
+from pinfold.graph.planning.plans import ArtifactPlan, runs_among, workable_among
 from pinfold.graph.results import Results, current_among, evaluations_among
-from pinfold.graph.starting import distinct
+from pinfold.graph.scheduling.starting import distinct
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location

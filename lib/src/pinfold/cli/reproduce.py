@@ -19,17 +19,22 @@ from pathlib import Path
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
 from pinfold.cli.selection import Selection
-from pinfold.graph.plans import Choice, TokensPlan
+from pinfold.graph.planning.plans import Choice, TokensPlan
 from pinfold.graph.results import Results
-from pinfold.graph.starting import distinct
-from pinfold.project import contracts
+from pinfold.graph.scheduling.starting import distinct
 from pinfold.project.packages.accelerators import accelerator_here
 from pinfold.project.project import Project, discover
-from pinfold.project.reproduce import reproduce
-from pinfold.project.results import COMMITTED_SCALES, encode_results, read_results, results_file
-from pinfold.project.verdict import Verdict, compare_sweeps
+from pinfold.project.reproduce import contracts
+from pinfold.project.reproduce.remaking import reproduce
+from pinfold.project.reproduce.results import (
+    COMMITTED_SCALES,
+    encode_results,
+    read_results,
+    results_file,
+)
+from pinfold.project.reproduce.verdict import Verdict, compare_sweeps
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.spec.kinds import Count, Kind, NonNegative
+from pinfold.spec.field_types import Count, FieldType, NonNegative
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import StoredPath
@@ -53,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    Kind.of(Count | None).check(options.steps, "--steps")
-    Kind.of(NonNegative | None).check(options.tolerance, "--tolerance")
+    FieldType.of(Count | None).check(options.steps, "--steps")
+    FieldType.of(NonNegative | None).check(options.tolerance, "--tolerance")
     if not options.targets and not options.all:
         raise InputError("Give a run's path, an experiment, or --all.")
     options.targets = list(map(with_store, options.targets))

@@ -23,13 +23,13 @@ from pinfold.cli.options import Options
 from pinfold.cli.pinned import PinnedSelection
 from pinfold.cli.planning import show_submission
 from pinfold.cli.verbs import VERBS
-from pinfold.graph.dependencies import find_awaited
-from pinfold.graph.executor import see_through
-from pinfold.graph.interrupts import Interrupts
-from pinfold.graph.jobs import describe_submission
 from pinfold.graph.results import status_after, summarized
-from pinfold.graph.starting import distinct, explain_skipped
-from pinfold.project.checkout import Checkout
+from pinfold.graph.scheduling.dependencies import find_awaited
+from pinfold.graph.scheduling.executor import see_through
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.jobs import describe_submission
+from pinfold.graph.scheduling.starting import distinct, explain_skipped
+from pinfold.project.pins.checkout import Checkout
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status

@@ -10,18 +10,25 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from pinfold.cli.options import Options
-from pinfold.graph.forecast import may_look
-from pinfold.graph.nodes import AnyNode, Graph, collect
-from pinfold.graph.planner import anchor_paths
-from pinfold.graph.plans import AnyPlan, Plan, Waiting, runs_among, stored_plan, tokenizing_of
-from pinfold.graph.resolver import Resolver
+from pinfold.graph.planning.forecast import may_look
+from pinfold.graph.planning.graph import AnyNode, Graph, collect
+from pinfold.graph.planning.plans import (
+    AnyPlan,
+    Plan,
+    Waiting,
+    runs_among,
+    stored_plan,
+    tokenizing_of,
+)
+from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.results import Results, describe, results_of
 from pinfold.graph.site import Site
-from pinfold.graph.tokenizing import TOKENS_NAME
+from pinfold.nodes.train.plan.planning import anchor_paths
+from pinfold.nodes.train.plan.tokenizing import TOKENS_NAME
+from pinfold.nodes.train.spec.run import Run
 from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
-from pinfold.spec.run import Run
 from pinfold.store.cache import adopt_archived_cache
 from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID

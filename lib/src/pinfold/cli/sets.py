@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.cli.options import Options
-from pinfold.data.files import reading
-from pinfold.spec.artifact import is_high_good
-from pinfold.spec.data import Source
+from pinfold.data.sources.files import reading
+from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Samples
+from pinfold.nodes.function.spec import is_high_good
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.evaluation import Answers, Benchmark, Choices, Samples
 from pinfold.spec.paths import is_url
 from pinfold.spec.sampling import Sampling
+from pinfold.spec.sources import Source
 
 _LAYOUT = ("ignore", "columns", "fields")
 _GOES_WITH = {
@@ -24,7 +24,9 @@ _GOES_WITH = {
     "columns": "text task pairs answers",
     "count_from": "task",
     "as_text": "answers",
-    **dict.fromkeys(["pattern", *(name for name in Sampling.kinds() if name != "chat")], "answers"),
+    **dict.fromkeys(
+        ["pattern", *(name for name in Sampling.field_types() if name != "chat")], "answers"
+    ),
 }
 
 
@@ -93,13 +95,13 @@ def from_here(path: str) -> str:
 
 
 def _sampling(options: Options) -> dict[str, Any]:
-    return {name: options[name] for name in Sampling.kinds() if options[name] is not None}
+    return {name: options[name] for name in Sampling.field_types() if options[name] is not None}
 
 
 def _source(path: str, options: Options, settings: Iterable[str]) -> Source:
     given = {name: options[name] for name in settings if options[name] not in (None, "")}
     for name in given.keys() & {"ignore", "columns"}:
-        given[name] = Source.kind_at(name).parse(given[name])
+        given[name] = Source.type_at(name).parse(given[name])
     if "fields" in given:
         pairs = [text.partition("=") for text in given["fields"]]
         if not all(field and name for field, _, name in pairs):

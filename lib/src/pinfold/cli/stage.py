@@ -14,11 +14,11 @@ from pathlib import Path
 
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
-from pinfold.data.staging import Stager
-from pinfold.spec.data import Source
+from pinfold.data.sources.staging import Stager
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Kind, Range
+from pinfold.spec.field_types import FieldType, Range
 from pinfold.spec.paths import check_path
+from pinfold.spec.sources import Source
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.runs import Store
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DEST", help="an empty folder or prefix")
     parser.add_argument("--cluster", metavar="NAME|FILE", help="take S3 settings from a profile")
     parser.add_argument("--raw", action="store_true", help="every file, as of a Zarr store")
-    formats = Source.kinds()["format"].choices
+    formats = Source.field_types()["format"].choices
     parser.add_argument("--format", choices=formats, help="of files whose names do not say")
     parser.add_argument("--workers", type=int, default=8, metavar="N", help="default: 8")
 
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Result:
     check_path(options.source, "SOURCE")
     check_path(options.destination, "DEST")
-    Kind(int, bounds=Range(at_least=1, at_most=_MOST_WORKERS)).check(options.workers, "--workers")
+    FieldType(int, bounds=Range(at_least=1, at_most=_MOST_WORKERS)).check(
+        options.workers, "--workers"
+    )
     if options.cluster:
         load_cluster(options.cluster, Path.cwd())
     for url in (options.source, options.destination):

@@ -11,13 +11,13 @@ from pinfold.backends.submitting import live_status
 from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Selection
-from pinfold.graph.executor import Launch, launch, see_through
-from pinfold.graph.interrupts import Interrupts
-from pinfold.graph.jobs import make_job
-from pinfold.graph.plans import runs_among
-from pinfold.graph.refusals import refuse_unworkable
+from pinfold.graph.planning.plans import runs_among
+from pinfold.graph.planning.refusals import refuse_unworkable
 from pinfold.graph.results import Results, results_of, summarized, with_scores
-from pinfold.graph.starting import Orders, distinct
+from pinfold.graph.scheduling.executor import Launch, launch, see_through
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.jobs import make_job
+from pinfold.graph.scheduling.starting import LaunchOptions, distinct
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 
@@ -45,8 +45,8 @@ def prepare(selection: Selection) -> Result:
     return Result(results.text, results.to_dict() | extra, exit_code)
 
 
-def orders_of(options: Options) -> Orders:
-    return Orders(
+def orders_of(options: Options) -> LaunchOptions:
+    return LaunchOptions(
         launched=time.time(),
         trains=options.verb != "prepare",
         reuse=bool(options["reuse"]),

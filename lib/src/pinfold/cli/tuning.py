@@ -13,8 +13,8 @@ from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.measuring import runs_to_time, steps_to_time, timed
 from pinfold.cli.selection import Selection
 from pinfold.cli.verbs import Axis
-from pinfold.graph.plans import Plan
-from pinfold.graph.refusals import obstacles
+from pinfold.graph.planning.plans import Plan
+from pinfold.graph.planning.refusals import obstacles
 from pinfold.preflight.checks import packages_on
 from pinfold.preflight.fitting import Fit, fit
 from pinfold.preflight.hardware import hardware_of

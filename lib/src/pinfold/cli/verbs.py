@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, get_args
 
-from pinfold.spec.kinds import Count, Fraction, Index, NonNegative, Seed
+from pinfold.spec.field_types import Count, Fraction, Index, NonNegative, Seed
 
 Axis = Literal[
     "attention",

@@ -15,7 +15,7 @@ from pinfold.analysis.faults import Inspection
 from pinfold.analysis.tables import printable, short_path
 from pinfold.cli.command import Result
 from pinfold.cli.reproduce import with_store
-from pinfold.data.manifest import Manifest
+from pinfold.data.sources.manifest import Manifest
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.outputs import StoredPath

@@ -11,10 +11,15 @@ from pinfold.backends.submitting import waiter
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selected
 from pinfold.cli.sets import ranking_asked
-from pinfold.graph.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, job_output, read_logs
-from pinfold.graph.plans import AnyPlan, Choice, Waiting, Workable, workable_among
+from pinfold.graph.planning.plans import AnyPlan, Choice, Waiting, Workable, workable_among
 from pinfold.graph.results import Results, other_nodes, ranked_by, with_scores
-from pinfold.graph.stopping import stop_nodes
+from pinfold.graph.scheduling.logs import (
+    ASK_SCHEDULER_SECONDS,
+    FOLLOW_SECONDS,
+    job_output,
+    read_logs,
+)
+from pinfold.graph.scheduling.stopping import stop_nodes
 from pinfold.spec.errors import InputError
 from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document

@@ -5,12 +5,12 @@ import json
 import random
 from pathlib import Path
 
-from pinfold.spec.data import Data, Source
-from pinfold.spec.execution import Checkpoints, Execution
+from pinfold.nodes.train.spec.execution import Checkpoints, Execution
+from pinfold.nodes.train.spec.optimizer import AdamW
+from pinfold.nodes.train.spec.run import Run
+from pinfold.nodes.train.spec.training import Training
 from pinfold.spec.model import Transformer
-from pinfold.spec.optimizer import AdamW
-from pinfold.spec.run import Run
-from pinfold.spec.training import Training
+from pinfold.spec.sources import Data, Source
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 _WORDS = 2843

@@ -9,19 +9,19 @@ import time
 import uuid
 from typing import Any
 
-from pinfold.backends.local import LocalWorker
-from pinfold.data.files import content_digest
-from pinfold.data.tokenizer import tokenizer_digest
+from pinfold.backends.local.backend import LocalWorker
+from pinfold.data.sources.files import content_digest
+from pinfold.data.tokens.tokenizer import tokenizer_digest
 from pinfold.doctor.check import ROUNDING, Figures, Setting, require
 from pinfold.doctor.models import TIMED_STEPS, WARMUP_STEPS, small_run, wide_run, write_data
 from pinfold.engines.engine import RankInfo, open_engine
 from pinfold.machine import process_peak_gib
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.fitting import fit
-from pinfold.project.closure import store_inputs
+from pinfold.project.ids.closure import store_inputs
 from pinfold.spec.job import Placement, RunJob
-from pinfold.spec.run import Run
 from pinfold.store.metrics import read_metrics
 from pinfold.store.records import Record
 from pinfold.store.runs import Store, folder_of
@@ -110,7 +110,7 @@ def _placement(setting: Setting) -> Placement:
     for module in _NEEDS[setting.framework]:
         if not importlib.util.find_spec(module):
             raise ModuleNotFoundError(name=module)
-    importlib.import_module("pinfold.work.train.attempt")
+    importlib.import_module("pinfold.nodes.train.work.attempt")
     code = f"{_DEVICES[setting.framework]}; import json; print(json.dumps(found))"
     said = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
     platform, devices = json.loads(said.stdout.splitlines()[-1])

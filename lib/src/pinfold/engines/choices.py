@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Question, Questions, wins
-from pinfold.data.rows import spread_rows
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import spread_rows
+from pinfold.data.tokens.questions import Question, Questions, wins
 
 Score = Callable[[Questions, Sequence[int]], Iterable[tuple[Question, Any]]]
 """Gives each of these questions with its options' log-probabilities."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.pretrained import pretrained_in
+from pinfold.data.batching.prepare import Prepared
+from pinfold.models.pretrained import pretrained_in
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.components import ENGINES
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
-from pinfold.spec.run import Run
 from pinfold.store.checkpoints import CheckpointShelf
 from pinfold.store.documents import Document, damaged
 from pinfold.worker.ranks import Ranks

@@ -5,8 +5,8 @@ import os
 import sys
 
 from pinfold.engines.engine import ALONE
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import describe_error
-from pinfold.spec.run import Run
 from pinfold.worker.environment import keep_libraries_at_home
 
 if __name__ == "__main__":

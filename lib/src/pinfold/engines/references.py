@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pinfold.data.blocks import ArrayFile
-from pinfold.data.cached import build_once
-from pinfold.data.prepare import Prepared
-from pinfold.spec.run import Run
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.shards.blocks import ArrayFile
+from pinfold.data.shards.cached import build_once
+from pinfold.nodes.train.spec.run import Run
 from pinfold.store.documents import Document, digest
 
 _WORTH_CACHING = 0.5

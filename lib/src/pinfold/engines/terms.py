@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.loading import load_function
-from pinfold.spec.run import Run
 
 TERM = "loss_term"
 _OURS = re.compile(r"loss_term|loss_with_padding|aux_loss|grad_norm|lr|skipped|dpo_.*")

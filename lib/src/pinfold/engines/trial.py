@@ -1,4 +1,4 @@
-"""The process that `data/trials.py` starts. It answers the question on its standard input."""
+"""The process that `models/trials.py` starts. It answers the question on its standard input."""
 
 import json
 import os
@@ -8,9 +8,9 @@ import traceback
 
 from pinfold.guard import guarding
 from pinfold.guard.policy import Policy
+from pinfold.nodes.train.spec.rates import own_share
+from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.rates import own_share
-from pinfold.spec.schedule import Schedule
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 from pinfold.worker.environment import collect_garbage_rarely, keep_libraries_at_home

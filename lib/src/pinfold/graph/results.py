@@ -10,7 +10,7 @@ from pinfold.analysis.ranking import ranking, ranking_text
 from pinfold.analysis.runs import describe_run, results_table
 from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
 from pinfold.backends.submitting import live_status
-from pinfold.graph.plans import (
+from pinfold.graph.planning.plans import (
     AnyPlan,
     ArtifactPlan,
     Choice,
@@ -21,11 +21,11 @@ from pinfold.graph.plans import (
     tokenizing_of,
 )
 from pinfold.graph.site import Site
-from pinfold.project.differences import facts
-from pinfold.spec.artifact import Best
+from pinfold.nodes.function.spec import Best
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
-from pinfold.spec.run import Run
 from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status, is_artifact

@@ -9,18 +9,18 @@ from typing import Any
 
 from pinfold.backends import cluster_from
 from pinfold.backends.profiles import load_cluster, package_caches, sized_for
-from pinfold.project import harness
-from pinfold.project.environment import check_environment
-from pinfold.project.imports import ImportFinder
-from pinfold.project.lock import Lock
-from pinfold.project.modules import Modules
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.imports import ImportFinder
+from pinfold.project.ids.modules import Modules
+from pinfold.project.locks.environment import check_environment
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.accelerators import accelerator_here, install_accelerator
 from pinfold.project.packages.verifying import ProjectEnvironment
+from pinfold.project.pins import harness
 from pinfold.project.project import Project
-from pinfold.spec.artifact import Artifact
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
 from pinfold.store.runs import Store

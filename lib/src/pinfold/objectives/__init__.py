@@ -5,16 +5,16 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.shards import Recipe
-from pinfold.data.token_shards import token_recipe
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.tokens import TokenCache, is_tokenized
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.shards.shelf import Recipe
+from pinfold.data.tokens.corpus import TokenCache, is_tokenized
+from pinfold.data.tokens.token_shards import token_recipe
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.components import OBJECTIVES, TASK_TRAINER
-from pinfold.spec.data import is_trained_on
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import why_missing
-from pinfold.spec.run import Run
+from pinfold.spec.sources import is_trained_on
 from pinfold.store.records import Record
 
 _MOST_STEPS = 10**9
@@ -61,7 +61,7 @@ class Objective(abc.ABC):
         run, home = self.run, self.cache.home
         if split in self.text_splits:
             return token_recipe(run.data.sources[split], Tokenizer.of(run.data), home)
-        from pinfold.data.question_shards import question_recipe  # It imports NumPy.
+        from pinfold.data.tokens.question_shards import question_recipe  # It imports NumPy.
 
         return question_recipe(run, split, home)
 
@@ -74,7 +74,7 @@ class Objective(abc.ABC):
         if split in self.text_splits:
             source = run.data.sources[split]
             return is_tokenized(source, source_digest, Tokenizer.of(run.data), home)
-        from pinfold.data.question_shards import are_tokenized  # It imports NumPy.
+        from pinfold.data.tokens.question_shards import are_tokenized  # It imports NumPy.
 
         return are_tokenized(run, split, source_digest, home)
 

@@ -7,18 +7,18 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from pinfold.data.files import size_of
-from pinfold.data.inputs import Input
+from pinfold.data.sources.files import size_of
+from pinfold.data.sources.inputs import Input
 from pinfold.machine import installed_versions
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.hardware import hardware_of, has_cuda
 from pinfold.preflight.kernels import KERNEL_NEEDS, kernel_problem
-from pinfold.project.lock import Lock
-from pinfold.spec.artifact import Artifact
+from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.data import is_source_path
 from pinfold.spec.paths import is_url, why_missing
-from pinfold.spec.run import Run
+from pinfold.spec.sources import is_source_path
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.objects import MAX_STORED_DATA_BYTES
 from pinfold.store.runs import Store

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pinfold.data.inputs import with_local_inputs
+from pinfold.data.sources.inputs import with_local_inputs
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
 from pinfold.preflight.kernels import KERNEL_NEEDS

@@ -5,13 +5,13 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.memory import memory_by_part
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import divisor_list, divisors
-from pinfold.spec.run import Run
 
 ASSUMED_MFU = {"gpu": 0.15, "tpu": 0.4, "cpu": 0.5}
 """The GPU's is what the published exp108's smoke run reached on H100s. The others are guesses."""

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from pinfold.machine import installed_versions
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB, Hardware, gpu_share, local_gpus, local_hardware
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.run import Run
 
 _CORE_FLOPS = 50e9
 """A guess at a recent core's float32 matrix product."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives import objective_of
-from pinfold.spec.run import Run
 
 KERNEL_NEEDS = {
     "fa4": ("gpu", "flash-attn-4"),

@@ -7,14 +7,14 @@ factors were fitted to XLA's analysis, and `benchmarks/memory.py` checks them on
 import functools
 import re
 
-from pinfold.data import trials
+from pinfold.models import trials
+from pinfold.nodes.train.spec.optimizer import Muon, Optimizer
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
-from pinfold.spec.optimizer import Muon, Optimizer
-from pinfold.spec.run import Run
 
 _FLOAT32 = 4
 _VOCABULARY_BLOCK = 8192

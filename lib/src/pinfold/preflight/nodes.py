@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.memory import STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.paths import is_url
-from pinfold.spec.run import Run
 from pinfold.store.location import SHARDED_SCHEMES
 
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
@@ -111,7 +111,7 @@ def node_problems(needs: Needs, cluster: Cluster) -> Iterator[str]:
 
 def region_problem(run: Run, cluster: Cluster, store: str) -> str | None:
     """A plan asks no server, so this goes by a region in the bucket's name. Workers ask."""
-    regions = cluster.get("iris.regions") if "iris" in cluster.kinds() else None
+    regions = cluster.get("iris.regions") if "iris" in cluster.field_types() else None
     will_pay = _ANY_FEES in (cluster.env or {})
     if not (regions and store.startswith("gs://")) or will_pay or state_bytes(run) < GIB / 10:
         return None

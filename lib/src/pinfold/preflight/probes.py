@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.fitting import Fit
 from pinfold.preflight.kernels import KERNEL_NEEDS, loss_kernel
 from pinfold.spec.model import divisor_list
-from pinfold.spec.run import Run
 
 SETTINGS = {
     "attention": ("execution.attention",),

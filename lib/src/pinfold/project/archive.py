@@ -11,23 +11,24 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-from pinfold.data.files import list_files
-from pinfold.data.hub import with_checksums
-from pinfold.data.inputs import Input
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.project import contracts, harness
+from pinfold.data.sources.files import list_files
+from pinfold.data.sources.hub import with_checksums
+from pinfold.data.sources.inputs import Input
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.run import Scale
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
-from pinfold.project.lock import Lock
-from pinfold.project.manifest import constraints
+from pinfold.project.locks.lock import Lock
+from pinfold.project.locks.manifest import constraints
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.copying import BUILT, collect_wheels
+from pinfold.project.pins import harness
 from pinfold.project.project import MANIFEST, Project, monorepo_root
+from pinfold.project.reproduce import contracts
 from pinfold.project.tools import git, uv_or_fail
-from pinfold.spec.data import is_source_path
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import has_revision, is_url, why_missing
-from pinfold.spec.run import Scale
 from pinfold.spec.secrets import refuse_secrets, secret_values
+from pinfold.spec.sources import is_source_path
 from pinfold.store.cache import ARCHIVED_CACHE
 from pinfold.store.documents import Document, digest, encode
 from pinfold.store.outputs import StoredPath, path_settings

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.machine import canonical_name
-from pinfold.project.harness import Pin
+from pinfold.project.pins.harness import Pin
 from pinfold.project.tools import git
 from pinfold.spec.errors import InputError, list_choices
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.accelerators import accelerator_here, install_accelerator
 from pinfold.project.packages.verifying import ProjectEnvironment
 from pinfold.project.project import Project, parse_toml, read_text, shipped_profiles

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from pinfold.machine import installed_versions
-from pinfold.project.lock import Lock, Locked
-from pinfold.project.locking import Resolution, resolve
+from pinfold.project.locks.lock import Lock, Locked
+from pinfold.project.locks.locking import Resolution, resolve
+from pinfold.project.pins.sourcing import harness_source
 from pinfold.project.project import LOCK, MANIFEST, Project, monorepo_root, read_text
-from pinfold.project.sourcing import harness_source
 from pinfold.spec.errors import InputError
 from pinfold.store.location import Location
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from pinfold.spec.errors import InputError, brief, list_choices, warn_once
-from pinfold.spec.kinds import Kind, as_path
+from pinfold.spec.field_types import FieldType, as_path
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -28,7 +28,9 @@ class Spec:
         @functools.wraps(assign)
         def checked_init(self: Spec, /, *unnamed: object, **values: object) -> None:
             if unnamed:
-                raise InputError(f"{cls.__name__} takes named settings: {', '.join(cls.kinds())}.")
+                raise InputError(
+                    f"{cls.__name__} takes named settings: {', '.join(cls.field_types())}."
+                )
             cls._require_known(values)
             cls._require_complete(values)
             assign(self, **{name: cls._checked(name, value) for name, value in values.items()})
@@ -57,11 +59,11 @@ class Spec:
         fields = {name for one in own for name in vars(one).get("__annotations__", {})}
         written = {name for one in own for name in vars(one) if not name.startswith(("__", "_abc"))}
         named = f"{type(self).__name__} is a subclass of pinfold.{base.__name__}"
-        if lost := sorted((fields - base.kinds().keys()) | (written - fields)):
+        if lost := sorted((fields - base.field_types().keys()) | (written - fields)):
             raise InputError(
                 f"{named}, and a worker would get a plain {base.__name__}, without "
                 f"{', '.join(lost)}. Use {base.__name__} itself, with its settings: "
-                f"{', '.join(base.kinds())}."
+                f"{', '.join(base.field_types())}."
             )
         if not written:
             raise InputError(
@@ -85,7 +87,7 @@ class Spec:
 
     def get(self, path: str) -> Any:
         """The setting at a path; None if a section on the way is unset."""
-        self.kind_at(path)
+        self.type_at(path)
         value: Any = self
         for name in path.split("."):
             value = value and (value if isinstance(value, dict) else vars(value)).get(name)
@@ -99,30 +101,30 @@ class Spec:
         cls._require_known(values)
         built = dict(values)
         for name, value in values.items():
-            base, named = cls.kinds()[name].base, cls.kinds()[name].named
+            base, named = cls.field_types()[name].base, cls.field_types()[name].named
             if issubclass(base, Spec) and isinstance(value, Mapping):
-                section = cls.kinds()[name].class_with(() if named else value)
+                section = cls.field_types()[name].class_with(() if named else value)
                 read = typing.cast(type[Spec], section).from_dict
                 built[name] = {k: read(v) for k, v in value.items()} if named else read(value)
         return cls(**built)
 
     @classmethod
     @functools.cache
-    def kinds(cls) -> dict[str, Kind]:
+    def field_types(cls) -> dict[str, FieldType]:
         hints = typing.get_type_hints(cls, include_extras=True)
-        return {field.name: Kind.of(hints[field.name]) for field in dataclasses.fields(cls)}
+        return {field.name: FieldType.of(hints[field.name]) for field in dataclasses.fields(cls)}
 
     @classmethod
-    def read_all_kinds(cls) -> None:
+    def read_all_field_types(cls) -> None:
         """Read the annotations of every subclass now, so that no forked process has to."""
         for subclass in cls.__subclasses__():
-            subclass.kinds()
-            subclass.read_all_kinds()
+            subclass.field_types()
+            subclass.read_all_field_types()
 
     @classmethod
     def paths(cls) -> Iterator[str]:
         """The path of every setting that is not itself a section."""
-        for name, kind in cls.kinds().items():
+        for name, kind in cls.field_types().items():
             if issubclass(kind.base, Spec):
                 sections = typing.cast(tuple[type[Spec], ...], kind.classes)
                 inner = dict.fromkeys(path for one in sections for path in one.paths())
@@ -131,25 +133,25 @@ class Spec:
                 yield name
 
     @classmethod
-    def kind_at(cls, path: str) -> Kind:
+    def type_at(cls, path: str) -> FieldType:
         owner: type = cls
-        walked, kind = "", Kind(cls)
+        walked, kind = "", FieldType(cls)
         for name in path.split("."):
             if kind.named:
-                kind, walked = Kind(owner, optional=True), f"{walked}{name}."
+                kind, walked = FieldType(owner, optional=True), f"{walked}{name}."
                 continue
             if owner is dict:
-                kind, owner, walked = Kind(object), object, f"{walked}{name}."
+                kind, owner, walked = FieldType(object), object, f"{walked}{name}."
                 continue
             owner = kind.class_with([name]) if kind.others else owner
             if not issubclass(owner, Spec):
                 raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
-            if name not in owner.kinds():
+            if name not in owner.field_types():
                 elsewhere = [p for p in cls.paths() if p.endswith(f".{path.split('.')[-1]}")]
                 hint = f" Elsewhere there is {' and '.join(elsewhere)}." if elsewhere else ""
-                choices = list_choices(walked + name, (walked + n for n in owner.kinds()))
+                choices = list_choices(walked + name, (walked + n for n in owner.field_types()))
                 raise InputError(f"There is no setting {brief(path)}. {choices}{hint}")
-            kind = owner.kinds()[name]
+            kind = owner.field_types()[name]
             owner, walked = kind.base, f"{walked}{name}."
         return kind
 
@@ -158,10 +160,10 @@ class Spec:
         own: dict[str, object] = {}
         nested: dict[str, dict[str, object]] = {}
         for path, value in changes.items():
-            base = cls.kind_at(path).base
+            base = cls.type_at(path).base
             name, _, rest = path.partition(".")
             if issubclass(base, Spec) and base.shorthand and isinstance(as_path(value), str):
-                if cls.kind_at(path).named:
+                if cls.type_at(path).named:
                     raise InputError(
                         f"{cls._label(path)} holds several. Set it as {cls._label(path)}.NAME."
                     )
@@ -172,12 +174,14 @@ class Spec:
                 own[name] = value
         for name, inner in nested.items():
             start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
-            if not issubclass(cls.kinds()[name].base, Spec):
+            if not issubclass(cls.field_types()[name].base, Spec):
                 own[name] = (start or {}) | inner
                 continue
-            is_other = type(start) in cls.kinds()[name].others
-            section = typing.cast(Spec, type(start) if is_other else cls.kinds()[name].base)
-            apply = section._each_overridden if cls.kinds()[name].named else section._overridden
+            is_other = type(start) in cls.field_types()[name].others
+            section = typing.cast(Spec, type(start) if is_other else cls.field_types()[name].base)
+            apply = (
+                section._each_overridden if cls.field_types()[name].named else section._overridden
+            )
             own[name] = apply(start, inner)
         return cls(**own) if current is None else current.replace(**own)
 
@@ -194,11 +198,11 @@ class Spec:
 
     @classmethod
     def _checked(cls, name: str, value: object) -> Any:
-        kind = cls.kinds()[name]
+        kind = cls.field_types()[name]
 
         def spelled_out(one: object) -> object:
             if issubclass(kind.base, Spec) and (field := kind.base.shorthand):
-                is_short = isinstance(as_path(one), str | kind.base.kinds()[field].base)
+                is_short = isinstance(as_path(one), str | kind.base.field_types()[field].base)
                 return kind.base(**{field: one}) if is_short else one
             return one
 
@@ -211,9 +215,9 @@ class Spec:
     @classmethod
     def _require_known(cls, values: Mapping[str, object]) -> None:
         problems = [
-            f"There is no setting {cls._label(name)!r}. {list_choices(name, cls.kinds())}"
+            f"There is no setting {cls._label(name)!r}. {list_choices(name, cls.field_types())}"
             for name in values
-            if name not in cls.kinds()
+            if name not in cls.field_types()
         ]
         if problems:
             raise InputError("\n".join(problems))
@@ -233,7 +237,7 @@ class Spec:
         return f"{cls.section}.{name}" if cls.section else name
 
     def _values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.kinds()}
+        return {name: getattr(self, name) for name in self.field_types()}
 
 
 def _plain(value: object) -> object:

@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pinfold.spec.errors import InputError, brief, list_choices
-from pinfold.spec.kinds import NODE_SCHEME
+from pinfold.spec.field_types import NODE_SCHEME
 
 WORK = {
-    "train": "pinfold.work.train.attempt:Training",
-    "export": "pinfold.work.train.attempt:Training",
-    "build": "pinfold.work.function.attempt:Building",
-    "map": "pinfold.work.shards.mapping:Applying",
-    "deduplicate": "pinfold.work.shards.deduplicating:Deduplicating",
-    "tokenize": "pinfold.work.shards.tokenizing:Tokenizing",
+    "train": "pinfold.nodes.train.work.attempt:Training",
+    "export": "pinfold.nodes.train.work.attempt:Training",
+    "build": "pinfold.nodes.function.work.attempt:Building",
+    "map": "pinfold.nodes.map.work.mapping:Applying",
+    "deduplicate": "pinfold.nodes.map.work.deduplicating:Deduplicating",
+    "tokenize": "pinfold.nodes.train.work.tokenizing:Tokenizing",
 }
 """Maps a job's action to the class that does its work."""
 OBJECTIVES = {
-    "lm": "pinfold.objectives.lm:LanguageModelling",
-    "sft": "pinfold.objectives.sft:FineTuning",
-    "dpo": "pinfold.objectives.dpo:Preferences",
+    "lm": "pinfold.objectives.lm.objective:LanguageModelling",
+    "sft": "pinfold.objectives.sft.objective:FineTuning",
+    "dpo": "pinfold.objectives.preference.objective:Preferences",
 }
 ENGINES = {
     "levanter": "pinfold.engines.levanter.engine:open_levanter",

@@ -65,4 +65,4 @@ def size_of(parameters: Iterable[Parameter]) -> int:
 
 def counted(question: str, subject: Any) -> Inventory:
     """Of a model that only a framework can build. By name, since that takes a cache."""
-    return Inventory.from_dict(pkgutil.resolve_name(f"pinfold.data.trials:{question}")(subject))
+    return Inventory.from_dict(pkgutil.resolve_name(f"pinfold.models.trials:{question}")(subject))

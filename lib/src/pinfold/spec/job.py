@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.accelerators import Platform
-from pinfold.spec.artifact import Artifact
 from pinfold.spec.artifact_kinds import AnyArtifact
 from pinfold.spec.base import Spec
-from pinfold.spec.kinds import Count, Index
+from pinfold.spec.field_types import Count, Index
 from pinfold.spec.node import Node
-from pinfold.spec.run import Run
 
 BUSY_EXIT_CODE = 75
 """A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.python_source import parse
 from pinfold.spec.signature import Call, checked_options
-from pinfold.spec.source import parse
 
 
 def load_function(call: Call) -> Callable[..., Any]:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError
+from pinfold.spec.field_types import Positive, Range
 from pinfold.spec.inventory import Parameter
-from pinfold.spec.kinds import Positive, Range
 from pinfold.spec.model import Dimension, Transformer
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")

@@ -7,8 +7,8 @@ from typing import Annotated
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_options
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.field_types import Count, Positive, Range
 from pinfold.spec.inventory import Parameter, counted
-from pinfold.spec.kinds import Count, Positive, Range
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import check_path
 

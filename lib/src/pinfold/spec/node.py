@@ -8,7 +8,7 @@ from typing import Any, Self
 from pinfold.spec.base import Spec
 from pinfold.spec.declarations import Declarations
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.kinds import NODE_SCHEME
+from pinfold.spec.field_types import NODE_SCHEME
 
 NAME = re.compile(r"\w[\w.+=-]{0,119}")
 

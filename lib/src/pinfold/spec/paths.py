@@ -3,7 +3,7 @@
 import re
 
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import NODE_SCHEME
+from pinfold.spec.field_types import NODE_SCHEME
 
 _MISSING = "missing://"
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")

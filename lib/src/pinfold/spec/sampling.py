@@ -2,11 +2,11 @@
 
 from typing import Annotated, ClassVar
 
+from pinfold.nodes.map.spec import Map
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_runtime
-from pinfold.spec.corpus import Map
 from pinfold.spec.errors import InputError
-from pinfold.spec.kinds import Count, NonNegative, Range, Seed
+from pinfold.spec.field_types import Count, NonNegative, Range, Seed
 from pinfold.spec.paths import check_path
 
 
@@ -38,7 +38,7 @@ class Sampling(Spec):
     @property
     def sampling(self) -> "Sampling":
         """Without what a subclass adds."""
-        return Sampling(**{name: getattr(self, name) for name in Sampling.kinds()})
+        return Sampling(**{name: getattr(self, name) for name in Sampling.field_types()})
 
 
 class Sample(Map, Sampling):
@@ -47,7 +47,7 @@ class Sample(Map, Sampling):
     uses_a_model: ClassVar[bool] = True
     reads_a_set: ClassVar[bool] = True
 
-    function: str = "pinfold.work.shards.sampling:sample"
+    function: str = "pinfold.nodes.map.work.sampling:sample"
     split: bool = True
     part_bytes: Count | None = 2**15
     model: str

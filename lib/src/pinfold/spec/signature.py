@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.spec import source
-from pinfold.spec.artifact import Artifact
+from pinfold.nodes.function.spec import Artifact
+from pinfold.spec import python_source
 from pinfold.spec.components import module_of
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.kinds import Kind
+from pinfold.spec.field_types import FieldType
 
 _TYPE_NAMES = {
     **{name: getattr(builtins, name) for name in ("int", "float", "bool", "str", "tuple", "list")},
@@ -92,7 +92,7 @@ def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
 def require_importable(owner: str, trees: Mapping[str, ast.Module]) -> None:
     """What the modules import as they load."""
     for file, tree in trees.items():
-        for name in {one.partition(".")[0] for one in source.imported_names(tree, False)}:
+        for name in {one.partition(".")[0] for one in python_source.imported_names(tree, False)}:
             if f"{name}.py" not in trees and not importlib.util.find_spec(name):
                 raise InputError(
                     f"{owner}: {file} imports {name}, which is not installed. Add its package to "
@@ -132,7 +132,7 @@ def _as_annotated(value: object, annotation: ast.expr | None, label: str) -> Any
     try:
         written = eval(ast.unparse(annotation), {"__builtins__": {}}, _TYPE_NAMES)
         is_list = typing.get_origin(written) is list
-        kind = Kind.of(tuple[typing.get_args(written)[0], ...] if is_list else written)  # type: ignore[misc]
+        kind = FieldType.of(tuple[typing.get_args(written)[0], ...] if is_list else written)  # type: ignore[misc]
     except (NameError, TypeError, ValueError):  # A type that a setting cannot have.
         return value
     is_mixed = typing.get_origin(written) is tuple and ... not in typing.get_args(written)

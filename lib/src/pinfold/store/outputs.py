@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pinfold.spec.data import by_split, sources_in
 from pinfold.spec.declarations import declaring_sections
 from pinfold.spec.paths import why_missing
+from pinfold.spec.sources import by_split, sources_in
 from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import Document, UnreadableError, damaged, encode

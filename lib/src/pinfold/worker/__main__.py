@@ -45,7 +45,7 @@ def _warm_up(channel: BinaryIO) -> None:
     environment.begin(startup := Startup(**values | {"function": function}))
     for name in startup.modules:
         importlib.import_module(name)
-    Spec.read_all_kinds()
+    Spec.read_all_field_types()
     platform.python_version()  # It compiles a large regular expression.
     if function:
         pkgutil.resolve_name(WORK["build"]).warm_up(startup)

@@ -7,10 +7,10 @@ import platform
 import sys
 from pathlib import Path
 
-from pinfold.data.inputs import program_digest
+from pinfold.data.sources.inputs import program_digest
 from pinfold.guard.imports import ignore_python_path, restrict_imports
 from pinfold.guard.order import sort_listings
-from pinfold.project import harness
+from pinfold.project.pins import harness
 from pinfold.spec.declarations import find_tool, split_key
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job

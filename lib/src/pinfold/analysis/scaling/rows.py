@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.analysis.scaling.law import Point
-from pinfold.data.files import reading
-from pinfold.data.streams import open_text
+from pinfold.data.formats.streams import open_text
+from pinfold.data.sources.files import reading
 from pinfold.spec.errors import InputError, brief, list_choices
-from pinfold.spec.kinds import Kind
+from pinfold.spec.field_types import FieldType
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
@@ -106,7 +106,7 @@ def select(
 
 def after_decay(rows: Sequence[Document]) -> list[Document]:
     """`launch.py metrics --csv` also writes the evaluations before each decay."""
-    flags = Kind(bool)
+    flags = FieldType(bool)
     kept = []
     for row in rows:
         text = str(row.get("decayed") or "true")

@@ -15,10 +15,10 @@ from haliax.state_dict import from_torch_compatible_state_dict
 from jax.experimental import multihost_utils
 from safetensors import safe_open
 
-from pinfold.data.files import reading
-from pinfold.data.pretrained import Pretrained
+from pinfold.data.sources.files import reading
 from pinfold.engines.levanter.leaves import describe_leaves, units
-from pinfold.export.tensors import LazyWeights
+from pinfold.models.export.tensors import LazyWeights
+from pinfold.models.pretrained import Pretrained
 from pinfold.spec.model import EMBEDDINGS, HEAD
 
 

@@ -19,9 +19,9 @@ from levanter.models.lm_model import LmExample, LmHeadModel, split_activations
 from levanter.trainer import Trainer
 from levanter.trainer_state import TrainerState
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.rows import Packed
-from pinfold.data.tokenizer import Tokenizer
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import Packed
+from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.choices import task_metrics
 from pinfold.engines.engine import Loaded
 from pinfold.engines.levanter import adapters, devices, optimizer
@@ -40,9 +40,9 @@ from pinfold.engines.levanter.programs import Programs
 from pinfold.engines.levanter.scoring import Scorer
 from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, saved_weights
 from pinfold.engines.terms import Terms
-from pinfold.export.verify import checked_places
+from pinfold.models.export.verify import checked_places
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.kernels import loss_kernel
-from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 

@@ -17,9 +17,9 @@ from levanter.utils.mesh import MeshConfig
 
 from pinfold.engines.levanter.families import family_config
 from pinfold.engines.levanter.projections import checkpoint_policy
+from pinfold.nodes.train.spec.optimizer import AdamW
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.memory import flash_block
-from pinfold.spec.optimizer import AdamW
-from pinfold.spec.run import Run
 
 
 def model_config(run: Run, platform: str, kernel: str) -> Any:

@@ -9,9 +9,9 @@ from fray.device_flops import device_flops_for_jax_device
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
+from pinfold.nodes.train.spec.execution import Execution
 from pinfold.preflight.devices import local_hardware
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.execution import Execution
 from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document

@@ -19,12 +19,11 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 from levanter.dpo import dpo_loss_from_logps
 from levanter.trainer import Trainer
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Questions
-from pinfold.data.rows import batch_rows, spread_rows
-from pinfold.data.trees import Tree
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import batch_rows, spread_rows
+from pinfold.data.batching.trees import Tree
+from pinfold.data.tokens.questions import Questions
 from pinfold.engines import references
-from pinfold.engines.dpo_metrics import dpo_metrics
 from pinfold.engines.engine import Pending
 from pinfold.engines.levanter import devices
 from pinfold.engines.levanter.arrays import whole
@@ -32,8 +31,9 @@ from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.models import Models
 from pinfold.engines.levanter.projections import for_training
 from pinfold.engines.terms import TERM, PairOutputs
-from pinfold.spec.dpo import Dpo
-from pinfold.spec.run import Run
+from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.preference.metrics import dpo_metrics
+from pinfold.objectives.preference.spec import Dpo
 from pinfold.store.runs import NodeFolder
 
 

@@ -16,11 +16,11 @@ from pinfold.engines.levanter.losses import with_loss_kernel
 from pinfold.engines.levanter.models import Models
 from pinfold.engines.levanter.storage import check_region
 from pinfold.machine import installed_versions
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives import objective_of
 from pinfold.preflight.kernels import attention_kernel, kernel_problem, loss_kernel
 from pinfold.spec.components import is_built_in
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 
 
 @contextlib.contextmanager

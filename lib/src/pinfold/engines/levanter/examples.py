@@ -11,8 +11,8 @@ from levanter.data.dataset import AsyncDataset
 from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmExample
 
-from pinfold.data.packing import Packing
-from pinfold.data.rows import (
+from pinfold.data.batching.packing import Packing
+from pinfold.data.batching.rows import (
     Address,
     Order,
     Packed,
@@ -22,8 +22,8 @@ from pinfold.data.rows import (
     read_rows,
     spread_rows,
 )
-from pinfold.data.transforms import RowTransform
-from pinfold.spec.run import Run
+from pinfold.data.batching.transforms import RowTransform
+from pinfold.nodes.train.spec.run import Run
 
 
 class TrainingExamples(AsyncDataset):

@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec
 from levanter.layers import flash_attention as plain_jax
 from levanter.layers.attention import AttentionMask
 
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.kernels import FA4_BLOCK
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.run import Run
 
 _TOLERANCE = 0.05
 """Of a result's norm. bfloat16 is off by about 0.5%, and a wrong mask by tens of percent."""

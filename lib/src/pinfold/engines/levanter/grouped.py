@@ -12,9 +12,9 @@ import numpy as np
 import optax
 
 from pinfold.engines.levanter.leaves import Leaf, units, with_units
+from pinfold.nodes.train.spec.optimizer import AdamW, Muon, Optimizer
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.loading import load_function
-from pinfold.spec.optimizer import AdamW, Muon, Optimizer
-from pinfold.spec.run import Run
 
 
 class Treated(NamedTuple):

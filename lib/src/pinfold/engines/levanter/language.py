@@ -14,7 +14,7 @@ from levanter.metrics import Metric, ReductionType, unwrap_metrics
 from levanter.models.lm_model import LmExample, split_activations
 from levanter.trainer import WrappedLossFunction
 
-from pinfold.data.prepare import Prepared
+from pinfold.data.batching.prepare import Prepared
 from pinfold.engines.engine import Pending
 from pinfold.engines.levanter import optimizer
 from pinfold.engines.levanter.accumulation import reduced_once

@@ -10,7 +10,7 @@ import jax
 from pinfold.engines.levanter import adapters
 from pinfold.engines.levanter.leaves import Leaf, describe_leaves, units
 from pinfold.engines.levanter.own_model import build_own
-from pinfold.spec.run import Run
+from pinfold.nodes.train.spec.run import Run
 
 
 class Models:

@@ -14,8 +14,8 @@ from levanter.tracker import defer_tracker_for_jit
 from pinfold.engines.levanter.config import adam_config
 from pinfold.engines.levanter.grouped import Groups
 from pinfold.engines.levanter.models import Models
-from pinfold.spec.optimizer import AdamW, Muon
-from pinfold.spec.run import Run
+from pinfold.nodes.train.spec.optimizer import AdamW, Muon
+from pinfold.nodes.train.spec.run import Run
 
 
 class OptimizerState(NamedTuple):

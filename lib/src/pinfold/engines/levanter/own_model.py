@@ -11,9 +11,9 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import LmHeadModel, split_activations
 
 from pinfold.engines.levanter.arrays import compiled, whole
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.loading import load_function
-from pinfold.spec.run import Run
 
 _ROUNDING = 1e-5
 """A change up to this fraction of the largest hidden value counts as rounding error.

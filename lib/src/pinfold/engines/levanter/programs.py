@@ -19,8 +19,8 @@ from jax.experimental import serialize_executable
 
 from pinfold.engines import processor
 from pinfold.machine import installed_versions
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.job import TUNING_VARIABLES
-from pinfold.spec.run import Run
 from pinfold.store.cache import cache_folder, remembered_bytes
 from pinfold.store.documents import Document, digest
 

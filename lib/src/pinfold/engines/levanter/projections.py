@@ -12,7 +12,7 @@ from haliax.nn.scan import ScanCheckpointPolicy
 from jax.ad_checkpoint import checkpoint_name
 
 from pinfold.engines.levanter.float8 import float8_product
-from pinfold.spec.run import Run
+from pinfold.nodes.train.spec.run import Run
 
 _KEPT = {"mlp": ("self_attn",), "elementwise": ("self_attn", "mlp")}
 """By what is recomputed, the parts of a layer whose products are not."""

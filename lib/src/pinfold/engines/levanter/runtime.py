@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinfold.data.models import Model
-from pinfold.data.questions import Option
-from pinfold.data.trees import grow, in_forests
-from pinfold.engines.drafts import Draft
+from pinfold.data.batching.trees import grow, in_forests
+from pinfold.data.tokens.questions import Option
 from pinfold.engines.levanter.arrays import from_hugging_face
 from pinfold.engines.levanter.devices import keep_programs
 from pinfold.engines.levanter.families import family_config
 from pinfold.engines.levanter.paged import PAGE, PagedModel, Places, Step
-from pinfold.engines.runtime import Scored
+from pinfold.inference.generation import Generation
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Scored
 
 _READING, _WRITING = (16, 16), (32, 1)
 """The rows of a step, and the tokens in each."""
@@ -80,7 +80,7 @@ class LevanterRuntime:
             Scored(float(total), not missed) for total, missed in zip(sums, misses, strict=True)
         ]
 
-    def write(self, drafts: Sequence[Draft]) -> None:
+    def write(self, drafts: Sequence[Generation]) -> None:
         """Each has a slot of the cache to itself, and the next takes over when it is done."""
         room = _rounded(max(_LEAST_PLACES, *(len(one.prompt) + one.limit for one in drafts)))
         budget = _CACHE_BYTES.get(jax.default_backend(), _ACCELERATOR_CACHE_BYTES)
@@ -89,7 +89,7 @@ class LevanterRuntime:
         fields = (np.tile(np.arange(room), slots), np.repeat(starts + room, room))
         places = (np.pad(one, (PAGE, 0)).astype(np.int32).reshape(-1, PAGE) for one in fields)
         waiting = collections.deque(sorted(drafts, key=lambda one: -len(one.prompt) - one.limit))
-        active: dict[int, Draft] = {}
+        active: dict[int, Generation] = {}
         with self._on_one_device():
             self._model.start(Places(*places))
             while waiting or active:
@@ -105,7 +105,7 @@ class LevanterRuntime:
                     draft.extend(own)
                 active = {start: draft for start, draft in active.items() if not draft.is_done}
 
-    def _read_prompts(self, drafts: dict[int, Draft], room: int) -> None:
+    def _read_prompts(self, drafts: dict[int, Generation], room: int) -> None:
         """By the first place of their slots. A prompt's last token is left for the next step."""
         width = _READING[1]
         rows = (
@@ -123,7 +123,7 @@ class LevanterRuntime:
             yield
 
 
-def _latest(start: int, draft: Draft) -> Row:
+def _latest(start: int, draft: Generation) -> Row:
     at = len(draft.prompt) + len(draft.written) - 1
     return _row(start, draft.written[-1:] or draft.prompt[-1:], at)
 

@@ -13,14 +13,14 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import split_activations
 from levanter.trainer import Trainer
 
-from pinfold.data.choices import MAX_CHOICES
-from pinfold.data.questions import Question, Questions
-from pinfold.data.trees import Layout, Pass, Tree, sizer
+from pinfold.data.batching.trees import Layout, Pass, Tree, sizer
+from pinfold.data.sets.choices import MAX_CHOICES
+from pinfold.data.tokens.questions import Question, Questions
 from pinfold.engines.levanter.arrays import compiled, whole
 from pinfold.engines.levanter.families import is_windowed
 from pinfold.engines.levanter.programs import Programs
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.memory import LOGITS_AT_ONCE
-from pinfold.spec.run import Run
 
 _ROW_QUESTIONS = 64
 _CHUNK_QUESTIONS = 256

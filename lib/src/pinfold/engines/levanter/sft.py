@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Option, Question
-from pinfold.data.rows import Row, spread_rows
-from pinfold.data.trees import Pass, Tree
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import Row, spread_rows
+from pinfold.data.batching.trees import Pass, Tree
+from pinfold.data.tokens.questions import Option, Question
 from pinfold.engines.engine import Pending
 from pinfold.engines.levanter.adapters import with_narrow_gradients
 from pinfold.engines.levanter.examples import TrainingExamples

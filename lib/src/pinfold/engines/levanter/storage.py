@@ -15,9 +15,9 @@ from levanter.utils.jax_utils import leaf_key_paths
 from rigging.filesystem import cross_region
 
 from pinfold.engines.levanter.leaves import units
+from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.memory import STAGED_BYTES, state_bytes
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.run import Run
 from pinfold.store import outages, s3
 
 _RETRY_SECONDS, _SAVE_SECONDS = 2, 1800

@@ -12,7 +12,7 @@ from pinfold.engines.levanter import optimizer
 from pinfold.engines.levanter.config import model_config
 from pinfold.engines.levanter.grouped import Groups
 from pinfold.engines.levanter.models import Models
-from pinfold.spec.run import Run
+from pinfold.nodes.train.spec.run import Run
 from pinfold.store.documents import Document
 
 

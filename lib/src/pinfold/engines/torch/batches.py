@@ -10,10 +10,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Option
-from pinfold.data.raw import open_examples
-from pinfold.data.rows import (
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.raw import open_examples
+from pinfold.data.batching.rows import (
     PADDING_SEGMENT,
     Order,
     Row,
@@ -22,10 +21,11 @@ from pinfold.data.rows import (
     reading_ahead,
     spread_rows,
 )
-from pinfold.data.tokenizer import Tokenizer
-from pinfold.data.transforms import RowTransform
-from pinfold.spec.run import Run
-from pinfold.spec.task import Example, Torch
+from pinfold.data.batching.transforms import RowTransform
+from pinfold.data.tokens.questions import Option
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.run import Run
+from pinfold.nodes.train.spec.task import Example, Torch
 from pinfold.store.outages import patient_s3fs
 from pinfold.worker.stopping import SIGNALS
 

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pinfold.export.writer import model_config
+from pinfold.models.export.writer import model_config
 from pinfold.spec.errors import InputError, brief, close_choice
 from pinfold.spec.model import Transformer
 from pinfold.store.documents import Document

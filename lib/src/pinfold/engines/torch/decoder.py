@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from pinfold.data.rows import PADDING_SEGMENT
+from pinfold.data.batching.rows import PADDING_SEGMENT
 from pinfold.engines.torch.attention import PackedRows
 from pinfold.engines.torch.batches import Batch
 from pinfold.engines.torch.long_rope import LongRope

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.rows import PADDING_SEGMENT, row_at, spread_rows
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.batching.rows import PADDING_SEGMENT, row_at, spread_rows
 from pinfold.engines import references
-from pinfold.engines.dpo_metrics import dpo_metrics, pair_metrics
 from pinfold.engines.terms import TERM, PairOutputs
 from pinfold.engines.torch import devices
 from pinfold.engines.torch.batches import Batch, one_a_row
@@ -20,7 +19,8 @@ from pinfold.engines.torch.decoder import Decoder
 from pinfold.engines.torch.language import Gathered, LanguageEngine
 from pinfold.engines.torch.spreading import spread
 from pinfold.engines.torch.storage import checkpoint_errors
-from pinfold.spec.dpo import Dpo
+from pinfold.objectives.preference.metrics import dpo_metrics, pair_metrics
+from pinfold.objectives.preference.spec import Dpo
 from pinfold.store.outages import patient_s3fs
 from pinfold.store.runs import NodeFolder
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from pinfold.data.prepare import Prepared
+from pinfold.data.batching.prepare import Prepared
 from pinfold.engines.engine import Loaded, Pending, RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
@@ -27,11 +27,11 @@ from pinfold.engines.torch.optimizer import Stepper, Trained
 from pinfold.engines.torch.outliers import Outliers
 from pinfold.engines.torch.spreading import accumulating, spread
 from pinfold.engines.torch.storage import checkpoint_errors, saved_weights, sha256_of, start_saving
-from pinfold.export.tensors import LazyWeights
-from pinfold.export.verify import checked_places
+from pinfold.models.export.tensors import LazyWeights
+from pinfold.models.export.verify import checked_places
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives import objective_of
-from pinfold.spec.data import is_trained_on
-from pinfold.spec.run import Run
+from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outages import patient_s3fs

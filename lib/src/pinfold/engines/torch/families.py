@@ -13,9 +13,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from pinfold.data.pretrained import Pretrained
 from pinfold.engines.torch.configs import config_of, shape_of
-from pinfold.export.writer import MAX_SHARD_BYTES
+from pinfold.models.export.writer import MAX_SHARD_BYTES
+from pinfold.models.pretrained import Pretrained
 from pinfold.spec.errors import InputError, PinfoldError, list_choices
 from pinfold.spec.lora import PROJECTIONS, Lora
 from pinfold.spec.model import Transformer

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.distributed.tensor import Partial
 
-from pinfold.data.prepare import Prepared
-from pinfold.data.questions import Question, Questions
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.tokens.questions import Question, Questions
 from pinfold.engines.choices import task_metrics
 from pinfold.engines.terms import TERM, Terms, TokenOutputs
 from pinfold.engines.torch import families

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from pinfold.engines.torch.extras import Extras
+from pinfold.nodes.train.spec.optimizer import AdamW, Muon, Optimizer
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.inventory import Role
 from pinfold.spec.loading import load_function
-from pinfold.spec.optimizer import AdamW, Muon, Optimizer
-from pinfold.spec.run import Run
 
 
 class Trained(NamedTuple):

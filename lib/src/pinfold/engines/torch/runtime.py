@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from transformers import DynamicCache, GenerationConfig
 
-from pinfold.data.models import Model
-from pinfold.data.questions import Option
-from pinfold.data.rows import PADDING_SEGMENT
-from pinfold.data.trees import in_forests
+from pinfold.data.batching.rows import PADDING_SEGMENT
+from pinfold.data.batching.trees import in_forests
+from pinfold.data.tokens.questions import Option
 from pinfold.engines import processor
-from pinfold.engines.drafts import Draft
-from pinfold.engines.runtime import Scored
 from pinfold.engines.torch import families
 from pinfold.engines.torch.batches import one_a_row
 from pinfold.engines.torch.decoder import Decoder
+from pinfold.inference.generation import Generation
+from pinfold.inference.model import Model
+from pinfold.inference.runtime import Scored
 from pinfold.machine import usable_cores
 
 _FOREST_TOKENS, _PASS_TOKENS = 1024, 16_384
@@ -69,14 +69,14 @@ class TorchRuntime:
             yield from itertools.batched(numbers, max(1, most // longest))
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def write(self, drafts: Sequence[Draft]) -> None:
+    def write(self, drafts: Sequence[Generation]) -> None:
         self._inner.set_attn_implementation(self._usual_attention)
         # Where LongRoPE switches, the cache is stale. So short texts are written up to there, and
         # then start again among the long ones.
         for most_tokens in filter(None, [self._decoder.long_rope.short_length, math.inf]):
             self._write_up_to([one for one in drafts if _goes_on(one, most_tokens)], most_tokens)
 
-    def _write_up_to(self, drafts: list[Draft], most_tokens: float) -> None:
+    def _write_up_to(self, drafts: list[Generation], most_tokens: float) -> None:
         """Extend each draft until it is done, or has more than this many tokens."""
         if not self._decoder.is_packed:  # Then padding may reach its state too.
             for draft in drafts:
@@ -89,7 +89,7 @@ class TorchRuntime:
             self._write_together(waiting[:count], most_tokens)
             del waiting[:count]
 
-    def _write_together(self, drafts: list[Draft], most_tokens: float) -> None:
+    def _write_together(self, drafts: list[Generation], most_tokens: float) -> None:
         """Unlike in `generate`, a row leaves the batch as soon as it is done."""
         rows, cache = [draft.tokens for draft in drafts], DynamicCache(config=self._inner.config)
         width = max(map(len, rows))
@@ -118,7 +118,7 @@ class TorchRuntime:
         found = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
         return found.logits[:, -1].float().cpu().numpy()
 
-    def _write_alone(self, draft: Draft, most_tokens: float) -> None:
+    def _write_alone(self, draft: Generation, most_tokens: float) -> None:
         def force(_: Any, logits: Any) -> Any:
             draft.extend(logits[0].float().cpu().numpy())
             forced = torch.full_like(logits, -np.inf)
@@ -140,7 +140,7 @@ class TorchRuntime:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
 
 
-def _goes_on(draft: Draft, most_tokens: float) -> bool:
+def _goes_on(draft: Generation, most_tokens: float) -> bool:
     return not draft.is_done and len(draft.prompt) + len(draft.written) <= most_tokens
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pinfold.data.trees import common_length
+from pinfold.data.batching.trees import common_length
 from pinfold.engines.torch.attention import PackedRows
 
 _LEAST_SAVING = 0.02

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from pinfold.engines.torch.float8 import use_float8
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.run import Run
 
 _MLPS = ("mlp", "feed_forward", "ffn")
 _PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "_scaled_mm")]

@@ -9,8 +9,8 @@ from pinfold.engines.torch.batches import Batch
 from pinfold.engines.torch.engine import TorchEngine
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.roles import parameters_of
+from pinfold.nodes.train.spec.task import Task, Torch
 from pinfold.spec.errors import InputError
-from pinfold.spec.task import Task, Torch
 
 
 class TaskEngine(TorchEngine):

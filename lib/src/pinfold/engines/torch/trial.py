@@ -8,11 +8,11 @@ import torch
 
 from pinfold.engines.torch.optimizer import Stepper, Trained
 from pinfold.engines.torch.roles import parameters_of
+from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import is_reference
-from pinfold.spec.run import Run
 from pinfold.store.documents import Document
 
 _SIDE, _TENSORS = 128, 1024

@@ -8,8 +8,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from pinfold.machine import canonical_name
 from pinfold.project.audit.findings import Finding, line_of
-from pinfold.project.lock import Lock
-from pinfold.project.manifest import constraints, needless_demands
+from pinfold.project.locks.lock import Lock
+from pinfold.project.locks.manifest import constraints, needless_demands
 from pinfold.project.project import FULL_HASH, LOCK, MANIFEST, Project, read_text
 from pinfold.spec.errors import InputError
 

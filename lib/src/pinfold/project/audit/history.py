@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.project.audit.findings import Finding, line_of
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.project import FULL_HASH, LOCK, MANIFEST, Project, parse_toml, trees_of
 from pinfold.project.tools import git
 from pinfold.spec.errors import InputError

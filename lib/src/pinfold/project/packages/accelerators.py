@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from pinfold.machine import gpu_memories
-from pinfold.project.lock import Lock
+from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import cached_links
 from pinfold.project.packages.verifying import ProjectEnvironment

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.project.lock import Locked
+from pinfold.project.locks.lock import Locked
 from pinfold.project.packages.index import file_name
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import cache_folder

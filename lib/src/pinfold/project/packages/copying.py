@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pinfold.machine import canonical_name
-from pinfold.project.lock import BUILDER, Lock, Locked
-from pinfold.project.manifest import wheels_folder
+from pinfold.project.locks.lock import BUILDER, Lock, Locked
+from pinfold.project.locks.manifest import wheels_folder
 from pinfold.project.packages import index
 from pinfold.project.packages.cache import Cached, PackageCache, file_hash, write_checked
 from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform

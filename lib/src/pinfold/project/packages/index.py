@@ -12,7 +12,7 @@ import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.project.lock import Locked
+from pinfold.project.locks.lock import Locked
 from pinfold.project.packages.platforms import Platform
 from pinfold.project.project import MANIFEST, Project
 from pinfold.project.tools import uv, uv_reason

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pinfold.project.lock import Lock, Locked
-from pinfold.project.manifest import wheels_folder
+from pinfold.project.locks.lock import Lock, Locked
+from pinfold.project.locks.manifest import wheels_folder
 from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.copying import Need, describe_missing, for_each
 from pinfold.project.packages.index import refusal_in

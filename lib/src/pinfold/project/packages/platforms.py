@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pinfold.project.lock import Locked
+from pinfold.project.locks.lock import Locked
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold.machine import distributions_in
-from pinfold.project.lock import Lock, Locked
+from pinfold.project.locks.lock import Lock, Locked
 from pinfold.project.packages.index import file_name
 from pinfold.project.packages.installing import install
 from pinfold.project.packages.platforms import HERE

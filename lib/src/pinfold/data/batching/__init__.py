@@ -1,0 +1,1 @@
+"""Packing tokens into rows, and the order in which training reads the rows."""

@@ -1,0 +1,71 @@
+"""What chats and pairs share once they are tokens: a hold-out, and the checks on both sides."""
+
+import fractions
+from collections.abc import Mapping
+
+import numpy as np
+
+from pinfold.data.tokens.corpus import TokenCache
+from pinfold.data.tokens.question_shards import tokenize_questions
+from pinfold.data.tokens.questions import Questions
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import InputError
+
+_BIASED_DROPS = {
+    "too_long": " Raise train.seq_len.",
+    "with_special_tokens": " Leave special tokens to the template.",
+    "cut_off": " Raise the max_tokens that they were sampled with.",
+}
+"""The reasons for dropping a row that leave the rest unlike the whole, each with its fix."""
+
+
+def read_split(
+    run: Run, split: str, digests: Mapping[str, str], noun: str, cache: TokenCache
+) -> Questions:
+    """Return a split's chats or pairs, unless too much of them is lost."""
+    source, found = run.data.sources[split], tokenize_questions(run, split, digests[split], cache)
+    tokens = int(found.column("tokens").sum()) if found.unknown_tokens else 0
+    if found.unknown_tokens > run.data.max_unknown * tokens:
+        raise InputError(
+            f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
+            f"{found.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
+            "data.tokenizer to the right one, or raise data.max_unknown."
+        )
+    why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())
+    fix = "".join(text for what, text in _BIASED_DROPS.items() if what in found.counts)
+    if not found.rows:
+        raise InputError(f"data.{split} ({source.path}) has no {noun} to use: {why}.{fix}")
+    share = sum(found.counts.get(what, 0) for what in _BIASED_DROPS) / found.counts["read"]
+    if share > run.data.max_dropped:
+        raise InputError(
+            f"data.{split} ({source.path}) would lose {share:.0%} of its {noun}s: {why}.{fix} To "
+            "train on the rest, raise data.max_dropped."
+        )
+    return found
+
+
+def hold_out(run: Run, every: Questions, share: float, noun: str) -> tuple[Questions, Questions]:
+    if every.rows < 2:
+        raise InputError(
+            f"{run.data.train.path} has one {noun}, too few to hold any out. Add some."
+        )
+    count = trained_on(every.rows, share)
+    return every.only(slice(count), "held_out"), every.only(slice(count, None), "trained_on")
+
+
+def trained_on(count: int, holdout: float | None) -> int:
+    """A hold-out is rounded down, but leaves at least one on each side."""
+    if not holdout or count < 2:
+        return count
+    return count - max(1, int(count * fractions.Fraction(str(holdout))))
+
+
+def require_apart(run: Run, train: Questions, validation: Questions, noun: str) -> None:
+    leaked = np.isin(validation.column("fingerprint"), train.column("fingerprint"))
+    if leaked.any() and not run.data.allow_overlap:
+        raise InputError(
+            f"{leaked.sum():,} of {validation.rows:,} validation {noun}s are also in the training "
+            f"data, first {noun} {validation.column('row')[leaked][0]:,} of "
+            f"{(run.data.validation or run.data.train).path}. Remove them from one side, or set "
+            "data.allow_overlap=true."
+        )

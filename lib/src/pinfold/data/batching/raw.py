@@ -1,0 +1,34 @@
+"""Data that a torch task reads itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pinfold.data.sources.files import reading
+from pinfold.nodes.train.spec.run import Run
+from pinfold.nodes.train.spec.task import Example, Task
+from pinfold.spec.errors import InputError
+from pinfold.store import s3
+from pinfold.store.location import Location
+
+
+@dataclass(frozen=True)
+class Raw:
+    rows: int
+    folders: tuple[Location, ...] = ()
+    """It has none in the cache."""
+
+    def describe(self) -> dict[str, int]:
+        return {"examples": self.rows}
+
+
+def open_examples(run: Run, task: Task, split: str) -> Sequence[Example]:
+    """With the first one read, so that a fault shows before any work."""
+    path = run.data.sources[split].path
+    if path.startswith("s3://"):
+        s3.configure_fsspec()
+    with reading(f"data.{split} ({path})"):
+        examples = task.examples(run, split)
+        if not len(examples):
+            raise InputError(f"data.{split} ({path}) is empty: it holds no example.")
+        examples[0]
+    return examples

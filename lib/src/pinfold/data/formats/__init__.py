@@ -1,0 +1,1 @@
+"""Reading rows from files in each supported format, and writing them as JSON lines."""

@@ -1,0 +1,1 @@
+"""Interpreting rows as chats, preference pairs, questions or prompts."""

@@ -1,0 +1,39 @@
+"""What a row of any kind of set asks, with the passage or the input that goes with it."""
+
+from typing import Any
+
+from pinfold.data.formats.fields import squeezed
+from pinfold.data.formats.records import Record
+from pinfold.data.formats.set_rows import PASSAGES, ROLE_KEYS
+
+QUESTIONS = ("question", "instruction", "query", "problem", "turns")
+"""A passage may go with these fields. One that is called `prompt` is taken to be whole."""
+
+
+def read_asked(
+    record: Record, name: str, passages: tuple[str, ...] = PASSAGES
+) -> tuple[Any, list[str]]:
+    """Return the text or the turns in a row's field, and all the fields that they come from."""
+    value, used = record.fields[name], [name]
+    if name == "turns" and isinstance(value, list) and value and not has_roles(value):
+        # MT-Bench lists a user's messages. The later ones follow a reply that is not written yet.
+        value = value[0].get("content", value[0]) if isinstance(value[0], dict) else value[0]
+    if isinstance(value, list | dict):
+        return value, used
+    text = record.text(value, "the prompt")
+    if name != "input" and (more := record.fields.get("input")) and more != value:  # Alpaca's.
+        text += "\n\n" + record.text(more, "'input'")
+        used.append("input")
+    for own in passages if name in (*QUESTIONS, "input") else ():
+        if not isinstance(passage := record.fields.get(own), str):
+            continue
+        used.append(own)
+        if squeezed(passage) not in squeezed(text):
+            # Dolly's context follows its instruction, as Alpaca's input does.
+            text = f"{text}\n\n{passage}" if name == "instruction" else f"{passage}\n{text}"
+    return text, used
+
+
+def has_roles(turns: list[Any]) -> bool:
+    keys = {key.lower() for turn in turns if isinstance(turn, dict) for key in turn}
+    return not keys.isdisjoint(ROLE_KEYS)

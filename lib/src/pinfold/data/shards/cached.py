@@ -1,0 +1,153 @@
+"""Folders that are built once, under the hash of their inputs, in a cache here or in a store."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pinfold.data.shards.blocks import SUMMARY, add_checksums, is_whole
+from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.spec.python_source import fingerprint, parse
+from pinfold.store.cache import cache_folder, remembered
+from pinfold.store.documents import (
+    Document,
+    UnreadableError,
+    digest,
+    read_sealed,
+    sealed,
+    write_document,
+)
+from pinfold.store.leases import lease
+from pinfold.store.location import Location
+
+CHECKED_AT_ONCE_BYTES = 2**26
+"""More than this is checked only as it is read, a block at a time."""
+_shared: Location | None = None
+_log = logging.getLogger(__name__)
+
+
+def share_through(location: Location) -> None:
+    """From now on, fetch this machine's entries from there first, and leave new ones there."""
+    global _shared
+    _shared = location
+
+
+def entry_for(kind: str, inputs: object, home: Location | None = None) -> Location:
+    """`home` is a store's cache. Default: this machine's."""
+    return folder_in(home, kind, digest([inputs, code_digest()])[:32])
+
+
+def folder_in(home: Location | None, kind: str, name: str) -> Location:
+    if home:
+        return home / kind / name
+    lease(cache_folder(kind) / name)
+    return Location.parse(cache_folder(kind) / name)
+
+
+def build_once(
+    kind: str,
+    inputs: object,
+    build: Callable[[Path], Document],
+    home: Location | None = None,
+    is_current: Callable[[Document], bool] = lambda _: True,
+    shared_through: Location | None = None,
+) -> tuple[Location, Document]:
+    """Return the folder for these inputs, and the summary that `build` returned when it filled it.
+
+    With `shared_through`, an entry of this machine is also kept in that cache of a store.
+    """
+    folder = entry_for(kind, inputs, home)
+    far = shared_through or _shared
+    shared = far / kind / folder.name if far and not home else None
+
+    def found() -> Document | None:
+        summary = summary_of(folder)
+        return summary if summary is not None and is_current(summary) else None
+
+    if (summary := found()) is not None:
+        if shared_through and shared and summary_of(shared, 0) is None:
+            with writing_in(shared):
+                copy_entry(folder, shared)
+        return folder, summary
+    with writing_in(folder), _turn(folder):
+        if (summary := found()) is not None:
+            return folder, summary
+        if folder.exists():
+            _log.warning("warning: %s is damaged or incomplete, and is built again.", folder)
+        if shared and summary_of(shared) is not None:
+            copy_entry(shared, folder)
+            if summary_of(folder, float("inf")) is not None and (summary := found()) is not None:
+                return folder, summary
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            summary = build(Path(scratch))
+            publish(Path(scratch), summary, folder)
+        if shared:
+            copy_entry(folder, shared)
+    return folder, summary
+
+
+def publish(made: Path, summary: Document, folder: Location) -> None:
+    """The summary goes last: with it, the entry counts."""
+    files = sorted(made.iterdir())
+    for file in files:
+        add_checksums(file)
+        (folder / file.name).upload(file)
+    sizes = {file.name: file.stat().st_size for file in files}
+    write_document(folder / SUMMARY, sealed({"summary": summary, "sizes": sizes}))
+
+
+def copy_entry(folder: Location, target: Location) -> None:
+    with folder.fetched() as files:
+        for file in sorted(files.glob("[!.]*"), key=lambda file: file.name == SUMMARY):
+            (target / file.name).upload(file)
+
+
+def summary_of(folder: Location, most_bytes: float = CHECKED_AT_ONCE_BYTES) -> Document | None:
+    """None if the folder is missing or damaged. Files on this disk are read, up to a size."""
+    with contextlib.suppress(UnreadableError, FileNotFoundError):
+        if stored := read_sealed(folder / SUMMARY, ["summary", "sizes", "sha256"]):
+            sizes = stored["sizes"]
+            found = {name: size for name, (size, _) in folder.listing().items()}
+            read = [name for name in sizes if folder.local and sizes[name] <= most_bytes]
+            if sizes.items() <= found.items() and all(is_whole(folder / name) for name in read):
+                return dict(stored["summary"])
+    return None
+
+
+@contextlib.contextmanager
+def writing_in(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PinfoldError(
+            f"Cannot write the cache in {str(folder).rpartition('/')[0]}: {describe_error(error)}. "
+            "Free some space, or set PINFOLD_CACHE to another folder."
+        ) from error
+
+
+@functools.cache
+def code_digest(*patterns: str) -> str:
+    """Return the fingerprint of the modules under `data/` that match these patterns, or of all.
+
+    Experiments on different pins share a cache entry only where this is the same.
+    """
+    package = Path(__file__).parents[1]
+    files = [file for pattern in patterns or ["**/*.py"] for file in sorted(package.glob(pattern))]
+    texts = {str(file.relative_to(package)): file.read_bytes() for file in files}
+    return remembered(
+        ["code", hashlib.sha256(b"\0".join(texts.values())).hexdigest()],
+        lambda: digest([fingerprint(parse(text, name)) for name, text in texts.items()]),
+    )
+
+
+def _turn(folder: Location) -> contextlib.AbstractContextManager[object]:
+    """Elsewhere than in this machine's cache, two builders write the same bytes, and none waits."""
+    if not (folder.local and folder.local.is_relative_to(cache_folder(""))):
+        return contextlib.nullcontext()
+    import filelock
+
+    folder.local.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(f"{folder}.lock")

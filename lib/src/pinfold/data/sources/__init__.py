@@ -1,0 +1,1 @@
+"""Finding a source's files, naming them by their content, and copying them."""

@@ -1,0 +1,185 @@
+"""A file or folder that the experiment's own code reads: its digest, and a copy for a worker."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from pinfold.data.sources.files import DataFile, find_all, reading
+from pinfold.guard import landlock
+from pinfold.guard.policy import with_link_targets
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.paths import has_revision, is_url, why_missing
+from pinfold.store.cache import remembered
+from pinfold.store.documents import Document, digest
+from pinfold.store.location import Location, local_stat
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, fetch_files
+from pinfold.store.outputs import StoredPath, is_litter, sha256_of, vouched_hashes
+from pinfold.store.runs import Store
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Input:
+    """Names count beside content, since code can read them. Only a folder's own name does not."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._location = Location.parse(path)
+
+    @functools.cached_property
+    def files(self) -> dict[str, DataFile]:
+        """By their paths in the folder. A single file is there under its name."""
+        with reading(self.path):
+            found = find_all(self._location, hidden=True)
+        root = self._location.path
+        if not found and not (self._location.exists() or self._is_whole_output):
+            raise InputError(f"There is nothing at {self.path}. Check the path.")
+        if not all(path == root or path.startswith(f"{root}/") for path in found):
+            raise InputError(f"{self.path} is a pattern. An input is one file or one folder.")
+        start = posixpath.dirname(root) if root in found else root
+        return {
+            posixpath.relpath(path, start): DataFile(self._location.sibling(path), "", *found[path])
+            for path in sorted(found)
+            if not is_litter(posixpath.relpath(path, start))
+        }
+
+    @functools.cached_property
+    def is_file(self) -> bool:
+        return any(file.location.path == self._location.path for file in self.files.values())
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def travels(self) -> bool:
+        """Whether the store gets a copy. What a node has made is in a store already."""
+        is_ours = self._location.local and not StoredPath.parse(self.path)
+        return bool(is_ours) and self.size <= MAX_STORED_DATA_BYTES
+
+    def digest(self) -> str:
+        """Files at a hub revision are named without a download."""
+        if has_revision(self.path):
+            return digest(self.path)
+        hashes = {name: self._sha256(name, file) for name, file in self.files.items()}
+        return digest(["file" if self.is_file else "folder", hashes])
+
+    def copy_to(self, folder: Path, as_links: bool) -> Path:
+        folder.mkdir(parents=True)
+        for name, file in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if as_links:
+                (folder / name).symlink_to(file.location.path)
+                continue
+            with reading(file):
+                file.location.download(folder / name)
+        return folder / next(iter(self.files)) if self.is_file else folder
+
+    @property
+    def _is_whole_output(self) -> bool:
+        """A function may write nothing, and an object store then has no folder."""
+        return bool((stored := StoredPath.parse(self.path)) and stored.part == "out")
+
+    @functools.cached_property
+    def _vouched(self) -> dict[str, str]:
+        stats = {file.location.path: (file.size, file.version) for file in self.files.values()}
+        return vouched_hashes(self.path, stats)
+
+    def _sha256(self, name: str, file: DataFile) -> str:
+        if posixpath.basename(name) == _ADAPTER_CONFIG and (config := _by_id(file)):
+            return digest(config)
+        return self._vouched.get(file.location.path) or file.sha256()
+
+
+def _by_id(file: DataFile) -> Document | None:
+    """An adapter's config, if its base is in a store: that path changes when the store moves."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        config = json.loads(file.location.read())
+        if base := StoredPath.parse(config["base_model_name_or_path"]):
+            return dict(config, base_model_name_or_path=base.describe())
+    return None
+
+
+def stored_names(one: Input) -> dict[str, DataFile]:
+    """Its files by their names in a closure, which say whether it is a file or a folder."""
+    return {f"{'file' if one.is_file else 'folder'}/{n}": file for n, file in one.files.items()}
+
+
+def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
+    """The inverse of `stored_names`."""
+    written = fetch_files(store, files, folder)
+    if any(name.startswith("file/") for name in files):
+        return written[0]
+    (folder / "folder").mkdir(exist_ok=True)
+    return folder / "folder"
+
+
+def restore_source(store: Store, files: Mapping[str, str], folder: Path) -> Path:
+    """What to name as the path of a source's stored copy."""
+    written = fetch_files(store, files, folder)
+    return folder if written[1:] else written[0]
+
+
+def is_linked(path: str) -> bool:
+    """Whether a worker reads it where it lies: it is local, large, and safe from being written."""
+    if not Location.parse(path).local or (one := Input(path)).size <= MAX_STORED_DATA_BYTES:
+        return False
+    files = (file.location.path for file in one.files.values())
+    return landlock.stops_all_writes() or not any(os.access(file, os.W_OK) for file in files)
+
+
+def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Path) -> Path:
+    """Return a local path with just the input's files, as copies or as links."""
+    if stored is not None:
+        return restore(store, stored, folder)
+    one = Input(path)
+    return one.copy_to(folder / ("file" if one.is_file else "folder"), is_linked(path))
+
+
+def with_local_inputs(run: Run) -> Run:
+    """Return the run with its remote inputs downloaded, for code that the launcher tries."""
+    inputs = run.declared_inputs.items()
+    remote = {setting: path for setting, path in inputs if is_url(path) and not why_missing(path)}
+    return run.override({setting: _downloaded(path) for setting, path in remote.items()})
+
+
+@functools.cache
+def _downloaded(path: str) -> str:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="pinfold-"), True)
+    return str(Input(path).copy_to(Path(folder, "input"), as_links=False))
+
+
+def readable_with(path: str) -> list[str]:
+    """Return all that must be readable for a local file or folder to be read.
+
+    That includes the base of an adapter, if it is in a store: the adapter's digest names that node.
+    """
+    bases = []
+    for config in (Path(path, _ADAPTER_CONFIG), Path(path, "adapter", _ADAPTER_CONFIG)):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            base = json.loads(config.read_bytes())["base_model_name_or_path"]
+            bases += [base] if StoredPath.parse(base) and not is_url(base) else []
+    return [path, *(found for one in (path, *bases) for found in with_link_targets(one))]
+
+
+def require_digest(name: str, origin: str, copy: Path | None, expected: str) -> None:
+    """Without a copy, of the input where it lies."""
+    if not has_revision(origin) and Input(str(copy or origin)).digest() != expected:
+        raise PinfoldError(
+            f"The input {name} is not what its id was taken from: {origin} has changed. "
+            "Launch again once it is whole."
+        )
+
+
+def program_digest(path: str) -> str:
+    """Return the SHA-256 of a program's file."""
+    real = Path(path).resolve()
+    return remembered([str(real), *local_stat(real)], lambda: sha256_of(Location.parse(real)))

@@ -1,0 +1,1 @@
+"""Tokenizers, and the token files that they make of text, chats and questions."""

@@ -1,0 +1,169 @@
+"""Tokenized questions, each with options to score. A preference pair is one with two options."""
+
+import array
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfold.data.shards.blocks import ArrayFile
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+
+COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
+_MOST_LOSSES, _MOST_DROPPED_ROWS = 50, 5
+
+
+@dataclass(frozen=True)
+class Option:
+    tokens: NDArray[np.int32]
+    """The prompt's and its own."""
+    scored: NDArray[np.bool_]
+    """Which of them count in its log-probability. The first never does."""
+
+
+@dataclass(frozen=True)
+class Question:
+    options: Sequence[Option]
+    answer: int = 0
+    losses: Collection[str] = ()
+    """What of its row is not in these tokens, though the row is kept."""
+    unknown_tokens: int = 0
+
+    @property
+    def notes(self) -> set[str]:
+        unknown = ["the tokenizer does not know some text"] if self.unknown_tokens else []
+        return {*self.losses, *unknown}
+
+
+@dataclass(frozen=True, eq=False)
+class Questions:
+    """`tokens` holds each question's option lengths, then its ids; a scored id is stored as ~id."""
+
+    folder: Location
+    numbers: NDArray[np.int64]
+    """The numbers of the folder's questions that this split has."""
+    counts: dict[str, int]
+    """What became of the file's rows: `kept` and all the others add up to `read`."""
+    losses: dict[str, int]
+    """Maps each note to the number of kept rows that it is about."""
+    dropped_rows: dict[str, list[int]]
+    """Maps each reason for dropping a row to the first few such rows, counted from 1."""
+    unknown_tokens: int
+
+    @classmethod
+    def at(cls, folder: Location, tally: Document) -> "Questions":
+        return cls(folder, np.arange(tally["counts"]["kept"]), **tally)
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def folders(self) -> list[Location]:
+        return [self.folder]
+
+    def column(self, name: str) -> Any:
+        width, rows = len(COLUMNS), int(self.numbers.max(initial=-1)) + 1
+        index = ArrayFile(self.folder / "index", "<i8").read(0, rows * width)
+        return index[self.numbers * width + COLUMNS.index(name)]
+
+    def only(self, which: Any, why: str) -> "Questions":
+        """Return some of these questions. The rest are counted under `why`."""
+        numbers = self.numbers[which]
+        counts = self.counts | {"kept": len(numbers), why: self.rows - len(numbers)}
+        return dataclasses.replace(self, numbers=numbers, counts=counts)
+
+    def read(self, rows: Iterable[int]) -> list[Question]:
+        questions = []
+        index = ArrayFile(self.folder / "index", "<i8")
+        ids = ArrayFile(self.folder / "tokens", "<i4")
+        for row in rows:
+            entry = index.read(int(self.numbers[row]) * len(COLUMNS), 4)
+            start, tokens, options, answer = entry.tolist()
+            stored = ids.read(start, options + tokens)
+            parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
+            found = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
+            questions.append(Question(found, answer))
+        return questions
+
+    def describe(self) -> Document:
+        return self.counts | {"tokens": int(self.column("tokens").sum()), "losses": self.losses}
+
+
+class Tally:
+    """What became of a file's rows, which `Questions` reports."""
+
+    def __init__(self) -> None:
+        self.counts = Counter({"read": 0, "kept": 0})
+        self.losses: Counter[str] = Counter()
+        self.dropped_rows: dict[str, list[int]] = {}
+        self.unknown_tokens = 0
+
+    def note_dropped(self, why: str, rows: list[int]) -> None:
+        self.dropped_rows[why] = [*self.dropped_rows.get(why, ()), *rows][:_MOST_DROPPED_ROWS]
+
+    def extend(self, later: Document) -> None:
+        """Add the tally of the rows that follow these."""
+        for why, rows in later["dropped_rows"].items():
+            self.note_dropped(why, [self.counts["read"] + row for row in rows])
+        self.counts.update(later["counts"])
+        self.losses.update(later["losses"])
+        self.unknown_tokens += later["unknown_tokens"]
+
+    def to_dict(self) -> Document:
+        return {
+            "counts": dict(self.counts),
+            "losses": dict(sorted(self.losses.items())[:_MOST_LOSSES]),
+            "dropped_rows": self.dropped_rows,
+            "unknown_tokens": self.unknown_tokens,
+        }
+
+
+class QuestionWriter:
+    """Writes the `index` and the `tokens` of some questions, as `Questions` reads them."""
+
+    def __init__(self, index: IO[bytes], tokens: IO[bytes]) -> None:
+        self.tally, self._index, self._tokens, self._start = Tally(), index, tokens, 0
+
+    def add(self, question: Question | str) -> None:
+        """Take a row's question, or the reason that the row is dropped."""
+        tally = self.tally
+        tally.counts["read"] += 1
+        if isinstance(question, str):
+            tally.counts[question] += 1
+            tally.note_dropped(question, [tally.counts["read"]])
+            return
+        tally.counts["kept"] += 1
+        tally.unknown_tokens += question.unknown_tokens
+        if notes := question.notes:
+            tally.losses.update(notes)
+        parts = [np.where(o.scored, ~o.tokens, o.tokens).tobytes() for o in question.options]
+        lengths = array.array("i", [len(option.tokens) for option in question.options])
+        stored, first = b"".join([lengths, *parts]), question.options[0]
+        entry = [self._start, sum(lengths), len(parts), question.answer, tally.counts["read"]]
+        prompt = first.tokens[: first.scored.argmax()].tobytes()
+        self._index.write(array.array("q", entry).tobytes() + _hash(stored) + _hash(prompt))
+        self._tokens.write(stored)
+        self._start += len(stored) // lengths.itemsize
+
+
+def wins(scores: Any, answer: int) -> int:
+    """1 or 0. A choice wins only with a strictly higher score than every other."""
+    return int(scores[answer] > np.delete(scores, answer).max())
+
+
+def count_unknown(options: Sequence[Option], tokenizer: Tokenizer) -> int:
+    if (unknown := tokenizer.unknown_id) is None:
+        return 0
+    return sum(int(np.count_nonzero(option.tokens == unknown)) for option in options)
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).digest()

@@ -1,0 +1,1 @@
+"""Giving each node of a graph its id, once its inputs have been made."""

@@ -1,0 +1,1 @@
+"""Starting the jobs of planned nodes, and following them to their end."""

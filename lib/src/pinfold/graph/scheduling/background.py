@@ -1,0 +1,140 @@
+"""`--detach`, for a sweep that has yet to wait for something: a launcher with no terminal."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from pinfold.backends import close_backends
+from pinfold.backends.submitting import live_status, waiter
+from pinfold.graph.scheduling.cores import has_room
+from pinfold.graph.scheduling.frontier import Frontier
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.scheduler import Scheduler
+from pinfold.graph.site import Site
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.pins import harness
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import Job, job_from_dict
+from pinfold.store.cache import cache_folder
+from pinfold.store.claims import Claim
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.runs import NodeFolder, Status, folder_of
+
+_FIRST_START_SECONDS = 30.0
+_log = logging.getLogger("pinfold.background")
+
+
+def is_needed(scheduler: Scheduler, jobs: Sequence[Job]) -> bool:
+    """Otherwise the scheduler can have every job at once, and no process need stay."""
+    cluster = scheduler.cluster
+    is_crowded = not all(has_room(cluster, jobs[:n], job) for n, job in enumerate(jobs))
+    queues = is_crowded or (cluster.stagger and len(jobs) > 1)
+    waits = scheduler.after or scheduler.has_waiting_nodes or any(job.leaves_export for job in jobs)
+    return bool(jobs) and bool(not cluster.has_queue or waits or queues)
+
+
+def start(scheduler: Scheduler, jobs: Sequence[Job]) -> Document:
+    """It gets the jobs and reads the code now, so editing the experiment changes nothing."""
+    order = {
+        "site": scheduler.site.to_dict(),
+        "after": scheduler.after,
+        "jobs": [job.to_dict() for job in jobs],
+        "frontier": scheduler.frontier and scheduler.frontier.to_dict(),
+    }
+    log = cache_folder("launchers") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    if process.stdin:
+        with process.stdin:
+            process.stdin.write(json.dumps(order).encode())
+    _log.info("Process %d goes on with the scheduler. Its log is %s.", process.pid, log)
+    # So that a `status` straight after this finds the nodes waiting, or the first one going.
+    deadline = time.monotonic() + _FIRST_START_SECONDS
+    last = _unstarted(scheduler, jobs)[-1]
+    while process.poll() is None and time.monotonic() < deadline:
+        if scheduler.after and waiter(last):
+            break
+        if any(live_status(folder_of(job)).state == "running" for job in jobs):
+            break
+        time.sleep(0.25)
+    return {"pid": process.pid, "log": str(log)}
+
+
+def _unstarted(scheduler: Scheduler, jobs: Sequence[Job]) -> list[NodeFolder]:
+    waiting = (
+        map(scheduler.frontier.folder, scheduler.frontier.waiting) if scheduler.frontier else ()
+    )
+    return [*map(folder_of, jobs), *waiting]
+
+
+class _Marks:
+    """Claims that tell `status` which nodes this process has yet to start."""
+
+    def __init__(self) -> None:
+        self._held: dict[Location, Claim | None] = {}
+
+    def set(self, folders: Sequence[NodeFolder]) -> None:
+        wanted = [one.store.waiting(one.location.name) for one in folders]
+        for place in (one for one in wanted if one not in self._held):
+            if claim := self._held.setdefault(place, Claim.acquire(place)):
+                claim.keep_alive(on_lost=lambda: None)
+        for place in self._held.keys() - set(wanted):
+            if claim := self._held.pop(place):
+                claim.release()
+
+
+class _Ends:
+    def show(self, job: Job, status: Status, ended: bool) -> None:
+        if ended:
+            _log.info("%s: %s. %s", job.node.label, status.state, status.message or "")
+
+
+def _read_code(site: Site, frontier: Frontier | None) -> None:
+    """Now: hours on, an edit or a bump may have replaced the files."""
+    harness.wheel()
+    sys.path.insert(0, str(site.project.folder))
+    site.lock, site.modules.files  # noqa: B018  (each is kept once it has been read)
+    for node in (frontier.graph.nodes[name] for name in frontier.waiting) if frontier else ():
+        if isinstance(node, Run) and node.torch:
+            node.torch.load()
+
+
+def _main() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("pinfold").setLevel(logging.INFO)
+    order = json.load(sys.stdin)
+    site, marks = Site.from_dict(order["site"]), _Marks()
+    frontier = order["frontier"] and Frontier.from_dict(site, order["frontier"])
+    scheduler = Scheduler(site, Interrupts(), _Ends(), order["after"], frontier)
+    jobs = list(map(job_from_dict, order["jobs"]))
+    try:
+        _read_code(site, frontier)
+        marks.set(_unstarted(scheduler, jobs))
+        scheduler.run(
+            jobs,
+            wait=not site.cluster.has_queue,
+            on_change=lambda pending: marks.set(_unstarted(scheduler, pending)),
+        )
+        marks.set([])
+    except (PinfoldError, OSError) as error:
+        sys.exit(f"error: {error}")
+    finally:
+        close_backends()
+    for node_id, failure in scheduler.failures.items():
+        _log.error("error: %s: %s", node_id, failure)
+
+
+if __name__ == "__main__":
+    _main()

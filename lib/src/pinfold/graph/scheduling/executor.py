@@ -1,0 +1,148 @@
+"""Making a graph's nodes: all that is ready at once, and the rest as its inputs are made."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pinfold.analysis.progress import Progress
+from pinfold.graph.planning.graph import Graph, needs_of
+from pinfold.graph.planning.id_changes import History
+from pinfold.graph.planning.plans import (
+    AnyPlan,
+    Plan,
+    TokensPlan,
+    Waiting,
+    tokenizing_of,
+    workable_among,
+)
+from pinfold.graph.planning.refusals import raise_problems, refuse_idle_hooks, refuse_unworkable
+from pinfold.graph.planning.resolver import Resolver
+from pinfold.graph.scheduling import background
+from pinfold.graph.scheduling.dependencies import find_awaited
+from pinfold.graph.scheduling.frontier import Frontier, final_effort
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.scheduler import Scheduler
+from pinfold.graph.scheduling.starting import (
+    LaunchOptions,
+    check_model,
+    is_unfinished,
+    jobs_for,
+    lacks_tokens,
+    note_large_sources,
+)
+from pinfold.graph.site import Site
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import Job
+from pinfold.store.documents import Document
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Launch:
+    """How a launch has ended."""
+
+    plans: dict[str, AnyPlan]
+    failures: dict[str, str] = field(default_factory=dict)
+    """By id, where a record may not say."""
+    launcher: Document | None = None
+    """The process that goes on in the background, and its log."""
+    is_interrupted: bool = False
+
+
+def launch(
+    site: Site,
+    graph: Graph,
+    options: LaunchOptions,
+    after: Sequence[str] = (),
+    detach: bool = False,
+) -> Launch:
+    interrupts, history = Interrupts(), History(site)
+    _check_rewinding(graph, options)
+    users = (one for one in graph.nodes.values() if getattr(one, "uses_a_model", False))
+    options = replace(options, scored=tuple(name for one in users for name in needs_of(one)))
+    if options.reuse:  # First, since a run that is reused need not fit here.
+        site.check_store()
+        Resolver(site, graph, "recall").plan_all(history)
+    resolver = _first_look(site, graph, options)
+    site.check_store()
+    awaited = [find_awaited(text, site.cluster, site.store) for text in after]
+    first = resolver.plan_all().values()
+    read = [one for one in first if isinstance(one, Plan | TokensPlan)]
+    has_large = any(source.is_large for one in read for source in one.run.sources.values())
+    if has_large and any(is_unfinished(one, options) for one in first):
+        site.store.check_writable()  # Before hours of reading.
+    if has_large and any(one.provisional for one in read):
+        _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
+    if has_large or graph.has_edges or not site.store.location.local:
+        resolver = Resolver(site, graph, final_effort(site))
+    plans = resolver.plan_all(history if options.reuse else None)
+    raise_problems(plans.values())
+    note_large_sources(site, plans.values())
+    waiting = {
+        name: plan
+        for name, plan in plans.items()
+        if isinstance(plan, Waiting) or lacks_tokens(site, plan, options)
+    }
+    for tokens in filter(None, map(tokenizing_of, waiting.values())):
+        check_model(tokens.run)
+    ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
+    jobs = jobs_for(site, workable_among(ready), options, history)
+    for plan in (*waiting.values(), *map(resolver.as_waiting, waiting)):
+        plan.folder.store.clear_stop_request(plan.id, made_before=options.launched)
+    frontier = Frontier(site, resolver, waiting, options)
+    # Another launcher may have made some of their inputs since they were planned.
+    for job in frontier.advance(lambda: {started.id for started in jobs}):
+        jobs.append(job)  # Not all at once: the frontier must see each before it goes on.
+    ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
+    ended.plans = resolver.plan_all()
+    ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
+    return ended
+
+
+def see_through(
+    site: Site,
+    jobs: Sequence[Job],
+    after: Sequence[Document],
+    interrupts: Interrupts,
+    detach: bool = False,
+    frontier: Frontier | None = None,
+) -> Launch:
+    scheduler = Scheduler(site, interrupts, Progress(), after, frontier)
+    launcher = None
+    if detach and background.is_needed(scheduler, jobs):
+        launcher = background.start(scheduler, jobs)
+    else:
+        scheduler.run(jobs, wait=not detach)
+    return Launch({}, scheduler.failures, launcher, interrupts.asked)
+
+
+def _first_look(site: Site, graph: Graph, options: LaunchOptions) -> Resolver:
+    """Refuses all that it can before a remote store is asked, or a large corpus read."""
+    is_local = bool(site.store.location.local)
+    resolver = Resolver(site, graph, "guess", looks=is_local)
+    plans = list(resolver.plan_all().values())
+    raise_problems(plans)
+    refuse_idle_hooks(site, plans)
+    # A finished node needs nothing, and `prepare` asks for no accelerator.
+    started = [one for one in plans if options.trains or not isinstance(one.node, Run)]
+    refuse_unworkable(site, [one for one in started if not is_local or is_unfinished(one, options)])
+    return resolver
+
+
+def _check_rewinding(graph: Graph, options: LaunchOptions) -> None:
+    """Its weights would change under the nodes that have been planned on them."""
+    for name, node in graph.nodes.items() if options.from_step is not None else ():
+        for need in (one for one in needs_of(node) if one in options.rewound):
+            if isinstance(graph.nodes[need], Run):
+                raise InputError(
+                    f"--from-step would also take {need} back, which {name} needs. Pick the run "
+                    "with --only."
+                )
+    runs = [name for name in options.rewound if isinstance(graph.nodes.get(name), Run)]
+    if options.from_step is not None and len(runs) > 1:
+        raise InputError(
+            f"--from-step deletes later checkpoints, and would take {len(runs)} runs back. Pick "
+            f"one with --only, as in --only {runs[0]}."
+        )

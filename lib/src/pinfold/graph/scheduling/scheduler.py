@@ -1,0 +1,289 @@
+"""Seeing a list of jobs through, beside any other launcher on the same store."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from pinfold.analysis.progress import phase_of
+from pinfold.backends import SchedulerError, Tracked, backend_for
+from pinfold.backends.local.backend import LocalBackend, LocalJob
+from pinfold.backends.profiles import cluster_of
+from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
+from pinfold.backends.submitting import Request, Submission
+from pinfold.graph.scheduling.arrays import array_room, can_share_array, request_if_free
+from pinfold.graph.scheduling.cores import can_overlap_export, has_room, with_its_share
+from pinfold.graph.scheduling.dependencies import is_over
+from pinfold.graph.scheduling.frontier import Frontier
+from pinfold.graph.scheduling.interrupts import Interrupts
+from pinfold.graph.scheduling.jobs import export_after
+from pinfold.graph.site import Site
+from pinfold.processes.starting import wait_for_any
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.job import ArtifactJob, Job, RunJob
+from pinfold.store.documents import Document
+from pinfold.store.outages import riding_out
+from pinfold.store.outputs import is_built
+from pinfold.store.runs import FINAL_STATES, Status, folder_of
+
+_POLL_SECONDS = 0.1
+_REMOTE_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+class Display(Protocol):
+    def show(self, job: Job, status: Status, ended: bool) -> None: ...
+
+
+class _Overlap(NamedTuple):
+    """A job that has only its export left, and the run that may start beside it."""
+
+    exporting: Job
+    next_job: Job
+
+
+@dataclass
+class Scheduler:
+    site: Site
+    interrupts: Interrupts
+    display: Display
+    after: Sequence[Document] = ()
+    frontier: Frontier | None = None
+    """Gives further jobs as these end."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """By id."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.site.cluster
+
+    @property
+    def has_waiting_nodes(self) -> bool:
+        return bool(self.frontier and self.frontier.waiting)
+
+    def run(
+        self,
+        jobs: Sequence[Job],
+        wait: bool = True,
+        on_change: Callable[[Sequence[Job]], object] = lambda _: None,
+    ) -> None:
+        """A job that fails does not hold up the others. Without `wait`, submitting is enough.
+
+        `on_change` is told the jobs that have yet to start, whenever they may have changed.
+        """
+        self._pending = list(jobs)
+        self.site.is_interrupted = lambda: self.interrupts.asked
+        self._active: list[Tracked] = []
+        self._announced: set[str] = set()
+        self._overlap: _Overlap | None = None
+        self._weighed: set[tuple[str, str, str]] = set()
+        """The pairs that `_note_export` has decided: an export's id and action, and a run's id."""
+        self._start_due = self._display_due = 0.0
+        self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
+        self._on_change, self._has_news = on_change, False
+        self.site.meanwhile = self._while_tokenizing
+        try:
+            with self.interrupts.listening(), riding_out():
+                while self._has_work(wait) and not self.interrupts.urgent:
+                    if not self._take_turn():
+                        self._warm_up_next()  # The last server may have been used up since.
+                        self._sleep()
+        finally:
+            self.site.meanwhile = lambda: None
+            for one in self._active:
+                one.close()
+
+    def _take_turn(self, with_runs: bool = True) -> bool:
+        """Collect the jobs that have ended, and start one. Return whether anything changed."""
+        before = len(self._pending) + len(self._active)
+        self._collect()
+        if self.interrupts.asked:
+            self._leave()
+        started = self._start_one()
+        has_shrunk = len(self._pending) + len(self._active) < before
+        self._has_news |= has_shrunk
+        if has_changed := bool(started or self._has_news):
+            if self._has_news and self.frontier and not self.interrupts.asked:
+                # After a turn without runs it stays set, so that the next full turn plans them.
+                self._has_news = not with_runs
+                for job in self.frontier.advance(self._busy, with_runs):
+                    self._pending.append(job)
+            else:
+                self._has_news = False
+            self._warm_up_next()
+            self._on_change(self._pending)
+        return has_changed
+
+    def _while_tokenizing(self) -> None:
+        self.site.meanwhile, self._has_news = lambda: None, True
+        try:
+            self._take_turn(with_runs=False)
+        finally:
+            self.site.meanwhile = self._while_tokenizing
+
+    def _busy(self) -> set[str]:
+        return {job.id for job in (*self._pending, *(one.job for one in self._active))}
+
+    def _has_work(self, wait: bool) -> bool:
+        exports = any(one.job.leaves_export for one in self._active)
+        awaits = self._active and (wait or self.has_waiting_nodes or exports)
+        return bool(self._pending or self._has_news or awaits)
+
+    def _leave(self) -> None:
+        self._pending.clear()
+        self._active = [one for one in self._active if one.leave(self.site.profile)]
+
+    def _collect(self) -> None:
+        is_due = time.monotonic() >= self._display_due
+        if is_due:
+            self._display_due = time.monotonic() + self._pause
+        for one in list(self._active):
+            if end := one.poll():
+                self._active.remove(one)
+                if end.again:
+                    self._pending.insert(0, one.job)
+                    self._start_due = time.monotonic() + self._pause
+                    continue
+                if end.failure:
+                    self.failures[one.job.id] = end.failure
+                elif isinstance(job := one.job, RunJob) and _lacks_export(job):
+                    self._pending.insert(0, export_after(job))
+            if end or is_due:
+                self._show(one.job, one.status, bool(end))
+
+    def _start_one(self) -> Job | None:
+        """Returns the job that has left the list, if one has."""
+        if time.monotonic() < self._start_due:
+            return None
+        active = [one.job for one in self._active]
+        startable = [job for job in self._pending if self._has_room_for(job, active)]
+        if not startable:
+            return None
+        self.after = [awaited for awaited in self.after if not is_over(awaited)]
+        for job in startable:
+            if self._is_settled(job) or (not self.after and self._take(job)):
+                self._pending.remove(job)
+                return job
+            if len(self._active) > len(active):  # Its companions have gone without it.
+                return self._active[-1].job
+        if self.after:
+            self._announce(f"Waiting for {self.after[0]['label']} to end.")
+        else:
+            job = startable[0]
+            self._announce(f"{job.node.label} is with another launcher; waiting.")
+            self._show(job, folder_of(job).status, False)
+        is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
+        self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
+        return None
+
+    def _has_room_for(self, job: Job, active: Sequence[Job]) -> bool:
+        if self._overlap and self._overlap.next_job is job:
+            active = [other for other in active if other is not self._overlap.exporting]
+        return has_room(self.cluster, active, job)
+
+    def _note_export(self, job: Job) -> None:
+        """Decide, once for each pair, whether the next run may start beside this job's export."""
+        following = next((other for other in self._pending if isinstance(other, RunJob)), None)
+        is_only_run = sum(isinstance(tracked.job, RunJob) for tracked in self._active) == 1
+        if not (following and is_only_run):
+            return
+        if (pair := (job.id, job.action, following.id)) in self._weighed:
+            return
+        self._weighed.add(pair)
+        if can_overlap_export(self.cluster, job, following):
+            self._overlap = _Overlap(job, following)
+
+    def _warm_up_next(self) -> None:
+        runs = (tracked.job.run for tracked in self._active if isinstance(tracked.job, RunJob))
+        is_timed = any(run.benchmark for run in runs)
+        for job in self._pending[:1] if self._active else ():
+            backend = backend_for(cluster_of(self.cluster, job))
+            if job.framework_modules and not is_timed and isinstance(backend, LocalBackend):
+                backend.expect(self._with_its_share(job))
+
+    def _sleep(self) -> None:
+        """Wait for the next look at the jobs, or until a forked worker ends."""
+        local = (tracked for tracked in self._active if isinstance(tracked, LocalJob))
+        wait_for_any([process for job in local for process in job.processes], _POLL_SECONDS)
+
+    def _with_its_share(self, job: Job) -> Job:
+        return with_its_share(self.cluster, job, len(self._pending) + len(self._active))
+
+    def _is_settled(self, job: Job) -> bool:
+        if job.action == "export":
+            return False
+        folder = folder_of(job)
+        status = folder.status()
+        finished = status.state in FINAL_STATES and not job.rewinds
+        if isinstance(job, ArtifactJob) and not job.rewinds:
+            finished = is_built(folder, status.record)
+        return finished or folder.stop_request.exists()
+
+    def _take(self, job: Job) -> bool:
+        """Adopt the run's live job, or start one. False if another launcher's worker has it."""
+        folder, label = folder_of(job), job.node.label
+        earlier, last = folder.submissions.count(), Submission.latest(folder)
+        try:
+            is_live = last and last.is_live(assume_ended=self.site.force)
+        except SchedulerError as error:
+            self.failures[job.id] = (
+                f"Its last job may still be live, and its scheduler cannot be asked. {error} "
+                "Try again, or pass --force to start it all the same."
+            )
+            return True
+        if last and is_live:
+            _log.info(
+                "%s is already job %s on %s, and keeps the options that it was launched with.",
+                *(label, last.id, last.cluster.name),
+            )
+            self._active.append(SubmittedJob(job, last))
+            return True
+        if folder.status().state == "running" and not _held_by_ended_job(last):
+            return False
+        backend, lock = backend_for(cluster_of(self.cluster, job)), self.site.lock
+        started: Sequence[Tracked]
+        if isinstance(backend, ScheduledBackend) and (others := self._companions_of(job)):
+            started = backend.start_together([Request(job, folder, earlier), *others], lock)
+        else:
+            alone = backend.start(self._with_its_share(job), lock, folder, earlier)
+            started = [alone] if alone else []
+        companions = {tracked.job.id for tracked in started} - {job.id}
+        self._pending = [other for other in self._pending if other.id not in companions]
+        self._active += started
+        if started:
+            self._start_due = time.monotonic() + self.cluster.stagger
+        return len(started) > len(companions)
+
+    def _companions_of(self, job: Job) -> list[Request]:
+        """Return the waiting jobs that can go into one array with this one."""
+        room = array_room(self.cluster, len(self._active)) - 1
+        alike = (other for other in self._pending if can_share_array(job, other))
+        free = map(request_if_free, itertools.filterfalse(self._is_settled, alike))
+        return list(itertools.islice(filter(None, free), room))
+
+    def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
+        # A store that cannot be read for a progress line is no reason to kill a worker.
+        with contextlib.suppress(Exception):
+            self.display.show(job, status := read_status(), ended)
+            if not ended and phase_of(job, status, ended) == "exporting":
+                self._note_export(job)
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            _log.info("%s", message)
+
+
+def _lacks_export(job: RunJob) -> bool:
+    record = folder_of(job).status().record if job.leaves_export else None
+    return bool(record and record["state"] == "done" and "hf" not in record["exports"])
+
+
+def _held_by_ended_job(last: Submission | None) -> bool:
+    """Its lease has yet to run out, and the next worker will wait for that."""
+    if not last or not last.document["end"] or not (attempts := last.attempts()):
+        return False
+    return last.made(attempts[-1])

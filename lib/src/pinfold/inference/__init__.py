@@ -1,0 +1,1 @@
+"""Scoring and sampling a trained model, with one protocol for both engines."""

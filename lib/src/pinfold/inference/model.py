@@ -1,0 +1,158 @@
+"""A trained model as it is scored and sampled: its files, its tokenizer and its context."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from pinfold.data.chat.reasoning import awaited_tag
+from pinfold.data.tokens.decoding import CONTEXT_TOKENS, Decode, Detokenizer
+from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
+from pinfold.models.pretrained import Pretrained
+from pinfold.spec.components import RUNTIMES
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import digest
+from pinfold.store.runs import NodeFolder
+
+if TYPE_CHECKING:  # They import NumPy, which planning does without.
+    from pinfold.data.chat.formatting import Chat
+    from pinfold.data.chat.turns import Message
+    from pinfold.data.sets.prompts import Prompt
+
+MAX_DEFAULT_SEQ_LEN = 8192
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def checkpoint_at(path: str) -> tuple[NodeFolder, int] | None:
+    """The run and the step, if a model's path is that of a checkpoint."""
+    match = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", path)
+    return (NodeFolder.open(match[1]), int(match[2])) if match else None
+
+
+class Model:
+    def __init__(self, path: str, seq_len: int | None = None, template: str | None = None) -> None:
+        self.path, self.weights = path, Pretrained(path)
+        self._seq_len, self.template = seq_len, template
+        self.chat = functools.cache(self._new_chat)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.path)
+        if tokenizer.learnt_size > self._rows:
+            raise InputError(
+                f"The tokenizer in {self.path} has {tokenizer.size:,} tokens, and the model only "
+                f"{self._rows:,}. Put the model's own tokenizer there."
+            )
+        tokenizer.check_plain_text()
+        return tokenizer
+
+    @functools.cached_property
+    def seq_len(self) -> int:
+        config = self.weights.config.get("text_config") or self.weights.config
+        most = int(next(filter(None, map(config.get, _POSITIONS)), 0))
+        if most and (self._seq_len or 0) > most:
+            raise InputError(f"{self.path} has {most:,} positions. Lower seq_len to that.")
+        return self._seq_len or min(most or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        ids = {self.tokenizer.eos_id, *self.weights.stop_ids}
+        with contextlib.suppress(InputError):
+            ids |= self.chat("default").frame.closing_ids
+        return frozenset(ids)
+
+    @functools.cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer)
+
+    def decoder_after(self, prompt: list[int], is_chat: bool) -> Decode:
+        """Return a function that gives the text of the tokens that follow a prompt.
+
+        A text starts with no space of the tokenizer's own making where nothing stands before it,
+        and where a template puts that space between its header and a reply, as Mistral's does.
+        """
+        last = prompt[-CONTEXT_TOKENS:]
+        is_empty = prompt in (self.tokenizer.opening_ids(prompt), [self.opening_id])
+        if is_empty or (is_chat and not self.detokenizer.decode(last)[-1:].isspace()):
+            return self.detokenizer.decode
+        return functools.partial(self.detokenizer.decode_after, last)
+
+    def awaited_tag(self, prompt: list[int]) -> str | None:
+        """Return the tag that closes reasoning which the prompt's last turn has opened."""
+        ends = [at for at, number in enumerate(prompt, 1) if number in self.stop_ids]
+        return awaited_tag(self.detokenizer.decode(prompt[max(ends, default=0) :]))
+
+    def require_known(self, number: int) -> None:
+        """Refuse a token with no embedding. Gemma 3's tokenizer has one more than its model."""
+        if number >= self._rows:
+            raise InputError(
+                f"The text holds {self.tokenizer.backend.id_to_token(number)}, which the tokenizer "
+                f"of {self.path} has and its model lacks. Remove that from the text."
+            )
+
+    @functools.cached_property
+    def _rows(self) -> int:
+        return self.weights.model.vocab_size
+
+    def digest(self) -> str:
+        return digest([self.weights.digest(), tokenizer_digest(self.path)])
+
+    def require_digest(self, expected: str) -> None:
+        if self.digest() != expected:
+            raise PinfoldError(f"The model at {self.path} is not the one in the id. Launch again.")
+
+    def require_template(self) -> None:
+        if not (self.template or self.tokenizer.chat_template):
+            raise InputError(
+                f"The model {self.path} has no chat template, which chats and pairs need. Give "
+                "prompts as plain text, or set chat_template."
+            )
+
+    def runtime(self, packages: Collection[str]) -> str:
+        """The component that suits it, of those that these packages allow."""
+        has_levanter = "marin-levanter" in packages and self.weights.model.is_native
+        return RUNTIMES["levanter" if has_levanter else "torch"]
+
+    def render(self, prompt: "Prompt", as_chat: bool) -> str:
+        if isinstance(prompt.content, str) and not as_chat:
+            return prompt.content
+        turns: list[Message] = (
+            [{"role": "user", "content": prompt.content}]
+            if isinstance(prompt.content, str)
+            else prompt.content
+        )
+        chat = self.chat("tool_use" if "tools" in prompt.variables else "default")
+        if chat.frame.is_around(turns[0]["content"]):
+            raise prompt.error(
+                "this prompt has been through a chat template already, and would get a second. "
+                "Give it as plain text, and not as a chat."
+            )
+        return chat.template.render(turns, {**prompt.variables, "add_generation_prompt": True})
+
+    def encode_prompt(self, prompt: "Prompt", as_chat: bool) -> list[int]:
+        """As in transformers, a chat's template alone decides on a BOS."""
+        text, tokenizer = self.render(prompt, as_chat), self.tokenizer
+        if as_chat or not isinstance(prompt.content, str):
+            ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
+        else:
+            (ids,) = tokenizer.encode_open([text])
+        if len(ids) >= self.seq_len:
+            raise prompt.error(
+                f"this prompt has {len(ids):,} tokens, which leaves no room in a context of "
+                f"{self.seq_len:,}. Shorten it."
+            )
+        self.require_known(max(ids, default=0))
+        return list(ids) or [self.opening_id]
+
+    @property
+    def opening_id(self) -> int:
+        """What stands before a text's first token, where that must be predicted too."""
+        bos = self.tokenizer.special_id("bos")
+        return self.tokenizer.eos_id if bos is None else bos
+
+    def _new_chat(self, name: str) -> "Chat":
+        from pinfold.data.chat.formatting import Chat
+
+        self.require_template()
+        return Chat(self.tokenizer, self.template, name)

@@ -1,0 +1,173 @@
+"""What only a framework can say of a run. Another process asks it, once, and the answer is kept."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pinfold.data.sources.inputs import Input, readable_with, with_local_inputs
+from pinfold.guard import guarding
+from pinfold.guard.policy import POLICY_VARIABLE, Policy
+from pinfold.machine import installed_versions
+from pinfold.nodes.evaluate.spec import BENCHMARK_READER
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.components import TRAITS, is_built_in, module_of
+from pinfold.spec.declarations import Declarations, policy_for
+from pinfold.spec.errors import InputError
+from pinfold.spec.model import Transformer
+from pinfold.spec.paths import is_url, why_missing
+from pinfold.store.cache import cache_folder, remembered_document
+from pinfold.store.documents import Document
+
+_HARNESS = Path(__file__).parents[1]
+_DECIDING_CODE = ("engines/**/*.py", "spec/*.py", "nodes/train/spec/*.py")
+_ON_THE_CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+
+
+def has_transformers() -> bool:
+    return {"torch", "transformers", "peft"} <= installed_versions().keys()
+
+
+def lacks_inputs(run: Run, *sections: str) -> bool:
+    """Whether a function in these sections cannot be tried yet, since an input is to be made."""
+    prefixes = tuple(f"{section}." for section in sections)
+    inputs = run.declared_inputs.items()
+    return any(why_missing(path) for setting, path in inputs if setting.startswith(prefixes))
+
+
+def of_config(config: Document, path: str) -> Document:
+    """The settings of the `Transformer` that a `config.json` describes."""
+    return _ask(TRAITS["torch"].trial, {"question": "config", "config": config}, path)
+
+
+def of_family(model: Transformer, lora: Document | None = None) -> Document:
+    """The inventory of a model that transformers builds."""
+    if not has_transformers():
+        raise InputError(
+            f"A {model.architecture} needs torch, transformers and PEFT. Add pinfold[torch] to the "
+            "dependencies, and run `uv run pinfold lock`."
+        )
+    shape = model.replace(weights=None).to_dict()
+    asked = {"question": "family", "model": shape, "lora": lora}
+    return _ask(TRAITS["torch"].trial, asked, f"The model {model.architecture}")
+
+
+def of_model(run: Run) -> Document:
+    """The inventory of a run's model, with its adapter."""
+    if run.model.is_foreign:
+        return of_family(run.model, run.adapter.resolved().to_dict() if run.adapter else None)
+    own = run.get("torch.task") or run.get("jax.function")
+    return _of_run(run, "model", own, "torch jax model train.seq_len")
+
+
+def of_optimizer(run: Run) -> Document:
+    """`slots`: the bytes of its state for each byte that it trains."""
+    deciding = "optimizer.function optimizer.options optimizer.groups torch jax model lora"
+    return _of_run(run, "optimizer", run.get("optimizer.function"), f"{deciding} sft.lora dpo.lora")
+
+
+def of_benchmark(task: str, tasks: str | None, subject: str) -> Document:
+    """Return the fields of a task's `BenchmarkNeeds`. `tasks` is the user's folder of tasks."""
+    asked = {"task": task, "tasks": tasks}
+    reader = _content_of(_HARNESS.glob("nodes/evaluate/work/*.py"))
+    return remembered_document(
+        [BENCHMARK_READER, task, tasks and Input(tasks).digest(), reader, installed_versions()],
+        lambda: _in_another_process(BENCHMARK_READER, asked, subject),
+    )
+
+
+def check_schedule(run: Run) -> None:
+    def ask() -> Document:
+        local = with_local_inputs(run)
+        asked = {"schedule": local.schedule.to_dict(), "steps": run.train.total_steps}
+        return _in_another_process(
+            "pinfold.engines.trial:try_schedule", asked, "The schedule", local
+        )
+
+    _remembered(["schedule", run.schedule.to_dict(), run.train.total_steps], run, ask)
+
+
+def _of_run(run: Run, question: str, component: str, deciding: str) -> Document:
+    def ask() -> Document:
+        local = with_local_inputs(run)
+        asked = {"question": question, "run": local.to_dict()}
+        return _in_another_process(run.traits.trial, asked, f"The {question} {component}", local)
+
+    # Inputs count by their content, wherever they lie.
+    sections = (run.get(path) for path in deciding.split())
+    plain = [one.replace(inputs=None) if isinstance(one, Declarations) else one for one in sections]
+    return _remembered([run.traits.trial, question, list(map(repr, plain))], run, ask)
+
+
+def _ask(trial: str, asked: Document, subject: str) -> Document:
+    return _remembered([trial, asked], None, lambda: _in_another_process(trial, asked, subject))
+
+
+def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Document:
+    """Return an earlier answer, unless the code or anything that it declares has changed."""
+    ours = [file for pattern in _DECIDING_CODE for file in _HARNESS.glob(pattern)]
+    declared: list[object] = []
+    for prefix, section in run.declarations.items() if run else ():
+        if prefix != "data.transform.":  # No trial calls it.
+            paths = (section.inputs or {}).items()
+            declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
+            declared += [[name, os.environ.get(name)] for name in section.env or ()]
+    code = _content_of([*ours, *_modules_of(run)])
+    return remembered_document([key, declared, code, installed_versions()], ask)
+
+
+def _modules_of(run: Run | None) -> list[Path]:
+    own = [one for one in run.components if not is_built_in(one)] if run else []
+    found = importlib.util.find_spec(module_of(own[0])) if own else None
+    files = Path(found.origin).parent.glob("*.py") if found and found.origin else ()
+    return [file for file in files if file.name != "launch.py"]
+
+
+def _in_another_process(
+    trial: str, asked: Document, subject: str, run: Run | None = None
+) -> Document:
+    # One trial may ask for another, which guards itself.
+    variables = {name: value for name, value in os.environ.items() if name != POLICY_VARIABLE}
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        command = [sys.executable, "-P", "-m", "pinfold.engines.trial", trial]
+        done = subprocess.run(
+            [*command, *([_guard_for(run, Path(scratch)).file] if run else [])],
+            input=json.dumps(asked),
+            env=variables | _ON_THE_CPU | {"PYTHONHASHSEED": "0"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    if done.returncode:
+        why = done.stderr.strip().rpartition("\n")[2] or "Its process was killed."
+        raise InputError(f"{subject} cannot be used. {why}")
+    return dict(json.loads(done.stdout))
+
+
+def _guard_for(run: Run, scratch: Path) -> Policy:
+    """Guard a trial as a worker is guarded, so that what is undeclared fails before the queue."""
+    (code := scratch / "code").mkdir()
+    for file in _modules_of(run):
+        shutil.copy(file, code)
+    local = (path for path in run.locations.values() if not is_url(path))
+    policy = policy_for(
+        run.declarations.values(),
+        scratch / "guard",
+        code=[f"{code}/"],
+        readable=[found for path in local for found in readable_with(path)],
+        library_caches=[str(cache_folder(kind)) for kind in ("hashes", "inductor", "xla")],
+        shares_process=True,
+    )
+    guarding.prepare(policy)
+    return policy
+
+
+def _content_of(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -1,0 +1,1 @@
+"""Evaluations of a trained model, and the benchmarks that they read."""

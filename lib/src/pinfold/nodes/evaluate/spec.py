@@ -1,0 +1,217 @@
+"""Scoring a trained model on sets of rows, and the benchmarks of lm-evaluation-harness."""
+
+import re
+from typing import Any, ClassVar, NamedTuple
+
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.map.spec import check_plain_source
+from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options, check_runtime
+from pinfold.spec.declarations import Declarations, check_parameters
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.field_types import Count, Fraction, Index
+from pinfold.spec.paths import check_path
+from pinfold.spec.sampling import Sampling
+from pinfold.spec.sources import SET_KINDS, Source
+
+BENCHMARK_SCORER = "pinfold.nodes.evaluate.work.benchmarks:score_benchmark"
+BENCHMARK_READER = "pinfold.nodes.evaluate.work.benchmark_needs:find_needs"
+CHECKPOINT_EXPORTER = "pinfold.nodes.evaluate.work.checkpoints:export_for_scoring"
+BENCHMARK_FILE = "benchmark.json"
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+class Choices(Spec):
+    """Multiple-choice questions."""
+
+    shorthand = "source"
+
+    source: Source
+    shots: Index = 0
+    """How many solved examples stand before each question: the first that are not itself."""
+    examples: Source | None = None
+    """Default: `source`."""
+
+    def _check(self) -> None:
+        if self.examples and not self.shots:
+            raise InputError(f"The examples of {self.source.path} would be ignored. Set shots.")
+
+
+class Answers(Sampling, Declarations):
+    """Prompts whose generated answers are scored. By default, one must equal the row's."""
+
+    shorthand = "source"
+
+    source: Source
+    pattern: str | None = None
+    """Its first match, or that match's first group, is taken for the answer."""
+    as_text: bool = False
+    """Compare answers character by character, so that `0110` is not `110`, and look for no mark."""
+    function: str | None = None
+    """`MODULE:NAME` of `function(text, row, **inputs, **options)`, which returns numbers."""
+    options: dict | None = None  # type: ignore[type-arg]
+
+    def _check(self) -> None:
+        super()._check()
+        if self.function is not None:
+            check_component(self.function, "The function of a set of answers", "judge:is_right")
+            check_options(self.options or {}, self.function)
+            check_parameters(self.function, self.inputs or {}, self.options or {})
+            self.check_declarations(self.function)
+        if self.function and self.pattern is not None:
+            raise InputError("Answers are scored by a pattern or by a function. Keep one.")
+        if self.function and self.as_text:
+            raise InputError("as_text would be ignored, since a function scores these answers.")
+        if (self.options or self.declares_anything) and not self.function:
+            raise InputError(
+                "The options of a set of answers go with its function, as do its inputs, env, "
+                "tools and network. Name one."
+            )
+        try:
+            re.compile(self.pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"{brief(self.pattern)} is no regular expression: {error}.") from None
+
+
+class Samples(Sampling):
+    """Prompts whose replies are only kept, for people to read."""
+
+    shorthand = "source"
+
+    source: Source | None = None
+    prompts: tuple[object, ...] = ()
+    """In place of a source. Each is text, or a list of a chat's turns."""
+
+    def _check(self) -> None:
+        super()._check()
+        if bool(self.source) == bool(self.prompts):
+            raise InputError("Samples takes either a source or a list of prompts.")
+        check_options({"prompts": self.prompts}, "Samples")
+
+
+class Benchmark(Artifact):
+    """A task of lm-evaluation-harness with its data, fetched once. Evaluations read only this."""
+
+    function: str = "pinfold.nodes.evaluate.work.benchmark_data:fetch_benchmark"
+    task: str
+    """The name of a task or a group. `inputs={"tasks": FOLDER}` adds your own YAML files."""
+    revision: str | None = None
+    """The commit of its data set on the hub, unless its YAML file has one."""
+    revisions: tuple[str, ...] | None = None
+    """A group of tasks that reads several data sets pins each one as `OWNER/NAME@COMMIT`."""
+    shots: Index | None = None
+    """Default: the task's own."""
+    chat: bool = False
+    """Put its prompts through the model's chat template."""
+
+    def _check(self) -> None:
+        super()._check()
+        if self.revision is not None and not COMMIT.fullmatch(self.revision):
+            raise InputError(
+                f"The revision of {self.name} must be all 40 digits of a commit, not "
+                f"{brief(self.revision)}: a branch or a tag can move."
+            )
+        for named in self.revisions or ():
+            if not COMMIT.fullmatch(named.partition("@")[2]):
+                raise InputError(
+                    f"The revisions of {self.name} must each be OWNER/NAME@COMMIT, with all 40 "
+                    f"digits, not {brief(named)}."
+                )
+        if self.revision and self.revisions:
+            raise InputError(f"{self.name} has both revision and revisions. Keep one.")
+        if not (self.revision or self.revisions or self.inputs):
+            raise InputError(
+                f"{self.name} needs the revision of its data set on the hub, so that its data "
+                'cannot change. For a task of your own, give inputs={"tasks": FOLDER}.'
+            )
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+    def revision_of(self, data_set: str) -> str | None:
+        commits = dict(named.split("@") for named in self.revisions or ())
+        return self.revision or commits.get(data_set)
+
+
+class BenchmarkNeeds(NamedTuple):
+    """What a task of lm-evaluation-harness needs beside the harness."""
+
+    data_sets: list[str]
+    """The task reads these from the hub, and its own files name no commit for them."""
+    required: list[str]
+    """The task fails without these modules."""
+    imported: list[str]
+    """The task can import these modules, so their packages are in its id."""
+    nltk_data: list[str]
+
+
+class Evaluate(Artifact):
+    """Scores a model on sets, by name. It trains nothing, and each set is scored only once."""
+
+    uses_a_model: ClassVar[bool] = True
+
+    function: str = "pinfold.nodes.evaluate.work.sets:evaluate"
+    model: str
+    """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
+    step: Index | None = None
+    """One of the run's kept checkpoints. Default: its end."""
+    texts: dict[str, Source] | None = None
+    pairs: dict[str, Source] | None = None
+    tasks: dict[str, Choices] | None = None
+    answers: dict[str, Answers] | None = None
+    samples: dict[str, Samples] | None = None
+    benchmarks: dict[str, str] | None = None
+    """Each is a `Benchmark`."""
+    rows: Count | None = None
+    """Score only the first so many of each set."""
+    seq_len: Count | None = None
+    """Default: the model's positions, up to 8,192."""
+    max_unknown: Fraction = 0.01
+    """The largest share of a set of texts that the model's tokenizer may not know."""
+    chat_template: str | None = None
+    """Jinja text, in place of the model's own."""
+    engine: str | None = None
+    """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
+
+    def _check(self) -> None:
+        super()._check()
+        check_path(self.model, f"The model of {self.name}")
+        check_runtime(self.engine)
+        if not self.sets:
+            raise InputError(f"{self.name} has nothing to score. Give it {', '.join(SET_KINDS)}.")
+        if self.inputs or self.options:
+            raise InputError(f"{self.name} takes no inputs or options. Give it sets, by name.")
+        for setting, source in self.sources.items():
+            check_plain_source(self.name, setting, source, is_a_set=True)
+        groups = {split.partition("/")[0] for split in self.sets if "/" in split}
+        for split in groups & set(self.sets):
+            raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")
+
+    @property
+    def stands_for(self) -> str | None:
+        return self.model
+
+    @property
+    def sets(self) -> dict[str, Any]:
+        """By split, which is the setting's path, as in `tasks.quiz`."""
+        kinds = ((kind, getattr(self, kind) or {}) for kind in SET_KINDS)
+        return {f"{kind}.{name}": one for kind, named in kinds for name, one in named.items()}
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+    @property
+    def declarations(self) -> dict[str, Declarations]:
+        return {f"answers.{name}.": one for name, one in (self.answers or {}).items()}
+
+    @property
+    def components(self) -> list[str]:
+        return list(dict.fromkeys(one for split in self.sets for one in self.components_of(split)))
+
+    def components_of(self, split: str) -> list[str]:
+        """The code that decides one set's scores."""
+        is_benchmark = split.startswith("benchmarks.")
+        own = BENCHMARK_SCORER if is_benchmark else getattr(self.sets[split], "function", None)
+        return [self.function, *filter(None, [self.engine, own])]

@@ -1,0 +1,90 @@
+"""The sets for which a model writes: answers, which are scored, and samples, which are not."""
+
+import collections
+import itertools
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from pinfold.data.chat.reasoning import REASONING_DID_NOT_END
+from pinfold.data.sets.answers import final_answer, is_among, values_of
+from pinfold.data.sets.prompts import Prompt
+from pinfold.inference.runtime import Completion, Loaded
+from pinfold.nodes.evaluate.rows import Posed
+from pinfold.nodes.evaluate.spec import Answers, Samples
+from pinfold.nodes.evaluate.work.judge_process import OwnJudge
+from pinfold.nodes.evaluate.work.sheet import Sheet
+
+_UNPARSED = "no answer could be parsed from the reply, which counts as wrong"
+_NONE_PARSED = (
+    "accuracy is 0 because no answer could be parsed from any reply. Read the replies in rows/, "
+    "and set pattern or max_tokens"
+)
+
+
+def score_answers(
+    loaded: Loaded,
+    rows: Iterable[Posed],
+    settings: Answers,
+    sheet: Sheet,
+    own_judge: OwnJudge | None = None,
+) -> None:
+    """Score what a model writes for each row. A row's score is the mean over its samples."""
+
+    def judge(completion: Completion, posed: Posed) -> Mapping[str, float]:
+        if own_judge:
+            return own_judge(completion.text, dict(posed.prompt.row), str(posed.prompt.where))
+        return _compare(completion.reply, posed.answers, settings)
+
+    rows, again = itertools.tee(rows)
+    written = loaded.sample((posed.prompt for posed in again), settings)
+    never_parsed = 0
+    for number, (posed, (prompt, completions)) in enumerate(zip(rows, written, strict=True), 1):
+        found = collections.defaultdict(list)
+        for completion in completions:
+            for name, value in judge(completion, posed).items():
+                found[name].append(value)
+        scores = {name: statistics.fmean(values) for name, values in found.items()}
+        sheet.notes.update([*posed.losses, *_notes_on(completions)])
+        if not own_judge and scores.get("parsed", 1) < 1:
+            sheet.notes[_UNPARSED] += 1
+            never_parsed += not scores["parsed"]
+        texts = [completion.text for completion in completions]
+        sheet.add(number, scores, prompt=prompt.shown, answers=posed.answers, texts=texts)
+    if never_parsed and never_parsed == sheet.rows:
+        sheet.notes[_NONE_PARSED] = sheet.notes.pop(_UNPARSED)
+
+
+def keep_samples(loaded: Loaded, rows: Iterable[Prompt], settings: Samples, sheet: Sheet) -> None:
+    for number, (prompt, completions) in enumerate(loaded.sample(rows, settings), 1):
+        sheet.add(
+            number,
+            {},
+            prompt=prompt.shown,
+            texts=[one.text for one in completions],
+            tokens=[one.tokens for one in completions],
+            stopped=[one.stopped for one in completions],
+        )
+
+
+def _notes_on(completions: Sequence[Completion]) -> Iterator[str]:
+    if any(completion.is_reasoning for completion in completions):
+        yield REASONING_DID_NOT_END
+    if not all(completion.stopped for completion in completions):
+        yield "the answer was cut off at its limit"
+
+
+def _compare(reply: str, answers: list[str], settings: Answers) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    if settings.pattern is not None:
+        found = re.search(settings.pattern, reply)
+        scores["match"] = bool(found)
+        reply = (found and found[1 if found.re.groups else 0]) or ""
+    if not answers:
+        return scores
+    if settings.as_text:
+        return {"accuracy": reply.strip() in answers, **scores, "parsed": bool(reply.strip())}
+    given = final_answer(reply)
+    wants_a_number = all(map(values_of, answers))
+    is_parsed = bool(values_of(given) if wants_a_number else given)
+    return {"accuracy": is_among(given, answers), **scores, "parsed": is_parsed}

@@ -1,0 +1,134 @@
+"""An evaluation's function: each set is scored unless the store has its scores for this model."""
+
+import contextlib
+import functools
+import math
+import pkgutil
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pinfold.data.shards.blocks import ArrayFile
+from pinfold.data.shards.cached import publish, summary_of
+from pinfold.data.sources.files import require_unchanged
+from pinfold.data.sources.inputs import require_digest
+from pinfold.guard.reports import GuardReport, merged
+from pinfold.inference.model import Model, checkpoint_at
+from pinfold.inference.runtime import Loaded
+from pinfold.nodes.evaluate.rows import read_set
+from pinfold.nodes.evaluate.spec import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, Evaluate
+from pinfold.nodes.evaluate.work import generations, likelihoods
+from pinfold.nodes.evaluate.work.judge_process import judging
+from pinfold.nodes.evaluate.work.sheet import Sheet
+from pinfold.runner.calling import inner_reports
+from pinfold.spec.declarations import split_key
+from pinfold.spec.errors import InputError
+from pinfold.spec.job import ArtifactJob
+from pinfold.store.documents import Document, digest, write_document
+from pinfold.store.location import Location
+from pinfold.store.runs import Store
+from pinfold.store.scores import SCORES, flat_metrics, rows_file
+
+_SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
+    "texts": likelihoods.score_texts,
+    "pairs": likelihoods.score_pairs,
+    "tasks": likelihoods.score_tasks,
+    "answers": generations.score_answers,
+    "samples": generations.keep_samples,
+}
+
+
+def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float | None]:
+    shelf = Store.open(job.store).shared_cache / "scores"
+    sets: dict[str, Document] = {}
+    metrics: dict[str, Document] = {}
+    with contextlib.ExitStack() as stack:
+        loaded = functools.cache(lambda: _load(settings, job, stack))
+        for split, known in job.header["sets"].items():
+            entry = shelf / known["key"]
+            if (summary := summary_of(entry, math.inf)) is None:
+                print(f"Scoring {split}")
+                summary = _score(loaded(), settings, split, job, entry)
+            else:
+                print(f"{split} has been scored on this model before")
+            inner_reports.extend(filter(None, [summary.get("guard")]))
+            rows = ArrayFile(entry / "rows", "<u1").read_bytes(0)
+            (Location.parse(out) / rows_file(split)).write(rows)
+            sets[split] = {"count": summary["count"], "notes": summary["notes"]}
+            metrics |= _named(split, summary["metrics"], known["measure"])
+    scores = {"sets": sets, "metrics": metrics | _of_groups(metrics)}
+    write_document(Location.parse(out) / SCORES, scores)
+    return flat_metrics(scores)
+
+
+def _load(settings: Evaluate, job: ArtifactJob, stack: contextlib.ExitStack) -> Loaded:
+    path = settings.model
+    if checkpoint_at(path):
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-")))
+        path = pkgutil.resolve_name(CHECKPOINT_EXPORTER)(path, job, scratch)
+    else:
+        Model(path).require_digest(job.inputs["model"])
+    return Loaded(Model(path, settings.seq_len, settings.chat_template), settings.engine or "")
+
+
+def _score(
+    loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
+) -> Document:
+    kind, own = split.partition(".")[0], settings.sets[split]
+    reports: list[GuardReport] = []
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        (folder := Path(scratch, "entry")).mkdir()
+        with (folder / "rows").open("wb") as file:
+            sheet = Sheet(file)
+            if kind == "answers" and own.function:
+                with judging(own, job, reports) as judge:
+                    rows = read_set(settings, split)
+                    generations.score_answers(loaded, rows, own, sheet, judge)
+            elif kind in _SCORERS:
+                how = settings.max_unknown if kind == "texts" else own
+                _SCORERS[kind](loaded, read_set(settings, split), how, sheet)
+            else:
+                scorer = pkgutil.resolve_name(BENCHMARK_SCORER)
+                scorer(loaded, own, job.inputs[split], settings.rows, sheet, Path(scratch))
+        if not sheet.rows:
+            why = "; ".join(f"{count:,} {note}" for note, count in sheet.notes.items())
+            raise InputError(f"No row of {split} could be scored: {why}.")
+        for name, source in settings.sources.items():
+            require_unchanged(source, job.inputs[name])
+        for setting, path in settings.declared_inputs.items():
+            # Only a link can have changed, and a hub's files count by their revision.
+            if any(file.is_symlink() for file in (Path(path), *Path(path).rglob("*"))):
+                require_digest(split_key(setting)[1], path, None, job.inputs[setting])
+        publish(folder, summary := sheet.summary() | {"guard": merged(reports)}, entry)
+    return summary
+
+
+def _named(split: str, metrics: Mapping[str, Document], measure: str) -> dict[str, Document]:
+    """Under the names that they have in training."""
+    return {
+        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in one.items() if k != "over"}
+        | {"split": split, "column": name, "measure": digest([measure, one.get("over")])[:16]}
+        for name, one in metrics.items()
+    }
+
+
+def _of_groups(metrics: Mapping[str, Document]) -> dict[str, Document]:
+    """As in training, each task of a group counts the same."""
+    groups: dict[str, list[Document]] = {}
+    for one in metrics.values():
+        group, is_member, _ = one["split"].partition("/")
+        if is_member and group.startswith("tasks."):
+            groups.setdefault(f"eval/{group.replace('.', '/')}/{one['column']}", []).append(one)
+    found = {}
+    for name, members in groups.items():
+        errors = [one["stderr"] for one in members]
+        found[name] = {
+            "value": statistics.fmean(one["value"] for one in members),
+            "stderr": None if None in errors else math.hypot(*errors) / len(members),
+            "count": sum(one["count"] for one in members),
+            "measure": digest([one["measure"] for one in members])[:16],
+            "is_mean": False,
+        }
+    return found

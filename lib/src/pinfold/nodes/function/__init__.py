@@ -1,0 +1,1 @@
+"""Artifacts: folders that a function fills."""

@@ -1,0 +1,196 @@
+"""Finding the model that a node scores or samples, and naming it by its content."""
+
+import re
+from dataclasses import dataclass, field
+
+from pinfold.graph.site import Site
+from pinfold.inference.model import Model, checkpoint_at
+from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER, Evaluate
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.execution import Execution
+from pinfold.nodes.train.spec.optimizer import AdamW
+from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives import objective_of
+from pinfold.spec.components import ENGINES, OBJECTIVES, RUNTIMES
+from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision, is_url, why_missing
+from pinfold.spec.sources import Data, Source
+from pinfold.store.damage import export_faults
+from pinfold.store.documents import Document, digest
+from pinfold.store.location import Location
+from pinfold.store.outputs import relocated
+from pinfold.store.records import Record, Scored
+from pinfold.store.runs import RUN_ID, NodeFolder, export_name, is_artifact
+from pinfold.store.scores import model_key
+
+_IN_A_RUN = re.compile(r"(.+)/(?:hf|hf-step-(\d+)|checkpoints/step-(\d+))")
+_OF_THE_TOKENIZER = ("tokenizer", "chat_template", "special_tokens")
+_LOCKED = {"levanter": "marin-levanter", "torch": "torch"}
+
+
+@dataclass(frozen=True)
+class Located:
+    path: str
+    digest: str
+    runtime: str
+    scored: Scored
+    components: tuple[str, ...] = ()
+    """What it takes to read a checkpoint."""
+    header: Document = field(default_factory=dict)
+
+
+def locate(site: Site, node: Artifact) -> Located:
+    path, step = node.get("model"), node.get("step") if isinstance(node, Evaluate) else None
+    if why_missing(path):
+        unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
+        has_levanter = _LOCKED["levanter"] in _packages(site)
+        return Located(path, digest(path), _runtime(site, node, has_levanter), unknown)
+    if found := run_at(site, path):
+        folder, record, named = found
+        return _of_run(site, node, folder, record, named if step is None else step)
+    if step is not None:
+        raise InputError(f"{node.name} has a step, and its model {path} is no run. Unset it.")
+    scored = Scored(name=model_name(path), weights_sha256=None, started_from=[])
+    return _of_folder(site, node, path, scored)
+
+
+def model_name(path: str) -> str:
+    last = (path.partition("@")[0] if has_revision(path) else path).rstrip("/").rpartition("/")[2]
+    return re.sub(r"[^\w.+=-]+", "_", last).lstrip(".+=-")[:80] or "model"
+
+
+def custom_model_error(node: Artifact, run: str) -> InputError:
+    return InputError(
+        f"{node.name}: {run} is a custom model, which has no Hugging Face format. Read its "
+        "checkpoint in an Artifact of your own."
+    )
+
+
+def run_at(site: Site, path: str) -> tuple[NodeFolder, Record, int | None] | None:
+    """With the step that the path names, if it names one."""
+    if has_revision(path):
+        return None
+    inner = _IN_A_RUN.fullmatch(path.rstrip("/"))
+    folder = site.store.find(inner[1] if inner else path)
+    if (record := folder.read_record()) and not is_artifact(record):
+        step = inner and (inner[2] or inner[3])
+        return folder, record, int(step) if step else None
+    if RUN_ID.fullmatch(path):
+        raise InputError(f"There is no run {path} in {site.store.location}. Give its path.")
+    return None
+
+
+def _of_run(
+    site: Site, node: Artifact, folder: NodeFolder, record: Record, step: int | None
+) -> Located:
+    name, last = record["name"], record["steps"]
+    if record["spec"]["model"].get("architecture") == "custom":
+        raise custom_model_error(node, name)
+    kept, exports = folder.checkpoints.steps(), record["exports"]
+    steps = ", ".join(map(str, sorted({*kept, *(one["step"] for one in exports.values())})))
+    if step is None and record["state"] != "done":
+        raise InputError(
+            f"{node.name}: {name} has not finished. Train it, or give one of its steps: "
+            f"{steps or 'it has none yet'}."
+        )
+    step = last if step is None else step
+    export = export_name(step, last)
+    is_exported = export in exports and not export_faults(folder, record, export)
+    # Before the end the checkpoint comes first, so that exporting it later moves no id.
+    reads_checkpoint = (
+        step in kept and isinstance(node, Evaluate) and not (is_exported and step == last)
+    )
+    if not (is_exported or reads_checkpoint):
+        fix = f"Export it, with `launch.py export --step {step}`" if step in kept else ""
+        raise InputError(
+            f"{node.name}: {name} has no model of step {step}. {fix or f'Choose from: {steps}'}."
+        )
+    lineage = record.get("lineage")
+    origins = [record["inputs"].get("weights"), lineage and lineage.get("weights_sha256")]
+    weights = (
+        folder.checkpoints.weights_sha256(step)
+        if reads_checkpoint
+        else exports[export]["weights_sha256"]
+    )
+    scored = Scored(
+        name=name if step == last else f"{name}-step{step}",
+        weights_sha256=weights,
+        key=model_key(record, weights),
+        started_from=[str(one) for one in origins if one],
+    )
+    if not reads_checkpoint:
+        return _of_folder(site, node, str(folder.location / export), scored)
+    run = _only_its_model(Run.from_dict(record["spec"]), folder)
+    _require_locked(site, run.engine_name, f"{node.name}: a checkpoint of {name}")
+    engine = ENGINES[run.engine_name]
+    deciding: list[object] = [run.model.replace(weights=None).to_dict()]
+    deciding += [run.adapter and run.adapter.to_dict()]
+    deciding += [record["inputs"].get(one) for one in ("weights", "tokenizer")]
+    deciding += map(run.get, ("data.chat_template", "data.special_tokens", "train.seq_len"))
+    return Located(
+        str(folder.checkpoints.at(step)),
+        digest([scored["weights_sha256"], run.train.seed, deciding]),
+        _runtime(site, node, run.engine_name == "levanter"),
+        scored,
+        (CHECKPOINT_EXPORTER, engine, OBJECTIVES["lm"], objective_of(run).trainer),
+        {"run": run.to_dict(), "engine": engine},
+    )
+
+
+def _only_its_model(run: Run, folder: NodeFolder) -> Run:
+    """Its weights load without the experiment's own optimizer, schedule or loss."""
+    if run.torch:
+        raise InputError(
+            f"The checkpoints of {run.label} need its task. Export one, with `launch.py export "
+            "--step N`, and give that folder as the model."
+        )
+    is_torch = run.engine_name == "torch"
+    weights = run.model.weights and relocated(run.model.weights, folder.store)
+    return Run(
+        name=run.name,
+        model=run.model.replace(weights=weights),
+        optimizer=AdamW(lr=1.0),
+        data=Data(
+            train=Source(path=run.data.train.path),
+            **{name: run.data.get(name) for name in _OF_THE_TOKENIZER},
+        ),
+        train=run.train.replace(init=None, count_padding=False, evaluations=None, eval_every=None),
+        lora=run.adapter,
+        engine=run.engine,
+        execution=Execution(compile=False) if is_torch else Execution(attention="jax_flash"),
+    )
+
+
+def _of_folder(site: Site, node: Artifact, path: str, scored: Scored) -> Located:
+    if checkpoint_at(path) or not (is_url(path) or Location.parse(path).exists()):
+        raise InputError(
+            f"{node.name}: there is no model at {path}. Give a run's folder or id, a folder that "
+            "`save_pretrained` wrote, or hf://OWNER/MODEL@COMMIT."
+        )
+    model = Model(path)
+    is_native = model.weights.model.is_native
+    if not is_native and node.get("engine") in ("levanter", RUNTIMES["levanter"]):
+        raise InputError(f'{node.name}: Levanter lacks the family of {path}. Set engine="torch".')
+    has_levanter = is_native and _LOCKED["levanter"] in _packages(site)
+    scored["files_sha256"] = model.weights.digest()
+    return Located(path, model.digest(), _runtime(site, node, has_levanter), scored)
+
+
+def _runtime(site: Site, node: Artifact, prefers_levanter: bool) -> str:
+    engine: str = node.get("engine") or ("levanter" if prefers_levanter else "torch")
+    if engine in _LOCKED:
+        _require_locked(site, engine, node.name)
+    return RUNTIMES.get(engine, engine)
+
+
+def _require_locked(site: Site, engine: str, subject: str) -> None:
+    if not {_LOCKED[engine], "transformers"} <= _packages(site):
+        raise InputError(
+            f"{subject} needs the engine {engine}. Add pinfold[{engine}] to the dependencies, "
+            "and run `uv run pinfold lock`."
+        )
+
+
+def _packages(site: Site) -> set[str]:
+    """By the lock, so that every machine takes the same engine."""
+    return {package.name for package in site.lock.packages if package.extra is None}

@@ -1,0 +1,179 @@
+"""An artifact as a worker's work: fetch its inputs, call its function, and publish its output."""
+
+import contextlib
+import os
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import ClassVar, cast
+
+from pinfold.guard import system
+from pinfold.guard.access import Access
+from pinfold.guard.callers import Caller
+from pinfold.guard.denials import Denial
+from pinfold.guard.policy import Policy, with_link_targets
+from pinfold.guard.reports import GuardReport, denial_notice
+from pinfold.nodes.function.work.given import Given, readable_for
+from pinfold.nodes.function.work.process import (
+    FunctionDiedError,
+    FunctionError,
+    FunctionProcess,
+    StoppedError,
+    guard_policy,
+    start_server,
+)
+from pinfold.processes.starting import ForkServer
+from pinfold.runner.calling import call_artifact
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import ArtifactJob
+from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
+from pinfold.spec.signature import Call
+from pinfold.spec.startup import Startup
+from pinfold.store.documents import Document
+from pinfold.store.location import Location
+from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
+from pinfold.store.records import Record
+from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
+from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.ranks import Ranks
+from pinfold.worker.stopping import Stop
+
+_SEARCHED_BYTES = 2**20
+_SIGNAL_SECONDS = 2.0
+"""A scheduler signals all of a job's processes, and the function's may be the first to go."""
+
+
+class Building:
+    _server: ClassVar[ForkServer | None] = None
+    """Forks the function's process, if this worker was itself forked."""
+
+    @classmethod
+    def warm_up(cls, startup: Startup) -> None:
+        system.look_around()
+        cls._server = start_server(startup, call_artifact)
+
+    def __init__(self, job: ArtifactJob, scratch: Path) -> None:
+        self._job = job
+        self._scratch = scratch
+        self._folder = folder_of(job)
+        self._working = scratch / "g" / "cwd"
+
+    def has_finished(self, attempt: Attempt) -> bool:
+        return is_built(self._folder, attempt.writer.record)
+
+    def carry_out(self, attempt: Attempt) -> Ending:
+        # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
+        unmade: Document = {"files": {}, "files_sha256": None, "final": {}, "guard": None}
+        attempt.writer.record.update(cast(Record, self._job.header | unmade))
+        attempt.writer.note(phase="building")
+        given, out = Given(self._job, self._scratch), self._partial_folder()
+        try:
+            policy = self._policy(given, out)
+            metrics, guard = self._call(out, given, policy, attempt.stop)
+            given.check()
+            _replace_links(out, policy)
+            self._check_output(out)
+            attempt.writer.claim.confirm()
+            listed = self._publish(out)
+        except StoppedError:
+            if attempt.stop.cause != "time limit":
+                return Ending("stopped")
+            return Ending(
+                "failed",
+                "The function ran into the job's time limit, and has no checkpoint to go on from. "
+                "Raise the limit in the profile, or split the work.",
+            )
+        except PinfoldError as error:  # Our own traceback would bury the user's.
+            print(error.trace if isinstance(error, FunctionError) else "", end="", file=sys.stderr)
+            return Ending("failed", given.in_users_terms(str(error)))
+        finally:
+            shutil.rmtree(out, ignore_errors=True)
+        return Ending("done", denial_notice(guard), {"final": metrics, "guard": guard, **listed})
+
+    def follow(self, ranks: Ranks) -> None:
+        raise PinfoldError("A function runs in one process, and its job has several.")
+
+    def _check_output(self, out: Path) -> None:
+        if (strays := os.listdir(self._working)) and not os.listdir(out):
+            raise PinfoldError(
+                f"The function wrote {min(strays)} into its working folder, which is thrown away, "
+                "and nothing into the folder that it was given. Write there."
+            )
+        secrets = without_words(secret_values(self._job.secrets))
+        for file in sorted(out.rglob("*")):
+            if file.is_file() and file.stat().st_size < _SEARCHED_BYTES:
+                refuse_secrets(content := file.read_bytes(), file.relative_to(out), secrets)
+                if out.name.encode() in content:
+                    raise PinfoldError(
+                        f"{file.relative_to(out)} holds the path that the output has while it is "
+                        "written, which differs at every build, and is then gone. Write paths "
+                        "relative to the output."
+                    )
+
+    def _partial_folder(self) -> Path:
+        """With a name of its own: the function of a worker that was killed may still be dying."""
+        home = self._folder.location.local or self._scratch
+        for left in home.glob(f"{PARTIAL_OUTPUT}*"):
+            shutil.rmtree(left, ignore_errors=True)
+        (folder := home / f"{PARTIAL_OUTPUT}{uuid.uuid4().hex[:8]}").mkdir()
+        return folder
+
+    def _policy(self, given: Given, out: Path) -> Policy | None:
+        if not given.artifact.is_guarded:
+            self._working.mkdir(parents=True)
+            return None
+        code, readable = self._scratch / "code", readable_for(given.artifact.inputs)
+        return guard_policy(self._job, given.artifact, code, self._working.parent, readable, out)
+
+    def _call(
+        self, out: Path, given: Given, policy: Policy | None, stop: Stop
+    ) -> tuple[Document, GuardReport | None]:
+        """Return the function's metrics, and the guard's report."""
+        job, call = self._job, Call.of(given.artifact)
+        if given.artifact != job.artifact:
+            job = job.replace(artifact=given.artifact)
+        code = self._scratch / "code"
+        process = FunctionProcess(
+            call_artifact, job, call, code, policy, self._working, self._server
+        )
+        with contextlib.closing(process):
+            process.send(out)
+            try:
+                metrics, guard = process.receive(stop)[1]
+            except FunctionDiedError as error:
+                if stop.wait(_SIGNAL_SECONDS if error.code < 0 else 0):
+                    raise StoppedError from None
+                raise
+            process.wait(stop)
+        return metrics, guard
+
+    def _publish(self, out: Path) -> Document:
+        made, target = Location.parse(out), self._folder.output
+        hashes = {n: sha256_of(made / n) for n in made.paths() if not is_litter(n)}
+        with target.building() as folder:
+            for entry in out.iterdir():
+                shutil.move(entry, folder / entry.name)
+        return listed_output(self._folder, hashes)
+
+
+def _replace_links(folder: Path, policy: Policy | None) -> None:
+    """What they point at may be gone by the time that the output is read."""
+    links = sorted(path for path in folder.rglob("*") if path.is_symlink())
+    # This process is not guarded, so it would copy whatever a link names.
+    access = Access(policy) if policy and links else None
+    for link in links:
+        target = link.resolve()
+        if not target.exists() or link.parent.resolve().is_relative_to(target):
+            raise PinfoldError(
+                f"The function left {link.relative_to(folder)} as a link to nothing, or to a "
+                "folder above it. Write the files themselves."
+            )
+        for path in with_link_targets(str(target)):
+            if access and not access.allows("read", path, Caller.EXPERIMENT):
+                advice = Denial("read", path).advice
+                raise PinfoldError(
+                    f"The function left {link.relative_to(folder)} as a link. {advice}"
+                )
+        link.unlink()
+        shutil.copytree(target, link) if target.is_dir() else shutil.copyfile(target, link)

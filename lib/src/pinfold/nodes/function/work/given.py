@@ -1,0 +1,81 @@
+"""What a node's functions are given, on the worker's disk and held against the node's id."""
+
+from pathlib import Path
+
+from pinfold.data.sources.files import require_unchanged
+from pinfold.data.sources.inputs import (
+    bring,
+    is_linked,
+    readable_with,
+    require_digest,
+    restore_source,
+)
+from pinfold.nodes.function.spec import Artifact
+from pinfold.spec.declarations import key_of, split_key
+from pinfold.spec.job import ArtifactJob, Job
+from pinfold.store.runs import folder_of
+
+
+class LocalInputs:
+    """The declared inputs of a node's functions, as copies or links in a folder."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._digests = job.inputs
+        self._linked: dict[str, str] = {}
+        self.paths: dict[str, str] = {}
+        """Maps the name of each setting to the path of its input."""
+        closure, store = job.header["closure"], folder_of(job).store
+        for setting, path in job.node.declared_inputs.items():
+            key = key_of(setting)
+            copy = bring(path, store, closure[key], folder / key.removeprefix("inputs."))
+            self.paths[setting] = str(copy)
+            if closure[key] is None and is_linked(path):
+                self._linked[key] = path
+            else:
+                require_digest(split_key(key)[1], path, copy, self._digests[key])
+        self.check()
+
+    def check(self) -> None:
+        """Also after the work: what is not a copy could have changed while it was read."""
+        for key, path in self._linked.items():
+            require_digest(split_key(key)[1], path, None, self._digests[key])
+
+
+def readable_for(inputs: dict[str, str] | None) -> list[str]:
+    """Return what a function with these local inputs may read. Its own folders come first."""
+    paths = list((inputs or {}).values())
+    # Each has a folder to itself, which code may list to find a single file's neighbours.
+    folders = [str(Path(path).parent) for path in paths]
+    return [*folders, *(found for path in paths for found in readable_with(path))]
+
+
+class Given:
+    """An artifact's inputs and sources."""
+
+    def __init__(self, job: ArtifactJob, scratch: Path, left_alone: str = "") -> None:
+        """`left_alone` names a source that the work reads in a way of its own."""
+        self._job, self._folder = job, scratch / "inputs"
+        self._sources = [name for name in job.artifact.sources if name != left_alone]
+        self._inputs = LocalInputs(job, self._folder)
+        closure, store = job.header["closure"], folder_of(job).store
+        changes: dict[str, object] = dict(self._inputs.paths)
+        for name in filter(closure.get, self._sources):
+            copy = restore_source(store, closure[name], self._folder / f"{name}.copy")
+            changes |= {f"{name}.path": str(copy), f"{name}.all_files": True}
+        self.artifact: Artifact = job.artifact.override(changes)
+        """On the local inputs, and on the store's copies of its sources where it has any."""
+        self._check_sources()
+
+    def check(self) -> None:
+        self._inputs.check()
+        self._check_sources()
+
+    def _check_sources(self) -> None:
+        for name in self._sources:
+            require_unchanged(self.artifact.sources[name], self._job.inputs[name])
+
+    def in_users_terms(self, message: str) -> str:
+        """Without the folders of the copies."""
+        for name in self._sources:
+            message = message.replace(f"{self._folder / name}.copy/", "")
+        return message

@@ -1,0 +1,165 @@
+"""The worker's side of a function's process: starting it, talking to it, and ending it."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from pinfold.guard import guarding, variables
+from pinfold.guard.policy import POLICY_VARIABLE, Policy
+from pinfold.processes.starting import Child, ForkServer, Program
+from pinfold.spec.declarations import Declarations, policy_for
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import ArtifactJob
+from pinfold.spec.signature import Call
+from pinfold.spec.startup import Startup
+
+_POLL_SECONDS = 0.02
+_NOWHERE = "/nonexistent"
+"""Stands for a function's own folders in the environment of its fork server."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a function's process is told first."""
+
+    role: str
+    """`MODULE:NAME` of what calls the function there. It gets this order and the connection."""
+    job: ArtifactJob
+    call: Call
+    code: str
+    """The folder with the experiment's modules."""
+    policy: Policy | None
+    """None for a function of the harness."""
+
+
+Role = Callable[[Order, Connection], object]
+
+
+class FunctionError(PinfoldError):
+    """A function has raised an error. Its traceback is in the log, or else here."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.trace = trace
+
+
+class FunctionDiedError(PinfoldError):
+    """A function's process has ended without an answer."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+        if code == -signal.SIGKILL:
+            how = "was killed (SIGKILL). If memory ran out, raise resources.memory_gib"
+        elif code < 0:
+            how = f"died of {signal.Signals(-code).name}"
+        else:
+            how = f"ended its process, with exit code {code}, and did not return"
+        super().__init__(f"The function {how}.")
+
+
+class StoppedError(Exception):
+    """The node was asked to stop while its function ran."""
+
+
+def guard_policy(
+    job: ArtifactJob,
+    declared: Declarations,
+    code: Path,
+    folder: Path,
+    readable: Sequence[str],
+    out: Path | None = None,
+) -> Policy:
+    """Prepare the guard of a function that has a process of its own, in a new folder."""
+    (working := folder / "cwd").mkdir(parents=True)
+    policy = policy_for(
+        [declared],
+        folder,
+        code=[f"{code}/"],
+        readable=list(readable),
+        writable=[str(path) for path in (working, out) if path],
+        harness_modules=list(job.header["imports"]["harness"]),
+        experiment_files=list(job.experiment_files),
+        hidden_packages=list(job.hidden_packages),
+    )
+    guarding.prepare(policy)
+    return policy
+
+
+def start_server(startup: Startup, role: Role) -> ForkServer | None:
+    """Start the fork server for the functions of the jobs that have this startup.
+
+    The workers' own server will not do: its memory and environment hold secrets.
+    """
+    if not (function := startup.function):
+        return None
+    policy = Policy([], _NOWHERE, variables=function.variables, network=function.network)
+    modules = [role.__module__, *function.modules]
+    order = json.dumps([startup.harness_modules, startup.hidden_packages, modules])
+    return ForkServer.start(_program(policy if function.is_guarded else None), order.encode())
+
+
+def _program(policy: Policy | None, working: str = _NOWHERE) -> Program:
+    environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
+    environment |= {"PYTHONHASHSEED": "0", "PWD": working}
+    environment.pop(POLICY_VARIABLE, None)  # It guards itself, before it starts a thread.
+    return Program(["-u", "-m", "pinfold.runner"], environment)
+
+
+class FunctionProcess:
+    """A process that runs one function, in an empty working folder, until it is closed."""
+
+    def __init__(
+        self,
+        role: Role,
+        job: ArtifactJob,
+        call: Call,
+        code: Path,
+        policy: Policy | None,
+        working: Path,
+        server: ForkServer | None = None,
+    ) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            program = _program(policy, str(working))
+            self._process = Child(program, theirs.fileno(), folder=str(working), server=server)
+        self._process.wait_until_started()
+        name = f"{role.__module__}:{role.__name__}"
+        self.send(Order(name, job, call, str(code), policy))
+
+    def close(self) -> None:
+        with self._connection:
+            self._process.close()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` will say how it died.
+            self._connection.send(message)
+
+    def receive(self, stop: threading.Event | None = None) -> tuple[str, Any]:
+        """Return the next message's kind and content, or raise the function's error."""
+        # The function's children may hold the connection open after it has died.
+        while not self._connection.poll(_POLL_SECONDS) and self._process.poll() is None:
+            if stop and stop.is_set():
+                raise StoppedError
+        kind, content = "", ("",)
+        with contextlib.suppress(EOFError, OSError):
+            if self._connection.poll():
+                kind, content = self._connection.recv()
+        if not kind:
+            raise FunctionDiedError(self._process.wait() or 0)
+        if kind == "error":
+            raise FunctionError(*content)
+        return kind, content
+
+    def wait(self, stop: threading.Event) -> None:
+        """Wait until it has ended: its exit handlers and threads may still be writing."""
+        while self._process.wait(_POLL_SECONDS) is None:
+            if stop.is_set():
+                raise StoppedError

@@ -1,0 +1,1 @@
+"""Maps: nodes that transform a source's rows, shard by shard."""

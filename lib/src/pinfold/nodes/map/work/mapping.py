@@ -1,0 +1,140 @@
+"""A map as a worker's work: its shards, and then a file of JSON lines for each of its source's."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pinfold.data.formats.writing import REMOVED, output_names, sample_lines
+from pinfold.data.shards.blocks import ArrayFile
+from pinfold.data.shards.pool import complete
+from pinfold.data.shards.shelf import Held, Recipe, Shelf
+from pinfold.data.sources.parts import Part
+from pinfold.guard.reports import merged
+from pinfold.nodes.function.work.given import Given
+from pinfold.nodes.map.work.attempt import Sharded
+from pinfold.nodes.map.work.mapper import GuardedMapper, Mapper
+from pinfold.project.ids.identity import map_key
+from pinfold.spec.errors import PinfoldError
+from pinfold.store.documents import Document
+from pinfold.store.outputs import is_built, listed_output
+from pinfold.worker.leader import Attempt
+
+COPIERS, CHUNK_BYTES = 8, 2**23
+_log = logging.getLogger(__name__)
+
+
+class Applying(Sharded):
+    def has_finished(self, attempt: Attempt) -> bool:
+        return is_built(self._folder, attempt.writer.record)
+
+    @functools.cached_property
+    def _given(self) -> Given:
+        return Given(self._job, self._scratch, left_alone="source")
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self._home / "maps" / map_key(self._job.header["spec"], self._job.inputs))
+
+    @property
+    def _maker(self) -> type:
+        return GuardedMapper if self._job.artifact.is_guarded else Mapper
+
+    def _recipe(self, name: str) -> Recipe:
+        arguments = {
+            "job": self._job.replace(artifact=self._given.artifact).to_dict(),
+            "code": str(self._scratch / "code"),
+        }
+        maker = f"{self._maker.__module__}:{self._maker.__name__}"
+        return Recipe(maker, arguments, self._shelf, self._job.artifact.name)
+
+    def _make_share(self, task: int, tasks: int) -> int:
+        with self._on_steady_inputs():
+            return super()._make_share(task, tasks)
+
+    @contextlib.contextmanager
+    def _on_steady_inputs(self) -> Iterator[None]:
+        """No shard may outlive an input that changed while it was made."""
+        given = self._given
+        try:
+            yield
+        finally:
+            try:
+                given.check()
+            except PinfoldError as error:
+                if not error.__cause__:  # Else it could only not be read.
+                    self._shelf.folder.remove()
+                raise
+
+    def _finish(self, attempt: Attempt) -> Document:
+        parts = self._parts("source")
+        with self._on_steady_inputs():
+            held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)
+        attempt.writer.claim.confirm()
+        return self._write_output(parts, held)
+
+    def _files(self, parts: Sequence[Part]) -> dict[str, list[Part]]:
+        """Map the name of each file of the output to the parts that it is made from."""
+        files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
+        return dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
+
+    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> Document:
+        names, facts = self._files(parts), [held[part.key].facts for part in parts]
+        with self._replacing_output() as folder, ThreadPoolExecutor(COPIERS) as pool:
+            join = functools.partial(self._join, folder, held)
+            hashes = dict(zip(names, pool.map(join, names, names.values()), strict=True))
+            if any(one["constants"] for one in facts):
+                rows = (
+                    {"file": self._listed["source"]["names"][part.number]} | row
+                    for part in parts
+                    for row in held[part.key].facts["sample"]
+                )
+                content = sample_lines(rows)
+                _log.info("A sample of what was removed:\n%s", content.decode())
+                hashes[REMOVED] = self._put(folder, REMOVED, iter([content]))
+        counts: collections.Counter[str] = collections.Counter()
+        for one in facts:
+            counts.update({"rows_read": one["read"], "rows": one["rows"], **one["counts"]})
+        final = dict(counts) | {k: v for one in facts for k, v in one["constants"].items()}
+        guard = merged(one.get("guard") for one in facts)
+        return {"final": final, "guard": guard, **listed_output(self._folder, hashes)}
+
+    @contextlib.contextmanager
+    def _replacing_output(self) -> Iterator[Path]:
+        """A local folder. Files for an object store leave it one by one."""
+        if self._folder.output.local:
+            with self._folder.output.building() as folder:
+                yield folder
+        else:
+            self._folder.output.remove()
+            yield self._scratch / "out"
+
+    def _join(
+        self, folder: Path, held: Mapping[str, Held], name: str, parts: Sequence[Part]
+    ) -> str:
+        def chunks() -> Iterator[bytes]:
+            for one in (held[part.key] for part in parts):
+                rows = ArrayFile(self._shelf.folder / one.shard / "rows", "<u1")
+                start, end = one.facts["start"], one.facts["start"] + one.facts["bytes"]
+                for at in range(start, end, CHUNK_BYTES):
+                    yield rows.read_bytes(at, min(CHUNK_BYTES, end - at))
+
+        return self._put(folder, name, chunks())
+
+    def _put(self, folder: Path, name: str, chunks: Iterator[bytes]) -> str:
+        file, hasher = folder / name, hashlib.sha256()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as out:
+            for chunk in chunks:
+                self._check_stop()
+                out.write(chunk)
+                hasher.update(chunk)
+        if not self._folder.output.local:
+            (self._folder.output / name).upload(file)
+            file.unlink()
+        return hasher.hexdigest()

@@ -1,0 +1,1 @@
+"""Selecting the best of several nodes by a metric."""

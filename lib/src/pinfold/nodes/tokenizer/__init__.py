@@ -1,0 +1,1 @@
+"""Tokenizers that are learnt from a source."""

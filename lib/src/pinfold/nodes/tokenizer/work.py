@@ -1,0 +1,83 @@
+"""Learning a byte-level BPE tokenizer."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from pinfold.data.formats.readers import read_documents
+from pinfold.data.sources.files import files_of
+from pinfold.data.sources.parts import Part
+from pinfold.nodes.map.spec import TrainTokenizer
+from pinfold.spec.errors import InputError
+
+
+def train_tokenizer(out: Path, settings: TrainTokenizer) -> dict[str, int]:
+    tokenizer, special = Tokenizer(models.BPE()), settings.all_special_tokens
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=settings.vocab_size,
+        special_tokens=special,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    sample = _Sample(settings)
+    tokenizer.train_from_iterator(sample.texts(), trainer)
+    if sample.fault or not sample.characters:
+        raise sample.fault or InputError("The source is empty: it holds no text to learn from.")
+    if bos := settings.bos_token:
+        marks = [(bos, tokenizer.token_to_id(bos))]
+        template = {"single": [bos, "$A"], "pair": [bos, "$A", bos, "$B:1"]}
+        tokenizer.post_processor = processors.TemplateProcessing(**template, special_tokens=marks)
+    learnt, described = tokenizer.get_vocab_size(), json.loads(tokenizer.to_str())
+    # So that a model can be sized before the text is seen. No text has these ids.
+    unused = {f"<unused-{number}>": number for number in range(learnt, settings.vocab_size)}
+    described["model"]["vocab"] |= unused
+    (out / "tokenizer.json").write_text(json.dumps(described, ensure_ascii=False), "utf-8")
+    (out / "tokenizer_config.json").write_text(json.dumps(_config(settings), indent=1) + "\n")
+    return {
+        "vocab_size": settings.vocab_size,
+        "unused": len(unused),
+        "characters": sample.characters,
+    }
+
+
+def _config(settings: TrainTokenizer) -> dict[str, object]:
+    names = ("pad_token", "eos_token", "bos_token", "chat_template")
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "additional_special_tokens": list(settings.special_tokens),
+    } | {name: getattr(settings, name) for name in filter(settings.get, names)}
+
+
+class _Sample:
+    def __init__(self, settings: TrainTokenizer) -> None:
+        self._settings = settings
+        self.characters = 0
+        self.fault: Exception | None = None
+        """Kept, since the library would only say that its iterator failed."""
+
+    def texts(self) -> Iterator[str]:
+        """The start of each file, which gets its share of the characters that are left."""
+        source, most = self._settings.source, self._settings.max_characters
+        try:
+            files = files_of(source)
+            for number, file in enumerate(files):
+                limit = self.characters + (most - self.characters) // (len(files) - number)
+                for _, text in read_documents(Part(file), source):
+                    self.characters += len(text)
+                    yield from self._without_special_tokens(text)
+                    if self.characters >= limit:
+                        break
+        except InputError as error:
+            self.fault = error
+
+    def _without_special_tokens(self, text: str) -> list[str]:
+        """The trainer would spend merges on their letters."""
+        pieces = [text]
+        for token in self._settings.all_special_tokens:
+            pieces = [piece for one in pieces for piece in one.split(token)]
+        return pieces

@@ -1,0 +1,1 @@
+"""Planning a training run, and checking it before its job starts."""

@@ -1,0 +1,86 @@
+"""`--reuse`: taking a finished run of another harness or other packages in place of a new one."""
+
+import dataclasses
+import datetime
+import logging
+from collections.abc import Sequence
+
+from pinfold.graph.planning.plans import Plan
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.differences import differences, facts
+from pinfold.project.ids.identity import deciding_settings
+from pinfold.project.pins import harness
+from pinfold.spec.errors import InputError
+from pinfold.spec.python_source import fingerprints
+from pinfold.store.documents import digest, read_document, write_document
+from pinfold.store.objects import read_object
+from pinfold.store.records import Record
+from pinfold.store.runs import FINAL_STATES, Store
+
+_CROSSED = ("harness", "lock", "drift")
+_log = logging.getLogger(__name__)
+
+
+def differs_only_in_harness(old: Record, plan: Plan) -> bool:
+    """Whether an earlier run has this one's settings, data and own code, to the letter."""
+    then, now = (
+        {key: value for key, value in inputs.items() if key not in (*_CROSSED, "code")}
+        for inputs in (old["inputs"], plan.inputs)
+    )
+    try:
+        # Today's classes fill in the settings that its harness lacked.
+        settings = deciding_settings(Run.from_dict(old["spec"]).to_dict())
+    except InputError:
+        return False
+    # As JSON, in which 1 is not true, and a missing option is not a false one.
+    is_same = digest([settings, then]) == digest([deciding_settings(plan.run.to_dict()), now])
+    return is_same and _own_code(old, plan.folder.store) == plan.inputs.get("code")
+
+
+def _own_code(old: Record, store: Store) -> str | None:
+    """Return the digest that today's harness gives a run's own modules."""
+    if not (stored := old["closure"].get("code")):
+        return old["inputs"].get("code")
+    return digest(fingerprints({name: read_object(store, one) for name, one in stored.items()}))
+
+
+def reuse(plan: Plan, records: Sequence[Record]) -> bool:
+    """Notes the latest of these that will do, unless the run has begun on today's code."""
+    if plan.provisional or plan.reused_for or plan.folder.status().state != "planned":
+        return False
+    now = facts({"spec": plan.run.to_dict(), "inputs": plan.inputs})
+    ended = [record for record in records if record["state"] in FINAL_STATES and record["attempts"]]
+    for old in sorted(ended, key=lambda one: one["attempts"][-1].get("ended", ""), reverse=True):
+        if differs_only_in_harness(old, plan):
+            moved = differences(facts(old), now)
+            note = {
+                "id": old["id"],
+                "in_place_of": plan.id,
+                "name": plan.run.label,
+                "trained_by": old["harness"],
+                "not_trained_by": harness.describe(),
+                "differences": list(map(str, moved)),
+                "at": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            }
+            write_document(plan.folder.store.stand_in(plan.id), note)
+            _log.info(
+                "%s is taken from %s, which another harness or lock trained.",
+                plan.run.label,
+                old["id"],
+            )
+            return True
+    return False
+
+
+def with_stand_in(plan: Plan) -> Plan:
+    """A note whose run has been deleted counts for nothing."""
+    store = plan.folder.store
+    if not (note := read_document(store.stand_in(plan.id), {"id": str})):
+        return plan
+    folder = store.run(note["id"])
+    record = folder.read_record()
+    if not record or record["state"] not in FINAL_STATES:
+        return plan
+    return dataclasses.replace(
+        plan, id=note["id"], inputs=record["inputs"], folder=folder, reused_for=plan.id
+    )

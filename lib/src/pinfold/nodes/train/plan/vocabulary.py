@@ -1,0 +1,47 @@
+"""Growing a model's embeddings for tokens that were added to its tokenizer."""
+
+import contextlib
+
+from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import InputError
+from pinfold.spec.paths import has_revision, why_missing
+from pinfold.spec.sources import Data
+from pinfold.store.cache import remembered_document
+from pinfold.store.documents import Document
+
+
+def with_room_for_new_tokens(run: Run) -> Run:
+    """An adapter cannot learn a new token, so the embeddings are then trained beside it."""
+    data, weights, rows = run.data, run.model.weights, run.model.vocab_size
+    # Our own families fit their tokenizers, and those on the hub are not downloaded to plan.
+    fits = run.model.is_native and has_revision(data.tokenizer) and data.tokenizer == weights
+    may_have_more = data.special_tokens or (weights and not fits)
+    if not may_have_more or not data.tokenizer or why_missing(data.tokenizer):
+        return run
+    found = _sizes(data)
+    # One whose learnt tokens do not fit is another model's, and is refused for that.
+    if found["learnt"] <= rows < found["size"]:
+        run = run.override({"model.vocab_size": found["size"]})
+    if run.adapter and found["size"] > _known_tokens(run, found, rows):
+        return run.override({f"{run.adapter_setting}.embeddings": True})
+    return run
+
+
+def _known_tokens(run: Run, found: Document, rows: int) -> int:
+    """How many the weights were trained with. Their own tokenizer says, if they have one."""
+    weights, usual = run.model.weights, min(rows, found["before"])
+    is_in_doubt = weights and (usual < found["size"] or not has_revision(weights))
+    if is_in_doubt and weights and not why_missing(weights):
+        with contextlib.suppress(InputError):
+            return int(_sizes(run.data.replace(tokenizer=weights, special_tokens=None))["size"])
+    return int(usual)
+
+
+def _sizes(data: Data) -> Document:
+    def count() -> Document:
+        ours, before = Tokenizer.of(data), Tokenizer.load(data.tokenizer)
+        return {"size": ours.size, "before": before.size, "learnt": ours.learnt_size}
+
+    key = ["vocabulary", tokenizer_digest(data.tokenizer), data.special_tokens]
+    return remembered_document(key, count)

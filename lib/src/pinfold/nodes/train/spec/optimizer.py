@@ -1,0 +1,156 @@
+"""The optimizer, and the rule that ends a run gone wrong."""
+
+import fnmatch
+import math
+from collections.abc import Collection
+from typing import Annotated, Literal, NamedTuple
+
+from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options
+from pinfold.spec.declarations import Declarations, check_parameters
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.field_types import Count, NonNegative, Positive, Range
+
+Beta = Annotated[float, Range(at_least=0, below=1)]
+
+
+class Group(Spec):
+    """Parameters that are trained otherwise than the rest."""
+
+    section = "optimizer.groups.NAME"
+
+    match: str
+    """Patterns for whole names, such as `*.mlp.*`, with commas between them."""
+    lr_scale: Positive = 1.0
+    """Their share of the rate."""
+    weight_decay: NonNegative | None = None
+    """Default: the optimizer's."""
+    frozen: bool = False
+
+    def _check(self) -> None:
+        if self.frozen and (self.lr_scale != 1 or self.weight_decay is not None):
+            raise InputError(f"The group {brief(self.match)} is frozen: it has no rate or decay.")
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern.strip() for pattern in self.match.split(",")]
+
+    def holds(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
+
+
+class Treatment(NamedTuple):
+    """What all its groups together say of one parameter."""
+
+    lr_scale: float
+    weight_decay: float
+    frozen: bool
+
+
+class Stepping(Spec):
+    """What every optimizer has."""
+
+    section = "optimizer"
+
+    lr: Positive
+    """The peak learning rate."""
+    clip: Positive | None = 1.0
+    """The largest global gradient norm."""
+    skip_nonfinite: bool = False
+    """Drop an update whose loss or gradient is not finite, instead of ending the run."""
+    skip_outliers: Annotated[int, Range(at_least=4, at_most=2**16)] | None = None
+    """Drop an update whose loss or gradient norm is six deviations above the mean of this many
+    steps before it. It acts once half as many have been taken."""
+    groups: dict[str, Group] | None = None
+
+    def treatment(self, name: str, decays: bool = False) -> Treatment:
+        """`decays` says whether the optimizer's own decay applies, where no group has one."""
+        groups = {key: one for key, one in (self.groups or {}).items() if one.holds(name)}
+        own = {key: one.weight_decay for key, one in groups.items() if one.weight_decay is not None}
+        if len(set(own.values())) > 1:
+            raise InputError(
+                f"The groups {' and '.join(own)} give {name} different weight decays. Narrow one."
+            )
+        return Treatment(
+            math.prod(one.lr_scale for one in groups.values()),
+            next(iter(own.values()), getattr(self, "weight_decay", 0.0) * decays),
+            any(one.frozen for one in groups.values()),
+        )
+
+    def check_groups(self, names: Collection[str]) -> None:
+        """`names` are those of the parameters that could be trained."""
+        for key, group in (self.groups or {}).items():
+            for pattern in (one for one in group.patterns if not fnmatch.filter(names, one)):
+                shown = [*list(names)[:4], *list(names)[4:][-2:]]
+                raise InputError(
+                    f"optimizer.groups.{key}: {pattern!r} matches no trained parameter. A pattern "
+                    f"covers a whole name, such as {', '.join(shown)}."
+                )
+        if not [name for name in names if not self.treatment(name).frozen]:
+            raise InputError("optimizer.groups freezes every parameter. Leave some to train.")
+
+
+class AdamW(Stepping):
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    """Spares norms, biases and input embeddings."""
+
+
+class Muon(Stepping):
+    """Muon (Jordan et al. 2024) for the blocks' matrices, and AdamW for all else."""
+
+    momentum: Beta = 0.95
+    scaling: Literal["original", "match_adamw"] = "original"
+    """`match_adamw` (Liu et al. 2025) sizes an update like AdamW's, whose rates carry over."""
+    adam_lr: Positive | None = None
+    """Default: a tenth of `lr`, or with `match_adamw` all of it."""
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+
+    @property
+    def adam_share(self) -> float:
+        """AdamW's rate over Muon's."""
+        usual = 0.1 if self.scaling == "original" else 1.0
+        return self.adam_lr / self.lr if self.adam_lr else usual
+
+    def update_scale(self, outputs: int, inputs: int) -> float:
+        """What an orthogonal update of a matrix is multiplied by."""
+        if self.scaling == "original":
+            return math.sqrt(max(1, outputs / inputs))
+        return 0.2 * math.sqrt(max(outputs, inputs))
+
+
+class Optimizer(Stepping, Declarations):
+    """Any optimizer of the run's engine, which a function builds."""
+
+    alternatives = (("function", "options", "inputs"),)
+
+    function: str
+    """`MODULE:NAME`. It takes `learning_rate` and returns an optax transformation; with torch, it
+    takes `parameters` and `learning_rate`, and returns an optimizer."""
+    options: dict | None = None  # type: ignore[type-arg]
+    """The function's further arguments."""
+
+    def _check(self) -> None:
+        check_component(self.function, "optimizer.function", "mine:sign_descent")
+        check_options(self.options or {}, "the optimizer")
+        check_parameters("the optimizer", self.inputs or {}, self.options or {})
+        self.check_declarations("the optimizer")
+
+
+class Divergence(Spec):
+    """A run has diverged once its loss stays `margin` above its best for `patience` steps."""
+
+    section = "divergence"
+
+    margin: Positive | None = 1.0
+    """In units of the loss. None tolerates any finite loss."""
+    patience: Count | None = None
+    """Default: a twentieth of the run, from 5 to 200 steps, and at most half the run."""
+
+    def patience_for(self, steps: int) -> int:
+        return self.patience or max(1, min(max(5, steps // 20), 200, steps // 2))

@@ -1,0 +1,298 @@
+"""A whole run, and the builders that make many from one."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from pinfold.nodes.train.spec.execution import Checkpoints, Execution
+from pinfold.nodes.train.spec.functions import Jax, Loss
+from pinfold.nodes.train.spec.optimizer import AdamW, Divergence, Muon, Optimizer
+from pinfold.nodes.train.spec.rates import own_share
+from pinfold.nodes.train.spec.schedule import Schedule
+from pinfold.nodes.train.spec.sections import check_sections
+from pinfold.nodes.train.spec.task import Torch
+from pinfold.nodes.train.spec.training import Training
+from pinfold.objectives.preference.spec import Dpo
+from pinfold.objectives.sft.spec import Sft
+from pinfold.spec.base import Spec
+from pinfold.spec.components import TRAITS, EngineTraits
+from pinfold.spec.declarations import RUN_SECTIONS, Declarations, split_key
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.inventory import Inventory, Parameter, counted, size_of
+from pinfold.spec.lora import Lora
+from pinfold.spec.model import Transformer, divisors
+from pinfold.spec.node import NAME, Node, check_name
+from pinfold.spec.signature import Call
+from pinfold.spec.sources import Data, Source
+
+Scale = Literal["smoke", "laptop", "full"]
+_OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
+
+
+class Rung(Spec):
+    """A run's place in a ladder. Like its name, these are labels, and not in the id."""
+
+    section = "rung"
+
+    ladder: str
+    size: str
+
+
+class Run(Node):
+    suffix: str | None = None
+    """In the id: gives a probe a folder of its own, apart from the run that it copies."""
+    rung: Rung | None = None
+    benchmark: Literal["steps"] | None = None
+    """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
+    model: Transformer
+    optimizer: AdamW | Muon | Optimizer
+    schedule: Schedule = Schedule()
+    data: Data
+    train: Training
+    objective: str | None = None
+    """One in `OBJECTIVES`. Default: `sft` or `dpo` if that section is set, else `lm`."""
+    sft: Sft | None = None
+    dpo: Dpo | None = None
+    lora: Lora | None = None
+    """For any objective. `sft.lora` and `dpo.lora` say the same."""
+    loss: Loss | None = None
+    engine: Literal["levanter", "torch"] | None = None
+    """Default: `torch` if that section is set, else `levanter`."""
+    torch: Torch | None = None
+    """Train the experiment's own model with torch."""
+    jax: Jax | None = None
+    """Or with Levanter."""
+    divergence: Divergence = Divergence()
+    checkpoints: Checkpoints = Checkpoints()
+    execution: Execution = Execution()
+
+    def _check(self) -> None:
+        check_name(self.name)
+        if self.suffix is not None:
+            check_name(self.suffix, "suffix")
+        batch, microbatch = self.train.batch_size, self.execution.microbatch
+        if microbatch and batch % microbatch:
+            raise InputError(
+                f"execution.microbatch ({microbatch}) must divide train.batch_size ({batch}). "
+                f"Choose from: {divisors(batch)}."
+            )
+        check_sections(self)
+
+    @property
+    def locations(self) -> dict[str, str]:
+        settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
+        paths = {setting: self.get(setting) for setting in settings if self.get(setting)}
+        return paths | self.declared_inputs
+
+    @property
+    def declarations(self) -> dict[str, Declarations]:
+        sections = {f"{path}.": self.get(path) for path in RUN_SECTIONS}
+        return {
+            prefix: section
+            for prefix, section in sections.items()
+            if isinstance(section, Declarations) and section.is_guarded
+        }
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By setting."""
+        return {f"data.{split}": source for split, source in self.data.sources.items()}
+
+    @property
+    def adapter(self) -> Lora | None:
+        """The run's LoRA adapter, in whichever section it is set."""
+        section = self.sft or self.dpo
+        return self.lora or (section.lora if section else None)
+
+    @property
+    def adapter_setting(self) -> str:
+        """The path of the setting that holds the run's adapter, or would hold one."""
+        return next(filter(self.get, ("lora", "sft.lora", "dpo.lora")), "lora")
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective or ("dpo" if self.dpo else "sft" if self.sft else "lm")
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine or ("torch" if self.torch else "levanter")
+
+    @property
+    def traits(self) -> EngineTraits:
+        return TRAITS[self.engine_name]
+
+    @property
+    def inventory(self) -> Inventory:
+        if not self.model.is_native:
+            return counted("of_model", self)
+        tensors = self.model.tensors
+        return Inventory(self.adapter.upon(tensors) if self.adapter else tensors)
+
+    @property
+    def trained(self) -> dict[str, Parameter]:
+        found = self.inventory.parameters.items()
+        return {n: p for n, p in found if p.is_trained and not self.optimizer.treatment(n).frozen}
+
+    @property
+    def trained_parameters(self) -> int:
+        if self.optimizer.groups or (self.adapter and self.model.is_foreign):
+            return size_of(self.trained.values())
+        return self.adapter.parameters(self.model) if self.adapter else self.parameters
+
+    @property
+    def parameters(self) -> int:
+        if self.torch:
+            return self.torch.load().parameters(self)
+        return self.inventory.total if self.jax else self.model.parameters
+
+    @property
+    def non_embedding_parameters(self) -> int:
+        if self.jax:
+            return self.inventory.non_embedding
+        return self.parameters if self.model.is_custom else self.model.non_embedding_parameters
+
+    @property
+    def flops_per_token(self) -> int:
+        model, length = self.model, self.train.seq_len
+        if self.torch:
+            return self.torch.load().flops_per_token(self)
+        if self.jax:
+            return 6 * self.inventory.multiplied + 12 * model.layers * model.width * length
+        return model.flops_per_token(length)
+
+    def without_frozen_gradients(self, flops: int) -> int:
+        """Return the part of a full step's FLOPs that this run spends.
+
+        Under an adapter the weights need no gradient, which is one of a step's three products.
+        """
+        return flops * 2 // 3 if self.adapter else flops
+
+    @property
+    def depends_on_placement(self) -> bool:
+        """Whether it draws random numbers or takes statistics over a microbatch as it trains."""
+        if self.torch:
+            return self.torch.load().depends_on_placement(self)
+        if self.adapter and self.adapter.dropout:
+            return True
+        return not self.model.is_native and self.inventory.depends_on_placement
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        """By section, the experiment's functions that it names."""
+        passed = {
+            "optimizer": ("the optimizer", *self.traits.optimizer_parameters),
+            "schedule": ("the schedule", "step", "steps"),
+            "data.transform": ("the transform", "row", "rng"),
+            "loss": ("the loss", "outputs"),
+            "jax": ("the model", "shape", "key"),
+        }
+        named = (path for path in passed if self.get(f"{path}.function"))
+        return {path: Call.of_section(self.get(path), *passed[path]) for path in named}
+
+    @property
+    def components(self) -> list[str]:
+        """The code that its settings name."""
+        task = [self.torch.task] if self.torch else []
+        return [*task, *(call.function for call in self.calls.values())]
+
+    @property
+    def is_exported(self) -> bool:
+        return not (self.benchmark or self.model.is_custom)
+
+    @property
+    def is_exported_on_cpu(self) -> bool:
+        return self.is_exported and self.checkpoints.export_on == "cpu"
+
+    @property
+    def milestones(self) -> list[int]:
+        """The steps that are evaluated and whose checkpoints stay, whatever else is asked."""
+        return self.schedule.milestones(self.train.total_steps, self.train.tokens_per_step)
+
+    def lr_at(self, step: int) -> float:
+        steps = self.train.total_steps
+        if self.schedule.function:
+            return self.optimizer.lr * own_share(self.schedule, step, steps)
+        return self.optimizer.lr * self.schedule.share(step, steps, self.train.tokens_per_step)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.suffix}" if self.suffix else self.name
+
+
+def sweep(base: Run, grid: Mapping[str, Iterable[object]]) -> list[Run]:
+    """One run for each combination of values, named after them.
+
+    `sweep(run, {"optimizer.lr": [5e-4, 1e-3]})` gives `NAME-lr5e-4` and `NAME-lr1e-3`.
+    """
+    axes = []
+    for path, values in grid.items():
+        listed = (
+            list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+        )
+        if not listed:
+            raise InputError(f"The sweep over {path} needs a list of values, not {brief(values)}.")
+        axes.append([(path, value, _tag(path, value, n)) for n, value in enumerate(listed)])
+    return [
+        base.override(
+            {path: value for path, value, _ in point}
+            | {"name": "-".join([base.name, *(tag for _, _, tag in point)])}
+        )
+        for point in itertools.product(*axes)
+    ]
+
+
+def _tag(path: str, value: object, position: int) -> str:
+    field = path.rsplit(".", 1)[-1]
+    if isinstance(value, float) and 0 < value < 0.1:
+        mantissa, exponent = f"{value:.11e}".split("e")
+        return f"{field}{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{field}{value}"
+    if NAME.fullmatch(str(value)):
+        return f"{field}={str(value).lower()}"
+    return f"{field}{position}"
+
+
+def is_location(setting: str) -> bool:
+    """Whether text given for this setting is a path."""
+    section = Run.type_at(setting).base
+    if issubclass(section, Spec):
+        return section.shorthand in ("path", "run")
+    is_input = split_key(setting)[0] == "inputs"
+    return setting in _OTHER_LOCATIONS or setting.endswith(".path") or is_input
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:
+    """`PATH=VALUE` texts as the argument of `Run.override`, each read as its setting's type."""
+    changes: dict[str, object] = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        # A function's parameters keep their letter case.
+        section, *option = re.split(
+            r"(?i)(?<=\.options\.)", path.strip().replace("-", "_"), maxsplit=1
+        )
+        path = "".join([section.lower(), *option])
+        path = path.lower() if path.startswith("torch.") else path
+        if not equals:
+            raise InputError(
+                f"--set takes PATH=VALUE, as in optimizer.lr=1e-3, not {brief(assignment)}."
+            )
+        kind = Run.type_at(path)
+        value = kind.parse(text)
+        if path.startswith("model.config."):
+            with contextlib.suppress(ValueError):  # Else it is text.
+                value = json.loads(value)
+        if issubclass(kind.base, Spec) and not kind.base.shorthand and value is not None:
+            inner = ", ".join(f"{path}.{name}" for name in kind.base.field_types())
+            raise InputError(f"{path} is a section. Choose from: {inner}.")
+        if kind.base in (int, float) and isinstance(value, str) and "," in value:
+            raise InputError(
+                f"{path} must be a number with no comma, not {brief(value)}. For several runs, "
+                "list the values in `pf.sweep` in launch.py."
+            )
+        if changes.setdefault(path, value) is not value and changes[path] != value:
+            raise InputError(f"{path} is set twice, to {changes[path]} and {value}. Keep one.")
+    return changes

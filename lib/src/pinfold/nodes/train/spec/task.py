@@ -1,0 +1,125 @@
+"""Training with torch: the experiment supplies a `Task`, and the harness the rest."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pinfold.spec.base import Spec
+from pinfold.spec.declarations import Declarations
+from pinfold.spec.errors import InputError, PinfoldError, brief, describe_error
+from pinfold.spec.field_types import Positive
+
+if TYPE_CHECKING:
+    from pinfold.nodes.train.spec.run import Run
+
+Example = Mapping[str, Any]
+"""NumPy arrays by name. `weights`, if there, says how much of the loss each part counts for."""
+
+
+class Task(Spec):
+    """Subclass it in a module beside `launch.py`. Its fields are the run's `torch.options`.
+
+    The launcher imports that module too, so import torch inside `build`.
+    """
+
+    section = "torch.options"
+
+    def build(self, run: "Run") -> Any:
+        """A `torch.nn.Module` with fresh weights. Its first `ModuleList` holds its blocks.
+
+        `forward` takes a batch, and returns `loss` and any other metrics, each as a sum over the
+        batch. Rows of text have `tokens`, `segments` and `weights`.
+        """
+        raise InputError(f"{type(self).__name__} needs a method `build`, which returns the model.")
+
+    def examples(self, run: "Run", split: str) -> Sequence[Example]:
+        """For a run with no tokenizer: the examples in `run.data.sources[split]`."""
+        raise InputError(f"Set data.tokenizer, or give {type(self).__name__} a method `examples`.")
+
+    def check(self, run: "Run") -> None:
+        """Raise InputError for a setting that the model cannot follow."""
+
+    def parameters(self, run: "Run") -> int:
+        """Default: those of what `build` makes, counted once, or else the `Transformer`'s."""
+        return run.inventory.total if run.model.is_custom else run.model.parameters
+
+    def flops_per_token(self, run: "Run") -> int:
+        """Forward and backward, for MFU and for the time that `plan` expects."""
+        if not run.model.is_custom:
+            return run.model.flops_per_token(run.train.seq_len)
+        return (
+            6 * self.parameters(run) + 12 * run.model.layers * run.model.width * run.train.seq_len
+        )
+
+    def activations_outside_blocks(self, run: "Run") -> int:
+        """The float32 values that a step holds for one token. Default: logits, three times over."""
+        return 3 * run.model.vocab_size
+
+    def decays(self, name: str, parameter: Any) -> bool:
+        """Whether weight decay applies. Default: to matrices, but not to embeddings."""
+        return bool(parameter.ndim > 1 and "embed" not in name)
+
+    def depends_on_placement(self, run: "Run") -> bool:
+        """Whether the model draws random numbers, or mixes a microbatch's examples. Default: yes.
+
+        The microbatch, compiling and the kind of device are then in the run's id.
+        """
+        return True
+
+    def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
+        """What to print under a table of runs. They are as in the JSON, with `options` added."""
+        return ""
+
+
+HOOKS = tuple(
+    name for name, one in vars(Task).items() if inspect.isfunction(one) and not name.startswith("_")
+)
+"""The methods of a task that the harness calls."""
+
+
+class Torch(Declarations):
+    """The task that a run trains. In a worker, each `run.torch.inputs[NAME]` is a local path."""
+
+    section = "torch"
+    alternatives = (("task", "options"),)
+
+    task: str
+    """`MODULE:CLASS`. That module, and those of the experiment that it imports, are in the id."""
+    options: dict | None = None  # type: ignore[type-arg]
+    tolerance: Positive | None = None
+    """What `reproduce` allows on other hardware, for a model that amplifies rounding."""
+
+    def _check(self) -> None:
+        if not re.fullmatch(r"(?!\d)\w+:(?!\d)\w+", self.task):
+            raise InputError(
+                f"torch.task must be MODULE:CLASS, as in recipe:Mine, not {brief(self.task)}."
+            )
+        self.check_declarations("the task")
+
+    @property
+    def module(self) -> str:
+        return self.task.partition(":")[0]
+
+    def load(self) -> Task:
+        """With options that came as text read as their fields' types."""
+        try:
+            found = getattr(importlib.import_module(self.module), self.task.partition(":")[2])
+        except PinfoldError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"torch.task: cannot load {self.task}. {describe_error(error)}"
+            ) from error
+        if not (isinstance(found, type) and issubclass(found, Task)):
+            raise InputError(f"torch.task: {self.task} must be a subclass of pinfold.Task.")
+        kinds = found.field_types()
+        options = {
+            name: kinds[name].parse(value) if isinstance(value, str) and name in kinds else value
+            for name, value in (self.options or {}).items()
+        }
+        return found(**options)
+
+    def resolved(self) -> "Torch":
+        return self.replace(options=self.load().to_dict() or None)

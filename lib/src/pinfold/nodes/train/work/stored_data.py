@@ -1,0 +1,31 @@
+"""A run on the store's copies of its tokenizer and data: the launcher's may have changed."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.paths import has_revision
+from pinfold.store.documents import Document, digest
+from pinfold.store.objects import fetch_files
+from pinfold.store.runs import Store
+
+
+def on_stored_copies(
+    run: Run, header: Document, store: Store, folder: Path, splits: Iterable[str] = ()
+) -> Run:
+    """Of its tokenizer, and of these splits."""
+    closure = header["closure"]
+    changes: dict[str, object] = {}
+    if fetch_files(store, closure["tokenizer"], folder / "tokenizer"):
+        changes["data.tokenizer"] = str(folder / "tokenizer")
+        is_named_by_content = not has_revision(run.data.tokenizer)
+        if is_named_by_content and digest(closure["tokenizer"]) != header["inputs"]["tokenizer"]:
+            raise PinfoldError("The tokenizer changed while the run was launched. Launch again.")
+    for split in filter(closure.get, splits):
+        source = run.data.sources[split]
+        fetch_files(store, closure[split], folder / split)
+        changes[f"data.{split}"] = source.replace(
+            path=str(folder / split), tokens=source.tokens, pairs=source.pairs, all_files=True
+        )
+    return run.override(changes)

@@ -1,0 +1,1 @@
+"""Language modelling: predicting the next token of packed documents."""

@@ -1,0 +1,1 @@
+"""Preference tuning: making a chosen reply likelier than a rejected one."""

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: predicting the replies of packed chats."""

@@ -1,0 +1,1 @@
+"""What goes into a node's id, and how two ids differ."""

@@ -1,0 +1,99 @@
+"""Copying what a node is launched with into the store, so that it outlives the experiment."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+from pinfold.data.sources.files import DataFile, list_files, relative_names
+from pinfold.data.sources.inputs import Input, stored_names
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.run import Run
+from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
+from pinfold.project.ids.imports import Imports
+from pinfold.project.ids.modules import Modules
+from pinfold.project.pins import harness
+from pinfold.project.project import Project
+from pinfold.spec.declarations import key_of
+from pinfold.spec.paths import is_url
+from pinfold.spec.secrets import refuse_secrets, without_words
+from pinfold.spec.sources import Source
+from pinfold.store.documents import Document
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object
+from pinfold.store.outputs import StoredPath
+from pinfold.store.runs import Store
+
+
+def store_code(
+    store: Store | None,
+    project: Project,
+    modules: Modules,
+    imports: Imports,
+    secrets: dict[str, str],
+) -> Document:
+    """File names and hashes, by what they are for. Each file is at `store.object(hash)`.
+
+    With no store, nothing is written.
+    """
+    for name, content in modules.files.items():
+        refuse_secrets(content, project.folder / name, secrets)
+        if (project.folder / name).exists():
+            refuse_credentials(project.folder / name)
+    wheel_name, wheel = harness.wheel()
+    experiment = {name: put_object(store, content) for name, content in modules.files.items()}
+    closure = {"harness": {wheel_name: put_object(store, wheel)}, "experiment": experiment}
+    code = {name: experiment[name] for name in imports.experiment}
+    return closure | ({"code": code} if code else {})
+
+
+def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, str]) -> Document:
+    """The rest of a closure. An input that stays where it is has None."""
+    declared = node.declared_inputs.items()
+    closure = {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}
+    if isinstance(node, Artifact):
+        return closure | {
+            n: _put_source(store, one, secrets, True) for n, one in node.sources.items()
+        }
+    # Only to show a job, nothing is downloaded.
+    path = node.data.tokenizer
+    tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
+    return {
+        "tokenizer": {name: put_object(store, content) for name, content in tokenizer.items()},
+        **{
+            split: _put_source(store, source, secrets)
+            for split, source in node.data.sources.items()
+        },
+        **closure,
+    }
+
+
+def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[str, str] | None:
+    if is_url(path) or not (one := Input(path)).travels:
+        return None
+
+    refuse_hidden_credentials(Path(path), (Path(file.location.path) for file in one.files.values()))
+    return _put_checked(store, stored_names(one).items(), secrets)
+
+
+def _put_checked(
+    store: Store | None, files: Iterable[tuple[str, DataFile]], secrets: dict[str, str]
+) -> dict[str, str]:
+    def read(file: DataFile) -> bytes:
+        refuse_secrets(content := file.location.read(), file, secrets)
+        return content
+
+    return put_files(store, {name: functools.partial(read, file) for name, file in files})
+
+
+def _put_source(
+    store: Store | None, source: Source, secrets: dict[str, str], keeps_names: bool = False
+) -> dict[str, str] | None:
+    if is_url(source.path) or (keeps_names and StoredPath.parse(source.path)):
+        return None
+    files = list_files(source.path, source.raw, source.format)
+    if sum(file.size for file in files) > MAX_STORED_DATA_BYTES:
+        return None
+    # The number keeps the files' order, and keeps apart equal names from two folders.
+    names = [file.raw_name or f"{n:06}-{file.location.name}" for n, file in enumerate(files)]
+    named = zip(relative_names(files) if keeps_names else names, files, strict=True)
+    return _put_checked(store, named, without_words(secrets))

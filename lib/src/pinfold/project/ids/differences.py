@@ -1,0 +1,79 @@
+"""What differs between two runs, or two sets of runs, and nothing that does not."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.project.ids.identity import deciding_settings
+from pinfold.store.documents import Document
+
+_NOT_DATA = ("lock", "drift", "harness")
+
+
+@dataclass(frozen=True)
+class Difference:
+    section: str
+    name: str
+    a: Any
+    b: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}: {shown(self.a)} -> {shown(self.b)}"
+
+
+def facts(run: Mapping[str, Any]) -> dict[str, Document]:
+    """By section, all that enters the id of a run with a `spec` and `inputs`."""
+    inputs = run["inputs"]
+    return {
+        "settings": dict(flatten(deciding_settings(run["spec"]))),
+        "data": {name: value for name, value in inputs.items() if name not in _NOT_DATA},
+        "packages": {"lock": inputs["lock"], "unlocked packages": inputs.get("drift")},
+        "harness": {"harness tree": inputs["harness"]},
+    }
+
+
+def merged(runs: Sequence[Mapping[str, Document]]) -> dict[str, Document]:
+    """Several runs' facts as one. What a sweep varies becomes the list of its values."""
+    together: dict[str, Document] = {}
+    for section in runs[0]:
+        together[section] = {}
+        for name in dict.fromkeys(name for run in runs for name in run[section]):
+            values = list(dict.fromkeys(run[section].get(name) for run in runs))
+            together[section][name] = values if len(values) > 1 else values[0]
+    return together
+
+
+def differences(a: Mapping[str, Document], b: Mapping[str, Document]) -> list[Difference]:
+    found = []
+    for section in {**a, **b}:
+        ours, theirs = a.get(section, {}), b.get(section, {})
+        pairs = ((name, ours.get(name), theirs.get(name)) for name in ours | theirs)
+        found += [Difference(section, name, x, y) for name, x, y in pairs if _differ(name, x, y)]
+    return found
+
+
+def _differ(name: str, a: object, b: object) -> bool:
+    """A switch that one side's harness lacks is off there. An option left out may well be on."""
+    if "options" in name.split("."):
+        return repr(a) != repr(b)
+    return a != b and not all(one is None or one is False for one in (a, b))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, ",".join(map(str, value)) if isinstance(value, list) else value
+
+
+def shown(value: Any) -> str:
+    """As `--set` would take it, with hashes cut to twelve digits."""
+    if isinstance(value, list):
+        return ", ".join(map(shown, value))
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int) and value > 99_999:
+        return f"{value:,}"
+    is_hash = isinstance(value, str) and len(value) >= 40 and not value.strip("0123456789abcdef-")
+    return value[:12] if is_hash else str(value)

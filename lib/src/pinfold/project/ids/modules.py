@@ -1,0 +1,88 @@
+"""The experiment's own modules. Those that a node's code imports count in its id."""
+
+import ast
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+from pinfold.nodes.train.spec.task import Task
+from pinfold.project.pins import harness
+from pinfold.project.project import LOCK, MANIFEST
+from pinfold.spec import python_source
+from pinfold.spec.components import is_built_in, module_of
+from pinfold.spec.errors import InputError
+
+
+class Modules:
+    """Each file is read once, so an edit in the middle of a launch changes nothing in it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tree = functools.cache(
+            lambda name: python_source.parse(self.files[name], folder / name)
+        )
+
+    @functools.cached_property
+    def files(self) -> dict[str, bytes]:
+        """The modules, the manifest and the lock, by name."""
+        found = [self._folder / MANIFEST, self._folder / LOCK, *self._folder.glob("*.py")]
+        return {file.name: file.read_bytes() for file in sorted(found) if file.is_file()}
+
+    def tree_of(self, component: str) -> ast.Module:
+        """Of its own module, which may be the harness's."""
+        name = module_of(component)
+        if not is_built_in(component):
+            return self.imported_by(name)[f"{name}.py"]
+        if (file := f"{name.replace('.', '/')}.py") not in harness.files_of():
+            raise InputError(f"This harness has no module {name}.")
+        return python_source.parse(harness.files_of()[file], file)
+
+    def imported_by(self, first: str) -> dict[str, ast.Module]:
+        """That module and those that it imports, by file name. A worker is given no other."""
+        if is_built_in(first):
+            return {}
+        if f"{first}.py" not in self.files:
+            raise InputError(f"There is no {first}.py in {self._folder}.")
+        found: dict[str, ast.Module] = {}
+        waiting = [first]
+        while waiting:
+            name = waiting.pop()
+            if name == "launch":
+                through = f" One of these does: {', '.join(found)}." if found else ""
+                raise InputError(
+                    "A task or a function cannot be in launch.py or import it, since then every "
+                    f"edit there would start it anew.{through} Move what it needs into a module of "
+                    "its own."
+                )
+            if (file := f"{name}.py") in self.files and file not in found:
+                found[file] = self._tree(file)
+                waiting += (
+                    one.partition(".")[0] for one in python_source.imported_names(found[file])
+                )
+                waiting += python_source.names_imported_by_call(found[file])
+            elif file not in self.files and any((self._folder / name).glob("*.py")):
+                raise InputError(
+                    f"{first}.py imports the folder {name}/, which would not reach the worker. "
+                    "Put its modules beside launch.py, or lock it as a dependency."
+                )
+        return dict(sorted(found.items()))
+
+
+def idle_methods(task: type[Task], trees: Iterable[ast.Module]) -> list[str]:
+    """A task's own methods that neither the harness nor these modules call."""
+    own = [one for one in task.__mro__ if one not in Task.__mro__]
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    # Not any attribute: `run.optimizer` is no use of a method of that name.
+    owners = {"self", "cls", "super()", "task", *(one.__name__ for one in own)}
+    used = {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[-1] in owners
+    }
+    return [
+        name
+        for one in own
+        for name, value in vars(one).items()
+        if (callable(value) or isinstance(value, classmethod | property))
+        and not (name.startswith("_") or hasattr(Task, name) or name in used)
+    ]

@@ -1,0 +1,1 @@
+"""An experiment's locked packages, and resolving them."""

@@ -1,0 +1,112 @@
+"""One resolution by uv, away from the project, so that a failure leaves the project as it was."""
+
+import dataclasses
+import sys
+import tempfile
+import tomllib
+import zipfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfold.project.locks.lock import GROUP_PREFIX, Lock, Locked
+from pinfold.project.locks.manifest import manifest_for
+from pinfold.project.packages.index import file_name
+from pinfold.project.packages.platforms import HERE
+from pinfold.project.project import MANIFEST, Project
+from pinfold.project.tools import uv, uv_or_fail
+
+
+@dataclass(frozen=True)
+class Attempt:
+    packages: frozenset[Locked] = frozenset()
+    files: dict[str, dict[str, str | None]] = dataclasses.field(default_factory=dict)
+    """By `name==version`, each file's name with its hash, where its source gives one."""
+    needs: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    failure: str = ""
+
+
+def attempt(
+    project: Project,
+    held: Sequence[Locked],
+    accelerators: Collection[str],
+    assumed: Collection[Locked] = (),
+) -> Attempt:
+    """With the `held` versions. The `assumed` packages count as there, and as needing nothing."""
+    with tempfile.TemporaryDirectory(prefix="pinfold-lock-") as scratch:
+        folder = Path(scratch)
+        for package in assumed:
+            _write_placeholder(folder, package)
+        extras = _write_manifest(project, folder, held, accelerators)
+        result = uv(folder, "lock", "--python", sys.executable)
+        if result.returncode:
+            return Attempt(failure=result.stderr.strip())
+        options = {name: f"--extra={name}" for name in extras}
+        groups = project.setting("dependency-groups") or {}
+        options |= {GROUP_PREFIX + name: f"--group={name}" for name in groups}
+        base = set(_export(folder))
+        added = {
+            package.for_extra(extra)
+            for extra, option in options.items()
+            for package in set(_export(folder, option)) - base
+        }
+        entries = tomllib.loads((folder / "uv.lock").read_text("utf-8"))["package"]
+        return Attempt(frozenset(base | added), _files(entries), _needs(entries))
+
+
+def _write_manifest(
+    project: Project, folder: Path, held: Sequence[Locked], accelerators: Collection[str]
+) -> list[str]:
+    """Here the accelerators are extras, so that one set of versions suits them and the rest."""
+    import tomlkit
+
+    manifest: dict[str, Any] = tomllib.loads(manifest_for(project, held))
+    extras = manifest["project"].setdefault("optional-dependencies", {})
+    extras |= {name: project.accelerators[name] for name in accelerators}
+    settings = manifest["tool"]["uv"]
+    links = [one if "://" in one else project.folder / one for one in settings["find-links"]]
+    settings["find-links"] = [
+        str(one) for one in (folder, *links) if isinstance(one, str) or one.exists()
+    ]
+    # With the platforms as one entry, a version would do that has wheels only for another.
+    settings.setdefault("required-environments", [HERE.marker])
+    for source in settings.get("sources", {}).values():
+        if isinstance(source, dict) and "path" in source:
+            source["path"] = str(project.folder / source["path"])
+    (folder / MANIFEST).write_text(tomlkit.dumps(manifest), "utf-8")
+    return [name for name, requirements in extras.items() if requirements]
+
+
+def _write_placeholder(folder: Path, package: Locked) -> None:
+    """A wheel of metadata alone, by which uv can tell whether a locked version still suits."""
+    stem = f"{package.name.replace('-', '_')}-{package.version}"
+    metadata = f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
+
+
+def _export(folder: Path, *chosen: str) -> tuple[Locked, ...]:
+    options = ["--frozen", "--no-header", "--no-annotate", "--no-emit-local", "--no-emit-project"]
+    options += ["--no-emit-package", "pinfold", *chosen]
+    text = uv_or_fail(folder, "export the lock", "export", "--python", sys.executable, *options)
+    return Lock.parse(text, "uv's export").packages
+
+
+def _needs(entries: list[dict[str, Any]]) -> dict[str, set[str]]:
+    """With those of its extras that anything asks for: uv lists no others."""
+    needs: dict[str, set[str]] = {}
+    for entry in entries:
+        groups = [entry.get("dependencies", []), *entry.get("optional-dependencies", {}).values()]
+        needs.setdefault(entry["name"], set()).update(d["name"] for one in groups for d in one)
+    return needs
+
+
+def _files(entries: list[dict[str, Any]]) -> dict[str, dict[str, str | None]]:
+    return {
+        f"{entry['name']}=={entry.get('version')}": {
+            file_name(file.get("url") or file.get("path", "")): file.get("hash")
+            for file in [*entry.get("wheels", []), *filter(None, [entry.get("sdist")])]
+        }
+        for entry in entries
+    }

@@ -1,0 +1,1 @@
+"""The git revision of the harness that an experiment pins, and moving it."""

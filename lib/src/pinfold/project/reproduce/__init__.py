@@ -1,0 +1,1 @@
+"""Making stored results again, and comparing them with the originals."""

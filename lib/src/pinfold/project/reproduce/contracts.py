@@ -1,0 +1,89 @@
+"""Driving an experiment in its own environment, through the design's contracts alone.
+
+Its harness may be years older than this one, so only `launch.py`'s fixed options, its JSON,
+`record.json` and `metrics.jsonl` are used.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from pinfold.project.reproduce.results import Outcome, read_outcome, scores_among
+from pinfold.project.tools import uv
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.damage import require_whole_curve
+from pinfold.store.documents import Document, damaged
+from pinfold.store.leases import empty_cache
+from pinfold.store.location import Location
+from pinfold.store.metrics import describe_gaps
+from pinfold.store.runs import FINAL_STATES, NodeFolder
+
+
+def launch(
+    folder: Path,
+    *arguments: str,
+    show_progress: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> list[Document]:
+    """The `runs` that `uv run launch.py` gives."""
+    return list(ask(folder, *arguments, show_progress=show_progress, variables=variables)["runs"])
+
+
+def ask(
+    folder: Path,
+    *arguments: str,
+    show_progress: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> Document:
+    """All of its JSON."""
+    command = ["run", "--quiet", "--no-compile-bytecode", "launch.py", *arguments, "--json"]
+    # Committed results are a CPU's, and a GPU's packages are gigabytes that a check need not bring.
+    variables = {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu", **(variables or {})}
+    result = uv(folder, *command, show_progress=show_progress, variables=variables)
+    return answer_of(result, folder.name)
+
+
+def runs_in(result: subprocess.CompletedProcess[str], what: str) -> list[Document]:
+    return list(answer_of(result, what)["runs"])
+
+
+def answer_of(result: subprocess.CompletedProcess[str], what: str) -> Document:
+    try:
+        answer = json.loads(result.stdout)
+    except ValueError:
+        answer = {"error": (result.stderr or "").strip() or "see its output above."}
+    if "runs" not in answer:
+        kind = InputError if result.returncode == 2 and result.stdout else PinfoldError
+        raise kind(f"{what} did not launch: {answer.get('error')}")
+    return dict(answer)
+
+
+def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
+    """Train one scale afresh in a scratch store, or in the experiment's, where it may be done."""
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, empty_cache() as variables:
+        store = [] if own_store else ["--store", scratch]
+        try:
+            said = ask(folder, "--scale", scale, *store, show_progress=True, variables=variables)
+        except InputError as error:
+            raise PinfoldError(str(error)) from None
+        runs = said["runs"]
+        for one in [*said.get("artifacts", ()), *runs]:
+            if one["state"] not in FINAL_STATES:
+                why = one.get("message") or ""
+                raise PinfoldError(f"{folder.name}: {one['name']} is {one['state']}. {why}".strip())
+        for run in runs:
+            _require_undamaged(NodeFolder(Location.parse(run["path"])))
+        return [
+            read_outcome(NodeFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
+        ] + scores_among(said.get("artifacts", ()))
+
+
+def _require_undamaged(folder: NodeFolder) -> None:
+    """A run that was already done may have been damaged since, and its curve may be committed."""
+    record = folder.record()
+    require_whole_curve(folder, record)
+    if (curve := record.get("curve")) and curve["gaps"]:
+        raise damaged(folder.metrics, describe_gaps(curve["gaps"]))

@@ -1,0 +1,129 @@
+"""A run's outcome, and the outcomes that an experiment commits in `results/`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pinfold.project.ids.differences import facts
+from pinfold.store.documents import FORMAT, Document, damaged, read_document
+from pinfold.store.location import Location
+from pinfold.store.metrics import read_metrics
+from pinfold.store.records import Attempt
+from pinfold.store.runs import NodeFolder
+
+Outcome = Document
+"""All that two runs are compared on. It holds no path, host name or time.
+
+That of an artifact has only its `name`, its `id` and its `scores`.
+"""
+COMMITTED_SCALES = ("smoke", "laptop")
+_FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": list, "curve": list}
+
+
+def read_outcome(folder: NodeFolder) -> Outcome:
+    record = folder.record()
+    placements = [_placement(attempt) for attempt in record["attempts"] if "hardware" in attempt]
+    return {
+        **{key: record.get(key) for key in ("name", "id", "state", "weights_sha256")},
+        "facts": facts(record),
+        "placements": [one for n, one in enumerate(placements) if one not in placements[:n]],
+        "curve": [
+            {name: value for name, value in row.items() if not name.startswith("throughput/")}
+            for row in read_metrics(folder.metrics)
+        ],
+    }
+
+
+def scores_among(artifacts: Iterable[Document]) -> list[Outcome]:
+    """Of those in a launcher's JSON that have metrics under `eval/`."""
+    return [
+        {"name": one["name"], "id": one["id"], "scores": scores}
+        for one in artifacts
+        if one.get("kind") != "best"
+        and (scores := {k: v for k, v in one["final"].items() if k.startswith("eval/")})
+    ]
+
+
+def final_metrics(outcome: Outcome) -> Document:
+    return {name: value for row in outcome["curve"] for name, value in row.items()}
+
+
+def results_file(experiment: Path, scale: str) -> Path:
+    return experiment / "results" / f"{scale}.json"
+
+
+def read_results(experiment: Path, scale: str, with_scores: bool = False) -> list[Outcome] | None:
+    file = results_file(experiment, scale)
+    document = read_document(Location.parse(file), ["runs"])
+    if document is None:
+        return None
+    if not isinstance(document["runs"], list) or not all(map(_is_outcome, document["runs"])):
+        raise damaged(file, "a run in it is incomplete")
+    scored = document.get("scored", [])
+    if not isinstance(scored, list) or not all(map(_has_scores, scored)):
+        raise damaged(file, "scores in it are incomplete")
+    return [*document["runs"], *(scored if with_scores else ())]
+
+
+def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
+    """A line for each step, so that a diff shows where a curve moved."""
+
+    def encode(outcome: Outcome) -> str:
+        head = "".join(
+            f"  {json.dumps(k)}: {json.dumps(v)},\n" for k, v in outcome.items() if k != "curve"
+        )
+        curve = ",\n".join(f"   {json.dumps(row)}" for row in outcome["curve"])
+        return f' {{\n{head}  "curve": [\n{curve}\n  ]\n }}'
+
+    runs = ",\n".join(encode(one) for one in outcomes if "scores" not in one)
+    text = f'{{"format": {FORMAT}, "scale": {json.dumps(scale)}, "runs": [\n{runs}\n]'
+    if scored := [one for one in outcomes if "scores" in one]:
+        text += f', "scored": {json.dumps(scored, indent=1)}'
+    return f"{text}}}\n".encode()
+
+
+def _has_scores(one: object) -> bool:
+    return (
+        isinstance(one, dict)
+        and all(isinstance(one.get(key), str) for key in ("name", "id"))
+        and isinstance(one.get("scores"), dict)
+        and all(isinstance(value, int | float | None) for value in one["scores"].values())
+    )
+
+
+def _is_outcome(run: object) -> bool:
+    def is_row(row: object) -> bool:
+        numbers = isinstance(row, dict) and all(
+            isinstance(v, int | float | None) for v in row.values()
+        )
+        return numbers and isinstance(row, dict) and isinstance(row.get("step"), int)
+
+    return (
+        isinstance(run, dict)
+        and all(isinstance(run.get(key), kind) for key, kind in _FIELDS.items())
+        and all(isinstance(part, dict) for part in [*run["facts"].values(), *run["placements"]])
+        and all(map(is_row, run["curve"]))
+    )
+
+
+def _placement(attempt: Attempt) -> Document:
+    """What can change a result by rounding."""
+    hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
+    flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
+    is_spread = hardware.get("devices", 1) > 1 and {"mesh", "hosts"} <= attempt.keys()
+    return {
+        **hardware,
+        **{key: attempt.get(key) for key in ("attention", "microbatch")},
+        "gradient_checkpointing": attempt.get("execution", {}).get("gradient_checkpointing"),
+        **({"compiled": attempt["compiled"]} if "compiled" in attempt else {}),
+        **flags,
+        **(_spread(attempt) if is_spread else {}),
+    }
+
+
+def _spread(attempt: Attempt) -> Document:
+    return {"mesh": " x ".join(map(str, attempt["mesh"])), "hosts": len(attempt["hosts"])}
+
+
+def _rounds(variable: str) -> bool:
+    return not any(part in variable for part in ("JAX_PLATFORMS", "CACHE", "XLA_PYTHON_CLIENT_"))

@@ -1,0 +1,1 @@
+"""The small program in which a function runs, apart from its worker."""

@@ -1,0 +1,92 @@
+"""A map's function in its guarded process, which forks for each part so that no state carries over.
+
+The pool's process reads the source, which may need the network, and sends the rows in batches.
+"""
+
+import ast
+import contextlib
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pinfold.guard import children, guarding
+from pinfold.guard.order import seed_generators
+from pinfold.guard.policy import Policy
+from pinfold.nodes.function.work.process import Order
+from pinfold.runner.calling import reporting_errors, require_no_children
+from pinfold.runner.map_rows import mapped_lines
+from pinfold.spec import python_source
+from pinfold.spec.loading import load_function
+
+_BUFFER_BYTES = 2**20
+
+
+def map_parts(order: Order, connection: Connection) -> None:
+    policy: Policy = order.policy  # type: ignore[assignment]
+    _import_libraries(Path(order.code))
+    libraries_files = guarding.own_files(policy)
+    while True:
+        key = connection.recv()
+        # Python warns of our one other thread, which holds no lock.
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if not child:
+            _map_part(order, key, connection)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        guarding.start_afresh(policy, libraries_files)
+        connection.send(("ended", code))
+
+
+def _import_libraries(code: Path) -> None:
+    """Import the packages that the modules name, once for all parts, where a fork is then safe."""
+    trees = {file.stem: ast.parse(file.read_bytes()) for file in code.glob("*.py")}
+    # A module that sets a variable may mean it for a library that it has yet to import.
+    if sys.platform == "linux" and not any(map(python_source.sets_variables, trees.values())):
+        for name in (
+            name for tree in trees.values() for name in python_source.imported_names(tree)
+        ):
+            if name.partition(".")[0] not in trees:
+                with contextlib.suppress(Exception):  # It fails again where it is needed.
+                    importlib.import_module(name)
+
+
+def _map_part(order: Order, key: str, connection: Connection) -> NoReturn:
+    lines, taken, written = io.BytesIO(), 0, 0
+
+    def send(kind: str, **more: Any) -> None:
+        connection.send((kind, {"lines": lines.getvalue(), "taken": taken, **more}))
+        lines.seek(0)
+        lines.truncate()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal taken
+        while True:
+            send("more")
+            if not (batch := connection.recv()):
+                return
+            for row in batch:
+                taken += 1
+                yield row
+
+    children.adopt_orphans()
+    with reporting_errors(order, connection):
+        try:
+            seed_generators("0")
+            function = load_function(order.call)
+            seed_generators(key)
+            for line in mapped_lines(function(rows())):
+                lines.write(line)
+                written += 1
+                if lines.tell() > _BUFFER_BYTES:
+                    send("lines")
+            require_no_children()
+        finally:
+            send("lines", written=written, guard=guarding.report())
+        connection.send(("done", None))
+    os._exit(0)

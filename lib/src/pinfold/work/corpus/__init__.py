@@ -1,1 +1,0 @@
-"""The harness's own functions on a corpus."""

@@ -1,0 +1,1 @@
+"""Every verb as a method of `Workspace`, with a typed result."""
