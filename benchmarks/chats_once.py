@@ -23,7 +23,7 @@ def ours(chats: str, tokenizer: str, seq_len: int, in_one_process: bool = False)
     import pinfold as pf
     from pinfold.data.sources.files import content_digest
     from pinfold.data.tokens import question_shards
-    from pinfold.objectives import objective_of
+    from pinfold.objectives.base import objective_of
 
     if in_one_process:  # A pool is killed when it is done, so nothing would learn its memory.
         vars(question_shards)["IN_PROCESS_BYTES"] = 2**30

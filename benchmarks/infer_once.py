@@ -15,12 +15,12 @@ from typing import Any
 import pinfold as pf
 from pinfold.data.sets.prompts import Prompt
 from pinfold.engines import processor
+from pinfold.engines.registry import RUNTIMES
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded
 from pinfold.nodes.evaluate.rows import read_set
 from pinfold.nodes.evaluate.work.likelihoods import score_tasks
 from pinfold.nodes.evaluate.work.sheet import Sheet
-from pinfold.spec.components import RUNTIMES
 from pinfold.spec.sampling import Sampling
 
 Work = Callable[[], list[Any]]

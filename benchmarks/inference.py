@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.corpora import speeches
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
-from pinfold.project.tools import uv_or_fail
+from pinfold.tools import uv_or_fail
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 _HOMES = {"torch": "exp5000", "levanter": "exp82", "theirs": "exp5000"}

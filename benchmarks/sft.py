@@ -20,7 +20,7 @@ from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.project.reproduce.contracts import runs_in
-from pinfold.project.tools import run_program, uv_or_fail
+from pinfold.tools import run_program, uv_or_fail
 
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.timing import EXPERIMENT, Measure, Samples, take_turns, timed, with_empty_cache
 from pinfold.machine import usable_cores
-from pinfold.project.tools import uv_or_fail
+from pinfold.tools import uv_or_fail
 
 SNAKEMAKE = "snakemake==9.15.0"
 _ROUNDS, _FUNCTIONS, _RUNS = 5, 100, 5

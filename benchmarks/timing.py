@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.project.tools import uv_or_fail
+from pinfold.tools import uv_or_fail
 
 EXPERIMENT = Path(__file__).parents[1] / "experiments/exp108"
 

@@ -1,5 +1,5 @@
 from pinfold.analysis.progress import Progress
-from pinfold.spec.job import RunJob
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.store.runs import Status
 
 METRICS = {"step": 6, "train/loss": 3.0, "eval/loss": 4.0}

@@ -13,15 +13,15 @@ DPO = {"dpo": pf.Dpo()}
 
 
 def run(name, loss, changes=(), inputs=(), state="done", accuracy=None):
-    spec, inputs = tiny_run().override(dict(changes)).to_dict(), INPUTS | dict(inputs)
+    node, inputs = tiny_run().override(dict(changes)), INPUTS | dict(inputs)
     return {
         "name": name,
         "id": name,
-        "recipe": recipe_id(spec, inputs),
+        "recipe": recipe_id(node, inputs),
         "state": state,
         "final": {"eval/loss": loss} | ({"eval/dpo_accuracy": accuracy} if accuracy else {}),
         "rung": None,
-        "facts": facts({"spec": spec, "inputs": inputs}),
+        "facts": facts({"spec": node.to_dict(), "inputs": inputs}),
     }
 
 

@@ -10,9 +10,10 @@ from pinfold.backends.iris.backend import IrisBackend
 from pinfold.backends.iris.profile import Iris, IrisCluster
 from pinfold.backends.slurm import backend as slurm
 from pinfold.backends.slurm.profile import SlurmCluster
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.project.locks.lock import Lock
 from pinfold.project.pins import harness
-from pinfold.spec.job import Placement, RunJob
+from pinfold.spec.job import Placement
 from support import ROOT
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from pinfold.backends.scheduled import SubmittedJob
-from pinfold.spec.job import RunJob
+from pinfold.nodes.train.spec.job import RunJob
 from support.launching import finish, is_alive, record, wait_for
 from support.tiny import tiny_run
 

@@ -47,8 +47,10 @@ def locked(name):
         ("src/pinfold/engines/levanter/engine.py", '"""', '# A note.\n"""More words. ', []),
         ("src/pinfold/engines/torch/engine.py", "\nclass ", "\nNEW = 1\nclass ", []),
         ("src/pinfold/engines/levanter/engine.py", "\nfrom ", "\nNEW = 1\nfrom ", ["tiny"]),
-        ("src/pinfold/nodes/function/work/attempt.py", "\nclass ", "\nNEW = 1\nclass ", ["loud"]),
-        ("src/pinfold/store/location.py", "\ndef ", "\nNEW = 1\ndef ", ["loud", "tiny"]),
+        ("src/pinfold/nodes/function/work/attempt.py", "\nclass ", "\nNEW = 1\nclass ", []),
+        ("src/pinfold/runner/calling.py", "\n_WHAT", "\nNEW = 1\n_WHAT", ["loud"]),
+        ("src/pinfold/nodes/train/spec/run.py", "\nclass ", "\nNEW = 1\nclass ", ["tiny"]),
+        ("src/pinfold/store/location.py", "\ndef ", "\nNEW = 1\ndef ", ["tiny"]),
         (
             "exp/requirements.lock",
             "\n# absl-py needs:",
@@ -57,7 +59,8 @@ def locked(name):
         ),
         ("exp/requirements.lock", f"\n{locked('modal')}", "\nmodal==99", []),
         ("exp/requirements.lock", f"\n{locked('jax')}", "\njax==99", ["tiny"]),
-        ("exp/requirements.lock", f"\n{locked('fsspec')}", "\nfsspec==99", ["loud", "tiny"]),
+        ("exp/requirements.lock", f"\n{locked('fsspec')}", "\nfsspec==99", ["tiny"]),
+        ("exp/requirements.lock", f"\n{locked('psutil')}", "\npsutil==99", ["loud", "tiny"]),
     ],
 )
 def test_an_edit_moves_only_the_ids_that_it_can_reach(copied, file, old, new, moved):

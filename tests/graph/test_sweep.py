@@ -7,9 +7,10 @@ from pinfold import backends
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.graph.site import Site
+from pinfold.nodes.function.spec import ArtifactJob
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.project.project import Project
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, RunJob
 from pinfold.store.runs import Status, Store
 from support import ROOT
 from support.tiny import tiny_run

@@ -9,7 +9,8 @@ import pytest
 
 from pinfold.backends.local.warm import KEEP_VARIABLE, worker_program
 from pinfold.machine import usable_cores
-from pinfold.spec.job import Placement, RunJob
+from pinfold.nodes.train.spec.job import RunJob
+from pinfold.spec.job import Placement
 from support.launching import finish, is_alive, record, wait_for
 from support.pipeline import held, nodes, pipeline, states
 

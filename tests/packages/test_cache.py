@@ -8,10 +8,11 @@ import pytest
 
 from pinfold.backends.bundle import make_bundle
 from pinfold.backends.slurm.profile import SlurmCluster
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.project.locks.lock import BUILDER, Lock
 from pinfold.project.packages.installing import install
 from pinfold.project.packages.platforms import HERE, PLATFORMS
-from pinfold.spec.job import Placement, RunJob
+from pinfold.spec.job import Placement
 from pinfold.store.location import Location
 from support import tiny
 from support.index import Index, make_wheel, sha256

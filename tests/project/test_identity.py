@@ -3,8 +3,9 @@ import functools
 import shutil
 
 import pinfold as pf
+from pinfold.graph.planning.hashing import InputHasher
 from pinfold.graph.site import Site
-from pinfold.nodes.train.plan.planning import Planner
+from pinfold.nodes.train.plan.planning import RunPlanner
 from pinfold.project.ids.identity import node_id
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import Project
@@ -16,7 +17,7 @@ LOCK = "a==1 --hash=sha256:aa\nb==2 --hash=sha256:bb\n"
 def id_of(run, lock=LOCK, store="runs"):
     site = Site.open(Project.load(ROOT), "local", store, {})
     site.lock = Lock.parse(lock, "lock")
-    return Planner(site, "read").plan(run).id
+    return RunPlanner(site, InputHasher(site, "read"), reads_store=True).plan(run).id
 
 
 BY_CONTENT = (

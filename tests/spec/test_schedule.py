@@ -62,7 +62,7 @@ def test_named_sources_are_set_changed_and_removed_by_path(run):
         (["data.tasks.a=a", "data.tasks.a.column=b"], "column would be ignored"),
         (["data.train.pairs=5"], "pairs would be ignored"),
         (["dpo.beta=0.1", "train.z_loss=0.1"], "train.z_loss does not apply to DPO"),
-        (["execution.live_reference=true"], "needs DPO"),
+        (["execution.live_reference=true"], "needs an objective with a reference"),
         (["dpo.holdout=0.1"], "only one of data.validation and dpo.holdout"),
         (["dpo.lora.rank=2", "dpo.reference=a"], "With LoRA"),
         (["schedule.restarts=5"], "Only the shape wsds"),

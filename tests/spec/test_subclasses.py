@@ -5,7 +5,7 @@ import ast
 import pytest
 
 import pinfold as pf
-from pinfold.project.ids.modules import idle_methods
+from pinfold.nodes.train.plan.refusals import idle_methods
 from support.launching import LAUNCH
 from support.tiny import tiny_run
 

@@ -87,7 +87,7 @@ def prepared(run, cache=None):
     from pinfold.data.sources.files import content_digest
     from pinfold.data.tokens.tokenizer import tokenizer_digest
     from pinfold.models.pretrained import pretrained_in
-    from pinfold.objectives import objective_of
+    from pinfold.objectives.base import objective_of
 
     digests = {split: content_digest(source) for split, source in run.data.sources.items()}
     digests |= {name: one.digest() for name, one in pretrained_in(run).items()}

@@ -20,11 +20,12 @@ from pinfold.data.batching.trees import Layout
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter.arrays import to_hugging_face
+from pinfold.engines.sequence_metrics import mean_metrics
 from pinfold.models.export import verify
 from pinfold.models.export.adapter import peft_weights, split_adapter
 from pinfold.models.export.writer import write_export
 from pinfold.models.pretrained import check_shapes
-from pinfold.objectives.preference.metrics import dpo_metrics
+from pinfold.objectives.base import objective_of
 from support import tiny
 from support.chat import TEMPLATE, dpo_run
 from support.launching import Experiment, assert_same_but_for_rounding, curve, record, sets
@@ -76,7 +77,9 @@ def train(run, steps=3):
 
 def test_the_sheets_check_values(run):
     run = run.override({"dpo.beta": 0.1})
-    metrics = dpo_metrics("eval", [[-10, -14], [-7, -7]], [[-11, -12], [-7, -7]], run)
+    metrics = mean_metrics(
+        objective_of(run), "eval", [[-10, -14], [-7, -7]], [[-11, -12], [-7, -7]], [[3, 3]] * 2
+    )
     assert metrics["eval/loss"] == pytest.approx((0.554355 + LN2) / 2, abs=1e-6)
     names = ("accuracy", "chosen_reward", "rejected_reward")
     assert [metrics[f"eval/dpo_{name}"] for name in names] == pytest.approx([0.5, 0.05, -0.1])

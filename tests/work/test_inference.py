@@ -11,11 +11,11 @@ from benchmarks.inference import MODEL
 from benchmarks.snapshots import snapshot
 from pinfold.data.sets.prompts import Prompt
 from pinfold.data.tokens.questions import Option
+from pinfold.engines.registry import RUNTIMES
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded
 from pinfold.models.export.reference import reference_logits
 from pinfold.models.export.writer import write_export
-from pinfold.spec.components import RUNTIMES
 from pinfold.spec.sampling import Sampling
 from support import ROOT, chat, tiny
 from support.launching import AS_USERS_RUN, Experiment, call, curve, on_both_engines

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from pinfold.backends.local.backend import ThisMachine
-from pinfold.graph.scheduling.cores import can_overlap_export
-from pinfold.spec.job import Placement, RunJob
+from pinfold.nodes.train.plan.overlap import can_overlap_export
+from pinfold.nodes.train.plan.placement import run_placement
+from pinfold.nodes.train.spec.job import RunJob
+from pinfold.spec.job import Placement
 from pinfold.worker.leader import without_progress
 from support.launching import (
     LEVANTER,
@@ -130,14 +132,14 @@ def test_an_export_as_a_job_of_its_own_has_the_same_bytes(experiment, finished, 
 
 
 def test_that_job_asks_for_one_node_and_no_accelerator(run):
-    from pinfold.backends.profiles import cluster_of, placement_for
     from pinfold.backends.slurm.profile import SlurmCluster
-    from pinfold.graph.scheduling.jobs import export_after
+    from pinfold.nodes.train.plan.jobs import export_after
+    from pinfold.nodes.train.plan.placement import cluster_of
     from pinfold.store.runs import Store
 
     cluster = SlurmCluster(accelerator="H100:8", nodes=4, cpus=64)
     run = run.override({"checkpoints.export_on": "cpu", "execution.mesh.fsdp": 8})
-    placement = placement_for(cluster, run, Store.open("/store"))
+    placement = run_placement(cluster, run, Store.open("/store"))
     job = export_after(RunJob(id="a", store="/store", run=run, header={}, placement=placement))
     asked = cluster_of(cluster, job)
     assert (asked.accelerator, asked.node_count, asked.cpus, asked.memory_gib) == (None, 1, 16, 2)

@@ -9,9 +9,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from pinfold.engines.engine import ALONE, Pending
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.work.loop import _Loop, train
 from pinfold.nodes.train.work.supervisor import Supervisor
-from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.claims import Claim
 from pinfold.store.location import Remote

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import pinfold as pf
-from pinfold.backends.profiles import sized_for
 from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.data.sources import files
+from pinfold.nodes.train.plan.placement import sized_for
 from pinfold.preflight.checks import software_problems
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.ids.modules import Modules

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from pinfold.data.sets.prompts import prompt_of
+from pinfold.engines.registry import RUNTIMES, check_runtime
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Completion, Loaded
 from pinfold.machine import installed_versions
-from pinfold.spec.components import RUNTIMES, check_runtime
 from pinfold.spec.errors import InputError
 from pinfold.spec.sampling import Sampling
 

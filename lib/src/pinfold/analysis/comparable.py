@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
+from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.store.documents import Document
 
 Facts = Mapping[str, Document]
@@ -30,33 +32,50 @@ def comparable_groups[T](
     return list(groups.values())
 
 
+def objective_in(settings: Document) -> type[ObjectiveSettings] | None:
+    """Return the class of the objective's section that a run's flat settings hold, if any."""
+    sections = {path.partition(".")[0] for path, value in settings.items() if value is not None}
+    return next((cls for cls in Run.objective_classes() if cls.section in sections), None)
+
+
+def headline_metrics() -> list[str]:
+    """Return the metrics by which some objectives rank their runs ahead of the loss."""
+    return [cls.headline_metric for cls in Run.objective_classes() if cls.headline_metric]
+
+
+def whatever_the_loss(facts: Facts) -> Facts:
+    """Return a run's facts without the settings that matter only to its loss and its rewards."""
+    settings = facts["settings"]
+    if not (objective := objective_in(settings)):
+        return facts
+    kept = {p: value for p, value in settings.items() if not p.startswith(objective.loss_settings)}
+    return {**facts, "settings": kept}
+
+
 def _measure(facts: Facts, metric: str) -> dict[str, object]:
     if measure := facts.get("scored", {}).get(metric):
         return dict(zip(_ASPECTS, (None, None, measure), strict=True))
     settings, data = facts.get("settings", {}), facts.get("data", {})
     named = re.fullmatch(r"eval/(texts|tasks)/(.+)/\w+", metric)
-    is_dpo = settings.get("dpo.beta") is not None and not named
-    is_sft = settings.get("sft.replies") is not None and not named
-    held_out = not named and (settings.get("dpo.holdout") or settings.get("sft.holdout"))
+    objective = None if named else objective_in(settings)
+    held_out = objective and settings.get(f"{objective.section}.holdout")
     split = ".".join(named.groups()) if named else "train" if held_out else "validation"
     splits = sorted(name for name in data if split in (name, name.partition("/")[0]))
     read = [f"data.{s}.{name}" for s in splits for name in _DECIDING_ROWS]
-    if is_dpo:  # These decide which pairs are kept, and how they are written.
-        read += ["dpo.holdout", "dpo.one_per_prompt", "data.chat_template", "train.seq_len"]
-    if is_dpo and metric.endswith(("/loss", "dpo_loss", "_reward")):  # Beta scales these.
-        read += ["dpo.beta"]
+    if objective:
+        read += objective.scoring_settings
+    if objective and metric.endswith(("loss", "_reward")):
+        read += [path for path in settings if path.startswith(objective.loss_settings)]
     if settings.get("data.packing") == "chunks" and not metric.startswith("eval/tasks/"):
         read += ["data.packing"]  # Its documents see one another, and first tokens are targets.
-    if is_sft:
-        read += ["sft.holdout", "sft.replies", "data.chat_template", "train.seq_len"]
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.
         read += ["train.eval_rows", "train.seq_len", "data.packing"]
     tokenizer = (data.get("tokenizer"), settings.get("data.special_tokens"))
-    objective = (is_dpo, is_sft, settings.get("torch.task"))
+    purpose = (objective, settings.get("torch.task"))
     rows = (
         [data[name] for name in splits],
-        {path.rpartition(".")[2]: settings[path] for path in read if settings.get(path)},
+        {path.rpartition(".")[2]: settings[path] for path in sorted(read) if settings.get(path)},
     )
     # A choice is right or wrong, whatever its tokens.
-    aspects = (objective, None if metric.endswith("/accuracy") else tokenizer, rows)
+    aspects = (purpose, None if metric.endswith("/accuracy") else tokenizer, rows)
     return dict(zip(_ASPECTS, aspects, strict=True))

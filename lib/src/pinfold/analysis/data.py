@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from pinfold.analysis.tables import printable
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from pinfold.store.documents import Document
-from pinfold.store.outputs import ancestry, stored_inputs
+from pinfold.store.needs import ancestry, stored_inputs
 from pinfold.store.runs import NodeFolder, is_artifact
 
 _HEIGHT, _ROW, _GAP, _LETTER, _PADDING = 42, 56, 64, 7.5, 24

@@ -95,7 +95,7 @@ def _recipe(run: Run, inputs: Document) -> str:
     data = {
         name: value for name, value in inputs.items() if name not in ("lock", "harness", "drift")
     }
-    return recipe_id(run.override(any_length).to_dict(), data)[:8]
+    return recipe_id(run.override(any_length), data)[:8]
 
 
 def _kept_checkpoints(folder: NodeFolder, record: Record | None) -> dict[int, str]:

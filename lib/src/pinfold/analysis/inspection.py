@@ -15,8 +15,8 @@ from pinfold.data.batching.rows import PADDING_SEGMENT, Packed, read_rows, row_a
 from pinfold.data.batching.transforms import RowTransform
 from pinfold.data.tokens.questions import Questions
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 
 OPENING, CLOSING = "\u27e6", "\u27e7"

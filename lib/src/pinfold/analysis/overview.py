@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pinfold.analysis.comparable import headline_metrics
 from pinfold.analysis.scores import is_headline
 from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
@@ -14,7 +15,7 @@ from pinfold.store.metrics import SPEED
 from pinfold.store.runs import NodeFolder, Status, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
-HEADLINE_METRICS = ("train/loss", "eval/loss", "eval/dpo_accuracy", SPEED)
+HEADLINE_METRICS = ("train/loss", "eval/loss", *headline_metrics(), SPEED)
 _READERS = 16
 
 

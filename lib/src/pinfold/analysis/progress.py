@@ -7,7 +7,7 @@ import time
 
 from pinfold.analysis.tables import printable, rounded
 from pinfold.spec.durations import duration, time_left
-from pinfold.spec.job import Job, RunJob, ShardJob
+from pinfold.spec.job import Job
 from pinfold.store.records import Attempt
 from pinfold.store.runs import Status
 from pinfold.store.tasks import Report, TaskBoard
@@ -53,7 +53,7 @@ def _fitted(line: str, width: int) -> str:
 
 def phase_of(job: Job, status: Status, ended: bool) -> str:
     """Return what a job is doing, in a word or two, such as `queued` or `exporting`."""
-    if job.action == "export":
+    if job.is_follow_up:
         return "export ended" if ended else "exporting"
     if ended:
         return status.state
@@ -87,21 +87,19 @@ def _shards(job: Job, status: Status) -> str:
 def _figures(job: Job, status: Status, phase: str) -> str:
     if phase == "queued" and status.job:
         return printable(status.job["detail"])
-    if isinstance(job, ShardJob) and phase == "sharding":
+    if phase == "sharding":
         return _shards(job, status)
-    if not isinstance(job, RunJob) or job.action == "export":
+    if not job.steps or phase == "starting" or not status.step:
         return ""
-    if phase == "starting" or not status.step:
-        return ""
-    train, metrics = job.run.train, status.metrics
-    parts = [f"step {status.step}/{train.total_steps}"]
+    metrics = status.metrics
+    parts = [f"step {status.step}/{job.steps}"]
     parts += [f"loss {metrics['train/loss']:.4f}"] if metrics.get("train/loss") is not None else []
     # An attempt's first step includes compiling, so its speed says nothing of the time left.
     compiled = (
         status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
     )
     if phase == "training" and compiled and (speed := metrics.get("throughput/tokens_per_second")):
-        left = (train.total_steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
+        left = (job.steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
         parts += [f"{duration(left)} left", f"{rounded(speed)} tokens/s"]
     # Last, since a narrow terminal drops what does not fit.
     parts += [f"eval {metrics['eval/loss']:.4f}"] if metrics.get("eval/loss") is not None else []

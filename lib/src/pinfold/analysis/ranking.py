@@ -6,8 +6,15 @@ Runs are ranked only against those whose metrics mean the same. Each run here ha
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
-from pinfold.analysis.comparable import comparable_groups, unlike
+from pinfold.analysis.comparable import (
+    Facts,
+    comparable_groups,
+    headline_metrics,
+    unlike,
+    whatever_the_loss,
+)
 from pinfold.analysis.tables import table
 from pinfold.nodes.train.spec.run import Run
 from pinfold.project.ids.differences import shown
@@ -15,7 +22,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Range
 from pinfold.store.documents import Document
 
-_METRICS = {"eval/dpo_accuracy": True, "eval/loss": False}
+_METRICS = dict.fromkeys(headline_metrics(), True) | {"eval/loss": False}
 """Whether the highest value of each is the best."""
 _DERIVED = (
     "train.steps",
@@ -24,26 +31,24 @@ _DERIVED = (
     "divergence.patience",
     "model.head_size",
     "model.kv_heads",
-    "dpo.lora.alpha",
-    "sft.lora.alpha",
+    *(f"{objective.section}.lora.alpha" for objective in Run.objective_classes()),
     "lora.alpha",
 )
 """Settings that planning may work out from others, and that so move with them."""
 
 
 def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> list[Document]:
-    """Group by group, and each from its best. By default that is by loss, but DPO ranks by
-    accuracy first, as published: its losses at two betas cannot be compared."""
+    """Return the runs group by group, each group from its best.
+
+    By default they rank by loss. An objective with a headline metric ranks by that first, and its
+    runs are then one group even where their losses cannot be compared.
+    """
     metrics, ranked = by or _METRICS, []
     *_, main = metrics
     candidates = (run for run in runs if by or not run["rung"])
 
-    def facts_of(run: Document) -> Document:
-        """Ranked by accuracy, runs of several betas are one group."""
-        settings = run["facts"]["settings"]
-        is_by_accuracy = not by and settings.get("dpo.beta") is not None
-        alike = {"settings": settings | {"dpo.beta": 1}} if is_by_accuracy else {}
-        return {**run["facts"], **alike}
+    def facts_of(run: Document) -> Facts:
+        return cast(Facts, run["facts"] if by else whatever_the_loss(run["facts"]))
 
     groups = comparable_groups(candidates, facts_of, main)
     groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]

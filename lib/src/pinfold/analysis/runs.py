@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pinfold.analysis.comparable import headline_metrics
 from pinfold.analysis.tables import number, printable, short_path, table
 from pinfold.spec.durations import duration
 from pinfold.store.damage import curve_faults, export_faults, record_faults
@@ -57,7 +58,7 @@ def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool
         final, export = run["final"], run["exports"].get("hf")
         job = run["job"] if run["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
-        losses = ("train/loss", "eval/loss", "eval/loss_with_padding", "eval/dpo_accuracy")
+        losses = ("train/loss", "eval/loss", "eval/loss_with_padding", *headline_metrics())
         return {
             "name": run["name"] or "",
             "id": run["id"],
@@ -154,3 +155,6 @@ def exports_table(runs: Sequence[Document]) -> str:
         for export in run["exports"].values()
     ]
     return table(rows)
+
+
+NodeSummary = Document

@@ -16,8 +16,8 @@ from typing import Any
 from pinfold.backends import SchedulerError
 from pinfold.backends.bundle import STANDALONE
 from pinfold.project.packages.installing import cached_environment
-from pinfold.project.tools import uv, uv_reason
 from pinfold.spec.errors import InputError
+from pinfold.tools import uv, uv_reason
 
 _CLOSING_SECONDS = 10.0
 _log = logging.getLogger(__name__)

@@ -6,16 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.backends import BACKENDS, cluster_from, profile_of
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
-from pinfold.preflight.hardware import hardware_of
-from pinfold.preflight.nodes import export_node_gib
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.project import parse_toml, read_text, shipped_profiles
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Job, Placement
+from pinfold.spec.job import NEVER_FORWARDED, TUNING_VARIABLES, Placement
+from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url
 from pinfold.spec.secrets import holds_secret, is_secret_name, password_in
 from pinfold.store import s3
@@ -95,7 +92,7 @@ def forwarded(cluster: Cluster) -> dict[str, str]:
     return {name: str(value) for name, value in (cluster.env or {}).items()} | ours
 
 
-def secrets_for(cluster: Cluster, node: Run | Artifact, store: Store) -> tuple[str, ...]:
+def secrets_for(cluster: Cluster, node: Node, store: Store) -> tuple[str, ...]:
     """The profile's, and the keys of what the node was asked to use, where we have them."""
     installs_from_s3 = cluster.installs and (cluster.packages or "").startswith("s3://")
     implied = [*_S3_KEYS] if uses_s3(node, store) or installs_from_s3 else []
@@ -103,12 +100,12 @@ def secrets_for(cluster: Cluster, node: Run | Artifact, store: Store) -> tuple[s
         implied.append("HF_TOKEN")
         if not cluster.sees_local_files:
             _take_up_hub_login()
-    implied += ["WANDB_API_KEY"] if _uses_wandb(node) else []
+    implied += ["WANDB_API_KEY"] if node.uses_wandb else []
     implied += declared_secrets(cluster, node)
     return tuple(dict.fromkeys([*cluster.secrets, *filter(os.environ.get, implied)]))
 
 
-def declared_secrets(cluster: Cluster, node: Run | Artifact) -> list[str]:
+def declared_secrets(cluster: Cluster, node: Node) -> list[str]:
     """Return the names of the secrets among the variables that a node's functions declare."""
     return [
         name
@@ -126,46 +123,13 @@ def _take_up_hub_login() -> None:
         os.environ["HF_TOKEN"] = token
 
 
-def uses_s3(node: Run | Artifact, store: Store) -> bool:
+def uses_s3(node: Node, store: Store) -> bool:
     return any(path.startswith("s3://") for path in [str(store.location), *_paths(node)])
 
 
-def _uses_wandb(node: Run | Artifact) -> bool:
-    return isinstance(node, Run) and "wandb" in node.execution.trackers
-
-
-def _paths(node: Run | Artifact) -> list[str]:
+def _paths(node: Node) -> list[str]:
     """What a worker reads from where it lies."""
     return [path for setting, path in node.locations.items() if setting != "data.tokenizer"]
-
-
-def sized_for(cluster: Cluster, node: Run | Artifact) -> Cluster:
-    """With just the GPUs that the node asks for, in as few hosts as hold them."""
-    if isinstance(node, Artifact):
-        return _for_function(cluster, node)
-    device, wanted = cluster.device, node.execution.devices
-    if not (wanted and device) or device.nodes:
-        return cluster
-    return cluster.resized(-(-wanted // device.per_node), min(wanted, device.per_node))
-
-
-def cluster_of(cluster: Cluster, job: Job) -> Cluster:
-    """The profile, cut to what the job was planned for."""
-    if isinstance(job.node, Artifact):
-        return sized_for(cluster, job.node)
-    if isinstance(job.node, Run) and job.action == "export" and job.node.is_exported_on_cpu:
-        return cluster.for_export(export_node_gib(job.node))
-    return cluster.resized(job.placement.nodes, job.placement.devices_per_node)
-
-
-def _for_function(cluster: Cluster, artifact: Artifact) -> Cluster:
-    try:
-        sized = cluster.for_function(artifact.resources, artifact.uses_a_model)
-    except InputError as error:
-        raise InputError(f"The resources of {artifact.name}: {error}") from None
-    if sized.node_count > 1:
-        raise InputError(f"{artifact.name} runs on one host, and {sized.accelerator} has several.")
-    return sized
 
 
 def shared_cache_of(cluster: Cluster, store: Store) -> Location | None:
@@ -173,7 +137,10 @@ def shared_cache_of(cluster: Cluster, store: Store) -> Location | None:
     return store.shared_cache if cluster.has_queue or not store.location.local else None
 
 
-def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Placement:
+def placement_for(
+    cluster: Cluster, node: Node, store: Store, platform: Platform | None = None
+) -> Placement:
+    """Return where a node's job goes. `platform` defaults to that of the cluster's accelerator."""
     environment, shared = forwarded(cluster), shared_cache_of(cluster, store)
     placement = Placement(
         cluster=cluster.name,
@@ -181,19 +148,13 @@ def placement_for(cluster: Cluster, node: Run | Artifact, store: Store) -> Place
         gang=uuid.uuid4().hex,
         shared_cache=str(shared) if shared else None,
     )
-    platform: Platform = cluster.device.platform if cluster.device else "cpu"
-    if isinstance(node, Run):
-        hardware = hardware_of(cluster, node)
-        platform = hardware.platform
-        if node.traits.has_process_per_device:
-            processes = (hardware.devices or 1) // cluster.node_count
-            placement = placement.replace(processes=processes, platform=platform)
-    elif not node.wants_accelerator:
+    platform = platform or (cluster.device.platform if cluster.device else "cpu")
+    if not node.wants_accelerator:
         environment["CUDA_VISIBLE_DEVICES"] = ""
         placement = placement.replace(platform="cpu")
     if not cluster.has_queue:
         return placement.replace(environment=environment)
-    wanted = [PATIENCE_VARIABLE, DEADLINE_VARIABLE, *(_WANDB_SETTINGS if _uses_wandb(node) else ())]
+    wanted = [PATIENCE_VARIABLE, DEADLINE_VARIABLE, *(_WANDB_SETTINGS if node.uses_wandb else ())]
     environment |= {name: os.environ[name] for name in wanted if name in os.environ}
     environment |= s3.variables(cluster.s3) if uses_s3(node, store) else {}
     if cluster.volume:

@@ -106,7 +106,7 @@ class SubmittedJob:
         if self._submission.document["action"] != self.job.action:
             return End(again=True)
         # On a run that was done before, the record cannot show that this job came to nothing.
-        is_unrecorded = self.job.action == "export" or (
+        is_unrecorded = self.job.is_follow_up or (
             self.job.rewinds and not self._submission.attempts()
         )
         failed = is_unrecorded and self._found.state not in ("succeeded", "forgotten")

@@ -17,13 +17,13 @@ from pathlib import Path
 from pinfold.analysis.tables import table
 from pinfold.cli.command import Result
 from pinfold.cli.reproduce import find_run, with_store
-from pinfold.nodes.train.spec.run import Scale
 from pinfold.project.ids.differences import differences, facts, merged, shown
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import LOCK, MANIFEST, Project
 from pinfold.project.reproduce import contracts
 from pinfold.project.reproduce.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import InputError
+from pinfold.spec.node import Scale
 from pinfold.store.documents import Document
 from pinfold.store.objects import read_object
 from pinfold.store.runs import RUN_ID

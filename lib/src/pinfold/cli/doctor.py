@@ -23,9 +23,10 @@ from pinfold.doctor import examination
 from pinfold.doctor.examination import Json
 from pinfold.doctor.models import small_run, write_data
 from pinfold.graph.site import Site
-from pinfold.nodes.function.spec import Artifact, Resources
+from pinfold.nodes.function.spec import Artifact
 from pinfold.project.project import LOCK, Project
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.resources import Resources
 from pinfold.store.location import Location
 from pinfold.workspace.workspace import Workspace
 

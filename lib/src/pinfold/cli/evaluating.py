@@ -11,20 +11,22 @@ from pinfold.analysis.tables import printable
 from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.selection import Selection
 from pinfold.cli.sets import from_here, ranking_asked, samples_from, sets_from
-from pinfold.graph.planning.graph import AnyNode, Graph, collect
-from pinfold.graph.planning.plans import AnyPlan, Choice, runs_among
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.graph import Graph, collect
+from pinfold.graph.planning.plans import AnyPlan
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.results import Results, evaluations_among, ranked_by, results_of, with_scores
 from pinfold.graph.scheduling.executor import Launch, launch
-from pinfold.graph.scheduling.starting import LaunchOptions
+from pinfold.nodes.evaluate.plan.models import model_name, run_at
 from pinfold.nodes.evaluate.spec import Evaluate
-from pinfold.nodes.function.models import model_name, run_at
+from pinfold.nodes.select.choosing import Choice
+from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.node import split_reference
+from pinfold.spec.node import Node, split_reference
 from pinfold.store.documents import Document
 from pinfold.store.outputs import relocated
 from pinfold.store.runs import FINAL_STATES, RUN_ID, NodeFolder, is_artifact
+from pinfold.workspace.results import Results, evaluations_among, ranked_by, results_of, with_scores
 
 _log = logging.getLogger(__name__)
 
@@ -153,8 +155,8 @@ def _subjects(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[_Subj
 
 def _for_each(
     subjects: Iterable[_Subject], kinds: Iterable[Evaluate], ending: str
-) -> dict[str, AnyNode]:
-    nodes: dict[str, AnyNode] = {}
+) -> dict[str, Node]:
+    nodes: dict[str, Node] = {}
     for one, like in itertools.product(subjects, kinds):
         name = f"{one.name[:100]}-{ending}"
         name += f"-{len(nodes) + 1}" * (name in nodes)
@@ -162,7 +164,7 @@ def _for_each(
     return nodes
 
 
-def _own(known: Mapping[str, AnyNode]) -> list[Evaluate]:
+def _own(known: Mapping[str, Node]) -> list[Evaluate]:
     if not (own := [one for one in known.values() if isinstance(one, Evaluate)]):
         raise InputError(
             "There is nothing to score. Give --text, --task, --pairs, --answers or --benchmark, or "
@@ -193,7 +195,7 @@ def _ready(selection: Selection, picked: Mapping[str, AnyPlan]) -> list[Evaluate
 
 
 def _launch(
-    selection: Selection, known: Mapping[str, AnyNode], wanted: Iterable[str], explains: bool
+    selection: Selection, known: Mapping[str, Node], wanted: Iterable[str], explains: bool
 ) -> Launch:
     names = list(wanted)
     known = {**collect([known[name] for name in names])[0], **known}

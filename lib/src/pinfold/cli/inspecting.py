@@ -7,8 +7,8 @@ from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
 from pinfold.data.shards import cached
 from pinfold.data.sources.inputs import with_local_inputs
-from pinfold.nodes.train.plan.tokenizing import is_ready, token_cache
-from pinfold.objectives import objective_of
+from pinfold.nodes.train.plan.tokenizing import token_cache
+from pinfold.objectives.base import objective_of
 from pinfold.preflight.checks import missing_inputs
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
@@ -22,10 +22,10 @@ def inspect(selection: Selection) -> Result:
     for plan in selection.plans("Run `prepare` first."):
         for problem in missing_inputs(plan.run):
             raise InputError(f"{plan.run.label} has no data to show. {problem}")
-        if plan.tokenizing and not is_ready(site, plan.tokenizing):
+        if plan.preparation and not plan.preparation.is_ready(site):
             raise InputError(f"The data of {plan.run.label} is not tokenized. Run `prepare` first.")
         cache = token_cache(site)
-        if plan.tokenizing:
+        if plan.preparation:
             cached.share_through(site.store.shared_cache)
         else:
             cache = dataclasses.replace(cache, home=None)

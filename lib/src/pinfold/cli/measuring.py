@@ -10,13 +10,16 @@ from pinfold.analysis.tables import as_csv, number, table
 from pinfold.cli import training
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.planning.graph import Graph, needs_of
-from pinfold.graph.planning.plans import Plan, Waiting, runs_among, tokenizing_of
-from pinfold.graph.results import task_summary
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.graph import Graph
+from pinfold.graph.planning.plans import Waiting
 from pinfold.graph.scheduling.executor import launch
-from pinfold.graph.scheduling.starting import LaunchOptions, distinct
+from pinfold.graph.scheduling.starting import distinct
+from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.node import needs_of
 from pinfold.store.runs import NodeFolder
+from pinfold.workspace.results import task_summary
 
 _STEPS = 20
 
@@ -56,12 +59,12 @@ def benchmark(selection: Selection) -> Result:
     return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
 
 
-def runs_to_time(selection: Selection) -> dict[str, Plan]:
+def runs_to_time(selection: Selection) -> dict[str, RunPlan]:
     """By name, once the artifacts that they need have been built."""
     picked, graph = selection.everything(), selection.graph()
     if any(isinstance(plan, Waiting) for plan in picked.values()):
         needed = [need for node in graph.nodes.values() for need in needs_of(node)]
-        needed += [name for name, plan in picked.items() if tokenizing_of(plan)]
+        needed += [name for name, plan in picked.items() if plan.preparation]
         inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
         if inputs.nodes:
             ended = launch(selection.site, inputs, LaunchOptions(time.time(), trains=False))
@@ -72,10 +75,10 @@ def runs_to_time(selection: Selection) -> dict[str, Plan]:
         picked = selection.everything()
     if not runs_among(picked.values()):
         selection.plans()  # Raises, and says what they wait for.
-    return {name: plan for name, plan in picked.items() if isinstance(plan, Plan)}
+    return {name: plan for name, plan in picked.items() if isinstance(plan, RunPlan)}
 
 
-def steps_to_time(selection: Selection, whole: Sequence[Plan]) -> int:
+def steps_to_time(selection: Selection, whole: Sequence[RunPlan]) -> int:
     untimed = max(warmup_steps(plan.run, 0) for plan in whole)
     steps: int = selection.options["steps"] or max(_STEPS, 8 * untimed)
     if steps <= untimed:
@@ -83,7 +86,7 @@ def steps_to_time(selection: Selection, whole: Sequence[Plan]) -> int:
     return steps
 
 
-def timed(selection: Selection, whole: Mapping[str, Plan], steps: int, **more: object) -> Result:
+def timed(selection: Selection, whole: Mapping[str, RunPlan], steps: int, **more: object) -> Result:
     """Each is a run of its own, named after the time, so that any back end can take it."""
     moment = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     label = f"{selection.options.overrides.get('suffix') or selection.options.verb}-{moment}"

@@ -11,11 +11,12 @@ from typing import Any
 from pinfold.cli.command import Parser
 from pinfold.cli.completion import answer_shell, offering
 from pinfold.cli.verbs import VERB_OPTIONS, VERBS
-from pinfold.nodes.train.spec.run import Run, Scale, parse_overrides
+from pinfold.nodes.train.spec.run import Run, parse_overrides
 from pinfold.project.project import shipped_profiles
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.field_types import FieldType
+from pinfold.spec.node import Scale
 
 _SHORTCUTS = {
     "suffix": ("suffix", "TEXT", "give a probe its own id and folder"),

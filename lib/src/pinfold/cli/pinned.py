@@ -9,15 +9,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.analysis.runs import describe_run
-from pinfold.backends.profiles import package_caches, placement_for, secrets_for
+from pinfold.backends.profiles import package_caches, secrets_for
 from pinfold.backends.submitting import live_status
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Selected
 from pinfold.data.sources.files import content_digest
+from pinfold.graph.kind import cluster_for
 from pinfold.graph.planning import refusals
-from pinfold.graph.planning.plans import AnyPlan, Plan
-from pinfold.graph.results import Results, summarized
-from pinfold.nodes.train.plan.planning import Effort
+from pinfold.graph.planning.hashing import Effort
+from pinfold.graph.planning.plans import AnyPlan
+from pinfold.nodes.train.plan.placement import run_placement
+from pinfold.nodes.train.plan.plans import RunPlan
+from pinfold.nodes.train.plan.refusals import doubts_about, faults_of
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight import checks
 from pinfold.preflight.fitting import fit
@@ -28,14 +32,15 @@ from pinfold.project.packages.installing import locked_environment
 from pinfold.project.pins.checkout import Checkout
 from pinfold.project.project import monorepo_root
 from pinfold.project.reproduce.contracts import runs_in
-from pinfold.project.tools import run_program
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import Job, RunJob
+from pinfold.spec.job import Job
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object
 from pinfold.store.runs import Status
+from pinfold.tools import run_program
+from pinfold.workspace.results import Results, summarized
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +78,7 @@ class PinnedSelection(Selected):
     def results(self, plans: Mapping[str, AnyPlan]) -> Results:
         return summarized(list(plans.values()), [self.describe(one) for one in plans.values()])
 
-    def plans(self, effort: Effort | None = None) -> list[Plan]:
+    def plans(self, effort: Effort | None = None) -> list[RunPlan]:
         plans = self._ask(self._arguments, self.options.only)
         if effort is None and self.options.verb in ("run", "plan"):
             return plans
@@ -87,18 +92,18 @@ class PinnedSelection(Selected):
         header = status.record or self._planned[plan.id][0] | pin
         return describe_run(header | {"name": plan.node.label}, plan.folder, status)
 
-    def obstacles(self, plan: Plan) -> list[str]:
+    def obstacles(self, plan: RunPlan) -> list[str]:
         """Why `run` would refuse, short of what only a launch needs."""
         return [one for kind in self._problems(plan) for one in kind]
 
-    def refuse_unworkable(self, plans: Sequence[Plan]) -> None:
+    def refuse_unworkable(self, plans: Sequence[RunPlan]) -> None:
         for plan in plans:
             doubts, faults = self._problems(plan)
             refusals.refuse(self.site, plan.run, doubts, faults)
 
-    def make_job(self, plan: Plan, dry: bool = False) -> Job:
+    def make_job(self, plan: RunPlan, dry: bool = False) -> Job:
         """Puts the experiment into the store for nodes that cannot see it, unless it is `dry`."""
-        cluster, run = self.site.cluster_for(plan.run), plan.run
+        cluster, run = cluster_for(self.site, plan.run), plan.run
         root = monorepo_root(self.project.folder) or self.project.folder
         options = ["--force"] if self.options["force"] else []
         if self.options["stop_at"]:
@@ -121,7 +126,7 @@ class PinnedSelection(Selected):
             "arguments": self._planned[plan.id][1],
             "options": options,
         }
-        placement = placement_for(cluster, run, self.store)
+        placement = run_placement(cluster, run, self.store)
         if cluster.is_this_machine:  # Its launcher finds out, in its own environment.
             placement = placement.replace(platform=None)
         names = secrets_for(cluster, run, self.store)
@@ -145,7 +150,7 @@ class PinnedSelection(Selected):
     def _is_seen_in_place(self) -> bool:
         return self.cluster.sees_local_files and not self.cluster.image
 
-    def _ask(self, arguments: list[str], only: Sequence[str]) -> list[Plan]:
+    def _ask(self, arguments: list[str], only: Sequence[str]) -> list[RunPlan]:
         def call(verb: str) -> list[Document]:
             command = [str(self.python), str(self.project.folder / "launch.py"), verb, *arguments]
             command += [f"--store={self.store.location}", *(f"--only={o}" for o in only), "--json"]
@@ -172,19 +177,18 @@ class PinnedSelection(Selected):
             self._planned[said["id"]] = said, arguments
             run, folder = Run.from_dict(said["spec"]), self.store.run(said["id"])
             plans.append(
-                Plan(
-                    run,
-                    said["id"],
-                    said["inputs"],
-                    folder,
-                    said["tokens"],
-                    None,
-                    said["provisional"],
+                RunPlan(
+                    node=run,
+                    id=said["id"],
+                    inputs=said["inputs"],
+                    folder=folder,
+                    tokens=said["tokens"],
+                    provisional=said["provisional"],
                 )
             )
         return plans
 
-    def _with_final_id(self, plan: Plan, effort: Effort | None) -> Plan:
+    def _with_final_id(self, plan: RunPlan, effort: Effort | None) -> RunPlan:
         """The launcher is told the hash of each remote source, which it would learn only later."""
         arguments = list(self._arguments)
         for split, source in plan.run.data.sources.items():
@@ -200,9 +204,9 @@ class PinnedSelection(Selected):
         )
         return next(same)
 
-    def _problems(self, plan: Plan) -> tuple[list[str], list[str]]:
+    def _problems(self, plan: RunPlan) -> tuple[list[str], list[str]]:
         """Those that `--force` overrules, and the others."""
-        cluster, run = self.site.cluster_for(plan.run), plan.run
+        cluster, run = cluster_for(self.site, plan.run), plan.run
         if cluster.node_count > 1:
             return [], [
                 f"`pinfold run` gives a run one node, not {cluster.node_count}. Pass --nodes 1, or "
@@ -212,13 +216,14 @@ class PinnedSelection(Selected):
             doubts = list(cluster.capacity_problems())
             faults = [
                 *checks.missing_inputs(run),
+                *checks.checkpoint_problems(run, cluster, self.store),
                 *checks.storage_problems(run, cluster, self.store),
             ]
         else:
             found = fit(run, hardware_of(cluster, run))
             doubts, faults = (
-                refusals.doubts_about(self.site, found),
-                refusals.faults_of(self.site, found),
+                doubts_about(self.site, found),
+                faults_of(self.site, found),
             )
         root = monorepo_root(self.project.folder) or self.project.folder
         travelling = {} if self._is_seen_in_place else run.locations
@@ -229,7 +234,7 @@ class PinnedSelection(Selected):
                 )
         return doubts, faults
 
-    def _store_snapshot(self, plan: Plan, dry: bool) -> str:
+    def _store_snapshot(self, plan: RunPlan, dry: bool) -> str:
         members, _ = experiment_members(self.project, [plan.run.to_dict()], MAX_STORED_DATA_BYTES)
         with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
             write_tar(file := Path(scratch, "experiment.tar"), "", members)

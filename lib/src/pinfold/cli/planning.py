@@ -5,21 +5,22 @@ import json
 from pinfold.analysis.plots import check_plot_file, plot_schedules
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.planning.forecast import as_far_as_known, forecast
-from pinfold.graph.planning.plans import runs_among
-from pinfold.graph.scheduling.jobs import describe_submission, make_job
+from pinfold.graph.kind import job_kind_of
+from pinfold.graph.scheduling.jobs import describe_submission
+from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
+from pinfold.workspace.forecast import forecast
 
 
 def plan(selection: Selection) -> Result:
     options, site = selection.options, selection.site
     check_plot_file(options["plot"])
     plans, results = forecast(site, selection.graph(), bool(options["exact"]))
-    known, shown = list(map(as_far_as_known, plans.values())), []
+    known, shown = [plan.known for plan in plans.values()], []
     for one, described in zip(known, results.nodes, strict=True) if options["show"] else ():
-        if one:
-            job = make_job(site, one, dry=True)
+        if one and one.node.has_job:
+            job = job_kind_of(one.node).make_job(site, one, dry=True)
             described["submission"] = describe_submission(site, one, job)
             shown.append(show_submission(described["name"], described["submission"]))
     if options["plot"]:

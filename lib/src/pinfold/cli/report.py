@@ -20,14 +20,15 @@ from pinfold.analysis.tables import as_csv, as_markdown, short_path
 from pinfold.backends.profiles import load_cluster
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selection
-from pinfold.graph.planning.plans import ArtifactPlan, runs_among, workable_among
-from pinfold.graph.results import Results, current_among, evaluations_among
+from pinfold.graph.planning.plans import workable_among
 from pinfold.graph.scheduling.starting import distinct
+from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
+from pinfold.workspace.results import Results, current_among, evaluations_among
 
 _ENDINGS = (".html", ".csv", ".md", *plots.SUFFIXES)
 
@@ -69,9 +70,7 @@ def launcher_verb(selection: Selection) -> Result:
     file, picked = _output(selection.options["output"]), selection.everything()
     plans = distinct(workable_among(picked.values()))
     runs = read_runs(plan.folder for plan in runs_among(plans))
-    artifacts = [
-        p.folder for p in plans if isinstance(p, ArtifactPlan) and p.folder.status().record
-    ]
+    artifacts = [p.folder for p in plans if not p.node.trains and p.folder.status().record]
     # With what `evaluate` and `sample` have found: of these runs, and of published models.
     site, stored = selection.site, evaluations_in(selection.site.store)
     published = [

@@ -19,8 +19,7 @@ from pathlib import Path
 from pinfold.cli.command import Result
 from pinfold.cli.projects import choose_projects
 from pinfold.cli.selection import Selection
-from pinfold.graph.planning.plans import Choice, TokensPlan
-from pinfold.graph.results import Results
+from pinfold.graph.planning.plans import Preparation
 from pinfold.graph.scheduling.starting import distinct
 from pinfold.project.packages.accelerators import accelerator_here
 from pinfold.project.project import Project, discover
@@ -39,6 +38,7 @@ from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import StoredPath
 from pinfold.store.runs import ARTIFACTS, RUN_ID, NodeFolder, Status, Store
+from pinfold.workspace.results import Results
 
 _WORST_LAST = ("identical", "within tolerance", "different")
 _log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def run(options: argparse.Namespace) -> Result:
 def launcher_verb(selection: Selection) -> Result:
     options, site = selection.options, selection.site
     picked = selection.everything().values()
-    plans = distinct(one for one in picked if not isinstance(one, Choice | TokensPlan))
+    plans = distinct(one for one in picked if one.node.has_job and not isinstance(one, Preparation))
     if unmade := [plan.node.label for plan in plans if not _has_begun(plan.folder.status())]:
         raise InputError(
             f"Not trained yet: {', '.join(unmade)}. Train them, or pick others with --only; an "

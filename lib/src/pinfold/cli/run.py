@@ -23,7 +23,7 @@ from pinfold.cli.options import Options
 from pinfold.cli.pinned import PinnedSelection
 from pinfold.cli.planning import show_submission
 from pinfold.cli.verbs import VERBS
-from pinfold.graph.results import status_after, summarized
+from pinfold.graph.describing import status_after
 from pinfold.graph.scheduling.dependencies import find_awaited
 from pinfold.graph.scheduling.executor import see_through
 from pinfold.graph.scheduling.interrupts import Interrupts
@@ -33,6 +33,7 @@ from pinfold.project.pins.checkout import Checkout
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
+from pinfold.workspace.results import summarized
 
 _PLACING = "cluster store nodes accelerator priority region max-runs stagger"
 _WITH_A_VALUE = f"{_PLACING} only after stop-at from-step rank attempt"

@@ -10,20 +10,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from pinfold.cli.options import Options
-from pinfold.graph.planning.forecast import may_look
-from pinfold.graph.planning.graph import AnyNode, Graph, collect
-from pinfold.graph.planning.plans import (
-    AnyPlan,
-    Plan,
-    Waiting,
-    runs_among,
-    stored_plan,
-    tokenizing_of,
-)
+from pinfold.graph.describing import describe
+from pinfold.graph.planning.graph import Graph, collect
+from pinfold.graph.planning.hashing import absolute
+from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.results import Results, describe, results_of
+from pinfold.graph.records import stored_plan
 from pinfold.graph.site import Site
-from pinfold.nodes.train.plan.planning import anchor_paths
+from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.nodes.train.plan.tokenizing import TOKENS_NAME
 from pinfold.nodes.train.spec.run import Run
 from pinfold.project.project import Project
@@ -32,6 +26,8 @@ from pinfold.spec.node import Node
 from pinfold.store.cache import adopt_archived_cache
 from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID
+from pinfold.workspace.forecast import may_look
+from pinfold.workspace.results import Results, results_of
 
 Runs = Callable[..., Iterable[Node] | Node]
 _WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
@@ -95,12 +91,12 @@ class Selection(Selected):
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
-        tokens = {one.node.name for one in map(tokenizing_of, map(plans.__getitem__, names)) if one}
+        tokens = {one.node.name for one in (plans[name].preparation for name in names) if one}
         if self.options.verb == "stop" and self.options.only:  # Other runs may need them too.
             tokens = set()
         return {name: plan for name, plan in plans.items() if name in names or name in tokens}
 
-    def plans(self, advice: str = "Launch it first.") -> list[Plan]:
+    def plans(self, advice: str = "Launch it first.") -> list[RunPlan]:
         """The runs among them whose inputs have been made."""
         picked = self.everything().values()
         waiting = [p for p in picked if isinstance(p, Waiting) and isinstance(p.node, Run)]
@@ -132,7 +128,12 @@ class Selection(Selected):
         patterns, experiment = self.options.only, self.site.project.name
         # A tokenizing job is known only once its run has been planned.
         by_id = any(RUN_ID.fullmatch(p) or TOKENS_NAME.fullmatch(p) for p in patterns)
-        changes = anchor_paths(self.options.overrides, Path.cwd())
+        changes = {
+            path: absolute(value, Path.cwd())
+            if isinstance(value, str) and Run.takes_path_at(path)
+            else value
+            for path, value in self.options.overrides.items()
+        }
         labels = {key: value for key, value in changes.items() if key == "suffix"}
         given = Graph.of(self._known, self._wanted, experiment).nodes
         found = {p: [n for n in given if _matches(given[n], labels, p)] for p in patterns}
@@ -176,7 +177,8 @@ def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
     listed = list(runs)
     if changes and not listed:
         raise InputError(f"{next(iter(changes))} is a setting of runs, and these nodes hold none.")
-    for section in ("sft", "sft.lora", "dpo", "dpo.lora", "lora"):
+    objectives = [objective.section for objective in Run.objective_classes()]
+    for section in (*objectives, *(f"{name}.lora" for name in objectives), "lora"):
         is_set = any(path.startswith(f"{section}.") for path in changes)
         if is_set and len({run.get(section) is None for run in listed}) > 1:
             raise InputError(
@@ -187,14 +189,14 @@ def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
 
 def _copies(
     runs: Iterable[Run], given: Mapping[str, object], further: Mapping[str, object]
-) -> dict[str, AnyNode]:
+) -> dict[str, Node]:
     """A new length replaces any that was given."""
     replaced = ("train.epochs", "train.tokens") if "train.steps" in further else ()
     kept = {path: value for path, value in given.items() if path not in replaced}
     return {f"a copy of {run.label}": run.override(kept | dict(further)) for run in runs}
 
 
-def _up_to(size: str | None, wanted: Mapping[str, AnyNode]) -> list[str]:
+def _up_to(size: str | None, wanted: Mapping[str, Node]) -> list[str]:
     """A label means its rung, whose exact count may be larger: OLMo's 1B has 1.28B."""
     if size is None:
         return list(wanted)
@@ -213,6 +215,6 @@ def _up_to(size: str | None, wanted: Mapping[str, AnyNode]) -> list[str]:
     return [name for name in wanted if counts.get(name, 0) <= limit]
 
 
-def _matches(node: AnyNode, labels: Mapping[str, object], pattern: str) -> bool:
+def _matches(node: Node, labels: Mapping[str, object], pattern: str) -> bool:
     label = node.override(labels).label if labels and isinstance(node, Run) else node.label
     return fnmatch.fnmatchcase(node.name, pattern) or fnmatch.fnmatchcase(label, pattern)

@@ -9,7 +9,7 @@ from typing import Any
 from pinfold.cli.options import Options
 from pinfold.data.sources.files import reading
 from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Samples
-from pinfold.nodes.function.spec import is_high_good
+from pinfold.nodes.select.spec import is_high_good
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.paths import is_url
 from pinfold.spec.sampling import Sampling

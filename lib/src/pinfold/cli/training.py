@@ -11,15 +11,16 @@ from pinfold.backends.submitting import live_status
 from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.options import Options
 from pinfold.cli.selection import Selection
-from pinfold.graph.planning.plans import runs_among
+from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.refusals import refuse_unworkable
-from pinfold.graph.results import Results, results_of, summarized, with_scores
 from pinfold.graph.scheduling.executor import Launch, launch, see_through
 from pinfold.graph.scheduling.interrupts import Interrupts
-from pinfold.graph.scheduling.jobs import make_job
-from pinfold.graph.scheduling.starting import LaunchOptions, distinct
+from pinfold.graph.scheduling.starting import distinct
+from pinfold.nodes.train.plan.jobs import run_job
+from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
+from pinfold.workspace.results import Results, results_of, summarized, with_scores
 
 _log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def export(selection: Selection) -> Result:
     if site.cluster.has_queue:
         refuse_unworkable(site, plans)
     details = {"step": options["step"], "transformers_check": bool(options["verify"])}
-    jobs = [make_job(site, one, action="export", **details) for one in plans]
+    jobs = [run_job(site, one, action="export", **details) for one in plans]
     ended = see_through(site, jobs, (), interrupts)
     runs = [selection.describe(one) for one in plans]
     for described in runs:

@@ -13,8 +13,9 @@ from pinfold.cli.command import INTERRUPTED, Result
 from pinfold.cli.measuring import runs_to_time, steps_to_time, timed
 from pinfold.cli.selection import Selection
 from pinfold.cli.verbs import Axis
-from pinfold.graph.planning.plans import Plan
-from pinfold.graph.planning.refusals import obstacles
+from pinfold.graph.kind import cluster_for
+from pinfold.nodes.train.plan.plans import RunPlan
+from pinfold.nodes.train.plan.refusals import obstacles
 from pinfold.preflight.checks import packages_on
 from pinfold.preflight.fitting import Fit, fit
 from pinfold.preflight.hardware import hardware_of
@@ -59,7 +60,7 @@ class _Tuner:
         self._selection = selection
         self._name, self.plan = _one_run(runs_to_time(selection))
         self._steps = steps_to_time(selection, [self.plan])
-        self._cluster = selection.site.cluster_for(self.plan.run)
+        self._cluster = cluster_for(selection.site, self.plan.run)
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
         self._axes = _axes(selection, self.plan)
@@ -111,10 +112,10 @@ class _Tuner:
             self.best, self._best_seconds = probe, run["step_seconds"]
 
 
-def _one_run(plans: dict[str, Plan]) -> tuple[str, Plan]:
+def _one_run(plans: dict[str, RunPlan]) -> tuple[str, RunPlan]:
     """A sweep over rates or seeds has one speed, so its first run stands for all."""
 
-    def work(plan: Plan) -> str:
+    def work(plan: RunPlan) -> str:
         run, train = plan.run, plan.run.train
         batches = (train.batch_size, train.seq_len, train.precision)
         return str((run.model, run.torch, run.jax, run.engine, run.adapter, run.execution, batches))
@@ -125,7 +126,7 @@ def _one_run(plans: dict[str, Plan]) -> tuple[str, Plan]:
     return next(iter(plans.items()))
 
 
-def _axes(selection: Selection, plan: Plan) -> list[str]:
+def _axes(selection: Selection, plan: RunPlan) -> list[str]:
     """What the command line sets is held as it is."""
     options = selection.options
     held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in options.overrides)]

@@ -11,8 +11,8 @@ from pinfold.backends.submitting import waiter
 from pinfold.cli.command import Result
 from pinfold.cli.selection import Selected
 from pinfold.cli.sets import ranking_asked
-from pinfold.graph.planning.plans import AnyPlan, Choice, Waiting, Workable, workable_among
-from pinfold.graph.results import Results, other_nodes, ranked_by, with_scores
+from pinfold.graph.describing import other_nodes
+from pinfold.graph.planning.plans import AnyPlan, Waiting, workable_among
 from pinfold.graph.scheduling.logs import (
     ASK_SCHEDULER_SECONDS,
     FOLLOW_SECONDS,
@@ -23,6 +23,7 @@ from pinfold.graph.scheduling.stopping import stop_nodes
 from pinfold.spec.errors import InputError
 from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
+from pinfold.workspace.results import Results, ranked_by, with_scores
 
 
 def status(selection: Selected) -> Result:
@@ -53,7 +54,7 @@ def _quiet(nodes: list[Document]) -> list[Document]:
 
 def logs(selection: Selected) -> Result:
     options = selection.options
-    picked = {n: plan for n, plan in selection.everything().items() if not isinstance(plan, Choice)}
+    picked = {n: plan for n, plan in selection.everything().items() if plan.node.has_job}
     if options["job"] and (options["attempt"] or options["rank"] or options["follow"]):
         raise InputError("--job prints a whole job's output once. Leave out the other options.")
     is_waiting = any(waiter(plan.folder) for plan in picked.values())
@@ -91,7 +92,7 @@ def _has_logs(plan: AnyPlan) -> bool:
     return bool(plan.folder.logs.names() or plan.folder.submissions.count())
 
 
-def _each_as_it_starts(selection: Selected, picked: Mapping[str, AnyPlan]) -> Iterator[Workable]:
+def _each_as_it_starts(selection: Selected, picked: Mapping[str, AnyPlan]) -> Iterator[AnyPlan]:
     """Once for each id. Without --follow, those whose inputs are not made are left out."""
     is_local, seen = selection.site.store.location.local, set()
     for name, plan in picked.items():

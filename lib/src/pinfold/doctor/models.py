@@ -5,12 +5,13 @@ import json
 import random
 from pathlib import Path
 
+from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.execution import Checkpoints, Execution
 from pinfold.nodes.train.spec.optimizer import AdamW
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.training import Training
 from pinfold.spec.model import Transformer
-from pinfold.spec.sources import Data, Source
+from pinfold.spec.sources import Source
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 _WORDS = 2843

@@ -16,12 +16,13 @@ from pinfold.doctor.check import ROUNDING, Figures, Setting, require
 from pinfold.doctor.models import TIMED_STEPS, WARMUP_STEPS, small_run, wide_run, write_data
 from pinfold.engines.engine import RankInfo, open_engine
 from pinfold.machine import process_peak_gib
+from pinfold.nodes.train.plan.kind import RunKind
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
+from pinfold.objectives.base import objective_of
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.fitting import fit
-from pinfold.project.ids.closure import store_inputs
-from pinfold.spec.job import Placement, RunJob
+from pinfold.spec.job import Placement
 from pinfold.store.metrics import read_metrics
 from pinfold.store.records import Record
 from pinfold.store.runs import Store, folder_of
@@ -140,7 +141,7 @@ def _job(run: Run, placement: Placement, setting: Setting) -> RunJob:
         "spec": run.to_dict(),
         "inputs": _inputs(run),
         "harness": {"rev": None},
-        "closure": store_inputs(Store.open(store), run, {}),
+        "closure": RunKind().store_inputs(Store.open(store), run, {}),
     }
     return RunJob(id=name, store=store, run=run, header=header, placement=placement)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, cast
 
 from pinfold.data.batching.prepare import Prepared
+from pinfold.engines.registry import ENGINES
 from pinfold.models.pretrained import pretrained_in
 from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.components import ENGINES
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
 from pinfold.store.checkpoints import CheckpointShelf

@@ -1,5 +1,6 @@
 """A reference model's log-probabilities, computed once for all the runs that need them."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.cached import build_once
+from pinfold.data.tokens.questions import Questions
 from pinfold.nodes.train.spec.run import Run
 from pinfold.store.documents import Document, digest
 
@@ -18,14 +20,63 @@ _WORTH_CACHING = 0.5
 _log = logging.getLogger(__name__)
 
 
-def is_live(run: Run, pairs: int) -> bool:
+class ReferenceScores:
+    """The reference's log-probabilities of a run's examples, with a column for each reply."""
+
+    def __init__(
+        self,
+        run: Run,
+        score: Callable[[Questions, Sequence[int]], Any],
+        release: Callable[[], object],
+        rounding: Callable[[], Document],
+        rank: int,
+        from_first_rank: Callable[[Any], Any],
+    ) -> None:
+        """`score` runs the reference model, and `release` frees its memory.
+
+        `rounding` describes the kernels and the hardware. It is part of the cache's key, so that no
+        result depends on which run filled the cache.
+        """
+        self._run, self._score, self._release, self._rounding = run, score, release, rounding
+        self._rank, self._from_first_rank = rank, from_first_rank
+        self._looked_up: dict[str, Any] = {}
+
+    def for_training(self, data: Prepared) -> Any:
+        """Return the scores of all training examples, or None if there are none to look up.
+
+        Then the objective has no reference, or the engine runs it beside each batch.
+        """
+        run, examples = self._run, data.questions["train"].rows
+        if not run.objective_settings.has_reference or _is_live(run, examples):
+            return None
+        if run.benchmark:  # It times the steps of a run that has its reference; any values will do.
+            return np.zeros((examples, run.objective_settings.group_size), np.float32)
+        return self.of(data, "train", range(examples))
+
+    def of(self, data: Prepared, split: str, rows: Sequence[int]) -> Any:
+        """Return the scores of some examples of a split, or None if there is no reference."""
+        run = self._run
+        if not run.objective_settings.has_reference:
+            return None
+        compute = functools.partial(self._score, data.questions[split], rows)
+        if run.execution.live_reference:
+            return compute()
+        if split not in self._looked_up:
+            key = _reference_key(run, data, split, rows) | self._rounding()
+            shape = (len(rows), run.objective_settings.group_size)
+            self._looked_up[split] = _cached(key, shape, compute, self._rank, self._from_first_rank)
+            if self._looked_up.keys() >= {"train", "validation"} & data.questions.keys():
+                self._release()
+        return self._looked_up[split]
+
+
+def _is_live(run: Run, pairs: int) -> bool:
     """Whether the reference runs beside each batch."""
     seen = run.train.batch_size * run.train.total_steps
     return run.execution.live_reference or (seen < _WORTH_CACHING * pairs and not run.benchmark)
 
 
-def reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> Document:
-    """The engine adds what else moves rounding, so no result depends on who filled the cache."""
+def _reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> Document:
     pairs, names = (
         data.questions[split],
         ("weights", "reference", "init", "lock", "harness", "drift"),
@@ -41,15 +92,15 @@ def reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> 
     }
 
 
-def cached_log_probs(
+def _cached(
     key: object,
-    pairs: int,
+    shape: tuple[int, int],
     compute: Callable[[], Any],
     rank: int,
     from_first_rank: Callable[[Any], Any],
 ) -> Any:
     """Rank 0 alone holds the cache's lock, and tells the others whether to join in computing."""
-    computed = []
+    pairs, computed = shape[0], []
 
     def build(folder: Path) -> Document:
         _log.info("Computing the reference's log-probabilities of %d pairs", pairs)
@@ -58,7 +109,7 @@ def cached_log_probs(
         computed[0].astype("<f4").tofile(folder / "log_probs")
         return {"pairs": pairs}
 
-    values = np.zeros((pairs, 2), np.float32)
+    values = np.zeros(shape, np.float32)
     if rank:
         if from_first_rank(np.False_):
             compute()
@@ -67,5 +118,5 @@ def cached_log_probs(
         if not computed:
             _log.info("The reference's log-probabilities of %d pairs are in the cache", pairs)
             from_first_rank(np.False_)
-        values = ArrayFile(folder / "log_probs", "<f4").read(0, 2 * pairs).reshape(pairs, 2)
+        values = ArrayFile(folder / "log_probs", "<f4").read(0, values.size).reshape(shape)
     return from_first_rank(values)

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.backends import cluster_from
-from pinfold.backends.profiles import load_cluster, package_caches, sized_for
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
+from pinfold.backends.profiles import load_cluster, package_caches
 from pinfold.project.ids.imports import ImportFinder
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.environment import check_environment
@@ -48,6 +46,8 @@ class Site:
     """While a sweep is seen through, Ctrl-C raises nothing by itself."""
     meanwhile: Callable[[], object] = lambda: None
     """Called often while the launcher tokenizes, so that other jobs are still started."""
+    compiled: dict[str, Document] = field(default_factory=dict)
+    """XLA's count of the memory of each step that `plan --exact` has compiled."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of sources, in bytes, by path."""
     said: set[str] = field(default_factory=set)
@@ -79,10 +79,6 @@ class Site:
     @functools.cached_property
     def imports(self) -> ImportFinder:
         return ImportFinder(self.modules, self.lock)
-
-    def cluster_for(self, node: Run | Artifact) -> Cluster:
-        keeps_its_size = self.has_fixed_nodes and isinstance(node, Run)
-        return self.cluster if keeps_its_size else sized_for(self.cluster, node)
 
     def check_store(self) -> None:
         if problem := credentials_problem(str(self.store.location)):

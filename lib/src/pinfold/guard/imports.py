@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,21 @@ from typing import Any
 from pinfold.machine import canonical_name
 
 _HOME = str(Path(__file__).parents[2])
+
+
+@dataclass(frozen=True)
+class ImportLimits:
+    """What a process may import."""
+
+    harness_modules: list[str] | None = None
+    """The modules of the harness that stay visible. None sets no limit at all."""
+    hidden_packages: list[str] = field(default_factory=list)
+
+    def apply(self) -> None:
+        """Hide all else from this process, for good."""
+        if self.harness_modules is not None:
+            _ignore_python_path()
+            restrict_imports(self.harness_modules, self.hidden_packages)
 
 
 class _Finder:
@@ -54,7 +70,7 @@ def restrict_imports(harness_modules: Collection[str], hidden_packages: Collecti
     sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]
 
 
-def ignore_python_path() -> None:
+def _ignore_python_path() -> None:
     """Take the folders of PYTHONPATH off the search path, since they are in no id."""
     added = {os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
     sys.path[:] = [one for one in sys.path if one == _HOME or os.path.abspath(one) not in added]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from pinfold.data.chat.reasoning import awaited_tag
 from pinfold.data.tokens.decoding import CONTEXT_TOKENS, Decode, Detokenizer
 from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
+from pinfold.engines.registry import RUNTIMES
 from pinfold.models.pretrained import Pretrained
-from pinfold.spec.components import RUNTIMES
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder

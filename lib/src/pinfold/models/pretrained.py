@@ -260,7 +260,7 @@ def _differing(config: dict[str, Any], usual: dict[str, Any]) -> list[str]:
 
 def pretrained_in(run: Run) -> dict[str, Pretrained]:
     """By their names among the run's inputs."""
-    paths = {"weights": run.model.weights, "reference": run.get("dpo.reference")}
+    paths = {"weights": run.model.weights, "reference": run.objective_settings.reference_weights}
     return {name: Pretrained(path) for name, path in paths.items() if path}
 
 

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pinfold.data.sources.inputs import Input, readable_with, with_local_inputs
+from pinfold.engines.registry import TRAITS
 from pinfold.guard import guarding
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
 from pinfold.machine import installed_versions
 from pinfold.nodes.evaluate.spec import BENCHMARK_READER
 from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.components import TRAITS, is_built_in, module_of
+from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import Transformer
@@ -68,8 +69,10 @@ def of_model(run: Run) -> Document:
 
 def of_optimizer(run: Run) -> Document:
     """`slots`: the bytes of its state for each byte that it trains."""
-    deciding = "optimizer.function optimizer.options optimizer.groups torch jax model lora"
-    return _of_run(run, "optimizer", run.get("optimizer.function"), f"{deciding} sft.lora dpo.lora")
+    deciding = "optimizer.function optimizer.options optimizer.groups torch jax model"
+    return _of_run(
+        run, "optimizer", run.get("optimizer.function"), f"{deciding} {run.adapter_setting}"
+    )
 
 
 def of_benchmark(task: str, tasks: str | None, subject: str) -> Document:

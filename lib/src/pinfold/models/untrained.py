@@ -12,9 +12,9 @@ from pinfold.data.batching.rows import read_rows, spread_rows
 from pinfold.data.tokens.questions import Questions
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.models.pretrained import Pretrained
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.spec.sources import is_trained_on
 from pinfold.store.cache import remembered_document
 
 _LEAST_DISTANCE = 0.05

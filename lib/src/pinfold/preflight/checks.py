@@ -10,15 +10,14 @@ from collections.abc import Iterator
 from pinfold.data.sources.files import size_of
 from pinfold.data.sources.inputs import Input
 from pinfold.machine import installed_versions
-from pinfold.nodes.function.spec import Artifact
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.hardware import hardware_of, has_cuda
 from pinfold.preflight.kernels import KERNEL_NEEDS, kernel_problem
 from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
+from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url, why_missing
-from pinfold.spec.sources import is_source_path
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.objects import MAX_STORED_DATA_BYTES
 from pinfold.store.runs import Store
@@ -26,7 +25,7 @@ from pinfold.store.runs import Store
 _RUNTIMES = {"gpu": ("jax-cuda", "pinfold[gpu]"), "tpu": ("libtpu", "jax[tpu]")}
 
 
-def missing_inputs(node: Run | Artifact) -> Iterator[str]:
+def missing_inputs(node: Node) -> Iterator[str]:
     by_reason = collections.defaultdict(list)
     for setting, path in node.locations.items():
         if setting not in node.references:
@@ -89,14 +88,17 @@ def _torch_problems(
         yield f"execution.devices is more than the {hardware.devices} GPU(s) here. Lower it."
 
 
-def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> Iterator[str]:
+def checkpoint_problems(run: Run, cluster: Cluster, store: Store) -> Iterator[str]:
     where = str(store.location)
-    is_spread = isinstance(node, Run) and (
-        cluster.node_count > 1
-        or (node.traits.has_process_per_device and hardware_of(cluster, node).devices != 1)
+    is_spread = cluster.node_count > 1 or (
+        run.traits.has_process_per_device and hardware_of(cluster, run).devices != 1
     )
     if is_spread and is_url(where) and not where.startswith(SHARDED_SCHEMES):
         yield f"Several nodes cannot checkpoint to {where}. Use a folder, s3:// or gs://."
+
+
+def storage_problems(node: Node, cluster: Cluster, store: Store) -> Iterator[str]:
+    where = str(store.location)
     packages = cluster.packages or ""
     is_in_reach = packages.startswith("s3://") or (
         cluster.sees_local_files and not is_url(packages)
@@ -113,7 +115,7 @@ def storage_problems(node: Run | Artifact, cluster: Cluster, store: Store) -> It
     for setting, path in node.locations.items():
         is_input = setting in node.declared_inputs
         is_data = setting.startswith("data.") and not is_input
-        if is_data or is_source_path(setting) or is_url(path):
+        if is_data or node.is_source_path(setting) or is_url(path):
             continue
         if is_url(where) and not (is_input and Input(path).travels):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
 
 KERNEL_NEEDS = {
     "fa4": ("gpu", "flash-attn-4"),
@@ -23,8 +22,8 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
     has_fa4 = KERNEL_NEEDS["fa4"][1] in packages and not run.execution.deterministic
     if platform == "gpu" and has_fa4 and suits_fa4(run):
         return "fa4"
-    is_levanter_sft = run.sft and run.engine_name == "levanter"
-    if platform == "cpu" and is_levanter_sft and run.train.seq_len <= _VANILLA_CPU_TOKENS:
+    has_chat_trees = run.objective_settings.layout == "chats" and run.engine_name == "levanter"
+    if platform == "cpu" and has_chat_trees and run.train.seq_len <= _VANILLA_CPU_TOKENS:
         return "vanilla"
     return "splash" if platform == "tpu" else "jax_flash"
 
@@ -34,7 +33,7 @@ def loss_kernel(run: Run, platform: str) -> str:
     if run.execution.loss_kernel != "auto":
         return run.execution.loss_kernel
     if run.engine_name == "torch":
-        is_ours = not (run.torch or (run.loss and not run.dpo))
+        is_ours = not (run.torch or run.needs_all_logits)
         return "fused" if platform == "gpu" and is_ours else "plain"
     return "fused" if platform == "gpu" else "xla"
 
@@ -42,7 +41,7 @@ def loss_kernel(run: Run, platform: str) -> str:
 def suits_fa4(run: Run) -> bool:
     """It cannot take the mask of a tree."""
     is_shaped = run.model.effective_head_size in (64, 128) and run.train.seq_len % FA4_BLOCK == 0
-    has_trees = objective_of(run).options_in_a_row
+    has_trees = run.objective_settings.group_size
     return is_shaped and run.train.compute_type == "bfloat16" and not has_trees
 
 
@@ -55,6 +54,6 @@ def kernel_problem(run: Run, platform: str) -> str | None:
     if kernel == "fa4" and not suits_fa4(run):
         return (
             f"The attention kernel fa4 needs bfloat16, heads of 64 or 128, a multiple of "
-            f"{FA4_BLOCK} as train.seq_len, and no DPO. {others}"
+            f"{FA4_BLOCK} as train.seq_len, and no preference pairs. {others}"
         )
     return None

@@ -10,7 +10,6 @@ import re
 from pinfold.models import trials
 from pinfold.nodes.train.spec.optimizer import Muon, Optimizer
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.accelerators import Platform
@@ -34,7 +33,7 @@ def flash_block(run: Run, platform: str) -> int:
     """jax_flash needs a block that divides the row, and turns into vanilla if it is longer."""
     seq_len = run.train.seq_len
     # Trees are as long as they need to be, and would be padded to a small block's multiple.
-    if objective_of(run).options_in_a_row and not run.data.texts:
+    if run.objective_settings.group_size and not run.data.texts:
         return max(_FLASH_BLOCK.values())
     return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
 
@@ -52,8 +51,8 @@ def memory_by_part(
     if run.jax:
         shards = 1  # Only arrays with named axes are sharded, and it may have none.
     model, length, lora = run.model, run.train.seq_len, run.adapter
-    objective = objective_of(run)
-    if options := objective.options_in_a_row:
+    objective = run.objective_settings
+    if options := objective.group_size:
         # However many trees a device takes, its row is at most the transcripts of one.
         rows, length, accumulates = 1, options * length, True
     tokens = rows * length
@@ -157,8 +156,8 @@ def state_bytes(run: Run) -> float:
 
 def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:
     """For blocks like a transformer's, with attention that keeps no scores."""
-    model, objective, parameters = run.model, objective_of(run), run.parameters
-    tokens = rows * run.train.seq_len * (objective.options_in_a_row or 1)
+    model, objective, parameters = run.model, run.objective_settings, run.parameters
+    tokens = rows * run.train.seq_len * (objective.group_size or 1)
     outside = 3 * model.vocab_size * (2 if run.loss else 1)
     outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
     compute = 2 if run.train.compute_type == "bfloat16" else _FLOAT32

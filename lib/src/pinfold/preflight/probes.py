@@ -53,9 +53,9 @@ class Probe:
 def applies(axis: str, run: Run) -> bool:
     is_xla = run.traits.compiler == "xla"
     only_if = {"attention": run.traits.has_attention_kernels, "xla": is_xla, "compile": not is_xla}
-    is_levanters_dpo = is_xla and bool(run.dpo)
-    only_if["loss"] = not (run.torch or is_levanters_dpo or (run.loss and not run.dpo))
-    only_if["reduce"] = not is_levanters_dpo
+    takes_trees = is_xla and run.objective_settings.layout == "sequences"
+    only_if["loss"] = not (run.torch or takes_trees or run.needs_all_logits)
+    only_if["reduce"] = not takes_trees
     return only_if.get(axis, True)
 
 

@@ -15,7 +15,6 @@ from pinfold.data.sources.files import list_files
 from pinfold.data.sources.hub import with_checksums
 from pinfold.data.sources.inputs import Input
 from pinfold.data.tokens.tokenizer import Tokenizer
-from pinfold.nodes.train.spec.run import Scale
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
 from pinfold.project.locks.lock import Lock
 from pinfold.project.locks.manifest import constraints
@@ -24,17 +23,20 @@ from pinfold.project.packages.copying import BUILT, collect_wheels
 from pinfold.project.pins import harness
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.project.reproduce import contracts
-from pinfold.project.tools import git, uv_or_fail
 from pinfold.spec.errors import InputError
+from pinfold.spec.field_types import Use
+from pinfold.spec.node import Scale
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.secrets import refuse_secrets, secret_values
-from pinfold.spec.sources import is_source_path
+from pinfold.spec.sources import Source
+from pinfold.spec.walking import PathSetting
 from pinfold.store.cache import ARCHIVED_CACHE
 from pinfold.store.documents import Document, digest, encode
-from pinfold.store.outputs import StoredPath, path_settings
+from pinfold.store.needs import path_settings
+from pinfold.store.outputs import StoredPath
+from pinfold.tools import git, uv_or_fail
 
 _SCANNED_BYTES = 2**24
-_MODELS = ("model", "model.weights", "dpo.reference")
 _log = logging.getLogger(__name__)
 
 
@@ -92,16 +94,16 @@ def experiment_members(
     return members, left_out
 
 
-def _paths(specs: list[Document]) -> Iterator[tuple[str, Document, str]]:
+def _paths(specs: list[Document]) -> Iterator[tuple[str, PathSetting, str]]:
     """Each once, with its setting and section. What a node makes, the archive can make again."""
     seen = set()
     for spec in specs:
-        for setting, (section, key) in path_settings(spec).items():
-            use = (setting.partition(".")[0], path := section[key], setting == "data.tokenizer")
-            stored = StoredPath.parse(path)
+        for name, setting in path_settings({"spec": spec}).items():
+            use = (name.partition(".")[0], setting.path, name == "data.tokenizer")
+            stored = StoredPath.parse(setting.path)
             if use not in seen and not (stored and stored.is_artifact):
                 seen.add(use)
-                yield setting, section, path
+                yield name, setting, setting.path
 
 
 def _choose_data(
@@ -111,15 +113,16 @@ def _choose_data(
     taken: dict[Path, None] = {}
     passed_over: set[Path] = set()
     left_out = {}
-    for setting, section, path in _paths(specs):
-        if setting in _MODELS:
+    for name, setting, path in _paths(specs):
+        if name == "data.tokenizer":
+            continue
+        if setting.use is Use.MODEL:
             left_out[path] = "it is a pretrained model"
-        if setting in (*_MODELS, "data.tokenizer"):
             continue
         if is_url(path) or not Path(path).is_relative_to(root):
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
-        is_source = is_source_path(setting)
+        section, is_source = setting.holder, setting.section_class is Source
         found = (
             list_files(path, section.get("raw", False), section.get("format"))
             if is_source

@@ -10,8 +10,8 @@ from typing import Any
 
 from pinfold.machine import canonical_name
 from pinfold.project.pins.harness import Pin
-from pinfold.project.tools import git
 from pinfold.spec.errors import InputError, list_choices
+from pinfold.tools import git
 
 MANIFEST = "pyproject.toml"
 LOCK = "requirements.lock"

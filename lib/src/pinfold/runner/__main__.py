@@ -10,11 +10,10 @@ from multiprocessing.connection import Connection
 from typing import BinaryIO
 
 from pinfold.guard import children, guarding, system
+from pinfold.guard.imports import ImportLimits
 from pinfold.guard.order import seed_generators, sort_listings
-from pinfold.nodes.function.work.process import Order
 from pinfold.processes.serving import serve_if_asked, take_channel
-from pinfold.spec.base import Spec
-from pinfold.worker.environment import hide_what_is_outside, restrict_imports_to
+from pinfold.runner.order import Order
 
 
 def _die_with_worker(lifeline: int) -> None:
@@ -23,12 +22,11 @@ def _die_with_worker(lifeline: int) -> None:
 
 
 def _warm_up(channel: BinaryIO) -> None:
-    harness_modules, hidden_packages, modules = json.load(channel)
-    restrict_imports_to(harness_modules, hidden_packages)
+    limits, modules = json.load(channel)
+    ImportLimits(**limits).apply()
     for name in modules:
         pkgutil.resolve_name(name)
     system.look_around()
-    Spec.read_all_field_types()
 
 
 def main() -> None:
@@ -38,7 +36,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection = Connection(take_channel() or 0)
     order: Order = connection.recv()
-    hide_what_is_outside(order.job)
+    order.limits.apply()
     role = pkgutil.resolve_name(order.role)
     sys.path.insert(0, order.code)
     sort_listings()

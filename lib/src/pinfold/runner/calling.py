@@ -11,11 +11,10 @@ from typing import Any
 
 from pinfold.guard import children, guarding
 from pinfold.guard.reports import GuardReport, merged
-from pinfold.nodes.function.work.process import Order
+from pinfold.runner.failures import explain_function
+from pinfold.runner.order import Order
 from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.loading import load_function
-from pinfold.store.documents import Document
-from pinfold.worker.failures import explain_function
 
 _WHAT_TO_RETURN = "Return None, or numbers by name, and write all else into its folder."
 inner_reports: list[GuardReport] = []
@@ -28,7 +27,7 @@ def reporting_errors(order: Order, connection: Connection) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        explained = explain_function(error, order.job, order.code)
+        explained = explain_function(error, order.secrets, order.code)
         children.end_children()
         connection.send(("error", explained))
         os._exit(1)
@@ -44,15 +43,15 @@ def require_no_children() -> None:
 
 def call_artifact(order: Order, connection: Connection) -> None:
     """Call an artifact's function on the folder that the worker names, and send its metrics."""
-    job, out = order.job, Path(connection.recv())
+    out = Path(connection.recv())
     with reporting_errors(order, connection):
-        metrics = _as_metrics(load_function(order.call)(out, **job.arguments))
+        metrics = _as_metrics(load_function(order.call)(out, **order.arguments))
         if order.policy:
             require_no_children()
         connection.send(("done", (metrics, merged([guarding.report(), *inner_reports]))))
 
 
-def _as_metrics(returned: object) -> Document:
+def _as_metrics(returned: object) -> dict[str, float | None]:
     if returned is None:
         return {}
     if not isinstance(returned, Mapping):

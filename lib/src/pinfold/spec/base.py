@@ -93,6 +93,21 @@ class Spec:
             value = value and (value if isinstance(value, dict) else vars(value)).get(name)
         return value
 
+    def sections[S: "Spec"](self, section_class: type[S]) -> dict[str, S]:
+        """Return the sections of one class, at any depth, by their paths."""
+        found: dict[str, S] = {}
+        for name, value in self._values().items():
+            entries = {name: value}
+            if self.field_types()[name].named:
+                entries = {f"{name}.{key}": entry for key, entry in (value or {}).items()}
+            for path, entry in entries.items():
+                if isinstance(entry, section_class):
+                    found[path] = entry
+                if isinstance(entry, Spec):
+                    inner = entry.sections(section_class)
+                    found |= {f"{path}.{rest}": section for rest, section in inner.items()}
+        return found
+
     def to_dict(self) -> dict[str, Any]:
         return {name: _plain(value) for name, value in self._values().items()}
 
@@ -107,6 +122,19 @@ class Spec:
                 read = typing.cast(type[Spec], section).from_dict
                 built[name] = {k: read(v) for k, v in value.items()} if named else read(value)
         return cls(**built)
+
+    @classmethod
+    def from_text(cls, values: Mapping[str, Any]) -> Self:
+        """Make a spec of values that may be text, as `--set` gives them."""
+        fields = cls.field_types()
+        return cls(
+            **{
+                name: fields[name].parse(value)
+                if isinstance(value, str) and name in fields
+                else value
+                for name, value in values.items()
+            }
+        )
 
     @classmethod
     @functools.cache
@@ -138,7 +166,7 @@ class Spec:
         walked, kind = "", FieldType(cls)
         for name in path.split("."):
             if kind.named:
-                kind, walked = FieldType(owner, optional=True), f"{walked}{name}."
+                kind, walked = FieldType(owner, optional=True, use=kind.use), f"{walked}{name}."
                 continue
             if owner is dict:
                 kind, owner, walked = FieldType(object), object, f"{walked}{name}."
@@ -154,6 +182,14 @@ class Spec:
             kind = owner.field_types()[name]
             owner, walked = kind.base, f"{walked}{name}."
         return kind
+
+    @classmethod
+    def takes_path_at(cls, setting: str) -> bool:
+        """Return whether text that is given for a setting is a path."""
+        field = cls.type_at(setting)
+        if issubclass(field.base, Spec) and field.base.shorthand:
+            field = field.base.field_types()[field.base.shorthand]
+        return field.use.is_path
 
     @classmethod
     def _overridden(cls, current: Self | None, changes: Mapping[str, object]) -> Self:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
-from pinfold.nodes.function.spec import Resources
 from pinfold.spec.accelerators import Accelerator
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Count, Index, NonNegative, Positive, Range
 from pinfold.spec.job import NEVER_FORWARDED
 from pinfold.spec.paths import check_path
+from pinfold.spec.resources import Resources
 from pinfold.spec.s3 import S3
 from pinfold.spec.secrets import is_secret_name
 

@@ -1,5 +1,6 @@
 """What a function of the experiment declares that it uses. The guard denies it all else."""
 
+import contextlib
 import json
 import keyword
 import os
@@ -8,41 +9,43 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 from pinfold.guard.policy import Policy
 from pinfold.guard.variables import RESERVED
 from pinfold.spec.base import Spec
-from pinfold.spec.components import is_built_in
+from pinfold.spec.components import check_component, check_options, is_built_in
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.field_types import Use
 from pinfold.spec.paths import check_path
 
-RUN_SECTIONS = ("optimizer", "schedule", "data.transform", "loss", "jax", "torch")
-"""The sections of a run that can name the experiment's code."""
 SECRET, UNSET = "secret", "unset"
 """What stands for a variable in an id, in place of its value in quotes."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*")
-_KEY = re.compile(rf"(?:(?:answers\.[^.]+|{'|'.join(RUN_SECTIONS)})\.)?(inputs|env|tools)\.(.+)")
 
 
 class Declarations(Spec):
     """The settings that every function of the experiment has, for what it reads and runs."""
 
-    inputs: dict[str, str] | None = None
+    inputs: Annotated[dict[str, str] | None, Use.PATH] = None
     """Files, folders, URLs or nodes, by the name of their parameter. They count by content."""
-    env: tuple[str, ...] | None = None
+    env: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
     """The environment variables that it sees. They count by value, and secrets by name."""
-    tools: tuple[str, ...] | None = None
+    tools: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
     """The programs that it runs, by their names on the PATH. They count by their bytes."""
-    network: bool = False
+    network: Annotated[bool, Use.IN_ID_IF_SET] = False
     """Whether it may use the network. What it fetches is not in its id."""
 
     @property
+    def component(self) -> str | None:
+        """The `MODULE:NAME` of the code that these declarations are for, if any is named."""
+        return getattr(self, "function", None)
+
+    @property
     def is_guarded(self) -> bool:
-        """Whether it names the experiment's code, and not the harness's or none."""
-        function = getattr(self, "function", None) or getattr(self, "task", None)
-        return bool(function) and not is_built_in(str(function))
+        """Whether the code is the experiment's own. The harness's code runs without the guard."""
+        return self.component is not None and not is_built_in(self.component)
 
     @property
     def declares_anything(self) -> bool:
@@ -74,6 +77,24 @@ class Declarations(Spec):
                 )
 
 
+class Function(Declarations):
+    """A section that names a function of the experiment, with its options."""
+
+    shorthand: ClassVar[str | None] = "function"
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("function", "options", "inputs"),)
+
+    function: str
+    """`MODULE:NAME`, in a module beside `launch.py`."""
+    options: dict | None = None  # type: ignore[type-arg]
+    """Its further arguments."""
+
+    def _check(self) -> None:
+        check_component(self.component or "", f"{self.section}.function", "mine:idea")
+        check_options(self.options or {}, self.section)
+        check_parameters(self.section, self.inputs or {}, self.options or {})
+        self.check_declarations(self.section)
+
+
 def check_parameters(owner: str, inputs: Mapping[str, str], options: Mapping[str, Any]) -> None:
     """Check that a function's inputs and options can all be passed to it by name."""
     for name in (*inputs, *options):
@@ -88,32 +109,33 @@ def key_of(setting: str) -> str:
     return setting.removeprefix("torch.")
 
 
-def split_key(key: str) -> tuple[str, str]:
-    """Return `inputs`, `env` or `tools`, and the declared name. Both are empty for other keys."""
-    match = _KEY.fullmatch(key)
-    return (match[1], match[2]) if match else ("", "")
+def split_key(node_class: type[Spec], key: str) -> tuple[str, str]:
+    """Split a key such as `loss.env.SITE` into `inputs`, `env` or `tools`, and the declared name.
+
+    Both parts are empty for any other key, such as `tasks.env.source` for a task named `env`.
+    """
+    for match in re.finditer(r"(?:^|\.)(inputs|env|tools)(?=\.(.+))", key):
+        if not (section := key[: match.start()]):
+            return match[1], match[2]
+        with contextlib.suppress(InputError):  # The key is no setting of this class.
+            field = node_class.type_at(section)
+            if not field.named and any(issubclass(cls, Declarations) for cls in field.classes):
+                return match[1], match[2]
+    return "", ""
 
 
-def declaring_sections(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sections of a node's JSON that can declare things, by their settings' prefix."""
-    if "function" in spec:
-        judges = {f"answers.{name}.": one for name, one in (spec.get("answers") or {}).items()}
-        return {"": spec} | judges
-    sections = {path: spec.get(path) for path in RUN_SECTIONS}
-    sections["data.transform"] = spec["data"].get("transform")
-    return {f"{path}.": section for path, section in sections.items() if section}
+def declared_values(node_class: type[Spec], inputs: Mapping[str, str], what: str) -> dict[str, str]:
+    """Return what a node's id holds for each of its `env` or of its `tools`, by name."""
+    keys = {key: split_key(node_class, key) for key in inputs}
+    return {name: inputs[key] for key, (declared, name) in keys.items() if declared == what}
 
 
-def opens_network(spec: Mapping[str, Any]) -> bool:
-    return any(section.get("network") for section in declaring_sections(spec).values())
-
-
-def recorded_variables(inputs: Mapping[str, str]) -> dict[str, str | None]:
+def recorded_variables(node_class: type[Spec], inputs: Mapping[str, str]) -> dict[str, str | None]:
     """Return the values of the variables in a node's id, but for secrets. None means unset."""
     return {
-        split_key(key)[1]: None if value == UNSET else json.loads(value)
-        for key, value in inputs.items()
-        if split_key(key)[0] == "env" and value != SECRET
+        name: None if value == UNSET else json.loads(value)
+        for name, value in declared_values(node_class, inputs, "env").items()
+        if value != SECRET
     }
 
 

@@ -1,6 +1,8 @@
 """The types that a setting can have, and how a value is held against one."""
 
 import contextlib
+import dataclasses
+import enum
 import math
 import numbers
 import os
@@ -70,6 +72,27 @@ NonNegative = Annotated[float, Range(at_least=0)]
 Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 
 
+class Use(enum.Enum):
+    """What a setting means for a node's id and inputs. A field declares it with `Annotated`."""
+
+    IN_ID = enum.auto()
+    """The default: the setting's value is part of the id."""
+    IN_ID_IF_SET = enum.auto()
+    """None and False are left out, so a harness that lacks the setting describes a node alike."""
+    NOT_IN_ID = enum.auto()
+    """A label, a placement, a check, or something that enters the id among the node's inputs."""
+    PATH = enum.auto()
+    """A file, a folder, a URL or a node. Its content is in the id, and its location is not."""
+    MODEL = enum.auto()
+    """The path of a model. An evaluation that is given here stands for the model that it scores."""
+    RUN = enum.auto()
+    """Like `MODEL`, but the setting takes a run's whole folder or its id."""
+
+    @property
+    def is_path(self) -> bool:
+        return self in (Use.PATH, Use.MODEL, Use.RUN)
+
+
 @dataclass(frozen=True)
 class FieldType:
     """An annotation, taken apart: `[tuple or dict of] base [within bounds] [or None]`."""
@@ -83,9 +106,14 @@ class FieldType:
     """Sections under names that the user gives."""
     others: tuple[type, ...] = ()
     """Sections that may stand in place of `base`."""
+    use: Use = Use.IN_ID
 
     @classmethod
     def of(cls, annotation: Any) -> "FieldType":
+        *inner, use = typing.get_args(annotation) or [None]
+        if isinstance(use, Use):
+            bare = Annotated[*inner] if len(inner) > 1 else inner[0]
+            return dataclasses.replace(cls.of(bare), use=use)
         optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         if optional and all(hasattr(one, "field_types") for one in typing.get_args(annotation)):
             first, *others = typing.get_args(annotation)

@@ -1,13 +1,14 @@
 """What a worker is told: everything is JSON, and nothing needs git."""
 
+import pkgutil
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
+from pinfold.guard.imports import ImportLimits
 from pinfold.spec.accelerators import Platform
-from pinfold.spec.artifact_kinds import AnyArtifact
 from pinfold.spec.base import Spec
+from pinfold.spec.components import component_of, module_of
 from pinfold.spec.field_types import Count, Index
 from pinfold.spec.node import Node
 
@@ -74,33 +75,77 @@ class Placement(Spec):
         return self.nodes * self.processes
 
 
+@dataclass(frozen=True)
+class FunctionStartup:
+    """How the process of an artifact's function starts."""
+
+    is_guarded: bool
+    variables: list[str]
+    """The names of the declared environment variables."""
+    network: bool
+    modules: list[str]
+    """The harness's modules that the process will import."""
+    limits: ImportLimits
+
+
 class Job(Spec):
+    """All that a worker is told about one node. Each kind of node has its own subclass."""
+
     section = "job"
 
-    action: Literal["train", "export", "build", "map", "deduplicate", "tokenize"]
+    action: str
+    """A word for the work, such as `train`, which a submission records."""
     id: str
     store: str
     placement: Placement = Placement()
     header: dict  # type: ignore[type-arg]
     """What the node's record starts with: its inputs' hashes, closure and lineage."""
     hidden_packages: tuple[str, ...] = ()
-    """Those that are locked, and are not in the id. The worker cannot import them."""
+    """The locked packages that are not in the id, and that a function therefore cannot import."""
+    worker_limits: dict | None = None  # type: ignore[type-arg]
+    """The fields of the worker's own `ImportLimits`. None hides nothing from it."""
     experiment_files: tuple[str, ...] = ()
     """The names in the experiment's folder, by which the guard knows what a function missed."""
     framework_modules: tuple[str, ...] = ()
     """The modules through which the job imports its framework, if it has one."""
     secrets: tuple[str, ...] = ()
-    """By name."""
+    """The names of the environment variables that hold secrets."""
     launcher: dict | None = None  # type: ignore[type-arg]
     """With `pinfold run`: how to start the experiment's own launcher, in place of our worker."""
+    array: dict | None = None  # type: ignore[type-arg]
+    """Maps node ids to submission numbers, if this job stands for an array with a task for each."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"job_class": component_of(type(self))}
 
     @property
     def node(self) -> Node:
         raise NotImplementedError
 
     @property
+    def work(self) -> str:
+        """The `MODULE:NAME` of the class that does the job's work in a worker."""
+        raise NotImplementedError
+
+    @property
     def inputs(self) -> dict[str, Any]:
         return dict(self.header["inputs"])
+
+    def limits_of(self, is_guarded: bool) -> ImportLimits:
+        """Return what a process of this job may import. Guarded code sees only the id's code."""
+        if is_guarded:
+            return ImportLimits(list(self.header["imports"]["harness"]), list(self.hidden_packages))
+        return ImportLimits(**self.worker_limits or {})
+
+    @property
+    def worker_modules(self) -> list[str]:
+        """The modules that a fork server may import ahead for the worker."""
+        return [module_of(self.work)]
+
+    @property
+    def function_startup(self) -> FunctionStartup | None:
+        """How the job's one function starts, if that has a process of its own."""
+        return None
 
     @property
     def flops(self) -> float:
@@ -108,7 +153,37 @@ class Job(Spec):
         return float((self.header.get("flops_per_token") or 0) * (self.header.get("tokens") or 0))
 
     @property
-    def leaves_export(self) -> bool:
+    def steps(self) -> int:
+        """The step at which the job ends, or 0 if it takes no training steps."""
+        return 0
+
+    @property
+    def cores(self) -> int:
+        """The cores that it needs on this machine, or 0 if it takes them all or an accelerator."""
+        return 0
+
+    def with_share(self, threads: int | None) -> Self:
+        """Return the job with thread pools of this size, unless it chooses their size itself."""
+        return self
+
+    @property
+    def array_needs(self) -> object:
+        """What a job must share with this one to join it in an array. None keeps it out of any."""
+        return None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it measures its own speed, so that nothing else should use the machine."""
+        return False
+
+    @property
+    def is_follow_up(self) -> bool:
+        """Whether it adds to a node, as an export does, and leaves the node's state as it is."""
+        return False
+
+    @property
+    def has_follow_up(self) -> bool:
+        """Whether it leaves a part of its work to a further job."""
         return False
 
     @property
@@ -117,68 +192,6 @@ class Job(Spec):
         return False
 
 
-class RunJob(Job):
-    action: Literal["train", "export"] = "train"
-    run: Run
-    """Resolved: steps counted, defaults spelled out, paths absolute."""
-    engine: str | None = None
-    """`MODULE:NAME` of what opens it. Default: the one in `ENGINES`."""
-    step: Index | None = None
-    """The checkpoint to train on from, or to export. Default: the latest."""
-    shorter_runs: tuple[str, ...] = ()
-    """The ids of runs that are the start of this one, the longest first."""
-    needed_steps: tuple[Index, ...] = ()
-    """Other nodes will read the checkpoints of these steps, so they are never pruned."""
-    stop_at: Count | None = None
-    transformers_check: bool = False
-
-    @property
-    def node(self) -> Run:
-        return self.run
-
-    @property
-    def rewinds(self) -> bool:
-        return self.step is not None
-
-    @property
-    def leaves_export(self) -> bool:
-        """To another job."""
-        return self.action == "train" and self.run.is_exported_on_cpu
-
-
-class ArtifactJob(Job):
-    action: Literal["build", "map", "deduplicate", "tokenize"] = "build"
-    artifact: AnyArtifact
-    """Resolved: paths absolute, and options in their canonical form."""
-    array: dict | None = None  # type: ignore[type-arg]
-    """Maps node ids to submission numbers, if this job stands for an array with a task for each."""
-
-    @property
-    def node(self) -> Artifact:
-        return self.artifact
-
-    @property
-    def arguments(self) -> dict[str, object]:
-        """What a function of the harness takes beside its inputs."""
-        return self.artifact.arguments | ({"job": self} if self.artifact.uses_a_model else {})
-
-
-class ShardJob(ArtifactJob):
-    """Its closure has the list of the shards to make."""
-
-    action: Literal["map", "deduplicate", "tokenize"] = "map"
-    workers: Count = 1
-    """Processes, in each task."""
-    run: Run | None = None
-    """The one whose data it tokenizes."""
-
-    @property
-    def rewinds(self) -> bool:
-        """Tokens are in a cache, which may have lost them."""
-        return self.action == "tokenize"
-
-
 def job_from_dict(values: Mapping[str, Any]) -> Job:
-    kinds: dict[str, type[Job]] = {"build": ArtifactJob}
-    kinds |= dict.fromkeys(["map", "deduplicate", "tokenize"], ShardJob)
-    return kinds.get(values["action"], RunJob).from_dict(values)
+    settings = dict(values)
+    return cast(Job, pkgutil.resolve_name(settings.pop("job_class")).from_dict(settings))

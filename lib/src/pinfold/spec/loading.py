@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.spec.components import is_built_in, module_of
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import InputError, PinfoldError, brief, describe_error
 from pinfold.spec.python_source import parse
 from pinfold.spec.signature import Call, checked_options
 
@@ -28,3 +28,17 @@ def load_function(call: Call) -> Callable[..., Any]:
     options = checked_options(call, parse(file.read_bytes(), file.name))
     inputs = {parameter: Path(path) for parameter, path in call.inputs.items()}
     return functools.partial(getattr(module, call.function.partition(":")[2]), **inputs, **options)
+
+
+def load_class(component: str, setting: str) -> type:
+    """Import the class that a setting names as `MODULE:CLASS`."""
+    module, _, name = component.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except PinfoldError:
+        raise
+    except Exception as error:
+        raise InputError(f"{setting}: cannot load {component}. {describe_error(error)}") from error
+    if not isinstance(found, type):
+        raise InputError(f"{setting}: {component} must be a class, and is {brief(found)}.")
+    return found

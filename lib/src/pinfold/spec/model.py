@@ -7,7 +7,7 @@ from typing import Annotated
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_options
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.field_types import Count, Positive, Range
+from pinfold.spec.field_types import Count, Positive, Range, Use
 from pinfold.spec.inventory import Parameter, counted
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import check_path
@@ -50,7 +50,7 @@ class Transformer(Spec):
     section = "model"
 
     architecture: str = "qwen3"
-    weights: str | None = None
+    weights: Annotated[str | None, Use.MODEL] = None
     """A Hugging Face model to start from: a folder, or `hf://OWNER/MODEL@COMMIT`."""
     layers: Dimension
     width: Dimension

@@ -1,16 +1,22 @@
 """What all nodes of the graph share: a name, and standing where a path is asked for."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pinfold.spec.base import Spec
 from pinfold.spec.declarations import Declarations
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.field_types import NODE_SCHEME
+from pinfold.spec.field_types import NODE_SCHEME, Use
+from pinfold.spec.sources import Source
+from pinfold.spec.walking import paths_in
 
 NAME = re.compile(r"\w[\w.+=-]{0,119}")
+
+
+Scale = Literal["smoke", "laptop", "full"]
 
 
 class Reference(str):
@@ -40,9 +46,21 @@ class Derived(Spec):
 
 
 class Node(Spec):
-    name: str
+    """The settings of one node of the graph. Each kind of node has its own subclass."""
+
+    kind: ClassVar[str]
+    """The `MODULE:NAME` of the `NodeKind` that plans such nodes. Only a launcher imports it."""
+    has_job: ClassVar[bool] = True
+    """False for a node that makes nothing of its own, and only stands for another."""
+    trains: ClassVar[bool] = False
+    """Whether it takes steps and saves checkpoints. `prepare` leaves such nodes out.
+
+    The store keeps them at its top level, and all other nodes under `artifacts/`.
+    """
+
+    name: Annotated[str, Use.NOT_IN_ID]
     """A label for people. It is not in the id, so renaming a node does not make it again."""
-    derived: Derived | None = None
+    derived: Annotated[Derived | None, Use.NOT_IN_ID] = None
     """Set by `derive`. Planning replaces it with the winner's settings."""
 
     def replace(self, /, **changes: object) -> Self:
@@ -71,19 +89,66 @@ class Node(Spec):
         return self.name
 
     @property
-    def stands_for(self) -> str | None:
-        """The path of the model that it stands for among a `best`'s candidates, if not its own."""
+    def stands_for(self) -> tuple[str, ...]:
+        """The paths of the nodes whose model or settings this one passes on, if not its own."""
+        return ()
+
+    @property
+    def checkpoint_read(self) -> tuple[str, int] | None:
+        """The setting that names a run, and the step of the checkpoint that is read of that run."""
         return None
 
     @property
-    def locations(self) -> dict[str, str]:
-        """Every path, URL or node that this one reads, by setting."""
-        raise NotImplementedError
+    def assumed_shape(self) -> Any:
+        """The model that stands in for this node's until another node has made the real one."""
+        return None
 
     @property
+    def wants_accelerator(self) -> bool:
+        return False
+
+    @property
+    def uses_wandb(self) -> bool:
+        return False
+
+    def check_needs(self, known: Mapping[str, "Node"]) -> None:
+        """Raise InputError if a node that this one refers to is of the wrong kind."""
+
+    @functools.cached_property
+    def locations(self) -> dict[str, str]:
+        """Every path, URL or node that this node reads, by setting."""
+        settings = paths_in(type(self), self.to_dict())
+        return {name: setting.path for name, setting in settings.items()}
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Source]:
+        """The sources of the rows that it reads, by setting."""
+        return self.sections(Source)
+
+    @functools.cached_property
     def declarations(self) -> dict[str, Declarations]:
-        """What its functions declare, by the prefix of their settings, such as `loss.`."""
-        return {}
+        """The sections that name the experiment's code or declare inputs, by prefix, as `loss.`."""
+        sections = {f"{path}.": section for path, section in self.sections(Declarations).items()}
+        if isinstance(self, Declarations):
+            sections = {"": self, **sections}
+        return {
+            prefix: section
+            for prefix, section in sections.items()
+            if section.is_guarded or section.declares_anything
+        }
+
+    def is_source_path(self, setting: str) -> bool:
+        """Return whether one of the node's `locations` is the path of a source."""
+        return setting.rpartition(".")[0] in self.sources
+
+    def with_paths(self, paths: Mapping[str, str]) -> Self:
+        """Return a copy with other `locations`, in which each source keeps its declared size."""
+        declared = {
+            f"{setting}.{name}": source.get(name)
+            for setting, source in self.sources.items()
+            for name in source.alternatives[0][1:]
+        }
+        return self.override({**paths, **declared})
 
     @property
     def declared_inputs(self) -> dict[str, str]:
@@ -119,3 +184,16 @@ def check_name(text: str, what: str = "name") -> None:
             f"The {what} {brief(text)} must be 1 to 120 letters, digits or . _ + = -, "
             "and start with a letter or digit."
         )
+
+
+def needs_of(node: Node) -> list[str]:
+    """Return the names of the nodes that a node refers to. A stored node's name is its id."""
+    return list(dict.fromkeys(split_reference(path)[0] for path in node.references.values()))
+
+
+def nodes_behind(node: Node) -> list[Node]:
+    """Follow `stands_for` through references, to the nodes that stand only for themselves."""
+    if not node.stands_for:
+        return [node]
+    known = (path.node for path in node.stands_for if isinstance(path, Reference))
+    return [behind for other in known for behind in nodes_behind(other)]

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.nodes.function.spec import Artifact
 from pinfold.spec import python_source
 from pinfold.spec.components import module_of
 from pinfold.spec.errors import InputError, list_choices
@@ -36,19 +35,9 @@ class Call:
     """What else it passes by name, to a function of the harness."""
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "Call":
-        supplied = (*artifact.arguments, *(["job"] if artifact.uses_a_model else []))
-        given = (artifact.inputs or {}, artifact.options or {}, supplied)
-        return cls(artifact.name, artifact.function, (artifact.first_parameter,), *given)
-
-    @classmethod
     def of_section(cls, section: Any, owner: str, *leading: str) -> "Call":
         """Of a run's section that has `function` and `options`."""
-        return cls(owner, section.function, leading, section.inputs or {}, section.options or {})
-
-    @classmethod
-    def of_answers(cls, answers: Any) -> "Call":
-        return cls.of_section(answers, "a set of answers", "text", "row")
+        return cls(owner, section.component, leading, section.inputs or {}, section.options or {})
 
 
 def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:

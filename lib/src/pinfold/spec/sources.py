@@ -1,19 +1,14 @@
-"""Where a run's text comes from, and how it becomes rows of tokens."""
+"""A source of rows: where its files are, and how they are read."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pinfold.nodes.train.spec.functions import Transform
 from pinfold.spec.base import Spec
-from pinfold.spec.declarations import split_key
 from pinfold.spec.errors import InputError
-from pinfold.spec.field_types import Count, Fraction, Positive, Range, Seed
+from pinfold.spec.field_types import Count, Positive, Range, Use
 from pinfold.spec.paths import check_path, is_url
 
-NAMED_SOURCES = ("mixture", "texts", "tasks")
-SET_KINDS = ("texts", "pairs", "tasks", "answers", "samples", "benchmarks")
-"""Of an evaluation."""
+_ZeroOrOne = Annotated[int, Range(at_least=0, at_most=1)]
 
 
 class Source(Spec):
@@ -22,7 +17,7 @@ class Source(Spec):
     shorthand = "path"
     alternatives = (("path", "tokens", "pairs", "sha256"),)
 
-    path: str
+    path: Annotated[str, Use.PATH]
     """Relative to the experiment's folder; on the command line, to the current one."""
     format: Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"] | None = None
     """Of all its files. Default: what each one's name says."""
@@ -30,27 +25,27 @@ class Source(Spec):
     """Holds the document, in every format but text."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What one document is, in a text file."""
-    tokens: Count | None = None
+    tokens: Annotated[Count | None, Use.NOT_IN_ID] = None
     """The size without end-of-document tokens, so that planning reads nothing. It is checked."""
     max_tokens: Count | None = None
     """Take only the first documents, until they hold this many. The rest are not tokenized."""
-    pairs: Count | None = None
+    pairs: Annotated[Count | None, Use.NOT_IN_ID] = None
     """The same for preference data: how many pairs are kept."""
-    sha256: str | None = None
+    sha256: Annotated[str | None, Use.NOT_IN_ID] = None
     """The digest of the content, as `record.json` gives it. It is checked."""
     weight: Positive | None = None
     """In a mixture, a source's share of the rows is in proportion to this. Default: 1."""
     raw: bool = False
     """Any files, which a torch task reads itself. They count by their names and content."""
-    all_files: bool = False
+    all_files: Annotated[bool, Use.NOT_IN_ID] = False
     """Read every file, though some look stray: another format or split, or a copy."""
     ignore: tuple[str, ...] | None = None
     """Fields of a chat, a pair or a task to leave out. `reasoning` covers all of it."""
-    columns: tuple[str, ...] | None = None
+    columns: Annotated[tuple[str, ...] | None, Use.IN_ID_IF_SET] = None
     """The names of the columns of a CSV or TSV that has no header."""
-    fields: dict[str, str] | None = None
+    fields: Annotated[dict[str, str] | None, Use.IN_ID_IF_SET] = None
     """Maps a usual field of a set, such as `question`, to the file's own. `a+b` joins two."""
-    count_from: Annotated[int, Range(at_least=0, at_most=1)] | None = None
+    count_from: Annotated[_ZeroOrOne | None, Use.IN_ID_IF_SET] = None
     """The number by which a task's answers name the first choice."""
 
     def _check(self) -> None:
@@ -87,106 +82,17 @@ class Source(Spec):
         return bool(self.tokens or self.max_tokens or self.pairs or self.raw) and is_url(self.path)
 
 
-class Data(Spec):
-    section = "data"
+_FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw")
+_FOR_SETS = ("ignore", "fields", "count_from")
 
-    train: Source
-    validation: Source | None = None
-    mixture: dict[str, Source] | None = None
-    """More sources to train on beside `train`, by name."""
-    texts: dict[str, Source] | None = None
-    """Sets on which each evaluation also reports the language-model loss."""
-    tasks: dict[str, Source] | None = None
-    """Multiple-choice tasks for each evaluation, each named `TASK` or `GROUP/TASK`."""
-    tokenizer: str = ""
-    """A folder with `tokenizer.json` and `tokenizer_config.json`, or `hf://OWNER/MODEL@COMMIT`.
-    Raw data has none."""
-    chat_template: str | None = None
-    """Jinja text, in place of the tokenizer's own. The export carries it."""
-    special_tokens: tuple[str, ...] | None = None
-    """New ones. The embeddings grow to hold them, and the export carries them."""
-    transform: Transform | None = None
-    packing: Literal["best_fit", "in_order", "chunks"] = "best_fit"
-    """`in_order` starts a new row when the next document does not fit, so it pads more. `chunks`
-    cuts the joined documents every `seq_len` tokens, and attention crosses them."""
-    long_documents: Literal["split", "refuse"] = "split"
-    seed: Seed | None = None
-    """LaunchOptions the rows. Default: `train.seed`."""
-    max_unknown: Fraction = 0.01
-    """The largest share of tokens that the tokenizer may not know."""
-    max_dropped: Fraction = 0.2
-    """The largest share of chats or pairs that may be dropped as too long, cut off, or holding
-    special tokens. It is not in the id."""
-    allow_overlap: bool = False
-    """Accept validation documents that are also in training."""
 
-    def _check(self) -> None:
-        if self.tokenizer or not self.train.raw:
-            check_path(self.tokenizer, "data.tokenizer")
-        for split in (
-            s for s, source in self.sources.items() if source.raw == bool(self.tokenizer)
-        ):
+def check_plain_source(owner: str, setting: str, source: Source, is_a_set: bool) -> None:
+    """Refuse the settings of a source that a node other than a run would ignore."""
+    for name in _FOR_TRAINING:
+        if source.get(name):
+            raise InputError(f"{owner}: {setting}.{name} is only for a run's data. Unset it.")
+    for name in () if is_a_set else _FOR_SETS:
+        if source.get(name) is not None:
             raise InputError(
-                f"Text needs data.tokenizer, and raw data has none. Set data.{split}.raw="
-                f"{str(not self.tokenizer).lower()}, or change data.tokenizer."
+                f"{owner}: {setting}.{name} is only for questions, prompts and chats. Unset it."
             )
-        if self.chat_template is not None and "{" not in self.chat_template:
-            raise InputError(
-                "data.chat_template must be a template's Jinja text. For a file, write "
-                '--set data.chat_template="$(cat FILE)".'
-            )
-        if not all(map(str.strip, self.special_tokens or ())):
-            raise InputError("data.special_tokens holds a blank one. Remove it.")
-        for split, source in self.sources.items():
-            if source.weight and not (self.mixture and is_trained_on(split)):
-                raise InputError(
-                    f"data.{split}.weight would be ignored: only data.train and data.mixture have "
-                    "weights, and only if there is a mixture."
-                )
-        groups = {split.partition("/")[0] for split in self.sources if "/" in split}
-        for split in groups & set(self.sources):
-            raise InputError(f"data.{split} is both a source and a group. Rename one.")
-
-    @property
-    def sources(self) -> dict[str, Source]:
-        """By split, which is the setting's path within `data`."""
-        return by_split(vars(self))
-
-
-def by_split(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The sources in the fields of a `Data`, or in its JSON from any harness."""
-    plain = {split: data[split] for split in ("train", "validation") if data.get(split)}
-    return plain | {
-        f"{kind}.{name}": source
-        for kind in NAMED_SOURCES
-        for name, source in (data.get(kind) or {}).items()
-    }
-
-
-def is_trained_on(split: str) -> bool:
-    return split == "train" or split.startswith("mixture.")
-
-
-def sources_in(artifact: Mapping[str, Any]) -> dict[str, Any]:
-    """The sources in the fields of a node that is no run, or in its JSON, by setting."""
-    found = {"source": artifact["source"]} if "source" in artifact else {}
-    for kind in ("against", "texts", "pairs"):
-        found |= {f"{kind}.{name}": one for name, one in (artifact.get(kind) or {}).items()}
-    for kind in ("tasks", "answers", "samples"):
-        for name, one in (artifact.get(kind) or {}).items():
-            fields = one if isinstance(one, Mapping) else vars(one)
-            found |= {
-                f"{kind}.{name}.{f}": fields[f] for f in ("source", "examples") if fields.get(f)
-            }
-    return found
-
-
-def folders_in(artifact: Mapping[str, Any]) -> dict[str, str]:
-    """The same for its model and its benchmarks, which its function reads where they lie."""
-    found = {f"benchmarks.{name}": one for name, one in (artifact.get("benchmarks") or {}).items()}
-    return ({"model": artifact["model"]} if "model" in artifact else {}) | found
-
-
-def is_source_path(setting: str) -> bool:
-    """Of a node's locations. An input may be named `path` too."""
-    return setting.endswith(".path") and not split_key(setting)[0]

@@ -13,7 +13,7 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
 from pinfold.store.leases import is_leased, remove_unless_leased
 from pinfold.store.location import Location
-from pinfold.store.outputs import stored_inputs
+from pinfold.store.needs import stored_inputs
 from pinfold.store.runs import FINAL_STATES, PARTIAL_OUTPUT, NodeFolder, Status, Store
 
 _CACHES = (

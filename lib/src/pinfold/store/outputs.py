@@ -3,19 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pinfold.spec.declarations import declaring_sections
 from pinfold.spec.paths import why_missing
-from pinfold.spec.sources import by_split, sources_in
 from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import Document, UnreadableError, damaged, encode
 from pinfold.store.location import Location, Stat
 from pinfold.store.records import Need, OutputFile, Record
-from pinfold.store.runs import ARTIFACTS, NodeFolder, Store, is_artifact
+from pinfold.store.runs import ARTIFACTS, NodeFolder, Store
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
 _IN_A_RUN = re.compile(r"(.*/([0-9a-f]{16}))/((?:hf|hf-step-\d+|checkpoints/step-\d+)(?:/.*)?)")
@@ -48,61 +46,6 @@ class StoredPath:
 
     def describe(self) -> Need:
         return {"id": self.id, "kind": "artifact" if self.is_artifact else "run", "part": self.part}
-
-
-def path_settings(spec: Document) -> dict[str, tuple[Document, str]]:
-    """By setting, where a node's JSON from any harness holds a path: the section, and its key."""
-    inputs = {
-        f"{prefix}inputs.{name}": (section["inputs"], name)
-        for prefix, section in declaring_sections(spec).items()
-        for name in section.get("inputs") or {}
-    }
-    if "function" in spec:
-        paths = {f"{name}.path": (one, "path") for name, one in sources_in(spec).items()}
-        folders = {f"benchmarks.{n}": (spec["benchmarks"], n) for n in spec.get("benchmarks") or {}}
-        return inputs | paths | folders | ({"model": (spec, "model")} if "model" in spec else {})
-    data = spec["data"]
-    places = {
-        **{f"data.{split}.path": (source, "path") for split, source in by_split(data).items()},
-        "data.tokenizer": (data, "tokenizer"),
-        "model.weights": (spec["model"], "weights"),
-        "dpo.reference": (spec.get("dpo") or {}, "reference"),
-        **inputs,
-    }
-    return {setting: (part, key) for setting, (part, key) in places.items() if part.get(key)}
-
-
-def stored_inputs(record: Mapping[str, Any]) -> dict[str, StoredPath]:
-    """By setting, what a node reads of other stored nodes."""
-    paths = {setting: part[key] for setting, (part, key) in path_settings(record["spec"]).items()}
-    found = {setting: StoredPath.parse(path) for setting, path in paths.items()}
-    if parent := record.get("lineage"):
-        part = f"checkpoints/step-{parent['step']}"
-        found["train.init.run"] = StoredPath(parent.get("path", ""), parent["id"], part, False)
-    return {setting: one for setting, one in found.items() if one}
-
-
-def home_of(folder: NodeFolder, record: Record) -> Store:
-    """The store that holds both runs and artifacts."""
-    return NodeFolder(folder.store.location).store if is_artifact(record) else folder.store
-
-
-def ancestry(folders: Iterable[NodeFolder]) -> list[tuple[NodeFolder, Record]]:
-    """These nodes and all that they came from, each after its inputs. Lost ones are left out."""
-    found: dict[str, tuple[NodeFolder, Record]] = {}
-    seen: set[str] = set()
-
-    def add(folder: NodeFolder) -> None:
-        if folder.location.name in seen or not (record := folder.status().record):
-            return
-        seen.add(folder.location.name)
-        for one in stored_inputs(record).values():
-            add(one.found_from(home_of(folder, record)))
-        found[folder.location.name] = folder, record
-
-    for folder in folders:
-        add(folder)
-    return list(found.values())
 
 
 def relocated(path: str, store: Store) -> str:

@@ -139,6 +139,8 @@ class Record(TypedDict, total=False):
     attempts: Required[list[Attempt]]
     final: Required[Row]
     kind: Literal["artifact"]
+    node_class: str
+    """The public name of the node's class, such as `Map`. Earlier records lack it."""
     experiment: str
     scale: str | None
     message: str | None

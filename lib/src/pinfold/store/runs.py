@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pinfold.spec.errors import InputError, describe_error
-from pinfold.spec.job import ArtifactJob, Job
+from pinfold.spec.job import Job
+from pinfold.spec.node import Node
 from pinfold.spec.paths import check_path
 from pinfold.store import claims
 from pinfold.store.append_log import appended
@@ -180,6 +181,10 @@ class Store:
         artifact = self.artifacts.run(id_or_path)
         return artifact if artifact.location.exists() else self.run(id_or_path)
 
+    def home_for(self, node: Node) -> "Store":
+        """Return the part of this store that holds nodes of this kind."""
+        return self if node.trains else self.artifacts
+
     def run_ids(self) -> list[str]:
         return [name for name in self.location.names() if RUN_ID.fullmatch(name)]
 
@@ -277,7 +282,7 @@ def is_artifact(record: Mapping[str, object]) -> bool:
 
 def folder_of(job: Job) -> NodeFolder:
     store = Store.open(job.store)
-    return (store.artifacts if isinstance(job, ArtifactJob) else store).run(job.id)
+    return store.home_for(job.node).run(job.id)
 
 
 def first_steps(record: Record) -> set[int]:

@@ -19,14 +19,13 @@ from typing import BinaryIO, cast
 
 from pinfold.processes.serving import serve_if_asked, take_channel
 from pinfold.project.bytecode import keep_bytecode
+from pinfold.runner.failures import explain
 from pinfold.spec.base import Spec
-from pinfold.spec.components import WORK
-from pinfold.spec.job import ERROR_PREFIX, ArtifactJob, Job, job_from_dict
-from pinfold.spec.startup import FunctionStartup, Startup
+from pinfold.spec.job import ERROR_PREFIX, Job, job_from_dict
+from pinfold.spec.startup import Startup
 from pinfold.store.outages import riding_out
 from pinfold.worker import environment, torchrun
 from pinfold.worker.array import ArrayWork, job_of_task, run_function, run_task
-from pinfold.worker.failures import explain
 from pinfold.worker.follower import Follower
 from pinfold.worker.leader import Leader, Work
 from pinfold.worker.leaving import Exit
@@ -40,15 +39,12 @@ def _die_with_launcher() -> None:
 
 def _warm_up(channel: BinaryIO) -> None:
     """Do what the workers of a fork server have in common."""
-    values = json.load(channel)
-    function = values["function"] and FunctionStartup(**values["function"])
-    environment.begin(startup := Startup(**values | {"function": function}))
-    for name in startup.modules:
-        importlib.import_module(name)
+    environment.begin(startup := Startup.from_dict(json.load(channel)))
+    modules = [importlib.import_module(name) for name in startup.modules]
     Spec.read_all_field_types()
     platform.python_version()  # It compiles a large regular expression.
-    if function:
-        pkgutil.resolve_name(WORK["build"]).warm_up(startup)
+    if startup.function:  # The module of the job's work starts the function's own fork server.
+        modules[0].warm_up(startup.function)
 
 
 def _work(job: Job, leave: Exit) -> int:
@@ -64,11 +60,11 @@ def _work(job: Job, leave: Exit) -> int:
         leave.tidy = scratch.cleanup
         with riding_out():
             rank = torchrun.rank(job.placement)
-            array = job if isinstance(job, ArtifactJob) and job.array else None
+            array = job if job.array else None
             if array:
                 environment.enter(job := job_of_task(array, rank))
             environment.add_stored_code(job, Path(scratch.name, "code"))
-            work: Work = pkgutil.resolve_name(WORK[job.action])(job, Path(scratch.name))
+            work: Work = pkgutil.resolve_name(job.work)(job, Path(scratch.name))
             if array:
                 return run_function(job, work, report)
             if job.placement.tasks:
@@ -77,7 +73,7 @@ def _work(job: Job, leave: Exit) -> int:
                 Follower(job, rank, leave).follow(work.follow)
             return Leader(job, work, report, leave).lead()
     except Exception as error:
-        report(explain(error, job))
+        report(explain(error, job.secrets))
         return 1
 
 

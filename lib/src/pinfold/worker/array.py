@@ -7,14 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import (
-    BUSY_EXIT_CODE,
-    INTERRUPTED_EXIT_CODE,
-    TASK_PREFIX,
-    ArtifactJob,
-    Job,
-    job_from_dict,
-)
+from pinfold.spec.job import BUSY_EXIT_CODE, INTERRUPTED_EXIT_CODE, TASK_PREFIX, Job, job_from_dict
 from pinfold.store.documents import read_document
 from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import TaskBoard
@@ -28,7 +21,7 @@ class ArrayWork(Work, Protocol):
         """False if it failed. `carry_out` then says why."""
 
 
-def job_of_task(array: ArtifactJob, task: int) -> Job:
+def job_of_task(array: Job, task: int) -> Job:
     """Return the job of one task, in an array that has a task for each of several functions."""
     node, number = list((array.array or {}).items())[task]
     file = Store.open(array.store).artifacts.run(node).submissions.job_file(number)

@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 from pinfold.data.sources.inputs import program_digest
-from pinfold.guard.imports import ignore_python_path, restrict_imports
 from pinfold.guard.order import sort_listings
 from pinfold.project.pins import harness
-from pinfold.spec.declarations import find_tool, split_key
+from pinfold.spec.declarations import declared_values, find_tool
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
 from pinfold.spec.startup import THREAD_VARIABLES, Startup
@@ -42,25 +41,12 @@ def begin(startup: Startup) -> None:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     sort_listings()
     keep_libraries_at_home(startup.schemes, startup.uses_wandb)
-    restrict_imports_to(startup.harness_modules, startup.hidden_packages)
-
-
-def hide_what_is_outside(job: Job) -> None:
-    """Hide the modules and packages that are outside a job's id."""
-    startup = Startup.of(job)
-    restrict_imports_to(startup.harness_modules, startup.hidden_packages)
-
-
-def restrict_imports_to(harness_modules: list[str] | None, hidden_packages: list[str]) -> None:
-    if harness_modules is not None:
-        ignore_python_path()
-        restrict_imports(harness_modules, hidden_packages)
+    startup.limits.apply()
 
 
 def _check_tools(job: Job) -> None:
-    for key, expected in job.inputs.items():
-        kind, name = split_key(key)
-        if kind == "tools" and program_digest(path := find_tool(name)) != expected:
+    for name, expected in declared_values(type(job.node), job.inputs, "tools").items():
+        if program_digest(path := find_tool(name)) != expected:
             raise PinfoldError(
                 f"The program {path} on {platform.node()} is not the one in the id, which the "
                 "launcher found on its own PATH. Give both the same build, or launch from here."

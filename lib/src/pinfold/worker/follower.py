@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from pinfold.runner.failures import explain
 from pinfold.spec.job import INTERRUPTED_EXIT_CODE, STALLED_EXIT_CODE, Job
 from pinfold.store.runs import folder_of
-from pinfold.worker.failures import explain
 from pinfold.worker.gang import join
 from pinfold.worker.log import logging_to
 from pinfold.worker.ranks import Ranks
@@ -45,7 +45,7 @@ class Follower(Ranks):
             with contextlib.suppress(OSError):
                 traceback.print_exc()
             self._has_failed = True
-            self._link.send(error=explain(error, job))
+            self._link.send(error=explain(error, job.secrets))
         # Staying keeps the scheduler from killing rank 0 before it has written the record.
         listener.join()
         os._exit(1)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from pinfold.runner.failures import explain
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import (
     BUSY_EXIT_CODE,
@@ -26,7 +27,6 @@ from pinfold.store.claims import LEASE_SECONDS, Claim
 from pinfold.store.documents import Document
 from pinfold.store.records import State
 from pinfold.store.runs import folder_of
-from pinfold.worker.failures import explain
 from pinfold.worker.gang import Gang
 from pinfold.worker.log import logging_to
 from pinfold.worker.ranks import Ranks
@@ -105,7 +105,7 @@ class Leader:
             self._gang.await_cause()
             self._leaving.acquire()  # The error may be the echo of a restart that is under way.
             who = "Rank 0: " if self._job.placement.ranks > 1 else ""
-            self._fail(who + explain(error, self._job))
+            self._fail(who + explain(error, self._job.secrets))
             code = 1
         if self._writer:
             self._writer.claim.release()
@@ -126,7 +126,7 @@ class Leader:
         writer = self._writer
         writer.record = folder.read_record() or writer.record
         self._gang.on_failure = self._abort
-        if job.action == "export":  # It is no attempt at the run, whose state stays as it is.
+        if job.is_follow_up:  # It is no attempt at the run, whose state stays as it is.
             self._gang.watch()
             with self._logging("export-rank-{rank}.log"):
                 self._work.carry_out(Attempt(writer, self._gang, self._stop, self._restart))
@@ -259,7 +259,7 @@ def current_submission(job: Job) -> Mapping[str, Any] | None:
         if latest["end"] and not latest["job"]:
             return None  # Its launcher took it for refused, so nobody could watch or stop it.
         if latest["job"] or time.monotonic() > deadline:
-            return None if job.action != "export" and folder.stop_request.exists() else latest
+            return None if not job.is_follow_up and folder.stop_request.exists() else latest
         time.sleep(0.5)
     if latest is None:
         raise PinfoldError(f"This node does not see the store {job.store}.")

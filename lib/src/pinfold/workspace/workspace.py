@@ -9,22 +9,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pinfold.backends import close_backends
-from pinfold.graph.planning.forecast import forecast
+from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph, collect
 from pinfold.graph.planning.plans import AnyPlan, workable_among
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.results import Results, results_of, with_scores
 from pinfold.graph.scheduling.executor import launch
 from pinfold.graph.scheduling.logs import ASK_SCHEDULER_SECONDS, FOLLOW_SECONDS, read_logs
-from pinfold.graph.scheduling.starting import LaunchOptions
 from pinfold.graph.scheduling.stopping import is_under_way, stop_nodes
 from pinfold.graph.site import Site
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
 from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, PinfoldError, brief
 from pinfold.spec.node import Node
 from pinfold.store.cache import adopt_archived_cache
+from pinfold.workspace.forecast import forecast
+from pinfold.workspace.results import Results, results_of, with_scores
 
 Nodes = Node | Iterable[Node]
 
@@ -99,7 +97,7 @@ class Workspace:
 
     def logs(self, node: Node) -> str:
         """Of its latest attempt."""
-        if not isinstance(node, Run | Artifact):
+        if not (isinstance(node, Node) and node.has_job):
             raise InputError(f"logs takes one run or one artifact, not {brief(node)}.")
         with self._opened(node) as (site, graph):
             found = workable_among([_look_up(site, graph)[node.label]])

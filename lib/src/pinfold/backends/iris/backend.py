@@ -61,7 +61,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
         is_gang, tasks = device and cluster.node_count > 1, bundle.job.placement.tasks
-        counts_its_own = bundle.job.action == "train" and not bundle.job.launcher
+        counts_its_own = bundle.job.steps and not bundle.job.launcher
         # A local cluster's own logs would end with it.
         output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
         keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""

@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pinfold.nodes.function.spec import Resources
 from pinfold.spec.base import Spec
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.field_types import Range
 from pinfold.spec.paths import is_url
+from pinfold.spec.resources import Resources
 
 _WORD = re.compile(r"[\w.,:+=/@&|*()\[\]-]+", re.ASCII)
 """What can stand on an #SBATCH line and mean only itself."""

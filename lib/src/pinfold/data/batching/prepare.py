@@ -11,10 +11,10 @@ from pinfold.data.shards.cached import build_once
 from pinfold.data.sources.files import content_digest
 from pinfold.data.tokens.corpus import Corpus, TokenCache, tokenize
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.task import Task
 from pinfold.spec.errors import InputError, warn_once
-from pinfold.spec.sources import is_trained_on
 
 if TYPE_CHECKING:
     from pinfold.data.batching.transcripts import Transcripts

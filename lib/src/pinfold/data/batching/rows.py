@@ -15,8 +15,8 @@ from pinfold.data.batching.packing import Packing
 from pinfold.data.batching.transcripts import Transcripts
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.tokens.questions import Option
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.sources import is_trained_on
 
 PADDING_SEGMENT = -1
 Address = tuple[str, int]

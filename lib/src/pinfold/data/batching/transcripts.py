@@ -1,19 +1,13 @@
-"""An SFT run's chats: which are kept, which of them validate, and how they fill rows."""
+"""Whole chats, packed into rows."""
 
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.data.batching.held_out import hold_out, read_split, require_apart
 from pinfold.data.batching.packing import best_fit, in_order
-from pinfold.data.tokens.corpus import TokenCache
 from pinfold.data.tokens.questions import Option, Questions
-from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives.sft.spec import Sft
-from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
@@ -56,19 +50,3 @@ class Transcripts:
         counts = self.chats.describe()
         padding = 1 - counts["tokens"] / (self.rows * self.seq_len)
         return counts | {"rows": self.rows, "padding": round(padding, 4)}
-
-
-def prepare_chats(
-    run: Run, sft: Sft, splits: list[str], digests: Mapping[str, str], cache: TokenCache
-) -> dict[str, Transcripts]:
-    found = {split: read_split(run, split, digests, "chat", cache) for split in splits}
-    if sft.holdout:
-        found["train"], found["validation"] = hold_out(run, found["train"], sft.holdout, "chat")
-    for trained, held_out in itertools.product(
-        filter(is_trained_on, found), found.keys() & {"validation"}
-    ):
-        require_apart(run, found[trained], found[held_out], "chat")
-    return {
-        split: Transcripts.packed(chats, run.train.seq_len, run.data.packing)
-        for split, chats in found.items()
-    }

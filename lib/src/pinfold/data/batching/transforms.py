@@ -45,50 +45,65 @@ class TrainingRow:
 class RowTransform:
     """A function of the row and of its place in the run, so it needs no saved state."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, first: Callable[[TrainingRow, Any], object] | None = None) -> None:
+        """`first` is the objective's own change, which comes before the run's `data.transform`."""
+        self._run, self._first = run, first
+
+    @property
+    def changes_rows(self) -> bool:
+        return bool(self._first or self._run.data.transform)
 
     def __call__(self, row: Row, place: int) -> Row:
         run = self._run
-        if not run.data.transform:
+        if not self.changes_rows:
             return row
         padded, step = run.train.count_padding, place // run.train.batch_size + 1
         weights = np.roll(row.loss_weights(padded), 1)
-        given = TrainingRow(row.tokens, weights, row.segments, step, self._backend)
-        function, seed = self._function, [run.data.seed or 0, _STREAM, place]
-        # Else a draw from a global generator would depend on where the run was resumed.
-        with _GLOBAL_GENERATORS:
-            random.seed(str(seed))
-            np.random.seed(zlib.crc32(str(seed).encode()))
-            returned = function(given, np.random.default_rng(seed))
-        if returned is not None and not isinstance(returned, TrainingRow):
-            raise self._error(f"returned {brief(returned)}. Change the row, and return nothing")
-        changed = self._checked(returned or given)
+        changed = TrainingRow(row.tokens, weights, row.segments, step, self._backend)
+        seed = [run.data.seed or 0, _STREAM, place]
+        rng = np.random.default_rng(seed)
+        for name, function in self._functions.items():
+            # Else a draw from a global generator would depend on where the run was resumed.
+            with _GLOBAL_GENERATORS:
+                random.seed(str(seed))
+                np.random.seed(zlib.crc32(str(seed).encode()))
+                returned = function(changed, rng)
+            if returned is not None and not isinstance(returned, TrainingRow):
+                raise InputError(
+                    f"{name} returned {brief(returned)}. Change the row, and return nothing."
+                )
+            if fault := self._fault_of(changed := returned or changed):
+                raise InputError(f"{name} {fault}.")
         bare = Row(np.asarray(changed.tokens, np.int32), np.asarray(changed.segments, np.int32))
         counted = np.roll(np.asarray(changed.weights, np.float32), -1) * bare.targets(padded)
         return Row(bare.tokens, bare.segments, counted)
 
-    def _checked(self, row: TrainingRow) -> TrainingRow:
+    def _fault_of(self, row: TrainingRow) -> str | None:
+        """Make arrays of a changed row's fields, and return what is wrong with them."""
         length, size = self._run.train.seq_len, self._run.model.vocab_size
         for name in ("tokens", "weights", "segments"):
             setattr(row, name, values := np.asarray(getattr(row, name)))
             if values.shape != (length,):
-                raise self._error(f"gave {name} the shape {values.shape}. Keep it at {length}")
+                return f"gave {name} the shape {values.shape}. Keep it at {length}"
         if row.tokens.dtype.kind not in "iu" or row.tokens.min() < 0 or row.tokens.max() >= size:
-            raise self._error(f"gave a token that is not a whole number from 0 to {size - 1}")
+            return f"gave a token that is not a whole number from 0 to {size - 1}"
         if not (np.isfinite(row.weights) & (row.weights >= 0)).all():
-            raise self._error("gave a weight that is negative or not finite")
+            return "gave a weight that is negative or not finite"
         documents = [row.segments[span.start] for span in row.documents()]
         if len(set(documents)) < len(documents):
-            raise self._error("split a document. Keep each segment's tokens together")
-        return row
-
-    def _error(self, what: str) -> InputError:
-        return InputError(f"The transform {self._run.get('data.transform.function')} {what}.")
+            return "split a document. Keep each segment's tokens together"
+        return None
 
     @functools.cached_property
-    def _function(self) -> Callable[..., object]:
-        return load_function(self._run.calls["data.transform"])
+    def _functions(self) -> dict[str, Callable[..., object]]:
+        """The functions in order, each under the words by which an error names it."""
+        run, functions = self._run, dict[str, Callable[..., object]]()
+        if self._first:
+            functions[f"The objective {run.get('objective.name')}"] = self._first
+        if transform := run.data.transform:
+            function = load_function(run.calls["data.transform"])
+            functions[f"The transform {transform.function}"] = function
+        return functions
 
     @functools.cached_property
     def _backend(self) -> Any:

@@ -29,13 +29,12 @@ _PART_BYTES = 2**22
 
 def question_recipe(run: Run, split: str, home: Location | None) -> Recipe:
     source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
-    setting = "dpo.long_pairs" if run.dpo else "sft.long_transcripts"
     rules = {
         "split": split,
         "template": run.data.chat_template,
         "seq_len": run.train.seq_len,
-        "replies": run.get("sft.replies"),
-        "refusing_setting": setting if run.get(setting) == "refuse" else None,
+        "replies": run.objective_settings.row_settings.get("replies"),
+        "refusing_setting": run.objective_settings.refusing_setting,
     }
     libraries = list(map(importlib.metadata.version, ("tokenizers", "jinja2")))
     key = digest([rules, source.layout, tokenizer.sha256, libraries, code_digest()])[:32]

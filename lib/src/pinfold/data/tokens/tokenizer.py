@@ -14,9 +14,9 @@ from typing import Any
 
 from pinfold.data.sources.files import reading
 from pinfold.data.sources.hub import small_files
+from pinfold.nodes.train.spec.data import Data
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import has_revision, why_missing
-from pinfold.spec.sources import Data
 from pinfold.store.documents import digest
 from pinfold.store.location import Location
 

@@ -39,7 +39,6 @@ from pinfold.engines.levanter.own_model import refuse_leaks
 from pinfold.engines.levanter.programs import Programs
 from pinfold.engines.levanter.scoring import Scorer
 from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, saved_weights
-from pinfold.engines.terms import Terms
 from pinfold.models.export.verify import checked_places
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.kernels import loss_kernel
@@ -66,7 +65,6 @@ class LevanterEngine(abc.ABC):
         self.trainer = trainer
         self._kernel = kernel
         self._models = models
-        self._terms = Terms(run)
         # Now, since the thread that hashes a checkpoint has no mesh to trace under.
         self._trained_shape = eqx.filter_eval_shape(trainer.mp.cast_to_param, models.trained_shape)
         self.model_config = models.config

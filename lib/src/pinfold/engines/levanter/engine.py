@@ -1,6 +1,7 @@
 """Opening the engine on Levanter that suits a run."""
 
 import contextlib
+import functools
 import logging
 import pkgutil
 import tempfile
@@ -12,14 +13,12 @@ from levanter.trainer import Trainer
 from pinfold.engines.engine import RankInfo
 from pinfold.engines.levanter import config, devices, fa4, optimizer
 from pinfold.engines.levanter.base import LevanterEngine
-from pinfold.engines.levanter.losses import with_loss_kernel
+from pinfold.engines.levanter.losses import next_token_loss, with_loss_kernel
 from pinfold.engines.levanter.models import Models
 from pinfold.engines.levanter.storage import check_region
 from pinfold.machine import installed_versions
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
 from pinfold.preflight.kernels import attention_kernel, kernel_problem, loss_kernel
-from pinfold.spec.components import is_built_in
 from pinfold.spec.errors import InputError
 
 
@@ -41,18 +40,18 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
             if isinstance(handler, logging.FileHandler) and scratch in handler.baseFilename:
                 logging.getLogger().removeHandler(handler)
                 handler.close()
-    objective, models = objective_of(run), Models(run, config.model_config(run, platform, kernel))
+    models = Models(run, config.model_config(run, platform, kernel))
     stepping = optimizer.build(run, models)
     with (
         Trainer(
-            trainer_config, stepping, objective.levanter_loss, add_default_hooks=False
+            trainer_config,
+            stepping,
+            functools.partial(next_token_loss, run),
+            add_default_hooks=False,
         ) as trainer,
         with_loss_kernel(loss_kernel(run, platform)),
         fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext(),
     ):
-        engine: LevanterEngine = pkgutil.resolve_name(objective.trainer)(
-            run, trainer, kernel, models
-        )
-        # The id of a run on an objective from elsewhere has code that the harness's hash lacks.
-        engine.programs.share(rank_info.code if is_built_in(objective.trainer) else None)
+        engine: LevanterEngine = pkgutil.resolve_name(run.trainer)(run, trainer, kernel, models)
+        engine.programs.share(rank_info.code)
         yield engine

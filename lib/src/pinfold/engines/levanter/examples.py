@@ -22,8 +22,8 @@ from pinfold.data.batching.rows import (
     read_rows,
     spread_rows,
 )
-from pinfold.data.batching.transforms import RowTransform
 from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.base import TokenObjective, objective_of
 
 
 class TrainingExamples(AsyncDataset):
@@ -40,8 +40,10 @@ class TrainingExamples(AsyncDataset):
         self._texts = texts
         self._order = Order(run, {split: packing.rows for split, packing in texts.items()})
         self._pad_id = pad_id
-        self._transform = RowTransform(run)
-        self._is_plain = not (run.data.transform or run.sft)
+        self._transform = cast(TokenObjective, objective_of(run)).transform
+        self._is_plain = (
+            run.objective_settings.layout == "rows" and not self._transform.changes_rows
+        )
 
     def is_finite(self) -> bool:
         return True

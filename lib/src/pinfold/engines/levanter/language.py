@@ -1,9 +1,10 @@
 """Next-token training, through Levanter's loader and step."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import haliax as hax
@@ -21,12 +22,20 @@ from pinfold.engines.levanter.accumulation import reduced_once
 from pinfold.engines.levanter.arrays import compiled, placed_shapes
 from pinfold.engines.levanter.base import LevanterEngine
 from pinfold.engines.levanter.examples import TrainingExamples, ValidationExamples
+from pinfold.engines.levanter.losses import JAX_OPS, next_token_loss
 from pinfold.engines.levanter.projections import for_training
-from pinfold.engines.terms import TERM, TokenOutputs
-from pinfold.objectives import objective_of
+from pinfold.objectives.arrays import Tokens
+from pinfold.objectives.base import TokenObjective, objective_of
+from pinfold.objectives.terms import TERM, TokenOutputs
 
 
 class LanguageEngine(LevanterEngine):
+    """Trains on packed rows, with a loss for each token."""
+
+    @functools.cached_property
+    def _objective(self) -> TokenObjective:
+        return cast(TokenObjective, objective_of(self._run))
+
     def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         loader = self.trainer.data_loader(TrainingExamples(self._run, data.packed, self._pad_id))
         step = self.programs.carrying("step", self._compiled_step(self.state))
@@ -78,11 +87,34 @@ class LanguageEngine(LevanterEngine):
         model = self._models.joined(trained, self.trainer.mp.cast_to_compute(frozen), True)
         model = for_training(model, self._run)
         if not self._run.loss:
-            return objective_of(self._run).levanter_loss(model, example, key=key)
+            if self._objective.has_own_loss:
+                return self._own_loss(model, example, key)
+            return next_token_loss(self._run, model, example, key=key)
         loss, sums = self._with_terms(model, trained, example, key)
         rows = example.tokens.axis_size("batch")
         means = {n: Metric.from_value(one / rows, ReductionType.MEAN) for n, one in sums.items()}
         return (loss + sums.get(TERM, 0)) / rows, means
+
+    def _own_loss(self, model: Any, example: LmExample, key: Any) -> jax.Array:
+        """Return the loss of an objective that changes each token's, after the fused kernel."""
+        rows, weights = ("batch", "position"), example.loss_weight
+        unweighted = dataclasses.replace(example, loss_weight=(weights > 0).astype(weights.dtype))
+        losses = model.compute_next_token_loss(
+            unweighted, key=key, reduction=None, logsumexp_weight=self._run.train.z_loss
+        )
+        losses, weights = (array.rearrange(rows).array.ravel() for array in (losses, weights))
+        targets = jnp.roll(example.tokens.rearrange(rows).array, -1, 1).ravel()
+        changed = self._token_losses(losses, targets, weights)
+        total = jnp.sum(jnp.where(weights > 0, changed, 0) * weights)
+        return jnp.divide(total, example.tokens.axis_size("batch"))
+
+    def _token_losses(self, losses: Any, targets: Any, weights: Any) -> Any:
+        if not self._objective.has_own_loss:
+            return losses
+        # A token that does not count must not send an infinite gradient through its zero weight.
+        return self._objective.checked_losses(
+            Tokens(jnp.where(weights > 0, losses, 1), targets, JAX_OPS)
+        )
 
     def _with_terms(
         self, model: Any, trained: Any, example: LmExample, key: Any
@@ -102,16 +134,17 @@ class LanguageEngine(LevanterEngine):
         weights = example.loss_weight.rearrange(rows).array.ravel()
         total = jax.nn.logsumexp(logits, -1)
         losses = total - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
-        found = self._terms(
+        found = self._objective.terms(
             TokenOutputs(logits, targets, losses, weights, self._models.named(trained))
         )
 
         def weighted(values: Any) -> jax.Array:
             return jnp.sum(jnp.where(weights > 0, values, 0) * weights)
 
-        loss = weighted(
-            losses + (self._run.train.z_loss or 0) * total**2 + getattr(own, "array", own)
+        losses = self._token_losses(
+            losses + (self._run.train.z_loss or 0) * total**2, targets, weights
         )
+        loss = weighted(losses + getattr(own, "array", own))
         return loss, {name: weighted(values) for name, values in found.items()}
 
     def _validate(self, data: Prepared) -> dict[str, float]:

@@ -26,6 +26,7 @@ from pinfold.data.tokens.questions import Option
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.task import Example, Torch
+from pinfold.objectives.base import TokenObjective, objective_of
 from pinfold.store.outages import patient_s3fs
 from pinfold.worker.stopping import SIGNALS
 
@@ -38,7 +39,7 @@ class _Examples:
     """By split and row. Each of the loader's processes opens the sources for itself."""
 
     def __init__(self, run: Run, data: Prepared) -> None:
-        self._run, self._texts, self._transform = run, data.packed, RowTransform(run)
+        self._run, self._texts = run, data.packed
         self._opened: dict[str, Sequence[Example]] = {}
 
     def __getitem__(self, key: _Key) -> Example:
@@ -51,6 +52,10 @@ class _Examples:
                 task = cast(Torch, self._run.torch).load()
                 self._opened[split] = open_examples(self._run, task, split)
             return self._opened[split][number]
+
+    @functools.cached_property
+    def _transform(self) -> RowTransform:
+        return cast(TokenObjective, objective_of(self._run)).transform
 
     @functools.cached_property
     def _pad_id(self) -> int:

@@ -84,7 +84,6 @@ class Decoder(torch.nn.Module):
         self._fused: Callable[..., tuple[Any, Any]] | None = None
         self.long_rope = LongRope(inner)
         self.why_not_packed = self._try_packing_once(seq_len, proof_key)
-        self.train()
 
     @property
     def is_packed(self) -> bool:
@@ -99,7 +98,7 @@ class Decoder(torch.nn.Module):
     def predict(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
         """Logits and targets where the weight is not zero, and the experts' auxiliary loss."""
         found, aux = self._outputs(batch, with_aux, lambda output: output.logits)
-        return found.float(), self._targets(batch), aux
+        return found.float(), self.targets(batch), aux
 
     def losses(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
         """Of those targets, with the log of each softmax's sum, and the auxiliary loss."""
@@ -114,7 +113,7 @@ class Decoder(torch.nn.Module):
 
         with head.register_forward_pre_hook(take):
             hidden, aux = self._outputs(batch, with_aux, lambda _: taken[0])
-        return *self._fused(head, hidden, self._targets(batch)), aux
+        return *self._fused(head, hidden, self.targets(batch)), aux
 
     def fuse_loss(self, tokens_at_once: int, is_compiled: bool) -> bool:
         """False if its logits are not just its head's product, as with a cap on them."""
@@ -146,7 +145,7 @@ class Decoder(torch.nn.Module):
         batch["weights"][:, places] = 1
         return self.predict(batch)[0][None]
 
-    def _targets(self, batch: Batch) -> Any:
+    def targets(self, batch: Batch) -> Any:
         return self.placed(batch["tokens"].roll(-1, 1)[batch["weights"] > 0])
 
     def _outputs(self, batch: Batch, with_aux: bool, pick: Callable[[Any], Any]) -> tuple[Any, Any]:

@@ -29,9 +29,8 @@ from pinfold.engines.torch.spreading import accumulating, spread
 from pinfold.engines.torch.storage import checkpoint_errors, saved_weights, sha256_of, start_saving
 from pinfold.models.export.tensors import LazyWeights
 from pinfold.models.export.verify import checked_places
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
-from pinfold.spec.sources import is_trained_on
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outages import patient_s3fs
@@ -40,7 +39,7 @@ from pinfold.store.outages import patient_s3fs
 @contextlib.contextmanager
 def open_torch(run: Run, rank_info: RankInfo) -> Iterator["TorchEngine"]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    yield pkgutil.resolve_name(objective_of(run).trainer)(run, rank_info)
+    yield pkgutil.resolve_name(run.trainer)(run, rank_info)
 
 
 class TorchEngine(abc.ABC):
@@ -246,7 +245,7 @@ class TorchEngine(abc.ABC):
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
         """In a pass of its own over one row, so that the run's result is the same."""
-        rows = objective_of(self._run).options_in_a_row or 1
+        rows = self._run.objective_settings.group_size or 1
         row = {name: values[:rows] for name, values in parts[0].items()}
         watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
         with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:

@@ -11,16 +11,18 @@ from torch.distributed.tensor import Partial
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.tokens.questions import Question, Questions
 from pinfold.engines.choices import task_metrics
-from pinfold.engines.terms import TERM, Terms, TokenOutputs
 from pinfold.engines.torch import families
 from pinfold.engines.torch.batches import Batch, one_a_row, unpacked
 from pinfold.engines.torch.decoder import Decoder, OnHost
 from pinfold.engines.torch.devices import largest, summed
 from pinfold.engines.torch.engine import TorchEngine, lazily
-from pinfold.engines.torch.losses import token_losses
+from pinfold.engines.torch.losses import TORCH_OPS, token_losses
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.roles import parameters_of
 from pinfold.machine import installed_versions
+from pinfold.objectives.arrays import Tokens
+from pinfold.objectives.base import objective_of
+from pinfold.objectives.terms import TERM, TokenOutputs
 from pinfold.preflight.kernels import loss_kernel
 from pinfold.preflight.memory import fused_tokens
 from pinfold.spec.errors import InputError, warn_once
@@ -145,16 +147,16 @@ class LanguageEngine(TorchEngine):
         return pieces + [pieces[-1] | {"weights": 0 * pieces[-1]["weights"]} for _ in spare]
 
     @functools.cached_property
-    def _terms(self) -> Terms:
-        return Terms(self._run)
+    def _objective(self) -> Any:
+        return objective_of(self._run)
 
     def _loss(self, model: Decoder, batch: Batch) -> Batch:
         """In evaluation, `loss` is the plain one, so that runs can be compared."""
         weights, found = model.placed(batch["weights"][batch["weights"] > 0]), {}
-        if self._run.loss and not self._run.dpo:
+        if self._run.needs_all_logits:
             logits, targets, aux = model.predict(batch, with_aux=model.training)
             losses, totals = token_losses(logits, targets)
-            found = self._terms(
+            found = self._objective.terms(
                 TokenOutputs(logits, targets, losses, weights, Gathered(model.inner))
             )
         else:
@@ -162,6 +164,7 @@ class LanguageEngine(TorchEngine):
         if model.training:
             if z_loss := self._run.train.z_loss:
                 losses = losses + z_loss * totals.square()
+            losses = self._objective.checked_losses(Tokens(losses, model.targets(batch), TORCH_OPS))
             found |= {"aux_loss": aux} if aux is not None else {}
             losses = losses + found.get(TERM, 0) + model.aux_weight * found.get("aux_loss", 0)
         return {name: (one * weights).sum() for name, one in {"loss": losses, **found}.items()}

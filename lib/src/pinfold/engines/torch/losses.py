@@ -7,6 +7,19 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from pinfold.objectives.arrays import Ops
+
+TORCH_OPS = Ops(
+    exp=torch.exp,
+    log=torch.log,
+    sigmoid=torch.sigmoid,
+    log_sigmoid=torch.nn.functional.logsigmoid,
+    softplus=torch.nn.functional.softplus,
+    where=torch.where,
+    clip=torch.clip,
+    stop_gradient=torch.Tensor.detach,
+)
+
 
 def token_losses(logits: Any, targets: Any) -> tuple[Any, Any]:
     """With the log of each softmax's sum."""

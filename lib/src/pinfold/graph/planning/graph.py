@@ -1,34 +1,25 @@
 """The nodes that an experiment wants, with all that they need, each after its inputs."""
 
 import collections
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.graph.planning.branches import needed_steps
-from pinfold.nodes.evaluate.spec import Evaluate
-from pinfold.nodes.function.spec import Artifact, Best
-from pinfold.nodes.train.spec.run import Run
-from pinfold.spec.artifact_kinds import ARTIFACT_CLASSES
+from pinfold.nodes.registry import registered_class
+from pinfold.spec.components import component_of
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.model import Transformer
-from pinfold.spec.node import Node, Reference, split_reference
+from pinfold.spec.node import Node, Reference, is_reference, needs_of, split_reference
 from pinfold.store.documents import Document, digest
 from pinfold.store.runs import RUN_ID
 
-AnyNode = Run | Artifact | Best
-KINDS: dict[str, type[AnyNode]] = {
-    one.__name__: one for one in (Run, Best, *reversed(ARTIFACT_CLASSES))
-}
-"""Each before the class that it extends."""
 MAX_DEPTH = 200
-UNKNOWN_SHAPE = Transformer(layers=1, width=2, mlp_width=1, heads=1, vocab_size=1)
-"""Stands in for a model that only a node's output can describe."""
 
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: dict[str, AnyNode]
+    nodes: dict[str, Node]
     """By name, each after those that it needs."""
     assumed_shapes: dict[str, Transformer]
     """Of the runs whose model is `pretrained(NODE)`."""
@@ -38,8 +29,8 @@ class Graph:
     """Maps each run to the steps whose checkpoints are read, even by nodes that `--only` omits."""
 
     @classmethod
-    def of(cls, known: Mapping[str, AnyNode], wanted: Iterable[str], experiment: str) -> "Graph":
-        graph = cls({}, {}, {}, needed_steps(known))
+    def of(cls, known: Mapping[str, Node], wanted: Iterable[str], experiment: str) -> "Graph":
+        graph = cls({}, {}, {}, _needed_steps(known))
 
         def add(name: str, route: Sequence[str]) -> None:
             if name in route:
@@ -57,9 +48,8 @@ class Graph:
             graph.nodes[name] = node
             behind = [graph.keys[need] for need in needs]
             graph.keys[name] = digest([experiment, node.to_dict(), behind])[:16]
-            weights = node.model.weights if isinstance(node, Run) else None
-            if isinstance(weights, Reference) and weights.assumed_shape:
-                graph.assumed_shapes[name] = weights.assumed_shape
+            if node.assumed_shape:
+                graph.assumed_shapes[name] = node.assumed_shape
 
         for name in wanted:
             add(name, [])
@@ -71,7 +61,10 @@ class Graph:
 
     def to_dict(self) -> Document:
         return {
-            "nodes": {name: [kind_of(node), node.to_dict()] for name, node in self.nodes.items()},
+            "nodes": {
+                name: [component_of(type(node)), node.to_dict()]
+                for name, node in self.nodes.items()
+            },
             "assumed_shapes": {name: one.to_dict() for name, one in self.assumed_shapes.items()},
             "keys": self.keys,
             "needed_steps": self.needed_steps,
@@ -80,77 +73,43 @@ class Graph:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Graph":
         return cls(
-            {name: KINDS[kind].from_dict(node) for name, (kind, node) in values["nodes"].items()},
+            {
+                name: pkgutil.resolve_name(node_class).from_dict(settings)
+                for name, (node_class, settings) in values["nodes"].items()
+            },
             {name: Transformer.from_dict(one) for name, one in values["assumed_shapes"].items()},
             values["keys"],
             values["needed_steps"],
         )
 
 
-def kind_of(node: AnyNode) -> str:
-    return next(name for name, kind in KINDS.items() if isinstance(node, kind))
-
-
-def needs_of(node: Node) -> list[str]:
-    """By name, or by id for a stored node."""
-    return list(dict.fromkeys(split_reference(path)[0] for path in node.references.values()))
-
-
-def collect(returned: Any) -> tuple[dict[str, AnyNode], list[str]]:
+def collect(returned: Any) -> tuple[dict[str, Node], list[str]]:
     """Every node that those returned lead to, by name; and the names of those returned."""
     is_many = isinstance(returned, Iterable) and not isinstance(returned, str)
     wanted: list[Any] = list(returned) if is_many else [returned]
     wanted = [one.node if isinstance(one, Reference) else one for one in wanted]
-    if not wanted or not all(isinstance(one, Run | Artifact | Best) for one in wanted):
+    if not wanted or not all(isinstance(one, Node) and registered_class(one) for one in wanted):
         raise InputError(
             f"The experiment must return a list of Run or Artifact, not {brief(returned)}."
         )
     for name, count in collections.Counter(one.label for one in wanted).items():
         if count > 1:
             raise InputError(f"{count} runs are named {name}. Give each its own name.")
-    known: dict[str, AnyNode] = {}
+    known: dict[str, Node] = {}
     seen, waiting = set(), collections.deque(wanted)
     while waiting:
         if id(given := waiting.popleft()) in seen:
             continue
         seen.add(id(given))
-        kind = KINDS[kind_of(given)]
-        node = given if type(given) is kind else given.as_plain(kind)
+        node_class = registered_class(given) or type(given)
+        node = given if type(given) is node_class else given.as_plain(node_class)
         if known.setdefault(node.label, node) != node:
             raise InputError(f"Two different nodes are named {node.label}. Give each its own name.")
         waiting += (one.node for one in node.references.values() if isinstance(one, Reference))
     return known, [one.label for one in wanted]
 
 
-def pretrained_from(given: Node | Reference) -> Transformer:
-    """A model with a node's weights. Its shape is the run's, or is read once the node is made."""
-    weights = (given if isinstance(given, Reference) else given.as_path()) / ""
-    models = [one.model for one in _runs_behind(weights.node)]
-    if any(model.is_custom for model in models):
-        raise InputError(
-            f"{weights.node.label} is a custom model, which has no Hugging Face format. Start from "
-            "it with train.init."
-        )
-    shapes = [model.replace(weights=None).resolved() for model in models]
-    are_alike = shapes and all(shape == shapes[0] for shape in shapes)
-    weights.assumed_shape = shapes[0] if are_alike else UNKNOWN_SHAPE.resolved()
-    return Transformer.from_dict(weights.assumed_shape.to_dict() | {"weights": weights})
-
-
-def _runs_behind(node: Node) -> list[Run]:
-    if isinstance(node, Best):
-        candidates = (one.node for one in node.candidates if isinstance(one, Reference))
-        return [run for candidate in candidates for run in _runs_behind(candidate)]
-    if isinstance(node, Evaluate) and isinstance(node.model, Reference):
-        return _runs_behind(node.model.node)
-    return [node] if isinstance(node, Run) else []
-
-
-def _holds_no_run(node: AnyNode | None) -> bool:
-    return isinstance(node, Artifact) and not isinstance(node, Evaluate)
-
-
-def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) -> None:
+def _check_references(name: str, node: Node, known: Mapping[str, Node]) -> None:
     for setting, path in node.references.items():
         other, part = split_reference(path)
         if other not in known and not RUN_ID.fullmatch(other):
@@ -160,12 +119,28 @@ def _check_references(name: str, node: AnyNode, known: Mapping[str, AnyNode]) ->
             )
         if setting in node.declared_inputs and ("*" in part or "?" in part):
             raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
-        if setting == "train.init.run" and (part or _holds_no_run(known.get(other))):
-            raise InputError(
-                f"{name}: train.init takes a whole run, not {path}. For a model in Hugging Face "
-                "format, use pinfold.pretrained."
-            )
-    if isinstance(node, Best):
-        others = [known[one] for one in needs_of(node) if one in known]
-        if all(any(isinstance(one, kind) for one in others) for kind in (Run, Artifact)):
-            raise InputError(f"{name} has runs and artifacts as candidates. Give it one kind.")
+    node.check_needs(known)
+
+
+def names_behind(name: str, nodes: Mapping[str, Node]) -> list[str]:
+    """Return the names of the nodes whose model or settings a node may stand for."""
+    if name not in nodes or not nodes[name].stands_for:
+        return [name] if name in nodes else []
+    paths = filter(is_reference, nodes[name].stands_for)
+    return [behind for path in paths for behind in names_behind(split_reference(path)[0], nodes)]
+
+
+def steps_read_by(node: Node, nodes: Mapping[str, Node]) -> dict[str, int]:
+    """Return the step of the checkpoint that a node reads, for each run that it may read it of."""
+    setting, step = node.checkpoint_read or ("", 0)
+    if setting not in node.references:
+        return {}
+    return dict.fromkeys(names_behind(split_reference(node.references[setting])[0], nodes), step)
+
+
+def _needed_steps(nodes: Mapping[str, Node]) -> dict[str, list[int]]:
+    needed: dict[str, list[int]] = {}
+    for node in nodes.values():
+        for run, step in steps_read_by(node, nodes).items():
+            needed.setdefault(run, []).append(step)
+    return needed

@@ -1,17 +1,15 @@
 """Explaining why a node that was made before is about to be made again."""
 
 import functools
-import shlex
 from collections.abc import Mapping
 
-from pinfold.graph.planning.plans import Plan, Workable
+from pinfold.graph.kind import job_kind_of
+from pinfold.graph.planning.plans import AnyPlan
 from pinfold.graph.site import Site
-from pinfold.nodes.train.plan.reuse import differs_only_in_harness
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.spec.declarations import split_key
-from pinfold.spec.sources import SET_KINDS
 from pinfold.store.records import Record
-from pinfold.store.runs import FINAL_STATES, Store
+from pinfold.store.runs import Store
 
 _WORDING = {
     "train": "the training data",
@@ -28,8 +26,6 @@ _WORDING = {
 }
 _DECLARED = {"inputs": "input", "env": "environment variable", "tools": "program"}
 _IMPORTS = {"code": "experiment", "lock": "packages", "harness tree": "harness"}
-_RESUMABLE = ("code", "placement")
-"""After a change of these, a new run may well go on from the old one's checkpoint."""
 _MOST_NAMED = 5
 
 
@@ -47,58 +43,42 @@ class History:
     def artifacts(self) -> list[Record]:
         return _records(self._site.store.artifacts)
 
-    def explain(self, plan: Workable) -> list[str]:
+    def explain(self, plan: AnyPlan) -> list[str]:
         """How a new node differs from the most similar earlier one of its name, and what to do."""
         if plan.folder.status().record is not None:
             return []
         ours = (self._site.project.name, self._site.scale, plan.node.label)
         now = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
+        kind = job_kind_of(plan.node)
+        parent = kind.header(plan).get("lineage") or {}
         candidates = [
             (differences(facts(old), now), old)
-            for old in (self.runs if isinstance(plan, Plan) else self.artifacts)
+            for old in (self.runs if plan.node.trains else self.artifacts)
             if (old.get("experiment"), old.get("scale"), old["name"]) == ours
             # One that goes on from an earlier run of its name is meant to differ from it.
-            and not (isinstance(plan, Plan) and plan.parent and plan.parent.id == old["id"])
+            and old["id"] != parent.get("id")
         ]
         if not candidates:
             return []
         moved, old = min(candidates, key=lambda candidate: len(candidate[0]))
         causes = "; ".join(dict.fromkeys(_cause(one, old, plan) for one in moved))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
-        return lines + self._advice(plan, old, moved)
-
-    def _advice(self, plan: Workable, old: Record, moved: list[Difference]) -> list[str]:
-        if not isinstance(plan, Plan):
-            return []
-        if old["state"] in FINAL_STATES:
-            advice = (
-                "  Its settings, data and own code are the same, so --reuse would take that run."
-            )
-            return [advice] if differs_only_in_harness(old, plan) else []
-        if not all(
-            one.section in ("packages", "harness") or one.name in _RESUMABLE for one in moved
-        ):
-            return []
-        step = max(self._site.store.run(old["id"]).checkpoints.steps(), default=0)
-        if not 0 < step < plan.run.train.total_steps:
-            return []
-        init = {"run": old["id"], "step": step, "load": "state"}
-        flags = " ".join(f"--set train.init.{key}={value}" for key, value in init.items())
-        return [f"  To go on from its step {step}: --only {shlex.quote(plan.run.name)} {flags}"]
+        return lines + kind.advice(self._site, plan, old, moved)
 
 
 def _records(store: Store) -> list[Record]:
     return list(filter(None, (store.run(one).status().record for one in store.run_ids())))
 
 
-def _cause(moved: Difference, old: Record, plan: Workable) -> str:
-    kind, name = split_key(moved.name)
+def _cause(moved: Difference, old: Record, plan: AnyPlan) -> str:
+    kind, name = split_key(type(plan.node), moved.name)
     if kind:
         return f"the {_DECLARED[kind]} {name} changed"
     if moved.name == "placement":
         return f"its random draws follow its placement, which was {moved.a} and is {moved.b}"
-    if (split := ".".join(moved.name.split(".")[:2])).startswith(tuple(f"{k}." for k in SET_KINDS)):
-        before, after = split in old.get("sets", {}), split in getattr(plan.node, "sets", {})
+    split = ".".join(moved.name.split(".")[:2])
+    before, after = split in old.get("sets", {}), split in plan.header.get("sets", {})
+    if before or after:
         return f"{split} {'changed' if before and after else 'is new' if after else 'is gone'}"
     if moved.section == "settings" or moved.name not in _WORDING:
         return str(moved)

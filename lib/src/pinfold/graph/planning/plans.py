@@ -1,164 +1,151 @@
 """What planning says of a node: its id, its folder, and the hashes that they come from."""
 
-from collections.abc import Iterable
+import abc
+import glob
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from pinfold.graph.planning.graph import AnyNode
-from pinfold.nodes.function.spec import Artifact, Best
-from pinfold.nodes.train.plan.lineage import Parent
-from pinfold.nodes.train.spec.run import Run
-from pinfold.project.ids.identity import recipe_id
+from pinfold.graph.site import Site
 from pinfold.project.ids.imports import Imports
-from pinfold.project.pins import harness
-from pinfold.spec.artifact_kinds import artifact_class
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.field_types import Use
+from pinfold.spec.node import Node
 from pinfold.store.documents import Document
-from pinfold.store.outputs import relocated, stored_inputs
-from pinfold.store.runs import NodeFolder, is_artifact
-
-
-@dataclass(frozen=True)
-class Plan:
-    run: Run
-    """Resolved: steps counted, defaults spelled out, paths absolute."""
-    id: str
-    inputs: dict[str, str]
-    folder: NodeFolder
-    tokens: int
-    parent: Parent | None = None
-    provisional: bool = False
-    """The id will change once a source that planning did not read has been hashed."""
-    imports: Imports | None = None
-    """None for a run that is known only from its record."""
-    reused_for: str | None = None
-    """The id that today's code gives the run, if an earlier one has been taken in its place."""
-    tokenizing: "TokensPlan | None" = None
-    needed_steps: tuple[int, ...] = ()
-    """Other nodes will read the checkpoints of these steps."""
-
-    @property
-    def node(self) -> Run:
-        return self.run
-
-
-@dataclass(frozen=True)
-class ArtifactPlan:
-    node: Artifact
-    """Resolved: paths absolute, and options in their canonical form."""
-    id: str
-    inputs: dict[str, str]
-    folder: NodeFolder
-    provisional: bool = False
-    imports: Imports | None = None
-    header: Document = field(default_factory=dict)
-    """What else its record starts with."""
+from pinfold.store.location import Location
+from pinfold.store.records import Record
+from pinfold.store.runs import NodeFolder
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokensPlan(ArtifactPlan):
-    """The job on CPU nodes that makes a run's data ready. Runs with the same data share it."""
+class Plan[N: Node]:
+    """A node with its id. A kind of node may add fields in a subclass."""
 
-    run: Run
-    large: list[str]
-    """The splits that are too large for the launcher."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A `Best` whose candidates have all ended."""
-
-    node: Best
-    id: str
-    winner: str
-    folder: NodeFolder
-    """The winner's."""
-    left_out: tuple[str, ...]
-    seeds: tuple[str, ...] = ()
-    """The candidates whose mean won, if several differ only in their seeds."""
-    mean: float | None = None
-
-
-@dataclass(frozen=True)
-class Waiting:
-    """A node that has no final id, since not all of its inputs have been made."""
-
-    node: AnyNode
+    node: N
+    """The node with absolute paths, and with one spelling for each setting."""
     id: str
     folder: NodeFolder
-    """Nothing is ever written there. It gives a name to a request to stop."""
-    waits_for: tuple[str, ...]
-    preview: Plan | ArtifactPlan | None = None
-    """As far as it can be planned. None if its length or its model is not known."""
-    sized: Run | Artifact | None = None
-    """What to hold against the hardware. None if its model is not known."""
-    problem: str | None = None
-    """Its inputs are made, and do not suit it."""
-    tokenizing: TokensPlan | None = None
-    """Its length is not known until this has been made."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The hashes in the id: of what the node reads, and of its code."""
+    provisional: bool = False
+    """Whether the id will change once an input that planning did not read has been hashed."""
+    imports: Imports | None = None
+    """None for a node that is known only from its record."""
+    header: Document = field(default_factory=dict)
+    """Further fields that the node's record starts with."""
+    large_sources: dict[str, str] = field(default_factory=dict)
+    """The digests of the remote sources that take long to hash, by path."""
+    preparation: "Preparation | None" = None
+
+    @property
+    def known(self) -> "Plan[N] | None":
+        """The plan as far as it can be made yet."""
+        return self
+
+    @property
+    def sized(self) -> N | None:
+        """The node to hold against the hardware. None if it has no job, or no known size."""
+        return self.node if self.node.has_job else None
+
+    @property
+    def passes_on(self) -> tuple[str, ...]:
+        """For a node with no job: the names of the nodes that it has been found to stand for."""
+        return ()
+
+    @property
+    def outcome(self) -> str:
+        """For a node with no job: one sentence on what planning it has decided."""
+        return ""
 
 
-Workable = Plan | ArtifactPlan
-AnyPlan = Plan | ArtifactPlan | Choice | Waiting
+@dataclass(frozen=True, kw_only=True)
+class Preparation(Plan[Any], abc.ABC):
+    """A node that planning adds ahead of another, such as the one that tokenizes a run's data."""
 
-
-def record_header(plan: Workable, experiment: str) -> Document:
-    """What a node's record says before any work."""
-    header = {
-        "id": plan.id,
-        "name": plan.node.label,
-        "experiment": experiment,
-        **(_run_header(plan) if isinstance(plan, Plan) else {"kind": "artifact", **plan.header}),
-        "spec": plan.node.to_dict(),
-        "inputs": plan.inputs,
-        "harness": harness.describe(),
-        **({"imports": plan.imports.describe()} if plan.imports else {}),
-    }
-    return header | {"needs": {name: one.describe() for name, one in stored_inputs(header).items()}}
-
-
-def stored_plan(folder: NodeFolder) -> Workable | None:
-    """From its record alone, whatever options or edits have come since."""
-    if not (record := folder.read_record()):
+    @property
+    def sized(self) -> None:
+        """Always None, because it is checked only when it is about to start."""
         return None
-    name, inputs, spec = folder.location.name, record["inputs"], record["spec"]
-    if is_artifact(record):
-        return ArtifactPlan(artifact_class(spec).from_dict(spec), name, inputs, folder)
-    run = Run.from_dict(spec)
-    moved = {setting: relocated(path, folder.store) for setting, path in run.locations.items()}
-    return Plan(with_paths(run, moved), name, inputs, folder, record["tokens"])
+
+    @property
+    @abc.abstractmethod
+    def shared_work(self) -> list[str]:
+        """Keys for its work. Preparations with a key in common take turns, so it is done once."""
+
+    @abc.abstractmethod
+    def is_ready(self, site: Site) -> bool:
+        """Return whether it has been made, and what it made is still there."""
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise InputError if the node that it prepares would be refused afterwards."""
+
+    @abc.abstractmethod
+    def problems(self, site: Site) -> "Problems": ...
 
 
-def with_paths[N: (Run, Artifact)](node: N, paths: dict[str, str]) -> N:
-    """Only where each path leads changes, so what its source declares still holds."""
-    declared = {
-        f"{setting}.{name}": source.get(name)
-        for setting, source in node.sources.items()
-        for name in ("tokens", "pairs", "sha256")
-    }
-    return node.override(paths | declared)
+@dataclass(frozen=True, kw_only=True)
+class Waiting[N: Node](Plan[N]):
+    """A node that has no final id, since not all of its inputs have been made.
+
+    Nothing is ever written into its folder, which only gives a name to a request to stop.
+    """
+
+    waits_for: tuple[str, ...] = ()
+    preview: Plan[N] | None = None
+    """None if a node that it waits for decides its length or its model."""
+    stand_in: N | None = None
+    """A node of the same size, to hold against the hardware. None if its model is not known."""
+    problem: str | None = None
+    """Why its inputs, which have been made, do not suit it."""
+
+    @property
+    def known(self) -> Plan[N] | None:
+        return self.preview
+
+    @property
+    def sized(self) -> N | None:
+        return self.stand_in
 
 
-def tokenizing_of(plan: AnyPlan) -> TokensPlan | None:
-    return plan.tokenizing if isinstance(plan, Plan | Waiting) else None
+class Problems(NamedTuple):
+    """Why a node cannot work where it is sent."""
+
+    doubts: list[str]
+    """Those that rest on an estimate or on the profile's word, which `--force` overrules."""
+    faults: list[str]
 
 
-def runs_among(plans: Iterable[AnyPlan]) -> list[Plan]:
-    return [plan for plan in plans if isinstance(plan, Plan)]
+class Reading(NamedTuple):
+    """A reference from one node's setting into another node, which has finished."""
+
+    reader: str
+    setting: str
+    use: Use
+    is_source: bool
+    """Whether the setting is the path of a source, and so may be a pattern."""
+    name: str
+    """The name of the node that is read."""
+    folder: NodeFolder
+    record: Record
+    part: str
+    """The path within that node's output."""
+
+    def within(self, root: Location, part: str, files: Collection[str]) -> str:
+        """Return the path of a part of an output that holds these files, if it is there."""
+        is_there = any(f"{file}/".startswith(f"{part}/") for file in files)
+        if part and not is_there and not (self.is_source and glob.has_magic(part)):
+            tops = sorted({file.partition("/")[0] for file in files})
+            choices = list_choices(part, tops[:30]) if files else "It is empty."
+            raise InputError(
+                f"{self.reader}: {self.setting} is {part} in {self.name}, which has none. {choices}"
+            )
+        return str(root / part if part else root)
 
 
-def workable_among(plans: Iterable[AnyPlan]) -> list[Workable]:
-    return [plan for plan in plans if isinstance(plan, Plan | ArtifactPlan)]
+AnyPlan = Plan[Any]
 
 
-def _run_header(plan: Plan) -> Document:
-    run = plan.run
-    return {
-        "parameters": run.parameters,
-        "trained_parameters": run.trained_parameters,
-        "non_embedding_parameters": run.non_embedding_parameters,
-        "flops_per_token": run.flops_per_token,
-        "steps": run.train.total_steps,
-        "tokens": plan.tokens,
-        **({"milestones": run.milestones} if run.milestones else {}),
-        "recipe": recipe_id(run.to_dict(), plan.inputs),
-        "lineage": plan.parent.describe() if plan.parent else None,
-    }
+def workable_among(plans: Iterable[AnyPlan]) -> list[AnyPlan]:
+    """Return the plans that have a final id and a job of their own."""
+    return [plan for plan in plans if plan.node.has_job and not isinstance(plan, Waiting)]

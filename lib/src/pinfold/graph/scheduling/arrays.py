@@ -3,8 +3,8 @@
 from pinfold.backends import SchedulerError
 from pinfold.backends.submitting import Request, Submission
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.declarations import split_key
-from pinfold.spec.job import ArtifactJob, Job
+from pinfold.spec.declarations import declared_values
+from pinfold.spec.job import Job
 from pinfold.spec.startup import Startup
 from pinfold.store.runs import folder_of
 
@@ -21,7 +21,7 @@ def array_room(cluster: Cluster, active: int) -> int:
 
 def can_share_array(job: Job, other: Job) -> bool:
     """Return whether two jobs ask the same of the scheduler, and of the node that they get."""
-    if job.id == other.id or not (_is_small(job) and _is_small(other)):
+    if job.id == other.id or job.array_needs is None or job.launcher or other.launcher:
         return False
     return _needs(job) == _needs(other)
 
@@ -37,12 +37,7 @@ def request_if_free(job: Job) -> Request | None:
     return Request(job, folder, earlier) if is_free else None
 
 
-def _is_small(job: Job) -> bool:
-    is_function = isinstance(job, ArtifactJob) and job.action == "build" and not job.launcher
-    return is_function and job.placement.platform == "cpu"
-
-
 def _needs(job: Job) -> list[object]:
-    tools = {key: value for key, value in job.inputs.items() if split_key(key)[0] == "tools"}
+    tools = declared_values(type(job.node), job.inputs, "tools")
     placement = vars(job.placement) | {"gang": None}
-    return [job.node.get("resources"), placement, job.store, job.secrets, tools, Startup.of(job)]
+    return [job.array_needs, placement, job.store, job.secrets, tools, Startup.of(job)]

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from pinfold.backends import close_backends
 from pinfold.backends.submitting import live_status, waiter
+from pinfold.graph.planning.refusals import load_code
 from pinfold.graph.scheduling.cores import has_room
 from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.graph.site import Site
-from pinfold.nodes.train.spec.run import Run
 from pinfold.project.pins import harness
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job, job_from_dict
@@ -34,7 +34,7 @@ def is_needed(scheduler: Scheduler, jobs: Sequence[Job]) -> bool:
     cluster = scheduler.cluster
     is_crowded = not all(has_room(cluster, jobs[:n], job) for n, job in enumerate(jobs))
     queues = is_crowded or (cluster.stagger and len(jobs) > 1)
-    waits = scheduler.after or scheduler.has_waiting_nodes or any(job.leaves_export for job in jobs)
+    waits = scheduler.after or scheduler.has_waiting_nodes or any(job.has_follow_up for job in jobs)
     return bool(jobs) and bool(not cluster.has_queue or waits or queues)
 
 
@@ -102,13 +102,12 @@ class _Ends:
 
 
 def _read_code(site: Site, frontier: Frontier | None) -> None:
-    """Now: hours on, an edit or a bump may have replaced the files."""
+    """Read all code at start-up, because the files may be edited while the launcher waits."""
     harness.wheel()
     sys.path.insert(0, str(site.project.folder))
     site.lock, site.modules.files  # noqa: B018  (each is kept once it has been read)
-    for node in (frontier.graph.nodes[name] for name in frontier.waiting) if frontier else ():
-        if isinstance(node, Run) and node.torch:
-            node.torch.load()
+    waiting = [frontier.graph.nodes[name] for name in frontier.waiting] if frontier else []
+    load_code(site, waiting)
 
 
 def _main() -> None:

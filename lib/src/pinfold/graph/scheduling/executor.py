@@ -5,17 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pinfold.analysis.progress import Progress
-from pinfold.graph.planning.graph import Graph, needs_of
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.id_changes import History
-from pinfold.graph.planning.plans import (
-    AnyPlan,
-    Plan,
-    TokensPlan,
-    Waiting,
-    tokenizing_of,
-    workable_among,
-)
-from pinfold.graph.planning.refusals import raise_problems, refuse_idle_hooks, refuse_unworkable
+from pinfold.graph.planning.plans import AnyPlan, Waiting, workable_among
+from pinfold.graph.planning.refusals import load_code, raise_problems, refuse_unworkable
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling import background
 from pinfold.graph.scheduling.dependencies import find_awaited
@@ -23,17 +17,15 @@ from pinfold.graph.scheduling.frontier import Frontier, final_effort
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.graph.scheduling.starting import (
-    LaunchOptions,
-    check_model,
     is_unfinished,
     jobs_for,
-    lacks_tokens,
+    lacks_preparation,
     note_large_sources,
 )
 from pinfold.graph.site import Site
-from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
+from pinfold.spec.node import needs_of
 from pinfold.store.documents import Document
 
 _log = logging.getLogger(__name__)
@@ -69,8 +61,8 @@ def launch(
     site.check_store()
     awaited = [find_awaited(text, site.cluster, site.store) for text in after]
     first = resolver.plan_all().values()
-    read = [one for one in first if isinstance(one, Plan | TokensPlan)]
-    has_large = any(source.is_large for one in read for source in one.run.sources.values())
+    read = [plan for plan in first if plan.large_sources]
+    has_large = bool(read)
     if has_large and any(is_unfinished(one, options) for one in first):
         site.store.check_writable()  # Before hours of reading.
     if has_large and any(one.provisional for one in read):
@@ -83,10 +75,11 @@ def launch(
     waiting = {
         name: plan
         for name, plan in plans.items()
-        if isinstance(plan, Waiting) or lacks_tokens(site, plan, options)
+        if isinstance(plan, Waiting) or lacks_preparation(site, plan, options)
     }
-    for tokens in filter(None, map(tokenizing_of, waiting.values())):
-        check_model(tokens.run)
+    for plan in waiting.values():
+        if plan.preparation:
+            plan.preparation.check()
     ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
     jobs = jobs_for(site, workable_among(ready), options, history)
     for plan in (*waiting.values(), *map(resolver.as_waiting, waiting)):
@@ -121,12 +114,12 @@ def see_through(
 def _first_look(site: Site, graph: Graph, options: LaunchOptions) -> Resolver:
     """Refuses all that it can before a remote store is asked, or a large corpus read."""
     is_local = bool(site.store.location.local)
-    resolver = Resolver(site, graph, "guess", looks=is_local)
+    resolver = Resolver(site, graph, "guess", reads_store=is_local)
     plans = list(resolver.plan_all().values())
     raise_problems(plans)
-    refuse_idle_hooks(site, plans)
+    load_code(site, (plan.node for plan in plans))
     # A finished node needs nothing, and `prepare` asks for no accelerator.
-    started = [one for one in plans if options.trains or not isinstance(one.node, Run)]
+    started = [one for one in plans if options.trains or not one.node.trains]
     refuse_unworkable(site, [one for one in started if not is_local or is_unfinished(one, options)])
     return resolver
 
@@ -135,12 +128,12 @@ def _check_rewinding(graph: Graph, options: LaunchOptions) -> None:
     """Its weights would change under the nodes that have been planned on them."""
     for name, node in graph.nodes.items() if options.from_step is not None else ():
         for need in (one for one in needs_of(node) if one in options.rewound):
-            if isinstance(graph.nodes[need], Run):
+            if graph.nodes[need].trains:
                 raise InputError(
                     f"--from-step would also take {need} back, which {name} needs. Pick the run "
                     "with --only."
                 )
-    runs = [name for name in options.rewound if isinstance(graph.nodes.get(name), Run)]
+    runs = [name for name in options.rewound if name in graph.nodes and graph.nodes[name].trains]
     if options.from_step is not None and len(runs) > 1:
         raise InputError(
             f"--from-step deletes later checkpoints, and would take {len(runs)} runs back. Pick "

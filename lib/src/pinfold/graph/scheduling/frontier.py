@@ -6,24 +6,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pinfold.backends.submitting import live_status
+from pinfold.graph.kind import job_kind_of
+from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
+from pinfold.graph.planning.hashing import Effort
 from pinfold.graph.planning.id_changes import History
-from pinfold.graph.planning.plans import AnyPlan, Choice, Plan, TokensPlan, Waiting, tokenizing_of
+from pinfold.graph.planning.plans import AnyPlan, Preparation, Waiting
 from pinfold.graph.planning.refusals import refuse, refuse_unworkable
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.scheduling.jobs import make_job
 from pinfold.graph.scheduling.starting import (
-    LaunchOptions,
-    check_model,
     is_unfinished,
     jobs_for,
-    lacks_tokens,
+    lacks_preparation,
     note_large_sources,
 )
 from pinfold.graph.site import Site
-from pinfold.nodes.train.plan.planning import Effort
-from pinfold.nodes.train.spec.run import Run
-from pinfold.preflight.checks import storage_problems
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document
@@ -49,8 +46,8 @@ class Frontier:
         self._options = options
         self._history = History(site)
         self._started: set[str] = set()
-        self._tokenizing: dict[str, list[str]] = {}
-        """By the id of each such job that was started, the digests of its sources."""
+        self._preparing: dict[str, list[str]] = {}
+        """The `shared_work` of each preparation that has been started, by its id."""
 
     @property
     def graph(self) -> Graph:
@@ -70,9 +67,7 @@ class Frontier:
         self._resolver.forget_hashes()
         before = self._resolver.busy
         for name in list(self.waiting):
-            if name not in self.waiting or (
-                not with_runs and isinstance(self.graph.nodes[name], Run)
-            ):
+            if name not in self.waiting or (not with_runs and self.graph.nodes[name].trains):
                 continue
             self._resolver.busy = busy()
             if self._resolver.unmade(name):
@@ -94,11 +89,12 @@ class Frontier:
             self.waiting.remove(name)
             return []
         plan = self._resolver.plan(name, self._history if self._options.reuse else None)
-        if (tokens := tokenizing_of(plan)) and (
-            tokens.id in self._resolver.busy or lacks_tokens(self._site, plan, self._options)
+        if (preparation := plan.preparation) and (
+            preparation.id in self._resolver.busy
+            or lacks_preparation(self._site, plan, self._options)
         ):
             plan.folder.store.clear_stop_request(plan.id, made_before=self._options.launched)
-            return self._tokenize(name, plan, tokens)
+            return self._prepare(name, plan, preparation)
         try:
             return self._jobs_for_planned(name, plan)
         finally:
@@ -107,29 +103,27 @@ class Frontier:
     def _jobs_for_planned(self, name: str, plan: AnyPlan) -> list[Job]:
         if isinstance(plan, Waiting):
             raise PinfoldError(plan.problem)
-        if isinstance(plan, Choice):
-            end = "highest" if plan.node.highest else "lowest"
-            _log.info("%s is %s, with the %s %s.", name, plan.winner, end, plan.node.metric)
+        if not plan.node.has_job:
+            _log.info("%s", plan.outcome)
             return []
         if plan.id in self._started:
             return []
         self._started.add(plan.id)
-        if is_unfinished(plan, self._options) and (
-            self._options.trains or not isinstance(plan, Plan)
-        ):
+        if is_unfinished(plan, self._options) and (self._options.trains or not plan.node.trains):
             refuse_unworkable(self._site, [plan])
         note_large_sources(self._site, [plan])
         return jobs_for(self._site, [plan], self._options, self._history)
 
-    def _tokenize(self, name: str, plan: AnyPlan, tokens: TokensPlan) -> list[Job]:
-        """The run goes on waiting. Jobs on one source take turns, so that it is tokenized once."""
-        site, sources = self._site, [tokens.inputs[split] for split in tokens.large]
-        if any(set(sources) & set(self._tokenizing.get(one, ())) for one in self._resolver.busy):
+    def _prepare(self, name: str, plan: AnyPlan, preparation: Preparation) -> list[Job]:
+        """Return the job of a node's preparation, if it is due. The node goes on waiting."""
+        site, work, ahead = self._site, set(preparation.shared_work), preparation.node
+        if any(work & set(self._preparing.get(busy, ())) for busy in self._resolver.busy):
             return []
-        state = live_status(tokens.folder).state if tokens.id in self._tokenizing else None
+        was_started = preparation.id in self._preparing
+        state = live_status(preparation.folder).state if was_started else None
         if state == "done":
             raise PinfoldError(
-                f"{tokens.node.name} has ended, and its tokens are not in the store. Launch again. "
+                f"{ahead.name} has ended, and its tokens are not in the store. Launch again. "
                 "If that fails too, this environment differs from the lock that the nodes install."
             )
         if state not in (None, "running"):  # It has failed or was stopped, and says so itself.
@@ -137,14 +131,14 @@ class Frontier:
             return []
         if self._options.trains:
             refuse_unworkable(site, [plan])
-        cluster = site.cluster_for(tokens.node)
-        refuse(site, tokens.node, [], [*storage_problems(tokens.run, cluster, site.store)])
-        check_model(tokens.run)
-        note_large_sources(site, [tokens])
+        refuse(site, ahead, *preparation.problems(site))
+        preparation.check()
+        note_large_sources(site, [preparation])
         site.store.check_writable()
-        job = make_job(site, tokens)
-        tokens.folder.store.clear_stop_request(tokens.id, made_before=self._options.launched)
-        self._tokenizing[tokens.id] = sources
+        job = job_kind_of(ahead).make_job(site, preparation)
+        home = preparation.folder.store
+        home.clear_stop_request(preparation.id, made_before=self._options.launched)
+        self._preparing[preparation.id] = preparation.shared_work
         return [job]
 
     def to_dict(self) -> Document:
@@ -153,7 +147,7 @@ class Frontier:
             "graph": self.graph.to_dict(),
             "folders": folders,
             "waiting": self.waiting,
-            "tokenizing": self._tokenizing,
+            "preparing": self._preparing,
             "options": dataclasses.asdict(self._options),
         }
 
@@ -162,5 +156,5 @@ class Frontier:
         graph = Graph.from_dict(values["graph"])
         resolver = Resolver(site, graph, final_effort(site), folders=values["folders"])
         frontier = cls(site, resolver, values["waiting"], LaunchOptions(**values["options"]))
-        frontier._tokenizing = values["tokenizing"]
+        frontier._preparing = values["preparing"]
         return frontier

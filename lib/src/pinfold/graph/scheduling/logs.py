@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from pinfold.backends.submitting import Submission, live_status
-from pinfold.graph.planning.plans import Workable
+from pinfold.graph.planning.plans import AnyPlan
 from pinfold.spec.errors import InputError
 
 FOLLOW_SECONDS = 0.5
@@ -14,7 +14,7 @@ ASK_SCHEDULER_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
-def job_output(plan: Workable) -> str:
+def job_output(plan: AnyPlan) -> str:
     submission = Submission.latest(plan.folder)
     if not (output := submission.output() if submission else ""):
         _log.info("No job of %s has printed anything outside its logs.", plan.node.label)
@@ -22,7 +22,7 @@ def job_output(plan: Workable) -> str:
 
 
 def read_logs(
-    plan: Workable, attempt: int | None = None, rank: int = 0, follow: bool = False
+    plan: AnyPlan, attempt: int | None = None, rank: int = 0, follow: bool = False
 ) -> Iterator[str]:
     """The latest attempt's log, and with `follow` those of the attempts that come after it."""
     submission, attempts, label = (
@@ -45,9 +45,7 @@ def read_logs(
         yield submission.output()
 
 
-def _read_from(
-    plan: Workable, attempt: int, rank: int, follow: bool, onward: bool
-) -> Iterator[str]:
+def _read_from(plan: AnyPlan, attempt: int, rank: int, follow: bool, onward: bool) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     offset = 0
     while True:

@@ -9,25 +9,23 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from pinfold.analysis.progress import phase_of
-from pinfold.backends import SchedulerError, Tracked, backend_for
+from pinfold.backends import Backend, SchedulerError, Tracked, backend_for
 from pinfold.backends.local.backend import LocalBackend, LocalJob
-from pinfold.backends.profiles import cluster_of
 from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
 from pinfold.backends.submitting import Request, Submission
+from pinfold.graph.kind import job_kind_of
 from pinfold.graph.scheduling.arrays import array_room, can_share_array, request_if_free
-from pinfold.graph.scheduling.cores import can_overlap_export, has_room, with_its_share
+from pinfold.graph.scheduling.cores import has_room, with_its_share
 from pinfold.graph.scheduling.dependencies import is_over
 from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
-from pinfold.graph.scheduling.jobs import export_after
 from pinfold.graph.site import Site
 from pinfold.processes.starting import wait_for_any
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ArtifactJob, Job, RunJob
+from pinfold.spec.job import Job
 from pinfold.store.documents import Document
 from pinfold.store.outages import riding_out
-from pinfold.store.outputs import is_built
-from pinfold.store.runs import FINAL_STATES, Status, folder_of
+from pinfold.store.runs import Status, folder_of
 
 _POLL_SECONDS = 0.1
 _REMOTE_SECONDS = 5.0
@@ -39,9 +37,9 @@ class Display(Protocol):
 
 
 class _Overlap(NamedTuple):
-    """A job that has only its export left, and the run that may start beside it."""
+    """A job that is about to end, and the job that may start beside it."""
 
-    exporting: Job
+    ending: Job
     next_job: Job
 
 
@@ -80,7 +78,7 @@ class Scheduler:
         self._announced: set[str] = set()
         self._overlap: _Overlap | None = None
         self._weighed: set[tuple[str, str, str]] = set()
-        """The pairs that `_note_export` has decided: an export's id and action, and a run's id."""
+        """What `_weigh_overlap` has decided: a job's id and phase, and the next job's id."""
         self._start_due = self._display_due = 0.0
         self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
         self._on_change, self._has_news = on_change, False
@@ -128,7 +126,7 @@ class Scheduler:
         return {job.id for job in (*self._pending, *(one.job for one in self._active))}
 
     def _has_work(self, wait: bool) -> bool:
-        exports = any(one.job.leaves_export for one in self._active)
+        exports = any(one.job.has_follow_up for one in self._active)
         awaits = self._active and (wait or self.has_waiting_nodes or exports)
         return bool(self._pending or self._has_news or awaits)
 
@@ -149,10 +147,14 @@ class Scheduler:
                     continue
                 if end.failure:
                     self.failures[one.job.id] = end.failure
-                elif isinstance(job := one.job, RunJob) and _lacks_export(job):
-                    self._pending.insert(0, export_after(job))
-            if end or is_due:
-                self._show(one.job, one.status, bool(end))
+                elif follow_up := job_kind_of(one.job.node).follow_up(one.job):
+                    self._pending.insert(0, follow_up)
+            if (
+                (end or is_due)
+                and (status := self._show(one.job, one.status, bool(end)))
+                and not end
+            ):
+                self._weigh_overlap(one.job, phase_of(one.job, status, ended=False))
 
     def _start_one(self) -> Job | None:
         """Returns the job that has left the list, if one has."""
@@ -181,26 +183,29 @@ class Scheduler:
 
     def _has_room_for(self, job: Job, active: Sequence[Job]) -> bool:
         if self._overlap and self._overlap.next_job is job:
-            active = [other for other in active if other is not self._overlap.exporting]
+            active = [other for other in active if other is not self._overlap.ending]
         return has_room(self.cluster, active, job)
 
-    def _note_export(self, job: Job) -> None:
-        """Decide, once for each pair, whether the next run may start beside this job's export."""
-        following = next((other for other in self._pending if isinstance(other, RunJob)), None)
-        is_only_run = sum(isinstance(tracked.job, RunJob) for tracked in self._active) == 1
-        if not (following and is_only_run):
-            return
-        if (pair := (job.id, job.action, following.id)) in self._weighed:
-            return
-        self._weighed.add(pair)
-        if can_overlap_export(self.cluster, job, following):
-            self._overlap = _Overlap(job, following)
+    def _weigh_overlap(self, job: Job, phase: str) -> None:
+        """Decide, once for each phase, whether the next run may start beside this job."""
+        following = next((other for other in self._pending if other.node.trains), None)
+        is_only_run = sum(tracked.job.node.trains for tracked in self._active) == 1
+        if (
+            following
+            and is_only_run
+            and (pair := (job.id, phase, following.id)) not in self._weighed
+        ):
+            self._weighed.add(pair)
+            if job_kind_of(job.node).can_overlap(self.cluster, job, phase, following):
+                self._overlap = _Overlap(job, following)
+
+    def _backend_for(self, job: Job) -> Backend:
+        return backend_for(job_kind_of(job.node).cluster_of(self.site, job))
 
     def _warm_up_next(self) -> None:
-        runs = (tracked.job.run for tracked in self._active if isinstance(tracked.job, RunJob))
-        is_timed = any(run.benchmark for run in runs)
+        is_timed = any(tracked.job.is_timed for tracked in self._active)
         for job in self._pending[:1] if self._active else ():
-            backend = backend_for(cluster_of(self.cluster, job))
+            backend = self._backend_for(job)
             if job.framework_modules and not is_timed and isinstance(backend, LocalBackend):
                 backend.expect(self._with_its_share(job))
 
@@ -213,14 +218,12 @@ class Scheduler:
         return with_its_share(self.cluster, job, len(self._pending) + len(self._active))
 
     def _is_settled(self, job: Job) -> bool:
-        if job.action == "export":
+        """Return whether a job is no longer needed, since its node has ended or was stopped."""
+        if job.is_follow_up:
             return False
         folder = folder_of(job)
-        status = folder.status()
-        finished = status.state in FINAL_STATES and not job.rewinds
-        if isinstance(job, ArtifactJob) and not job.rewinds:
-            finished = is_built(folder, status.record)
-        return finished or folder.stop_request.exists()
+        has_ended = not job.rewinds and job_kind_of(job.node).has_ended(folder, folder.status())
+        return has_ended or folder.stop_request.exists()
 
     def _take(self, job: Job) -> bool:
         """Adopt the run's live job, or start one. False if another launcher's worker has it."""
@@ -243,7 +246,7 @@ class Scheduler:
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        backend, lock = backend_for(cluster_of(self.cluster, job)), self.site.lock
+        backend, lock = self._backend_for(job), self.site.lock
         started: Sequence[Tracked]
         if isinstance(backend, ScheduledBackend) and (others := self._companions_of(job)):
             started = backend.start_together([Request(job, folder, earlier), *others], lock)
@@ -264,22 +267,17 @@ class Scheduler:
         free = map(request_if_free, itertools.filterfalse(self._is_settled, alike))
         return list(itertools.islice(filter(None, free), room))
 
-    def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> None:
+    def _show(self, job: Job, read_status: Callable[[], Status], ended: bool) -> Status | None:
         # A store that cannot be read for a progress line is no reason to kill a worker.
         with contextlib.suppress(Exception):
             self.display.show(job, status := read_status(), ended)
-            if not ended and phase_of(job, status, ended) == "exporting":
-                self._note_export(job)
+            return status
+        return None
 
     def _announce(self, message: str) -> None:
         if message not in self._announced:
             self._announced.add(message)
             _log.info("%s", message)
-
-
-def _lacks_export(job: RunJob) -> bool:
-    record = folder_of(job).status().record if job.leaves_export else None
-    return bool(record and record["state"] == "done" and "hf" not in record["exports"])
 
 
 def _held_by_ended_job(last: Submission | None) -> bool:

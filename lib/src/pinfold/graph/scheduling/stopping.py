@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from pinfold.backends import SchedulerError
 from pinfold.backends.submitting import Submission, live_status, waiter
-from pinfold.graph.planning.plans import AnyPlan, ArtifactPlan, Choice, Waiting
-from pinfold.graph.results import other_nodes
+from pinfold.graph.describing import other_nodes
+from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.site import Site
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.runs import FINAL_STATES
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
     """Also takes those that a launcher has yet to start off its list. False if any goes on."""
-    plans = [plan for plan in plans if not isinstance(plan, Choice)]
+    plans = [plan for plan in plans if plan.node.has_job]
     is_mistaken = False
     if all(live_status(plan.folder).state != "running" for plan in plans):
         others = (one for kind in other_nodes(site, plans) for one in kind)
@@ -33,7 +33,7 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
     # The last first, so that a node that ends meanwhile starts nothing.
     for plan in reversed(plans):
         # A damaged artifact is `done` until its worker starts.
-        if isinstance(plan, ArtifactPlan) or plan.folder.status().state not in FINAL_STATES:
+        if not plan.node.trains or plan.folder.status().state not in FINAL_STATES:
             if waiter(plan.folder):
                 is_mistaken = False
                 _log.info("%s was waiting, and will not start.", plan.node.label)

@@ -12,9 +12,9 @@ import numpy as np
 
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.models.export.writer import ADAPTER, BASE, Foreign
-from pinfold.project.tools import uv
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.paths import is_url
+from pinfold.tools import uv
 
 TOLERANCE = 1e-3
 """Of the largest difference in a logit, as a share of the largest logit."""

@@ -1,19 +1,22 @@
 """Scoring a trained model on sets of rows, and the benchmarks of lm-evaluation-harness."""
 
 import re
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
+from pinfold.engines.registry import check_runtime
 from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.map.spec import check_plain_source
 from pinfold.spec.base import Spec
-from pinfold.spec.components import check_component, check_options, check_runtime
+from pinfold.spec.components import check_component, check_options
 from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.field_types import Count, Fraction, Index
+from pinfold.spec.field_types import Count, Fraction, Index, Use
 from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
-from pinfold.spec.sources import SET_KINDS, Source
+from pinfold.spec.signature import Call
+from pinfold.spec.sources import Source, check_plain_source
 
+SET_KINDS = ("texts", "pairs", "tasks", "answers", "samples", "benchmarks")
+"""The settings of an evaluation that hold its sets."""
 BENCHMARK_SCORER = "pinfold.nodes.evaluate.work.benchmarks:score_benchmark"
 BENCHMARK_READER = "pinfold.nodes.evaluate.work.benchmark_needs:find_needs"
 CHECKPOINT_EXPORTER = "pinfold.nodes.evaluate.work.checkpoints:export_for_scoring"
@@ -72,6 +75,11 @@ class Answers(Sampling, Declarations):
         except (re.error, RecursionError, OverflowError) as error:
             raise InputError(f"{brief(self.pattern)} is no regular expression: {error}.") from None
 
+    @property
+    def call(self) -> Call:
+        """How the harness will call the function that scores the answers."""
+        return Call.of_section(self, "a set of answers", "text", "row")
+
 
 class Samples(Sampling):
     """Prompts whose replies are only kept, for people to read."""
@@ -91,6 +99,8 @@ class Samples(Sampling):
 
 class Benchmark(Artifact):
     """A task of lm-evaluation-harness with its data, fetched once. Evaluations read only this."""
+
+    kind: ClassVar[str] = "pinfold.nodes.evaluate.plan.kinds:BenchmarkKind"
 
     function: str = "pinfold.nodes.evaluate.work.benchmark_data:fetch_benchmark"
     task: str
@@ -149,19 +159,20 @@ class BenchmarkNeeds(NamedTuple):
 class Evaluate(Artifact):
     """Scores a model on sets, by name. It trains nothing, and each set is scored only once."""
 
+    kind: ClassVar[str] = "pinfold.nodes.evaluate.plan.kinds:EvaluateKind"
     uses_a_model: ClassVar[bool] = True
 
     function: str = "pinfold.nodes.evaluate.work.sets:evaluate"
-    model: str
+    model: Annotated[str, Use.MODEL]
     """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
-    step: Index | None = None
+    step: Annotated[Index | None, Use.NOT_IN_ID] = None
     """One of the run's kept checkpoints. Default: its end."""
     texts: dict[str, Source] | None = None
     pairs: dict[str, Source] | None = None
     tasks: dict[str, Choices] | None = None
     answers: dict[str, Answers] | None = None
     samples: dict[str, Samples] | None = None
-    benchmarks: dict[str, str] | None = None
+    benchmarks: Annotated[dict[str, str] | None, Use.PATH] = None
     """Each is a `Benchmark`."""
     rows: Count | None = None
     """Score only the first so many of each set."""
@@ -189,8 +200,12 @@ class Evaluate(Artifact):
             raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")
 
     @property
-    def stands_for(self) -> str | None:
-        return self.model
+    def stands_for(self) -> tuple[str, ...]:
+        return (self.model,)
+
+    @property
+    def checkpoint_read(self) -> tuple[str, int] | None:
+        return None if self.step is None else ("model", self.step)
 
     @property
     def sets(self) -> dict[str, Any]:
@@ -201,10 +216,6 @@ class Evaluate(Artifact):
     @property
     def arguments(self) -> dict[str, object]:
         return {"settings": self}
-
-    @property
-    def declarations(self) -> dict[str, Declarations]:
-        return {f"answers.{name}.": one for name, one in (self.answers or {}).items()}
 
     @property
     def components(self) -> list[str]:

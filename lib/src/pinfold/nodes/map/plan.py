@@ -1,47 +1,106 @@
-"""Listing the shards that a map or a tokenizing job has to make, and sizing the job for them."""
+"""Planning a map: listing the shards that it has to make, and sizing its job for them."""
 
+import dataclasses
+import functools
 import json
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pinfold.data.shards.shelf import Shelf, still_to_do
-from pinfold.data.sources.files import relative_names
+from pinfold.data.sources.files import names_digest, relative_names
 from pinfold.data.sources.parts import checked_parts
-from pinfold.data.tokens.corpus import TokenCache
-from pinfold.graph.planning.plans import ArtifactPlan, TokensPlan
+from pinfold.graph.kind import cluster_for
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.hashing import InputHasher
+from pinfold.graph.planning.plans import AnyPlan, Plan, Waiting
+from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.site import Site
 from pinfold.machine import usable_cores
-from pinfold.objectives import objective_of
+from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
+from pinfold.nodes.function.plan import FunctionKind
+from pinfold.nodes.map.spec import Map, Sample, ShardJob
 from pinfold.project.ids.identity import map_key
+from pinfold.project.ids.imports import Code
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.job import ShardJob
+from pinfold.spec.job import Job
+from pinfold.spec.paths import why_missing
 from pinfold.store.documents import Document
 from pinfold.store.objects import put_object
 
 _USUAL_TASKS = 16
 
 
-def shard_job(site: Site, plan: ArtifactPlan, dry: bool, **shared: Any) -> ShardJob:
-    """With `dry`, nothing is listed, and the job is as large as it could be."""
-    cluster, resources = site.cluster_for(plan.node), plan.node.resources
+class MapKind[N: Map](FunctionKind[N]):
+    def settle(self, site: Site, hasher: InputHasher, node: N) -> tuple[N, dict[str, str]]:
+        node, inputs = super().settle(site, hasher, node)
+        # The output has a file for each of the source's, so their names are in the id.
+        if not why_missing(node.source.path):
+            inputs["names"] = names_digest(node.source)
+        return node, inputs
+
+    def code_of(self, node: N, components: Iterable[str] | None = None) -> Code:
+        # The work reads the rows and writes the results, so it decides the output too.
+        code = super().code_of(node, components)
+        return dataclasses.replace(code, computing=(*code.computing, node.work))
+
+    def make_job(
+        self, site: Site, plan: Plan[N], options: LaunchOptions | None = None, dry: bool = False
+    ) -> Job:
+        fields = self.job_fields(site, plan, dry)
+        list_shards = functools.partial(_list_shards, site, plan)
+        return ShardJob(
+            action=plan.node.action, **with_shards(site, plan, fields, list_shards, dry)
+        )
+
+
+class SampleKind(MapKind[Sample]):
+    def plan_artifact(self, site: Site, hasher: InputHasher, node: Sample) -> Plan[Sample]:
+        node, inputs = self.settle(site, hasher, node)
+        model = locate(site, node)
+        node = node.replace(model=model.path, engine=model.runtime)
+        inputs["model"] = model.digest
+        return self.identified(site, hasher, node, inputs, self.code_of(node))
+
+    def preview(self, resolver: Resolver, name: str, waiting: Waiting[Sample]) -> Waiting[Sample]:
+        refuse_custom_model(waiting.node, resolver.graph.nodes)
+        return super().preview(resolver, name, waiting)
+
+    def check_inputs(self, nodes: Sequence[Sample], may_download: bool) -> None:
+        from pinfold.nodes.evaluate.plan.set_checks import check_prompts  # It imports NumPy.
+
+        for node in nodes:
+            check_prompts(node, may_download)
+
+
+def with_shards(
+    site: Site,
+    plan: AnyPlan,
+    fields: dict[str, Any],
+    list_shards: Callable[[int], Document],
+    dry: bool,
+) -> dict[str, Any]:
+    """Add the fields of a `ShardJob` to a job's. `list_shards` takes the number of workers.
+
+    With `dry`, nothing is listed, and the job is as large as it could be.
+    """
+    cluster, resources = cluster_for(site, plan.node), plan.node.resources
     tasks = (cluster.map_workers or _USUAL_TASKS) if cluster.has_queue else None
     workers = 1 if plan.node.wants_accelerator else _processes(cluster, resources.cpus)
-    listed = {} if dry else _list_shards(site, plan, workers * (tasks or 1))
+    listed = {} if dry else list_shards(workers * (tasks or 1))
     if listed:
-        shards = max(len(one["todo"]["shards"]) for one in listed.values())
+        shards = max(len(source["todo"]["shards"]) for source in listed.values())
         tasks = tasks and max(1, min(tasks, shards))
         workers = workers if tasks else max(1, min(workers, shards))
     elif not dry:
         tasks = tasks and 1
     sha256 = put_object(None if dry else plan.folder.store, json.dumps(listed).encode())
-    header = shared["header"] | {
-        "closure": shared["header"]["closure"] | {"shards": {"list": sha256}}
+    closure = fields["header"]["closure"] | {"shards": {"list": sha256}}
+    return fields | {
+        "artifact": plan.node,
+        "header": fields["header"] | {"closure": closure},
+        "placement": fields["placement"].replace(tasks=tasks),
+        "workers": workers,
     }
-    shared |= {"header": header, "placement": shared["placement"].replace(tasks=tasks)}
-    if isinstance(plan, TokensPlan):
-        shared |= {"action": "tokenize", "run": plan.run}
-    else:
-        shared |= {"action": plan.node.action}
-    return ShardJob(artifact=plan.node, workers=workers, **shared)
 
 
 def _processes(cluster: Cluster, asked: int | None) -> int:
@@ -50,26 +109,13 @@ def _processes(cluster: Cluster, asked: int | None) -> int:
     return cluster.map_workers or asked or usable_cores()
 
 
-def _list_shards(site: Site, plan: ArtifactPlan, workers: int) -> Document:
-    home, listed = site.store.shared_cache, {}
-    if not isinstance(plan, TokensPlan):
-        how = map(plan.node.get, ("split", "part_bytes"))
-        parts = checked_parts(plan.node.sources["source"], plan.inputs["source"], *how)
-        held = Shelf(home / "maps" / map_key(plan.node.to_dict(), plan.inputs)).find(parts)
-        names = relative_names([part.file for part in parts if not part.start])
-        todo = still_to_do(parts, held, workers)
-        return {
-            "source": {
-                "parts": [p.to_list() for p in parts],
-                "todo": todo.to_dict(),
-                "names": names,
-            }
-        }
-    objective = objective_of(plan.run, TokenCache(home))
-    for split in objective.sharded_splits:
-        source, recipe = plan.run.data.sources[split], objective.recipe_for(split)
-        parts = checked_parts(source, plan.inputs[split], part_bytes=recipe.part_bytes)
-        most = source.max_tokens if split in objective.text_splits else None
-        todo = still_to_do(parts, recipe.shelf.find(parts), workers, recipe.least_bytes, most)
-        listed[split] = {"parts": [part.to_list() for part in parts], "todo": todo.to_dict()}
-    return listed
+def _list_shards(site: Site, plan: AnyPlan, workers: int) -> Document:
+    node = plan.node
+    parts = checked_parts(node.source, plan.inputs["source"], node.split, node.part_bytes)
+    held = Shelf(site.store.shared_cache / "maps" / map_key(node, plan.inputs)).find(parts)
+    source = {
+        "parts": [part.to_list() for part in parts],
+        "todo": still_to_do(parts, held, workers).to_dict(),
+        "names": relative_names([part.file for part in parts if not part.start]),
+    }
+    return {"source": source}

@@ -1,47 +1,23 @@
 """The nodes that work on a source's rows."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
-from pinfold.nodes.function.spec import Artifact
-from pinfold.spec.errors import InputError, brief
-from pinfold.spec.field_types import Count, Range
+from pinfold.engines.registry import check_runtime
+from pinfold.nodes.function.spec import ArtifactJob, RowArtifact
+from pinfold.spec.errors import InputError
+from pinfold.spec.field_types import Count, Range, Use
+from pinfold.spec.paths import check_path
+from pinfold.spec.sampling import Sampling
 from pinfold.spec.sources import Source
 
-_FOR_TRAINING = ("tokens", "max_tokens", "pairs", "weight", "raw")
-_FOR_SETS = ("ignore", "fields", "count_from")
-_BYTES = 256
 
-
-def check_plain_source(owner: str, setting: str, source: Source, is_a_set: bool) -> None:
-    """Refuse the settings of a source that a node other than a run would ignore."""
-    for name in _FOR_TRAINING:
-        if source.get(name):
-            raise InputError(f"{owner}: {setting}.{name} is only for a run's data. Unset it.")
-    for name in () if is_a_set else _FOR_SETS:
-        if source.get(name) is not None:
-            raise InputError(
-                f"{owner}: {setting}.{name} is only for questions, prompts and chats. Unset it."
-            )
-
-
-class _OnRows(Artifact):
-    reads_a_set: ClassVar[bool] = False
-    """If true, the step's source holds prompts, which are read as an evaluation reads them."""
-
-    source: Source
-
-    def _check(self) -> None:
-        super()._check()
-        for setting, source in self.sources.items():
-            check_plain_source(self.name, setting, source, self.reads_a_set or setting != "source")
-
-
-class Map(_OnRows):
+class Map(RowArtifact):
     """The rows that `function(rows, **inputs, **options)` yields for each file of a source."""
 
+    kind: ClassVar[str] = "pinfold.nodes.map.plan:MapKind"
+    work: ClassVar[str] = "pinfold.nodes.map.work.mapping:Applying"
     action: ClassVar[str] = "map"
     first_parameter: ClassVar[str] = "the rows"
-    follows_file_names: ClassVar[bool] = True
 
     split: bool = False
     """The function treats each row by itself, so a large file may go to it in several parts."""
@@ -76,6 +52,7 @@ class Decontaminate(Map):
 class Deduplicate(Map):
     """A source with only the first of the documents that are nearly the same."""
 
+    work: ClassVar[str] = "pinfold.nodes.map.work.deduplicating:Deduplicating"
     action: ClassVar[str] = "deduplicate"
     first_parameter: ClassVar[str] = "the texts"
 
@@ -90,42 +67,59 @@ class Deduplicate(Map):
         return {"settings": self}
 
 
-class TrainTokenizer(_OnRows):
-    """A byte-level BPE tokenizer, learnt from a source, in Hugging Face's format."""
+class Sample(Map, Sampling):
+    """Each row of a source of prompts, with what a model writes after it."""
 
-    function: str = "pinfold.nodes.tokenizer.work:train_tokenizer"
-    vocab_size: Annotated[int, Range(at_least=1, at_most=2**22)]
-    """With the special tokens."""
-    pad_token: str | None = "<pad>"
-    eos_token: str = "<eos>"
-    bos_token: str | None = None
-    """If set, it opens every document."""
-    special_tokens: tuple[str, ...] = ()
-    """Further ones, such as those of a chat template."""
+    kind: ClassVar[str] = "pinfold.nodes.map.plan:SampleKind"
+    uses_a_model: ClassVar[bool] = True
+    reads_a_set: ClassVar[bool] = True
+
+    function: str = "pinfold.nodes.map.work.sampling:sample"
+    split: bool = True
+    part_bytes: Count | None = 2**15
+    model: Annotated[str, Use.MODEL]
+    """A run, a folder in Hugging Face format, or `hf://OWNER/MODEL@COMMIT`."""
     chat_template: str | None = None
-    max_characters: Count = 2**30
-    """Of the text that it learns from. They are spread over the source's files."""
+    """Jinja text, in place of the model's own."""
+    into: str = "completion"
+    """The field that gets the text."""
+    engine: str | None = None
+    """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
 
     def _check(self) -> None:
-        super()._check()
-        for token in (token for token in self.all_special_tokens if len(token.strip()) < 2):
-            raise InputError(f"{self.name}: a special token needs two characters: {brief(token)}.")
-        if self.vocab_size < (least := _BYTES + len(self.all_special_tokens)):
-            raise InputError(
-                f"{self.name}: vocab_size must be at least {least}, for the {_BYTES} bytes and the "
-                "special tokens."
-            )
-        if self.chat_template is not None and "{" not in self.chat_template:
-            raise InputError(
-                f"{self.name}: chat_template must be Jinja text, and not a file's name."
-            )
-
-    @property
-    def all_special_tokens(self) -> list[str]:
-        """In the order of their ids."""
-        named = (self.pad_token, self.eos_token, self.bos_token)
-        return list(dict.fromkeys(t for t in (*named, *self.special_tokens) if t is not None))
+        Map._check(self)
+        Sampling._check(self)
+        check_path(self.model, f"The model of {self.name}")
+        check_runtime(self.engine)
+        if self.inputs or self.options:
+            raise InputError(f"{self.name} takes no inputs or options. Use a Map for those.")
 
     @property
     def arguments(self) -> dict[str, object]:
         return {"settings": self}
+
+    @property
+    def components(self) -> list[str]:
+        return [self.function, *filter(None, [self.engine])]
+
+
+class ShardJob(ArtifactJob):
+    """A job in which a pool of processes makes shards. Its closure lists the shards."""
+
+    workers: Count = 1
+    """The number of processes in each task."""
+
+    @property
+    def cores(self) -> int:
+        return 0 if self.artifact.wants_accelerator else self.workers
+
+    @property
+    def array_needs(self) -> object:
+        return None
+
+    def with_share(self, threads: int | None) -> Self:
+        return self
+
+    @property
+    def function_startup(self) -> None:
+        return None

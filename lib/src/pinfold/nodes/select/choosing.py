@@ -2,34 +2,45 @@
 
 import statistics
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pinfold.analysis.comparable import unlike
-from pinfold.graph.planning.plans import ArtifactPlan, Choice
-from pinfold.nodes.evaluate.spec import Evaluate
-from pinfold.nodes.function.spec import Best
-from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
-from pinfold.project.ids.differences import facts
+from pinfold.graph.kind import kind_of
+from pinfold.graph.planning.plans import AnyPlan, Plan
+from pinfold.nodes.evaluate.spec import SET_KINDS
+from pinfold.nodes.select.spec import Best
+from pinfold.project.ids.differences import facts, flat_settings
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.sources import SET_KINDS
+from pinfold.spec.node import Node, split_reference
 from pinfold.store.damage import record_faults
 from pinfold.store.documents import digest
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, is_artifact
 from pinfold.store.scores import Evaluation
 
-_METRICS = {
-    "texts": ("loss", "loss_with_padding"),
-    "tasks": ("accuracy", "accuracy_per_token", "loss"),
-}
-_SCORES = {
-    "texts": ("loss", "bits_per_byte"),
-    "pairs": (*_METRICS["tasks"], "margin"),
-    "tasks": (*_METRICS["tasks"], "accuracy_per_character"),
-    "answers": ("accuracy", "match", "parsed"),
-}
-"""Of an evaluation."""
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Plan[Best]):
+    """The plan of a `Best` whose candidates have all ended. Its folder is the winner's."""
+
+    seeds: tuple[str, ...]
+    """The candidates whose mean won, which differ only in their seeds. The first is the winner."""
+    mean: float
+    left_out: tuple[str, ...]
+
+    @property
+    def winner(self) -> str:
+        return self.seeds[0]
+
+    @property
+    def passes_on(self) -> tuple[str, ...]:
+        return (self.winner,)
+
+    @property
+    def outcome(self) -> str:
+        end = "highest" if self.node.highest else "lowest"
+        return f"{self.node.label} is {self.winner}, with the {end} {self.node.metric}."
 
 
 def choose(
@@ -61,7 +72,10 @@ def choose(
     identity = digest([[one["id"] for one in records.values()], best.metric, best.highest])[:16]
     left_out = tuple(name for name in records if name not in values)
     mean = statistics.fmean(values[name] for name in seeds)
-    return Choice(best, identity, winner, candidates[winner][0], left_out, tuple(seeds), mean)
+    folder = candidates[winner][0]
+    return Choice(
+        node=best, id=identity, folder=folder, left_out=left_out, seeds=tuple(seeds), mean=mean
+    )
 
 
 def _best_seeds(
@@ -86,41 +100,20 @@ def _best_seeds(
     return [name for name in min(finished, key=rank) if name in values]
 
 
-def check_metric(best: Best, candidate: object) -> None:
-    """As far as a run's settings tell. The experiment's own code names its own metrics."""
-    if isinstance(candidate, Evaluate):
-        _check_score(best, candidate)
-    if not isinstance(candidate, Run) or candidate.torch or candidate.loss:
+def check_metric(best: Best, candidate: Node) -> None:
+    """Refuse a metric that a candidate will not have, as far as its settings tell."""
+    expected = kind_of(candidate).expected_metrics(candidate)
+    if expected is None or best.metric in expected:
         return
-    known = objective_of(candidate).metrics()
-    for split in candidate.data.sources:
-        kind, _, name = split.partition(".")
-        scopes = {f"eval/{kind}/{one}" for one in (name, name.partition("/")[0])}
-        known += [f"{scope}/{one}" for scope in scopes for one in _METRICS.get(kind, ())]
-    if best.metric not in known:
-        choices = list_choices(best.metric, known)
-        if best.metric.startswith(tuple(f"eval/{kind}/" for kind in SET_KINDS)):
-            choices += " For an evaluation's metric, give best the evaluations."
-        raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
+    if any(name.endswith("/...") and best.metric.startswith(name[:-3]) for name in expected):
+        return
+    choices = list_choices(best.metric, expected)
+    if candidate.trains and best.metric.startswith(tuple(f"eval/{kind}/" for kind in SET_KINDS)):
+        choices += " For an evaluation's metric, give best the evaluations."
+    raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
 
 
-def _check_score(best: Best, candidate: Evaluate) -> None:
-    known = []
-    for split, own in candidate.sets.items():
-        kind, scope = split.partition(".")[0], f"eval/{split.replace('.', '/')}"
-        if kind == "benchmarks" or getattr(own, "function", None):
-            if best.metric.startswith(f"{scope}/"):
-                return
-            known.append(f"{scope}/...")
-            continue
-        scopes = {scope, "/".join(scope.split("/")[:3])} if kind == "tasks" else {scope}
-        known += [f"{one}/{name}" for one in sorted(scopes) for name in _SCORES.get(kind, ())]
-    if best.metric not in known:
-        choices = list_choices(best.metric, known)
-        raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
-
-
-def check_same_sets(best: Best, plans: Mapping[str, ArtifactPlan]) -> None:
+def check_same_sets(best: Best, plans: Mapping[str, AnyPlan]) -> None:
     """Of evaluations, as far as can be told before they have scored."""
     _check_measures(
         best,
@@ -156,3 +149,24 @@ def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:
                 f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in "
                 f"{' and '.join(apart)}. Give it runs that are scored alike."
             )
+
+
+def recipe_of(name: str, nodes: Mapping[str, Node]) -> str:
+    """Return a key that nodes share if they, and all that they read, differ only in seeds."""
+    known: dict[str, str] = {}
+
+    def key(name: str) -> str:
+        if not (node := nodes.get(name)) or not node.has_job:
+            return name
+        if name not in known:
+            settings = {p: v for p, v in flat_settings(node).items() if p.split(".")[-1] != "seed"}
+            made = {setting: split_reference(path) for setting, path in node.references.items()}
+            paths = node.locations | {s: f"{key(n)}/{part}" for s, (n, part) in made.items()}
+            declared = [[one.env, one.tools] for one in node.declarations.values()]
+            changed = node.derived and node.derived.changed
+            # These two reach an id through the node's inputs.
+            others = [node.to_dict().get(setting) for setting in ("step", "execution")]
+            known[name] = digest([settings, paths, declared, changed, others])
+        return known[name]
+
+    return key(name)

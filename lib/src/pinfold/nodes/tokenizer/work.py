@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from pinfold.data.formats.readers import read_documents
 from pinfold.data.sources.files import files_of
 from pinfold.data.sources.parts import Part
-from pinfold.nodes.map.spec import TrainTokenizer
+from pinfold.nodes.tokenizer.spec import TrainTokenizer
 from pinfold.spec.errors import InputError
 
 

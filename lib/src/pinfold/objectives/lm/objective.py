@@ -1,19 +1,20 @@
-"""Language modelling: predicting the next token of packed documents."""
+"""The objective of language modelling."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pinfold.data.batching.prepare import Prepared, prepare, prepare_split
 from pinfold.data.batching.raw import open_examples
-from pinfold.objectives import Objective
+from pinfold.objectives.base import TokenObjective
+from pinfold.objectives.lm.spec import Text
+from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.spec.node import is_reference
 
 
-class LanguageModelling(Objective):
-    trainers: ClassVar[dict[str, str]] = {
-        "levanter": "pinfold.engines.levanter.language:LanguageEngine",
-        "torch": "pinfold.engines.torch.language:LanguageEngine",
-    }
+class LanguageModelling(TokenObjective):
+    """Predicts each next token of packed documents."""
+
+    settings_class: ClassVar[type[ObjectiveSettings]] = Text
 
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
         return prepare(self.run, digests, self.cache)
@@ -23,13 +24,6 @@ class LanguageModelling(Objective):
         data = self.run.data
         is_read = self.run.train.epochs and not data.train.tokens
         return not (is_read and (is_reference(data.train.path) or is_reference(data.tokenizer)))
-
-    def levanter_loss(self, model: Any, example: Any, *, key: Any = None) -> Any:
-        """The mean over rows of each one's weighted sum; `TrainingExamples` says why."""
-        weighted = model.compute_next_token_loss(
-            example, key=key, reduction=None, logsumexp_weight=self.run.train.z_loss
-        )
-        return weighted.sum() / example.tokens.axis_size("batch")
 
     def _measure(self, digests: Mapping[str, str]) -> tuple[int, int]:
         train = self.run.train

@@ -1,33 +1,58 @@
-"""Direct preference optimization: making a chosen reply likelier than a rejected one."""
+"""The objective of preference tuning."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from typing import ClassVar, cast
 
 from pinfold.data.batching.prepare import Prepared, check_vocabulary, prepare
 from pinfold.data.formats.records import read_records
-from pinfold.objectives import Objective
+from pinfold.objectives.arrays import Array, Sequences
+from pinfold.objectives.base import SequenceObjective
+from pinfold.objectives.preference.losses import Pairs, dpo
+from pinfold.objectives.preference.metrics import pair_metrics
 from pinfold.objectives.preference.spec import Dpo
-from pinfold.spec.errors import InputError
+from pinfold.objectives.spec import ObjectiveSettings
+from pinfold.spec.errors import InputError, brief
+from pinfold.spec.loading import load_function
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import why_missing
 from pinfold.store.records import Record
 
 _EVALUATIONS = 5
-_METRICS = "loss accuracy margin_policy margin_ref chosen_reward rejected_reward"
+_METRICS = ("accuracy", "margin_policy", "chosen_reward", "rejected_reward")
+_REFERENCE_METRICS = ("loss", "margin_ref")
 
 
-class Preferences(Objective):
-    trainers: ClassVar[dict[str, str]] = {
-        "levanter": "pinfold.engines.levanter.dpo:DpoEngine",
-        "torch": "pinfold.engines.torch.dpo:DpoEngine",
-    }
-    reads_plain_text: ClassVar[bool] = False
-    options_in_a_row: ClassVar[int] = 2
-    has_reference: ClassVar[bool] = True
+class Preferences(SequenceObjective):
+    """Makes the chosen reply of each pair likelier than the rejected one."""
+
+    settings_class: ClassVar[type[ObjectiveSettings]] = Dpo
 
     @property
     def settings(self) -> Dpo:
         return cast(Dpo, self.run.dpo)
+
+    def pair_losses(self, pairs: Pairs) -> Array:
+        """Return the loss of each pair, by the function that `dpo.loss` names."""
+        return self._named_loss(pairs) if self.settings.loss else pairs.losses
+
+    def sequence_losses(self, sequences: Sequences) -> tuple[Array, dict[str, Array]]:
+        pairs = self._as_pairs(sequences)
+        losses = self.pair_losses(pairs)
+        if (shape := getattr(losses, "shape", None)) != pairs.chosen.shape:
+            returned = brief(losses) if shape is None else f"an array of the shape {tuple(shape)}"
+            name = self.run.get("objective.name") or self.run.get("dpo.loss.function")
+            raise InputError(
+                f"The loss {name} returned {returned}. Return one loss for each pair, in the shape "
+                "of pairs.chosen, and leave their mean to the engine."
+            )
+        return losses, self.terms(dataclasses.replace(pairs, losses=losses))
+
+    def sequence_metrics(self, sequences: Sequences) -> dict[str, Array]:
+        metrics = pair_metrics(sequences, self.settings.beta, self.run.train.compute_type)
+        is_dpo = not (self.settings.loss or self.run.objective)
+        return {"loss": metrics["dpo_loss"]} | metrics if is_dpo else metrics
 
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
         from pinfold.objectives.preference.batches import (
@@ -51,14 +76,18 @@ class Preferences(Objective):
         return self.run.train.steps_for_pairs(rows)
 
     def defaults(self) -> dict[str, object]:
-        train, changes = self.run.train, self._adapter_at("dpo.lora")
+        train, changes = self.run.train, super().defaults()
         if not (train.eval_every or train.evaluations):
             changes["train.evaluations"] = _EVALUATIONS
+        if loss := self.settings.loss:
+            spelled_out = loss.replace(reference_free=not loss.uses_reference or None)
+            changes["dpo.loss"] = None if loss.function == "dpo" else spelled_out
         return changes
 
     def metrics(self) -> list[str]:
         is_scored = self.run.data.validation or self.settings.holdout
-        names = ["loss", *(f"dpo_{name}" for name in _METRICS.split())]
+        own = [*_METRICS, *(_REFERENCE_METRICS if self.settings.has_reference else ())]
+        names = ["loss", *(f"dpo_{name}" for name in own)]
         sides = ("train", "eval") if is_scored else ("train",)
         return ["train/grad_norm", *(f"{side}/{name}" for side in sides for name in names)]
 
@@ -67,11 +96,31 @@ class Preferences(Objective):
         began_with_weights = lineage and lineage.get("load") == "weights"
         has_own_reference = "reference" in parent["inputs"] or began_with_weights
         had_ours = has_same_base and parent["spec"].get("dpo") and not has_own_reference
-        if not (self.settings.reference or had_ours):
+        if self.settings.has_reference and not (self.settings.reference or had_ours):
             raise InputError(
                 f"train.init.load=state would go on from {parent['name']} with a reference that it "
                 "did not have. Load only the weights, which then become the reference."
             )
+
+    @functools.cached_property
+    def _named_loss(self) -> Callable[[Pairs], Array]:
+        return load_function(self.settings.calls["dpo.loss"])
+
+    def _as_pairs(self, sequences: Sequences) -> Pairs:
+        policy, reference = sequences.log_probs, sequences.reference_log_probs
+        pairs = Pairs(
+            chosen=policy[:, 0],
+            rejected=policy[:, 1],
+            reference_chosen=None if reference is None else reference[:, 0],
+            reference_rejected=None if reference is None else reference[:, 1],
+            chosen_tokens=sequences.lengths[:, 0],
+            rejected_tokens=sequences.lengths[:, 1],
+            losses=None,
+            beta=self.settings.beta,
+            parameters=sequences.parameters,
+            ops=sequences.ops,
+        )
+        return pairs if reference is None else dataclasses.replace(pairs, losses=dpo(pairs))
 
     def _measure(self, digests: Mapping[str, str]) -> tuple[int, int]:
         pairs, pair_tokens = self._pairs(digests)
@@ -84,7 +133,7 @@ class Preferences(Objective):
         from pinfold.objectives.preference.batches import training_pairs
 
         run, source = self.run, self.run.data.train
-        most = self.options_in_a_row * run.train.seq_len
+        most = self.settings.group_size * run.train.seq_len
         if source.is_large or self.cache.is_filled_by_a_job:
             return trained_on(source.pairs or 0, self.settings.holdout), most
         self._require("data.train.path")

@@ -1,30 +1,130 @@
-"""Direct preference optimization (Rafailov et al. 2023), of all weights or of a LoRA adapter."""
+"""The settings of preference tuning: DPO (Rafailov et al. 2023), or another loss on pairs."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
-from pinfold.spec.base import Spec
-from pinfold.spec.field_types import Positive, Range
-from pinfold.spec.lora import Lora
+from pinfold.objectives.spec import Layout, ObjectiveSettings
+from pinfold.spec.declarations import Function
+from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.field_types import Positive, Use
 from pinfold.spec.paths import check_path
+from pinfold.spec.signature import Call
+
+LOSSES = ("dpo", "ipo", "simpo")
+"""The functions in `losses.py` that a run can name."""
 
 
-class Dpo(Spec):
+class PairLoss(Function):
+    """The loss of each preference pair: one of `LOSSES`, or `function(pairs)` of the experiment."""
+
+    section = "dpo.loss"
+    alternatives = (("function", "options", "inputs", "reference_free"),)
+
+    reference_free: bool | None = None
+    """Whether the loss does without a reference model, so that none is run. Default: only SimPO."""
+
+    def _check(self) -> None:
+        name = self.function
+        if ":" not in name:
+            if name.lower() not in LOSSES:
+                raise InputError(
+                    f"dpo.loss cannot be {brief(name)}. {list_choices(name, LOSSES)} For a "
+                    "function of your own, write MODULE:NAME."
+                )
+            object.__setattr__(self, "function", name.lower())
+            if self.reference_free not in (None, self.function == "simpo"):
+                raise InputError("dpo.loss.reference_free is for a loss of your own. Unset it.")
+        super()._check()
+
+    @property
+    def component(self) -> str:
+        is_named = self.function in LOSSES
+        return (
+            f"pinfold.objectives.preference.losses:{self.function}" if is_named else self.function
+        )
+
+    @property
+    def uses_reference(self) -> bool:
+        return not (self.reference_free or self.function == "simpo")
+
+
+class Dpo(ObjectiveSettings):
     """Makes `data.train` and `data.validation` preference pairs, and a batch's rows pairs."""
 
     section = "dpo"
+    objective: ClassVar[str] = "dpo"
+    layout: ClassVar[Layout] = "sequences"
+    group_size: ClassVar[int] = 2
+    headline_metric = "eval/dpo_accuracy"
+    metric_prefix = "dpo_"
+    scoring_settings = (
+        *("dpo.holdout", "dpo.one_per_prompt", "dpo.loss.reference_free"),
+        *("data.chat_template", "train.seq_len"),
+    )
+    loss_settings = ("dpo.beta", "dpo.loss.function", "dpo.loss.options", "objective")
 
     beta: Positive = 0.1
-    lora: Lora | None = None
-    """None trains every weight."""
-    reference: str | None = None
+    loss: Annotated[PairLoss | None, Use.IN_ID_IF_SET] = None
+    """Default: DPO's."""
+    reference: Annotated[str | None, Use.MODEL] = None
     """Without LoRA: other weights of the model's shape. Default: those that the run starts with."""
-    holdout: Annotated[float, Range(above=0, below=1)] | None = None
-    """Validate on this share of `data.train`, from its end."""
     one_per_prompt: bool = False
     """Validate on only the first pair of each prompt."""
     long_pairs: Literal["drop", "refuse"] = "drop"
-    """For a pair with a transcript of more than `train.seq_len` tokens."""
+    """What to do with a pair that has a transcript of more than `train.seq_len` tokens."""
 
     def _check(self) -> None:
-        if self.reference is not None:
-            check_path(self.reference, "dpo.reference")
+        if self.reference is None:
+            return
+        check_path(self.reference, "dpo.reference")
+        if self.loss and not self.has_reference:
+            raise InputError(
+                f"The loss {self.loss.function} uses no reference model. Unset dpo.reference."
+            )
+
+    @property
+    def has_reference(self) -> bool:
+        return not self.loss or self.loss.uses_reference
+
+    @property
+    def reference_weights(self) -> str | None:
+        return self.reference
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        return {"dpo.loss": Call.of_section(self.loss, "dpo.loss", "pairs")} if self.loss else {}
+
+    @property
+    def row_settings(self) -> dict[str, object]:
+        own = {"one_per_prompt": self.one_per_prompt, "long_pairs": self.long_pairs}
+        return super().row_settings | own
+
+    @property
+    def refusing_setting(self) -> str | None:
+        return "dpo.long_pairs" if self.long_pairs == "refuse" else None
+
+    def check_run(self, run: Any) -> None:
+        if self.reference and run.adapter:
+            raise InputError(
+                "With LoRA, the reference is the model that the run starts with. Set either "
+                f"dpo.reference or {run.adapter_setting} to none."
+            )
+        if run.train.precision == "float8":
+            raise InputError(
+                "float8 is for next-token training, and not for DPO. Set train.precision=bfloat16."
+            )
+        for name in () if run.data.texts else ("packing", "long_documents"):
+            if run.data.get(name) != getattr(type(run.data), name):
+                raise InputError(f"data.{name} is for text, and not for pairs: see dpo.long_pairs.")
+
+    def unused_settings(self, run: Any) -> Iterator[tuple[str, str]]:
+        yield from super().unused_settings(run)
+        why = "does not apply to DPO"
+        yield why, "data.mixture data.transform train.tokens train.z_loss"
+        yield why, "train.count_padding schedule.warmup_tokens schedule.restarts"
+        if run.engine_name != "torch":
+            yield f"{why} on Levanter", "execution.reduce_once execution.loss_kernel"
+        if run.torch:
+            yield "does not apply to torch.task, which has its own model and loss", "dpo"
+        if run.jax:
+            yield "does not apply to jax.function, which builds its own model", "dpo.reference"

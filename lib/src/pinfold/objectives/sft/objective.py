@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: predicting the replies of packed chats."""
+"""The objective of supervised fine-tuning."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, ClassVar, cast
 from pinfold.data.batching.prepare import Prepared, check_vocabulary, prepare
 from pinfold.objectives.lm.objective import LanguageModelling
 from pinfold.objectives.sft.spec import Sft
+from pinfold.objectives.spec import ObjectiveSettings
 
 if TYPE_CHECKING:
     from pinfold.data.batching.transcripts import Transcripts
 
 
 class FineTuning(LanguageModelling):
-    trainers: ClassVar[dict[str, str]] = LanguageModelling.trainers | {
-        "levanter": "pinfold.engines.levanter.sft:SftEngine"
-    }
-    reads_plain_text: ClassVar[bool] = False
+    """Predicts the replies of packed chats."""
+
+    settings_class: ClassVar[type[ObjectiveSettings]] = Sft
 
     @property
     def settings(self) -> Sft:
@@ -25,9 +25,6 @@ class FineTuning(LanguageModelling):
         check_vocabulary(self.run, self.reads_plain_text)
         return prepare(self.run, digests, self.cache, chats=self._chats(self.own_splits, digests))
 
-    def defaults(self) -> dict[str, object]:
-        return self._adapter_at("sft.lora")
-
     def metrics(self) -> list[str]:
         return [*super().metrics(), *(["eval/loss"] if self.settings.holdout else [])]
 
@@ -36,8 +33,6 @@ class FineTuning(LanguageModelling):
         return self._chats(["train"], digests)["train"].rows
 
     def _chats(self, splits: list[str], digests: Mapping[str, str]) -> dict[str, "Transcripts"]:
-        from pinfold.data.batching.transcripts import (
-            prepare_chats,  # With NumPy, which `plan` spares.
-        )
+        from pinfold.objectives.sft.batches import prepare_chats
 
         return prepare_chats(self.run, self.settings, splits, digests, self.cache)

@@ -10,8 +10,8 @@ from pinfold.project.audit.findings import Finding
 from pinfold.project.audit.history import History
 from pinfold.project.audit.secrets import credential_findings, home_findings
 from pinfold.project.project import MANIFEST, Project
-from pinfold.project.tools import git
 from pinfold.spec.errors import InputError
+from pinfold.tools import git
 
 _SCANNED = ("experiments", "shared", ".ci", ".github", ".githooks", ":(glob)*")
 

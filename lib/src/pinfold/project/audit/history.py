@@ -7,8 +7,8 @@ from pathlib import Path
 from pinfold.project.audit.findings import Finding, line_of
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import FULL_HASH, LOCK, MANIFEST, Project, parse_toml, trees_of
-from pinfold.project.tools import git
 from pinfold.spec.errors import InputError
+from pinfold.tools import git
 
 _KEPT_BRANCHES = ("heads/main", "heads/master", "remotes/*/main", "remotes/*/master")
 

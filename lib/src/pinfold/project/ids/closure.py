@@ -6,15 +6,12 @@ from pathlib import Path
 
 from pinfold.data.sources.files import DataFile, list_files, relative_names
 from pinfold.data.sources.inputs import Input, stored_names
-from pinfold.data.tokens.tokenizer import Tokenizer
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
-from pinfold.project.ids.imports import Imports
 from pinfold.project.ids.modules import Modules
 from pinfold.project.pins import harness
 from pinfold.project.project import Project
 from pinfold.spec.declarations import key_of
+from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url
 from pinfold.spec.secrets import refuse_secrets, without_words
 from pinfold.spec.sources import Source
@@ -28,7 +25,7 @@ def store_code(
     store: Store | None,
     project: Project,
     modules: Modules,
-    imports: Imports,
+    imported: Iterable[str],
     secrets: dict[str, str],
 ) -> Document:
     """File names and hashes, by what they are for. Each file is at `store.object(hash)`.
@@ -42,29 +39,14 @@ def store_code(
     wheel_name, wheel = harness.wheel()
     experiment = {name: put_object(store, content) for name, content in modules.files.items()}
     closure = {"harness": {wheel_name: put_object(store, wheel)}, "experiment": experiment}
-    code = {name: experiment[name] for name in imports.experiment}
+    code = {name: experiment[name] for name in imported}
     return closure | ({"code": code} if code else {})
 
 
-def store_inputs(store: Store | None, node: Run | Artifact, secrets: dict[str, str]) -> Document:
-    """The rest of a closure. An input that stays where it is has None."""
+def store_declared_inputs(store: Store | None, node: Node, secrets: dict[str, str]) -> Document:
+    """Store the inputs that a node's functions declare. One that stays where it is has None."""
     declared = node.declared_inputs.items()
-    closure = {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}
-    if isinstance(node, Artifact):
-        return closure | {
-            n: _put_source(store, one, secrets, True) for n, one in node.sources.items()
-        }
-    # Only to show a job, nothing is downloaded.
-    path = node.data.tokenizer
-    tokenizer = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
-    return {
-        "tokenizer": {name: put_object(store, content) for name, content in tokenizer.items()},
-        **{
-            split: _put_source(store, source, secrets)
-            for split, source in node.data.sources.items()
-        },
-        **closure,
-    }
+    return {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}
 
 
 def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[str, str] | None:
@@ -85,7 +67,7 @@ def _put_checked(
     return put_files(store, {name: functools.partial(read, file) for name, file in files})
 
 
-def _put_source(
+def store_source(
     store: Store | None, source: Source, secrets: dict[str, str], keeps_names: bool = False
 ) -> dict[str, str] | None:
     if is_url(source.path) or (keeps_names and StoredPath.parse(source.path)):

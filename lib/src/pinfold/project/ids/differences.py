@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.project.ids.identity import deciding_settings
+from pinfold.nodes.registry import class_of_stored
+from pinfold.spec.node import Node
+from pinfold.spec.walking import settings_in_id
 from pinfold.store.documents import Document
 
 _NOT_DATA = ("lock", "drift", "harness")
@@ -25,7 +27,7 @@ def facts(run: Mapping[str, Any]) -> dict[str, Document]:
     """By section, all that enters the id of a run with a `spec` and `inputs`."""
     inputs = run["inputs"]
     return {
-        "settings": dict(flatten(deciding_settings(run["spec"]))),
+        "settings": dict(flatten(settings_in_id(class_of_stored(run), run["spec"]))),
         "data": {name: value for name, value in inputs.items() if name not in _NOT_DATA},
         "packages": {"lock": inputs["lock"], "unlocked packages": inputs.get("drift")},
         "harness": {"harness tree": inputs["harness"]},
@@ -77,3 +79,8 @@ def shown(value: Any) -> str:
         return f"{value:,}"
     is_hash = isinstance(value, str) and len(value) >= 40 and not value.strip("0123456789abcdef-")
     return value[:12] if is_hash else str(value)
+
+
+def flat_settings(node: Node) -> Document:
+    """Return the settings that are in a node's id, by path."""
+    return dict(flatten(settings_in_id(type(node), node.to_dict())))

@@ -1,45 +1,57 @@
-"""All that a node's worker can import. It is in the node's id, and nothing else of the code is."""
+"""The code in a node's id, and the code that its worker may import beside that."""
 
 import ast
 import functools
 import hashlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from pinfold.guard.imports import ImportLimits
 from pinfold.machine import canonical_name, installed_versions
-from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.platforms import PLATFORMS
 from pinfold.project.pins import harness
 from pinfold.project.project import ACCELERATORS, requirement_name
 from pinfold.spec import python_source
-from pinfold.spec.components import ENGINES, OBJECTIVES, WORK, is_built_in, module_of
+from pinfold.spec.components import is_built_in, module_of
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document, digest
 
 _EVERY_WORKER = (
     "pinfold.worker.__main__",
     "pinfold.worker.redact",
-    "pinfold.guard.startup.sitecustomize",
 )
-_STARTED_BY = {
-    "train": ("pinfold.models.export.transformers_probe",),
-    "build": ("pinfold.runner.__main__",),
-    "map": ("pinfold.runner.__main__",),
-}
-"""As programs, so that no import names them."""
+_GUARD_STARTUP = "pinfold.guard.startup.sitecustomize"
+_ONLY_RECORDED = re.compile(r"pinfold\.(store(?!\.documents)|worker|project)\b")
+"""The modules that only claim, move or log checked bytes. `documents` makes the seeds of maps."""
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
 _NOT_FOR_WORK = re.compile(r"all|complete|dev|doc|example|lint|plot|test|typ|viz")
 """Extras that are not there for a package's own use."""
 
 
 @dataclass(frozen=True)
+class Code:
+    """The entry points of a node's code. Each is a module, or a `MODULE:NAME` in one."""
+
+    computing: tuple[str, ...]
+    """The code that computes the node's output, whether the experiment's or the harness's."""
+    work: str
+    """The class that does the node's work in its worker."""
+    includes_worker: bool = False
+    """Whether the worker and the store are in the id too, as they are for a run."""
+    uses_accelerator: bool = False
+    uses_network: bool = False
+    further_modules: tuple[str, ...] = ()
+    """The modules that are imported by code that only the node's inputs name, such as a task's."""
+
+
+@dataclass(frozen=True)
 class Imports:
+    """The modules and packages in a node's id."""
+
     harness: dict[str, str]
     """Each module's fingerprint."""
     experiment: dict[str, str]
@@ -49,114 +61,145 @@ class Imports:
     hidden_packages: tuple[str, ...]
     inputs: dict[str, str]
     """The digests of these three, as they enter the id."""
+    worker_limits: ImportLimits
+    """What the worker may import, which is the above and the code that is only recorded."""
 
     def describe(self) -> Document:
         return {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
 
 
 class ImportFinder:
+    """Finds all that a node's code can import, by reading its source."""
+
     def __init__(self, modules: Modules, lock: Lock) -> None:
         self._modules = modules
         self._lock = lock
-        self._find = functools.cache(self._find_anew)
+        self.find = functools.cache(self._find)
 
-    def of_artifact(
-        self, node: Artifact, components: Iterable[str], modules: Iterable[str] = ()
-    ) -> Imports:
-        """`modules` are imported by code that only the node's inputs name, such as a task's."""
-        building = (WORK[node.action], *_STARTED_BY.get(node.action, ()), *components)
-        return self._find(building, node.wants_accelerator, tuple(modules))
+    def _find(self, code: Code) -> Imports:
+        entries = list(map(module_of, code.computing))
+        own = map(self._modules.imported_by, entries)
+        trees = dict(sorted({file: tree for found in own for file, tree in found.items()}.items()))
+        imported = {name for tree in trees.values() for name in python_source.imported_names(tree)}
+        called = {name for name in imported if name.startswith("pinfold.")}
+        if any(name.partition(".")[0] == "pinfold" for name in imported):
+            called.add("pinfold.api")
+        computing = {*filter(is_built_in, entries), _GUARD_STARTUP}
+        worker = _harness_closure({*computing, *called, *_EVERY_WORKER, module_of(code.work)})
+        in_id = worker if code.includes_worker else _harness_closure(called, computing)
 
-    def of(self, node: Run | Artifact) -> Imports:
-        if isinstance(node, Artifact):
-            return self.of_artifact(node, node.components)
-        training = (WORK["train"], *_STARTED_BY["train"], ENGINES[node.engine_name])
-        objective = (OBJECTIVES[node.objective_name], objective_of(node).trainer)
-        return self._find((*training, *objective, *node.components), True)
-
-    def of_tokenizing(self, run: Run) -> Imports:
-        return self._find((WORK["tokenize"], OBJECTIVES[run.objective_name]), False)
-
-    def _find_anew(
-        self, components: tuple[str, ...], accelerated: bool, more: tuple[str, ...] = ()
-    ) -> Imports:
-        """Each is `MODULE:NAME`, of the harness or of the experiment."""
-        modules = list(map(module_of, (*_EVERY_WORKER, *components)))
-        first, own = set(filter(is_built_in, modules)), map(self._modules.imported_by, modules)
-        trees = dict(sorted({file: tree for one in own for file, tree in one.items()}.items()))
-        named = {name for tree in trees.values() for name in python_source.imported_names(tree)}
-        ours = _harness_closure(first | {name for name in named if name.startswith("pinfold.")})
-        theirs = {name.partition(".")[0] for name in (*named, *more)}
-        quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
         lock = self._lock
-        needed = _packages_behind(lock, set(ours["others"]), theirs, quoted)
-        needed |= {p.name for p in lock.packages if accelerated and p.extra in ACCELERATORS}
-        names, versions = lock.with_all_they_need(needed), lock.versions
-        code = python_source.fingerprints({name: self._modules.files[name] for name in trees})
-        inputs = {"lock": _digest_of(lock, names), "harness": digest(ours["modules"])[:40]}
+        theirs = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
+        quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
+        needed = _packages_of_experiment(lock, theirs, quoted)
+        if code.uses_accelerator:
+            needed |= {package.name for package in lock.packages if package.extra in ACCELERATORS}
+        # fsspec loads a file system by the scheme of a URL, which no import names.
+        opens_urls = code.uses_network or "fsspec" in lock.with_all_they_need(needed)
+        opens_urls = opens_urls or code.includes_worker or "pinfold.store" in in_id["modules"]
+        names = lock.with_all_they_need(needed | _packages_of_harness(lock, in_id, opens_urls))
+        visible = lock.with_all_they_need(needed | _packages_of_harness(lock, worker, True))
+
+        experiment = python_source.fingerprints({name: self._modules.files[name] for name in trees})
+        inputs = {"lock": _digest_of(lock, names), "harness": digest(in_id["modules"])[:40]}
         return Imports(
-            ours["modules"],
-            code,
-            {name: versions[name] for name in sorted(names)},
-            tuple(sorted(versions.keys() - names)),
-            inputs | ({"code": digest(code)} if code else {}),
+            in_id["modules"],
+            experiment,
+            {name: lock.versions[name] for name in sorted(names)},
+            tuple(sorted(lock.versions.keys() - names)),
+            inputs | ({"code": digest(experiment)} if experiment else {}),
+            ImportLimits(list(worker["modules"]), sorted(lock.versions.keys() - visible)),
         )
 
 
-def _harness_closure(first: set[str]) -> Document:
-    """`modules` has each one's fingerprint, and `others` the names of what else they import."""
+def _harness_closure(whole: Collection[str], computing: Collection[str] = ()) -> Document:
+    """Return the harness's `modules` that these lead to, with their fingerprints.
+
+    From the modules in `computing`, imports of what is only recorded are not followed. The result's
+    `others` are the top-level names of all else that the modules import.
+    """
+    sources, content = _harness_sources()
+
+    def walk(first: Collection[str], skips: Callable[[str], object]) -> Iterator[tuple[str, str]]:
+        seen, waiting = set(), list(first)
+        while waiting:
+            if (name := waiting.pop()) in seen or skips(name):
+                continue
+            seen.add(name)
+            if name in sources:
+                fingerprint, imported = _read_module(name)
+                waiting += [*imported, name.rpartition(".")[0]]
+                yield name, fingerprint
+            elif name and not name.startswith("pinfold"):
+                yield name.partition(".")[0], ""
+
+    def closure() -> Document:
+        found = dict([*walk(whole, lambda _: False), *walk(computing, _ONLY_RECORDED.match)])
+        return {
+            "modules": {name: found[name] for name in sorted(found) if found[name]},
+            "others": sorted(name for name in found if not found[name]),
+        }
+
+    return remembered_document(["modules", content, sorted(whole), sorted(computing)], closure)
+
+
+@functools.cache
+def _harness_sources() -> tuple[dict[str, bytes], str]:
+    """Return the source of each of the harness's modules, and one hash of them all."""
     sources = {
         name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): content
         for name, content in harness.files_of().items()
         if name.endswith(".py")
     }
-
-    def walk() -> Document:
-        modules: dict[str, str] = {}
-        others: set[str] = set()
-        waiting = list(first)
-        while waiting:
-            name = waiting.pop()
-            if name in sources and name not in modules:
-                tree = ast.parse(sources[name])
-                modules[name] = python_source.fingerprint(tree)[:16]
-                # The public functions import the launcher and the reports when they are called.
-                waiting += python_source.imported_names(tree, lazily_too=name != "pinfold")
-                waiting.append(name.rpartition(".")[0])
-            elif name and not name.startswith("pinfold"):
-                others.add(name.partition(".")[0])
-        return {"modules": dict(sorted(modules.items())), "others": sorted(others)}
-
-    content = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
-    return remembered_document(["modules", list(sources), content, sorted(first)], walk)
+    content = b"\0".join([*map(str.encode, sources), *sources.values()])
+    return sources, hashlib.sha256(content).hexdigest()
 
 
-def _packages_behind(lock: Lock, ours: set[str], theirs: set[str], quoted: set[str]) -> set[str]:
-    """Those that code imports, and those that it may load without saying `import`.
+@functools.cache
+def _read_module(name: str) -> tuple[str, list[str]]:
+    """Return the fingerprint of one of the harness's modules, and the names that it imports."""
+    tree = ast.parse(_harness_sources()[0][name])
+    # The public functions import the launcher and the reports only when they are called.
+    is_public = name in ("pinfold", "pinfold.api")
+    imported = python_source.imported_names(tree, lazily_too=not is_public)
+    return python_source.fingerprint(tree)[:16], list(imported)
 
-    `ours` and `theirs` are what the harness and the experiment import. The rest is in doubt, and so
-    counts: file systems, what the experiment names in quotes, and what it locks on purpose beside a
-    package that can use it, such as openpyxl beside pandas.
+
+def _packages_of_harness(lock: Lock, closure: Document, opens_urls: bool) -> set[str]:
+    """Return the packages that the harness's modules import, and perhaps all file systems."""
+    file_systems = _installed()["file_systems"] if opens_urls else []
+    return _providing([*closure["others"], *file_systems]) & _on_every_platform(lock)
+
+
+def _packages_of_experiment(lock: Lock, imported: set[str], quoted: set[str]) -> set[str]:
+    """Return the packages that the experiment imports, and those that it may load otherwise.
+
+    What is in doubt counts: a package that the code names in quotes, and one that is locked on
+    purpose beside a package that can use it, such as openpyxl beside pandas.
     """
-    if not lock.needs:
-        return set()
-    installed = installed_versions()
-    here = remembered_document(["providers", sys.prefix, installed], _providers)
-    requested = set(lock.requested or ())
+    direct = _providing(imported)
+    named = _providing(text.partition(".")[0] for text in quoted) | set(map(canonical_name, quoted))
+    optional = {name for package in direct for name in _installed()["optional"].get(package, ())}
+    # These may be missing here, so nobody can tell whether the code imports them.
+    elsewhere = {p.name for p in lock.packages if p.extra is None} - _on_every_platform(lock)
+    requested = (named | optional | elsewhere) & set(lock.requested or ())
+    return direct | requested | (optional & set(_installed()["of_harness"]))
 
-    def providers(modules: Iterable[str]) -> set[str]:
-        return {name for module in modules for name in here["modules"].get(module, ())}
 
-    direct = providers(theirs)
-    named = providers(text.partition(".")[0] for text in quoted) | set(map(canonical_name, quoted))
-    optional = {name for one in direct for name in here["optional"].get(one, ())}
-    # Some are not installed on every machine, and the id must not depend on the machine.
-    everywhere = set.intersection(
-        *({p.name for p in lock.packages if one.needs(p)} for one in PLATFORMS.values())
+def _on_every_platform(lock: Lock) -> set[str]:
+    """Return the packages that every machine installs, since an id must be the same on all."""
+    return set.intersection(
+        *({p.name for p in lock.packages if platform.needs(p)} for platform in PLATFORMS.values())
     )
-    elsewhere = {p.name for p in lock.packages if p.extra is None} - everywhere
-    usual = providers({*ours, *here["file_systems"]}) & everywhere
-    return usual | direct | ((named | optional | elsewhere) & requested)
+
+
+def _providing(modules: Iterable[str]) -> set[str]:
+    providers = _installed()["modules"]
+    return {package for module in modules for package in providers.get(module, ())}
+
+
+def _installed() -> Document:
+    return remembered_document(["installed", sys.prefix, installed_versions()], _providers)
 
 
 def _providers() -> Document:
@@ -184,6 +227,11 @@ def _providers() -> Document:
             for name, found in modules.items()
         },
         "optional": optional,
+        "of_harness": [
+            requirement_name(text)
+            for text in importlib.metadata.requires("pinfold") or ()
+            if not _EXTRA.search(text)
+        ],
         "file_systems": sorted({name.partition(".")[0] for name in [*classes, *plugins]}),
     }
 

@@ -2,10 +2,8 @@
 
 import ast
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 
-from pinfold.nodes.train.spec.task import Task
 from pinfold.project.pins import harness
 from pinfold.project.project import LOCK, MANIFEST
 from pinfold.spec import python_source
@@ -66,23 +64,3 @@ class Modules:
                     "Put its modules beside launch.py, or lock it as a dependency."
                 )
         return dict(sorted(found.items()))
-
-
-def idle_methods(task: type[Task], trees: Iterable[ast.Module]) -> list[str]:
-    """A task's own methods that neither the harness nor these modules call."""
-    own = [one for one in task.__mro__ if one not in Task.__mro__]
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    # Not any attribute: `run.optimizer` is no use of a method of that name.
-    owners = {"self", "cls", "super()", "task", *(one.__name__ for one in own)}
-    used = {
-        node.attr
-        for node in nodes
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[-1] in owners
-    }
-    return [
-        name
-        for one in own
-        for name, value in vars(one).items()
-        if (callable(value) or isinstance(value, classmethod | property))
-        and not (name.startswith("_") or hasattr(Task, name) or name in used)
-    ]

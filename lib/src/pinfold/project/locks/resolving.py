@@ -15,7 +15,7 @@ from pinfold.project.locks.manifest import manifest_for
 from pinfold.project.packages.index import file_name
 from pinfold.project.packages.platforms import HERE
 from pinfold.project.project import MANIFEST, Project
-from pinfold.project.tools import uv, uv_or_fail
+from pinfold.tools import uv, uv_or_fail
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from pinfold.project.packages import index
 from pinfold.project.packages.cache import Cached, PackageCache, file_hash, write_checked
 from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform
 from pinfold.project.project import ACCELERATORS, Project
-from pinfold.project.tools import uv, uv_or_fail, uv_reason
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import note_use
 from pinfold.store.location import Location
+from pinfold.tools import uv, uv_or_fail, uv_reason
 
 BUILT = ".built"
 """Beside a source archive in this machine's cache: the folder with the wheel made of it."""

@@ -15,8 +15,8 @@ from pathlib import Path
 from pinfold.project.locks.lock import Locked
 from pinfold.project.packages.platforms import Platform
 from pinfold.project.project import MANIFEST, Project
-from pinfold.project.tools import uv, uv_reason
 from pinfold.spec.errors import PinfoldError, describe_error
+from pinfold.tools import uv, uv_reason
 
 _REFUSAL = re.compile(
     r"\S+ was not found in the (package registry|provided package locations|cache)"

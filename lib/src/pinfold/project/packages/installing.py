@@ -15,11 +15,11 @@ from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.copying import Need, describe_missing, for_each
 from pinfold.project.packages.index import refusal_in
 from pinfold.project.packages.platforms import HERE
-from pinfold.project.tools import uv, uv_or_fail, uv_reason
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import digest
 from pinfold.store.leases import exclusive, lease
 from pinfold.store.location import Location
+from pinfold.tools import uv, uv_or_fail, uv_reason
 
 _log = logging.getLogger(__name__)
 

@@ -27,9 +27,9 @@ from pinfold.project.project import (
 from pinfold.project.reproduce import contracts
 from pinfold.project.reproduce.results import Outcome, encode_results, read_results, results_file
 from pinfold.project.reproduce.verdict import Verdict, compare_sweeps
-from pinfold.project.tools import git, uv_or_fail
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
+from pinfold.tools import git, uv_or_fail
 
 _log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.installing import cached_links, pulled_links
 from pinfold.project.pins import harness
 from pinfold.project.project import MANIFEST, Project, monorepo_root
-from pinfold.project.tools import git, uv, uv_or_fail
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 from pinfold.store.leases import exclusive
 from pinfold.store.location import Location
+from pinfold.tools import git, uv, uv_or_fail
 
 
 @dataclass(frozen=True)

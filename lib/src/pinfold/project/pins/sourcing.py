@@ -12,8 +12,8 @@ from pinfold.project.locks.manifest import needless_demands
 from pinfold.project.pins import harness
 from pinfold.project.pins.harness import Pin
 from pinfold.project.project import Project, experiment_folders, monorepo_root, pin_of, read_text
-from pinfold.project.tools import git
 from pinfold.spec.errors import InputError
+from pinfold.tools import git
 
 _PROLOGUE = "shared/pin/prologue.py"
 _TOO_OLD = (

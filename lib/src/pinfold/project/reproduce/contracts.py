@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.project.reproduce.results import Outcome, read_outcome, scores_among
-from pinfold.project.tools import uv
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.damage import require_whole_curve
 from pinfold.store.documents import Document, damaged
@@ -20,6 +19,7 @@ from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
 from pinfold.store.metrics import describe_gaps
 from pinfold.store.runs import FINAL_STATES, NodeFolder
+from pinfold.tools import uv
 
 
 def launch(

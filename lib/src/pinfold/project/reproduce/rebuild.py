@@ -5,17 +5,20 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from pinfold.data.sources.inputs import restore, restore_source
+from pinfold.nodes.registry import class_of_stored
+from pinfold.project.ids.differences import flatten
 from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.project import LOCK, MANIFEST
-from pinfold.spec.artifact_kinds import artifact_class
 from pinfold.spec.declarations import key_of, split_key
+from pinfold.spec.field_types import Use
 from pinfold.spec.paths import has_revision
-from pinfold.spec.sources import by_split, sources_in
+from pinfold.spec.sources import Source
+from pinfold.spec.walking import paths_in, sections_in
 from pinfold.store.documents import Document
+from pinfold.store.needs import home_of, stored_inputs
 from pinfold.store.objects import fetch_files, read_object
-from pinfold.store.outputs import home_of, path_settings, stored_inputs
 from pinfold.store.records import Attempt, Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
@@ -59,45 +62,58 @@ def rebuild_experiment(
     store, closure = node.store, record["closure"]
     fetch_files(store, _part(record, "experiment"), folder)
     (folder / MANIFEST).write_text(_MANIFEST)
+    node_class = class_of_stored(record)
     (folder / "launch.py").write_text(
-        _LAUNCH.format(
-            kind=artifact_class(record["spec"]).__name__ if is_artifact(record) else "Run"
-        )
+        _LAUNCH.format(kind=record.get("node_class", node_class.__name__))
     )
     spec = json.loads(json.dumps(record["spec"]))
-    places, is_anew = path_settings(spec), set()
-    for setting, one in stored_inputs(record).items():
-        there = one.found_from(home_of(node, record))
-        if one.id in remade and (remade[one.id].location / one.part).exists():
-            there = remade[one.id]
-            is_anew.add(setting)
-        if setting in places:
-            places[setting][0][places[setting][1]] = str(there.location / one.part)
-        else:
-            spec["train"]["init"]["run"] = str(there.location)
-    for setting, (section, key) in places.items():
-        name = key_of(setting)
-        if split_key(name)[0] and closure.get(name) is not None:
-            section[key] = str(restore(store, _part(record, name), folder / name))
-    for name, source in sources_in(spec).items():
-        if closure.get(name) is not None:
-            source["path"] = str(restore_source(store, _part(record, name), folder / name))
-            source["all_files"] = True
-        elif f"{name}.path" not in is_anew:
-            source["sha256"] = record["inputs"][name]
-    if not is_artifact(record):
-        _restore_data(store, record, spec["data"], folder, is_anew)
+    settings, remade_settings = paths_in(node_class, spec), set()
+    for name, stored in stored_inputs(record).items():
+        origin = stored.found_from(home_of(node, record))
+        if stored.id in remade and (remade[stored.id].location / stored.part).exists():
+            origin = remade[stored.id]
+            remade_settings.add(name)
+        setting = settings[name]
+        path = origin.location if setting.use is Use.RUN else origin.location / stored.part
+        setting.holder[setting.key] = str(path)
+    for name, setting in settings.items():
+        key = key_of(name)
+        if split_key(node_class, key)[0] and closure.get(key) is not None:
+            setting.holder[setting.key] = str(restore(store, _part(record, key), folder / key))
+    if is_artifact(record):
+        _restore_sources(store, record, spec, folder, remade_settings)
+    else:
+        _restore_data(store, record, spec, folder, remade_settings)
         spec["execution"] = _execution(spec, record["attempts"])
         spec["checkpoints"] |= {"every": None, "minutes": None}
     (folder / "node.json").write_text(json.dumps(spec))
 
 
-def _restore_data(
-    store: Store, record: Record, data: Document, folder: Path, is_anew: Collection[str]
+def _sources_in(record: Record, spec: Document) -> dict[str, Document]:
+    sections = sections_in(class_of_stored(record), spec)
+    return {prefix[:-1]: values for prefix, cls, values in sections if cls is Source}
+
+
+def _restore_sources(
+    store: Store, record: Record, spec: Document, folder: Path, remade_settings: Collection[str]
 ) -> None:
-    closure = record["closure"]
-    for split, source in by_split(data).items():
-        if f"data.{split}.path" in is_anew:
+    """Point an artifact's sources at their stored copies, or have their digests checked."""
+    for name, source in _sources_in(record, spec).items():
+        if record["closure"].get(name) is not None:
+            source["path"] = str(restore_source(store, _part(record, name), folder / name))
+            source["all_files"] = True
+        elif f"{name}.path" not in remade_settings:
+            source["sha256"] = record["inputs"][name]
+
+
+def _restore_data(
+    store: Store, record: Record, spec: Document, folder: Path, remade_settings: Collection[str]
+) -> None:
+    """Point a run's sources and tokenizer at their stored copies."""
+    closure, data = record["closure"], spec["data"]
+    for name, source in _sources_in(record, spec).items():
+        split = name.removeprefix("data.")
+        if f"data.{split}.path" in remade_settings:
             continue
         if closure.get(split):
             fetch_files(store, _part(record, split), folder / split)
@@ -108,7 +124,7 @@ def _restore_data(
             # Too large to have been copied: what lies at its path must still be the same.
             source["sha256"] = record["inputs"][split]
     is_stored = data["tokenizer"] and not has_revision(data["tokenizer"])
-    if is_stored and "data.tokenizer" not in is_anew:
+    if is_stored and "data.tokenizer" not in remade_settings:
         fetch_files(store, _part(record, "tokenizer"), folder / "tokenizer")
         data["tokenizer"] = "tokenizer"
 
@@ -123,9 +139,9 @@ def _execution(spec: Document, attempts: list[Attempt]) -> Document:
     """The last attempt's, but for what belonged to its devices or only watched the run."""
     last = attempts[-1].get("execution", {}) if attempts else {}
     execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}
-    adapters = [(section or {}).get("lora") for section in (spec, spec.get("sft"), spec.get("dpo"))]
+    has_dropout = any(path.endswith("lora.dropout") and value for path, value in flatten(spec))
     is_torch = spec.get("torch") or spec.get("engine") == "torch"
-    if is_torch or spec.get("jax") or any(one and one.get("dropout") for one in adapters):
+    if is_torch or spec.get("jax") or has_dropout:
         ran = [one for one in attempts if "microbatch" in one][-1]
         # Its random draws go by the microbatch.
         execution |= {"microbatch": ran["microbatch"], "capture_step": None}

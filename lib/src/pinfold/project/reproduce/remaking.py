@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pinfold.nodes.registry import class_of_stored
 from pinfold.project.reproduce.contracts import answer_of
 from pinfold.project.reproduce.rebuild import rebuild_environment, rebuild_experiment
 from pinfold.project.reproduce.results import Outcome, read_outcome
@@ -18,17 +19,18 @@ from pinfold.project.reproduce.verdict import (
     same_placement,
     usual_tolerance,
 )
-from pinfold.project.tools import run_program
-from pinfold.spec.components import WORK
-from pinfold.spec.declarations import opens_network, recorded_variables
+from pinfold.spec.declarations import recorded_variables
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
+from pinfold.spec.walking import sections_in
 from pinfold.store.damage import Fault, curve_faults, export_faults
 from pinfold.store.documents import damaged
 from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
-from pinfold.store.outputs import ancestry, output_faults
+from pinfold.store.needs import ancestry
+from pinfold.store.outputs import output_faults
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
+from pinfold.tools import run_program
 
 
 def reproduce(
@@ -51,7 +53,7 @@ def reproduce(
             else:
                 last = steps if folder.location.name in wanted else None
                 verdicts.append(again.train(folder, record, scratch, last))
-            verdicts[-1].network = opens_network(record["spec"])
+            verdicts[-1].network = _opens_network(record)
             if not chain:
                 stack.close()
                 again.remade.clear()
@@ -66,7 +68,7 @@ class _Again:
     remade: dict[str, NodeFolder] = field(default_factory=dict)
 
     def build(self, folder: NodeFolder, record: Record, scratch: Path) -> Verdict:
-        if record["spec"]["function"] == WORK["tokenize"]:
+        if record["spec"]["function"].endswith("tokenizing:Tokenizing"):
             raise InputError(
                 f"{record['name']} holds only tokens. Reproduce a run that reads them."
             )
@@ -121,7 +123,11 @@ class _Again:
             raise damaged(folder.location / "record.json", f"it lacks {error}") from error
         with empty_cache() as variables:
             command = [str(python), "launch.py", "--json", *options]
-            wanted = {**os.environ, **recorded_variables(record["inputs"]), **variables}
+            wanted = {
+                **os.environ,
+                **recorded_variables(class_of_stored(record), record["inputs"]),
+                **variables,
+            }
             environment = {name: value for name, value in wanted.items() if value is not None}
             result = run_program(command, scratch, environment, True)
         try:
@@ -171,3 +177,8 @@ def export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:
             raise damaged(exports[0], describe_error(error)) from error
     distance = math.sqrt(apart / size) if size else math.nan
     return distance if math.isfinite(distance) else math.inf
+
+
+def _opens_network(record: Record) -> bool:
+    sections = sections_in(class_of_stored(record), record["spec"])
+    return any(section.values.get("network") for section in sections)

@@ -7,7 +7,7 @@ from pinfold.store.documents import Document
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
 """Maps a precision to the relative tolerance of a loss. Other metrics' tolerances follow."""
 _SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
-_LEAST_SIZES = {"dpo_margin": 10, "_reward": 1, "_error": 1e-3}
+_LEAST_SIZES = {"_margin_": 10, "_reward": 1, "_error": 1e-3}
 """The least size that an error is held against. These subtract large sums, or measure rounding."""
 
 
@@ -33,7 +33,7 @@ def scaled_error(metric: str, before: Document, after: Document, tolerance: floa
         allowed = min(tolerance, 1e-6)
     elif metric == "train/grad_norm":
         allowed = min(100 * tolerance, max(0.05, 10 * tolerance))
-    elif tolerance >= TOLERANCES["bfloat16"] and any("/dpo_" in name for name in before):
+    elif tolerance >= TOLERANCES["bfloat16"] and any(name.endswith("_reward") for name in before):
         allowed = 5 * tolerance  # Each is a difference of sums over whole replies.
     return tolerance * relative_error(metric, then, now) / allowed
 

@@ -102,7 +102,7 @@ def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
         if before == after or metric.endswith("_stderr"):
             continue
         error = tolerances.relative_error(
-            "dpo_margin" if metric.endswith("margin") else "", before, after
+            "_margin_" if metric.endswith("margin") else "", before, after
         )
         errors = (side["scores"].get(f"{metric}_stderr") or 0 for side in (old, new))
         is_noise = math.isfinite(error) and abs(before - after) <= max(errors) * (1 + 1e-9)

@@ -1,10 +1,10 @@
 """Checking what a benchmark's task needs, before its data is fetched or a model is trained."""
 
 import importlib.util
+from collections.abc import Collection
 
 from pinfold.models import trials
 from pinfold.nodes.evaluate.spec import BENCHMARK_FILE, Benchmark, BenchmarkNeeds, Evaluate
-from pinfold.nodes.function.spec import Artifact
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import why_missing
 from pinfold.store.documents import read_document
@@ -19,13 +19,11 @@ _REQUIREMENTS = {
 """Maps a module to what installs it, where that has another name or must have one version."""
 
 
-def modules_of_benchmarks(node: Artifact, split: str | None = None) -> list[str]:
-    """Return what the tasks of a benchmark, or of an evaluation or one of its sets, can import."""
-    if isinstance(node, Benchmark):
-        needs = checked_needs(node)
-        return needs.imported if needs else []
-    named = (node.benchmarks or {}) if isinstance(node, Evaluate) else {}
-    paths = (path for name, path in named.items() if split in (None, f"benchmarks.{name}"))
+def modules_of_benchmarks(node: Evaluate, splits: Collection[str]) -> list[str]:
+    """Return the modules that the benchmarks among these sets of an evaluation can import."""
+    paths = (
+        path for name, path in (node.benchmarks or {}).items() if f"benchmarks.{name}" in splits
+    )
     made = (Location.parse(path) / BENCHMARK_FILE for path in paths if not why_missing(path))
     return sorted(
         {name for file in made for name in (read_document(file) or {}).get("modules", ())}

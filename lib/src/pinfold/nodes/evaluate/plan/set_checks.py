@@ -8,31 +8,24 @@ from pinfold.inference.model import Model, checkpoint_at
 from pinfold.nodes.evaluate.plan.set_keys import is_of
 from pinfold.nodes.evaluate.rows import Posed, prompts_in, read_set
 from pinfold.nodes.evaluate.spec import Evaluate
-from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.map.spec import Sample
 from pinfold.spec.paths import has_revision, is_url, why_missing
-from pinfold.spec.sampling import Sample
 from pinfold.spec.sources import Source
 
 _MOST_CHECKED_BYTES = 2**24
 """Of a source. A larger one is checked by its worker, as it is read."""
 
 
-def check_rows(node: Artifact, may_download: bool) -> None:
-    """With the model's tokenizer, if that is at hand."""
-    if not isinstance(node, Evaluate | Sample):
-        return
-    is_away = why_missing(node.model) or checkpoint_at(node.model)
-    has_model = not is_away and (may_download or not has_revision(node.model))
-    seq_len = node.seq_len if isinstance(node, Evaluate) else None
-    model = Model(node.model, seq_len, node.chat_template) if has_model else None
-    if model:
-        model.tokenizer, model.seq_len  # noqa: B018  (each raises what is wrong)
-        if not has_revision(node.model):
-            model.weights.check_tensors()
-    if isinstance(node, Sample):
-        for _, prompt in prompts_in(node.source) if _is_small(node.source) else ():
-            _check_prompt(prompt, node.chat, model)
-        return
+def check_prompts(node: Sample, may_download: bool) -> None:
+    """Check the prompts of a `Sample`, with its model's tokenizer if that is at hand."""
+    model = _checked_model(node, None, may_download)
+    for _, prompt in prompts_in(node.source) if _is_small(node.source) else ():
+        _check_prompt(prompt, node.chat, model)
+
+
+def check_sets(node: Evaluate, may_download: bool) -> None:
+    """Check the rows of an evaluation's sets, with its model's tokenizer if that is at hand."""
+    model = _checked_model(node, node.seq_len, may_download)
     for split, own in node.sets.items():
         sources = [one for name, one in node.sources.items() if is_of(split, name)]
         if model and split.startswith("pairs."):
@@ -44,6 +37,19 @@ def check_rows(node: Artifact, may_download: bool) -> None:
             for row in rows:
                 _check_prompt(row.prompt if isinstance(row, Posed) else row, own.chat, model)
         collections.deque(rows, maxlen=0)
+
+
+def _checked_model(
+    node: Evaluate | Sample, seq_len: int | None, may_download: bool
+) -> Model | None:
+    is_remote = has_revision(node.model)
+    if why_missing(node.model) or checkpoint_at(node.model) or (is_remote and not may_download):
+        return None
+    model = Model(node.model, seq_len, node.chat_template)
+    model.tokenizer, model.seq_len  # noqa: B018  (each raises what is wrong)
+    if not is_remote:
+        model.weights.check_tensors()
+    return model
 
 
 def _check_prompt(prompt: Prompt, as_chat: bool, model: Model | None) -> None:

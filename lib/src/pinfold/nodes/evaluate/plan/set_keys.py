@@ -1,34 +1,51 @@
 """What decides the scores of each set of an evaluation."""
 
+from collections.abc import Callable
+
 from pinfold.graph.site import Site
-from pinfold.nodes.evaluate.plan.benchmarks import modules_of_benchmarks
+from pinfold.nodes.evaluate.plan.models import Located
 from pinfold.nodes.evaluate.spec import Evaluate
-from pinfold.nodes.function.models import Located
 from pinfold.project.ids.identity import deciding_settings
+from pinfold.project.ids.imports import Code
 from pinfold.spec.components import is_built_in
-from pinfold.store.documents import digest
+from pinfold.store.documents import Document, digest
 from pinfold.store.records import ScoredSet
 
 
 def plan_sets(
-    site: Site, node: Evaluate, model: Located, inputs: dict[str, str]
+    site: Site,
+    node: Evaluate,
+    model: Located,
+    inputs: dict[str, str],
+    code_of: Callable[[list[str], str | None], Code],
 ) -> dict[str, ScoredSet]:
-    """A set's key holds only its own code, so a benchmark's packages rescore no other set."""
-    settings, found = deciding_settings(node.to_dict()), {}
+    """Return each set's key in the cache of scores, and the digest of what the set measures.
+
+    A set's key holds only its own code, so a benchmark's packages rescore no other set. `code_of`
+    takes components, and the set whose benchmark's modules are to be added.
+    """
+    settings, found = deciding_settings(node), {}
     for split in node.sets:
-        own = [
-            {name.removeprefix(split): one for name, one in values.items() if is_of(split, name)}
-            for values in (settings, inputs)
-        ]
+        digests = {name.removeprefix(split): inputs[name] for name in inputs if is_of(split, name)}
         components = node.components_of(split)
-        judges = [one for one in components if not is_built_in(one) and one != node.engine]
-        code = site.imports.of_artifact(node, judges).inputs.get("code")
+        judges = [name for name in components if not is_built_in(name) and name != node.engine]
+        code = site.imports.find(code_of(judges, None)).inputs.get("code")
+        own = [_settings_of(split, settings), digests]
         measure = [split.partition(".")[0], own, code, node.rows, node.seq_len, node.chat_template]
-        modules = modules_of_benchmarks(node, split)
-        imports = site.imports.of_artifact(node, [*components, *model.components], modules).inputs
+        imports = site.imports.find(code_of([*components, *model.components], split)).inputs
         key = [measure, model.digest, node.engine, imports, inputs.get("drift")]
         found[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
     return found
+
+
+def _settings_of(split: str, settings: Document) -> Document:
+    """Return a set's settings in a fixed form, so that every pin gives it the same measure."""
+    kind, _, name = split.partition(".")
+    if kind not in settings:  # A benchmark is only a path.
+        return {}
+    own = dict(settings[kind][name])
+    sources = {f".{field}": own.pop(field, None) for field in ("source", "examples")}
+    return {"": own} | {field: source for field, source in sources.items() if source}
 
 
 def is_of(split: str, setting: str) -> bool:

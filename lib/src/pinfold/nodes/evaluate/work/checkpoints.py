@@ -7,10 +7,10 @@ from pinfold.engines.engine import RankInfo, check_pretrained, load_checkpoint, 
 from pinfold.inference.model import checkpoint_at
 from pinfold.models.export.verify import check_read_back, probe_tokens
 from pinfold.models.export.writer import write_export
+from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.work.stored_data import on_stored_copies
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import ArtifactJob
 from pinfold.store.damage import export_faults
 from pinfold.store.runs import export_name
 from pinfold.worker.ranks import Ranks

@@ -16,14 +16,14 @@ from typing import Any
 from pinfold.guard import guarding
 from pinfold.guard.reports import GuardReport
 from pinfold.nodes.evaluate.spec import Answers
+from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.nodes.function.work.given import readable_for
-from pinfold.nodes.function.work.process import FunctionError, FunctionProcess, Order, guard_policy
+from pinfold.nodes.function.work.process import FunctionError, FunctionProcess, guard_policy
 from pinfold.runner.calling import reporting_errors, require_no_children
+from pinfold.runner.order import Order
 from pinfold.spec.components import module_of
 from pinfold.spec.errors import PinfoldError, brief
-from pinfold.spec.job import ArtifactJob
 from pinfold.spec.loading import load_function
-from pinfold.spec.signature import Call
 
 OwnJudge = Callable[[str, dict[str, Any], str], dict[str, float]]
 """It takes a model's text, the row, and where that row is, and returns scores by name."""
@@ -32,7 +32,7 @@ OwnJudge = Callable[[str, dict[str, Any], str], dict[str, float]]
 @contextlib.contextmanager
 def judging(settings: Answers, job: ArtifactJob, reports: list[GuardReport]) -> Iterator[OwnJudge]:
     """Yield a set's judge, and add the guard's report to `reports` at the end."""
-    call = Call.of_answers(settings)
+    call = settings.call
     code = next(Path(f) for f in sys.path if Path(f, f"{module_of(call.function)}.py").is_file())
     with tempfile.TemporaryDirectory(prefix="", dir=code.parent) as folder:
         policy = guard_policy(job, settings, code, Path(folder), readable_for(settings.inputs))

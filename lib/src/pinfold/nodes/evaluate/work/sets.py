@@ -22,10 +22,10 @@ from pinfold.nodes.evaluate.spec import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, E
 from pinfold.nodes.evaluate.work import generations, likelihoods
 from pinfold.nodes.evaluate.work.judge_process import judging
 from pinfold.nodes.evaluate.work.sheet import Sheet
+from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.runner.calling import inner_reports
 from pinfold.spec.declarations import split_key
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import ArtifactJob
 from pinfold.store.documents import Document, digest, write_document
 from pinfold.store.location import Location
 from pinfold.store.runs import Store
@@ -100,7 +100,7 @@ def _score(
         for setting, path in settings.declared_inputs.items():
             # Only a link can have changed, and a hub's files count by their revision.
             if any(file.is_symlink() for file in (Path(path), *Path(path).rglob("*"))):
-                require_digest(split_key(setting)[1], path, None, job.inputs[setting])
+                require_digest(split_key(Evaluate, setting)[1], path, None, job.inputs[setting])
         publish(folder, summary := sheet.summary() | {"guard": merged(reports)}, entry)
     return summary
 

@@ -6,7 +6,7 @@ import shutil
 import sys
 import uuid
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import cast
 
 from pinfold.guard import system
 from pinfold.guard.access import Access
@@ -14,6 +14,7 @@ from pinfold.guard.callers import Caller
 from pinfold.guard.denials import Denial
 from pinfold.guard.policy import Policy, with_link_targets
 from pinfold.guard.reports import GuardReport, denial_notice
+from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.nodes.function.work.given import Given, readable_for
 from pinfold.nodes.function.work.process import (
     FunctionDiedError,
@@ -26,10 +27,8 @@ from pinfold.nodes.function.work.process import (
 from pinfold.processes.starting import ForkServer
 from pinfold.runner.calling import call_artifact
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import ArtifactJob
+from pinfold.spec.job import FunctionStartup
 from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
-from pinfold.spec.signature import Call
-from pinfold.spec.startup import Startup
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
@@ -44,14 +43,19 @@ _SIGNAL_SECONDS = 2.0
 """A scheduler signals all of a job's processes, and the function's may be the first to go."""
 
 
-class Building:
-    _server: ClassVar[ForkServer | None] = None
-    """Forks the function's process, if this worker was itself forked."""
+_server: ForkServer | None = None
+"""Forks the function's process, if this worker was itself forked."""
 
-    @classmethod
-    def warm_up(cls, startup: Startup) -> None:
-        system.look_around()
-        cls._server = start_server(startup, call_artifact)
+
+def warm_up(function: FunctionStartup) -> None:
+    """Start the fork server for functions. The workers' own fork server calls this."""
+    global _server
+    system.look_around()
+    _server = start_server(function, call_artifact)
+
+
+class Building:
+    """The work of an artifact's job."""
 
     def __init__(self, job: ArtifactJob, scratch: Path) -> None:
         self._job = job
@@ -130,13 +134,11 @@ class Building:
         self, out: Path, given: Given, policy: Policy | None, stop: Stop
     ) -> tuple[Document, GuardReport | None]:
         """Return the function's metrics, and the guard's report."""
-        job, call = self._job, Call.of(given.artifact)
+        job, call = self._job, given.artifact.call
         if given.artifact != job.artifact:
             job = job.replace(artifact=given.artifact)
         code = self._scratch / "code"
-        process = FunctionProcess(
-            call_artifact, job, call, code, policy, self._working, self._server
-        )
+        process = FunctionProcess(call_artifact, job, call, code, policy, self._working, _server)
         with contextlib.closing(process):
             process.send(out)
             try:

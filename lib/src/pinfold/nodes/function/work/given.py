@@ -10,9 +10,9 @@ from pinfold.data.sources.inputs import (
     require_digest,
     restore_source,
 )
-from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.function.spec import Artifact, ArtifactJob
 from pinfold.spec.declarations import key_of, split_key
-from pinfold.spec.job import ArtifactJob, Job
+from pinfold.spec.job import Job
 from pinfold.store.runs import folder_of
 
 
@@ -22,6 +22,7 @@ class LocalInputs:
     def __init__(self, job: Job, folder: Path) -> None:
         self._digests = job.inputs
         self._linked: dict[str, str] = {}
+        self._node_class = type(job.node)
         self.paths: dict[str, str] = {}
         """Maps the name of each setting to the path of its input."""
         closure, store = job.header["closure"], folder_of(job).store
@@ -32,13 +33,13 @@ class LocalInputs:
             if closure[key] is None and is_linked(path):
                 self._linked[key] = path
             else:
-                require_digest(split_key(key)[1], path, copy, self._digests[key])
+                require_digest(split_key(self._node_class, key)[1], path, copy, self._digests[key])
         self.check()
 
     def check(self) -> None:
         """Also after the work: what is not a copy could have changed while it was read."""
         for key, path in self._linked.items():
-            require_digest(split_key(key)[1], path, None, self._digests[key])
+            require_digest(split_key(self._node_class, key)[1], path, None, self._digests[key])
 
 
 def readable_for(inputs: dict[str, str] | None) -> list[str]:

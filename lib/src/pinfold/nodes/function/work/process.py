@@ -1,46 +1,30 @@
 """The worker's side of a function's process: starting it, talking to it, and ending it."""
 
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pinfold.guard import guarding, variables
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
+from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.processes.starting import Child, ForkServer, Program
+from pinfold.runner.order import Order, Role
+from pinfold.spec.components import component_of
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import ArtifactJob
+from pinfold.spec.job import FunctionStartup
 from pinfold.spec.signature import Call
-from pinfold.spec.startup import Startup
 
 _POLL_SECONDS = 0.02
 _NOWHERE = "/nonexistent"
 """Stands for a function's own folders in the environment of its fork server."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """What a function's process is told first."""
-
-    role: str
-    """`MODULE:NAME` of what calls the function there. It gets this order and the connection."""
-    job: ArtifactJob
-    call: Call
-    code: str
-    """The folder with the experiment's modules."""
-    policy: Policy | None
-    """None for a function of the harness."""
-
-
-Role = Callable[[Order, Connection], object]
 
 
 class FunctionError(PinfoldError):
@@ -93,16 +77,14 @@ def guard_policy(
     return policy
 
 
-def start_server(startup: Startup, role: Role) -> ForkServer | None:
+def start_server(function: FunctionStartup, role: Role) -> ForkServer:
     """Start the fork server for the functions of the jobs that have this startup.
 
     The workers' own server will not do: its memory and environment hold secrets.
     """
-    if not (function := startup.function):
-        return None
     policy = Policy([], _NOWHERE, variables=function.variables, network=function.network)
     modules = [role.__module__, *function.modules]
-    order = json.dumps([startup.harness_modules, startup.hidden_packages, modules])
+    order = json.dumps([dataclasses.asdict(function.limits), modules])
     return ForkServer.start(_program(policy if function.is_guarded else None), order.encode())
 
 
@@ -131,8 +113,10 @@ class FunctionProcess:
             program = _program(policy, str(working))
             self._process = Child(program, theirs.fileno(), folder=str(working), server=server)
         self._process.wait_until_started()
-        name = f"{role.__module__}:{role.__name__}"
-        self.send(Order(name, job, call, str(code), policy))
+        limits, arguments = job.limits_of(bool(policy)), {} if policy else job.arguments
+        self.send(
+            Order(component_of(role), call, str(code), policy, limits, job.secrets, arguments)
+        )
 
     def close(self) -> None:
         with self._connection:

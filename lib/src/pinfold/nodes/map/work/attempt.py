@@ -16,14 +16,14 @@ from pinfold.data.shards.shelf import Recipe, Todo
 from pinfold.data.sources.files import DataFile
 from pinfold.data.sources.parts import Part
 from pinfold.guard.reports import denial_notice
+from pinfold.nodes.map.spec import ShardJob
+from pinfold.runner.failures import explain
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import ShardJob
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import Report, TaskBoard
-from pinfold.worker.failures import explain
 from pinfold.worker.leader import Attempt, Ending
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
@@ -73,7 +73,7 @@ class Sharded(abc.ABC):
         except Exception as error:
             self._failure = error
             stop.wait(_SIGNAL_SECONDS if isinstance(error, ChildProcessError) else 0)
-            _log.error("%s", explain(error, self._job))
+            _log.error("%s", explain(error, self._job.secrets))
             return False
         self._post(Advance("", count, count, 1.0), is_done=True)
         return True
@@ -95,7 +95,7 @@ class Sharded(abc.ABC):
             return Ending("stopped")
         except PinfoldError as error:  # Our own traceback would bury the experiment's.
             print(error.trace if isinstance(error, ShardError) else "", end="", file=sys.stderr)
-            return Ending("failed", explain(error, self._job))
+            return Ending("failed", explain(error, self._job.secrets))
 
     @functools.cached_property
     def _listed(self) -> Document:

@@ -26,16 +26,14 @@ from pinfold.nodes.function.work.process import (
     FunctionProcess,
     guard_policy,
 )
-from pinfold.nodes.map.spec import Map
-from pinfold.runner.map_process import map_parts
-from pinfold.runner.map_rows import mapped_lines
+from pinfold.nodes.map.spec import Map, ShardJob
+from pinfold.nodes.map.work.map_process import map_parts
+from pinfold.nodes.map.work.map_rows import mapped_lines
+from pinfold.runner.failures import explain_function
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import ShardJob
+from pinfold.spec.job import job_from_dict
 from pinfold.spec.loading import load_function
-from pinfold.spec.signature import Call
 from pinfold.store.documents import Document
-from pinfold.worker.environment import hide_what_is_outside
-from pinfold.worker.failures import explain_function
 
 _BATCH_ROWS, _BATCH_SECONDS = 1024, 0.002
 """A batch is also cut off by the time that reading it takes, which bounds the size of long rows."""
@@ -68,9 +66,9 @@ class Mapper:
     """Makes the shards of a map whose function is the harness's, in this process."""
 
     def __init__(self, job: Document, code: str) -> None:
-        self._job, self._code = ShardJob.from_dict(job), code
+        self._job, self._code = cast(ShardJob, job_from_dict(job)), code
         self._map = cast(Map, self._job.artifact)
-        hide_what_is_outside(self._job)
+        self._job.limits_of(is_guarded=False).apply()
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         with (folder / "rows").open("wb") as out:
@@ -93,7 +91,7 @@ class Mapper:
         if self._code not in sys.path:  # The experiment may bring an engine.
             sys.path.insert(0, self._code)
         try:
-            function = load_function(Call.of(self._map))
+            function = load_function(self._map.call)
             seed_generators(part.key)
             for line in mapped_lines(function(rows, **self._job.arguments), removals):
                 out.write(line)
@@ -101,7 +99,7 @@ class Mapper:
         except Exception as error:
             if error is rows.fault:  # Its message names the place already.
                 raise
-            message, trace = explain_function(error, self._job, self._code)
+            message, trace = explain_function(error, self._job.secrets, self._code)
             raise ShardError(_at(part, rows.line) + message, trace) from None
         return {"read": rows.count, "rows": written, **dataclasses.asdict(removals[-1])}
 
@@ -148,7 +146,7 @@ class GuardedMapper(Mapper):
         readable = readable_for(self._map.inputs)
         policy = guard_policy(self._job, self._map, code, folder, readable)
         working = Path(policy.writable[0])
-        return FunctionProcess(map_parts, self._job, Call.of(self._map), code, policy, working)
+        return FunctionProcess(map_parts, self._job, self._map.call, code, policy, working)
 
 
 def _next_batch(rows: _Rows, lines: collections.deque[int]) -> list[Row]:

@@ -39,7 +39,7 @@ class Applying(Sharded):
 
     @functools.cached_property
     def _shelf(self) -> Shelf:
-        return Shelf(self._home / "maps" / map_key(self._job.header["spec"], self._job.inputs))
+        return Shelf(self._home / "maps" / map_key(self._job.artifact, self._job.inputs))
 
     @property
     def _maker(self) -> type:

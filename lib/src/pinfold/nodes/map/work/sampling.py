@@ -11,8 +11,8 @@ from pinfold.data.formats.records import Record
 from pinfold.data.sets.prompts import Prompt, read_prompt
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded
-from pinfold.spec.job import ArtifactJob
-from pinfold.spec.sampling import Sample
+from pinfold.nodes.function.spec import ArtifactJob
+from pinfold.nodes.map.spec import Sample
 
 
 def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[Row]:

@@ -14,9 +14,8 @@ from pinfold.nodes.map.spec import Deduplicate
 from pinfold.nodes.map.work.minhash import band_hashes
 from pinfold.nodes.map.work.words import in_batches
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import ShardJob
+from pinfold.spec.job import job_from_dict
 from pinfold.store.documents import Document
-from pinfold.worker.environment import hide_what_is_outside
 
 ENDS, LINES, FIRST_BAND = range(3)
 """A part's `table` has these columns, one after another, with 64 bits for each document.
@@ -27,8 +26,9 @@ They are where its JSON line ends in the part's rows, its line in the source, an
 
 class Signer:
     def __init__(self, job: Document, code: str) -> None:
-        hide_what_is_outside(shard_job := ShardJob.from_dict(job))
-        self._settings = cast(Deduplicate, shard_job.artifact)
+        shard_job = job_from_dict(job)
+        shard_job.limits_of(is_guarded=False).apply()
+        self._settings = cast(Deduplicate, shard_job.node)
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
         with (folder / "rows").open("wb") as rows, (folder / "table").open("wb") as table:

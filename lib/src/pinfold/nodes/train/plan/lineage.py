@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.training import Init
-from pinfold.objectives import objective_of
+from pinfold.objectives.base import objective_of
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
 from pinfold.store.records import Record

@@ -3,11 +3,12 @@
 import dataclasses
 import datetime
 import logging
+import shlex
 from collections.abc import Sequence
 
-from pinfold.graph.planning.plans import Plan
+from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.spec.run import Run
-from pinfold.project.ids.differences import differences, facts
+from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.project.ids.identity import deciding_settings
 from pinfold.project.pins import harness
 from pinfold.spec.errors import InputError
@@ -18,10 +19,12 @@ from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, Store
 
 _CROSSED = ("harness", "lock", "drift")
+_RESUMABLE = ("code", "placement")
+"""After a change of these, a new run may well go on from the old one's checkpoint."""
 _log = logging.getLogger(__name__)
 
 
-def differs_only_in_harness(old: Record, plan: Plan) -> bool:
+def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
     """Whether an earlier run has this one's settings, data and own code, to the letter."""
     then, now = (
         {key: value for key, value in inputs.items() if key not in (*_CROSSED, "code")}
@@ -29,11 +32,11 @@ def differs_only_in_harness(old: Record, plan: Plan) -> bool:
     )
     try:
         # Today's classes fill in the settings that its harness lacked.
-        settings = deciding_settings(Run.from_dict(old["spec"]).to_dict())
+        settings = deciding_settings(Run.from_dict(old["spec"]))
     except InputError:
         return False
     # As JSON, in which 1 is not true, and a missing option is not a false one.
-    is_same = digest([settings, then]) == digest([deciding_settings(plan.run.to_dict()), now])
+    is_same = digest([settings, then]) == digest([deciding_settings(plan.run), now])
     return is_same and _own_code(old, plan.folder.store) == plan.inputs.get("code")
 
 
@@ -44,7 +47,25 @@ def _own_code(old: Record, store: Store) -> str | None:
     return digest(fingerprints({name: read_object(store, one) for name, one in stored.items()}))
 
 
-def reuse(plan: Plan, records: Sequence[Record]) -> bool:
+def advice_after_change(
+    store: Store, plan: RunPlan, earlier: Record, changes: Sequence[Difference]
+) -> list[str]:
+    """Return how an earlier run of this name could be taken or continued, if it can."""
+    if earlier["state"] in FINAL_STATES:
+        advice = "  Its settings, data and own code are the same, so --reuse would take that run."
+        return [advice] if differs_only_in_harness(earlier, plan) else []
+    for change in changes:
+        if change.section not in ("packages", "harness") and change.name not in _RESUMABLE:
+            return []
+    step = max(store.run(earlier["id"]).checkpoints.steps(), default=0)
+    if not 0 < step < plan.run.train.total_steps:
+        return []
+    init = {"run": earlier["id"], "step": step, "load": "state"}
+    flags = " ".join(f"--set train.init.{key}={value}" for key, value in init.items())
+    return [f"  To go on from its step {step}: --only {shlex.quote(plan.run.name)} {flags}"]
+
+
+def reuse(plan: RunPlan, records: Sequence[Record]) -> bool:
     """Notes the latest of these that will do, unless the run has begun on today's code."""
     if plan.provisional or plan.reused_for or plan.folder.status().state != "planned":
         return False
@@ -72,7 +93,7 @@ def reuse(plan: Plan, records: Sequence[Record]) -> bool:
     return False
 
 
-def with_stand_in(plan: Plan) -> Plan:
+def with_stand_in(plan: RunPlan) -> RunPlan:
     """A note whose run has been deleted counts for nothing."""
     store = plan.folder.store
     if not (note := read_document(store.stand_in(plan.id), {"id": str})):

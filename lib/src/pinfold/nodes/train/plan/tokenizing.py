@@ -1,27 +1,84 @@
 """Who tokenizes a run's data, and where its tokens are kept."""
 
+import functools
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
 
 from pinfold.backends.profiles import shared_cache_of
 from pinfold.data.shards.pool import Advance
+from pinfold.data.shards.shelf import still_to_do
 from pinfold.data.sources.files import size_of
+from pinfold.data.sources.parts import checked_parts
 from pinfold.data.tokens.corpus import TokenCache, reporter
-from pinfold.graph.planning.plans import TokensPlan
+from pinfold.graph.kind import cluster_for
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.plans import AnyPlan, Preparation, Problems
+from pinfold.graph.scheduling.jobs import job_fields
 from pinfold.graph.site import Site
-from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.function.plan import FunctionKind
+from pinfold.nodes.map.plan import with_shards
+from pinfold.nodes.train.plan.plans import large_sources_of
+from pinfold.nodes.train.plan.refusals import check_model
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
+from pinfold.nodes.train.spec.tokenizing import TokenizedData, TokenizingJob
+from pinfold.objectives.base import objective_of
+from pinfold.preflight.checks import storage_problems
 from pinfold.project.ids.identity import deciding_settings, node_id
-from pinfold.spec.components import WORK
+from pinfold.project.ids.imports import Code
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import Job
 from pinfold.spec.paths import has_revision, why_missing
 from pinfold.spec.sources import Source
+from pinfold.store.documents import Document
 from pinfold.store.outputs import is_built
 
 TOKENS_NAME = re.compile("tokens-[0-9a-f]{6}")
 LAUNCHERS_MOST_BYTES = 2**24
 """It tokenizes a source of this size itself, in less time than a job would take to start."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensPlan(Preparation):
+    """The job on CPU nodes that makes a run's data ready."""
+
+    run: Run
+    large_splits: list[str]
+    """The splits that are too large for the launcher to tokenize."""
+
+    @property
+    def shared_work(self) -> list[str]:
+        return [self.inputs[split] for split in self.large_splits]
+
+    def is_ready(self, site: Site) -> bool:
+        # The record is not enough: `gc` may have taken the tokens, or damage.
+        if self.provisional or not is_built(self.folder, self.folder.status().record):
+            return False
+        objective = objective_of(self.run, token_cache(site))
+        return objective.tokenized_splits(self.inputs) == objective.sharded_splits
+
+    def check(self) -> None:
+        check_model(self.run)
+
+    def problems(self, site: Site) -> Problems:
+        cluster = cluster_for(site, self.node)
+        return Problems([], list(storage_problems(self.run, cluster, site.store)))
+
+    def packed_rows(self) -> int | None:
+        """Return the number of training rows, if the data has ever been tokenized."""
+        rows = None if self.provisional else self.folder.status().metrics.get("train/rows")
+        return int(rows) if rows else None
+
+
+class TokenizingKind(FunctionKind[TokenizedData]):
+    def make_job(
+        self, site: Site, plan: AnyPlan, options: LaunchOptions | None = None, dry: bool = False
+    ) -> Job:
+        tokens = cast(TokensPlan, plan)
+        fields = job_fields(site, plan, dry, inputs_of=tokens.run)
+        list_shards = functools.partial(_list_shards, site, tokens)
+        return TokenizingJob(run=tokens.run, **with_shards(site, plan, fields, list_shards, dry))
 
 
 def token_cache(site: Site) -> TokenCache:
@@ -48,27 +105,23 @@ def plan_tokenizing(
     far = [split for split, source in sources.items() if _is_far(site, source, split in sharded)]
     if not far:
         return None
-    imports, settings = site.imports.of_tokenizing(run), _settings(run)
+    work = TokenizedData.work
+    imports = site.imports.find(Code((work, run.objective_component), work, True))
     own = {name: inputs[name] for name in (*sources, "tokenizer")} | imports.inputs
     named = {re.sub(r"\W", "_", split): path for split, path in paths.items()}
-    node = Artifact(name="tokens", function=WORK["tokenize"], inputs=named, options=settings)
-    identity = node_id(node.to_dict(), own)
-    node, folder = node.replace(name=f"tokens-{identity[:6]}"), site.store.artifacts.run(identity)
-    return TokensPlan(node, identity, own, folder, provisional, imports, run=run, large=far)
-
-
-def is_ready(site: Site, plan: TokensPlan) -> bool:
-    """The record is not enough: `gc` may have taken the tokens, or damage."""
-    if plan.provisional or not is_built(plan.folder, plan.folder.status().record):
-        return False
-    objective = objective_of(plan.run, token_cache(site))
-    return objective.tokenized_splits(plan.inputs) == objective.sharded_splits
-
-
-def packed_rows(plan: TokensPlan) -> int | None:
-    """Of the training data, if it has ever been made."""
-    rows = None if plan.provisional else plan.folder.status().metrics.get("train/rows")
-    return int(rows) if rows else None
+    node = TokenizedData(name="tokens", function=work, inputs=named, options=_settings(run))
+    tokens_id = node_id(node, own)
+    return TokensPlan(
+        node=node.replace(name=f"tokens-{tokens_id[:6]}"),
+        id=tokens_id,
+        folder=site.store.artifacts.run(tokens_id),
+        inputs=own,
+        provisional=provisional,
+        imports=imports,
+        large_sources=large_sources_of(run, own),
+        run=run,
+        large_splits=far,
+    )
 
 
 def _is_far(site: Site, source: Source, is_sharded: bool) -> bool:
@@ -81,12 +134,22 @@ def _is_far(site: Site, source: Source, is_sharded: bool) -> bool:
 
 def _settings(run: Run) -> dict[str, object]:
     """Those that decide the rows, or whether they are refused. A sweep seldom varies any."""
-    spec = deciding_settings(run.to_dict())
+    spec = deciding_settings(run)
     data = {
         name: value for name, value in spec["data"].items() if name not in ("seed", "transform")
     }
     declared = {split: [one.tokens, one.pairs] for split, one in run.data.sources.items()}
-    pairs = {name: run.get(f"dpo.{name}") for name in ("holdout", "long_pairs", "one_per_prompt")}
-    pairs |= {"sft": run.sft.replace(lora=None).to_dict()} if run.sft else {}
+    objective = {"objective": run.objective_component, **run.objective_settings.row_settings}
     sizes = {"seq_len": run.train.seq_len, "vocab_size": run.model.vocab_size}
-    return {"objective": run.objective_name, "data": data, "declared": declared, **pairs, **sizes}
+    return {"data": data, "declared": declared, **objective, **sizes}
+
+
+def _list_shards(site: Site, plan: TokensPlan, workers: int) -> Document:
+    objective, listed = objective_of(plan.run, TokenCache(site.store.shared_cache)), {}
+    for split in objective.sharded_splits:
+        source, recipe = plan.run.data.sources[split], objective.recipe_for(split)
+        parts = checked_parts(source, plan.inputs[split], part_bytes=recipe.part_bytes)
+        most = source.max_tokens if split in objective.text_splits else None
+        todo = still_to_do(parts, recipe.shelf.find(parts), workers, recipe.least_bytes, most)
+        listed[split] = {"parts": [part.to_list() for part in parts], "todo": todo.to_dict()}
+    return listed

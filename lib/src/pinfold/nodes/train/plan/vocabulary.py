@@ -3,10 +3,10 @@
 import contextlib
 
 from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
+from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import has_revision, why_missing
-from pinfold.spec.sources import Data
 from pinfold.store.cache import remembered_document
 from pinfold.store.documents import Document
 

@@ -1,6 +1,6 @@
 """How a run is carried out.
 
-This is not in its id, unless it moves the result by more than rounding: see `nodes/train/plan/placement.py`.
+These settings are not in its id, unless they move the result by more than rounding.
 """
 
 import math

@@ -1,12 +1,15 @@
 """A whole run, and the builders that make many from one."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from pinfold.engines.registry import TASK_TRAINER, TRAITS, EngineTraits
+from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.execution import Checkpoints, Execution
 from pinfold.nodes.train.spec.functions import Jax, Loss
 from pinfold.nodes.train.spec.optimizer import AdamW, Divergence, Muon, Optimizer
@@ -15,21 +18,21 @@ from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.nodes.train.spec.sections import check_sections
 from pinfold.nodes.train.spec.task import Torch
 from pinfold.nodes.train.spec.training import Training
+from pinfold.objectives.lm.spec import Text
 from pinfold.objectives.preference.spec import Dpo
+from pinfold.objectives.registry import OBJECTIVES
 from pinfold.objectives.sft.spec import Sft
+from pinfold.objectives.spec import Objective, ObjectiveSettings
 from pinfold.spec.base import Spec
-from pinfold.spec.components import TRAITS, EngineTraits
-from pinfold.spec.declarations import RUN_SECTIONS, Declarations, split_key
 from pinfold.spec.errors import InputError, brief
+from pinfold.spec.field_types import Use
 from pinfold.spec.inventory import Inventory, Parameter, counted, size_of
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer, divisors
-from pinfold.spec.node import NAME, Node, check_name
+from pinfold.spec.node import NAME, Node, check_name, split_reference
 from pinfold.spec.signature import Call
-from pinfold.spec.sources import Data, Source
 
-Scale = Literal["smoke", "laptop", "full"]
-_OTHER_LOCATIONS = ("data.tokenizer", "model.weights", "dpo.reference", "train.init.run")
+_TEXT = Text()
 
 
 class Rung(Spec):
@@ -42,9 +45,14 @@ class Rung(Spec):
 
 
 class Run(Node):
+    """A training run: a model, its data, an optimizer and a length."""
+
+    kind: ClassVar[str] = "pinfold.nodes.train.plan.kind:RunKind"
+    trains: ClassVar[bool] = True
+
     suffix: str | None = None
     """In the id: gives a probe a folder of its own, apart from the run that it copies."""
-    rung: Rung | None = None
+    rung: Annotated[Rung | None, Use.NOT_IN_ID] = None
     benchmark: Literal["steps"] | None = None
     """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
     model: Transformer
@@ -52,22 +60,22 @@ class Run(Node):
     schedule: Schedule = Schedule()
     data: Data
     train: Training
-    objective: str | None = None
-    """One in `OBJECTIVES`. Default: `sft` or `dpo` if that section is set, else `lm`."""
+    objective: Objective | None = None
+    """Default: the objective of the section below that is set, or else language modelling."""
     sft: Sft | None = None
     dpo: Dpo | None = None
     lora: Lora | None = None
-    """For any objective. `sft.lora` and `dpo.lora` say the same."""
+    """An adapter for any objective. It may also be set in the objective's own section."""
     loss: Loss | None = None
     engine: Literal["levanter", "torch"] | None = None
     """Default: `torch` if that section is set, else `levanter`."""
     torch: Torch | None = None
     """Train the experiment's own model with torch."""
     jax: Jax | None = None
-    """Or with Levanter."""
+    """The experiment's own JAX model, trained by Levanter."""
     divergence: Divergence = Divergence()
-    checkpoints: Checkpoints = Checkpoints()
-    execution: Execution = Execution()
+    checkpoints: Annotated[Checkpoints, Use.NOT_IN_ID] = Checkpoints()
+    execution: Annotated[Execution, Use.NOT_IN_ID] = Execution()
 
     def _check(self) -> None:
         check_name(self.name)
@@ -81,40 +89,73 @@ class Run(Node):
             )
         check_sections(self)
 
-    @property
-    def locations(self) -> dict[str, str]:
-        settings = [*(f"data.{split}.path" for split in self.data.sources), *_OTHER_LOCATIONS]
-        paths = {setting: self.get(setting) for setting in settings if self.get(setting)}
-        return paths | self.declared_inputs
+    def check_needs(self, known: Mapping[str, Node]) -> None:
+        if path := self.references.get("train.init.run"):
+            name, part = split_reference(path)
+            if part or (name in known and not (known[name].trains or known[name].stands_for)):
+                raise InputError(
+                    f"{self.label}: train.init takes a whole run, not {path}. For a model in "
+                    "Hugging Face format, use pinfold.pretrained."
+                )
 
     @property
-    def declarations(self) -> dict[str, Declarations]:
-        sections = {f"{path}.": self.get(path) for path in RUN_SECTIONS}
-        return {
-            prefix: section
-            for prefix, section in sections.items()
-            if isinstance(section, Declarations) and section.is_guarded
-        }
+    def checkpoint_read(self) -> tuple[str, int] | None:
+        step = self.get("train.init.step")
+        return None if step is None else ("train.init.run", step)
 
     @property
-    def sources(self) -> dict[str, Source]:
-        """By setting."""
-        return {f"data.{split}": source for split, source in self.data.sources.items()}
+    def assumed_shape(self) -> Any:
+        return getattr(self.model.weights, "assumed_shape", None)
+
+    @property
+    def wants_accelerator(self) -> bool:
+        return True
+
+    @property
+    def uses_wandb(self) -> bool:
+        return "wandb" in self.execution.trackers
+
+    @property
+    def objective_sections(self) -> list[ObjectiveSettings]:
+        """The objectives' sections that are set. A valid run has at most one."""
+        return [value for value in self._values().values() if isinstance(value, ObjectiveSettings)]
+
+    @functools.cached_property
+    def objective_settings(self) -> ObjectiveSettings:
+        return next(iter(self.objective_sections), _TEXT)
+
+    @property
+    def objective_component(self) -> str:
+        """The `MODULE:CLASS` of the run's objective."""
+        usual = OBJECTIVES[self.objective_settings.objective]
+        return self.objective.component if self.objective else usual
+
+    @classmethod
+    def objective_classes(cls) -> list[type[ObjectiveSettings]]:
+        """Return the class of each objective's section."""
+        bases = (field.base for field in cls.field_types().values())
+        return [base for base in bases if issubclass(base, ObjectiveSettings)]
+
+    @property
+    def trainer(self) -> str:
+        """The `MODULE:CLASS` of the engine's class that takes this run's steps."""
+        return TASK_TRAINER if self.torch else self.traits.trainers[self.objective_settings.layout]
+
+    @property
+    def needs_all_logits(self) -> bool:
+        """Whether a loss term of the experiment gets the logits, which no fused kernel keeps."""
+        return bool(self.loss) and self.objective_settings.layout != "sequences"
 
     @property
     def adapter(self) -> Lora | None:
         """The run's LoRA adapter, in whichever section it is set."""
-        section = self.sft or self.dpo
-        return self.lora or (section.lora if section else None)
+        return self.lora or self.objective_settings.lora
 
     @property
     def adapter_setting(self) -> str:
         """The path of the setting that holds the run's adapter, or would hold one."""
-        return next(filter(self.get, ("lora", "sft.lora", "dpo.lora")), "lora")
-
-    @property
-    def objective_name(self) -> str:
-        return self.objective or ("dpo" if self.dpo else "sft" if self.sft else "lm")
+        section = self.objective_settings
+        return f"{section.section}.lora" if section.lora and not self.lora else "lora"
 
     @property
     def engine_name(self) -> str:
@@ -190,13 +231,14 @@ class Run(Node):
             "jax": ("the model", "shape", "key"),
         }
         named = (path for path in passed if self.get(f"{path}.function"))
-        return {path: Call.of_section(self.get(path), *passed[path]) for path in named}
+        calls = {path: Call.of_section(self.get(path), *passed[path]) for path in named}
+        return calls | self.objective_settings.calls
 
     @property
     def components(self) -> list[str]:
         """The code that its settings name."""
-        task = [self.torch.task] if self.torch else []
-        return [*task, *(call.function for call in self.calls.values())]
+        classes = [section.component for section in (self.torch, self.objective) if section]
+        return [*classes, *(call.function for call in self.calls.values())]
 
     @property
     def is_exported(self) -> bool:
@@ -254,15 +296,6 @@ def _tag(path: str, value: object, position: int) -> str:
     if NAME.fullmatch(str(value)):
         return f"{field}={str(value).lower()}"
     return f"{field}{position}"
-
-
-def is_location(setting: str) -> bool:
-    """Whether text given for this setting is a path."""
-    section = Run.type_at(setting).base
-    if issubclass(section, Spec):
-        return section.shorthand in ("path", "run")
-    is_input = split_key(setting)[0] == "inputs"
-    return setting in _OTHER_LOCATIONS or setting.endswith(".path") or is_input
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """Training with torch: the experiment supplies a `Task`, and the harness the rest."""
 
-import importlib
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from pinfold.spec.base import Spec
 from pinfold.spec.declarations import Declarations
-from pinfold.spec.errors import InputError, PinfoldError, brief, describe_error
+from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Positive
+from pinfold.spec.loading import load_class
 
 if TYPE_CHECKING:
     from pinfold.nodes.train.spec.run import Run
@@ -99,27 +99,19 @@ class Torch(Declarations):
         self.check_declarations("the task")
 
     @property
+    def component(self) -> str:
+        return self.task
+
+    @property
     def module(self) -> str:
         return self.task.partition(":")[0]
 
     def load(self) -> Task:
-        """With options that came as text read as their fields' types."""
-        try:
-            found = getattr(importlib.import_module(self.module), self.task.partition(":")[2])
-        except PinfoldError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"torch.task: cannot load {self.task}. {describe_error(error)}"
-            ) from error
-        if not (isinstance(found, type) and issubclass(found, Task)):
+        """Import the task's class, and make the task with its options."""
+        task_class = load_class(self.task, "torch.task")
+        if not issubclass(task_class, Task):
             raise InputError(f"torch.task: {self.task} must be a subclass of pinfold.Task.")
-        kinds = found.field_types()
-        options = {
-            name: kinds[name].parse(value) if isinstance(value, str) and name in kinds else value
-            for name, value in (self.options or {}).items()
-        }
-        return found(**options)
+        return task_class.from_text(self.options or {})
 
     def resolved(self) -> "Torch":
         return self.replace(options=self.load().to_dict() or None)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pinfold.spec.base import Spec
 from pinfold.spec.errors import InputError
-from pinfold.spec.field_types import Count, Index, Positive, Range, Seed
+from pinfold.spec.field_types import Count, Index, Positive, Range, Seed, Use
 from pinfold.spec.paths import check_path
 
 Steps = Annotated[int, Range(at_least=1, at_most=10**9)]
@@ -19,7 +19,7 @@ class Init(Spec):
     section = "train.init"
     shorthand = "run"
 
-    run: str
+    run: Annotated[str, Use.RUN]
     """The run's path, or its id if it is in the same store."""
     step: Index | None = None
     """Default: the last, which needs the run to be finished."""

@@ -14,15 +14,15 @@ from pinfold.guard import guarding
 from pinfold.guard.order import seed_generators
 from pinfold.guard.reports import denial_notice, merged
 from pinfold.nodes.function.work.given import LocalInputs
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.work.exporting import export_checkpoint
 from pinfold.nodes.train.work.guarded import guard_run
 from pinfold.nodes.train.work.loop import train
 from pinfold.nodes.train.work.stored_data import on_stored_copies
 from pinfold.nodes.train.work.supervisor import Supervisor
-from pinfold.objectives import objective_of
+from pinfold.objectives.base import objective_of, without_own_objective
 from pinfold.preflight.devices import GPU_MEMORY_SHARE
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import RunJob
 from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.location import Location
@@ -104,6 +104,9 @@ def _with_stored_inputs(job: RunJob, inputs: LocalInputs, folder: Path) -> RunJo
     store, run = Store.open(job.store), job.run
     copied = on_stored_copies(run, job.header, store, folder)
     if job.action == "train":
-        ready = objective_of(copied, _cache_of(job)).tokenized_splits(job.inputs)
+        # The guard is not on yet, so the experiment's own objective must not be imported.
+        ready = objective_of(without_own_objective(copied), _cache_of(job)).tokenized_splits(
+            job.inputs
+        )
         copied = on_stored_copies(run, job.header, store, folder, run.data.sources.keys() - ready)
     return job.replace(run=copied.override(inputs.paths))

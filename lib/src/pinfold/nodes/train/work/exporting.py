@@ -10,7 +10,7 @@ from pinfold.engines.engine import Engine, check_pretrained, load_checkpoint
 from pinfold.models.export.tensors import LazyWeights, Weights, shapes_of
 from pinfold.models.export.verify import check_in_transformers, check_read_back, probe_tokens
 from pinfold.models.export.writer import Foreign, write_export
-from pinfold.spec.job import RunJob
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.checksums import as_copied_to, take_checksums
 from pinfold.store.location import Location

@@ -9,8 +9,8 @@ from pathlib import Path
 from pinfold.data.sources.inputs import readable_with
 from pinfold.guard import guarding
 from pinfold.nodes.function.work.given import readable_for
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.spec.declarations import policy_for
-from pinfold.spec.job import RunJob
 from pinfold.spec.paths import is_url
 from pinfold.store.cache import cache_folder
 from pinfold.store.outputs import StoredPath

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from pinfold.data.batching.prepare import Prepared
 from pinfold.engines.engine import Engine, Pending, load_checkpoint
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.work.exporting import export
 from pinfold.nodes.train.work.supervisor import Supervisor
 from pinfold.nodes.train.work.watchdog import Watch
-from pinfold.spec.job import RunJob
 from pinfold.store.outages import deadline, patience
 from pinfold.store.records import State
 from pinfold.store.runs import NodeFolder, folder_of
@@ -62,7 +62,7 @@ class _Loop:
             if state == "done" and self._run.benchmark:
                 probes = engine.probe(self._data)
                 ranks.decide(lambda: supervisor.writer.note(probes=probes))
-            elif state == "done" and self._run.is_exported and not self._job.leaves_export:
+            elif state == "done" and self._run.is_exported and not self._job.has_follow_up:
                 self._export()
         return ranks.on_first(lambda: supervisor.ending(state, self._step))
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from pinfold.data.batching.prepare import Prepared
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.nodes.train.work.divergence import DivergenceGuard
 from pinfold.nodes.train.work.saving import Saver
 from pinfold.nodes.train.work.trackers import tracking
 from pinfold.nodes.train.work.watchdog import Watchdog
-from pinfold.objectives import objective_of
-from pinfold.spec.job import RunJob
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.documents import Document
 from pinfold.store.metrics import (
@@ -58,7 +57,7 @@ class Supervisor:
         self._cache_entries = [f for split in data.splits.values() for f in split.folders]
         self._last_step = job.run.train.total_steps
         # A tree's shared tokens are computed once, so their count says little of its FLOPs.
-        has_trees = objective_of(job.run).options_in_a_row
+        has_trees = job.run.objective_settings.group_size
         full_flops = None if has_trees else job.header.get("flops_per_token")
         self._flops_per_token = full_flops and job.run.without_frozen_gradients(full_flops)
         self._milestones = job.run.milestones
@@ -196,7 +195,7 @@ class Supervisor:
             good_step = self._guard.good_step
             self._message = f"It ended with its loss high or not finite since step {good_step + 2}."
         self.saver.prune(good_step)
-        if self._run.is_exported and not self._job.leaves_export:
+        if self._run.is_exported and not self._job.has_follow_up:
             self.writer.note(phase="exporting")
 
     def ending(self, state: State, step: int) -> Ending:

@@ -9,15 +9,15 @@ from pinfold.data.shards.shelf import Recipe
 from pinfold.data.tokens.corpus import WHOLE_ROWS, TokenCache
 from pinfold.nodes.map.work.attempt import Sharded
 from pinfold.nodes.train.spec.run import Run
+from pinfold.nodes.train.spec.tokenizing import TokenizingJob
 from pinfold.nodes.train.work.stored_data import on_stored_copies
-from pinfold.objectives import objective_of
-from pinfold.spec.job import ShardJob
+from pinfold.objectives.base import objective_of
 from pinfold.store.documents import Document
 from pinfold.worker.leader import Attempt
 
 
 class Tokenizing(Sharded):
-    def __init__(self, job: ShardJob, scratch: Path) -> None:
+    def __init__(self, job: TokenizingJob, scratch: Path) -> None:
         super().__init__(job, scratch)
         cached.share_through(self._home)
 
@@ -27,7 +27,7 @@ class Tokenizing(Sharded):
     @functools.cached_property
     def _run(self) -> Run:
         """Its text keeps its paths, for messages: that is read through the listed parts."""
-        run, header = cast(Run, self._job.run), self._job.header
+        run, header = cast(TokenizingJob, self._job).run, self._job.header
         rest = [split for split in run.data.sources if split not in self._listed]
         return on_stored_copies(run, header, self._folder.store, self._scratch, rest)
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from pinfold.spec.job import RunJob
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.store.location import Location
 
 Log = Callable[[Mapping[str, float]], None]

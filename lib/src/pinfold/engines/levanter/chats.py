@@ -1,4 +1,4 @@
-"""SFT on a CPU, where a step need not have one shape: its chats are laid out as prefix trees.
+"""Training on chats as prefix trees, on a CPU, where a step need not have one shape.
 
 So padding is not computed, a system prompt is computed once a pass, and logits are made only for
 replies. The batches and the loss are those of the packed rows.
@@ -25,11 +25,12 @@ from pinfold.engines.levanter.language import LanguageEngine
 from pinfold.engines.levanter.projections import for_training
 
 
-class SftEngine(LanguageEngine):
+class ChatEngine(LanguageEngine):
     @property
     def _takes_trees(self) -> bool:
         run = self._run
-        needs_rows = run.loss or run.train.z_loss or run.data.transform
+        needs_rows = run.loss or run.train.z_loss or self._objective.has_own_loss
+        needs_rows = needs_rows or self._objective.transform.changes_rows
         needs_rows = needs_rows or run.execution.reduce_once or run.execution.loss_kernel != "auto"
         return jax.default_backend() == "cpu" and self._scorer.layout.shares and not needs_rows
 
@@ -49,7 +50,7 @@ class SftEngine(LanguageEngine):
         run, layout = self._run, self._scorer.layout
         examples = TrainingExamples(run, data.packed, self._pad_id)
         add = self._sharded(self._add_gradient, donate_args=(True,))
-        accumulate = self.programs.carrying("sft_gradient", add)
+        accumulate = self.programs.carrying("chat_gradient", add)
 
         def passes(step: int) -> list[Pass]:
             return layout.passes([chat for row in examples.rows_of(step) for chat in _chats(row)])

@@ -1,34 +1,24 @@
-"""Where a graph's nodes stand, as the contract's JSON and as text."""
+"""Where a graph's nodes stand, as JSON and as text, with their ranking and their scores."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.analysis.artifacts import artifacts_table, describe_artifact
+from pinfold.analysis.artifacts import artifacts_table
 from pinfold.analysis.ranking import ranking, ranking_text
-from pinfold.analysis.runs import describe_run, results_table
+from pinfold.analysis.runs import results_table
 from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
-from pinfold.backends.submitting import live_status
-from pinfold.graph.planning.plans import (
-    AnyPlan,
-    ArtifactPlan,
-    Choice,
-    Plan,
-    Waiting,
-    record_header,
-    runs_among,
-    tokenizing_of,
-)
+from pinfold.graph.describing import describe, describe_all, status_after
+from pinfold.graph.planning.plans import AnyPlan, workable_among
 from pinfold.graph.site import Site
-from pinfold.nodes.function.spec import Best
-from pinfold.nodes.train.spec.run import Run
+from pinfold.nodes.evaluate.spec import Evaluate
+from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
 from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
-from pinfold.store.runs import Status, is_artifact
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
 
 
@@ -90,7 +80,7 @@ def results_of(
 
 def summarized(plans: Sequence[AnyPlan], nodes: Sequence[Document], closing: str = "") -> Results:
     planned = runs_among(plans)
-    known = [one for plan, one in zip(plans, nodes, strict=True) if isinstance(plan, Plan)]
+    known = [one for plan, one in zip(plans, nodes, strict=True) if isinstance(plan, RunPlan)]
     ranked = _rank(planned, known)
     results = Results(list(nodes), "", {"ranking": ranked})
     closing = closing or task_summary(planned, known) or ranking_text(ranked)
@@ -101,7 +91,7 @@ def summarized(plans: Sequence[AnyPlan], nodes: Sequence[Document], closing: str
 
 def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
     """Those that have finished, each under the name that its model has now."""
-    planned = (plan for plan in plans if isinstance(plan, ArtifactPlan) and plan.node.uses_a_model)
+    planned = (plan for plan in workable_among(plans) if isinstance(plan.node, Evaluate))
     found = (Evaluation.read(p.folder, p.header.get("scored", {}).get("name")) for p in planned)
     return list(filter(None, found))
 
@@ -160,34 +150,7 @@ def ranked_by(
     return Results(results.nodes, text, results.extra | {"ranking": ranked})
 
 
-def describe_all(
-    site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
-) -> list[Document]:
-    found: dict[str, Document] = {}
-    for name, plan in plans.items():
-        one = found[name] = describe(site, plan, statuses[name])
-        tokens = tokenizing_of(plan) if one["state"] == "planned" else None
-        needs = [*one["waits_for"], *([tokens.node.name] if tokens else [])]
-        states = {need: found.get(need, {}).get("state") for need in needs}
-        for need in (n for n in states if states[n] in ("failed", "diverged", "stopped")):
-            one["message"] = one["message"] or f"It needs {need}, which has {states[need]}."
-    return list(found.values())
-
-
-def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> Document:
-    status = status or live_status(plan.folder)
-    if isinstance(plan, Choice):
-        return _describe_choice(plan, status)
-    if isinstance(plan, Waiting):
-        return _describe_waiting(site, plan, status) | {"waits_for": [*plan.waits_for]}
-    labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
-    header = (status.record or record_header(plan, site.project.name)) | labels
-    if isinstance(plan, ArtifactPlan):
-        return describe_artifact(header | plan.header, plan.folder, status)
-    return describe_run(header | {"reused_for": plan.reused_for}, plan.folder, status)
-
-
-def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
+def task_summary(plans: Sequence[RunPlan], runs: Sequence[Document]) -> str:
     """What a torch task has to say of its finished runs."""
     done = [
         (p.run.torch, run) for p, run in zip(plans, runs, strict=True) if run["state"] == "done"
@@ -200,73 +163,6 @@ def task_summary(plans: Sequence[Plan], runs: Sequence[Document]) -> str:
     return ""
 
 
-def other_nodes(site: Site, plans: Iterable[AnyPlan]) -> tuple[list[Document], list[Document]]:
-    """The experiment's stored runs and artifacts that are not among these."""
-    ours = {plan.id for plan in plans}
-    runs: list[Document] = []
-    artifacts: list[Document] = []
-    for folder in (one for one in site.store.folders() if one.location.name not in ours):
-        found, name = live_status(folder), folder.location.name
-        header = found.record or {"id": name, "name": (found.job or {}).get("run") or name}
-        if header.get("experiment", site.project.name) != site.project.name:
-            continue
-        if folder.store == site.store:
-            runs.append(describe_run(header, folder, found))
-        else:
-            artifacts.append(describe_artifact(header, folder, found))
-    return sorted(runs, key=lambda one: one["name"]), sorted(artifacts, key=lambda one: one["name"])
-
-
-def _rank(plans: Sequence[Plan], runs: Sequence[Document]) -> list[Document]:
+def _rank(plans: Sequence[RunPlan], runs: Sequence[Document]) -> list[Document]:
     known = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
     return ranking([run | {"facts": one} for run, one in zip(runs, known, strict=True)])
-
-
-def status_after(plan: AnyPlan, failure: str | None) -> Status:
-    status = live_status(plan.folder)
-    if not failure:
-        return status
-    more = f" (`launch.py logs --only {plan.id}` has more.)" if plan.folder.logs.names() else ""
-    return dataclasses.replace(status, state="failed", message=failure + more)
-
-
-def _describe_choice(plan: Choice, status: Status) -> Document:
-    is_function = status.record and is_artifact(status.record)
-    notes = []
-    if len(plan.seeds) > 1:
-        notes.append(
-            f"Its settings have the best mean {plan.node.metric} over {len(plan.seeds)} seeds, "
-            f"{plan.mean:.4f}, and {plan.winner} is the first of those."
-        )
-    if plan.left_out:
-        notes.append(f"It leaves out {', '.join(plan.left_out)}, with no finite result.")
-    own = Status("done", status.metrics, " ".join(notes) or None)
-    return describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, own) | {
-        "kind": "best",
-        "path": str(plan.folder.output if is_function else plan.folder.location),
-        "winner": plan.winner,
-        "winner_id": plan.folder.location.name,
-        "left_out": list(plan.left_out),
-        "seeds": list(plan.seeds),
-        "mean": plan.mean,
-    }
-
-
-def _describe_waiting(site: Site, plan: Waiting, status: Status) -> Document:
-    node = plan.node
-    if plan.problem:
-        status = Status("failed", message=plan.problem)
-    header: Document = {"name": node.label, "spec": node.to_dict()}
-    if plan.preview:
-        header = record_header(plan.preview, site.project.name)
-    elif isinstance(plan.sized, Run):
-        sizes = ("parameters", "trained_parameters", "non_embedding_parameters")
-        header |= {name: getattr(plan.sized, name) for name in sizes}
-    header["id"] = plan.id
-    if isinstance(node, Run):
-        return describe_run(header, plan.folder, status)
-    unchosen: Document = {"kind": "best", "winner": None, "winner_id": None, "left_out": []}
-    header.pop("scored", None)  # Its model has yet to be made.
-    return describe_artifact(header, plan.folder, status) | (
-        unchosen if isinstance(node, Best) else {}
-    )

@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 from pinfold.guard import children, guarding
 from pinfold.guard.order import seed_generators
 from pinfold.guard.policy import Policy
-from pinfold.nodes.function.work.process import Order
+from pinfold.nodes.map.work.map_rows import mapped_lines
 from pinfold.runner.calling import reporting_errors, require_no_children
-from pinfold.runner.map_rows import mapped_lines
+from pinfold.runner.order import Order
 from pinfold.spec import python_source
 from pinfold.spec.loading import load_function
 

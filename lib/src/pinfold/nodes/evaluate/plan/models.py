@@ -1,20 +1,22 @@
 """Finding the model that a node scores or samples, and naming it by its content."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pinfold.engines.registry import ENGINES, RUNTIMES
 from pinfold.graph.site import Site
 from pinfold.inference.model import Model, checkpoint_at
-from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER, Evaluate
+from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER
 from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.execution import Execution
 from pinfold.nodes.train.spec.optimizer import AdamW
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives import objective_of
-from pinfold.spec.components import ENGINES, OBJECTIVES, RUNTIMES
 from pinfold.spec.errors import InputError
+from pinfold.spec.node import Node, split_reference
 from pinfold.spec.paths import has_revision, is_url, why_missing
-from pinfold.spec.sources import Data, Source
+from pinfold.spec.sources import Source
 from pinfold.store.damage import export_faults
 from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
@@ -39,15 +41,19 @@ class Located:
     header: Document = field(default_factory=dict)
 
 
-def locate(site: Site, node: Artifact) -> Located:
-    path, step = node.get("model"), node.get("step") if isinstance(node, Evaluate) else None
+def locate(site: Site, node: Artifact, reads_checkpoints: bool = False) -> Located:
+    """Find a node's model. Without `reads_checkpoints`, a run must have exported it."""
+    path = node.get("model")
+    step = node.checkpoint_read[1] if node.checkpoint_read else None
     if why_missing(path):
         unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
         has_levanter = _LOCKED["levanter"] in _packages(site)
         return Located(path, digest(path), _runtime(site, node, has_levanter), unknown)
     if found := run_at(site, path):
         folder, record, named = found
-        return _of_run(site, node, folder, record, named if step is None else step)
+        return _of_run(
+            site, node, folder, record, named if step is None else step, reads_checkpoints
+        )
     if step is not None:
         raise InputError(f"{node.name} has a step, and its model {path} is no run. Unset it.")
     scored = Scored(name=model_name(path), weights_sha256=None, started_from=[])
@@ -57,6 +63,13 @@ def locate(site: Site, node: Artifact) -> Located:
 def model_name(path: str) -> str:
     last = (path.partition("@")[0] if has_revision(path) else path).rstrip("/").rpartition("/")[2]
     return re.sub(r"[^\w.+=-]+", "_", last).lstrip(".+=-")[:80] or "model"
+
+
+def refuse_custom_model(node: Artifact, nodes: Mapping[str, Node]) -> None:
+    """Refuse a model that a node cannot score or sample, before that model is trained."""
+    name = split_reference(node.references.get("model", ""))[0]
+    if isinstance(run := nodes.get(name), Run) and run.model.is_custom:
+        raise custom_model_error(node, name)
 
 
 def custom_model_error(node: Artifact, run: str) -> InputError:
@@ -81,7 +94,12 @@ def run_at(site: Site, path: str) -> tuple[NodeFolder, Record, int | None] | Non
 
 
 def _of_run(
-    site: Site, node: Artifact, folder: NodeFolder, record: Record, step: int | None
+    site: Site,
+    node: Artifact,
+    folder: NodeFolder,
+    record: Record,
+    step: int | None,
+    reads_checkpoints: bool,
 ) -> Located:
     name, last = record["name"], record["steps"]
     if record["spec"]["model"].get("architecture") == "custom":
@@ -97,9 +115,7 @@ def _of_run(
     export = export_name(step, last)
     is_exported = export in exports and not export_faults(folder, record, export)
     # Before the end the checkpoint comes first, so that exporting it later moves no id.
-    reads_checkpoint = (
-        step in kept and isinstance(node, Evaluate) and not (is_exported and step == last)
-    )
+    reads_checkpoint = step in kept and reads_checkpoints and not (is_exported and step == last)
     if not (is_exported or reads_checkpoint):
         fix = f"Export it, with `launch.py export --step {step}`" if step in kept else ""
         raise InputError(
@@ -132,7 +148,7 @@ def _of_run(
         digest([scored["weights_sha256"], run.train.seed, deciding]),
         _runtime(site, node, run.engine_name == "levanter"),
         scored,
-        (CHECKPOINT_EXPORTER, engine, OBJECTIVES["lm"], objective_of(run).trainer),
+        (CHECKPOINT_EXPORTER, engine, run.objective_component, run.trainer),
         {"run": run.to_dict(), "engine": engine},
     )
 

@@ -3,16 +3,16 @@
 import errno
 import os
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
 from pinfold.guard import guarding
 from pinfold.spec.errors import PinfoldError, describe_error
-from pinfold.spec.job import Job
 from pinfold.spec.secrets import redact, secret_values
 
 
-def explain(error: BaseException, job: Job) -> str:
-    secrets = secret_values(job.secrets)
+def explain(error: BaseException, secret_names: Iterable[str]) -> str:
+    secrets = secret_values(secret_names)
     if advice := guarding.advice_for(error):
         return redact(advice, secrets)
     if isinstance(error, PinfoldError):
@@ -30,14 +30,16 @@ def explain(error: BaseException, job: Job) -> str:
     return text
 
 
-def explain_function(error: BaseException, job: Job, code: str) -> tuple[str, str]:
+def explain_function(
+    error: BaseException, secret_names: Iterable[str], code: str
+) -> tuple[str, str]:
     """One line, and the traceback from the experiment's first frame on. `code` is its folder."""
     details = traceback.TracebackException.from_exception(error)
     own = [frame for frame in details.stack if frame.filename.startswith(code)]
     if own:
         del details.stack[: details.stack.index(own[0])]
     trace = "".join(details.format()).replace(f"{code}/", "")
-    message = explain(error, job)
+    message = explain(error, secret_names)
     path = str(getattr(error, "filename", None) or code)
     is_program = any(frame.filename.endswith("subprocess.py") for frame in details.stack)
     is_ours = not os.path.isabs(path) or path.startswith((code, os.getcwd()))

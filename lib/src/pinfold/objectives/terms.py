@@ -10,12 +10,12 @@ from pinfold.spec.errors import InputError, brief
 from pinfold.spec.loading import load_function
 
 TERM = "loss_term"
-_OURS = re.compile(r"loss_term|loss_with_padding|aux_loss|grad_norm|lr|skipped|dpo_.*")
+_OURS = re.compile(r"loss_term|loss_with_padding|aux_loss|grad_norm|lr|skipped")
 
 
 @dataclass(frozen=True)
 class TokenOutputs:
-    """Of language modelling and SFT. Each array has a row for each predicted token."""
+    """What a loss term gets of packed rows. Each array has a row for each predicted token."""
 
     logits: Any
     targets: Any
@@ -26,40 +26,28 @@ class TokenOutputs:
     """Those that are trained, by name."""
 
 
-@dataclass(frozen=True)
-class PairOutputs:
-    """Of DPO. Each array has a value for each pair; the first four are log-probabilities."""
-
-    chosen: Any
-    rejected: Any
-    reference_chosen: Any
-    reference_rejected: Any
-    losses: Any
-    parameters: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, policy: Any, reference: Any, losses: Any, parameters: Any) -> "PairOutputs":
-        return cls(policy[:, 0], policy[:, 1], reference[:, 0], reference[:, 1], losses, parameters)
-
-
 class Terms:
     def __init__(self, run: Run) -> None:
         self._name = run.get("loss.function")
+        self._prefix = run.objective_settings.metric_prefix
         self._function = load_function(run.calls["loss"]) if run.loss else lambda _: {}
 
-    def __call__(self, outputs: TokenOutputs | PairOutputs) -> dict[str, Any]:
+    def __call__(self, outputs: Any) -> dict[str, Any]:
         """By the names that they are logged under. Each is one value, or has one for each row."""
         found, wanted = self._function(outputs), tuple(outputs.losses.shape)
         if not isinstance(found, Mapping):
             raise self._error(f'returned {brief(found)}. Return a dict, such as {{"loss": term}}')
         for name, value in found.items():
-            if not re.fullmatch(r"\w+", str(name)) or _OURS.fullmatch(name):
+            if not re.fullmatch(r"\w+", str(name)) or self._is_taken(name):
                 raise self._error(f"cannot name a metric {brief(name)}. Choose another word")
             if (shape := tuple(getattr(value, "shape", ()))) not in ((), wanted):
                 raise self._error(
                     f"gave {name} the shape {shape}. Give one value, or the shape of outputs.losses"
                 )
         return {TERM if name == "loss" else name: value for name, value in found.items()}
+
+    def _is_taken(self, name: str) -> bool:
+        return bool(_OURS.fullmatch(name) or (self._prefix and name.startswith(self._prefix)))
 
     def _error(self, what: str) -> InputError:
         return InputError(f"The loss {self._name} {what}.")

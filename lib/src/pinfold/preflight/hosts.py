@@ -33,7 +33,7 @@ class Needs:
     store_gib: float
 
 
-def needs_of(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Needs:
+def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Needs:
     weights, state, nodes = _FLOAT32 * run.parameters, state_bytes(run), cluster.node_count
     devices, is_torch = hardware.devices or 1, run.engine_name == "torch"
     processes = -(-devices // nodes) if is_torch else 1

@@ -1,0 +1,157 @@
+"""How an evaluation and a benchmark are planned."""
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Sequence
+
+from pinfold.graph.planning.hashing import InputHasher
+from pinfold.graph.planning.plans import Plan, Reading, Waiting
+from pinfold.graph.planning.resolver import Resolver
+from pinfold.graph.site import Site
+from pinfold.inference.model import checkpoint_at
+from pinfold.nodes.evaluate.plan.benchmarks import (
+    checked_needs,
+    describe_needs,
+    modules_of_benchmarks,
+)
+from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
+from pinfold.nodes.evaluate.plan.set_keys import plan_sets
+from pinfold.nodes.evaluate.spec import BENCHMARK_FILE, Benchmark, Evaluate
+from pinfold.nodes.function.plan import FunctionKind
+from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.train.plan.branches import check_steps_read
+from pinfold.project.ids.imports import Code
+from pinfold.spec.errors import InputError
+from pinfold.spec.field_types import Use
+from pinfold.spec.paths import why_missing
+from pinfold.store.location import Location
+from pinfold.store.outputs import relocated
+from pinfold.store.runs import export_name
+
+_CHOICE_METRICS = ("accuracy", "accuracy_per_token", "loss")
+_METRICS = {
+    "texts": ("loss", "bits_per_byte"),
+    "pairs": (*_CHOICE_METRICS, "margin"),
+    "tasks": (*_CHOICE_METRICS, "accuracy_per_character"),
+    "answers": ("accuracy", "match", "parsed"),
+}
+"""The metrics of each kind of set that the harness scores itself."""
+
+
+class BenchmarkKind(FunctionKind[Benchmark]):
+    def plan_artifact(self, site: Site, hasher: InputHasher, node: Benchmark) -> Plan[Benchmark]:
+        _require_lm_eval(node)
+        node, inputs = self.settle(site, hasher, node)
+        modules = tuple(needs.imported) if (needs := checked_needs(node)) else ()
+        code = dataclasses.replace(self.code_of(node), further_modules=modules)
+        return self.identified(site, hasher, node, inputs, code)
+
+    def notes(self, node: Benchmark) -> list[str]:
+        return [note] if (note := describe_needs(node)) else []
+
+
+class EvaluateKind(FunctionKind[Evaluate]):
+    def plan_artifact(self, site: Site, hasher: InputHasher, node: Evaluate) -> Plan[Evaluate]:
+        if node.benchmarks:
+            _require_lm_eval(node)
+        node, inputs = self.settle(site, hasher, node)
+        model = locate(site, node, reads_checkpoints=True)
+        answers = {
+            name: own.replace(options=hasher.checked_options(own.call)) if own.function else own
+            for name, own in (node.answers or {}).items()
+        }
+        node = node.replace(model=model.path, engine=model.runtime, answers=answers)
+        inputs |= {"model": model.digest} | _benchmark_digests(node, hasher)
+
+        def code_of(components: list[str], split: str | None) -> Code:
+            modules = tuple(modules_of_benchmarks(node, [split] if split else []))
+            return dataclasses.replace(self.code_of(node, components), further_modules=modules)
+
+        code = self.code_of(node, [*node.components, *model.components])
+        modules = tuple(modules_of_benchmarks(node, node.sets))
+        code = dataclasses.replace(code, further_modules=modules)
+        plan = self.identified(site, hasher, node, inputs, code)
+        sets = plan_sets(site, node, model, plan.inputs, code_of)
+        header = {"scored": model.scored, "sets": sets, **model.header}
+        return dataclasses.replace(plan, header=header)
+
+    def preview(
+        self, resolver: Resolver, name: str, waiting: Waiting[Evaluate]
+    ) -> Waiting[Evaluate]:
+        if waiting.waits_for:
+            check_steps_read(resolver, waiting.node, takes_exports=True)
+        waiting = super().preview(resolver, name, waiting)
+        refuse_custom_model(waiting.node, resolver.graph.nodes)
+        return waiting
+
+    def expected_metrics(self, node: Evaluate) -> list[str]:
+        expected = []
+        for split, settings in node.sets.items():
+            kind, scope = split.partition(".")[0], f"eval/{split.replace('.', '/')}"
+            if kind == "benchmarks" or getattr(settings, "function", None):
+                expected.append(f"{scope}/...")
+                continue
+            group = "/".join(scope.split("/")[:3]) if kind == "tasks" else scope
+            for prefix in sorted({scope, group}):
+                expected += [f"{prefix}/{metric}" for metric in _METRICS.get(kind, ())]
+        return expected
+
+    def output_path(self, resolver: Resolver, reading: Reading) -> str:
+        """Return the model that the evaluation has scored, where a model is asked for."""
+        if reading.use not in (Use.MODEL, Use.RUN):
+            return super().output_path(resolver, reading)
+        plan = resolver.plans.get(reading.name)
+        if plan and plan.passes_on:
+            plan = resolver.plans.get(plan.passes_on[0])
+        # Its record may be of another run, which came out the same.
+        spec = plan.node.to_dict() if plan else reading.record["spec"]
+        path, takes_checkpoint = (
+            relocated(spec["model"], resolver.site.store),
+            reading.setting == "model",
+        )
+        if reading.use is Use.RUN and path.endswith("/hf"):
+            return path.removesuffix("/hf")
+        if (
+            (checkpoint := checkpoint_at(path))
+            and reading.use is Use.MODEL
+            and not takes_checkpoint
+        ):
+            folder, step = checkpoint
+            run = folder.record()
+            if (export := export_name(step, run["steps"])) in run["exports"]:
+                path = str(folder.location / export)
+        if reading.use is Use.RUN or (checkpoint_at(path) and not takes_checkpoint):
+            raise InputError(
+                f"{reading.reader}: {reading.setting} cannot take {path}, which {reading.name} has "
+                "scored. Have it score a finished run, or a step that the run exports."
+            )
+        return f"{path}/{reading.part}".rstrip("/")
+
+    def check_inputs(self, nodes: Sequence[Evaluate], may_download: bool) -> None:
+        from pinfold.nodes.evaluate.plan.set_checks import check_sets  # It imports NumPy.
+
+        for node in nodes:
+            check_sets(node, may_download)
+
+    def protect_inputs(self, plan: Plan[Evaluate]) -> None:
+        if checkpoint := checkpoint_at(plan.node.model):
+            folder, step = checkpoint
+            with contextlib.suppress(OSError):  # A run that we cannot write to is left alone.
+                folder.checkpoints.protect(step, plan.id)
+
+
+def _require_lm_eval(node: Artifact) -> None:
+    if not importlib.util.find_spec("lm_eval"):
+        raise InputError(
+            f"{node.name} needs lm_eval. Add pinfold[benchmarks] to the dependencies, and run "
+            "`uv run pinfold lock`."
+        )
+
+
+def _benchmark_digests(node: Evaluate, hasher: InputHasher) -> dict[str, str]:
+    paths = {f"benchmarks.{name}": path for name, path in (node.benchmarks or {}).items()}
+    for setting, path in paths.items():
+        if not why_missing(path) and not (Location.parse(path) / BENCHMARK_FILE).exists():
+            raise InputError(f"{node.name}: {setting} must be a pinfold.Benchmark, not {path}.")
+    return {setting: hasher.input_digest(path) for setting, path in paths.items()}

@@ -1,0 +1,178 @@
+"""Planning an artifact, and making its job. Every kind that a function builds extends this."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pinfold.analysis.artifacts import describe_artifact
+from pinfold.analysis.runs import NodeSummary
+from pinfold.graph.describing import header_to_show
+from pinfold.graph.kind import JobKind
+from pinfold.graph.options import LaunchOptions
+from pinfold.graph.planning.hashing import InputHasher, absolute
+from pinfold.graph.planning.id_changes import History
+from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
+from pinfold.graph.planning.resolver import Resolver
+from pinfold.graph.scheduling.jobs import job_fields, preloadable
+from pinfold.graph.site import Site
+from pinfold.nodes.function.spec import Artifact, ArtifactJob
+from pinfold.preflight.checks import missing_inputs, storage_problems
+from pinfold.project.ids.closure import store_declared_inputs, store_source
+from pinfold.project.ids.identity import node_id
+from pinfold.project.ids.imports import Code
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError, warn_once
+from pinfold.spec.field_types import Use
+from pinfold.spec.job import Job
+from pinfold.spec.paths import is_url, why_missing
+from pinfold.store.documents import Document, digest
+from pinfold.store.outputs import STRAY, is_built, output_faults, output_files
+from pinfold.store.records import Record
+from pinfold.store.runs import NodeFolder, Status, Store
+
+_log = logging.getLogger(__name__)
+
+RUNNER = "pinfold.runner.__main__"
+
+
+class FunctionKind[N: Artifact](JobKind[N]):
+    verb = "build"
+
+    def plan(self, resolver: Resolver, name: str, node: N, reusing: History | None) -> Plan[N]:
+        return self.plan_artifact(resolver.site, resolver.hasher, resolver.with_inputs(name, node))
+
+    def preview(self, resolver: Resolver, name: str, waiting: Waiting[N]) -> Waiting[N]:
+        preview = self.plan_artifact(resolver.site, resolver.hasher, waiting.node)
+        resolver.previews[name] = preview
+        return dataclasses.replace(waiting, preview=preview, stand_in=preview.node)
+
+    def plan_artifact(self, site: Site, hasher: InputHasher, node: N) -> Plan[N]:
+        """Plan an artifact. A reference that is still in it makes its id provisional."""
+        node, inputs = self.settle(site, hasher, node)
+        return self.identified(site, hasher, node, inputs, self.code_of(node))
+
+    def settle(self, site: Site, hasher: InputHasher, node: N) -> tuple[N, dict[str, str]]:
+        """Return the node with absolute paths and checked options, and its inputs' hashes."""
+        node = hasher.anchored(node)
+        _warn_of_paths(node, site.project.folder)
+        # An accelerator's packages may be installed only on its nodes.
+        options = hasher.checked_options(node.call, must_import=not node.resources.accelerator)
+        node = node.replace(options=options)
+        inputs = hasher.of_declarations(node)
+        for setting, source in node.sources.items():
+            try:
+                # A declared digest is checked when the node's job is made, or by its worker.
+                declared = is_url(source.path) and source.sha256
+                inputs[setting] = declared or hasher.source_digest(source) or digest(source.path)
+            except InputError as error:
+                raise InputError(f"The {setting} of {node.name}: {error}") from None
+        return node, inputs
+
+    def code_of(self, node: N, components: Iterable[str] | None = None) -> Code:
+        """Return the entry points of a node's code, or of only these of its components."""
+        return Code(
+            (RUNNER, *(node.components if components is None else components)),
+            node.work,
+            uses_accelerator=node.wants_accelerator,
+            uses_network=any(section.network for section in node.declarations.values()),
+        )
+
+    def identified(
+        self, site: Site, hasher: InputHasher, node: N, inputs: dict[str, str], code: Code
+    ) -> Plan[N]:
+        """Return the plan of a settled node, whose id has these inputs and this code."""
+        imports = site.imports.find(code)
+        inputs = inputs | hasher.of_code(imports)
+        artifact_id = node_id(node, inputs)
+        return Plan(
+            node=node,
+            id=artifact_id,
+            folder=site.store.artifacts.run(artifact_id),
+            inputs=inputs,
+            provisional=any(map(why_missing, node.locations.values())),
+            imports=imports,
+        )
+
+    def describe(self, site: Site, plan: Plan[N], status: Status) -> NodeSummary:
+        header = header_to_show(site, plan, status) | plan.header
+        if isinstance(plan, Waiting):
+            header.pop("scored", None)  # Its model has yet to be made.
+        return describe_artifact(header, plan.folder, status)
+
+    def forecast(self, site: Site, plan: Plan[N], exact: bool) -> Document:
+        doubts, faults = self.problems(site, plan.sized) if plan.sized else ([], [])
+        return {"problems": doubts + faults}
+
+    def from_record(self, node: N, folder: NodeFolder, record: Record) -> Plan[N]:
+        return Plan(node=node, id=folder.location.name, folder=folder, inputs=record["inputs"])
+
+    def header(self, plan: Plan[N]) -> Document:
+        return {"kind": "artifact", **plan.header}
+
+    def has_ended(self, folder: NodeFolder, status: Status) -> bool:
+        return is_built(folder, status.record)
+
+    def is_intact(self, folder: NodeFolder, record: Record) -> bool:
+        return not output_faults(folder, record)
+
+    def output_path(self, resolver: Resolver, reading: Reading) -> str:
+        if reading.use is Use.RUN:  # The reader says that this is no run.
+            return str(reading.folder.location)
+        files = output_files(reading.folder, reading.record)
+        return reading.within(reading.folder.output, reading.part, files)
+
+    def problems(self, site: Site, node: N) -> Problems:
+        cluster = self.cluster_for(site, node)
+        faults = [*missing_inputs(node), *storage_problems(node, cluster, site.store)]
+        return Problems(list(cluster.capacity_problems()), faults)
+
+    def check_start(self, plan: Plan[N], options: LaunchOptions) -> None:
+        record = plan.folder.read_record()  # Raises if it is damaged, or from a newer harness.
+        faults = output_faults(plan.folder, record) if record and record["state"] == "done" else []
+        for fault in faults:
+            if fault.why == STRAY:
+                raise InputError(
+                    f"{fault} Move it away: building {plan.node.name} would delete it."
+                )
+        if faults:
+            _log.warning("warning: %s It is made again.", faults[0])
+
+    def cluster_for(self, site: Site, node: N) -> Cluster:
+        try:
+            sized = site.cluster.for_function(node.resources, node.uses_a_model)
+        except InputError as error:
+            raise InputError(f"The resources of {node.name}: {error}") from None
+        if sized.node_count > 1:
+            raise InputError(f"{node.name} runs on one host, and {sized.accelerator} has several.")
+        return sized
+
+    def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Document:
+        sources = {
+            setting: store_source(store, source, secrets, keeps_names=True)
+            for setting, source in node.sources.items()
+        }
+        return store_declared_inputs(store, node, secrets) | sources
+
+    def make_job(
+        self, site: Site, plan: Plan[N], options: LaunchOptions | None = None, dry: bool = False
+    ) -> Job:
+        return ArtifactJob(artifact=plan.node, **self.job_fields(site, plan, dry))
+
+    def job_fields(self, site: Site, plan: Plan[N], dry: bool) -> dict[str, Any]:
+        engine = plan.node.get("engine") if plan.node.uses_a_model else None
+        modules = preloadable([engine]) if engine else []
+        return job_fields(site, plan, dry) | {"framework_modules": modules}
+
+
+def _warn_of_paths(artifact: Artifact, folder: Path) -> None:
+    """Warn of undeclared paths while planning, since the guard acts only after the queue."""
+    for name, value in (artifact.options or {}).items():
+        is_absolute = isinstance(value, str) and value.startswith(("/", "~")) and len(value) > 1
+        if is_absolute and os.path.exists(absolute(value, folder)):
+            warn_once(
+                f"The option {name} of {artifact.name} is a path, which the function will not be "
+                "allowed to read. If it must, move the path to inputs."
+            )

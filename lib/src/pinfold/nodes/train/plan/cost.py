@@ -1,0 +1,63 @@
+"""What `plan` says of a run's memory, time and kernels."""
+
+import dataclasses
+import logging
+
+from pinfold.analysis.ladders import describe_rung
+from pinfold.graph.kind import cluster_for
+from pinfold.graph.site import Site
+from pinfold.nodes.train.plan.refusals import doubts_about, obstacles
+from pinfold.nodes.train.spec.run import Run
+from pinfold.preflight import checks
+from pinfold.preflight.exact import compiled_memory
+from pinfold.preflight.fitting import ASSUMED_MFU, fit
+from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.hosts import host_needs
+from pinfold.preflight.kernels import attention_kernel, loss_kernel
+from pinfold.store.documents import Document
+
+_log = logging.getLogger(__name__)
+
+UNSIZED = (
+    "memory_gib memory host_memory_gib disk_gib store_gib fits microbatch attention loss_kernel "
+    "nodes hardware mfu hours gpu_hours"
+)
+
+
+def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
+    """Return a run's cost. `tokens` is None while its length is unknown, and `exact` asks XLA."""
+    cluster = cluster_for(site, run)
+    hardware = hardware_of(cluster, run)
+    mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
+    found = fit(run, hardware)
+    packages = checks.packages_on(cluster, hardware.platform, site.lock)
+    hours = None if tokens is None else found.hours(mfu, tokens)
+    cost: Document = {
+        "memory_gib": round(found.memory_gib, 4),
+        "memory": {part: round(size, 4) for part, size in found.memory.items()},
+        **dataclasses.asdict(host_needs(run, cluster, hardware, str(site.store.location))),
+        "loss_kernel": loss_kernel(run, hardware.platform),
+        "fits": not (doubts_about(site, found) or found.layout_problem),
+        "microbatch": found.microbatch,
+        "attention": attention_kernel(run, hardware.platform, packages)
+        if run.traits.has_attention_kernels
+        else None,
+        "nodes": cluster.node_count,
+        "hardware": dataclasses.asdict(hardware),
+        "mfu": mfu,
+        "hours": hours,
+        "gpu_hours": hours and hours * (hardware.devices or 0) * (hardware.platform != "cpu"),
+        "problems": obstacles(site, found),
+    }
+    if run.rung and tokens is not None:
+        wanted = None if cluster.device else run.execution.devices
+        cost |= describe_rung(run, wanted or hardware.devices or 1, found.microbatch)
+    if exact and not found.layout_problem:
+        # The rate is not compiled into the step, so a sweep over it needs one answer.
+        step = str(found.run.override({"name": "step", "optimizer.lr": 1.0}))
+        compiled = site.compiled
+        if step not in compiled:
+            _log.info("Compiling the step of %s", run.label)
+            compiled[step] = compiled_memory(found, cluster.is_this_machine, site.project.folder)
+        cost["exact"] = compiled[step]
+    return cost

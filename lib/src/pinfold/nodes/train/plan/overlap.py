@@ -1,0 +1,43 @@
+"""Starting the next run on this machine while the last one is exported."""
+
+from pinfold.nodes.train.spec.job import RunJob
+from pinfold.preflight.devices import GIB
+from pinfold.preflight.fitting import fit
+from pinfold.preflight.hardware import hardware_of, host_memory
+from pinfold.preflight.hosts import export_node_gib, host_needs
+from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.job import Job
+
+_OVERLAP_MEMORY_SHARE = 0.5
+"""The share of the host's memory that two runs may need together. Other programs get the rest."""
+
+
+def can_overlap_export(cluster: Cluster, exporting: Job, job: Job) -> bool:
+    """Return whether a run may start on this machine beside one that has only its export left.
+
+    Both an export and a run's start keep about one core busy. An export on an accelerator still
+    holds that device's memory, and a benchmark must have the machine to itself.
+    """
+    if not (isinstance(exporting, RunJob) and isinstance(job, RunJob)) or job.run.benchmark:
+        return False
+    if cluster.max_runs or not cluster.is_this_machine or job.action != "train":
+        return False
+    if exporting.action == "train" and exporting.id in job.shorter_runs:
+        return False  # The longer run goes on from that one only once it is done.
+    if (exporting.placement.platform or hardware_of(cluster, exporting.run).platform) != "cpu":
+        return False
+    try:
+        needed_gib = _host_memory_gib(cluster, exporting) + _host_memory_gib(cluster, job)
+    except PinfoldError:  # An estimate may call the experiment's code, which may have been edited.
+        return False
+    return needed_gib <= _OVERLAP_MEMORY_SHARE * host_memory() / GIB
+
+
+def _host_memory_gib(cluster: Cluster, job: RunJob) -> float:
+    if job.action == "export":
+        return export_node_gib(job.run)
+    hardware = hardware_of(cluster, job.run)
+    training_gib = fit(job.run, hardware).memory_gib if hardware.platform == "cpu" else 0
+    process_gib = host_needs(job.run, cluster, hardware, job.store).host_memory_gib
+    return cluster.node_count * process_gib + (hardware.devices or 1) * training_gib

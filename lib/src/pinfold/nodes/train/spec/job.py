@@ -1,0 +1,57 @@
+"""The job that trains a run, or exports one of its checkpoints."""
+
+from typing import Literal
+
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.field_types import Count, Index
+from pinfold.spec.job import Job
+
+TRAINING = "pinfold.nodes.train.work.attempt:Training"
+
+
+class RunJob(Job):
+    action: Literal["train", "export"] = "train"
+    run: Run
+    """Resolved: steps counted, defaults spelled out, paths absolute."""
+    engine: str | None = None
+    """`MODULE:NAME` of what opens it. Default: the one in `ENGINES`."""
+    step: Index | None = None
+    """The checkpoint to train on from, or to export. Default: the latest."""
+    shorter_runs: tuple[str, ...] = ()
+    """The ids of runs that are the start of this one, the longest first."""
+    needed_steps: tuple[Index, ...] = ()
+    """Other nodes will read the checkpoints of these steps, so they are never pruned."""
+    stop_at: Count | None = None
+    transformers_check: bool = False
+
+    @property
+    def node(self) -> Run:
+        return self.run
+
+    @property
+    def rewinds(self) -> bool:
+        return self.step is not None
+
+    @property
+    def work(self) -> str:
+        return TRAINING
+
+    @property
+    def worker_modules(self) -> list[str]:
+        return [*super().worker_modules, *self.framework_modules]
+
+    @property
+    def steps(self) -> int:
+        return 0 if self.is_follow_up else self.run.train.total_steps
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.run.benchmark)
+
+    @property
+    def is_follow_up(self) -> bool:
+        return self.action == "export"
+
+    @property
+    def has_follow_up(self) -> bool:
+        return self.action == "train" and self.run.is_exported_on_cpu

@@ -1,0 +1,11 @@
+"""The settings of language modelling, which a run has if it sets no other objective's section."""
+
+from typing import ClassVar
+
+from pinfold.objectives.spec import ObjectiveSettings
+
+
+class Text(ObjectiveSettings):
+    """Makes `data.train` and `data.validation` plain text."""
+
+    objective: ClassVar[str] = "lm"

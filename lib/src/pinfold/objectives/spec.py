@@ -1,0 +1,108 @@
+"""What the settings of all objectives share, and the section that names an objective."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pinfold.objectives.registry import OBJECTIVES
+from pinfold.spec.base import Spec
+from pinfold.spec.components import check_component, check_options
+from pinfold.spec.declarations import Declarations
+from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.field_types import Range
+from pinfold.spec.lora import Lora
+from pinfold.spec.signature import Call
+
+Layout = Literal["rows", "chats", "sequences"]
+"""How an objective's examples reach the model. Each engine has one trainer for each layout.
+
+`rows` are packed rows with a weight for each token. `chats` are such rows in which documents are
+scored only in part, and often open alike. `sequences` are groups of replies to one prompt, each
+scored as a whole.
+"""
+
+
+class ObjectiveSettings(Spec):
+    """The section of a run that says what its data is, and how it is trained on.
+
+    Planning and the engines ask this, so that they need not import the objective or know its name.
+    """
+
+    objective: ClassVar[str]
+    """The name in `OBJECTIVES` of the objective that this section selects."""
+    layout: ClassVar[Layout] = "rows"
+    group_size: ClassVar[int] = 0
+    """In the `sequences` layout, the number of replies in one example."""
+    headline_metric: ClassVar[str | None] = None
+    """A metric that ranks runs ahead of their loss. Its highest value is the best."""
+    metric_prefix: ClassVar[str | None] = None
+    """How the names of the objective's own metrics start. A loss term cannot use such names."""
+    scoring_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings of a run in which two runs must agree for their metrics to be compared."""
+    loss_settings: ClassVar[tuple[str, ...]] = ()
+    """The further settings in which they must agree for their losses and rewards."""
+
+    lora: Lora | None = None
+    """None trains every weight."""
+    holdout: Annotated[float, Range(above=0, below=1)] | None = None
+    """Validate on this share of `data.train`, from its end."""
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether examples are also scored by a second, frozen model."""
+        return False
+
+    @property
+    def reference_weights(self) -> str | None:
+        """The path of that model, unless it is the one that the run starts with."""
+        return None
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        """The functions that this section names, by the path of their own section."""
+        return {}
+
+    @property
+    def row_settings(self) -> dict[str, object]:
+        """The settings that decide which examples are kept, and how they are tokenized."""
+        return {"holdout": self.holdout}
+
+    @property
+    def refusing_setting(self) -> str | None:
+        """The setting by which an example that is too long is refused, and not dropped."""
+        return None
+
+    def check_run(self, run: Any) -> None:
+        """Raise InputError if the rest of a run does not suit this section."""
+
+    def unused_settings(self, run: Any) -> Iterator[tuple[str, str]]:
+        """Yield reasons, each with the settings of a run that must keep their defaults."""
+        if not self.has_reference:
+            yield "needs an objective with a reference model", "execution.live_reference"
+
+
+class Objective(Declarations):
+    """The class that implements a run's objective, where that is not its section's usual one."""
+
+    section = "objective"
+    shorthand = "name"
+    alternatives = (("name", "options", "inputs"),)
+
+    name: str
+    """A name in `OBJECTIVES`, or the `MODULE:CLASS` of a class beside `launch.py`."""
+    options: dict | None = None  # type: ignore[type-arg]
+    """Values for the fields of the class's `Options`."""
+
+    def _check(self) -> None:
+        if ":" in self.name:
+            check_component(self.name, "objective", "mine:Focal")
+        elif self.name not in OBJECTIVES:
+            raise InputError(
+                f"objective cannot be {brief(self.name)}. {list_choices(self.name, OBJECTIVES)} "
+                "For a class of your own, write MODULE:CLASS."
+            )
+        check_options(self.options or {}, "the objective")
+        self.check_declarations("the objective")
+
+    @property
+    def component(self) -> str:
+        return OBJECTIVES.get(self.name, self.name)
