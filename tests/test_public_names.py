@@ -11,7 +11,7 @@ Artifact Node Optimizer Resources Workspace
 Decontaminate Deduplicate Map TrainTokenizer
 Group Jax Loss Muon Sft Transform
 Answers Benchmark Choices Evaluate Sample Samples
-Objective PairLoss
+Objective PairLoss Selection
 """
 
 FUNCTIONS = {

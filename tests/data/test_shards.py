@@ -193,7 +193,7 @@ def test_a_comment_in_the_reader_tokenizes_nothing_again(tmp_path, monkeypatch):
     ]:
         with (copy / f"{file}.py").open("a") as module:
             print(line, file=module)
-        digests.append(cached.code_digest.__wrapped__(*token_shards._DECIDING_CODE.split()))
+        digests.append(cached.code_digest.__wrapped__(*token_shards._DECIDING_CODE))
     assert [digest == digests[0] for digest in digests] == [True, True, True, False]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.data.sources.inputs import Input
+from pinfold.nodes.function.plan import FunctionKind
 from pinfold.project.ids.imports import ImportFinder
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.lock import Lock
@@ -152,7 +153,7 @@ def test_a_word_that_names_a_module_is_no_import_and_a_docstring_that_is_read_co
         lines = [f'def f(out):\n    "{words}"', "dict(split='train', description=f.__doc__)"]
         (tmp_path / "own.py").write_text("\n".join([*lines, "__import__('helper')"]))
         finder = ImportFinder(Modules(tmp_path), Lock.read(ROOT))
-        imports = finder.of(pf.Artifact(name="a", function="own:f"))
+        imports = finder.find(FunctionKind().code_of(pf.Artifact(name="a", function="own:f")))
         assert list(imports.experiment) == ["helper.py", "own.py"]
         ids.append(imports.inputs["code"])
     assert ids[0] != ids[1]

@@ -27,7 +27,7 @@ on_levanter = pytest.mark.parametrize("framework", [LEVANTER])
 on_both_frameworks = pytest.mark.parametrize("framework", [LEVANTER, TORCH])
 on_every_engine = pytest.mark.parametrize("framework", ["numpy", LEVANTER, TORCH])
 USE_NUMPY = """\
-from pinfold.spec.components import ENGINES, RUNTIMES
+from pinfold.engines.registry import ENGINES, RUNTIMES
 
 ENGINES["levanter"] = "numpy_engine:open_numpy"
 RUNTIMES["levanter"] = "numpy_engine:NumpyRuntime"

@@ -19,10 +19,8 @@ from pinfold.processes.serving import serve_if_asked, take_channel
 
 
 def warm_up(channel):
-    from pinfold.cli.verbs import VERBS
-
-    for verb in VERBS.values():
-        importlib.import_module(f"pinfold.cli.{verb.function.partition(':')[0]}")
+    for verb in vars(importlib.import_module('pinfold.workspace.workspace').Workspace):
+        getattr(sys.modules['pinfold.workspace.workspace'].Workspace, verb)
     import numpy, pinfold.cli.launcher, pinfold.cli.main, pinfold.objectives.lm.objective
 
     pinfold.project.pins.harness.describe()

@@ -34,6 +34,7 @@ from pinfold.spec.resources import Resources
 from pinfold.spec.sources import Source
 
 if TYPE_CHECKING:
+    from pinfold.workspace.selection import Selection
     from pinfold.workspace.workspace import Workspace
 
 __all__ = [
@@ -72,6 +73,7 @@ __all__ = [
     "Samples",
     "Scale",
     "Schedule",
+    "Selection",
     "Sft",
     "Size",
     "Source",
@@ -94,7 +96,10 @@ __all__ = [
 ]
 
 
-_ON_DEMAND = {"Workspace": "pinfold.workspace.workspace:Workspace"}
+_ON_DEMAND = {
+    "Selection": "pinfold.workspace.selection:Selection",
+    "Workspace": "pinfold.workspace.workspace:Workspace",
+}
 """Names that must not enter the id of every node whose code imports pinfold."""
 
 

@@ -3,24 +3,25 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import cell, printable, short_path, table
 from pinfold.store.damage import record_faults
-from pinfold.store.documents import Document
 from pinfold.store.outputs import STRAY, output_faults
 from pinfold.store.runs import NodeFolder, Status
 
 _MOST_METRICS = 4
 
 
-def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> Document:
+def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
     """`header` is a record, or what a record will start with. A damaged output is not `done`."""
     record, state, message = status.record, status.state, status.message
     faults = output_faults(folder, record) if record and state == "done" else []
     if faults:
         fix = "Move it away." if faults[0].why == STRAY else "Launch again, which makes it anew."
         state, message = "failed", f"{faults[0]} {fix}"
-    return {
-        **{key: header.get(key) for key in ("name", "id")},
+    summary: NodeSummary = {
+        "name": header["name"],
+        "id": header["id"],
         "kind": "function",
         "state": state,
         "path": str(folder.output),
@@ -31,12 +32,12 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
         "dirty": bool(header.get("harness", {}).get("dirty")),
         "job": status.job,
         "waits_for": [],
-        **({"model": header["scored"]["name"]} if "scored" in header else {}),
     }
+    return summary | {"model": header["scored"]["name"]} if "scored" in header else summary
 
 
-def artifacts_table(artifacts: Sequence[Document]) -> str:
-    def row(one: Document) -> dict[str, str]:
+def artifacts_table(artifacts: Sequence[NodeSummary]) -> str:
+    def row(one: NodeSummary) -> dict[str, str]:
         job = one["job"] if one["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
         # An evaluation's have a table of their own.
@@ -60,7 +61,7 @@ def artifacts_table(artifacts: Sequence[Document]) -> str:
     return "\n\n".join(filter(None, [table(list(map(row, artifacts))), "\n".join(notes)]))
 
 
-def graph_table(nodes: Sequence[Document]) -> str:
+def graph_table(nodes: Sequence[NodeSummary]) -> str:
     """Each with what it needs, and what a launch would do about it."""
     return table(
         [

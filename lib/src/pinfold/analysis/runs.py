@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.analysis.comparable import headline_metrics
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import number, printable, short_path, table
 from pinfold.spec.durations import duration
 from pinfold.store.damage import curve_faults, export_faults, record_faults
-from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder, Status
 
 
-def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> Document:
+def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
     """`header` is a record, or what a record will start with."""
     record = status.record
     made = record["exports"] if record else {}
@@ -29,13 +29,18 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         if status.state != "running":
             damage += curve_faults(folder, record, thorough=False)
     return {
-        **{key: header.get(key) for key in ("name", "id")},
+        "name": header["name"],
+        "id": header["id"],
         "kind": "run",
         "state": status.state,
         "path": str(folder.location),
-        **{key: header.get(key) for key in ("parameters", "steps", "tokens")},
-        **{key: header.get(key) for key in ("trained_parameters", "non_embedding_parameters")},
-        **{key: header.get(key) for key in ("recipe", "scale")},
+        "parameters": header.get("parameters"),
+        "steps": header.get("steps"),
+        "tokens": header.get("tokens"),
+        "trained_parameters": header.get("trained_parameters"),
+        "non_embedding_parameters": header.get("non_embedding_parameters"),
+        "recipe": header.get("recipe"),
+        "scale": header.get("scale"),
         "pin": header.get("harness", {}).get("rev"),
         "rung": header.get("spec", {}).get("rung"),
         "milestones": header.get("milestones", []),
@@ -53,8 +58,10 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
     }
 
 
-def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool = False) -> str:
-    def row(run: Document) -> dict[str, str]:
+def results_table(
+    runs: Sequence[Mapping[str, Any]], summary: str = "", with_origin: bool = False
+) -> str:
+    def row(run: Mapping[str, Any]) -> dict[str, str]:
         final, export = run["final"], run["exports"].get("hf")
         job = run["job"] if run["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
@@ -84,12 +91,12 @@ def results_table(runs: Sequence[Document], summary: str = "", with_origin: bool
     return "\n\n".join(filter(None, [table([row(run) for run in runs]), summary, "\n".join(notes)]))
 
 
-def _state(run: Document) -> str:
+def _state(run: Mapping[str, Any]) -> str:
     notes = {"(reused)": run["reused_for"], "(dirty)": run["dirty"]}
     return " ".join([run["state"], *(note for note in notes if notes[note])])
 
 
-def _progress(run: Document) -> dict[str, str]:
+def _progress(run: Mapping[str, Any]) -> dict[str, str]:
     passed = sum(step <= run["step"] for step in run["milestones"])
     return {
         "progress": f"{100 * run['step'] // run['steps']}%",
@@ -97,7 +104,7 @@ def _progress(run: Document) -> dict[str, str]:
     }
 
 
-def plan_table(runs: Sequence[Document]) -> str:
+def plan_table(runs: Sequence[Mapping[str, Any]]) -> str:
     rows = [
         {
             "name": run["name"],
@@ -119,7 +126,7 @@ def plan_table(runs: Sequence[Document]) -> str:
     return "\n\n".join(filter(None, [table(rows), "\n".join(notes)]))
 
 
-def _plan_notes(run: Document) -> list[str]:
+def _plan_notes(run: Mapping[str, Any]) -> list[str]:
     hardware = run["hardware"]
     size = hardware["memory_gib"] and f" with {hardware['memory_gib']:,.1f} GiB usable each"
     speed = run["hours"] and f" The time is that of the steps alone, at {run['mfu']:.0%} MFU."
@@ -140,7 +147,7 @@ def _plan_notes(run: Document) -> list[str]:
     ]
 
 
-def exports_table(runs: Sequence[Document]) -> str:
+def exports_table(runs: Sequence[Mapping[str, Any]]) -> str:
     rows = [
         {
             "name": run["name"],
@@ -155,6 +162,3 @@ def exports_table(runs: Sequence[Document]) -> str:
         for export in run["exports"].values()
     ]
     return table(rows)
-
-
-NodeSummary = Document

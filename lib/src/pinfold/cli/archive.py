@@ -9,15 +9,10 @@ examples:
 """
 
 import argparse
-import shlex
 from pathlib import Path
 
-from pinfold.cli.command import Result
-from pinfold.project.archive import write_archive
-from pinfold.project.packages.cache import PackageCache
-from pinfold.project.project import Project
-from pinfold.spec.errors import InputError, list_choices
-from pinfold.spec.field_types import FieldType, NonNegative
+from pinfold.workspace.result import Result
+from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,24 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    project = Project.find(options.experiment)
-    budget = int(FieldType.of(NonNegative).check(options.max_data, "--max-data") * 2**20)
-    extras = project.setting("project", "optional-dependencies") or {}
-    if options.extra and options.extra not in extras:
-        raise InputError(
-            f"There is no extra {options.extra!r}. {list_choices(options.extra, extras)}"
-        )
-    file = (options.output or Path(f"{project.name}.tar")).absolute()
-    if file.exists() or not file.parent.is_dir():
-        why = "exists already" if file.exists() else "is in a folder that does not exist"
-        raise InputError(f"{file} {why}. Choose another with --output.")
-    cache = PackageCache.in_store(options.packages) if options.packages else None
-    summary = write_archive(project, file, budget, options.extra, cache)
-    size = file.stat().st_size
-    lines = [
-        f"Wrote {file}: {size / 2**20:,.0f} MiB, for {summary['platform']}.",
-        *(f"Left out {path}: {why}." for path, why in summary["left_out"].items()),
-        f"To run it: tar -xf {shlex.quote(file.name)} && cd {shlex.quote(summary['folder'])} "
-        "&& uv run launch.py",
-    ]
-    return Result("\n".join(lines), {"path": str(file), "bytes": size, **summary})
+    return Workspace.archive(
+        options.experiment,
+        output=options.output,
+        max_data_mib=options.max_data,
+        extra=options.extra,
+        packages=options.packages,
+    )

@@ -11,10 +11,8 @@ examples:
 import argparse
 from pathlib import Path
 
-from pinfold.analysis.tables import printable
-from pinfold.cli.command import Result
-from pinfold.project.audit.audit import audit
-from pinfold.project.project import discover
+from pinfold.workspace.result import Result
+from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    root, folders = discover(options.folder)
-    found, notes = audit(root, folders)
-    findings = [vars(one) | {"file": one.file.relative_to(root).as_posix()} for one in found]
-    lines = [printable("{file}:{line}: {rule}: {message} {fix}".format(**one)) for one in findings]
-    count = {0: "No faults", 1: "1 fault"}.get(len(findings), f"{len(findings)} faults")
-    closing = f"{count} in {len(folders)} experiment{'s' if len(folders) != 1 else ''}."
-    data = {"experiments": [one.name for one in folders], "findings": findings, "notes": notes}
-    return Result("\n".join([*lines, *notes, closing]), data, int(bool(findings)))
+    return Workspace.audit(options.folder)

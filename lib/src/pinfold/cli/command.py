@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pinfold.analysis.progress import CLEAR
@@ -16,15 +16,14 @@ from pinfold.backends import close_backends
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.spec.terminal import escape_controls
+from pinfold.workspace.result import Interrupted, Result
 
 INTERRUPTED = 130
 
 
-@dataclass(frozen=True)
-class Result:
-    text: str
-    data: dict[str, Any] = field(default_factory=dict)
-    exit_code: int = 0
+@dataclass(frozen=True, kw_only=True)
+class _Failure(Result):
+    error: str
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,13 +60,16 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
         # An experiment's own prints must not break the one JSON object.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             result = command()
+        exit_code = int(not result.succeeded)
+    except Interrupted as interruption:
+        result, exit_code = interruption.result, INTERRUPTED
     except (PinfoldError, OSError, KeyboardInterrupt) as error:
-        result = _failure(error)
-        result.data["error"] = redact(result.data["error"], secret_values())
-        log.error("error: %s", result.data["error"])
+        message, exit_code = _explain(error)
+        result = _Failure(error=redact(message, secret_values()))
+        log.error("error: %s", result.error)
     finally:
         close_backends()
-    text = json.dumps(result.data, indent=1) if as_json else _shown(result.text)
+    text = json.dumps(result.to_dict(), indent=1) if as_json else _shown(result.text)
     for stream, last_words in (
         (sys.stderr, CLEAR * sys.stderr.isatty()),
         (sys.stdout, text and text + "\n"),
@@ -77,13 +79,13 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
         except BrokenPipeError:
             # Python would try the flush again at exit, and change the exit code when it fails.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    return result.exit_code
+    return exit_code
 
 
-def _failure(error: BaseException) -> Result:
+def _explain(error: BaseException) -> tuple[str, int]:
+    """Return an error's message and its exit code."""
     if isinstance(error, PinfoldError):
-        return Result("", {"error": str(error)}, error.exit_code)
+        return str(error), error.exit_code
     if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        return Result("", {"error": where + describe_error(error)}, 1)
-    return Result("", {"error": "Interrupted."}, INTERRUPTED)
+        return (f"{error.filename}: " if error.filename else "") + describe_error(error), 1
+    return "Interrupted.", INTERRUPTED

@@ -10,9 +10,15 @@ examples:
 import argparse
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.cli.command import Result
+from pinfold.workspace.result import Result
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _Script(Result):
+    script: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Result:
     script = Path(__file__).with_name("completion.sh").read_text()
-    return Result(script.rstrip(), {"script": script})
+    return _Script(script=script, text=script.rstrip())
 
 
 def answer_shell(parser: argparse.ArgumentParser) -> None:

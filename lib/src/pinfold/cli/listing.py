@@ -6,17 +6,9 @@ examples:
 """
 
 import argparse
-import collections
-from pathlib import Path
 
-from pinfold.analysis.comparable import unlike
-from pinfold.analysis.tables import number, printable, table
-from pinfold.cli.command import Result
-from pinfold.project.project import Project, commits_between, discover
-from pinfold.project.reproduce.results import COMMITTED_SCALES, final_metrics, read_results
-from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
-from pinfold.store.runs import Store
+from pinfold.workspace.result import Result
+from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,55 +16,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    root, folders = discover(Path.cwd())
-    experiments = [_describe(root, folder) for folder in folders]
-    notes = [printable(problem) for one in experiments for problem in one["problems"]]
-    text = "\n\n".join(filter(None, [table(list(map(_row, experiments))), "\n".join(notes)]))
-    return Result(text, {"experiments": experiments})
-
-
-def _describe(root: Path, folder: Path) -> Document:
-    """A file that cannot be read becomes one of its `problems`, and the rest is still shown."""
-    found: Document = {"name": folder.name, "path": str(folder), "results": {}, "problems": []}
-    try:
-        project = Project.load(folder)
-        behind = commits_between(root, project.pin, "HEAD") if project.pin else None
-        found |= {
-            "description": project.setting("project", "description"),
-            "frozen": project.frozen,
-            "pin": project.pin and vars(project.pin),
-            "behind": None if behind is None else len(behind),
-        }
-    except PinfoldError as error:
-        found["problems"].append(str(error))
-    for scale in COMMITTED_SCALES:
-        try:
-            outcomes = read_results(folder, scale) or []
-            found["results"][scale] = [
-                {"name": run["name"], "id": run["id"], "final": final_metrics(run)}
-                | {"is_like_first": not unlike(outcomes[0]["facts"], run["facts"])}
-                for run in outcomes
-            ]
-        except PinfoldError as error:
-            found["problems"].append(str(error))
-    store = Store.open(str(folder / "runs"))
-    statuses = [store.run(run_id).status() for run_id in store.run_ids()]
-    found["problems"] += [one.message for one in statuses if one.message and not one.record]
-    return found | {"runs": dict(collections.Counter(one.state for one in statuses))}
-
-
-def _row(experiment: Document) -> dict[str, str]:
-    def best(scale: str) -> float | None:
-        alike = (run for run in experiment["results"].get(scale, []) if run["is_like_first"])
-        losses = (run["final"].get("eval/loss") for run in alike)
-        return min((loss for loss in losses if loss is not None), default=None)
-
-    pin, behind = experiment.get("pin"), experiment.get("behind")
-    return {
-        "name": experiment["name"],
-        "pin": (pin["rev"][:12] if pin else "") + (" (frozen)" if experiment.get("frozen") else ""),
-        "commits behind": "unknown" if pin and behind is None else number(behind, "d"),
-        **{f"{scale} eval/loss": number(best(scale), ".4f") for scale in COMMITTED_SCALES},
-        "in runs/": ", ".join(f"{count} {state}" for state, count in experiment["runs"].items()),
-        "description": str(experiment.get("description") or ""),
-    }
+    return Workspace.list_experiments()

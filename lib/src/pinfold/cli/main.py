@@ -25,9 +25,10 @@ from pinfold.cli import (
     stage,
     verify,
 )
-from pinfold.cli.command import Parser, Result, run_command
+from pinfold.cli.command import Parser, run_command
 from pinfold.project.bytecode import keep_bytecode
 from pinfold.project.project import experiment_folders, monorepo_root
+from pinfold.workspace.result import Result
 
 _COMMANDS = {
     "new": new,

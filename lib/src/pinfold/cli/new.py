@@ -10,12 +10,10 @@ examples:
 """
 
 import argparse
-import shlex
 from pathlib import Path
 
-from pinfold.cli.command import Result
-from pinfold.project.project import Project
-from pinfold.project.scaffold import create_experiment
+from pinfold.workspace.result import Result
+from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    original = Project.find(options.original) if options.original else None
-    folder = options.folder.resolve()
-    resolution = create_experiment(folder, original, options.engine or "levanter")
-    project, packages = resolution.project, len(resolution.lock.versions)
-    text = (
-        "".join(f"{note}\n" for note in resolution.notes)
-        + f"Made {options.folder}, with {packages} packages locked. Next:\n"
-        f"  cd {shlex.quote(str(options.folder))} && uv run launch.py --scale smoke"
+    return Workspace.new(
+        options.folder, original=options.original, engine=options.engine or "levanter"
     )
-    data = {"name": project.name, "path": str(folder), "pin": project.pin and vars(project.pin)}
-    source = project.setting("tool", "uv", "sources", "pinfold")
-    return Result(text, data | {"source": source, "notes": list(resolution.notes)})

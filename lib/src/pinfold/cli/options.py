@@ -99,6 +99,11 @@ class Options:
                     raise InputError(f"{_flag(ours)} goes with {wanted}, not with `{self.verb}`.")
                 self._for_verb[name] = _value(FieldType.of(annotation), value, ours)
 
+    @property
+    def of_verb(self) -> dict[str, Any]:
+        """The verb's own options that were given, by name."""
+        return dict(self._for_verb)
+
     def __getitem__(self, name: str) -> Any:
         """An option of one verb; None if it was not given."""
         return self._for_verb.get(name)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.cli.options import Options
-from pinfold.data.sources.files import reading
 from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Samples
 from pinfold.nodes.select.spec import is_high_good
+from pinfold.project.project import read_text
 from pinfold.spec.errors import InputError, brief
-from pinfold.spec.paths import is_url
+from pinfold.spec.paths import from_here
 from pinfold.spec.sampling import Sampling
 from pinfold.spec.sources import Source
 
@@ -90,10 +90,6 @@ def ranking_asked(options: Options) -> tuple[str, bool] | None:
     return metric, highest
 
 
-def from_here(path: str) -> str:
-    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
-
-
 def _sampling(options: Options) -> dict[str, Any]:
     return {name: options[name] for name in Sampling.field_types() if options[name] is not None}
 
@@ -145,10 +141,7 @@ def _benchmark(name: str, given: str, options: Options) -> Benchmark:
             f"All of {file.parent} would be the benchmark's input. Move {file.name} and its data "
             "into a folder of their own."
         )
-    with reading(given):
-        found = re.search(
-            r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", file.read_text("utf-8-sig")
-        )
+    found = re.search(r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", read_text(file))
     if not found:
         raise InputError(f"{given} names no task. It needs a line such as `task: quiz`.")
     return Benchmark(task=found[1], inputs={"tasks": str(file.parent)}, **settings)

@@ -8,21 +8,10 @@ examples:
 """
 
 import argparse
-import dataclasses
-import logging
-from pathlib import Path
 
-from pinfold.backends.profiles import load_cluster
-from pinfold.cli.command import Result
-from pinfold.data.sources.staging import Stager
-from pinfold.spec.errors import InputError
-from pinfold.spec.field_types import FieldType, Range
-from pinfold.spec.paths import check_path
 from pinfold.spec.sources import Source
-from pinfold.store.credentials import credentials_problem
-from pinfold.store.runs import Store
-
-_MOST_WORKERS = 64
+from pinfold.workspace.result import Result
+from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,28 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    check_path(options.source, "SOURCE")
-    check_path(options.destination, "DEST")
-    FieldType(int, bounds=Range(at_least=1, at_most=_MOST_WORKERS)).check(
-        options.workers, "--workers"
+    return Workspace.stage(
+        options.source,
+        options.destination,
+        cluster=options.cluster,
+        raw=options.raw,
+        format=options.format,
+        workers=options.workers,
     )
-    if options.cluster:
-        load_cluster(options.cluster, Path.cwd())
-    for url in (options.source, options.destination):
-        if problem := credentials_problem(url):
-            raise InputError(problem)
-    stager = Stager(
-        options.source, options.destination, options.workers, options.raw, options.format
-    )
-    Store.open(options.destination).check_writable("Fix that, or choose another DEST.")
-    try:
-        staged = stager.run()
-    except KeyboardInterrupt:
-        logging.getLogger(__name__).info("The same command goes on from here.")
-        raise
-    text = (
-        f"Copied {staged.copied_files:,} of {staged.files:,} files "
-        f"({staged.copied_bytes / 2**20:,.1f} of {staged.bytes / 2**20:,.1f} MiB) to "
-        f"{options.destination}.\nsha256: {staged.sha256}"
-    )
-    return Result(text, {"destination": options.destination, **dataclasses.asdict(staged)})

@@ -2,25 +2,11 @@
 
 from typing import Any, Literal, NamedTuple, get_args
 
+from pinfold.preflight.probes import Axis
 from pinfold.spec.field_types import Count, Fraction, Index, NonNegative, Seed
-
-Axis = Literal[
-    "attention",
-    "loss",
-    "compile",
-    "checkpointing",
-    "microbatch",
-    "mesh",
-    "reduce",
-    "overlap",
-    "xla",
-]
-"""What `tune` varies, in this order."""
 
 
 class Verb(NamedTuple):
-    function: str
-    """Imported only when it is asked for."""
     summary: str
     examples: list[str]
 
@@ -34,7 +20,6 @@ class VerbOption(NamedTuple):
 
 VERBS = {
     "run": Verb(
-        "training:run",
         "build and train what is not finished, then export it (the default)",
         [
             "--scale smoke",
@@ -43,36 +28,25 @@ VERBS = {
         ],
     ),
     "prepare": Verb(
-        "training:prepare",
         "build what the runs need, tokens included, and train nothing",
         ["--scale full --cluster slurm"],
     ),
     "inspect": Verb(
-        "inspecting:inspect",
         "show what a model will see: its rows with the scored tokens marked, and what was dropped",
         ["--only '*lr1e-3' --rows 5"],
     ),
     "plan": Verb(
-        "planning:plan",
         "show what would be made and why, its cost, and what would keep it from working",
         ["--scale full --cluster coreweave", "--scale full --cluster slurm --show"],
     ),
-    "status": Verb(
-        "watching:status", "show where each node stands", ["--scale full --cluster coreweave"]
-    ),
+    "status": Verb("show where each node stands", ["--scale full --cluster coreweave"]),
     "logs": Verb(
-        "watching:logs",
         "print each node's latest log",
         ["--only '*lr1e-3' --follow", "--cluster slurm --job"],
     ),
-    "stop": Verb(
-        "watching:stop", "checkpoint and stop the runs, from any shell", ["--only '*lr2e-3'"]
-    ),
-    "metrics": Verb(
-        "measuring:metrics", "print every evaluation of the runs, as a table or as CSV", ["--csv"]
-    ),
+    "stop": Verb("checkpoint and stop the runs, from any shell", ["--only '*lr2e-3'"]),
+    "metrics": Verb("print every evaluation of the runs, as a table or as CSV", ["--csv"]),
     "evaluate": Verb(
-        "evaluating:evaluate",
         "score finished runs, or any other model, and compare them; it never trains",
         [
             "--text news=news.txt --task quiz=quiz.jsonl --shots 5",
@@ -81,7 +55,6 @@ VERBS = {
         ],
     ),
     "sample": Verb(
-        "evaluating:sample",
         "print what finished runs, or any other model, write",
         [
             "--prompt 'Once upon' --max-tokens 40 --temperature 0.8 --top-p 0.95 --seed 1",
@@ -89,17 +62,14 @@ VERBS = {
         ],
     ),
     "report": Verb(
-        "report:launcher_verb",
         "write a page on the runs that opens offline; or their table, or their curves",
         ["--output sweep.html", "--output losses.png"],
     ),
     "benchmark": Verb(
-        "measuring:benchmark",
         "time a few steps of each run, with no checkpoint or evaluation",
         ["--only '*lr1e-3' --steps 50"],
     ),
     "tune": Verb(
-        "tuning:tune",
         "time ways to carry out one run, and print the flags of the fastest",
         [
             "--scale full --cluster coreweave",
@@ -108,12 +78,10 @@ VERBS = {
         ],
     ),
     "export": Verb(
-        "training:export",
         "export a kept checkpoint in Hugging Face format",
         ["--only '*lr1e-3' --verify", "--step 100"],
     ),
     "reproduce": Verb(
-        "reproduce:launcher_verb",
         "make stored nodes again from their records, and compare",
         ["--only '*lr1e-3' --steps 20"],
     ),

@@ -62,16 +62,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--minutes", type=float, default=MINUTES, metavar="N", help=text)
 
 
-def chosen(options: argparse.Namespace, more: Sequence[str] = ()) -> list[str]:
-    """The names of the checks. It refuses all that is wrong with the options."""
-    names, output = [*CHECKS, *more], Path(options.output)
-    for pattern in (one for one in options.only if not fnmatch.filter(names, one.lower())):
+def chosen(
+    only: Sequence[str], minutes: float, output: Path, more: Sequence[str] = ()
+) -> list[str]:
+    """Return the names of the checks that `only` picks, once the options have been checked."""
+    names = [*CHECKS, *more]
+    for pattern in (one for one in only if not fnmatch.filter(names, one.lower())):
         raise InputError(f"No check is named {pattern!r}. {list_choices(pattern, names)}")
-    if not 0 < options.minutes < float("inf"):
+    if not 0 < minutes < float("inf"):
         raise InputError("--minutes must be a number above 0.")
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise InputError(f"Cannot write the report to {output}. Give --output another file.")
-    patterns = [one.lower() for one in options.only] or ["*"]
+    patterns = [one.lower() for one in only] or ["*"]
     return [name for name in names if any(fnmatch.fnmatch(name, one) for one in patterns)]
 
 
@@ -181,7 +183,10 @@ def main() -> int:
     add_arguments(parser)
     options = parser.parse_args()
     try:
-        names, output = chosen(options), Path(options.output)
+        names, output = (
+            chosen(options.only, options.minutes, Path(options.output)),
+            Path(options.output),
+        )
         report = examine(output, names, options.store, options.minutes, None)
     except InputError as error:
         print(escape_controls(f"error: {error}"), file=sys.stderr)

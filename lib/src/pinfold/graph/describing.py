@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from pinfold.analysis.artifacts import describe_artifact
-from pinfold.analysis.runs import NodeSummary, describe_run
+from pinfold.analysis.runs import describe_run
+from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.submitting import live_status
 from pinfold.graph.kind import kind_of
 from pinfold.graph.planning.plans import AnyPlan, Waiting
@@ -16,13 +17,13 @@ from pinfold.store.runs import Status
 
 def describe_all(
     site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
-) -> list[Document]:
-    found: dict[str, Document] = {}
+) -> list[NodeSummary]:
+    found: dict[str, NodeSummary] = {}
     for name, plan in plans.items():
         one = found[name] = describe(site, plan, statuses[name])
         preparation = plan.preparation if one["state"] == "planned" else None
         needs = [*one["waits_for"], *([preparation.node.name] if preparation else [])]
-        states = {need: found.get(need, {}).get("state") for need in needs}
+        states = {need: found[need]["state"] for need in needs if need in found}
         for need in (n for n in states if states[n] in ("failed", "diverged", "stopped")):
             one["message"] = one["message"] or f"It needs {need}, which has {states[need]}."
     return list(found.values())
@@ -46,11 +47,13 @@ def header_to_show(site: Site, plan: AnyPlan, status: Status) -> Document:
     return {**(status.record or record_header(plan, site.project.name)), **labels}
 
 
-def other_nodes(site: Site, plans: Iterable[AnyPlan]) -> tuple[list[Document], list[Document]]:
+def other_nodes(
+    site: Site, plans: Iterable[AnyPlan]
+) -> tuple[list[NodeSummary], list[NodeSummary]]:
     """The experiment's stored runs and artifacts that are not among these."""
     ours = {plan.id for plan in plans}
-    runs: list[Document] = []
-    artifacts: list[Document] = []
+    runs: list[NodeSummary] = []
+    artifacts: list[NodeSummary] = []
     for folder in (one for one in site.store.folders() if one.location.name not in ours):
         found, name = live_status(folder), folder.location.name
         header = found.record or {"id": name, "name": (found.job or {}).get("run") or name}

@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from pinfold.analysis.runs import NodeSummary
+from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
 from pinfold.graph.site import Site

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.fitting import Fit
@@ -115,3 +116,17 @@ def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:
     present = found.run.execution.mesh.sizes(devices, found.run.model.width)
     paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
     return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]
+
+
+Axis = Literal[
+    "attention",
+    "loss",
+    "compile",
+    "checkpointing",
+    "microbatch",
+    "mesh",
+    "reduce",
+    "overlap",
+    "xla",
+]
+"""What `tune` varies, in this order."""

@@ -1,5 +1,6 @@
 """The paths and URLs that settings hold."""
 
+import os
 import re
 
 from pinfold.spec.errors import InputError
@@ -55,3 +56,8 @@ def check_path(path: str, label: str) -> None:
             f"{label} names {path} without a fixed revision. Give all 40 digits of a commit, as "
             "in hf://datasets/OWNER/NAME@COMMIT/data/*.parquet or hf://OWNER/MODEL@COMMIT."
         )
+
+
+def from_here(path: str) -> str:
+    """Return a URL as it is, and any other path as an absolute one."""
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from pinfold.analysis.artifacts import artifacts_table
 from pinfold.analysis.ranking import ranking, ranking_text
 from pinfold.analysis.runs import results_table
 from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
+from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.describing import describe, describe_all, status_after
 from pinfold.graph.planning.plans import AnyPlan, workable_among
 from pinfold.graph.site import Site
@@ -17,36 +19,44 @@ from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
-from pinfold.spec.terminal import escape_controls
 from pinfold.store.documents import Document
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
+from pinfold.workspace.result import Result
 
 
-@dataclass(frozen=True)
-class Results:
-    """Each node as `--json` gives it. `results[node]` finds one, and so does its name."""
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Results(Result):
+    """Where some nodes stand. `results[node]` finds one, by itself or by its name.
 
-    nodes: list[Document]
-    text: str
-    extra: Document = field(default_factory=dict)
-    """What else `--json` gives."""
+    A field that is None does not apply to the verb, and is left out of the JSON.
+    """
+
+    nodes: list[NodeSummary]
+    ranking: list[Document] | None = None
+    """The finished runs from best to worst, with those that differ only in seeds together."""
+    scores: list[Document] | None = None
+    comparisons: list[Document] | None = None
+    launcher: Document | None = None
+    """The `pid` and the `log` of a launcher that goes on in the background."""
+    left_out: Document | None = None
+    """For a ladder: how well its smaller rungs predict its largest."""
 
     @property
-    def runs(self) -> list[Document]:
+    def runs(self) -> list[NodeSummary]:
         return [one for one in self.nodes if one["kind"] == "run"]
 
     @property
-    def artifacts(self) -> list[Document]:
+    def artifacts(self) -> list[NodeSummary]:
         return [one for one in self.nodes if one["kind"] != "run"]
 
     @property
-    def unfinished(self) -> list[Document]:
+    def unfinished(self) -> list[NodeSummary]:
         """All that are not `done`, but for the diverged that a `best` has left out."""
         choices = [one for one in self.nodes if one.get("winner")]
         excused = {name for one in choices for name in one["left_out"]}
         return [one for one in self.nodes if one["state"] != "done" and one["name"] not in excused]
 
-    def __getitem__(self, node: Node | str) -> Document:
+    def __getitem__(self, node: Node | str) -> NodeSummary:
         name = node if isinstance(node, str) else node.label
         for one in self.nodes:
             if one["name"] == name:
@@ -54,17 +64,18 @@ class Results:
         choices = list_choices(name, [one["name"] for one in self.nodes])
         raise InputError(f"There is no node {name!r} in these results. {choices}")
 
-    def __iter__(self) -> Iterator[Document]:
+    def __iter__(self) -> Iterator[NodeSummary]:
         return iter(self.nodes)
 
     def __contains__(self, node: Node | str) -> bool:
         return (node if isinstance(node, str) else node.label) in [one["name"] for one in self]
 
-    def __repr__(self) -> str:
-        return escape_controls(self.text)
-
-    def to_dict(self) -> Document:
-        return {"runs": self.runs, "artifacts": self.artifacts, **self.extra}
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        own = {
+            name: value for name, value in fields.items() if value is not None and name != "nodes"
+        }
+        return {"runs": self.runs, "artifacts": self.artifacts, **own}
 
 
 def results_of(
@@ -78,11 +89,13 @@ def results_of(
     return summarized(list(plans.values()), nodes)
 
 
-def summarized(plans: Sequence[AnyPlan], nodes: Sequence[Document], closing: str = "") -> Results:
+def summarized(
+    plans: Sequence[AnyPlan], nodes: Sequence[NodeSummary], closing: str = ""
+) -> Results:
     planned = runs_among(plans)
     known = [one for plan, one in zip(plans, nodes, strict=True) if isinstance(plan, RunPlan)]
     ranked = _rank(planned, known)
-    results = Results(list(nodes), "", {"ranking": ranked})
+    results = Results(nodes=list(nodes), ranking=ranked)
     closing = closing or task_summary(planned, known) or ranking_text(ranked)
     parts = [artifacts_table(results.artifacts)] if results.artifacts else []
     parts += [results_table(results.runs, closing)] if results.runs else []
@@ -120,26 +133,27 @@ def with_scores(
     if not (models := by_model(evaluations_among(plans))):
         return results
     comparisons = compare_all(models, baseline) if compares else []
-    extra = {
-        "scores": describe_scores(models),
-        **({"comparisons": comparisons} if compares else {}),
-    }
     text = "\n\n".join(filter(None, [results.text, scores_text(models, comparisons)]))
-    return Results(results.nodes, text, results.extra | extra)
+    return dataclasses.replace(
+        results,
+        text=text,
+        scores=describe_scores(models),
+        comparisons=comparisons if compares else None,
+    )
 
 
 def ranked_by(
     results: Results, site: Site, plans: Iterable[AnyPlan], metric: str, highest: bool
 ) -> Results:
     """The metric may be one of training, or of any evaluation of these runs in the store."""
-    plans, runs = list(plans), []
+    plans, runs = list(plans), list[Document]()
     index = ScoreIndex(current_among(site, plans, evaluations_in(site.store)))
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
             run, known = describe(site, plan), facts(record)
             known["scored"] = index.measures(plan.folder, record)
             runs.append(
-                run | {"final": run["final"] | index.final(plan.folder, record), "facts": known}
+                {**run, "final": run["final"] | index.final(plan.folder, record), "facts": known}
             )
     if not (ranked := ranking(runs, {metric: highest})):
         names = (n for run in runs for n in run["final"] if not n.endswith(("stderr", "count")))
@@ -147,10 +161,10 @@ def ranked_by(
             f"No finished run has {metric}. {list_choices(metric, dict.fromkeys(names))}"
         )
     text = "\n\n".join(filter(None, [results.text, ranking_text(ranked)]))
-    return Results(results.nodes, text, results.extra | {"ranking": ranked})
+    return dataclasses.replace(results, text=text, ranking=ranked)
 
 
-def task_summary(plans: Sequence[RunPlan], runs: Sequence[Document]) -> str:
+def task_summary(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> str:
     """What a torch task has to say of its finished runs."""
     done = [
         (p.run.torch, run) for p, run in zip(plans, runs, strict=True) if run["state"] == "done"
@@ -159,10 +173,10 @@ def task_summary(plans: Sequence[RunPlan], runs: Sequence[Document]) -> str:
         return ""
     # A run that is picked by its id may be older than the task's code.
     with contextlib.suppress(InputError):
-        return first.load().summary([run | {"options": t and t.options} for t, run in done])
+        return first.load().summary([{**run, "options": t and t.options} for t, run in done])
     return ""
 
 
-def _rank(plans: Sequence[RunPlan], runs: Sequence[Document]) -> list[Document]:
+def _rank(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> list[Document]:
     known = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
-    return ranking([run | {"facts": one} for run, one in zip(runs, known, strict=True)])
+    return ranking([{**run, "facts": one} for run, one in zip(runs, known, strict=True)])

@@ -21,7 +21,7 @@ def job_output(plan: AnyPlan) -> str:
     return output
 
 
-def read_logs(
+def log_pieces(
     plan: AnyPlan, attempt: int | None = None, rank: int = 0, follow: bool = False
 ) -> Iterator[str]:
     """The latest attempt's log, and with `follow` those of the attempts that come after it."""

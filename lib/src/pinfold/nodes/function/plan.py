@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.analysis.artifacts import describe_artifact
-from pinfold.analysis.runs import NodeSummary
+from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.describing import header_to_show
 from pinfold.graph.kind import JobKind
 from pinfold.graph.options import LaunchOptions
@@ -35,7 +35,7 @@ from pinfold.store.runs import NodeFolder, Status, Store
 
 _log = logging.getLogger(__name__)
 
-RUNNER = "pinfold.runner.__main__"
+_RUNNER = ("pinfold.runner.__main__", "pinfold.runner.calling")
 
 
 class FunctionKind[N: Artifact](JobKind[N]):
@@ -74,7 +74,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
     def code_of(self, node: N, components: Iterable[str] | None = None) -> Code:
         """Return the entry points of a node's code, or of only these of its components."""
         return Code(
-            (RUNNER, *(node.components if components is None else components)),
+            (*_RUNNER, *(node.components if components is None else components)),
             node.work,
             uses_accelerator=node.wants_accelerator,
             uses_network=any(section.network for section in node.declarations.values()),

@@ -4,7 +4,7 @@ import dataclasses
 from typing import cast
 
 from pinfold.analysis.artifacts import describe_artifact
-from pinfold.analysis.runs import NodeSummary
+from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.kind import NodeKind
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import Plan, Waiting
@@ -20,7 +20,6 @@ from pinfold.nodes.select.choosing import (
 )
 from pinfold.nodes.select.spec import Best
 from pinfold.spec.node import needs_of, split_reference
-from pinfold.store.documents import Document
 from pinfold.store.records import Record
 from pinfold.store.runs import Status, is_artifact
 
@@ -86,7 +85,7 @@ def _check_candidates(resolver: Resolver, best: Best) -> None:
         check_comparable(best, described)
 
 
-def _describe_choice(plan: Choice, status: Status) -> Document:
+def _describe_choice(plan: Choice, status: Status) -> NodeSummary:
     is_function = status.record and is_artifact(status.record)
     notes = []
     if len(plan.seeds) > 1:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import cast
 
-from pinfold.analysis.runs import NodeSummary, describe_run
+from pinfold.analysis.runs import describe_run
+from pinfold.analysis.summary import NodeSummary
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.graph.describing import header_to_show
 from pinfold.graph.kind import JobKind

@@ -5,14 +5,12 @@ import logging
 import os
 import shlex
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypedDict, cast
 
 from pinfold.analysis.speed import probe_table
 from pinfold.backends.profiles import forwarded
-from pinfold.cli.command import INTERRUPTED, Result
-from pinfold.cli.measuring import runs_to_time, steps_to_time, timed
-from pinfold.cli.selection import Selection
-from pinfold.cli.verbs import Axis
 from pinfold.graph.kind import cluster_for
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.plan.refusals import obstacles
@@ -20,9 +18,13 @@ from pinfold.preflight.checks import packages_on
 from pinfold.preflight.fitting import Fit, fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.kernels import attention_kernel
-from pinfold.preflight.probes import SETTINGS, Probe, alternatives, applies
+from pinfold.preflight.probes import SETTINGS, Axis, Probe, alternatives, applies
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.documents import Document
+from pinfold.workspace.experiment import Experiment
+from pinfold.workspace.measuring import runs_to_time, steps_to_time, timed
+from pinfold.workspace.result import Result, unless_interrupted
+from pinfold.workspace.selection import PickedNodes, Wanted
 
 _NOISE = 0.02
 """A smaller gain is not worth a flag."""
@@ -30,10 +32,34 @@ _NOISE = 0.02
 _log = logging.getLogger(__name__)
 
 
-def tune(selection: Selection) -> Result:
-    tuner = _Tuner(selection)
-    with contextlib.suppress(KeyboardInterrupt):
-        tuner.search()
+class Fastest(TypedDict):
+    """How to launch a run in the fastest way that was found."""
+
+    options: list[str]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Tuning(Result):
+    runs: list[Document]
+    """The probes that were timed, the fastest first."""
+    skipped: list[dict[str, str]]
+    best: Fastest
+
+
+def tune(
+    workspace: Experiment,
+    nodes: Wanted,
+    *,
+    steps: int | None = None,
+    over: Sequence[Axis] = (),
+    xla_flags: Sequence[str] | None = None,
+) -> Tuning:
+    """Time ways to carry out one run, and give the flags of the fastest. `over` limits the axes."""
+    with workspace.picking(nodes, "tune") as picked:
+        tuner = _Tuner(workspace, picked, steps, over, xla_flags)
+        with contextlib.suppress(KeyboardInterrupt):
+            tuner.search()
     if not (ranked := sorted(tuner.measured, key=lambda run: run["step_seconds"])):
         if tuner.is_interrupted:
             raise KeyboardInterrupt
@@ -46,24 +72,28 @@ def tune(selection: Selection) -> Result:
     if best == Probe():
         closing = f"Nothing is more than {_NOISE:.0%} faster than the run as given."
     notes = "\n".join(f"Not timed: {one['probe']}. {one['why']}" for one in tuner.skipped)
-    data = {
-        "runs": ranked,
-        "skipped": tuner.skipped,
-        "best": {"options": best.options, "environment": environment},
-    }
     text = "\n\n".join(filter(None, [probe_table(ranked), notes, closing]))
-    return Result(text, data, INTERRUPTED if tuner.is_interrupted else 0)
+    fastest = Fastest(options=best.options, environment=environment)
+    tuning = Tuning(runs=ranked, skipped=tuner.skipped, best=fastest, text=text)
+    return unless_interrupted(tuning, tuner.is_interrupted)
 
 
 class _Tuner:
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
+    def __init__(
+        self,
+        workspace: Experiment,
+        selection: PickedNodes,
+        steps: int | None,
+        over: Sequence[Axis],
+        xla_flags: Sequence[str] | None,
+    ) -> None:
+        self._workspace, self._selection, self._xla_flags = workspace, selection, xla_flags
         self._name, self.plan = _one_run(runs_to_time(selection))
-        self._steps = steps_to_time(selection, [self.plan])
+        self._steps = steps_to_time(steps, [self.plan])
         self._cluster = cluster_for(selection.site, self.plan.run)
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
-        self._axes = _axes(selection, self.plan)
+        self._axes = _axes(self.plan, selection.selection.overrides, over, bool(xla_flags))
         self.measured: list[Document] = []
         self.skipped: list[Document] = []
         self.best, self._best_seconds = Probe(), float("inf")
@@ -85,7 +115,7 @@ class _Tuner:
         packages = packages_on(self._cluster, platform, selection.site.lock)
         kernel = attention_kernel(found.run, platform, packages)
         per_node = (self._hardware.devices or 1) // self._cluster.node_count
-        return alternatives(axis, found, kernel, per_node, selection.options["xla_flags"])
+        return alternatives(axis, found, kernel, per_node, self._xla_flags)
 
     def _fitted(self, probe: Probe) -> Fit:
         return fit(self.plan.run.override(probe.changes), self._hardware)
@@ -100,10 +130,14 @@ class _Tuner:
             return
         _log.info("Probe %d: %s", len(self.measured) + 1, probe)
         with _xla_flags(self.all_flags(probe)):
-            result = timed(self._selection, {self._name: self.plan}, self._steps, **probe.changes)
-        if result.exit_code == INTERRUPTED:
-            raise KeyboardInterrupt
-        (run,) = result.data["runs"]
+            result = timed(
+                self._workspace,
+                self._selection,
+                {self._name: self.plan},
+                self._steps,
+                **probe.changes,
+            )
+        (run,) = cast(list[Document], result.nodes)
         if run["state"] != "done":
             self.skipped.append({"probe": str(probe), "why": run["message"] or run["state"]})
             return
@@ -126,18 +160,19 @@ def _one_run(plans: dict[str, RunPlan]) -> tuple[str, RunPlan]:
     return next(iter(plans.items()))
 
 
-def _axes(selection: Selection, plan: RunPlan) -> list[str]:
+def _axes(
+    plan: RunPlan, overrides: Iterable[str], over: Sequence[Axis], has_xla_flags: bool
+) -> list[str]:
     """What the command line sets is held as it is."""
-    options = selection.options
-    held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in options.overrides)]
-    for axis in options["over"] or ():
+    held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in overrides)]
+    for axis in over:
         if axis in held:
             changed = " or ".join(SETTINGS[axis])
             raise InputError(f"--over {axis} would change {changed}. Leave one of them out.")
         if not applies(axis, plan.run):
             raise InputError(f"--over {axis} does not apply to this run. Leave it out.")
-    axes = [axis for axis in typing.get_args(Axis) if axis in (options["over"] or [axis])]
-    if options["xla_flags"] and ("xla" not in axes or not applies("xla", plan.run)):
+    axes = [axis for axis in typing.get_args(Axis) if axis in (over or [axis])]
+    if has_xla_flags and ("xla" not in axes or not applies("xla", plan.run)):
         raise InputError("--xla-flags needs a Levanter run, and xla among the axes of --over.")
     return [axis for axis in axes if axis not in held and applies(axis, plan.run)]
 

@@ -1,15 +1,16 @@
 """The verbs `metrics`, on every evaluation, and `benchmark`, on the speed of a few steps."""
 
+import dataclasses
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
 
 from pinfold.analysis.evaluations import evaluations
 from pinfold.analysis.speed import add_efficiency, speed_tables, timing, warmup_steps
+from pinfold.analysis.summary import with_fields
 from pinfold.analysis.tables import as_csv, number, table
-from pinfold.cli import training
-from pinfold.cli.command import Result
-from pinfold.cli.selection import Selection
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.plans import Waiting
@@ -18,14 +19,27 @@ from pinfold.graph.scheduling.starting import distinct
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.node import needs_of
+from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder
-from pinfold.workspace.results import task_summary
+from pinfold.workspace.experiment import Experiment
+from pinfold.workspace.launching import launch_options, run_picked
+from pinfold.workspace.results import Results, task_summary
+from pinfold.workspace.selection import PickedNodes, Wanted
 
 _STEPS = 20
 
 
-def metrics(selection: Selection) -> Result:
-    plans = distinct(selection.plans())
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MetricsResults(Results):
+    metrics: list[Document]
+    """A row for each evaluation of each run."""
+
+
+def metrics(workspace: Experiment, nodes: Wanted, *, csv: bool = False) -> MetricsResults:
+    """List every evaluation of the runs. `csv` makes the result's text CSV, and not a table."""
+    with workspace.picking(nodes, "metrics") as picked:
+        plans = distinct(picked.plans())
+        runs = list(map(picked.describe, plans))
     rows = list(evaluations(plan.folder for plan in plans))
     if not rows:
         raise InputError(
@@ -45,21 +59,26 @@ def metrics(selection: Selection) -> Result:
         }
         for row in rows
     ]
-    text = as_csv(rows).rstrip("\n") if selection.options["csv"] else table(shown)
-    return Result(text, {"runs": list(map(selection.describe, plans)), "metrics": rows})
+    text = as_csv(rows).rstrip("\n") if csv else table(shown)
+    return MetricsResults(nodes=runs, metrics=rows, text=text)
 
 
-def benchmark(selection: Selection) -> Result:
-    named = runs_to_time(selection)
-    whole = list(named.values())
-    result = timed(selection, named, steps_to_time(selection, whole))
-    runs = result.data["runs"]
+def benchmark(
+    workspace: Experiment, nodes: Wanted, *, steps: int | None = None, force: bool = False
+) -> Results:
+    """Time a few steps of each run, with no checkpoint or evaluation."""
+    with workspace.picking(nodes, "benchmark", force) as picked:
+        named = runs_to_time(picked)
+        whole = list(named.values())
+        results = timed(workspace, picked, named, steps_to_time(steps, whole))
+    runs = cast(list[Document], results.nodes)
     add_efficiency(runs, [plan.run for plan in whole])
-    parts = [result.text if result.exit_code else "", speed_tables(runs), task_summary(whole, runs)]
-    return Result("\n\n".join(filter(None, parts)), {"runs": runs}, result.exit_code)
+    failures = "" if results.succeeded else results.text
+    parts = [failures, speed_tables(runs), task_summary(whole, results.nodes)]
+    return dataclasses.replace(results, text="\n\n".join(filter(None, parts)))
 
 
-def runs_to_time(selection: Selection) -> dict[str, RunPlan]:
+def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
     """By name, once the artifacts that they need have been built."""
     picked, graph = selection.everything(), selection.graph()
     if any(isinstance(plan, Waiting) for plan in picked.values()):
@@ -78,23 +97,29 @@ def runs_to_time(selection: Selection) -> dict[str, RunPlan]:
     return {name: plan for name, plan in picked.items() if isinstance(plan, RunPlan)}
 
 
-def steps_to_time(selection: Selection, whole: Sequence[RunPlan]) -> int:
+def steps_to_time(asked: int | None, whole: Sequence[RunPlan]) -> int:
     untimed = max(warmup_steps(plan.run, 0) for plan in whole)
-    steps: int = selection.options["steps"] or max(_STEPS, 8 * untimed)
+    steps = asked or max(_STEPS, 8 * untimed)
     if steps <= untimed:
         raise InputError(f"--steps must be at least {untimed + 1}: the steps before only warm up.")
     return steps
 
 
-def timed(selection: Selection, whole: Mapping[str, RunPlan], steps: int, **more: object) -> Result:
-    """Each is a run of its own, named after the time, so that any back end can take it."""
+def timed(
+    workspace: Experiment,
+    picked: PickedNodes,
+    whole: Mapping[str, RunPlan],
+    steps: int,
+    **changes: object,
+) -> Results:
+    """Time short copies of some runs. Each is a run of its own, so any back end can take it."""
     moment = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    label = f"{selection.options.overrides.get('suffix') or selection.options.verb}-{moment}"
-    changes = {"benchmark": "steps", "suffix": label, "train.steps": steps}
-    result = training.run(selection.varied(whole, more | changes))
-    copies = [run for run in result.data["runs"] if run["name"].endswith(label)]
+    label = f"{picked.selection.overrides.get('suffix') or picked.verb}-{moment}"
+    changes |= {"benchmark": "steps", "suffix": label, "train.steps": steps}
+    results = run_picked(workspace, picked.varied(whole, changes), launch_options(picked))
+    copies = [run for run in results.runs if run["name"].endswith(label)]
     runs = [
-        run | timing(NodeFolder.open(run["path"]), plan.run)
+        with_fields(run, timing(NodeFolder.open(run["path"]), plan.run))
         for run, plan in zip(copies, whole.values(), strict=True)
     ]
-    return Result(result.text, {"runs": runs}, result.exit_code)
+    return Results(nodes=runs, text=results.text, succeeded=results.succeeded)

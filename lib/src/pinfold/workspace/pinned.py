@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.analysis.runs import describe_run
+from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.profiles import package_caches, secrets_for
 from pinfold.backends.submitting import live_status
-from pinfold.cli.options import Options
-from pinfold.cli.selection import Selected
 from pinfold.data.sources.files import content_digest
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.planning import refusals
 from pinfold.graph.planning.hashing import Effort
 from pinfold.graph.planning.plans import AnyPlan
+from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.placement import run_placement
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.plan.refusals import doubts_about, faults_of
@@ -41,16 +41,23 @@ from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_object
 from pinfold.store.runs import Status
 from pinfold.tools import run_program
 from pinfold.workspace.results import Results, summarized
+from pinfold.workspace.selection import Picked, Selection
 
 _log = logging.getLogger(__name__)
 
 
-class PinnedSelection(Selected):
-    """`options` say where the runs go. `arguments` say which they are, and go to the launcher."""
+class PinnedRuns(Picked):
+    """The runs that an experiment's own launcher plans for some `arguments`."""
 
-    def __init__(self, checkout: Checkout, options: Options, arguments: Sequence[str]) -> None:
-        super().__init__(checkout.project, options, checkout.home)
-        site = self.site
+    def __init__(
+        self,
+        site: Site,
+        selection: Selection,
+        verb: str,
+        checkout: Checkout,
+        arguments: Sequence[str],
+    ) -> None:
+        super().__init__(site, selection, verb)
         self.project, self.cluster, self.store = site.project, site.cluster, site.store
         self.lock = site.lock
         self._checkout = checkout
@@ -62,7 +69,7 @@ class PinnedSelection(Selected):
     def python(self) -> Path:
         """Of the experiment's own environment, with an accelerator's packages if it will train."""
         cluster, extra = self.cluster, None
-        if cluster.is_this_machine and self.options.verb in ("run", "plan"):
+        if cluster.is_this_machine and self.verb in ("run", "plan"):
             extra = accelerator_here(self.project, self.lock)
         elif cluster.device and not cluster.installs and self.project.accelerators:
             extra = cluster.device.platform
@@ -79,12 +86,12 @@ class PinnedSelection(Selected):
         return summarized(list(plans.values()), [self.describe(one) for one in plans.values()])
 
     def plans(self, effort: Effort | None = None) -> list[RunPlan]:
-        plans = self._ask(self._arguments, self.options.only)
-        if effort is None and self.options.verb in ("run", "plan"):
+        plans = self._ask(self._arguments, self.selection.only)
+        if effort is None and self.verb in ("run", "plan"):
             return plans
         return [self._with_final_id(plan, effort) if plan.provisional else plan for plan in plans]
 
-    def describe(self, plan: AnyPlan, status: Status | None = None) -> Document:
+    def describe(self, plan: AnyPlan, status: Status | None = None) -> NodeSummary:
         if plan.id not in self._planned:
             return super().describe(plan)
         status = status or live_status(plan.folder)
@@ -101,13 +108,13 @@ class PinnedSelection(Selected):
             doubts, faults = self._problems(plan)
             refusals.refuse(self.site, plan.run, doubts, faults)
 
-    def make_job(self, plan: RunPlan, dry: bool = False) -> Job:
+    def make_job(self, plan: RunPlan, dry: bool = False, stop_at: int | None = None) -> Job:
         """Puts the experiment into the store for nodes that cannot see it, unless it is `dry`."""
         cluster, run = cluster_for(self.site, plan.run), plan.run
         root = monorepo_root(self.project.folder) or self.project.folder
-        options = ["--force"] if self.options["force"] else []
-        if self.options["stop_at"]:
-            options.append(f"--stop-at={self.options['stop_at']}")
+        options = ["--force"] if self.site.force else []
+        if stop_at:
+            options.append(f"--stop-at={stop_at}")
         # An early harness does not choose one that fits.
         if _is_counted_here(run) and (
             rows := fit(run, hardware_of(cluster, run)).run.execution.microbatch
@@ -158,7 +165,7 @@ class PinnedSelection(Selected):
             return runs_in(result, self.project.name)
 
         runs = call("plan")
-        if any(run.get("waits_for") for run in runs) and self.options.verb == "run":
+        if any(run.get("waits_for") for run in runs) and self.verb == "run":
             _log.info("Building what the runs need on this machine.")
             call("prepare")
             runs = call("plan")

@@ -1,34 +1,72 @@
-"""`plan`: what a launch would do with each node, why, at what cost, and what it would refuse."""
+"""The verb `plan`, which says what `run` would do with each node, why, and at what cost."""
 
 import dataclasses
-import logging
+import json
 from collections.abc import Mapping
 
 from pinfold.analysis.artifacts import graph_table
 from pinfold.analysis.ladders import ladder_plan
-from pinfold.analysis.runs import NodeSummary, plan_table
+from pinfold.analysis.plots import check_plot_file, plot_schedules
+from pinfold.analysis.runs import plan_table
+from pinfold.analysis.summary import NodeSummary, with_fields
 from pinfold.graph.describing import describe_all
-from pinfold.graph.kind import kind_of
+from pinfold.graph.kind import job_kind_of, kind_of
 from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.planning.refusals import check_inputs, load_code, raise_problems
 from pinfold.graph.planning.resolver import Resolver
+from pinfold.graph.scheduling.jobs import describe_submission
 from pinfold.graph.site import Site
-from pinfold.nodes.train.plan.plans import RunPlan
+from pinfold.nodes.train.plan.plans import RunPlan, runs_among
+from pinfold.spec.errors import InputError
 from pinfold.spec.node import Node, needs_of
+from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
+from pinfold.workspace.experiment import Experiment
 from pinfold.workspace.results import Results
-
-_log = logging.getLogger(__name__)
-
-
-def may_look(site: Site, graph: Graph) -> bool:
-    """A plan needs no credentials. It uses any that it has where ids depend on what is stored."""
-    return bool(site.store.location.local) or (graph.has_edges and site.is_store_in_reach)
+from pinfold.workspace.selection import Wanted, may_look
 
 
-def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, AnyPlan], Results]:
+def plan(
+    workspace: Experiment,
+    nodes: Wanted,
+    *,
+    show: bool = False,
+    exact: bool = False,
+    plot: str | None = None,
+) -> Results:
+    """Say what `run` would make and why, what that would cost, and what it would refuse.
+
+    `show` adds what would be submitted, `exact` adds XLA's own count of a step's memory, and `plot`
+    names a file into which the schedules are drawn.
+    """
+    check_plot_file(plot)
+    with workspace.picking(nodes, "plan") as picked:
+        site = picked.site
+        plans, results = _forecast(site, picked.graph(), exact)
+        known, shown = [plan.known for plan in plans.values()], []
+        for node_plan, summary in zip(known, results.nodes, strict=True) if show else ():
+            if node_plan and node_plan.node.has_job:
+                job = job_kind_of(node_plan.node).make_job(site, node_plan, dry=True)
+                shown.append(add_submission(summary, describe_submission(site, node_plan, job)))
+    if plot:
+        if not (runs := runs_among(filter(None, known))):
+            raise InputError("--plot needs a run whose length is known. Run `prepare` first.")
+        plot_schedules(plot, [run_plan.run for run_plan in runs])
+    return dataclasses.replace(results, text="\n\n".join([*shown, results.text]))
+
+
+def add_submission(summary: NodeSummary, submission: Document) -> str:
+    """Add what would be submitted to a node's summary, and return it as text."""
+    summary.update(with_fields(summary, {"submission": submission}))
+    settings = {key: value for key, value in submission.items() if key != "files"}
+    parts = {"request": json.dumps(settings, indent=1), **submission["files"]}
+    name = summary["name"]
+    return "\n\n".join(f"==> {name}: {title} <==\n{text.rstrip()}" for title, text in parts.items())
+
+
+def _forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, AnyPlan], Results]:
     looks = may_look(site, graph)
     plans = Resolver(site, graph, "recall" if looks else "guess", looks).plan_all()
     raise_problems(plans.values())
@@ -41,18 +79,20 @@ def forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, A
     for (name, plan), summary in zip(plans.items(), described, strict=True):
         kind, known = kind_of(plan.node), plan.known if plan.node.has_job else None
         is_final = not (isinstance(plan, Waiting) or plan.provisional)
-        summary |= {
-            "needs": _needs(graph, plans, name),
-            "action": _action(kind.verb, plan.node, summary),
-            "why": history.explain(plan) if looks and known and is_final else [],
-            "provisional": not is_final,
-            "spec": (known or plan).node.to_dict(),
-            "inputs": known.inputs if known else {},
-            "network": any(section.network for section in plan.node.declarations.values()),
-            "problems": [],
-        }
-        summary |= kind.forecast(site, plan, exact)
-    results = Results(described, "")
+        summary.update(
+            {
+                "needs": _needs(graph, plans, name),
+                "action": _action(kind.verb, plan.node, summary),
+                "why": history.explain(plan) if looks and known and is_final else [],
+                "provisional": not is_final,
+                "spec": (known or plan).node.to_dict(),
+                "inputs": known.inputs if known else {},
+                "network": any(section.network for section in plan.node.declarations.values()),
+                "problems": [],
+            }
+        )
+        summary.update(with_fields(summary, kind.forecast(site, plan, exact)))
+    results = Results(nodes=described)
     return plans, dataclasses.replace(results, text=_text(graph, plans, results))
 
 
@@ -93,6 +133,6 @@ def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
     parts.append("\n".join(note for node in sized for note in kind_of(node).notes(node)))
     known = zip((plan.known for plan in plans.values()), results.nodes, strict=True)
     if rungs := [(p.run, one) for p, one in known if isinstance(p, RunPlan) and p.run.rung]:
-        parts.append(ladder_plan([run for run, _ in rungs], [one for _, one in rungs]))
+        parts.append(ladder_plan([run for run, _ in rungs], [dict(one) for _, one in rungs]))
     parts += [plan_table(results.runs)] if results.runs else []
     return "\n\n".join(filter(None, parts))

@@ -1,15 +1,14 @@
-"""From a command line to the nodes that it means, and the site that they are made at."""
+"""Which of an experiment's nodes a verb works on."""
 
 import abc
 import copy
 import fnmatch
 import logging
-import os
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pinfold.cli.options import Options
+from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.describing import describe
 from pinfold.graph.planning.graph import Graph, collect
 from pinfold.graph.planning.hashing import absolute
@@ -20,40 +19,49 @@ from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.nodes.train.plan.tokenizing import TOKENS_NAME
 from pinfold.nodes.train.spec.run import Run
-from pinfold.project.project import Project
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
-from pinfold.store.cache import adopt_archived_cache
-from pinfold.store.documents import Document
 from pinfold.store.runs import RUN_ID
-from pinfold.workspace.forecast import may_look
 from pinfold.workspace.results import Results, results_of
 
-Runs = Callable[..., Iterable[Node] | Node]
-_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce")
-_STARTING_VERBS = ("run", "prepare", "plan", "benchmark", "tune")
-_WORKING_VERBS = (*_STARTING_VERBS, "export", "evaluate", "sample")
+STARTING_VERBS = ("run", "prepare", "plan", "benchmark", "tune")
 _log = logging.getLogger(__name__)
 
 
-class Selected(abc.ABC):
-    """What the verbs that only watch need of a command line."""
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Some of an experiment's nodes, as the launcher's options pick and change them."""
 
-    def __init__(self, project: Project, options: Options, home: Path | None = None) -> None:
-        self.options = options
-        self.site = Site.open(project, options.cluster, options.store, options.placement, home)
-        self.site.scale, self.site.force = options.scale, bool(options["force"])
+    nodes: Node | Iterable[Node]
+    only: Sequence[str] = ()
+    """Patterns for names, or ids."""
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    """Settings by path, for the runs that `only` names or else for every run."""
+    max_size: str | None = None
+    """The largest rung of a ladder to take, as a label or a count of parameters."""
+    scale: str | None = None
+    """A label for the records."""
+
+
+Wanted = Node | Iterable[Node] | Selection
+
+
+class Picked(abc.ABC):
+    """The nodes that one call of a verb works on, as far as watching them needs."""
+
+    def __init__(self, site: Site, selection: Selection, verb: str) -> None:
+        self.site, self.selection, self.verb = site, selection, verb
 
     def everything(self) -> dict[str, AnyPlan]:
         """The nodes that are picked. An id reaches any in the store, whatever has changed since."""
-        patterns = self.options.only
-        if self.options.verb not in _STARTING_VERBS and all(map(RUN_ID.fullmatch, patterns)):
+        patterns = self.selection.only
+        if self.verb not in STARTING_VERBS and all(map(RUN_ID.fullmatch, patterns)):
             stored = {pattern: stored_plan(self.site.store.find(pattern)) for pattern in patterns}
             if stored and all(stored.values()):
                 return {name: plan for name, plan in stored.items() if plan}
         return self._plan_picked()
 
-    def describe(self, plan: AnyPlan) -> Document:
+    def describe(self, plan: AnyPlan) -> NodeSummary:
         return describe(self.site, plan)
 
     def results(self, plans: Mapping[str, AnyPlan]) -> Results:
@@ -63,22 +71,14 @@ class Selected(abc.ABC):
     def _plan_picked(self) -> dict[str, AnyPlan]: ...
 
 
-class Selection(Selected):
-    """Of this experiment's own launcher."""
+class PickedNodes(Picked):
+    """Nodes that this harness plans itself."""
 
-    def __init__(self, function: Runs, folder: Path, options: Options) -> None:
-        super().__init__(Project.load(folder), options)
-        # `run` first says all that it can without the store.
-        if options.verb not in _STARTING_VERBS:
-            self.site.check_store()
-        self._known, wanted = collect(function(options.scale, **options.experiment))
-        self._wanted = _up_to(options.max_size, {name: self._known[name] for name in wanted})
+    def __init__(self, site: Site, selection: Selection, verb: str) -> None:
+        super().__init__(site, selection, verb)
+        self._known, wanted = collect(selection.nodes)
+        self._wanted = _up_to(selection.max_size, {name: self._known[name] for name in wanted})
         self._variation: tuple[list[str], Mapping[str, object]] | None = None
-        adopt_archived_cache(folder)
-        self.site.lock  # noqa: B018  (no verb works without one)
-        self._check_environment()
-        if options.verb in _WORKING_VERBS:
-            self.site.install_accelerator(only_plans=options.verb == "plan")
 
     def graph(self) -> Graph:
         """The nodes that are picked, with all that they need."""
@@ -92,7 +92,7 @@ class Selection(Selected):
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
         tokens = {one.node.name for one in (plans[name].preparation for name in names) if one}
-        if self.options.verb == "stop" and self.options.only:  # Other runs may need them too.
+        if self.verb == "stop" and self.selection.only:  # Other runs may need them too.
             tokens = set()
         return {name: plan for name, plan in plans.items() if name in names or name in tokens}
 
@@ -106,33 +106,33 @@ class Selection(Selected):
         ]
         if not (runs := runs_among(picked)):
             why = f"{notes[0]} {advice}" if notes else "These nodes hold none."
-            raise InputError(f"`{self.options.verb}` works on runs. {why}")
+            raise InputError(f"`{self.verb}` works on runs. {why}")
         for note in notes:
             _log.info("%s", note)
         return runs
 
-    def varied(self, names: Iterable[str], changes: Mapping[str, object]) -> "Selection":
+    def varied(self, names: Iterable[str], changes: Mapping[str, object]) -> "PickedNodes":
         """Copies of some runs, with further overrides. What they need stays as it is."""
         other = copy.copy(self)
         other._variation = list(names), changes
         return other
 
     def _resolver(self, graph: Graph) -> Resolver:
-        if self.options.verb not in _STARTING_VERBS:
+        if self.verb not in STARTING_VERBS:
             return Resolver(self.site, graph, "recall")
         looks = may_look(self.site, graph)
         return Resolver(self.site, graph, "recall" if looks else "guess", looks)
 
     def picked(self) -> tuple[Graph, list[str]]:
         """With their names. --set goes to the runs that --only names, or else to every run."""
-        patterns, experiment = self.options.only, self.site.project.name
+        patterns, experiment = self.selection.only, self.site.project.name
         # A tokenizing job is known only once its run has been planned.
         by_id = any(RUN_ID.fullmatch(p) or TOKENS_NAME.fullmatch(p) for p in patterns)
         changes = {
             path: absolute(value, Path.cwd())
             if isinstance(value, str) and Run.takes_path_at(path)
             else value
-            for path, value in self.options.overrides.items()
+            for path, value in self.selection.overrides.items()
         }
         labels = {key: value for key, value in changes.items() if key == "suffix"}
         given = Graph.of(self._known, self._wanted, experiment).nodes
@@ -152,7 +152,7 @@ class Selection(Selected):
             plans = self._resolver(graph).plan_all()
             found = {p: [*found[p], *(n for n in plans if p in (n, plans[n].id))] for p in patterns}
             tokens = [name for names in found.values() for name in names if name not in given]
-            if tokens and self.options.verb in _STARTING_VERBS:
+            if tokens and self.verb in STARTING_VERBS:
                 raise InputError(f"{tokens[0]} is started for a run. Pick that run with `prepare`.")
             named = [name for name in given if any(name in names for names in found.values())]
             graph = Graph.of(known, named, experiment) if named and not tokens else graph
@@ -161,16 +161,6 @@ class Selection(Selected):
             choices = list_choices(pattern, dict.fromkeys(one.name for one in given.values()))
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
         return graph, named or list(graph.nodes)
-
-    def _check_environment(self) -> None:
-        try:
-            if self.site.check_environment():
-                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-        except InputError as error:
-            # A broken environment must not keep anyone from watching or stopping a live run.
-            if self.options.verb not in _WATCHING_VERBS:
-                raise
-            _log.warning("warning: %s", error)
 
 
 def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
@@ -218,3 +208,8 @@ def _up_to(size: str | None, wanted: Mapping[str, Node]) -> list[str]:
 def _matches(node: Node, labels: Mapping[str, object], pattern: str) -> bool:
     label = node.override(labels).label if labels and isinstance(node, Run) else node.label
     return fnmatch.fnmatchcase(node.name, pattern) or fnmatch.fnmatchcase(label, pattern)
+
+
+def may_look(site: Site, graph: Graph) -> bool:
+    """A plan needs no credentials. It uses any that it has where ids depend on what is stored."""
+    return bool(site.store.location.local) or (graph.has_edges and site.is_store_in_reach)

@@ -1,0 +1,95 @@
+"""The verb `bump`."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pinfold.machine import canonical_name
+from pinfold.project.pins import bump as bumping
+from pinfold.project.pins.bump import Bump
+from pinfold.project.project import Project, pin_of
+from pinfold.project.reproduce.results import results_file
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.documents import Document
+from pinfold.workspace.projects import choose_projects
+from pinfold.workspace.result import Result
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Bumps(Result):
+    experiments: list[Document]
+    """For each experiment, the fields of its `Bump`, or the `error` that left it as it was."""
+
+
+def bump(
+    experiments: Sequence[str] = (),
+    *,
+    every: bool = False,
+    to: str | None = None,
+    packages: Sequence[str] = (),
+    accept: bool = False,
+    bisect: bool = False,
+) -> Bumps:
+    """Move experiments' pins or `packages`, if that leaves their numbers as they were.
+
+    `accept` takes new numbers, and `bisect` names the harness commit that moved them.
+    """
+    versions = dict(map(_parse_package, packages))
+    target = to or (None if versions else "HEAD")
+    projects = choose_projects(experiments, every, skip_frozen=True)
+    for project in projects:
+        project.require_unfrozen()
+        if target and project.pin is None:
+            raise InputError(
+                f"{project.name} takes its harness from a wheel or a git URL. Change that source "
+                "in its pyproject.toml, then run `pinfold lock` and `pinfold reproduce` on it."
+            )
+    pins = [pin_of(project.folder, target) if target else None for project in projects]
+    reports, lines = [], []
+    for project, pin in zip(projects, pins, strict=True):
+        try:
+            done = bumping.bump(project, pin, versions, accept, bisect)
+        except PinfoldError as error:
+            if len(projects) == 1:
+                raise
+            reports.append({"name": project.name, "changed": False, "error": str(error)})
+            lines.append(f"{project.name}: failed, and left as it was. {error}")
+            continue
+        reports.append(dataclasses.asdict(done) | {"moved": done.moved})
+        lines += _describe(done, project, bisect)
+    held_back = any((r.get("runs") or r.get("error")) and not r["changed"] for r in reports)
+    return Bumps(experiments=reports, text="\n".join(lines), succeeded=not held_back)
+
+
+def _parse_package(text: str) -> tuple[str, str | None]:
+    match = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*(\d[\w.+!-]*))?\s*", text)
+    if not match:
+        raise InputError(f"--package takes NAME or NAME==VERSION, not {text!r}.")
+    return canonical_name(match[1]), match[2]
+
+
+def _describe(done: Bump, project: Project, bisected: bool) -> list[str]:
+    if not done.runs:
+        return [f"{done.name}: already up to date."]
+    lines = [f"{done.name}: the numbers {'moved' if done.moved else 'did not move'}."]
+    if done.old_pin and done.new_pin and done.old_pin != done.new_pin:
+        lines.append(f"  pin: {done.old_pin.rev[:12]} -> {done.new_pin.rev[:12]}")
+    lines += [
+        f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in done.packages.items()
+    ]
+    lines += [f"  {note}" for note in done.notes]
+    lines += [f"  {str(run).splitlines()[0]}" for run in done.runs]
+    lines += [
+        f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in done.stale
+    ]
+    if done.moved and bisected:
+        lines.append(f"  Moved by {done.culprit or 'no harness commit that could be tried'}.")
+    if not done.changed:
+        return [*lines, "  Nothing was changed. Pass --accept to take the new numbers."]
+    if not done.wrote_results:
+        return [*lines, "  Wrote pyproject.toml and requirements.lock. Its results still hold."]
+    lines.append("  Wrote pyproject.toml, requirements.lock and results/smoke.json.")
+    if (done.moved or done.stale) and results_file(project.folder, "laptop").exists():
+        lines.append(f"  Next: pinfold reproduce {done.name} --scale laptop --update")
+    return lines

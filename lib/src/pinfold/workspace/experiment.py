@@ -1,0 +1,88 @@
+"""An experiment's folder, opened anew for each verb."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.backends import close_backends
+from pinfold.graph.planning.plans import AnyPlan
+from pinfold.graph.site import Site
+from pinfold.project.project import Project
+from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.store.cache import adopt_archived_cache
+from pinfold.workspace.selection import STARTING_VERBS, PickedNodes, Selection, Wanted
+
+_log = logging.getLogger(__name__)
+
+_WATCHING_VERBS = ("status", "logs", "stop", "metrics", "report", "reproduce", "wait")
+_WORKING_VERBS = (*STARTING_VERBS, "export", "evaluate", "sample")
+
+
+class RestartError(PinfoldError):
+    """Packages that this process may have imported were installed again."""
+
+
+class NoModelError(InputError):
+    """No run has finished, and no other model was named."""
+
+
+class Experiment:
+    """An experiment, with the store and the cluster that its nodes go to."""
+
+    def __init__(
+        self,
+        folder: str | Path = ".",
+        *,
+        store: str | Path | None = None,
+        cluster: str | Path = "local",
+        **placement: object,
+    ) -> None:
+        """`placement` overrides the cluster's profile, as in `nodes=4` or `max_runs=2`."""
+        self._folder = Path(folder).expanduser().resolve()
+        self._store = None if store is None else os.fspath(store)
+        self._cluster = os.fspath(cluster)
+        self._placement = placement
+        self.launched: dict[str, AnyPlan] = {}
+        """The plans of the last launches, by name. Their jobs go on even if an edit moves an id."""
+        self._store = str(self.site().store.location)  # Wherever the working folder goes.
+
+    def site(self) -> Site:
+        return Site.open(Project.load(self._folder), self._cluster, self._store, self._placement)
+
+    @contextlib.contextmanager
+    def picking(self, nodes: Wanted, verb: str, force: bool = False) -> Iterator[PickedNodes]:
+        """Read the experiment's files, check its environment, and yield the nodes for a verb."""
+        selection = nodes if isinstance(nodes, Selection) else Selection(nodes=nodes)
+        site = self.site()
+        site.scale, site.force = selection.scale, force
+        # `run` first says all that it can without the store.
+        if verb not in STARTING_VERBS:
+            site.check_store()
+        if str(self._folder) not in sys.path:  # A task or an objective is imported by name.
+            sys.path.append(str(self._folder))
+        picked = PickedNodes(site, selection, verb)
+        adopt_archived_cache(self._folder)
+        site.lock  # noqa: B018  (no verb works without one)
+        _check_environment(site, verb)
+        if verb in _WORKING_VERBS:
+            site.install_accelerator(only_plans=verb == "plan")
+        try:
+            yield picked
+        finally:
+            close_backends()
+
+
+def _check_environment(site: Site, verb: str) -> None:
+    try:
+        if site.check_environment():
+            raise RestartError(
+                "Packages that differed from the lock were replaced. Restart Python."
+            )
+    except InputError as error:
+        # A broken environment must not keep anyone from watching or stopping a live run.
+        if verb not in _WATCHING_VERBS:
+            raise
+        _log.warning("warning: %s", error)

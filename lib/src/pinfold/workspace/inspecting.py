@@ -1,0 +1,47 @@
+"""The verb `inspect`, which shows what the runs' models will see."""
+
+import dataclasses
+
+from pinfold.analysis.inspection import CLOSING, OPENING, inspect_splits, inspection_text
+from pinfold.analysis.summary import with_fields
+from pinfold.data.batching.prepare import Prepared
+from pinfold.data.shards.cached import share_through
+from pinfold.data.sources.inputs import with_local_inputs
+from pinfold.graph.site import Site
+from pinfold.nodes.train.plan.plans import RunPlan
+from pinfold.nodes.train.plan.tokenizing import token_cache
+from pinfold.objectives.base import objective_of
+from pinfold.preflight.checks import missing_inputs
+from pinfold.spec.errors import InputError
+from pinfold.workspace.experiment import Experiment
+from pinfold.workspace.results import Results
+from pinfold.workspace.selection import Wanted
+
+
+def inspect(workspace: Experiment, nodes: Wanted, *, rows: int = 2) -> Results:
+    """Show the first rows of each split with their scored tokens marked, and what was dropped."""
+    runs = []
+    shown: dict[str, list[str]] = {}
+    with workspace.picking(nodes, "inspect") as picked:
+        for plan in picked.plans("Run `prepare` first."):
+            splits = inspect_splits(with_local_inputs(plan.run), _data_of(picked.site, plan), rows)
+            runs.append(with_fields(picked.describe(plan), {"splits": splits}))
+            shown.setdefault(inspection_text(splits), []).append(plan.run.label)
+    parts = [f"==> {', '.join(names)} <==\n{text}" for text, names in shown.items()]
+    legend = (
+        f"Tokens in {OPENING} {CLOSING} count in the loss. --json has each row whole, with its ids."
+    )
+    return Results(nodes=runs, text="\n\n".join([*parts, legend]))
+
+
+def _data_of(site: Site, plan: RunPlan) -> Prepared:
+    for problem in missing_inputs(plan.run):
+        raise InputError(f"{plan.run.label} has no data to show. {problem}")
+    cache = token_cache(site)
+    if not plan.preparation:
+        cache = dataclasses.replace(cache, home=None)
+    elif plan.preparation.is_ready(site):
+        share_through(site.store.shared_cache)
+    else:
+        raise InputError(f"The data of {plan.run.label} is not tokenized. Run `prepare` first.")
+    return objective_of(plan.run, cache).prepare(plan.inputs)

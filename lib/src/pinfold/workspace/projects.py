@@ -1,0 +1,43 @@
+"""Finding the experiments or the stored nodes that a verb is about."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pinfold.project.project import Project, discover
+from pinfold.spec.errors import InputError
+from pinfold.store.location import Location
+from pinfold.store.outputs import StoredPath
+from pinfold.store.runs import ARTIFACTS, RUN_ID, NodeFolder, Store
+
+
+def choose_projects(names: Sequence[str], every: bool, skip_frozen: bool = False) -> list[Project]:
+    if not every:
+        return [Project.find(name) for name in names or ["."]]
+    if names:
+        raise InputError("Give either names or --all.")
+    projects = [Project.load(folder) for folder in discover(Path.cwd())[1]]
+    return [project for project in projects if not (skip_frozen and project.frozen)]
+
+
+def find_run(path: str) -> NodeFolder:
+    stored = StoredPath.parse(str(Location.parse(path)))
+    is_output = stored and stored.part == "out"  # As the JSON gives an artifact's path.
+    folder = NodeFolder.open(
+        stored.folder if stored and is_output else path.removesuffix("/record.json")
+    )
+    Store(folder.location).check_reachable()
+    folder.record()  # Raises if there is none.
+    return folder
+
+
+def with_store(target: str) -> str:
+    """A bare id is looked up in `./runs`, and then in every experiment's own store."""
+    if not RUN_ID.fullmatch(target) or Path(target).exists():
+        return target
+
+    def stores() -> Iterator[Path]:
+        yield Path("runs")
+        yield from (folder / "runs" for folder in discover(Path.cwd())[1])
+
+    found = (home / target for store in stores() for home in (store, store / ARTIFACTS))
+    return str(next(filter(Path.exists, found), f"runs/{target}"))
