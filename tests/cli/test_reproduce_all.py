@@ -13,9 +13,9 @@ def test_it_checks_every_experiment_and_the_frozen_ones_too(monkeypatch):
         return read_results(folder, scale, with_scores=True)
 
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(reproduce.contracts, "train", committed)
+    monkeypatch.setattr("pinfold.project.reproduce.contracts.train", committed)
     reproduce.add_arguments(parser := argparse.ArgumentParser())
     result = reproduce.run(parser.parse_args(["--all"]))
-    checked = [report["name"] for report in result.data["experiments"]]
+    checked = [report["name"] for report in result.experiments]
     assert checked == [folder.name for folder in experiment_folders(ROOT)] and "exp75" in checked
-    assert (result.data["verdict"], result.exit_code) == ("identical", 0)
+    assert (result.verdict, result.succeeded) == ("identical", True)

@@ -182,14 +182,14 @@ def test_rows_are_fetched_before_they_are_asked_for(run, s3, monkeypatch):
 def test_a_comment_in_the_reader_tokenizes_nothing_again(tmp_path, monkeypatch):
     from pinfold.data.shards import cached
 
-    copy = shutil.copytree(Path(cached.__file__).parent, tmp_path / "data")
-    monkeypatch.setattr(cached, "__file__", str(copy / "cached.py"))
+    copy = shutil.copytree(Path(cached.__file__).parents[1], tmp_path / "data")
+    monkeypatch.setattr(cached, "__file__", str(copy / "shards/cached.py"))
     digests = []
     for file, line in [
-        ("readers", ""),
-        ("readers", "# Why."),
-        ("chat", "X = 1"),
-        ("readers", "X = 1"),
+        ("formats/readers", ""),
+        ("formats/readers", "# Why."),
+        ("chat/formatting", "X = 1"),
+        ("formats/readers", "X = 1"),
     ]:
         with (copy / f"{file}.py").open("a") as module:
             print(line, file=module)

@@ -8,6 +8,7 @@ import pytest
 
 import pinfold as pf
 from pinfold.data.sources.inputs import Input
+from pinfold.graph.kind import kind_of
 from pinfold.nodes.function.plan import FunctionKind
 from pinfold.project.ids.imports import ImportFinder
 from pinfold.project.ids.modules import Modules
@@ -73,6 +74,27 @@ def test_an_edit_moves_only_the_ids_that_it_can_reach(copied, file, old, new, mo
         assert sorted(name for name, now in ids().items() if now != before[name]) == moved
     finally:
         (folder / file).write_text(text)
+
+
+def test_a_functions_id_is_small_and_a_maps_holds_neither_the_store_nor_a_run(tmp_path):
+    (tmp_path / "own.py").write_text("def f(out): pass")
+    (tmp_path / "framed.py").write_text("import pandas\ndef f(out): pass")
+    finder = ImportFinder(Modules(tmp_path), Lock.read(ROOT))
+
+    def imports(node):
+        return finder.find(kind_of(node).code_of(node))
+
+    plain = imports(pf.Artifact(name="a", function="own:f"))
+    assert len(plain.harness) < 40 and list(plain.packages) == ["psutil"]
+    mapped = imports(pf.Map(name="a", function="own:f", source="rows.jsonl"))
+    outside = ("pinfold.store.location", "pinfold.store.runs", "pinfold.nodes.train")
+    assert not [name for name in (*plain.harness, *mapped.harness) if name.startswith(outside)]
+    assert "pinfold.data.formats.readers" in mapped.harness and "s3fs" not in mapped.packages
+    # pandas loads these by itself, to read Parquet or a URL.
+    assert {"pyarrow", "s3fs"} <= imports(
+        pf.Artifact(name="a", function="framed:f")
+    ).packages.keys()
+    assert "s3fs" in imports(pf.Artifact(name="a", function="own:f", network=True)).packages
 
 
 SNEAKING = """

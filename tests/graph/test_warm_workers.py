@@ -104,20 +104,21 @@ HOLDING_THE_TOKENIZER = """\
 import os
 import time
 
-import pinfold.graph.scheduling.starting as starting
+import pinfold.nodes.train.plan.kind as starting
+from pinfold.nodes.train.plan.tokenizing import token_cache
 from pinfold.data.shards.pool import Advance
 
-prepare = starting._prepare_data
+prepare = starting.prepare_data
 
 
 def slowly(site, plans, orders):
     while plans and os.path.exists({gate!r}):
-        starting.token_cache(site).watch(Advance("corpus", 2, 1, 0.5))
+        token_cache(site).watch(Advance("corpus", 2, 1, 0.5))
         time.sleep(0.02)
     prepare(site, plans, orders)
 
 
-starting._prepare_data = slowly
+starting.prepare_data = slowly
 """
 BESIDE_A_RUN = """
     corpus = made("corpus", "split", {"raw": "train.jsonl"}, share=0.2)

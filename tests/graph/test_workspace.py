@@ -38,7 +38,7 @@ def test_start_wait_and_stop(tmp_path):
     pipeline(tmp_path / "exp")
     (gate := tmp_path / "gate").touch()
     workspace, (_, counted) = pf.Workspace(tmp_path / "exp", max_runs=1), stages(hold=str(gate))
-    assert "launcher" in workspace.run(counted, wait=False).extra
+    assert workspace.run(counted, wait=False).launcher["pid"]
     wait_for(lambda: held(gate))
     with pytest.raises(TimeoutError):
         workspace.wait(counted, timeout=0)

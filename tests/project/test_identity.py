@@ -6,9 +6,9 @@ import pinfold as pf
 from pinfold.graph.planning.hashing import InputHasher
 from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.planning import RunPlanner
-from pinfold.project.ids.identity import node_id
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import Project
+from pinfold.spec.walking import settings_in_id
 from support import ROOT, tiny
 
 LOCK = "a==1 --hash=sha256:aa\nb==2 --hash=sha256:bb\n"
@@ -48,8 +48,10 @@ def nested(settings):
 
 def test_every_setting_is_in_the_id_unless_it_is_placement_or_stands_for_content():
     settings = dict.fromkeys(pf.Run.paths(), 1)
-    usual = node_id(nested(settings), {})
-    deciding = {path for path in settings if node_id(nested(settings | {path: 2}), {}) != usual}
+    usual = settings_in_id(pf.Run, nested(settings))
+    deciding = {
+        path for path in settings if settings_in_id(pf.Run, nested(settings | {path: 2})) != usual
+    }
     assert deciding - {"train.tokens"} == {
         path
         for path in settings

@@ -132,8 +132,8 @@ class Experiment:
     def __call__(self, *arguments, code=0, env=None):
         return call(self.command(*arguments, "--json"), self.folder, env).expect(code)
 
-    def text(self, *arguments, code=0):
-        return call(self.command(*arguments), self.folder).expect(code)
+    def text(self, *arguments, code=0, env=None):
+        return call(self.command(*arguments), self.folder, env).expect(code)
 
     def start(self, *arguments, env=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -94,3 +94,15 @@ def prepared(run, cache=None):
     return objective_of(run, cache).prepare(
         digests | {"tokenizer": tokenizer_digest(run.data.tokenizer)}
     )
+
+
+def write_model(run, folder, seed=5):
+    """Export a run's first weights with Levanter, and return the folder."""
+    from pinfold.engines.engine import open_engine
+    from pinfold.models.export.writer import write_export
+
+    folder.mkdir()
+    with open_engine(run := run.override({"train.seed": seed})) as engine:
+        engine.initialize()
+        write_export(folder, run, Tokenizer.load(run.data.tokenizer), engine.hugging_face_weights())
+    return str(folder)

@@ -35,22 +35,11 @@ LN2 = math.log(2)
 FULL = {"dpo.lora": None}
 
 
-def write_model(run, folder, seed):
-    plain = run.override({"dpo": None, "train.seed": seed})
-    folder.mkdir()
-    with open_engine(plain) as engine:
-        engine.initialize()
-        write_export(
-            folder, plain, Tokenizer.load(run.data.tokenizer), engine.hugging_face_weights()
-        )
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dpo")
     random = dpo_run(folder)
-    base = write_model(random, folder / "base", seed=5)
+    base = tiny.write_model(random.override({"dpo": None}), folder / "base", seed=5)
     (folder / "base/generation_config.json").write_text(
         '{"eos_token_id": [1, 2], "top_k": 9, "do_sample": true}'
     )

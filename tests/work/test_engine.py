@@ -91,7 +91,8 @@ SHOWN_ELSEWHERE = {
     "work/test_torch.py": "torch.task torch.options torch.tolerance execution.compile "
     "execution.capture_step torch.inputs",
     "experiments/test_exp16.py": "execution.loader_workers",
-    "test_extending.py": "objective",
+    "work/test_objectives.py": "objective.name objective.options dpo.loss.function "
+    "dpo.loss.options dpo.loss.reference_free",
     "work/test_ideas.py": " ".join(
         f"{section}.{name}"
         for section in ("optimizer", "data.transform", "loss", "jax")
@@ -111,7 +112,15 @@ SHOWN_ELSEWHERE = {
     "work/test_supervisor.py": "checkpoints.overhead",
     "guard/": " ".join(
         f"{section}.{name}"
-        for section in ("optimizer", "data.transform", "loss", "jax", "torch")
+        for section in (
+            "optimizer",
+            "data.transform",
+            "loss",
+            "jax",
+            "torch",
+            "objective",
+            "dpo.loss",
+        )
         for name in ("inputs", "env", "tools", "network")
     ),
     "graph/test_winners.py": "derived.best derived.changed",

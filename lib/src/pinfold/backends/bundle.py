@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.backends.node_packages import NodePackages, node_packages
+from pinfold.backends.node_packages import NodePackages, index_settings, node_packages
 from pinfold.project.locks.lock import Lock
 from pinfold.project.pins import harness
 from pinfold.spec.cluster import Cluster
@@ -21,8 +21,9 @@ LINKS, LINK_VARIABLES = "packages.html", "packages.sh"
 STANDALONE = Path(__file__).with_name("standalone")
 _LAUNCHER_NODE = "launcher_node.py"
 UV_VERSION = "0.13.15"
-"""For nodes that have no uv of their own."""
+"""The version of uv to install on a node that has none."""
 
+_UV_SETTINGS = "uv.toml"
 _OPENING = f"""\
 #!/bin/bash
 set -eu
@@ -52,12 +53,11 @@ if [[ ! -x $environment/bin/python ]]; then
         if [[ -e {links} ]]; then
             cp {links} "$new" && source ./{link_variables}
             locked+=(--find-links {links})
-            # An index that is away would fail the install, even with nothing to get from it.
-            install --no-index "${{locked[@]}}" && exit
         fi
-        # Last with that project's settings after all, which may name a mirror or pulled wheels.
-        install "${{locked[@]}}" ||
-            "$uv" pip install --python "$new/env" "${{locked[@]}}" &>/dev/null
+        [[ ! -e {settings} ]] || cp {settings} "$new"
+        # An index that is away would fail the install, even with nothing to get from it.
+        [[ $(uname -m) != "{cached_machine}" ]] || locked+=(--no-index)
+        install "${{locked[@]}}"
     )
     why=$(exec 2>&1; "$uv" venv --quiet --no-project --relocatable --python "$base" "$new/env" &&
         cp {requirements} {wheel} "$new" &&
@@ -95,17 +95,17 @@ class Bundle:
     wheel: str
     install_options: str
     arguments: list[str]
-    """Python's, in the folder with the files."""
+    """The arguments for Python, which is started in the folder with the files."""
     packages: NodePackages
 
     @property
     def name(self) -> str:
-        """One run may be in two stores."""
+        """The job's name for a scheduler. It names the store too, since a run may be in two."""
         return f"pinfold-{self.job.id}-{digest(self.job.store)[:6]}-{self.job.placement.submission}"
 
 
 def make_bundle(job: Job, cluster: Cluster, lock: Lock, dry: bool = False) -> Bundle:
-    """With `dry`, a package cache in a remote store is not looked at."""
+    """Return the files that a job needs on its node. `dry` asks no remote package cache."""
     files = {JOB: json.dumps(job.to_dict(), indent=1).encode()}
     if job.launcher:
         file = Path(job.launcher["wheel"])
@@ -120,13 +120,17 @@ def make_bundle(job: Job, cluster: Cluster, lock: Lock, dry: bool = False) -> Bu
     if cluster.installs:
         packages = node_packages(cluster, Store.open(job.store), needed, dry)
         files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel} | _link_files(packages)
-        python = _install_script(cluster, needed, wheel_name, wheel)
+        if settings := index_settings(lock, cluster):
+            files[_UV_SETTINGS] = settings
+        python = _install_script(cluster, needed, wheel_name, wheel, packages)
     if not cluster.builds_images:
         files[START] = f'{_OPENING}{python}exec "$python" {shlex.join(arguments)}\n'.encode()
     return Bundle(job, files, wheel_name, " ".join(needed.install_options), arguments, packages)
 
 
-def _install_script(cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes) -> str:
+def _install_script(
+    cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes, packages: NodePackages
+) -> str:
     image = cluster.image
     sees_our_python = cluster.sees_local_files and not image
     return _INSTALL.format(
@@ -136,6 +140,8 @@ def _install_script(cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes)
         version=f"{sys.version_info.major}.{sys.version_info.minor}",
         options=" ".join(lock.install_options),
         requirements=REQUIREMENTS,
+        settings=_UV_SETTINGS,
+        cached_machine="x86_64" if packages.is_complete else "",
         links=LINKS,
         link_variables=LINK_VARIABLES,
         wheel=shlex.quote(wheel_name),
@@ -150,7 +156,7 @@ def _link_files(packages: NodePackages) -> dict[str, bytes]:
 
 
 def _for_platform(lock: Lock, platform: str) -> Lock:
-    """With the extra decided. The other markers stay: the node is not this machine."""
+    """Return the lock with its extra decided. Other markers stay, for the node to evaluate."""
     packages = [
         dataclasses.replace(package, marker=package.marker_without_extra)
         for package in lock.packages

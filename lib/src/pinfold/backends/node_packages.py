@@ -5,12 +5,16 @@ A node has no Python packages until it has installed them, so on S3 it is uv tha
 
 import urllib.parse
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pinfold.backends.profiles import package_caches
+from pinfold.project.audit.secrets import refuse_keys
 from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.platforms import PLATFORMS
+from pinfold.project.project import Project, parse_toml, read_text
 from pinfold.spec.cluster import Cluster
+from pinfold.spec.paths import is_url
 from pinfold.store import s3
 from pinfold.store.runs import Store
 
@@ -52,6 +56,30 @@ def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> Node
         for sha256 in [value.removeprefix("sha256:")]
     )
     return NodePackages(page, variables, (str(folder),) if folder else (), is_complete)
+
+
+def index_settings(lock: Lock, cluster: Cluster) -> bytes:
+    """Return a `uv.toml` with the project's mirror and pulled wheels, for nodes that see them.
+
+    A node cannot install from within the project, whose constraints may have moved on since.
+    """
+    if not (lock.folder and cluster.sees_local_files) or cluster.image:
+        return b""
+    import tomlkit
+
+    own_file = lock.folder / "uv.toml"
+    if own_file.exists():
+        every = parse_toml(read_text(own_file), own_file)
+    else:
+        every = Project.load(lock.folder).setting("tool", "uv") or {}
+    settings = {name: value for name, value in every.items() if "index" in name}
+    links = (
+        link if is_url(link) else str(lock.folder / link) for link in every.get("find-links", ())
+    )
+    if found := [link for link in links if is_url(link) or Path(link).exists()]:
+        settings["find-links"] = found
+    refuse_keys(text := tomlkit.dumps(settings), "The index settings of uv")
+    return text.encode()
 
 
 def _is_in_reach(cache: PackageCache, cluster: Cluster, dry: bool) -> bool:

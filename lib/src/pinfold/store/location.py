@@ -272,8 +272,11 @@ class Remote(Location):
 
     @patient
     def open(self) -> BinaryIO:
+        file = self._fresh.open(self.path, "rb", block_size=_READ_AHEAD_BYTES)
+        if blocks := getattr(file, "cache", None):  # Each later block is a request of its own.
+            blocks.fetcher = patient(blocks.fetcher)
         # fsspec's own `readline` copies a whole block for each line.
-        return io.BufferedReader(self._fresh.open(self.path, "rb", block_size=_READ_AHEAD_BYTES))
+        return io.BufferedReader(file)
 
     @patient
     def read(self, start: int = 0) -> bytes:
@@ -358,7 +361,10 @@ def _open(url: str) -> tuple[Any, str]:
     import fsspec
 
     if url.startswith("s3://"):
+        from pinfold.store.s3_file_systems import SingleTry
+
         s3.configure_fsspec()
+        return SingleTry(), SingleTry._strip_protocol(url)
     for scheme in ("gs", "gcs"):
         fsspec.config.conf.setdefault(scheme, {})["requests_timeout"] = deadline()
     try:

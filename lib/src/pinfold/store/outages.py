@@ -1,11 +1,10 @@
-"""Waiting for a remote store that has gone away, while there is work to lose, and not for ever."""
+"""Retrying requests to a remote store during an outage, for as long as there is work to lose."""
 
 import contextlib
 import errno
 import functools
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -18,11 +17,14 @@ _TRANSIENT = {
     "ClientError": "aiohttp",
     "ConnectionError": "botocore",
     "HTTPClientError": "botocore",
+    "IncompleteRead": "urllib3",
+    "IncompleteReadError": "botocore",
+    "ResponseParserError": "botocore",
 }
+"""The errors that are worth a retry, each with the package that defines it."""
+_BLIP_SECONDS = 1.0
+"""Even a command with no work to lose tries again for this long, since connections do drop."""
 _patience = 0.0
-_frameworks_retries: list[int] = []
-"""What s3fs's `retries` was before each `patient_s3fs` that is still open, in any thread."""
-_changing_retries = threading.Lock()
 
 
 class StoreAwayError(OSError):
@@ -30,12 +32,12 @@ class StoreAwayError(OSError):
 
 
 def patience() -> float:
-    """Seconds for which a request is tried again."""
+    """Return the seconds for which a request is retried within `riding_out`."""
     return _seconds(PATIENCE_VARIABLE, _USUAL_PATIENCE)
 
 
 def deadline() -> float:
-    """Seconds after which one request is given up, however far it has come."""
+    """Return the timeout of one request in seconds, however far the request has come."""
     if not (seconds := _seconds(DEADLINE_VARIABLE, _USUAL_DEADLINE)):
         raise InputError(f"{DEADLINE_VARIABLE} must be more than 0 seconds.")
     return seconds
@@ -50,7 +52,7 @@ def _seconds(variable: str, usual: float) -> float:
 
 @contextlib.contextmanager
 def riding_out() -> Iterator[None]:
-    """In all threads. Outside this, as in `status`, a store that is away is an error at once."""
+    """Make all threads wait out an outage. Otherwise, as in `status`, it is soon an error."""
     global _patience
     before, _patience = _patience, patience()
     try:
@@ -59,7 +61,14 @@ def riding_out() -> Iterator[None]:
         _patience = before
 
 
+def current_patience() -> float:
+    """Return the seconds for which a request that fails now would be retried."""
+    return max(_patience, _BLIP_SECONDS)
+
+
 def patient[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
+    """Wrap an operation on a store, so that it is retried after a transient error."""
+
     @functools.wraps(operation)
     def retrying(*arguments: P.args, **options: P.kwargs) -> R:
         global _patience
@@ -71,11 +80,14 @@ def patient[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
                 if not is_transient(error):
                     raise
                 waited = time.monotonic() - started
-                if waited >= _patience:
+                if waited >= current_patience():
                     # What tidies up after this failure must not wait as long again.
                     _patience = 0.0
                     message = f"The store does not answer ({describe_error(error)})"
                     raise StoreAwayError(errno.EHOSTUNREACH, message) from error
+                if waited < _BLIP_SECONDS:
+                    time.sleep(_BLIP_SECONDS / 4)
+                    continue
                 with contextlib.suppress(OSError):
                     print(f"Waiting for the store: {describe_error(error)}", file=sys.stderr)
                 time.sleep(min(30, 1 + waited / 4))
@@ -103,24 +115,3 @@ def is_transient(error: BaseException) -> bool:
 
 def _is_worth_retrying(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
-
-
-@contextlib.contextmanager
-def patient_s3fs(path: str) -> Iterator[None]:
-    """For a framework's own writes. Retrying its whole call would leave the other ranks behind."""
-    if not path.startswith("s3://"):
-        yield
-        return
-    import s3fs
-
-    s3fs.set_custom_error_handler(is_transient)
-    with _changing_retries:
-        _frameworks_retries.append(s3fs.S3FileSystem.retries)
-        # s3fs's first ten pauses take 29 s together, and each later one 15.
-        if patience() >= 29:
-            s3fs.S3FileSystem.retries = 10 + round(patience() / 15)
-    try:
-        yield
-    finally:
-        with _changing_retries:
-            s3fs.S3FileSystem.retries = _frameworks_retries.pop()

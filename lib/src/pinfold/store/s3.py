@@ -47,11 +47,14 @@ def configure_fsspec() -> None:
     """As fsspec's defaults, which also reach the file systems that other libraries open."""
     import fsspec.config
 
+    from pinfold.store.s3_file_systems import Retrying
+
+    fsspec.register_implementation("s3", Retrying, clobber=True)
     options = fsspec.config.conf.setdefault("s3", {})
     if endpoint := _endpoint():
         options["endpoint_url"] = endpoint
     config = options.setdefault("config_kwargs", {})
-    # s3fs retries on top of botocore, and `outages` on top of both.
+    # s3fs or `outages` retries, so botocore must not.
     config.setdefault("retries", {"mode": "standard", "total_max_attempts": 1})
     config["http_session_cls"] = _session_with(deadline())
     if addressing := _addressing():

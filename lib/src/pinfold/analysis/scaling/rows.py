@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.analysis.scaling.law import Point
+from pinfold.data.formats.csv_rows import SEPARATORS, TITLE_LINES, find_header
 from pinfold.data.formats.streams import open_text
 from pinfold.data.sources.files import reading
 from pinfold.spec.errors import InputError, brief, list_choices
@@ -18,7 +19,6 @@ from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
 MAX_CHARACTERS = 2**24
-MAX_TITLE_LINES = 100
 PLACE = ""
 """The key under which a row says where it is from. No column has an empty name."""
 _CONDITION = re.compile(r"(.+?)(<=|>=|!=|==|=|<|>)(.*)", re.DOTALL)
@@ -27,14 +27,16 @@ _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
 def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document]:
-    """The header is the line with these columns. What stands above it is a title."""
+    """Return the rows of a CSV file whose header has these columns, perhaps below a title."""
     with reading(path), Location.parse(path).open() as stream:
         text = open_text(stream).read(MAX_CHARACTERS + 1).removeprefix("\ufeff")
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as CSV.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
-    above, delimiter = _find_header(text, columns)
+    opening = list(itertools.islice(io.StringIO(text), 10 * TITLE_LINES))
+    wanted = [name.strip().lower() for name in columns]
+    delimiter, above = find_header(opening, SEPARATORS["csv"], wanted)
     rest = io.StringIO(text)
     title = list(itertools.islice(rest, above))
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
@@ -63,20 +65,6 @@ def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document
             row[name] = cell.strip() if name not in row else None  # Twice, and so ambiguous.
         rows.append(row | {PLACE: f"{path}:{number}"})
     return rows
-
-
-def _find_header(text: str, columns: Sequence[str]) -> tuple[int, str]:
-    """How many lines are above it, and its separator. Failing any column, the widest line."""
-    wanted = {name.strip().lower() for name in columns}
-
-    def fit(line: str, delimiter: str) -> tuple[int, int]:
-        cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
-        named = len(wanted.intersection(cells))
-        return named, sum(map(bool, cells)) * (named < len(wanted))
-
-    lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
-    options = [(number, delimiter) for number in range(len(lines)) for delimiter in ",;\t|"]
-    return max(options, key=lambda option: fit(lines[option[0]], option[1]))
 
 
 def select(
@@ -142,7 +130,7 @@ def _column(rows: Sequence[Document], name: str, flag: str) -> str:
     if (name := name.strip().lower()) not in columns:
         raise InputError(
             f"There is no column {name!r}. {list_choices(name, columns[:30])} Name it with "
-            f"{flag}. In a file, the column names must be in the first {MAX_TITLE_LINES} lines."
+            f"{flag}. In a file, the column names must be in the first {TITLE_LINES} lines."
         )
     return name
 

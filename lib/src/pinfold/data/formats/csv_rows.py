@@ -14,8 +14,8 @@ from pinfold.data.sources.parts import Part
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.sources import Source
 
-_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;"}
-_TITLE_LINES = 10
+SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;"}
+TITLE_LINES = 10
 _FIX = "Quote every cell that holds the separator, a quote or a line end, or save it as JSON lines."
 
 
@@ -25,7 +25,7 @@ def csv_rows(
     """Yield each row with its line. The header of a set probably has one of `set_fields`."""
     csv.field_size_limit(streams.MAX_DOCUMENT_CHARACTERS)
     lines = streams.lines_of(text, part)
-    opening = list(itertools.islice(lines, 10 * _TITLE_LINES))
+    opening = list(itertools.islice(lines, 10 * TITLE_LINES))
     separator, skipped, columns = _find_table(opening, part.file.format, source, set_fields)
     header = "".join(opening[skipped : skipped + 1])
     is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
@@ -60,12 +60,12 @@ def csv_rows(
 def _find_table(
     lines: list[str], format: str, source: Source, set_fields: Collection[str]
 ) -> Table:
-    separators = _SEPARATORS[format]
+    separators = SEPARATORS[format]
     if source.columns:
-        return with_given_columns(lines, separators, _TITLE_LINES, source.columns)
-    if set_fields and (table := with_known_layout(lines, separators, _TITLE_LINES, set_fields)):
+        return with_given_columns(lines, separators, TITLE_LINES, source.columns)
+    if set_fields and (table := with_known_layout(lines, separators, TITLE_LINES, set_fields)):
         return table
-    return Table(*_find_header(lines, separators, set_fields or [source.column.lower()]))
+    return Table(*find_header(lines, separators, set_fields or [source.column.lower()]))
 
 
 def _swallows_rows(cells: list[str]) -> bool:
@@ -82,9 +82,9 @@ def _names(cells: list[str], part: Part, line: int) -> list[str]:
     return names
 
 
-def _find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
+def find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
     """The separator, and how many lines stand above the header."""
-    filled = [number for number, line in enumerate(lines) if line.strip()][:_TITLE_LINES]
+    filled = [number for number, line in enumerate(lines) if line.strip()][:TITLE_LINES]
     tried = [_Guess(lines, number, one) for number in filled for one in separators]
     tables = [one for one in tried if one.opens_a_table and one.has_a_title_above]
     # Below the start of a table, a name that is expected is only a cell.

@@ -1,7 +1,6 @@
 """A file, or a part of one, as text: whatever its compression, byte-order mark or line ends."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
@@ -15,12 +14,6 @@ from pinfold.data.sources.parts import Part
 from pinfold.spec.errors import InputError
 
 MAX_DOCUMENT_CHARACTERS = 2**24
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _COMPRESSIONS = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P\x90))"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|.\x2a\x4d\x18)",  # A frame, or a skippable one.
@@ -31,12 +24,35 @@ _FIRST_LINE_BYTES = 2**22
 
 
 def open_text(stream: IO[bytes]) -> IO[str]:
-    buffered = io.BufferedReader(_decompressed(stream))
+    """Return a file's text. Its first bytes say whether it is compressed, and how it is encoded."""
+    content = io.BufferedReader(_decompressed(stream))
     # Bad bytes are kept as surrogates, so that the error can name their line.
-    return io.TextIOWrapper(buffered, _encoding(buffered.peek(4)), errors="surrogateescape")
+    return io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), "surrogateescape")
+
+
+def _decompressed(stream: Any) -> Any:
+    """Return a stream's content. Its first bytes decide, since browsers unpack a `.gz` in place.
+
+    xopen would not do: it misses the files that pzstd writes, and takes any `BZh` for bzip2.
+    """
+    stream = io.BufferedReader(stream)
+    match (found := _COMPRESSIONS.match(stream.peek(10))) and found.lastgroup:
+        case "gzip":
+            return gzip.GzipFile(fileobj=stream)
+        case "bzip2":
+            return bz2.BZ2File(stream)
+        case "xz":
+            return lzma.LZMAFile(stream)
+        case "zstd":
+            import pyarrow
+
+            # Unlike the `zstandard` package's reader, this one fails on a file that was cut short.
+            return pyarrow.CompressedInputStream(stream, "zstd")
+    return stream
 
 
 def text_of(stream: IO[bytes], part: Part) -> IO[str]:
+    """Return the text of a part. A file that cannot be split belongs to its first part."""
     if part.end is None:
         return open_text(stream)
     if not _has_a_row_on_each_line(stream.readline(_FIRST_LINE_BYTES), part.file.format):
@@ -48,7 +64,7 @@ def text_of(stream: IO[bytes], part: Part) -> IO[str]:
 
 
 def lines_of(text: IO[str], part: Part) -> Iterator[str]:
-    """With their ends."""
+    """Yield each line with its line end, once its length and its characters have been checked."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
         # Files joined with `cat` have a mark at the start of later lines too.
         line = line.removeprefix("\ufeff")
@@ -58,7 +74,7 @@ def lines_of(text: IO[str], part: Part) -> Iterator[str]:
 
 
 def check_text(text: str, part: Part, line: int) -> None:
-    """`line` is the one that the text starts on."""
+    """Raise InputError if a text, which starts on this line, holds NUL or undecodable bytes."""
     if ("\0" in text or not is_unicode(text)) and (fault := _NOT_TEXT.search(text)):
         where = part.place(line + text.count("\n", 0, fault.start()))
         raise InputError(f"{where}: this is not UTF-8 text. Save it as UTF-8.")
@@ -79,30 +95,10 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def _encoding(start: bytes) -> str:
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
-
-
-def _decompressed(stream: Any) -> Any:
-    """Chosen by the first bytes: browsers unpack a `.gz` and leave its name."""
-    stream = io.BufferedReader(stream)
-    match (found := _COMPRESSIONS.match(stream.peek(10))) and found.lastgroup:
-        case "gzip":
-            return gzip.GzipFile(fileobj=stream)
-        case "bzip2":
-            return bz2.BZ2File(stream)
-        case "xz":
-            return lzma.LZMAFile(stream)
-        case "zstd":
-            import pyarrow
-
-            # Unlike the `zstandard` package's reader, this one fails on a file that was cut short.
-            return pyarrow.CompressedInputStream(stream, "zstd")
-    return stream
-
-
 def _has_a_row_on_each_line(first: bytes, format: str) -> bool:
-    if _COMPRESSIONS.match(first) or _encoding(first) != "utf-8" or not first.endswith(b"\n"):
+    """Return whether a file that starts with this line can be split at its line ends."""
+    is_utf8 = json.detect_encoding(first).startswith("utf-8")
+    if not (is_utf8 and first.endswith(b"\n")) or _COMPRESSIONS.match(first):
         return False
     with contextlib.suppress(ValueError, RecursionError):
         return format == "text" or isinstance(json.loads(first), dict)
@@ -110,7 +106,7 @@ def _has_a_row_on_each_line(first: bytes, format: str) -> bool:
 
 
 def _next_line(stream: IO[bytes], offset: int) -> int:
-    """Goes to the first line that starts at this offset or later."""
+    """Seek to the first line that starts at this offset or later, and return its offset."""
     stream.seek(max(0, offset - 1))
     while offset and (rest := stream.readline(2**16)) and not rest.endswith(b"\n"):
         pass
@@ -118,7 +114,7 @@ def _next_line(stream: IO[bytes], offset: int) -> int:
 
 
 class _Window(io.RawIOBase):
-    """The next bytes of a stream."""
+    """A stream of at most `size` further bytes of another stream."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
         self._stream, self._left = stream, size

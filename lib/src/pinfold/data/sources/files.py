@@ -23,6 +23,7 @@ from pinfold.spec.sources import Source
 from pinfold.store.cache import cache_folder, remembered, remembered_table
 from pinfold.store.documents import digest
 from pinfold.store.location import Location, Stat, local_stat, remote_stat, stat_of
+from pinfold.store.outages import patient
 from pinfold.store.outputs import vouched_hashes
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|manifest)\.json")
@@ -309,6 +310,7 @@ def _find_local(path: str, hidden: bool) -> dict[str, Stat]:
     return found
 
 
+@patient
 def _find_remote(location: Location) -> dict[str, Stat]:
     fs = location.fs
     fs.invalidate_cache()

@@ -1,7 +1,7 @@
 """A run's model, and the part of it that is trained: all of it, or an adapter."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import haliax as hax
@@ -11,6 +11,7 @@ from pinfold.engines.levanter import adapters
 from pinfold.engines.levanter.leaves import Leaf, describe_leaves, units
 from pinfold.engines.levanter.own_model import build_own
 from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.lora import Lora
 
 
 class Models:
@@ -64,5 +65,4 @@ class Models:
         return eqx.filter_eval_shape(self._adapted, jax.random.PRNGKey(0))
 
     def _adapted(self, key: jax.Array) -> Any:
-        model = self.random(key)
-        return adapters.with_adapters(model, self._lora, key) if self._lora else model
+        return adapters.with_adapters(self.random(key), cast(Lora, self._lora), key)

@@ -6,8 +6,8 @@ window. Ours takes a step of fixed shape, so that a token's bits do not depend o
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
-from unittest import mock
 
 import equinox as eqx
 import haliax as hax
@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from levanter.inference.page_table import PageBatchInfo, PageTableSpec
-from levanter.layers import attention
 
 PAGE = 64
 """Places in the cache. The first page takes the padding's keys, and is seen by no other token."""
@@ -86,7 +85,7 @@ class PagedModel:
 
 
 class _InCache:
-    """In the place of a layer's attention. Every family's layer then decodes, OLMo 3's too."""
+    """Takes the place of a layer's attention, so that every family's own layer can decode."""
 
     def __init__(self, inner: Any, cache: Any, step: Step, places: Places) -> None:
         self.cache = cache
@@ -106,14 +105,15 @@ class _InCache:
             page_size=PAGE,
         )
 
-        def kernel(query: Any, pages: Any, *_: Any, sm_scale: float, soft_cap: None) -> Any:
-            query = query.rearrange(("position", "kv_head", "q_heads_per_group", "head_size"))
-            mixed = _attend(query.array * sm_scale, pages.array, step, self._places, window)
-            return hax.named(mixed, query.axes)
-
-        with mock.patch.object(attention, "ragged_paged_attention", kernel):
-            mixed, self.cache = self._inner.paged_decode(x, self.cache, batch, pos_ids=pos_ids)
-        return mixed
+        # Levanter's `paged_decode` takes these steps too, but has no way to choose the kernel.
+        inner, config = self._inner, self._inner.config
+        query, keys, values = inner._compute_qkv(x, key=None, pos_ids=pos_ids)
+        self.cache = self.cache.update(batch, keys, values)
+        query = query.rearrange(("position", "kv_head", "q_heads_per_group", "head_size"))
+        scale = config.scaling_factor or 1.0 / math.sqrt(config.HeadSize.size)
+        mixed = _attend(query.array * scale, self.cache.kv_pages.array, step, self._places, window)
+        heads = hax.named(mixed, query.axes).flatten_axes(("kv_head", "q_heads_per_group"), "heads")
+        return inner.o_proj(heads.astype(x.dtype))
 
 
 def _with_inputs_first(layer: Any) -> Any:

@@ -56,9 +56,8 @@ def save_checkpoint(state: Any, step: int, target: str) -> Callable[[], None]:
     def finish() -> None:
         manager.wait_until_finished()
         if manifest := _manifests.pop(target, None):  # On the first host.
-            with outages.patient_s3fs(target):
-                checkpoint_manifest.write_manifest(target, manifest)
-                checkpoint._save_metadata(target, step, is_temporary=False)
+            checkpoint_manifest.write_manifest(target, manifest)
+            checkpoint._save_metadata(target, step, is_temporary=False)
 
     return finish
 
@@ -81,8 +80,7 @@ def _slices(stored: Any) -> Iterator[Any]:
 
 
 def load_checkpoint(shape: Any, source: str, **options: Any) -> Any:
-    with outages.patient_s3fs(source):
-        return checkpoint.load_checkpoint(shape, source, **options)
+    return checkpoint.load_checkpoint(shape, source, **options)
 
 
 def _kvstore_spec(path: str) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.task import Example, Torch
 from pinfold.objectives.base import TokenObjective, objective_of
-from pinfold.store.outages import patient_s3fs
+from pinfold.store.outages import riding_out
+from pinfold.store.s3 import configure_fsspec
 from pinfold.worker.stopping import SIGNALS
 
 Batch = dict[str, Any]
@@ -47,8 +48,10 @@ class _Examples:
         if split in self._texts:
             (row,) = read_rows(self._texts[split], [number], self._pad_id)
             return _example(row if place is None else self._transform(row, place))
-        with patient_s3fs(self._run.data.sources[split].path):
+        with riding_out():  # A loader's process does not inherit the worker's patience.
             if split not in self._opened:
+                if self._run.data.sources[split].path.startswith("s3://"):
+                    configure_fsspec()
                 task = cast(Torch, self._run.torch).load()
                 self._opened[split] = open_examples(self._run, task, split)
             return self._opened[split][number]

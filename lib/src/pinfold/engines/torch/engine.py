@@ -33,7 +33,6 @@ from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.outages import patient_s3fs
 
 
 @contextlib.contextmanager
@@ -106,7 +105,7 @@ class TorchEngine(abc.ABC):
     def load(self, source: str, what: Loaded) -> None:
         if what != "export":
             self.initialize()
-        with checkpoint_errors(), patient_s3fs(source):
+        with checkpoint_errors():
             if what == "state" and (extras := self._stepper.extras):
                 saved: dict[str, Any] = {"extras": ()}
                 dcp.load(saved, checkpoint_id=source)

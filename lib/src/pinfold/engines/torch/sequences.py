@@ -28,7 +28,6 @@ from pinfold.engines.torch.storage import checkpoint_errors
 from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.terms import TERM
 from pinfold.store.documents import Document
-from pinfold.store.outages import patient_s3fs
 from pinfold.store.runs import NodeFolder
 
 
@@ -149,6 +148,6 @@ class SequenceEngine(LanguageEngine):
         spread(model.requires_grad_(False), run, self._device, self._ranks)
         if init and init.load == "weights" and not weights:
             shelf = NodeFolder.open(init.run).checkpoints
-            with shelf.loading(init.step or 0) as source, checkpoint_errors(), patient_s3fs(source):
+            with shelf.loading(init.step or 0) as source, checkpoint_errors():
                 dcp.load({"model": self._weights(model)}, checkpoint_id=source)
         return model

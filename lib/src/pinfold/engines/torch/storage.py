@@ -13,7 +13,6 @@ from torch.distributed.checkpoint._storage_utils import _storage_setup
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from pinfold.engines.torch.devices import COLLECTIVE_TIMEOUT
-from pinfold.store.outages import patient_s3fs
 
 _BYTES_AT_ONCE = 2**28
 
@@ -21,7 +20,6 @@ _BYTES_AT_ONCE = 2**28
 def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
     """Returns once the state is copied, with what waits for its files."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patient_s3fs(target))
         # Buffers can differ between ranks, and the weights' hash is rank 0's.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         # To copy ahead, the writer's thread would open a context on the first GPU, on every rank.
@@ -45,7 +43,7 @@ def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
 
 def saved_weights(source: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """By this rank alone, a few at a time."""
-    with checkpoint_errors(), patient_s3fs(source):
+    with checkpoint_errors():
         stored = _storage_setup(None, source, reader=True).read_metadata().state_dict_metadata
         some: dict[str, Any] = {}
         for name in names:

@@ -73,8 +73,10 @@ class FunctionKind[N: Artifact](JobKind[N]):
 
     def code_of(self, node: N, components: Iterable[str] | None = None) -> Code:
         """Return the entry points of a node's code, or of only these of its components."""
+        # A subclass's settings decide what its function is given.
+        settings = () if type(node) is Artifact else (type(node).__module__,)
         return Code(
-            (*_RUNNER, *(node.components if components is None else components)),
+            (*_RUNNER, *settings, *(node.components if components is None else components)),
             node.work,
             uses_accelerator=node.wants_accelerator,
             uses_network=any(section.network for section in node.declarations.values()),
@@ -86,6 +88,10 @@ class FunctionKind[N: Artifact](JobKind[N]):
         """Return the plan of a settled node, whose id has these inputs and this code."""
         imports = site.imports.find(code)
         inputs = inputs | hasher.of_code(imports)
+        for setting, path in node.locations.items():
+            # A path is not in the id, so the content of every one that a kind adds must be.
+            if not (setting in inputs or node.is_source_path(setting)):
+                inputs[setting] = hasher.input_digest(path)
         artifact_id = node_id(node, inputs)
         return Plan(
             node=node,

@@ -28,7 +28,9 @@ _GUARD_STARTUP = "pinfold.guard.startup.sitecustomize"
 _ONLY_RECORDED = re.compile(r"pinfold\.(store(?!\.documents)|worker|project)\b")
 """The modules that only claim, move or log checked bytes. `documents` makes the seeds of maps."""
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
-_NOT_FOR_WORK = re.compile(r"all|complete|dev|doc|example|lint|plot|test|typ|viz")
+_NOT_FOR_WORK = re.compile(
+    r"\b(all|complete|dev|devel|develop|development)\b|doc|example|lint|plot|test|typ|viz"
+)
 """Extras that are not there for a package's own use."""
 
 

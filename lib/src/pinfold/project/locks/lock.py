@@ -87,12 +87,15 @@ class Lock:
     needs: Mapping[str, tuple[str, ...]] | None = None
     """What each package needs directly, on any platform, if noted. Comments hold it, so that
     installers and older harnesses read the same file."""
+    folder: Path | None = dataclasses.field(default=None, compare=False)
+    """The project that it was read from, whose settings say where packages come from."""
 
     @classmethod
     def read(cls, folder: Path) -> "Lock":
         if not (folder / LOCK).exists():
             raise InputError(f"{folder} has no {LOCK}. Make one with `uv run pinfold lock`.")
-        return cls.parse(read_text(folder / LOCK), str(folder / LOCK))
+        lock = cls.parse(read_text(folder / LOCK), str(folder / LOCK))
+        return dataclasses.replace(lock, folder=folder)
 
     @classmethod
     def parse(cls, text: str, origin: str) -> "Lock":
