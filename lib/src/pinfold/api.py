@@ -110,7 +110,10 @@ def __getattr__(name: str) -> Any:
 
 
 def pretrained(path: str | Node) -> Transformer:
-    """The shape and weights of a Hugging Face model: a folder, a node or `hf://OWNER/MODEL@COMMIT`."""
+    """Return the shape and weights of a Hugging Face model.
+
+    The model may be a folder, a node or `hf://OWNER/MODEL@COMMIT`.
+    """
     if isinstance(path, Node | Reference):
         from pinfold.nodes.train.plan.pretrained import pretrained_from
 
@@ -121,7 +124,7 @@ def pretrained(path: str | Node) -> Transformer:
 
 
 def load_runs(store: str | Path) -> Any:
-    """A pandas data frame with a row for each run: its state, settings and latest metrics."""
+    """Return a pandas data frame of each run's state, settings and latest metrics."""
     from pinfold.analysis.overview import data_frame, read_store
 
     return data_frame(read_store(str(store)))

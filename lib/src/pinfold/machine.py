@@ -13,7 +13,10 @@ def canonical_name(name: str) -> str:
 
 
 def installed_versions() -> dict[str, str]:
-    """What an import would find. Folder names are far quicker to read than metadata files."""
+    """Return the version of each package that an import would find.
+
+    It reads the names of the metadata folders, which is far quicker than reading their files.
+    """
     versions: dict[str, str] = {}
     for entry in filter(os.path.isdir, sys.path):
         for package, version, _ in distributions_in(entry):
@@ -22,14 +25,15 @@ def installed_versions() -> dict[str, str]:
 
 
 def distributions_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, str, str]]:
-    """Each one's name and version, and the name of its metadata folder."""
-    for name in (name for name in os.listdir(folder) if name.endswith(".dist-info")):
-        package, _, version = name.removesuffix(".dist-info").rpartition("-")
-        yield canonical_name(package), version, name
+    """Yield each installed package's name, version and metadata folder's name."""
+    for name in os.listdir(folder):
+        if name.endswith(".dist-info"):
+            package, _, version = name.removesuffix(".dist-info").rpartition("-")
+            yield canonical_name(package), version, name
 
 
 def gpu_memories() -> list[str]:
-    """MiB of each NVIDIA GPU, as its driver words it; none if no driver answers."""
+    """Return each NVIDIA GPU's MiB as its driver prints it, or nothing if no driver answers."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         output = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)

@@ -1,4 +1,4 @@
-"""For a node's function, or a notebook: having a trained model write.
+"""Sampling text from a trained model, in a node's function or in a notebook.
 
 Import it by this name, so that the engines are in the id of only the functions that use them.
 """
@@ -19,7 +19,10 @@ __all__ = ["Completion", "Sampler"]
 
 
 class Sampler:
-    """`model` is a Hugging Face folder, such as a run among a function's inputs, or a hub model."""
+    """A loaded model that completes prompts.
+
+    `model` is a Hugging Face folder, such as a run among a function's inputs, or a hub model.
+    """
 
     def __init__(
         self,
@@ -34,14 +37,18 @@ class Sampler:
         self._loaded = Loaded(files, runtime)
 
     def sample(self, prompts: Iterable[Any], **sampling: Any) -> list[Completion]:
-        """A prompt is text, a list of turns, or a row. Its `count` samples follow one another."""
+        """Return `count` consecutive samples for each prompt: text, a list of turns, or a row."""
         if isinstance(prompts, str | dict):
             raise InputError("sample takes a list of prompts. Put this one in brackets.")
-        read = (prompt_of(one, f"Prompt {number}") for number, one in enumerate(prompts, 1))
-        return [one for _, own in self._loaded.sample(read, Sampling(**sampling)) for one in own]
+        parsed = (prompt_of(prompt, f"Prompt {number}") for number, prompt in enumerate(prompts, 1))
+        return [
+            sample
+            for _, samples in self._loaded.sample(parsed, Sampling(**sampling))
+            for sample in samples
+        ]
 
 
 def _runtimes() -> None:
-    """Never called. A worker may import only what an import statement names."""
+    """Name the engines in import statements, so that a worker may import them. Never called."""
     import pinfold.engines.levanter.runtime
     import pinfold.engines.torch.runtime  # noqa: F401

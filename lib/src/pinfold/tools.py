@@ -11,7 +11,7 @@ from pinfold.spec.errors import InputError, PinfoldError
 
 
 def git(folder: Path, *arguments: str, given: str = "") -> str | None:
-    """Git's output, or None if it failed or is missing: a ZIP download has no history to ask."""
+    """Return git's output, or None if git fails or is missing, as in a ZIP download."""
     try:
         result = subprocess.run(
             ["git", "-C", str(folder), *arguments],
@@ -45,7 +45,7 @@ def uv(
 def run_program(
     command: list[str], folder: Path, environment: dict[str, str] | None, show_progress: bool
 ) -> subprocess.CompletedProcess[str]:
-    """With `show_progress`, its standard error is ours, and is not in the result."""
+    """Run a program and capture its output. `show_progress` lets its standard error through."""
     return subprocess.run(
         command,
         cwd=folder,
@@ -60,7 +60,7 @@ def run_program(
 
 
 def uv_reason(stderr: str) -> str:
-    """uv's error on one line, without its progress and its hints."""
+    """Return uv's error on one line, without its progress and its hints."""
     error = stderr[max(0, stderr.find("error:")) :].partition("\nhint:")[0]
     reason = re.sub(r"^error: (No solution found[^\n]*\n\s*cause:)?", "", error)
     return " ".join(reason.split())[:600]

@@ -1,4 +1,4 @@
-"""What a torch task's model may use of the harness. Importing it imports torch."""
+"""The harness's helpers for a torch task's model. Importing this module imports torch."""
 
 from pinfold.engines.torch.attention import PackedRows
 

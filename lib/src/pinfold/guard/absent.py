@@ -16,7 +16,7 @@ from pinfold.guard.policy import Policy
 
 _LISTING = {"glob", "rglob", "iglob", "_iterdir", "_list"}
 _WRITING = {"makedirs", "mkdir", "copy", "copy2", "copyfile", "copytree", "move", "_change"}
-"""Functions on the stack that tell why a path is looked at."""
+"""The names of functions which, when on the stack, show why a path is being checked."""
 
 
 def watch_for_absent_files(policy: Policy) -> None:
@@ -25,7 +25,7 @@ def watch_for_absent_files(policy: Policy) -> None:
 
     def check(path: str) -> None:
         inside = (path.removeprefix(f"{folder}/") for folder in folders)
-        name = next((one for one in inside if one.partition("/")[0] in names), None)
+        name = next((relative for relative in inside if relative.partition("/")[0] in names), None)
         if not name or find_caller(policy) is not Caller.EXPERIMENT:
             return
         running = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}

@@ -9,7 +9,7 @@ from pinfold.guard.policy import Policy, Roots
 
 
 class Access:
-    """A policy with what libraries need of this machine, for the audit hook and for Landlock."""
+    """A policy plus the paths that libraries need, as the audit hook and Landlock enforce it."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -18,7 +18,7 @@ class Access:
         ]
         self.python = system.python_folders()
         self.own_folders = [*policy.writable, policy.home, policy.temporary]
-        own = [*self.own_folders, policy.denials, *system.STANDARD_FILES]
+        own_paths = [*self.own_folders, policy.denials, *system.STANDARD_FILES]
         code = [
             *self.python,
             *system.code_folders(programs),
@@ -28,30 +28,32 @@ class Access:
         ]
         # Python keeps its bytecode beside the packages, and beside the copies of the modules.
         modules = [*self.python, *map(os.path.dirname, policy.code)]
-        self._writable = [*own, *policy.library_caches, *modules, "/dev", "/proc"]
+        self._writable = [*own_paths, *policy.library_caches, *modules, "/dev", "/proc"]
         self._executable = [*code, *self.own_folders, *policy.readable, *policy.library_caches]
         self._readable = [*self._executable, *self._writable, *system.data_folders(programs)]
         self._readable += [policy.file, policy.programs]
         tools = [*policy.tools.values(), *(f"{policy.programs}/{name}" for name in system.SHELLS)]
         self._roots = {
             ("read", Caller.EXPERIMENT): Roots(
-                [*own, *policy.readable, *self.python, system.TIME_ZONES]
+                [*own_paths, *policy.readable, *self.python, system.TIME_ZONES]
             ),
             ("read", Caller.LIBRARY): Roots(self._readable),
-            ("write", Caller.EXPERIMENT): Roots(own),
+            ("write", Caller.EXPERIMENT): Roots(own_paths),
             ("write", Caller.LIBRARY): Roots(self._writable),
-            ("run", Caller.EXPERIMENT): Roots([*tools, sys.executable, *own, *policy.readable]),
+            ("run", Caller.EXPERIMENT): Roots(
+                [*tools, sys.executable, *own_paths, *policy.readable]
+            ),
             ("run", Caller.LIBRARY): Roots(self._executable),
         }
 
     def allows(self, action: str, path: str, caller: Caller) -> bool:
-        """`action` is `read`, `write` or `run`."""
+        """Return whether a caller may `read`, `write` or `run` a path."""
         if caller is Caller.HARNESS or path.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):
             return True
         real = os.path.realpath(path)
         if self._roots[action, Caller.EXPERIMENT].hold(real):
             return True
-        # Libraries make files there, and people keep data there.
+        # Libraries may write to shared memory, but not read it: people keep data there too.
         is_shared_data = action == "read" and real.startswith(f"{system.SHARED_MEMORY}/")
         return self._roots[action, caller].hold(real) and not is_shared_data
 

@@ -15,7 +15,7 @@ _IDLE_HELPERS = ("resource_tracker", "loky", "compile_worker", "torch_shm_manage
 """Words in the commands of the processes that libraries keep between calls."""
 _FORK_SERVER = "multiprocessing.forkserver"
 _SECONDS_TO_END = 0.3
-"""A pool that has been closed or dropped ends its processes a moment later."""
+"""How long to wait for children to exit, since a closed or dropped pool takes a moment."""
 
 
 def adopt_orphans() -> None:
@@ -54,7 +54,7 @@ def _running(parent: psutil.Process) -> Iterator[tuple[psutil.Process, str]]:
             command = " ".join(child.cmdline())
             if child.status() == psutil.STATUS_ZOMBIE or any(w in command for w in _IDLE_HELPERS):
                 continue
-            # The server's own children have its command too, and they do the work.
+            # Skip multiprocessing's fork server, but not its workers, which have the same command.
             if _FORK_SERVER not in command or parent.pid != os.getpid():
                 yield child, child.name()
             yield from _running(child)

@@ -15,7 +15,7 @@ from pinfold.guard.policy import Policy
 
 Action = Literal["read", "list", "write", "run", "connect", "variable"]
 _MOST_NOTED = 100
-"""One process notes at most this many denials, so that a loop cannot fill the record."""
+"""The most denials that one process notes, so that a loop cannot fill the record."""
 _noted: set[tuple[str, str]] = set()
 
 

@@ -22,12 +22,12 @@ from pinfold.guard.reports import GuardReport
 from pinfold.guard.stand_ins import write_stand_ins
 
 _MONITORING_TOOL = 4
-"""One of the numbers that Python has not set aside for debuggers and profilers."""
+"""A `sys.monitoring` tool id that Python has not set aside for debuggers and profilers."""
 _PATHS_IN_TEXT = re.compile(r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w.])(/[^\s'":,;()\[\]]+)""")
 _LIBRARY_FOLDERS = ("MPLCONFIGDIR", "TRITON_HOME", "TORCH_EXTENSIONS_DIR", "JOBLIB_TEMP_FOLDER")
 """Variables that move what libraries would keep in the user's home."""
 _access: Access | None = None
-"""Decides what this process may access. It is None until the process is guarded."""
+"""The rules for what this process may access, or None until the process is guarded."""
 _enforced: list[str] = []
 """What Landlock enforces in this process."""
 
@@ -49,7 +49,7 @@ def guard_this_process(
     writable: Sequence[str] = (),
     uses_landlock: bool = True,
 ) -> None:
-    """Turn the guard on, for good.
+    """Turn the guard on for the rest of this process's life.
 
     In a process that the harness shares, `readable` and `writable` are what its own work needs.
     """
@@ -86,7 +86,7 @@ def _watch(access: Access) -> None:
     Hook(access).install()
     watch_for_absent_files(access.policy)
     variables.hide_undeclared(access.policy)
-    # Landlock tells only the code that it stops, so its denials are found in the errors raised.
+    # Landlock reports a denial only to the code that it stops, so watch the errors that are raised.
     sys.monitoring.use_tool_id(_MONITORING_TOOL, "pinfold")
     sys.monitoring.register_callback(_MONITORING_TOOL, sys.monitoring.events.RAISE, _on_raise)
     sys.monitoring.set_events(_MONITORING_TOOL, sys.monitoring.events.RAISE)
@@ -124,10 +124,10 @@ def advice_for(error: BaseException) -> str | None:
         if isinstance(cause, UndeclaredVariableError) and cause is error:
             return Denial("variable", cause.args[0]).advice
     text = " ".join(f"{cause} {getattr(cause, 'stderr', None) or ''}" for cause in causes)
-    found = [denial for denial in denials.noted(_access.policy) if denial.target in text]
+    matching = [denial for denial in denials.noted(_access.policy) if denial.target in text]
     if "permission denied" in text.lower():
-        found += _undeclared_paths_in(text, _access)
-    return found[0].advice if found else None
+        matching += _undeclared_paths_in(text, _access)
+    return matching[0].advice if matching else None
 
 
 def own_files(policy: Policy) -> set[Path]:

@@ -79,7 +79,7 @@ class Hook:
         if mode is None and not os.path.isabs(path) and opener in ("shutil", "os"):
             return
         action: Action = "write" if flags & _WRITING else "read"
-        # What is not there gives its usual error, which libraries expect for optional files.
+        # A missing file gives its usual error, which libraries expect for optional files.
         if not self._access.allows(action, path, caller) and (
             action == "write" or os.path.exists(path)
         ):
@@ -124,7 +124,10 @@ class Hook:
             self._shell(event, (words[2],))
 
     def _shell(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A shell would go on after a program that it cannot find, and may then exit with 0."""
+        """Check each command in a shell's line before the shell runs it.
+
+        A shell would go on after a program that it cannot find, and might then exit with 0.
+        """
         for program, *words in _commands_in(os.fsdecode(arguments[0])):
             if program not in _SHELL_BUILT_INS:
                 self._check_command(program, [], ".")
@@ -135,15 +138,18 @@ class Hook:
             return
         search = [self._policy.programs, os.path.dirname(sys.executable), self._policy.outer_path]
         if os.sep in program:
-            found = shutil.which(os.path.join(folder, program))
+            executable = shutil.which(os.path.join(folder, program))
         else:
-            found = shutil.which(program, path=os.pathsep.join(search))
-        if found and not self._access.allows("run", found, caller):
+            executable = shutil.which(program, path=os.pathsep.join(search))
+        if executable and not self._access.allows("run", executable, caller):
             raise self._deny("run", program)
         self._check_arguments(words)
 
     def _check_arguments(self, words: Sequence[str]) -> None:
-        """Landlock would only tell the program, and some machines have no Landlock."""
+        """Deny a command whose arguments name an undeclared file.
+
+        Landlock would report the denial only to the program, and some machines have no Landlock.
+        """
         if find_caller(self._policy) is Caller.EXPERIMENT:
             for word in words:
                 is_path = word.startswith("/") and word.strip("/") and os.path.exists(word)
@@ -174,7 +180,7 @@ class Hook:
             raise self._deny("connect", host)
 
     def _as_declared(self, path: str) -> str:
-        """A module's copy lies in a scratch folder, and is declared by its name."""
+        """Return a path as a user would declare it: absolute, or a name if among module copies."""
         path = os.path.abspath(path)
         is_copy = os.path.dirname(path) in map(os.path.dirname, self._policy.code)
         return os.path.basename(path) if is_copy else path

@@ -25,14 +25,14 @@ class ImportLimits:
     hidden_packages: list[str] = field(default_factory=list)
 
     def apply(self) -> None:
-        """Hide all else from this process, for good."""
+        """Hide every other module from this process, for the rest of its life."""
         if self.harness_modules is not None:
             _ignore_python_path()
             restrict_imports(self.harness_modules, self.hidden_packages)
 
 
 class _Finder:
-    """Takes `PathFinder`'s place. What is hidden is then absent, also to code that only asks."""
+    """A replacement for `PathFinder`. Hidden modules look absent, even to code that only probes."""
 
     def __init__(self, harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:
         self._harness = set(harness_modules)
@@ -65,12 +65,18 @@ class _Finder:
 def restrict_imports(harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:
     """Hide these packages, and all of the harness but these modules."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        return  # The fork server has hidden the same.
+        return  # The fork server has already hidden the same modules.
     finder = _Finder(harness_modules, hidden_packages)
-    sys.meta_path[:] = [finder if one is PathFinder else one for one in sys.meta_path]
+    sys.meta_path[:] = [
+        finder if existing is PathFinder else existing for existing in sys.meta_path
+    ]
 
 
 def _ignore_python_path() -> None:
     """Take the folders of PYTHONPATH off the search path, since they are in no id."""
-    added = {os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
-    sys.path[:] = [one for one in sys.path if one == _HOME or os.path.abspath(one) not in added]
+    added = {
+        os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    }
+    sys.path[:] = [
+        folder for folder in sys.path if folder == _HOME or os.path.abspath(folder) not in added
+    ]

@@ -17,18 +17,18 @@ _ASK_VERSION = _RULE_PATH_BENEATH = 1
 _SET_NO_NEW_PRIVILEGES = 38
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _CHANGE_FOLDER = (1 << 14) - (1 << 4)
-"""Making, removing and moving entries of every type."""
+"""The rights to make, remove and move entries of every type."""
 _CONNECT_TCP = 2
 _READ = _READ_FILE | _READ_FOLDER
 _WRITE = _WRITE_FILE | _TRUNCATE | _CHANGE_FOLDER
 _FOR_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _MOVES_FILES, _STOPS_TRUNCATION, _CLOSES_NETWORK = 2, 3, 4
-"""The versions that brought these. Under the first version, no file could change its folder."""
+"""The Landlock versions that added these features. In version 1, no file could change folder."""
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(number: int, *arguments: int | bytes | None) -> int:
-    wide = [ctypes.c_long(one) if isinstance(one, int) else one for one in arguments]
+    wide = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result: int = _LIBC.syscall(ctypes.c_long(number), *wide)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -84,7 +84,7 @@ def confine(
 def _allow(ruleset: int, path: str, rights: int) -> None:
     try:
         descriptor = os.open(path, os.O_PATH)
-    except OSError:  # This machine lacks it.
+    except OSError:  # This machine lacks the path.
         return
     try:
         rights &= -1 if stat.S_ISDIR(os.fstat(descriptor).st_mode) else _FOR_A_FILE

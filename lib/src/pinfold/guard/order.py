@@ -1,4 +1,4 @@
-"""Taking chance out of a worker: the order of listings, and the seeds of global generators."""
+"""Making a worker deterministic: sorted folder listings, and seeded global generators."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ _SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
 class _SortedEntries(Iterator[Any]):
-    """What `os.scandir` returns, in the order of the names."""
+    """The entries that `os.scandir` returns, sorted by name."""
 
     def __init__(self, entries: Any) -> None:
         with entries:

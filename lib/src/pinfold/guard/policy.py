@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 POLICY_VARIABLE = "PINFOLD_GUARD"
-"""Names the policy's file, so that a Python child process guards itself in the same way."""
+"""The environment variable that names the policy's file, by which a Python child guards itself."""
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,20 @@ class Policy:
     readable: list[str] = field(default_factory=list)
     writable: list[str] = field(default_factory=list)
     library_caches: list[str] = field(default_factory=list)
-    """Libraries may read and write these, and the experiment's own code may not."""
+    """The caches that libraries may read and write, but the experiment's own code may not."""
     tools: dict[str, str] = field(default_factory=dict)
     """Each declared program's path, by name."""
     variables: list[str] = field(default_factory=list)
     """The names of the declared environment variables."""
     hidden_variables: list[str] = field(default_factory=list)
-    """The names of those that are set outside, and are not declared."""
+    """The names of the environment variables that are set outside the guard, and not declared."""
     experiment_files: list[str] = field(default_factory=list)
     """The names in the experiment's folder, where the launcher is."""
     outer_path: str = ""
-    """The PATH outside, which tells an undeclared program from one that is not installed."""
+    """The PATH outside the guard, which tells an undeclared program from one not installed."""
     network: bool = False
     shares_process: bool = False
-    """The harness works in this process too, as in training, and its own reads are not checked."""
+    """Whether the harness also works in this process, as in training. Its reads are not checked."""
     harness_modules: list[str] | None = None
     hidden_packages: list[str] = field(default_factory=list)
     """`harness_modules` and `hidden_packages` say what a Python child process may import."""
@@ -62,7 +62,7 @@ class Policy:
 
     @property
     def stand_ins(self) -> str:
-        """The folder that follows it on the PATH of a program that the experiment starts."""
+        """The folder that follows `programs` on the PATH of programs that the experiment starts."""
         return f"{self.folder}/undeclared"
 
     @property
@@ -104,7 +104,7 @@ class Roots:
 
 def with_link_targets(path: str) -> list[str]:
     """Return a file or a folder, with all that symbolic links in it lead to."""
-    found, waiting = {os.path.realpath(path): None}, [path]
+    targets, waiting = {os.path.realpath(path): None}, [path]
     while waiting:
         if not os.path.isdir(folder := waiting.pop()):
             continue
@@ -112,7 +112,7 @@ def with_link_targets(path: str) -> list[str]:
             for entry in entries:
                 if not entry.is_symlink():
                     waiting += [entry.path] if entry.is_dir() else []
-                elif (target := os.path.realpath(entry.path)) not in found:
-                    found[target] = None
+                elif (target := os.path.realpath(entry.path)) not in targets:
+                    targets[target] = None
                     waiting.append(target)
-    return list(found)
+    return list(targets)

@@ -9,20 +9,22 @@ _MOST_LISTED, _MOST_SAID = 100, 3
 class GuardReport(TypedDict):
     audit_hook: bool
     landlock: list[str]
-    """What the kernel enforced too, of `files`, `programs` and `network`."""
+    """The limits that the kernel enforced too, among `files`, `programs` and `network`."""
     denied: list[str]
 
 
 def merged(reports: Iterable[GuardReport | None]) -> GuardReport | None:
     """Combine the reports of a node's attempts or parts: what held in all, and every denial."""
-    if not (found := list(filter(None, reports))):
+    if not (present := list(filter(None, reports))):
         return None
     return {
-        "audit_hook": all(report["audit_hook"] for report in found),
+        "audit_hook": all(report["audit_hook"] for report in present),
         "landlock": [
-            name for name in found[0]["landlock"] if all(name in one["landlock"] for one in found)
+            name
+            for name in present[0]["landlock"]
+            if all(name in report["landlock"] for report in present)
         ],
-        "denied": sorted({denial for report in found for denial in report["denied"]})[
+        "denied": sorted({denial for report in present for denial in report["denied"]})[
             :_MOST_LISTED
         ],
     }

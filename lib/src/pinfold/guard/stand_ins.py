@@ -20,9 +20,9 @@ exit 126
 
 
 def write_stand_ins(policy: Policy) -> None:
-    """Fill the policy's folder of stand-ins, if its code starts programs: there are thousands."""
+    """Write the stand-ins, but only if the code starts programs, since there are thousands."""
     (folder := Path(policy.stand_ins)).mkdir()
-    modules = (file for one in policy.code for file in Path(os.path.dirname(one)).glob("*.py"))
+    modules = (file for path in policy.code for file in Path(os.path.dirname(path)).glob("*.py"))
     if not any(b"subprocess" in file.read_bytes() for file in modules):
         return
     (script := folder / ".stand-in").write_text(_SCRIPT.format(denials=shlex.quote(policy.denials)))

@@ -31,7 +31,7 @@ _DATA_FOLDERS = (
 SHARED_MEMORY = "/dev/shm"
 STANDARD_FILES = ("/dev/null", "/dev/zero", "/dev/tty", "/dev/urandom", "/dev/random")
 TIME_ZONES = "/usr/share/zoneinfo"
-"""`zoneinfo` opens these from C, which on the stack looks like its caller's own read."""
+"""The time zone files. `zoneinfo` opens them from C, which looks like its caller's own read."""
 SHELLS = ("sh", "bash")
 _LIBRARY_PROGRAMS = (
     *SHELLS,
@@ -39,14 +39,14 @@ _LIBRARY_PROGRAMS = (
     *("cc", "c++", "gcc", "g++", "clang", "clang++", "as", "ld", "ar", "objcopy", "openssl"),
     *("nvcc", "ptxas", "nvidia-smi", "system_profiler"),
 )
-"""Libraries may run these programs, which only describe the machine or compile for it."""
+"""The programs that libraries may run, which only describe the machine or compile for it."""
 MACHINE_VARIABLES = (
     *("CUDA_", "CUBLAS_", "NVIDIA_", "NCCL_", "ROCR_", "TPU_", "LIBTPU_"),
     *("JAX_", "XLA_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "RAYON_", "TOKENIZERS_PARALLELISM"),
     *("POLARS_MAX_THREADS", "PJRT_NPROC"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
 )
-"""How the names start that choose devices, threads and kernels. They are placement."""
+"""The prefixes of the variables that choose devices, threads and kernels, which are placement."""
 NETWORK_VARIABLES = (
     *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
@@ -78,8 +78,8 @@ def library_programs() -> dict[str, str]:
     """Return the path of each program that libraries may run, by name."""
     search = os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/sbin", "/usr/sbin"])
     names = [*_LIBRARY_PROGRAMS, *filter(None, map(os.environ.get, COMPILER_VARIABLES))]
-    found = {os.path.basename(name): _find_program(name, search) for name in names}
-    return {name: os.path.abspath(path) for name, path in found.items() if path}
+    paths = {os.path.basename(name): _find_program(name, search) for name in names}
+    return {name: os.path.abspath(path) for name, path in paths.items() if path}
 
 
 @functools.cache
@@ -106,7 +106,7 @@ def code_folders(programs: list[str]) -> list[str]:
 def data_folders(programs: list[str]) -> list[str]:
     """Return the folders with the system's settings and tables, and with these programs' own."""
     installed = list(map(_prefix_of, programs))
-    own = [f"{prefix}/share/{name}" for prefix, name in installed]
-    own += [f"{prefix}/include" for prefix, _ in installed]
+    program_data = [f"{prefix}/share/{name}" for prefix, name in installed]
+    program_data += [f"{prefix}/include" for prefix, _ in installed]
     certificates = filter(None, map(os.environ.get, CERTIFICATE_VARIABLES))
-    return [*_DATA_FOLDERS, real_root("/etc/resolv.conf"), *own, *certificates]
+    return [*_DATA_FOLDERS, real_root("/etc/resolv.conf"), *program_data, *certificates]

@@ -19,9 +19,9 @@ _SAME_EVERYWHERE = {
     "USER": "pinfold",
     "LOGNAME": "pinfold",
     "PYTHONUTF8": "1",
-    # The order of a set then stays the same, and with it the bytes that are written.
+    # A fixed hash seed keeps the order of sets the same, and so the bytes that are written.
     "PYTHONHASHSEED": "0",
-    # Left alone, libraries ask metadata servers and trackers.
+    # By default, libraries contact cloud metadata servers and trackers.
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -29,7 +29,7 @@ _SAME_EVERYWHERE = {
     "GIT_PYTHON_REFRESH": "quiet",
 }
 RESERVED = ("PATH", "HOME", "TMPDIR", "PYTHONPATH", "PYTHONHASHSEED", POLICY_VARIABLE)
-"""The guard sets these, so they cannot be declared."""
+"""The environment variables that the guard sets, and that therefore cannot be declared."""
 
 
 def visible(policy: Policy, outside: Mapping[str, str]) -> dict[str, str]:
@@ -41,18 +41,18 @@ def visible(policy: Policy, outside: Mapping[str, str]) -> dict[str, str]:
         for name, value in outside.items()
         if name in names or name.startswith(system.MACHINE_VARIABLES)
     }
-    # This cache lies outside, where a function may not write.
+    # JAX's cache lies outside the folders that a function may write.
     passed.pop("JAX_COMPILATION_CACHE_DIR", None)
     has_own_programs = sys.prefix != sys.base_prefix
     search = [policy.programs, *([os.path.dirname(sys.executable)] if has_own_programs else [])]
-    own = {
+    private_paths = {
         "PATH": os.pathsep.join(search),
         "HOME": policy.home,
         "TMPDIR": policy.temporary,
         "JOBLIB_TEMP_FOLDER": policy.temporary,
         "MARIN_PREFIX": f"{policy.home}/marin",
     }
-    return _SAME_EVERYWHERE | own | passed | for_children(policy)
+    return _SAME_EVERYWHERE | private_paths | passed | for_children(policy)
 
 
 def for_children(policy: Policy) -> dict[str, str]:
@@ -106,10 +106,10 @@ def hide_undeclared(policy: Policy) -> None:
     @functools.wraps(start)
     def start_with_seen(self: Any, *arguments: Any, **options: Any) -> None:
         if is_experiment():
-            given = dict(seen if options.get("env") is None else options["env"])
-            if "PATH" in given:
-                given["PATH"] += f"{os.pathsep}{policy.stand_ins}"
-            options["env"] = given
+            environment = dict(seen if options.get("env") is None else options["env"])
+            if "PATH" in environment:
+                environment["PATH"] += f"{os.pathsep}{policy.stand_ins}"
+            options["env"] = environment
         start(self, *arguments, **options)
 
     subprocess.Popen.__init__ = start_with_seen  # type: ignore[method-assign]

@@ -42,7 +42,7 @@ class Sequences:
     log_probs: Array
     """The sum over the scored tokens of each reply."""
     reference_log_probs: Array | None
-    """The same under the reference model, if the objective has one."""
+    """The same sums as `log_probs` under the reference model, if the objective has one."""
     lengths: Array
     """The number of scored tokens in each reply."""
     parameters: Mapping[str, Array]

@@ -49,8 +49,8 @@ class BaseObjective(abc.ABC):
     def __init__(self, run: Run, cache: TokenCache) -> None:
         self.run = run
         self.cache = cache
-        given = run.objective.options if run.objective else None
-        self.options: Any = self.Options.from_text(given or {})
+        options = run.objective.options if run.objective else None
+        self.options: Any = self.Options.from_text(options or {})
 
     @property
     def reads_plain_text(self) -> bool:
@@ -64,9 +64,13 @@ class BaseObjective(abc.ABC):
     @property
     def text_splits(self) -> list[str]:
         """The splits that hold plain text."""
-        own = () if self.reads_plain_text else self.own_splits
+        objective_splits = () if self.reads_plain_text else self.own_splits
         plain = (split for split, source in self.run.data.sources.items() if not source.raw)
-        return [split for split in plain if split not in own and not split.startswith("tasks.")]
+        return [
+            split
+            for split in plain
+            if split not in objective_splits and not split.startswith("tasks.")
+        ]
 
     @property
     def own_splits(self) -> list[str]:
@@ -80,29 +84,29 @@ class BaseObjective(abc.ABC):
 
     def recipe_for(self, split: str) -> Recipe:
         """Return how the shards of one of `sharded_splits` are made."""
-        run, home = self.run, self.cache.home
+        run, cache_folder = self.run, self.cache.home
         if split in self.text_splits:
-            return token_recipe(run.data.sources[split], Tokenizer.of(run.data), home)
+            return token_recipe(run.data.sources[split], Tokenizer.of(run.data), cache_folder)
         from pinfold.data.tokens.question_shards import question_recipe  # It imports NumPy.
 
-        return question_recipe(run, split, home)
+        return question_recipe(run, split, cache_folder)
 
     def tokenized_splits(self, digests: Mapping[str, str]) -> list[str]:
         """Return those of `sharded_splits` whose tokens are in the cache."""
         return [split for split in self.sharded_splits if self._is_tokenized(split, digests[split])]
 
     def _is_tokenized(self, split: str, source_digest: str) -> bool:
-        run, home = self.run, self.cache.home
+        run, cache_folder = self.run, self.cache.home
         if split in self.text_splits:
             source = run.data.sources[split]
-            return is_tokenized(source, source_digest, Tokenizer.of(run.data), home)
+            return is_tokenized(source, source_digest, Tokenizer.of(run.data), cache_folder)
         from pinfold.data.tokens.question_shards import are_tokenized  # It imports NumPy.
 
-        return are_tokenized(run, split, source_digest, home)
+        return are_tokenized(run, split, source_digest, cache_folder)
 
     @property
     def counts_packed_rows(self) -> bool:
-        """Whether its length needs the training data tokenized and packed."""
+        """Whether the run's length is known only once the training data is tokenized and packed."""
         run = self.run
         is_declared = run.data.train.tokens and self.reads_plain_text
         return bool(run.train.epochs and "train" in self.sharded_splits and not is_declared)
@@ -113,18 +117,18 @@ class BaseObjective(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
-        """Every split as rows, checked. `digests` names each source."""
+        """Return every split as checked rows. `digests` identifies each source's content."""
 
     @property
     @abc.abstractmethod
     def has_known_length(self) -> bool:
-        """False if it comes from data that another node has yet to make."""
+        """Whether the run's length is known, and does not wait for data from another node."""
 
     @abc.abstractmethod
     def _measure(self, digests: Mapping[str, str]) -> tuple[int, int]: ...
 
     def length(self, digests: Mapping[str, str]) -> tuple[int, int]:
-        """In steps and in tokens, from what the data really holds."""
+        """Return the run's length in steps and in tokens, from what the data really holds."""
         steps, tokens = self._measure(digests)
         if steps > _MOST_STEPS:
             train = self.run.train
@@ -137,8 +141,8 @@ class BaseObjective(abc.ABC):
         run, settings = self.run, self.run.objective_settings
         changes: dict[str, object] = {}
         if run.adapter:
-            home = f"{settings.section}.lora" if settings.section else "lora"
-            changes |= {"lora": None, home: run.adapter.resolved()}
+            setting = f"{settings.section}.lora" if settings.section else "lora"
+            changes |= {"lora": None, setting: run.adapter.resolved()}
         if run.objective:
             is_usual = run.objective.component == OBJECTIVES[settings.objective]
             spelled_out = run.objective.replace(options=self.options.to_dict() or None)
@@ -146,12 +150,12 @@ class BaseObjective(abc.ABC):
         return changes
 
     def metrics(self) -> list[str]:
-        """Those that the run will end with, beside its texts' and tasks'."""
+        """Return the names of the run's final metrics, other than those of its texts and tasks."""
         scored = ["eval/loss", "eval/loss_with_padding"] if self.run.data.validation else []
         return ["train/loss", "train/grad_norm", *scored]
 
     def check_going_on(self, parent: Record, has_same_base: bool) -> None:  # noqa: B027
-        """Raises if the run cannot take up the whole state of the run with this record."""
+        """Raise InputError if the run cannot continue from the whole state of this parent run."""
 
     def _require(self, *settings: str) -> None:
         for setting in settings:
@@ -186,7 +190,7 @@ class TokenObjective(BaseObjective):
 
     @functools.cached_property
     def transform(self) -> "RowTransform":
-        """What happens to each training row before the model sees it."""
+        """The transform that is applied to each training row before the model sees it."""
         from pinfold.data.batching.transforms import RowTransform  # It imports NumPy.
 
         changes_rows = type(self).change_row is not TokenObjective.change_row
@@ -215,9 +219,9 @@ def objective_of(run: Run, cache: TokenCache | None = None) -> BaseObjective:
         raise InputError(
             f"objective: {component} must extend one of the objectives in pinfold.extend."
         )
-    wanted, given = objective_class.settings_class, run.objective_settings
-    if not isinstance(given, wanted):
-        fix = f"Set {wanted.section}" if wanted.section else f"Unset {given.section}"
+    wanted, actual = objective_class.settings_class, run.objective_settings
+    if not isinstance(actual, wanted):
+        fix = f"Set {wanted.section}" if wanted.section else f"Unset {actual.section}"
         raise InputError(
             f"The objective {run.get('objective.name')} and the run's sections do not go together. "
             f"{fix}, or unset objective."

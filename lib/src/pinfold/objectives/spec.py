@@ -31,20 +31,20 @@ class ObjectiveSettings(Spec):
     """The name in `OBJECTIVES` of the objective that this section selects."""
     layout: ClassVar[Layout] = "rows"
     group_size: ClassVar[int] = 0
-    """In the `sequences` layout, the number of replies in one example."""
+    """The number of replies in one example, in the `sequences` layout."""
     headline_metric: ClassVar[str | None] = None
     """A metric that ranks runs ahead of their loss. Its highest value is the best."""
     metric_prefix: ClassVar[str | None] = None
-    """How the names of the objective's own metrics start. A loss term cannot use such names."""
+    """The prefix of the objective's own metrics, which a loss term's names cannot use."""
     scoring_settings: ClassVar[tuple[str, ...]] = ()
     """The settings of a run in which two runs must agree for their metrics to be compared."""
     loss_settings: ClassVar[tuple[str, ...]] = ()
-    """The further settings in which they must agree for their losses and rewards."""
+    """The further settings in which two runs must agree for losses and rewards to be compared."""
 
     lora: Lora | None = None
-    """None trains every weight."""
+    """The LoRA adapter to train. None trains every weight."""
     holdout: Annotated[float, Range(above=0, below=1)] | None = None
-    """Validate on this share of `data.train`, from its end."""
+    """The share of `data.train`, taken from its end, that is held out for validation."""
 
     @property
     def has_reference(self) -> bool:
@@ -53,7 +53,7 @@ class ObjectiveSettings(Spec):
 
     @property
     def reference_weights(self) -> str | None:
-        """The path of that model, unless it is the one that the run starts with."""
+        """The path of the reference model, unless that is the model that the run starts with."""
         return None
 
     @property

@@ -15,15 +15,15 @@ _OURS = re.compile(r"loss_term|loss_with_padding|aux_loss|grad_norm|lr|skipped")
 
 @dataclass(frozen=True)
 class TokenOutputs:
-    """What a loss term gets of packed rows. Each array has a row for each predicted token."""
+    """The outputs that a loss term gets for packed rows, with an array row per predicted token."""
 
     logits: Any
     targets: Any
     losses: Any
     weights: Any
-    """In proportion to how much each counts. On Levanter, some are zero."""
+    """Each token's relative weight in the loss. On Levanter, some are zero."""
     parameters: Mapping[str, Any]
-    """Those that are trained, by name."""
+    """The trained parameters by name."""
 
 
 class Terms:
@@ -33,18 +33,20 @@ class Terms:
         self._function = load_function(run.calls["loss"]) if run.loss else lambda _: {}
 
     def __call__(self, outputs: Any) -> dict[str, Any]:
-        """By the names that they are logged under. Each is one value, or has one for each row."""
-        found, wanted = self._function(outputs), tuple(outputs.losses.shape)
-        if not isinstance(found, Mapping):
-            raise self._error(f'returned {brief(found)}. Return a dict, such as {{"loss": term}}')
-        for name, value in found.items():
+        """Return the function's values by their logged names. Each is a scalar, or one per row."""
+        returned, wanted = self._function(outputs), tuple(outputs.losses.shape)
+        if not isinstance(returned, Mapping):
+            raise self._error(
+                f'returned {brief(returned)}. Return a dict, such as {{"loss": term}}'
+            )
+        for name, value in returned.items():
             if not re.fullmatch(r"\w+", str(name)) or self._is_taken(name):
                 raise self._error(f"cannot name a metric {brief(name)}. Choose another word")
             if (shape := tuple(getattr(value, "shape", ()))) not in ((), wanted):
                 raise self._error(
                     f"gave {name} the shape {shape}. Give one value, or the shape of outputs.losses"
                 )
-        return {TERM if name == "loss" else name: value for name, value in found.items()}
+        return {TERM if name == "loss" else name: value for name, value in returned.items()}
 
     def _is_taken(self, name: str) -> bool:
         return bool(_OURS.fullmatch(name) or (self._prefix and name.startswith(self._prefix)))

@@ -11,15 +11,15 @@ import struct
 import sys
 
 CHANNEL_VARIABLE = "PINFOLD_CHANNEL"
-"""Holds the number of the descriptor from which a new process reads what it is to do."""
+"""The environment variable that names the descriptor from which a new process reads its work."""
 SERVER_VARIABLE = "PINFOLD_FORK_SERVER"
-"""Tells a program to be a fork server. It holds the server's `Settings`, as JSON."""
+"""The environment variable that makes a program a fork server. It holds `Settings` as JSON."""
 DESCRIPTORS = 5
 MOST_BYTES = 2**16
-"""The largest request. A process that needs a larger one is started afresh."""
+"""The size of the largest request. A process that needs more is started without the server."""
 NUMBER = struct.Struct("=i")
 ADDRESS_PREFIX = "\0pinfold-fork-server-"
-"""Starts the address of a server that outlives its client, in Linux's abstract namespace."""
+"""The address prefix, in Linux's abstract namespace, of a server that outlives its client."""
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -29,7 +29,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """Return whether the other end is ours: an abstract address has no permissions."""
+    """Return whether the peer runs as this user. An abstract address has no permissions."""
     if sys.platform != "linux":
         return False
     credentials = struct.Struct("=iII")

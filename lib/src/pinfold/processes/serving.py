@@ -30,9 +30,9 @@ class Settings(NamedTuple):
     control: int
     """The descriptor of the socket to the client that started the server."""
     address: str | None
-    """Where later clients may connect."""
+    """The address at which later clients may connect."""
     idle_seconds: float
-    """How long the server waits for one of those, once it has no client and no child."""
+    """How long the server waits for a later client, once it has no client and no child."""
 
 
 def take_channel() -> int | None:
@@ -83,9 +83,9 @@ def can_fork() -> bool:
 def _has_device_open() -> bool:
     harmless = {os.stat(path).st_rdev for path in (os.devnull, "/dev/urandom", "/dev/random")}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # The listing's own is closed by now.
-            found = os.fstat(descriptor)
-            if stat.S_ISCHR(found.st_mode) and found.st_rdev not in harmless:
+        with contextlib.suppress(OSError):  # The listing's own descriptor is already closed.
+            status = os.fstat(descriptor)
+            if stat.S_ISCHR(status.st_mode) and status.st_rdev not in harmless:
                 return True
     return False
 
@@ -109,8 +109,8 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         sys.stdout.flush()
         sys.stderr.flush()
-        os.chdir("/")  # Its first folder may be deleted while it waits.
-        # A child's collector would otherwise write to, and so copy, every page of the server.
+        os.chdir("/")  # The folder that the server started in may be deleted while it waits.
+        # A child's garbage collector would otherwise write to, and so copy, every inherited page.
         gc.freeze()
         atexit.register(_spare_at_exit, set(sys.modules) - {"sys", "builtins", "__main__"})
         last_busy = time.monotonic()
@@ -147,7 +147,7 @@ class _Server:
             client.close()
             return False
         replies = socket.socket(fileno=descriptors[0])
-        with warnings.catch_warnings(action="ignore"):  # Of native threads; see `can_fork`.
+        with warnings.catch_warnings(action="ignore"):  # Native threads are safe: see `can_fork`.
             child = os.fork()
         if child:
             self._replies[child] = replies
@@ -155,7 +155,7 @@ class _Server:
                 os.close(descriptor)
             return False
         self._close_in_child()
-        # First, so that a client which knows the id can signal the process and its group.
+        # Do this before replying, so that a client which knows the id can signal the whole group.
         os.setsid()
         try:
             with replies:
@@ -177,15 +177,16 @@ class _Server:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._selector.close()
-        own = (self._listener, self._ended, self._signals)
-        for connection in filter(None, (*self._clients, *self._replies.values(), *own)):
+        server_sockets = (self._listener, self._ended, self._signals)
+        for connection in filter(None, (*self._clients, *self._replies.values(), *server_sockets)):
             connection.close()
 
 
 def _spare_at_exit(inherited: set[str]) -> None:
-    """Have Python take apart only the child's own modules, whose files it thereby closes.
+    """Have Python tear down only the child's own modules at exit, which closes their files.
 
-    Taking the server's apart too would copy their memory, and take longer than most functions.
+    Tearing down the server's modules too would copy their memory, and take longer than most
+    functions do.
     """
     # At exit, Python empties each module in `sys.modules` that something else still refers to.
     _spared.extend([*sys.modules.values(), *sys.meta_path])
@@ -194,7 +195,7 @@ def _spare_at_exit(inherited: set[str]) -> None:
 
 
 def _listen(address: str) -> socket.socket | None:
-    """Return None if another server has the address."""
+    """Return a socket that listens at an address, or None if another server has that address."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         listener.bind(address)
@@ -224,4 +225,4 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> None:
     for name, value in request["variables"].items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     os.environ[messages.CHANNEL_VARIABLE] = str(channel)
-    tempfile.tempdir = None  # It was found from the server's variables.
+    tempfile.tempdir = None  # The cached value came from the server's environment variables.

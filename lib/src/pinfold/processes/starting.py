@@ -22,11 +22,11 @@ class Program:
     """A Python program that calls `serve_if_asked`, with its whole environment."""
 
     arguments: Sequence[str]
-    """The interpreter's, as in `["-m", "pinfold.worker"]`."""
+    """The interpreter's arguments, as in `["-m", "pinfold.worker"]`."""
     environment: Mapping[str, str]
 
     def run(self, descriptors: Sequence[int], **options: Any) -> subprocess.Popen[bytes]:
-        """Start it with these three standard streams and this channel, then any others."""
+        """Start the program with these descriptors: three streams, the channel, then any others."""
         stdin, stdout, stderr, channel, *others = descriptors
         return subprocess.Popen(
             [sys.executable, "-P", *self.arguments],
@@ -67,15 +67,18 @@ class ForkServer:
     def start(
         cls, program: Program, warm_up: bytes, name: str | None = None, idle_seconds: float = 0
     ) -> "ForkServer":
-        """Start one, without waiting for its imports. `warm_up` tells it what those are.
+        """Start a server, without waiting for the imports that `warm_up` tells it to do.
 
-        With a `name`, others can `find` it until it has been idle for `idle_seconds`.
+        With a `name`, other clients can `find` the server until it has been idle for
+        `idle_seconds`.
         """
-        control, theirs = messages.socket_pair()
-        settings = Settings(theirs.fileno(), name and messages.ADDRESS_PREFIX + name, idle_seconds)
+        control, server_end = messages.socket_pair()
+        settings = Settings(
+            server_end.fileno(), name and messages.ADDRESS_PREFIX + name, idle_seconds
+        )
         variables = {**program.environment, messages.SERVER_VARIABLE: json.dumps(settings)}
-        with theirs, channel_with(warm_up) as channel:
-            descriptors = [*[subprocess.DEVNULL] * 3, channel.fileno(), theirs.fileno()]
+        with server_end, channel_with(warm_up) as channel:
+            descriptors = [*[subprocess.DEVNULL] * 3, channel.fileno(), server_end.fileno()]
             return cls(program, control, Program(program.arguments, variables).run(descriptors))
 
     @classmethod
@@ -99,10 +102,10 @@ class ForkServer:
         text = json.dumps(request).encode()
         if self.is_spent or len(text) > messages.MOST_BYTES:
             return None
-        replies, theirs = messages.socket_pair()
+        replies, server_end = messages.socket_pair()
         try:
-            with theirs:
-                socket.send_fds(self._control, [text], [theirs.fileno(), *descriptors])
+            with server_end:
+                socket.send_fds(self._control, [text], [server_end.fileno(), *descriptors])
         except OSError:
             self.is_spent = True
             replies.close()
@@ -165,7 +168,7 @@ class Child:
             self._read_reply(self._replies)
 
     def send_signal(self, number: int) -> None:
-        """Signal the process. One that has yet to be forked never will be."""
+        """Signal the process, or cancel its request if it has yet to be forked."""
         if self.poll() is None and not self._withdraw(number) and self._pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, number)

@@ -60,7 +60,7 @@ def _as_metrics(returned: object) -> dict[str, float | None]:
 
 
 def _as_number(name: object, value: Any) -> float | None:
-    """As in a run's record, a value that is not finite is null."""
+    """Return a metric as a plain number, or None if it is not finite, as in a run's record."""
     if getattr(value, "shape", None) == ():  # A scalar of NumPy, JAX or torch.
         value = value.item()
     if not isinstance(value, numbers.Real | None):

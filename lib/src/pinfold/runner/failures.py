@@ -33,20 +33,27 @@ def explain(error: BaseException, secret_names: Iterable[str]) -> str:
 def explain_function(
     error: BaseException, secret_names: Iterable[str], code: str
 ) -> tuple[str, str]:
-    """One line, and the traceback from the experiment's first frame on. `code` is its folder."""
+    """Return a one-line message, and the traceback from the experiment's first frame on.
+
+    `code` is the folder with the experiment's modules.
+    """
     details = traceback.TracebackException.from_exception(error)
-    own = [frame for frame in details.stack if frame.filename.startswith(code)]
-    if own:
-        del details.stack[: details.stack.index(own[0])]
+    user_frames = [frame for frame in details.stack if frame.filename.startswith(code)]
+    if user_frames:
+        del details.stack[: details.stack.index(user_frames[0])]
     trace = "".join(details.format()).replace(f"{code}/", "")
     message = explain(error, secret_names)
     path = str(getattr(error, "filename", None) or code)
     is_program = any(frame.filename.endswith("subprocess.py") for frame in details.stack)
-    is_ours = not os.path.isabs(path) or path.startswith((code, os.getcwd()))
-    if isinstance(error, FileNotFoundError) and is_ours and not is_program:
+    is_in_experiment = not os.path.isabs(path) or path.startswith((code, os.getcwd()))
+    if isinstance(error, FileNotFoundError) and is_in_experiment and not is_program:
         message = (
             f"There is no {error.filename or error}. A function runs away from the experiment's "
             "folder, and gets only its inputs: declare the file there."
         )
-    where = f"{Path(own[-1].filename).name}, line {own[-1].lineno}: " if own else ""
+    where = (
+        f"{Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno}: "
+        if user_frames
+        else ""
+    )
     return where + message, trace

@@ -11,20 +11,20 @@ from pinfold.spec.signature import Call
 
 @dataclass(frozen=True)
 class Order:
-    """What a function's process is told first."""
+    """The first message that a function's process gets from its worker."""
 
     role: str
-    """`MODULE:NAME` of what calls the function there. It gets this order and the connection."""
+    """The `MODULE:NAME` of the function's caller, which gets this order and the connection."""
     call: Call
     code: str
     """The folder with the experiment's modules."""
     policy: Policy | None
-    """None for a function of the harness."""
+    """The guard's policy, or None for a function of the harness, which is not guarded."""
     limits: ImportLimits
     secrets: tuple[str, ...]
     """The names of the environment variables whose values must not appear in an error."""
     arguments: dict[str, object]
-    """What a function of the harness takes beside its inputs and options."""
+    """The arguments that a function of the harness takes beside its inputs and options."""
 
 
 Role = Callable[[Order, Connection], object]

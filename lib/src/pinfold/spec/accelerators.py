@@ -20,7 +20,8 @@ _GPUS = {
     "L4": (22.4, 121),
     "L40S": (44.9, 362),
 }
-# The same, then how many a chip counts for in a slice's name, and the chips of the largest one VM.
+# GiB of memory, dense bfloat16 TFLOP/s, how many a chip counts for in a slice's name, and the most
+# chips that a single VM has.
 _TPUS = {
     "v4": (30.75, 275, 2, 4),
     "v5litepod": (15.75, 197, 1, 8),
@@ -34,16 +35,19 @@ _CHIPS_OF_A_POD_VM = 4
 class Accelerator:
     platform: Platform
     kind: str
-    """As schedulers name it: `H100`, `v5p-8`."""
+    """The name that schedulers use, such as `H100` or `v5p-8`."""
     per_node: int
     memory_gib: float
     peak_flops: float | None
     nodes: int | None = None
-    """A TPU slice fixes its number of hosts."""
+    """The number of hosts, which only a TPU slice fixes."""
 
     @classmethod
     def parse(cls, text: str, memory_gib: float | None = None) -> "Accelerator":
-        """`H100:8` is eight GPUs a node, and `v5p-8` a TPU slice. Unlisted GPUs need a size."""
+        """Parse a name such as `H100:8` (eight GPUs a node) or `v5p-8` (a TPU slice).
+
+        A GPU that is not listed here needs `memory_gib`.
+        """
         tpu = re.fullmatch(r"(\w+)-([1-9]\d{0,4})", text.lower(), re.ASCII)
         if tpu and tpu[1] in _TPUS:
             memory, teraflops, counts_for, one_vm = _TPUS[tpu[1]]
@@ -68,6 +72,6 @@ class Accelerator:
 
 
 def peak_flops_of(name: str) -> float | None:
-    """In bfloat16, for a GPU as its driver names it: `NVIDIA H100 80GB HBM3`."""
+    """Return the peak bfloat16 FLOP/s for a GPU's driver name, such as `NVIDIA H100 80GB HBM3`."""
     words = re.split(r"[\s-]", name.upper())
     return next((gpu[1] * 1e12 for kind, gpu in _GPUS.items() if kind.split("-")[0] in words), None)

@@ -13,15 +13,15 @@ from pinfold.spec.field_types import FieldType, as_path
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Spec:
     section: ClassVar[str] = ""
-    """How messages name this spec: its path in a run, as `--set` takes it."""
+    """This spec's name in messages, which is its path in a run, as `--set` takes it."""
     shorthand: ClassVar[str | None] = None
     """The field that bare text stands for, as in `data.train="corpus/"`."""
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    """Fields that cannot outlive one another: replacing the first clears the rest."""
+    """Groups of fields in which replacing the first field clears the rest."""
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
-        # Each generated method is compiled at every start, so the three below are written once.
+        # Generated methods are compiled at every start, so eq, hash and repr are written by hand.
         dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         assign = cls.__init__
 
@@ -54,10 +54,15 @@ class Spec:
         """Raise InputError if the fields, each valid alone, do not fit together."""
 
     def as_plain[S: "Spec"](self, base: type[S]) -> S:
-        """A worker gets settings and no classes, so a subclass may only give other defaults."""
-        own = [one for one in type(self).__mro__ if one not in base.__mro__]
-        fields = {name for one in own for name in vars(one).get("__annotations__", {})}
-        written = {name for one in own for name in vars(one) if not name.startswith(("__", "_abc"))}
+        """Convert an instance of a user's subclass to the harness's own class.
+
+        A worker gets settings and no classes, so a subclass may only give other defaults.
+        """
+        subclasses = [cls for cls in type(self).__mro__ if cls not in base.__mro__]
+        fields = {name for cls in subclasses for name in vars(cls).get("__annotations__", {})}
+        written = {
+            name for cls in subclasses for name in vars(cls) if not name.startswith(("__", "_abc"))
+        }
         named = f"{type(self).__name__} is a subclass of pinfold.{base.__name__}"
         if lost := sorted((fields - base.field_types().keys()) | (written - fields)):
             raise InputError(
@@ -74,19 +79,19 @@ class Spec:
         return base(**self._values())
 
     def replace(self, /, **changes: object) -> Self:
-        """A copy with some fields replaced. `override` reaches nested ones."""
+        """Return a copy with some fields replaced. Use `override` for nested fields."""
         cleared = {n: None for first, *rest in self.alternatives if first in changes for n in rest}
         return type(self)(**{**self._values(), **cleared, **changes})
 
     def override(self, changes: Mapping[str, object]) -> Self:
-        """A copy with settings replaced by path, as in `{"optimizer.lr": 1e-3}`.
+        """Return a copy with settings replaced by path, as in `{"optimizer.lr": 1e-3}`.
 
-        All changes apply at once, so a shape may pass through none that is impossible.
+        All changes apply at once, so the states between them need not be valid.
         """
         return self._overridden(self, changes)
 
     def get(self, path: str) -> Any:
-        """The setting at a path; None if a section on the way is unset."""
+        """Return the setting at a path, or None if a section on the way is unset."""
         self.type_at(path)
         value: Any = self
         for name in path.split("."):
@@ -95,18 +100,18 @@ class Spec:
 
     def sections[S: "Spec"](self, section_class: type[S]) -> dict[str, S]:
         """Return the sections of one class, at any depth, by their paths."""
-        found: dict[str, S] = {}
+        by_path: dict[str, S] = {}
         for name, value in self._values().items():
             entries = {name: value}
             if self.field_types()[name].named:
                 entries = {f"{name}.{key}": entry for key, entry in (value or {}).items()}
             for path, entry in entries.items():
                 if isinstance(entry, section_class):
-                    found[path] = entry
+                    by_path[path] = entry
                 if isinstance(entry, Spec):
                     inner = entry.sections(section_class)
-                    found |= {f"{path}.{rest}": section for rest, section in inner.items()}
-        return found
+                    by_path |= {f"{path}.{rest}": section for rest, section in inner.items()}
+        return by_path
 
     def to_dict(self) -> dict[str, Any]:
         return {name: _plain(value) for name, value in self._values().items()}
@@ -151,11 +156,11 @@ class Spec:
 
     @classmethod
     def paths(cls) -> Iterator[str]:
-        """The path of every setting that is not itself a section."""
+        """Yield the path of every setting that is not itself a section."""
         for name, kind in cls.field_types().items():
             if issubclass(kind.base, Spec):
                 sections = typing.cast(tuple[type[Spec], ...], kind.classes)
-                inner = dict.fromkeys(path for one in sections for path in one.paths())
+                inner = dict.fromkeys(path for section in sections for path in section.paths())
                 yield from (f"{name}{'.NAME' if kind.named else ''}.{path}" for path in inner)
             else:
                 yield name
@@ -193,7 +198,7 @@ class Spec:
 
     @classmethod
     def _overridden(cls, current: Self | None, changes: Mapping[str, object]) -> Self:
-        own: dict[str, object] = {}
+        direct: dict[str, object] = {}
         nested: dict[str, dict[str, object]] = {}
         for path, value in changes.items():
             base = cls.type_at(path).base
@@ -207,19 +212,21 @@ class Spec:
             if rest:
                 nested.setdefault(name, {})[rest] = value
             else:
-                own[name] = value
+                direct[name] = value
         for name, inner in nested.items():
-            start = cls._checked(name, own[name]) if name in own else getattr(current, name, None)
+            start = (
+                cls._checked(name, direct[name]) if name in direct else getattr(current, name, None)
+            )
             if not issubclass(cls.field_types()[name].base, Spec):
-                own[name] = (start or {}) | inner
+                direct[name] = (start or {}) | inner
                 continue
             is_other = type(start) in cls.field_types()[name].others
             section = typing.cast(Spec, type(start) if is_other else cls.field_types()[name].base)
             apply = (
                 section._each_overridden if cls.field_types()[name].named else section._overridden
             )
-            own[name] = apply(start, inner)
-        return cls(**own) if current is None else current.replace(**own)
+            direct[name] = apply(start, inner)
+        return cls(**direct) if current is None else current.replace(**direct)
 
     @classmethod
     def _each_overridden(cls, current: Any, changes: Mapping[str, object]) -> dict[str, Any]:
@@ -236,16 +243,16 @@ class Spec:
     def _checked(cls, name: str, value: object) -> Any:
         kind = cls.field_types()[name]
 
-        def spelled_out(one: object) -> object:
+        def spelled_out(entry: object) -> object:
             if issubclass(kind.base, Spec) and (field := kind.base.shorthand):
-                is_short = isinstance(as_path(one), str | kind.base.field_types()[field].base)
-                return kind.base(**{field: one}) if is_short else one
-            return one
+                is_short = isinstance(as_path(entry), str | kind.base.field_types()[field].base)
+                return kind.base(**{field: entry}) if is_short else entry
+            return entry
 
         if not kind.named:
             value = spelled_out(value)
         elif isinstance(value, Mapping):
-            value = {key: spelled_out(one) for key, one in value.items()}
+            value = {key: spelled_out(entry) for key, entry in value.items()}
         return kind.check(value, cls._label(name))
 
     @classmethod
@@ -280,5 +287,5 @@ def _plain(value: object) -> object:
     if isinstance(value, Spec):
         return value.to_dict()
     if isinstance(value, dict):
-        return {name: _plain(one) for name, one in value.items()}
+        return {name: _plain(item) for name, item in value.items()}
     return list(value) if isinstance(value, tuple) else value

@@ -1,4 +1,4 @@
-"""What every cluster profile has: where jobs go. None of it is in a node's id."""
+"""The settings that all cluster profiles share. They say where jobs go, and are in no node's id."""
 
 import math
 import re
@@ -19,23 +19,23 @@ Priority = Literal["batch", "interactive", "production"]
 Nodes = Annotated[int, Range(at_least=1, at_most=4096)]
 _VARIABLE = re.compile("[A-Z_][A-Z0-9_]*")
 _FUNCTION_CPUS, _FUNCTION_GIB = 2, 8.0
-"""The most that a function gets of the profile's, unless it asks."""
+"""The most of the profile's CPUs and memory that a function gets, unless it asks for more."""
 _EXPORT_CPUS = 16
 
 
 class Cluster(Spec):
-    """Each back end subclasses it, to add its own section and to say what it can do."""
+    """A cluster profile. Each back end's subclass adds its own section and says what it can do."""
 
     ignored: ClassVar[tuple[str, ...]] = ("priority",)
     """The settings below that the back end has no use for."""
     has_queue: ClassVar[bool] = True
-    """Its jobs are handed to a scheduler, and outlive their launcher."""
+    """Whether jobs are handed to a scheduler, and so outlive their launcher."""
     has_tpus: ClassVar[bool] = False
     has_numeric_job_ids: ClassVar[bool] = False
     builds_images: ClassVar[bool] = False
-    """It installs a job's lock itself, and needs no script for that."""
+    """Whether the back end installs a job's locked packages itself, without a script."""
     volume: ClassVar[str | None] = None
-    """A folder that all of its jobs see, and that keeps compiled programs."""
+    """A folder that all of the back end's jobs see, and that caches compiled programs."""
 
     name: str = "local"
     backend: str = "local"
@@ -52,17 +52,17 @@ class Cluster(Spec):
     max_nodes: Nodes | None = None
     cpus: Count | None = None
     memory_gib: Positive | None = None
-    """Of one node, like `cpus`."""
+    """The memory of one node. `cpus` is per node too."""
     mfu: Annotated[float, Range(at_least=0.0001, at_most=1)] | None = None
     priority: Priority | None = None
     retries: Index | None = None
     max_runs: Count | None = None
     map_workers: Annotated[int, Range(at_least=1, at_most=1000)] | None = None
-    """For maps and tokenizing: processes on this machine, or the tasks of a scheduler's array."""
+    """The number of local processes, or of an array's tasks, that run maps and tokenizing."""
     stagger: NonNegative = 0.0
-    """Seconds between two starts."""
+    """The seconds to wait between starting two jobs."""
     install: bool | None = None
-    """False runs workers in the launcher's own environment, which nodes must be able to see."""
+    """Whether jobs install their packages. If not, nodes must see the launcher's environment."""
     shared_filesystem: bool | None = None
     s3: S3 | None = None
 
@@ -72,8 +72,9 @@ class Cluster(Spec):
         for name in ("store", "packages"):
             if (path := getattr(self, name)) is not None:
                 check_path(path, name)
-        for name in (name for name in self.ignored if getattr(self, name) is not None):
-            raise ignored_by(self.backend, name)
+        for name in self.ignored:
+            if getattr(self, name) is not None:
+                raise ignored_by(self.backend, name)
         for name, value in (self.env or {}).items():
             self._check_variable(name, value)
         self._check_hardware(self.device)
@@ -127,7 +128,7 @@ class Cluster(Spec):
 
     @property
     def node_memory_gib(self) -> float | None:
-        """What a node gets, if that is known."""
+        """The memory that a node gets, if that is known."""
         return self.memory_gib
 
     @property
@@ -140,12 +141,12 @@ class Cluster(Spec):
 
     @property
     def image(self) -> str | None:
-        """Of a container that the back end starts on nodes that see the launcher's files."""
+        """The container image that the back end starts on nodes that see the launcher's files."""
         return None
 
     @property
     def has_own_secrets(self) -> bool:
-        """Jobs get secrets that the launcher does not have."""
+        """Whether jobs get secrets that the launcher does not have."""
         return False
 
     @property
@@ -154,7 +155,7 @@ class Cluster(Spec):
         return ["store", "packages"]
 
     def capacity_problems(self) -> Iterator[str]:
-        """What the profile says that the cluster cannot give."""
+        """Yield a message for each request that exceeds the profile's own limits."""
         if self.node_count > (self.max_nodes or self.node_count):
             yield (
                 f"{self.name} allows at most {self.max_nodes} nodes, not {self.node_count}. "
@@ -168,9 +169,10 @@ class Cluster(Spec):
         return self.override(changes)
 
     def for_function(self, asked: Resources, uses_a_model: bool = False) -> Self:
-        """One host, with none of what the profile gives to training, unless it uses a model.
+        """Return the profile for a function's job: one host, without the hardware for training.
 
-        That gets what a run on one GPU would. A TPU cannot be cut down so, and is not taken.
+        A function that uses a model gets what a run on one GPU would. A TPU slice cannot be cut
+        down like that, so the function gets no TPU.
         """
         if self.is_this_machine:
             return self.resized(1)
@@ -180,12 +182,15 @@ class Cluster(Spec):
         return self.override(self._function(asked))
 
     def for_export(self, memory_gib: float) -> Self:
-        """One CPU host."""
+        """Return the profile for an export's job, which takes one CPU host."""
         cpus = self.cpus and min(self.cpus, _EXPORT_CPUS)
         return self.for_function(Resources(cpus=cpus, memory_gib=math.ceil(memory_gib)))
 
     def as_stored(self) -> Self:
-        """Older pins share the store, and refuse a profile with a key that they do not know."""
+        """Return the profile as it is written to the store, without its newer settings.
+
+        Older pins share the store, and refuse a profile with a key that they do not know.
+        """
         return self.replace(packages=None, map_workers=None)
 
     def _with_gpus(self, accelerator: str) -> dict[str, object]:

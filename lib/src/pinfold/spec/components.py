@@ -1,4 +1,7 @@
-"""Code that settings name as `MODULE:NAME`. It is imported by name, so an id holds only its own."""
+"""Components: the code that a setting names as `MODULE:NAME`.
+
+A component is imported by name, so a node's id holds only the components that the node uses.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ from pinfold.spec.field_types import NODE_SCHEME
 
 
 def check_component(text: str, setting: str, example: str) -> None:
-    """Its module lies beside `launch.py`, or is one of the harness's."""
+    """Raise InputError unless text is `MODULE:NAME`, for a top-level module or the harness's."""
     if not re.fullmatch(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+", text):
         raise InputError(f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}.")
 
@@ -34,9 +37,9 @@ def is_built_in(component: str) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it comes back from JSON as it went in, but for tuples."""
+    """Return whether a value survives a round trip through JSON, with tuples counted as lists."""
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(one) for key, one in value.items())
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     try:

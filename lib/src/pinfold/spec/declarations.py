@@ -20,7 +20,7 @@ from pinfold.spec.field_types import Use
 from pinfold.spec.paths import check_path
 
 SECRET, UNSET = "secret", "unset"
-"""What stands for a variable in an id, in place of its value in quotes."""
+"""The markers that stand for an environment variable in an id, in place of its quoted value."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*")
 
@@ -31,11 +31,11 @@ class Declarations(Spec):
     inputs: Annotated[dict[str, str] | None, Use.PATH] = None
     """Files, folders, URLs or nodes, by the name of their parameter. They count by content."""
     env: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
-    """The environment variables that it sees. They count by value, and secrets by name."""
+    """The environment variables that the function sees. They count by value, secrets by name."""
     tools: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
-    """The programs that it runs, by their names on the PATH. They count by their bytes."""
+    """The programs that the function runs, by name on the PATH. They count by their bytes."""
     network: Annotated[bool, Use.IN_ID_IF_SET] = False
-    """Whether it may use the network. What it fetches is not in its id."""
+    """Whether the function may use the network. What it fetches is not in its id."""
 
     @property
     def component(self) -> str | None:
@@ -58,7 +58,7 @@ class Declarations(Spec):
             check_path(path, f"The input {name} of {owner}")
         for name in self.env or ():
             if not _VARIABLE.fullmatch(name):
-                # Not the whole text, which may go on with a secret's value.
+                # Show only the name, because a secret's value may follow the `=`.
                 shown = brief(name.partition("=")[0] + ("=..." if "=" in name else ""))
                 raise InputError(
                     f"The env of {owner} holds {shown}. Give only each variable's name, as in "
@@ -84,9 +84,9 @@ class Function(Declarations):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("function", "options", "inputs"),)
 
     function: str
-    """`MODULE:NAME`, in a module beside `launch.py`."""
+    """The function's `MODULE:NAME`, in a module beside `launch.py`."""
     options: dict | None = None  # type: ignore[type-arg]
-    """Its further arguments."""
+    """The function's further arguments."""
 
     def _check(self) -> None:
         check_component(self.component or "", f"{self.section}.function", "mine:idea")

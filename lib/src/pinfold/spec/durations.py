@@ -9,5 +9,5 @@ def duration(seconds: float) -> str:
 
 
 def time_left(seconds: float, share: float) -> str:
-    """Of work that has taken this long for this share. Empty while there is no telling."""
+    """Estimate the time left from the time taken and the share done, or return "" if unknown."""
     return f"{duration(seconds * (1 - share) / share)} left" if 0 < share < 1 else ""

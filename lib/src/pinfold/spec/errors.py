@@ -20,12 +20,12 @@ class InputError(PinfoldError):
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """However many runs of a sweep give cause."""
+    """Log a warning only once, however many runs of a sweep cause it."""
     logging.getLogger(__name__).warning("warning: %s", message)
 
 
 def list_choices(given: str, choices: Iterable[str]) -> str:
-    """The valid choices, led by the closest one if any is close."""
+    """Return a sentence that lists the valid choices, after a suggestion if one is close."""
     names = list(choices)
     return f"{close_choice(given, names)}Choose from: {', '.join(names)}."
 
@@ -36,13 +36,13 @@ def close_choice(given: str, choices: Iterable[str]) -> str:
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A value's repr, cut to fit in a message."""
+    """Return a value's repr, cut to fit in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def describe_error(error: BaseException, redacted: Callable[[str], str] = str) -> str:
-    """One line on an error that a library raised. A secret must go before the text is cut."""
+    """Describe a library's error in one line. Secrets are redacted before the text is cut."""
     if isinstance(error, OSError) and error.strerror:
         return redacted(str(error.strerror))
     text = " ".join(redacted(str(error)).split())[:400]

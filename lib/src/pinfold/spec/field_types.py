@@ -1,4 +1,4 @@
-"""The types that a setting can have, and how a value is held against one."""
+"""The types that a setting can have, and how a value is checked against its type."""
 
 import contextlib
 import dataclasses
@@ -29,14 +29,14 @@ _NAMES = {
 
 
 def _own_copy(value: Any) -> Any:
-    """A spec is frozen, so a later change to the caller's dict must not reach it."""
+    """Copy nested dicts and lists, so that the caller's later changes cannot reach a spec."""
     if isinstance(value, dict):
-        return {key: _own_copy(one) for key, one in value.items()}
+        return {key: _own_copy(item) for key, item in value.items()}
     return list(map(_own_copy, value)) if isinstance(value, list) else value
 
 
 def as_path(value: Any) -> Any:
-    """A `Path` or a node as the text that a path setting holds. Anything else stays as it is."""
+    """Convert a `Path` or a node to the text of a path setting. Return anything else unchanged."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.as_path() if hasattr(value, "as_path") else value
@@ -78,7 +78,7 @@ class Use(enum.Enum):
     IN_ID = enum.auto()
     """The default: the setting's value is part of the id."""
     IN_ID_IF_SET = enum.auto()
-    """None and False are left out, so a harness that lacks the setting describes a node alike."""
+    """The value is in the id unless None or False, so a harness without the setting agrees."""
     NOT_IN_ID = enum.auto()
     """A label, a placement, a check, or something that enters the id among the node's inputs."""
     PATH = enum.auto()
@@ -86,7 +86,7 @@ class Use(enum.Enum):
     MODEL = enum.auto()
     """The path of a model. An evaluation that is given here stands for the model that it scores."""
     RUN = enum.auto()
-    """Like `MODEL`, but the setting takes a run's whole folder or its id."""
+    """A run's whole folder, or its id. In other respects it is like `MODEL`."""
 
     @property
     def is_path(self) -> bool:
@@ -103,9 +103,9 @@ class FieldType:
     optional: bool = False
     many: bool = False
     named: bool = False
-    """Sections under names that the user gives."""
+    """Whether the field is a dict, with entries under names that the user gives."""
     others: tuple[type, ...] = ()
-    """Sections that may stand in place of `base`."""
+    """The section classes that may stand in place of `base`."""
     use: Use = Use.IN_ID
 
     @classmethod
@@ -115,7 +115,9 @@ class FieldType:
             bare = Annotated[*inner] if len(inner) > 1 else inner[0]
             return dataclasses.replace(cls.of(bare), use=use)
         optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-        if optional and all(hasattr(one, "field_types") for one in typing.get_args(annotation)):
+        if optional and all(
+            hasattr(member, "field_types") for member in typing.get_args(annotation)
+        ):
             first, *others = typing.get_args(annotation)
             return cls(first, others=tuple(others))
         if optional:
@@ -137,15 +139,15 @@ class FieldType:
         return (self.base, *self.others)
 
     def class_with(self, names: Iterable[str]) -> type:
-        """Of its sections, the first that has all these settings; else the usual one."""
+        """Return the first section class that has all these settings, or else `base`."""
         wanted = set(names)
-        having = (one for one in self.others if wanted <= one.field_types().keys())  # type: ignore[attr-defined]
+        having = (cls for cls in self.others if wanted <= cls.field_types().keys())  # type: ignore[attr-defined]
         if self.others and not wanted <= self.base.field_types().keys():  # type: ignore[attr-defined]
             return next(having, self.base)
         return self.base
 
     def check(self, value: object, label: str) -> Any:
-        """The value in its canonical form, so that `1` and `1.0` give one run id."""
+        """Check a value and return its canonical form, so that `1` and `1.0` give one run id."""
         if value is None and self.optional:
             return None
         if self.named:
@@ -157,7 +159,7 @@ class FieldType:
         return tuple(self._check_one(item, label) for item in value)
 
     def parse(self, text: str) -> Any:
-        """What command-line text means for this kind. Text that fits none is left for `check`."""
+        """Parse command-line text as this type. Text that does not fit is left for `check`."""
         text = text.strip()
         if self.optional and text.lower() in ("none", "null"):
             return None
@@ -181,11 +183,12 @@ class FieldType:
     def _check_named(self, value: object, label: str) -> dict[str, Any] | None:
         if not isinstance(value, Mapping):
             raise InputError(f"{label} must be a dict by name, or set as {label}.NAME.")
-        for name in (name for name in value if not _ENTRY_NAME.fullmatch(str(name))):
-            raise InputError(
-                f"{label} cannot hold the name {brief(name)}. Use up to 40 lower-case letters, "
-                "digits and _, with at most one / after a group's name."
-            )
+        for name in value:
+            if not _ENTRY_NAME.fullmatch(str(name)):
+                raise InputError(
+                    f"{label} cannot hold the name {brief(name)}. Use up to 40 lower-case letters, "
+                    "digits and _, with at most one / after a group's name."
+                )
         kept = sorted(name for name in value if value[name] is not None)
         return {name: self._check_one(value[name], f"{label}.{name}") for name in kept} or None
 
@@ -207,7 +210,7 @@ class FieldType:
                 return self._check_number(value, label)
         elif isinstance(value, self.classes):
             if type(value) not in self.classes and hasattr(value, "as_plain"):
-                return value.as_plain(next(one for one in self.classes if isinstance(value, one)))
+                return value.as_plain(next(cls for cls in self.classes if isinstance(value, cls)))
             return _own_copy(value)
         name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")
         raise InputError(

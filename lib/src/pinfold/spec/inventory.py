@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["matrix", "embedding", "head", "other"]
-"""Muon takes the matrices. Weight decay spares the embeddings, and vectors."""
+"""A parameter's role. Muon updates the matrices, and weight decay skips embeddings and vectors."""
 
 
 class Parameter(NamedTuple):
     shape: tuple[int, ...]
     role: Role
     is_trained: bool = True
-    """False under an adapter. Groups may freeze more."""
+    """Whether the parameter is trained. An adapter freezes the base, and groups may freeze more."""
 
     @property
     def size(self) -> int:
@@ -24,13 +24,13 @@ class Parameter(NamedTuple):
 @dataclass(frozen=True)
 class Inventory:
     parameters: dict[str, Parameter]
-    """With those of an adapter."""
+    """The parameters by name, including an adapter's."""
     active_share: float = 1.0
-    """Of its experts, the share that one token meets."""
+    """The share of the model's experts that one token passes through."""
     positions: int | None = None
-    """The most tokens that it can read, if it has a table of positions."""
+    """The most tokens that the model can read, if it has a table of position embeddings."""
     depends_on_placement: bool = False
-    """It has dropout or other noise, or a loss that is taken over each microbatch."""
+    """Whether the model has dropout or other noise, or a loss taken over each microbatch."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Inventory":
@@ -43,26 +43,29 @@ class Inventory:
 
     @property
     def non_embedding(self) -> int:
-        """With the output head, which in a tied model is the first table."""
-        tables = [one for one in self._own.values() if one.role == "embedding"]
-        is_tied = tables and not any(one.role == "head" for one in self._own.values())
+        """The count without embeddings but with the head, which is a tied model's first table."""
+        tables = [tensor for tensor in self._own.values() if tensor.role == "embedding"]
+        is_tied = tables and not any(tensor.role == "head" for tensor in self._own.values())
         return self.total - size_of(tables[1:] if is_tied else tables)
 
     @property
     def multiplied(self) -> int:
-        """Those that one token is multiplied by."""
-        experts = size_of(one for name, one in self._own.items() if ".experts." in name)
+        """The number of parameters that one token is multiplied by."""
+        experts = size_of(tensor for name, tensor in self._own.items() if ".experts." in name)
         return self.non_embedding - round(experts * (1 - self.active_share))
 
     @property
     def _own(self) -> dict[str, Parameter]:
-        return {name: one for name, one in self.parameters.items() if ".lora_" not in name}
+        return {name: tensor for name, tensor in self.parameters.items() if ".lora_" not in name}
 
 
 def size_of(parameters: Iterable[Parameter]) -> int:
-    return sum(one.size for one in parameters)
+    return sum(parameter.size for parameter in parameters)
 
 
 def counted(question: str, subject: Any) -> Inventory:
-    """Of a model that only a framework can build. By name, since that takes a cache."""
+    """Return the inventory of a model that only a framework can build.
+
+    The function that counts is imported by name, because it needs the store's cache.
+    """
     return Inventory.from_dict(pkgutil.resolve_name(f"pinfold.models.trials:{question}")(subject))

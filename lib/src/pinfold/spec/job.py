@@ -13,15 +13,15 @@ from pinfold.spec.field_types import Count, Index
 from pinfold.spec.node import Node
 
 BUSY_EXIT_CODE = 75
-"""A worker exits with this (sysexits' EX_TEMPFAIL) when another holds the run."""
+"""The exit code (sysexits' EX_TEMPFAIL) of a worker that finds the run claimed by another."""
 INTERRUPTED_EXIT_CODE = 76
-"""The attempt ended through no fault of the run, and the job should start again."""
+"""The exit code of an attempt that ended through no fault of the run, and should start again."""
 STALLED_EXIT_CODE = 77
-"""Rank 0 tells the others this, and each process starts again in its own place."""
+"""The exit code after a stall. Rank 0 sends it to the other ranks, and each restarts in place."""
 HANDOVER_FILE = "handover"
-"""Left in the job's folder by a worker that saved because its time limit was near."""
+"""The file that a worker leaves in the job's folder when it saves near its time limit."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
-"""Each back end translates its own into these."""
+"""The environment variables into which each back end translates its own host and rank."""
 TUNING_VARIABLES = (
     "XLA_FLAGS",
     "XLA_PYTHON_CLIENT_",
@@ -30,17 +30,17 @@ TUNING_VARIABLES = (
     "NCCL_",
     "PYTORCH_",
 )
-"""How the names start that are forwarded to workers, and recorded."""
+"""The prefixes of the environment variables that are forwarded to workers, and recorded."""
 NEVER_FORWARDED = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
-"""A laptop's `JAX_PLATFORMS=cpu` would train on the CPUs of a node full of GPUs."""
+"""Variables that workers never inherit: a laptop's `JAX_PLATFORMS=cpu` would leave GPUs idle."""
 ERROR_PREFIX = "pinfold: "
-"""Starts the line of a job's output that says why it failed."""
+"""The prefix of the line in a job's output that says why the job failed."""
 TASK_PREFIX = "In the task of "
-"""Goes before a node's name in that line, in the output that the tasks of an array share."""
+"""The words before a node's name in an error line, in the output that an array's tasks share."""
 
 
 def first_error(lines: Iterable[str]) -> str | None:
-    """The first rank's to speak: the others' are usually its echo."""
+    """Return the first error in a job's output. Other ranks' errors usually only echo it."""
     return next((line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line), None)
 
 
@@ -49,22 +49,22 @@ class Placement(Spec):
 
     cluster: str = "local"
     platform: Platform | None = None
-    """What the worker must find. None on the launcher's machine: whatever is installed there."""
+    """The platform that the worker must find. None, on the launcher's machine, accepts any."""
     devices_per_node: Count | None = None
     nodes: Count = 1
     processes: Count = 1
-    """On each node. torch needs one for each device."""
+    """The number of processes on each node. torch needs one for each device."""
     environment: dict | None = None  # type: ignore[type-arg]
     """Variables that the worker sets before it imports a framework."""
     submission: Count | None = None
-    """Its number among the run's submissions to a scheduler. None for a local worker."""
+    """The job's number among the run's submissions to a scheduler. None for a local worker."""
     gang: str = ""
-    """Tells this job's ranks from those of another job for the same run."""
+    """A token that tells this job's ranks from those of another job for the same run."""
     retries: Index = 0
     shared_cache: str | None = None
     """Where the job finds what other machines have made of its data, and leaves its own."""
     tasks: Count | None = None
-    """Of an array: each is started, and retried, by itself. Its rank is its number."""
+    """The number of an array's tasks. Each starts and retries alone, and its rank is its number."""
     threads: Count | None = None
     """The size of a function's thread pools. None for a thread on each core."""
     shares_cores: bool = False
@@ -99,7 +99,7 @@ class Job(Spec):
     store: str
     placement: Placement = Placement()
     header: dict  # type: ignore[type-arg]
-    """What the node's record starts with: its inputs' hashes, closure and lineage."""
+    """The first entries of the node's record: its inputs' hashes, closure and lineage."""
     hidden_packages: tuple[str, ...] = ()
     """The locked packages that are not in the id, and that a function therefore cannot import."""
     worker_limits: dict | None = None  # type: ignore[type-arg]
@@ -111,7 +111,7 @@ class Job(Spec):
     secrets: tuple[str, ...] = ()
     """The names of the environment variables that hold secrets."""
     launcher: dict | None = None  # type: ignore[type-arg]
-    """With `pinfold run`: how to start the experiment's own launcher, in place of our worker."""
+    """How to start the experiment's own launcher in place of a worker, under `pinfold run`."""
     array: dict | None = None  # type: ignore[type-arg]
     """Maps node ids to submission numbers, if this job stands for an array with a task for each."""
 
@@ -159,7 +159,7 @@ class Job(Spec):
 
     @property
     def cores(self) -> int:
-        """The cores that it needs on this machine, or 0 if it takes them all or an accelerator."""
+        """The cores that the job needs locally, or 0 if it takes them all or an accelerator."""
         return 0
 
     def with_share(self, threads: int | None) -> Self:
@@ -173,22 +173,22 @@ class Job(Spec):
 
     @property
     def is_timed(self) -> bool:
-        """Whether it measures its own speed, so that nothing else should use the machine."""
+        """Whether the job measures its own speed, so that nothing else should use the machine."""
         return False
 
     @property
     def is_follow_up(self) -> bool:
-        """Whether it adds to a node, as an export does, and leaves the node's state as it is."""
+        """Whether the job adds to a node, as an export does, without changing the node's state."""
         return False
 
     @property
     def has_follow_up(self) -> bool:
-        """Whether it leaves a part of its work to a further job."""
+        """Whether the job leaves a part of its work to a further job."""
         return False
 
     @property
     def rewinds(self) -> bool:
-        """Whether it has work to do even on a node that has finished."""
+        """Whether the job has work to do even on a node that has finished."""
         return False
 
 

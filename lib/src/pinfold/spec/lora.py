@@ -12,19 +12,25 @@ PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 class Lora(Spec):
-    """Adds `alpha / rank * B @ A` to each target (Hu et al. 2021). B starts at zero."""
+    """An adapter that adds `alpha / rank * B @ A` to each target (Hu et al. 2021).
+
+    B starts at zero.
+    """
 
     section = "lora"
 
     rank: Dimension = 16
     alpha: Positive | None = None
-    """Default: the rank."""
+    """The numerator of the adapter's scale. Default: the rank."""
     targets: tuple[str, ...] = PROJECTIONS
-    """Default: every linear layer but the head. Another family's go by their modules' names."""
+    """The layers to adapt. Default: every linear layer but the head.
+
+    In a family that is not built in, give the names of the layers' modules.
+    """
     dropout: Annotated[float, Range(at_least=0, below=1)] | None = None
-    """Of each adapter's input."""
+    """The dropout rate on each adapter's input."""
     embeddings: bool = False
-    """Also train the embeddings and the head, whole. New tokens turn it on."""
+    """Whether to train the embeddings and the head too, in full. New tokens turn this on."""
 
     def _check(self) -> None:
         if not self.targets:
@@ -35,24 +41,24 @@ class Lora(Spec):
         return (self.alpha or self.rank) / self.rank
 
     def parameters(self, model: Transformer) -> int:
-        """On a family of our own."""
+        """Return the number of parameters that the adapter trains on a built-in family's model."""
         sides = (sum(model.projections.get(name, ())) for name in self.resolved().targets)
         tables = model.embedding_parameters if self.embeddings else 0
         return model.layers * self.rank * sum(sides) + tables
 
     def upon(self, tensors: dict[str, Parameter]) -> dict[str, Parameter]:
-        """The tensors of a family of our own, with this adapter's among them."""
-        found, ends = {}, tuple(f".{name}_proj.weight" for name in self.resolved().targets)
-        for name, one in tensors.items():
-            is_table = one.role in ("embedding", "head")
-            found[name] = one._replace(is_trained=is_table and self.embeddings)
-            if name.endswith(ends):
-                sides = {"A": (self.rank, one.shape[1]), "B": (one.shape[0], self.rank)}
+        """Return a built-in family's tensors with the adapter's added, and the base frozen."""
+        adapted, suffixes = {}, tuple(f".{name}_proj.weight" for name in self.resolved().targets)
+        for name, tensor in tensors.items():
+            is_table = tensor.role in ("embedding", "head")
+            adapted[name] = tensor._replace(is_trained=is_table and self.embeddings)
+            if name.endswith(suffixes):
+                sides = {"A": (self.rank, tensor.shape[1]), "B": (tensor.shape[0], self.rank)}
                 for side, shape in sides.items():
-                    found[name.replace(".weight", f".lora_{side}.weight")] = Parameter(
+                    adapted[name.replace(".weight", f".lora_{side}.weight")] = Parameter(
                         shape, "matrix"
                     )
-        return found
+        return adapted
 
     def resolved(self) -> "Lora":
         short = {name.removesuffix("_proj") for name in map(str.lower, self.targets)}

@@ -14,7 +14,7 @@ from pinfold.spec.paths import check_path
 
 Dimension = Annotated[int, Range(at_least=1, at_most=2**24)]
 FAMILIES = ("qwen3", "llama", "olmo3", "qwen2", "mistral")
-"""Our own: both engines have them, and the harness knows their shapes."""
+"""The built-in families. Both engines have them, and the harness knows their shapes."""
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ONLY_OURS = ("norm_eps", "rope_theta", "rope_scaling", "sliding_window")
 _NOT_CUSTOM = ("kv_heads", "head_size", "tie_embeddings", "config", *_ONLY_OURS)
@@ -39,12 +39,13 @@ class RopeScaling(Spec):
 
 
 class Transformer(Spec):
-    """RMSNorm, SwiGLU, rotary positions, no biases. `qwen3` adds per-head QK-norm to `llama`.
+    """The shape of a decoder-only transformer.
 
+    `llama` has RMSNorm, SwiGLU, rotary positions and no biases. `qwen3` adds per-head QK-norm.
     `olmo3` norms each sublayer's output instead of its input, and queries and keys at full width.
     `qwen2` has biases on queries, keys and values, and `mistral` may have a window. `custom` is
-    whatever the experiment builds from the layers, widths and heads. Any other architecture is
-    that `model_type` of transformers.
+    whatever the experiment builds from the layers, widths and heads. Any other architecture is that
+    `model_type` of transformers.
     """
 
     section = "model"
@@ -57,11 +58,11 @@ class Transformer(Spec):
     mlp_width: Dimension
     heads: Dimension
     kv_heads: Dimension | None = None
-    """Default: `heads`."""
+    """The number of key and value heads. Default: `heads`."""
     head_size: Dimension | None = None
-    """Default: `width / heads`."""
+    """The width of one attention head. Default: `width / heads`."""
     vocab_size: Annotated[int, Range(at_least=0, at_most=2**24)] = 0
-    """Only a `custom` model may have none."""
+    """The number of tokens in the vocabulary. Only a `custom` model may leave it at 0."""
     tie_embeddings: bool = False
     norm_eps: Positive = 1e-5
     rope_theta: Annotated[float, Range(above=1)] = 10_000.0
@@ -87,11 +88,12 @@ class Transformer(Spec):
             check_path(self.weights, "model.weights")
         if self.is_foreign:
             check_options(self.config or {}, "model.config")
-            for name in (n for n in _ONLY_OURS if getattr(self, n) != getattr(Transformer, n)):
-                raise InputError(
-                    f"model.{name} does not reach this {self.architecture}, which transformers "
-                    "builds. Unset it, and give that family's own setting in model.config."
-                )
+            for name in _ONLY_OURS:
+                if getattr(self, name) != getattr(Transformer, name):
+                    raise InputError(
+                        f"model.{name} does not reach this {self.architecture}, which transformers "
+                        "builds. Unset it, and give that family's own setting in model.config."
+                    )
             return
         if self.sliding_window and self.architecture not in ("olmo3", "mistral"):
             raise InputError(
@@ -129,7 +131,7 @@ class Transformer(Spec):
 
     @property
     def is_unknown(self) -> bool:
-        """It only stands in, until the node that makes its weights can describe it."""
+        """Whether this shape is a placeholder until another node has made the model's weights."""
         return self.vocab_size == 1 and is_reference(self.weights or "")
 
     @property
@@ -138,7 +140,7 @@ class Transformer(Spec):
 
     @property
     def is_foreign(self) -> bool:
-        """Only transformers knows how to build it."""
+        """Whether only transformers knows how to build the model."""
         return not (self.is_native or self.is_custom)
 
     @property
@@ -170,7 +172,7 @@ class Transformer(Spec):
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """A layer's, each with its outputs and its inputs."""
+        """The shape of each projection in a layer, as its outputs and its inputs."""
         width, inner, size = self.width, self.mlp_width, self.effective_head_size
         queries, keys = self.heads * size, self.effective_kv_heads * size
         attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width)}
@@ -179,7 +181,7 @@ class Transformer(Spec):
 
     @property
     def tensors(self) -> dict[str, Parameter]:
-        """Of a family of our own, as an export has them."""
+        """The tensors of a built-in family's model, under the names that an export gives them."""
         table = (self.vocab_size, self.width)
         return {
             EMBEDDINGS: Parameter(table, "embedding"),
@@ -216,7 +218,7 @@ class Transformer(Spec):
 
     @property
     def layer_types(self) -> list[str]:
-        """As transformers names them."""
+        """The type of each layer's attention, as transformers names it."""
         full = {*range(3, self.layers, 4), self.layers - 1} if self.architecture == "olmo3" else ()
         return [
             "sliding_attention" if self.sliding_window and layer not in full else "full_attention"
@@ -229,7 +231,10 @@ class Transformer(Spec):
         return self.width * (attention + 3 * self.mlp_width)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, as PaLM counts them for MFU: full attention, no recomputation."""
+        """Return the FLOPs of the forward and backward passes for one token.
+
+        They are counted as PaLM does for MFU: with full attention, and no recomputation.
+        """
         matrices = self.layers * self.layer_matrix_parameters + self.vocab_size * self.width
         if self.is_foreign:
             matrices = counted("of_family", self).multiplied
@@ -237,7 +242,7 @@ class Transformer(Spec):
         return 6 * matrices + 12 * attention
 
     def resolved(self) -> "Transformer":
-        """With defaults spelled out, so that two spellings of one shape give one run id."""
+        """Return a copy with defaults spelled out, so that equal shapes give the same run id."""
         if not self.is_native:
             return self
         return self.replace(kv_heads=self.effective_kv_heads, head_size=self.effective_head_size)

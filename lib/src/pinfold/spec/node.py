@@ -1,4 +1,4 @@
-"""What all nodes of the graph share: a name, and standing where a path is asked for."""
+"""The base of all nodes of the graph. A node has a name, and can be used in place of a path."""
 
 import functools
 import re
@@ -20,11 +20,11 @@ Scale = Literal["smoke", "laptop", "full"]
 
 
 class Reference(str):
-    """`node://NAME/PART`. As text it can stand in any path setting, and it carries its node."""
+    """A path `node://NAME/PART` that carries its node. As text, it fits any path setting."""
 
     node: "Node"
     assumed_shape: Any = None
-    """From `pretrained`: the model that stands in until the node's own can be read."""
+    """The placeholder model that `pretrained` sets, until the node's own model can be read."""
 
     def __truediv__(self, part: str) -> "Reference":
         if not isinstance(part, str | PurePosixPath):
@@ -36,7 +36,10 @@ class Reference(str):
 
 
 class Derived(Spec):
-    """Marks a node whose settings are a winner's. Until that is known, it holds a candidate's."""
+    """The mark of a node that takes the settings of the winner of a `best`.
+
+    Until the winner is known, the node holds a candidate's settings.
+    """
 
     section = "derived"
 
@@ -51,9 +54,9 @@ class Node(Spec):
     kind: ClassVar[str]
     """The `MODULE:NAME` of the `NodeKind` that plans such nodes. Only a launcher imports it."""
     has_job: ClassVar[bool] = True
-    """False for a node that makes nothing of its own, and only stands for another."""
+    """Whether the node has a job. A node without one makes nothing, and only stands for another."""
     trains: ClassVar[bool] = False
-    """Whether it takes steps and saves checkpoints. `prepare` leaves such nodes out.
+    """Whether the node takes steps and saves checkpoints. `prepare` leaves such nodes out.
 
     The store keeps them at its top level, and all other nodes under `artifacts/`.
     """
@@ -61,7 +64,7 @@ class Node(Spec):
     name: Annotated[str, Use.NOT_IN_ID]
     """A label for people. It is not in the id, so renaming a node does not make it again."""
     derived: Annotated[Derived | None, Use.NOT_IN_ID] = None
-    """Set by `derive`. Planning replaces it with the winner's settings."""
+    """The mark that `derive` sets. Planning replaces it with the winner's settings."""
 
     def replace(self, /, **changes: object) -> Self:
         return super().replace(**(self._noting(changes) | changes))
@@ -122,7 +125,7 @@ class Node(Spec):
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
-        """The sources of the rows that it reads, by setting."""
+        """The sources of the rows that the node reads, by setting."""
         return self.sections(Source)
 
     @functools.cached_property
@@ -152,7 +155,7 @@ class Node(Spec):
 
     @property
     def declared_inputs(self) -> dict[str, str]:
-        """The inputs of all its functions, by setting."""
+        """The inputs of all the node's functions, by setting."""
         return {
             f"{prefix}inputs.{name}": path
             for prefix, section in self.declarations.items()
@@ -161,7 +164,7 @@ class Node(Spec):
 
     @property
     def references(self) -> dict[str, str]:
-        """Those of its locations that are nodes."""
+        """The `locations` that refer to other nodes, and the `best` that a derived node follows."""
         paths = self.locations | ({"derived.best": self.derived.best} if self.derived else {})
         return {setting: path for setting, path in paths.items() if is_reference(path)}
 
@@ -171,7 +174,7 @@ def is_reference(path: str) -> bool:
 
 
 def split_reference(path: str) -> tuple[str, str]:
-    """The node's name, and the path within its output."""
+    """Split a reference into the node's name and the path within that node's output."""
     name, _, part = path.removeprefix(NODE_SCHEME).partition("/")
     if part.startswith("/") or ".." in part.split("/"):
         raise InputError(f"{brief(part)} leads out of {name}. Give a path within its output.")

@@ -21,12 +21,15 @@ def is_url(path: str) -> bool:
 
 
 def missing(reason: str) -> str:
-    """Stands for a path that the user must supply: `plan` works, and `run` gives `reason`."""
+    """Return a placeholder for a path that the user must supply.
+
+    `plan` works with the placeholder, and `run` stops and gives `reason`.
+    """
     return _MISSING + reason
 
 
 def why_missing(path: str) -> str | None:
-    """For a path at which there is nothing to read: one to supply, or a node yet to be made."""
+    """Return why a placeholder or an unmade node cannot be read, or None for any other path."""
     if path.startswith(NODE_SCHEME):
         return f"It comes from {path.removeprefix(NODE_SCHEME)}, which has not been made."
     return path.removeprefix(_MISSING) if path.startswith(_MISSING) else None

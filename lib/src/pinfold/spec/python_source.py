@@ -42,11 +42,13 @@ def fingerprints(files: Mapping[str, bytes]) -> dict[str, str]:
             return reaches_all or bool(node.decorator_list) or node.name in passed_on
         return reaches_all or isinstance(node, ast.ClassDef)
 
-    found = {}
+    digests = {}
     for name, tree in trees.items():
         owners = (node for node in ast.walk(tree) if has_readable_text(node))
-        found[name] = fingerprint(tree, {id(node) for one in owners for node in ast.walk(one)})[:16]
-    return found
+        digests[name] = fingerprint(
+            tree, {id(node) for owner in owners for node in ast.walk(owner)}
+        )[:16]
+    return digests
 
 
 def fingerprint(tree: ast.Module, counted: Container[int] = ()) -> str:
@@ -54,23 +56,23 @@ def fingerprint(tree: ast.Module, counted: Container[int] = ()) -> str:
 
     `ast.dump` would not do, since its text differs between versions of Python.
     """
-    found = hashlib.sha256()
+    digest = hashlib.sha256()
     waiting: list[object] = [tree]
     while waiting:
         part = waiting.pop()
         if isinstance(part, ast.Constant):
-            found.update(f"={part.value!a};".encode())
+            digest.update(f"={part.value!a};".encode())
         elif isinstance(part, ast.AST):
             fields = [(n, v) for n, v in ast.iter_fields(part) if v is not None and v != []]
-            found.update(f"{type(part).__name__}({','.join(n for n, _ in fields)})".encode())
+            digest.update(f"{type(part).__name__}({','.join(n for n, _ in fields)})".encode())
             waiting += [value for _, value in fields]
         elif isinstance(part, list):
-            items = [one for one in part if not _says_nothing(one, counted)]
-            found.update(f"[{len(items)}]".encode())
+            items = [item for item in part if not _says_nothing(item, counted)]
+            digest.update(f"[{len(items)}]".encode())
             waiting += items
         else:
-            found.update(f"{part!a};".encode())
-    return found.hexdigest()
+            digest.update(f"{part!a};".encode())
+    return digest.hexdigest()
 
 
 def _all_names(tree: ast.Module) -> Iterator[str]:
@@ -98,7 +100,10 @@ def _name_of(node: ast.AST) -> str:
 
 
 def imported_names(tree: ast.Module, lazily_too: bool = True) -> Iterator[str]:
-    """Dotted. Of `from a import b`, both `a` and `a.b`, since b may be a module."""
+    """Yield the dotted names that a module imports.
+
+    `from a import b` gives both `a` and `a.b`, since `b` may be a module.
+    """
     for node in ast.walk(tree) if lazily_too else tree.body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -115,11 +120,11 @@ def sets_variables(tree: ast.Module) -> bool:
 
 
 def quoted_names(tree: ast.Module) -> Iterator[str]:
-    """Text that is passed to a call, as a name is to `import_module` or as `engine=`."""
+    """Yield each string literal that is passed to a call, as to `import_module` or as `engine=`."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        for given in (*call.args, *(keyword.value for keyword in call.keywords)):
-            if isinstance(given, ast.Constant) and isinstance(given.value, str):
-                yield given.value
+        for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            if isinstance(argument, ast.Constant) and isinstance(argument.value, str):
+                yield argument.value
 
 
 def names_imported_by_call(tree: ast.Module) -> Iterator[str]:

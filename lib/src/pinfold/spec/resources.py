@@ -6,14 +6,17 @@ from pinfold.spec.field_types import Count, Positive
 
 
 class Resources(Spec):
-    """What a function's job asks for, in place of the profile's. None of it is in the id."""
+    """The hardware that a function's job asks for in place of the profile's. It is in no id."""
 
     section = "resources"
 
     cpus: Count | None = None
     memory_gib: Positive | None = None
     accelerator: str | None = None
-    """Of its one node, as in `H100:1`. Default: none, whatever the profile gives to training."""
+    """The accelerator of the job's one node, as in `H100:1`.
+
+    Default: none, whatever the profile gives to training.
+    """
 
     def _check(self) -> None:
         if self.accelerator is not None:

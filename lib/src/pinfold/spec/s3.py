@@ -13,9 +13,9 @@ class S3(Spec):
 
     endpoint: str | None = None
     node_endpoint: str | None = None
-    """The same server, as a cluster's nodes reach it."""
+    """The address at which a cluster's nodes reach the server at `endpoint`."""
     addressing: Literal["path", "virtual"] | None = None
-    """Default: `path` with an endpoint, else `virtual`."""
+    """How URLs name the bucket. Default: `path` with an endpoint, else `virtual`."""
     region: str | None = None
 
     def _check(self) -> None:

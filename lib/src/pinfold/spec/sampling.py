@@ -9,18 +9,18 @@ from pinfold.spec.field_types import Count, NonNegative, Range, Seed
 
 class Sampling(Spec):
     max_tokens: Count = 128
-    """The most to write after a prompt. The end of the model's context stops it too."""
+    """The most tokens to write after a prompt, unless the model's context ends first."""
     temperature: NonNegative = 0.0
-    """At 0, the likeliest token is always taken."""
+    """The sampling temperature. At 0, the likeliest token is always taken."""
     top_p: Annotated[float, Range(above=0, at_most=1)] = 1.0
     """Draw only from the likeliest tokens, until they have this much probability."""
     stop: tuple[str, ...] = ()
-    """Tokens or other text to stop at, beside the model's own stop tokens. It is left out."""
+    """Tokens or text to stop at, beside the model's stop tokens. The match is left out."""
     seed: Seed = 0
     count: Annotated[int, Range(at_least=1, at_most=10_000)] = 1
-    """Samples for each prompt."""
+    """The number of samples for each prompt."""
     chat: bool = False
-    """Give a prompt that is plain text to the chat template, as a user's turn."""
+    """Whether to pass a plain-text prompt through the chat template, as a user's turn."""
 
     def _check(self) -> None:
         if not all(self.stop):
@@ -34,5 +34,5 @@ class Sampling(Spec):
 
     @property
     def sampling(self) -> "Sampling":
-        """Without what a subclass adds."""
+        """The sampling settings alone, without the fields that a subclass adds."""
         return Sampling(**{name: getattr(self, name) for name in Sampling.field_types()})

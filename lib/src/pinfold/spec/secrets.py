@@ -10,11 +10,11 @@ SECRET_NAME = (
     r"(?:(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!mask_)(?<!per_)(?<!stop_)token"
     r"|secret|password|passwd|(?:api|access|private)_?key|(?-i:_KEY))(?:_(?:key|id|read|write))?"
 )
-"""How the name of a secret ends, as a pattern that ignores case. A tokenizer's tokens are not."""
+"""A case-insensitive pattern for the end of a secret's name. It excludes `eos_token` and such."""
 _SECRET_NAME = re.compile(f"{SECRET_NAME}$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _SHORTEST = 8
-"""A shorter value, such as `true`, would match by chance."""
+"""The length of the shortest secret. A shorter value, such as `true`, would match by chance."""
 
 
 def password_in(value: str) -> str | None:
@@ -28,7 +28,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def holds_secret(name: str) -> bool:
-    """Whether a variable is a secret by its name. `SORT_KEY=length` is none."""
+    """Return whether a variable's name marks it as a secret. `SORT_KEY=length` is not one."""
     is_word = re.fullmatch("[a-z_]{1,20}", os.environ.get(name, ""))
     return is_secret_name(name) and not (is_word and not is_secret_name(name.lower()))
 
@@ -43,14 +43,14 @@ def secret_values(named: Iterable[str] = ()) -> dict[str, str]:
 
 def redact(text: str, secrets: dict[str, str]) -> str:
     for name, value in secrets.items():
-        # By line, since a log is filtered a line at a time and a key file has many.
+        # Replace line by line: a log is filtered one line at a time, and a key file has many lines.
         for line in value.splitlines():
             text = text.replace(line, f"${name}") if len(line) >= _SHORTEST else text
     return text
 
 
 def without_words(secrets: dict[str, str]) -> dict[str, str]:
-    """Leave out a value such as `postgres`, which a corpus may hold by chance."""
+    """Return the secrets without plain words like `postgres`, which a corpus may hold by chance."""
     return {
         name: value for name, value in secrets.items() if not value.isalpha() or len(value) > 20
     }

@@ -1,4 +1,4 @@
-"""Holding a component's options against its function's signature, without running its module."""
+"""Checking a component's options against its function's signature, without running its module."""
 
 import ast
 import builtins
@@ -28,22 +28,23 @@ class Call:
     owner: str
     function: str
     leading: tuple[str, ...]
-    """What it passes first, by position."""
+    """The names of the arguments that the harness passes first, by position."""
     inputs: Mapping[str, str]
     options: Mapping[str, Any]
     supplied: tuple[str, ...] = ()
-    """What else it passes by name, to a function of the harness."""
+    """The further arguments that are passed by name to a function of the harness."""
 
     @classmethod
     def of_section(cls, section: Any, owner: str, *leading: str) -> "Call":
-        """Of a run's section that has `function` and `options`."""
+        """Return the call that a run's section describes with its `function` and `options`."""
         return cls(owner, section.component, leading, section.inputs or {}, section.options or {})
 
 
 def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
-    """Each as its parameter's type has it, and without those that only repeat a default.
+    """Return the options converted to their parameters' types, less those that repeat a default.
 
-    A function that is imported or assigned has no signature to read, and only its worker can tell.
+    A function that is imported or assigned has no signature to read, so only its worker can check
+    its options.
     """
     options = dict(sorted(call.options.items()))
     if (function := _definition(call, module)) is None:
@@ -52,8 +53,8 @@ def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
     positional = [*arguments.posonlyargs, *arguments.args]
     if len(positional) < first and not (arguments.vararg or function.decorator_list):
         raise InputError(f"{where} must first take {' and '.join(call.leading)}.")
-    taken = {one.arg: what for one, what in zip(positional, call.leading, strict=False)}
-    named = {one.arg: one for one in [*positional[first:], *arguments.kwonlyargs]}
+    taken = {arg.arg: what for arg, what in zip(positional, call.leading, strict=False)}
+    named = {arg.arg: arg for arg in [*positional[first:], *arguments.kwonlyargs]}
     defaults = dict(zip(positional[::-1], arguments.defaults[::-1], strict=False))
     defaults |= {
         a: d for a, d in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if d
@@ -79,9 +80,11 @@ def checked_options(call: Call, module: ast.Module) -> dict[str, Any]:
 
 
 def require_importable(owner: str, trees: Mapping[str, ast.Module]) -> None:
-    """What the modules import as they load."""
+    """Raise InputError if a module's top-level import names a package that is not installed."""
     for file, tree in trees.items():
-        for name in {one.partition(".")[0] for one in python_source.imported_names(tree, False)}:
+        for name in {
+            dotted.partition(".")[0] for dotted in python_source.imported_names(tree, False)
+        }:
             if f"{name}.py" not in trees and not importlib.util.find_spec(name):
                 raise InputError(
                     f"{owner}: {file} imports {name}, which is not installed. Add its package to "
@@ -93,8 +96,8 @@ def _definition(call: Call, module: ast.Module) -> ast.FunctionDef | None:
     name = call.function.partition(":")[2]
     functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
     statements = (node for node in module.body if not isinstance(node, ast.FunctionDef))
-    stores = (n for node in statements for n in ast.walk(node) if isinstance(n, ast.Name))
-    if any(one.id == name and isinstance(one.ctx, ast.Store) for one in stores):
+    variables = (n for node in statements for n in ast.walk(node) if isinstance(n, ast.Name))
+    if any(variable.id == name and isinstance(variable.ctx, ast.Store) for variable in variables):
         return None
     if name in functions:
         return functions[name]

@@ -18,27 +18,27 @@ class Source(Spec):
     alternatives = (("path", "tokens", "pairs", "sha256"),)
 
     path: Annotated[str, Use.PATH]
-    """Relative to the experiment's folder; on the command line, to the current one."""
+    """The files' path, from the experiment's folder or, on the command line, the current one."""
     format: Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"] | None = None
-    """Of all its files. Default: what each one's name says."""
+    """The format of all the source's files. Default: what each file's name says."""
     column: str = "text"
-    """Holds the document, in every format but text."""
+    """The column that holds the document, in every format but text."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What one document is, in a text file."""
     tokens: Annotated[Count | None, Use.NOT_IN_ID] = None
     """The size without end-of-document tokens, so that planning reads nothing. It is checked."""
     max_tokens: Count | None = None
-    """Take only the first documents, until they hold this many. The rest are not tokenized."""
+    """A limit: only the first documents, up to this many tokens, are tokenized and used."""
     pairs: Annotated[Count | None, Use.NOT_IN_ID] = None
-    """The same for preference data: how many pairs are kept."""
+    """The number of preference pairs that are kept. Like `tokens`, it spares planning a read."""
     sha256: Annotated[str | None, Use.NOT_IN_ID] = None
     """The digest of the content, as `record.json` gives it. It is checked."""
     weight: Positive | None = None
-    """In a mixture, a source's share of the rows is in proportion to this. Default: 1."""
+    """The source's relative share of the rows of a mixture. Default: 1."""
     raw: bool = False
-    """Any files, which a torch task reads itself. They count by their names and content."""
+    """Whether a torch task reads the files itself. They count by their names and content."""
     all_files: Annotated[bool, Use.NOT_IN_ID] = False
-    """Read every file, though some look stray: another format or split, or a copy."""
+    """Whether to read even the files that look stray: another format or split, or a copy."""
     ignore: tuple[str, ...] | None = None
     """Fields of a chat, a pair or a task to leave out. `reasoning` covers all of it."""
     columns: Annotated[tuple[str, ...] | None, Use.IN_ID_IF_SET] = None
@@ -78,7 +78,7 @@ class Source(Spec):
 
     @property
     def is_large(self) -> bool:
-        """Remote, and raw or with its size declared, so that it need not be read to plan."""
+        """Whether planning need not read the source: it is remote, and raw or of declared size."""
         return bool(self.tokens or self.max_tokens or self.pairs or self.raw) and is_url(self.path)
 
 

@@ -1,4 +1,4 @@
-"""Users' text on its way to a terminal."""
+"""Making users' text safe to print on a terminal."""
 
 import re
 

@@ -56,7 +56,7 @@ def sections_in(spec_class: type[Spec], values: Json, prefix: str = "") -> Itera
 
 def paths_in(spec_class: type[Spec], values: Json) -> dict[str, PathSetting]:
     """Return every path that a spec holds, by the name of its setting."""
-    found = {}
+    paths = {}
     for prefix, section_class, section in sections_in(spec_class, values):
         for name, field in section_class.field_types().items():
             if not (field.use.is_path and (value := section.get(name))):
@@ -64,10 +64,10 @@ def paths_in(spec_class: type[Spec], values: Json) -> dict[str, PathSetting]:
             if field.named or field.many:
                 for key in value if field.named else range(len(value)):
                     setting = PathSetting(value, key, field.use, section_class)
-                    found[f"{prefix}{name}.{key}"] = setting
+                    paths[f"{prefix}{name}.{key}"] = setting
             else:
-                found[prefix + name] = PathSetting(section, name, field.use, section_class)
-    return found
+                paths[prefix + name] = PathSetting(section, name, field.use, section_class)
+    return paths
 
 
 def settings_in_id(spec_class: type[Spec], values: Mapping[str, Any]) -> Json:

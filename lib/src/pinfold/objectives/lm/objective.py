@@ -12,7 +12,7 @@ from pinfold.spec.node import is_reference
 
 
 class LanguageModelling(TokenObjective):
-    """Predicts each next token of packed documents."""
+    """The objective that predicts each next token of packed documents."""
 
     settings_class: ClassVar[type[ObjectiveSettings]] = Text
 

@@ -6,6 +6,6 @@ from pinfold.objectives.spec import ObjectiveSettings
 
 
 class Text(ObjectiveSettings):
-    """Makes `data.train` and `data.validation` plain text."""
+    """The settings under which `data.train` and `data.validation` are plain text."""
 
     objective: ClassVar[str] = "lm"

@@ -1,4 +1,4 @@
-"""A DPO run's pairs: which are kept, and which of them validate."""
+"""Choosing which of a DPO run's pairs are kept, and which are used for validation."""
 
 from collections.abc import Mapping
 
@@ -32,7 +32,10 @@ def prepare_pairs(
 
 
 def _with_new_prompts(run: Run, held_out: Questions, train: Questions) -> Questions:
-    """Several pairs of one prompt share their replies, so memorizing would pass for accuracy."""
+    """Return the held-out pairs whose prompts are not trained on.
+
+    Several pairs of one prompt share their replies, so memorizing would pass for accuracy.
+    """
     is_new = ~np.isin(held_out.column("prompt"), train.column("prompt"))
     if not is_new.any():
         raise InputError(

@@ -8,19 +8,22 @@ from pinfold.objectives.arrays import Array, Ops
 
 @dataclass(frozen=True)
 class Pairs:
-    """What a loss on pairs gets, and a loss term too. Each array has one value for each pair."""
+    """The argument of a loss on pairs, or of a loss term. Each array has one value per pair."""
 
     chosen: Array
     """The log-probability of the chosen reply, summed over its tokens."""
     rejected: Array
     reference_chosen: Array
-    """The same under the reference model. None if the loss is free of a reference."""
+    """The chosen reply's log-probability under the reference model, or None if there is none."""
     reference_rejected: Array
     chosen_tokens: Array
     """The number of tokens in the chosen reply."""
     rejected_tokens: Array
     losses: Array
-    """For a loss term, the run's losses. For a loss, DPO's, or None if there is no reference."""
+    """Each pair's loss so far.
+
+    A loss term gets the run's losses. A loss gets DPO's, or None if there is no reference.
+    """
     beta: float
     parameters: Mapping[str, Array]
     """The trained parameters by name."""

@@ -1,11 +1,11 @@
-"""What is reported of a set of preference pairs."""
+"""The metrics that are reported for a set of preference pairs."""
 
 from pinfold.objectives.arrays import Array, Sequences
 
 _ROUNDING = 1e-5
-"""A gain below this share of the log-probabilities is float32's rounding: a tie, and not a win."""
+"""The share of the log-probabilities below which a gain is float32's rounding, and so a tie."""
 _NEAR = {"float32": 1e-6, "bfloat16": 2e-3}
-"""On other hardware, a gain may move by this share of the log-probabilities."""
+"""The share of the log-probabilities by which a gain may move on other hardware."""
 
 
 def pair_metrics(pairs: Sequences, beta: float, compute_type: str) -> dict[str, Array]:
@@ -13,7 +13,7 @@ def pair_metrics(pairs: Sequences, beta: float, compute_type: str) -> dict[str, 
     policy, reference = pairs.log_probs, pairs.reference_log_probs
     metrics = {"dpo_margin_policy": _margin(policy)}
     if reference is None:
-        # As in SimPO, since whole log-probabilities would only say which reply is the shorter.
+        # Average over tokens as SimPO does, since sums would only say which reply is the shorter.
         scores = policy / pairs.lengths
         gain, size = _margin(scores), abs(scores).sum(1)
     else:
@@ -23,7 +23,7 @@ def pair_metrics(pairs: Sequences, beta: float, compute_type: str) -> dict[str, 
         metrics["dpo_loss"] = pairs.ops.softplus(-beta * gain)
     return metrics | {
         "dpo_accuracy": gain > _ROUNDING * size,
-        # Rounding can turn these, and so this is how far `reproduce` lets the accuracy move.
+        # Rounding can flip these pairs, so `reproduce` lets the accuracy move by their share.
         "dpo_near_ties": abs(gain - _ROUNDING * size) < _NEAR[compute_type] * size,
         "dpo_chosen_reward": beta * scores[:, 0],
         "dpo_rejected_reward": beta * scores[:, 1],

@@ -25,7 +25,7 @@ _REFERENCE_METRICS = ("loss", "margin_ref")
 
 
 class Preferences(SequenceObjective):
-    """Makes the chosen reply of each pair likelier than the rejected one."""
+    """The objective that makes the chosen reply of each pair likelier than the rejected one."""
 
     settings_class: ClassVar[type[ObjectiveSettings]] = Dpo
 
@@ -55,9 +55,8 @@ class Preferences(SequenceObjective):
         return {"loss": metrics["dpo_loss"]} | metrics if is_dpo else metrics
 
     def prepare(self, digests: Mapping[str, str]) -> Prepared:
-        from pinfold.objectives.preference.batches import (
-            prepare_pairs,  # With NumPy, which `plan` spares.
-        )
+        # Imported late, because it imports NumPy, which `plan` avoids.
+        from pinfold.objectives.preference.batches import prepare_pairs
 
         check_vocabulary(self.run, self.reads_plain_text)
         pairs = prepare_pairs(self.run, self.settings, digests, self.cache)
@@ -86,8 +85,8 @@ class Preferences(SequenceObjective):
 
     def metrics(self) -> list[str]:
         is_scored = self.run.data.validation or self.settings.holdout
-        own = [*_METRICS, *(_REFERENCE_METRICS if self.settings.has_reference else ())]
-        names = ["loss", *(f"dpo_{name}" for name in own)]
+        suffixes = [*_METRICS, *(_REFERENCE_METRICS if self.settings.has_reference else ())]
+        names = ["loss", *(f"dpo_{name}" for name in suffixes)]
         sides = ("train", "eval") if is_scored else ("train",)
         return ["train/grad_norm", *(f"{side}/{name}" for side in sides for name in names)]
 
@@ -95,8 +94,8 @@ class Preferences(SequenceObjective):
         lineage = parent.get("lineage")
         began_with_weights = lineage and lineage.get("load") == "weights"
         has_own_reference = "reference" in parent["inputs"] or began_with_weights
-        had_ours = has_same_base and parent["spec"].get("dpo") and not has_own_reference
-        if self.settings.has_reference and not (self.settings.reference or had_ours):
+        had_same_reference = has_same_base and parent["spec"].get("dpo") and not has_own_reference
+        if self.settings.has_reference and not (self.settings.reference or had_same_reference):
             raise InputError(
                 f"train.init.load=state would go on from {parent['name']} with a reference that it "
                 "did not have. Load only the weights, which then become the reference."
@@ -128,7 +127,7 @@ class Preferences(SequenceObjective):
         return steps, round(steps * self.run.train.batch_size * pair_tokens)
 
     def _pairs(self, digests: Mapping[str, str]) -> tuple[int, float]:
-        """With the tokens of one pair: their mean, or their limit if the pairs are not read."""
+        """Return the number of training pairs, and their mean tokens (the limit, if unread)."""
         from pinfold.data.batching.held_out import trained_on
         from pinfold.objectives.preference.batches import training_pairs
 

@@ -49,7 +49,7 @@ class PairLoss(Function):
 
 
 class Dpo(ObjectiveSettings):
-    """Makes `data.train` and `data.validation` preference pairs, and a batch's rows pairs."""
+    """The settings under which `data.train`, `data.validation` and a batch's rows are pairs."""
 
     section = "dpo"
     objective: ClassVar[str] = "dpo"
@@ -65,11 +65,14 @@ class Dpo(ObjectiveSettings):
 
     beta: Positive = 0.1
     loss: Annotated[PairLoss | None, Use.IN_ID_IF_SET] = None
-    """Default: DPO's."""
+    """The loss of each pair. Default: DPO's."""
     reference: Annotated[str | None, Use.MODEL] = None
-    """Without LoRA: other weights of the model's shape. Default: those that the run starts with."""
+    """The reference model's weights, in the model's shape, for a run without LoRA.
+
+    Default: the weights that the run starts with.
+    """
     one_per_prompt: bool = False
-    """Validate on only the first pair of each prompt."""
+    """Whether to validate on only the first pair of each prompt."""
     long_pairs: Literal["drop", "refuse"] = "drop"
     """What to do with a pair that has a transcript of more than `train.seq_len` tokens."""
 
@@ -96,8 +99,8 @@ class Dpo(ObjectiveSettings):
 
     @property
     def row_settings(self) -> dict[str, object]:
-        own = {"one_per_prompt": self.one_per_prompt, "long_pairs": self.long_pairs}
-        return super().row_settings | own
+        pair_settings = {"one_per_prompt": self.one_per_prompt, "long_pairs": self.long_pairs}
+        return super().row_settings | pair_settings
 
     @property
     def refusing_setting(self) -> str | None:

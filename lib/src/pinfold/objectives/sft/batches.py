@@ -1,4 +1,4 @@
-"""An SFT run's chats: which are kept, and which of them validate."""
+"""Choosing which of an SFT run's chats are kept, and which are used for validation."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,14 +14,16 @@ from pinfold.objectives.sft.spec import Sft
 def prepare_chats(
     run: Run, sft: Sft, splits: list[str], digests: Mapping[str, str], cache: TokenCache
 ) -> dict[str, Transcripts]:
-    found = {split: read_split(run, split, digests, "chat", cache) for split in splits}
+    by_split = {split: read_split(run, split, digests, "chat", cache) for split in splits}
     if sft.holdout:
-        found["train"], found["validation"] = hold_out(run, found["train"], sft.holdout, "chat")
+        by_split["train"], by_split["validation"] = hold_out(
+            run, by_split["train"], sft.holdout, "chat"
+        )
     for trained, held_out in itertools.product(
-        filter(is_trained_on, found), found.keys() & {"validation"}
+        filter(is_trained_on, by_split), by_split.keys() & {"validation"}
     ):
-        require_apart(run, found[trained], found[held_out], "chat")
+        require_apart(run, by_split[trained], by_split[held_out], "chat")
     return {
         split: Transcripts.packed(chats, run.train.seq_len, run.data.packing)
-        for split, chats in found.items()
+        for split, chats in by_split.items()
     }

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class FineTuning(LanguageModelling):
-    """Predicts the replies of packed chats."""
+    """The objective that predicts the replies of packed chats."""
 
     settings_class: ClassVar[type[ObjectiveSettings]] = Sft
 

@@ -8,7 +8,7 @@ from pinfold.spec.errors import InputError
 
 
 class Sft(ObjectiveSettings):
-    """Makes `data.train` and `data.validation` chats, with the loss on their replies alone."""
+    """The settings under which `data.train` and `data.validation` are chats, scored on replies."""
 
     section = "sft"
     objective: ClassVar[str] = "sft"
@@ -21,8 +21,8 @@ class Sft(ObjectiveSettings):
 
     @property
     def row_settings(self) -> dict[str, object]:
-        own = {"replies": self.replies, "long_transcripts": self.long_transcripts}
-        return super().row_settings | own
+        chat_settings = {"replies": self.replies, "long_transcripts": self.long_transcripts}
+        return super().row_settings | chat_settings
 
     @property
     def refusing_setting(self) -> str | None:

@@ -26,34 +26,36 @@ class Data(Spec):
     """A folder with `tokenizer.json` and `tokenizer_config.json`, or `hf://OWNER/MODEL@COMMIT`.
     Raw data has none."""
     chat_template: str | None = None
-    """Jinja text, in place of the tokenizer's own. The export carries it."""
+    """A chat template's Jinja text, in place of the tokenizer's own. The export carries it."""
     special_tokens: tuple[str, ...] | None = None
-    """New ones. The embeddings grow to hold them, and the export carries them."""
+    """New special tokens. The embeddings grow to hold them, and the export carries them."""
     transform: Transform | None = None
     packing: Literal["best_fit", "in_order", "chunks"] = "best_fit"
-    """`in_order` starts a new row when the next document does not fit, so it pads more. `chunks`
-    cuts the joined documents every `seq_len` tokens, and attention crosses them."""
+    """How documents are packed into rows.
+
+    `in_order` starts a new row when the next document does not fit, so it pads more. `chunks` cuts
+    the joined documents every `seq_len` tokens, and attention crosses documents.
+    """
     long_documents: Literal["split", "refuse"] = "split"
     seed: Seed | None = None
-    """LaunchOptions the rows. Default: `train.seed`."""
+    """The seed that orders the rows. Default: `train.seed`."""
     max_unknown: Fraction = 0.01
     """The largest share of tokens that the tokenizer may not know."""
     max_dropped: Annotated[Fraction, Use.NOT_IN_ID] = 0.2
     """The largest share of chats or pairs that may be dropped as too long, cut off, or holding
     special tokens. It is not in the id."""
     allow_overlap: bool = False
-    """Accept validation documents that are also in training."""
+    """Whether to accept validation documents that are also in the training data."""
 
     def _check(self) -> None:
         if self.tokenizer or not self.train.raw:
             check_path(self.tokenizer, "data.tokenizer")
-        for split in (
-            s for s, source in self.sources.items() if source.raw == bool(self.tokenizer)
-        ):
-            raise InputError(
-                f"Text needs data.tokenizer, and raw data has none. Set data.{split}.raw="
-                f"{str(not self.tokenizer).lower()}, or change data.tokenizer."
-            )
+        for split, source in self.sources.items():
+            if source.raw == bool(self.tokenizer):
+                raise InputError(
+                    f"Text needs data.tokenizer, and raw data has none. Set data.{split}.raw="
+                    f"{str(not self.tokenizer).lower()}, or change data.tokenizer."
+                )
         if self.chat_template is not None and "{" not in self.chat_template:
             raise InputError(
                 "data.chat_template must be a template's Jinja text. For a file, write "

@@ -16,25 +16,25 @@ LossKernel = Literal["auto", "fused", "plain", "xla", "batched_xla"]
 
 
 class Checkpoints(Spec):
-    """Besides these, a run saves one at its start, at its end, and when it is stopped."""
+    """When a run saves checkpoints, besides at its start, at its end, and when it is stopped."""
 
     section = "checkpoints"
 
     every: Count | None = None
-    """In steps."""
+    """The number of steps between lasting checkpoints."""
     minutes: Positive | None = 10.0
     overhead: Annotated[float, Range(at_least=1e-6, at_most=1)] | None = 0.01
-    """Within `minutes`, interim checkpoints come as often as costs this share of the time."""
+    """The share of the time that interim checkpoints may cost, between those of `minutes`."""
     keep: Count | None = 3
-    """How many of the latest to keep. None keeps all. Those around a `wsds` decay all stay."""
+    """How many recent checkpoints to keep, or None for all. Those around a `wsds` decay stay."""
     export_every: Count | None = None
-    """In steps: also export the model then, as `hf-step-N`."""
+    """The number of steps between extra exports of the model, each named `hf-step-N`."""
     export_on: Literal["trainer", "cpu"] = "trainer"
-    """`cpu` makes the last export a job of its own, once the accelerators are free."""
+    """Where the last export runs. `cpu` makes it a separate job, once the accelerators are free."""
 
 
 class Profiler(Spec):
-    """Trace `steps` steps from step `start`, into the run's `profile/` folder."""
+    """A trace of `steps` steps from step `start`, written to the run's `profile/` folder."""
 
     section = "execution.profiler"
 
@@ -48,21 +48,21 @@ class Mesh(Spec):
     section = "execution.mesh"
 
     data: Count | None = None
-    """Whole copies of the model. Default: as few as the model's width allows."""
+    """The number of whole copies of the model. Default: as few as the model's width allows."""
     fsdp: Count | None = None
     """Devices that each hold a slice of one copy, and take rows of their own. Default: the rest."""
     tensor: Count = 1
     """Devices that split the heads and the MLP of the same rows."""
 
     def sizes(self, devices: int, width: int) -> tuple[int, int, int]:
-        """Data, fsdp and tensor."""
+        """Return the sizes of the data, fsdp and tensor axes for this many devices."""
         rest = max(1, devices // ((self.data or 1) * (self.fsdp or 1) * self.tensor))
         shards = self.fsdp or (rest if self.data else math.gcd(rest, width))
         sizes = (self.data or (rest if self.fsdp else rest // shards), shards, self.tensor)
         if math.prod(sizes) != devices:
-            given = ", ".join(f"{name}={size}" for name, size in self.to_dict().items() if size)
+            described = ", ".join(f"{name}={size}" for name, size in self.to_dict().items() if size)
             raise InputError(
-                f"execution.mesh ({given}) does not suit {devices} device(s). Its sizes must "
+                f"execution.mesh ({described}) does not suit {devices} device(s). Its sizes must "
                 f"multiply to that; choose each from: {divisors(devices)}."
             )
         return sizes
@@ -74,31 +74,37 @@ class Execution(Spec):
     attention: Attention = "auto"
     """Levanter's attention kernel. `auto` picks one that suits the device and the run."""
     loss_kernel: LossKernel = "auto"
-    """`fused` never holds all the logits, and is `auto` on a GPU. The last two are Levanter's."""
+    """The kernel that computes the loss.
+
+    `fused` never holds all the logits, and is what `auto` picks on a GPU. `xla` and `batched_xla`
+    are Levanter's.
+    """
     gradient_checkpointing: bool = True
     recompute: Literal["all", "mlp", "elementwise"] = "all"
     """What gradient checkpointing computes again: a layer, its MLP, or no matrix product."""
     reduce_once: bool = False
-    """Under accumulation, devices sum their gradients once a step, and so hold them whole."""
+    """Whether devices sum accumulated gradients only once a step, and so hold them unsharded."""
     overlap: bool = False
-    """Start collectives early, so that they run beside the computation. It takes memory."""
+    """Whether to start collectives early, to overlap the computation. This takes memory."""
     deterministic: bool = False
-    """On a GPU, take only kernels that give the same bits every time."""
+    """Whether a GPU uses only kernels that give the same bits every time."""
     stall_minutes: Positive | None = 15.0
-    """A run restarts if a step takes this long, and ten times as long as usual."""
+    """The stall timeout. A run restarts if a step takes this long, and ten times its usual time."""
     microbatch: Count | None = None
     """Rows that one device takes at once. Default: the most of its share that fits."""
     devices: Count | None = None
-    """On a cluster of GPU nodes, take just this many, unless `--nodes` is given. On CPUs, torch
-    starts this many processes."""
+    """The number of devices to take on a cluster of GPU nodes, unless `--nodes` is given.
+
+    On CPUs, torch starts this many processes.
+    """
     mesh: Mesh = Mesh()
     live_reference: bool = False
-    """In DPO, run the reference beside every batch, and keep none of its log-probabilities."""
+    """Whether DPO runs the reference model on every batch, and caches no log-probabilities."""
     compile: bool = True
-    """With torch: `torch.compile` each block."""
+    """Whether the torch engine applies `torch.compile` to each block."""
     loader_workers: Annotated[int, Range(at_least=0, at_most=256)] = 0
-    """With torch: processes that read batches ahead, for each device."""
+    """The number of processes for each device that read batches ahead, in the torch engine."""
     capture_step: Count | None = None
-    """With torch: save this step's activations and gradients into the run's `capture/` folder."""
+    """The step whose activations and gradients the torch engine saves in the run's `capture/`."""
     profiler: Profiler | None = None
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()

@@ -4,18 +4,18 @@ from pinfold.spec.declarations import Function
 
 
 class Transform(Function):
-    """`function(row, rng)` may change the tokens and the loss weights of each training row."""
+    """A `function(row, rng)` that may change the tokens and loss weights of each training row."""
 
     section = "data.transform"
 
 
 class Loss(Function):
-    """`function(outputs)` returns metrics by name. The one named `loss` is added to the loss."""
+    """A `function(outputs)` that returns metrics by name. Its `loss` is added to the run's loss."""
 
     section = "loss"
 
 
 class Jax(Function):
-    """`function(shape, key)` returns the model that Levanter trains."""
+    """A `function(shape, key)` that returns the model that Levanter trains."""
 
     section = "jax"

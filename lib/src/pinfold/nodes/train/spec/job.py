@@ -12,15 +12,15 @@ TRAINING = "pinfold.nodes.train.work.attempt:Training"
 class RunJob(Job):
     action: Literal["train", "export"] = "train"
     run: Run
-    """Resolved: steps counted, defaults spelled out, paths absolute."""
+    """The resolved run, with its steps counted, its defaults spelled out and its paths absolute."""
     engine: str | None = None
-    """`MODULE:NAME` of what opens it. Default: the one in `ENGINES`."""
+    """The `MODULE:NAME` of the function that opens the engine. Default: the entry in `ENGINES`."""
     step: Index | None = None
     """The checkpoint to train on from, or to export. Default: the latest."""
     shorter_runs: tuple[str, ...] = ()
     """The ids of runs that are the start of this one, the longest first."""
     needed_steps: tuple[Index, ...] = ()
-    """Other nodes will read the checkpoints of these steps, so they are never pruned."""
+    """The steps whose checkpoints other nodes will read, and that are therefore never pruned."""
     stop_at: Count | None = None
     transformers_check: bool = False
 

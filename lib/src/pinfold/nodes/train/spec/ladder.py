@@ -12,26 +12,29 @@ from pinfold.spec.model import Dimension
 
 
 class Size(Spec):
-    """A line of a ladder's table."""
+    """One model size in a ladder."""
 
     label: str
-    """For people, as in `190M`. The exact count is the model's `non_embedding_parameters`."""
+    """A name for people, as in `190M`. The exact count is `model.non_embedding_parameters`."""
     width: Dimension
     layers: Dimension
     heads: Dimension
     mlp_width: Dimension | None = None
-    """Default: four times the width."""
+    """The MLP's hidden width. Default: four times the width."""
     microbatch_tokens: Count | None = None
-    """What one device takes at once. With it, the rule also picks devices and accumulation."""
+    """The tokens that one device takes at once. If set, the rule picks devices and accumulation."""
     min_devices: Count = 8
 
 
 Rule = Callable[[Run, Size], Mapping[str, object]]
-"""Takes a run that has its size's model, and returns the settings to override."""
+"""A function that takes a run with its size's model, and returns the settings to override."""
 
 
 def ladder(base: Run, sizes: Iterable[Size], *rules: Rule) -> list[Run]:
-    """One run for each size, named `NAME-LABEL`. Rules apply in turn; default: `wsds_rule()`."""
+    """Return one run for each size, named `NAME-LABEL`.
+
+    The rules apply in turn. With none given, `wsds_rule()` applies.
+    """
     runs = []
     for size in sizes:
         run = base.override(
@@ -58,7 +61,10 @@ def wsds_rule(
     batch_tokens: Callable[[int], int] = rules.batch_tokens,
     learning_rate: Callable[[int], float] = rules.learning_rate,
 ) -> Rule:
-    """OLMo 3's. Periods end at `first_multiple` times Chinchilla's tokens, and at each doubling."""
+    """Return OLMo 3's rule for a rung's batch, learning rate, schedule and length.
+
+    Periods end at `first_multiple` times Chinchilla's tokens, and at each doubling of that.
+    """
     doublings = math.log2(multiple / first_multiple) if multiple >= first_multiple > 0 else -1.0
     if doublings < 0 or not doublings.is_integer():
         choices = ", ".join(f"{first_multiple * 2**n:g}" for n in range(5))
@@ -72,14 +78,14 @@ def wsds_rule(
         placement: dict[str, object] = {}
         if size.microbatch_tokens:
             microbatch = max(1, min(rows, size.microbatch_tokens // length))
-            found = rules.batching(
+            batching = rules.batching(
                 max(microbatch * length, batch_tokens(parameters)),
                 microbatch * length,
                 size.min_devices,
                 max_devices,
             )
-            rows = found.tokens // length
-            placement = {"execution.devices": found.devices, "execution.microbatch": microbatch}
+            rows = batching.tokens // length
+            placement = {"execution.devices": batching.devices, "execution.microbatch": microbatch}
         multiples = (first_multiple * 2**n for n in range(int(doublings) + 1))
         steps = [round(rules.chinchilla_tokens(parameters, c) / (rows * length)) for c in multiples]
         *restarts, tokens = (max(1, count) * rows * length for count in steps)

@@ -15,16 +15,16 @@ Beta = Annotated[float, Range(at_least=0, below=1)]
 
 
 class Group(Spec):
-    """Parameters that are trained otherwise than the rest."""
+    """A group of parameters that are trained differently from the rest."""
 
     section = "optimizer.groups.NAME"
 
     match: str
     """Patterns for whole names, such as `*.mlp.*`, with commas between them."""
     lr_scale: Positive = 1.0
-    """Their share of the rate."""
+    """The factor on the group's learning rate."""
     weight_decay: NonNegative | None = None
-    """Default: the optimizer's."""
+    """The group's weight decay. Default: the optimizer's."""
     frozen: bool = False
 
     def _check(self) -> None:
@@ -40,7 +40,7 @@ class Group(Spec):
 
 
 class Treatment(NamedTuple):
-    """What all its groups together say of one parameter."""
+    """The combined settings of all the groups that hold one parameter."""
 
     lr_scale: float
     weight_decay: float
@@ -48,7 +48,7 @@ class Treatment(NamedTuple):
 
 
 class Stepping(Spec):
-    """What every optimizer has."""
+    """The settings that every optimizer has."""
 
     section = "optimizer"
 
@@ -57,30 +57,43 @@ class Stepping(Spec):
     clip: Positive | None = 1.0
     """The largest global gradient norm."""
     skip_nonfinite: bool = False
-    """Drop an update whose loss or gradient is not finite, instead of ending the run."""
+    """Whether to drop an update whose loss or gradient is not finite, instead of ending the run."""
     skip_outliers: Annotated[int, Range(at_least=4, at_most=2**16)] | None = None
-    """Drop an update whose loss or gradient norm is six deviations above the mean of this many
-    steps before it. It acts once half as many have been taken."""
+    """The number of recent steps against which an update is judged an outlier, and dropped.
+
+    An outlier's loss or gradient norm is six standard deviations above their mean. The check starts
+    once half as many steps have been taken.
+    """
     groups: dict[str, Group] | None = None
 
     def treatment(self, name: str, decays: bool = False) -> Treatment:
-        """`decays` says whether the optimizer's own decay applies, where no group has one."""
-        groups = {key: one for key, one in (self.groups or {}).items() if one.holds(name)}
-        own = {key: one.weight_decay for key, one in groups.items() if one.weight_decay is not None}
-        if len(set(own.values())) > 1:
+        """Return how the parameter with this name is trained, given the groups that hold it.
+
+        `decays` says whether the optimizer's own weight decay applies, where no group sets one.
+        """
+        groups = {key: group for key, group in (self.groups or {}).items() if group.holds(name)}
+        group_decays = {
+            key: group.weight_decay
+            for key, group in groups.items()
+            if group.weight_decay is not None
+        }
+        if len(set(group_decays.values())) > 1:
             raise InputError(
-                f"The groups {' and '.join(own)} give {name} different weight decays. Narrow one."
+                f"The groups {' and '.join(group_decays)} give {name} different weight decays. "
+                "Narrow one."
             )
         return Treatment(
-            math.prod(one.lr_scale for one in groups.values()),
-            next(iter(own.values()), getattr(self, "weight_decay", 0.0) * decays),
-            any(one.frozen for one in groups.values()),
+            math.prod(group.lr_scale for group in groups.values()),
+            next(iter(group_decays.values()), getattr(self, "weight_decay", 0.0) * decays),
+            any(group.frozen for group in groups.values()),
         )
 
     def check_groups(self, names: Collection[str]) -> None:
-        """`names` are those of the parameters that could be trained."""
+        """Raise InputError if a pattern matches none of the trainable names, or all are frozen."""
         for key, group in (self.groups or {}).items():
-            for pattern in (one for one in group.patterns if not fnmatch.filter(names, one)):
+            for pattern in group.patterns:
+                if fnmatch.filter(names, pattern):
+                    continue
                 shown = [*list(names)[:4], *list(names)[4:][-2:]]
                 raise InputError(
                     f"optimizer.groups.{key}: {pattern!r} matches no trained parameter. A pattern "
@@ -95,7 +108,7 @@ class AdamW(Stepping):
     beta2: Beta = 0.95
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
-    """Spares norms, biases and input embeddings."""
+    """The weight decay, which skips norms, biases and input embeddings."""
 
 
 class Muon(Stepping):
@@ -103,9 +116,9 @@ class Muon(Stepping):
 
     momentum: Beta = 0.95
     scaling: Literal["original", "match_adamw"] = "original"
-    """`match_adamw` (Liu et al. 2025) sizes an update like AdamW's, whose rates carry over."""
+    """How updates are scaled. `match_adamw` (Liu et al. 2025) lets AdamW's rates carry over."""
     adam_lr: Positive | None = None
-    """Default: a tenth of `lr`, or with `match_adamw` all of it."""
+    """AdamW's learning rate. Default: a tenth of `lr`, or with `match_adamw` all of it."""
     beta1: Beta = 0.9
     beta2: Beta = 0.95
     eps: Positive = 1e-8
@@ -113,12 +126,12 @@ class Muon(Stepping):
 
     @property
     def adam_share(self) -> float:
-        """AdamW's rate over Muon's."""
+        """The ratio of AdamW's learning rate to Muon's."""
         usual = 0.1 if self.scaling == "original" else 1.0
         return self.adam_lr / self.lr if self.adam_lr else usual
 
     def update_scale(self, outputs: int, inputs: int) -> float:
-        """What an orthogonal update of a matrix is multiplied by."""
+        """Return the factor by which a matrix's orthogonalized update is multiplied."""
         if self.scaling == "original":
             return math.sqrt(max(1, outputs / inputs))
         return 0.2 * math.sqrt(max(outputs, inputs))
@@ -130,8 +143,11 @@ class Optimizer(Stepping, Declarations):
     alternatives = (("function", "options", "inputs"),)
 
     function: str
-    """`MODULE:NAME`. It takes `learning_rate` and returns an optax transformation; with torch, it
-    takes `parameters` and `learning_rate`, and returns an optimizer."""
+    """The `MODULE:NAME` of the function that builds the optimizer.
+
+    With Levanter, it takes `learning_rate` and returns an optax transformation. With torch, it
+    takes `parameters` and `learning_rate`, and returns an optimizer.
+    """
     options: dict | None = None  # type: ignore[type-arg]
     """The function's further arguments."""
 
@@ -143,14 +159,17 @@ class Optimizer(Stepping, Declarations):
 
 
 class Divergence(Spec):
-    """A run has diverged once its loss stays `margin` above its best for `patience` steps."""
+    """The test for divergence: the loss stays `margin` above its best for `patience` steps."""
 
     section = "divergence"
 
     margin: Positive | None = 1.0
-    """In units of the loss. None tolerates any finite loss."""
+    """How far the loss may rise above its best. None tolerates any finite loss."""
     patience: Count | None = None
-    """Default: a twentieth of the run, from 5 to 200 steps, and at most half the run."""
+    """The number of steps for which the loss may stay too high.
+
+    Default: a twentieth of the run, from 5 to 200 steps, and at most half the run.
+    """
 
     def patience_for(self, steps: int) -> int:
         return self.patience or max(1, min(max(5, steps // 20), 200, steps // 2))

@@ -13,12 +13,12 @@ from pinfold.spec.signature import Call
 
 
 def own_share(schedule: Schedule, step: int, steps: int) -> float:
-    given = _loaded(json.dumps(schedule.to_dict()))(step, steps)
+    value = _loaded(json.dumps(schedule.to_dict()))(step, steps)
     # An optax schedule gives an array.
-    share = given.item() if getattr(given, "shape", None) == () else given  # type: ignore[attr-defined]
+    share = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
     if not (isinstance(share, numbers.Real) and 0 <= float(share) < math.inf):
         raise InputError(
-            f"The schedule {schedule.function} gives {brief(given)} at step {step}. It must return "
+            f"The schedule {schedule.function} gives {brief(value)} at step {step}. It must return "
             "that step's share of optimizer.lr: a finite number, zero or more."
         )
     return float(share)

@@ -23,22 +23,25 @@ Language Models") anchor their laws for the batch and the rate."""
 
 
 def batch_tokens(parameters: int) -> int:
-    """Porian et al.: 160 rows of 2,048 tokens at 108M, growing as N^(2/3)."""
+    """Return a batch's tokens by Porian et al.: 160 rows of 2,048 at 108M, growing as N^(2/3)."""
     return round(2048 * 160 * math.pow(parameters / _FITTED_AT, 2 / 3))
 
 
 def learning_rate(parameters: int) -> float:
-    """Porian et al.: 0.0047 at 108M, falling as N^(-1/3). OLMo 3's ladder halves it, as here."""
+    """Return half of Porian et al.'s learning rate, as OLMo 3's ladder does.
+
+    Their rate is 0.0047 at 108M, and falls as N^(-1/3).
+    """
     return 0.0047 * math.pow(parameters / _FITTED_AT, -1 / 3) / 2
 
 
 def warmup_tokens(parameters: int) -> int:
-    """Porian et al.: as many tokens as there are parameters."""
+    """Return the warmup's tokens by Porian et al.: as many as there are parameters."""
     return parameters
 
 
 def chinchilla_tokens(parameters: int, multiple: float) -> int:
-    """Hoffmann et al. 2022: 20 tokens a parameter make the most of a compute budget."""
+    """Return a multiple of the compute-optimal 20 tokens a parameter (Hoffmann et al. 2022)."""
     return int(20 * parameters * multiple)
 
 
@@ -50,9 +53,10 @@ class Batching:
 
 
 def batching(target: int, microbatch: int, min_devices: int, max_devices: int) -> Batching:
-    """OLMo 3's: the batch nearest a target that whole microbatches make. All are in tokens.
+    """Return the batch of whole microbatches that is nearest a target, by OLMo 3's rule.
 
-    Devices are added `min_devices` at a time, and past `max_devices` they accumulate.
+    Sizes are in tokens. Devices are added `min_devices` at a time, and past `max_devices` they
+    accumulate gradients.
     """
     if max_devices < min_devices:
         raise InputError(

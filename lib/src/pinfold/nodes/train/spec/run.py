@@ -51,26 +51,26 @@ class Run(Node):
     trains: ClassVar[bool] = True
 
     suffix: str | None = None
-    """In the id: gives a probe a folder of its own, apart from the run that it copies."""
+    """A label in the id, which gives a probe its own folder, apart from the run that it copies."""
     rung: Annotated[Rung | None, Use.NOT_IN_ID] = None
     benchmark: Literal["steps"] | None = None
-    """Only time the steps: no checkpoint, evaluation or export. The verb `benchmark` sets it."""
+    """A mode, set by `benchmark`, that only times steps: no checkpoint, evaluation or export."""
     model: Transformer
     optimizer: AdamW | Muon | Optimizer
     schedule: Schedule = Schedule()
     data: Data
     train: Training
     objective: Objective | None = None
-    """Default: the objective of the section below that is set, or else language modelling."""
+    """The run's objective. Default: that of `sft` or `dpo` if set, or else language modelling."""
     sft: Sft | None = None
     dpo: Dpo | None = None
     lora: Lora | None = None
     """An adapter for any objective. It may also be set in the objective's own section."""
     loss: Loss | None = None
     engine: Literal["levanter", "torch"] | None = None
-    """Default: `torch` if that section is set, else `levanter`."""
+    """The engine that trains the run. Default: `torch` if that section is set, else `levanter`."""
     torch: Torch | None = None
-    """Train the experiment's own model with torch."""
+    """The experiment's own torch model, trained by the torch engine."""
     jax: Jax | None = None
     """The experiment's own JAX model, trained by Levanter."""
     divergence: Divergence = Divergence()
@@ -174,8 +174,10 @@ class Run(Node):
 
     @property
     def trained(self) -> dict[str, Parameter]:
-        found = self.inventory.parameters.items()
-        return {n: p for n, p in found if p.is_trained and not self.optimizer.treatment(n).frozen}
+        parameters = self.inventory.parameters.items()
+        return {
+            n: p for n, p in parameters if p.is_trained and not self.optimizer.treatment(n).frozen
+        }
 
     @property
     def trained_parameters(self) -> int:
@@ -213,7 +215,7 @@ class Run(Node):
 
     @property
     def depends_on_placement(self) -> bool:
-        """Whether it draws random numbers or takes statistics over a microbatch as it trains."""
+        """Whether training draws random numbers, or takes statistics over a microbatch."""
         if self.torch:
             return self.torch.load().depends_on_placement(self)
         if self.adapter and self.adapter.dropout:
@@ -222,7 +224,7 @@ class Run(Node):
 
     @property
     def calls(self) -> dict[str, Call]:
-        """By section, the experiment's functions that it names."""
+        """The calls of the experiment's functions that the run names, by section."""
         passed = {
             "optimizer": ("the optimizer", *self.traits.optimizer_parameters),
             "schedule": ("the schedule", "step", "steps"),
@@ -236,7 +238,7 @@ class Run(Node):
 
     @property
     def components(self) -> list[str]:
-        """The code that its settings name."""
+        """The `MODULE:NAME` of each class and function that the run's settings name."""
         classes = [section.component for section in (self.torch, self.objective) if section]
         return [*classes, *(call.function for call in self.calls.values())]
 
@@ -265,7 +267,7 @@ class Run(Node):
 
 
 def sweep(base: Run, grid: Mapping[str, Iterable[object]]) -> list[Run]:
-    """One run for each combination of values, named after them.
+    """Return one run for each combination of values, named after those values.
 
     `sweep(run, {"optimizer.lr": [5e-4, 1e-3]})` gives `NAME-lr5e-4` and `NAME-lr1e-3`.
     """
@@ -299,7 +301,7 @@ def _tag(path: str, value: object, position: int) -> str:
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, object]:
-    """`PATH=VALUE` texts as the argument of `Run.override`, each read as its setting's type."""
+    """Parse `PATH=VALUE` texts for `Run.override`, reading each value as its setting's type."""
     changes: dict[str, object] = {}
     for assignment in assignments:
         path, equals, text = assignment.partition("=")

@@ -15,7 +15,7 @@ _OF_A_SHAPE = ("warmup", "warmup_tokens", "decay", "floor", "restarts")
 
 
 class Schedule(Declarations):
-    """Linear warmup from zero, a plateau at the peak if time is left, then the decay.
+    """A learning-rate schedule: linear warmup from zero, a plateau if time is left, then decay.
 
     `wsds` (Wen et al. 2024, "Understanding Warmup-Stable-Decay Learning Rates") decays linearly
     at the end of each of several periods, and starts the next at the peak.
@@ -30,16 +30,19 @@ class Schedule(Declarations):
 
     shape: Literal["cosine", "linear", "constant", "wsds"] = "cosine"
     warmup: Fraction | None = None
-    """The share of the first period's steps, rounded down. Default: 0.01."""
+    """The warmup's share of the first period's steps, rounded down. Default: 0.01."""
     warmup_tokens: Index | None = None
     decay: Fraction | None = None
-    """The share of each period, rounded down. Default: all after the warmup; in `wsds`, 0.1."""
+    """The decay's share of each period, rounded down.
+
+    Default: all that follows the warmup, or in `wsds`, 0.1.
+    """
     floor: Fraction | None = None
     """Where the decay ends, as a share of the peak. Default: zero."""
     restarts: tuple[Count, ...] | None = None
-    """In `wsds`: the tokens at which a period ends before the run does, in whole steps."""
+    """The token counts, cut to whole steps, at which a `wsds` period ends before the run does."""
     function: str | None = None
-    """`MODULE:NAME`, in place of all the above. `function(step, steps)` returns the share."""
+    """The `MODULE:NAME` of a `function(step, steps)` that gives the share in place of the above."""
     options: dict | None = None  # type: ignore[type-arg]
 
     def _check(self) -> None:
@@ -78,7 +81,7 @@ class Schedule(Declarations):
             )
 
     def resolved(self, steps: int, tokens_per_step: int) -> "Schedule":
-        """With one spelling for each curve."""
+        """Return the schedule in a canonical form, so that equal curves have equal settings."""
         if self.function:
             return self
         ends = self.period_ends(steps, tokens_per_step)
@@ -95,14 +98,14 @@ class Schedule(Declarations):
         return [*sorted(end for end in ends if 0 < end < steps), steps]
 
     def milestones(self, steps: int, tokens_per_step: int) -> list[int]:
-        """In `wsds`, the steps just before and after each decay."""
+        """Return the steps just before and after each decay of `wsds`. Other shapes have none."""
         if self.shape != "wsds":
             return []
-        found = set()
+        boundaries = set()
         for start, end in itertools.pairwise([0, *self.period_ends(steps, tokens_per_step)]):
             decay = self._decay_tokens(end - start, tokens_per_step)
-            found |= {(end * tokens_per_step - decay) // tokens_per_step, end}
-        return sorted(found - {0})
+            boundaries |= {(end * tokens_per_step - decay) // tokens_per_step, end}
+        return sorted(boundaries - {0})
 
     def warmup_steps(self, steps: int, tokens_per_step: int) -> int:
         if self.warmup_tokens is not None:
@@ -111,10 +114,10 @@ class Schedule(Declarations):
         return int(share * self.period_ends(steps, tokens_per_step)[0])
 
     def share(self, step: int, steps: int, tokens_per_step: int) -> float:
-        """For update number `step`, counted from 1.
+        """Return the share of the peak rate for update number `step`, counted from 1.
 
         As in Levanter and transformers, a rate follows from the updates before it, so a warmup's
-        first is zero. `wsds` counts the update's own tokens too, as OLMo does.
+        first rate is zero. `wsds` counts the update's own tokens too, as OLMo does.
         """
         if self.shape == "wsds":
             return self._wsds_share(step, steps, tokens_per_step)

@@ -1,4 +1,4 @@
-"""Whether a run's sections go together. A setting that would be ignored is refused."""
+"""Checking that a run's sections go together. A setting that would be ignored is refused."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,8 +34,8 @@ def _check_model(run: Any) -> None:
     if run.jax and not model.vocab_size:
         raise InputError("model.vocab_size must be given, and at least 1.")
     if model.is_foreign and (run.engine_name != "torch" or run.torch):
-        ours = model.architecture in FAMILIES
-        has = f"this {model.architecture}'s config" if ours else brief(model.architecture)
+        is_built_in = model.architecture in FAMILIES
+        has = f"this {model.architecture}'s config" if is_built_in else brief(model.architecture)
         if run.torch:
             raise InputError(f"A torch task cannot have {has}. Set model.architecture=custom.")
         raise InputError(
@@ -61,7 +61,9 @@ def _check_adapter(run: Any) -> None:
     if run.lora and (section := run.objective_settings).lora:
         raise InputError(f"lora and {section.section}.lora are one setting. Set one to none.")
     if run.model.is_native and not run.model.is_unknown:
-        for name in (name for name in lora.resolved().targets if name not in PROJECTIONS):
+        for name in lora.resolved().targets:
+            if name in PROJECTIONS:
+                continue
             choices = list_choices(name, PROJECTIONS)
             raise InputError(f"{run.adapter_setting}.targets cannot be {brief(name)}. {choices}")
 
@@ -95,7 +97,7 @@ def _check_unused(run: Any) -> None:
 
 
 def _unused(run: Any) -> Iterator[tuple[str, str]]:
-    """Why some settings must keep their defaults, and which."""
+    """Yield reasons, each with the settings of the run that must keep their defaults."""
     yield from run.objective_settings.unused_settings(run)
     if run.engine_name == "torch":
         yield "does not apply to torch", f"jax train.count_padding {_OF_LEVANTERS_MODELS}"
@@ -124,7 +126,7 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
 
 
 def _check_sources(run: Any) -> None:
-    """Text, chats, pairs and tasks each have settings that mean nothing to the others."""
+    """Raise InputError if a source has a setting that is meant for another kind of data."""
     data, layout = run.data, run.objective_settings.layout
     for split, source in data.sources.items():
         is_own = split == "validation" or is_trained_on(split)
@@ -132,5 +134,6 @@ def _check_sources(run: Any) -> None:
         unused = ["column", "text_unit", "tokens", "max_tokens"] if not is_text else []
         unused += ["pairs"] if not (layout == "sequences" and is_own) else []
         unused += ["ignore"] if is_text or source.raw else []
-        for name in (name for name in unused if source.get(name) != getattr(Source, name)):
-            raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")
+        for name in unused:
+            if source.get(name) != getattr(Source, name):
+                raise InputError(f"data.{split}.{name} would be ignored for such data. Unset it.")

@@ -19,15 +19,16 @@ Example = Mapping[str, Any]
 
 
 class Task(Spec):
-    """Subclass it in a module beside `launch.py`. Its fields are the run's `torch.options`.
+    """The base of an experiment's own torch model and data. Its fields are `torch.options`.
 
-    The launcher imports that module too, so import torch inside `build`.
+    Subclass it in a module beside `launch.py`. The launcher imports that module too, so import
+    torch inside `build`.
     """
 
     section = "torch.options"
 
     def build(self, run: "Run") -> Any:
-        """A `torch.nn.Module` with fresh weights. Its first `ModuleList` holds its blocks.
+        """Return a `torch.nn.Module` with fresh weights, whose first `ModuleList` is its blocks.
 
         `forward` takes a batch, and returns `loss` and any other metrics, each as a sum over the
         batch. Rows of text have `tokens`, `segments` and `weights`.
@@ -35,18 +36,21 @@ class Task(Spec):
         raise InputError(f"{type(self).__name__} needs a method `build`, which returns the model.")
 
     def examples(self, run: "Run", split: str) -> Sequence[Example]:
-        """For a run with no tokenizer: the examples in `run.data.sources[split]`."""
+        """Return the examples in `run.data.sources[split]`, for a run with no tokenizer."""
         raise InputError(f"Set data.tokenizer, or give {type(self).__name__} a method `examples`.")
 
     def check(self, run: "Run") -> None:
         """Raise InputError for a setting that the model cannot follow."""
 
     def parameters(self, run: "Run") -> int:
-        """Default: those of what `build` makes, counted once, or else the `Transformer`'s."""
+        """Return the number of the model's parameters.
+
+        Default: those of the model that `build` makes, counted once, or else the `Transformer`'s.
+        """
         return run.inventory.total if run.model.is_custom else run.model.parameters
 
     def flops_per_token(self, run: "Run") -> int:
-        """Forward and backward, for MFU and for the time that `plan` expects."""
+        """Return a token's forward and backward FLOPs, for MFU and for `plan`'s time estimate."""
         if not run.model.is_custom:
             return run.model.flops_per_token(run.train.seq_len)
         return (
@@ -54,27 +58,29 @@ class Task(Spec):
         )
 
     def activations_outside_blocks(self, run: "Run") -> int:
-        """The float32 values that a step holds for one token. Default: logits, three times over."""
+        """Return how many float32 values a step holds per token. Default: 3 times the logits."""
         return 3 * run.model.vocab_size
 
     def decays(self, name: str, parameter: Any) -> bool:
-        """Whether weight decay applies. Default: to matrices, but not to embeddings."""
+        """Return whether weight decay applies. Default: to matrices, but not to embeddings."""
         return bool(parameter.ndim > 1 and "embed" not in name)
 
     def depends_on_placement(self, run: "Run") -> bool:
-        """Whether the model draws random numbers, or mixes a microbatch's examples. Default: yes.
+        """Return whether the model draws random numbers, or mixes a microbatch's examples.
 
-        The microbatch, compiling and the kind of device are then in the run's id.
+        Default: yes. The microbatch, compiling and the kind of device are then in the run's id.
         """
         return True
 
     def summary(self, runs: Sequence[Mapping[str, Any]]) -> str:
-        """What to print under a table of runs. They are as in the JSON, with `options` added."""
+        """Return text to print under a table of runs, each given as its JSON plus `options`."""
         return ""
 
 
 HOOKS = tuple(
-    name for name, one in vars(Task).items() if inspect.isfunction(one) and not name.startswith("_")
+    name
+    for name, member in vars(Task).items()
+    if inspect.isfunction(member) and not name.startswith("_")
 )
 """The methods of a task that the harness calls."""
 
@@ -86,10 +92,13 @@ class Torch(Declarations):
     alternatives = (("task", "options"),)
 
     task: str
-    """`MODULE:CLASS`. That module, and those of the experiment that it imports, are in the id."""
+    """The task's `MODULE:CLASS`.
+
+    That module, and the experiment's modules that it imports, are in the id.
+    """
     options: dict | None = None  # type: ignore[type-arg]
     tolerance: Positive | None = None
-    """What `reproduce` allows on other hardware, for a model that amplifies rounding."""
+    """The difference that `reproduce` allows on other hardware, if the model amplifies rounding."""
 
     def _check(self) -> None:
         if not re.fullmatch(r"(?!\d)\w+:(?!\d)\w+", self.task):

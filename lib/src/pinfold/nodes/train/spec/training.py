@@ -14,7 +14,7 @@ Steps = Annotated[int, Range(at_least=1, at_most=10**9)]
 
 
 class Init(Spec):
-    """Start from another run's checkpoint. It counts in the id, and is recorded as lineage."""
+    """Another run's checkpoint to start from. It counts in the id, and is recorded as lineage."""
 
     section = "train.init"
     shorthand = "run"
@@ -22,9 +22,9 @@ class Init(Spec):
     run: Annotated[str, Use.RUN]
     """The run's path, or its id if it is in the same store."""
     step: Index | None = None
-    """Default: the last, which needs the run to be finished."""
+    """The checkpoint's step. Default: the last, which needs the run to be finished."""
     load: Literal["weights", "state"] = "weights"
-    """`state` also keeps the optimizer's moments and the step, which picks the next batch."""
+    """What to load. `state` adds the optimizer's state and the step, which picks the next batch."""
 
     def _check(self) -> None:
         check_path(self.run, "train.init.run")
@@ -43,26 +43,29 @@ class Training(Spec):
     steps: Steps | None = None
     epochs: Positive | None = None
     tokens: Count | None = None
-    """A budget: the run takes as many whole steps as it allows."""
+    """A budget of tokens. The run takes as many whole steps as the budget allows."""
     batch_size: Annotated[int, Range(at_least=1, at_most=2**24)]
     """Rows of `seq_len` tokens in one update, over all devices."""
     seq_len: Annotated[int, Range(at_least=2, at_most=2**24)]
     seed: Seed = 0
     precision: Literal["float32", "bfloat16", "float8"] = "float32"
-    """Of the computation. Weights and optimizer state are always float32.
+    """The precision of the computation. Weights and optimizer state are always float32.
 
     `float8` is for the layers' matrix products in training, and leaves the rest in bfloat16.
     """
     eval_every: Count | None = None
-    """In steps. The last step is always evaluated."""
+    """The number of steps between evaluations. The last step is always evaluated."""
     evaluations: Annotated[int, Range(at_least=2)] | None = None
-    """How many in all: one before the first step, one after the last. Default for DPO: 5."""
+    """The number of evaluations, with one before the first step and one after the last.
+
+    Default for DPO: 5.
+    """
     eval_rows: Count | None = None
-    """Evaluate on this many rows, spread evenly over the validation data. Default: all."""
+    """The number of rows to evaluate on, spread evenly over the validation data. Default: all."""
     count_padding: bool = False
-    """Train on every position, padding included. `eval/loss` masks padding either way."""
+    """Whether to train on padding positions too. `eval/loss` masks padding either way."""
     z_loss: Positive | None = None
-    """Adds this times the squared log of the softmax's sum to `train/loss` (as in PaLM)."""
+    """The weight of the squared log of the softmax's sum, added to `train/loss` as in PaLM."""
     init: Init | None = None
 
     def _check(self) -> None:
@@ -79,25 +82,28 @@ class Training(Spec):
             raise InputError("Give only one of train.eval_every and train.evaluations.")
 
     def steps_for(self, rows: int) -> int:
-        """The run's length on data that packs into `rows` rows. An epoch is rounded up."""
+        """Return the run's steps on data that packs into `rows` rows. Each epoch is rounded up."""
         if self.epochs is None:
             return self.total_steps
-        # The decimal that was typed, not its float: 1.1 epochs of 10 steps are 11 steps, not 12.
+        # Use the typed decimal, not its float: 1.1 epochs of 10 steps are 11 steps, not 12.
         return math.ceil(fractions.Fraction(str(self.epochs)) * -(-rows // self.batch_size))
 
     def steps_for_pairs(self, pairs: int) -> int:
-        """Here only the whole run is rounded up, as in the published DPO runs."""
+        """Return the run's steps on pairs. As in published DPO runs, only the total rounds up."""
         if self.epochs is None:
             return self.total_steps
         return -(-math.ceil(fractions.Fraction(str(self.epochs)) * pairs) // self.batch_size)
 
     def evaluation_steps(self) -> Collection[int]:
-        """Where `evaluations` or `eval_every` puts them. The last step is evaluated regardless."""
+        """Return the steps at which `evaluations` or `eval_every` puts an evaluation.
+
+        The last step is evaluated regardless.
+        """
         steps = self.total_steps
         if not self.evaluations:
             return range(self.eval_every, steps + 1, self.eval_every) if self.eval_every else ()
         gaps = min(steps, self.evaluations - 1)
-        # Equal gaps and a shorter last one, where that makes the count; else as even as can be.
+        # Use equal gaps and a shorter last gap if that gives the count. Otherwise spread evenly.
         regular = range(0, steps, -(-steps // gaps))
         return {
             *(regular if len(regular) == gaps else (n * steps // gaps for n in range(gaps))),
