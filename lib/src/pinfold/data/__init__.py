@@ -1,1 +1,1 @@
-"""From files of text to packed rows of tokens, streamed and cached by content."""
+"""Turning files of text into packed rows of tokens, streamed and cached by content."""

@@ -35,7 +35,7 @@ def missing_inputs(node: Node) -> Iterator[str]:
 
 
 def packages_on(cluster: Cluster, platform: str, lock: Lock) -> set[str]:
-    """Those that a worker there will have."""
+    """Return the names of the packages that a worker on this cluster will have."""
     if cluster.installs:
         return {p.name for p in lock.packages if p.extra in (None, platform)}
     return {*installed_versions(), *(p.name for p in lock.packages if p.extra == platform)}

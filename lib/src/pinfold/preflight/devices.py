@@ -12,19 +12,19 @@ from pinfold.spec.errors import InputError
 
 GIB = 2**30
 GPU_MEMORY_SHARE = 0.9
-"""What workers let JAX take. Its own default of 0.75 wastes a fifth; NCCL needs the rest."""
+"""The share of a GPU that JAX may take. Its default, 0.75, wastes a fifth; NCCL needs the rest."""
 
 
 @dataclass(frozen=True)
 class Hardware:
     platform: Platform
     devices: int | None
-    """Over all nodes."""
+    """The number of devices over all nodes."""
     memory_gib: float | None
-    """What a run can use of one device. None, like `devices`, where only JAX could tell."""
+    """The memory that a run can use of a device. It and `devices` are None if only JAX knows."""
     kind: str = "CPU"
     peak_flops: float | None = None
-    """Of one device, in bfloat16."""
+    """The peak FLOP/s of one device, in bfloat16."""
 
 
 @functools.cache
@@ -52,5 +52,5 @@ def local_gpus() -> Hardware:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = len(visible.split(",")) if visible else len(mebibytes)
         return Hardware("gpu", devices, min(mebibytes) / 1024 * gpu_share(os.environ), "GPU")
-    except ValueError:  # There is none, or the driver gives no size.
+    except ValueError:  # There is no GPU, or the driver gives no size.
         return Hardware("gpu", None, None, "GPU")

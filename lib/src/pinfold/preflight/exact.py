@@ -16,7 +16,10 @@ from pinfold.store.documents import Document
 
 
 def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> Document:
-    """For another machine's devices, as many CPU devices stand in. Nothing is allocated."""
+    """Return the memory that XLA reports for a compiled step. Nothing is allocated.
+
+    For another machine's devices, as many CPU devices stand in.
+    """
     platform, run, environment = found.hardware.platform, found.run, dict(os.environ)
     if platform == "cpu" or not on_this_machine:
         platform = "cpu"

@@ -14,16 +14,19 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.model import divisor_list, divisors
 
 ASSUMED_MFU = {"gpu": 0.15, "tpu": 0.4, "cpu": 0.5}
-"""The GPU's is what the published exp108's smoke run reached on H100s. The others are guesses."""
+"""The MFU for time estimates. The GPU's is the published exp108's smoke run's, on H100s.
+
+The others are guesses.
+"""
 _HEADROOM = 0.85
-"""A microbatch that we pick leaves room for the estimate's error."""
+"""The share of memory that a picked microbatch may fill, to allow for the estimate's error."""
 _MOST_NODES_SUGGESTED = 256
 
 
 @dataclass(frozen=True)
 class Fit:
     run: Run
-    """With its microbatch picked, if it had none and its whole share would not fit."""
+    """The run, with a microbatch picked if it had none and a device's whole share is too big."""
     hardware: Hardware
     microbatch: int
     memory: dict[str, float]
@@ -38,7 +41,7 @@ class Fit:
         return self.memory_gib <= (self.hardware.memory_gib or float("inf"))
 
     def hours(self, mfu: float, tokens: int) -> float | None:
-        """Of training steps alone: no queue, compiling, evaluation or checkpoint."""
+        """Estimate the hours of training steps, without queue, compiling, evaluation or saving."""
         train, hardware = self.run.train, self.hardware
         if not (hardware.peak_flops and hardware.devices):
             return None
@@ -56,8 +59,8 @@ def fit(run: Run, hardware: Hardware) -> Fit:
         # Memory is still worth a figure, as if the devices did divide the work.
         shards, tensor, problem = devices, 1, str(error) if hardware.devices else None
     share = max(1, run.train.batch_size * tensor // devices)
-    given = run.execution.microbatch
-    for rows in [given] if given else reversed(divisor_list(share)):
+    requested = run.execution.microbatch
+    for rows in [requested] if requested else reversed(divisor_list(share)):
         memory = memory_by_part(run, rows, rows < share, shards, tensor, hardware.platform)
         if sum(memory.values()) <= _HEADROOM * (hardware.memory_gib or float("inf")):
             break
@@ -67,7 +70,7 @@ def fit(run: Run, hardware: Hardware) -> Fit:
 
 
 def layout_problem(found: Fit, cluster: Cluster) -> str | None:
-    """With the nearest node counts that have none."""
+    """Return why the run does not divide over the devices, with the node counts that would work."""
     if not found.layout_problem or not _can_grow(cluster):
         return found.layout_problem
     working = []
@@ -123,7 +126,7 @@ def _remedy(run: Run, cluster: Cluster) -> str:
 
 
 def _layout(run: Run, devices: int) -> tuple[int, int, int]:
-    """The mesh's sizes, if the batch and every sharded dimension divide by them."""
+    """Return the mesh's sizes. Raise unless the batch and each sharded dimension divide by them."""
     copies, shards, tensor = run.execution.mesh.sizes(devices, run.model.width)
     model, batch, microbatch = run.model, run.train.batch_size, run.execution.microbatch
     groups = copies * shards

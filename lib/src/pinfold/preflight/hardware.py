@@ -15,7 +15,7 @@ from pinfold.preflight.devices import GIB, Hardware, gpu_share, local_gpus, loca
 from pinfold.spec.cluster import Cluster
 
 _CORE_FLOPS = 50e9
-"""A guess at a recent core's float32 matrix product."""
+"""A guess at a recent core's FLOP/s in float32 matrix products."""
 
 
 def hardware_of(cluster: Cluster, run: Run) -> Hardware:
@@ -46,11 +46,14 @@ def has_cuda(packages: Iterable[str]) -> bool:
 
 
 def _torch_gpus(wanted: int | None) -> Hardware:
-    """The usual build of torch is for CUDA, so having it does not mean that a GPU is expected."""
+    """Return the GPUs that torch will use here, or the CPU if there are none.
+
+    The usual build of torch is for CUDA, so having it does not mean that a GPU is expected.
+    """
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or not has_cuda(installed_versions()) or not (found := local_gpus().devices):
+    if is_hidden or not has_cuda(installed_versions()) or not (count := local_gpus().devices):
         return Hardware("cpu", None, None)
-    return dataclasses.replace(local_gpus(), devices=min(found, wanted or found))
+    return dataclasses.replace(local_gpus(), devices=min(count, wanted or count))
 
 
 def host_memory() -> int:

@@ -17,7 +17,7 @@ from pinfold.spec.paths import is_url
 from pinfold.store.location import SHARDED_SCHEMES
 
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
-"""A framework with its runtime. The accelerators' are guesses."""
+"""The memory of a framework with its runtime. The figures for accelerators are guesses."""
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
 _FLOAT32 = 4
@@ -26,7 +26,7 @@ _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
 
 @dataclass(frozen=True)
 class Needs:
-    """In GiB. The first two are of one node."""
+    """A run's needs in GiB: host memory and disk for one node, and space in the store."""
 
     host_memory_gib: float
     disk_gib: float
@@ -42,7 +42,7 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
         shards = run.execution.mesh.fsdp or max(1, devices // (run.execution.mesh.data or 1))
         loading, saving = processes * weights, processes * state / shards
     else:
-        # It reads a pretrained model whole, and TensorStore encodes a copy of what is staged.
+        # Levanter reads a pretrained model whole, and TensorStore encodes a copy of staged state.
         loading = 2 * weights * bool(run.model.weights)
         saving = 2 * min(state / nodes, STAGED_BYTES)
     is_exported_here = run.is_exported and not run.is_exported_on_cpu
@@ -65,7 +65,10 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
 
 
 def export_bytes(run: Run) -> float:
-    """Beside the weights themselves: its check holds a table, a layer and a row's activations."""
+    """Return the memory that an export needs beside the weights.
+
+    Its check holds an embedding table, a layer and a row's activations.
+    """
     model, length = run.model, run.train.seq_len
     if not model.is_native:  # transformers writes and reads it whole, and gives all the logits.
         return _FLOAT32 * (run.parameters + 2 * length * model.vocab_size)
@@ -74,12 +77,15 @@ def export_bytes(run: Run) -> float:
 
 
 def export_node_gib(run: Run) -> float:
-    """The memory of a CPU node that exports the run."""
+    """Return the memory needed by a CPU node that exports the run."""
     return _PROCESS_GIB["cpu"] + (3 * _FLOAT32 * run.parameters + 2 * export_bytes(run)) / GIB
 
 
 def _stored_bytes(run: Run, weights: float, state: float) -> float:
-    """At its largest. Checkpoints by the clock count only where `keep` bounds them."""
+    """Return the most that a run holds in the store at once.
+
+    Checkpoints that are saved on a timer count only where `keep` bounds them.
+    """
     if run.benchmark:
         return 0
     policy, steps = run.checkpoints, run.train.steps or 0
@@ -88,12 +94,12 @@ def _stored_bytes(run: Run, weights: float, state: float) -> float:
     checkpoints = (policy.keep or counted) + 3 + (len(run.milestones) if steps else 0)
     exports = run.is_exported * (1 + steps // policy.export_every if policy.export_every else 1)
     sources = run.data.sources.values()
-    tokens = sum(one.tokens or 0 for one in sources) * (2 if run.model.vocab_size <= 2**16 else 4)
+    tokens = sum(s.tokens or 0 for s in sources) * (2 if run.model.vocab_size <= 2**16 else 4)
     return checkpoints * state + exports * weights + tokens
 
 
 def node_problems(needs: Needs, cluster: Cluster) -> Iterator[str]:
-    """Against what the profile asks its scheduler for."""
+    """Yield each way in which a node needs more than the profile asks its scheduler for."""
     if cluster.is_this_machine:
         return
     memory, disk = cluster.node_memory_gib, cluster.node_disk_gib
@@ -110,26 +116,34 @@ def node_problems(needs: Needs, cluster: Cluster) -> Iterator[str]:
 
 
 def region_problem(run: Run, cluster: Cluster, store: str) -> str | None:
-    """A plan asks no server, so this goes by a region in the bucket's name. Workers ask."""
+    """Return a problem if the store's bucket seems to be in another region than the job.
+
+    Planning contacts no server, so this goes by a region in the bucket's name. Workers do ask.
+    """
     regions = cluster.get("iris.regions") if "iris" in cluster.field_types() else None
     will_pay = _ANY_FEES in (cluster.env or {})
     if not (regions and store.startswith("gs://")) or will_pay or state_bytes(run) < GIB / 10:
         return None
     bucket = store.split("/")[2]
-    homes = [one for one in regions if re.search(rf"\b{re.escape(one.lower())}\b", bucket)]
-    if not homes or cluster.get("iris.region") in homes:
+    bucket_regions = [
+        region for region in regions if re.search(rf"\b{re.escape(region.lower())}\b", bucket)
+    ]
+    if not bucket_regions or cluster.get("iris.region") in bucket_regions:
         return None
     return (
-        f"The bucket {bucket} is in {homes[0]}, and Levanter moves at most 10 GiB between regions. "
-        f"Pass --region {homes[0]}, or a --store in the job's region."
+        f"The bucket {bucket} is in {bucket_regions[0]}, and Levanter moves at most 10 GiB between "
+        f"regions. Pass --region {bucket_regions[0]}, or a --store in the job's region."
     )
 
 
 def store_warning(needs: Needs, store: str) -> str | None:
-    """Only a warning: some of it may be there already."""
+    """Return a warning if a local store may run out of space.
+
+    It is only a warning, since some of the run's files may be there already.
+    """
     if is_url(store):
         return None
-    folder = next(one for one in (Path(store), *Path(store).parents) if one.exists())
+    folder = next(path for path in (Path(store), *Path(store).parents) if path.exists())
     free = shutil.disk_usage(folder).free / GIB
     if needs.store_gib <= free:
         return None

@@ -9,14 +9,17 @@ KERNEL_NEEDS = {
     "nvte": ("gpu", "transformer-engine"),
     "splash": ("tpu", "libtpu"),
 }
-"""A platform and a package. The other kernels are plain JAX."""
+"""The platform and the package that each kernel needs. The other kernels are plain JAX."""
 FA4_BLOCK = 128
 _VANILLA_CPU_TOKENS = 512
 """The longest rows of chats whose attention scores a CPU keeps, which beats recomputing them."""
 
 
 def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
-    """Always a named kernel: only from its default does Levanter fall back in silence."""
+    """Return the attention kernel for a run.
+
+    It is always named, because Levanter silently falls back to another only from its default.
+    """
     if run.execution.attention != "auto":
         return run.execution.attention
     has_fa4 = KERNEL_NEEDS["fa4"][1] in packages and not run.execution.deterministic
@@ -29,17 +32,21 @@ def attention_kernel(run: Run, platform: str, packages: Collection[str]) -> str:
 
 
 def loss_kernel(run: Run, platform: str) -> str:
-    """Levanter's own choice on a GPU, `batched_xla`, unrolls the vocabulary and times itself."""
+    """Return the loss kernel for a run.
+
+    `auto` avoids Levanter's own choice on a GPU, `batched_xla`, which unrolls the vocabulary and
+    times itself.
+    """
     if run.execution.loss_kernel != "auto":
         return run.execution.loss_kernel
     if run.engine_name == "torch":
-        is_ours = not (run.torch or run.needs_all_logits)
-        return "fused" if platform == "gpu" and is_ours else "plain"
+        can_fuse = not (run.torch or run.needs_all_logits)
+        return "fused" if platform == "gpu" and can_fuse else "plain"
     return "fused" if platform == "gpu" else "xla"
 
 
 def suits_fa4(run: Run) -> bool:
-    """It cannot take the mask of a tree."""
+    """Return whether fa4 supports a run's shapes and precision. It cannot take a tree's mask."""
     is_shaped = run.model.effective_head_size in (64, 128) and run.train.seq_len % FA4_BLOCK == 0
     has_trees = run.objective_settings.group_size
     return is_shaped and run.train.compute_type == "bfloat16" and not has_trees

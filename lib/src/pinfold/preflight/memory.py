@@ -23,14 +23,17 @@ LOGITS_AT_ONCE = 1024
 _BATCHED_ROWS = 8192
 """On an H100, `batched_xla` holds all the logits of this many tokens."""
 _FUSED_LOGITS = 2**27
-"""With torch, the fused loss holds this many."""
+"""torch's fused loss holds this many logits at once."""
 STAGED_BYTES = 16 * GIB
 """The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
 def flash_block(run: Run, platform: str) -> int:
-    """jax_flash needs a block that divides the row, and turns into vanilla if it is longer."""
+    """Return the block size for the jax_flash kernel.
+
+    The block must divide the row. With a block longer than the row, the kernel turns into vanilla.
+    """
     seq_len = run.train.seq_len
     # Trees are as long as they need to be, and would be padded to a small block's multiple.
     if run.objective_settings.group_size and not run.data.texts:
@@ -45,7 +48,7 @@ def fused_tokens(run: Run) -> int:
 def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
-    """In GiB, for `rows` rows at once, with the mesh's fsdp and tensor sizes."""
+    """Return one device's GiB by part, for `rows` rows at once and these fsdp and tensor sizes."""
     if run.engine_name == "torch":
         return _with_torch(run, rows, shards, platform)
     if run.jax:
@@ -112,7 +115,7 @@ def memory_by_part(
 
 
 def _kept_of_a_layer(run: Run, tensor: int, platform: Platform) -> float:
-    """Values a token, under gradient checkpointing."""
+    """Return how many values a layer keeps for each token under gradient checkpointing."""
     model, recompute = run.model, run.execution.recompute
     if recompute == "all":
         return model.width
@@ -132,7 +135,7 @@ def _logits_at_once(run: Run, tokens: int, platform: Platform) -> int:
 
 
 def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
-    """The optimizer's values for each one that could be trained.
+    """Return how many values the optimizer keeps, on average, for each trainable parameter.
 
     Levanter stacks the layers, and a stack has state unless all of it is frozen.
     """
@@ -140,22 +143,22 @@ def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
     usual = float(trials.of_optimizer(run)["slots"]) if isinstance(optimizer, Optimizer) else 2.0
     if not (optimizer.groups or isinstance(optimizer, Muon)):
         return usual
-    every = {name: one for name, one in run.inventory.parameters.items() if one.is_trained}
+    every = {name: param for name, param in run.inventory.parameters.items() if param.is_trained}
     stack = functools.partial(re.sub, r"\.\d+\.", ".") if is_stacked else str
     moving = set(map(stack, run.trained))
-    kept = [one for name, one in every.items() if stack(name) in moving]
-    orthogonal = (one for one in kept if one.role == "matrix" and isinstance(optimizer, Muon))
+    kept = [param for name, param in every.items() if stack(name) in moving]
+    orthogonal = (param for param in kept if param.role == "matrix" and isinstance(optimizer, Muon))
     return (usual * size_of(kept) - size_of(orthogonal)) / size_of(every.values())
 
 
 def state_bytes(run: Run) -> float:
-    """Of one checkpoint."""
+    """Return the bytes of one checkpoint."""
     saved = run.trained_parameters if run.adapter else run.parameters
     return _FLOAT32 * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
 
 
 def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:
-    """For blocks like a transformer's, with attention that keeps no scores."""
+    """Estimate `memory_by_part` for torch, assuming transformer blocks that keep no scores."""
     model, objective, parameters = run.model, run.objective_settings, run.parameters
     tokens = rows * run.train.seq_len * (objective.group_size or 1)
     outside = 3 * model.vocab_size * (2 if run.loss else 1)
@@ -187,7 +190,10 @@ def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[st
 
 
 def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:
-    """Bytes a token. A norm keeps three arrays in float32, and two in the run's precision."""
+    """Return the bytes that a layer saves for the backward pass, for each token.
+
+    A norm keeps three arrays in float32, and two in the run's precision.
+    """
     model = run.model
     norm = 3 * _FLOAT32 + 2 * compute
     queries = model.heads * model.effective_head_size

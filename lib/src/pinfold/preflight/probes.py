@@ -38,7 +38,7 @@ class Probe:
 
     @property
     def options(self) -> list[str]:
-        """As `launch.py` takes them."""
+        """The changes as command-line options of `launch.py`."""
         words = []
         for path, value in self.changes.items():
             name, text = path.removeprefix("execution."), str(value).lower()
@@ -63,7 +63,7 @@ def applies(axis: str, run: Run) -> bool:
 def alternatives(
     axis: str, found: Fit, kernel: str, per_node: int, xla_flags: Sequence[str] | None
 ) -> list[Probe]:
-    """Along one axis, from a run that is fitted as `found` and gets the attention `kernel`."""
+    """Return the probes along one axis, for a run fitted as `found` with attention `kernel`."""
     run, platform, devices = found.run, found.hardware.platform, found.hardware.devices or 1
     if axis == "xla":
         return [Probe(xla_flags=flags) for flags in xla_flags or _XLA_FLAGS[platform]]
@@ -73,7 +73,7 @@ def alternatives(
         return _checkpointing(run)
     is_xla, setting = run.traits.compiler == "xla", SETTINGS[axis][0]
     accumulates = found.microbatch * devices < run.train.batch_size * run.execution.mesh.tensor
-    # Without these, the setting changes nothing. torch's DDP always does both.
+    # `reduce` and `overlap` change nothing unless work is spread. torch's DDP always does both.
     is_spread = devices > 1 and (
         is_xla or run.execution.mesh.sizes(devices, run.model.width)[1] > 1
     )
@@ -87,7 +87,9 @@ def alternatives(
         left_out = (kernel, "fa4") if run.execution.deterministic else (kernel,)
         values = [name for name in (*fused, "jax_flash", "vanilla") if name not in left_out]
     elif axis == "loss":
-        kernels = ["fused", "plain", *["batched_xla"] * (is_xla and platform == "gpu")]
+        kernels = ["fused", "plain"]
+        if is_xla and platform == "gpu":
+            kernels.append("batched_xla")
         values = [name for name in kernels if name != loss_kernel(run, platform)]
     elif axis == "microbatch":
         sizes = divisor_list(max(1, run.train.batch_size * run.execution.mesh.tensor // devices))
@@ -102,18 +104,23 @@ def alternatives(
 
 
 def _checkpointing(run: Run) -> list[Probe]:
-    """A JAX model of the experiment's own has no parts that we know."""
+    """Return the other ways of gradient checkpointing.
+
+    An experiment's own JAX model has no parts that we know, so it recomputes all or nothing.
+    """
     ways = [way for way in _CHECKPOINTING if way[1] == "all" or not run.jax]
     settings = (zip(SETTINGS["checkpointing"], way, strict=True) for way in ways)
     changes = ({path: value for path, value in way if run.get(path) != value} for way in settings)
-    return [Probe(dict(one)) for one in changes if one]
+    return [Probe(dict(change)) for change in changes if change]
 
 
-def _meshes(found: Fit, devices: int, per_node: int) -> list[Probe]:
-    """Sharded over all, sharded within a node, not sharded, and with heads split in two."""
+def _meshes(fitted: Fit, devices: int, per_node: int) -> list[Probe]:
+    """Return the other meshes: sharded over all, within a node, not at all, and heads halved."""
     shapes = [(1, devices, 1), (devices // per_node, per_node, 1), (devices, 1, 1)]
-    shapes += [(1, devices // 2, 2)] if devices % 2 == 0 and found.run.traits.splits_tensors else []
-    present = found.run.execution.mesh.sizes(devices, found.run.model.width)
+    shapes += (
+        [(1, devices // 2, 2)] if devices % 2 == 0 and fitted.run.traits.splits_tensors else []
+    )
+    present = fitted.run.execution.mesh.sizes(devices, fitted.run.model.width)
     paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
     return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]
 
@@ -129,4 +136,4 @@ Axis = Literal[
     "overlap",
     "xla",
 ]
-"""What `tune` varies, in this order."""
+"""The axes that `tune` varies, in this order."""

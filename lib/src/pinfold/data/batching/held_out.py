@@ -1,4 +1,4 @@
-"""What chats and pairs share once they are tokens: a hold-out, and the checks on both sides."""
+"""Holding out tokenized chats or pairs, and checking the training and validation sets."""
 
 import fractions
 from collections.abc import Mapping
@@ -16,32 +16,35 @@ _BIASED_DROPS = {
     "with_special_tokens": " Leave special tokens to the template.",
     "cut_off": " Raise the max_tokens that they were sampled with.",
 }
-"""The reasons for dropping a row that leave the rest unlike the whole, each with its fix."""
+"""The reasons for dropping a row that bias the remaining data, each with its fix."""
 
 
 def read_split(
     run: Run, split: str, digests: Mapping[str, str], noun: str, cache: TokenCache
 ) -> Questions:
     """Return a split's chats or pairs, unless too much of them is lost."""
-    source, found = run.data.sources[split], tokenize_questions(run, split, digests[split], cache)
-    tokens = int(found.column("tokens").sum()) if found.unknown_tokens else 0
-    if found.unknown_tokens > run.data.max_unknown * tokens:
+    source, questions = (
+        run.data.sources[split],
+        tokenize_questions(run, split, digests[split], cache),
+    )
+    tokens = int(questions.column("tokens").sum()) if questions.unknown_tokens else 0
+    if questions.unknown_tokens > run.data.max_unknown * tokens:
         raise InputError(
             f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
-            f"{found.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
+            f"{questions.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
             "data.tokenizer to the right one, or raise data.max_unknown."
         )
-    why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in found.counts.items())
-    fix = "".join(text for what, text in _BIASED_DROPS.items() if what in found.counts)
-    if not found.rows:
+    why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in questions.counts.items())
+    fix = "".join(text for what, text in _BIASED_DROPS.items() if what in questions.counts)
+    if not questions.rows:
         raise InputError(f"data.{split} ({source.path}) has no {noun} to use: {why}.{fix}")
-    share = sum(found.counts.get(what, 0) for what in _BIASED_DROPS) / found.counts["read"]
+    share = sum(questions.counts.get(what, 0) for what in _BIASED_DROPS) / questions.counts["read"]
     if share > run.data.max_dropped:
         raise InputError(
             f"data.{split} ({source.path}) would lose {share:.0%} of its {noun}s: {why}.{fix} To "
             "train on the rest, raise data.max_dropped."
         )
-    return found
+    return questions
 
 
 def hold_out(run: Run, every: Questions, share: float, noun: str) -> tuple[Questions, Questions]:
@@ -54,7 +57,10 @@ def hold_out(run: Run, every: Questions, share: float, noun: str) -> tuple[Quest
 
 
 def trained_on(count: int, holdout: float | None) -> int:
-    """A hold-out is rounded down, but leaves at least one on each side."""
+    """Return how many rows are left for training.
+
+    The hold-out is rounded down, but each side gets at least one row.
+    """
     if not holdout or count < 2:
         return count
     return count - max(1, int(count * fractions.Fraction(str(holdout))))

@@ -20,7 +20,10 @@ _WINDOW = 8192
 
 @dataclass(frozen=True)
 class Packing:
-    """`pieces` holds each row's pieces in turn; `offsets`, where each row's first one is."""
+    """A corpus packed into rows, as two files in `folder`.
+
+    `pieces` lists the pieces row by row, and `offsets` says where each row's first piece is.
+    """
 
     corpus: Corpus
     seq_len: int
@@ -37,7 +40,7 @@ class Packing:
         return [self.folder, self.corpus.folder, self.corpus.shelf]
 
     def describe(self) -> dict[str, Any]:
-        """What became of a split's rows, for the record."""
+        """Return what became of a split's rows, for the record."""
         corpus = self.corpus
         return {
             "documents": corpus.documents,
@@ -71,7 +74,7 @@ def pack(corpus: Corpus, seq_len: int, strategy: str, home: Location | None = No
 
 
 def cut(lengths: Iterable[int], seq_len: int) -> Iterator[Piece]:
-    """Whole documents where they fit a row, and parts of a row's length where they do not."""
+    """Yield each document as one piece if it fits a row, or else in pieces of a row's length."""
     start = 0
     for length in lengths:
         for offset in range(0, length, seq_len):
@@ -93,7 +96,10 @@ def in_order(pieces: Iterable[Piece], seq_len: int) -> Iterator[list[Piece]]:
 
 
 def best_fit(pieces: Iterable[Piece], seq_len: int) -> Iterator[list[Piece]]:
-    """Best fit decreasing (Ding et al. 2024, "Fewer Truncations Improve Language Modeling")."""
+    """Pack pieces into rows by best fit decreasing.
+
+    See Ding et al. 2024, "Fewer Truncations Improve Language Modeling".
+    """
     for window in itertools.batched(pieces, _WINDOW):
         rows: list[list[Piece]] = []
         room: list[tuple[int, int]] = []

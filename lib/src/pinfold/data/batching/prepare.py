@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pinfold.data.tokens.questions import Questions
 
 _VOCABULARY_PADDING = 128
-"""Models round their vocabulary up, by this much or by a tenth; more means another tokenizer."""
+"""Models pad their vocabulary by up to this much, or a tenth. More means another tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Prepared:
 
     @property
     def packed(self) -> dict[str, "Packing | Transcripts"]:
-        """Those whose rows are `seq_len` tokens."""
+        """The splits whose rows are `seq_len` tokens long."""
         return {**self.chats, **self.texts}
 
     @property
@@ -48,7 +48,7 @@ class Prepared:
         return not all(map(is_trained_on, self.splits))
 
     def describe(self, eval_rows: int | None) -> dict[str, dict[str, Any]]:
-        """What became of each split's rows, and how many of them an evaluation scores."""
+        """Return what became of each split's rows, and how many of them an evaluation scores."""
         described: dict[str, dict[str, Any]] = {n: s.describe() for n, s in self.splits.items()}
         for name, split in self.splits.items():
             if not is_trained_on(name):
@@ -57,7 +57,7 @@ class Prepared:
 
 
 def prepare_split(run: Run, split: str, digests: Mapping[str, str], cache: TokenCache) -> Packing:
-    """One split, tokenized, checked and packed. `digests` names each source."""
+    """Tokenize, check and pack one split. `digests` has each source's content digest."""
     source = run.data.sources[split]
     corpus = tokenize(source, digests[split], Tokenizer.of(run.data), cache)
     label = f"data.{split} ({source.path})"
@@ -93,11 +93,11 @@ def prepare(
     own: Mapping[str, "Questions"] | None = None,
     chats: Mapping[str, "Transcripts"] | None = None,
 ) -> Prepared:
-    """Every split, after the checks that need the tokenizer or more than one split.
+    """Prepare every split, and run the checks that need the tokenizer or more than one split.
 
-    `own` and `chats` hold those that an objective has read itself. The rest are tasks or text.
+    `own` and `chats` hold the splits that an objective has read itself. The rest are tasks or text.
     """
-    from pinfold.data.tokens.tasks import prepare_task  # With NumPy, which `plan` spares.
+    from pinfold.data.tokens.tasks import prepare_task  # Imports NumPy, which `plan` avoids.
 
     if run.torch and run.data.train.raw:
         return Prepared({}, {}, digests, _prepare_raw(run, run.torch.load(), digests))
@@ -115,7 +115,7 @@ def prepare(
 
 def _prepare_raw(run: Run, task: Task, digests: Mapping[str, str]) -> dict[str, Raw]:
     for split, source in run.data.sources.items():
-        # Each node would have to download all of a remote one.
+        # Skip a large source: if it is remote, each node would have to download all of it.
         if not source.is_large:
             content_digest(source.replace(sha256=digests[split]))
     return {split: Raw(len(open_examples(run, task, split))) for split in run.data.sources}
@@ -158,7 +158,7 @@ def vocabulary_problem(run: Run, tokenizer: Tokenizer) -> str | None:
 
 
 def check_tokenizer(run: Run, tokenizer: Tokenizer, reads_plain_text: bool) -> None:
-    """All that can be told without the data."""
+    """Run every check of the tokenizer that needs no data."""
     tokenizer.eos_id  # noqa: B018  (raises if the tokenizer has none)
     if reads_plain_text or run.data.texts or run.data.tasks:
         tokenizer.check_plain_text()

@@ -15,14 +15,14 @@ from pinfold.store.location import Location
 class Raw:
     rows: int
     folders: tuple[Location, ...] = ()
-    """It has none in the cache."""
+    """The cache folders that hold this data. Raw data has none."""
 
     def describe(self) -> dict[str, int]:
         return {"examples": self.rows}
 
 
 def open_examples(run: Run, task: Task, split: str) -> Sequence[Example]:
-    """With the first one read, so that a fault shows before any work."""
+    """Return a split's examples. The first is read at once, so that a fault shows early."""
     path = run.data.sources[split].path
     if path.startswith("s3://"):
         s3.configure_fsspec()

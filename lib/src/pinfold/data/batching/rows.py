@@ -31,7 +31,7 @@ class Row:
     segments: NDArray[np.int32]
     """Which document of the row each token is from. Attention stays within one."""
     weights: NDArray[np.float32] | None = None
-    """At each position, how much the next token counts. None: alike, within each document."""
+    """How much each position's next token counts. None weights all alike within documents."""
 
     def loss_weights(self, count_padding: bool = False) -> NDArray[np.float32]:
         if self.weights is None:
@@ -39,7 +39,7 @@ class Row:
         return self.weights
 
     def targets(self, count_padding: bool = False) -> NDArray[np.bool_]:
-        """The positions whose next token counts in the loss."""
+        """Return a mask of the positions whose next token counts in the loss."""
         if self.weights is not None:
             return self.weights > 0
         inside = (self.segments[1:] == self.segments[:-1]) & (self.segments[1:] != PADDING_SEGMENT)
@@ -57,7 +57,7 @@ def read_addresses(
 
 
 def count_targets(texts: Mapping[str, Packing], addresses: Sequence[Address]) -> int:
-    """Without reading their tokens."""
+    """Return how many tokens these rows predict, without reading the tokens."""
     rows = _each(texts.values(), lambda at: _pieces(texts[at[0]], at[1]), addresses)
     return sum(length - 1 for pieces in rows for _, length in pieces)
 
@@ -65,9 +65,9 @@ def count_targets(texts: Mapping[str, Packing], addresses: Sequence[Address]) ->
 def reading_ahead[A: tuple[Any, ...]](
     texts: Mapping[str, Packed], batches: Iterable[list[A]]
 ) -> Iterator[list[A]]:
-    """The same batches, each after its rows have been fetched from the store and kept.
+    """Yield the batches, each after its rows have been prefetched from the store and cached.
 
-    Their items start with an address.
+    Each item of a batch starts with a row's address.
     """
     if _are_local(texts.values()):
         yield from batches
@@ -82,7 +82,7 @@ def reading_ahead[A: tuple[Any, ...]](
 
 
 def joined(documents: Sequence[Option], length: int, pad_id: int) -> Row:
-    """A row that scores only what its documents mark."""
+    """Join documents into one padded row that scores only the tokens that they mark."""
     tokens = np.full(length, pad_id, np.int32)
     segments = np.full(length, PADDING_SEGMENT, np.int32)
     weights, at = np.zeros(length, np.float32), 0
@@ -117,12 +117,12 @@ def _pieces(packing: Packing, number: int) -> list[list[int]]:
 
 
 def _each[A, R](packings: Iterable[Packed], read: Callable[[A], R], items: Sequence[A]) -> list[R]:
-    """From a store, many at a time: each request waits far longer than it works."""
+    """Read each item, in threads if the data is remote: a request mostly waits."""
     return list((map if _are_local(packings) else _fetchers().map)(read, items))
 
 
 def _are_local(packings: Iterable[Packed]) -> bool:
-    return not any(one.folders[0].fs for one in packings)
+    return not any(packing.folders[0].fs for packing in packings)
 
 
 @functools.cache
@@ -131,7 +131,7 @@ def _fetchers() -> ThreadPoolExecutor:
 
 
 def batch_rows(rows: int, batch_size: int, seed: int, batch: int) -> list[int]:
-    """The rows of one batch. Each epoch visits every row once, in an order of its own.
+    """Return the rows of one batch. Each epoch visits every row once, in an order of its own.
 
     This depends on nothing but its arguments, so a resumed run needs no saved position, and sees
     the same batches on any number of devices.
@@ -145,7 +145,7 @@ def row_at(rows: int, seed: int, place: int) -> int:
 
 
 def source_at(weights: Sequence[Fraction], place: int) -> tuple[int, int]:
-    """Which source of a mixture fills a place in the run, and how many places it has filled before.
+    """Return which source of a mixture fills a place in the run, and how many it filled before.
 
     Each source in turn takes its share of the places that are left, evenly spaced. So any stretch
     of the run has the mixture's proportions, to within a few rows.
@@ -163,7 +163,9 @@ class Order:
     """Which row of which source fills each place in a run."""
 
     def __init__(self, run: Run, rows: Mapping[str, int]) -> None:
-        sources = {s: one for s, one in run.data.sources.items() if is_trained_on(s)}
+        sources = {
+            split: source for split, source in run.data.sources.items() if is_trained_on(split)
+        }
         self._splits = [(split, rows[split]) for split in sources]
         self._weights = [Fraction(str(source.weight or 1)) for source in sources.values()]
         self._seed = run.data.seed or 0
@@ -175,7 +177,7 @@ class Order:
 
 
 def spread_rows(rows: int, limit: int | None) -> list[int]:
-    """At most `limit` rows, evenly spaced: packing sorts rows, so the first few are not typical."""
+    """Return at most `limit` rows, evenly spaced: packing sorts rows, so the first are atypical."""
     count = min(rows, limit or rows)
     return [index * rows // count for index in range(count)]
 

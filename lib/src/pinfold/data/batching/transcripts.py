@@ -14,7 +14,10 @@ from pinfold.store.location import Location
 
 @dataclass(frozen=True, eq=False)
 class Transcripts:
-    """Whole chats, packed into rows. `members` has each row's in turn, from its offset."""
+    """Whole chats, packed into rows.
+
+    `members` lists the chats' numbers row by row, and `offsets` says where each row starts.
+    """
 
     chats: Questions
     seq_len: int

@@ -19,17 +19,17 @@ from pinfold.spec.errors import InputError, brief
 from pinfold.spec.loading import load_function
 
 _STREAM = 0x726F77
-"""Keeps these draws apart from the epochs' orders, which have the same seed."""
+"""A seed component that keeps these draws apart from the epochs' orders, which share the seed."""
 _GLOBAL_GENERATORS = threading.Lock()
 
 
 @dataclass
 class TrainingRow:
-    """What a transform gets. It changes the arrays in place, or sets others of the same length."""
+    """The row that a transform changes, in place or by setting arrays of the same length."""
 
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]
-    """How much predicting each token counts. A document's first is never predicted."""
+    """How much predicting each token counts. A document's first token is never predicted."""
     segments: NDArray[np.int32]
     """Each token's document, or -1 for padding."""
     step: int
@@ -43,10 +43,13 @@ class TrainingRow:
 
 
 class RowTransform:
-    """A function of the row and of its place in the run, so it needs no saved state."""
+    """The changes to each training row.
+
+    They depend only on the row and its place in the run, so they need no saved state.
+    """
 
     def __init__(self, run: Run, first: Callable[[TrainingRow, Any], object] | None = None) -> None:
-        """`first` is the objective's own change, which comes before the run's `data.transform`."""
+        """Set up the transforms. `first` is the objective's, which runs before `data.transform`."""
         self._run, self._first = run, first
 
     @property
@@ -63,7 +66,7 @@ class RowTransform:
         seed = [run.data.seed or 0, _STREAM, place]
         rng = np.random.default_rng(seed)
         for name, function in self._functions.items():
-            # Else a draw from a global generator would depend on where the run was resumed.
+            # Without reseeding, a draw from a global generator would depend on where a run resumed.
             with _GLOBAL_GENERATORS:
                 random.seed(str(seed))
                 np.random.seed(zlib.crc32(str(seed).encode()))

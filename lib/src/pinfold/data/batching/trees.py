@@ -17,7 +17,7 @@ import numpy as np
 from pinfold.data.tokens.questions import Option, Question
 
 _GROWTH = 1.5
-"""Each size of row is compiled anew, so sizes are few and this far apart."""
+"""The ratio between row sizes. Each size is compiled anew, so there must be few."""
 
 
 class Tree(NamedTuple):
@@ -45,7 +45,7 @@ class Pass:
         return max(len(t.tokens) for t in self.trees), max(len(t.targets) for t in self.trees)
 
     def padded(self, tokens: int, targets: int) -> Tree:
-        """Each field as one array of rows. A padding token sees only itself."""
+        """Pad the trees, and stack each field into one array. A padding token sees only itself."""
         blanks = [np.zeros(tokens), np.zeros(tokens), np.arange(1, tokens + 1)]
         blanks += [np.zeros(targets), np.zeros(targets), np.full(targets, -1)]
         arrays = [np.tile(blank.astype(np.int32), (len(self.trees), 1)) for blank in blanks]
@@ -59,10 +59,10 @@ class Pass:
 class Layout:
     devices: int
     row_tokens: int
-    """A row grows past this only for a single question that needs it."""
+    """The limit on a row's tokens, which is passed only for a single question that needs it."""
     row_questions: int
     shares: bool
-    """False for kernels that know only plain documents: each option is then one."""
+    """Whether options share prefixes. If the kernel cannot, each option is a plain document."""
 
     def passes(self, questions: Sequence[Question]) -> list[Pass]:
         rows = self._balance(questions)
@@ -71,8 +71,8 @@ class Layout:
         return [Pass(trees[span], rows[span]) for span in spans]
 
     def _balance(self, questions: Sequence[Question]) -> list[list[int]]:
-        """The fewest rows that hold them, each question going to the emptiest, largest first."""
-        common = _shared([o for q in questions for o in q.options]) * self.shares
+        """Spread questions over the fewest rows that hold them: largest first, to the emptiest."""
+        common = _shared([o for q in questions for o in q.options]) if self.shares else 0
         sizes = [len(grow(q.options, self.shares).tokens) - common for q in questions]
         room = max(1, self.row_tokens - common, *sizes)
         least = max(sum(sizes) / room, len(sizes) / self.row_questions)
@@ -98,7 +98,7 @@ def grow(options: Sequence[Option], shares: bool) -> Tree:
     path, count = np.zeros(0, int), 0
     for number in sorted(range(len(options)), key=lambda number: inputs[number].tobytes()):
         ids = inputs[number]
-        kept = common_length(tokens[path], ids) * shares
+        kept = common_length(tokens[path], ids) if shares else 0
         new = np.arange(count, count + len(ids) - kept)
         tokens[new], positions[new] = ids[kept:], np.arange(kept, len(ids))
         path, count = np.concatenate([path[:kept], new]), count + len(new)
@@ -111,7 +111,7 @@ def grow(options: Sequence[Option], shares: bool) -> Tree:
 
 
 def in_forests(options: Sequence[Option], room: int) -> Iterator[list[int]]:
-    """Their numbers, in groups whose trees have at most `room` tokens, or that are one option."""
+    """Yield the options' numbers in groups whose tree fits `room` tokens, or of one option."""
     group: list[int] = []
     size = 0
     for number in sorted(range(len(options)), key=lambda n: options[n].tokens[:-1].tobytes()):
@@ -127,23 +127,24 @@ def in_forests(options: Sequence[Option], room: int) -> Iterator[list[int]]:
 def sizer(
     samples: Iterable[Pass], rounded: Callable[[int], int], most: int
 ) -> Callable[[Pass], Tree]:
-    """Pads a pass to one of a few sizes, and never past `most` tokens that it does not need.
+    """Return a function that pads a pass to one of a few sizes.
 
-    The largest of the samples sets one of the sizes.
+    The largest of the samples sets one of the sizes. Unless a pass needs more, it is padded to at
+    most `most` tokens, before rounding.
     """
-    tokens, targets = map(max, zip(*(one.size for one in samples), strict=True))
+    tokens, targets = map(max, zip(*(sample.size for sample in samples), strict=True))
 
     def step_for(ratio: float) -> float:
         return math.pow(_GROWTH, math.ceil(math.log(ratio, _GROWTH)))
 
-    def pad(one: Pass) -> Tree:
-        factor = step_for(one.size[0] / tokens)
-        factors = factor, max(factor, step_for(one.size[1] / targets))
+    def pad(unpadded: Pass) -> Tree:
+        factor = step_for(unpadded.size[0] / tokens)
+        factors = factor, max(factor, step_for(unpadded.size[1] / targets))
         length, scored = (
             max(needed, min(most, math.ceil(usual * scale)))
-            for needed, usual, scale in zip(one.size, (tokens, targets), factors, strict=True)
+            for needed, usual, scale in zip(unpadded.size, (tokens, targets), factors, strict=True)
         )
-        return one.padded(rounded(length), scored)
+        return unpadded.padded(rounded(length), scored)
 
     return pad
 

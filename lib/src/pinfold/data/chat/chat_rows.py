@@ -1,4 +1,4 @@
-"""From a row's turns to its transcripts, as chats and preference pairs both go."""
+"""Turning a row's turns into transcripts, which is the same for chats and preference pairs."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,10 @@ class ChatEncoder:
         seq_len: int,
         refusing_setting: str | None = None,
     ) -> None:
-        """A row that is longer than `seq_len` is dropped, unless a setting says to refuse it."""
+        """Set up an encoder that drops rows longer than `seq_len`.
+
+        With a `refusing_setting`, such a row raises an error that names the setting.
+        """
         self._refusing_setting = refusing_setting
         self.tokenizer, self._template, self._seq_len = tokenizer, template, seq_len
         self._chats: dict[str, Chat] = {}
@@ -46,7 +49,7 @@ class ChatEncoder:
         sides: Sequence[Sequence[Message]],
         variables: Mapping[str, Any],
     ) -> list[Transcript] | str:
-        """One for each way in which the prompt goes on, or the reason that the row is dropped."""
+        """Return a transcript for each continuation of the prompt, or why the row is dropped."""
         chat = self._chat_named("tool_use" if "tools" in variables else "default")
         prompt, *sides = (
             [_closed_once(turn, chat) for turn in turns] for turns in (prompt, *sides)

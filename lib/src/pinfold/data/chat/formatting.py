@@ -25,7 +25,7 @@ class TooLongError(Exception):
 
 
 class LostError(InputError):
-    """The template leaves out something that a chat means."""
+    """The template leaves out a field that matters to the chat's meaning."""
 
     def __init__(self, field: str, template: Template) -> None:
         super().__init__(f"The {template.label} leaves it out")
@@ -34,12 +34,12 @@ class LostError(InputError):
 
 @dataclass(frozen=True)
 class Reply:
-    """Places among a transcript's tokens."""
+    """The position of one reply among a transcript's tokens."""
 
     prompt_end: int
-    """After the text of the turn before."""
+    """The index just after the text of the previous turn."""
     text_start: int
-    """Its own text may follow some of the template's, such as an empty block of reasoning."""
+    """Where the reply's own text starts, after any template text such as empty reasoning."""
     end: int
 
 
@@ -48,7 +48,7 @@ class Transcript:
     tokens: NDArray[np.int32]
     scored: NDArray[np.bool_]
     replies: dict[int, Reply]
-    """By their number among the turns after the prompt."""
+    """The replies, keyed by their number among the turns after the prompt."""
     losses: list[str]
 
 
@@ -56,12 +56,14 @@ class Chat:
     def __init__(
         self, tokenizer: Tokenizer, template: str | None = None, name: str = "default"
     ) -> None:
-        """`name` picks one of a tokenizer's several templates."""
+        """Load the chat template. `name` picks one if the tokenizer has several."""
         self._tokenizer = tokenizer
         self.template = Template.choose(tokenizer, template, name)
         self.frame = Frame.of(self.template, tokenizer)
         ids = (self.frame.end_of_turn, *sorted(self.frame.closing_ids), tokenizer.eos_id)
-        self._endings = [tokenizer.backend.id_to_token(one) for one in ids if one is not None]
+        self._endings = [
+            tokenizer.backend.id_to_token(token_id) for token_id in ids if token_id is not None
+        ]
         self._plain = PlainChats(self.template)
 
     @functools.cached_property
@@ -69,7 +71,10 @@ class Chat:
         return PlacingEncoder(self._tokenizer)
 
     def without_ending(self, reply: str) -> str:
-        """Some data sets close their replies themselves, and the template would do so again."""
+        """Strip end-of-turn tokens from the end of a reply.
+
+        Some data sets close their replies themselves, and the template would do so again.
+        """
         while ending := next(filter(reply.rstrip().endswith, self._endings), None):
             reply = reply.rstrip().removesuffix(ending)
         return reply
@@ -81,10 +86,10 @@ class Chat:
         variables: Mapping[str, Any] | None = None,
         most_tokens: int | None = None,
     ) -> Transcript:
-        """Scores the assistant's turns in `rest`, each with the token that closes it.
+        """Tokenize a chat, and score the assistant's turns in `rest` with their closing tokens.
 
-        As in transformers, the template alone decides on a BOS. One that closes a turn with no
-        special token gets an EOS at the very end, so that the model still learns to stop.
+        As in transformers, the template alone decides on a BOS. If it closes a turn with no special
+        token, an EOS is added at the very end, so that the model still learns to stop.
         """
         turns, variables = [*prompt, *rest], variables or {}
         text = self.template.render(turns, variables)
@@ -92,7 +97,7 @@ class Chat:
             self.template, text, turns, variables
         )
         unknown = [Origin(None, name) for name in variables if not self.template.mentions(name)]
-        losses = [self._tolerated(one, turns, len(prompt)) for one in (*unknown, *trace.lost)]
+        losses = [self._tolerated(lost, turns, len(prompt)) for lost in (*unknown, *trace.lost)]
         if most_tokens and self.encoder.is_far_longer(text, most_tokens):
             raise TooLongError(f"over {2 * most_tokens:,}")
         placed = self.encoder.encode(text)
@@ -105,7 +110,7 @@ class Chat:
                     placed.starting_before, (span.before, span.end, span.after)
                 )
                 following = enumerate(tokens[end:after].tolist(), end + 1)
-                if closed := next((n for n, one in following if one in self.frame.closing_ids), 0):
+                if closed := next((n for n, id_ in following if id_ in self.frame.closing_ids), 0):
                     end = closed
                 elif "tool_calls" in turns[number]:
                     call_ends = self._end_of_call(text, turns[: number + 1], variables)
@@ -126,7 +131,7 @@ class Chat:
         return Transcript(tokens, scored, replies, losses)
 
     def _tolerated(self, lost: Origin, turns: Sequence[Message], prompt_turns: int) -> str:
-        """A note on what the template may leave out. Raises for anything else."""
+        """Return a note on something that the template left out, or raise if the loss matters."""
         if lost.turn is None:
             raise LostError(lost.field, self.template)
         turn = turns[lost.turn]
@@ -145,11 +150,11 @@ class Chat:
     def _start(
         self, text: str, span: Span, earlier: list[Message], variables: Mapping[str, Any]
     ) -> int:
-        """Where the model would take over."""
+        """Return the offset in the text at which the model would start to write a reply."""
         header = self.frame.header
         if header.strip() and (at := text.rfind(header, span.before, span.start + 1)) >= 0:
             return at + len(header)
-        # After a tool's turn, the header may be another.
+        # After a tool's turn, the template may write a different header.
         if earlier and earlier[-1]["role"] == "tool":
             asked = self.template.render(earlier, {**variables, "add_generation_prompt": True})
             if text.startswith(asked) and self._is_only_a_reply(text[len(asked) : span.start]):
@@ -157,11 +162,17 @@ class Chat:
         return span.start
 
     def _is_only_a_reply(self, text: str) -> bool:
-        """A template with no generation prompt has yet to write the header."""
+        """Return whether a text is free of the special tokens that mark turns.
+
+        It is not if the template has no generation prompt, and so has yet to write the header.
+        """
         return not any(token in text for token in self.frame.tokens)
 
     def _end_of_call(self, text: str, turns: list[Message], variables: Mapping[str, Any]) -> int:
-        """For a call with a closing token of its own: where the chat would end, if it did there."""
+        """Return where a tool call ends, by rendering the chat only as far as that turn.
+
+        This is for a call whose closing token is not the one that closes other replies.
+        """
         until = self.template.render(turns, variables).rstrip()
         if not text.startswith(until):
             raise InputError(

@@ -10,20 +10,20 @@ from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError
 
 _MARKS = "\ue000\ue001\ue002\ue003"
-"""No template writes these characters."""
+"""Placeholders for the turns' texts. No template writes these characters."""
 _ANY_TEMPLATES_OPENING = re.compile(r"(<s>\s*|<bos>)?(<[|\uff5c]\w|\[INST\]|<start_of_turn>)")
 
 
 @dataclass(frozen=True)
 class Frame:
     header: str
-    """Between a user's last word and the place where the model starts to write."""
+    """The text between a user's last word and the place where the model starts to write."""
     end_of_turn: int | None
-    """The token that closes the last reply, if it is an added one."""
+    """The token that closes the last reply, if it is an added token or the EOS."""
     closing_ids: frozenset[int]
-    """With any other that closes an earlier reply."""
+    """The ids that close a reply: `end_of_turn`, and any that closes an earlier reply."""
     tokens: frozenset[str]
-    """The special ones that mark turns, and so must not be in a turn's text."""
+    """The special tokens that mark turns, and so must not be in a turn's text."""
 
     @classmethod
     def of(cls, template: Template, tokenizer: Tokenizer) -> "Frame":
@@ -32,23 +32,23 @@ class Frame:
 
         def added_in(text: str) -> list[int]:
             ids = backend.encode(text, add_special_tokens=False).ids
-            return [one for one in ids if one in added or one == eos]
+            return [token for token in ids if token in added or token == eos]
 
         opening, lead, ending = _gaps(template, 2)
         last, closing, written = added_in(ending)[:1], [], opening + lead + ending
         header = lead
-        # Some take no chat that ends with a question, or none of several rounds.
+        # Some templates refuse a chat that ends with a question, or one of several rounds.
         with contextlib.suppress(InputError):
             _, header, between, _, _ = _gaps(template, 4)
             written += between
-            # Unless it is the token that opens a user's turn.
+            # The first added token after an earlier reply closes it, unless it opens a user's turn.
             opens = set(added_in(opening)) - {eos, *last, *added_in(_gaps(template, 1)[1])[:1]}
-            closing = [one for one in added_in(between)[:1] if last and one not in opens]
+            closing = [token for token in added_in(between)[:1] if last and token not in opens]
         with contextlib.suppress(InputError):
             asked, prompted = (_gaps(template, 1, prompts)[1] for prompts in (False, True))
             is_whole = prompted != asked or prompted.strip() == header.strip()
             header = prompted if is_whole and header.startswith(prompted) else header
-        special = {one for one in added_in(written) if one in added and added[one].special}
+        special = {token for token in added_in(written) if token in added and added[token].special}
         # Without a header the template only joins texts, which must bring their own tokens.
         marking = {*special, *last, *closing, eos} if header.strip() else set()
         tokens = {t for t in map(backend.id_to_token, marking) if not THINKING_TAGS.match(t)}
@@ -65,7 +65,7 @@ class Frame:
 
 
 def _gaps(template: Template, count: int, prompts: bool = False) -> list[str]:
-    """What stands before, between and after the turns of a chat of this length."""
+    """Return what the template writes before, between and after the turns of a chat this long."""
     roles = ("user", "assistant")
     turns: list[Message] = [{"role": roles[n % 2], "content": _MARKS[n]} for n in range(count)]
     gaps = [template.render(turns, {"add_generation_prompt": prompts})]

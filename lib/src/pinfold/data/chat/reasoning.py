@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 REASONING_DID_NOT_END = "the model's reasoning did not end, so there is no reply"
-"""Evaluations note this of a generation that was cut off while the model was still reasoning."""
+"""The note on a generation that was cut off while the model was still reasoning."""
 _TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 CLOSING_TAGS = tuple(_TAGS.values())
 _ANY_TAG = re.compile("|".join(map(re.escape, [*_TAGS, *CLOSING_TAGS])))
@@ -16,10 +16,10 @@ class Written(NamedTuple):
 
     text: str
     reply: str
-    """The reply is the text after any reasoning, and is empty until the reasoning has ended."""
+    """The text after any reasoning, which is empty until the reasoning has ended."""
     has_stop: bool
     is_reasoning: bool
-    """The text ends inside reasoning."""
+    """Whether the text ends inside reasoning."""
 
 
 def awaited_tag(prompt: str) -> str | None:
@@ -28,8 +28,8 @@ def awaited_tag(prompt: str) -> str | None:
     The opening tag must end the prompt or a line. Elsewhere the prompt only speaks of it.
     """
     for opening, closing in _TAGS.items():
-        _, found, rest = prompt.rpartition(opening)
-        if found and closing not in rest and (not rest.strip() or rest.startswith("\n")):
+        _, opened, rest = prompt.rpartition(opening)
+        if opened and closing not in rest and (not rest.strip() or rest.startswith("\n")):
             return closing
     return None
 

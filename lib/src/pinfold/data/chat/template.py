@@ -12,14 +12,14 @@ from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError, describe_error
 
 _TODAY = datetime.date(2026, 1, 1)
-"""For templates that ask. The real date would change a run's tokens overnight."""
+"""The date for templates that ask. The real date would change a run's tokens overnight."""
 
 
 class Template:
     def __init__(self, text: str, tokenizer: Tokenizer, label: str) -> None:
         self.text, self.label = text, label
         self._words = set(re.findall(r"\w+", text))
-        self._tokens = {f"{role}_token": one for role, one in tokenizer.special_tokens.items()}
+        self._tokens = {f"{role}_token": token for role, token in tokenizer.special_tokens.items()}
         for key in sorted(self._words & {"bos_token", "pad_token"} - self._tokens.keys()):
             if tokenizer.leaves_to_its_class(key):
                 raise InputError(
@@ -29,39 +29,43 @@ class Template:
 
     @classmethod
     def choose(cls, tokenizer: Tokenizer, override: str | None, name: str) -> "Template":
-        """Of several, the one with this name, or else the default."""
-        found: Any = override or tokenizer.chat_template
-        if isinstance(found, list):
-            found = {one.get("name"): one.get("template") for one in found if isinstance(one, dict)}
-        if isinstance(found, dict):
-            found = found.get(name, found.get("default"))
-        if not isinstance(found, str):
+        """Return the override or the tokenizer's template: of several, `name` or the default."""
+        chosen: Any = override or tokenizer.chat_template
+        if isinstance(chosen, list):
+            chosen = {
+                entry.get("name"): entry.get("template")
+                for entry in chosen
+                if isinstance(entry, dict)
+            }
+        if isinstance(chosen, dict):
+            chosen = chosen.get(name, chosen.get("default"))
+        if not isinstance(chosen, str):
             raise InputError(
                 f"The tokenizer {tokenizer.path} has no chat template. Use a chat model's, or "
                 "set data.chat_template."
             )
         owner = "in data.chat_template" if override else f"of {tokenizer.path}"
-        return cls(found, tokenizer, f"chat template {owner}")
+        return cls(chosen, tokenizer, f"chat template {owner}")
 
     def mentions(self, name: str) -> bool:
         return name in self._words
 
     def render(self, turns: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         usual = {"tools": None, "documents": None, "add_generation_prompt": False}
-        given = {**usual, **self._tokens, **(variables or {})}
+        context = {**usual, **self._tokens, **(variables or {})}
         try:
-            return str(self._compiled.render(given, messages=list(map(self._spelled, turns))))
+            return str(self._compiled.render(context, messages=list(map(self._spelled, turns))))
         except Exception as error:  # A template can raise anything.
             raise InputError(f"The chat template fails: {describe_error(error)}") from error
 
     def _spelled(self, turn: Message) -> Message:
-        """Templates do not agree on what a turn's reasoning is called."""
+        """Rename a turn's reasoning field to what this template calls it. Templates differ."""
         if len(turn) == 2:
             return turn
-        ours = [name for name in REASONING_FIELDS if name in turn]
-        if len(ours) != 1 or not self._reasoning_names or ours[0] in self._reasoning_names:
+        present = [name for name in REASONING_FIELDS if name in turn]
+        if len(present) != 1 or not self._reasoning_names or present[0] in self._reasoning_names:
             return turn
-        return {self._reasoning_names[0] if k == ours[0] else k: v for k, v in turn.items()}
+        return {self._reasoning_names[0] if k == present[0] else k: v for k, v in turn.items()}
 
     @functools.cached_property
     def _reasoning_names(self) -> list[str]:
@@ -69,7 +73,7 @@ class Template:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        """With the options and helpers that transformers gives a template."""
+        """The compiled template, with the options and helpers that transformers provides."""
         import jinja2.ext
         import jinja2.sandbox
 

@@ -22,7 +22,7 @@ from pinfold.spec.errors import InputError
 MAX_TEXTS = 20_000
 _MOST_PLAIN_TURNS = 200
 _FIRST_MARK = 0x20000
-"""Rare ideographs: printable, and without case, so that no filter changes their length."""
+"""Marks are rare ideographs: printable and caseless, so no filter changes their length."""
 _MARKS = re.compile("[\U00020000-\U0002a6df]")
 _TAG = re.compile(r"</?[^\s<>'\"]{1,40}>|\[/?[A-Z_]{2,40}\]|/\w*think\b")
 _DESCRIBING = ("name", "description", "text", "content", "contents")
@@ -32,7 +32,7 @@ _LETTERS = (re.compile(r"\w"), re.compile(r"[^\s\"\\]"))
 @dataclass(frozen=True)
 class Origin:
     turn: int | None
-    """None for a variable, such as `tools`."""
+    """The turn's number, or None for a template variable such as `tools`."""
     field: str
 
 
@@ -51,14 +51,14 @@ class _Mark:
     origin: Origin
     head: str = ""
     tail: str = ""
-    """What its text has before its first mark, and after its last."""
+    """`head` is the text before its first mark, and `tail` the text after its last mark."""
 
 
 class Trace:
     def __init__(
         self, template: Template, text: str, turns: Sequence[Message], variables: Mapping[str, Any]
     ) -> None:
-        """`text` is what the template makes of these turns."""
+        """Trace the turns through the template. `text` is their ordinary rendering."""
         self._tags = _tags_in(template.text)
         self._marks: list[_Mark] = []
         self.text = text
@@ -69,9 +69,9 @@ class Trace:
                 f"the {template.label} rewrites this row's text, so its replies cannot be found. "
                 "Set data.chat_template to one that keeps text as it is, or remove the row."
             )
-        found = [m for m in _MARKS.finditer(shadow) if m[0] != self.text[m.start()]]
-        self._places = [match.start() for match in found]
-        firsts = {ord(match[0]) - _FIRST_MARK: match.start() for match in reversed(found)}
+        matches = [m for m in _MARKS.finditer(shadow) if m[0] != self.text[m.start()]]
+        self._places = [match.start() for match in matches]
+        firsts = {ord(match[0]) - _FIRST_MARK: match.start() for match in reversed(matches)}
         self.lost = list(
             dict.fromkeys(mark.origin for n, mark in enumerate(self._marks) if n not in firsts)
         )
@@ -80,10 +80,10 @@ class Trace:
             self._by_turn.setdefault(self._marks[number].origin.turn, []).append((place, number))
 
     def span(self, turn: int) -> Span | None:
-        """None for a turn with no text."""
-        if not (own := self._by_turn.get(turn)):
+        """Return where a turn lies in the rendered chat, or None if it has no text there."""
+        if not (marks := self._by_turn.get(turn)):
             return None
-        (start, first), (last_place, last) = min(own), max(own)
+        (start, first), (last_place, last) = min(marks), max(marks)
         earlier = bisect.bisect_left(self._places, start)
         later = bisect.bisect_right(self._places, last_place)
         before = self._places[earlier - 1] + 1 if earlier else 0
@@ -107,16 +107,23 @@ class Trace:
         return marked
 
     def _call(self, call: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        """Not its id or its type, which templates check."""
+        """Mark the texts of a tool call, except its id and type, which templates check."""
         if isinstance(call.get("function"), dict):
             return call | {"function": self._call(call["function"], origin)}
         marked = {k: v if k in ("id", "type") else self._texts(v, origin) for k, v in call.items()}
-        if isinstance(given := marked.get("arguments"), dict):  # Their values may all be numbers.
-            marked["arguments"] = {self._text(key, origin): one for key, one in given.items()}
+        if isinstance(
+            arguments := marked.get("arguments"), dict
+        ):  # Their values may all be numbers.
+            marked["arguments"] = {
+                self._text(key, origin): value for key, value in arguments.items()
+            }
         return marked
 
     def _variable(self, name: str, value: Any) -> Any:
-        """Not a tool's parameters, whose names and types a template may look up."""
+        """Mark the descriptive texts of `tools` or `documents`.
+
+        A tool's parameters are left alone, since a template may look up their names and types.
+        """
         if name not in ("tools", "documents") or not isinstance(value, list | dict):
             return value
         if isinstance(value, list):
@@ -130,11 +137,14 @@ class Trace:
         if isinstance(value, dict):
             return {k: v if k == "type" else self._texts(v, origin) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._texts(one, origin) for one in value]
+            return [self._texts(item, origin) for item in value]
         return self._text(value, origin) if isinstance(value, str) else value
 
     def _text(self, text: str, origin: Origin, may_reason: bool = False) -> str:
-        """Each stretch between the tags that the template looks for is a text of its own."""
+        """Swap the first and last letter of a text for marks.
+
+        Each stretch between the tags that the template looks for counts as a separate text.
+        """
         reasoning_ends = text.rfind("</think>") if may_reason else -1
         places, at = [], 0
         for tag in [*self._tags.finditer(text), None]:
@@ -147,8 +157,8 @@ class Trace:
         parts, at = [], 0
         for place in places:
             parts += [text[at:place], chr(_FIRST_MARK + len(self._marks))]
-            own = Origin(origin.turn, "reasoning") if place < reasoning_ends else origin
-            self._marks.append(_Mark(own, head="" if at else text[:place]))
+            mark_origin = Origin(origin.turn, "reasoning") if place < reasoning_ends else origin
+            self._marks.append(_Mark(mark_origin, head="" if at else text[:place]))
             at = place + 1
         if places:
             self._marks[-1].tail = text[at:]
@@ -156,7 +166,7 @@ class Trace:
 
 
 class PlainTrace(NamedTuple):
-    """The places of a chat whose texts all came through the template unchanged."""
+    """The positions of the turns of a chat whose texts came through the template unchanged."""
 
     edges: list[int]
     """The rendered chat is split at these offsets: 0, both ends of each turn's text, its length."""
@@ -167,7 +177,10 @@ class PlainTrace(NamedTuple):
 
 
 class PlainChats:
-    """Spares most chats their second rendering, by what the template writes between such turns."""
+    """A fast path that spares most chats their second rendering.
+
+    It caches what the template writes between turns, for each sequence of roles.
+    """
 
     def __init__(self, template: Template) -> None:
         self._template, self._tags = template, _tags_in(template.text)
@@ -176,7 +189,7 @@ class PlainChats:
     def trace(
         self, text: str, turns: Sequence[Message], variables: Mapping[str, Any]
     ) -> PlainTrace | None:
-        """Return None unless the rendered text is just the turns' texts with the usual gaps."""
+        """Return a trace if the rendered text is just the turns with the usual gaps, else None."""
         if variables or len(turns) > _MOST_PLAIN_TURNS:
             return None
         if not (gaps := self._gaps(tuple(turn["role"] for turn in turns))):

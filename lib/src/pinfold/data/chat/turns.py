@@ -1,4 +1,4 @@
-"""A chat's turns as they are published, in the one shape that templates take."""
+"""Converting a chat's turns from their published layouts to the one that templates take."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pinfold.data.formats.set_rows import ROLE_KEYS
 from pinfold.spec.errors import brief
 
 Message = dict[str, Any]
-"""`role` and `content`, which are text, and whatever else the turn has."""
+"""One turn: its `role` and `content`, which are text, and whatever other fields it has."""
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 THINKING_TAGS = re.compile(r"</?think>")
 MAX_NESTING = 32
@@ -29,10 +29,10 @@ _WEIGHTS |= {"train": 1, "training": 1, "trainable": 1, "train_on_turn": 1}
 
 
 def read_turns(record: Record, value: object, role: str) -> list[Message]:
-    """Bare text is one turn of this role."""
+    """Return the turns that a field's value holds. Bare text becomes one turn of `role`."""
     if isinstance(value, str):
         return [text_turn(record, role, value)]
-    turns = (_turn(record, one) for one in (value if isinstance(value, list) else [value]))
+    turns = (_turn(record, item) for item in (value if isinstance(value, list) else [value]))
     return [turn for turn in turns if turn["role"] != "system" or "system" not in record.ignored]
 
 
@@ -44,8 +44,8 @@ def text_turn(record: Record, role: str, value: object, what: str = "a turn") ->
 
 
 def template_variables(record: Record) -> dict[str, Any]:
-    """The fields that transformers hands to a template beside the turns."""
-    found = {
+    """Return the row's fields that transformers hands to a template beside the turns."""
+    variables = {
         name: _objects(record, record.fields[name], name)
         for name in ("tools", "documents")
         if record.fields.get(name)
@@ -54,9 +54,9 @@ def template_variables(record: Record) -> dict[str, Any]:
     if not isinstance(options, dict) or "messages" in options:
         raise record.error(f"'chat_template_kwargs' must hold options, not {brief(options)}.")
     if "enable_thinking" in record.fields:
-        found["enable_thinking"] = record.fields["enable_thinking"]
-    options = {name: one for name, one in options.items() if name not in record.ignored}
-    return options | {name: one for name, one in found.items() if one != []}
+        variables["enable_thinking"] = record.fields["enable_thinking"]
+    options = {name: value for name, value in options.items() if name not in record.ignored}
+    return options | {name: value for name, value in variables.items() if value != []}
 
 
 def refuse_weights(record: Record, fields: dict[str, Any]) -> None:
@@ -67,7 +67,10 @@ def refuse_weights(record: Record, fields: dict[str, Any]) -> None:
 
 
 def is_scored(record: Record, reply: Message) -> bool:
-    """A weight of zero, or another tool's flag, keeps a reply as context. It takes the flag off."""
+    """Return whether a reply counts in the loss, and remove its weight fields.
+
+    A weight of zero, or another tool's flag, keeps a reply only as context.
+    """
     scored = True
     for name in _WEIGHTS.keys() & reply.keys():
         if reply[name] not in (0, 1):
@@ -99,12 +102,12 @@ def _turn(record: Record, value: object) -> Message:
         raise record.error(
             f"a turn's role cannot be {brief(speaker)}. Choose from: {', '.join(_KNOWN_ROLES)}."
         )
-    unwanted = [*keys, "from", *REASONING_FIELDS * _ignores_reasoning(record)]
+    unwanted = [*keys, "from", *(REASONING_FIELDS if _ignores_reasoning(record) else ())]
     more = {k: v for k, v in turn.fields.items() if k not in unwanted and v not in ("", [], {})}
     _check_nesting(record, more, "a turn")
-    if name == "function_call":  # ShareGPT's, where the content is the call.
+    if name == "function_call":  # ShareGPT's layout, where the content is the call.
         calls = _objects(record, content, "function_call")
-        more["tool_calls"], content = [{"type": "function", "function": one} for one in calls], ""
+        more["tool_calls"], content = [{"type": "function", "function": call} for call in calls], ""
     if "function_call" in more and "tool_calls" not in more:  # OpenAI's earlier layout.
         call = _parsed(record, more.pop("function_call"), "'function_call'")
         more["tool_calls"] = [{"type": "function", "function": call}]
@@ -123,20 +126,20 @@ def _part(record: Record, value: object, fields: Message) -> str:
         return value
     part = record.inner(value)
     refuse_media(part)
-    kind, given = str(part.fields.get("type", "text")).lower(), part.first(_PART_KEYS)
+    kind, content = str(part.fields.get("type", "text")).lower(), part.first(_PART_KEYS)
     is_reasoning = kind in REASONING_FIELDS or part.fields.get("thought") is True
     if kind in record.ignored or (is_reasoning and _ignores_reasoning(record)):
         return ""
     if is_reasoning:
-        thought = record.text(given, "a turn's reasoning")
+        thought = record.text(content, "a turn's reasoning")
         fields["reasoning_content"] = fields.get("reasoning_content", "") + thought
         return ""
-    if kind == "tool_call" and "value" in part.fields:  # LLaMA-Factory's.
-        calls = [{"type": "function", "function": one} for one in _objects(record, given, kind)]
+    if kind == "tool_call" and "value" in part.fields:  # LLaMA-Factory's layout.
+        calls = [{"type": "function", "function": call} for call in _objects(record, content, kind)]
         fields["tool_calls"] = [*fields.get("tool_calls", ()), *calls]
         return ""
     if kind in _TEXT_PARTS:
-        return record.text(value if given is None else given, "a turn's content")
+        return record.text(value if content is None else content, "a turn's content")
     raise record.lost(kind, "A turn's content may have parts of text alone. Write it as one")
 
 
@@ -149,7 +152,10 @@ def _objects(record: Record, value: object, name: str) -> list[dict[str, Any]]:
 
 
 def _parsed(record: Record, value: object, what: str) -> Any:
-    """Data sets keep these as JSON text, since their shapes vary from row to row."""
+    """Return a value, parsed first if it is JSON text.
+
+    Data sets keep tools, calls and options as JSON text, since their shapes vary from row to row.
+    """
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -161,8 +167,8 @@ def _parsed(record: Record, value: object, what: str) -> Any:
 def _check_nesting(record: Record, value: object, what: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        nested = (one.values() if isinstance(one, dict) else one for one in level if _nests(one))
-        if not (level := [inner for one in nested for inner in one]):  # type: ignore[attr-defined]
+        nested = (v.values() if isinstance(v, dict) else v for v in level if _nests(v))
+        if not (level := [inner for items in nested for inner in items]):  # type: ignore[attr-defined]
             return
     raise record.error(f"{what} is nested more than {MAX_NESTING} deep. Flatten it.")
 

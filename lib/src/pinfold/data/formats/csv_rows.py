@@ -29,7 +29,7 @@ def csv_rows(
     separator, skipped, columns = _find_table(opening, part.file.format, source, set_fields)
     header = "".join(opening[skipped : skipped + 1])
     is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
-    # Unless it is strict, a stray quote would swallow the rows that follow it.
+    # Without `strict`, a stray quote would swallow the rows that follow it.
     rows = csv.reader(
         itertools.chain(opening[skipped:], lines),
         delimiter=separator,
@@ -69,31 +69,41 @@ def _find_table(
 
 
 def _swallows_rows(cells: list[str]) -> bool:
-    """Many TSV files have no quoting, so a quote at a cell's start may be text."""
+    """Return whether a quoted cell seems to have swallowed the rows after it.
+
+    Many TSV files have no quoting, so a quote at a cell's start may be text.
+    """
     lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 < len(cells) and all(one.count("\t") == len(cells) - 1 for one in lines)
+    tabs = len(cells) - 1
+    return len(lines) > 1 and tabs > 0 and all(line.count("\t") == tabs for line in lines)
 
 
 def _names(cells: list[str], part: Part, line: int) -> list[str]:
-    """A column with no name, such as pandas's index, is called as pandas calls it."""
+    """Return a header's column names. A blank one, as of an index, is named as pandas does."""
     names = [cell.strip() or f"Unnamed: {number}" for number, cell in enumerate(cells)]
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise InputError(f"{part.place(line)}: two columns are named {brief(name)}. Rename one.")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(
+                f"{part.place(line)}: two columns are named {brief(name)}. Rename one."
+            )
     return names
 
 
-def find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
-    """The separator, and how many lines stand above the header."""
-    filled = [number for number, line in enumerate(lines) if line.strip()][:TITLE_LINES]
-    tried = [_Guess(lines, number, one) for number in filled for one in separators]
-    tables = [one for one in tried if one.opens_a_table and one.has_a_title_above]
+def _find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
+    """Return the separator, and how many lines stand above the header."""
+    filled = [number for number, line in enumerate(lines) if line.strip()][:_TITLE_LINES]
+    tried = [_Guess(lines, number, separator) for number in filled for separator in separators]
+    tables = [guess for guess in tried if guess.opens_a_table and guess.has_a_title_above]
     # Below the start of a table, a name that is expected is only a cell.
     last = tables[0].number if tables else len(lines)
-    named = [one for one in tried if one.has_a_title_above and one.names_any(expected)]
-    named = [one for one in named if one.number <= last]
-    # A spreadsheet fills its title's line up with separators. Else this may be one column of prose.
+    named = [guess for guess in tried if guess.has_a_title_above and guess.names_any(expected)]
+    named = [guess for guess in named if guess.number <= last]
+    # An unusual separator must be in the first line too, as when a spreadsheet pads its title.
+    # Otherwise the file may be one column of prose.
     plain = [
-        one for one in tables if one.separator == separators[0] or one.separator in lines[filled[0]]
+        guess
+        for guess in tables
+        if guess.separator == separators[0] or guess.separator in lines[filled[0]]
     ]
     for guess in (*named, *plain):
         return guess.separator, guess.number
@@ -102,7 +112,7 @@ def find_header(lines: list[str], separators: str, expected: Collection[str]) ->
 
 @dataclass(frozen=True)
 class _Guess:
-    """That one of a file's first lines is its header."""
+    """A guess that one of a file's first lines is its header, with a certain separator."""
 
     lines: list[str]
     number: int
@@ -110,7 +120,7 @@ class _Guess:
 
     @property
     def opens_a_table(self) -> bool:
-        """It names two columns or more, and most rows have as many cells."""
+        """Whether the line names two columns or more, and most rows have as many cells."""
         with contextlib.suppress(csv.Error):
             rows = csv.reader(self.lines[self.number :], delimiter=self.separator)
             widths = [len(cells) for cells in rows if cells]
@@ -119,7 +129,7 @@ class _Guess:
 
     @property
     def has_a_title_above(self) -> bool:
-        """Or nothing. A line within a quoted cell is no header."""
+        """Whether only a title, or nothing, is above the line, and it is not in a quoted cell."""
         most = max(1, self._width(self.number) - 1)
         is_quoted = "".join(self.lines[: self.number]).count('"') % 2
         return not is_quoted and all(self._width(number) <= most for number in range(self.number))
@@ -128,7 +138,7 @@ class _Guess:
         return any(name.lower() in expected for name in self._cells(self.number))
 
     def _width(self, number: int) -> int:
-        """Up to its last cell that is not blank."""
+        """Return how many cells a line has, up to its last that is not blank."""
         return max((at for at, cell in enumerate(self._cells(number), 1) if cell), default=0)
 
     def _cells(self, number: int) -> list[str]:

@@ -8,7 +8,7 @@ from pinfold.data.formats.records import Record
 from pinfold.data.formats.set_rows import ROLE_KEYS
 
 Importance = Literal["label", "unknown", "meaning"]
-"""A label may go unread, what is unknown is counted, and what has meaning must be used."""
+"""How much an unread field matters: a label is ignored, unknown is noted, meaning is refused."""
 # fmt: off
 _LABELS = {
     "id", "ids", "uid", "uuid", "hash", "index", "idx", "ind", "key", "score", "scores", "rating",
@@ -24,7 +24,7 @@ _COMMENTS = {
     "labeling", "judge", "generations", "completions", "annotations", "reason", "generated",
     "generation", "responses", "cot", "other", "equation", "phrases",
 }
-"""About the row, at any length."""
+"""Words that name a field as commentary on the row, however long its text is."""
 _ANSWERS = {"chosen", "rejected", "response", "answer", "output", "choice", "option", "ending"}
 _MEANINGS = {
     "system", "prompt", "question", "instruction", "instructions", "query", "input", "history",
@@ -49,7 +49,7 @@ def importance(name: str, value: object) -> Importance:
         return "label" if {*words} <= _COMMENTS | _LABELS else "unknown"
     if words[-1] in _MEANINGS:
         return "meaning"
-    if _LABELS.intersection(words) and name != "name":  # Alone, it may say who speaks.
+    if _LABELS.intersection(words) and name != "name":  # A bare `name` may say who speaks.
         return "label" if is_short else "unknown"
     return "unknown" if is_short else "meaning"
 
@@ -62,10 +62,10 @@ def unread_fields(
     how: str,
     has_notes: bool = False,
 ) -> list[str]:
-    """Refuses the fields with meaning, but for those that repeat the row's question or answers.
+    """Return a note on each unread unknown field. Raise if a field with meaning goes unread.
 
-    Returns a note on each unknown one. `how` says where its text would be read. In a layout
-    that `has_notes`, only a field with a name such as `context` has meaning.
+    A field that only repeats the row's question or answers is fine. `how` tells the user where to
+    put the text. In a layout that `has_notes`, only a field named like `context` has meaning.
     """
     refuse_media(record)
     unread: dict[str, list[str]] = {"unknown": [], "meaning": []}
@@ -75,8 +75,8 @@ def unread_fields(
         if has_notes and name not in _MEANINGS:
             kind = "unknown"
         is_an_answer = _ANSWERS.intersection(re.findall("[a-z]+", name))
-        said = squeezed(answers if is_an_answer else asked)
-        if not (texts := list(texts_in(value))) or any(squeezed(t) not in said for t in texts):
+        used_text = squeezed(answers if is_an_answer else asked)
+        if not (texts := list(texts_in(value))) or any(squeezed(t) not in used_text for t in texts):
             unread[kind].append(name)
     if unread["meaning"]:
         raise record.lost(unread["meaning"], how)
@@ -85,16 +85,16 @@ def unread_fields(
 
 
 def texts_in(value: object) -> Iterator[str]:
-    """At any depth, but for blank ones and the roles of turns."""
+    """Yield the texts in a value at any depth, except blank ones, roles and types."""
     waiting = [value]
     while waiting:
-        one = waiting.pop()
-        if isinstance(one, str) and one.strip():
-            yield one
-        elif isinstance(one, dict):
-            waiting += reversed([v for key, v in one.items() if key.lower() not in _NO_TEXT_KEYS])
-        elif isinstance(one, list | tuple):
-            waiting += reversed(one)
+        item = waiting.pop()
+        if isinstance(item, str) and item.strip():
+            yield item
+        elif isinstance(item, dict):
+            waiting += reversed([v for key, v in item.items() if key.lower() not in _NO_TEXT_KEYS])
+        elif isinstance(item, list | tuple):
+            waiting += reversed(item)
 
 
 def refuse_media(record: Record) -> None:
@@ -106,12 +106,12 @@ def refuse_media(record: Record) -> None:
 
 
 def squeezed(value: object) -> str:
-    """All its text, whatever the spacing and the letter case."""
+    """Return all the text in a value, without whitespace and case-folded, for comparisons."""
     return "".join("".join(texts_in(value)).casefold().split())
 
 
 def _is_short(text: str) -> bool:
-    """As a label is, and a sentence is not."""
+    """Return whether a text is short like a label, and is not a sentence."""
     words = len(text.split())
     is_sentence = _SENTENCE_END.search(text) and (words > 1 or not text.isascii())
     return words <= _LABEL_WORDS and len(text) <= _LABEL_CHARACTERS and not is_sentence

@@ -10,7 +10,7 @@ from pinfold.data.sets.answers import values_of
 
 _MMLU_CHOICES = 4
 _ENOUGH_ROWS = 40
-"""Among this many questions, each of four choices is all but sure to be right once."""
+"""Among this many questions, each of four choices is almost sure to be right at least once."""
 
 
 class Table(NamedTuple):

@@ -15,18 +15,21 @@ _CHUNK_CHARACTERS = 2**16
 
 
 def json_rows(text: IO[str], part: Part, checks_names: bool) -> Iterator[tuple[int, object]]:
-    """Each with the line that it starts on. `checks_names` refuses a field that is there twice."""
+    """Yield each value with the line that it starts on.
+
+    With `checks_names`, an object that has a field twice is refused.
+    """
     decoder = json.JSONDecoder(object_pairs_hook=_with_each_name_once if checks_names else None)
-    held, at, line, in_list = "", 0, 1, False
+    buffer, at, line, in_list = "", 0, 1, False
     while True:
-        gap = _BETWEEN_ROWS.match(held, at)
+        gap = _BETWEEN_ROWS.match(buffer, at)
         start = gap.end() if gap else at
-        line, at = line + held.count("\n", at, start), start
-        if held.startswith("]" if in_list else "[", at):
+        line, at = line + buffer.count("\n", at, start), start
+        if buffer.startswith("]" if in_list else "[", at):
             at, in_list = at + 1, not in_list
             continue
         try:
-            value, end = decoder.raw_decode(held, at)
+            value, end = decoder.raw_decode(buffer, at)
         except RecursionError:
             raise InputError(
                 f"{part.place(line)}: this row is nested too deeply. Flatten it."
@@ -35,29 +38,32 @@ def json_rows(text: IO[str], part: Part, checks_names: bool) -> Iterator[tuple[i
             twice = f"the field {brief(error.args[0])} is there twice. Keep one."
             raise InputError(f"{part.place(line)}: {twice}") from None
         except ValueError as error:
-            unread = len(held) - at
+            unread = len(buffer) - at
             fits = unread <= streams.MAX_DOCUMENT_CHARACTERS
             if more := fits and text.read(max(_CHUNK_CHARACTERS, unread)):
-                held, at = held[at:] + more, 0
-                streams.check_text(held, part, line)
+                buffer, at = buffer[at:] + more, 0
+                streams.check_text(buffer, part, line)
                 continue
             if not unread and not in_list:
                 return
-            raise _broken(error, held[at:], at, part, line) from None
+            raise _broken(error, buffer[at:], at, part, line) from None
         yield line, value
         # Far quicker than counting, and most rows are on one line.
-        line += held.count("\n", at, end) if held.find("\n", at, end) >= 0 else 0
+        line += buffer.count("\n", at, end) if buffer.find("\n", at, end) >= 0 else 0
         at = end
 
 
 def _with_each_name_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(found := dict(pairs)) < len(pairs):
+    if len(fields := dict(pairs)) < len(pairs):
         raise KeyError(Counter(name for name, _ in pairs).most_common(1)[0][0])
-    return found
+    return fields
 
 
 def _broken(error: ValueError, rest: str, at: int, part: Part, line: int) -> InputError:
-    """`rest` is the text from the row's start, which is at `at` and on `line`."""
+    """Return the error for a row that does not parse.
+
+    `rest` is the text from the row's start, which is at `at` and on `line`.
+    """
     inside = max(0, getattr(error, "pos", at) - at)
     why, most = getattr(error, "msg", str(error)), streams.MAX_DOCUMENT_CHARACTERS
     is_cut = why.startswith("Unterminated") or inside >= len(rest) - 10

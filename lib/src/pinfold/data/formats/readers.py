@@ -18,10 +18,10 @@ _BATCH_ROWS = 256
 def read_rows(
     part: Part, source: Source, set_fields: Collection[str] = (), only_column: bool = False
 ) -> Iterator[tuple[int, Row]]:
-    """Each with the line that `part.place` takes. A text file's rows have just `source.column`.
+    """Yield each row of a part, with the line number that `part.place` takes.
 
-    `set_fields` help to find the header of a set's CSV. With `only_column`, a row may lack the
-    other columns.
+    A text file's rows have just `source.column`. `set_fields` help to find the header of a set's
+    CSV. With `only_column`, a row may lack the other columns.
     """
     file, column = part.file, source.column if only_column else None
     rows: Iterable[tuple[int, object]]
@@ -84,7 +84,7 @@ def _parquet(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tupl
 
 
 def _arrow(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tuple[int, Row]]:
-    """`datasets` saves Arrow's stream format, and pandas its file format."""
+    """Read Arrow's stream format, which `datasets` saves, or its file format, which pandas does."""
     import pyarrow.ipc
 
     is_file = stream.read(6) == b"ARROW1"

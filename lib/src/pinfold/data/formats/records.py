@@ -18,7 +18,7 @@ _MOST_NAMED = 20
 @dataclass(frozen=True)
 class Record:
     where: object
-    """Error messages start with `str(where)`, which gives the row's file and line."""
+    """The row's file and line. Error messages start with `str(where)`."""
     fields: dict[str, Any]
     """The fields that are not null, under lower-case names."""
     names: frozenset[str]
@@ -26,9 +26,9 @@ class Record:
     ignored: frozenset[str] = frozenset()
     """The names that the user has asked to leave out, here and in what this row holds."""
     split: str = "train"
-    """The split of a run's data that has this row. It is empty for an evaluation's."""
+    """The split of a run's data that has this row. It is empty for an evaluation's rows."""
     preferred: Collection[str] = ()
-    """Names that the user set in the source's `fields` win over other names for the same thing."""
+    """The names set in the source's `fields`, which win over other names for the same thing."""
 
     @classmethod
     def of(
@@ -41,11 +41,11 @@ class Record:
     ) -> "Record":
         if not isinstance(value, dict):
             raise InputError(f"{where}: expected an object with named fields, not {brief(value)}.")
-        given = {name: one for name, one in value.items() if one is not None}
-        fields = {name.strip().lower(): one for name, one in given.items()}
-        if len(fields) < len(given):
+        non_null = {name: item for name, item in value.items() if item is not None}
+        fields = {name.strip().lower(): item for name, item in non_null.items()}
+        if len(fields) < len(non_null):
             raise InputError(f"{where}: two fields differ only in letter case. Keep one.")
-        kept = {name: one for name, one in fields.items() if name not in ignored}
+        kept = {name: item for name, item in fields.items() if name not in ignored}
         names = frozenset(name.strip().lower() for name in value) - ignored
         return cls(where, kept, names, ignored, split, preferred)
 
@@ -119,12 +119,12 @@ def records_in(
 
 
 class _Place(NamedTuple):
-    """A row's place, which is spelled only for a message: that reads a file up to the part."""
+    """A row's location, formatted only on demand because that reads the file up to the part."""
 
     part: Part
     line: int
     number: int
-    """Rows that start on the same line, as in a JSON list with no line ends, count from 1."""
+    """The row's number, from 1, among those that start on its line, as in a one-line JSON list."""
 
     def __str__(self) -> str:
         return self.part.place(self.line) + (f", row {self.number}" if self.number > 1 else "")

@@ -19,7 +19,7 @@ _MAIN_FIELDS = (
     *("chosen", "messages", "conversations", "instruction", "prompt"),
     *("question", "query", "ctx", "problem", "turns"),
 )
-"""A row of a set usually has one of these, which also tells a CSV's header from its title."""
+"""Fields of which a row usually has one. They also tell a CSV's header from its title."""
 _LISTS = ("choices", "options", "endings", "tools", "history", "turns")
 _WRAPPERS = ("instances", "examples", "data", "questions", "rows")
 _OF_ONE_ROW = ("text", "input", "output", "completion", "response", "answer", "target")
@@ -41,8 +41,11 @@ def set_rows(part: Part, source: Source, has_plain_text: bool = False) -> Iterat
     """
     if part.file.format == "text" and not has_plain_text:
         part = dataclasses.replace(part, file=dataclasses.replace(part.file, format="jsonl"))
-    renamed = {name: given.split("+") for name, given in (source.fields or {}).items()}
-    header = [*_MAIN_FIELDS, *(own.strip().lower() for names in renamed.values() for own in names)]
+    renamed = {name: joined.split("+") for name, joined in (source.fields or {}).items()}
+    header = [
+        *_MAIN_FIELDS,
+        *(column.strip().lower() for names in renamed.values() for column in names),
+    ]
     if has_plain_text:
         header.append(source.column.lower())
     ignored = source.ignored
@@ -85,15 +88,15 @@ def _renamed(row: Row, renamed: Mapping[str, list[str]]) -> Row:
     keys = {key.strip().lower(): key for key in row}
     taken: Row = {}
     used = set()
-    for name, own in renamed.items():
-        for wanted in own:
+    for name, columns in renamed.items():
+        for wanted in columns:
             if wanted.strip().lower() not in keys:
                 raise InputError(
                     f"fields.{name} names {brief(wanted)}, which this row lacks. "
                     + list_choices(wanted, list(row)[:20])
                 )
-        used |= {name, *(wanted.strip().lower() for wanted in own)}
-        values = [row[keys[wanted.strip().lower()]] for wanted in own]
+        used |= {name, *(wanted.strip().lower() for wanted in columns)}
+        values = [row[keys[wanted.strip().lower()]] for wanted in columns]
         if len(values) == 1:
             taken[name] = values[0]
         elif name in (*_LISTS, "answers"):
@@ -101,20 +104,28 @@ def _renamed(row: Row, renamed: Mapping[str, list[str]]) -> Row:
         elif all(isinstance(value, str | None) for value in values):
             taken[name] = "\n".join(filter(None, values))
         else:
-            raise InputError(f"fields.{name} joins {' and '.join(own)}, which must all be text.")
+            raise InputError(
+                f"fields.{name} joins {' and '.join(columns)}, which must all be text."
+            )
     return {key: value for key, value in row.items() if key.strip().lower() not in used} | taken
 
 
 def _as_written(value: object) -> object:
-    """Parquet gives each object in a column the keys of all the others, as nulls."""
+    """Return a value without the null keys of its objects.
+
+    Parquet gives each object in a column the keys of all the others, as nulls.
+    """
     if isinstance(value, dict):
-        return {key: _as_written(one) for key, one in value.items() if one is not None}
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
     return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _with_lists(row: Row, ignored: frozenset[str]) -> Row:
-    """A cell holds turns or choices as JSON, or as pandas prints them. Any other cell is text."""
-    found: Row = {}
+    """Parse the cells of a CSV row that hold turns or choices. Any other cell stays text.
+
+    Such a cell may be JSON, or a list as pandas prints it.
+    """
+    parsed: Row = {}
     for name, cell in row.items():
         is_list = name.lower() in _LISTS
         if name.startswith("Unnamed: ") and cell.isdecimal():
@@ -122,12 +133,12 @@ def _with_lists(row: Row, ignored: frozenset[str]) -> Row:
         # An answer such as `[0, 1)` is no list.
         opens_a_list = _TEXTS.match(cell) if name.lower() == "answers" else _OBJECTS.match(cell)
         if name.lower() in ignored:
-            found[name] = cell
+            parsed[name] = cell
         elif opens_a_list or (is_list and cell.lstrip().startswith(("[", "{"))):
-            found[name] = _literal(cell.strip(), name)
+            parsed[name] = _literal(cell.strip(), name)
         else:
-            found[name] = cell or (None if is_list else cell)
-    return found
+            parsed[name] = cell or (None if is_list else cell)
+    return parsed
 
 
 def _literal(cell: str, name: str) -> object:

@@ -1,4 +1,4 @@
-"""Rows as the JSON lines that a node's output holds, with a file for each of its source's."""
+"""Writing a node's rows as JSON lines, with one output file for each file of its source."""
 
 import datetime
 import itertools
@@ -11,13 +11,13 @@ from pinfold.data.sources.file_names import split_name
 from pinfold.spec.errors import InputError, brief
 
 REMOVED = "_removed.log"
-"""A sample of what a node has removed. By its name, it is not read as data."""
+"""The file with a sample of what a node removed. Its name keeps it from being read as data."""
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 20, 300
 
 
 @dataclass
 class Removals:
-    """What a function of the harness has to say of one file, beside its rows."""
+    """The counts and sample rows that a function of the harness reports for one file."""
 
     counts: dict[str, int] = field(default_factory=dict)
     constants: dict[str, int] = field(default_factory=dict)
@@ -39,7 +39,7 @@ def sample_lines(sample: Iterable[dict[str, Any]]) -> bytes:
 
 
 def output_names(names: Sequence[str]) -> list[str]:
-    """Each with `.jsonl` for its ending. They are numbered if that would change their order."""
+    """Return the names with `.jsonl` as their ending, numbered if their order would change."""
     plain = [f"{split_name(name)[0]}.jsonl" for name in names]
     if all(first < second for first, second in itertools.pairwise(plain)):
         return plain

@@ -36,7 +36,7 @@ def final_answer(text: str) -> str:
     if (boxed := _last_boxed(text)) is not None:
         return boxed
     marks = [(mark, _first_sentence(mark["answer"])) for mark in _MARK.finditer(text)]
-    # The first, since a model that was shown examples goes on to a question of its own.
+    # Take the first mark, since a model that was shown examples goes on to a question of its own.
     for mark, answer in marks:
         is_a_heading = mark["hashes"] and mark["answer"].endswith(".") and mark.end() < len(text)
         if values_of(answer) and not is_a_heading:
@@ -78,7 +78,7 @@ def values_of(text: str) -> set[Fraction]:
         return set()
     text = _as_ascii(_LATEX_SPACING.sub("", _bare(text)).replace("{,}", ","))
     text = _LATEX_FRACTION.sub(
-        lambda found: f" {found[1] or found[2]}/{found[3] or found[4]} ", text
+        lambda match: f" {match[1] or match[2]}/{match[3] or match[4]} ", text
     )
     is_percentage = (text := text.strip()).endswith("%")
     sign, digits = _SIGN.fullmatch(text.removesuffix("%").strip()).groups()  # type: ignore[union-attr]
@@ -118,11 +118,11 @@ def _unsigned(text: str) -> Fraction | None:
 
 def _decimal(text: str) -> Fraction | None:
     """Read a comma as a separator of thousands wherever it can be one, so `1,500` is 1500."""
-    found = _WITH_POINT.fullmatch(text) or _WITH_DECIMAL_COMMA.fullmatch(text)
-    if not found or not (found["whole"] or found["part"]):
+    match = _WITH_POINT.fullmatch(text) or _WITH_DECIMAL_COMMA.fullmatch(text)
+    if not match or not (match["whole"] or match["part"]):
         return None
-    whole, exponent = re.sub(r"\D", "", found["whole"]), found.groupdict().get("exponent")
-    return Fraction(f"{whole or 0}.{found['part'] or 0}e{exponent or 0}")
+    whole, exponent = re.sub(r"\D", "", match["whole"]), match.groupdict().get("exponent")
+    return Fraction(f"{whole or 0}.{match['part'] or 0}e{exponent or 0}")
 
 
 def _last_boxed(text: str) -> str | None:

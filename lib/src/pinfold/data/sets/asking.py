@@ -7,7 +7,7 @@ from pinfold.data.formats.records import Record
 from pinfold.data.formats.set_rows import PASSAGES, ROLE_KEYS
 
 QUESTIONS = ("question", "instruction", "query", "problem", "turns")
-"""A passage may go with these fields. One that is called `prompt` is taken to be whole."""
+"""The question fields that a passage may go with. A `prompt` field is taken to be complete."""
 
 
 def read_asked(
@@ -21,13 +21,13 @@ def read_asked(
     if isinstance(value, list | dict):
         return value, used
     text = record.text(value, "the prompt")
-    if name != "input" and (more := record.fields.get("input")) and more != value:  # Alpaca's.
+    if name != "input" and (more := record.fields.get("input")) and more != value:  # As in Alpaca.
         text += "\n\n" + record.text(more, "'input'")
         used.append("input")
-    for own in passages if name in (*QUESTIONS, "input") else ():
-        if not isinstance(passage := record.fields.get(own), str):
+    for field in passages if name in (*QUESTIONS, "input") else ():
+        if not isinstance(passage := record.fields.get(field), str):
             continue
-        used.append(own)
+        used.append(field)
         if squeezed(passage) not in squeezed(text):
             # Dolly's context follows its instruction, as Alpaca's input does.
             text = f"{text}\n\n{passage}" if name == "instruction" else f"{passage}\n{text}"

@@ -39,17 +39,17 @@ class Asked(NamedTuple):
 class _Choices(NamedTuple):
     texts: list[str]
     fields: list[str]
-    """The choices were read from the row's fields with these names."""
+    """The names of the row's fields that the choices were read from."""
     labels: list[str] | None = None
-    """If the file labels its choices, the row's answer names the right one by its label."""
+    """The file's labels for the choices, if any. The row's answer is then one of them."""
     answer: int | None = None
-    """The right choice has this index, in layouts that mark it and so need no answer field."""
+    """The index of the right choice, in layouts that mark it and so need no answer field."""
     counts_from: tuple[int, ...] = (0,)
-    """Files of this layout call the first choice by one of these numbers."""
+    """The numbers by which files of this layout may call the first choice."""
 
 
 _Reading = int | None
-"""An answer in digits is counted from this number, or with None is a choice's text."""
+"""A way to read an answer in digits: the number to count from, or None for a choice's text."""
 
 
 def read_questions(source: Source, split: str) -> Iterator[Asked]:
@@ -70,8 +70,8 @@ def _question_in(
     record: Record, count_from: int | None, readings: Callable[[], set[_Reading]]
 ) -> Asked:
     name, choices = record.named(_QUESTIONS), _choices_in(record)
-    given = [field for field in _ANSWERS if field in record.fields]
-    if not (name and choices and (given or choices.answer is not None)):
+    answer_fields = [field for field in _ANSWERS if field in record.fields]
+    if not (name and choices and (answer_fields or choices.answer is not None)):
         lacked = "question" if not name else "answer" if choices else "choices"
         needs = "a task's row needs the fields 'question', 'choices' and 'answer'"
         raise record.lacking(needs, lacked)
@@ -83,8 +83,12 @@ def _question_in(
     question = record.text(question, "the question").rstrip()
     if count_from is not None:
         choices, readings = choices._replace(counts_from=(count_from,)), lambda: {count_from}
-    answer = _answer(record, given, choices, readings) if choices.answer is None else choices.answer
-    used += [*choices.fields, *given, "mc2_targets"]
+    answer = (
+        _answer(record, answer_fields, choices, readings)
+        if choices.answer is None
+        else choices.answer
+    )
+    used += [*choices.fields, *answer_fields, "mc2_targets"]
     # GPQA keeps some seventy columns of its reviewers' notes beside each question.
     has_notes = choices.fields[0] in _RIGHT_COLUMNS
     how = f"Put its text into {name!r}"
@@ -186,14 +190,17 @@ def _texts(record: Record, values: list[Any]) -> list[str]:
 
 
 def _answer(
-    record: Record, given: list[str], choices: _Choices, readings: Callable[[], set[_Reading]]
+    record: Record,
+    answer_fields: list[str],
+    choices: _Choices,
+    readings: Callable[[], set[_Reading]],
 ) -> int:
     """Return the one choice that all of a row's answer fields can mean."""
-    main = record.named(given) or given[0]
+    main = record.named(answer_fields) or answer_fields[0]
     value = record.fields[main]
     by_label, by_reading = _by_label(value, choices), _by_reading(value, choices)
     meant = by_label.union(*by_reading.values())
-    for name in given if meant else ():
+    for name in answer_fields if meant else ():
         other = record.fields[name]
         # Beside the answer, a `label` may be of something else, and then names no choice.
         if possible := _by_label(other, choices).union(*_by_reading(other, choices).values()):
@@ -220,18 +227,18 @@ def _by_label(value: object, choices: _Choices) -> set[int]:
 
 def _by_reading(value: object, choices: _Choices) -> dict[_Reading, set[int]]:
     """Map each way to read an answer, other than as a label, to the choices that it then names."""
-    given, numbers = _spelled(value), range(len(choices.texts))
-    unlettered = given[prefix.end() :] if (prefix := _LETTER_PREFIX.match(given)) else given
-    by_text = _places(given, choices.texts) or _places(unlettered, choices.texts)
-    found: dict[_Reading, set[int]] = {None: by_text}
-    if given.isdecimal() and len(given) <= 2 and not _by_label(value, choices):
-        found |= {
-            first: {int(given) - first}.intersection(numbers) for first in choices.counts_from
+    answer, numbers = _spelled(value), range(len(choices.texts))
+    unlettered = answer[prefix.end() :] if (prefix := _LETTER_PREFIX.match(answer)) else answer
+    by_text = _places(answer, choices.texts) or _places(unlettered, choices.texts)
+    named: dict[_Reading, set[int]] = {None: by_text}
+    if answer.isdecimal() and len(answer) <= 2 and not _by_label(value, choices):
+        named |= {
+            first: {int(answer) - first}.intersection(numbers) for first in choices.counts_from
         }
-        # A number of JSON is no text, where the layout leaves no doubt of what it counts from.
-        if not isinstance(value, str) and choices.counts_from == (0,) and found[0]:
-            del found[None]
-    return found
+        # Where the layout surely counts from 0, a JSON number is an index, not a choice's text.
+        if not isinstance(value, str) and choices.counts_from == (0,) and named[0]:
+            del named[None]
+    return named
 
 
 def _readings_of(records: Iterator[Record]) -> set[_Reading]:
@@ -247,7 +254,7 @@ def _readings_of(records: Iterator[Record]) -> set[_Reading]:
 def _spelled(value: object) -> str:
     """Return a value as text, with `2.0` as `2`.
 
-    pandas writes a column of whole numbers with a point once it has held a gap.
+    pandas writes a column of whole numbers as floats once it has held a missing value.
     """
     is_whole = isinstance(value, float) and value.is_integer()
     return str(int(value) if is_whole else value).strip()  # type: ignore[call-overload]

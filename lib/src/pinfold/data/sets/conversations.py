@@ -39,7 +39,7 @@ _REPLIES = (*_WHOLE_REPLIES, "answer", "target", "targets", "solution")
 class Conversation:
     turns: list[Message]
     prompt_turns: int = 0
-    """How many of them the row calls its prompt. Replies there are not scored."""
+    """How many of the turns the row calls its prompt. Replies among them are not scored."""
     variables: dict[str, Any] = field(default_factory=dict)
     losses: list[str] = field(default_factory=list)
 
@@ -63,10 +63,10 @@ class ConversationEncoder(ChatEncoder):
             losses.append("a user's turn is blank")
         if turns[end:]:
             losses.append("the turns after the last scored reply are left out")
-        found = self.transcripts(record, turns[:first], [turns[first:end]], chat.variables)
-        if isinstance(found, str):
-            return found
-        (transcript,) = found
+        transcripts = self.transcripts(record, turns[:first], [turns[first:end]], chat.variables)
+        if isinstance(transcripts, str):
+            return transcripts
+        (transcript,) = transcripts
         mask = transcript.scored
         for number, reply in transcript.replies.items():
             if first + number not in scored:
@@ -119,7 +119,7 @@ def _read_dialogue(record: Record, value: object) -> list[Message]:
 
 
 def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, list[str]]:
-    """With how many of them are the prompt, and the fields that they came from."""
+    """Return a row's turns, how many of them are the prompt, and the fields that they came from."""
     # MATH's `answer` is only the last line of its `solution`.
     is_worked = {"problem", "solution"} <= record.fields.keys()
     answer = record.named([*_WHOLE_REPLIES, "solution"] if is_worked else _REPLIES)
@@ -146,15 +146,15 @@ def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, li
 
 
 def _copies(record: Record, turns: list[Message], used: list[str]) -> list[str]:
-    """The fields that only say the turns again."""
+    """Return the names of the fields that only repeat the turns."""
     dialogues = (
         name
         for name in (*PROMPTS, *_USUAL_DIALOGUES, *_OTHER_DIALOGUES, "history")
         if name in record.fields
     )
-    found = [name for name in dialogues if name not in used and is_among(turns, record, name)]
+    copies = [name for name in dialogues if name not in used and is_among(turns, record, name)]
     # Alpaca's own file has each row once more, filled into a prompt of its own.
     parts = [record.fields.get(name) for name in ("instruction", "input", "output")]
     text = squeezed(record.fields.get("text"))
     is_filled_in = parts[0] and all(squeezed(part) in text for part in parts)
-    return [*found, "text"] if is_filled_in else found
+    return [*copies, "text"] if is_filled_in else copies

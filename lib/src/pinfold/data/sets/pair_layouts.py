@@ -35,7 +35,7 @@ class Pair:
     chosen: list[Message]
     rejected: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
-    """For the template, such as `tools`."""
+    """The chat template's variables, such as `tools`."""
     losses: list[str] = field(default_factory=list)
 
 
@@ -55,16 +55,16 @@ def read_pair(record: Record) -> Pair:
     turns = [*pair.prompt, *pair.chosen, *pair.rejected]
     dialogues = (name for name in (*PROMPTS, "history") if name in record.fields)
     used += [*FOR_TEMPLATES, *(name for name in dialogues if is_among(turns, record, name))]
-    # Whole transcripts may part before their last turns, and a prompt beside them is in both.
+    # Whole transcripts may diverge before their last turns, and both contain the row's prompt.
     asked = [*pair.prompt, *pair.chosen[:-1], *pair.rejected[:-1]]
     losses = unread_fields(record, used, asked, turns, "Put its text into a turn")
     return dataclasses.replace(pair, variables=template_variables(record), losses=losses)
 
 
 def _transcripts(record: Record, sides: list[Any]) -> Pair:
-    given = [record.fields[name] for name in PROMPTS if name in record.fields and name != "turns"]
-    # Turns that still wait for a reply are the whole prompt, where text beside them is its last.
-    prompt = next(filter(lambda one: _awaits_reply(record, one), given), prompt_in(record))
+    prompts = [record.fields[name] for name in PROMPTS if name in record.fields and name != "turns"]
+    # Prefer turns that await a reply: they are the whole prompt, and text is only its last turn.
+    prompt = next(filter(lambda value: _awaits_reply(record, value), prompts), prompt_in(record))
     if all(isinstance(side, str) for side in sides) and not isinstance(prompt, list):
         opening = "" if prompt is None else record.text(prompt, "the prompt")
         texts = [record.text(side, "a reply") for side in sides]
@@ -82,22 +82,22 @@ def _transcripts(record: Record, sides: list[Any]) -> Pair:
 
 
 def is_among(turns: list[Message], record: Record, name: str) -> bool:
-    """Whether a field holds a dialogue, and each of its turns is one of these."""
+    """Return whether a field holds a dialogue whose turns are all among `turns`."""
     value = record.fields[name]
     if isinstance(value, str) and _opens_a_dialogue(value):
         # Here one speaker's turns may have been joined, or a reply may have been left open.
-        said = squeezed(turns)
-        return all(squeezed(text) in said for text in _HH_TURN.split(value)[::2])
+        all_text = squeezed(turns)
+        return all(squeezed(text) in all_text for text in _HH_TURN.split(value)[::2])
     if name == "turns" and isinstance(value, list) and not has_roles(value):
         return record.named(PROMPTS) == name  # Its first message is the prompt.
     if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
-        own = history_turns(record)
+        field_turns = history_turns(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        own = read_turns(record, value, "user")
+        field_turns = read_turns(record, value, "user")
     else:
         return False
     known = {(turn["role"], squeezed(turn)) for turn in turns}
-    return all((turn["role"], squeezed(turn)) in known for turn in own)
+    return all((turn["role"], squeezed(turn)) in known for turn in field_turns)
 
 
 def _opens_a_dialogue(text: str) -> bool:
@@ -105,7 +105,10 @@ def _opens_a_dialogue(text: str) -> bool:
 
 
 def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
-    """Anthropic's HH. A reply may itself hold markers, so the cut is made in the shared text."""
+    """Split two transcripts in the layout of Anthropic's HH into a prompt and two replies.
+
+    A reply may itself hold speaker markers, so the cut is made in the text that both share.
+    """
     chosen, rejected = (text.replace("\r\n", "\n") for text in (chosen, rejected))
     cut = os.path.commonprefix([chosen, rejected]).rfind(_HH_REPLY)
     if cut < 0:
@@ -133,7 +136,10 @@ def prompt_in(record: Record) -> Any:
 
 
 def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Message]:
-    """A side that does not open with a reply is whole, and a prompt beside it is only a copy."""
+    """Return a side's whole transcript, with the prompt and any system turn put before it.
+
+    A side that does not open with a reply is whole already, and a prompt beside it is only a copy.
+    """
     if side and side[0]["role"] == "assistant":
         if prompt is None:
             raise record.error(
@@ -150,7 +156,7 @@ def _awaits_reply(record: Record, turns: object) -> bool:
 
 
 def history_turns(record: Record) -> list[Message]:
-    """Alpaca's earlier exchanges."""
+    """Return the turns in `history`, where Alpaca's layout keeps earlier exchanges."""
     history = record.fields.get("history", [])
     if not isinstance(history, list) or not all(
         isinstance(h, list) and len(h) == 2 for h in history

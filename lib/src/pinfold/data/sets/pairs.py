@@ -14,10 +14,12 @@ from pinfold.data.tokens.questions import Option, Question, count_unknown
 class PairEncoder(ChatEncoder):
     def encode(self, record: Record) -> Question | str:
         pair = read_pair(record)
-        found = self.transcripts(record, pair.prompt, [pair.chosen, pair.rejected], pair.variables)
-        if isinstance(found, str):
-            return found
-        first, second = found
+        transcripts = self.transcripts(
+            record, pair.prompt, [pair.chosen, pair.rejected], pair.variables
+        )
+        if isinstance(transcripts, str):
+            return transcripts
+        first, second = transcripts
         if np.array_equal(first.tokens, second.tokens):
             return "identical"
         options = _scored_alike(first, second)
@@ -28,10 +30,10 @@ class PairEncoder(ChatEncoder):
 
 
 def _scored_alike(*sides: Transcript) -> list[Option]:
-    """Two replies to one prompt are scored from the same token, so that nothing tips the margin.
+    """Return both sides, scored from the same token so that nothing biases the margin.
 
-    That is where their texts start, or where their tokens part if a template leads them in
-    differently, as with an empty block of reasoning.
+    Scoring starts where the replies' texts do, or where their tokens diverge if a template opens
+    them differently, as with an empty block of reasoning.
     """
     masks = [side.scored.copy() for side in sides]
     replies = [side.replies[0] for side in sides if 0 in side.replies]

@@ -21,16 +21,16 @@ class Prompt:
     content: str | list[Message]
     where: object = "A prompt"
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """The chat template gets these beside the turns."""
+    """The variables that the chat template gets beside the turns."""
     max_tokens: int | None = None
-    """A prompt's own limit on new tokens replaces the one that is set for all prompts."""
+    """This prompt's limit on new tokens, which replaces the limit set for all prompts."""
     row: Mapping[str, Any] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
-    """The prompt was read from these fields of its row, the main one first."""
+    """The fields of its row that the prompt was read from, the main one first."""
     tokens: list[int] | None = None
     """The prompt's ids, if it has been encoded already."""
     decode: Decode | None = None
-    """A benchmark decodes what follows the prompt in its own way."""
+    """A benchmark's own way to decode what follows the prompt."""
 
     @property
     def shown(self) -> str:
@@ -43,13 +43,16 @@ class Prompt:
 
 
 def prompt_of(given: object, where: str) -> Prompt:
-    """Text, a list of turns, or a row as a file would hold it."""
+    """Return the prompt for a text, a list of turns, or a row as a file would hold it."""
     row = given if isinstance(given, dict) else {"prompt": given}
     return read_prompt(Record.of(row, where, split=""))
 
 
 def read_prompt(record: Record, column: str = "text") -> Prompt:
-    """A source's own `column` comes before the usual fields, and `text` and `input` after them."""
+    """Return a row's prompt, from `column` if the source sets one, or else from the usual fields.
+
+    `text` and `input` are tried last.
+    """
     names = (*_FIELDS, "text", "input") if column == "text" else (column.lower(),)
     if not (name := record.named(names)):
         raise record.lacking(f"a prompt is in one of the fields {', '.join(names)}", "prompt")
@@ -70,10 +73,10 @@ def read_prompt(record: Record, column: str = "text") -> Prompt:
 
 
 def _limit(record: Record) -> int | None:
-    given = record.fields.get("max_tokens")
-    if given in (None, ""):
+    limit = record.fields.get("max_tokens")
+    if limit in (None, ""):
         return None
     with contextlib.suppress(ValueError):
-        if (number := float(str(given))) >= 1 and number.is_integer():
+        if (number := float(str(limit))) >= 1 and number.is_integer():
             return int(number)
-    raise record.error(f"'max_tokens' must be a whole number above 0, not {brief(given)}.")
+    raise record.error(f"'max_tokens' must be a whole number above 0, not {brief(limit)}.")

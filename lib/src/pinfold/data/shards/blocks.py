@@ -11,7 +11,7 @@ from pinfold.store.documents import damaged
 from pinfold.store.location import Location
 
 SUMMARY = "summary.json"
-"""An entry of the cache counts only while it has this."""
+"""The file that marks an entry of the cache as complete."""
 _BLOCK_BYTES = 2**12
 _STORED_BYTES = _BLOCK_BYTES + 4
 _CHUNK_BLOCKS = 2**8
@@ -38,13 +38,13 @@ def is_whole(file: Location) -> bool:
 
 @dataclass(frozen=True)
 class ArrayFile:
-    """Unlike a memory map, this leaves nothing resident."""
+    """An array in a file, read by ranges. Unlike a memory map, it leaves nothing resident."""
 
     file: Location
     dtype: str
-    """As NumPy writes it, such as `<i8`."""
+    """The element type as NumPy writes it, such as `<i8`."""
     in_chunks: bool = False
-    """Fetch from a store in large pieces, which pays only if all of them can be kept."""
+    """Whether to fetch from a store in large chunks, which pays only if all can be cached."""
 
     def read(self, start: int, count: int) -> Any:
         import numpy as np
@@ -53,7 +53,7 @@ class ArrayFile:
         return np.frombuffer(self.read_bytes(start * size, count * size), self.dtype)
 
     def read_bytes(self, start: int, count: int | None = None) -> bytes:
-        """By default to the end."""
+        """Return `count` checked bytes from `start`, or by default all up to the end."""
         first, skipped = divmod(start, _BLOCK_BYTES)
         content = None
         with contextlib.suppress(FileNotFoundError):
@@ -101,7 +101,7 @@ def _chunk(file: Location, number: int) -> bytes:
 
 
 def _content(stored: bytes, first: int) -> bytes | None:
-    """Of blocks from this number on. None if one is damaged."""
+    """Return the content of stored blocks, numbered from `first`, or None if one is damaged."""
     view, starts = memoryview(stored), range(0, len(stored), _STORED_BYTES)
     blocks = [view[at : at + _STORED_BYTES] for at in starts]
     if all(_checksum(block[:-4], n) == block[-4:] for n, block in enumerate(blocks, first)):
@@ -110,5 +110,5 @@ def _content(stored: bytes, first: int) -> bytes | None:
 
 
 def _checksum(block: bytes | memoryview, number: int) -> bytes:
-    """It starts from the block's number, so that a block in the wrong place fails too."""
+    """Return a block's CRC, seeded with its number so that a misplaced block fails too."""
     return zlib.crc32(block, number % 2**32).to_bytes(4)

@@ -24,19 +24,19 @@ from pinfold.store.leases import lease
 from pinfold.store.location import Location
 
 CHECKED_AT_ONCE_BYTES = 2**26
-"""More than this is checked only as it is read, a block at a time."""
+"""The most bytes to check up front. More is checked only as it is read, a block at a time."""
 _shared: Location | None = None
 _log = logging.getLogger(__name__)
 
 
 def share_through(location: Location) -> None:
-    """From now on, fetch this machine's entries from there first, and leave new ones there."""
+    """Back this machine's cache with a shared one: fetch entries from it, and add new ones."""
     global _shared
     _shared = location
 
 
 def entry_for(kind: str, inputs: object, home: Location | None = None) -> Location:
-    """`home` is a store's cache. Default: this machine's."""
+    """Return the folder for these inputs in `home`, a store's cache, or else in this machine's."""
     return folder_in(home, kind, digest([inputs, code_digest()])[:32])
 
 
@@ -60,8 +60,8 @@ def build_once(
     With `shared_through`, an entry of this machine is also kept in that cache of a store.
     """
     folder = entry_for(kind, inputs, home)
-    far = shared_through or _shared
-    shared = far / kind / folder.name if far and not home else None
+    shared_cache = shared_through or _shared
+    shared = shared_cache / kind / folder.name if shared_cache and not home else None
 
     def found() -> Document | None:
         summary = summary_of(folder)
@@ -90,7 +90,7 @@ def build_once(
 
 
 def publish(made: Path, summary: Document, folder: Location) -> None:
-    """The summary goes last: with it, the entry counts."""
+    """Upload built files as a cache entry. The summary goes last, since it marks completion."""
     files = sorted(made.iterdir())
     for file in files:
         add_checksums(file)
@@ -106,13 +106,16 @@ def copy_entry(folder: Location, target: Location) -> None:
 
 
 def summary_of(folder: Location, most_bytes: float = CHECKED_AT_ONCE_BYTES) -> Document | None:
-    """None if the folder is missing or damaged. Files on this disk are read, up to a size."""
+    """Return an entry's summary, or None if the entry is missing or damaged.
+
+    Local files of up to `most_bytes` are read, to verify their checksums.
+    """
     with contextlib.suppress(UnreadableError, FileNotFoundError):
         if stored := read_sealed(folder / SUMMARY, ["summary", "sizes", "sha256"]):
             sizes = stored["sizes"]
-            found = {name: size for name, (size, _) in folder.listing().items()}
+            present = {name: size for name, (size, _) in folder.listing().items()}
             read = [name for name in sizes if folder.local and sizes[name] <= most_bytes]
-            if sizes.items() <= found.items() and all(is_whole(folder / name) for name in read):
+            if sizes.items() <= present.items() and all(is_whole(folder / name) for name in read):
                 return dict(stored["summary"])
     return None
 
@@ -144,7 +147,10 @@ def code_digest(*patterns: str) -> str:
 
 
 def _turn(folder: Location) -> contextlib.AbstractContextManager[object]:
-    """Elsewhere than in this machine's cache, two builders write the same bytes, and none waits."""
+    """Return a lock on an entry of this machine's cache.
+
+    Other caches get no lock: two builders write the same bytes there, and neither waits.
+    """
     if not (folder.local and folder.local.is_relative_to(cache_folder(""))):
         return contextlib.nullcontext()
     import filelock

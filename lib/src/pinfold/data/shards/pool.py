@@ -50,11 +50,11 @@ class Advance:
     shards: int
     shards_done: int
     share: float
-    """Of the bytes, or of the tokens that are wanted."""
+    """The share that is done, of the bytes or of the tokens that are wanted."""
 
 
 Watcher = Callable[[Advance], object]
-"""It is called several times a second, and may raise to end the work."""
+"""A progress callback. It is called several times a second, and may raise to end the work."""
 
 
 def complete(
@@ -65,7 +65,10 @@ def complete(
     max_tokens: int | None = None,
     in_process_bytes: int = -1,
 ) -> Mapping[str, Held]:
-    """Makes what is missing. Up to `in_process_bytes`, it starts no pool."""
+    """Make the missing shards, and return each part's result by its key.
+
+    Work of up to `in_process_bytes` is done without starting a pool.
+    """
     before, one_by_one = None, False
     while True:
         held = recipe.shelf.find(parts)
@@ -80,7 +83,8 @@ def complete(
         except InputError:
             if one_by_one or not max_tokens:
                 raise
-            # The fault counts only if its part is needed, as the first that is missing always is.
+            # The faulty part may lie beyond `max_tokens`. Go on one part at a time, since the
+            # first missing part is always needed.
             before, one_by_one = None, True
 
 
@@ -114,7 +118,7 @@ def make_shards(
 
 
 def _reports(order: Document, threads: int) -> Generator[Document]:
-    """Starts the pool, in an empty working folder. A report is empty if there is no news."""
+    """Start the pool in an empty working folder, and yield its reports: empty if no news came."""
     variables = {
         # The order of a set then stays the same, and with it the bytes that are written.
         "PYTHONHASHSEED": "0",
@@ -166,13 +170,13 @@ def _reports(order: Document, threads: int) -> Generator[Document]:
 
 
 def _make(maker: Maker, parts: Sequence[Part], shelf: Shelf, scratch: str | None) -> int:
-    """Returns how many tokens the shard has, if it has any."""
+    """Make and store one shard. Return its number of tokens, or 0 if the maker counts none."""
     with writing_in(shelf.folder), tempfile.TemporaryDirectory(dir=scratch) as folder:
         facts = maker.write(parts, Path(folder))
         for part in parts:
             part.file.require_hash(part.sha256)
         shelf.put(parts, facts, Path(folder))
-    return sum(one.get("tokens", 0) for one in facts)
+    return sum(part_facts.get("tokens", 0) for part_facts in facts)
 
 
 @functools.cache
@@ -193,7 +197,10 @@ def _work_on(number: int) -> Document:
 
 
 def _results(waiting: list[int], is_enough: Callable[[], bool]) -> Iterator[Document]:
-    """Of one pool. A shard stays in `waiting` until it has a result, since a process may die."""
+    """Run one pool, and yield each shard's result.
+
+    A shard stays in `waiting` until it has a result, since a process may die.
+    """
     context = multiprocessing.get_context("fork")
     with futures.ProcessPoolExecutor(_order["processes"], context) as pool:
         unstarted, running = waiting[::-1], set[futures.Future[Document]]()
@@ -201,9 +208,9 @@ def _results(waiting: list[int], is_enough: Callable[[], bool]) -> Iterator[Docu
             while unstarted and len(running) < _order["processes"] and not is_enough():
                 running.add(pool.submit(_work_on, unstarted.pop()))
             ended, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
-            for one in sorted(ended, key=lambda one: one.exception() is not None):
-                waiting.remove(one.result()["shard"])
-                yield one.result()
+            for future in sorted(ended, key=lambda future: future.exception() is not None):
+                waiting.remove(future.result()["shard"])
+                yield future.result()
 
 
 def _die_with_caller(lifeline: int) -> None:
@@ -240,6 +247,6 @@ def serve() -> None:
                     why = f"A process died {_TRIES} times, last near {file}. If memory ran out, "
                     why += "lower --map-workers, or raise resources.memory_gib."
                     faults.append({"shard": waiting[0], "error": why, "trace": ""})
-        # The first in the source, so that the message does not depend on the number of processes.
+        # Report the source's first fault, so the message is the same for any number of processes.
         last = min(faults, key=lambda fault: fault["shard"], default={"end": True})
         print(json.dumps(last), file=pipe)

@@ -1,7 +1,7 @@
 """What has been made of a source's parts. Each result is found again by its part's content.
 
 A shard holds the results of one large part or of several small ones. Which parts share a shard
-depends on what was missing at the time, and on nothing that reads them does it show.
+depends on what was missing at the time, and makes no difference to anything that reads them.
 """
 
 import contextlib
@@ -25,10 +25,10 @@ _THREADS = 16
 
 
 class Maker(Protocol):
-    """It is made from a recipe's arguments, once in each process."""
+    """A writer of shards, which each process builds once from a recipe's arguments."""
 
     def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
-        """Fills a shard's files, and returns what there is to know of each part."""
+        """Write a shard's files, and return the facts about each part, such as its counts."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Shelf:
         publish(made, {}, self.folder / (_GROUP + digest(keys)[:32] if keys[1:] else keys[0]))
 
     def find(self, parts: Iterable[Part]) -> dict[str, Held]:
-        """By key, those of these parts that have a result."""
+        """Return the results that exist for these parts, by each part's key."""
         keys = {part.key for part in parts}
         names = [name for name in self.folder.names() if name in keys or name.startswith(_GROUP)]
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -63,7 +63,7 @@ class Shelf:
         }
 
     def intact(self, names: Collection[str]) -> dict[str, int]:
-        """The bytes of each that is there, and is not known to be damaged."""
+        """Return the bytes of each named shard that exists and is not known to be damaged."""
         if self.folder.local:
             listings = {name: (self.folder / name).listing() for name in names}
         else:
@@ -82,7 +82,7 @@ class Shelf:
         return {n: size for n, size in sizes.items() if summary_of(self.folder / n, most) == {}}
 
     def adopt(self, other: "Shelf", parts: Iterable[Part]) -> None:
-        """Copies the shards that another shelf of the same recipe has for these parts."""
+        """Copy the shards that another shelf of the same recipe has for these parts."""
         for name in {held.shard for held in other.find(parts).values()}:
             copy_entry(other.folder / name, self.folder / name)
 
@@ -96,28 +96,28 @@ class Shelf:
 @dataclass(frozen=True)
 class Recipe:
     maker: str
-    """`MODULE:CLASS` of a `Maker`."""
+    """The `Maker` class, as `MODULE:CLASS`."""
     arguments: Document
     shelf: Shelf
     label: str
     least_bytes: int = 0
-    """A shard has at least this much of the source, since a smaller one would cost more."""
+    """The least source bytes in a shard, since smaller shards would cost more."""
     part_bytes: int | None = None
-    """A large file is split into parts of about this size, if not of the usual one."""
+    """The rough size of the parts that a large file is split into, if not the default."""
 
 
 @dataclass(frozen=True)
 class Todo:
     shards: list[list[Part]]
     tokens: int | None = None
-    """Stop once this many have been made."""
+    """The number of tokens after which to stop."""
 
     @property
     def size(self) -> int:
         return sum(part.size for shard in self.shards for part in shard)
 
     def share(self, task: int, tasks: int) -> "Todo":
-        """Dealt in turn, so that all tasks work near the start of the source."""
+        """Return one task's shards, dealt in turn so all tasks work near the source's start."""
         return Todo(self.shards[task::tasks], self.tokens and -(-self.tokens // tasks))
 
     def to_dict(self) -> Document:
@@ -126,7 +126,9 @@ class Todo:
 
     @classmethod
     def from_dict(cls, values: Document) -> "Todo":
-        return cls([list(map(Part.from_list, one)) for one in values["shards"]], values["tokens"])
+        return cls(
+            [list(map(Part.from_list, shard)) for shard in values["shards"]], values["tokens"]
+        )
 
 
 def still_to_do(
@@ -136,7 +138,10 @@ def still_to_do(
     least_bytes: int = 0,
     max_tokens: int | None = None,
 ) -> Todo:
-    """With `max_tokens`, nothing after the part at which the results so far reach that."""
+    """Group the parts that have no result into shards.
+
+    With `max_tokens`, stop after the part at which the existing results reach that many.
+    """
     missing: dict[str, Part] = {}
     left = max_tokens
     for part in parts:

@@ -22,7 +22,7 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
 def split_name(name: str) -> tuple[str, str, str]:
-    """The stem, the format's ending, and the compression's if there is one."""
+    """Return a name's stem, its format's ending, and its compression's ending if it has one."""
     stem, last = posixpath.splitext(name)
     return (*posixpath.splitext(stem), last) if last.lower() in _COMPRESSED else (stem, last, "")
 

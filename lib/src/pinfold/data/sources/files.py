@@ -31,7 +31,7 @@ _BESIDE_SAVED_ARROW = re.compile(r"state\.json|dataset_dict\.json|cache-[0-9a-f_
 """What `datasets` writes into the folder of a saved data set."""
 _MANIFEST_LEVELS = 4
 _REMEMBER_FROM_BYTES, _REMEMBER_FROM_FILES = 16 * 2**20, 100
-"""Less is hashed every time: that is quick, and trusts no timestamp."""
+"""The least data whose hashes are cached. Hashing less is quick, and trusts no timestamp."""
 _HASHING_THREADS = 8
 _log = logging.getLogger(__name__)
 
@@ -42,11 +42,11 @@ class DataFile:
     format: str
     size: int
     version: str | None
-    """Changes whenever the content does, if the file system can tell."""
+    """A tag that changes whenever the content does, if the file system can tell."""
     raw_name: str | None = None
-    """Within its source. It is all that tells a task what a raw file is, so it is content too."""
+    """A raw file's name in its source. A task knows the file by it, so it counts as content."""
     original: str | None = None
-    """What messages call it, if this is a copy."""
+    """The name to show in messages, if this file is a copy."""
 
     def __str__(self) -> str:
         return self.original or str(self.location)
@@ -61,7 +61,10 @@ class DataFile:
         return read()
 
     def require_hash(self, sha256: str) -> None:
-        """After reading: what is kept under a hash must have come from that content."""
+        """Raise if the file has changed since it was hashed.
+
+        Call this after reading: what is cached under a hash must have come from that content.
+        """
         if has_revision(str(self.location)):
             return
         with reading(self):
@@ -72,7 +75,7 @@ class DataFile:
 
 
 def files_of(source: Source) -> list[DataFile]:
-    """Refuses files that do not look like one data set, unless the source says that they are."""
+    """Return a source's files. Raise if they are not one data set, unless it says that they are."""
     files = list_files(source.path, source.raw, source.format)
     if not (source.raw or source.all_files):
         refuse_strays(source.path, {str(file): file.size for file in files})
@@ -80,33 +83,33 @@ def files_of(source: Source) -> list[DataFile]:
 
 
 def list_files(path: str, raw: bool = False, format: str | None = None) -> list[DataFile]:
-    """The data files that a file, folder, glob or URL names, in the order of their names."""
-    location, found = Location.parse(path), _find_some(path, raw)
+    """Return the data files that a file, folder, glob or URL names, sorted by name."""
+    location, stats = Location.parse(path), _find_some(path, raw)
     if raw:
-        return _raw_files(location, found)
-    chosen = list(found) if list(found) == [location.path] else _without_litter(location, found)
+        return _raw_files(location, stats)
+    chosen = list(stats) if list(stats) == [location.path] else _without_litter(location, stats)
     if not chosen and Manifest.read(location):
         raise _partly_staged(location)
     unknown = [name for name in chosen if not format_of(name, format)]
     if unknown or not chosen:
         raise InputError(
-            f"Cannot tell the format of {(unknown or sorted(found))[0]}. pinfold reads {KNOWN}. "
+            f"Cannot tell the format of {(unknown or sorted(stats))[0]}. pinfold reads {KNOWN}. "
             "Say which it is with the source's format, as in --set data.train.format=csv, or pick "
             "the data files with a glob such as *.jsonl."
         )
     return [
-        DataFile(location.sibling(name), format_of(name, format) or "", *found[name])
+        DataFile(location.sibling(name), format_of(name, format) or "", *stats[name])
         for name in chosen
     ]
 
 
 def size_of(source: Source) -> int:
-    """In bytes, with any litter."""
+    """Return a source's size in bytes, including files that are not data."""
     return sum(size for size, _ in _find_some(source.path, source.raw).values())
 
 
 def relative_names(files: Sequence[DataFile]) -> list[str]:
-    """Each one's path below the deepest folder that holds them all."""
+    """Return each file's path below the deepest folder that holds them all."""
     paths = [file.location.path for file in files]
     start = os.path.commonprefix(paths).rfind("/") + 1
     return [path[start:] for path in paths]
@@ -114,16 +117,16 @@ def relative_names(files: Sequence[DataFile]) -> list[str]:
 
 def _find_some(path: str, hidden: bool) -> dict[str, Stat]:
     with reading(path):
-        found = find_all(Location.parse(path), hidden)
-    if not found:
+        stats = find_all(Location.parse(path), hidden)
+    if not stats:
         raise InputError(f"There is no data at {path}. Check the path.")
-    return found
+    return stats
 
 
-def _without_litter(location: Location, found: dict[str, Stat]) -> list[str]:
-    start = len(posixpath.commonpath([location.path, min(found), max(found)]).rstrip("/")) + 1
-    saved = {posixpath.dirname(name) for name in found if name.endswith("/state.json")}
-    saved &= {posixpath.dirname(name) for name in found if name.endswith(".arrow")}
+def _without_litter(location: Location, stats: dict[str, Stat]) -> list[str]:
+    start = len(posixpath.commonpath([location.path, min(stats), max(stats)]).rstrip("/")) + 1
+    saved = {posixpath.dirname(name) for name in stats if name.endswith("/state.json")}
+    saved &= {posixpath.dirname(name) for name in stats if name.endswith(".arrow")}
 
     def describes_arrow(path: str) -> bool:
         folder, _, name = path.rpartition("/")
@@ -131,30 +134,30 @@ def _without_litter(location: Location, found: dict[str, Stat]) -> list[str]:
         return bool(is_near and _BESIDE_SAVED_ARROW.fullmatch(name))
 
     return [
-        name for name in sorted(found) if not (_is_litter(name[start:]) or describes_arrow(name))
+        name for name in sorted(stats) if not (_is_litter(name[start:]) or describes_arrow(name))
     ]
 
 
-def _raw_files(folder: Location, found: dict[str, Stat]) -> list[DataFile]:
-    if not all(path.startswith(f"{folder.path}/") for path in found):
+def _raw_files(folder: Location, stats: dict[str, Stat]) -> list[DataFile]:
+    if not all(path.startswith(f"{folder.path}/") for path in stats):
         raise InputError(f"Raw data must be a folder, and {folder} is none. Put it in one.")
-    names = {posixpath.relpath(path, folder.path): path for path in sorted(found)}
+    names = {posixpath.relpath(path, folder.path): path for path in sorted(stats)}
     if MANIFEST in names and Manifest.read(folder):
         del names[MANIFEST]
     return [
-        DataFile(folder.sibling(path), "raw", *found[path], name)
+        DataFile(folder.sibling(path), "raw", *stats[path], name)
         for name, path in names.items()
         if posixpath.basename(name) != ".DS_Store"
     ]
 
 
 def find_all(location: Location, hidden: bool = False) -> dict[str, Stat]:
-    """The size and version of every file, data or not, by path."""
+    """Return the size and version of every file, data or not, by path."""
     return _find_remote(location) if location.fs else _find_local(location.path, hidden)
 
 
 def content_digest(source: Source) -> str:
-    """Names a source's content, wherever its files lie and whatever they are called."""
+    """Return the digest of a source's content, wherever its files lie and whatever their names."""
     value = digest(source.path) if has_revision(source.path) else _digest_of_listing(source)
     if source.sha256 not in (None, value):
         raise InputError(
@@ -167,7 +170,10 @@ def content_digest(source: Source) -> str:
 
 
 def require_unchanged(source: Source, expected: str) -> None:
-    """After reading: what is cached under a digest must have come from that content."""
+    """Raise if a source no longer has the expected digest.
+
+    Call this after reading: what is cached under a digest must have come from that content.
+    """
     if content_digest(source) != expected:
         raise InputError(f"{source.path} changed while it was read. Launch again once it is whole.")
 
@@ -177,7 +183,7 @@ def digest_of_files(hashes: Iterable[tuple[DataFile, str]]) -> str:
 
 
 def digest_without_reading(source: Source) -> str | None:
-    """A source's digest if it is declared, fixed by a revision, or was read here before."""
+    """Return a source's digest if it is declared, fixed by a revision, or was read here before."""
     if has_revision(source.path):
         return digest(source.path)
     memo = _last_digest(source)
@@ -196,7 +202,7 @@ def reading(what: object) -> Iterator[None]:
 
 
 def hashed_files(source: Source) -> list[tuple[DataFile, str]]:
-    """Each with what names its content. A file at a hub revision is not read for that."""
+    """Return each file with its hash. A file at a hub revision is hashed by its URL, unread."""
     files = files_of(source)
     if has_revision(source.path):
         return [(file, digest(str(file))) for file in files]
@@ -206,11 +212,11 @@ def hashed_files(source: Source) -> list[tuple[DataFile, str]]:
         return known.get(file.location.path) or file.sha256()
 
     def hash_all(wanted: list[DataFile]) -> list[str]:
-        unread = sum(one.size for one in wanted if one.location.path not in known)
+        unread = sum(file.size for file in wanted if file.location.path not in known)
         if unread > 2**30 and not wanted[0].location.local:
             text = "Hashing %.1f GiB of %s, once. What `pinfold stage` wrote needs no reading."
             _log.info(text, unread / 2**30, source.path)
-        is_slow = any(not one.location.local or one.size > 2**20 for one in wanted)
+        is_slow = any(not file.location.local or file.size > 2**20 for file in wanted)
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             return list((pool.map if is_slow else map)(hash_of, wanted))
 
@@ -226,7 +232,7 @@ def hashed_files(source: Source) -> list[tuple[DataFile, str]]:
 
 
 def names_digest(source: Source) -> str:
-    """Of what its files are called within it."""
+    """Return the digest of the names that a source's files have within it."""
     if has_revision(source.path):
         return digest(source.path)
     return _once_listed("names", source, lambda: digest(relative_names(files_of(source))))
@@ -237,12 +243,12 @@ def _digest_of_listing(source: Source) -> str:
 
 
 def _once_listed(what: str, source: Source, compute: Callable[[], str]) -> str:
-    """While no file of a large source changes, one look at their sizes and times is enough."""
-    found = _find_some(source.path, source.raw)
-    if not _is_remembered(list(found.values())):
+    """Return `compute()`, cached for a large source while its files' sizes and versions stay."""
+    stats = _find_some(source.path, source.raw)
+    if not _is_remembered(list(stats.values())):
         return compute()
     return remembered(
-        [what, source.path, source.raw, source.format, source.all_files, found], compute
+        [what, source.path, source.raw, source.format, source.all_files, stats], compute
     )
 
 
@@ -252,7 +258,7 @@ def _is_remembered(stats: Sequence[Stat]) -> bool:
 
 
 def _vouched(path: str, files: list[DataFile]) -> dict[str, str]:
-    """By path, the hashes that `pinfold stage` or a node wrote down, of files untouched since."""
+    """Return the hashes that `pinfold stage` or a node recorded, by path, for unchanged files."""
     folder, manifest = _manifest_above(files)
     if not manifest:
         return vouched_hashes(path, {f.location.path: (f.size, f.version) for f in files})
@@ -273,12 +279,15 @@ def _partly_staged(folder: Location) -> InputError:
 
 
 def _manifest_above(files: list[DataFile]) -> tuple[Location, Manifest | None]:
-    """A source may be a split inside a staged folder."""
+    """Return the nearest manifest at or above the files, with its folder.
+
+    A source may be a split inside a staged folder.
+    """
     common = posixpath.commonpath([posixpath.dirname(file.location.path) for file in files])
     folder = files[0].location.sibling(common)
     # A web server has no folders to look in.
     for _ in range(0 if str(folder).startswith("http") else _MANIFEST_LEVELS):
-        # We may have leave to read the data, and not what lies above it.
+        # We may have permission to read the data, but not the folders above it.
         with contextlib.suppress(OSError):
             if manifest := Manifest.read(folder):
                 return folder, manifest
@@ -296,18 +305,18 @@ def _find_local(path: str, hidden: bool) -> dict[str, Stat]:
     # The longest part that exists is taken as it is, so a clone may lie in a folder named `[x]`.
     base = next(part for part in (Path(path), *Path(path).parents) if part.exists())
     pattern = os.path.join(glob.escape(str(base)), os.path.relpath(path, base))
-    found: dict[str, Stat] = {}
+    stats: dict[str, Stat] = {}
     waiting = [path] if base == Path(path) else glob.glob(pattern, recursive=True)
     while waiting:
         name = waiting.pop()
         if os.path.isfile(name):
-            found[name] = local_stat(name)
+            stats[name] = local_stat(name)
         elif os.path.isdir(name):
-            inside = (one for one in os.listdir(name) if hidden or not one.startswith("."))
-            waiting += (f"{name.rstrip('/')}/{one}" for one in inside)
+            inside = (child for child in os.listdir(name) if hidden or not child.startswith("."))
+            waiting += (f"{name.rstrip('/')}/{child}" for child in inside)
         elif os.path.islink(name) and not os.path.exists(name):
             raise InputError(f"{name} is a link to a missing file. Restore or remove it.")
-    return found
+    return stats
 
 
 @patient
@@ -326,7 +335,7 @@ def _find_remote(location: Location) -> dict[str, Stat]:
 
 
 def _is_litter(relative: str) -> bool:
-    """What lies beside data without being data: hidden files, `_SUCCESS`, a README."""
+    """Return whether a file lies beside data without being data: hidden, `_SUCCESS`, a README."""
     parts = relative.lower().split("/")
     hidden = any(part.startswith(".") and part != "." for part in parts)
     marker = parts[-1].startswith("_") and not format_of(relative)

@@ -18,7 +18,7 @@ _CHECKSUMS = "checksums.json"
 
 
 def download(path: str, name: str, required: bool = True) -> Path | None:
-    """`path` is `hf://OWNER/MODEL@COMMIT[/FOLDER]`. The file is kept in Hugging Face's cache."""
+    """Download a file into Hugging Face's cache. `path` is `hf://OWNER/MODEL@COMMIT[/FOLDER]`."""
     from huggingface_hub import errors, hf_hub_download
 
     repository, revision, name = _address(path, name)
@@ -59,7 +59,7 @@ def _address(path: str, name: str) -> tuple[str, str, str]:
 
 
 def small_files(path: str, names: Sequence[str], kind: str) -> Path:
-    """A folder in our cache with the first of these files, and those of the rest that exist.
+    """Return a cached folder with the first of these files, and those of the rest that exist.
 
     A commit never changes, so the hub is asked only once, for absent files too.
     """
@@ -70,9 +70,9 @@ def small_files(path: str, names: Sequence[str], kind: str) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         if not _is_whole(Location.parse(folder)):
-            home = path.removesuffix(f"/{names[0]}")
-            found = {name: download(home, name, name == names[0]) for name in names}
-            files = {name: file.read_bytes() for name, file in found.items() if file}
+            base = path.removesuffix(f"/{names[0]}")
+            downloads = {name: download(base, name, name == names[0]) for name in names}
+            files = {name: file.read_bytes() for name, file in downloads.items() if file}
             with Location.parse(folder).building() as partial:
                 for name, content in with_checksums(files).items():
                     Location.parse(partial / name).write(content)
@@ -80,7 +80,7 @@ def small_files(path: str, names: Sequence[str], kind: str) -> Path:
 
 
 def with_checksums(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """As an entry of `small_files` holds them."""
+    """Return the files with a file of their checksums added, as `small_files` caches them."""
     listed = {n: {"size": len(c), "crc32": spelled(zlib.crc32(c))} for n, c in files.items()}
     return {**files, _CHECKSUMS: encode(sealed({"files": listed}))}
 
@@ -94,7 +94,10 @@ def _is_whole(folder: Location) -> bool:
 
 
 def _check_download(blob: Path) -> None:
-    """The client names a file by the hub's hash of it: git's, or for a large one its SHA-256."""
+    """Raise if a downloaded file does not have the hash that it is named by.
+
+    The client names a file by the hub's hash of it: git's, or for a large one its SHA-256.
+    """
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
         return
     size, version = local_stat(blob)

@@ -28,7 +28,10 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Input:
-    """Names count beside content, since code can read them. Only a folder's own name does not."""
+    """A file or folder that the experiment's code reads.
+
+    File names count in its digest, since code can read them. Only the folder's own name does not.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -36,18 +39,18 @@ class Input:
 
     @functools.cached_property
     def files(self) -> dict[str, DataFile]:
-        """By their paths in the folder. A single file is there under its name."""
+        """The input's files, by their paths in the folder. A single file is under its name."""
         with reading(self.path):
-            found = find_all(self._location, hidden=True)
+            stats = find_all(self._location, hidden=True)
         root = self._location.path
-        if not found and not (self._location.exists() or self._is_whole_output):
+        if not stats and not (self._location.exists() or self._is_whole_output):
             raise InputError(f"There is nothing at {self.path}. Check the path.")
-        if not all(path == root or path.startswith(f"{root}/") for path in found):
+        if not all(path == root or path.startswith(f"{root}/") for path in stats):
             raise InputError(f"{self.path} is a pattern. An input is one file or one folder.")
-        start = posixpath.dirname(root) if root in found else root
+        start = posixpath.dirname(root) if root in stats else root
         return {
-            posixpath.relpath(path, start): DataFile(self._location.sibling(path), "", *found[path])
-            for path in sorted(found)
+            posixpath.relpath(path, start): DataFile(self._location.sibling(path), "", *stats[path])
+            for path in sorted(stats)
             if not is_litter(posixpath.relpath(path, start))
         }
 
@@ -62,11 +65,11 @@ class Input:
     @property
     def travels(self) -> bool:
         """Whether the store gets a copy. What a node has made is in a store already."""
-        is_ours = self._location.local and not StoredPath.parse(self.path)
-        return bool(is_ours) and self.size <= MAX_STORED_DATA_BYTES
+        is_plain_local = self._location.local and not StoredPath.parse(self.path)
+        return bool(is_plain_local) and self.size <= MAX_STORED_DATA_BYTES
 
     def digest(self) -> str:
-        """Files at a hub revision are named without a download."""
+        """Return the digest of the names and content. Files at a hub revision are not fetched."""
         if has_revision(self.path):
             return digest(self.path)
         hashes = {name: self._sha256(name, file) for name, file in self.files.items()}
@@ -85,7 +88,10 @@ class Input:
 
     @property
     def _is_whole_output(self) -> bool:
-        """A function may write nothing, and an object store then has no folder."""
+        """Whether this is a node's whole output.
+
+        A function may write nothing, and an object store then has no folder for its output.
+        """
         return bool((stored := StoredPath.parse(self.path)) and stored.part == "out")
 
     @functools.cached_property
@@ -100,7 +106,10 @@ class Input:
 
 
 def _by_id(file: DataFile) -> Document | None:
-    """An adapter's config, if its base is in a store: that path changes when the store moves."""
+    """Return an adapter's config with its base named by id, or None if the base is in no store.
+
+    The base's path would change when the store moves.
+    """
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         config = json.loads(file.location.read())
         if base := StoredPath.parse(config["base_model_name_or_path"]):
@@ -109,12 +118,12 @@ def _by_id(file: DataFile) -> Document | None:
 
 
 def stored_names(one: Input) -> dict[str, DataFile]:
-    """Its files by their names in a closure, which say whether it is a file or a folder."""
+    """Return an input's files by their names in a closure, which tell a file from a folder."""
     return {f"{'file' if one.is_file else 'folder'}/{n}": file for n, file in one.files.items()}
 
 
 def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
-    """The inverse of `stored_names`."""
+    """Fetch an input that was stored under `stored_names`, and return its local path."""
     written = fetch_files(store, files, folder)
     if any(name.startswith("file/") for name in files):
         return written[0]
@@ -123,16 +132,16 @@ def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:
 
 
 def restore_source(store: Store, files: Mapping[str, str], folder: Path) -> Path:
-    """What to name as the path of a source's stored copy."""
+    """Fetch a source's stored copy, and return its path: the only file, or else the folder."""
     written = fetch_files(store, files, folder)
     return folder if written[1:] else written[0]
 
 
 def is_linked(path: str) -> bool:
-    """Whether a worker reads it where it lies: it is local, large, and safe from being written."""
-    if not Location.parse(path).local or (one := Input(path)).size <= MAX_STORED_DATA_BYTES:
+    """Whether a worker reads an input in place: it is local, large, and safe from writes."""
+    if not Location.parse(path).local or (declared := Input(path)).size <= MAX_STORED_DATA_BYTES:
         return False
-    files = (file.location.path for file in one.files.values())
+    files = (file.location.path for file in declared.files.values())
     return landlock.stops_all_writes() or not any(os.access(file, os.W_OK) for file in files)
 
 
@@ -140,8 +149,8 @@ def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Pat
     """Return a local path with just the input's files, as copies or as links."""
     if stored is not None:
         return restore(store, stored, folder)
-    one = Input(path)
-    return one.copy_to(folder / ("file" if one.is_file else "folder"), is_linked(path))
+    declared = Input(path)
+    return declared.copy_to(folder / ("file" if declared.is_file else "folder"), is_linked(path))
 
 
 def with_local_inputs(run: Run) -> Run:
@@ -167,11 +176,11 @@ def readable_with(path: str) -> list[str]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             base = json.loads(config.read_bytes())["base_model_name_or_path"]
             bases += [base] if StoredPath.parse(base) and not is_url(base) else []
-    return [path, *(found for one in (path, *bases) for found in with_link_targets(one))]
+    return [path, *(target for root in (path, *bases) for target in with_link_targets(root))]
 
 
 def require_digest(name: str, origin: str, copy: Path | None, expected: str) -> None:
-    """Without a copy, of the input where it lies."""
+    """Raise if an input lacks the expected digest. Check its copy if any, or else the original."""
     if not has_revision(origin) and Input(str(copy or origin)).digest() != expected:
         raise PinfoldError(
             f"The input {name} is not what its id was taken from: {origin} has changed. "

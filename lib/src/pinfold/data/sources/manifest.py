@@ -1,4 +1,4 @@
-"""`manifest.json`: the hashes of a staged corpus, so that naming its content reads none of it."""
+"""`manifest.json`: the hashes of a staged corpus, so that its digest needs no reading."""
 
 import json
 import posixpath
@@ -14,12 +14,12 @@ _KIND = "pinfold corpus"
 @dataclass
 class Manifest:
     files: dict[str, Document] = field(default_factory=dict)
-    """By name within the folder: `sha256` and `size`, and the `version` of copy and `source`."""
+    """Each file's `sha256`, `size`, `version` and `source` version, by its name in the folder."""
     complete: bool = False
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest | None":
-        """None also for another tool's file of the same name."""
+        """Return a folder's manifest, or None if it has none or another tool wrote the file."""
         file = folder / NAME
         content = file.read() if file.exists() else b""
         if json.dumps(_KIND).encode() not in content:
@@ -35,7 +35,7 @@ class Manifest:
         write_document(folder / NAME, {"kind": _KIND, "complete": self.complete, "files": files})
 
     def vouches_for(self, name: str, size: int, version: str | None) -> str | None:
-        """The file's hash, unless it has been replaced since it was staged."""
+        """Return a file's recorded hash, unless the file has been replaced since it was staged."""
         entry = self.files.get(posixpath.normpath(name))
         is_same = entry and version and (entry["size"], entry["version"]) == (size, version)
         return str(entry["sha256"]) if entry and is_same else None

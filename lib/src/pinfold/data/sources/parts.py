@@ -1,4 +1,4 @@
-"""A part of a data file: the unit that is read, kept and found again by its content."""
+"""A part of a data file: the unit that is read, and whose results are cached by content."""
 
 import functools
 from collections.abc import Iterable
@@ -19,17 +19,19 @@ _CHUNK_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Part:
-    """The lines or row groups that start between two offsets. The first part has all of a file
-    that turns out not to allow that."""
+    """The lines or row groups of a file that start between two byte offsets.
+
+    If the file turns out not to be splittable, its first part has all of it.
+    """
 
     file: DataFile
     sha256: str = ""
-    """Of the whole file."""
+    """The hash of the whole file."""
     number: int = 0
-    """The file's, within its source."""
+    """The index of the file within its source."""
     start: int = 0
     end: int | None = None
-    """None for a whole file."""
+    """The offset at which the part ends, or None for a whole file."""
 
     @functools.cached_property
     def key(self) -> str:
@@ -40,7 +42,11 @@ class Part:
         return (self.file.size if self.end is None else self.end) - self.start
 
     def place(self, line: int) -> str:
-        """For a message. Lines are counted from the part's start, and a table's rows are not."""
+        """Return a row's file and line, for a message.
+
+        `line` counts from the part's start, except in Parquet and Arrow, where it is the file's
+        row.
+        """
         if self.file.format in ("parquet", "arrow"):
             return f"{self.file}, row {line}"
         return f"{self.file}:{self.line_in_file(line)}"
@@ -72,11 +78,11 @@ class Part:
 def checked_parts(
     source: Source, expected: str, splits: bool = True, part_bytes: int | None = None
 ) -> list[Part]:
-    """`expected` is the digest that the source had when its node was planned."""
+    """Return a source's parts, or raise if its digest is not the one `expected` at planning."""
     files = hashed_files(source)
-    if not has_revision(source.path) and (found := digest_of_files(files)) != expected:
+    if not has_revision(source.path) and (actual := digest_of_files(files)) != expected:
         raise InputError(
-            f"The data at {source.path} has changed: its sha256 is {found}, and the launch began "
+            f"The data at {source.path} has changed: its sha256 is {actual}, and the launch began "
             f"with {expected}. Launch again once it is whole, or update the source's sha256."
         )
     if source.text_unit != "line" and all(file.format != "text" for file, _ in files):
@@ -92,7 +98,7 @@ def parts_of(
     splits: bool,
     part_bytes: int | None = None,
 ) -> list[Part]:
-    """Of files and their hashes. It reads none of them."""
+    """Split files, given with their hashes, into parts without reading them."""
     parts = []
     for number, (file, sha256) in enumerate(files):
         is_split = splits and _may_split(file, text_unit)

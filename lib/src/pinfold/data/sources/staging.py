@@ -1,4 +1,4 @@
-"""Copying a corpus between stores, in a way that can be broken off and taken up again."""
+"""Copying a corpus between stores, in a way that can be interrupted and resumed."""
 
 import contextlib
 import glob
@@ -40,7 +40,7 @@ class Staged:
     copied_files: int
     copied_bytes: int
     sha256: str
-    """What a run's id counts, and what `Source.sha256` takes."""
+    """The corpus's digest, which goes into a run's id and which `Source.sha256` takes."""
 
 
 class Stager:
@@ -85,15 +85,18 @@ class Stager:
         return Staged(len(sizes), sum(sizes.values()), len(todo), copied, digest_of_files(hashes))
 
     def _look(self) -> tuple[Manifest, dict[str, tuple[int, str | None]]]:
-        """Nothing is overwritten that an earlier `stage` did not put there."""
+        """Return the destination's manifest, and the size and version of each file there.
+
+        Raise if it holds other files, so that only what an earlier `stage` wrote is overwritten.
+        """
         with reading(self._folder):
             manifest = Manifest.read(self._folder)
-            found = find_all(self._folder, self._raw) if self._folder.exists() else {}
-        present = {posixpath.relpath(path, self._folder.path): one for path, one in found.items()}
+            stats = find_all(self._folder, self._raw) if self._folder.exists() else {}
+        present = {posixpath.relpath(path, self._folder.path): stat for path, stat in stats.items()}
         if "." in present:
             raise InputError(f"{self._folder} is a file. Choose an empty folder or prefix.")
-        ours = {NAME, *manifest.files} if manifest else set()
-        if foreign := sorted(present.keys() - ours):
+        staged = {NAME, *manifest.files} if manifest else set()
+        if foreign := sorted(present.keys() - staged):
             raise InputError(
                 f"{self._folder} already holds files that were not staged, such as {foreign[0]}. "
                 "Choose an empty destination."
@@ -186,7 +189,7 @@ class Stager:
 def _named(
     source: str, destination: Location, raw: bool, format: str | None
 ) -> dict[str, DataFile]:
-    """By their paths below the source's folder, which keeps their order and so their digest."""
+    """Return the source's files by relative path, which keeps their order and so their digest."""
     files, origin = list_files(source, raw, format), Location.parse(source)
     fixed = itertools.takewhile(lambda part: not glob.has_magic(part), origin.path.split("/"))
     root = origin.path if origin.exists() else "/".join(fixed)
@@ -201,7 +204,10 @@ def _named(
 
 
 def _read_fully(stream: Any, size: int) -> bytes:
-    """A socket may give less than was asked for, and every part but the last must be whole."""
+    """Read `size` bytes, or up to the end of the stream.
+
+    A socket may give less than was asked for, and every part but the last must be whole.
+    """
     part = b""
     while len(part) < size and (more := stream.read(size - len(part))):
         part += more

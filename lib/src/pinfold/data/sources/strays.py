@@ -27,7 +27,7 @@ _MOST_NAMED = 4
 
 
 def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
-    """`sizes` has each file's, by its whole path or URL."""
+    """Raise if the files are not one data set. `sizes` maps each path or URL to its size."""
     if len(sizes) < 2:
         return
     root = os.path.commonprefix(list(sizes)).rpartition("/")[0] + "/"
@@ -38,7 +38,7 @@ def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
     ways: dict[str, Callable[[str], str]] = {
         "files of more than one format": _kind,
         "one file twice, with and without compression": lambda name: (
-            split_name(name)[2].lower() * has_twins or "plain"
+            (split_name(name)[2].lower() if has_twins else "") or "plain"
         ),
         "more than one split": lambda name: _split(name, has_train) or "train",
         "more than one split for training": lambda name: (
@@ -54,7 +54,7 @@ def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
             # What is most likely the data comes first.
             order = sorted(
                 groups.items(),
-                key=lambda one: (one[0] not in ("train", "plain", "data"), -_size(one[1], names)),
+                key=lambda kv: (kv[0] not in ("train", "plain", "data"), -_size(kv[1], names)),
             )
             choices = [_choice(root, group, list(names)) for _, group in order[:_MOST_NAMED]]
             raise InputError(f"{path} holds {what}. Choose: {'; '.join(choices)}. {_ANYWAY}")
@@ -75,7 +75,7 @@ def _size(group: Sequence[str], sizes: Mapping[str, int]) -> int:
 
 
 def _kind(name: str) -> str:
-    """Beside JSON lines, a `.json` is usually a description."""
+    """Return a file's format, with `.json` apart: beside JSON lines it is usually metadata."""
     return "json" if split_name(name)[1].lower() == ".json" else str(format_of(name))
 
 
@@ -88,15 +88,16 @@ def _split_words(name: str) -> set[str]:
 
 
 def _split(name: str, by_first_word: bool) -> str | None:
-    """A split's word ends a name, as in `wiki.test.txt`, or starts it, as in `test_prefs-0`.
+    """Return the split that a file's path names, if any.
 
-    So `the-test-of-time.txt` is a text like any other.
+    The split's word must end a name, as in `wiki.test.txt`, or with `by_first_word` start it, as
+    in `test_prefs-0`. So `the-test-of-time.txt` is a text like any other.
     """
     for part in split_name(name)[0].lower().split("/"):
         words = [word for word in re.findall("[a-z]+", part) if word not in _SHARD_WORDS]
         for word in words[-1:] + words[:by_first_word]:
-            if found := _SPLIT.fullmatch(word):
-                return _SAME_SPLIT.get(found[1], found[1])
+            if match := _SPLIT.fullmatch(word):
+                return _SAME_SPLIT.get(match[1], match[1])
     return None
 
 
@@ -107,7 +108,7 @@ def _choice(root: str, group: Sequence[str], every: Sequence[str]) -> str:
 
 
 def _glob_for(group: Sequence[str], every: Sequence[str]) -> str | None:
-    """The plainest that gives just these files."""
+    """Return the simplest glob that matches just the files of `group`, if there is one."""
     folder = os.path.commonprefix(list(group)).rpartition("/")[0]
     folder += "/" if folder else ""
     inside = [name.removeprefix(folder) for name in group]
@@ -124,9 +125,9 @@ def _glob_for(group: Sequence[str], every: Sequence[str]) -> str | None:
         if name.startswith(folder) and not (is_flat and "/" in name.removeprefix(folder))
     ]
     for start in ("*", f"{opening}*", *words):
-        found = [
+        matched = [
             name for name in near if fnmatch.fnmatchcase(posixpath.basename(name), start + end)
         ]
-        if found == list(group):
+        if matched == list(group):
             return f"{glob.escape(folder)}{'' if is_flat else '**/'}{start}{end}"
     return glob.escape(group[0]) if len(group) == 1 else None

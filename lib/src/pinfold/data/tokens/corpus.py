@@ -27,9 +27,9 @@ from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
 IN_PROCESS_BYTES = 6 * 2**20
-"""Up to this much is tokenized sooner than a pool would start."""
+"""The most data to tokenize in this process, where it takes less time than starting a pool."""
 WHOLE_ROWS = "rows"
-"""This stands for the text unit of chats and pairs, whose rows are read whole."""
+"""The stand-in for the text unit of chats and pairs, whose rows are read whole."""
 _REPORT_SECONDS = 5.0
 _INDEX_CHUNK = 2**16
 _log = logging.getLogger(__name__)
@@ -44,9 +44,9 @@ class TokenCache:
     workers: int | None = None
     watch: Watcher | None = None
     parts: Mapping[tuple[str, str], Sequence[Part]] = field(default_factory=dict)
-    """Maps a source's digest and text unit to its parts, where a launcher has listed them."""
+    """The parts that a launcher has listed already, by the source's digest and text unit."""
     is_filled_by_a_job: bool = False
-    """A job on the cluster makes the tokens, so planning must not."""
+    """Whether a job on the cluster makes the tokens, so that planning must not."""
 
 
 class Span(NamedTuple):
@@ -62,13 +62,13 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Corpus:
     folder: Location
-    """Its `parts` has the number of each part's first document."""
+    """The cache entry, whose file `parts` has the number of each part's first document."""
     list_parts: Callable[[], Sequence[Part]] = field(compare=False, repr=False)
     shelf: Location
     spans: list[Span]
     dtype: str
     blank: int = 0
-    """Rows left out because they hold no token."""
+    """The number of rows left out because they hold no token."""
     unknown: int = 0
     first_unknown: int | None = None
     longest: int = 0
@@ -80,16 +80,16 @@ class Corpus:
 
     @property
     def tokens(self) -> int:
-        """End-of-document tokens included."""
+        """The number of tokens, end-of-document tokens included."""
         return self._starts[-1]
 
     @property
     def is_small(self) -> bool:
-        """All of it fits into what a process keeps of a store's files."""
+        """Whether the whole corpus fits into a process's in-memory cache of a store's files."""
         return len(self.spans) <= 16 and self.tokens * int(self.dtype[2:]) <= KEPT_BYTES // 2
 
     def read(self, start: int, count: int) -> Iterator[Any]:
-        """These ids, as an array from each shard that they lie in."""
+        """Yield a range of ids, as one array from each shard that they lie in."""
         while count:
             number = bisect.bisect_right(self._starts, start) - 1
             span, within = self.spans[number], start - self._starts[number]
@@ -99,20 +99,20 @@ class Corpus:
             start, count = start + taken, count - taken
 
     def column(self, name: str) -> Iterator[Any]:
-        """One number for each document, as arrays of a bounded size."""
+        """Yield a column of the index, one number for each document, in arrays of bounded size."""
         at = INDEX_COLUMNS.index(name)
         return (rows[:, at] for span in self.spans for rows in _index(self.shelf, span))
 
     def locate(self, document: int) -> str:
-        """The file and line that a document came from."""
+        """Return the file and line that a document came from."""
         firsts = array.array("q", ArrayFile(self.folder / "parts", "<i8").read_bytes(0))
         part = self.list_parts()[bisect.bisect_right(firsts, document) - 1]
         for span in self.spans:
             if document < span.documents:
                 break
             document -= span.documents
-        one = span._replace(first_document=span.first_document + document, documents=1)
-        line = next(_index(self.shelf, one))[0, INDEX_COLUMNS.index("line")]
+        single = span._replace(first_document=span.first_document + document, documents=1)
+        line = next(_index(self.shelf, single))[0, INDEX_COLUMNS.index("line")]
         return part.place(int(line))
 
     @functools.cached_property
@@ -183,7 +183,7 @@ def _index(shelf: Location, span: Span) -> Iterator[Any]:
 def _join(
     folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, Held], most: int | None
 ) -> Document:
-    """The parts' results in the order of the source, up to the document that reaches `most`."""
+    """Join the parts' results in source order, up to the document that reaches `most` tokens."""
     spans: list[Span] = []
     table, documents, tokens, blank = array.array("q"), 0, 0, 0
     for part in parts:
@@ -218,24 +218,24 @@ def _shortened(shelf: Shelf, span: Span, least: int) -> Span:
 
 
 def _extremes(shelf: Shelf, spans: Sequence[Span]) -> Document:
-    found: Document = {"unknown": 0, "first_unknown": None, "longest": 0, "longest_document": 0}
+    totals: Document = {"unknown": 0, "first_unknown": None, "longest": 0, "longest_document": 0}
     first = 0
     for rows in (rows for span in spans for rows in _index(shelf.folder, span)):
         lengths, unknown = (rows[:, INDEX_COLUMNS.index(name)] for name in ("length", "unknown"))
-        if lengths.max() > found["longest"]:
-            found |= {
+        if lengths.max() > totals["longest"]:
+            totals |= {
                 "longest": int(lengths.max()),
                 "longest_document": first + int(lengths.argmax()),
             }
-        if found["first_unknown"] is None and unknown.any():
-            found["first_unknown"] = first + int(unknown.nonzero()[0][0])
-        found["unknown"] += int(unknown.sum())
+        if totals["first_unknown"] is None and unknown.any():
+            totals["first_unknown"] = first + int(unknown.nonzero()[0][0])
+        totals["unknown"] += int(unknown.sum())
         first += len(rows)
-    return found
+    return totals
 
 
 def reporter() -> Watcher:
-    """It logs how far each source has come, every few seconds."""
+    """Return a watcher that logs each source's progress every few seconds."""
     label, started, reported = "", 0.0, 0.0
 
     def report(advance: Advance) -> None:

@@ -19,7 +19,7 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Detokenizer:
-    """Decodes ids, and keeps the special tokens among them."""
+    """A decoder of token ids that keeps the special tokens among them."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend

@@ -1,4 +1,4 @@
-"""Documents as the bytes of their ids. All ids come from `tokenizers`.
+"""Encoding documents as the bytes of their token ids. All ids come from `tokenizers`.
 
 Most tokenizers cannot join a word to the space that follows it, and look no further back than that
 space. Then a text's ids are those of its words, and each word is asked for only once.
@@ -28,7 +28,7 @@ _SPLIT_RULES = {
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}{1,3}", r"\p{N}")
 }
-"""Of Llama 3 and OLMo 2, and of Qwen."""
+"""The pre-tokenizer patterns of Llama 3 and OLMo 2 (up to three digits), and of Qwen (one)."""
 
 
 def token_type(tokenizer: Tokenizer) -> str:
@@ -36,12 +36,12 @@ def token_type(tokenizer: Tokenizer) -> str:
 
 
 class Encoder:
-    """`encode` gives what `Tokenizer.encode` does."""
+    """An encoder that gives the ids of `Tokenizer.encode` as bytes, caching words if it can."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.code = "H" if token_type(tokenizer) == "<u2" else "I"
-        """Of an `array` of its ids."""
+        """The type code of an `array` of the tokenizer's ids."""
         self._eos = self.as_bytes([tokenizer.eos_id])
         bos = tokenizer.special_id("bos")
         self._bos = b"" if bos is None else self.as_bytes([bos])
@@ -128,11 +128,11 @@ class _Words(dict[str, bytes]):
             ids = self[head[0]] + self._endings[word[head.end() :]]
         elif word.isalpha() and self._may_split(word):
             # It is one piece, so the rules that find pieces have nothing to do.
-            found = [token.id for token in self._tokenize(_BYTE_LEVEL[self._lead] + word)]
-            ids = array.array(self._code, found).tobytes()
+            numbers = [token.id for token in self._tokenize(_BYTE_LEVEL[self._lead] + word)]
+            ids = array.array(self._code, numbers).tobytes()
         else:
-            found = self._encode(self._lead + word, add_special_tokens=False).ids
-            ids = array.array(self._code, found).tobytes()
+            numbers = self._encode(self._lead + word, add_special_tokens=False).ids
+            ids = array.array(self._code, numbers).tobytes()
         if len(self) >= _MOST_WORDS:
             self.clear()
         if is_short:
@@ -163,14 +163,14 @@ def _splitting_test(backend: Any) -> Callable[[str], bool]:
 
 
 def keeps_words_apart(backend: Any) -> bool:
-    """Only for rules of which that is certain."""
+    """Return whether it is certain that a text's ids are just those of its words in turn."""
     normalizer, rule = map(_settings, (backend.normalizer, backend.pre_tokenizer))
     added = backend.get_added_tokens_decoder().values()
     if any(
         token.rstrip or token.single_word or re.search(r"\S ", token.content) for token in added
     ):
         return False
-    if any(one["type"] != "NFC" for one in normalizer.get("normalizers", [normalizer]) if one):
+    if any(step["type"] != "NFC" for step in normalizer.get("normalizers", [normalizer]) if step):
         return False
     match rule.get("pretokenizers", [rule]):
         case [{"type": "Whitespace" | "WhitespaceSplit"}] | [

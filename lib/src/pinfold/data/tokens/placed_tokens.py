@@ -37,14 +37,14 @@ class PlacedTokens(Protocol):
 
 
 class PlacingEncoder:
-    """Encodes a text with no special tokens but those that it spells."""
+    """An encoder that can locate tokens in the text, and adds no special tokens of its own."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._backend, self._count = tokenizer, tokenizer.backend, 0
         added = self._backend.get_added_tokens_decoder()
         is_plain = not (tokenizer.splits_special_tokens or any(t.lstrip for t in added.values()))
         self._looks_up = is_plain and keeps_words_apart(self._backend)
-        # The library finds these first, the longest at each place, and encodes what is between.
+        # The library finds added tokens first, longest first, and encodes what is between them.
         self.added = {
             t.content: np.int32(n).tobytes() for n, t in added.items() if not t.normalized
         }
@@ -98,12 +98,12 @@ class _WithOffsets:
 
 
 class _LookedUp:
-    """The text is cut at added tokens into stretches, and those into words."""
+    """A text's tokens, found by cutting it at added tokens and looking up each word between."""
 
     def __init__(self, encoder: PlacingEncoder, text: str) -> None:
         self._encoder = encoder
         self._stretches = encoder.at_added.split(text)
-        """Plain text and added tokens take turns here."""
+        """The pieces of the text, in which plain text and added tokens alternate."""
         pieces = [
             encoder.added[stretch] if number % 2 else encoder.words.ids_of(stretch)
             for number, stretch in enumerate(self._stretches)

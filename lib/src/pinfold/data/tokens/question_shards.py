@@ -24,7 +24,7 @@ from pinfold.store.documents import Document, digest
 from pinfold.store.location import Location
 
 _PART_BYTES = 2**22
-"""Chats are slower than text, and a set of them is often one file, so their parts are smaller."""
+"""The size of a part. It is smaller than for text: chats are slower, and often in one file."""
 
 
 def question_recipe(run: Run, split: str, home: Location | None) -> Recipe:
@@ -93,7 +93,7 @@ def _join(folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, 
 
 
 class QuestionMaker:
-    """Makes the shards of chats, or of pairs if there is no setting for `replies`."""
+    """The maker of shards of chats, or of pairs if there is no setting for `replies`."""
 
     def __init__(
         self,

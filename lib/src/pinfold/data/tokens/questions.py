@@ -23,9 +23,9 @@ _MOST_LOSSES, _MOST_DROPPED_ROWS = 50, 5
 @dataclass(frozen=True)
 class Option:
     tokens: NDArray[np.int32]
-    """The prompt's and its own."""
+    """The prompt's tokens, followed by the option's."""
     scored: NDArray[np.bool_]
-    """Which of them count in its log-probability. The first never does."""
+    """Which tokens count in the option's log-probability. The first never does."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Question:
     options: Sequence[Option]
     answer: int = 0
     losses: Collection[str] = ()
-    """What of its row is not in these tokens, though the row is kept."""
+    """Notes on what the row has that these tokens lack, though the row is kept."""
     unknown_tokens: int = 0
 
     @property
@@ -44,7 +44,11 @@ class Question:
 
 @dataclass(frozen=True, eq=False)
 class Questions:
-    """`tokens` holds each question's option lengths, then its ids; a scored id is stored as ~id."""
+    """A split's tokenized questions, read from a folder of the cache.
+
+    The file `tokens` holds each question's option lengths, then its ids. A scored id is stored as
+    ~id.
+    """
 
     folder: Location
     numbers: NDArray[np.int64]
@@ -52,9 +56,9 @@ class Questions:
     counts: dict[str, int]
     """What became of the file's rows: `kept` and all the others add up to `read`."""
     losses: dict[str, int]
-    """Maps each note to the number of kept rows that it is about."""
+    """The number of kept rows that each note is about."""
     dropped_rows: dict[str, list[int]]
-    """Maps each reason for dropping a row to the first few such rows, counted from 1."""
+    """The first few rows, counted from 1, that were dropped for each reason."""
     unknown_tokens: int
 
     @classmethod
@@ -89,8 +93,8 @@ class Questions:
             start, tokens, options, answer = entry.tolist()
             stored = ids.read(start, options + tokens)
             parts = np.split(stored[options:], np.cumsum(stored[: options - 1]))
-            found = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
-            questions.append(Question(found, answer))
+            decoded = [Option(np.where(part < 0, ~part, part), part < 0) for part in parts]
+            questions.append(Question(decoded, answer))
         return questions
 
     def describe(self) -> Document:
@@ -127,7 +131,7 @@ class Tally:
 
 
 class QuestionWriter:
-    """Writes the `index` and the `tokens` of some questions, as `Questions` reads them."""
+    """A writer of the `index` and `tokens` files that `Questions` reads."""
 
     def __init__(self, index: IO[bytes], tokens: IO[bytes]) -> None:
         self.tally, self._index, self._tokens, self._start = Tally(), index, tokens, 0
@@ -155,7 +159,7 @@ class QuestionWriter:
 
 
 def wins(scores: Any, answer: int) -> int:
-    """1 or 0. A choice wins only with a strictly higher score than every other."""
+    """Return 1 if the right choice scores strictly higher than every other, or else 0."""
     return int(scores[answer] > np.delete(scores, answer).max())
 
 

@@ -41,7 +41,10 @@ def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
 def encode_question(
     asked: Asked, tokenizer: Tokenizer, seq_len: int, setting: str = "train.seq_len"
 ) -> Question:
-    """A question that is too long loses its start, and the same part for every choice."""
+    """Tokenize a question with each of its choices.
+
+    A question that is too long loses its start, and the same part for every choice.
+    """
     question, choices, answer, losses, record = asked
     context, *wholes = tokenizer.encode_open([question, *(f"{question} {c}" for c in choices)])
     endings = [

@@ -27,7 +27,7 @@ _DECIDING_CODE = (
 )
 _BATCH_CHARACTERS, _BATCH_DOCUMENTS = 2**19, 1024
 LEAST_BYTES = 2**22
-"""Each shard looks its words up anew."""
+"""The least source bytes in a shard, since each shard starts with an empty cache of words."""
 
 
 def token_shelf(source: Source, tokenizer: Tokenizer, home: Location | None) -> Shelf:
@@ -86,9 +86,9 @@ class TokenMaker:
     def _count_unknown(self, text: str, ids: bytes) -> int:
         if self._unknown is None or self._unknown_bytes not in ids:
             return 0
-        found = array.array(self._encoder.code, ids).count(self._unknown)
-        # A text that spells out the unknown token means it.
-        return max(0, found - text.count(self._unknown_text))
+        count = array.array(self._encoder.code, ids).count(self._unknown)
+        # Where a text spells out the unknown token, the tokenizer has not failed.
+        return max(0, count - text.count(self._unknown_text))
 
     def _encode(self, batch: list[tuple[int, str]], part: Part) -> list[bytes]:
         try:
@@ -97,7 +97,7 @@ class TokenMaker:
             raise
         except Exception as error:  # The library raises plain Exception, and names no text.
             if len(batch) > 1:
-                return [ids for one in batch for ids in self._encode([one], part)]
+                return [ids for document in batch for ids in self._encode([document], part)]
             raise InputError(
                 f"{part.place(batch[0][0])}: the tokenizer {self._path} cannot encode this "
                 f"({describe_error(error)}). Is it the right one for this data?"

@@ -34,7 +34,7 @@ _FILES = (
     "config.json",
 )
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
-"""In the order in which transformers numbers new ones."""
+"""The roles of special tokens, in the order in which transformers numbers new ones."""
 _HABITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _CLASS_RULES = {
@@ -43,11 +43,11 @@ _CLASS_RULES = {
     "LlamaTokenizer": (None, "Metaspace"),
     "Qwen2Tokenizer": ("NFC", "Sequence"),
 }
-"""The kinds of normalizer and pre-tokenizer that transformers 5 builds for each."""
+"""The kinds of normalizer and pre-tokenizer that transformers 5 builds for each class."""
 
 
 def tokenizer_digest(path: str) -> str:
-    """Names a tokenizer's content. One at a hub revision is named without a download."""
+    """Return the digest of a tokenizer's content. One at a hub revision is not downloaded."""
     if has_revision(path) or why_missing(path):
         return digest(path)
     return Tokenizer.load(path).sha256
@@ -82,7 +82,7 @@ class Tokenizer:
 
     @classmethod
     def of(cls, data: Data) -> "Tokenizer":
-        """A run's, with its new special tokens."""
+        """Load a run's tokenizer, and add the run's new special tokens to it."""
         tokenizer = cls.load(data.tokenizer)
         if not data.special_tokens:
             return tokenizer
@@ -131,12 +131,12 @@ class Tokenizer:
 
     @property
     def learnt_size(self) -> int:
-        """Without the tokens that were added after the others."""
+        """The size of the vocabulary without the tokens that were added after the others."""
         return int(max(self.backend.get_vocab(with_added_tokens=False).values(), default=-1)) + 1
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:
-        """By role: `eos` always, and `bos`, `pad`, `unk` and more where the tokenizer has them."""
+        """The special tokens by role: always `eos`, and `bos`, `pad`, `unk` and more if present."""
         tokens = {role: self._numbered_token(role) for role in ("bos", "eos", "pad", "unk")}
         tokens |= {role: _content(token) for role, token in self._named_tokens.items()}
         tokens["unk"] = tokens["unk"] or getattr(self.backend.model, "unk_token", None)
@@ -166,19 +166,19 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> object:
-        """Its text, or a list of several, each with its `name` and `template`."""
+        """The template's text, or a list of several, each with its `name` and `template`."""
         with reading(f"the chat template of {self.path}"):
-            found = {n: self._text(file) for n, file in _TEMPLATES.items() if file in self.files}
-        if "tool_use" in found:
-            return [{"name": name, "template": text} for name, text in found.items()]
-        return found.get("default") or self._config.get("chat_template")
+            texts = {n: self._text(file) for n, file in _TEMPLATES.items() if file in self.files}
+        if "tool_use" in texts:
+            return [{"name": name, "template": text} for name, text in texts.items()]
+        return texts.get("default") or self._config.get("chat_template")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, ending in exactly one end-of-document token."""
+        """Return each text's ids, ending in exactly one end-of-document token."""
         return [[*ids, self.eos_id] for ids in self.encode_open(texts)]
 
     def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
-        """With no end-of-document token, and no second BOS where a text spells its own."""
+        """Return each text's ids, with no closing EOS, and no second BOS if it spells its own."""
         encoded = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
         doubled = [self.special_id("bos")] * 2
         for ids in encoded:
@@ -192,17 +192,24 @@ class Tokenizer:
     def frame(self) -> tuple[list[int], list[int]] | None:
         """The ids that the tokenizer puts before and after any text, or None if that is unknown."""
         encoding = self.backend.encode(self.backend.id_to_token(self.size - 1))
-        own = [at for at, number in enumerate(encoding.sequence_ids) if number is not None]
-        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else None
+        text_places = [at for at, number in enumerate(encoding.sequence_ids) if number is not None]
+        return (
+            (encoding.ids[: text_places[0]], encoding.ids[text_places[-1] + 1 :])
+            if text_places
+            else None
+        )
 
     def opening_ids(self, ids: Sequence[int]) -> list[int]:
         """Return the BOS that these ids start with, or all that the tokenizer put before them."""
         candidates = (self.frame[0] if self.frame else [], [self.special_id("bos")])
-        matches = (len(own) for own in candidates if list(ids[: len(own)]) == own)
+        matches = (len(opening) for opening in candidates if list(ids[: len(opening)]) == opening)
         return list(ids[: max(matches, default=0)])
 
     def check_plain_text(self) -> None:
-        """Some classes follow these settings in one version of transformers and not the other."""
+        """Raise if `add_bos_token` or `add_prefix_space` contradicts `tokenizer.json`.
+
+        Some classes follow these settings in one version of transformers and not the other.
+        """
         if self._config.get("tokenizer_class") in _PLAIN_CLASSES:
             return
         config, backend = self._config, self.backend
@@ -221,28 +228,28 @@ class Tokenizer:
         return rules not in (None, tuple(None if p is None else type(p).__name__ for p in parts))
 
     def leaves_to_its_class(self, key: str) -> bool:
-        """Whether transformers may have a default for this, which the files do not give."""
+        """Whether the files omit a setting, so that transformers may use its class's default."""
         return self._config.get("tokenizer_class") not in _PLAIN_CLASSES and key not in self._config
 
     def _add_tokens(self, backend: Any) -> None:
         from tokenizers import AddedToken
 
         def added(token: Any, **habits: bool) -> Any:
-            given = token if isinstance(token, dict) else {}
-            own = {key: given[key] for key in _HABITS if key in given}
-            return AddedToken(_content(token), **own | habits)
+            settings = token if isinstance(token, dict) else {}
+            stated = {key: settings[key] for key in _HABITS if key in settings}
+            return AddedToken(_content(token), **stated | habits)
 
         def present() -> set[str]:
             return {token.content for token in backend.get_added_tokens_decoder().values()}
 
         special = [*self._named_tokens.values(), *self._more_special_tokens()]
-        numbered = sorted(self._numbered_additions(special, present()), key=lambda one: one[0])
+        numbered = sorted(self._numbered_additions(special, present()), key=lambda pair: pair[0])
         backend.add_tokens([added(token) for _, token in numbered])
         for number, token in numbered:
-            if (found := backend.token_to_id(_content(token))) != number:
+            if (actual := backend.token_to_id(_content(token))) != number:
                 raise InputError(
                     f"The files of the tokenizer {self.path} disagree: one gives the added token "
-                    f"{_content(token)!r} the id {number}, and it comes out as {found}. Load the "
+                    f"{_content(token)!r} the id {number}, and it comes out as {actual}. Load the "
                     "tokenizer in transformers, check it, and save it again."
                 )
         eos = _content(self._named_tokens.get("eos"))
@@ -262,12 +269,15 @@ class Tokenizer:
 
     @functools.cached_property
     def _config(self) -> dict[str, Any]:
-        """The older file has the last word, unless the config lists its added tokens itself."""
+        """The tokenizer's config, merged with the older `special_tokens_map.json`.
+
+        The older file has the last word, unless the config lists its added tokens itself.
+        """
         config, older = self._json(_CONFIG), self._json("special_tokens_map.json")
         if "added_tokens_decoder" in config:
             return config | {"eos_token": config.get("eos_token") or older.get("eos_token")}
-        own = {key: config[key] for key in ("additional_special_tokens",) if key in config}
-        return config | older | own
+        kept = {key: config[key] for key in ("additional_special_tokens",) if key in config}
+        return config | older | kept
 
     @functools.cached_property
     def _named_tokens(self) -> dict[str, object]:
