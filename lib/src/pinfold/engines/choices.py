@@ -1,4 +1,4 @@
-"""What is reported of multiple-choice tasks."""
+"""The metrics of multiple-choice tasks."""
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +11,11 @@ from pinfold.data.batching.rows import spread_rows
 from pinfold.data.tokens.questions import Question, Questions, wins
 
 Score = Callable[[Questions, Sequence[int]], Iterable[tuple[Question, Any]]]
-"""Gives each of these questions with its options' log-probabilities."""
+"""A function that yields each of these questions with its options' log-probabilities."""
 
 
 def task_metrics(data: Prepared, eval_rows: int | None, score: Score) -> dict[str, float]:
-    """Of each task, and the mean of each group of them."""
+    """Return the metrics of each task, and their means over each group of tasks."""
     groups = collections.defaultdict(list)
     for split, task in data.questions.items():
         kind, _, name = split.partition(".")

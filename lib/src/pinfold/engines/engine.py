@@ -26,20 +26,20 @@ class RankInfo:
     placement: Placement = field(default_factory=Placement)
     rank: int = 0
     coordinator: str | None = None
-    """`HOST:PORT` on rank 0, kept free for the framework's own rendezvous."""
+    """A `HOST:PORT` on rank 0 that is kept free for the framework's own rendezvous."""
     folder: str | None = None
-    """The run's, in its store."""
+    """The run's folder in its store."""
     code: str | None = None
     """The hash of the harness. With it, an engine may reuse what other runs have compiled."""
 
 
 ALONE = RankInfo()
 Loaded = Literal["weights", "state", "export"]
-"""What is taken of a checkpoint. After `export`, an engine has no optimizer, and cannot train."""
+"""The part of a checkpoint to load. After `export`, an engine has no optimizer and cannot train."""
 
 
 class Pending(Mapping[str, float]):
-    """The metrics of a step that devices may still be at. Reading one, from any thread, waits."""
+    """The metrics of a step that may still be running. Reading one, from any thread, blocks."""
 
     def __init__(self, read: Callable[[], dict[str, float]]) -> None:
         self._read = functools.cache(read)
@@ -55,45 +55,52 @@ class Pending(Mapping[str, float]):
 
 
 class Engine(Protocol):
-    """On several hosts, every rank makes the same calls in the same order."""
+    """The interface through which a worker trains, evaluates and saves a model.
+
+    On several hosts, every rank makes the same calls in the same order.
+    """
 
     @property
     def step(self) -> int:
         """The number of updates so far."""
 
     def describe(self) -> Document:
-        """The hardware, with its `peak_flops` if known, and the attention kernel in use."""
+        """Describe the hardware, with its `peak_flops` if known, and the attention kernel."""
 
     def initialize(self) -> None: ...
 
     def load(self, source: str, what: Loaded) -> None: ...
 
     def save(self, target: str) -> Callable[[], object]:
-        """Returns once the state is copied, with what waits until all ranks have written it."""
+        """Copy the state, and return a function that waits until all ranks have written it."""
 
     def weights_sha256(self) -> str: ...
 
     def saved_sha256(self, source: str) -> str:
-        """The same, from a checkpoint's shards. It needs no device or other rank, in any thread."""
+        """Compute `weights_sha256` from a checkpoint's shards.
+
+        This needs no device and no other rank, and works in any thread.
+        """
 
     def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         """Train to the end, yielding `train/loss`, `train/grad_norm` and more after each step.
 
-        With `tokens`, if the step's are not the run's `tokens_per_step`. They may be `Pending`.
+        The metrics include `tokens` if the step's count is not the run's `tokens_per_step`. They
+        may be `Pending`.
         """
 
     def evaluate(self, data: Prepared) -> dict[str, float]: ...
 
     def probe(self, data: Prepared) -> dict[str, float]:
-        """For a benchmark: the speed of parts of a step, each alone."""
+        """Measure the speed of parts of a step, each in isolation, for a benchmark."""
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
-        """NumPy arrays, named and shaped as transformers and PEFT have them. See `LazyWeights`."""
+        """Return NumPy arrays, named and shaped as in transformers and PEFT. See `LazyWeights`."""
 
     def logits(self, tokens: Any) -> Any:
-        """At the `checked_places` of one document, in float32 whatever the run's precision."""
+        """Return one document's logits at its `checked_places`, always computed in float32."""
 
 
 def open_engine(
@@ -105,7 +112,7 @@ def open_engine(
 
 
 def check_pretrained(run: Run, inputs: Mapping[str, str]) -> None:
-    """A folder of weights may have been replaced since the run was planned."""
+    """Raise if a folder of pretrained weights has been replaced since the run was planned."""
     for name, model in pretrained_in(run).items():
         if model.digest() != inputs[name]:
             raise PinfoldError(
@@ -128,6 +135,6 @@ def load_checkpoint(
         except (ValueError, OSError) as error:
             shelf.weights_sha256(step)  # Raises if it is the store that is at fault.
             raise damaged(shelf.at(step), describe_error(error)[:200]) from error
-    # A model's buffers may differ between ranks, and the hash is the first's.
+    # A model's buffers may differ between ranks, and the saved hash is rank 0's.
     if engine.weights_sha256() != expected and ranks.rank == 0:
         raise damaged(shelf.at(step), "its weights are not the ones that were saved")

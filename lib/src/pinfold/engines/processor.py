@@ -21,7 +21,10 @@ def identity() -> Document:
 
 
 def features() -> str:
-    """Virtual machines give one name to processors whose instructions, and rounding, differ."""
+    """Return a hash of the CPU's name and instruction set.
+
+    Virtual machines give one name to processors whose instructions, and rounding, differ.
+    """
     return digest([_name(), _cpu_info("flags|Features")])[:16]
 
 
@@ -41,7 +44,7 @@ def peak_flops(library: str, multiply: Callable[[], object]) -> float:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands a step's buffers back to the kernel, which then clears them anew for the next."""
+    """Stop glibc from returning a step's buffers to the kernel, which clears them at each step."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     if platform.libc_ver()[0] == "glibc":
         for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():

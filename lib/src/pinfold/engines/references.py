@@ -32,7 +32,7 @@ class ReferenceScores:
         rank: int,
         from_first_rank: Callable[[Any], Any],
     ) -> None:
-        """`score` runs the reference model, and `release` frees its memory.
+        """Take the engine's functions: `score` runs the reference model, and `release` frees it.
 
         `rounding` describes the kernels and the hardware. It is part of the cache's key, so that no
         result depends on which run filled the cache.
@@ -44,12 +44,12 @@ class ReferenceScores:
     def for_training(self, data: Prepared) -> Any:
         """Return the scores of all training examples, or None if there are none to look up.
 
-        Then the objective has no reference, or the engine runs it beside each batch.
+        None means that the objective has no reference, or that the engine runs it on each batch.
         """
         run, examples = self._run, data.questions["train"].rows
         if not run.objective_settings.has_reference or _is_live(run, examples):
             return None
-        if run.benchmark:  # It times the steps of a run that has its reference; any values will do.
+        if run.benchmark:  # A benchmark times steps that look their scores up; any values will do.
             return np.zeros((examples, run.objective_settings.group_size), np.float32)
         return self.of(data, "train", range(examples))
 
@@ -71,7 +71,7 @@ class ReferenceScores:
 
 
 def _is_live(run: Run, pairs: int) -> bool:
-    """Whether the reference runs beside each batch."""
+    """Return whether the reference model runs beside each batch, instead of being cached."""
     seen = run.train.batch_size * run.train.total_steps
     return run.execution.live_reference or (seen < _WORTH_CACHING * pairs and not run.benchmark)
 
@@ -99,7 +99,10 @@ def _cached(
     rank: int,
     from_first_rank: Callable[[Any], Any],
 ) -> Any:
-    """Rank 0 alone holds the cache's lock, and tells the others whether to join in computing."""
+    """Return the scores from the cache, computing them on all ranks if they are missing.
+
+    Rank 0 alone holds the cache's lock, and tells the other ranks whether to join in computing.
+    """
     pairs, computed = shape[0], []
 
     def build(folder: Path) -> Document:

@@ -12,7 +12,7 @@ RUNTIMES = {
     "levanter": "pinfold.engines.levanter.runtime:LevanterRuntime",
     "torch": "pinfold.engines.torch.runtime:TorchRuntime",
 }
-"""What scores and samples a model that is already trained, by engine."""
+"""The class that scores and samples a trained model, by engine."""
 TASK_TRAINER = "pinfold.engines.torch.task:TaskEngine"
 
 
@@ -21,18 +21,18 @@ class EngineTraits:
     """What a launcher must know of an engine, without importing it."""
 
     compiler: str
-    """It names the cache of compiled programs."""
+    """The name of the engine's compiler, which also names its cache of compiled programs."""
     has_attention_kernels: bool
-    """The harness picks one. Otherwise the model brings its own."""
+    """Whether the harness picks an attention kernel. Otherwise the model brings its own."""
     splits_tensors: bool
     needs_even_shards: bool
     has_process_per_device: bool
     trainers: dict[str, str]
-    """The `MODULE:CLASS` of what takes the steps, for each layout of an objective's examples."""
+    """The `MODULE:CLASS` of the trainer for each layout of an objective's examples."""
     trial: str
-    """`MODULE:NAME` of what tries a run's model or optimizer, in a process of its own."""
+    """The `MODULE:NAME` of the function that tries a run's model or optimizer in a subprocess."""
     optimizer_parameters: tuple[str, ...]
-    """What it passes to an optimizer's function, before the options."""
+    """The arguments that the engine passes to an optimizer's function, before the options."""
 
 
 TRAITS = {
@@ -68,6 +68,6 @@ TRAITS = {
 
 
 def check_runtime(engine: str | None) -> None:
-    """Planning turns an engine's name into its component."""
+    """Refuse an unknown engine. A `MODULE:CLASS` passes, since planning turns names into those."""
     if engine is not None and engine not in RUNTIMES and ":" not in engine:
         raise InputError(f"engine cannot be {brief(engine)}. {list_choices(engine, RUNTIMES)}")

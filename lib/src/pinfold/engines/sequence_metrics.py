@@ -37,5 +37,5 @@ def mean_metrics(
         for values in (policy, reference, lengths)
     )
     with np.errstate(invalid="ignore"):
-        each = objective.sequence_metrics(Sequences(policy, reference, lengths, {}, _NUMPY_OPS))
-        return {f"{prefix}/{name}": float(values.mean()) for name, values in each.items()}
+        metrics = objective.sequence_metrics(Sequences(policy, reference, lengths, {}, _NUMPY_OPS))
+        return {f"{prefix}/{name}": float(values.mean()) for name, values in metrics.items()}

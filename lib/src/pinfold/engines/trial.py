@@ -26,12 +26,16 @@ def try_schedule(schedule: Document, steps: int) -> Document:
 
 
 def _explain(error: Exception, code: tuple[str, ...]) -> str:
-    """With the last line of the experiment's own code that it came through."""
+    """Describe an error, with the last line of the experiment's own code in its traceback."""
     if isinstance(error, PinfoldError):
         return " ".join(str(error).split())
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename.startswith(code)]
-    where = f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}: " if own else ""
+    user_frames = [frame for frame in frames if frame.filename.startswith(code)]
+    where = (
+        f"{os.path.basename(user_frames[-1].filename)}, line {user_frames[-1].lineno}: "
+        if user_frames
+        else ""
+    )
     return where + (guarding.advice_for(error) or describe_error(error))
 
 

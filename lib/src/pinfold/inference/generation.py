@@ -13,7 +13,10 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.spec.sampling import Sampling
 
 ROUNDING = 2e-5
-"""Of the largest logit. A batch's other rows move a float32 logit by far less."""
+"""The margin for rounding, relative to the largest logit.
+
+A batch's other rows move a float32 logit by far less.
+"""
 
 
 class Generation:
@@ -29,14 +32,14 @@ class Generation:
         decode: Decode,
         awaited_tag: str | None = None,
     ) -> None:
-        """`decode` gives the text of tokens that follow the prompt.
+        """Start a text. `decode` gives the text of the tokens that follow the prompt.
 
         `awaited_tag` closes any reasoning that the prompt has opened.
         """
         self.prompt, self.limit = list(prompt), limit
         self.written: list[int] = []
         self.has_stopped = False
-        """The model has ended the text itself, before the limit."""
+        """Whether the model has ended the text itself, before the limit."""
         self._sampling, self._stop_ids, self._decode = sampling, stop_ids, decode
         self._awaited_tag, self._is_reasoning = awaited_tag, bool(awaited_tag)
         self._ends_of_reasoning = (*CLOSING_TAGS, *filter(holds_a_tag, sampling.stop))
@@ -58,7 +61,10 @@ class Generation:
         return cut_at_stop(text, self._sampling.stop, self._awaited_tag)
 
     def extend(self, logits: Any, alone: Callable[[list[int]], Any] | None = None) -> None:
-        """Where the batch moves the logits by rounding, `alone` gives them for a close call."""
+        """Choose the next token from these logits, and append it or stop.
+
+        A batch can move the logits by rounding. In a close call, `alone` recomputes them unbatched.
+        """
         noise = None
         if self._sampling.temperature:
             waits = self._draws.standard_exponential(len(logits), np.float32)
@@ -84,7 +90,7 @@ class Generation:
 
 
 def choose(logits: Any, noise: Any, sampling: Sampling, margin: float = 0.0) -> tuple[int, bool]:
-    """The token, and whether logits within `margin` of these could give another.
+    """Return the next token, and whether logits within `margin` of these could give another.
 
     The largest of the logits plus Gumbel noise is a draw from their softmax. Top-p then needs no
     sorting: a winner outside the nucleus takes every less likely token out of the race with it.
@@ -100,13 +106,13 @@ def choose(logits: Any, noise: Any, sampling: Sampling, margin: float = 0.0) -> 
         weights = np.exp(scaled)
         nucleus = sampling.top_p * weights.sum()
         while True:
-            own = scaled[winner]
+            winning = scaled[winner]
             if margin:
-                least = weights @ (scaled > own + margin)
-                most = weights @ (scaled > own - margin) - weights[winner]
+                least = weights @ (scaled > winning + margin)
+                most = weights @ (scaled > winning - margin) - weights[winner]
                 is_close |= bool(least * (1 - margin) < nucleus <= most * (1 + margin))
-            if weights @ (scaled > own) < nucleus:
+            if weights @ (scaled > winning) < nucleus:
                 break
-            race[scaled <= own] = -np.inf
+            race[scaled <= winning] = -np.inf
             winner = int(race.argmax())
     return winner, is_close or bool(margin and np.count_nonzero(race > race[winner] - margin) > 1)

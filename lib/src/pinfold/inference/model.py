@@ -25,7 +25,7 @@ _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_leng
 
 
 def checkpoint_at(path: str) -> tuple[NodeFolder, int] | None:
-    """The run and the step, if a model's path is that of a checkpoint."""
+    """Return the run's folder and the step if a model's path is a checkpoint's, or else None."""
     match = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", path)
     return (NodeFolder.open(match[1]), int(match[2])) if match else None
 
@@ -69,8 +69,8 @@ class Model:
     def decoder_after(self, prompt: list[int], is_chat: bool) -> Decode:
         """Return a function that gives the text of the tokens that follow a prompt.
 
-        A text starts with no space of the tokenizer's own making where nothing stands before it,
-        and where a template puts that space between its header and a reply, as Mistral's does.
+        A leading space that the tokenizer adds is dropped if the prompt is empty, or if a chat
+        template puts that space between its header and the reply, as Mistral's does.
         """
         last = prompt[-CONTEXT_TOKENS:]
         is_empty = prompt in (self.tokenizer.opening_ids(prompt), [self.opening_id])
@@ -110,7 +110,7 @@ class Model:
             )
 
     def runtime(self, packages: Collection[str]) -> str:
-        """The component that suits it, of those that these packages allow."""
+        """Return the runtime that suits this model, among those that these packages allow."""
         has_levanter = "marin-levanter" in packages and self.weights.model.is_native
         return RUNTIMES["levanter" if has_levanter else "torch"]
 
@@ -131,7 +131,7 @@ class Model:
         return chat.template.render(turns, {**prompt.variables, "add_generation_prompt": True})
 
     def encode_prompt(self, prompt: "Prompt", as_chat: bool) -> list[int]:
-        """As in transformers, a chat's template alone decides on a BOS."""
+        """Return a prompt's token ids. As in transformers, only its template gives a chat a BOS."""
         text, tokenizer = self.render(prompt, as_chat), self.tokenizer
         if as_chat or not isinstance(prompt.content, str):
             ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
@@ -147,7 +147,7 @@ class Model:
 
     @property
     def opening_id(self) -> int:
-        """What stands before a text's first token, where that must be predicted too."""
+        """The token that stands before a text whose first token must be predicted too."""
         bos = self.tokenizer.special_id("bos")
         return self.tokenizer.eos_id if bos is None else bos
 

@@ -18,38 +18,38 @@ _CHUNK_PROMPTS = 1024
 
 
 class Scored(NamedTuple):
-    """Of an option's scored tokens."""
+    """The result of scoring an option."""
 
     log_prob: float
     is_greedy: bool
-    """Each of them was the likeliest."""
+    """Whether each of the scored tokens was the likeliest."""
 
 
 class Runtime(Protocol):
-    """Made from a `Model`. It computes in float32, on one device."""
+    """An engine's scorer and sampler, made from a `Model`. It computes in float32 on one device."""
 
     def score(self, options: Sequence[Option]) -> list[Scored]:
-        """The tokens that several options open with may be computed once."""
+        """Score each option. A prefix that several options share may be computed only once."""
 
     def write(self, drafts: Sequence[Generation]) -> None:
-        """Extends each until it is done. On a CPU, none depends on the others."""
+        """Extend each draft until it is done. On a CPU, no draft depends on the others."""
 
 
 @dataclass(frozen=True)
 class Completion:
     text: str
-    """Without the prompt, and without what it stopped at."""
+    """The generated text, without the prompt and without what it stopped at."""
     tokens: list[int]
     stopped: bool
-    """False if it ran into `max_tokens`, or into the end of the model's context."""
+    """Whether the text ended before `max_tokens` and before the end of the model's context."""
     reply: str
     """The text after any reasoning. It is empty if the reasoning did not end."""
     is_reasoning: bool
-    """The text ends inside reasoning."""
+    """Whether the text ends inside reasoning."""
 
 
 class Loaded:
-    """The weights are read when they are first needed."""
+    """A model with its runtime, which reads the weights when they are first needed."""
 
     def __init__(self, model: Model, runtime: str) -> None:
         self.model, self._component = model, runtime
@@ -67,7 +67,10 @@ class Loaded:
     def sample(
         self, prompts: Iterable[Prompt], sampling: Sampling, salt: Any = None
     ) -> Iterator[tuple[Prompt, list[Completion]]]:
-        """A prompt that comes again gets new draws. So does every prompt with another `salt`."""
+        """Yield each prompt with its completions.
+
+        A repeated prompt gets new random draws, and so does every prompt with another `salt`.
+        """
         model, seen = self.model, collections.Counter[int]()
 
         def drafts_for(prompt: Prompt) -> list[Generation]:
@@ -85,8 +88,8 @@ class Loaded:
         for chunk in itertools.batched(prompts, max(1, _CHUNK_PROMPTS // sampling.count)):
             drafts = list(map(drafts_for, chunk))
             self.runtime.write(list(itertools.chain(*drafts)))
-            for prompt, own in zip(chunk, drafts, strict=True):
-                yield prompt, list(map(_completion, own))
+            for prompt, prompt_drafts in zip(chunk, drafts, strict=True):
+                yield prompt, list(map(_completion, prompt_drafts))
 
 
 def _completion(draft: Generation) -> Completion:

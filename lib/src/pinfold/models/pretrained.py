@@ -30,7 +30,7 @@ _ASSUMED = {
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
 }
-"""By our own families. A model that has other values is transformers' to build."""
+"""The values that the native families assume. transformers builds a model that has others."""
 _REQUIRED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
 _INCIDENTAL = ("_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype")
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -40,11 +40,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {"rms_norm_eps": 1e-6, "num_key_value_heads": 32},
     "mistral": {"rms_norm_eps": 1e-6, "num_key_value_heads": 8, "sliding_window": 4096},
 }
-"""What transformers takes for a key that a config lacks."""
+"""The defaults that transformers uses for keys that a config lacks."""
 
 
 class _ForeignError(InputError):
-    """Names what a model has, and our own families lack."""
+    """An error that names a feature which a model has and the native families lack."""
 
 
 class Pretrained:
@@ -112,14 +112,17 @@ class Pretrained:
             )
         if config.get("layer_types") not in (None, model.layer_types):
             raise self._unsupported("layer_types", "in another pattern")
-        # Only a folder: a hub's weights are not downloaded to plan.
+        # Only a folder's tensors are inspected, since planning downloads no weights from the hub.
         is_at_hand = not has_revision(self.path) and (self._folder / self._shards[0]).exists()
         if model.tie_embeddings and is_at_hand and self._tensors.has_own_head:
             model = model.replace(tie_embeddings=False)
         return model.resolved()
 
     def check_tensors(self) -> None:
-        """transformers drops those that it does not expect, and makes up those that it lacks."""
+        """Refuse weights that do not match the config.
+
+        transformers would drop the tensors that it does not expect, and make up those it lacks.
+        """
         if not has_revision(self.path) and (self._folder / _ADAPTER).exists():
             raise InputError(
                 f"{self.path} holds an adapter, which transformers would add to the model. Merge "
@@ -128,12 +131,12 @@ class Pretrained:
         tensors = self._tensors  # Raises if a file is cut short.
         try:
             tensors.check(self._native(), self.path)
-        except _ForeignError as lacking:  # transformers checks those as it loads them.
+        except _ForeignError as lacking:  # A foreign model's tensors are checked on loading.
             self._require_transformers(lacking)
 
     @property
     def index(self) -> dict[str, Any]:
-        """Which file holds each tensor, if there are several."""
+        """The index of which file holds each tensor. It is empty if there is only one file."""
         return {} if self._shards == [_WEIGHTS] else self._json(_INDEX)
 
     @property
@@ -142,25 +145,28 @@ class Pretrained:
 
     @property
     def stop_ids(self) -> list[int]:
-        found = [source.get("eos_token_id") for source in (self.generation, self.config)]
-        listed = (ids if isinstance(ids, list) else [ids] for ids in found)
+        values = [source.get("eos_token_id") for source in (self.generation, self.config)]
+        listed = (ids if isinstance(ids, list) else [ids] for ids in values)
         with reading(f"eos_token_id in {self.path}"):
-            return [int(one) for ids in listed for one in ids if one is not None]
+            return [int(token) for ids in listed for token in ids if token is not None]
 
     def digest(self) -> str:
-        """Names the content. A model at a hub revision is named without a download."""
+        """Return a hash of the model's files, or of its path if that names a hub revision."""
         if has_revision(self.path) or why_missing(self.path):
             return digest(self.path)
         self.config  # noqa: B018  (raises if this is no model)
         with reading(self.path):
-            found = find_all(self._folder)
+            listing = find_all(self._folder)
         files = {name: self._folder / name for name in [*_DESCRIPTIONS, *self._shards]}
-        for name in (name for name in self._shards if files[name].path not in found):
-            raise InputError(
-                f"{self.path} has no {name}. pinfold reads weights as safetensors. To train from "
-                "its config alone, set model.weights to none."
-            )
-        present = {n: DataFile(f, "", *found[f.path]) for n, f in files.items() if f.path in found}
+        for name in self._shards:
+            if files[name].path not in listing:
+                raise InputError(
+                    f"{self.path} has no {name}. pinfold reads weights as safetensors. To train "
+                    "from its config alone, set model.weights to none."
+                )
+        present = {
+            n: DataFile(f, "", *listing[f.path]) for n, f in files.items() if f.path in listing
+        }
         return digest({name: file.sha256() for name, file in present.items()})
 
     @contextlib.contextmanager
@@ -194,7 +200,7 @@ class Pretrained:
 
     @property
     def _shards(self) -> list[str]:
-        # transformers prefers it to an index, which an earlier save may have left behind.
+        # transformers prefers the single file to an index, which an earlier save may have left.
         if (self._folder / _WEIGHTS).exists():
             return [_WEIGHTS]
         with reading(f"{self.path}/{_INDEX}"):
@@ -209,17 +215,18 @@ class Pretrained:
         return Tensors([self._folder / name for name in self._shards])
 
     def _rope(self) -> dict[str, Any]:
-        """It has two spellings, one for each version of transformers."""
+        """Return the RoPE settings, merged from the spellings of transformers 4 and 5."""
         older = dict(self.config.get("rope_scaling") or {})
         newer = dict(self.config.get("rope_parameters") or {})
         if theta := self.config.get("rope_theta"):
             older.setdefault("rope_theta", theta)
-        self._rope_scaling(newer)  # One that cannot be trained is refused for that.
-        for key in (key for key in older if newer.get(key, older[key]) != older[key]):
-            raise InputError(
-                f"{self.path}/config.json gives {key} as {older[key]}, and in rope_parameters as "
-                f"{newer[key]}. transformers 4 and 5 may each take another. Make them agree."
-            )
+        self._rope_scaling(newer)  # Report an unsupported scaling before any disagreement.
+        for key in older:
+            if newer.get(key, older[key]) != older[key]:
+                raise InputError(
+                    f"{self.path}/config.json gives {key} as {older[key]}, and in rope_parameters "
+                    f"as {newer[key]}. transformers 4 and 5 may each take another. Make them agree."
+                )
         if (share := (older | newer).get("partial_rotary_factor", 1.0)) != 1.0:
             raise self._unsupported("partial_rotary_factor", share)
         return older | newer
@@ -259,13 +266,13 @@ def _differing(config: dict[str, Any], usual: dict[str, Any]) -> list[str]:
 
 
 def pretrained_in(run: Run) -> dict[str, Pretrained]:
-    """By their names among the run's inputs."""
+    """Return the pretrained models that a run reads, by their names among its inputs."""
     paths = {"weights": run.model.weights, "reference": run.objective_settings.reference_weights}
     return {name: Pretrained(path) for name, path in paths.items() if path}
 
 
 def check_weights(run: Run) -> None:
-    """Of those that need no download. A worker checks the others as it loads them."""
+    """Check the weights that need no download. A worker checks the others as it loads them."""
     for pretrained in pretrained_in(run).values():
         if has_revision(pretrained.path) or why_missing(pretrained.path):
             continue
@@ -276,19 +283,21 @@ def check_weights(run: Run) -> None:
 
 
 def check_shapes(run: Run) -> None:
-    ours = run.model.resolved().replace(weights=None).to_dict()
+    wanted = run.model.resolved().replace(weights=None).to_dict()
     for pretrained in pretrained_in(run).values():
-        theirs = pretrained.model.replace(weights=None).resolved().to_dict()
-        theirs["vocab_size"] = max(theirs["vocab_size"], ours["vocab_size"])  # It can grow.
+        stored = pretrained.model.replace(weights=None).resolved().to_dict()
+        stored["vocab_size"] = max(stored["vocab_size"], wanted["vocab_size"])  # It can grow.
         if run.model.is_foreign and pretrained.model.is_native:
             raise InputError(
-                f"{pretrained.path} is a {theirs['architecture']} that pinfold builds itself, so "
+                f"{pretrained.path} is a {stored['architecture']} that pinfold builds itself, so "
                 "model.config does not apply to it. Unset that."
             )
         if run.model.is_foreign:
-            # Its dropout may change, for one. The worker holds the tensors against the rest.
-            theirs["config"] = ours["config"]
-        if unequal := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
+            # Settings such as dropout may differ. The worker checks the tensors against the rest.
+            stored["config"] = wanted["config"]
+        if unequal := [
+            f"model.{key}={stored[key]}" for key in wanted if wanted[key] != stored[key]
+        ]:
             raise InputError(
                 f"{pretrained.path} is another shape than the run's model. It has "
                 f"{', '.join(unequal)}. Set those, or use pinfold.pretrained(PATH) as the model."

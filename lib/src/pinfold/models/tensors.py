@@ -1,4 +1,4 @@
-"""What a model's safetensors files hold, read from their headers, against what its config says."""
+"""Reading the headers of a model's safetensors files, and checking them against its config."""
 
 import functools
 import itertools
@@ -40,7 +40,10 @@ class _Tensor:
 
 
 class Tensors:
-    """The library's own reader takes only local files, and these may lie in a bucket."""
+    """The tensors in some safetensors files, which may be in a bucket.
+
+    The safetensors library itself reads only local files.
+    """
 
     def __init__(self, files: Sequence[Location]) -> None:
         self._found: dict[str, _Tensor] = {}
@@ -66,7 +69,7 @@ class Tensors:
             )
 
     def _problems(self, model: Transformer) -> Iterator[str]:
-        wanted = {name: list(one.shape) for name, one in model.tensors.items()}
+        wanted = {name: list(parameter.shape) for name, parameter in model.tensors.items()}
         for name, shape in wanted.items():
             if not (tensor := self._found.get(name)):
                 yield f"it has no tensor {name}"
@@ -74,7 +77,9 @@ class Tensors:
                 yield f"{name} has the shape {tensor.shape}, not {shape}"
             elif tensor.dtype not in _FLOATS:
                 yield f"{name} is quantized, as {tensor.dtype}"
-        for name in (name for name in self._found if name not in wanted):
+        for name in self._found:
+            if name in wanted:
+                continue
             if name == HEAD and self.has_own_head:
                 yield f"tie_word_embeddings is true, but it has an {HEAD} of its own"
             elif name != HEAD and not name.endswith("rotary_emb.inv_freq"):
@@ -120,10 +125,10 @@ def _read_header(file: Location) -> dict[str, _Tensor]:
             raise InputError(f"{file} is not a safetensors file. If it is in Git LFS, pull it.")
         header = json.loads(stream.read(length))
     header.pop("__metadata__", None)
-    found = {
+    tensors = {
         name: _Tensor(file, t["dtype"], t["shape"], *(8 + length + at for at in t["data_offsets"]))
         for name, t in header.items()
     }
-    if (size := file.size()) < (end := max((t.end for t in found.values()), default=0)):
+    if (size := file.size()) < (end := max((t.end for t in tensors.values()), default=0)):
         raise InputError(f"{file} is cut short: it has {size:,} of {end:,} bytes. Copy it again.")
-    return found
+    return tensors

@@ -1,4 +1,4 @@
-"""What only a framework can say of a run. Another process asks it, once, and the answer is kept."""
+"""Questions about a run that only a framework can answer, asked in a subprocess and cached."""
 
 import functools
 import hashlib
@@ -37,19 +37,19 @@ def has_transformers() -> bool:
 
 
 def lacks_inputs(run: Run, *sections: str) -> bool:
-    """Whether a function in these sections cannot be tried yet, since an input is to be made."""
+    """Return whether a function in these sections has an input that is yet to be made."""
     prefixes = tuple(f"{section}." for section in sections)
     inputs = run.declared_inputs.items()
     return any(why_missing(path) for setting, path in inputs if setting.startswith(prefixes))
 
 
 def of_config(config: Document, path: str) -> Document:
-    """The settings of the `Transformer` that a `config.json` describes."""
+    """Return the settings of the `Transformer` that a `config.json` describes."""
     return _ask(TRAITS["torch"].trial, {"question": "config", "config": config}, path)
 
 
 def of_family(model: Transformer, lora: Document | None = None) -> Document:
-    """The inventory of a model that transformers builds."""
+    """Return the inventory of a model that transformers builds."""
     if not has_transformers():
         raise InputError(
             f"A {model.architecture} needs torch, transformers and PEFT. Add pinfold[torch] to the "
@@ -61,15 +61,15 @@ def of_family(model: Transformer, lora: Document | None = None) -> Document:
 
 
 def of_model(run: Run) -> Document:
-    """The inventory of a run's model, with its adapter."""
+    """Return the inventory of a run's model, with its adapter."""
     if run.model.is_foreign:
         return of_family(run.model, run.adapter.resolved().to_dict() if run.adapter else None)
-    own = run.get("torch.task") or run.get("jax.function")
-    return _of_run(run, "model", own, "torch jax model train.seq_len")
+    component = run.get("torch.task") or run.get("jax.function")
+    return _of_run(run, "model", component, "torch jax model train.seq_len")
 
 
 def of_optimizer(run: Run) -> Document:
-    """`slots`: the bytes of its state for each byte that it trains."""
+    """Return an optimizer's `slots`: the bytes of its state for each byte that it trains."""
     deciding = "optimizer.function optimizer.options optimizer.groups torch jax model"
     return _of_run(
         run, "optimizer", run.get("optimizer.function"), f"{deciding} {run.adapter_setting}"
@@ -105,7 +105,9 @@ def _of_run(run: Run, question: str, component: str, deciding: str) -> Document:
 
     # Inputs count by their content, wherever they lie.
     sections = (run.get(path) for path in deciding.split())
-    plain = [one.replace(inputs=None) if isinstance(one, Declarations) else one for one in sections]
+    plain = [
+        part.replace(inputs=None) if isinstance(part, Declarations) else part for part in sections
+    ]
     return _remembered([run.traits.trial, question, list(map(repr, plain))], run, ask)
 
 
@@ -115,13 +117,14 @@ def _ask(trial: str, asked: Document, subject: str) -> Document:
 
 def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Document:
     """Return an earlier answer, unless the code or anything that it declares has changed."""
+    harness_files = [file for pattern in _DECIDING_CODE for file in _HARNESS.glob(pattern)]
     declared: list[object] = []
     for prefix, section in run.declarations.items() if run else ():
         if prefix != "data.transform.":  # No trial calls it.
             paths = (section.inputs or {}).items()
             declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
             declared += [[name, os.environ.get(name)] for name in section.env or ()]
-    code = [_harness_digest(), _content_of(_modules_of(run))]
+    code = _content_of([*harness_files, *_modules_of(run)])
     return remembered_document([key, declared, code, installed_versions()], ask)
 
 
@@ -131,9 +134,9 @@ def _harness_digest() -> str:
 
 
 def _modules_of(run: Run | None) -> list[Path]:
-    own = [one for one in run.components if not is_built_in(one)] if run else []
-    found = importlib.util.find_spec(module_of(own[0])) if own else None
-    files = Path(found.origin).parent.glob("*.py") if found and found.origin else ()
+    custom = [name for name in run.components if not is_built_in(name)] if run else []
+    spec = importlib.util.find_spec(module_of(custom[0])) if custom else None
+    files = Path(spec.origin).parent.glob("*.py") if spec and spec.origin else ()
     return [file for file in files if file.name != "launch.py"]
 
 
@@ -169,7 +172,7 @@ def _guard_for(run: Run, scratch: Path) -> Policy:
         run.declarations.values(),
         scratch / "guard",
         code=[f"{code}/"],
-        readable=[found for path in local for found in readable_with(path)],
+        readable=[readable for path in local for readable in readable_with(path)],
         library_caches=[str(cache_folder(kind)) for kind in ("hashes", "inductor", "xla")],
         shares_process=True,
     )

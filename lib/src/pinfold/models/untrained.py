@@ -75,8 +75,8 @@ def require_learnable(run: Run, data: Prepared, untrained: list[int]) -> None:
         else:
             packed = read_rows(data.packed[split], sample, 0)
             targets += [row.tokens[1:][row.targets()[:-1]] for row in packed]
-    if len(found := np.intersect1d(untrained, np.concatenate(targets))):
-        names = ", ".join(map(Tokenizer.of(run.data).backend.id_to_token, found[:5].tolist()))
+    if len(unlearnable := np.intersect1d(untrained, np.concatenate(targets))):
+        names = ", ".join(map(Tokenizer.of(run.data).backend.id_to_token, unlearnable[:5].tolist()))
         raise InputError(
             f"{run.label} is to learn to write {names}, which {run.model.weights} was never "
             "trained on. Its output head cannot tell that from other unused tokens, and an adapter "

@@ -20,7 +20,7 @@ from pinfold.engines.levanter.arrays import with_shardings
 def reduced_once(
     trainer: Trainer, loss: Callable[..., Any], frozen: Any, trained: Any, batch: Any, key: Any
 ) -> tuple[Any, Any, dict[str, Any]]:
-    """The loss, its gradient and its metrics, as Levanter's own function gives them."""
+    """Return the loss, its gradient and its metrics, in the form that Levanter returns them."""
     devices, rows = trainer.config.data_axis_size, trainer.config.per_device_parallelism
     passes = trainer.TrainBatch.size // (devices * rows)
     spread = trainer.compute_axis_mapping["batch"]
@@ -29,31 +29,31 @@ def reduced_once(
     narrowed = trainer.mp.cast_to_compute((frozen, trained))
     frozen, narrow = with_shardings(jax.lax.with_sharding_constraint, narrowed, mapping)
     wrapped = WrappedLossFunction(
-        lambda *given, key: loss(frozen, *given, key=key), trainer.mp, mapping
+        lambda *arguments, key: loss(frozen, *arguments, key=key), trainer.mp, mapping
     )
     arrays, structure = jax.tree.flatten(batch, hax.is_named_array)
-    names = [one.axis_names for one in arrays]
+    names = [array.axis_names for array in arrays]
 
     def one_pass(parts: list[jax.Array], key: Any) -> Any:
         example = jax.tree.unflatten(structure, map(hax.named, parts, names))
         differentiate: Any = eqx.filter_value_and_grad(wrapped, has_aux=True)
         (value, metrics), gradient = differentiate(narrow, example, key=key)
-        found = (value, gradient, unwrap_metrics(metrics))
-        return jax.tree.map(lambda one: one.astype(jnp.float32), found)
+        outputs = (value, gradient, unwrap_metrics(metrics))
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), outputs)
 
     def on_one_device(parts: list[jax.Array], keys: Any) -> list[jax.Array]:
-        def add(total: Any, given: Any) -> tuple[Any, None]:
-            return hax.shard(jax.tree.map(jnp.add, total, one_pass(*given)), mapping), None
+        def add(total: Any, microbatch: Any) -> tuple[Any, None]:
+            return hax.shard(jax.tree.map(jnp.add, total, one_pass(*microbatch)), mapping), None
 
         zeros = jax.tree.map(jnp.zeros_like, shapes)
         return list(jax.tree.leaves(jax.lax.scan(add, zeros, (parts, keys))[0]))
 
-    parts = [one.array.reshape(devices, passes, rows, *one.array.shape[1:]) for one in arrays]
+    parts = [leaf.array.reshape(devices, passes, rows, *leaf.array.shape[1:]) for leaf in arrays]
     keys = jax.random.split(key, (devices, passes))
     with hax.axis_mapping(mapping):
         shapes = eqx.filter_eval_shape(one_pass, [part[0, 0] for part in parts], key)
         sums = jax.vmap(on_one_device, spmd_axis_name=spread)(parts, keys)
-    means = (one.sum(0) / (devices * passes) for one in sums)
+    means = (total.sum(0) / (devices * passes) for total in sums)
     value, gradient, metrics = jax.tree.unflatten(jax.tree.structure(shapes), means)
-    metrics = {name: Metric.from_value(one, ReductionType.MEAN) for name, one in metrics.items()}
+    metrics = {name: Metric.from_value(mean, ReductionType.MEAN) for name, mean in metrics.items()}
     return value, hax.shard(gradient, trainer.parameter_axis_mapping), metrics

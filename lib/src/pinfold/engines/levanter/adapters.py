@@ -24,9 +24,9 @@ def with_adapters(model: Any, lora: Lora, key: jax.Array) -> Any:
 
 
 def adapters_of(model: Any) -> list[Any]:
-    """A and B of each."""
-    found = filter(is_lora_param, jax.tree.leaves(model, is_lora_param))
-    return [{"lora_A": one.lora_A, "lora_B": one.lora_B} for one in found]
+    """Return the A and B matrices of each adapter in a model."""
+    adapters = filter(is_lora_param, jax.tree.leaves(model, is_lora_param))
+    return [{"lora_A": adapter.lora_A, "lora_B": adapter.lora_B} for adapter in adapters]
 
 
 def tables_of(model: Any) -> dict[str, Any]:
@@ -34,17 +34,20 @@ def tables_of(model: Any) -> dict[str, Any]:
 
 
 def attach(adapters: list[Any], base: Any, adapted_shape: Any, dropout: float = 0.0) -> Any:
-    """`adapted_shape` says where they go, and trained tables follow them. No array is copied."""
-    left = iter(adapters)
+    """Put adapters into a base model where `adapted_shape` has them, without copying any array.
+
+    If the embeddings and the head are trained too, they are the last item of `adapters`.
+    """
+    remaining = iter(adapters)
 
     def join(shape: Any, part: Any) -> Any:
         if not _is_adapted(shape):
             return part
         noise = dataclasses.replace(shape.lora.dropout, pdrop=dropout)
-        return LoraLinear(part, dataclasses.replace(shape.lora, **next(left), dropout=noise))
+        return LoraLinear(part, dataclasses.replace(shape.lora, **next(remaining), dropout=noise))
 
     model = jax.tree.map(join, adapted_shape, base, is_leaf=_is_adapted)
-    return dataclasses.replace(model, **tables) if (tables := next(left, None)) else model
+    return dataclasses.replace(model, **tables) if (tables := next(remaining, None)) else model
 
 
 def _is_adapted(node: object) -> bool:
@@ -52,7 +55,10 @@ def _is_adapted(node: object) -> bool:
 
 
 def with_narrow_gradients(model: Any) -> Any:
-    """For B's gradient, XLA's CPU back end would transpose the wide operand, which is slow."""
+    """Return the model with a gradient for its B matrices that is faster on a CPU.
+
+    For the usual gradient, XLA's CPU back end would transpose the wide operand, which is slow.
+    """
 
     def change(node: Any) -> Any:
         if not is_lora_param(node):
@@ -67,8 +73,8 @@ class _Widening(eqx.Module):
 
     def __call__(self, narrow: Any) -> Any:
         weight, rank = self.linear.weight, self.linear.In
-        narrow, weight = (one.rearrange((..., rank)) for one in (narrow, weight))
-        wide = _widen(*(one.array.reshape(-1, rank.size) for one in (narrow, weight)))
+        narrow, weight = (operand.rearrange((..., rank)) for operand in (narrow, weight))
+        wide = _widen(*(operand.array.reshape(-1, rank.size) for operand in (narrow, weight)))
         axes = (*narrow.axes[:-1], *weight.axes[:-1])
         return hax.auto_sharded(hax.named(wide.reshape([axis.size for axis in axes]), axes))
 
@@ -78,9 +84,9 @@ def _widen(narrow: jax.Array, weight: jax.Array) -> jax.Array:
     return narrow @ weight.T
 
 
-def _widen_back(given: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[Any, Any]:
-    narrow, weight = given
+def _widen_back(operands: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[Any, Any]:
+    narrow, weight = operands
     return wide @ weight, jax.lax.optimization_barrier(narrow.T @ wide).T
 
 
-_widen.defvjp(lambda *given: (_widen(*given), given), _widen_back)
+_widen.defvjp(lambda *operands: (_widen(*operands), operands), _widen_back)

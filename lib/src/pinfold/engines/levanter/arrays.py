@@ -23,14 +23,17 @@ from pinfold.spec.model import EMBEDDINGS, HEAD
 
 
 def whole(array: jax.Array) -> Any:
-    """In this host's memory, whichever hosts hold its shards."""
+    """Gather an array into this host's memory, whichever hosts hold its shards."""
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def compiled(function: Any, axis_mapping: Any) -> Any:
-    """haliax's `named_jit` traces a function twice, and spends milliseconds on every call."""
+    """Compile a function under an axis mapping.
+
+    haliax's `named_jit` would trace the function twice, and spend milliseconds on every call.
+    """
 
     @functools.wraps(function)
     def mapped(*arguments: Any) -> Any:
@@ -41,14 +44,17 @@ def compiled(function: Any, axis_mapping: Any) -> Any:
 
 
 def layer_of(array: jax.Array, number: int) -> Any:
-    """Sliced on the devices: JAX would keep the host's copy of a whole stack."""
+    """Fetch one layer of a stacked array.
+
+    It is sliced on the devices, because JAX would otherwise keep a host copy of the whole stack.
+    """
     if len(array.devices()) == 1 and jax.default_backend() == "cpu":
         return np.asarray(array)[number]
     return whole(_layer(array, number))
 
 
 def in_pieces(array: jax.Array) -> Iterator[Any]:
-    """All of it, in order."""
+    """Yield a whole array in order, one layer at a time if it has three or more axes."""
     if array.ndim < 3:
         yield whole(array)
     else:
@@ -66,22 +72,24 @@ def to_hugging_face(model: Any) -> LazyWeights:
         if not (leaf := described[id(unit)]).shape:  # A switch, such as dropout's.
             continue
         sides = [math.prod(leaf.shape[n] for n in side) for side in (leaf.outputs, leaf.inputs)]
-        own = leaf.shape[leaf.is_stacked :]
-        shape = tuple(sides) if leaf.inputs else own if leaf.role != "other" else (math.prod(own),)
+        dims = leaf.shape[leaf.is_stacked :]
+        shape = (
+            tuple(sides) if leaf.inputs else dims if leaf.role != "other" else (math.prod(dims),)
+        )
         for number, name in enumerate(leaf.names):
             places[name], shapes[name] = (leaf, getattr(unit, "array", unit), number), shape
 
     def make(name: str) -> Any:
         leaf, array, number = places[name]
-        found = layer_of(array, number) if leaf.is_stacked else whole(array)
+        tensor = layer_of(array, number) if leaf.is_stacked else whole(array)
         order = [axis - leaf.is_stacked for axis in (*leaf.outputs, *leaf.inputs)]
-        return found.transpose(order or range(found.ndim)).reshape(shapes[name])
+        return tensor.transpose(order or range(tensor.ndim)).reshape(shapes[name])
 
     return LazyWeights(shapes, make)
 
 
 def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> Any:
-    """Each host reads the whole model, and gives its devices only their shards.
+    """Load a model's weights: each host reads them all, and gives its devices only their shards.
 
     Weights that the files hold as `dtype` stay so, and all others become float32: none is rounded.
     """
@@ -108,7 +116,7 @@ def from_hugging_face(shape: Any, path: str, dtype: Any, axis_mapping: Any) -> A
 
 
 def _grown(table: jax.Array, rows: int) -> jax.Array:
-    """A new token starts as the mean of the others, which hardly moves their probabilities."""
+    """Add rows for new tokens. Each is the old rows' mean, which hardly moves any probability."""
     if rows == len(table):
         return table
     wide = table.astype(jnp.float32)
@@ -116,9 +124,9 @@ def _grown(table: jax.Array, rows: int) -> jax.Array:
 
 
 def placed_shapes(shapes: Any, axis_mapping: Any) -> Any:
-    """For compiling a step without allocating anything."""
+    """Attach shardings to shapes, so that a step can be compiled without allocating anything."""
     return with_shardings(
-        lambda one, sharding: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=sharding),
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
         shapes,
         axis_mapping,
     )
@@ -135,7 +143,7 @@ def with_shardings(function: Any, tree: Any, axis_mapping: Any) -> Any:
 
 @contextlib.contextmanager
 def _on_this_host() -> Iterator[None]:
-    """Renaming and reshaping are each host's own business, on its own processor."""
+    """Compute on this host's CPU alone, since renaming and reshaping need no other host."""
     host = jax.sharding.Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("host",))
     with hax.axis_mapping({}), jax.set_mesh(host):
         yield

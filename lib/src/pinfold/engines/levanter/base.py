@@ -58,14 +58,14 @@ def _updated(state: Any, gradient: Any, loss: Any) -> tuple[Any, dict[str, Any]]
 
 
 class LevanterEngine(abc.ABC):
-    """The state, and so a checkpoint, holds only the weights that are trained."""
+    """The base of the engines on Levanter. Its state and checkpoints hold only trained weights."""
 
     def __init__(self, run: Run, trainer: Trainer, kernel: str, models: Models) -> None:
         self._run = run
         self.trainer = trainer
         self._kernel = kernel
         self._models = models
-        # Now, since the thread that hashes a checkpoint has no mesh to trace under.
+        # Traced here, because the thread that hashes a checkpoint has no mesh to trace under.
         self._trained_shape = eqx.filter_eval_shape(trainer.mp.cast_to_param, models.trained_shape)
         self.model_config = models.config
         # As Levanter's `train_lm` splits them, so that a seed gives the same initial weights.
@@ -89,7 +89,7 @@ class LevanterEngine(abc.ABC):
 
     @abc.abstractmethod
     def _lowered_step(self) -> Any:
-        """The program that needs the most memory, on shapes alone."""
+        """Lower the program that needs the most memory, from shapes alone."""
 
     @property
     def step(self) -> int:
@@ -120,7 +120,7 @@ class LevanterEngine(abc.ABC):
             self._start_from(self._load_trained(source))
 
     def save(self, target: str) -> Callable[[], object]:
-        # Not only at the first: weights that start at zero can hide a leak until they are trained.
+        # Checked at every save: weights that start at zero can hide a leak until they are trained.
         if self._run.jax:
             refuse_leaks(self._run, self.model, self.trainer)
         return save_checkpoint(self.state.saveable_state, self.step, target)
@@ -140,16 +140,16 @@ class LevanterEngine(abc.ABC):
         return metrics | task_metrics(data, self._run.train.eval_rows, score)
 
     def probe(self, data: Prepared) -> dict[str, float]:
-        """Its loader and its collectives work inside the step, and cannot be timed apart."""
+        """Return nothing: the loader and collectives run in the step, and cannot be timed apart."""
         return {}
 
     def step_memory(self) -> dict[str, int]:
-        """The compiler's count of one device's bytes in a step, made without any weights."""
-        found = self._lowered_step().compile().memory_analysis()
+        """Return the compiler's count of one device's bytes in a step, without making weights."""
+        memory = self._lowered_step().compile().memory_analysis()
         return {
-            "state": found.argument_size_in_bytes,
-            "results": found.output_size_in_bytes - found.alias_size_in_bytes,
-            "temporaries": found.temp_size_in_bytes,
+            "state": memory.argument_size_in_bytes,
+            "results": memory.output_size_in_bytes - memory.alias_size_in_bytes,
+            "temporaries": memory.temp_size_in_bytes,
         }
 
     def profiling(self, folder: Path) -> contextlib.AbstractContextManager[None]:
@@ -159,8 +159,8 @@ class LevanterEngine(abc.ABC):
         return to_hugging_face(self.model)
 
     def logits(self, tokens: Any) -> Any:
-        # One copy for each device, as kernels that shard the batch need. What is added at the
-        # end, to fill a kernel's block, is seen by no earlier token.
+        # One copy for each device, as kernels that shard the batch need. The padding at the
+        # end, which fills a kernel's block, is seen by no earlier token.
         padded = np.resize(tokens, self._scorer.row_length(len(tokens)))
         copies = np.tile(padded, (self.trainer.config.data_axis_size, 1))
         with jax.default_matmul_precision("highest"):
@@ -173,21 +173,21 @@ class LevanterEngine(abc.ABC):
 
     @functools.cached_property
     def _frozen(self) -> Any:
-        """The weights under an adapter."""
+        """The frozen base weights under an adapter, or None if the run has no adapter."""
         return self._base_model(self.trainer.mp.compute_dtype) if self._run.adapter else None
 
     def _first_trained(self) -> Any:
-        """The trained weights of a run with no `train.init`, before its first step."""
+        """Return the initial trained weights of a run that has no `train.init`."""
         if not (lora := self._run.adapter):
             return self._base_model(jnp.float32)
         trained = self._sharded(self._models.new_adapters)(self._adapter_key)
         if not lora.embeddings:
             return trained
-        widen = functools.partial(jax.tree.map, lambda one: jnp.array(one, jnp.float32))
+        widen = functools.partial(jax.tree.map, lambda table: jnp.array(table, jnp.float32))
         return [*trained, self._sharded(widen)(adapters.tables_of(self._frozen))]
 
     def _apply(self, step: int, gradient: Any, loss: Any) -> Callable[[], dict[str, float]]:
-        """The update of a step that was summed over passes. Returns what reads its metrics."""
+        """Apply a gradient summed over passes, and return a function that reads the metrics."""
         state = optimizer.with_lr(self.state, self._run, step)
         self.state, outcome = self._update(state, gradient, loss)
         return functools.partial(optimizer.metrics, self._run, step, outcome)
@@ -201,11 +201,11 @@ class LevanterEngine(abc.ABC):
         return hasher.hexdigest()
 
     def _key(self, step: int, number: int) -> Any:
-        """Of a pass. A plain array, so that every host has it."""
+        """Return the random key of one pass, as a NumPy array so that every host has it."""
         return np.random.SeedSequence([self._run.train.seed, step, number]).generate_state(2)
 
     def _placed_shapes(self) -> tuple[Any, Any]:
-        """Of the state and of the frozen weights."""
+        """Return the sharded shapes of the state and of the frozen weights."""
         frozen = eqx.filter_eval_shape(self.trainer.mp.cast_to_compute, self._models.shape)
         shapes = (self._state_shape(), frozen if self._run.adapter else None)
         state, frozen = placed_shapes(shapes, self.trainer.parameter_axis_mapping)
@@ -220,7 +220,7 @@ class LevanterEngine(abc.ABC):
         return shared(self._model_key)[0]
 
     def _sharded(self, function: Any, **options: Any) -> Any:
-        """Compiled, with its results spread over the devices as weights are."""
+        """Compile a function whose results are sharded over the devices as weights are."""
         mapping = self.trainer.parameter_axis_mapping
         return hax.named_jit(
             function, axis_resources=mapping, out_axis_resources=mapping, **options
@@ -257,7 +257,7 @@ class LevanterEngine(abc.ABC):
         return metrics
 
     def _losses(self, model: LmHeadModel, example: LmExample) -> Any:
-        """The sum of losses and the count, over the targets and then over all positions."""
+        """Return the sum of losses and the count, over the targets and then over all positions."""
         targets = example.loss_weight
         real_rows = hax.any(targets > 0, axis="position").astype(jnp.float32)
         not_last = LmExample.causal_loss_mask(targets.resolve_axis("position"))

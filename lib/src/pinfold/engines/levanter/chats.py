@@ -43,7 +43,9 @@ class ChatEngine(LanguageEngine):
         packed = data.chats["validation"]
         rows = spread_rows(packed.rows, self._run.train.eval_rows)
         scored = self._scorer.score(self.model, packed.chats, packed.members_of(rows))
-        sums = np.sum([(found[0], chat.options[0].scored.sum()) for chat, found in scored], 0)
+        sums = np.sum(
+            [(log_probs[0], chat.options[0].scored.sum()) for chat, log_probs in scored], 0
+        )
         return {"eval/loss": float(-sums[0] / sums[1])}
 
     def _tree_updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
@@ -62,8 +64,8 @@ class ChatEngine(LanguageEngine):
             count = np.float32(sum((tree.owners >= 0).sum() for tree in trees))
             gradient, loss = self._zeros(self.state.model), jnp.zeros(())
             for number, tree in enumerate(trees):
-                given = (self.state.model, self._frozen, tree, count, self._key(step, number))
-                gradient, part = accumulate(gradient, *given)
+                arguments = (self.state.model, self._frozen, tree, count, self._key(step, number))
+                gradient, part = accumulate(gradient, *arguments)
                 loss += part
             yield Pending(functools.partial(_metrics, loss, self._apply(step + 1, gradient, loss)))
 
@@ -73,20 +75,20 @@ class ChatEngine(LanguageEngine):
         def loss(trained: Any) -> jax.Array:
             model = self._models.joined(trained, frozen, is_training=True)
             model = for_training(with_narrow_gradients(model), self._run)
-            each = self._scorer.token_log_probs(model, rows, key)
-            return jnp.divide(-jnp.where(rows.owners >= 0, each, 0).sum(), count)
+            log_probs = self._scorer.token_log_probs(model, rows, key)
+            return jnp.divide(-jnp.where(rows.owners >= 0, log_probs, 0).sum(), count)
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
             value, gradient = jax.value_and_grad(loss)(trained)
         return jax.tree.map(jnp.add, total, gradient), value
 
 
-def _metrics(loss: Any, of_update: Callable[[], dict[str, float]]) -> dict[str, float]:
-    return {"train/loss": float(loss)} | of_update()
+def _metrics(loss: Any, read_update: Callable[[], dict[str, float]]) -> dict[str, float]:
+    return {"train/loss": float(loss)} | read_update()
 
 
 def _chats(row: Row) -> Iterator[Question]:
     scored = np.roll(row.targets(), 1)
     for segment in range(row.segments.max() + 1):
-        own = row.segments == segment
-        yield Question([Option(row.tokens[own], scored[own])])
+        in_segment = row.segments == segment
+        yield Question([Option(row.tokens[in_segment], scored[in_segment])])

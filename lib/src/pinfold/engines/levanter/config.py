@@ -23,7 +23,7 @@ from pinfold.preflight.memory import flash_block
 
 
 def model_config(run: Run, platform: str, kernel: str) -> Any:
-    kernel = "jax_flash" if kernel == "fa4" else kernel  # Whose place it takes.
+    kernel = "jax_flash" if kernel == "fa4" else kernel  # fa4 is patched in over jax_flash.
     return family_config(
         run.model,
         run.train.seq_len,
@@ -34,7 +34,7 @@ def model_config(run: Run, platform: str, kernel: str) -> Any:
 
 
 def adam_config(run: Run) -> AdamConfig:
-    """At a constant rate of 1: `optimizer.build` keeps the real one in the optimizer's state."""
+    """Configure AdamW at a constant rate of 1. `optimizer.build` keeps the real rate as state."""
     optimizer = cast(AdamW, run.optimizer)
     return AdamConfig(
         learning_rate=1.0,
@@ -42,7 +42,7 @@ def adam_config(run: Run) -> AdamConfig:
         beta2=optimizer.beta2,
         epsilon=optimizer.eps,
         weight_decay=optimizer.weight_decay,
-        # No clipping as an endless bound, so that the state has one layout either way.
+        # An infinite bound stands for no clipping, so that the state has one layout either way.
         max_grad_norm=optimizer.clip or math.inf,
         skip_bad_steps=optimizer.skip_outliers or False,
         lr_schedule="constant",
@@ -51,14 +51,17 @@ def adam_config(run: Run) -> AdamConfig:
 
 
 class _OneMesh(TrainerConfig):
-    """Levanter takes each GPU host for a slice, and never shards weights across slices."""
+    """A trainer config with all devices in one slice, so that weights are sharded across hosts.
+
+    Levanter would take each GPU host for a slice, and it never shards weights across slices.
+    """
 
     num_slices = 1
 
     @functools.cached_property
     def device_mesh(self) -> jax.sharding.Mesh:
         shape = {**self.mesh.axes, "replica_dcn": 1}
-        # The tensor axis, which talks the most, varies fastest and so stays within a host.
+        # The tensor axis, which has the most traffic, varies fastest and so stays within a host.
         devices = mesh_utils.create_device_mesh(
             tuple(shape.values()), allow_split_physical_axes=True
         )

@@ -17,7 +17,7 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
-"""Tuning picks kernels by their time, and so not always the same ones."""
+"""Flags for repeatable results. Autotuning picks kernels by timing, so its choice can vary."""
 _OVERLAP = (
     "--xla_gpu_enable_latency_hiding_scheduler=true",
     "--xla_gpu_enable_while_loop_double_buffering=true",
@@ -28,15 +28,18 @@ _OVERLAP = (
 
 
 def set_flags(execution: Execution) -> None:
-    """Before JAX starts. The user's own come last, and so hold."""
-    if flags := _DETERMINISTIC * execution.deterministic + _OVERLAP * execution.overlap:
+    """Set XLA's flags, before JAX starts. The user's own flags come last, and so win."""
+    flags = list(_DETERMINISTIC) if execution.deterministic else []
+    if execution.overlap:
+        flags += _OVERLAP
+    if flags:
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
     if execution.deterministic:
         os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
 
 
 def start_jax(rank_info: RankInfo) -> str:
-    """Returns the platform. Compiled programs are shared by all runs on this machine."""
+    """Start JAX and return its platform. All runs on this machine share compiled programs."""
     if (rank_info.placement.platform or local_hardware().platform) == "cpu":
         processor.keep_freed_memory()
     # Only rank 0 writes the cache. If it alone found a program there, the others would wait for it
@@ -44,9 +47,9 @@ def start_jax(rank_info: RankInfo) -> str:
     tunes_together = rank_info.coordinator and rank_info.placement.platform in ("gpu", "tpu")
     keep_programs(in_our_cache=not tunes_together)
     if rank_info.coordinator:
-        # It would take SIGTERM for itself, and the worker would never save.
+        # JAX's preemption service would take SIGTERM, and the worker would never save.
         jax.config.update("jax_enable_preemption_service", False)
-        # gRPC would send even this through the `http_proxy` that a job inherits, and time out.
+        # gRPC would send even these calls through a job's inherited `http_proxy`, and time out.
         direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
         host = rank_info.coordinator.rpartition(":")[0]
         os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, host]))  # noqa: SIM112
@@ -77,17 +80,17 @@ def keep_programs(in_our_cache: bool = True) -> None:
 def _check_devices(placement: Placement) -> None:
     expected = placement.platform or local_hardware().platform
     try:
-        found, count = jax.default_backend(), jax.local_device_count()
+        actual, count = jax.default_backend(), jax.local_device_count()
         for device in jax.local_devices():
             (jax.device_put(1.0, device) + 1).block_until_ready()
     except RuntimeError as error:
         raise PinfoldError(
             f"The {expected.upper()} is unusable: {describe_error(error)}"
         ) from error
-    if found != expected:
+    if actual != expected:
         other_way = "" if placement.platform else ", or set JAX_PLATFORMS=cpu to train on the CPU"
         raise PinfoldError(
-            f"This job needs a {expected.upper()}, but JAX found only a {found.upper()} on "
+            f"This job needs a {expected.upper()}, but JAX found only a {actual.upper()} on "
             f"{platform.node()}. Check the driver{other_way}."
         )
     if placement.devices_per_node not in (None, count):

@@ -41,11 +41,11 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
                 logging.getLogger().removeHandler(handler)
                 handler.close()
     models = Models(run, config.model_config(run, platform, kernel))
-    stepping = optimizer.build(run, models)
+    transformation = optimizer.build(run, models)
     with (
         Trainer(
             trainer_config,
-            stepping,
+            transformation,
             functools.partial(next_token_loss, run),
             add_default_hooks=False,
         ) as trainer,

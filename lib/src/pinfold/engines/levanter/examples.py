@@ -70,7 +70,7 @@ class TrainingExamples(AsyncDataset):
         return examples
 
     def rows_of(self, batch: int) -> list[Row]:
-        """All of them, whichever are this host's."""
+        """Return all the rows of a batch, including those that belong to other hosts."""
         places = range(batch * self._train.batch_size, (batch + 1) * self._train.batch_size)
         rows = read_addresses(self._texts, list(map(self._order.at, places)), self._pad_id)
         return list(map(self._transform, rows, places))
@@ -82,7 +82,10 @@ class TrainingExamples(AsyncDataset):
 
 
 class ValidationExamples(AsyncDataset):
-    """Weights of one on the targets. The loader fills up the last batch with rows of zeros."""
+    """Validation rows, with a weight of 1 on each target.
+
+    The loader fills up the last batch with rows of zeros.
+    """
 
     def __init__(self, run: Run, packing: Packed, pad_id: int) -> None:
         super().__init__()

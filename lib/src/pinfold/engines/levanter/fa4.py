@@ -1,4 +1,4 @@
-"""FlashAttention 4 for Levanter's models. It has the kernel, but no setting that reaches it."""
+"""FlashAttention 4 for Levanter's models. Levanter has the kernel, but no setting to select it."""
 
 import contextlib
 import functools
@@ -19,14 +19,17 @@ from pinfold.preflight.kernels import FA4_BLOCK
 from pinfold.spec.errors import PinfoldError, describe_error
 
 _TOLERANCE = 0.05
-"""Of a result's norm. bfloat16 is off by about 0.5%, and a wrong mask by tens of percent."""
+"""The allowed error, relative to a result's norm.
+
+bfloat16 is off by about 0.5%, and a wrong mask by tens of percent.
+"""
 
 _log = logging.getLogger(__name__)
 _jax_flash = plain_jax.flash_attention
 
 
 def is_sound(run: Run) -> bool:
-    """Whether it works on this GPU. If not, `auto` goes on without it, and `fa4` is an error."""
+    """Return whether the kernel works on this GPU, or raise if it fails and the run requires it."""
     try:
         _check(run)
     except Exception as error:  # A kernel that is compiled on the spot can fail in any way.
@@ -48,7 +51,7 @@ def in_place_of_jax_flash() -> Iterator[None]:
 
 
 def _attend(*positional: Any, mask: Any, **options: Any) -> Any:
-    """An export's check in float32, and the trees of a task's choices, stay with jax_flash."""
+    """Attend with fa4, or with jax_flash for an export's float32 check and for prefix trees."""
     query, key, value = positional[3:]
     is_plain = isinstance(mask, AttentionMask) and mask.explicit_mask is None and mask.segment_ids
     if not is_plain or query.dtype != jnp.bfloat16 or query.axis_size("position") % FA4_BLOCK:
@@ -70,7 +73,7 @@ def _attend(*positional: Any, mask: Any, **options: Any) -> Any:
 def _kernel(query: Any, key: Any, value: Any, segments: Any, window: int | None) -> Any:
     from levanter.grug import attention
 
-    # It skips negative segments, and our padding must attend as it does with every other kernel.
+    # fa4 skips negative segments, but our padding must attend as it does with every other kernel.
     mask = attention.AttentionMask.causal(sliding_window=window).with_segment_ids(segments + 1)
     flat = query.reshape(*query.shape[:2], -1, query.shape[-1])
     return attention.gpu_fa4_cute_attention(flat, key, value, mask).reshape(query.shape)
@@ -90,7 +93,7 @@ def _reference(query: Any, key: Any, value: Any, segments: Any, window: int | No
 
 
 def _check(run: Run) -> None:
-    """Holds its output and gradients against plain attention, on two rows of packed documents."""
+    """Compare the kernel's output and gradients with plain attention's, on two packed rows."""
     model, length = run.model, 4 * FA4_BLOCK
     group, size = model.heads // model.effective_kv_heads, model.effective_head_size
     draw = np.random.default_rng(0).standard_normal
@@ -104,8 +107,11 @@ def _check(run: Run) -> None:
 
     compiled = jax.jit(results, static_argnums=(0, 1))
     for window in {None, model.sliding_window and min(model.sliding_window, 100)}:
-        found, wanted = (compiled(one, window, *inputs) for one in (_kernel, _reference))
-        for ours, theirs in zip(found, wanted, strict=True):
-            ours, theirs = (np.asarray(x, np.float32) for x in (ours, theirs))
-            if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) < _TOLERANCE:
+        kernel_results, plain_results = (
+            compiled(attend, window, *inputs) for attend in (_kernel, _reference)
+        )
+        for actual, expected in zip(kernel_results, plain_results, strict=True):
+            actual, expected = (np.asarray(x, np.float32) for x in (actual, expected))
+            error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+            if not error < _TOLERANCE:
                 raise ValueError(f"it is {error:.0%} off plain attention")

@@ -19,7 +19,10 @@ from pinfold.spec.model import Transformer
 
 @dataclasses.dataclass(frozen=True)
 class _LlamaVariant(LlamaConfig):
-    """Levanter's own Qwen2 drops the head size, and its Mistral the window and tied embeddings."""
+    """A Llama config that can also describe Qwen2 and Mistral.
+
+    Levanter's own Qwen2 drops the head size, and its Mistral the window and tied embeddings.
+    """
 
     has_qkv_bias: bool = False
     window: int | None = None
@@ -34,7 +37,7 @@ class _LlamaVariant(LlamaConfig):
 
 
 def is_windowed(model: Transformer, seq_len: int) -> bool:
-    """Mistral's usual window is longer than most rows, and then hides nothing."""
+    """Return whether a sliding window applies. Mistral's does not if it covers the whole row."""
     if model.architecture == "mistral":
         return (model.sliding_window or math.inf) < seq_len
     return "sliding_attention" in model.layer_types

@@ -10,7 +10,7 @@ _Scaled = tuple[jax.Array, jax.Array]
 
 @jax.custom_vjp
 def float8_product(rows: jax.Array, weight: jax.Array) -> jax.Array:
-    """`rows @ weight.T`. Its operands are E4M3, and its gradient is taken as E5M2."""
+    """Return `rows @ weight.T`, with the operands in E4M3 and the incoming gradient in E5M2."""
     return _forward(rows, weight)[0]
 
 
@@ -34,13 +34,13 @@ def _scaled(array: jax.Array, dtype: Any) -> _Scaled:
 
 
 def _product(axes: str, left: _Scaled, right: _Scaled, dtype: Any) -> jax.Array:
-    """Not `einsum`, which would refuse two kinds of float8."""
-    given, result = axes.split("->")
-    first, second = given.split(",")
+    """Multiply two scaled matrices by an einsum formula. `einsum` refuses two kinds of float8."""
+    operands, result = axes.split("->")
+    first, second = operands.split(",")
     (summed,) = set(first) - set(result)
     dimensions = (((first.index(summed),), (second.index(summed),)), ((), ()))
-    found = jax.lax.dot_general(left[0], right[0], dimensions, preferred_element_type=jnp.float32)
-    return (found * (left[1] * right[1])).astype(dtype)
+    product = jax.lax.dot_general(left[0], right[0], dimensions, preferred_element_type=jnp.float32)
+    return (product * (left[1] * right[1])).astype(dtype)
 
 
 float8_product.defvjp(_forward, _backward)

@@ -1,4 +1,7 @@
-"""Updates with a rate and a decay for each parameter: of groups, Muon, and the experiment's own."""
+"""Updates with a learning rate and a weight decay for each parameter.
+
+They serve parameter groups, Muon, and the experiment's own optimizers.
+"""
 
 import math
 from collections.abc import Callable
@@ -30,15 +33,15 @@ class Groups:
     def __init__(self, run: Run, leaves: list[Leaf]) -> None:
         self._run = run
         self._every = [self._treated(leaf) for leaf in leaves]
-        self._kept = [one for one in self._every if not one.frozen.all()]
+        self._kept = [treated for treated in self._every if not treated.frozen.all()]
 
     def moving(self, tree: Any) -> Any:
-        """Without what is frozen in every layer, which so has no state and no gradient."""
-        return _only(tree, [not one.frozen.all() for one in self._every])
+        """Drop the leaves that are frozen in every layer, which need no state and no gradient."""
+        return _only(tree, [not treated.frozen.all() for treated in self._every])
 
     def gradients(self, tree: Any) -> Any:
         return self._each(
-            lambda one, gradient: jnp.where(one.frozen, 0, gradient), self.moving(tree)
+            lambda treated, gradient: jnp.where(treated.frozen, 0, gradient), self.moving(tree)
         )
 
     def filled(self, updates: Any, parameters: Any) -> Any:
@@ -46,17 +49,19 @@ class Groups:
         return eqx.combine(updates, zeros, is_leaf=hax.is_named_array)
 
     def at_rates(self, rates: jax.Array) -> optax.GradientTransformationExtraArgs:
-        """Of the `moving` part. Its state starts with the number of updates made."""
+        """Build the optimizer of the `moving` leaves. Its state starts with the update count."""
         settings = self._run.optimizer
         clip = optax.clip_by_global_norm(settings.clip or math.inf)
         inner = optax.chain(clip, self._direction(rates))
 
-        def step(one: Treated, direction: jax.Array, weights: jax.Array) -> jax.Array:
-            is_adams = isinstance(settings, Muon) and one.leaf.role != "matrix"
+        def step(treated: Treated, direction: jax.Array, weights: jax.Array) -> jax.Array:
+            is_adams = isinstance(settings, Muon) and treated.leaf.role != "matrix"
             rate = rates[1] if is_adams else jnp.ravel(rates)[0]
             plain = direction if isinstance(settings, Optimizer) else -rate * direction
             return jnp.where(
-                one.frozen, 0, one.lr_scale * (plain - rate * one.weight_decay * weights)
+                treated.frozen,
+                0,
+                treated.lr_scale * (plain - rate * treated.weight_decay * weights),
             )
 
         def update(gradients: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
@@ -75,9 +80,9 @@ class Groups:
         return adam if isinstance(settings, AdamW) else self._muon(settings, adam)
 
     def _muon(self, settings: Muon, adam: Any) -> optax.GradientTransformation:
-        is_matrix = [one.leaf.role == "matrix" for one in self._kept]
-        matrices = [one.leaf for one in self._kept if one.leaf.role == "matrix"]
-        axes = [optax.contrib.MuonDimensionNumbers(one.inputs, one.outputs) for one in matrices]
+        is_matrix = [treated.leaf.role == "matrix" for treated in self._kept]
+        matrices = [treated.leaf for treated in self._kept if treated.leaf.role == "matrix"]
+        axes = [optax.contrib.MuonDimensionNumbers(leaf.inputs, leaf.outputs) for leaf in matrices]
         muon = optax.contrib.scale_by_muon(
             beta=settings.momentum,
             weight_dimension_numbers=lambda tree: jax.tree.unflatten(
@@ -86,11 +91,11 @@ class Groups:
         )
 
         def split(tree: Any) -> tuple[Any, Any]:
-            return _only(tree, is_matrix), _only(tree, [not one for one in is_matrix])
+            return _only(tree, is_matrix), _only(tree, [not flag for flag in is_matrix])
 
-        def rescaled(one: Treated, direction: jax.Array) -> jax.Array:
-            """optax has applied the original scale."""
-            leaf = one.leaf
+        def rescaled(treated: Treated, direction: jax.Array) -> jax.Array:
+            """Replace Muon's original scale, which optax has applied, with the run's scale."""
+            leaf = treated.leaf
             if leaf.role != "matrix":
                 return direction
             sides = [math.prod(leaf.shape[n] for n in side) for side in (leaf.outputs, leaf.inputs)]
@@ -98,26 +103,28 @@ class Groups:
             return direction * (settings.update_scale(*sides) / original)
 
         def init(params: Any) -> tuple[Any, Any]:
-            ours, theirs = split(params)
-            return muon.init(ours), adam.init(theirs)
+            matrix_params, other_params = split(params)
+            return muon.init(matrix_params), adam.init(other_params)
 
         def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
             steps = zip((muon, adam), split(gradients), state, strict=True)
-            directions, after = zip(*(one.update(*given) for one, *given in steps), strict=True)
+            directions, after = zip(*(rule.update(*inputs) for rule, *inputs in steps), strict=True)
             whole = eqx.combine(*directions, is_leaf=hax.is_named_array)
             return self._each(rescaled, whole), after
 
         return optax.GradientTransformation(init, update)
 
     def _each(self, function: Callable[..., jax.Array], *trees: Any) -> Any:
-        found = zip(self._kept, *map(jax.tree.leaves, trees), strict=True)
-        return jax.tree.unflatten(jax.tree.structure(trees[0]), [function(*one) for one in found])
+        per_leaf = zip(self._kept, *map(jax.tree.leaves, trees), strict=True)
+        return jax.tree.unflatten(
+            jax.tree.structure(trees[0]), [function(*args) for args in per_leaf]
+        )
 
     def _treated(self, leaf: Leaf) -> Treated:
-        each = [self._run.optimizer.treatment(name, leaf.decays) for name in leaf.names]
+        treatments = [self._run.optimizer.treatment(name, leaf.decays) for name in leaf.names]
         shape = (-1, *[1] * (len(leaf.shape) - 1)) if leaf.is_stacked else ()
         scales, decays, frozen = (
-            np.array(one, np.float32).reshape(shape) for one in zip(*each, strict=True)
+            np.array(column, np.float32).reshape(shape) for column in zip(*treatments, strict=True)
         )
         return Treated(leaf, scales, decays, frozen > 0)
 

@@ -30,7 +30,7 @@ from pinfold.objectives.terms import TERM, TokenOutputs
 
 
 class LanguageEngine(LevanterEngine):
-    """Trains on packed rows, with a loss for each token."""
+    """The engine that trains on packed rows, with a loss for each token."""
 
     @functools.cached_property
     def _objective(self) -> TokenObjective:
@@ -43,15 +43,15 @@ class LanguageEngine(LevanterEngine):
             state = optimizer.with_lr(self.state, self._run, number)
             # Counted from 0, as in Levanter's own traces.
             with jax.profiler.StepTraceAnnotation("train", step_num=number - 1):
-                self.state, found = step(state, self._frozen, batch)
-            yield Pending(functools.partial(self._metrics, number, *found))
+                self.state, outputs = step(state, self._frozen, batch)
+            yield Pending(functools.partial(self._metrics, number, *outputs))
 
     def _metrics(self, step: int, losses: dict[str, Any], outcome: Any) -> dict[str, float]:
         metrics = {f"train/{name}": float(value) for name, value in losses.items()}
         return metrics | optimizer.metrics(self._run, step, outcome)
 
     def _compiled_step(self, like: Any) -> Any:
-        """Levanter's step, without the wrapper that works out every sharding at each call."""
+        """Compile Levanter's step, without its wrapper that works out every sharding per call."""
         trainer = self.trainer
 
         def step(state: Any, frozen: Any, batch: LmExample) -> tuple[Any, Any]:
@@ -61,12 +61,12 @@ class LanguageEngine(LevanterEngine):
             with hax.axis_mapping(trainer.parameter_axis_mapping):
                 key, next_key = jax.random.split(state.training_key)
                 if self._run.execution.reduce_once:
-                    found = reduced_once(trainer, self._loss, frozen, state.model, batch, key)
+                    outputs = reduced_once(trainer, self._loss, frozen, state.model, batch, key)
                 else:
-                    found = trainer._compute_gradients_microbatched(
+                    outputs = trainer._compute_gradients_microbatched(
                         loss_of, state.model, batch, key=key
                     )
-                loss, gradient, metrics = found
+                loss, gradient, metrics = outputs
                 state, _ = state.take_step(
                     gradient,
                     obj_fun=lambda trained: loss_of(trained, batch, key=key)[0],
@@ -92,11 +92,13 @@ class LanguageEngine(LevanterEngine):
             return next_token_loss(self._run, model, example, key=key)
         loss, sums = self._with_terms(model, trained, example, key)
         rows = example.tokens.axis_size("batch")
-        means = {n: Metric.from_value(one / rows, ReductionType.MEAN) for n, one in sums.items()}
+        means = {
+            n: Metric.from_value(total / rows, ReductionType.MEAN) for n, total in sums.items()
+        }
         return (loss + sums.get(TERM, 0)) / rows, means
 
     def _own_loss(self, model: Any, example: LmExample, key: Any) -> jax.Array:
-        """Return the loss of an objective that changes each token's, after the fused kernel."""
+        """Return the loss of an objective that changes each token's loss after the fused kernel."""
         rows, weights = ("batch", "position"), example.loss_weight
         unweighted = dataclasses.replace(example, loss_weight=(weights > 0).astype(weights.dtype))
         losses = model.compute_next_token_loss(
@@ -119,9 +121,9 @@ class LanguageEngine(LevanterEngine):
     def _with_terms(
         self, model: Any, trained: Any, example: LmExample, key: Any
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """Weighted sums of the loss and of each term. These need all the logits at once."""
+        """Return the weighted sums of the loss and of each term, from all the logits at once."""
         rows = ("batch", "position")
-        hidden, own = split_activations(
+        hidden, aux_loss = split_activations(
             model.activations(example.tokens, example.attn_mask, key=key)
         )
         logits = jnp.einsum(
@@ -134,7 +136,7 @@ class LanguageEngine(LevanterEngine):
         weights = example.loss_weight.rearrange(rows).array.ravel()
         total = jax.nn.logsumexp(logits, -1)
         losses = total - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
-        found = self._objective.terms(
+        terms = self._objective.terms(
             TokenOutputs(logits, targets, losses, weights, self._models.named(trained))
         )
 
@@ -144,8 +146,8 @@ class LanguageEngine(LevanterEngine):
         losses = self._token_losses(
             losses + (self._run.train.z_loss or 0) * total**2, targets, weights
         )
-        loss = weighted(losses + getattr(own, "array", own))
-        return loss, {name: weighted(values) for name, values in found.items()}
+        loss = weighted(losses + getattr(aux_loss, "array", aux_loss))
+        return loss, {name: weighted(values) for name, values in terms.items()}
 
     def _validate(self, data: Prepared) -> dict[str, float]:
         rows = data.packed["validation"]
@@ -154,9 +156,9 @@ class LanguageEngine(LevanterEngine):
             return metrics
         examples, weight = ValidationExamples(self._run, rows, self._pad_id), 0.0
         for batch in self.trainer.data_loader(examples, self.trainer.EvalBatch):
-            count, found = self._validation_terms(self.state.model, self._frozen, batch)
+            count, terms = self._validation_terms(self.state.model, self._frozen, batch)
             weight += float(count)
-            for name, value in found.items():
+            for name, value in terms.items():
                 sums[name] += float(value)
         return metrics | {f"eval/{name}": total / (weight or 1) for name, total in sums.items()}
 
@@ -164,10 +166,10 @@ class LanguageEngine(LevanterEngine):
     def _validation_terms(self) -> Any:
         def sums(trained: Any, frozen: Any, example: LmExample) -> tuple[Any, Any]:
             trained, frozen = self.trainer.mp.cast_to_compute((trained, frozen))
-            _, found = self._with_terms(
+            _, terms = self._with_terms(
                 self._models.joined(trained, frozen), trained, example, None
             )
-            return example.loss_weight.array.sum(), found
+            return example.loss_weight.array.sum(), terms
 
         return compiled(sums, self.trainer.compute_axis_mapping)
 

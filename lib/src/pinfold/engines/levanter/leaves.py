@@ -21,12 +21,12 @@ _RENAMED = (
 @dataclass(frozen=True)
 class Leaf:
     names: list[str]
-    """One for each layer, if the layers are stacked along its first axis."""
+    """The array's names: one for each layer if the layers are stacked along its first axis."""
     is_stacked: bool
     shape: tuple[int, ...]
     role: Role
     inputs: tuple[int, ...] = ()
-    """The axes of a matrix."""
+    """The input axes, if the array is a matrix."""
     outputs: tuple[int, ...] = ()
 
     @property
@@ -38,7 +38,7 @@ class Leaf:
 
 
 def units(tree: Any) -> list[Any]:
-    """Its arrays, with their axes' names if they have any."""
+    """Return a tree's arrays, keeping each named array whole with its axes' names."""
     return list(jax.tree.leaves(tree, hax.is_named_array))
 
 
@@ -47,7 +47,7 @@ def with_units(tree: Any, replacements: list[Any]) -> Any:
 
 
 def describe_leaves(model: Any) -> dict[int, Leaf]:
-    """By the `id` of each unit."""
+    """Return a `Leaf` for each of a model's `units`, keyed by the unit's `id`."""
     return {id(unit): _leaf(path, unit, linear) for path, unit, linear in _walk(model)}
 
 

@@ -37,7 +37,7 @@ class Models:
         return [*adapters.adapters_of(self._adapted_shape), *tables]
 
     def new_adapters(self, key: jax.Array) -> list[Any]:
-        """Only they are used, so the compiler never makes the random weights."""
+        """Initialize the adapters. The base weights go unused, so the compiler never makes them."""
         return adapters.adapters_of(self._adapted(key))
 
     def joined(self, trained: Any, frozen: Any, is_training: bool = False) -> Any:
@@ -48,17 +48,17 @@ class Models:
 
     @functools.cached_property
     def leaves(self) -> list[Leaf]:
-        """One for each of the `units` that are trained."""
-        found = describe_leaves(self.joined(self.trained_shape, self.shape))
-        return [found[id(unit)] for unit in units(self.trained_shape)]
+        """A `Leaf` for each of the `units` that are trained."""
+        described = describe_leaves(self.joined(self.trained_shape, self.shape))
+        return [described[id(unit)] for unit in units(self.trained_shape)]
 
     def named(self, trained: Any) -> dict[str, jax.Array]:
-        """With each layer's apart."""
-        found: dict[str, jax.Array] = {}
+        """Return the trained arrays by name, with stacked arrays split into their layers."""
+        arrays: dict[str, jax.Array] = {}
         for leaf, unit in zip(self.leaves, units(trained), strict=True):
             array = getattr(unit, "array", unit)
-            found |= dict(zip(leaf.names, array if leaf.is_stacked else [array], strict=True))
-        return found
+            arrays |= dict(zip(leaf.names, array if leaf.is_stacked else [array], strict=True))
+        return arrays
 
     @functools.cached_property
     def _adapted_shape(self) -> Any:

@@ -20,16 +20,18 @@ from pinfold.nodes.train.spec.run import Run
 
 class OptimizerState(NamedTuple):
     adam: Any
-    """Or any other optimizer's state. Checkpoints know it by this name."""
+    """The inner optimizer's state, whether or not it is Adam. Checkpoints use this name."""
     lr: jax.Array
-    """Set before each step. Compiled in, every rate and schedule would need its own program.
-    Muon has two: its own, and its AdamW's."""
+    """The learning rate, which is set before each step. Muon has two: its own, and its AdamW's.
+
+    If the rate were compiled in, every rate and schedule would need its own program.
+    """
     grad_norm: jax.Array
     skipped: jax.Array
 
 
 class _LevantersAdam:
-    """Its state is what checkpoints of plain AdamW hold."""
+    """Levanter's own AdamW, whose state is what the checkpoints of plain AdamW runs hold."""
 
     def __init__(self, run: Run) -> None:
         self._adam = adam_config(run).build(1)
@@ -41,7 +43,7 @@ class _LevantersAdam:
         return tree
 
     def update(self, grads: Any, state: OptimizerState, params: Any, **extra: Any) -> Any:
-        """It takes no traced rate, so it has a rate of 1, and its updates are scaled."""
+        """Return updates at a rate of 1, for `finished` to scale. Levanter takes no traced rate."""
         return self._adam.update(grads, state.adam, params, **extra)
 
     def finished(self, updates: Any, state: OptimizerState, params: Any) -> Any:
@@ -121,17 +123,17 @@ def with_lr(trainer_state: Any, run: Run, step: int) -> Any:
 
 
 def outcome(state: OptimizerState) -> dict[str, jax.Array]:
-    """For a step to return apart from its state, which the next step takes over."""
+    """Pick the values that a step returns apart from its state, which the next step consumes."""
     return {"grad_norm": state.grad_norm, "skipped": state.skipped}
 
 
 def metrics(run: Run, step: int, outcome: dict[str, jax.Array]) -> dict[str, float]:
-    found = {
+    values = {
         "train/grad_norm": float(outcome["grad_norm"]),
         "train/lr": float(np.float32(run.lr_at(step))),
     }
     may_skip = run.optimizer.skip_nonfinite or run.optimizer.skip_outliers
-    return found | {"train/skipped": float(outcome["skipped"])} if may_skip else found
+    return values | {"train/skipped": float(outcome["skipped"])} if may_skip else values
 
 
 def _rates(run: Run, lr: float) -> Any:

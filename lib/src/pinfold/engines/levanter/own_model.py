@@ -1,4 +1,4 @@
-"""A JAX model of the experiment, as one of Levanter's."""
+"""The experiment's own JAX model, wrapped as a Levanter model."""
 
 from typing import Any, NoReturn
 
@@ -23,7 +23,7 @@ It is not zero, because a causal convolution by FFT mixes later tokens into its 
 
 
 class OwnModel(LmHeadModel):
-    """All that is not an array is static, so that the rest can be compiled and saved."""
+    """A wrapper that keeps all but a model's arrays static, so it can be compiled and saved."""
 
     arrays: Any
     rest: Any = eqx.field(static=True)
@@ -42,8 +42,8 @@ class OwnModel(LmHeadModel):
     ) -> Any:
         rows = ("batch", "position")
         tokens = input_ids.rearrange(rows).array
-        known = attn_mask.segment_ids
-        segments = known[0].rearrange(rows).array if known else jnp.zeros_like(tokens)
+        segment_ids = attn_mask.segment_ids
+        segments = segment_ids[0].rearrange(rows).array if segment_ids else jnp.zeros_like(tokens)
         keys = None if key is None else jax.random.split(key, len(tokens))
         hidden = jax.vmap(self._model)(tokens, segments, keys)
         if hidden.shape != (*tokens.shape, self.Embed.size):
@@ -94,10 +94,10 @@ def refuse_leaks(run: Run, model: Any, trainer: Any) -> None:
     is_second, is_later = place >= len(place) // 2, place >= min(3 * len(place) // 4 | 1, place[-1])
 
     def hidden(changed: Any) -> Any:
-        given = ((place + changed) % size, is_second.astype(np.int32))
-        copies = (np.tile(one, (trainer.config.data_axis_size, 1)) for one in given)
-        found = forward(model, *(hax.named(one, ("batch", "position")) for one in copies))
-        return whole(found)[is_second & ~is_later].astype(np.float32)
+        rows = ((place + changed) % size, is_second.astype(np.int32))
+        copies = (np.tile(row, (trainer.config.data_axis_size, 1)) for row in rows)
+        states = forward(model, *(hax.named(row, ("batch", "position")) for row in copies))
+        return whole(states)[is_second & ~is_later].astype(np.float32)
 
     usual, name = hidden(0), run.get("jax.function")
 

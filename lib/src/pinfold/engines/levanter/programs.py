@@ -1,7 +1,7 @@
 """Compiled programs that the runs of a sweep share, so that only the first one traces them.
 
-JAX's own cache is found by the traced program, and for a small model tracing is most of a run. This
-one is found by the settings and the code, which are known before that.
+JAX's own cache is keyed by the traced program, and for a small model tracing is most of a run. This
+cache is keyed by the settings and the code, which are known before tracing.
 """
 
 import contextlib
@@ -76,8 +76,8 @@ class Programs:
             first, rest = jax.tree.leaves(arrays[0]), jax.tree.leaves(arrays[1:])
 
             def shared_program(first: list[Any], rest: list[Any]) -> Any:
-                given = jax.tree.unflatten(structure, [*first, *rest])
-                result = function(*eqx.combine(given, static))
+                traced = jax.tree.unflatten(structure, [*first, *rest])
+                result = function(*eqx.combine(traced, static))
                 return (jax.tree.leaves(result[0]), *result[1:]) if first_like else result
 
             signature = (structure, *map(_type_of, (*first, *rest)), *jax.tree.leaves(static))
@@ -95,7 +95,7 @@ class Programs:
         return call
 
     def carrying(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Share a function that uses up its first argument, and returns the next one first."""
+        """Share a function that consumes its first argument, and returns its replacement first."""
         return self.shared(name, function, donates=True, first_like=lambda first, *_: first)
 
 
@@ -117,9 +117,10 @@ def _without_addresses(value: object) -> str:
 
 
 def _load_or_compile(key: object, lower: Callable[[], Any]) -> Any:
-    """Return a program by its key, which names its traced form, which names its machine code.
+    """Load a program from the cache, or compile and store it.
 
-    So runs with other settings trace anew, and still compile only the programs that differ.
+    The key leads to a hash of the traced program, and that hash leads to the machine code. So runs
+    with other settings trace again, but compile only the programs that differ.
     """
     tuning = {k: text for k, text in os.environ.items() if k.startswith(TUNING_VARIABLES)}
     compiler = [installed_versions(), processor.identity(), tuning]

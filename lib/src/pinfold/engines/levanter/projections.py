@@ -15,9 +15,9 @@ from pinfold.engines.levanter.float8 import float8_product
 from pinfold.nodes.train.spec.run import Run
 
 _KEPT = {"mlp": ("self_attn",), "elementwise": ("self_attn", "mlp")}
-"""By what is recomputed, the parts of a layer whose products are not."""
+"""For each value of `execution.recompute`, the parts of a layer whose products are kept."""
 _KERNELS = ("cutlass", "ffi_call", "pallas_call", "fused_attn")
-"""In the names of the primitives of fused attention."""
+"""Words that identify the primitives of fused attention by their names."""
 
 
 def checkpoint_policy(run: Run) -> Any:
@@ -29,7 +29,10 @@ def checkpoint_policy(run: Run) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Selective(ScanCheckpointPolicy):
-    """A kernel's own residuals have no name, so it would run again for their sake."""
+    """A checkpoint policy that keeps the named products and the results of attention kernels.
+
+    A kernel's own residuals have no name, so the kernel would otherwise run again to make them.
+    """
 
     def checkpoint(self, carry_name: str, input_name: str, layer: Any) -> Any:
         is_named = jax.checkpoint_policies.save_only_these_names(*self.save_block_internals)
@@ -38,12 +41,12 @@ class _Selective(ScanCheckpointPolicy):
             is_kernel = any(word in primitive.name for word in _KERNELS)
             return is_kernel or bool(is_named(primitive, *operands, **settings))
 
-        # Outside a scan, as in OLMo 3, XLA would merge the recomputation with the first.
+        # Outside a scan, as in OLMo 3, XLA would merge the recomputation with the forward pass.
         return eqx.filter_checkpoint(layer, policy=is_kept, prevent_cse="BlockSeq" in carry_name)
 
 
 def for_training(model: Any, run: Run) -> Any:
-    """No array is copied."""
+    """Wrap a model's projections for float8 and selective recomputation, copying no array."""
     is_float8 = run.train.precision == "float8"
     if not is_float8 and run.execution.recompute == "all":
         return model
@@ -68,15 +71,15 @@ class _Projection(eqx.Module):
     is_float8: bool = eqx.field(static=True)
 
     def __call__(self, inputs: Any, *, key: Any = None) -> Any:
-        found = self._in_float8(inputs) if self.is_float8 else self.linear(inputs)
-        return hax.named(checkpoint_name(found.array, self.part), found.axes)
+        outputs = self._in_float8(inputs) if self.is_float8 else self.linear(inputs)
+        return hax.named(checkpoint_name(outputs.array, self.part), outputs.axes)
 
     def _in_float8(self, inputs: Any) -> Any:
         linear = self.linear
         summed = axis_spec_to_tuple(linear.In)
-        inputs, weight = (one.rearrange((..., *summed)) for one in (inputs, linear.weight))
+        inputs, weight = (operand.rearrange((..., *summed)) for operand in (inputs, linear.weight))
         size = math.prod(axis.size for axis in summed)
-        flat = float8_product(*(one.array.reshape(-1, size) for one in (inputs, weight)))
+        flat = float8_product(*(operand.array.reshape(-1, size) for operand in (inputs, weight)))
         axes = (*inputs.axes[: -len(summed)], *weight.axes[: -len(summed)])
-        found = hax.auto_sharded(hax.named(flat.reshape([axis.size for axis in axes]), axes))
-        return found if linear.bias is None else found + linear.bias
+        outputs = hax.auto_sharded(hax.named(flat.reshape([axis.size for axis in axes]), axes))
+        return outputs if linear.bias is None else outputs + linear.bias

@@ -23,14 +23,14 @@ from pinfold.inference.model import Model
 from pinfold.inference.runtime import Scored
 
 _READING, _WRITING = (16, 16), (32, 1)
-"""The rows of a step, and the tokens in each."""
+"""The shapes, as rows by tokens, of a step that reads prompts and of one that writes."""
 _JUDGED = 256
 _LEAST_PLACES, _LEAST_TREE = 512, 4096
 _CACHE_BYTES = {"cpu": 2**31}
 _ACCELERATOR_CACHE_BYTES = 2**33
 
 Row = tuple[Any, Any, Any, Any]
-"""One of each of a `Step`'s fields."""
+"""One row of a `Step`, with a value for each of its fields."""
 
 
 class LevanterRuntime:
@@ -45,12 +45,12 @@ class LevanterRuntime:
 
     def score(self, options: Sequence[Option]) -> list[Scored]:
         room = _rounded(max(_LEAST_TREE, *(len(option.tokens) for option in options)))
-        found: dict[int, Scored] = {}
+        scores: dict[int, Scored] = {}
         with self._on_one_device():
             for numbers in in_forests(options, room):
                 scored = self._score_forest([options[number] for number in numbers], room)
-                found |= dict(zip(numbers, scored, strict=True))
-        return [found[number] for number in range(len(options))]
+                scores |= dict(zip(numbers, scored, strict=True))
+        return [scores[number] for number in range(len(options))]
 
     def _score_forest(self, options: Sequence[Option], room: int) -> list[Scored]:
         tree, width = grow(options, shares=True), _READING[1]
@@ -69,26 +69,30 @@ class LevanterRuntime:
         hidden = np.concatenate([self._model.hidden(step) for step in steps])
         spare = (0, -len(tree.targets) % _JUDGED)
         sources, targets = (
-            np.pad(one, spare).reshape(-1, _JUDGED) for one in (tree.sources, tree.targets)
+            np.pad(array, spare).reshape(-1, _JUDGED) for array in (tree.sources, tree.targets)
         )
         judged = map(self._model.judge, (hidden[block] for block in sources), targets)
         log_probs, is_top = (
             np.concatenate(blocks)[: len(tree.targets)] for blocks in zip(*judged, strict=True)
         )
-        sums, misses = (np.bincount(tree.owners, one, len(options)) for one in (log_probs, ~is_top))
+        sums, misses = (
+            np.bincount(tree.owners, values, len(options)) for values in (log_probs, ~is_top)
+        )
         return [
             Scored(float(total), not missed) for total, missed in zip(sums, misses, strict=True)
         ]
 
     def write(self, drafts: Sequence[Generation]) -> None:
-        """Each has a slot of the cache to itself, and the next takes over when it is done."""
-        room = _rounded(max(_LEAST_PLACES, *(len(one.prompt) + one.limit for one in drafts)))
+        """Extend each draft until it is done, in a cache slot that the next draft then takes."""
+        room = _rounded(max(_LEAST_PLACES, *(len(draft.prompt) + draft.limit for draft in drafts)))
         budget = _CACHE_BYTES.get(jax.default_backend(), _ACCELERATOR_CACHE_BYTES)
         slots = int(np.clip(budget // (room * self._model.bytes_a_token), 1, _WRITING[0]))
         starts = PAGE + room * np.arange(slots)
         fields = (np.tile(np.arange(room), slots), np.repeat(starts + room, room))
-        places = (np.pad(one, (PAGE, 0)).astype(np.int32).reshape(-1, PAGE) for one in fields)
-        waiting = collections.deque(sorted(drafts, key=lambda one: -len(one.prompt) - one.limit))
+        places = (np.pad(field, (PAGE, 0)).astype(np.int32).reshape(-1, PAGE) for field in fields)
+        waiting = collections.deque(
+            sorted(drafts, key=lambda draft: -len(draft.prompt) - draft.limit)
+        )
         active: dict[int, Generation] = {}
         with self._on_one_device():
             self._model.start(Places(*places))
@@ -101,12 +105,15 @@ class LevanterRuntime:
                     active |= new
                 (step,) = _steps(itertools.starmap(_latest, active.items()), _WRITING, room // PAGE)
                 logits = self._model.logits(self._model.hidden(step))
-                for draft, own in zip(active.values(), logits, strict=False):
-                    draft.extend(own)
+                for draft, draft_logits in zip(active.values(), logits, strict=False):
+                    draft.extend(draft_logits)
                 active = {start: draft for start, draft in active.items() if not draft.is_done}
 
     def _read_prompts(self, drafts: dict[int, Generation], room: int) -> None:
-        """By the first place of their slots. A prompt's last token is left for the next step."""
+        """Read prompts into the cache, leaving each one's last token for the next step.
+
+        `drafts` is keyed by the first place of each draft's slot.
+        """
         width = _READING[1]
         rows = (
             _row(start, draft.prompt[at : min(at + width, len(draft.prompt) - 1)], at)
@@ -137,7 +144,7 @@ def _row(start: int, tokens: Sequence[int], position: int) -> Row:
 def _steps(rows: Iterable[Row], shape: tuple[int, int], most_pages: int) -> Iterator[Step]:
     for batch in itertools.batched(rows, shape[0]):
         shapes = (shape, shape, shape, (shape[0], most_pages))
-        step = Step(*(np.zeros(one, np.int32) for one in shapes))
+        step = Step(*(np.zeros(field_shape, np.int32) for field_shape in shapes))
         for number, row in enumerate(batch):
             for array, values in zip(step, row, strict=True):
                 array[number, : len(values)] = values
@@ -145,5 +152,5 @@ def _steps(rows: Iterable[Row], shape: tuple[int, int], most_pages: int) -> Iter
 
 
 def _rounded(places: int) -> int:
-    """To a power of two, since each size of cache is compiled anew."""
+    """Round up to a power of two, since each size of cache needs its own compilation."""
     return 1 << (places - 1).bit_length()

@@ -46,22 +46,22 @@ class Scorer:
     def score(
         self, model: Any, questions: Questions, rows: Sequence[int]
     ) -> Iterator[tuple[Question, Any]]:
-        """Each question with its options' log-probabilities. No batch size plays a part."""
+        """Yield each question with its options' log-probabilities, whatever the batch size."""
         pad = None
         for numbers in itertools.batched(rows, _CHUNK_QUESTIONS * self.layout.devices):
             chunk = questions.read(numbers)
             passes = self.layout.passes(chunk)
             pad = pad or self.sizer(passes)
-            found: dict[int, Any] = {}
-            for one in passes:
+            scores: dict[int, Any] = {}
+            for part in passes:
                 for members, sums in zip(
-                    one.members,
-                    self.run(model, pad(one), MAX_CHOICES * _ROW_QUESTIONS),
+                    part.members,
+                    self.run(model, pad(part), MAX_CHOICES * _ROW_QUESTIONS),
                     strict=True,
                 ):
                     ends = np.cumsum([len(chunk[number].options) for number in members], dtype=int)
-                    found |= dict(zip(members, np.split(sums, ends), strict=False))
-            yield from ((question, found[number]) for number, question in enumerate(chunk))
+                    scores |= dict(zip(members, np.split(sums, ends), strict=False))
+            yield from ((question, scores[number]) for number, question in enumerate(chunk))
 
     def run(self, model: Any, rows: Tree, options: int) -> Any:
         return whole(self.on_devices(model, rows, options))
@@ -72,7 +72,7 @@ class Scorer:
         )
 
     def row_length(self, tokens: int) -> int:
-        """The next that the kernel takes. Below its block, jax_flash takes any."""
+        """Round up to a length that the kernel takes. Below its block size, jax_flash takes any."""
         unit = 16 if self._takes_masks else 128
         length = -(-tokens // unit) * unit
         return (
@@ -82,12 +82,14 @@ class Scorer:
         )
 
     def log_probs(self, model: Any, rows: Tree, options: int, key: Any = None) -> jax.Array:
-        """An array of rows by `options`."""
-        each = self.token_log_probs(model, rows, key)
-        return jnp.where(rows.owners[..., None] == jnp.arange(options), each[..., None], 0).sum(1)
+        """Return each option's log-probability, in an array of rows by `options`."""
+        per_token = self.token_log_probs(model, rows, key)
+        return jnp.where(
+            rows.owners[..., None] == jnp.arange(options), per_token[..., None], 0
+        ).sum(1)
 
     def token_log_probs(self, model: Any, rows: Tree, key: Any = None) -> jax.Array:
-        """Logits are made only where a token is scored."""
+        """Return the log-probability of each scored token, computing logits only for those."""
         model = self._trainer.mp.cast_to_compute(model)
         tokens, positions, ends = (
             hax.auto_sharded(hax.named(array, ("batch", "position")))
@@ -120,5 +122,5 @@ def _token_log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> 
         padding = [(0, 0), (0, -count % blocks)] + [(0, 0)] * (array.ndim - 2)
         return jnp.pad(array, padding).reshape(rows, blocks, -1, *array.shape[2:]).swapaxes(0, 1)
 
-    found: jax.Array = jax.lax.map(jax.checkpoint(block), (split(hidden), split(targets)))
-    return found.swapaxes(0, 1).reshape(rows, -1)[:, :count]
+    log_probs: jax.Array = jax.lax.map(jax.checkpoint(block), (split(hidden), split(targets)))
+    return log_probs.swapaxes(0, 1).reshape(rows, -1)[:, :count]

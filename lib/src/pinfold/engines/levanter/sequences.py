@@ -62,7 +62,7 @@ class SequenceEngine(LevanterEngine):
     def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         run, examples = self._run, data.questions["train"]
         size, steps, seed = run.train.batch_size, run.train.total_steps, run.data.seed or 0
-        known = self._references.for_training(data)
+        reference_scores = self._references.for_training(data)
         batches = (examples.read(batch_rows(examples.rows, size, seed, n)) for n in range(steps))
         pad = self._scorer.sizer(part for batch in batches for part in self._layout.passes(batch))
         for step in range(self.step, steps):
@@ -72,19 +72,23 @@ class SequenceEngine(LevanterEngine):
             gradient, loss, passes = self._zeros(self.state.model), jnp.zeros(()), []
             for number, part in enumerate(self._layout.passes(batch)):
                 rows, members = pad(part), self._slots(part.members)
-                reference = None if known is None else known[np.array(numbers)[members]]
-                if known is None and run.objective_settings.has_reference:
+                reference = (
+                    None
+                    if reference_scores is None
+                    else reference_scores[np.array(numbers)[members]]
+                )
+                if reference_scores is None and run.objective_settings.has_reference:
                     replies = self._group_size * members.shape[1]
                     reference = self._scorer.on_devices(self._reference_model, rows, replies)
-                given = (rows, reference, lengths[members], members >= 0, self._key(step, number))
+                inputs = (rows, reference, lengths[members], members >= 0, self._key(step, number))
                 gradient, share, scores = self._accumulate(
-                    gradient, self.state.model, self._frozen, *given
+                    gradient, self.state.model, self._frozen, *inputs
                 )
                 loss += share
                 passes.append((members, *scores))
             tokens = sum(len(option.tokens) for example in batch for option in example.options)
-            of_update = self._apply(step + 1, gradient, loss)
-            read = functools.partial(self._step_metrics, tokens, loss, lengths, passes, of_update)
+            read_update = self._apply(step + 1, gradient, loss)
+            read = functools.partial(self._step_metrics, tokens, loss, lengths, passes, read_update)
             yield Pending(read)
 
     def _step_metrics(
@@ -93,7 +97,7 @@ class SequenceEngine(LevanterEngine):
         loss: jax.Array,
         lengths: Any,
         passes: list[Any],
-        of_update: Callable[[], dict[str, float]],
+        read_update: Callable[[], dict[str, float]],
     ) -> dict[str, float]:
         size, has_reference = len(lengths), self._run.objective_settings.has_reference
         # The last row takes what was computed for padding.
@@ -107,7 +111,7 @@ class SequenceEngine(LevanterEngine):
         metrics = mean_metrics(self._objective, "train", *scores)
         if "train/loss" in metrics:
             metrics["train/loss"] += terms.get(f"train/{TERM}", 0)
-        return {"tokens": tokens, "train/loss": float(loss)} | metrics | terms | of_update()
+        return {"tokens": tokens, "train/loss": float(loss)} | metrics | terms | read_update()
 
     def _validate(self, data: Prepared) -> dict[str, float]:
         examples = data.questions["validation"]
@@ -122,8 +126,8 @@ class SequenceEngine(LevanterEngine):
         if "eval/loss" in metrics and not self._run.loss:
             return metrics
         losses, terms = self._compiled_losses(self.state.model, policy, reference, lengths)
-        each = {"loss": losses, **terms}
-        return {f"eval/{name}": float(np.mean(whole(each[name]))) for name in each} | metrics
+        values = {"loss": losses, **terms}
+        return {f"eval/{name}": float(np.mean(whole(values[name]))) for name in values} | metrics
 
     def _lowered_step(self) -> Any:
         """Lower the step at the largest row that one example can need."""
@@ -135,8 +139,8 @@ class SequenceEngine(LevanterEngine):
         def step(gradient: Any, state: Any, frozen: Any, rows: Tree) -> Any:
             lengths = jnp.ones((*is_real.shape, self._group_size))
             reference = 0 * lengths if self._run.objective_settings.has_reference else None
-            given = (rows, reference, lengths, is_real, self._key(0, 0))
-            gradient, *_ = self._add_gradient(gradient, state.model, frozen, *given)
+            inputs = (rows, reference, lengths, is_real, self._key(0, 0))
+            gradient, *_ = self._add_gradient(gradient, state.model, frozen, *inputs)
             return hax.shard(gradient, self.trainer.parameter_axis_mapping)
 
         return jax.jit(step, donate_argnums=0, keep_unused=True).lower(
@@ -154,14 +158,14 @@ class SequenceEngine(LevanterEngine):
         is_real: Any,
         key: Any,
     ) -> tuple[Any, jax.Array, Any]:
-        """Add one pass's gradient. Each example counts as one of the whole batch, in any pass."""
+        """Add one pass's gradient, weighting each example by the size of the whole batch."""
         reference = None if reference is None else reference.reshape(lengths.shape)
 
         def by_example(values: Any) -> Any:
             return None if values is None else values.reshape(-1, self._group_size)
 
-        def share(each: Any) -> jax.Array:
-            return jnp.where(is_real.ravel(), each, 0).sum() / self._run.train.batch_size
+        def share(per_example: Any) -> jax.Array:
+            return jnp.where(is_real.ravel(), per_example, 0).sum() / self._run.train.batch_size
 
         def loss(trained: Any) -> tuple[jax.Array, Any]:
             model = for_training(self._models.joined(trained, frozen, is_training=True), self._run)
@@ -174,7 +178,7 @@ class SequenceEngine(LevanterEngine):
 
         with hax.axis_mapping(self.trainer.compute_axis_mapping):
             (value, scores), gradient = jax.value_and_grad(loss, has_aux=True)(trained)
-        # On every host, so that reading them takes no collective.
+        # The scores are copied to every host, so that reading them takes no collective.
         scores = jax.lax.with_sharding_constraint(scores, jax.P())
         return jax.tree.map(jnp.add, total, gradient), value, scores
 
@@ -195,7 +199,7 @@ class SequenceEngine(LevanterEngine):
         }
 
     def _slots(self, members: Sequence[Sequence[int]]) -> Any:
-        """For each place in each row, the number of its example in the batch, or -1."""
+        """Return, for each place in each row, the number of its example in the batch, or -1."""
         return np.array(
             [[*row, *[-1] * (self._layout.row_questions - len(row))] for row in members]
         )

@@ -1,4 +1,4 @@
-"""Levanter's checkpoints, held to the same S3 set-up and patience as all else in the store."""
+"""Levanter's checkpoints, with the same S3 settings and outage timeout as the rest of the store."""
 
 import asyncio
 import logging
@@ -29,12 +29,15 @@ _levanters_spec = tensorstore_serialization.build_kvstore_spec
 _levanters_join = tensorstore_serialization._restore_replica_axis
 _levanters_copy = tensorstore_serialization._transfer_shard_to_pageable_host
 _manifests: dict[str, Any] = {}
-"""By checkpoint, until they are written."""
+"""The manifests that are waiting to be written, by their checkpoint's path."""
 _log = logging.getLogger(__name__)
 
 
 def check_region(run: Run, folder: str) -> None:
-    """Levanter counts the bytes that cross regions, and would end the run at some later save."""
+    """Refuse a store in another region if the run's checkpoints may exceed Levanter's limit.
+
+    Levanter counts the bytes that cross regions, and would end the run at some later save.
+    """
     limit = cross_region.CROSS_REGION_TRANSFER_LIMIT_BYTES
     if _USUAL_SAVES * state_bytes(run) > limit and cross_region.is_cross_region_url(folder):
         raise PinfoldError(
@@ -45,7 +48,10 @@ def check_region(run: Run, folder: str) -> None:
 
 
 def save_checkpoint(state: Any, step: int, target: str) -> Callable[[], None]:
-    """Levanter's own function, less the requests that it makes before it returns."""
+    """Start saving a checkpoint, and return a function that waits for it and completes it.
+
+    This does what Levanter's own function does, but makes no requests before it returns.
+    """
     _log.info("Saving checkpoint of step %d to %s", step, target)
     # By default a host waits 300 s for the others, which may still be waiting for the store.
     manager = GlobalAsyncCheckpointManager(timeout_secs=round(_SAVE_SECONDS + outages.patience()))
@@ -55,15 +61,16 @@ def save_checkpoint(state: Any, step: int, target: str) -> Callable[[], None]:
 
     def finish() -> None:
         manager.wait_until_finished()
-        if manifest := _manifests.pop(target, None):  # On the first host.
-            checkpoint_manifest.write_manifest(target, manifest)
-            checkpoint._save_metadata(target, step, is_temporary=False)
+        if manifest := _manifests.pop(target, None):  # Only the first host has one.
+            with outages.patient_s3fs(target):
+                checkpoint_manifest.write_manifest(target, manifest)
+                checkpoint._save_metadata(target, step, is_temporary=False)
 
     return finish
 
 
 def saved_weights(source: str, shape: Any) -> Iterator[Iterator[Any]]:
-    """For each array of the model, its slices along the first axis, as its chunks lie."""
+    """Yield, for each saved array of the model, its chunks along the first axis."""
     context = tensorstore.Context()
     for path in units(leaf_key_paths(shape, "model", is_leaf=hax.is_named_array)):
         spec = tensorstore_serialization._create_ocdbt_spec(source, path.replace(".", "/"))
@@ -84,15 +91,15 @@ def load_checkpoint(shape: Any, source: str, **options: Any) -> Any:
 
 
 def _kvstore_spec(path: str) -> dict[str, Any]:
-    theirs = dict(_levanters_spec(path))
+    spec = dict(_levanters_spec(path))
     if not path.startswith("s3://"):
-        return theirs
+        return spec
     retries = {
         "max_retries": max(1, round(outages.patience() / _RETRY_SECONDS)),
         "initial_delay": "1s",
         "max_delay": f"{_RETRY_SECONDS}s",
     }
-    credentials = {key: value for key, value in theirs.items() if key == "aws_credentials"}
+    credentials = {key: value for key, value in spec.items() if key == "aws_credentials"}
     return s3.tensorstore_spec(path) | credentials | {"s3_request_retries": retries}
 
 
@@ -106,11 +113,11 @@ def _join_replicas(staged: Any) -> Any:
     return staged.any(0) if staged.dtype == bool else _levanters_join(staged)
 
 
-# Levanter's own cannot load booleans onto several devices, and skipping outliers keeps some.
+# Levanter cannot load booleans onto several devices, and skipping outliers keeps some.
 tensorstore_serialization._restore_replica_axis = _join_replicas
-# Levanter's own always puts the bucket in a custom endpoint's host name, and has no hook.
+# Levanter always puts the bucket in a custom endpoint's host name, and has no hook.
 tensorstore_serialization.build_kvstore_spec = _kvstore_spec
-# It would wait for the store between two steps.
+# Writing the manifest at once would make training wait for the store between two steps.
 tensorstore_serialization.write_manifest = _manifests.__setitem__
-# On a CPU it would copy with one core, while training waits.
+# On a CPU, Levanter would copy with one core, while training waits.
 tensorstore_serialization._transfer_shard_to_pageable_host = _copy_shard

@@ -17,9 +17,9 @@ from pinfold.store.documents import Document
 
 
 def try_out(question: str, run: Document) -> Document:
-    ours = Run.from_dict(run)
-    models = Models(ours, model_config(ours, "cpu", "jax_flash"))
-    return _inventory(ours, models) if question == "model" else _slots(ours, models)
+    spec = Run.from_dict(run)
+    models = Models(spec, model_config(spec, "cpu", "jax_flash"))
+    return _inventory(spec, models) if question == "model" else _slots(spec, models)
 
 
 def _inventory(run: Run, models: Models) -> Document:
@@ -39,10 +39,12 @@ def _inventory(run: Run, models: Models) -> Document:
 
 
 def _slots(run: Run, models: Models) -> Document:
-    stepping = optimizer.build(run, models)
+    transformation = optimizer.build(run, models)
 
     def step(trained: Any) -> Any:
-        return stepping.update(trained, stepping.init(trained), trained, loss=jnp.zeros(()))[1]
+        return transformation.update(
+            trained, transformation.init(trained), trained, loss=jnp.zeros(())
+        )[1]
 
     def size(tree: Any) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

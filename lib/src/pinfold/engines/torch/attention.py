@@ -10,10 +10,10 @@ _BAND_QUERIES = 512
 
 
 class PackedRows:
-    """Made once for a batch, from its `segments`, and used by every layer."""
+    """The layout of a batch's documents, made once from its `segments` and used by every layer."""
 
     def __init__(self, segments: Any, device: Any = None) -> None:
-        """With `device`, they may be the host's, so that nothing waits for it."""
+        """Find the documents. With `device`, `segments` may be on the host, to avoid a wait."""
         starts = torch.ones_like(segments, dtype=torch.bool)
         starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
         self._starts = starts
@@ -27,7 +27,7 @@ class PackedRows:
         index = torch.arange(self._starts.shape[1], device=self._starts.device)
         return index - (index * self._starts).cummax(1).values
 
-    # Traced, every arrangement of documents would be a program of its own.
+    # If this were traced, every arrangement of documents would need a program of its own.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
         self,
@@ -38,17 +38,20 @@ class PackedRows:
         window: int | None = None,
         dropout: float = 0.0,
     ) -> Any:
-        """Each is rows x heads x tokens x size, and so is the result. Keys may have fewer heads."""
+        """Attend causally within each document.
+
+        The inputs and the result are rows x heads x tokens x size. Keys may have fewer heads.
+        """
         device, (rows, _, length, _) = query.device.type, query.shape
         dtype = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
         )
-        flat = [one.to(dtype).transpose(1, 2).flatten(0, 1) for one in (query, key, value)]
+        flat = [tensor.to(dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
         is_usual = not dropout and key.shape[-1] == value.shape[-1]
         if device == "cuda" and dtype != torch.float32 and is_usual:
             mixed = self._all_at_once(*flat, scale=scale, window=window)
         else:
-            documents = zip(*(one.split(self._lengths) for one in flat), strict=True)
+            documents = zip(*(tensor.split(self._lengths) for tensor in flat), strict=True)
             mixed = torch.cat([_within(q, k, v, scale, window, dropout) for q, k, v in documents])
         return mixed.unflatten(0, (rows, length)).transpose(1, 2)
 
@@ -63,12 +66,12 @@ class PackedRows:
 def _within(
     query: Any, key: Any, value: Any, scale: float | None, window: int | None, dropout: float
 ) -> Any:
-    """One document, as tokens x heads x size."""
+    """Attend within one document, whose tensors are tokens x heads x size."""
     length = len(query)
-    query, key, value = (one.transpose(0, 1)[None] for one in (query, key, value))
-    if query.is_cuda:  # Its kernel for float32 takes no groups.
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    if query.is_cuda:  # The CUDA kernel for float32 has no grouped-query attention.
         groups = query.shape[1] // key.shape[1]
-        key, value = (one.repeat_interleave(groups, 1) for one in (key, value))
+        key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
     attend = functools.partial(
         scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True
     )
@@ -77,9 +80,9 @@ def _within(
     # Here no kernel knows of windows, so each block of queries gets the band that it can see.
     index, blocks = torch.arange(length, device=query.device), []
     for start in range(0, length, _BAND_QUERIES):
-        own = slice(start, start + _BAND_QUERIES)
-        seen = slice(max(0, start - window + 1), own.stop)
-        behind = index[own, None] - index[seen]
+        block = slice(start, start + _BAND_QUERIES)
+        seen = slice(max(0, start - window + 1), block.stop)
+        behind = index[block, None] - index[seen]
         band = (behind >= 0) & (behind < window)
-        blocks.append(attend(query[:, :, own], key[:, :, seen], value[:, :, seen], band))
+        blocks.append(attend(query[:, :, block], key[:, :, seen], value[:, :, seen], band))
     return torch.cat(blocks, 2)[0].transpose(0, 1)

@@ -33,11 +33,11 @@ from pinfold.worker.stopping import SIGNALS
 
 Batch = dict[str, Any]
 _Key = tuple[str, int, int | None]
-"""An address, and in training its place in the run."""
+"""An example's split and row number, and in training also its place in the run."""
 
 
 class _Examples:
-    """By split and row. Each of the loader's processes opens the sources for itself."""
+    """A run's examples, by split and row. Each loader process opens the sources for itself."""
 
     def __init__(self, run: Run, data: Prepared) -> None:
         self._run, self._texts = run, data.packed
@@ -74,7 +74,7 @@ class Batches:
         self.accumulation = self._share // self.microbatch
 
     def places(self, step: int) -> range:
-        """Where in the whole run each of this rank's microbatches of a step starts."""
+        """Return where in the whole run each of this rank's microbatches of a step starts."""
         first = (step - 1) * self._run.train.batch_size + self._rank * self._share
         return range(first, first + self._share, self.microbatch)
 
@@ -88,15 +88,18 @@ class Batches:
         return self._load(data, addresses, self._run.execution.loader_workers)
 
     def validation(self, data: Prepared, split: str) -> Iterator[tuple[Batch, bool]]:
-        """With whether each counts: every rank must call a sharded model equally often."""
+        """Return this rank's validation batches, each with whether it counts.
+
+        Some are only filler, because every rank must call a sharded model equally often.
+        """
         numbers = spread_rows(data.splits[split].rows, self._run.train.eval_rows)
         rows: list[_Key] = [(split, number, None) for number in numbers]
         size, first = self.microbatch, self.microbatch * self._rank
-        own = [
+        parts = [
             rows[at + first : at + first + size] for at in range(0, len(rows), size * self._ranks)
         ]
-        batches = self._load(data, [part or rows[:1] for part in own], workers=0)
-        return zip(batches, map(bool, own), strict=True)
+        batches = self._load(data, [part or rows[:1] for part in parts], workers=0)
+        return zip(batches, map(bool, parts), strict=True)
 
     def _load(
         self, data: Prepared, addresses: Iterable[list[Any]], workers: int
@@ -116,23 +119,25 @@ class Batches:
 
 
 def one_a_row(documents: Sequence[Option]) -> Batch:
-    length = max(len(one.tokens) for one in documents)
-    return dict(default_collate([_example(joined([one], length, 0)) for one in documents]))
+    length = max(len(option.tokens) for option in documents)
+    return dict(default_collate([_example(joined([option], length, 0)) for option in documents]))
 
 
 def unpacked(batch: Batch) -> list[Batch]:
-    """Its documents, one a row, in batches that are no larger with their padding."""
+    """Split a packed batch into batches with one document a row, none larger than the original."""
     documents = []
     for row, segments in enumerate(batch["segments"]):
         numbers, lengths = segments.unique_consecutive(return_counts=True)
         parts = (batch[name][row].split(lengths.tolist()) for name in ("tokens", "weights"))
-        documents += [one for n, *one in zip(numbers, *parts, strict=True) if n != PADDING_SEGMENT]
-    documents.sort(key=lambda one: -len(one[0]))
+        documents += [
+            document for n, *document in zip(numbers, *parts, strict=True) if n != PADDING_SEGMENT
+        ]
+    documents.sort(key=lambda document: -len(document[0]))
     pieces = []
     while documents:
         count = batch["tokens"].numel() // len(documents[0][0])
         (tokens, weights), documents = zip(*documents[:count], strict=True), documents[count:]
-        segments = [torch.zeros_like(one) for one in tokens]
+        segments = [torch.zeros_like(ids) for ids in tokens]
         pieces.append(
             {
                 "tokens": pad_sequence(tokens, batch_first=True),
@@ -149,11 +154,14 @@ def _example(row: Row) -> Example:
 
 
 def weight_of(batch: Batch) -> float:
-    """What a batch's sums are divided by: its weights, or else its number of examples."""
+    """Return what a batch's sums are divided by: its total weight, or its number of examples."""
     return float(batch["weights"].sum() if "weights" in batch else len(next(iter(batch.values()))))
 
 
 def _outlast_signals(worker: int) -> None:
-    """A scheduler signals every process of a job, and the step in progress still needs these."""
+    """Make a loader process ignore stop signals, since the step in progress still needs it.
+
+    A scheduler signals every process of a job.
+    """
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Between a `Transformer` and transformers' config, whose keys differ from family to family."""
+"""Converting between a `Transformer` and transformers' config, whose keys vary by family."""
 
 import copy
 import inspect
@@ -39,13 +39,13 @@ class _Family:
             for setting, keys in _KEYS.items()
         }
         self.keys = {
-            setting: found[0]
+            setting: matches[0]
             for setting, keys in spelled.items()
-            if (found := [key for key in keys if key in taken and self._is_a_count(key)])
+            if (matches := [key for key in keys if key in taken and self._is_a_count(key)])
         }
 
     def text_of(self, config: Any) -> Any:
-        """A model that also sees images keeps its language model's settings apart."""
+        """Return the language model's config, which is nested if the model also sees images."""
         return config.text_config if self._is_nested else config
 
     def text_in(self, raw: Document) -> Document:
@@ -54,7 +54,7 @@ class _Family:
         return raw["text_config"] if self._is_nested else raw
 
     def spellings(self, key: str) -> list[str]:
-        return [key, *(name for name, own in self.usual.attribute_map.items() if own == key)]
+        return [key, *(name for name, target in self.usual.attribute_map.items() if target == key)]
 
     @property
     def _is_nested(self) -> bool:
@@ -65,12 +65,12 @@ class _Family:
 
 
 def shape_of(raw: Document) -> Document:
-    """A `config.json` as the settings of a `Transformer`. Its `config` keeps all the other keys."""
+    """Convert a `config.json` to a `Transformer`'s settings, with all other keys in `config`."""
     family, rest = _Family(str(raw.get("model_type"))), copy.deepcopy(raw)
     whole = family.kind.from_dict(copy.deepcopy(raw))
-    found = {name: getattr(family.text_of(whole), key) for name, key in family.keys.items()}
-    shape = {name: value for name, value in found.items() if isinstance(value, int) and value > 0}
-    for key in (one for name in shape for one in family.spellings(family.keys[name])):
+    sizes = {name: getattr(family.text_of(whole), key) for name, key in family.keys.items()}
+    shape = {name: value for name, value in sizes.items() if isinstance(value, int) and value > 0}
+    for key in (spelling for name in shape for spelling in family.spellings(family.keys[name])):
         family.text_in(rest).pop(key, None)
     rest.pop("tie_word_embeddings", None)
     family.text_in(rest).pop("tie_word_embeddings", None)
@@ -92,23 +92,23 @@ def config_of(model: Transformer, seq_len: int) -> Any:
     text, stand_ins = family.text_in(raw), _stand_ins(model.width)
     implied = {"kv_heads": model.effective_kv_heads, "head_size": model.effective_head_size}
     for name in _KEYS:
-        given, key = model.get(name), family.keys.get(name)
-        is_unsaid = given in (None, stand_ins.get(name))
+        value, key = model.get(name), family.keys.get(name)
+        is_unset = value in (None, stand_ins.get(name))
         if key is None or text.keys() & set(family.spellings(key)):
-            if not is_unsaid:
+            if not is_unset:
                 why = (
                     f"model.config has {key}" if key else f"a {model.architecture} has no such size"
                 )
                 usual = str(stand_ins.get(name)).lower()
                 raise InputError(f"model.{name} would be ignored, as {why}. Set it to {usual}.")
-        elif given is not None or getattr(family.usual, key) is not None:
-            text[key] = given or implied[name]
+        elif value is not None or getattr(family.usual, key) is not None:
+            text[key] = value or implied[name]
     raw["tie_word_embeddings"] = text["tie_word_embeddings"] = model.tie_embeddings
-    if not model.weights:  # The family's usual one is any token here, and would get no gradient.
+    if not model.weights:  # The default padding id is a real token here, and would get no gradient.
         text.setdefault("pad_token_id", None)
     return family.kind.from_dict(raw)
 
 
 def _stand_ins(width: int) -> dict[str, int]:
-    """For the sizes that a `Transformer` needs, and a family may lack."""
+    """Return placeholders for the sizes that a `Transformer` needs and a family may lack."""
     return {"layers": 1, "width": width, "mlp_width": 4 * width, "heads": 1}

@@ -22,12 +22,15 @@ from pinfold.store.cache import remembered
 _PACKED = "pinfold"
 _PROOF_LENGTHS = (5, 9, 3)
 _TOLERANCE = 1e-3
-"""Of the largest logit. A path between documents needs none: it shows as a gradient."""
+"""The allowed error of packed logits, relative to the largest logit.
+
+A leak between documents needs no tolerance, because it shows as a gradient.
+"""
 _rows: contextvars.ContextVar[SharedRows] = contextvars.ContextVar("rows")
 
 
 class _Mask:
-    """In a mask's place, since every family hands that to its layers, recomputed ones too."""
+    """The rows' layout, passed as a mask, which every family hands even to recomputed layers."""
 
     def __init__(self, local_size: int | None = None, **_: Any) -> None:
         self.rows, self.window = _rows.get(), local_size
@@ -43,8 +46,9 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Any, None]:
-    for name in (name for name in ("softcap", "s_aux") if options.get(name) is not None):
-        raise NotImplementedError(f"no fused kernel takes its {name}")
+    for name in ("softcap", "s_aux"):
+        if options.get(name) is not None:
+            raise NotImplementedError(f"no fused kernel takes its {name}")
     mixed = attention_mask.rows.attend(query, key, value, scaling, attention_mask.window, dropout)
     return mixed.transpose(1, 2), None
 
@@ -61,9 +65,10 @@ class OnHost:
 
 
 class Decoder(torch.nn.Module):
-    """`forward` is the objective's loss. Unless it `is_packed`, a row must hold one document.
+    """A wrapper around a model of transformers, whose `forward` returns the objective's loss.
 
-    Batches are the host's, so that laying their documents out never waits for a device.
+    Unless it `is_packed`, a row must hold one document. Batches stay on the host, so that laying
+    their documents out never waits for a device.
     """
 
     def __init__(
@@ -96,12 +101,12 @@ class Decoder(torch.nn.Module):
         return tensor.to(self.inner.get_input_embeddings().weight.device, non_blocking=True)
 
     def predict(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
-        """Logits and targets where the weight is not zero, and the experts' auxiliary loss."""
-        found, aux = self._outputs(batch, with_aux, lambda output: output.logits)
-        return found.float(), self.targets(batch), aux
+        """Return the logits and targets at weighted places, and the experts' auxiliary loss."""
+        logits, aux = self._outputs(batch, with_aux, lambda output: output.logits)
+        return logits.float(), self.targets(batch), aux
 
     def losses(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any, Any]:
-        """Of those targets, with the log of each softmax's sum, and the auxiliary loss."""
+        """Return each target's loss and log-sum-exp of logits, and the auxiliary loss."""
         if not self._fused:
             logits, targets, aux = self.predict(batch, with_aux)
             return *token_losses(logits, targets), aux
@@ -116,7 +121,10 @@ class Decoder(torch.nn.Module):
         return *self._fused(head, hidden, self.targets(batch)), aux
 
     def fuse_loss(self, tokens_at_once: int, is_compiled: bool) -> bool:
-        """False if its logits are not just its head's product, as with a cap on them."""
+        """Switch to the fused loss, and return whether that was possible.
+
+        It is not if the logits are more than the head's product, as when they are capped.
+        """
         head, outputs = self.inner.get_output_embeddings(), []
         if type(head) is not torch.nn.Linear:
             return False
@@ -130,13 +138,13 @@ class Decoder(torch.nn.Module):
         return bool(self._fused)
 
     def log_probs(self, batch: Batch, with_aux: bool = False) -> tuple[Any, Any]:
-        """Of each row's scored tokens together, and the auxiliary loss."""
+        """Return the total log-probability of each row's scored tokens, and the auxiliary loss."""
         losses, _, aux = self.losses(batch, with_aux)
         wanted = self.placed(batch["weights"] > 0)
         return losses.new_zeros(wanted.shape).masked_scatter(wanted, -losses).sum(1), aux
 
     def scores(self, batch: OnHost) -> Any:
-        """`log_probs` from outside `forward`, where FSDP must gather the weights anew."""
+        """Return `log_probs` from outside `forward`, where FSDP must gather the weights again."""
         return self.log_probs(batch.tensors)[0]
 
     def logits(self, tokens: Any, places: Any = slice(None)) -> Any:
@@ -149,7 +157,10 @@ class Decoder(torch.nn.Module):
         return self.placed(batch["tokens"].roll(-1, 1)[batch["weights"] > 0])
 
     def _outputs(self, batch: Batch, with_aux: bool, pick: Callable[[Any], Any]) -> tuple[Any, Any]:
-        """A row for each place with a weight, of what `pick` takes from the model's output."""
+        """Run the model. Return a row for each place with a weight, and the auxiliary loss.
+
+        `pick` chooses the tensor of the model's output from which the rows are taken.
+        """
         tokens, segments, wanted = batch["tokens"], batch["segments"], batch["weights"] > 0
         real = segments != PADDING_SEGMENT
         real[0, 0] = True  # A model takes no empty row.
@@ -159,24 +170,24 @@ class Decoder(torch.nn.Module):
             positions = PackedRows(segments).positions[real]
             places = wanted[real].nonzero()[:, 0]
             is_long = self.long_rope.in_long_documents(positions, wanted[real])
-            found, places = self._on_packed(tokens[real], positions, places, is_long, **options)
+            output, places = self._on_packed(tokens[real], positions, places, is_long, **options)
         else:
             width = int(real.any(0).nonzero().max()) + 1
             tokens, real, wanted = tokens[:, :width], real[:, :width], wanted[:, :width]
-            given = {"input_ids": self.placed(tokens), "attention_mask": self.placed(real.long())}
+            inputs = {"input_ids": self.placed(tokens), "attention_mask": self.placed(real.long())}
             positions = torch.arange(tokens.shape[1]).expand_as(tokens)
             with self.long_rope.choosing(self.long_rope.in_long_documents(positions, wanted)):
-                found = self.inner(**given, use_cache=False, **options)
+                output = self.inner(**inputs, use_cache=False, **options)
             places = wanted.flatten().nonzero()[:, 0]
-        rows = pick(found).flatten(0, 1)
+        rows = pick(output).flatten(0, 1)
         if not torch.equal(places, torch.arange(len(rows))):
             rows = rows.index_select(0, self.placed(places))
-        return rows, getattr(found, "aux_loss", None) if options else None
+        return rows, getattr(output, "aux_loss", None) if options else None
 
     def _on_packed(
         self, tokens: Any, positions: Any, wanted: Any, is_long: Any = None, **options: Any
     ) -> tuple[Any, Any]:
-        """The model's output, and where among its logits those of the `wanted` places are."""
+        """Run the model on a packed row. Return its output and the `wanted` logits' indices."""
         device = self.inner.get_input_embeddings().weight.device
         # A short and a long document have other frequencies, and so cannot share their opening.
         keys = tokens if is_long is None else 2 * tokens + is_long
@@ -186,10 +197,10 @@ class Decoder(torch.nn.Module):
         if self.keeps_some_logits:
             distinct, places = places.unique(return_inverse=True)
             options["logits_to_keep"] = self.placed(distinct)
-        ids, positions = (self.placed(one[rows.kept][None]) for one in (tokens, positions))
+        ids, positions = (self.placed(tensor[rows.kept][None]) for tensor in (tokens, positions))
         with self.long_rope.choosing(None if is_long is None else is_long[rows.kept][None]):
-            found = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
-        return found, places
+            output = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
+        return output, places
 
     def _try_packing_once(self, seq_len: int, proof_key: object) -> str | None:
         """Do as `_try_packing` does, but rely on a proof that has succeeded under this key.
@@ -210,7 +221,7 @@ class Decoder(torch.nn.Module):
         return why_not
 
     def _try_packing(self, seq_len: int) -> str | None:
-        """Leaves the model on our attention if that is proved right. Else says why not."""
+        """Switch the model to packed attention if that is proved right, or else return why not."""
         inner, size = self.inner, self.inner.get_input_embeddings().weight.shape[0]
         lengths = [min(length, seq_len) for length in _PROOF_LENGTHS]
         tokens = torch.randint(size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
@@ -218,7 +229,7 @@ class Decoder(torch.nn.Module):
         tokens[np.cumsum(lengths) - lengths] = torch.arange(len(lengths)) % size
         positions = torch.cat(list(map(torch.arange, lengths)))
         with torch.no_grad():
-            alone = torch.cat([self._alone(one) for one in tokens.split(lengths)])
+            alone = torch.cat([self._alone(document) for document in tokens.split(lengths)])
         if self._reach(lambda: self._alone(tokens[: lengths[0]])[0])[1:].any():
             raise InputError(
                 f"This {inner.config.model_type} sees later tokens. Take a causal model."
@@ -252,7 +263,7 @@ class Decoder(torch.nn.Module):
         return self.inner(input_ids=tokens[None], use_cache=False).logits[0]
 
     def _reach(self, logits: Callable[[], Any]) -> Any:
-        """For each token, whether its embedding has any part in these logits."""
+        """Return, for each token, whether its embedding has any effect on these logits."""
         embedded = []
 
         def watch(module: Any, inputs: Any, output: Any) -> Any:

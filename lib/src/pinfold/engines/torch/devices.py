@@ -21,11 +21,14 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
 
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
-"""The others wait while rank 0 tokenizes or exports. A dead rank is known at once, by the gang."""
+"""How long ranks wait for each other. It is long, since rank 0 may be tokenizing or exporting.
+
+A dead rank does not take this long to notice: the gang reports it at once.
+"""
 
 
 def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
-    """Returns this process's device. Compiled programs are shared by all runs on this machine."""
+    """Start torch and return this process's device. Runs on a machine share compiled programs."""
     placement, device = rank_info.placement, torch.device("cpu")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor") / processor.features())
     if is_deterministic:
@@ -34,9 +37,9 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
         torch.use_deterministic_algorithms(True)
     on_loopback = (rank_info.coordinator or "").startswith("127.")
     if placement.platform == "gpu":
-        if (found := torch.cuda.device_count()) < placement.processes:
+        if (gpus := torch.cuda.device_count()) < placement.processes:
             raise PinfoldError(
-                f"This job needs {placement.processes} GPU(s) a node, but torch found {found} on "
+                f"This job needs {placement.processes} GPU(s) a node, but torch found {gpus} on "
                 f"{platform.node()}. Check the driver, and the profile's accelerator."
             )
         device = torch.device("cuda", rank_info.rank % placement.processes)
@@ -69,9 +72,12 @@ def _interface_towards(address: str, port: int) -> str | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect((address, port))  # This sends nothing.
-        own = route.getsockname()[0]
+        local_address = route.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, found in interfaces if own in (a.address for a in found)), None)
+    return next(
+        (name for name, addresses in interfaces if local_address in (a.address for a in addresses)),
+        None,
+    )
 
 
 def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
@@ -91,12 +97,12 @@ def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
 
 
 def whole(tensor: Any) -> Any:
-    """Gathered from all ranks, if it is sharded."""
+    """Return a tensor on the CPU, gathered from all ranks if it is sharded."""
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
 
 
 def summed(values: list[float]) -> list[float]:
-    """Over all ranks."""
+    """Sum each value over all ranks."""
     totals = torch.tensor(values, dtype=torch.float64)
     if dist.is_initialized():
         dist.all_reduce(totals)
@@ -104,8 +110,13 @@ def summed(values: list[float]) -> list[float]:
 
 
 def on_their_way(own: list[Any], shared: Any, device: Any) -> Callable[[], list[float]]:
-    """Sends scalars to the host: `own` summed over the ranks, then `shared`. Returns what waits."""
-    totals = torch.stack([one.to(device, torch.float64, non_blocking=True).sum() for one in own])
+    """Start copying scalars to the host, and return a function that waits for them.
+
+    The function returns each of `own`, summed over the ranks, and then `shared`.
+    """
+    totals = torch.stack(
+        [value.to(device, torch.float64, non_blocking=True).sum() for value in own]
+    )
     if dist.is_initialized():
         dist.all_reduce(totals)
     shared = shared.full_tensor() if hasattr(shared, "full_tensor") else shared
@@ -129,7 +140,7 @@ def from_first_rank(value: Any) -> Any:
 
 
 def largest(count: int) -> int:
-    """Over all ranks."""
+    """Return the largest of all ranks' counts."""
     most = torch.tensor(count)
     if dist.is_initialized():
         dist.all_reduce(most, dist.ReduceOp.MAX)

@@ -42,7 +42,7 @@ def open_torch(run: Run, rank_info: RankInfo) -> Iterator["TorchEngine"]:
 
 
 class TorchEngine(abc.ABC):
-    """Its model's `forward` takes a batch, and returns sums."""
+    """The base of the engines on torch. Its model's `forward` takes a batch and returns sums."""
 
     def __init__(self, run: Run, rank_info: RankInfo) -> None:
         self._run, self._rank_info, self._ranks = run, rank_info, rank_info.placement.ranks
@@ -50,10 +50,10 @@ class TorchEngine(abc.ABC):
         self._batches = Batches(run, rank_info.rank, self._ranks, self._device.type == "cuda")
         self.model = self._seeded_model(run.model.weights)
         # Under an adapter, the other weights are in no checkpoint.
-        free = [name for name, one in self.model.named_parameters() if one.requires_grad]
-        self._saved = free if run.adapter else list(self.model.state_dict())
-        for name, one in self._trainable().items():
-            one.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
+        trainable = [name for name, tensor in self.model.named_parameters() if tensor.requires_grad]
+        self._saved = trainable if run.adapter else list(self.model.state_dict())
+        for name, trained in self._trainable().items():
+            trained.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
         self._caller = spread(self.model, run, self._device, self._ranks)
         window = run.optimizer.skip_outliers
         self._outliers = Outliers(window) if window else None
@@ -64,13 +64,13 @@ class TorchEngine(abc.ABC):
 
     @abc.abstractmethod
     def _trainable(self) -> dict[str, Trained]:
-        """By the names that groups match."""
+        """Return the trainable parameters, under the names that optimizer groups match."""
 
     def _logits(self, row: Any, places: Any) -> Any:
         return self.model.logits(row)[0][places]
 
     def _pieces(self, batch: Batch) -> list[Batch]:
-        """What the model takes of a microbatch at once. Every rank has equally many."""
+        """Split a microbatch into what the model takes at once, equally often on every rank."""
         return [batch]
 
     def _weight(self, batch: Batch) -> float:
@@ -83,7 +83,7 @@ class TorchEngine(abc.ABC):
         model.train()
 
     def _seeded_model(self, weights: str | None) -> Any:
-        """On the CPU, so that a seed gives the same weights on any devices."""
+        """Build the model on the CPU, so that a seed gives the same weights on any devices."""
         torch.manual_seed(self._run.train.seed)
         return self._build(weights)
 
@@ -99,7 +99,7 @@ class TorchEngine(abc.ABC):
         }
 
     def initialize(self) -> None:
-        """The weights that it was built with are the first."""
+        """Create the optimizer. Training starts from the weights that the model was built with."""
         self._stepper = Stepper(self._run, self._trainable())
 
     def load(self, source: str, what: Loaded) -> None:
@@ -120,7 +120,9 @@ class TorchEngine(abc.ABC):
         return start_saving(self._state() | extras, target)
 
     def weights_sha256(self) -> str:
-        return sha256_of((name, whole(one)) for name, one in self._weights(self.model).items())
+        return sha256_of(
+            (name, whole(tensor)) for name, tensor in self._weights(self.model).items()
+        )
 
     def saved_sha256(self, source: str) -> str:
         return sha256_of(saved_weights(source, self._saved))
@@ -162,10 +164,10 @@ class TorchEngine(abc.ABC):
     def probe(self, data: Prepared) -> dict[str, float]:
         batches = self._microbatches(data, itertools.count(1))
         rate = probes.batches_per_second(batches, self._run.execution.loader_workers)
-        found = {"loader_samples_per_second": summed([rate * self._batches.microbatch])[0]}
+        speeds = {"loader_samples_per_second": summed([rate * self._batches.microbatch])[0]}
         if self._ranks > 1:
-            found["allreduce_gb_per_second"] = probes.allreduce_gb_per_second(self._device)
-        return found
+            speeds["allreduce_gb_per_second"] = probes.allreduce_gb_per_second(self._device)
+        return speeds
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
@@ -182,21 +184,26 @@ class TorchEngine(abc.ABC):
             return self._logits(row[None], checked_places(len(row)).tolist()).float().cpu().numpy()
 
     def _weights(self, model: Any) -> dict[str, Any]:
-        every = model.state_dict()
-        return {name: every[name] for name in self._saved}
+        tensors = model.state_dict()
+        return {name: tensors[name] for name in self._saved}
 
     def _state(self) -> dict[str, Any]:
-        """The very tensors that training uses, so that loading fills them in place."""
-        found = {name: self._stepper.state_of(one) for name, one in self.model.named_parameters()}
+        """Return the very tensors that training uses, so that loading fills them in place."""
+        states = {
+            name: self._stepper.state_of(tensor) for name, tensor in self.model.named_parameters()
+        }
         state = {
             "model": self._weights(self.model),
-            "optimizer": {name: moments for name, moments in found.items() if moments},
+            "optimizer": {name: moments for name, moments in states.items() if moments},
             "step": self.step,
         }
         return state | ({"outliers": self._outliers.state} if self._outliers else {})
 
     def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
-        """Of the mean over all the step's targets, however they fall into microbatches."""
+        """Accumulate the gradient of the mean loss over all the step's targets, and return sums.
+
+        The mean does not depend on how the targets fall into microbatches.
+        """
         sums: dict[str, Any] = collections.defaultdict(float)
         for place, batch in zip(self._batches.places(step), parts, strict=False):
             # Dropout and the like go by the place in the run, so they need no saved state.
@@ -206,17 +213,20 @@ class TorchEngine(abc.ABC):
                 is_last = batch is parts[-1] and piece is pieces[-1]
                 with accumulating(self._caller, self._run, is_last):
                     with self._precision():
-                        found = self._caller(self._placed(piece))
+                        outputs = self._caller(self._placed(piece))
                     # DDP and FSDP take the mean over the ranks.
-                    (found["loss"] * (self._ranks / (weight or 1))).backward()
-                for name, value in found.items():
+                    (outputs["loss"] * (self._ranks / (weight or 1))).backward()
+                for name, value in outputs.items():
                     sums[name] += value.detach()
         return sums
 
     def _update(
         self, step: int, sums: dict[str, Any], weight: float
     ) -> Callable[[], dict[str, float]]:
-        """Returns what reads its metrics. Only a step that may be skipped waits for them."""
+        """Apply the gradients, and return a function that reads the step's metrics.
+
+        Only a step that may be skipped waits for its metrics here.
+        """
         settings, lr = self._run.optimizer, self._run.lr_at(step)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
         fetch = devices.on_their_way(list(sums.values()), norm, self._device)
@@ -224,8 +234,10 @@ class TorchEngine(abc.ABC):
 
         def read() -> dict[str, float]:
             *totals, norm = fetch()
-            found = {f"train/{n}": one / (weight or 1) for n, one in zip(sums, totals, strict=True)}
-            return found | {"train/grad_norm": norm, "train/lr": lr} | skipped
+            metrics = {
+                f"train/{n}": total / (weight or 1) for n, total in zip(sums, totals, strict=True)
+            }
+            return metrics | {"train/grad_norm": norm, "train/lr": lr} | skipped
 
         if settings.skip_nonfinite or self._outliers:
             seen = read()["train/loss"], read()["train/grad_norm"]
@@ -243,7 +255,7 @@ class TorchEngine(abc.ABC):
         return read() | speed
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
-        """In a pass of its own over one row, so that the run's result is the same."""
+        """Save a step's tensors from an extra pass over one row, which leaves the run unchanged."""
         rows = self._run.objective_settings.group_size or 1
         row = {name: values[:rows] for name, values in parts[0].items()}
         watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
@@ -259,7 +271,7 @@ class TorchEngine(abc.ABC):
 
     @contextlib.contextmanager
     def _evaluating(self, model: Any) -> Iterator[None]:
-        """Not compiled: each size of batch would need a program of its own."""
+        """Evaluate without compiling, since each size of batch would need its own program."""
         model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
@@ -281,5 +293,5 @@ def means(prefix: str, sums: Mapping[str, Any], weight: float) -> dict[str, floa
 
 
 def lazily(tensors: Mapping[str, Any]) -> LazyWeights:
-    shapes = {name: tuple(one.shape) for name, one in tensors.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     return LazyWeights(shapes, lambda name: whole(tensors[name]).numpy())

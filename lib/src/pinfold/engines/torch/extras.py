@@ -11,7 +11,7 @@ Saved = tuple[dict[str, Any], list[dict[str, Any]], dict[str, Any]]
 
 @dataclass(frozen=True)
 class _Slot:
-    """Stands for a tensor."""
+    """A placeholder for a tensor in the outline of an optimizer's state."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -24,8 +24,10 @@ class Extras:
         self._built = [dict(group) for group in optimizer.param_groups]
 
     def saved(self) -> Saved:
-        """The outline of each parameter's state, what has changed in the groups, and counters."""
-        states = {name: self._optimizer.state.get(one) for name, one in self._parameters.items()}
+        """Return an outline of each parameter's state, the groups' changes, and any counters."""
+        states = {
+            name: self._optimizer.state.get(tensor) for name, tensor in self._parameters.items()
+        }
         changed = [
             {
                 key: value
@@ -40,7 +42,10 @@ class Extras:
     def restore(
         self, outlines: dict[str, Any], changed: list[Any], counters: dict[str, Any]
     ) -> None:
-        """torch makes state only in a step. The weights and that state must then be loaded."""
+        """Recreate the optimizer's state from its outline, by a step on zero gradients.
+
+        torch makes state only in a step. The weights and the state's values must be loaded next.
+        """
         for parameter in map(self._parameters.__getitem__, outlines):
             parameter.grad = torch.zeros_like(parameter)
         if outlines:
@@ -51,18 +56,23 @@ class Extras:
                 self._optimizer.state[self._parameters[name]], outline, self._parameters[name]
             )
         groups = zip(self._optimizer.param_groups, self._built, changed, strict=True)
-        for group, built, theirs in groups:
+        for group, built, changes in groups:
             group.clear()
-            group.update(built | theirs)
+            group.update(built | changes)
         vars(self._optimizer).update(counters)
 
 
 def _outline(state: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda one: _Slot(tuple(one.shape), one.dtype), state)
+    return tree_map_only(
+        torch.Tensor, lambda tensor: _Slot(tuple(tensor.shape), tensor.dtype), state
+    )
 
 
 def _complete(state: dict[str, Any], outline: dict[str, Any], parameter: Any) -> None:
-    """Some state appears only after several steps. What a first step makes is sharded rightly."""
+    """Make a state match its outline, since some entries appear only after several steps.
+
+    Entries that the first step made are kept, because they are sharded correctly.
+    """
 
     def blank(slot: _Slot) -> Any:
         if slot.shape == parameter.shape:

@@ -55,7 +55,7 @@ def from_weights(shape: Transformer, seq_len: int, path: str) -> Any:
 
 
 def adapt(model: Any, lora: Lora) -> None:
-    """In place. All else is frozen."""
+    """Add LoRA adapters to a model in place, and freeze its other weights."""
     import peft
 
     head = model.get_output_embeddings()
@@ -87,31 +87,37 @@ def adapt(model: Any, lora: Lora) -> None:
 
 
 def _is_plain(model: Any, name: str) -> bool:
-    """A router returns more than its product, and a state-space layer fuses its output's."""
+    """Return whether a linear layer can take an adapter.
+
+    A router returns more than its product, and a state-space layer fuses its output projection.
+    """
     owner, _, last = name.rpartition(".")
     is_fused = last == "out_proj" and hasattr(model.get_submodule(owner), "A_log")
     return not (is_fused or "Router" in type(model.get_submodule(name)).__name__)
 
 
 def plain_name(name: str) -> str:
-    """Without what PEFT puts in."""
+    """Return a parameter's name without the parts that PEFT inserts."""
     return re.sub(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default", "", name)
 
 
 def tables_of(model: Any) -> dict[str, Any]:
-    """The weights of the embeddings and of the head."""
+    """Return the weights of the embeddings and of the head, by name."""
     modules = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    ours = {id(parameter) for module in modules for parameter in module.parameters()}
-    return {name: one for name, one in model.named_parameters() if id(one) in ours}
+    ids = {id(parameter) for module in modules for parameter in module.parameters()}
+    return {name: tensor for name, tensor in model.named_parameters() if id(tensor) in ids}
 
 
 def transposed_in(model: Any) -> set[str]:
-    found = (name for name, module in model.named_modules() if isinstance(module, Conv1D))
-    return {plain_name(f"{name}.weight") for name in found}
+    names = (name for name, module in model.named_modules() if isinstance(module, Conv1D))
+    return {plain_name(f"{name}.weight") for name in names}
 
 
 class ForeignFamily:
-    """For an export. transformers writes the files, and a model of its own reads them back."""
+    """The exporter of a family that only transformers knows.
+
+    transformers writes the files, and reads them back into a new model.
+    """
 
     def __init__(self, shape: Transformer, seq_len: int) -> None:
         self._shape, self._seq_len = shape, seq_len
@@ -126,7 +132,7 @@ class ForeignFamily:
         model.save_pretrained(folder, max_shard_size=MAX_SHARD_BYTES)
         for file in folder.glob("*.safetensors"):
             file.chmod(folder.stat().st_mode & 0o666)
-        # With the keys of the version that wrote the first config, which may be all that it reads.
+        # Keep the original config's keys: the version that wrote them may read no others.
         return (self._shape.config or {}) | dict(json.loads((folder / "config.json").read_bytes()))
 
     def logits_from(self, folder: Path, tokens: Any, places: Any) -> Any:
@@ -143,18 +149,21 @@ class ForeignFamily:
 
 
 def _load(folder: str | Path, **options: Any) -> tuple[Any, str]:
-    """transformers drops the tensors that it does not expect, and makes up those that it lacks."""
+    """Load a model, and return it with a description of any tensors that did not match.
+
+    transformers drops the tensors that it does not expect, and makes up those that it lacks.
+    """
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, local_files_only=True, output_loading_info=True, **options
     )
-    listed = {kind: sorted(map(str, found))[:3] for kind, found in report.items() if found}
+    listed = {kind: sorted(map(str, items))[:3] for kind, items in report.items() if items}
     return _with_its_cap(model), "; ".join(
-        f"{kind.replace('_', ' ')} {', '.join(found)}" for kind, found in listed.items()
+        f"{kind.replace('_', ' ')} {', '.join(items)}" for kind, items in listed.items()
     )
 
 
 def _with_its_cap(model: Any) -> Any:
-    """The usual attention drops a cap on its scores, such as Gemma 2's, in silence."""
+    """Use eager attention if scores are capped, as Gemma 2's are. The default ignores the cap."""
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
     return model

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 _MULTIPLE = 16
-"""Of every side of a matrix, for the kernel."""
+"""The kernel needs every side of a matrix to be a multiple of this."""
 
 
 def use_float8(blocks: Any) -> None:
-    """In the blocks' plain linear layers, while they train. Adapters and routers are too narrow."""
+    """Make the blocks' plain linear layers train in float8. Adapters and routers are too narrow."""
     for name, module in blocks.named_modules():
         is_plain = type(module) is torch.nn.Linear and ".lora_" not in name
         if is_plain and not (module.in_features % _MULTIPLE or module.out_features % _MULTIPLE):
@@ -21,12 +21,12 @@ class _Float8Linear(torch.nn.Linear):
         if not self.training:
             return super().forward(inputs)
         rows = inputs.flatten(0, -2).bfloat16()
-        found = float8_product(rows, self.weight.bfloat16()).unflatten(0, inputs.shape[:-1])
-        return found if self.bias is None else found + self.bias.bfloat16()
+        outputs = float8_product(rows, self.weight.bfloat16()).unflatten(0, inputs.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias.bfloat16()
 
 
 def float8_product(rows: Any, weight: Any) -> Any:
-    """`rows @ weight.T`. Its operands are E4M3, and its gradient is taken as E5M2."""
+    """Return `rows @ weight.T`, with the operands in E4M3 and the incoming gradient in E5M2."""
     padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % _MULTIPLE))
     return _Product.apply(padded, weight)[: len(rows)]
 
@@ -40,12 +40,12 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, slope: Any) -> tuple[Any, Any]:
-        rows, of_rows, weight, of_weight = context.saved_tensors
-        slope, of_slope = _scaled(slope, torch.float8_e5m2)
+        rows, rows_scale, weight, weight_scale = context.saved_tensors
+        slope, slope_scale = _scaled(slope, torch.float8_e5m2)
         is_trained = context.needs_input_grad[1]
         return (
-            _product(slope, of_slope, weight.T, of_weight),
-            _product(slope.T, of_slope, rows.T, of_rows) if is_trained else None,
+            _product(slope, slope_scale, weight.T, weight_scale),
+            _product(slope.T, slope_scale, rows.T, rows_scale) if is_trained else None,
         )
 
 
@@ -55,7 +55,7 @@ def _scaled(tensor: Any, dtype: Any) -> tuple[Any, Any]:
     return (wide / scale).clamp(-most, most).to(dtype), scale
 
 
-def _product(left: Any, of_left: Any, right: Any, of_right: Any) -> Any:
-    """`left @ right.T`. The kernel wants both with the summed axis last in memory."""
+def _product(left: Any, left_scale: Any, right: Any, right_scale: Any) -> Any:
+    """Return `left @ right.T`. The kernel wants both with the summed axis last in memory."""
     sides = left.contiguous(), right.contiguous().T
-    return torch._scaled_mm(*sides, of_left, of_right, out_dtype=torch.bfloat16)
+    return torch._scaled_mm(*sides, left_scale, right_scale, out_dtype=torch.bfloat16)

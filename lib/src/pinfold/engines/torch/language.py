@@ -33,17 +33,19 @@ _CHUNK_QUESTIONS = 256
 
 
 class Gathered(Mapping[str, Any]):
-    """A model's trained parameters, each whole once it is asked for."""
+    """A model's trained parameters, each gathered from its shards when it is asked for."""
 
     def __init__(self, model: Any) -> None:
         named = model.named_parameters()
-        self._named = {families.plain_name(name): one for name, one in named if one.requires_grad}
+        self._named = {
+            families.plain_name(name): tensor for name, tensor in named if tensor.requires_grad
+        }
 
     def __getitem__(self, name: str) -> Any:
         tensor = self._named[name]
         if not hasattr(tensor, "full_tensor"):
             return tensor
-        # As FSDP does with the other gradients.
+        # Average its gradient over the ranks, as FSDP does with the other gradients.
         return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
 
     def __iter__(self) -> Iterator[str]:
@@ -63,16 +65,16 @@ class LanguageEngine(TorchEngine):
     def evaluate(self, data: Prepared) -> dict[str, float]:
         score = functools.partial(self._score, self.model)
         # The experiment's own metrics are for the validation data.
-        found = super().evaluate(data).items()
-        kept = {n: value for n, value in found if n.count("/") == 1 or n.endswith("/loss")}
+        metrics = super().evaluate(data).items()
+        kept = {n: value for n, value in metrics if n.count("/") == 1 or n.endswith("/loss")}
         return kept | task_metrics(data, self._run.train.eval_rows, score)
 
     def hugging_face_weights(self) -> Mapping[str, Any]:
         inner = self.model.inner
-        every = dict(inner.named_parameters(remove_duplicate=False))
-        tied = every.keys() - dict(inner.named_parameters()).keys()
-        kept = ((name, one) for name, one in inner.state_dict().items() if name not in tied)
-        return lazily({families.plain_name(name): one for name, one in kept})
+        parameters = dict(inner.named_parameters(remove_duplicate=False))
+        tied = parameters.keys() - dict(inner.named_parameters()).keys()
+        kept = ((name, tensor) for name, tensor in inner.state_dict().items() if name not in tied)
+        return lazily({families.plain_name(name): tensor for name, tensor in kept})
 
     @property
     def foreign(self) -> families.ForeignFamily | None:
@@ -130,14 +132,14 @@ class LanguageEngine(TorchEngine):
         return self.model.logits(row, places)[0]
 
     def _trainable(self) -> dict[str, Trained]:
-        inner, found = self.model.inner, {}
+        inner, trained = self.model.inner, {}
         described, transposed = parameters_of(inner), families.transposed_in(inner)
-        for name, one in inner.named_parameters():
+        for name, tensor in inner.named_parameters():
             role, plain = described[name].role, families.plain_name(name)
-            if one.requires_grad:
-                decays = one.ndim > 1 and role != "embedding" and not name.endswith("bias")
-                found[plain] = Trained(one, role, decays, plain in transposed)
-        return found
+            if tensor.requires_grad:
+                decays = tensor.ndim > 1 and role != "embedding" and not name.endswith("bias")
+                trained[plain] = Trained(tensor, role, decays, plain in transposed)
+        return trained
 
     def _pieces(self, batch: Batch) -> list[Batch]:
         if self.model.is_packed:
@@ -151,12 +153,15 @@ class LanguageEngine(TorchEngine):
         return objective_of(self._run)
 
     def _loss(self, model: Decoder, batch: Batch) -> Batch:
-        """In evaluation, `loss` is the plain one, so that runs can be compared."""
-        weights, found = model.placed(batch["weights"][batch["weights"] > 0]), {}
+        """Return the weighted sums of the loss and of its terms.
+
+        In evaluation, `loss` is the plain cross-entropy, so that runs can be compared.
+        """
+        weights, terms = model.placed(batch["weights"][batch["weights"] > 0]), {}
         if self._run.needs_all_logits:
             logits, targets, aux = model.predict(batch, with_aux=model.training)
             losses, totals = token_losses(logits, targets)
-            found = self._objective.terms(
+            terms = self._objective.terms(
                 TokenOutputs(logits, targets, losses, weights, Gathered(model.inner))
             )
         else:
@@ -165,26 +170,33 @@ class LanguageEngine(TorchEngine):
             if z_loss := self._run.train.z_loss:
                 losses = losses + z_loss * totals.square()
             losses = self._objective.checked_losses(Tokens(losses, model.targets(batch), TORCH_OPS))
-            found |= {"aux_loss": aux} if aux is not None else {}
-            losses = losses + found.get(TERM, 0) + model.aux_weight * found.get("aux_loss", 0)
-        return {name: (one * weights).sum() for name, one in {"loss": losses, **found}.items()}
+            terms |= {"aux_loss": aux} if aux is not None else {}
+            losses = losses + terms.get(TERM, 0) + model.aux_weight * terms.get("aux_loss", 0)
+        return {
+            name: (values * weights).sum() for name, values in {"loss": losses, **terms}.items()
+        }
 
     def _score(
         self, model: Decoder, questions: Questions, rows: Sequence[int]
     ) -> Iterator[tuple[Question, Any]]:
-        """The ranks take turns at the options, and each gets all of the results."""
+        """Yield each question with its options' log-probabilities, on every rank.
+
+        The ranks take turns at the options, and then share their results.
+        """
         size, rank = 2 * self._batches.microbatch, self._rank_info.rank
         for numbers in itertools.batched(rows, _CHUNK_QUESTIONS):
             chunk = questions.read(numbers)
             options = [option for question in chunk for option in question.options]
-            found = np.zeros(len(options))
+            log_probs = np.zeros(len(options))
             for start in range(rank * size, len(options) + rank * size, size * self._ranks):
-                own = options[start : start + size]
+                share = options[start : start + size]
                 # Every rank must call a sharded model equally often.
-                scores = self._log_probs(model, one_a_row(own or options[:1]))
-                found[start : start + size] = scores[: len(own)]
+                scores = self._log_probs(model, one_a_row(share or options[:1]))
+                log_probs[start : start + size] = scores[: len(share)]
             ends = np.cumsum([len(question.options) for question in chunk])
-            yield from zip(chunk, np.split(np.array(summed(found.tolist())), ends), strict=False)
+            yield from zip(
+                chunk, np.split(np.array(summed(log_probs.tolist())), ends), strict=False
+            )
 
     def _log_probs(self, model: Decoder, batch: Batch) -> Any:
         with self._evaluating(model), self._precision():

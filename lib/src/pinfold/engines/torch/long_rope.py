@@ -14,7 +14,7 @@ import torch
 
 
 class LongRope:
-    """Wraps the rotary embeddings of a model that has such a switch, and leaves others alone."""
+    """A wrapper for the rotary embeddings of a model with LongRoPE. Other models are unchanged."""
 
     def __init__(self, model: Any) -> None:
         self.short_length = _short_length(model.config.get_text_config())

@@ -22,7 +22,7 @@ TORCH_OPS = Ops(
 
 
 def token_losses(logits: Any, targets: Any) -> tuple[Any, Any]:
-    """With the log of each softmax's sum."""
+    """Return each token's cross-entropy, and the log-sum-exp of its logits."""
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return losses, losses + logits.gather(1, targets[:, None])[:, 0]
 
@@ -30,13 +30,18 @@ def token_losses(logits: Any, targets: Any) -> tuple[Any, Any]:
 def fused_losses(
     head: Any, hidden: Any, targets: Any, tokens_at_once: int, is_compiled: bool
 ) -> tuple[Any, Any]:
-    """The same from the head's inputs. The backward pass makes each block's logits again."""
+    """Compute `token_losses` from the head's inputs, one block of tokens at a time.
+
+    The backward pass computes each block's logits again.
+    """
     block = _compiled() if is_compiled else _block
     if len(targets) <= tokens_at_once:
         return block(head.weight, head.bias, hidden, targets)
     parts = zip(hidden.split(tokens_at_once), targets.split(tokens_at_once), strict=True)
-    found = [checkpoint(block, head.weight, head.bias, *one, use_reentrant=False) for one in parts]
-    losses, totals = map(torch.cat, zip(*found, strict=True))
+    results = [
+        checkpoint(block, head.weight, head.bias, *part, use_reentrant=False) for part in parts
+    ]
+    losses, totals = map(torch.cat, zip(*results, strict=True))
     return losses, totals
 
 

@@ -29,7 +29,7 @@ class Parameters(list[Any]):
 
 
 class Stepper:
-    """Each of its groups has an `lr_scale`: the share of the schedule's rate that it gets."""
+    """A run's torch optimizers. Each group's `lr_scale` is its share of the schedule's rate."""
 
     def __init__(self, run: Run, trained: Mapping[str, Trained]) -> None:
         settings = run.optimizer
@@ -38,15 +38,17 @@ class Stepper:
             self._optimizers = [_own(run, settings, trained)]
             self.extras = Extras(self._optimizers[0], {n: t.tensor for n, t in trained.items()})
         elif isinstance(settings, Muon):
-            matrices = {name: one for name, one in trained.items() if one.role == "matrix"}
-            rest = {name: one for name, one in trained.items() if name not in matrices}
+            matrices = {name: param for name, param in trained.items() if param.role == "matrix"}
+            rest = {name: param for name, param in trained.items() if name not in matrices}
             self._optimizers = [_muon(settings, matrices)] if matrices else []
             self._optimizers += [_adamw(settings, rest, settings.adam_share)] if rest else []
         else:
             self._optimizers = [_adamw(settings, trained, 1.0)]
 
     def state_of(self, tensor: Any) -> dict[str, Any]:
-        return next(filter(None, (one.state.get(tensor) for one in self._optimizers)), {})
+        return next(
+            filter(None, (optimizer.state.get(tensor) for optimizer in self._optimizers)), {}
+        )
 
     def step(self, lr: float) -> None:
         for optimizer in self._optimizers:
@@ -58,9 +60,9 @@ class Stepper:
 
 
 def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
-    given = Parameters({name: one.tensor for name, one in trained.items()})
-    optimizer = load_function(run.calls["optimizer"])(given, settings.lr)
-    treatments = {one.tensor: settings.treatment(name) for name, one in trained.items()}
+    parameters = Parameters({name: param.tensor for name, param in trained.items()})
+    optimizer = load_function(run.calls["optimizer"])(parameters, settings.lr)
+    treatments = {param.tensor: settings.treatment(name) for name, param in trained.items()}
     groups = []
     for group in optimizer.param_groups:
         share = float(group["lr"]) / settings.lr
@@ -68,8 +70,8 @@ def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
             group["lr_scale"] = share
             groups.append(group)
             continue
-        found = ((one, *treatments[one][:2]) for one in group["params"])
-        for part in _grouped((one, share * scale, decay) for one, scale, decay in found):
+        treated = ((tensor, *treatments[tensor][:2]) for tensor in group["params"])
+        for part in _grouped((tensor, share * scale, decay) for tensor, scale, decay in treated):
             # What an optimizer calls weight decay varies, so a group's is applied apart.
             groups.append(group | {"our_decay": part.pop("weight_decay")} | part)
     optimizer.param_groups[:] = groups
@@ -77,10 +79,11 @@ def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
 
 
 def _adamw(settings: AdamW | Muon, trained: Mapping[str, Trained], share: float) -> Any:
-    found = (
-        (one.tensor, *settings.treatment(name, one.decays)[:2]) for name, one in trained.items()
+    treated = (
+        (param.tensor, *settings.treatment(name, param.decays)[:2])
+        for name, param in trained.items()
     )
-    groups = _grouped((tensor, share * scale, decay) for tensor, scale, decay in found)
+    groups = _grouped((tensor, share * scale, decay) for tensor, scale, decay in treated)
     betas = (settings.beta1, settings.beta2)
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
     # torch makes these at the first step, and its own way to have them sooner counts as a step.
@@ -94,15 +97,18 @@ def _adamw(settings: AdamW | Muon, trained: Mapping[str, Trained], share: float)
 
 
 def _muon(settings: Muon, trained: Mapping[str, Trained]) -> Any:
-    def treated(name: str, one: Trained) -> tuple[Any, float, float]:
-        """torch applies the original scale, and takes a matrix's rows for its outputs."""
-        scale, decay, _ = settings.treatment(name, one.decays)
-        sides = one.tensor.shape[::-1] if one.is_transposed else one.tensor.shape
-        theirs = settings.replace(scaling="original").update_scale(*one.tensor.shape)
-        correction = settings.update_scale(*sides) / theirs
-        return one.tensor, scale * correction, decay / correction
+    def treated(name: str, param: Trained) -> tuple[Any, float, float]:
+        """Return a matrix with its share of the rate and its decay, corrected for torch's scale.
 
-    groups = _grouped(treated(name, one) for name, one in trained.items())
+        torch applies Muon's original scale, and takes a matrix's rows for its outputs.
+        """
+        scale, decay, _ = settings.treatment(name, param.decays)
+        sides = param.tensor.shape[::-1] if param.is_transposed else param.tensor.shape
+        torch_scale = settings.replace(scaling="original").update_scale(*param.tensor.shape)
+        correction = settings.update_scale(*sides) / torch_scale
+        return param.tensor, scale * correction, decay / correction
+
+    groups = _grouped(treated(name, param) for name, param in trained.items())
     optimizer = torch.optim.Muon(groups, momentum=settings.momentum)
     for tensor, *_ in trained.values():
         optimizer.state[tensor] = {"momentum_buffer": torch.zeros_like(tensor)}
@@ -110,11 +116,11 @@ def _muon(settings: Muon, trained: Mapping[str, Trained]) -> Any:
 
 
 def _grouped(tensors: Iterable[tuple[Any, float, float]]) -> list[dict[str, Any]]:
-    """Each comes with its share of the rate, and its decay."""
+    """Group the tensors that have the same share of the rate and the same weight decay."""
     members = collections.defaultdict(list)
     for tensor, *treatment in tensors:
         members[tuple(treatment)].append(tensor)
     return [
-        {"params": found, "lr_scale": scale, "weight_decay": decay}
-        for (scale, decay), found in members.items()
+        {"params": params, "lr_scale": scale, "weight_decay": decay}
+        for (scale, decay), params in members.items()
     ]

@@ -1,4 +1,4 @@
-"""Telling a step that lies far above those before it, by the rule that Levanter has."""
+"""Detecting a step whose loss or gradient norm is far above recent ones, by Levanter's rule."""
 
 import torch
 
@@ -8,10 +8,10 @@ _DEVIATIONS, _LEAST_DEVIATION = 6, 1e-6
 class Outliers:
     def __init__(self, window: int) -> None:
         self.state = {"recent": torch.zeros(window, 2), "seen": torch.zeros((), dtype=torch.int64)}
-        """Tensors, so that a checkpoint can fill them in place."""
+        """The recent values and their count, as tensors that a checkpoint can fill in place."""
 
     def observe(self, loss: float, grad_norm: float) -> bool:
-        """Whether this step is one. It counts among the recent ones either way."""
+        """Return whether this step is an outlier. It joins the recent steps either way."""
         recent, seen, values = (
             self.state["recent"],
             int(self.state["seen"]),

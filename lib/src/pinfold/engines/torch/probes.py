@@ -17,18 +17,18 @@ from pinfold.preflight.devices import GIB
 
 _LOADER_SECONDS = 3.0
 _ALLREDUCE_BYTES = 25 * 2**20
-"""One of DDP's buckets."""
+"""The size of one of DDP's gradient buckets."""
 
 
 def peak_memory_gib(device: Any) -> float:
-    """What torch has allocated on a GPU. On a CPU, the whole process."""
+    """Return the peak of torch's allocations on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return float(torch.cuda.max_memory_allocated(device) / GIB)
     return process_peak_gib()
 
 
 def batches_per_second(batches: Iterator[Batch], workers: int) -> float:
-    """Once the loader's processes have started, and what they read ahead is used up."""
+    """Time the loader, once its processes have started and their prefetched batches are used up."""
     for _ in itertools.islice(batches, 1 + 2 * workers):
         pass
     started, count = time.perf_counter(), 0
@@ -39,7 +39,7 @@ def batches_per_second(batches: Iterator[Batch], workers: int) -> float:
 
 
 def allreduce_gb_per_second(device: Any) -> float:
-    """The bus bandwidth, as NCCL's own tests define it: the median of ten."""
+    """Measure the bus bandwidth, as NCCL's own tests define it, as the median of ten tries."""
     bucket, ranks, seconds = (
         torch.zeros(_ALLREDUCE_BYTES // 4, device=device),
         dist.get_world_size(),
@@ -55,12 +55,12 @@ def allreduce_gb_per_second(device: Any) -> float:
 
 @contextlib.contextmanager
 def capturing(model: Any) -> Iterator[dict[str, Any]]:
-    """The input, the output and the output's gradient of each module with weights of its own."""
-    found: dict[str, Any] = {}
+    """Capture the input, output and output gradient of each module with weights of its own."""
+    tensors: dict[str, Any] = {}
 
     def keep(name: str, tensor: Any) -> None:
         if isinstance(tensor, torch.Tensor):
-            found[name] = tensor.detach().to("cpu", copy=True).contiguous()
+            tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
 
     def watch(name: str, module: Any, inputs: tuple[Any, ...], output: Any) -> None:
         keep(f"{name}.input", inputs and inputs[0])
@@ -72,4 +72,4 @@ def capturing(model: Any) -> Iterator[dict[str, Any]]:
         for name, module in model.named_modules():
             if name and list(module.parameters(recurse=False)):
                 hooks.enter_context(module.register_forward_hook(functools.partial(watch, name)))
-        yield found
+        yield tensors

@@ -9,7 +9,9 @@ from pinfold.spec.inventory import Parameter, Role
 
 
 def parameters_of(model: Any) -> dict[str, Parameter]:
-    tables = {id(one.weight) for one in model.modules() if isinstance(one, torch.nn.Embedding)}
+    tables = {
+        id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
+    }
     head = getattr(model, "get_output_embeddings", lambda: None)()
 
     def role(name: str, parameter: Any) -> Role:
@@ -19,12 +21,12 @@ def parameters_of(model: Any) -> dict[str, Parameter]:
             return "embedding"
         if head is not None:
             return "head" if parameter is head.weight else "matrix"
-        # A task's model says only by its names.
+        # In a task's model, only the parameters' names tell their roles.
         if "embed" in name:
             return "embedding"
         return "head" if re.match(r"(lm_)?head\b", name) else "matrix"
 
     return {
-        name: Parameter(tuple(one.shape), role(name, one), one.requires_grad)
-        for name, one in model.named_parameters()
+        name: Parameter(tuple(tensor.shape), role(name, tensor), tensor.requires_grad)
+        for name, tensor in model.named_parameters()
     }

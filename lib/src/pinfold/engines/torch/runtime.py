@@ -23,7 +23,7 @@ from pinfold.inference.runtime import Scored
 from pinfold.machine import usable_cores
 
 _FOREST_TOKENS, _PASS_TOKENS = 1024, 16_384
-"""Of a pass that scores: with shared tokens counted once, and as attention takes them."""
+"""The token limits of a scoring pass: with shared tokens counted once, and with all counted."""
 _ROWS, _BATCH_TOKENS = 64, 32_768
 
 
@@ -34,7 +34,7 @@ class TorchRuntime:
             processor.keep_freed_memory()
             torch.set_num_threads(usable_cores())
         self._inner = families.from_weights(model.weights.model, model.seq_len, model.path)
-        # Its own would add penalties, or force tokens.
+        # The model's own generation config could add penalties, or force tokens.
         self._inner.generation_config = GenerationConfig()
         self._usual_attention = self._inner.config._attn_implementation
         self._decoder = Decoder(self._inner, lambda _, batch: batch, model.seq_len).eval()
@@ -47,7 +47,7 @@ class TorchRuntime:
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def score(self, options: Sequence[Option]) -> list[Scored]:
         self._inner.set_attn_implementation(self._scoring_attention)
-        found = {}
+        scores = {}
         for numbers in self._passes(options):
             batch = one_a_row([options[number] for number in numbers])
             # A last token is only a target. It may lie past the model's last position.
@@ -55,11 +55,13 @@ class TorchRuntime:
             batch["segments"][range(len(numbers)), lasts] = PADDING_SEGMENT
             logits, targets, _ = self._decoder.predict(batch)
             chosen = logits.gather(1, targets[:, None])[:, 0]
-            each = torch.stack([chosen - logits.logsumexp(1), chosen == logits.amax(1)])
+            per_token = torch.stack([chosen - logits.logsumexp(1), chosen == logits.amax(1)])
             counts = [int(options[number].scored.sum()) for number in numbers]
-            for number, own in zip(numbers, each.cpu().double().split(counts, 1), strict=True):
-                found[number] = Scored(float(own[0].sum()), bool(own[1].all()))
-        return [found[number] for number in range(len(options))]
+            for number, values in zip(
+                numbers, per_token.cpu().double().split(counts, 1), strict=True
+            ):
+                scores[number] = Scored(float(values[0].sum()), bool(values[1].all()))
+        return [scores[number] for number in range(len(options))]
 
     def _passes(self, options: Sequence[Option]) -> Iterator[Sequence[int]]:
         # Without packing nothing is shared, and logits are made for every token.
@@ -74,23 +76,25 @@ class TorchRuntime:
         # Where LongRoPE switches, the cache is stale. So short texts are written up to there, and
         # then start again among the long ones.
         for most_tokens in filter(None, [self._decoder.long_rope.short_length, math.inf]):
-            self._write_up_to([one for one in drafts if _goes_on(one, most_tokens)], most_tokens)
+            self._write_up_to(
+                [draft for draft in drafts if _goes_on(draft, most_tokens)], most_tokens
+            )
 
     def _write_up_to(self, drafts: list[Generation], most_tokens: float) -> None:
         """Extend each draft until it is done, or has more than this many tokens."""
-        if not self._decoder.is_packed:  # Then padding may reach its state too.
+        if not self._decoder.is_packed:  # Padding might leak into such a model's state too.
             for draft in drafts:
                 self._write_alone(draft, most_tokens)
             return
-        waiting = sorted(drafts, key=lambda one: -len(one.tokens))
+        waiting = sorted(drafts, key=lambda draft: -len(draft.tokens))
         while waiting:
-            longest = len(waiting[0].tokens) + max(one.limit for one in waiting[:_ROWS])
+            longest = len(waiting[0].tokens) + max(draft.limit for draft in waiting[:_ROWS])
             count = min(_ROWS, max(1, _BATCH_TOKENS // longest))
             self._write_together(waiting[:count], most_tokens)
             del waiting[:count]
 
     def _write_together(self, drafts: list[Generation], most_tokens: float) -> None:
-        """Unlike in `generate`, a row leaves the batch as soon as it is done."""
+        """Extend drafts as one batch. Unlike in `generate`, a row leaves as soon as it is done."""
         rows, cache = [draft.tokens for draft in drafts], DynamicCache(config=self._inner.config)
         width = max(map(len, rows))
         tokens = self._placed([[0] * (width - len(row)) + row for row in rows])
@@ -101,8 +105,8 @@ class TorchRuntime:
             logits = self._last_logits(
                 tokens, attention_mask=mask, position_ids=positions, past_key_values=cache
             )
-            for draft, own in zip(drafts, logits, strict=True):
-                draft.extend(own, alone)
+            for draft, draft_logits in zip(drafts, logits, strict=True):
+                draft.extend(draft_logits, alone)
             going = [number for number, draft in enumerate(drafts) if _goes_on(draft, most_tokens)]
             if len(going) < len(drafts):
                 cache.reorder_cache(self._placed(going))
@@ -115,8 +119,8 @@ class TorchRuntime:
 
     def _last_logits(self, tokens: Any, **state: Any) -> Any:
         only_last = {"logits_to_keep": 1} if self._decoder.keeps_some_logits else {}
-        found = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
-        return found.logits[:, -1].float().cpu().numpy()
+        output = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
+        return output.logits[:, -1].float().cpu().numpy()
 
     def _write_alone(self, draft: Generation, most_tokens: float) -> None:
         def force(_: Any, logits: Any) -> Any:
@@ -145,7 +149,7 @@ def _goes_on(draft: Generation, most_tokens: float) -> bool:
 
 
 def _linear(module: Any, inputs: Any) -> Any:
-    """For a few rows, MKL is twice as fast with the weights on the left."""
+    """Apply a linear layer. For a few rows, MKL is twice as fast with the weights on the left."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     if not 1 < len(rows) <= _ROWS or module.bias is not None:
         return torch.nn.functional.linear(inputs, module.weight, module.bias)

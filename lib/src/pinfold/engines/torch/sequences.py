@@ -72,16 +72,16 @@ class SequenceEngine(LanguageEngine):
 
     def _microbatches(self, data: Prepared, steps: Iterable[int]) -> Iterator[Batch]:
         run, examples = self._run, data.questions["train"]
-        known = self._references.for_training(data)
+        cached = self._references.for_training(data)
         for start in itertools.chain.from_iterable(map(self._batches.places, steps)):
             places = range(start, start + self._batches.microbatch)
             numbers = [row_at(examples.rows, run.data.seed or 0, place) for place in places]
             groups = examples.read(numbers)
             batch = one_a_row([option for group in groups for option in group.options])
             if run.objective_settings.has_reference:
-                is_live = known is None
+                is_live = cached is None
                 scores = (
-                    self._log_probs(self._reference_model, batch) if is_live else known[numbers]
+                    self._log_probs(self._reference_model, batch) if is_live else cached[numbers]
                 )
                 batch["reference"] = torch.tensor(scores).flatten()
             yield batch | {"lengths": torch.tensor(reply_lengths(groups)).flatten()}
@@ -93,7 +93,7 @@ class SequenceEngine(LanguageEngine):
         return len(batch["lengths"]) / self._group_size
 
     def _loss(self, model: Decoder, batch: Batch) -> Batch:
-        if "lengths" not in batch:  # One of data.texts.
+        if "lengths" not in batch:  # A batch of plain text, from data.texts.
             return super()._loss(model, batch)
         log_probs, aux = model.log_probs(batch, with_aux=True)
         policy = log_probs.view(-1, self._group_size)
@@ -110,8 +110,10 @@ class SequenceEngine(LanguageEngine):
         metrics = self._objective.sequence_metrics(
             Sequences(policy.detach().double(), wide_reference, lengths.double(), {}, TORCH_OPS)
         )
-        each = {"loss": losses} | metrics | terms
-        sums = {name: (values * torch.ones_like(losses)).sum() for name, values in each.items()}
+        per_group = {"loss": losses} | metrics | terms
+        sums = {
+            name: (values * torch.ones_like(losses)).sum() for name, values in per_group.items()
+        }
         return sums | {"loss": losses.sum(), "tokens": (batch["segments"] != PADDING_SEGMENT).sum()}
 
     @functools.cached_property
@@ -134,7 +136,10 @@ class SequenceEngine(LanguageEngine):
         )
 
     def _resume_training(self, model: Any) -> None:
-        """The model's own dropout stays off, or it would differ from its reference at once."""
+        """Return to training mode, with dropout only in the adapters.
+
+        With its own dropout on, the model would differ from its reference from the first step.
+        """
         model.train()
         for name, module in model.inner.named_modules():
             module.training = ".lora_dropout" in name

@@ -20,10 +20,10 @@ _BLOCKS_AHEAD = 2
 
 
 def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
-    """Changes the model in place. Returns what a training step calls: it, or DDP around it."""
-    lists = [one for one in model.modules() if isinstance(one, torch.nn.ModuleList)]
-    if not run.torch:  # A family's first may be another part's, such as its vision tower's.
-        lists.sort(key=lambda one: -sum(p.numel() for p in one.parameters()))
+    """Prepare a model for training in place, and return the model or its DDP wrapper to call."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not run.torch:  # Take the largest list: the first may be, say, a vision tower's.
+        lists.sort(key=lambda modules: -sum(p.numel() for p in modules.parameters()))
     if not (blocks := next(iter(lists), None)):
         raise InputError("The model must keep its blocks in a torch.nn.ModuleList.")
     if run.train.precision == "float8":
@@ -51,13 +51,12 @@ def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
             fully_shard(part, mesh=mesh)
         if run.execution.overlap:
             _gather_ahead(list(blocks))
-        for method in (
-            name for name in ("logits", "scores") if inspect.ismethod(getattr(model, name, None))
-        ):
-            register_fsdp_forward_method(model, method)
+        for method in ("logits", "scores"):
+            if inspect.ismethod(getattr(model, method, None)):
+                register_fsdp_forward_method(model, method)
         return model
     model.to(device)
-    if ranks == 1 or not any(one.requires_grad for one in model.parameters()):
+    if ranks == 1 or not any(tensor.requires_grad for tensor in model.parameters()):
         return model
     # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
     keeps_order = device.type == "cpu" or run.execution.deterministic
@@ -69,7 +68,7 @@ def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
 
 
 def _recompute_mlp(block: Any, keeps_products: bool) -> None:
-    """Within the block's program, so that it is still compiled as a whole."""
+    """Recompute a block's MLP inside the block's program, which is still compiled as a whole."""
     mlp = next(filter(None, (getattr(block, name, None) for name in _MLPS)), None)
     if not isinstance(mlp, torch.nn.Module):
         raise InputError(
@@ -86,7 +85,7 @@ def _recompute_mlp(block: Any, keeps_products: bool) -> None:
 
 
 def _gather_ahead(blocks: list[Any]) -> None:
-    """FSDP's own prefetching goes one block ahead, and only as fast as the host."""
+    """Prefetch several blocks' weights. FSDP alone goes one block ahead, at the host's pace."""
     for number, block in enumerate(blocks):
         block.set_modules_to_forward_prefetch(blocks[number + 1 :][:_BLOCKS_AHEAD])
         block.set_modules_to_backward_prefetch(blocks[:number][::-1][:_BLOCKS_AHEAD])
@@ -94,7 +93,10 @@ def _gather_ahead(blocks: list[Any]) -> None:
 
 @contextlib.contextmanager
 def accumulating(caller: Any, run: Run, is_last: bool) -> Iterator[None]:
-    """Around a microbatch's two passes. DDP always sums once, since its gradients are whole."""
+    """Wrap a microbatch's forward and backward passes, to control when ranks sum their gradients.
+
+    DDP always sums only after the last microbatch, since its gradients are not sharded.
+    """
     is_ddp = isinstance(caller, torch.nn.parallel.DistributedDataParallel)
     if run.execution.reduce_once and hasattr(caller, "set_requires_gradient_sync"):
         caller.set_requires_gradient_sync(is_last)

@@ -18,7 +18,7 @@ _BYTES_AT_ONCE = 2**28
 
 
 def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
-    """Returns once the state is copied, with what waits for its files."""
+    """Copy the state, and return a function that waits until its files are written."""
     with contextlib.ExitStack() as stack:
         # Buffers can differ between ranks, and the weights' hash is rank 0's.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
@@ -42,17 +42,20 @@ def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
 
 
 def saved_weights(source: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """By this rank alone, a few at a time."""
-    with checkpoint_errors():
+    """Read a checkpoint's weights on this rank alone, a few tensors at a time."""
+    with checkpoint_errors(), patient_s3fs(source):
         stored = _storage_setup(None, source, reader=True).read_metadata().state_dict_metadata
-        some: dict[str, Any] = {}
+        tensors: dict[str, Any] = {}
         for name in names:
             described = stored[f"model.{name}"]
-            some[name] = torch.empty(described.size, dtype=described.properties.dtype)
-            if name == names[-1] or sum(one.nbytes for one in some.values()) >= _BYTES_AT_ONCE:
-                dcp.load({"model": some}, checkpoint_id=source, no_dist=True)
-                yield from some.items()
-                some = {}
+            tensors[name] = torch.empty(described.size, dtype=described.properties.dtype)
+            if (
+                name == names[-1]
+                or sum(tensor.nbytes for tensor in tensors.values()) >= _BYTES_AT_ONCE
+            ):
+                dcp.load({"model": tensors}, checkpoint_id=source, no_dist=True)
+                yield from tensors.items()
+                tensors = {}
 
 
 def sha256_of(tensors: Iterable[tuple[str, Any]]) -> str:
@@ -65,7 +68,7 @@ def sha256_of(tensors: Iterable[tuple[str, Any]]) -> str:
 
 @contextlib.contextmanager
 def checkpoint_errors() -> Iterator[None]:
-    """torch wraps each rank's error in one that is not even an Exception."""
+    """Unwrap a rank's error from torch's `CheckpointException`, which is not even an Exception."""
     try:
         yield
     except dcp.CheckpointException as error:
@@ -77,7 +80,7 @@ def checkpoint_errors() -> Iterator[None]:
 
 @functools.cache
 def _group() -> Any:
-    """The writers' own, since their messages pass beside those of training."""
+    """Return a process group for checkpoint writers, whose messages overlap those of training."""
     if dist.is_initialized():
         return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
     return None

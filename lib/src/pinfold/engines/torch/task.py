@@ -21,7 +21,7 @@ class TaskEngine(TorchEngine):
     def _build(self, weights: str | None) -> Any:
         run, task = self._run, self._task
         model, name = task.build(run), type(task).__name__
-        built = sum(one.numel() for one in model.parameters())
+        built = sum(tensor.numel() for tensor in model.parameters())
         was_counted = run.model.is_custom and type(task).parameters is Task.parameters
         if not was_counted and built != run.parameters:
             raise InputError(
@@ -49,7 +49,7 @@ class TaskEngine(TorchEngine):
         return not self._run.depends_on_placement
 
     def _has_drawn(self) -> bool:
-        """Whether the device's generator has moved since the last microbatch seeded it."""
+        """Return whether the device's generator has moved since the last microbatch seeded it."""
         is_gpu = self._device.type == "cuda"
         state = torch.cuda.get_rng_state(self._device) if is_gpu else torch.get_rng_state()
         fresh = torch.Generator(self._device).manual_seed(torch.initial_seed())
@@ -58,7 +58,7 @@ class TaskEngine(TorchEngine):
     def _trainable(self) -> dict[str, Trained]:
         described = parameters_of(self.model)
         return {
-            name: Trained(one, described[name].role, self._task.decays(name, one))
-            for name, one in self.model.named_parameters()
-            if one.requires_grad
+            name: Trained(tensor, described[name].role, self._task.decays(name, tensor))
+            for name, tensor in self.model.named_parameters()
+            if tensor.requires_grad
         }

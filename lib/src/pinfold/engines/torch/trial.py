@@ -16,7 +16,7 @@ from pinfold.spec.node import is_reference
 from pinfold.store.documents import Document
 
 _SIDE, _TENSORS = 128, 1024
-"""An optimizer is tried on a model that is cut down to these."""
+"""The longest side and the most tensors of the cut-down model on which an optimizer is tried."""
 _BY_MICROBATCH = re.compile(r"^(?!summary_|classifier_).*(drop|jitter|noise|aux_loss_coef)")
 """The settings that turn noise or an auxiliary loss on. A language model has no classifier."""
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -44,7 +44,9 @@ def _family(model: Document, lora: Document | None) -> Document:
     experts = next(filter(None, (getattr(config, key, None) for key in _EXPERTS)), 1)
     is_rotary = getattr(config, "rope_parameters", None)
     return {
-        "parameters": [(families.plain_name(n), one) for n, one in parameters_of(built).items()],
+        "parameters": [
+            (families.plain_name(n), parameter) for n, parameter in parameters_of(built).items()
+        ],
         "active_share": min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts),
         "positions": None if is_rotary else getattr(config, "max_position_embeddings", None),
         "depends_on_placement": any(
@@ -55,25 +57,25 @@ def _family(model: Document, lora: Document | None) -> Document:
 
 
 def _task(run: Document) -> Document:
-    ours = Run.from_dict(run)
-    inputs = ours.get("torch.inputs") or {}
+    spec = Run.from_dict(run)
+    inputs = spec.get("torch.inputs") or {}
     if any(map(is_reference, inputs.values())):
         raise InputError("It cannot be built before its inputs. Give it a method `parameters`.")
     # A task that reads weights needs real tensors to put them in.
     with torch.device("cpu" if inputs else "meta"):
-        return {"parameters": list(parameters_of(ours.get("torch").load().build(ours)).items())}
+        return {"parameters": list(parameters_of(spec.get("torch").load().build(spec)).items())}
 
 
 def _optimizer(run: Document) -> Document:
-    ours, trained = Run.from_dict(run), {}
-    for name, one in itertools.islice(ours.trained.items(), _TENSORS):
-        tensor = torch.nn.Parameter(torch.randn([min(side, _SIDE) for side in one.shape]))
+    spec, trained = Run.from_dict(run), {}
+    for name, param in itertools.islice(spec.trained.items(), _TENSORS):
+        tensor = torch.nn.Parameter(torch.randn([min(side, _SIDE) for side in param.shape]))
         tensor.grad = torch.randn_like(tensor)
-        trained[name] = Trained(tensor, one.role, decays=False)
-    stepper = Stepper(ours, trained)
-    stepper.step(ours.optimizer.lr)
+        trained[name] = Trained(tensor, param.role, decays=False)
+    stepper = Stepper(spec, trained)
+    stepper.step(spec.optimizer.lr)
     state = torch.utils._pytree.tree_leaves(
-        [stepper.state_of(one.tensor) for one in trained.values()]
+        [stepper.state_of(param.tensor) for param in trained.values()]
     )
-    held = sum(one.nbytes for one in state if torch.is_tensor(one))
-    return {"slots": held / sum(one.tensor.nbytes for one in trained.values())}
+    held = sum(value.nbytes for value in state if torch.is_tensor(value))
+    return {"slots": held / sum(param.tensor.nbytes for param in trained.values())}

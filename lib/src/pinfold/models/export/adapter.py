@@ -18,7 +18,10 @@ def split_adapter(weights: Weights) -> tuple[Weights, Weights]:
 def merged(
     base: Weights, adapter: Weights, lora: Lora, transposed: Collection[str] = ()
 ) -> Weights:
-    """`transposed` names the weights that are stored with their inputs first, as GPT-2's are."""
+    """Return the base weights with the adapter added, each computed when it is asked for.
+
+    `transposed` names the weights that are stored with their inputs first, as GPT-2's are.
+    """
 
     def merge(name: str) -> Any:
         a, b = (adapter.get(name.replace(".weight", f".lora_{side}.weight")) for side in "AB")
@@ -38,7 +41,7 @@ def peft_config(lora: Lora, base: str, adapter: Weights, is_native: bool) -> dic
     name, _, revision = base.removeprefix("hf://").partition("@")
     on_hub = has_revision(base) and "/" not in revision
     adapted = [key.partition(".lora_")[0] for key in adapter if ".lora_" in key]
-    # Whole names, since another family may use a short one for what is not adapted.
+    # Whole names, since another family may reuse a short name for a module with no adapter.
     modules = [f"{target}_proj" for target in lora.targets] if is_native else adapted
     return {
         "peft_type": "LORA",

@@ -20,7 +20,7 @@ _QUERIES_AT_ONCE = 256
 
 
 def reference_logits(folder: Path, tokens: Array, places: Array = slice(None)) -> Array:
-    """Loads one layer at a time, so that a large model fits."""
+    """Compute an export's logits, loading one layer at a time so that a large model fits."""
     config = json.loads((folder / "config.json").read_bytes())
     unread = _weight_files(folder)
 
@@ -133,7 +133,7 @@ def _layer(
 
 
 def _attention(query: Array, key: Array, value: Array, window: int) -> Array:
-    """Each is heads x positions x size."""
+    """Compute causal attention over arrays that are heads x positions x size."""
     length, size = query.shape[1:]
     attended = np.empty_like(query)
 

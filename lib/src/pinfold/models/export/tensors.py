@@ -1,4 +1,4 @@
-"""Weights that are made one at a time, and written so, in safetensors' format."""
+"""Weights that are made one at a time, and written one at a time in safetensors' format."""
 
 import json
 import math
@@ -13,7 +13,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class LazyWeights(Weights):
-    """Each is made when it is asked for, and not kept. All ranks must ask for it together."""
+    """Weights that are made on demand, and not kept. All ranks must ask for each one together."""
 
     def __init__(self, shapes: Shapes, make: Callable[[str], Any]) -> None:
         self.shapes, self._make = shapes, make
@@ -49,7 +49,7 @@ def float32_bytes(shape: tuple[int, ...]) -> int:
 
 
 def write_tensors(weights: Weights, file: Path) -> None:
-    """The bytes that the library's `save_file` gives, which needs all of them in memory twice."""
+    """Write the same bytes as safetensors' `save_file`, which holds all weights in memory twice."""
     shapes, offset = dict(sorted(shapes_of(weights).items())), 0
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     for name, shape in shapes.items():

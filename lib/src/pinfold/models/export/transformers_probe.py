@@ -28,22 +28,22 @@ def main(folder: str) -> None:
             base.resize_token_embeddings(size, mean_resizing=False)
         models["adapter"] = PeftModel.from_pretrained(base, f"{folder}/adapter")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        for one in models.values():
-            one.set_attn_implementation("eager")  # The usual one drops the cap.
+        for variant in models.values():
+            variant.set_attn_implementation("eager")  # The default attention drops the cap.
     with torch.inference_mode():
         tokens = torch.tensor([probe["tokens"]])
         logits = {
-            name: one(tokens).logits[0, probe["places"]].float().numpy()
-            for name, one in models.items()
+            name: variant(tokens).logits[0, probe["places"]].float().numpy()
+            for name, variant in models.items()
         }
     np.savez("logits.npz", allow_pickle=False, **logits)
-    found = {
+    report = {
         "ids": tokenizer(probe["text"])["input_ids"],
         "eos_token_id": tokenizer.eos_token_id,
         "stop_ids": model.generation_config.eos_token_id,
         "loading_problems": [f"{kind}: {item}" for kind in loading for item in loading[kind]],
     }
-    Path("found.json").write_text(json.dumps(found))
+    Path("found.json").write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Holding an export against the trainer's logits, at full length."""
+"""Checking an export against the trainer's logits, at full length."""
 
 import json
 import subprocess
@@ -17,9 +17,9 @@ from pinfold.spec.paths import is_url
 from pinfold.tools import uv
 
 TOLERANCE = 1e-3
-"""Of the largest difference in a logit, as a share of the largest logit."""
+"""The largest allowed difference in a logit, as a share of the largest logit."""
 _STRICT_TOKENS = 1024
-"""Past these, the tolerance grows with the position, as the rounding of RoPE's angles does."""
+"""The position past which the tolerance grows, as the rounding of RoPE's angles does."""
 _CHECKED_PLACES = 256
 _TORCH = "2.16.0"
 TRANSFORMERS = ("4.57.6", "5.12.1")
@@ -29,19 +29,19 @@ _SAMPLE_TOKENS = 64
 
 
 def probe_tokens(vocabulary: int, length: int) -> Any:
-    """A whole row: a wrong RoPE setting hardly shows in the first few positions."""
+    """Return a whole row of random tokens, since a wrong RoPE setting hardly shows early on."""
     return np.random.default_rng(0).integers(vocabulary, size=length, dtype=np.int32)
 
 
 def checked_places(length: int) -> Any:
-    """Spread from the first to the last. All the logits of a long row outweigh a model."""
+    """Return evenly spaced positions to check, since all a long row's logits outweigh a model."""
     return np.linspace(0, length - 1, min(length, _CHECKED_PLACES)).round().astype(np.int32)
 
 
 def check_read_back(
     folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any, foreign: Foreign | None = None
 ) -> float:
-    """The logits' error when the files are read back. Raises if it is too large."""
+    """Read an export's files back and return the error of its logits. Raise if it is too large."""
     from pinfold.models.export.reference import reference_logits
 
     exported = Tokenizer.load(str(folder))
@@ -49,14 +49,17 @@ def check_read_back(
     if exported.encode([text]) != tokenizer.encode([text]):
         raise PinfoldError("The exported tokenizer does not give the ids that training used.")
     places = checked_places(len(tokens))
-    found = (foreign.logits_from if foreign else reference_logits)(folder, tokens, places)
-    return logit_error("read back from disk", found, expected, places)
+    logits = (foreign.logits_from if foreign else reference_logits)(folder, tokens, places)
+    return logit_error("read back from disk", logits, expected, places)
 
 
 def check_in_transformers(
     folder: Path, tokenizer: Tokenizer, tokens: Any, expected: Any, is_native: bool = True
 ) -> dict[str, float]:
-    """The same under torch, in environments of its own so that no experiment has to lock torch."""
+    """Load an export in transformers, and return the error of its logits for each version.
+
+    Each version runs in an environment of its own, so that no experiment has to lock torch.
+    """
     text = _sample_text(tokenizer, tokens)
     wanted = {
         "ids": tokenizer.backend.encode(text).ids,
@@ -67,9 +70,12 @@ def check_in_transformers(
     errors, places = {}, checked_places(len(tokens))
     for version in TRANSFORMERS if is_native else TRANSFORMERS[-1:]:
         label = f"transformers {version}"
-        found, logits = _run_in_transformers(version, folder, text, tokens)
-        for key in (key for key in wanted if found[key] != wanted[key]):
-            raise PinfoldError(f"In {label}, the export has {key} {found[key]}, not {wanted[key]}.")
+        report, logits = _run_in_transformers(version, folder, text, tokens)
+        for key in wanted:
+            if report[key] != wanted[key]:
+                raise PinfoldError(
+                    f"In {label}, the export has {key} {report[key]}, not {wanted[key]}."
+                )
         errors[label] = logit_error(f"in {label}", logits["merged"], expected, places)
         if "adapter" in logits:
             errors[f"PEFT {_PEFT}"] = logit_error(
@@ -81,7 +87,7 @@ def check_in_transformers(
 def run_with_torch(
     folder: Path, version: str, *arguments: str, more: Sequence[str] = ()
 ) -> subprocess.CompletedProcess[str]:
-    """Python, in an environment of its own with torch, this version of transformers, and PEFT."""
+    """Run Python in an isolated environment with torch, this version of transformers, and PEFT."""
     packages = [f"torch=={_TORCH}", f"transformers=={version}", f"peft=={_PEFT}", *more]
     isolation = ["--isolated", "--no-project", "--exclude-newer", _PACKAGES_AS_OF]
     python = ["--python", sys.executable, "python", "-I"]
@@ -89,13 +95,16 @@ def run_with_torch(
 
 
 def _base_of_adapter(folder: Path) -> dict[str, str] | None:
-    """As `from_pretrained` takes it. None if there is no adapter, or its base is in a bucket."""
+    """Return the arguments with which `from_pretrained` loads the base of an export's adapter.
+
+    Return None if there is no adapter, or if its base is in a bucket.
+    """
     if not (folder / ADAPTER).exists():
         return None
     config = json.loads((folder / ADAPTER / "adapter_config.json").read_bytes())
     name = str(folder / BASE) if (folder / BASE).exists() else config["base_model_name_or_path"]
-    found = {"pretrained_model_name_or_path": name, "revision": config["revision"] or "main"}
-    return None if is_url(name) else found
+    arguments = {"pretrained_model_name_or_path": name, "revision": config["revision"] or "main"}
+    return None if is_url(name) else arguments
 
 
 def _run_in_transformers(

@@ -19,7 +19,7 @@ from pinfold.spec.model import EMBEDDINGS, HEAD, Transformer
 
 MAX_SHARD_BYTES = 5 * 10**9
 ADAPTER, BASE = "adapter", "base"
-"""Folders in an export. The base is written only if it is random, and so nowhere else to be had."""
+"""Subfolders of an export. The base is written only if it is random, and so exists nowhere else."""
 
 
 class Foreign(Protocol):
@@ -27,10 +27,10 @@ class Foreign(Protocol):
 
     transposed: Collection[str]
     tables: Collection[str]
-    """The embeddings and the head."""
+    """The names of the embeddings' and the head's weights."""
 
     def save(self, folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the config."""
+        """Write the model's files, and return its config."""
 
     def logits_from(self, folder: Path, tokens: Any, places: Any) -> Any: ...
 
@@ -43,7 +43,10 @@ def write_export(
     home: str = "",
     foreign: Foreign | None = None,
 ) -> None:
-    """`home` is where the folder will be. An adapter among the weights is merged, and kept too."""
+    """Write a model's export into `folder`. `home` is where that folder will end up.
+
+    An adapter among the weights is merged into them, and also saved by itself.
+    """
     if lora := run.adapter:
         base, adapter = split_adapter(weights)
         if not run.model.weights:
@@ -82,7 +85,7 @@ def _write_model(
     for stale in ("_from_model_config", "transformers_version"):
         sampling.pop(stale, None)
     if foreign:
-        # It keeps its own padding id, which is part of some models.
+        # A foreign family keeps its own padding id, which is part of some models.
         config = foreign.save(folder, weights)
         config |= token_ids | {"pad_token_id": config.get("pad_token_id")}
     else:
