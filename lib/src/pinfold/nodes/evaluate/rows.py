@@ -27,12 +27,13 @@ _TRUTH_VALUES = {True: ["True", "true", "Yes", "yes"], False: ["False", "false",
 class Posed(NamedTuple):
     prompt: Prompt
     answers: list[str]
-    """Any of them is right."""
+    """The accepted answers, any of which counts as right."""
     losses: list[str]
+    """Notes on the row's fields that are not read."""
 
 
 def read_set(node: Evaluate, split: str) -> Iterator[Any]:
-    """Texts, pairs as records, `Asked`, `Posed` or prompts, by the kind of set."""
+    """Return a set's rows: texts, pairs as records, `Asked`, `Posed` or prompts, by its kind."""
     rows = _READERS[split.partition(".")[0]](node.sets[split])
     if (first := next(rows, None)) is None:
         raise InputError(f"{node.name}: {split} is empty. Give it rows, or remove it.")
@@ -40,7 +41,11 @@ def read_set(node: Evaluate, split: str) -> Iterator[Any]:
 
 
 def prompts_in(source: Source) -> Iterator[tuple[Record, Prompt]]:
-    """A text file holds one for each of its units, where that of a chat or a task holds JSON."""
+    """Yield each record of a source with its prompt.
+
+    A text file holds a prompt in each of its units, whereas a text file of chats or tasks holds
+    JSON.
+    """
     for record in read_records(source, "", has_plain_text=True):
         yield record, read_prompt(record, source.column)
 
@@ -57,25 +62,25 @@ def _pairs(source: Source) -> Iterator[Record]:
 
 
 def _tasks(task: Choices) -> Iterator[Asked]:
-    """Each after its examples, written as lm-evaluation-harness writes them."""
+    """Yield each question after its few-shot examples, in lm-evaluation-harness's format."""
     pool = read_questions(task.examples or task.source, "")
     examples = list(itertools.islice(pool, task.shots and task.shots + 1))
     for asked in read_questions(task.source, ""):
-        others = [one for one in examples if one[:2] != asked[:2]][: task.shots]
+        others = [shot for shot in examples if shot[:2] != asked[:2]][: task.shots]
         if len(others) < task.shots:
             raise asked.record.error(
                 f"the first rows of {(task.examples or task.source).path} hold {len(others)} "
                 f"example(s) other than this question, and shots is {task.shots}. Lower that, "
                 "or add examples."
             )
-        opening = "".join(f"{one.question} {one.choices[one.answer]}\n\n" for one in others)
+        opening = "".join(f"{shot.question} {shot.choices[shot.answer]}\n\n" for shot in others)
         yield asked._replace(question=opening + asked.question)
 
 
 def _answers(settings: Answers) -> Iterator[Posed]:
     have_answers = None
     for record, prompt in prompts_in(settings.source):
-        if settings.function:  # It gets the whole row.
+        if settings.function:  # The scoring function gets the whole row.
             yield Posed(prompt, [], [])
             continue
         if not prompt.shown.strip():
@@ -96,14 +101,14 @@ def _answers(settings: Answers) -> Iterator[Posed]:
 def _expected(record: Record) -> list[str]:
     """Return a row's right answers, as its file has them."""
     name = record.named(_ANSWERS)
-    given = record.fields[name] if name else []
-    if isinstance(given, dict) and name == "target_scores":  # BIG-bench's.
-        given = [text for text, score in given.items() if score == 1]
-    elif isinstance(given, dict):  # SQuAD's texts, or TriviaQA's aliases.
-        inner = record.inner(given).fields
-        given = list(texts_in([inner.get(key) for key in ("text", "value", "aliases")]))
+    answers = record.fields[name] if name else []
+    if isinstance(answers, dict) and name == "target_scores":  # BIG-bench's layout.
+        answers = [text for text, score in answers.items() if score == 1]
+    elif isinstance(answers, dict):  # SQuAD's texts, or TriviaQA's aliases.
+        inner = record.inner(answers).fields
+        answers = list(texts_in([inner.get(key) for key in ("text", "value", "aliases")]))
     texts = []
-    for answer in given if isinstance(given, list) else [given]:
+    for answer in answers if isinstance(answers, list) else [answers]:
         if isinstance(answer, bool):
             texts += _TRUTH_VALUES[answer]
         elif isinstance(answer, str | int | float):
@@ -119,7 +124,7 @@ def _expected(record: Record) -> list[str]:
 def _samples(settings: Samples) -> Iterator[Prompt]:
     if settings.source:
         return (prompt for _, prompt in prompts_in(settings.source))
-    return (prompt_of(one, f"Prompt {n}") for n, one in enumerate(settings.prompts, 1))
+    return (prompt_of(prompt, f"Prompt {n}") for n, prompt in enumerate(settings.prompts, 1))
 
 
 _READERS: dict[str, Callable[[Any], Iterator[Any]]] = {

@@ -31,9 +31,9 @@ class Choices(Spec):
 
     source: Source
     shots: Index = 0
-    """How many solved examples stand before each question: the first that are not itself."""
+    """The number of solved examples before each question: the first ones that differ from it."""
     examples: Source | None = None
-    """Default: `source`."""
+    """The source of the solved examples. Default: `source`."""
 
     def _check(self) -> None:
         if self.examples and not self.shots:
@@ -41,13 +41,13 @@ class Choices(Spec):
 
 
 class Answers(Sampling, Declarations):
-    """Prompts whose generated answers are scored. By default, one must equal the row's."""
+    """Prompts whose generated answers are scored, by default against each row's answer."""
 
     shorthand = "source"
 
     source: Source
     pattern: str | None = None
-    """Its first match, or that match's first group, is taken for the answer."""
+    """A regular expression whose first match, or that match's first group, is the answer."""
     as_text: bool = False
     """Compare answers character by character, so that `0110` is not `110`, and look for no mark."""
     function: str | None = None
@@ -88,7 +88,7 @@ class Samples(Sampling):
 
     source: Source | None = None
     prompts: tuple[object, ...] = ()
-    """In place of a source. Each is text, or a list of a chat's turns."""
+    """Prompts in place of a source. Each is text, or a list of a chat's turns."""
 
     def _check(self) -> None:
         super()._check()
@@ -110,9 +110,9 @@ class Benchmark(Artifact):
     revisions: tuple[str, ...] | None = None
     """A group of tasks that reads several data sets pins each one as `OWNER/NAME@COMMIT`."""
     shots: Index | None = None
-    """Default: the task's own."""
+    """The number of solved examples before each question. Default: the task's own."""
     chat: bool = False
-    """Put its prompts through the model's chat template."""
+    """Whether the task's prompts go through the model's chat template."""
 
     def _check(self) -> None:
         super()._check()
@@ -148,16 +148,16 @@ class BenchmarkNeeds(NamedTuple):
     """What a task of lm-evaluation-harness needs beside the harness."""
 
     data_sets: list[str]
-    """The task reads these from the hub, and its own files name no commit for them."""
+    """The data sets that the task reads from the hub, for which its own files name no commit."""
     required: list[str]
-    """The task fails without these modules."""
+    """The modules without which the task fails."""
     imported: list[str]
-    """The task can import these modules, so their packages are in its id."""
+    """The modules that the task can import, whose packages are therefore in its id."""
     nltk_data: list[str]
 
 
 class Evaluate(Artifact):
-    """Scores a model on sets, by name. It trains nothing, and each set is scored only once."""
+    """A node that scores a model on named sets. It trains nothing, and scores each set once."""
 
     kind: ClassVar[str] = "pinfold.nodes.evaluate.plan.kinds:EvaluateKind"
     uses_a_model: ClassVar[bool] = True
@@ -166,22 +166,22 @@ class Evaluate(Artifact):
     model: Annotated[str, Use.MODEL]
     """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
     step: Annotated[Index | None, Use.NOT_IN_ID] = None
-    """One of the run's kept checkpoints. Default: its end."""
+    """The step of the run's kept checkpoint that is scored. Default: the last step."""
     texts: dict[str, Source] | None = None
     pairs: dict[str, Source] | None = None
     tasks: dict[str, Choices] | None = None
     answers: dict[str, Answers] | None = None
     samples: dict[str, Samples] | None = None
     benchmarks: Annotated[dict[str, str] | None, Use.PATH] = None
-    """Each is a `Benchmark`."""
+    """The `Benchmark` nodes to score the model on, by name."""
     rows: Count | None = None
-    """Score only the first so many of each set."""
+    """The number of rows to score from the start of each set. Default: all."""
     seq_len: Count | None = None
-    """Default: the model's positions, up to 8,192."""
+    """The context length in tokens. Default: the model's positions, up to 8,192."""
     max_unknown: Fraction = 0.01
     """The largest share of a set of texts that the model's tokenizer may not know."""
     chat_template: str | None = None
-    """Jinja text, in place of the model's own."""
+    """A chat template as Jinja text, in place of the model's own."""
     engine: str | None = None
     """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
 
@@ -209,9 +209,9 @@ class Evaluate(Artifact):
 
     @property
     def sets(self) -> dict[str, Any]:
-        """By split, which is the setting's path, as in `tasks.quiz`."""
+        """Each set's settings by its split, which is the setting's path, as in `tasks.quiz`."""
         kinds = ((kind, getattr(self, kind) or {}) for kind in SET_KINDS)
-        return {f"{kind}.{name}": one for kind, named in kinds for name, one in named.items()}
+        return {f"{kind}.{name}": value for kind, named in kinds for name, value in named.items()}
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -219,10 +219,12 @@ class Evaluate(Artifact):
 
     @property
     def components(self) -> list[str]:
-        return list(dict.fromkeys(one for split in self.sets for one in self.components_of(split)))
+        return list(
+            dict.fromkeys(name for split in self.sets for name in self.components_of(split))
+        )
 
     def components_of(self, split: str) -> list[str]:
-        """The code that decides one set's scores."""
+        """Return the components whose code decides one set's scores."""
         is_benchmark = split.startswith("benchmarks.")
-        own = BENCHMARK_SCORER if is_benchmark else getattr(self.sets[split], "function", None)
-        return [self.function, *filter(None, [self.engine, own])]
+        scorer = BENCHMARK_SCORER if is_benchmark else getattr(self.sets[split], "function", None)
+        return [self.function, *filter(None, [self.engine, scorer])]

@@ -125,7 +125,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
         return not output_faults(folder, record)
 
     def output_path(self, resolver: Resolver, reading: Reading) -> str:
-        if reading.use is Use.RUN:  # The reader says that this is no run.
+        if reading.use is Use.RUN:  # The reading node reports that this is not a run.
             return str(reading.folder.location)
         files = output_files(reading.folder, reading.record)
         return reading.within(reading.folder.output, reading.part, files)
@@ -174,7 +174,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
 
 
 def _warn_of_paths(artifact: Artifact, folder: Path) -> None:
-    """Warn of undeclared paths while planning, since the guard acts only after the queue."""
+    """Warn of undeclared paths while planning, since the guard acts only once the job runs."""
     for name, value in (artifact.options or {}).items():
         is_absolute = isinstance(value, str) and value.startswith(("/", "~")) and len(value) > 1
         if is_absolute and os.path.exists(absolute(value, folder)):

@@ -23,10 +23,13 @@ class Artifact(Node, Declarations):
     """The `MODULE:NAME` of the class that does the node's work in a worker."""
     first_parameter: ClassVar[str] = "the folder to write into"
     uses_a_model: ClassVar[bool] = False
-    """It has a `model`, takes an accelerator if there is one, and its function gets the `job`."""
+    """Whether the node has a `model`.
+
+    Such a node takes an accelerator if there is one, and its function gets the `job`.
+    """
 
     function: str
-    """`MODULE:NAME`, in a module beside `launch.py`."""
+    """The function's `MODULE:NAME`, in a module beside `launch.py`."""
     options: dict | None = None  # type: ignore[type-arg]
     """Values that JSON can hold, by the name of their parameter."""
     resources: Annotated[Resources, Use.NOT_IN_ID] = Resources()
@@ -52,12 +55,12 @@ class Artifact(Node, Declarations):
     def call(self) -> Call:
         """How the harness will call the function."""
         supplied = (*self.arguments, *(["job"] if self.uses_a_model else []))
-        given = (self.inputs or {}, self.options or {}, supplied)
-        return Call(self.name, self.function, (self.first_parameter,), *given)
+        arguments = (self.inputs or {}, self.options or {}, supplied)
+        return Call(self.name, self.function, (self.first_parameter,), *arguments)
 
     @property
     def components(self) -> list[str]:
-        """The code that its settings name."""
+        """The `MODULE:NAME` of all code that the node's settings name."""
         return [self.function]
 
     @property
@@ -69,7 +72,7 @@ class RowArtifact(Artifact):
     """An artifact that is made from the rows of a source."""
 
     reads_a_set: ClassVar[bool] = False
-    """If true, the step's source holds prompts, which are read as an evaluation reads them."""
+    """Whether the source holds prompts, which are read as an evaluation reads them."""
 
     source: Source
 

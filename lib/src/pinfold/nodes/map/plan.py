@@ -33,7 +33,7 @@ _USUAL_TASKS = 16
 class MapKind[N: Map](FunctionKind[N]):
     def settle(self, site: Site, hasher: InputHasher, node: N) -> tuple[N, dict[str, str]]:
         node, inputs = super().settle(site, hasher, node)
-        # The output has a file for each of the source's, so their names are in the id.
+        # The output has a file for each source file, so those files' names are in the id.
         if not why_missing(node.source.path):
             inputs["names"] = names_digest(node.source)
         return node, inputs

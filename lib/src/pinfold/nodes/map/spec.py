@@ -20,9 +20,9 @@ class Map(RowArtifact):
     first_parameter: ClassVar[str] = "the rows"
 
     split: bool = False
-    """The function treats each row by itself, so a large file may go to it in several parts."""
+    """Whether the function treats each row by itself, so that a large file may go in parts."""
     part_bytes: Count | None = None
-    """With `split`, about the size of a part. Default: 32 MiB. Lower it for a slow function."""
+    """The rough size of a part, with `split`. Default: 32 MiB. Lower it for a slow function."""
 
     def _check(self) -> None:
         super()._check()
@@ -80,9 +80,9 @@ class Sample(Map, Sampling):
     model: Annotated[str, Use.MODEL]
     """A run, a folder in Hugging Face format, or `hf://OWNER/MODEL@COMMIT`."""
     chat_template: str | None = None
-    """Jinja text, in place of the model's own."""
+    """A chat template as Jinja text, in place of the model's own."""
     into: str = "completion"
-    """The field that gets the text."""
+    """The field of each row that gets the generated text."""
     engine: str | None = None
     """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
 

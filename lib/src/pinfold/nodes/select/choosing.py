@@ -59,7 +59,11 @@ def choose(
     scored = {name: Evaluation.read(candidates[name][0]) for name in finished}
     _check_measures(
         best,
-        {n: one.metrics.get(best.metric, {}).get("measure") for n, one in scored.items() if one},
+        {
+            name: evaluation.metrics.get(best.metric, {}).get("measure")
+            for name, evaluation in scored.items()
+            if evaluation
+        },
     )
     reported = {name: record["final"][best.metric] for name, record in finished.items()}
     values = {name: value for name, value in reported.items() if value is not None}
@@ -69,7 +73,8 @@ def choose(
         )
     seeds = _best_seeds(values, recipes, best.highest)
     winner = seeds[0]
-    identity = digest([[one["id"] for one in records.values()], best.metric, best.highest])[:16]
+    ids = [record["id"] for record in records.values()]
+    identity = digest([ids, best.metric, best.highest])[:16]
     left_out = tuple(name for name in records if name not in values)
     mean = statistics.fmean(values[name] for name in seeds)
     folder = candidates[winner][0]
@@ -92,7 +97,7 @@ def _best_seeds(
         groups.setdefault(name if is_one_recipe else recipe, []).append(name)
 
     def rank(names: list[str]) -> tuple[bool, float]:
-        """A mean over the seeds that survived would flatter a recipe that diverges."""
+        """Rank last a recipe that diverged, since its surviving seeds would flatter it."""
         mean = statistics.fmean(values[name] for name in names if name in values)
         return any(name not in values for name in names), -mean if highest else mean
 
@@ -114,13 +119,13 @@ def check_metric(best: Best, candidate: Node) -> None:
 
 
 def check_same_sets(best: Best, plans: Mapping[str, AnyPlan]) -> None:
-    """Of evaluations, as far as can be told before they have scored."""
+    """Refuse evaluations whose sets differ, as far as can be told before they have scored."""
     _check_measures(
         best,
         {
             name: [
-                one["measure"]
-                for split, one in plan.header["sets"].items()
+                planned["measure"]
+                for split, planned in plan.header["sets"].items()
                 if best.metric.startswith(f"eval/{split.replace('.', '/')}/")
             ]
             for name, plan in plans.items()
@@ -131,7 +136,9 @@ def check_same_sets(best: Best, plans: Mapping[str, AnyPlan]) -> None:
 
 def _check_measures(best: Best, measures: Mapping[str, object]) -> None:
     first = next(iter(measures), "")
-    for name in (name for name in measures if measures[name] != measures[first]):
+    for name in measures:
+        if measures[name] == measures[first]:
+            continue
         raise InputError(
             f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in that "
             "set, or in the rows or tokens of it that were scored. Give them one set and one "
@@ -140,11 +147,11 @@ def _check_measures(best: Best, measures: Mapping[str, object]) -> None:
 
 
 def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:
-    """Each has a `spec` and `inputs`."""
-    known = {name: facts(run) for name, run in runs.items()}
-    first = next(iter(known), "")
-    for name in known:
-        if apart := unlike(known[first], known[name], best.metric):
+    """Refuse runs that are not scored alike on the metric. Each has a `spec` and `inputs`."""
+    run_facts = {name: facts(run) for name, run in runs.items()}
+    first = next(iter(run_facts), "")
+    for name in run_facts:
+        if apart := unlike(run_facts[first], run_facts[name], best.metric):
             raise InputError(
                 f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in "
                 f"{' and '.join(apart)}. Give it runs that are scored alike."
@@ -153,20 +160,20 @@ def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:
 
 def recipe_of(name: str, nodes: Mapping[str, Node]) -> str:
     """Return a key that nodes share if they, and all that they read, differ only in seeds."""
-    known: dict[str, str] = {}
+    keys: dict[str, str] = {}
 
     def key(name: str) -> str:
         if not (node := nodes.get(name)) or not node.has_job:
             return name
-        if name not in known:
+        if name not in keys:
             settings = {p: v for p, v in flat_settings(node).items() if p.split(".")[-1] != "seed"}
             made = {setting: split_reference(path) for setting, path in node.references.items()}
             paths = node.locations | {s: f"{key(n)}/{part}" for s, (n, part) in made.items()}
-            declared = [[one.env, one.tools] for one in node.declarations.values()]
+            declared = [[section.env, section.tools] for section in node.declarations.values()]
             changed = node.derived and node.derived.changed
             # These two reach an id through the node's inputs.
             others = [node.to_dict().get(setting) for setting in ("step", "execution")]
-            known[name] = digest([settings, paths, declared, changed, others])
-        return known[name]
+            keys[name] = digest([settings, paths, declared, changed, others])
+        return keys[name]
 
     return key(name)

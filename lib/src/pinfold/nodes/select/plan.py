@@ -72,7 +72,8 @@ def _check_candidates(resolver: Resolver, best: Best) -> None:
     for candidate in filter(None, map(resolver.graph.nodes.get, names)):
         check_metric(best, candidate)
     final = {name: plan for name in names if (plan := resolver.plans.get(name))}
-    # Apart, since those that wait know a node's output by its name, and the others by content.
+    # Compare the two groups separately: a waiting plan identifies another node's output by name,
+    # and a final plan by content.
     early = {
         name: plan for name in names if name not in final and (plan := resolver.previews.get(name))
     }
@@ -95,8 +96,10 @@ def _describe_choice(plan: Choice, status: Status) -> NodeSummary:
         )
     if plan.left_out:
         notes.append(f"It leaves out {', '.join(plan.left_out)}, with no finite result.")
-    own = Status("done", status.metrics, " ".join(notes) or None)
-    return describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, own) | {
+    choice_status = Status("done", status.metrics, " ".join(notes) or None)
+    return describe_artifact(
+        {"name": plan.node.label, "id": plan.id}, plan.folder, choice_status
+    ) | {
         "kind": "best",
         "path": str(plan.folder.output if is_function else plan.folder.location),
         "winner": plan.winner,

@@ -22,7 +22,7 @@ _HIGHER_IS_BETTER += ("acc", "match", "em", "mcc", "bleu", "chrf")  # lm-evaluat
 
 
 class Best(Node):
-    """Stands for the winner among its candidates. It makes nothing of its own."""
+    """A node that stands for the winner among its candidates. It makes nothing of its own."""
 
     kind: ClassVar[str] = "pinfold.nodes.select.plan:SelectKind"
     has_job: ClassVar[bool] = False
@@ -89,14 +89,20 @@ def best(
 
 
 def is_high_good(metric: str) -> bool | None:
-    """By its last word alone: a high accuracy is good, and a high accuracy_drop is not."""
+    """Return whether a high value of a metric is good, or None if its name does not say.
+
+    Only the last word counts: a high accuracy is good, and a high accuracy_drop is not.
+    """
     stem = re.split("_per_|_with_|_norm$", metric.lower().rpartition("/")[2])[0]
     word = re.split("[^a-z0-9]+", stem)[-1]
     return word in _HIGHER_IS_BETTER if word in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else None
 
 
 def _name_of_best(names: list[str], metric: str) -> str:
-    """After the words that the candidates' names start with: a sweep's is its base's name."""
+    """Name a `Best` after the words that all its candidates' names start with.
+
+    For a sweep, those are the name of its base run.
+    """
     shared = []
     for words in zip(*(re.split(r"(?<!\de)-", name) for name in names), strict=False):
         if len(set(words)) > 1:

@@ -14,21 +14,24 @@ class TrainTokenizer(RowArtifact):
 
     function: str = "pinfold.nodes.tokenizer.work:train_tokenizer"
     vocab_size: Annotated[int, Range(at_least=1, at_most=2**22)]
-    """With the special tokens."""
+    """The size of the vocabulary, including the special tokens."""
     pad_token: str | None = "<pad>"
     eos_token: str = "<eos>"
     bos_token: str | None = None
-    """If set, it opens every document."""
+    """The token that opens every document, if there is one."""
     special_tokens: tuple[str, ...] = ()
-    """Further ones, such as those of a chat template."""
+    """Further special tokens, such as those of a chat template."""
     chat_template: str | None = None
     max_characters: Count = 2**30
-    """Of the text that it learns from. They are spread over the source's files."""
+    """The most characters of text to learn from, which are spread over the source's files."""
 
     def _check(self) -> None:
         super()._check()
-        for token in (token for token in self.all_special_tokens if len(token.strip()) < 2):
-            raise InputError(f"{self.name}: a special token needs two characters: {brief(token)}.")
+        for token in self.all_special_tokens:
+            if len(token.strip()) < 2:
+                raise InputError(
+                    f"{self.name}: a special token needs two characters: {brief(token)}."
+                )
         if self.vocab_size < (least := _BYTES + len(self.all_special_tokens)):
             raise InputError(
                 f"{self.name}: vocab_size must be at least {least}, for the {_BYTES} bytes and the "
@@ -41,7 +44,7 @@ class TrainTokenizer(RowArtifact):
 
     @property
     def all_special_tokens(self) -> list[str]:
-        """In the order of their ids."""
+        """All special tokens, in the order of their ids."""
         named = (self.pad_token, self.eos_token, self.bos_token)
         return list(dict.fromkeys(t for t in (*named, *self.special_tokens) if t is not None))
 

@@ -32,7 +32,7 @@ def train_tokenizer(out: Path, settings: TrainTokenizer) -> dict[str, int]:
         template = {"single": [bos, "$A"], "pair": [bos, "$A", bos, "$B:1"]}
         tokenizer.post_processor = processors.TemplateProcessing(**template, special_tokens=marks)
     learnt, described = tokenizer.get_vocab_size(), json.loads(tokenizer.to_str())
-    # So that a model can be sized before the text is seen. No text has these ids.
+    # Pad with ids that no text has, so that a model can be sized before the text is seen.
     unused = {f"<unused-{number}>": number for number in range(learnt, settings.vocab_size)}
     described["model"]["vocab"] |= unused
     (out / "tokenizer.json").write_text(json.dumps(described, ensure_ascii=False), "utf-8")
@@ -58,10 +58,10 @@ class _Sample:
         self._settings = settings
         self.characters = 0
         self.fault: Exception | None = None
-        """Kept, since the library would only say that its iterator failed."""
+        """Any error from reading, kept because `tokenizers` only says its iterator failed."""
 
     def texts(self) -> Iterator[str]:
-        """The start of each file, which gets its share of the characters that are left."""
+        """Yield the first texts of each file, up to its share of the characters that are left."""
         source, most = self._settings.source, self._settings.max_characters
         try:
             files = files_of(source)
@@ -76,8 +76,8 @@ class _Sample:
             self.fault = error
 
     def _without_special_tokens(self, text: str) -> list[str]:
-        """The trainer would spend merges on their letters."""
+        """Split a text at its special tokens, on whose letters the trainer would waste merges."""
         pieces = [text]
         for token in self._settings.all_special_tokens:
-            pieces = [piece for one in pieces for piece in one.split(token)]
+            pieces = [piece for longer in pieces for piece in longer.split(token)]
         return pieces

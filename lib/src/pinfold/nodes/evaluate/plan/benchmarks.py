@@ -16,7 +16,7 @@ _REQUIREMENTS = {
     "PIL": "pillow",
     "sklearn": "scikit-learn",
 }
-"""Maps a module to what installs it, where that has another name or must have one version."""
+"""The requirement that installs a module, where its name differs or its version is fixed."""
 
 
 def modules_of_benchmarks(node: Evaluate, splits: Collection[str]) -> list[str]:
@@ -24,9 +24,9 @@ def modules_of_benchmarks(node: Evaluate, splits: Collection[str]) -> list[str]:
     paths = (
         path for name, path in (node.benchmarks or {}).items() if f"benchmarks.{name}" in splits
     )
-    made = (Location.parse(path) / BENCHMARK_FILE for path in paths if not why_missing(path))
+    files = (Location.parse(path) / BENCHMARK_FILE for path in paths if not why_missing(path))
     return sorted(
-        {name for file in made for name in (read_document(file) or {}).get("modules", ())}
+        {name for file in files for name in (read_document(file) or {}).get("modules", ())}
     )
 
 

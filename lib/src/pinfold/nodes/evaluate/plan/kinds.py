@@ -58,8 +58,10 @@ class EvaluateKind(FunctionKind[Evaluate]):
         node, inputs = self.settle(site, hasher, node)
         model = locate(site, node, reads_checkpoints=True)
         answers = {
-            name: own.replace(options=hasher.checked_options(own.call)) if own.function else own
-            for name, own in (node.answers or {}).items()
+            name: settings.replace(options=hasher.checked_options(settings.call))
+            if settings.function
+            else settings
+            for name, settings in (node.answers or {}).items()
         }
         node = node.replace(model=model.path, engine=model.runtime, answers=answers)
         inputs |= {"model": model.digest} | _benchmark_digests(node, hasher)
@@ -104,7 +106,7 @@ class EvaluateKind(FunctionKind[Evaluate]):
         plan = resolver.plans.get(reading.name)
         if plan and plan.passes_on:
             plan = resolver.plans.get(plan.passes_on[0])
-        # Its record may be of another run, which came out the same.
+        # The evaluation's record may name another run that produced the same model.
         spec = plan.node.to_dict() if plan else reading.record["spec"]
         path, takes_checkpoint = (
             relocated(spec["model"], resolver.site.store),

@@ -37,7 +37,7 @@ class Located:
     runtime: str
     scored: Scored
     components: tuple[str, ...] = ()
-    """What it takes to read a checkpoint."""
+    """The components that are needed to read the model, if it is a checkpoint."""
     header: Document = field(default_factory=dict)
 
 
@@ -49,10 +49,10 @@ def locate(site: Site, node: Artifact, reads_checkpoints: bool = False) -> Locat
         unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
         has_levanter = _LOCKED["levanter"] in _packages(site)
         return Located(path, digest(path), _runtime(site, node, has_levanter), unknown)
-    if found := run_at(site, path):
-        folder, record, named = found
+    if stored_run := run_at(site, path):
+        folder, record, step_in_path = stored_run
         return _of_run(
-            site, node, folder, record, named if step is None else step, reads_checkpoints
+            site, node, folder, record, step_in_path if step is None else step, reads_checkpoints
         )
     if step is not None:
         raise InputError(f"{node.name} has a step, and its model {path} is no run. Unset it.")
@@ -80,7 +80,7 @@ def custom_model_error(node: Artifact, run: str) -> InputError:
 
 
 def run_at(site: Site, path: str) -> tuple[NodeFolder, Record, int | None] | None:
-    """With the step that the path names, if it names one."""
+    """Return the folder and record of the run at a path, and any step that the path names."""
     if has_revision(path):
         return None
     inner = _IN_A_RUN.fullmatch(path.rstrip("/"))
@@ -105,7 +105,7 @@ def _of_run(
     if record["spec"]["model"].get("architecture") == "custom":
         raise custom_model_error(node, name)
     kept, exports = folder.checkpoints.steps(), record["exports"]
-    steps = ", ".join(map(str, sorted({*kept, *(one["step"] for one in exports.values())})))
+    steps = ", ".join(map(str, sorted({*kept, *(entry["step"] for entry in exports.values())})))
     if step is None and record["state"] != "done":
         raise InputError(
             f"{node.name}: {name} has not finished. Train it, or give one of its steps: "
@@ -114,7 +114,7 @@ def _of_run(
     step = last if step is None else step
     export = export_name(step, last)
     is_exported = export in exports and not export_faults(folder, record, export)
-    # Before the end the checkpoint comes first, so that exporting it later moves no id.
+    # Before the last step, prefer the checkpoint, so that exporting it later changes no id.
     reads_checkpoint = step in kept and reads_checkpoints and not (is_exported and step == last)
     if not (is_exported or reads_checkpoint):
         fix = f"Export it, with `launch.py export --step {step}`" if step in kept else ""
@@ -132,7 +132,7 @@ def _of_run(
         name=name if step == last else f"{name}-step{step}",
         weights_sha256=weights,
         key=model_key(record, weights),
-        started_from=[str(one) for one in origins if one],
+        started_from=[str(origin) for origin in origins if origin],
     )
     if not reads_checkpoint:
         return _of_folder(site, node, str(folder.location / export), scored)
@@ -141,7 +141,7 @@ def _of_run(
     engine = ENGINES[run.engine_name]
     deciding: list[object] = [run.model.replace(weights=None).to_dict()]
     deciding += [run.adapter and run.adapter.to_dict()]
-    deciding += [record["inputs"].get(one) for one in ("weights", "tokenizer")]
+    deciding += [record["inputs"].get(key) for key in ("weights", "tokenizer")]
     deciding += map(run.get, ("data.chat_template", "data.special_tokens", "train.seq_len"))
     return Located(
         str(folder.checkpoints.at(step)),
@@ -154,7 +154,10 @@ def _of_run(
 
 
 def _only_its_model(run: Run, folder: NodeFolder) -> Run:
-    """Its weights load without the experiment's own optimizer, schedule or loss."""
+    """Return a run cut down so that its weights load without its optimizer, schedule or loss.
+
+    Those three may be the experiment's own code.
+    """
     if run.torch:
         raise InputError(
             f"The checkpoints of {run.label} need its task. Export one, with `launch.py export "
@@ -208,5 +211,5 @@ def _require_locked(site: Site, engine: str, subject: str) -> None:
 
 
 def _packages(site: Site) -> set[str]:
-    """By the lock, so that every machine takes the same engine."""
+    """Return the locked packages' names, so that every machine chooses the same engine."""
     return {package.name for package in site.lock.packages if package.extra is None}

@@ -1,4 +1,4 @@
-"""Refusing the faults in what a model is to score or go on from, before there is a job."""
+"""Checking an evaluation's sets and a `Sample`'s prompts, before their job starts."""
 
 import collections
 
@@ -13,7 +13,7 @@ from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.sources import Source
 
 _MOST_CHECKED_BYTES = 2**24
-"""Of a source. A larger one is checked by its worker, as it is read."""
+"""The size of the largest source that is checked here. A worker checks larger ones as it reads."""
 
 
 def check_prompts(node: Sample, may_download: bool) -> None:
@@ -26,8 +26,8 @@ def check_prompts(node: Sample, may_download: bool) -> None:
 def check_sets(node: Evaluate, may_download: bool) -> None:
     """Check the rows of an evaluation's sets, with its model's tokenizer if that is at hand."""
     model = _checked_model(node, node.seq_len, may_download)
-    for split, own in node.sets.items():
-        sources = [one for name, one in node.sources.items() if is_of(split, name)]
+    for split, settings in node.sets.items():
+        sources = [source for name, source in node.sources.items() if is_of(split, name)]
         if model and split.startswith("pairs."):
             model.require_template()
         if split.startswith("benchmarks.") or not all(map(_is_small, sources)):
@@ -35,7 +35,7 @@ def check_sets(node: Evaluate, may_download: bool) -> None:
         rows = read_set(node, split)
         if split.startswith(("answers.", "samples.")):
             for row in rows:
-                _check_prompt(row.prompt if isinstance(row, Posed) else row, own.chat, model)
+                _check_prompt(row.prompt if isinstance(row, Posed) else row, settings.chat, model)
         collections.deque(rows, maxlen=0)
 
 

@@ -24,18 +24,25 @@ def plan_sets(
     A set's key holds only its own code, so a benchmark's packages rescore no other set. `code_of`
     takes components, and the set whose benchmark's modules are to be added.
     """
-    settings, found = deciding_settings(node), {}
+    settings, planned = deciding_settings(node), {}
     for split in node.sets:
         digests = {name.removeprefix(split): inputs[name] for name in inputs if is_of(split, name)}
         components = node.components_of(split)
         judges = [name for name in components if not is_built_in(name) and name != node.engine]
         code = site.imports.find(code_of(judges, None)).inputs.get("code")
-        own = [_settings_of(split, settings), digests]
-        measure = [split.partition(".")[0], own, code, node.rows, node.seq_len, node.chat_template]
+        contents = [_settings_of(split, settings), digests]
+        measure = [
+            split.partition(".")[0],
+            contents,
+            code,
+            node.rows,
+            node.seq_len,
+            node.chat_template,
+        ]
         imports = site.imports.find(code_of([*components, *model.components], split)).inputs
         key = [measure, model.digest, node.engine, imports, inputs.get("drift")]
-        found[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
-    return found
+        planned[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
+    return planned
 
 
 def _settings_of(split: str, settings: Document) -> Document:
@@ -43,9 +50,9 @@ def _settings_of(split: str, settings: Document) -> Document:
     kind, _, name = split.partition(".")
     if kind not in settings:  # A benchmark is only a path.
         return {}
-    own = dict(settings[kind][name])
-    sources = {f".{field}": own.pop(field, None) for field in ("source", "examples")}
-    return {"": own} | {field: source for field, source in sources.items() if source}
+    set_settings = dict(settings[kind][name])
+    sources = {f".{field}": set_settings.pop(field, None) for field in ("source", "examples")}
+    return {"": set_settings} | {field: source for field, source in sources.items() if source}
 
 
 def is_of(split: str, setting: str) -> bool:

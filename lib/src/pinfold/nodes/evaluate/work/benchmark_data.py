@@ -1,4 +1,4 @@
-"""A `Benchmark`'s function: it loads a task once, and keeps all the data that this took."""
+"""The function of a `Benchmark`, which loads a task once and keeps all the data that it reads."""
 
 import functools
 import importlib
@@ -41,7 +41,7 @@ def fetch_benchmark(
         shutil.copytree(nltk_data, out / NLTK_DATA)
     elif needs.nltk_data:
         _download_nltk_data(needs.nltk_data, out / NLTK_DATA, settings.name)
-    # As the harness seeds them, so that a task which shuffles gives the rows that are scored.
+    # Seed as lm-evaluation-harness does, so that a task which shuffles gives the scored rows.
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
     with tempfile.TemporaryDirectory(prefix="pinfold-") as cache:
@@ -53,13 +53,14 @@ def fetch_benchmark(
         fetcher.require_every_revision_used()
         counts = [len(task.eval_docs) for task in loaded.values()]
         with (out / "rows.jsonl").open("w", encoding="utf-8") as rows:
-            for row in (row for task in loaded.values() for row in task.eval_docs):
-                print(json.dumps(row, default=str), file=rows)
+            for task in loaded.values():
+                for row in task.eval_docs:
+                    print(json.dumps(row, default=str), file=rows)
     if tasks:
         _keep_definitions(files, tasks.resolve(), out / OWN_TASKS)
-    # Reading all of the harness's folders takes seconds.
-    theirs = [f.relative_to(builtin_tasks()) for f in files if f.is_relative_to(builtin_tasks())]
-    folders = sorted({file.parts[0] for file in theirs})
+    # Note which of lm-evaluation-harness's folders are used: reading all of them takes seconds.
+    built_in = [f.relative_to(builtin_tasks()) for f in files if f.is_relative_to(builtin_tasks())]
+    folders = sorted({file.parts[0] for file in built_in})
     described = {name: settings.get(name) for name in ("task", "shots", "chat")}
     described |= {"folders": folders, "modules": needs.imported}
     write_document(Location.parse(out) / BENCHMARK_FILE, described)
@@ -83,15 +84,18 @@ def _load(name: str, manager: Any) -> tuple[dict[str, Any], list[Path]]:
     """Return the tasks that a name stands for, and the files that define them."""
     loaded = manager.load([name])
     entries = filter(None, map(manager.task_index.get, [*loaded["tasks"], *loaded["groups"]]))
-    return loaded["tasks"], [one.yaml_path for one in entries if one.yaml_path]
+    return loaded["tasks"], [entry.yaml_path for entry in entries if entry.yaml_path]
 
 
-def _keep_definitions(files: list[Path], own: Path, kept: Path) -> None:
-    """Only what these tasks need, so that another task in the folder rescores nothing."""
+def _keep_definitions(files: list[Path], user_folder: Path, kept: Path) -> None:
+    """Copy only the files that these tasks need, so that editing other tasks rescores nothing."""
     waiting = list(files)
     while waiting:
         file = Path(os.path.normpath(waiting.pop()))
-        if not file.is_relative_to(own) or (copy := kept / file.relative_to(own)).exists():
+        if (
+            not file.is_relative_to(user_folder)
+            or (copy := kept / file.relative_to(user_folder)).exists()
+        ):
             continue
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content := file.read_bytes())
@@ -100,7 +104,7 @@ def _keep_definitions(files: list[Path], own: Path, kept: Path) -> None:
             waiting += map(
                 file.parent.joinpath, [included] if isinstance(included, str) else included
             )
-            waiting += own.rglob("*.py") if b"!function" in content else ()
+            waiting += user_folder.rglob("*.py") if b"!function" in content else ()
 
 
 class _Fetcher:
@@ -122,11 +126,11 @@ class _Fetcher:
                 )
             self._from_hub.add(path)
             options = options | {"revision": revision}
-        found = self._load(path, name, **options)
-        for split, rows in found.items() if isinstance(found, dict) else [("", found)]:
+        data_set = self._load(path, name, **options)
+        for split, rows in data_set.items() if isinstance(data_set, dict) else [("", data_set)]:
             kept.mkdir(parents=True, exist_ok=True)
             rows.to_parquet(kept / f"split-{split}")
-        return found
+        return data_set
 
     def require_every_revision_used(self) -> None:
         settings = self._settings

@@ -1,7 +1,7 @@
-"""Our runtime as a model of lm-evaluation-harness.
+"""An adapter that lets lm-evaluation-harness use pinfold's runtime as its model.
 
-It tokenizes and decodes as the harness's own model for transformers does. It differs only where
-that one loses something: a BOS that is cut off, or the start of a choice that a token spans.
+It tokenizes and decodes as that library's own model for transformers does. It differs only where
+that model loses something: a BOS that is cut off, or the start of a choice that a token spans.
 """
 
 import collections
@@ -24,7 +24,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.sampling import Sampling
 
 _END_OF_PREFILL = "\ue000 "
-"""This marks where an unfinished reply ends. Its space shows whether a template trims replies."""
+"""The marker of an unfinished reply's end. Its space shows whether a template trims replies."""
 
 
 class HarnessModel(TemplateLM):
@@ -97,8 +97,8 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         def windows(text: str) -> list[Any]:
             ids, length = self.tok_encode(text), self._model.seq_len
-            found = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
-            return [(None, *make_disjoint_window(window)) for window in found]
+            rolling = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
+            return [(None, *make_disjoint_window(window)) for window in rolling]
 
         texts = [windows(request.args[0]) for request in requests]
         scores = iter(self._loglikelihood_tokens([window for text in texts for window in text]))
@@ -128,7 +128,7 @@ class HarnessModel(TemplateLM):
         return Prompt("", tokens=kept, decode=decode)
 
     def _decoder(self, sampling: Sampling) -> Decode:
-        """Decode as the harness does: the new tokens alone, without most special tokens."""
+        """Decode as lm-evaluation-harness does: only new tokens, without most special tokens."""
         skipped = {
             number
             for number, token in self._model.detokenizer.special_tokens.items()
@@ -137,8 +137,8 @@ class HarnessModel(TemplateLM):
         return functools.partial(self._model.detokenizer.decode, skipped=skipped)
 
 
-def _sampling(given: dict[str, Any]) -> Sampling:
-    asked = dict(normalize_gen_kwargs(given))
+def _sampling(gen_kwargs: dict[str, Any]) -> Sampling:
+    asked = dict(normalize_gen_kwargs(gen_kwargs))
     temperature = asked.pop("temperature", 1.0) * asked.pop("do_sample")
     top_p = asked.pop("top_p", 1.0)
     stop, most = tuple(filter(None, asked.pop("until"))), asked.pop("max_gen_toks")

@@ -14,14 +14,19 @@ from pinfold.store.documents import Document
 
 
 def find_needs(task: str, tasks: str | None) -> Document:
-    """Answer the launcher, which asks in another process. `tasks` is the user's own folder."""
+    """Return a task's needs as JSON, for the launcher, which calls this in another process.
+
+    `tasks` is the user's own folder of tasks.
+    """
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
-        own = Input(tasks).copy_to(Path(scratch, "tasks"), as_links=False) if tasks else None
-        return needs_of(task, task_manager(task, own), own)._asdict()
+        user_folder = (
+            Input(tasks).copy_to(Path(scratch, "tasks"), as_links=False) if tasks else None
+        )
+        return needs_of(task, task_manager(task, user_folder), user_folder)._asdict()
 
 
 def task_manager(task: str, own: Path | None) -> Any:
-    """Index the harness's tasks and the user's, and refuse a name that is not among them."""
+    """Index the built-in tasks and the user's, and refuse a name that is not among them."""
     from lm_eval.tasks import TaskManager
 
     if own and not own.is_dir():
@@ -44,7 +49,7 @@ def needs_of(task: str, manager: Any, own: Path | None) -> BenchmarkNeeds:
                 f"{config['task']} runs the code that a model writes, which pinfold does not. "
                 "Write its samples with pinfold.Sample, and run them in a sandbox of your own."
             )
-        # The harness's index spells `!function utils.name` as a path.
+        # lm-evaluation-harness's index spells `!function utils.name` as a path.
         for text in _texts_in(config):
             module, _, function = text.rpartition(".")
             if text.startswith(folders):
@@ -76,8 +81,8 @@ def _configs(
     above: tuple[str, ...],
 ) -> Iterator[Document]:
     """Yield the settings of each task that a task, a tag or a group stands for."""
-    given = {"task": member} if isinstance(member, str) else dict(member)
-    name = given.get("group") or given.get("task")
+    declared = {"task": member} if isinstance(member, str) else dict(member)
+    name = declared.get("group") or declared.get("task")
     if name in above:
         raise InputError(f"The group {name} holds itself. Remove it from its own tasks.")
     entry = index.get(name) if isinstance(name, str) else None
@@ -86,8 +91,8 @@ def _configs(
         config = {"task": sorted(entry.tags)}
     else:
         config = dict(entry.cfg) if entry else {}
-    members = given["task"] if isinstance(given.get("task"), list) else config.get("task")
-    config |= inherited | {key: value for key, value in given.items() if key != "task"}
+    members = declared["task"] if isinstance(declared.get("task"), list) else config.get("task")
+    config |= inherited | {key: value for key, value in declared.items() if key != "task"}
     if not isinstance(members, list):
         yield config | {"task": name}
         return

@@ -1,4 +1,4 @@
-"""Scoring a benchmark: lm-evaluation-harness asks and counts, and our runtime answers."""
+"""Scoring a benchmark with lm-evaluation-harness, whose requests pinfold's runtime answers."""
 
 import collections
 import functools
@@ -33,9 +33,9 @@ from pinfold.store.documents import Document, read_document
 from pinfold.store.location import Location
 
 _RESAMPLES = 1000
-"""This many resamples give the error of a metric that is no mean."""
+"""The number of bootstrap resamples for the standard error of a metric that is not a mean."""
 _NO_MATCH = "[invalid]"
-"""The harness's filters give this for a reply in which their pattern is not found."""
+"""What lm-evaluation-harness's filters return for a reply that their pattern does not match."""
 
 
 def score_benchmark(
@@ -51,7 +51,7 @@ def score_benchmark(
         pinning_libraries(benchmark.get("modules", []), folder),
         without_network(benchmark["task"]),
     ):
-        found = lm_eval.simple_evaluate(
+        report = lm_eval.simple_evaluate(
             HarnessModel(loaded, sheet.notes),
             tasks=[benchmark["task"]],
             task_manager=TaskManager(include_path=folders, include_defaults=False),
@@ -61,7 +61,7 @@ def score_benchmark(
             bootstrap_iters=_RESAMPLES,
             torch_random_seed=None,
         )
-    _fill(sheet, found, benchmark["task"])
+    _fill(sheet, report, benchmark["task"])
 
 
 def _from_its_copy(scratch: Path, path: str, name: object, options: object, kept: Path) -> Any:
@@ -78,41 +78,49 @@ def _from_its_copy(scratch: Path, path: str, name: object, options: object, kept
     return splits.get("") or datasets.DatasetDict(splits)
 
 
-def _fill(sheet: Sheet, found: Document, top: str) -> None:
-    """A metric of a group's task, or of a filter, has that name before its own."""
+def _fill(sheet: Sheet, report: Document, top: str) -> None:
+    """Copy lm-evaluation-harness's results into a sheet.
+
+    The name of a group's task, or of a filter, is put before the name of its metric.
+    """
 
     def name_of(task: str, filter: str, metric: str) -> str:
-        parts = [*[task] * (task != top), *[filter] * (filter != "none"), metric]
+        parts = [task] if task != top else []
+        if filter != "none":
+            parts.append(filter)
+        parts.append(metric)
         return "/".join(re.sub(r"\W+", "_", part) for part in parts)
 
     columns = collections.defaultdict(list)
-    for task, samples in found["samples"].items():
+    for task, samples in report["samples"].items():
         rows: dict[int, Document] = {}
-        for one in samples:
-            row = rows.setdefault(one["doc_id"], {"scores": {}, "responses": {}})
-            row["responses"][one["filter"]] = one["filtered_resps"]
-            if _NO_MATCH in one["filtered_resps"]:
-                sheet.notes[f"the filter {one['filter']} could parse no answer from the reply"] += 1
-            for metric in (m for m in one["metrics"] if isinstance(one[m], numbers.Real)):
-                names = {name_of(scope, one["filter"], metric) for scope in (task, top)}
-                row["scores"] |= dict.fromkeys(sorted(names), float(one[metric]))
+        for sample in samples:
+            row = rows.setdefault(sample["doc_id"], {"scores": {}, "responses": {}})
+            row["responses"][sample["filter"]] = sample["filtered_resps"]
+            if _NO_MATCH in sample["filtered_resps"]:
+                note = f"the filter {sample['filter']} could parse no answer from the reply"
+                sheet.notes[note] += 1
+            for metric in sample["metrics"]:
+                if isinstance(sample[metric], numbers.Real):
+                    names = {name_of(scope, sample["filter"], metric) for scope in (task, top)}
+                    row["scores"] |= dict.fromkeys(sorted(names), float(sample[metric]))
         for number, row in rows.items():
             sheet.add(f"{task}:{number + 1}", row["scores"], responses=row["responses"])
             for name, value in row["scores"].items():
                 columns[name].append(value)
-    for task, metric, filter, value, stderr in _results(found):
-        own = columns[name := name_of(task, filter, metric)]
+    for task, metric, filter, value, stderr in _results(report):
+        column = columns[name := name_of(task, filter, metric)]
         sheet.metrics[name] = {
             "value": value if math.isfinite(value) else None,
             "stderr": float(stderr) if isinstance(stderr, numbers.Real) else None,
-            "count": len(own) or found["results"][task]["sample_len"],
-            "is_mean": bool(own) and math.isclose(statistics.fmean(own), value, abs_tol=1e-9),
-            "is_part": task != top and top in found.get("groups", ()),
+            "count": len(column) or report["results"][task]["sample_len"],
+            "is_mean": bool(column) and math.isclose(statistics.fmean(column), value, abs_tol=1e-9),
+            "is_part": task != top and top in report.get("groups", ()),
         }
 
 
-def _results(found: Document) -> Iterator[tuple[str, str, str, float, Any]]:
-    for task, results in found["results"].items():
+def _results(report: Document) -> Iterator[tuple[str, str, str, float, Any]]:
+    for task, results in report["results"].items():
         for key, value in results.items():
             metric, _, filter = key.partition(",")
             if filter and not metric.endswith("_stderr") and isinstance(value, numbers.Real):

@@ -17,7 +17,7 @@ from pinfold.worker.ranks import Ranks
 
 
 def export_for_scoring(path: str, job: ArtifactJob, scratch: Path) -> str:
-    """Returns its folder, which is the run's own export of that step if there is one."""
+    """Export a checkpoint and return the folder, or the run's own export of that step if any."""
     folder, step = checkpoint_at(path) or (None, 0)
     if (
         not folder

@@ -40,11 +40,11 @@ def score_answers(
     written = loaded.sample((posed.prompt for posed in again), settings)
     never_parsed = 0
     for number, (posed, (prompt, completions)) in enumerate(zip(rows, written, strict=True), 1):
-        found = collections.defaultdict(list)
+        sample_scores = collections.defaultdict(list)
         for completion in completions:
             for name, value in judge(completion, posed).items():
-                found[name].append(value)
-        scores = {name: statistics.fmean(values) for name, values in found.items()}
+                sample_scores[name].append(value)
+        scores = {name: statistics.fmean(values) for name, values in sample_scores.items()}
         sheet.notes.update([*posed.losses, *_notes_on(completions)])
         if not own_judge and scores.get("parsed", 1) < 1:
             sheet.notes[_UNPARSED] += 1
@@ -61,9 +61,9 @@ def keep_samples(loaded: Loaded, rows: Iterable[Prompt], settings: Samples, shee
             number,
             {},
             prompt=prompt.shown,
-            texts=[one.text for one in completions],
-            tokens=[one.tokens for one in completions],
-            stopped=[one.stopped for one in completions],
+            texts=[completion.text for completion in completions],
+            tokens=[completion.tokens for completion in completions],
+            stopped=[completion.stopped for completion in completions],
         )
 
 
@@ -77,14 +77,14 @@ def _notes_on(completions: Sequence[Completion]) -> Iterator[str]:
 def _compare(reply: str, answers: list[str], settings: Answers) -> dict[str, float]:
     scores: dict[str, float] = {}
     if settings.pattern is not None:
-        found = re.search(settings.pattern, reply)
-        scores["match"] = bool(found)
-        reply = (found and found[1 if found.re.groups else 0]) or ""
+        match = re.search(settings.pattern, reply)
+        scores["match"] = bool(match)
+        reply = (match and match[1 if match.re.groups else 0]) or ""
     if not answers:
         return scores
     if settings.as_text:
         return {"accuracy": reply.strip() in answers, **scores, "parsed": bool(reply.strip())}
-    given = final_answer(reply)
+    answer = final_answer(reply)
     wants_a_number = all(map(values_of, answers))
-    is_parsed = bool(values_of(given) if wants_a_number else given)
-    return {"accuracy": is_among(given, answers), **scores, "parsed": is_parsed}
+    is_parsed = bool(values_of(answer) if wants_a_number else answer)
+    return {"accuracy": is_among(answer, answers), **scores, "parsed": is_parsed}

@@ -19,7 +19,7 @@ from pinfold.nodes.function.work.process import FunctionError, FunctionProcess, 
 from pinfold.spec.components import module_of
 
 OwnJudge = Callable[[str, dict[str, Any], str], dict[str, float]]
-"""It takes a model's text, the row, and where that row is, and returns scores by name."""
+"""A function that takes a model's text, the row and the row's place, and returns named scores."""
 
 
 @contextlib.contextmanager

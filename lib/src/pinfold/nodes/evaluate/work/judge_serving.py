@@ -28,7 +28,7 @@ def _as_scores(returned: Any, function: str, where: str) -> dict[str, float]:
     scores = {}
     for name, value in named.items():
         value = value.item() if getattr(value, "shape", None) == () else value
-        if value is None and named is returned:  # It does not apply to this row.
+        if value is None and named is returned:  # This score does not apply to this row.
             continue
         if not (isinstance(value, numbers.Real) and re.fullmatch(r"(?!count$)\w+", str(name))):
             raise PinfoldError(

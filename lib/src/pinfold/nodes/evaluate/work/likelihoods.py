@@ -22,9 +22,9 @@ _CHUNK_TOKENS = 2**19
 
 
 def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet: Sheet) -> None:
-    """As in training: a document ends in an EOS, and a long one is cut into pieces.
+    """Score texts as training does: a document ends in an EOS, and a long one is cut into pieces.
 
-    Nothing predicts a piece's first token, so its bytes do not count either.
+    Nothing predicts a piece's first token, so that token's bytes do not count either.
     """
     model, unknown, total = loaded.model, 0, 0
 
@@ -32,7 +32,9 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
         for number, text in enumerate(texts, 1):
             ids = np.array(model.tokenizer.encode([text])[0], np.int32)
             pieces = np.split(ids, range(model.seq_len, len(ids), model.seq_len))
-            options = [Option(one, np.arange(len(one)) > 0) for one in pieces if len(one) > 1]
+            options = [
+                Option(piece, np.arange(len(piece)) > 0) for piece in pieces if len(piece) > 1
+            ]
             size = len(text.encode()) - sum(
                 model.detokenizer.count_bytes(ids[:at][-CONTEXT_TOKENS:].tolist(), int(ids[at]))
                 for at in range(0, len(ids), model.seq_len)
@@ -40,7 +42,7 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
             if not options:
                 sheet.notes["left out: no token to predict"] += 1
                 continue
-            notes = ["cut into pieces, to fit in seq_len"] * (len(pieces) > 1)
+            notes = ["cut into pieces, to fit in seq_len"] if len(pieces) > 1 else []
             yield (
                 (number, max(1, size)),
                 Question(options, 0, notes, count_unknown(options, model.tokenizer)),
@@ -61,7 +63,10 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
 
 
 def score_pairs(loaded: Loaded, records: Iterable[Record], _: object, sheet: Sheet) -> None:
-    """With no reference. Two models' margins differ by what DPO calls the reward margin."""
+    """Score preference pairs without a reference model.
+
+    Two models' margins differ by what DPO calls the reward margin.
+    """
     model = loaded.model
     model.require_template()
     encoder = PairEncoder(model.tokenizer, model.template, model.seq_len)
@@ -110,15 +115,16 @@ def _of_choices(question: Question, sums: Any, counts: Any) -> dict[str, float]:
 def _scored[T](
     loaded: Loaded, rows: Iterator[tuple[T, Question]], sheet: Sheet
 ) -> Iterator[tuple[T, Question, Any, Any]]:
-    """Each with its options' log-probabilities, and their numbers of scored tokens."""
+    """Yield each row with its options' log-probabilities and their numbers of scored tokens."""
     while chunk := _next_chunk(rows):
         options = [option for _, question in chunk for option in question.options]
         sheet.saw(options)
-        found = (one.log_prob for one in loaded.score(options))
+        log_probs = (scored.log_prob for scored in loaded.score(options))
         for label, question in chunk:
             sheet.notes.update(question.notes)
-            sums = np.array(list(itertools.islice(found, len(question.options))))
-            yield label, question, sums, np.array([one.scored.sum() for one in question.options])
+            sums = np.array(list(itertools.islice(log_probs, len(question.options))))
+            counts = np.array([option.scored.sum() for option in question.options])
+            yield label, question, sums, counts
 
 
 def _next_chunk[T](rows: Iterator[tuple[T, Question]]) -> list[tuple[T, Question]]:

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness, with every data set and download that it asks for going through us."""
+"""Patches that route lm-evaluation-harness's data sets and downloads through pinfold."""
 
 import contextlib
 import importlib
@@ -16,18 +16,18 @@ from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
 
 OWN_TASKS, DATA, NLTK_DATA = "tasks", "data", "nltk_data"
-"""A benchmark's output keeps its task files, data sets and NLTK tables in these folders."""
+"""The folders of a benchmark's output that hold its task files, data sets and NLTK tables."""
 FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
-"""A task names one of these in place of a data set when it reads files."""
+"""The formats that a task names in place of a data set when it reads files."""
 Load = Callable[[str, str | None, dict[str, Any], Path], Any]
-"""Takes `load_dataset`'s path, name and options, and the folder that keeps what they give."""
+"""A function that takes `load_dataset`'s path, name and options, and the folder for that data."""
 
 
 @contextlib.contextmanager
 def loading_data_by(load: Load, benchmark: Path) -> Iterator[None]:
-    """Have the harness get its data sets from `load`, which must give ones that lie in files.
+    """Have lm-evaluation-harness get its data sets from `load`, which must back them with files.
 
-    The harness calls a task's `process_docs` several times. Only the cache that `datasets` keeps
+    That library calls a task's `process_docs` several times. Only the cache that `datasets` keeps
     beside such files makes a task that shuffles its choices, as GPQA does, shuffle them once.
     """
 
@@ -54,7 +54,7 @@ def pinning_libraries(modules: list[str], benchmark: Path) -> Iterator[None]:
             nltk = importlib.import_module("nltk")
             stack.enter_context(mock.patch.object(nltk.data, "path", [str(benchmark / NLTK_DATA)]))
             stack.enter_context(mock.patch.object(nltk, "download", return_value=True))
-        if "langdetect" in modules:  # IFEval's. It draws at random, with no seed.
+        if "langdetect" in modules:  # IFEval uses it, and by default it is not seeded.
             factory = importlib.import_module("langdetect").DetectorFactory
             factory.seed = 0
         yield

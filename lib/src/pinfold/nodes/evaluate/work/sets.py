@@ -41,13 +41,13 @@ _SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
 
 
 def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float | None]:
-    shelf = Store.open(job.store).shared_cache / "scores"
+    cache = Store.open(job.store).shared_cache / "scores"
     sets: dict[str, Document] = {}
     metrics: dict[str, Document] = {}
     with contextlib.ExitStack() as stack:
         loaded = functools.cache(lambda: _load(settings, job, stack))
-        for split, known in job.header["sets"].items():
-            entry = shelf / known["key"]
+        for split, planned in job.header["sets"].items():
+            entry = cache / planned["key"]
             if (summary := summary_of(entry, math.inf)) is None:
                 print(f"Scoring {split}")
                 summary = _score(loaded(), settings, split, job, entry)
@@ -57,7 +57,7 @@ def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float
             rows = ArrayFile(entry / "rows", "<u1").read_bytes(0)
             (Location.parse(out) / rows_file(split)).write(rows)
             sets[split] = {"count": summary["count"], "notes": summary["notes"]}
-            metrics |= _named(split, summary["metrics"], known["measure"])
+            metrics |= _named(split, summary["metrics"], planned["measure"])
     scores = {"sets": sets, "metrics": metrics | _of_groups(metrics)}
     write_document(Location.parse(out) / SCORES, scores)
     return flat_metrics(scores)
@@ -76,22 +76,22 @@ def _load(settings: Evaluate, job: ArtifactJob, stack: contextlib.ExitStack) -> 
 def _score(
     loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
 ) -> Document:
-    kind, own = split.partition(".")[0], settings.sets[split]
+    kind, set_settings = split.partition(".")[0], settings.sets[split]
     reports: list[GuardReport] = []
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         (folder := Path(scratch, "entry")).mkdir()
         with (folder / "rows").open("wb") as file:
             sheet = Sheet(file)
-            if kind == "answers" and own.function:
-                with judging(own, job, reports) as judge:
+            if kind == "answers" and set_settings.function:
+                with judging(set_settings, job, reports) as judge:
                     rows = read_set(settings, split)
-                    generations.score_answers(loaded, rows, own, sheet, judge)
+                    generations.score_answers(loaded, rows, set_settings, sheet, judge)
             elif kind in _SCORERS:
-                how = settings.max_unknown if kind == "texts" else own
+                how = settings.max_unknown if kind == "texts" else set_settings
                 _SCORERS[kind](loaded, read_set(settings, split), how, sheet)
             else:
                 scorer = pkgutil.resolve_name(BENCHMARK_SCORER)
-                scorer(loaded, own, job.inputs[split], settings.rows, sheet, Path(scratch))
+                scorer(loaded, set_settings, job.inputs[split], settings.rows, sheet, Path(scratch))
         if not sheet.rows:
             why = "; ".join(f"{count:,} {note}" for note, count in sheet.notes.items())
             raise InputError(f"No row of {split} could be scored: {why}.")
@@ -106,29 +106,31 @@ def _score(
 
 
 def _named(split: str, metrics: Mapping[str, Document], measure: str) -> dict[str, Document]:
-    """Under the names that they have in training."""
+    """Return a set's metrics under the names that they have in training."""
     return {
-        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in one.items() if k != "over"}
-        | {"split": split, "column": name, "measure": digest([measure, one.get("over")])[:16]}
-        for name, one in metrics.items()
+        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in metric.items() if k != "over"}
+        | {"split": split, "column": name, "measure": digest([measure, metric.get("over")])[:16]}
+        for name, metric in metrics.items()
     }
 
 
 def _of_groups(metrics: Mapping[str, Document]) -> dict[str, Document]:
-    """As in training, each task of a group counts the same."""
+    """Return the mean metrics of each group of tasks. As in training, each task counts the same."""
     groups: dict[str, list[Document]] = {}
-    for one in metrics.values():
-        group, is_member, _ = one["split"].partition("/")
+    for metric in metrics.values():
+        group, is_member, _ = metric["split"].partition("/")
         if is_member and group.startswith("tasks."):
-            groups.setdefault(f"eval/{group.replace('.', '/')}/{one['column']}", []).append(one)
-    found = {}
+            groups.setdefault(f"eval/{group.replace('.', '/')}/{metric['column']}", []).append(
+                metric
+            )
+    means = {}
     for name, members in groups.items():
-        errors = [one["stderr"] for one in members]
-        found[name] = {
-            "value": statistics.fmean(one["value"] for one in members),
+        errors = [metric["stderr"] for metric in members]
+        means[name] = {
+            "value": statistics.fmean(metric["value"] for metric in members),
             "stderr": None if None in errors else math.hypot(*errors) / len(members),
-            "count": sum(one["count"] for one in members),
-            "measure": digest([one["measure"] for one in members])[:16],
+            "count": sum(metric["count"] for metric in members),
+            "measure": digest([metric["measure"] for metric in members])[:16],
             "is_mean": False,
         }
-    return found
+    return means

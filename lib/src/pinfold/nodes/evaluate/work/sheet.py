@@ -19,9 +19,9 @@ class Sheet:
     def __init__(self, file: IO[bytes]) -> None:
         self.rows = 0
         self.notes: collections.Counter[str] = collections.Counter()
-        """How many rows each is about."""
+        """The number of rows that each note applies to."""
         self.metrics: dict[str, Document] = {}
-        """Those that a scorer has worked out itself."""
+        """The metrics that a scorer has computed itself, which replace the means."""
         self._file = file
         self._values: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
         self._weights: dict[str, str] = {}
@@ -29,7 +29,10 @@ class Sheet:
         self._tokens, self._numbers = hashlib.sha256(), hashlib.sha256()
 
     def declare(self, weights: Mapping[str, str] = {}, per_token: Iterable[str] = ()) -> None:
-        """The field that weighs a metric's rows, and the metrics that depend on the tokenizer."""
+        """Name the field that weighs each metric's rows, and the metrics that are per token.
+
+        Those depend on the tokenizer.
+        """
         self._weights, self._per_token = dict(weights), set(per_token)
 
     def saw(self, options: Iterable[Option]) -> None:

@@ -29,19 +29,19 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 @dataclass
 class TaskCode:
-    """Collects the needs of the functions that tasks name, and of all that those can call."""
+    """The needs of the functions that tasks name, and of all that those functions can call."""
 
     built_in: Path
-    """The folder of the harness's own tasks."""
+    """The folder of lm-evaluation-harness's own tasks."""
     required: set[str] = field(default_factory=set)
     """The top-level modules without which this code fails."""
     imported: set[str] = field(default_factory=set)
-    """The top-level modules that it imports anywhere, required or not."""
+    """The top-level modules that this code imports anywhere, required or not."""
     nltk_data: set[str] = field(default_factory=set)
     downloads: set[str] = field(default_factory=set)
     """The calls that download anything else, as they are written."""
     data_sets: set[str] = field(default_factory=set)
-    """These data sets of the hub are named by tasks that are classes."""
+    """The data sets on the hub that are named by tasks written as classes."""
     _seen: set[tuple[Path, str | None]] = field(default_factory=set)
 
     def add(self, file: Path, name: str | None = None) -> None:
@@ -57,7 +57,11 @@ class TaskCode:
         } - sys.stdlib_module_names
         defined = {node.name: node for node in tree.body if isinstance(node, _Definition)}
         waiting: list[ast.AST] = [node for node in tree.body if not isinstance(node, _Definition)]
-        waiting += [defined.pop(own) for own in list(defined) if name in (own, None)]
+        waiting += [
+            defined.pop(defined_name)
+            for defined_name in list(defined)
+            if name in (defined_name, None)
+        ]
         aliases = dict(_aliases(tree))
         while waiting:
             for node in _certain_parts(waiting.pop()):
@@ -109,13 +113,13 @@ def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
 
 
 def _certain_parts(node: ast.AST) -> Iterator[ast.AST]:
-    """Walk a statement, but for what is there for type checkers or scripts, or may fail unseen."""
+    """Walk a statement, skipping code for type checkers or scripts, and optional imports."""
     yield node
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.If) and _never_holds(ast.unparse(node.test)):
         children = list(node.orelse)
     elif isinstance(node, ast.Try) and not _raises_again(node):
-        children = [one for one in children if not isinstance(one, ast.Import | ast.ImportFrom)]
+        children = [part for part in children if not isinstance(part, ast.Import | ast.ImportFrom)]
     for child in children:
         yield from _certain_parts(child)
 

@@ -1,4 +1,4 @@
-"""An artifact as a worker's work: fetch its inputs, call its function, and publish its output."""
+"""Building an artifact: fetch its inputs, call its function, and publish its output."""
 
 import contextlib
 import os
@@ -40,11 +40,14 @@ from pinfold.worker.stopping import Stop
 
 _SEARCHED_BYTES = 2**20
 _SIGNAL_SECONDS = 2.0
-"""A scheduler signals all of a job's processes, and the function's may be the first to go."""
+"""How long to wait for the worker's own stop signal after the function has died of a signal.
+
+A scheduler signals all of a job's processes, and the function's may be the first to go.
+"""
 
 
 _server: ForkServer | None = None
-"""Forks the function's process, if this worker was itself forked."""
+"""The fork server that starts the function's process, if this worker was itself forked."""
 
 
 def warm_up(function: FunctionStartup) -> None:
@@ -116,11 +119,14 @@ class Building:
                     )
 
     def _partial_folder(self) -> Path:
-        """With a name of its own: the function of a worker that was killed may still be dying."""
-        home = self._folder.location.local or self._scratch
-        for left in home.glob(f"{PARTIAL_OUTPUT}*"):
-            shutil.rmtree(left, ignore_errors=True)
-        (folder := home / f"{PARTIAL_OUTPUT}{uuid.uuid4().hex[:8]}").mkdir()
+        """Create the folder that the function writes into, and remove those of earlier attempts.
+
+        Its name is unique, because the function of a worker that was killed may still be running.
+        """
+        parent = self._folder.location.local or self._scratch
+        for leftover in parent.glob(f"{PARTIAL_OUTPUT}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        (folder := parent / f"{PARTIAL_OUTPUT}{uuid.uuid4().hex[:8]}").mkdir()
         return folder
 
     def _policy(self, given: Given, out: Path) -> Policy | None:
@@ -160,7 +166,7 @@ class Building:
 
 
 def _replace_links(folder: Path, policy: Policy | None) -> None:
-    """What they point at may be gone by the time that the output is read."""
+    """Replace each symbolic link with a copy, since its target may be gone when it is read."""
     links = sorted(path for path in folder.rglob("*") if path.is_symlink())
     # This process is not guarded, so it would copy whatever a link names.
     access = Access(policy) if policy and links else None

@@ -1,4 +1,4 @@
-"""What a node's functions are given, on the worker's disk and held against the node's id."""
+"""The inputs of a node's functions, fetched to the worker's disk and checked against its id."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class LocalInputs:
         self._linked: dict[str, str] = {}
         self._node_class = type(job.node)
         self.paths: dict[str, str] = {}
-        """Maps the name of each setting to the path of its input."""
+        """The local path of each input, by the name of its setting."""
         closure, store = job.header["closure"], folder_of(job).store
         for setting, path in job.node.declared_inputs.items():
             key = key_of(setting)
@@ -37,7 +37,10 @@ class LocalInputs:
         self.check()
 
     def check(self) -> None:
-        """Also after the work: what is not a copy could have changed while it was read."""
+        """Raise if a linked input differs from its digest in the id.
+
+        This is called after the work too: what is not a copy could have changed while it was read.
+        """
         for key, path in self._linked.items():
             require_digest(split_key(self._node_class, key)[1], path, None, self._digests[key])
 
@@ -45,16 +48,16 @@ class LocalInputs:
 def readable_for(inputs: dict[str, str] | None) -> list[str]:
     """Return what a function with these local inputs may read. Its own folders come first."""
     paths = list((inputs or {}).values())
-    # Each has a folder to itself, which code may list to find a single file's neighbours.
+    # Each input has a folder to itself, which code may list to find a single file's neighbours.
     folders = [str(Path(path).parent) for path in paths]
-    return [*folders, *(found for path in paths for found in readable_with(path))]
+    return [*folders, *(readable for path in paths for readable in readable_with(path))]
 
 
 class Given:
     """An artifact's inputs and sources."""
 
     def __init__(self, job: ArtifactJob, scratch: Path, left_alone: str = "") -> None:
-        """`left_alone` names a source that the work reads in a way of its own."""
+        """Fetch and check all but `left_alone`, a source that the work reads in its own way."""
         self._job, self._folder = job, scratch / "inputs"
         self._sources = [name for name in job.artifact.sources if name != left_alone]
         self._inputs = LocalInputs(job, self._folder)
@@ -64,7 +67,7 @@ class Given:
             copy = restore_source(store, closure[name], self._folder / f"{name}.copy")
             changes |= {f"{name}.path": str(copy), f"{name}.all_files": True}
         self.artifact: Artifact = job.artifact.override(changes)
-        """On the local inputs, and on the store's copies of its sources where it has any."""
+        """The artifact, pointed at its local inputs and at any stored copies of its sources."""
         self._check_sources()
 
     def check(self) -> None:
@@ -76,7 +79,7 @@ class Given:
             require_unchanged(self.artifact.sources[name], self._job.inputs[name])
 
     def in_users_terms(self, message: str) -> str:
-        """Without the folders of the copies."""
+        """Return a message without the folders of the local copies in its paths."""
         for name in self._sources:
             message = message.replace(f"{self._folder / name}.copy/", "")
         return message

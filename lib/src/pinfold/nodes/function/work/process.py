@@ -24,7 +24,7 @@ from pinfold.spec.signature import Call
 
 _POLL_SECONDS = 0.02
 _NOWHERE = "/nonexistent"
-"""Stands for a function's own folders in the environment of its fork server."""
+"""The placeholder for a function's own folders in the environment of its fork server."""
 
 
 class FunctionError(PinfoldError):
@@ -91,7 +91,7 @@ def start_server(function: FunctionStartup, role: Role) -> ForkServer:
 def _program(policy: Policy | None, working: str = _NOWHERE) -> Program:
     environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
     environment |= {"PYTHONHASHSEED": "0", "PWD": working}
-    environment.pop(POLICY_VARIABLE, None)  # It guards itself, before it starts a thread.
+    environment.pop(POLICY_VARIABLE, None)  # The process guards itself before it starts a thread.
     return Program(["-u", "-m", "pinfold.runner"], environment)
 
 
@@ -108,10 +108,10 @@ class FunctionProcess:
         working: Path,
         server: ForkServer | None = None,
     ) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
+        self._connection, child_end = multiprocessing.Pipe()
+        with child_end:
             program = _program(policy, str(working))
-            self._process = Child(program, theirs.fileno(), folder=str(working), server=server)
+            self._process = Child(program, child_end.fileno(), folder=str(working), server=server)
         self._process.wait_until_started()
         limits, arguments = job.limits_of(bool(policy)), {} if policy else job.arguments
         self.send(
@@ -143,7 +143,7 @@ class FunctionProcess:
         return kind, content
 
     def wait(self, stop: threading.Event) -> None:
-        """Wait until it has ended: its exit handlers and threads may still be writing."""
+        """Wait for the process to end, since its exit handlers and threads may still be writing."""
         while self._process.wait(_POLL_SECONDS) is None:
             if stop.is_set():
                 raise StoppedError

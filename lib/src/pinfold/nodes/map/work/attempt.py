@@ -1,4 +1,4 @@
-"""What a map and tokenizing share: the shards that the launcher listed, and then one last step."""
+"""The work that maps and tokenizing share: making the listed shards, and then one last step."""
 
 import abc
 import contextlib
@@ -29,7 +29,10 @@ from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
 _SIGNAL_SECONDS = 2.0
-"""A scheduler signals all of a job's processes, and the pool may be the first to go."""
+"""How long to wait for the worker's own stop signal after a process of the pool has died.
+
+A scheduler signals all of a job's processes, and the pool may be the first to go.
+"""
 _log = logging.getLogger(__name__)
 
 
@@ -41,7 +44,7 @@ class Sharded(abc.ABC):
     """The work of a job that makes the shards of its sources, which it knows by name."""
 
     in_process_bytes: ClassVar[int] = -1
-    """Up to this much is made in the worker itself, sooner than a pool would start."""
+    """The most bytes that the worker processes itself, which is faster than starting a pool."""
 
     def __init__(self, job: ShardJob, scratch: Path) -> None:
         self._job, self._scratch = job, scratch
@@ -59,7 +62,7 @@ class Sharded(abc.ABC):
 
     @abc.abstractmethod
     def _finish(self, attempt: Attempt) -> Document:
-        """Makes any shard that is still missing, and returns what the record should say."""
+        """Make any shard that is still missing, and return the fields for the record."""
 
     def follow(self, ranks: Ranks) -> None:
         raise PinfoldError("Shards are made by tasks that are no gang.")
@@ -99,21 +102,26 @@ class Sharded(abc.ABC):
 
     @functools.cached_property
     def _listed(self) -> Document:
-        """By source, its `parts`, and the `todo` of when the job was made."""
+        """The launcher's list of each source's `parts`, and its `todo` when the job was made."""
         sha256 = self._job.header["closure"]["shards"]["list"]
         return dict(json.loads(read_object(self._folder.store, sha256)))
 
     def _parts(self, name: str) -> list[Part]:
-        return [self._at_hand(name, Part.from_list(one)) for one in self._listed[name]["parts"]]
+        return [self._at_hand(name, Part.from_list(row)) for row in self._listed[name]["parts"]]
 
     def _make_share(self, task: int, tasks: int) -> int:
-        """Returns the number of its shards. One that a killed task has made is not made again."""
+        """Make a task's share of the shards, and return their number.
+
+        A shard that a killed task has already made is not made again.
+        """
         shares = {n: Todo.from_dict(s["todo"]).share(task, tasks) for n, s in self._listed.items()}
         todos = {name: self._left_of(name, share) for name, share in shares.items() if share.shards}
         count = sum(len(share.shards) for share in shares.values())
         total = sum(todo.size for todo in todos.values()) or 1
         done, before = count - sum(len(todo.shards) for todo in todos.values()), 0.0
-        for name, todo in ((name, todo) for name, todo in todos.items() if todo.shards):
+        for name, todo in todos.items():
+            if not todo.shards:
+                continue
             recipe, weight = self._recipe(name), todo.size / total
             _log.info("%s: %d shards to make", recipe.label, len(todo.shards))
             watch = functools.partial(self._watch_within, Advance("", count, done, before), weight)
@@ -130,10 +138,11 @@ class Sharded(abc.ABC):
         left = [shard for shard in share.shards if any(part.key not in held for part in shard)]
         return Todo([[self._at_hand(name, part) for part in shard] for shard in left], share.tokens)
 
-    def _watch_within(self, before: Advance, weight: float, own: Advance) -> None:
-        """`own` is of one source, which has this share of the task's bytes."""
-        done, share = before.shards_done + own.shards_done, before.share + weight * own.share
-        self._watch(Advance(own.label, before.shards, done, share))
+    def _watch_within(self, before: Advance, weight: float, advance: Advance) -> None:
+        """Report a source's progress as the task's. `weight` is its share of the task's bytes."""
+        done = before.shards_done + advance.shards_done
+        share = before.share + weight * advance.share
+        self._watch(Advance(advance.label, before.shards, done, share))
 
     def _watch(self, advance: Advance) -> None:
         self._check_stop()
@@ -160,7 +169,10 @@ class Sharded(abc.ABC):
         self._board.post(self._task, report)
 
     def _at_hand(self, name: str, part: Part) -> Part:
-        """On the store's copy of its file, if there is one: the launcher's may be far off."""
+        """Return a part that reads the store's copy of its file, if there is one.
+
+        The launcher's file may be out of this machine's reach.
+        """
         if not (copies := self._copies(name)):
             return part
         file, copy = part.file, Location.parse(copies[part.number])

@@ -19,7 +19,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.sources import Source
 
 _FEWEST_WORDS = 5
-"""A shorter text turns up in documents by chance."""
+"""The fewest words of a text that is searched for. Shorter ones turn up in documents by chance."""
 _LONGEST_RUN_CHARACTERS = 2000
 _ANSWER_LETTERS = frozenset(string.ascii_uppercase)
 _ASKING_FIELDS = (*QUESTIONS, "prompt", "ctx", "goal", "sentence", "input", "text")
@@ -30,7 +30,7 @@ def decontaminate(
 ) -> Generator[Row, None, Removals]:
     index = _index_of(tuple(against.items()), words)
     counts = {"removed": 0} | {f"removed/{name}": 0 for name in against}
-    found = Removals(counts, index.too_short)
+    removals = Removals(counts, index.too_short)
     for batch in in_batches(((row, text_in(row, column)) for row in rows), lambda pair: pair[1]):
         quotes = index.quotes_in(Words([text for _, text in batch]))
         for number, (row, text) in enumerate(batch):
@@ -40,29 +40,29 @@ def decontaminate(
             name, shared = quotes[number]
             counts["removed"] += 1
             counts[f"removed/{name}"] += 1
-            if len(found.sample) < SAMPLE_ROWS:
+            if len(removals.sample) < SAMPLE_ROWS:
                 shown = {"shares": shared[:SAMPLE_CHARACTERS], "text": text[:SAMPLE_CHARACTERS]}
-                found.sample.append({"set": name, **shown})
-    return found
+                removals.sample.append({"set": name, **shown})
+    return removals
 
 
 class _ShortText(NamedTuple):
     """A text with too few words for a run, which is looked for whole."""
 
     opening: int
-    """The hash of the text's first few words tells where a document may quote it."""
+    """The hash of the text's first few words, which tells where a document may quote it."""
     length: int
     whole: int
 
 
 class _RowTexts(NamedTuple):
     whole: str
-    """The texts of all the row's fields are joined in order."""
+    """The texts of all the row's fields, joined in order."""
     content: int
-    """Rows that differ only in an id or another label have the same content hash."""
+    """A hash of the row's content, shared by rows that differ only in an id or another label."""
     questions: list[str]
     answered: list[str]
-    """Each text is the end of the row's question, followed by one of its choices or replies."""
+    """The end of the row's question followed by a choice or reply, for each of those."""
 
 
 class _Index:
@@ -91,8 +91,8 @@ class _Index:
             findable += int((np.diff(wholes.weights[wholes.firsts]) >= least).sum())
             longer = (text for row in batch for text in (row.whole, *row.answered))
             for texts in in_batches(longer, str):
-                runs.append(_runs_in(found := Words(texts), self._words)[1])
-                short_texts += self._short_texts_in(found).values()
+                runs.append(_runs_in(words := Words(texts), self._words)[1])
+                short_texts += self._short_texts_in(words).values()
             asked = [(question, row.content) for row in batch for question in row.questions]
             for number, text in self._short_texts_in(Words([q for q, _ in asked])).items():
                 questions[text].add(asked[number][1])
@@ -102,7 +102,7 @@ class _Index:
                 "can be told from chance. Check the file, or lower words."
             )
         # A question that several rows share, such as "Which of these is true?", is no quote.
-        short_texts += (text for text, own in questions.items() if len(own) == 1)
+        short_texts += (text for text, contents in questions.items() if len(contents) == 1)
         for text in short_texts:
             self._lengths[text.opening].add(text.length)
             self._short.setdefault(text.whole, name)
@@ -116,8 +116,8 @@ class _Index:
         opening_ends = words.ends[words.after_run(_FEWEST_WORDS)[first] - 1]
         openings = words.hashes(words.starts[first], opening_ends).tolist()
         wholes = words.hashes(words.starts[first], words.ends[after - 1]).tolist()
-        found = map(_ShortText, openings, (after - first).tolist(), wholes)
-        return dict(zip(texts.tolist(), found, strict=True))
+        short_texts = map(_ShortText, openings, (after - first).tolist(), wholes)
+        return dict(zip(texts.tolist(), short_texts, strict=True))
 
     def quotes_in(self, words: Words) -> dict[int, tuple[str, str]]:
         """Map the number of each text that quotes a set to that set, and to the words it shares."""

@@ -1,4 +1,4 @@
-"""A `Deduplicate` as a worker's work: signatures by shard, and then one pass that matches them."""
+"""The work of a `Deduplicate`: signatures by shard, and then one pass that matches them."""
 
 import contextlib
 import hashlib
@@ -27,7 +27,7 @@ from pinfold.store.location import Location
 from pinfold.store.outputs import listed_output, sha256_of
 
 _LATEST = "latest.json"
-"""This file of the shelf lists the latest output's files, by what went into each."""
+"""The file beside the shards that lists the latest output's files, by what went into each."""
 _log = logging.getLogger(__name__)
 
 
@@ -59,12 +59,16 @@ class _Signed:
         rows = ArrayFile(self._shelf / held.shard / "rows", "<u1")
         cuts = {0, *offsets.searchsorted(range(0, held.facts["bytes"], CHUNK_BYTES)), len(ends)}
         for first, last in itertools.pairwise(sorted(cuts)):
-            own = offsets[first : last + 1]
-            chunk = rows.read_bytes(held.facts["start"] + int(own[0]), int(own[-1] - own[0]))
+            bounds = offsets[first : last + 1]
+            chunk = rows.read_bytes(
+                held.facts["start"] + int(bounds[0]), int(bounds[-1] - bounds[0])
+            )
             # Each run of kept lines starts and ends where `is_kept` changes.
-            edges = own[np.flatnonzero(np.diff(is_kept[first:last], prepend=False, append=False))]
+            edges = bounds[
+                np.flatnonzero(np.diff(is_kept[first:last], prepend=False, append=False))
+            ]
             view = memoryview(chunk)
-            yield b"".join(view[a:b] for a, b in (edges - own[0]).reshape(-1, 2).tolist())
+            yield b"".join(view[a:b] for a, b in (edges - bounds[0]).reshape(-1, 2).tolist())
 
     def find(self, document: int) -> tuple[Part, int, Document]:
         """Return a document's part, its line there, and its row."""
@@ -91,9 +95,10 @@ class Deduplicating(Applying):
         is_kept = firsts == np.arange(documents)
         masks = iter(np.split(is_kept, signed.firsts[1:-1]))
         files = {
-            name: [(part, next(masks)) for part in own] for name, own in self._files(parts).items()
+            name: [(part, next(masks)) for part in file_parts]
+            for name, file_parts in self._files(parts).items()
         }
-        keys = {name: _key_of(own) for name, own in files.items()}
+        keys = {name: _key_of(masked_parts) for name, masked_parts in files.items()}
         earlier = self._earlier_files()
         sample = sample_lines(
             self._shown(signed, removed) | {"kept": self._shown(signed, int(firsts[removed]))}
@@ -106,7 +111,7 @@ class Deduplicating(Applying):
             def write(name: str) -> str:
                 if sha256 := self._link(earlier.get(keys[name]), folder / name):
                     return sha256
-                chunks = (chunk for own in files[name] for chunk in signed.kept_lines(*own))
+                chunks = (chunk for masked in files[name] for chunk in signed.kept_lines(*masked))
                 return self._put(folder, name, chunks)
 
             hashes = dict(zip(files, pool.map(write, files), strict=True))

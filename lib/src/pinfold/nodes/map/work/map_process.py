@@ -46,14 +46,13 @@ def map_parts(order: Order, connection: Connection) -> None:
 def _import_libraries(code: Path) -> None:
     """Import the packages that the modules name, once for all parts, where a fork is then safe."""
     trees = {file.stem: ast.parse(file.read_bytes()) for file in code.glob("*.py")}
-    # A module that sets a variable may mean it for a library that it has yet to import.
+    # A module may set an environment variable for a library that it has yet to import.
     if sys.platform == "linux" and not any(map(python_source.sets_variables, trees.values())):
-        for name in (
-            name for tree in trees.values() for name in python_source.imported_names(tree)
-        ):
-            if name.partition(".")[0] not in trees:
-                with contextlib.suppress(Exception):  # It fails again where it is needed.
-                    importlib.import_module(name)
+        for tree in trees.values():
+            for name in python_source.imported_names(tree):
+                if name.partition(".")[0] not in trees:
+                    with contextlib.suppress(Exception):  # It fails again where it is needed.
+                        importlib.import_module(name)
 
 
 def _map_part(order: Order, key: str, connection: Connection) -> NoReturn:

@@ -36,7 +36,7 @@ from pinfold.spec.loading import load_function
 from pinfold.store.documents import Document
 
 _BATCH_ROWS, _BATCH_SECONDS = 1024, 0.002
-"""A batch is also cut off by the time that reading it takes, which bounds the size of long rows."""
+"""The limits on a batch's rows and reading time. The latter keeps batches of long rows small."""
 
 
 class _Rows(Iterator[Row]):
@@ -63,7 +63,7 @@ class _Rows(Iterator[Row]):
 
 
 class Mapper:
-    """Makes the shards of a map whose function is the harness's, in this process."""
+    """A maker of shards that calls a function of the harness in this process."""
 
     def __init__(self, job: Document, code: str) -> None:
         self._job, self._code = cast(ShardJob, job_from_dict(job)), code
@@ -81,7 +81,7 @@ class Mapper:
             set_rows(part, source, has_plain_text=True) if is_a_set else read_rows(part, source)
         )
         facts = {"read": 0, "rows": 0, **dataclasses.asdict(Removals())}
-        # A later part of a file that could not be split has no rows, and is no call.
+        # A later part of a file that could not be split has no rows, so no call is made.
         if not (rows.is_empty and part.start):
             facts |= self._call(part, rows, out)
         return facts | {"start": start, "bytes": out.tell() - start}
@@ -105,7 +105,7 @@ class Mapper:
 
 
 class GuardedMapper(Mapper):
-    """Makes the shards of a map whose function is the experiment's, in a guarded process."""
+    """A maker of shards that calls the experiment's function in a guarded process."""
 
     def __init__(self, job: Document, code: str) -> None:
         super().__init__(job, code)
@@ -114,19 +114,19 @@ class GuardedMapper(Mapper):
     def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> Document:
         process = self._process = self._process or self._start()
         lines: collections.deque[int] = collections.deque([0], _BATCH_ROWS + 1)
-        said: Document = {"taken": 0}
+        reply: Document = {"taken": 0}
         process.send(part.key)
         try:
             while (message := process.receive())[0] != "done":
                 if message[0] == "ended":
                     raise FunctionDiedError(message[1])
-                kind, said = message
-                out.write(said["lines"])
+                kind, reply = message
+                out.write(reply["lines"])
                 if kind == "more":
                     process.send(_next_batch(rows, lines))
-            process.receive()  # Its files have been removed.
+            process.receive()  # Wait until the files that the function left have been removed.
         except FunctionError as error:
-            line = lines[said["taken"] - rows.count - 1]
+            line = lines[reply["taken"] - rows.count - 1]
             raise ShardError(_at(part, line) + str(error), error.trace) from None
         except FunctionDiedError as error:
             if error.code < 0:  # The pool tries the shard again, as for any process that dies.
@@ -137,8 +137,8 @@ class GuardedMapper(Mapper):
                 process.close()
                 self._process = None
         # The first row has been read even if the function took none.
-        read = max(said["taken"], not rows.is_empty)
-        return {"read": int(read), "rows": said["written"], "guard": said["guard"]}
+        read = max(reply["taken"], not rows.is_empty)
+        return {"read": int(read), "rows": reply["written"], "guard": reply["guard"]}
 
     def _start(self) -> FunctionProcess:
         code = Path(self._code)

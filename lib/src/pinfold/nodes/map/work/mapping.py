@@ -1,4 +1,4 @@
-"""A map as a worker's work: its shards, and then a file of JSON lines for each of its source's."""
+"""The work of a map: making its shards, and joining them into JSON lines for each source file."""
 
 import collections
 import contextlib
@@ -59,7 +59,7 @@ class Applying(Sharded):
 
     @contextlib.contextmanager
     def _on_steady_inputs(self) -> Iterator[None]:
-        """No shard may outlive an input that changed while it was made."""
+        """Check the inputs after the block, and delete the shards if an input changed meanwhile."""
         given = self._given
         try:
             yield
@@ -67,7 +67,7 @@ class Applying(Sharded):
             try:
                 given.check()
             except PinfoldError as error:
-                if not error.__cause__:  # Else it could only not be read.
+                if not error.__cause__:  # With a cause, the input was only unreadable.
                     self._shelf.folder.remove()
                 raise
 
@@ -88,7 +88,7 @@ class Applying(Sharded):
         with self._replacing_output() as folder, ThreadPoolExecutor(COPIERS) as pool:
             join = functools.partial(self._join, folder, held)
             hashes = dict(zip(names, pool.map(join, names, names.values()), strict=True))
-            if any(one["constants"] for one in facts):
+            if any(result["constants"] for result in facts):
                 rows = (
                     {"file": self._listed["source"]["names"][part.number]} | row
                     for part in parts
@@ -98,15 +98,15 @@ class Applying(Sharded):
                 _log.info("A sample of what was removed:\n%s", content.decode())
                 hashes[REMOVED] = self._put(folder, REMOVED, iter([content]))
         counts: collections.Counter[str] = collections.Counter()
-        for one in facts:
-            counts.update({"rows_read": one["read"], "rows": one["rows"], **one["counts"]})
-        final = dict(counts) | {k: v for one in facts for k, v in one["constants"].items()}
-        guard = merged(one.get("guard") for one in facts)
+        for result in facts:
+            counts.update({"rows_read": result["read"], "rows": result["rows"], **result["counts"]})
+        final = dict(counts) | {k: v for result in facts for k, v in result["constants"].items()}
+        guard = merged(result.get("guard") for result in facts)
         return {"final": final, "guard": guard, **listed_output(self._folder, hashes)}
 
     @contextlib.contextmanager
     def _replacing_output(self) -> Iterator[Path]:
-        """A local folder. Files for an object store leave it one by one."""
+        """Yield a local folder for the output. Files for an object store leave it one by one."""
         if self._folder.output.local:
             with self._folder.output.building() as folder:
                 yield folder
@@ -118,9 +118,9 @@ class Applying(Sharded):
         self, folder: Path, held: Mapping[str, Held], name: str, parts: Sequence[Part]
     ) -> str:
         def chunks() -> Iterator[bytes]:
-            for one in (held[part.key] for part in parts):
-                rows = ArrayFile(self._shelf.folder / one.shard / "rows", "<u1")
-                start, end = one.facts["start"], one.facts["start"] + one.facts["bytes"]
+            for result in (held[part.key] for part in parts):
+                rows = ArrayFile(self._shelf.folder / result.shard / "rows", "<u1")
+                start, end = result.facts["start"], result.facts["start"] + result.facts["bytes"]
                 for at in range(start, end, CHUNK_BYTES):
                     yield rows.read_bytes(at, min(CHUNK_BYTES, end - at))
 

@@ -9,7 +9,7 @@ from pinfold.nodes.map.spec import Deduplicate
 from pinfold.nodes.map.work.words import WORD, Words, mixed
 
 _BLANK = 0
-"""An empty text has this hash in every band, and is never taken for a near-duplicate."""
+"""The hash of an empty text in every band. Such a text is never taken for a near-duplicate."""
 
 
 def band_hashes(texts: Sequence[str], settings: Deduplicate) -> Any:
@@ -23,12 +23,12 @@ def band_hashes(texts: Sequence[str], settings: Deduplicate) -> Any:
     factors = mixed(np.arange(1, settings.bands * settings.hashes_per_band + 1, dtype=np.uint64))
     factors = (factors.astype(np.uint32) | 1).reshape(settings.bands, -1)
     shingles, permuted = shingles.astype(np.uint32), np.empty(len(shingles), np.uint32)
-    for band, own in zip(hashes, factors, strict=True):
-        found = np.zeros(len(offsets), np.uint64)
-        for factor in own:
+    for band, band_factors in zip(hashes, factors, strict=True):
+        combined = np.zeros(len(offsets), np.uint64)
+        for factor in band_factors:
             np.multiply(shingles, factor, out=permuted)
-            found = mixed(found + np.minimum.reduceat(permuted, offsets))
-        band[counts > 0] = found | 1
+            combined = mixed(combined + np.minimum.reduceat(permuted, offsets))
+        band[counts > 0] = combined | 1
     return hashes
 
 

@@ -25,15 +25,15 @@ def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[
         if settings.into.lower() in record.fields:
             raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
         prompt = read_prompt(record, source.column)
-        # Here, so that a fault is raised while its row is the current one.
+        # Encode here, so that an error is raised while its row is the current one.
         return dataclasses.replace(prompt, tokens=loaded.model.encode_prompt(prompt, settings.chat))
 
     rows, again = itertools.tee(rows)
     # A map seeds `random` by its part, so a prompt that is repeated gets new draws in each.
     written = loaded.sample(map(prompt_in, again), settings, salt=random.getrandbits(64))
     for row, (_, completions) in zip(rows, written, strict=True):
-        for one in completions:
-            yield row | {settings.into: one.text, "stopped": one.stopped}
+        for completion in completions:
+            yield row | {settings.into: completion.text, "stopped": completion.stopped}
 
 
 @functools.cache

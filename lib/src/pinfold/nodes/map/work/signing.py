@@ -18,7 +18,7 @@ from pinfold.spec.job import job_from_dict
 from pinfold.store.documents import Document
 
 ENDS, LINES, FIRST_BAND = range(3)
-"""A part's `table` has these columns, one after another, with 64 bits for each document.
+"""The columns of a part's `table`, stored one after another, with 64 bits for each document.
 
 They are where its JSON line ends in the part's rows, its line in the source, and its band hashes.
 """

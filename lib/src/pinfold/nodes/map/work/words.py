@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 WORD = 12
-"""A word has this weight. In a script with no spaces, a letter has a part of it."""
+"""The weight of a word. In a script with no spaces, a letter has a part of this weight."""
 _BATCH_CHARACTERS = 2**18
-"""The arrays of such a batch stay in the processor's cache."""
+"""The size of a batch, which is small enough for its arrays to stay in the processor's cache."""
 
 
 class _Kind(enum.IntEnum):
     SPACE = 0
     PAUSE = enum.auto()
-    """A pause is punctuation of prose, which may also be part of code or mathematics."""
+    """Punctuation of prose, which may also be part of code or mathematics."""
     SYMBOL = enum.auto()
     MARK = enum.auto()
     LETTER = enum.auto()
@@ -32,12 +32,12 @@ class _Kind(enum.IntEnum):
     HAN = enum.auto()
     KANA = enum.auto()
     THAI = enum.auto()
-    """Lao, Khmer and Burmese letters are of this kind too."""
+    """A Thai, Lao, Khmer or Burmese letter."""
     UNSEEN = 15
 
 
 _LETTERS_IN_A_WORD = {_Kind.HAN: 2, _Kind.KANA: 3, _Kind.THAI: 4}
-"""In scripts without spaces, about this many letters count as a word. Marks are not counted."""
+"""About how many letters count as a word in each script without spaces. Marks are not counted."""
 _SCRIPTS = {
     _Kind.HAN: ("CJK ", "IDEOGRAPHIC "),
     _Kind.KANA: ("HIRAGANA", "KATAKANA"),
@@ -52,7 +52,7 @@ _OTHER_FORMS = re.compile("[\u2010\u2011\u2018\u2019\u201c\u201d\u2212\uff01-\uf
 _USUAL_FORMS = str.maketrans("\u2010\u2011\u2018\u2019\u201c\u201d\u2212", "--''\"\"-")
 _BASE = 0x9E3779B97F4A7C15
 _STARTS_A_WORD = 21
-"""A word's first character is hashed with this bit set, which tells `1 23` from `12 3`."""
+"""The bit that is set when a word's first character is hashed, which tells `1 23` from `12 3`."""
 _kinds = np.full(sys.maxunicode + 1, _Kind.UNSEEN, np.uint8)
 
 
@@ -63,9 +63,10 @@ class Words:
     """
 
     def __init__(self, texts: Sequence[str], is_strict: bool = False) -> None:
-        """If `is_strict`, a pause is left out only where it ends a word of prose.
+        """Cut texts into words, leaving out spaces and pauses.
 
-        That tells `n!` from `n`. Otherwise nearly all are, so that a quote is found however it is
+        If `is_strict`, a pause is left out only where it ends a word of prose, which tells `n!`
+        from `n`. Otherwise nearly all pauses are, so that a quote is found however it is
         punctuated.
         """
         plain = list(map(_normalized, texts))
@@ -177,16 +178,16 @@ def _kind_of(character: str) -> _Kind:
 def _is_kept(codes: Any, kinds: Any, is_strict: bool) -> Any:
     """Say of each character whether it counts. Every letter and symbol does, and some pauses."""
     is_kept, pauses = kinds >= _Kind.SYMBOL, np.flatnonzero(kinds == _Kind.PAUSE)
-    before, after, own = kinds[pauses - 1], kinds[pauses + 1], codes[pauses]
+    before, after, pause = kinds[pauses - 1], kinds[pauses + 1], codes[pauses]
     if is_strict:
         ends_a_word = (before == _Kind.LETTER) & (kinds[pauses - 2] == _Kind.LETTER)
         ends_a_word |= (before == _Kind.MARK) | (before == _Kind.PAUSE)
         is_in_prose = ends_a_word & ((after <= _Kind.PAUSE) | (after >= _Kind.HAN))
         is_kept[pauses] = ~(is_in_prose | (before >= _Kind.HAN))
     else:
-        is_sign = (own == ord("-")) & (before <= _Kind.SYMBOL) & (after >= _Kind.SYMBOL)
-        is_point = (own == ord(".")) & (before == _Kind.DIGIT) & (after == _Kind.DIGIT)
-        is_operator = (own == ord("!")) & (codes[pauses + 1] == ord("="))
+        is_sign = (pause == ord("-")) & (before <= _Kind.SYMBOL) & (after >= _Kind.SYMBOL)
+        is_point = (pause == ord(".")) & (before == _Kind.DIGIT) & (after == _Kind.DIGIT)
+        is_operator = (pause == ord("!")) & (codes[pauses + 1] == ord("="))
         is_kept[pauses] = is_sign | is_point | is_operator
     return is_kept
 

@@ -29,16 +29,16 @@ def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
     cluster = cluster_for(site, run)
     hardware = hardware_of(cluster, run)
     mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
-    found = fit(run, hardware)
+    fitted = fit(run, hardware)
     packages = checks.packages_on(cluster, hardware.platform, site.lock)
-    hours = None if tokens is None else found.hours(mfu, tokens)
+    hours = None if tokens is None else fitted.hours(mfu, tokens)
     cost: Document = {
-        "memory_gib": round(found.memory_gib, 4),
-        "memory": {part: round(size, 4) for part, size in found.memory.items()},
+        "memory_gib": round(fitted.memory_gib, 4),
+        "memory": {part: round(size, 4) for part, size in fitted.memory.items()},
         **dataclasses.asdict(host_needs(run, cluster, hardware, str(site.store.location))),
         "loss_kernel": loss_kernel(run, hardware.platform),
-        "fits": not (doubts_about(site, found) or found.layout_problem),
-        "microbatch": found.microbatch,
+        "fits": not (doubts_about(site, fitted) or fitted.layout_problem),
+        "microbatch": fitted.microbatch,
         "attention": attention_kernel(run, hardware.platform, packages)
         if run.traits.has_attention_kernels
         else None,
@@ -47,17 +47,17 @@ def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
         "mfu": mfu,
         "hours": hours,
         "gpu_hours": hours and hours * (hardware.devices or 0) * (hardware.platform != "cpu"),
-        "problems": obstacles(site, found),
+        "problems": obstacles(site, fitted),
     }
     if run.rung and tokens is not None:
         wanted = None if cluster.device else run.execution.devices
-        cost |= describe_rung(run, wanted or hardware.devices or 1, found.microbatch)
-    if exact and not found.layout_problem:
-        # The rate is not compiled into the step, so a sweep over it needs one answer.
-        step = str(found.run.override({"name": "step", "optimizer.lr": 1.0}))
+        cost |= describe_rung(run, wanted or hardware.devices or 1, fitted.microbatch)
+    if exact and not fitted.layout_problem:
+        # The learning rate is not compiled into the step, so a sweep over it compiles only once.
+        step = str(fitted.run.override({"name": "step", "optimizer.lr": 1.0}))
         compiled = site.compiled
         if step not in compiled:
             _log.info("Compiling the step of %s", run.label)
-            compiled[step] = compiled_memory(found, cluster.is_this_machine, site.project.folder)
+            compiled[step] = compiled_memory(fitted, cluster.is_this_machine, site.project.folder)
         cost["exact"] = compiled[step]
     return cost

@@ -44,7 +44,7 @@ def run_job(site: Site, plan: RunPlan, dry: bool = False, **details: Any) -> Run
 
 
 def export_after(job: RunJob) -> RunJob:
-    """For a job that leaves its export to another."""
+    """Return the export job that follows a training job which does not export by itself."""
     return on_one_cpu(job.replace(action="export", step=None, stop_at=None))
 
 
@@ -56,7 +56,7 @@ def on_one_cpu(job: RunJob) -> RunJob:
 
 
 def lacking_exports(plan: RunPlan) -> list[int]:
-    """Those that are damaged, or were deleted or broken off, and can be made again."""
+    """Return the steps whose exports are damaged, deleted or unfinished, and can be made again."""
     record = plan.folder.status().record
     if not (record and record["state"] == "done" and plan.run.is_exported):
         return []
@@ -76,7 +76,7 @@ def lacking_exports(plan: RunPlan) -> list[int]:
 
 
 def _has_lost_its_base(plan: RunPlan, export: str) -> bool:
-    """PEFT finds the weights under an adapter by their full path."""
+    """Return whether an exported adapter's base has moved, since PEFT finds it by its full path."""
     config = plan.folder.location / export / "adapter" / "adapter_config.json"
     if not plan.run.adapter or not config.exists():
         return False

@@ -57,7 +57,7 @@ from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, Status, Store, folder_of
 
 _ANY_LENGTH = 10**9
-"""The steps of a run that is held against the hardware before its length is known."""
+"""The number of steps that is assumed to check a run of unknown length against the hardware."""
 _SET_METRICS = {
     "texts": ("loss", "loss_with_padding"),
     "tasks": ("accuracy", "accuracy_per_token", "loss"),
@@ -219,7 +219,7 @@ class RunKind(JobKind[Run]):
 
     def store_inputs(self, store: Store | None, node: Run, secrets: dict[str, str]) -> Document:
         path, sources = node.data.tokenizer, node.data.sources
-        # Only to show a job, nothing is downloaded.
+        # Without a store the job is only being shown, so nothing is downloaded.
         files = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files
         return {
             "tokenizer": {name: put_object(store, content) for name, content in files.items()},

@@ -16,14 +16,17 @@ from pinfold.store.runs import NodeFolder, Store, is_artifact
 @dataclass(frozen=True)
 class Parent:
     init: Init
-    """With the run's full path and the step filled in."""
+    """The `train.init` setting, with the parent run's full path and the step filled in."""
     id: str
     name: str
     weights_sha256: str
 
     @property
     def digest(self) -> str:
-        """Weights stand for themselves. The rest of a state is fixed by the run that made it."""
+        """The hash of the parent's weights, with the parent's id if its whole state is loaded.
+
+        The rest of a state is fixed by the run that made it.
+        """
         return self.weights_sha256 + (f"-{self.id}" if self.init.load == "state" else "")
 
     def protect(self, child_id: str) -> None:
@@ -52,21 +55,21 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
             f"Set train.init.step. Choose from: {kept}."
         )
     step = folder.checkpoints.choose(init.step)
-    theirs = Run.from_dict(record["spec"])
-    if theirs.engine_name != run.engine_name:
+    parent = Run.from_dict(record["spec"])
+    if parent.engine_name != run.engine_name:
         raise InputError(
             f"train.init: torch and Levanter cannot load each other's checkpoints, and "
             f"{record['name']} was trained with the other."
         )
     check_shape(run, record["spec"]["model"], record["name"])
-    added = (theirs.data.special_tokens, run.data.special_tokens)
+    added = (parent.data.special_tokens, run.data.special_tokens)
     if record["inputs"]["tokenizer"] != inputs["tokenizer"] or added[0] != added[1]:
         raise InputError(
             f"train.init: {record['name']} was trained with another tokenizer, "
             f"{record['spec']['data']['tokenizer']}. Set data.tokenizer and data.special_tokens "
             "to that run's."
         )
-    _check_adapters(run, theirs, init, record, inputs, folder)
+    _check_adapters(run, parent, init, record, inputs, folder)
     if init.load == "state" and step >= run.train.total_steps:
         raise InputError(
             f"train.init.load=state goes on from step {step}, but the run ends at step "
@@ -77,11 +80,11 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
 
 
 def check_shape(run: Run, theirs: Mapping[str, object], parent: str) -> None:
-    ours = run.model.resolved().to_dict()
+    model = run.model.resolved().to_dict()
     shapes = [
-        key for key in ours if not key.startswith(("rope", "norm", "weights", "sliding", "config"))
+        key for key in model if not key.startswith(("rope", "norm", "weights", "sliding", "config"))
     ]
-    if unequal := [key for key in shapes if theirs.get(key) != ours[key]]:
+    if unequal := [key for key in shapes if theirs.get(key) != model[key]]:
         listed = ", ".join(f"model.{key}={theirs.get(key)}" for key in unequal)
         raise InputError(f"train.init: {parent} is another shape. It has {listed}.")
 
@@ -89,15 +92,18 @@ def check_shape(run: Run, theirs: Mapping[str, object], parent: str) -> None:
 def _check_adapters(
     run: Run, parent: Run, init: Init, record: Record, inputs: Mapping[str, str], folder: NodeFolder
 ) -> None:
-    """A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it."""
-    theirs, ours = _adapted(parent, record["inputs"]), _adapted(run, inputs)
-    if (theirs[0] or ours[0]) and theirs != ours:
+    """Refuse a parent whose adapter, or whose state if that is loaded, does not suit the run.
+
+    A LoRA run's checkpoint holds the adapter alone, and suits only the weights under it.
+    """
+    parent_setup, run_setup = _adapted(parent, record["inputs"]), _adapted(run, inputs)
+    if (parent_setup[0] or run_setup[0]) and parent_setup != run_setup:
         raise InputError(
             f"train.init: {record['name']} has another adapter, or other weights under it. To "
             f"start from its model, set model.weights={folder.location}/hf instead."
         )
     if init.load == "state":
-        objective_of(run).check_going_on(record, theirs == ours)
+        objective_of(run).check_going_on(record, parent_setup == run_setup)
         if _stateful(parent) != _stateful(run):
             raise InputError(
                 f"train.init.load=state would take the state of another optimizer from "
@@ -106,12 +112,12 @@ def _check_adapters(
 
 
 def _adapted(run: Run, inputs: Mapping[str, str]) -> list[object]:
-    """Its adapter's shape, and the weights under that."""
+    """Return the shape of a run's adapter, and what identifies the weights under it."""
     lora = run.adapter and run.adapter.resolved().replace(dropout=None)
     return [lora, inputs.get("weights") or run.train.seed]
 
 
 def _stateful(run: Run) -> list[object]:
-    """What decides the layout of its optimizer's state."""
+    """Return the settings that decide the layout of a run's optimizer state."""
     settings = ("function", "groups", "skip_outliers")
     return [type(run.optimizer), *(run.get(f"optimizer.{name}") for name in settings)]

@@ -24,7 +24,7 @@ def can_overlap_export(cluster: Cluster, exporting: Job, job: Job) -> bool:
     if cluster.max_runs or not cluster.is_this_machine or job.action != "train":
         return False
     if exporting.action == "train" and exporting.id in job.shorter_runs:
-        return False  # The longer run goes on from that one only once it is done.
+        return False  # The longer run continues the shorter run only once that is done.
     if (exporting.placement.platform or hardware_of(cluster, exporting.run).platform) != "cpu":
         return False
     try:

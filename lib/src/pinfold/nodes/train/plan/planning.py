@@ -40,7 +40,7 @@ class RunPlanner:
             if not (rows := self._reads_store and tokenizing.packed_rows()):
                 return tokenizing
             run = run.override({"train.steps": objective_of(run).steps_for(rows)})
-        # In this machine's cache: planning writes nothing into a store.
+        # Use this machine's cache, because planning writes nothing into a store.
         cache = dataclasses.replace(
             token_cache(self._site), home=None, is_filled_by_a_job=bool(tokenizing)
         )
@@ -130,16 +130,16 @@ def _weights_digest(path: str) -> str:
 
 
 def shorter_runs(plan: RunPlan) -> list[str]:
-    """The ids of the `wsds` runs that end where one of this run's periods does, longest first."""
+    """Return the ids of the `wsds` runs that end where a period of this run does, longest first."""
     run = plan.run
     *ends, _ = run.schedule.period_ends(run.train.total_steps, run.train.tokens_per_step)
     # A number of evaluations puts them at other steps in a run of another length.
     shorter = [] if run.train.evaluations else [_spelled_out(run, end) for end in reversed(ends)]
-    return [node_id(one, plan.inputs) for one in shorter]
+    return [node_id(shorter_run, plan.inputs) for shorter_run in shorter]
 
 
 def _spelled_out(run: Run, steps: int) -> Run:
-    """One spelling for each run, so that saying a default aloud does not train it again."""
+    """Return a run in canonical form, so that writing out a default does not train it again."""
     changes: dict[str, object] = {
         "schedule": run.schedule.resolved(steps, run.train.tokens_per_step),
         "model": run.model.resolved(),

@@ -7,11 +7,14 @@ from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, nodes_behind
 
 UNKNOWN_SHAPE = Transformer(layers=1, width=2, mlp_width=1, heads=1, vocab_size=1)
-"""Stands in for a model that only a node's output can describe."""
+"""The placeholder for a model that only a node's output can describe."""
 
 
 def pretrained_from(given: Node | Reference) -> Transformer:
-    """A model with a node's weights. Its shape is the run's, or is read once the node is made."""
+    """Return a model with a node's weights.
+
+    Its shape is that of the run behind the node, or else is read once the node has been made.
+    """
     weights = (given if isinstance(given, Reference) else given.as_path()) / ""
     models = [node.model for node in nodes_behind(weights.node) if isinstance(node, Run)]
     if any(model.is_custom for model in models):
@@ -26,14 +29,14 @@ def pretrained_from(given: Node | Reference) -> Transformer:
 
 
 def with_real_shape(run: Run, assumed: Transformer) -> Run:
-    """Return a run with the shape of its weights, but for what the experiment has changed."""
+    """Return a run with the shape of its weights, except for what the experiment has changed."""
     if not run.model.weights:
         return run
     settings, assumed_settings = run.model.to_dict(), assumed.to_dict()
     changed = {key: value for key, value in settings.items() if value != assumed_settings[key]}
     real = Pretrained(run.model.weights).model
     if "config" in changed:
-        before, given = assumed.config or {}, (run.model.config or {}).items()
-        own = {key: value for key, value in given if before.get(key, ...) != value}
-        changed["config"] = (real.config or {}) | own
+        before, entries = assumed.config or {}, (run.model.config or {}).items()
+        overrides = {key: value for key, value in entries if before.get(key, ...) != value}
+        changed["config"] = (real.config or {}) | overrides
     return run.replace(model=real.from_dict(real.to_dict() | changed))

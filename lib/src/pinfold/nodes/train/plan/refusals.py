@@ -62,12 +62,12 @@ def check_model(run: Run) -> None:
 
 
 def obstacles(site: Site, found: Fit) -> list[str]:
-    """Why `run` would refuse, short of what only a launch needs."""
+    """Return why `run` would refuse, leaving out the checks that only a launch needs."""
     return doubts_about(site, found) + faults_of(site, found)
 
 
 def doubts_about(site: Site, found: Fit) -> list[str]:
-    """What rests on an estimate or on the profile's word, and so can be overruled."""
+    """Return the problems that rest on an estimate or on the profile, and so can be overruled."""
     cluster = cluster_for(site, found.run)
     run, store = found.run, str(site.store.location)
     needs = host_needs(run, cluster, found.hardware, store)
@@ -90,11 +90,11 @@ def faults_of(site: Site, found: Fit) -> list[str]:
 
 
 def idle_methods(task: type[Task], trees: Iterable[ast.Module]) -> list[str]:
-    """A task's own methods that neither the harness nor these modules call."""
-    own = [one for one in task.__mro__ if one not in Task.__mro__]
+    """Return a task's own methods that neither the harness nor these modules call."""
+    classes = [cls for cls in task.__mro__ if cls not in Task.__mro__]
     nodes = (node for tree in trees for node in ast.walk(tree))
-    # Not any attribute: `run.optimizer` is no use of a method of that name.
-    owners = {"self", "cls", "super()", "task", *(one.__name__ for one in own)}
+    # Only attributes of these count: `run.optimizer` is not a use of a method of that name.
+    owners = {"self", "cls", "super()", "task", *(cls.__name__ for cls in classes)}
     used = {
         node.attr
         for node in nodes
@@ -102,8 +102,8 @@ def idle_methods(task: type[Task], trees: Iterable[ast.Module]) -> list[str]:
     }
     return [
         name
-        for one in own
-        for name, value in vars(one).items()
+        for cls in classes
+        for name, value in vars(cls).items()
         if (callable(value) or isinstance(value, classmethod | property))
         and not (name.startswith("_") or hasattr(Task, name) or name in used)
     ]

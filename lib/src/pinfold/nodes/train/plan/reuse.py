@@ -20,12 +20,12 @@ from pinfold.store.runs import FINAL_STATES, Store
 
 _CROSSED = ("harness", "lock", "drift")
 _RESUMABLE = ("code", "placement")
-"""After a change of these, a new run may well go on from the old one's checkpoint."""
+"""The inputs after whose change a new run may well continue from the old run's checkpoint."""
 _log = logging.getLogger(__name__)
 
 
 def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
-    """Whether an earlier run has this one's settings, data and own code, to the letter."""
+    """Return whether an earlier run has exactly this run's settings, data and own code."""
     then, now = (
         {key: value for key, value in inputs.items() if key not in (*_CROSSED, "code")}
         for inputs in (old["inputs"], plan.inputs)
@@ -35,7 +35,7 @@ def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
         settings = deciding_settings(Run.from_dict(old["spec"]))
     except InputError:
         return False
-    # As JSON, in which 1 is not true, and a missing option is not a false one.
+    # Compare as JSON, in which 1 is not true, and a missing option is not a false one.
     is_same = digest([settings, then]) == digest([deciding_settings(plan.run), now])
     return is_same and _own_code(old, plan.folder.store) == plan.inputs.get("code")
 
@@ -44,7 +44,7 @@ def _own_code(old: Record, store: Store) -> str | None:
     """Return the digest that today's harness gives a run's own modules."""
     if not (stored := old["closure"].get("code")):
         return old["inputs"].get("code")
-    return digest(fingerprints({name: read_object(store, one) for name, one in stored.items()}))
+    return digest(fingerprints({name: read_object(store, key) for name, key in stored.items()}))
 
 
 def advice_after_change(
@@ -66,12 +66,17 @@ def advice_after_change(
 
 
 def reuse(plan: RunPlan, records: Sequence[Record]) -> bool:
-    """Notes the latest of these that will do, unless the run has begun on today's code."""
+    """Record the latest matching run as this plan's stand-in, and return whether there was one.
+
+    Nothing is reused once the run has begun on today's code.
+    """
     if plan.provisional or plan.reused_for or plan.folder.status().state != "planned":
         return False
     now = facts({"spec": plan.run.to_dict(), "inputs": plan.inputs})
     ended = [record for record in records if record["state"] in FINAL_STATES and record["attempts"]]
-    for old in sorted(ended, key=lambda one: one["attempts"][-1].get("ended", ""), reverse=True):
+    for old in sorted(
+        ended, key=lambda record: record["attempts"][-1].get("ended", ""), reverse=True
+    ):
         if differs_only_in_harness(old, plan):
             moved = differences(facts(old), now)
             note = {
@@ -94,7 +99,7 @@ def reuse(plan: RunPlan, records: Sequence[Record]) -> bool:
 
 
 def with_stand_in(plan: RunPlan) -> RunPlan:
-    """A note whose run has been deleted counts for nothing."""
+    """Return a plan that points at the run recorded as its stand-in, unless that was deleted."""
     store = plan.folder.store
     if not (note := read_document(store.stand_in(plan.id), {"id": str})):
         return plan

@@ -72,6 +72,7 @@ def prepare_data(site: Site, plans: Sequence[RunPlan], options: LaunchOptions) -
             _check_tokens_are_learnable(site, plan)
         if all(map(is_trained_on, described)) and plan.run.label not in options.scored:
             _log.warning("warning: %s has no data.validation to evaluate on.", plan.run.label)
-        for line in (line for line in describe_data(plan.run, described) if line not in site.said):
-            site.said.add(line)
-            _log.info("%s", line)
+        for line in describe_data(plan.run, described):
+            if line not in site.said:
+                site.said.add(line)
+                _log.info("%s", line)

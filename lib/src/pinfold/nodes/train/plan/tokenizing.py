@@ -36,7 +36,7 @@ from pinfold.store.outputs import is_built
 
 TOKENS_NAME = re.compile("tokens-[0-9a-f]{6}")
 LAUNCHERS_MOST_BYTES = 2**24
-"""It tokenizes a source of this size itself, in less time than a job would take to start."""
+"""The size of the largest source that the launcher tokenizes itself, faster than a job starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class TokensPlan(Preparation):
         return [self.inputs[split] for split in self.large_splits]
 
     def is_ready(self, site: Site) -> bool:
-        # The record is not enough: `gc` may have taken the tokens, or damage.
+        # The record is not enough: the tokens may be damaged, or `gc` may have removed them.
         if self.provisional or not is_built(self.folder, self.folder.status().record):
             return False
         objective = objective_of(self.run, token_cache(site))
@@ -97,30 +97,35 @@ def token_cache(site: Site) -> TokenCache:
 def plan_tokenizing(
     site: Site, run: Run, inputs: Mapping[str, str], provisional: bool
 ) -> TokensPlan | None:
-    """None if the launcher does it: on this machine, or where all of the data is small."""
+    """Plan the job that tokenizes a run's data, or return None if the launcher does that itself.
+
+    The launcher does so on this machine, or where all of the data is small.
+    """
     sources, sharded = run.data.sources, objective_of(run).sharded_splits
     paths = {split: source.path for split, source in sources.items()}
     if not site.cluster.has_queue or any(map(why_missing, [*paths.values(), run.data.tokenizer])):
         return None
-    far = [split for split, source in sources.items() if _is_far(site, source, split in sharded)]
-    if not far:
+    large_splits = [
+        split for split, source in sources.items() if _is_far(site, source, split in sharded)
+    ]
+    if not large_splits:
         return None
     work = TokenizedData.work
     imports = site.imports.find(Code((work, run.objective_component), work, True))
-    own = {name: inputs[name] for name in (*sources, "tokenizer")} | imports.inputs
+    digests = {name: inputs[name] for name in (*sources, "tokenizer")} | imports.inputs
     named = {re.sub(r"\W", "_", split): path for split, path in paths.items()}
     node = TokenizedData(name="tokens", function=work, inputs=named, options=_settings(run))
-    tokens_id = node_id(node, own)
+    tokens_id = node_id(node, digests)
     return TokensPlan(
         node=node.replace(name=f"tokens-{tokens_id[:6]}"),
         id=tokens_id,
         folder=site.store.artifacts.run(tokens_id),
-        inputs=own,
+        inputs=digests,
         provisional=provisional,
         imports=imports,
-        large_sources=large_sources_of(run, own),
+        large_sources=large_sources_of(run, digests),
         run=run,
-        large_splits=far,
+        large_splits=large_splits,
     )
 
 
@@ -133,12 +138,12 @@ def _is_far(site: Site, source: Source, is_sharded: bool) -> bool:
 
 
 def _settings(run: Run) -> dict[str, object]:
-    """Those that decide the rows, or whether they are refused. A sweep seldom varies any."""
+    """Return the settings that decide a run's rows, or their refusal. A sweep seldom varies any."""
     spec = deciding_settings(run)
     data = {
         name: value for name, value in spec["data"].items() if name not in ("seed", "transform")
     }
-    declared = {split: [one.tokens, one.pairs] for split, one in run.data.sources.items()}
+    declared = {split: [source.tokens, source.pairs] for split, source in run.data.sources.items()}
     objective = {"objective": run.objective_component, **run.objective_settings.row_settings}
     sizes = {"seq_len": run.train.seq_len, "vocab_size": run.model.vocab_size}
     return {"data": data, "declared": declared, **objective, **sizes}

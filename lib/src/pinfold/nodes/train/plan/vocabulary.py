@@ -12,26 +12,29 @@ from pinfold.store.documents import Document
 
 
 def with_room_for_new_tokens(run: Run) -> Run:
-    """An adapter cannot learn a new token, so the embeddings are then trained beside it."""
+    """Return a run whose embeddings have room for the tokens added to its tokenizer.
+
+    An adapter cannot learn a new token, so the embeddings are then trained beside it.
+    """
     data, weights, rows = run.data, run.model.weights, run.model.vocab_size
     # Our own families fit their tokenizers, and those on the hub are not downloaded to plan.
     fits = run.model.is_native and has_revision(data.tokenizer) and data.tokenizer == weights
     may_have_more = data.special_tokens or (weights and not fits)
     if not may_have_more or not data.tokenizer or why_missing(data.tokenizer):
         return run
-    found = _sizes(data)
-    # One whose learnt tokens do not fit is another model's, and is refused for that.
-    if found["learnt"] <= rows < found["size"]:
-        run = run.override({"model.vocab_size": found["size"]})
-    if run.adapter and found["size"] > _known_tokens(run, found, rows):
+    sizes = _sizes(data)
+    # A tokenizer whose learnt tokens do not fit is another model's, and is refused for that.
+    if sizes["learnt"] <= rows < sizes["size"]:
+        run = run.override({"model.vocab_size": sizes["size"]})
+    if run.adapter and sizes["size"] > _known_tokens(run, sizes, rows):
         return run.override({f"{run.adapter_setting}.embeddings": True})
     return run
 
 
-def _known_tokens(run: Run, found: Document, rows: int) -> int:
-    """How many the weights were trained with. Their own tokenizer says, if they have one."""
-    weights, usual = run.model.weights, min(rows, found["before"])
-    is_in_doubt = weights and (usual < found["size"] or not has_revision(weights))
+def _known_tokens(run: Run, sizes: Document, rows: int) -> int:
+    """Return how many tokens the weights were trained with, by their own tokenizer if any."""
+    weights, usual = run.model.weights, min(rows, sizes["before"])
+    is_in_doubt = weights and (usual < sizes["size"] or not has_revision(weights))
     if is_in_doubt and weights and not why_missing(weights):
         with contextlib.suppress(InputError):
             return int(_sizes(run.data.replace(tokenizer=weights, special_tokens=None))["size"])
@@ -40,8 +43,8 @@ def _known_tokens(run: Run, found: Document, rows: int) -> int:
 
 def _sizes(data: Data) -> Document:
     def count() -> Document:
-        ours, before = Tokenizer.of(data), Tokenizer.load(data.tokenizer)
-        return {"size": ours.size, "before": before.size, "learnt": ours.learnt_size}
+        extended, before = Tokenizer.of(data), Tokenizer.load(data.tokenizer)
+        return {"size": extended.size, "before": before.size, "learnt": extended.learnt_size}
 
     key = ["vocabulary", tokenizer_digest(data.tokenizer), data.special_tokens]
     return remembered_document(key, count)

@@ -18,30 +18,31 @@ def _check_settings(run: Run, best: str, candidates: Sequence[Run], winner: Run 
 
     While there is no `winner`, only a run that matches no candidate is refused.
     """
-    theirs, ours = [flat_settings(one) | one.locations for one in candidates], flat_settings(run)
-    ours |= run.locations
-    paths = (path for path in dict.fromkeys(path for one in theirs for path in one))
+    rivals = [flat_settings(candidate) | candidate.locations for candidate in candidates]
+    used = flat_settings(run) | run.locations
+    paths = (path for path in dict.fromkeys(path for rival in rivals for path in rival))
     swept = [
         path
         for path in paths
-        if not path.startswith(_OWN_TO_A_STAGE) and len({repr(o.get(path)) for o in theirs}) > 1
+        if not path.startswith(_OWN_TO_A_STAGE)
+        and len({repr(rival.get(path)) for rival in rivals}) > 1
     ]
-    possible = [flat_settings(winner) | winner.locations] if winner else theirs
-    apart = [[path for path in swept if one.get(path) != ours.get(path)] for one in possible]
+    possible = [flat_settings(winner) | winner.locations] if winner else rivals
+    apart = [[path for path in swept if rival.get(path) != used.get(path)] for rival in possible]
     if all(apart):
         path = apart[0][0]
         has = (
             f"{winner.label}, has {brief(possible[0].get(path))}" if winner else "will have another"
         )
         raise InputError(
-            f"{run.label} goes on from the state of {best} with {path} = {brief(ours.get(path))}, "
+            f"{run.label} goes on from the state of {best} with {path} = {brief(used.get(path))}, "
             f"and the winner{', ' if winner else ' '}{has}. Make it with `derive`, as in "
             'winner.derive({"name": ..., "train.init": ...}), and name there what is to differ.'
         )
 
 
 def check_goes_on(resolver: Resolver, name: str, is_early: bool = False) -> None:
-    """Check a run that takes the whole state of a winner. It `is_early` if none is known yet."""
+    """Check a run that takes the whole state of a winner. `is_early` means none is known yet."""
     nodes = resolver.graph.nodes
     run = cast(Run, nodes[name])
     parent = split_reference(run.references.get("train.init.run", ""))[0]

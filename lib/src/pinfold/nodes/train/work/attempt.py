@@ -1,4 +1,4 @@
-"""A run as a worker's work: its inputs, its engine on every rank, and an attempt or an export."""
+"""The work of a run's job: fetch inputs, open the engine on every rank, and train or export."""
 
 import dataclasses
 import importlib
@@ -34,7 +34,7 @@ from pinfold.worker.ranks import Ranks
 class Training:
     def __init__(self, job: RunJob, scratch: Path) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
-        # A framework reads its compiled programs late.
+        # Keep the compiler's cache from being cleared, since a framework reads from it late.
         lease(cache_folder(job.run.traits.compiler))
         if job.placement.shared_cache:
             cached.share_through(Location.parse(job.placement.shared_cache))
@@ -66,10 +66,10 @@ class Training:
 
 
 def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
-    """The same on every rank. Only the first has an attempt, and only its ending counts."""
+    """Train or export, on every rank. Only rank 0 has an attempt, and only its ending counts."""
     for name in job.framework_modules:
         importlib.import_module(name)
-    # After those imports, which may draw numbers, and which a forked worker does not repeat.
+    # Seed after those imports: they may draw random numbers, and a forked worker skips them.
     seed_generators(f"{job.run.train.seed:08x}")
     coordinator = ranks.decide(lambda: ranks.coordinator)
     folder, code = f"{job.store}/{job.id}", job.header["harness"].get("tree")
@@ -84,8 +84,8 @@ def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
         )
 
         def supervise() -> Supervisor:
-            own = attempt()
-            return Supervisor(job, data, own.writer, own.stop, on_stall=own.on_stall)
+            current = attempt()
+            return Supervisor(job, data, current.writer, current.stop, on_stall=current.on_stall)
 
         return train(job, engine, data, ranks, ranks.on_first(supervise))
 
@@ -100,7 +100,10 @@ def _only_on_first() -> NoReturn:
 
 
 def _with_stored_inputs(job: RunJob, inputs: LocalInputs, folder: Path) -> RunJob:
-    """Text that has been tokenized is not fetched: only its tokens are read."""
+    """Return the job with its run pointed at local copies of its inputs.
+
+    Text that has been tokenized is not fetched: only its tokens are read.
+    """
     store, run = Store.open(job.store), job.run
     copied = on_stored_copies(run, job.header, store, folder)
     if job.action == "train":

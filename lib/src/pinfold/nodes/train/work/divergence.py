@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 from pinfold.nodes.train.spec.run import Run
 
 _NOISE_STEPS, _NOISES = 100, 5
-"""A loss is high only beyond this many times its median change, over this many steps."""
+"""The window for the loss's median change, and the multiple of it that a high loss must exceed."""
 _LEAST_NOISE_STEPS = 10
 _BAD_ENDING_STEPS = 5
 
 
 class DivergenceGuard:
-    """A function of the curve alone, so a resumed run that replays it decides just the same."""
+    """A detector of divergence that reads only the curve, so a resumed run decides the same."""
 
     def __init__(self, run: Run, first_step: int) -> None:
         self._margin = run.divergence.margin
@@ -37,7 +37,7 @@ class DivergenceGuard:
         return self._bad_steps > 0
 
     def observe(self, row: Mapping[str, float | None]) -> str | None:
-        """Take in one step's metrics. Returns why the run has diverged, if it has."""
+        """Take in one step's metrics, and return why the run has diverged, if it has."""
         if not row["step"]:
             return None  # The evaluation before training.
         step, loss = int(row["step"]), row["train/loss"]

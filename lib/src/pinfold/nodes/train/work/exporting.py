@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 def export(
     engine: Engine, step: int, job: RunJob, ranks: Ranks, writer: Callable[[], RecordWriter]
 ) -> None:
-    """The first rank writes, and has the others gather each tensor with it when it gets there."""
+    """Export the engine's weights. Rank 0 writes, and all ranks gather each tensor on demand."""
     tokenizer = Tokenizer.of(job.run.data)
     tokens = probe_tokens(tokenizer.size, job.run.train.seq_len)
     logits, sha256 = engine.logits(tokens), engine.weights_sha256()
@@ -51,9 +51,9 @@ def _write(model: _Model, tokenizer: Tokenizer, job: RunJob, writer: RecordWrite
     run, tokens, logits = job.run, model.tokens, model.logits
     check_pretrained(job.run, job.inputs)
     name = export_name(model.step, run.train.total_steps)
-    home = writer.folder.location / name
-    with home.building() as folder:
-        write_export(folder, run, tokenizer, model.weights, str(home), model.foreign)
+    target = writer.folder.location / name
+    with target.building() as folder:
+        write_export(folder, run, tokenizer, model.weights, str(target), model.foreign)
         checks = {"read_back": check_read_back(folder, tokenizer, tokens, logits, model.foreign)}
         if job.transformers_check:
             checks |= check_in_transformers(folder, tokenizer, tokens, logits, run.model.is_native)
@@ -67,7 +67,7 @@ def _write(model: _Model, tokenizer: Tokenizer, job: RunJob, writer: RecordWrite
         "weights_sha256": model.sha256,
         "verified_tokens": len(tokens),
         "logit_error": checks,
-        "files": as_copied_to(home, files),
+        "files": as_copied_to(target, files),
     }
     writer.update()
 

@@ -22,7 +22,7 @@ _PATH_VARIABLES = (
     *("PINFOLD_", "AWS_", "GOOGLE_", "CLOUDSDK_", "FSSPEC_", "HF_", "WANDB_", "NETRC", "XDG_"),
     *("JAX_", "XLA_", "TORCH", "TRITON_", "CUDA_", "NCCL_"),
 )
-"""How the names start of the variables that tell the harness's libraries where their files are."""
+"""The prefixes of the environment variables that tell libraries where their files are."""
 
 
 def guard_run(job: RunJob, scratch: Path) -> None:
@@ -31,7 +31,7 @@ def guard_run(job: RunJob, scratch: Path) -> None:
     if not run.declarations:
         return
     data = [path for setting, path in run.locations.items() if setting != "train.init.run"]
-    # Of a source that is only read as tokens, a large one still lies where the user has it.
+    # A large source that is only read as tokens still lies where the user has it.
     local = [path for path in data if not (is_url(path) or glob.has_magic(path))]
     policy = policy_for(
         run.declarations.values(),
@@ -51,31 +51,33 @@ def guard_run(job: RunJob, scratch: Path) -> None:
 
 
 def _own_modules(job: RunJob) -> list[str]:
-    """An engine that the experiment brings does the harness's work."""
+    """Return the experiment's modules, except an engine of its own, which does harness work."""
     engine = f"{(job.engine or '').partition(':')[0]}.py"
     return [name for name in job.header["closure"].get("code") or () if name != engine]
 
 
 def _needs_of_harness(job: RunJob, scratch: Path) -> tuple[list[str], list[str]]:
-    """Return what else Landlock must let this process read, and what write."""
+    """Return the further paths that Landlock must let this process read, and write."""
     folder, home = folder_of(job), Path.home()
     named = {
         name: Path(value)
         for name, value in os.environ.items()
         if name.startswith(_PATH_VARIABLES) and os.path.isabs(value)
     }
-    own = [folder.location.local, folder.store.shared_cache.local, cache_folder("")]
+    harness_folders = [folder.location.local, folder.store.shared_cache.local, cache_folder("")]
     caches = [path for name, path in named.items() if name.endswith(("_DIR", "_HOME", "_CACHE"))]
-    # Landlock can allow only what is there.
-    for needed in filter(None, [*own, *caches, home / ".cache"]):
+    # Landlock can allow only paths that exist.
+    for needed in filter(None, [*harness_folders, *caches, home / ".cache"]):
         with contextlib.suppress(OSError):
             needed.mkdir(parents=True, exist_ok=True)
-    writable = [*filter(None, own), scratch, *named.values()]
+    writable = [*filter(None, harness_folders), scratch, *named.values()]
     writable += [home / name for name in _HOME_CACHES]
     # A scheduler's job has a folder of its own, where it leaves a file at its time limit.
     writable += [Path.cwd()] if job.placement.submission else []
     readable = [*_SYSTEM_FOLDERS, *home.glob(".*"), job.store]
-    for path in (path for path in job.run.locations.values() if not is_url(path)):
+    for path in job.run.locations.values():
+        if is_url(path):
+            continue
         stored = StoredPath.parse(path)
         fixed = itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts)
         readable += [stored.folder] if stored else readable_with(str(Path(*fixed)))

@@ -1,4 +1,4 @@
-"""The training loop. Every rank runs it, and the first one's supervisor makes its decisions.
+"""The training loop. Every rank runs it, and rank 0's supervisor makes its decisions.
 
 A step's metrics are read while the next one runs, and a checkpoint is written while training goes
 on. The loop catches up only at a step whose weights are needed.
@@ -27,7 +27,7 @@ from pinfold.worker.ranks import Ranks
 def train(
     job: RunJob, engine: Engine, data: Prepared, ranks: Ranks, supervisor: Supervisor
 ) -> Ending:
-    """`supervisor` is None on every rank but the first, and so is the result."""
+    """Train a run until it ends or stops. `supervisor` and the result are None except on rank 0."""
     return _Loop(job, engine, data, ranks, supervisor).train()
 
 
@@ -35,7 +35,7 @@ class _Update(NamedTuple):
     step: int
     started: float
     outcome: Future[tuple[dict[str, float], float]]
-    """Its metrics, and the time at which they were there."""
+    """The step's metrics, and the time at which they arrived."""
 
 
 class _Loop:
@@ -49,7 +49,7 @@ class _Loop:
         self._supervisor = supervisor
         self._reader, self._writer = Background("metrics"), Background("checkpoint")
         self._step = 0
-        """The last that has been written down."""
+        """The last step whose metrics have been recorded."""
         self._last_ended = 0.0
 
     def train(self) -> Ending:
@@ -97,7 +97,7 @@ class _Loop:
                         return "diverged"
                     self._writer.check()
                     if is_pending and not ranks.decide(lambda: supervisor.needs_weights(step)):  # noqa: B023
-                        # With no step behind it, this one was sent and nothing was awaited.
+                        # With no earlier step to await, this time says nothing of a step's length.
                         watch.is_whole, behind = behind is not None, update
                         continue
                     behind, _ = None, update.outcome.result()
@@ -106,7 +106,7 @@ class _Loop:
         return "done"
 
     def _with_weights(self, update: _Update) -> State | None:
-        """Returns the state in which the attempt ends here, if it does."""
+        """Evaluate, export and save after a step, as due. Return a state if the attempt ends."""
         step, ranks, supervisor = update.step, self._ranks, self._supervisor
         is_evaluated = ranks.decide(lambda: supervisor.evaluates(step))
         scores = self._evaluate(step) if is_evaluated else {}
@@ -114,7 +114,7 @@ class _Loop:
             watch.is_whole = False
             if not self._observe(update, scores):
                 return "diverged"
-        # Before the checkpoint: a run that resumes after a step never comes back to it.
+        # Export before saving: a run that resumes after a step never comes back to it.
         if ranks.decide(lambda: supervisor.exports(step)):
             self._export()
         stops = ranks.decide(lambda: supervisor.stops_after(step))
@@ -123,7 +123,7 @@ class _Loop:
         return "stopped" if stops else None
 
     def _observe(self, update: _Update, scores: Mapping[str, float] = {}) -> bool:
-        """False if the run has diverged with this step."""
+        """Record a step's metrics, and return False if the run has diverged with this step."""
         values, ended = update.outcome.result()
         seconds = max(1e-6, ended - max(update.started, self._last_ended))
         self._step, self._last_ended = update.step, ended
@@ -131,7 +131,7 @@ class _Loop:
         return self._ranks.decide(lambda: self._supervisor.observe(*row))
 
     def _updates(self) -> Generator[tuple[_Update, bool], None, None]:
-        """Each with whether it may still be under way."""
+        """Start each step's update, and yield it with whether it may still be under way."""
         engine, window = self._engine, self._run.execution.profiler
         is_profiled = window and self._ranks.rank == 0
         profiled = (
@@ -142,8 +142,8 @@ class _Loop:
             for step in range(first, self._run.train.total_steps + 1):
                 if step in profiled and (step == first or step - 1 not in profiled):
                     self._reader.wait()
-                    home = folder_of(self._job).location / "profile"
-                    trace.enter_context(engine.profiling(trace.enter_context(home.adding())))
+                    folder = folder_of(self._job).location / "profile"
+                    trace.enter_context(engine.profiling(trace.enter_context(folder.adding())))
                 started = time.perf_counter()
                 values = next(updates)
                 outcome = self._reader.start(_read, values)
@@ -179,7 +179,7 @@ class _Loop:
 
     def _await_checkpoint(self) -> None:
         self._writer.wait()
-        # The others wait here, and not in a collective that could time out.
+        # The other ranks wait here, and not in a collective that could time out.
         self._ranks.decide(lambda: None)
 
     def _export(self) -> None:
@@ -192,7 +192,7 @@ class _Loop:
     def _watching(self, kind: str, step: int) -> contextlib.AbstractContextManager[Watch]:
         if self._ranks.rank:
             return contextlib.nullcontext(Watch(kind, float("inf"), None))
-        # A store that is away has limits of its own, which a restart must not cut short.
+        # An unreachable store has timeouts of its own, which a restart must not cut short.
         uses_store = kind.endswith(("checkpoint", "export"))
         at_least = uses_store * (patience() + deadline())
         return self._supervisor.watchdog.watching(kind, step, at_least)

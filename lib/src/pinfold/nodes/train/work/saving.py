@@ -1,4 +1,4 @@
-"""A run's checkpoints while it trains: when one is due, and making it count, on rank 0."""
+"""Deciding when a run's checkpoint is due, and committing it, on rank 0."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from pinfold.store.records import CurveMark
 
 _SHORTEST_INTERVAL = 60.0
 _IDLE_STORE = 4
-"""The time between two interim checkpoints is at least this many times that of writing one."""
+"""The least time between two interim checkpoints, as a multiple of the time to write one."""
 _log = logging.getLogger(__name__)
 
 
@@ -31,7 +31,10 @@ class _Draft:
 
 
 class Saver:
-    """Each in turn goes through `begin` and `copied`, then `commit` in another thread."""
+    """The keeper of a run's checkpoints while it trains.
+
+    Each checkpoint in turn goes through `begin` and `copied`, then `commit` in another thread.
+    """
 
     def __init__(
         self,
@@ -51,8 +54,10 @@ class Saver:
         self._draft: _Draft | None = None
         self._needed: Collection[int] = ()
         # `keep` is not in the id, so a launch that forgets to repeat it resumes the same run.
-        earlier = [one.get("checkpoints", {}) for one in writer.record["attempts"][:-1]]
-        most = max((one["keep"] or math.inf for one in earlier if "keep" in one), default=0)
+        earlier = [attempt.get("checkpoints", {}) for attempt in writer.record["attempts"][:-1]]
+        most = max(
+            (policy["keep"] or math.inf for policy in earlier if "keep" in policy), default=0
+        )
         is_lowered = (run.checkpoints.keep or math.inf) < most
         self._spared = set(self._shelf.steps()) - self._interim if is_lowered else set()
 
@@ -63,20 +68,20 @@ class Saver:
             self._shelf.protect(step, PLANNED_READER)
 
     def is_due(self, step: int) -> bool:
-        if self._draft:  # One by the clock can be put off, so training does not wait for it.
+        if self._draft:  # A timed checkpoint can be put off, so training does not wait for it.
             return self._is_counted(step)
         return self._clock() - self._saved_at >= self.interval or self._is_lasting(step)
 
     @property
     def interval(self) -> float:
-        """Seconds to an interim checkpoint, by what the last checkpoint cost."""
+        """The seconds between interim checkpoints, which depend on what the last one cost."""
         policy = self._run.checkpoints
         if not (policy.minutes and policy.overhead):
             return float("inf")
         return max(_SHORTEST_INTERVAL, self._held_up / policy.overhead, _IDLE_STORE * self._writing)
 
     def begin(self, step: int, good_step: int, must_last: bool) -> str:
-        """Returns the folder or URL that the engine is to write to."""
+        """Start a checkpoint, and return the folder or URL that the engine is to write to."""
         is_interim, folder = not (must_last or self._is_lasting(step)), contextlib.ExitStack()
         self._writer.claim.confirm()  # The step's folder may be a successor's by now.
         target = folder.enter_context(self._shelf.writing(step))
@@ -84,20 +89,20 @@ class Saver:
         return str(target)
 
     def copied(self) -> None:
-        """Training goes on from here."""
+        """Note that the engine has copied its state, so that training goes on from here."""
         if draft := self._draft:
             self._saved_at = self._clock()
             self._held_up = self._saved_at - draft.started
             self._lasting_at = self._lasting_at if draft.is_interim else self._saved_at
 
     def commit(self, await_files: Callable[[], str]) -> None:
-        """`await_files` returns the weights' hash."""
+        """Finish the checkpoint once `await_files` returns the weights' hash, and prune others."""
         if not (draft := self._draft):
             return
         with draft.folder:
             weights_sha256 = await_files()
             self._writer.claim.confirm()
-            # The curve first: a checkpoint must never be ahead of it.
+            # Publish the curve first: a checkpoint must never be ahead of it.
             self._metrics.publish()
         self._writer.claim.confirm()
         self._shelf.commit(draft.step, weights_sha256, draft.mark, draft.is_interim)

@@ -1,4 +1,4 @@
-"""A run on the store's copies of its tokenizer and data: the launcher's may have changed."""
+"""Pointing a run at stored copies of its tokenizer and data, as the originals may have changed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +14,7 @@ from pinfold.store.runs import Store
 def on_stored_copies(
     run: Run, header: Document, store: Store, folder: Path, splits: Iterable[str] = ()
 ) -> Run:
-    """Of its tokenizer, and of these splits."""
+    """Fetch stored copies of a run's tokenizer and these splits, and point the run at them."""
     closure = header["closure"]
     changes: dict[str, object] = {}
     if fetch_files(store, closure["tokenizer"], folder / "tokenizer"):

@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """It writes the run's folder, and never touches the engine."""
+    """Rank 0's decision maker, which writes the run's folder and never touches the engine."""
 
     def __init__(
         self,
@@ -80,13 +80,16 @@ class Supervisor:
         return None
 
     def begin(self, step: int, details: Document) -> tuple[bool, bool]:
-        """Once the engine is at its origin. Returns whether to evaluate first, and to save."""
+        """Set up the attempt once the engine has its starting weights.
+
+        Return whether to evaluate before the first step, and whether to save a checkpoint then.
+        """
         init, record = self._run.train.init, self.writer.record
         mark = self._shelf.curve_mark(step) if self._is_resuming else None
         if self._shorter:
             mark = self._take_curve_of(self._shorter, step)
         _log.info("Starting after step %d", step)
-        # First: if the curve is damaged, nothing has been deleted.
+        # Open the curve first, so that nothing has been deleted if it is damaged.
         self._metrics = MetricsWriter(self._folder.metrics, step, mark)
         if self._metrics.gaps:
             _log.warning("%s", self._gap_notice)
@@ -127,7 +130,7 @@ class Supervisor:
     def observe(
         self, step: int, values: dict[str, float], seconds: float, scores: Mapping[str, float]
     ) -> bool:
-        """Writes a step down. False if the run has diverged with it."""
+        """Record a step's metrics, and return False if the run has diverged with that step."""
         tokens = values.pop("tokens", self._run.train.tokens_per_step)
         before = self._metrics.final.get("tokens") or (step - 1) * tokens
         row, speed = {"step": step, "tokens": before + tokens, **values}, tokens / seconds
@@ -156,16 +159,16 @@ class Supervisor:
             self._published_at, self._unpublished = self._clock(), None
 
     def await_publishing(self) -> None:
-        """Before this thread changes the record."""
+        """Wait for background publishing, which must end before this thread changes the record."""
         self._publisher.wait()
 
     def needs_weights(self, step: int) -> bool:
-        """Whether the next step must wait. This step's metrics play no part."""
+        """Return whether the next step must wait for this step's weights, whatever its metrics."""
         is_wanted = self.evaluates(step) or self.exports(step) or self.stops_after(step)
         return is_wanted or self.saves(step, False) or step == self._last_step
 
     def exports(self, step: int) -> bool:
-        """Before the last step, which is always exported."""
+        """Return whether a step before the last is exported. The last step always is."""
         every = None if self._run.benchmark else self._run.checkpoints.export_every
         return step < self._last_step and every is not None and step % every == 0
 
@@ -180,7 +183,7 @@ class Supervisor:
         return self.saver.begin(step, self._guard.good_step, must_last)
 
     def end_steps(self, state: State, step: int) -> None:
-        """Once the last checkpoint is whole."""
+        """Complete the curve, and rewind or prune checkpoints. Call this after the last save."""
         self.await_publishing()
         self.writer.claim.confirm()
         self._metrics.complete()
@@ -225,10 +228,10 @@ class Supervisor:
         return None
 
     def _take_curve_of(self, shorter: NodeFolder, step: int) -> CurveMark | None:
-        """Its steps are this run's first. Returns where its curve stood."""
+        """Copy a shorter run's curve, whose steps are this run's first, and return its mark."""
         content = shorter.metrics.read() if shorter.metrics.exists() else b""
         mark = shorter.checkpoints.curve_mark(step)
-        # Here, so that the error names the file that is at fault, and not our copy.
+        # Check here, so that the error names the file that is at fault, and not our copy.
         if mark and len(content) >= mark["size"] and (why := curve_fault(shorter.metrics, mark)):
             raise changed_curve(shorter.metrics, why)
         self._folder.metrics.write(content)

@@ -26,7 +26,10 @@ class Tokenizing(Sharded):
 
     @functools.cached_property
     def _run(self) -> Run:
-        """Its text keeps its paths, for messages: that is read through the listed parts."""
+        """The run, pointed at the stored copies of its tokenizer and of its unsharded splits.
+
+        The sharded splits are read through the listed parts, and keep their paths for messages.
+        """
         run, header = cast(TokenizingJob, self._job).run, self._job.header
         rest = [split for split in run.data.sources if split not in self._listed]
         return on_stored_copies(run, header, self._folder.store, self._scratch, rest)

@@ -21,8 +21,8 @@ def tracking(job: RunJob, run_folder: Location, resume_step: int) -> Iterator[Lo
             logs.append(stack.enter_context(trackers[name](job, folder, resume_step)))
 
         def log(row: Mapping[str, float]) -> None:
-            for one in logs:
-                one(row)
+            for log_to_tracker in logs:
+                log_to_tracker(row)
 
         yield log
 

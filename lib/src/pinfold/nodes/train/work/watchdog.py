@@ -23,12 +23,15 @@ class Watch:
     limit: float
     usual: float | None
     is_whole: bool = True
-    """Only then does it say how long its kind usually takes."""
+    """Whether all of the work was timed, so that its time says how long such work usually takes."""
     waited: float = 0.0
 
 
 class Watchdog:
-    """Work of a kind that has never ended may rightly take hours, so that is only reported."""
+    """A timer that raises the alarm when a step, or other work, takes far longer than usual.
+
+    Work of a kind that has never ended may rightly take hours, so that is only reported.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Watchdog:
         on_slow: Callable[[str | None], object],
         on_stall: Callable[[str], object],
     ) -> None:
-        """`on_slow` gets a message, and None once that work has ended after all."""
+        """Set the callbacks. `on_slow` gets a message, then None if the work ends after all."""
         self._floor = 60 * minutes if minutes else float("inf")
         self._on_slow, self._on_stall = on_slow, on_stall
         self._seconds: dict[str, collections.deque[float]] = collections.defaultdict(
@@ -64,13 +67,14 @@ class Watchdog:
             yield watch
         finally:
             self._watches.remove(watch)
-        past.extend([time.monotonic() - started] * watch.is_whole)
+        if watch.is_whole:
+            past.append(time.monotonic() - started)
         if watch.waited >= limit and usual is None:
             self._on_slow(None)
 
     def _run(self, ended: threading.Event) -> None:
         tick = min(1.0, self._floor / _TICKS)
-        # In ticks, so that time for which the job was suspended does not count.
+        # Count in ticks, so that time for which the job was suspended does not count.
         while not ended.wait(tick):
             # This fires only if a library holds the interpreter's lock, and so this thread too.
             faulthandler.dump_traceback_later(max(60, self._floor), file=sys.__stderr__ or 2)
