@@ -28,7 +28,7 @@ class _Failure(Result):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later option shares its start.
+        # An abbreviation would break as soon as a new option shared its prefix.
         super().__init__(
             allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
         )
@@ -49,7 +49,7 @@ def _shown(text: str) -> str:
 
 
 def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
-    """Run a command and print its result. Returns the exit code."""
+    """Run a command, print its result, and return the exit code."""
     as_json = "--json" in arguments
     log = logging.getLogger("pinfold")
     log.handlers, log.propagate = [_Messages(sys.stderr)], False
@@ -70,12 +70,12 @@ def run_command(command: Callable[[], Result], arguments: Sequence[str]) -> int:
     finally:
         close_backends()
     text = json.dumps(result.to_dict(), indent=1) if as_json else _shown(result.text)
-    for stream, last_words in (
-        (sys.stderr, CLEAR * sys.stderr.isatty()),
+    for stream, output in (
+        (sys.stderr, CLEAR if sys.stderr.isatty() else ""),
         (sys.stdout, text and text + "\n"),
     ):
         try:
-            print(last_words, end="", file=stream, flush=True)
+            print(output, end="", file=stream, flush=True)
         except BrokenPipeError:
             # Python would try the flush again at exit, and change the exit code when it fails.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -22,7 +22,7 @@ class _Script(Result):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none of its own."""
+    """Add nothing, since this command has no options of its own."""
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -41,13 +41,13 @@ def answer_shell(parser: argparse.ArgumentParser) -> None:
 def offering(
     action: argparse.Action, words: Iterable[str] | Callable[[], Iterable[str]], files: bool = False
 ) -> None:
-    """What a shell offers for an argument. With no words, that is file names."""
+    """Set the completions that a shell offers for an argument. The default is file names."""
 
     def complete(prefix: str, **_: object) -> list[str]:
         from argcomplete.completers import FilesCompleter
 
-        found = words() if callable(words) else words
-        return [*found, *(FilesCompleter()(prefix) if files else ())]
+        choices = words() if callable(words) else words
+        return [*choices, *(FilesCompleter()(prefix) if files else ())]
 
     if words:
         vars(action)["completer"] = complete

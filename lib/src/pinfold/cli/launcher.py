@@ -23,10 +23,10 @@ Runs = Callable[..., Iterable[Node] | Node]
 
 
 def main(function: Runs, folder: Path, arguments: Sequence[str] | None = None) -> int:
-    given = sys.argv[1:] if arguments is None else arguments
+    argv = sys.argv[1:] if arguments is None else arguments
 
     def command() -> Result:
-        options = Options(function, given)
+        options = Options(function, argv)
         workspace = Workspace(
             folder, store=options.store, cluster=options.cluster, **options.placement
         )
@@ -42,21 +42,21 @@ def main(function: Runs, folder: Path, arguments: Sequence[str] | None = None) -
         except RestartError:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
-    return run_command(command, given)
+    return run_command(command, argv)
 
 
 def call_verb(workspace: Any, selection: Selection, options: Options) -> Result:
     """Call the workspace's method for the verb, with the options that were given."""
-    verb, given = options.verb, options.of_verb
-    if "detach" in given:
-        given["wait"] = not given.pop("detach")
+    verb, keywords = options.verb, options.of_verb
+    if "detach" in keywords:
+        keywords["wait"] = not keywords.pop("detach")
     if verb == "logs":
-        verb, given = "read_logs", given | {"write": None if options.json else _print_log}
+        verb, keywords = "read_logs", keywords | {"write": None if options.json else _print_log}
     elif verb == "status":
-        given = {"rank_by": ranking_asked(options)}
+        keywords = {"rank_by": ranking_asked(options)}
     elif verb in ("evaluate", "sample"):
         return _on_models(workspace, selection, options)
-    return cast(Result, getattr(workspace, verb)(selection, **given))
+    return cast(Result, getattr(workspace, verb)(selection, **keywords))
 
 
 def _on_models(workspace: Workspace, selection: Selection, options: Options) -> Result:

@@ -12,7 +12,7 @@ from pinfold.workspace.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none of its own."""
+    """Add nothing, since this command has no options of its own."""
 
 
 def run(options: argparse.Namespace) -> Result:

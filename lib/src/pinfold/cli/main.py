@@ -73,15 +73,15 @@ def _experiment_names() -> list[str]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     keep_bytecode()
-    given = sys.argv[1:] if arguments is None else arguments
+    argv = sys.argv[1:] if arguments is None else arguments
 
     def command() -> Result:
         parser = build_parser()
         completion.answer_shell(parser)
-        options = parser.parse_args(given)
-        # So that scratch folders are removed, and half-done changes undone, however we are ended.
+        options = parser.parse_args(argv)
+        # Treat SIGTERM as Ctrl-C, so that scratch folders are removed and half-done changes undone.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         result: Result = _COMMANDS[options.verb].run(options)
         return result
 
-    return run_command(command, given)
+    return run_command(command, argv)

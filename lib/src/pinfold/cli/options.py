@@ -41,9 +41,9 @@ _NEWER = (
     "map_workers",
     *[*VERB_OPTIONS][[*VERB_OPTIONS].index("metric") :],
 )
-"""An experiment may have had an option of such a name first, and then keeps it.
+"""The harness's options whose names an experiment may have used first, and then keeps.
 
-The verb's own then has `--pinfold-` before its name.
+A verb's option of that name then has `--pinfold-` before its name.
 """
 _PROGRAM = "uv run launch.py"
 
@@ -52,52 +52,58 @@ class Options:
     """Parsed arguments. An option that the verb would ignore is an error."""
 
     def __init__(self, function: Callable[..., object], arguments: Sequence[str]) -> None:
-        own = _experiment_options(function)
-        parser = _build_parser(function, own)
+        experiment_options = _experiment_options(function)
+        parser = _build_parser(function, experiment_options)
         answer_shell(parser)
-        given, unknown = parser.parse_known_intermixed_args(arguments)
+        parsed, unknown = parser.parse_known_intermixed_args(arguments)
         if unknown:
             flags = [flag for action in parser._actions for flag in action.option_strings]
             raise InputError(
                 f"There is no option {unknown[0]!r}. {list_choices(unknown[0], flags)}"
             )
-        if given.verb not in (None, *VERBS):
-            raise InputError(f"There is no verb {given.verb!r}. {list_choices(given.verb, VERBS)}")
-        if given.help:
-            _build_parser(function, own, given.verb).print_help()
+        if parsed.verb not in (None, *VERBS):
+            raise InputError(
+                f"There is no verb {parsed.verb!r}. {list_choices(parsed.verb, VERBS)}"
+            )
+        if parsed.help:
+            _build_parser(function, experiment_options, parsed.verb).print_help()
             parser.exit()
-        self.verb: str = given.verb or "run"
-        self.scale: str = _value(FieldType.of(Scale), given.scale, "scale")
-        self.cluster: str = given.cluster
-        self.store: str | None = given.store
-        self.only: list[str] = given.only
-        self.max_size: str | None = given.max_size
-        self.json: bool = given.json
+        self.verb: str = parsed.verb or "run"
+        self.scale: str = _value(FieldType.of(Scale), parsed.scale, "scale")
+        self.cluster: str = parsed.cluster
+        self.store: str | None = parsed.store
+        self.only: list[str] = parsed.only
+        self.max_size: str | None = parsed.max_size
+        self.json: bool = parsed.json
         shortcuts = [
-            f"{path}={getattr(given, name)}"
+            f"{path}={getattr(parsed, name)}"
             for name, (path, _, _) in _SHORTCUTS.items()
-            if getattr(given, name) is not None
+            if getattr(parsed, name) is not None
         ]
-        self.overrides = parse_overrides([*given.set, *shortcuts])
-        if given.suffix is not None:
-            self.overrides["suffix"] = given.suffix  # As typed: `none` is a suffix too.
+        self.overrides = parse_overrides([*parsed.set, *shortcuts])
+        if parsed.suffix is not None:
+            self.overrides["suffix"] = parsed.suffix  # As typed: `none` is a suffix too.
         self.placement = {
-            path: _value(_placement_kind(path), getattr(given, name), name)
-            for name, (path, _, _) in _without_newer(_PLACEMENT, own).items()
-            if getattr(given, name) is not None
+            path: _value(_placement_kind(path), getattr(parsed, name), name)
+            for name, (path, _, _) in _without_newer(_PLACEMENT, experiment_options).items()
+            if getattr(parsed, name) is not None
         }
         self.experiment = {
-            name: _value(kind, getattr(given, name), name)
-            for name, (kind, _) in own.items()
-            if getattr(given, name) is not None
+            name: _value(kind, getattr(parsed, name), name)
+            for name, (kind, _) in experiment_options.items()
+            if getattr(parsed, name) is not None
         }
         self._for_verb: dict[str, Any] = {}
         for name, (verbs, annotation, _, _) in VERB_OPTIONS.items():
-            if (value := getattr(given, ours := _spelled(name, own))) is not None:
+            if (
+                value := getattr(parsed, spelling := _spelled(name, experiment_options))
+            ) is not None:
                 if self.verb not in verbs.split():
                     wanted = " or ".join(f"`{verb}`" for verb in verbs.split())
-                    raise InputError(f"{_flag(ours)} goes with {wanted}, not with `{self.verb}`.")
-                self._for_verb[name] = _value(FieldType.of(annotation), value, ours)
+                    raise InputError(
+                        f"{_flag(spelling)} goes with {wanted}, not with `{self.verb}`."
+                    )
+                self._for_verb[name] = _value(FieldType.of(annotation), value, spelling)
 
     @property
     def of_verb(self) -> dict[str, Any]:
@@ -105,16 +111,16 @@ class Options:
         return dict(self._for_verb)
 
     def __getitem__(self, name: str) -> Any:
-        """An option of one verb; None if it was not given."""
+        """Return the value of one of the verb's options, or None if it was not given."""
         return self._for_verb.get(name)
 
 
 def _build_parser(
     function: Callable[..., object],
-    own: dict[str, tuple[FieldType, object]],
+    experiment_options: dict[str, tuple[FieldType, object]],
     verb: str | None = None,
 ) -> Parser:
-    """With a verb, its help is that verb's alone."""
+    """Build the launcher's parser. With a `verb`, the help covers only that verb."""
     parser = Parser(
         prog=_PROGRAM,
         usage=f"%(prog)s {verb or '[VERB]'} [OPTIONS]",
@@ -125,12 +131,14 @@ def _build_parser(
     of_verb = parser.add_argument_group(f"options of {verb or 'one verb'}")
     for name, (verbs, annotation, metavar, text) in VERB_OPTIONS.items():
         action = "append" if FieldType.of(annotation).many else "store"
-        how: dict[str, Any] = {"action": action, "metavar": metavar}
+        keywords: dict[str, Any] = {"action": action, "metavar": metavar}
         if verb is None or verb in verbs.split():
             text = text if verb else f"{', '.join(verbs.split())}: {text}"
-            how = how if metavar else {"action": "store_true"}
+            keywords = keywords if metavar else {"action": "store_true"}
             offering(
-                of_verb.add_argument(_flag(_spelled(name, own)), default=None, help=text, **how),
+                of_verb.add_argument(
+                    _flag(_spelled(name, experiment_options)), default=None, help=text, **keywords
+                ),
                 FieldType.of(annotation).choices,
             )
     add = parser.add_argument_group("options of every verb").add_argument
@@ -149,46 +157,51 @@ def _build_parser(
     offering(setting, lambda: [f"{path}=" for path in Run.paths()])
     add("--json", action="store_true", help="print one JSON object")
     for type_at, table in ((Run.type_at, _SHORTCUTS), (_placement_kind, _PLACEMENT)):
-        for name, (path, metavar, text) in _without_newer(table, own).items():
+        for name, (path, metavar, text) in _without_newer(table, experiment_options).items():
             offering(add(_flag(name), metavar=metavar, help=text), type_at(path).choices)
     group = parser.add_argument_group("options of this experiment")
-    for name, (kind, default) in own.items():
-        how = {"metavar": "|".join(kind.choices) or None}
+    for name, (kind, default) in experiment_options.items():
+        keywords = {"metavar": "|".join(kind.choices) or None}
         if kind.base is bool:
-            how = {"action": argparse.BooleanOptionalAction}
+            keywords = {"action": argparse.BooleanOptionalAction}
         try:
             text = f"default: {default}".replace("%", "%%")
-            offering(group.add_argument(_flag(name), help=text, **how), kind.choices)
+            offering(group.add_argument(_flag(name), help=text, **keywords), kind.choices)
         except argparse.ArgumentError:
             raise InputError(f"The harness has {_flag(name)} already. Rename {name!r}.") from None
     return parser
 
 
-def _spelled(name: str, own: Collection[str]) -> str:
-    return f"pinfold_{name}" if name in own and name in _NEWER else name
+def _spelled(name: str, taken: Collection[str]) -> str:
+    return f"pinfold_{name}" if name in taken and name in _NEWER else name
 
 
-def _without_newer[T](table: Mapping[str, T], own: Collection[str]) -> dict[str, T]:
-    return {name: one for name, one in table.items() if not (name in own and name in _NEWER)}
+def _without_newer[T](table: Mapping[str, T], taken: Collection[str]) -> dict[str, T]:
+    return {name: entry for name, entry in table.items() if not (name in taken and name in _NEWER)}
 
 
 def _placement_kind(path: str) -> FieldType:
-    """One in a back end's own section is text, and is checked once the profile has been read."""
+    """Return the type of a placement option.
+
+    An option in a back end's own section is text, and is checked once the profile has been read.
+    """
     return FieldType.of(str | None) if "." in path else Cluster.type_at(path)
 
 
 def _about(verb: str | None) -> str:
     if verb:
-        examples = [f"{verb} {one}".removeprefix("run ") for one in VERBS[verb].examples]
+        examples = [f"{verb} {example}".removeprefix("run ") for example in VERBS[verb].examples]
         opening = f"{verb}: {VERBS[verb].summary}"
     else:
         examples = ["--scale smoke", "plan --scale full --cluster coreweave", "tune --help"]
-        opening = "verbs:" + "".join(f"\n  {name:11}{one.summary}" for name, one in VERBS.items())
-    return f"{opening}\n\nexamples:" + "".join(f"\n  {_PROGRAM} {one}" for one in examples)
+        opening = "verbs:" + "".join(
+            f"\n  {name:11}{entry.summary}" for name, entry in VERBS.items()
+        )
+    return f"{opening}\n\nexamples:" + "".join(f"\n  {_PROGRAM} {example}" for example in examples)
 
 
 def _experiment_options(function: Callable[..., object]) -> dict[str, tuple[FieldType, object]]:
-    """Each parameter after the scale is an option, with its annotation's type and its default."""
+    """Return the type and default of each option, which is each parameter after the scale."""
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
         raise InputError("The function given to launch() must take the scale as its argument.")
@@ -224,10 +237,10 @@ def _settings_by_section() -> list[str]:
     ]
 
 
-def _value(kind: FieldType, given: object, name: str) -> Any:
-    if kind.choices and isinstance(given, list):
-        given = ",".join(given)
-    return kind.check(kind.parse(given) if isinstance(given, str) else given, _flag(name))
+def _value(kind: FieldType, value: object, name: str) -> Any:
+    if kind.choices and isinstance(value, list):
+        value = ",".join(value)
+    return kind.check(kind.parse(value) if isinstance(value, str) else value, _flag(name))
 
 
 def _flag(name: str) -> str:

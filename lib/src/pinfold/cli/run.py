@@ -37,45 +37,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Result:
-    given = [*options.arguments, *(["--json"] if options.json else [])]
-    verb, ours, theirs = _split(given)
-    is_sent = verb in ("run", "plan", "status", "logs", "stop") and not {"-h", "--help"} & {*given}
-    placing = [word for word in ours if word[2:].partition("=")[0] in _PLACING.split()]
-    parsed = Options(lambda scale: [], [verb, *ours] if is_sent else placing)
+    words = [*options.arguments, *(["--json"] if options.json else [])]
+    verb, harness_options, experiment_options = _split(words)
+    is_sent = verb in ("run", "plan", "status", "logs", "stop") and not {"-h", "--help"} & {*words}
+    placing = [word for word in harness_options if word[2:].partition("=")[0] in _PLACING.split()]
+    parsed = Options(lambda scale: [], [verb, *harness_options] if is_sent else placing)
     workspace = Workspace.pinned(
-        options.experiment, theirs, store=parsed.store, cluster=parsed.cluster, **parsed.placement
+        options.experiment,
+        experiment_options,
+        store=parsed.store,
+        cluster=parsed.cluster,
+        **parsed.placement,
     )
     store = f"--store={workspace.site.store.location}"
     if not workspace.site.cluster.has_queue:
-        _hand_over(workspace, parsed.verb, [*given, store])
+        _hand_over(workspace, parsed.verb, [*words, store])
     if verb in ("benchmark", "tune"):
         raise InputError(f"`pinfold run` does not send `{verb}` to a cluster. Use its launch.py.")
     if not is_sent:
-        unplaced = (word for word in ours if word not in placing)
-        _hand_over(workspace, parsed.verb, [verb, *theirs, *unplaced, store])
+        unplaced = (word for word in harness_options if word not in placing)
+        _hand_over(workspace, parsed.verb, [verb, *experiment_options, *unplaced, store])
     return call_verb(workspace, Selection(nodes=(), only=parsed.only), parsed)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str, list[str], list[str]]:
-    """The verb; the options that say where and how, each as one word; and those that say what."""
+    """Split arguments into the verb, the options on where and how to run, and the rest.
+
+    Each option on where and how becomes one word. The rest say what to run.
+    """
     parser = Parser(prog="pinfold run", add_help=False)
     for name in _WITH_A_VALUE.split():
         parser.add_argument(f"--{name}", dest=name, action="append", default=[])
     for name in _SWITCHES.split():
         parser.add_argument(f"--{name}", action="store_true")
     known, rest = parser.parse_known_args(arguments)
-    ours = [f"--{name}={value}" for name in _WITH_A_VALUE.split() for value in vars(known)[name]]
-    ours += [f"--{name}" for name in _SWITCHES.split() if vars(known)[name]]
+    harness_options = [
+        f"--{name}={value}" for name in _WITH_A_VALUE.split() for value in vars(known)[name]
+    ]
+    harness_options += [f"--{name}" for name in _SWITCHES.split() if vars(known)[name]]
     for at, word in enumerate(rest):
         is_a_value = at > 0 and rest[at - 1].startswith("--") and "=" not in rest[at - 1]
         if word in VERBS and not is_a_value:
-            return word, ours, rest[:at] + rest[at + 1 :]
+            return word, harness_options, rest[:at] + rest[at + 1 :]
     for word in VERBS.keys() & rest:
-        # After an option of the experiment's own, which may or may not take a value.
+        # The word follows one of the experiment's options, which may or may not take a value.
         raise InputError(
             f"{word!r} may be the verb or a value. Put the verb first, or write --X={word}."
         )
-    return "run", ours, rest
+    return "run", harness_options, rest
 
 
 def _hand_over(workspace: PinnedWorkspace, verb: str, arguments: list[str]) -> NoReturn:

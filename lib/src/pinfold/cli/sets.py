@@ -31,7 +31,7 @@ _GOES_WITH = {
 
 
 def sets_from(options: Options) -> dict[str, Any]:
-    """As `Evaluate` takes them."""
+    """Return the sets that the options name, as keyword arguments for `Evaluate`."""
     for name, flags in _GOES_WITH.items():
         if options[name] is not None and not any(options[flag] for flag in flags.split()):
             wanted = " or ".join(f"--{flag}" for flag in flags.split())
@@ -57,8 +57,8 @@ def sets_from(options: Options) -> dict[str, Any]:
             for name, source in sources("answers", "column", *_LAYOUT).items()
         },
         "benchmarks": {
-            name: _benchmark(name, given, options)
-            for name, given in _by_name("benchmark", options["benchmark"] or ()).items()
+            name: _benchmark(name, benchmark, options)
+            for name, benchmark in _by_name("benchmark", options["benchmark"] or ()).items()
         },
     }
     return {kind: named for kind, named in sets.items() if named}
@@ -77,7 +77,7 @@ def samples_from(options: Options) -> Samples:
 
 
 def ranking_asked(options: Options) -> tuple[str, bool] | None:
-    """The metric, and whether its highest value is the best."""
+    """Return the metric to rank by, if any, and whether its highest value is the best."""
     metric, best = options["metric"], options["best"]
     if not metric:
         if best:
@@ -95,21 +95,21 @@ def _sampling(options: Options) -> dict[str, Any]:
 
 
 def _source(path: str, options: Options, settings: Iterable[str]) -> Source:
-    given = {name: options[name] for name in settings if options[name] not in (None, "")}
-    for name in given.keys() & {"ignore", "columns"}:
-        given[name] = Source.type_at(name).parse(given[name])
-    if "fields" in given:
-        pairs = [text.partition("=") for text in given["fields"]]
+    values = {name: options[name] for name in settings if options[name] not in (None, "")}
+    for name in values.keys() & {"ignore", "columns"}:
+        values[name] = Source.type_at(name).parse(values[name])
+    if "fields" in values:
+        pairs = [text.partition("=") for text in values["fields"]]
         if not all(field and name for field, _, name in pairs):
             raise InputError("--fields takes FIELD=NAME, as in --fields question=Body+Question.")
-        given["fields"] = {field.strip().lower(): name for field, _, name in pairs}
-    return Source(path=from_here(path), **given)
+        values["fields"] = {field.strip().lower(): name for field, _, name in pairs}
+    return Source(path=from_here(path), **values)
 
 
-def _by_name(flag: str, given: Iterable[str]) -> dict[str, str]:
-    """Without a name, a set is called after its file."""
+def _by_name(flag: str, arguments: Iterable[str]) -> dict[str, str]:
+    """Parse NAME=PATH arguments. A set with no name is named after its file."""
     named: dict[str, str] = {}
-    for text in given:
+    for text in arguments:
         name, equals, path = text.partition("=")
         if not equals or os.path.exists(text):
             stem = text.partition("@")[0].rstrip("/").rpartition("/")[2].partition(".")[0]
@@ -121,27 +121,27 @@ def _by_name(flag: str, given: Iterable[str]) -> dict[str, str]:
     return named
 
 
-def _benchmark(name: str, given: str, options: Options) -> Benchmark:
+def _benchmark(name: str, argument: str, options: Options) -> Benchmark:
     settings = {
         "name": name.replace("/", "-"),
         "shots": options["shots"],
         "chat": bool(options["chat"]),
     }
-    if not given.lower().endswith((".yaml", ".yml")):
-        task, _, revision = given.partition("@")
+    if not argument.lower().endswith((".yaml", ".yml")):
+        task, _, revision = argument.partition("@")
         if not revision:
             raise InputError(
                 f"--benchmark takes {task}@COMMIT, with the commit of the task's data set on the "
                 "hub, or your own task's YAML file."
             )
         return Benchmark(task=task, revision=revision, **settings)
-    file = Path(from_here(given))
+    file = Path(from_here(argument))
     if file.parent == Path.home() or (file.parent / "launch.py").exists():
         raise InputError(
             f"All of {file.parent} would be the benchmark's input. Move {file.name} and its data "
             "into a folder of their own."
         )
-    found = re.search(r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", read_text(file))
-    if not found:
-        raise InputError(f"{given} names no task. It needs a line such as `task: quiz`.")
-    return Benchmark(task=found[1], inputs={"tasks": str(file.parent)}, **settings)
+    match = re.search(r"""(?m)^(?:group|task):[ \t]*["']?([\w.-]+)""", read_text(file))
+    if not match:
+        raise InputError(f"{argument} names no task. It needs a line such as `task: quiz`.")
+    return Benchmark(task=match[1], inputs={"tasks": str(file.parent)}, **settings)

@@ -1,1 +1,1 @@
-"""From the nodes that an experiment wants to ids and jobs, and seeing those jobs through."""
+"""Turning the nodes that an experiment wants into ids and jobs, and running those jobs."""

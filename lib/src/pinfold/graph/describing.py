@@ -1,6 +1,7 @@
 """Describing where each node stands."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Mapping
 
 from pinfold.analysis.artifacts import describe_artifact
@@ -18,15 +19,16 @@ from pinfold.store.runs import Status
 def describe_all(
     site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
 ) -> list[NodeSummary]:
-    found: dict[str, NodeSummary] = {}
+    summaries: dict[str, NodeSummary] = {}
     for name, plan in plans.items():
-        one = found[name] = describe(site, plan, statuses[name])
-        preparation = plan.preparation if one["state"] == "planned" else None
-        needs = [*one["waits_for"], *([preparation.node.name] if preparation else [])]
-        states = {need: found[need]["state"] for need in needs if need in found}
-        for need in (n for n in states if states[n] in ("failed", "diverged", "stopped")):
-            one["message"] = one["message"] or f"It needs {need}, which has {states[need]}."
-    return list(found.values())
+        summary = summaries[name] = describe(site, plan, statuses[name])
+        preparation = plan.preparation if summary["state"] == "planned" else None
+        needs = [*summary["waits_for"], *([preparation.node.name] if preparation else [])]
+        states = {need: summaries[need]["state"] for need in needs if need in summaries}
+        for need, state in states.items():
+            if state in ("failed", "diverged", "stopped"):
+                summary["message"] = summary["message"] or f"It needs {need}, which has {state}."
+    return list(summaries.values())
 
 
 def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> NodeSummary:
@@ -39,7 +41,7 @@ def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> NodeSum
 
 
 def header_to_show(site: Site, plan: AnyPlan, status: Status) -> Document:
-    """Return a node's record, or as much of its start as is known, under today's labels."""
+    """Return a node's record, or as much of its header as is known, with its current labels."""
     labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
     if isinstance(plan, Waiting):
         header = record_header(plan.preview, site.project.name) if plan.preview else labels
@@ -50,20 +52,23 @@ def header_to_show(site: Site, plan: AnyPlan, status: Status) -> Document:
 def other_nodes(
     site: Site, plans: Iterable[AnyPlan]
 ) -> tuple[list[NodeSummary], list[NodeSummary]]:
-    """The experiment's stored runs and artifacts that are not among these."""
-    ours = {plan.id for plan in plans}
+    """Return the experiment's stored runs and artifacts that are not among these plans."""
+    planned_ids = {plan.id for plan in plans}
     runs: list[NodeSummary] = []
     artifacts: list[NodeSummary] = []
-    for folder in (one for one in site.store.folders() if one.location.name not in ours):
-        found, name = live_status(folder), folder.location.name
-        header = found.record or {"id": name, "name": (found.job or {}).get("run") or name}
+    for folder in site.store.folders():
+        if folder.location.name in planned_ids:
+            continue
+        status, name = live_status(folder), folder.location.name
+        header = status.record or {"id": name, "name": (status.job or {}).get("run") or name}
         if header.get("experiment", site.project.name) != site.project.name:
             continue
         if folder.store == site.store:
-            runs.append(describe_run(header, folder, found))
+            runs.append(describe_run(header, folder, status))
         else:
-            artifacts.append(describe_artifact(header, folder, found))
-    return sorted(runs, key=lambda one: one["name"]), sorted(artifacts, key=lambda one: one["name"])
+            artifacts.append(describe_artifact(header, folder, status))
+    by_name = operator.itemgetter("name")
+    return sorted(runs, key=by_name), sorted(artifacts, key=by_name)
 
 
 def status_after(plan: AnyPlan, failure: str | None) -> Status:

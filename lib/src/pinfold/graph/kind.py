@@ -1,6 +1,6 @@
 """The protocol that each kind of node implements.
 
-Planning, scheduling and the back ends reach a node only through this, its `Node` and its `Job`.
+Planning, scheduling and the back ends reach a node only through its kind, its `Node` and its `Job`.
 A kind holds no state, and only a launcher imports it.
 """
 
@@ -31,20 +31,20 @@ class NodeKind[N: Node](abc.ABC):
     """How the nodes of one kind are planned and described."""
 
     verb: ClassVar[str]
-    """What a launch does about such a node, as `plan` words it."""
+    """The word that `plan` prints for what a launch does with such a node."""
 
     def unmade_needs(self, resolver: "Resolver", node: N) -> list[str]:
-        """Return the names of the nodes that keep this one waiting."""
+        """Return the names of the unfinished nodes that this node depends on."""
         records = {need: resolver.ended_record(need) for need in needs_of(node)}
         return [need for need, record in records.items() if not record or record["state"] != "done"]
 
     @abc.abstractmethod
     def plan(self, resolver: "Resolver", name: str, node: N, reusing: "History | None") -> Plan[N]:
-        """Give a node its id, now that all that it needs has been made."""
+        """Give a node its id, once all of its dependencies have been made."""
 
     @abc.abstractmethod
     def preview(self, resolver: "Resolver", name: str, waiting: Waiting[N]) -> Waiting[N]:
-        """Plan a waiting node as far as possible, and raise what is wrong whatever its inputs."""
+        """Plan a waiting node as far as possible, and raise errors that no input could mend."""
 
     def expected_metrics(self, node: N) -> list[str] | None:
         """Return the metrics that the node will end with, or None if only its code can tell.
@@ -85,7 +85,7 @@ class JobKind[N: Node](NodeKind[N]):
 
     @abc.abstractmethod
     def is_intact(self, folder: NodeFolder, record: Record) -> bool:
-        """Return whether all that other nodes may read of a finished node is there."""
+        """Return whether a finished node still has every file that other nodes may read."""
 
     @abc.abstractmethod
     def output_path(self, resolver: "Resolver", reading: Reading) -> str:
@@ -119,7 +119,7 @@ class JobKind[N: Node](NodeKind[N]):
 
     @abc.abstractmethod
     def check_start(self, plan: Plan[N], options: LaunchOptions) -> None:
-        """Raise if what an earlier attempt has left keeps the node from starting."""
+        """Raise if files from an earlier attempt keep the node from starting."""
 
     def prepare(self, site: Site, plans: Sequence[Plan[N]], options: LaunchOptions) -> None:
         """Do the launcher's share of the work for these nodes, before any of them starts."""
@@ -146,15 +146,15 @@ class JobKind[N: Node](NodeKind[N]):
         """Keep the checkpoints that a node is about to read from being pruned."""
 
     def repairs(self, site: Site, plan: Plan[N]) -> list[Job]:
-        """Return the jobs that make again what a finished node has lost."""
+        """Return the jobs that rebuild the files that a finished node has lost."""
         return []
 
     def follow_up(self, job: Job) -> Job | None:
-        """Return the job that does what a job with `has_follow_up` has left, if any is left."""
+        """Return the job for any work that a job with `has_follow_up` has left undone."""
         return None
 
     def can_overlap(self, cluster: Cluster, ending: Job, phase: str, waiting: Job) -> bool:
-        """Return whether a job may start on this machine beside one that is in this phase.
+        """Return whether the waiting job may start here while the ending job is in this phase.
 
         The scheduler asks only if it would otherwise wait, and once for each phase and pair.
         """

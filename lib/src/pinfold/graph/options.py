@@ -1,4 +1,4 @@
-"""What a launch is asked for, beside its nodes."""
+"""The options of a launch."""
 
 from dataclasses import dataclass
 
@@ -7,21 +7,21 @@ from pinfold.spec.node import Node
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """What a launch is asked for, beside its nodes."""
+    """The options of a launch, which apply to all of its nodes."""
 
     launched: float
-    """A request to stop that is older than this is void."""
+    """The time of the launch. Any older request to stop is ignored."""
     trains: bool = True
-    """False for `prepare`."""
+    """Whether runs are trained, which they are not for `prepare`."""
     reuse: bool = False
     stop_at: int | None = None
     from_step: int | None = None
     rewound: tuple[str, ...] = ()
     """The names of the runs that go back to `from_step`."""
     placed: tuple[str, ...] = ()
-    """Overrides that are not in the id, and so are lost on a run that has finished."""
+    """The overridden settings that are not in the id, and so have no effect on a finished run."""
     explains: bool = True
-    """Say how a node differs from an earlier one of its name."""
+    """Whether to say how a node differs from an earlier node of the same name."""
     scored: tuple[str, ...] = ()
     """The names of the nodes that this graph scores or samples. Those runs need no validation."""
 

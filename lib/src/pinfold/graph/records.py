@@ -1,4 +1,4 @@
-"""From a plan to the start of its record, and from a record back to a plan."""
+"""Converting a plan to the header of its record, and a record back to a plan."""
 
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.planning.plans import AnyPlan

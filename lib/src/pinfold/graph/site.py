@@ -32,26 +32,26 @@ class Site:
     cluster: Cluster
     store: Store
     profile: str
-    """What names the cluster, in a command that the user is to type."""
+    """The cluster profile's name or path, for commands that the user is told to type."""
     has_fixed_nodes: bool = False
-    """The user has said how many nodes a run gets."""
+    """Whether the user has said how many hosts a run gets."""
     scale: str | None = None
     force: bool = False
-    """Launch past an estimate, a limit or a silent scheduler."""
+    """Whether to launch in spite of an estimate, a limit or a scheduler that does not answer."""
     drift: list[str] = field(default_factory=list)
-    """How the environment differs from the lock, which only an unpinned harness may."""
+    """The differences between the environment and the lock. Only an unpinned harness has any."""
     closures: dict[str, Document] = field(default_factory=dict)
-    """The nodes of a sweep have the same files, which are read and stored once."""
+    """A cache of closures, so that files that a sweep's nodes share are read and stored once."""
     is_interrupted: Callable[[], bool] = lambda: False
-    """While a sweep is seen through, Ctrl-C raises nothing by itself."""
+    """A check for Ctrl-C, which raises no exception while the scheduler is running."""
     meanwhile: Callable[[], object] = lambda: None
-    """Called often while the launcher tokenizes, so that other jobs are still started."""
+    """A callback that runs often while the launcher tokenizes, so that other jobs still start."""
     compiled: dict[str, Document] = field(default_factory=dict)
     """XLA's count of the memory of each step that `plan --exact` has compiled."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of sources, in bytes, by path."""
+    """A cache of each source's size in bytes, by path."""
     said: set[str] = field(default_factory=set)
-    """The lines on their data that have been printed."""
+    """The lines about the runs' data that have been printed, so that none is printed twice."""
 
     @classmethod
     def open(
@@ -62,7 +62,10 @@ class Site:
         placement: Mapping[str, object],
         home: Path | None = None,
     ) -> "Site":
-        """`home` is where the experiment belongs, if `project` is a checkout from history."""
+        """Load the cluster's profile and open the store.
+
+        `home` is the experiment's usual folder, if `project` is a checkout from git history.
+        """
         home = home or project.folder
         cluster = load_cluster(profile, home, placement)
         url = (cluster.store or str(home / "runs")) if store is None else store
@@ -95,7 +98,10 @@ class Site:
         return True
 
     def check_environment(self) -> bool:
-        """True if packages had to be installed again, which this process may have imported."""
+        """Check the environment against the lock, and return whether packages were reinstalled.
+
+        This process may already have imported the packages that were replaced.
+        """
         environment = ProjectEnvironment(self.project, self.lock)
         if environment.is_in_use and not harness.is_dirty() and environment.verify():
             return True
@@ -105,7 +111,7 @@ class Site:
         return False
 
     def install_accelerator(self, only_plans: bool = False) -> None:
-        """Into our own environment, if that is where workers will run."""
+        """Install the accelerator's packages into this environment, if workers will run in it."""
         cluster = self.cluster
         if cluster.is_this_machine:
             name = accelerator_here(self.project, self.lock)

@@ -26,7 +26,7 @@ class Archive(Result):
     ids: dict[str, dict[str, str]]
     """The id of each node, by scale and name."""
     left_out: dict[str, str]
-    """Why each path of data or of a model is not in the archive."""
+    """The reason why each omitted path of data or of a model is not in the archive."""
 
 
 def archive(

@@ -13,7 +13,7 @@ from pinfold.workspace.result import Result
 class Audit(Result):
     experiments: list[str]
     findings: list[dict[str, str | int]]
-    """Each has a `file`, a `line`, a `rule`, a `message` and a `fix`."""
+    """The faults, each with a `file`, a `line`, a `rule`, a `message` and a `fix`."""
     notes: list[str]
 
 

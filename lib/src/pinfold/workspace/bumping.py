@@ -19,7 +19,7 @@ from pinfold.workspace.result import Result
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Bumps(Result):
     experiments: list[Document]
-    """For each experiment, the fields of its `Bump`, or the `error` that left it as it was."""
+    """The fields of each experiment's `Bump`, or the `error` that left it as it was."""
 
 
 def bump(
@@ -49,15 +49,15 @@ def bump(
     reports, lines = [], []
     for project, pin in zip(projects, pins, strict=True):
         try:
-            done = bumping.bump(project, pin, versions, accept, bisect)
+            outcome = bumping.bump(project, pin, versions, accept, bisect)
         except PinfoldError as error:
             if len(projects) == 1:
                 raise
             reports.append({"name": project.name, "changed": False, "error": str(error)})
             lines.append(f"{project.name}: failed, and left as it was. {error}")
             continue
-        reports.append(dataclasses.asdict(done) | {"moved": done.moved})
-        lines += _describe(done, project, bisect)
+        reports.append(dataclasses.asdict(outcome) | {"moved": outcome.moved})
+        lines += _describe(outcome, project, bisect)
     held_back = any((r.get("runs") or r.get("error")) and not r["changed"] for r in reports)
     return Bumps(experiments=reports, text="\n".join(lines), succeeded=not held_back)
 
@@ -69,27 +69,28 @@ def _parse_package(text: str) -> tuple[str, str | None]:
     return canonical_name(match[1]), match[2]
 
 
-def _describe(done: Bump, project: Project, bisected: bool) -> list[str]:
-    if not done.runs:
-        return [f"{done.name}: already up to date."]
-    lines = [f"{done.name}: the numbers {'moved' if done.moved else 'did not move'}."]
-    if done.old_pin and done.new_pin and done.old_pin != done.new_pin:
-        lines.append(f"  pin: {done.old_pin.rev[:12]} -> {done.new_pin.rev[:12]}")
+def _describe(outcome: Bump, project: Project, bisected: bool) -> list[str]:
+    if not outcome.runs:
+        return [f"{outcome.name}: already up to date."]
+    lines = [f"{outcome.name}: the numbers {'moved' if outcome.moved else 'did not move'}."]
+    if outcome.old_pin and outcome.new_pin and outcome.old_pin != outcome.new_pin:
+        lines.append(f"  pin: {outcome.old_pin.rev[:12]} -> {outcome.new_pin.rev[:12]}")
     lines += [
-        f"  {n}: {old or 'added'} -> {new or 'removed'}" for n, (old, new) in done.packages.items()
+        f"  {n}: {old or 'added'} -> {new or 'removed'}"
+        for n, (old, new) in outcome.packages.items()
     ]
-    lines += [f"  {note}" for note in done.notes]
-    lines += [f"  {str(run).splitlines()[0]}" for run in done.runs]
+    lines += [f"  {note}" for note in outcome.notes]
+    lines += [f"  {str(run).splitlines()[0]}" for run in outcome.runs]
     lines += [
-        f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in done.stale
+        f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in outcome.stale
     ]
-    if done.moved and bisected:
-        lines.append(f"  Moved by {done.culprit or 'no harness commit that could be tried'}.")
-    if not done.changed:
+    if outcome.moved and bisected:
+        lines.append(f"  Moved by {outcome.culprit or 'no harness commit that could be tried'}.")
+    if not outcome.changed:
         return [*lines, "  Nothing was changed. Pass --accept to take the new numbers."]
-    if not done.wrote_results:
+    if not outcome.wrote_results:
         return [*lines, "  Wrote pyproject.toml and requirements.lock. Its results still hold."]
     lines.append("  Wrote pyproject.toml, requirements.lock and results/smoke.json.")
-    if (done.moved or done.stale) and results_file(project.folder, "laptop").exists():
-        lines.append(f"  Next: pinfold reproduce {done.name} --scale laptop --update")
+    if (outcome.moved or outcome.stale) and results_file(project.folder, "laptop").exists():
+        lines.append(f"  Next: pinfold reproduce {outcome.name} --scale laptop --update")
     return lines

@@ -21,7 +21,7 @@ from pinfold.workspace.result import Result
 class LadderComparison(Result):
     metric: str
     points: list[Document]
-    """One for each rung and period that both ladders have finished."""
+    """A comparison for each rung and period that both ladders have finished."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,7 +39,7 @@ def compare(
     metric: str = "loss",
 ) -> LadderComparison | ModelComparison:
     """Compare two ladders rung by rung, or two evaluations row by row."""
-    from pinfold.analysis.scaling.rows import select  # It imports NumPy.
+    from pinfold.analysis.scaling.rows import select  # Imported late: it loads NumPy.
 
     evaluations = [_evaluation(side, store) for side in (baseline, idea)]
     if any(evaluations):
@@ -47,10 +47,10 @@ def compare(
     sides = []
     for side in (baseline, idea):
         is_store = is_url(side) or "/" in side or Path(side).is_dir()
-        home, named = (side, []) if is_store else (store, [f"ladder={side}"])
-        if not (rows := store_rows(home)):
-            raise InputError(f"{home} is not a store. Give a folder of runs, such as runs/.")
-        sides.append(select(rows, [*where, *named]))
+        url, conditions = (side, []) if is_store else (store, [f"ladder={side}"])
+        if not (rows := store_rows(url)):
+            raise InputError(f"{url} is not a store. Give a folder of runs, such as runs/.")
+        sides.append(select(rows, [*where, *conditions]))
         require_one_ladder(sides[-1], "{column}={value}, by name or in --where")
     metric = "loss" if metric == "eval/loss" else metric
     require_comparable([*sides[0], *sides[1]], metric)
@@ -62,19 +62,21 @@ def _evaluation(side: str, store: str) -> Evaluation | None:
     path = side.rstrip("/").removesuffix("/out")
     if not (re.fullmatch(f"((.*/)?{ARTIFACTS}/)?{RUN_ID.pattern}", path)):
         return None
-    if not (found := Evaluation.read(Store.open(store).find(path))):
+    if not (evaluation := Evaluation.read(Store.open(store).find(path))):
         raise InputError(f"{side} is no finished evaluation. `launch.py evaluate` lists their ids.")
-    return found
+    return evaluation
 
 
 def _compare_models(evaluations: list[Evaluation]) -> ModelComparison:
     models = scores.by_model(evaluations)
     if len(models) < 2:
         raise InputError("Give two evaluations, of two models.")
-    if not (found := list(scores.compare(models[1], models[0]))):
+    if not (comparisons := list(scores.compare(models[1], models[0]))):
         raise InputError(
             "These evaluations share no set with the same name, rows and settings. Score both "
             "models on one, with `launch.py evaluate`."
         )
-    text = scores.scores_text(models, found)
-    return ModelComparison(scores=scores.describe_scores(models), comparisons=found, text=text)
+    text = scores.scores_text(models, comparisons)
+    return ModelComparison(
+        scores=scores.describe_scores(models), comparisons=comparisons, text=text
+    )

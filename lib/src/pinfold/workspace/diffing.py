@@ -28,20 +28,20 @@ class Diff(Result):
 
 def diff(a: str, b: str, *, scale: Scale = "full") -> Diff:
     """Show what differs between two sides. Each is a run's path, or an experiment with options."""
-    found = differences(_side(a, scale), _side(b, scale))
-    if any(change.section == "packages" and change.name != "lock" for change in found):
-        found = [change for change in found if change.name != "lock"]
+    changes = differences(_side(a, scale), _side(b, scale))
+    if any(change.section == "packages" and change.name != "lock" for change in changes):
+        changes = [change for change in changes if change.name != "lock"]
     rows = [
         {
-            " ": "" if index and found[index - 1].section == change.section else change.section,
+            " ": "" if index and changes[index - 1].section == change.section else change.section,
             "  ": change.name,
             f"A: {a}": shown(change.a),
             f"B: {b}": shown(change.b),
         }
-        for index, change in enumerate(found)
+        for index, change in enumerate(changes)
     ]
     text = table(rows, align_numbers=False) or "Nothing differs."
-    return Diff(a=a, b=b, differences=found, text=text)
+    return Diff(a=a, b=b, differences=changes, text=text)
 
 
 def _side(text: str, scale: str) -> dict[str, Document]:
@@ -71,7 +71,9 @@ def _run(path: str) -> dict[str, Document]:
 
 def _experiment(project: Project, scale: str, options: list[str]) -> dict[str, Document]:
     runs = contracts.launch(project.folder, "plan", "--scale", scale, *options)
-    committed = [run for one in COMMITTED_SCALES for run in read_results(project.folder, one) or []]
+    committed = [
+        run for name in COMMITTED_SCALES for run in read_results(project.folder, name) or []
+    ]
     for outcome in committed:
         for planned in runs:
             if planned["id"] == outcome["id"] and not planned.get("final"):

@@ -30,7 +30,7 @@ ALL_NODES = "cluster.training"
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Examination(Result):
     report: Json
-    """What the output file holds, which is also what `--json` prints."""
+    """The contents of the output file, which are also what `--json` prints."""
 
     def to_dict(self) -> dict[str, Any]:
         return self.report
@@ -59,13 +59,13 @@ def doctor(
 
 
 def _on_cluster(workspace: Experiment, names: list[str], minutes: float, output: Path) -> Json:
-    """Two jobs: the checks on one node, and a small run on all that the profile has."""
+    """Submit two jobs: the checks on one host, and a small run on all of the profile's hosts."""
     site = workspace.site()
     site.check_store()
     report: Json = {"format": 1, "checks": []}
-    if on_one := [name for name in names if name != ALL_NODES]:
+    if single_host_checks := [name for name in names if name != ALL_NODES]:
         try:
-            report = _on_one_node(site, workspace, on_one, minutes)
+            report = _on_one_node(site, workspace, single_host_checks, minutes)
             output.write_text(json.dumps(report, indent=1) + "\n")
         except PinfoldError as error:
             failure = {"name": "cluster.node", "state": "failed", "why": str(error)}
@@ -73,21 +73,21 @@ def _on_cluster(workspace: Experiment, names: list[str], minutes: float, output:
     if ALL_NODES in names:
         started = time.monotonic()
         try:
-            found = {"state": "passed"} | _on_all_nodes(site, workspace)
+            outcome = {"state": "passed"} | _on_all_nodes(site, workspace)
         except PinfoldError as error:
-            found = {"state": "failed", "why": str(error)}
+            outcome = {"state": "failed", "why": str(error)}
         seconds = round(time.monotonic() - started, 1)
-        examination.add(report, {"name": ALL_NODES, **found, "seconds": seconds}, output)
+        examination.add(report, {"name": ALL_NODES, **outcome, "seconds": seconds}, output)
     return report
 
 
 def _on_one_node(site: Site, workspace: Experiment, names: list[str], minutes: float) -> Json:
     cluster, device = site.cluster, site.cluster.device
-    given = {"names": names, "store": str(site.store.location), "minutes": minutes}
+    options = {"names": names, "store": str(site.store.location), "minutes": minutes}
     node = Artifact(
         name="doctor",
         function="pinfold.doctor.examination:on_a_node",
-        options=given
+        options=options
         | {"expected": device.platform if device else "cpu", "moment": uuid.uuid4().hex},
         resources=Resources(
             cpus=cluster.cpus, memory_gib=cluster.memory_gib, accelerator=cluster.accelerator
@@ -117,7 +117,7 @@ def _on_all_nodes(site: Site, workspace: Experiment) -> Json:
 
 
 def _done(node: NodeSummary) -> NodeSummary:
-    """One that is not stays in the store, with its logs."""
+    """Return a node if it is done, or else raise, which leaves it in the store with its logs."""
     if node["state"] != "done":
         raise PinfoldError(
             f"Its job is {node['state']}. {node['message'] or ''} See {node['path']}."

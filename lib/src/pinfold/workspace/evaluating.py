@@ -34,11 +34,13 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Subject:
+    """A model to score or to sample from."""
+
     name: str
     path: str
     step: int | None = None
     id: str | None = None
-    """Of its run."""
+    """The id of the run that trained the model, if there is one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,25 +91,27 @@ def evaluate(
     check_plot_file(plot)
     asked = _Asked(models, step, all_steps)
     changes = {name: value for name, value in (("rows", rows), ("seq_len", seq_len)) if value}
-    with workspace.picking(nodes, "evaluate") as selection:
-        picked, known = _picked(selection, asked), selection.whole_graph().nodes
+    with workspace.picking(nodes, "evaluate") as picked:
+        plans, known = _picked(picked, asked), picked.whole_graph().nodes
         if sets or models or asked.names_steps:
-            own = [Evaluate(name="scores", model="any", **sets)] if sets else _own(known)
-            unlike = {repr(node.replace(name="any", model="any", step=None)): node for node in own}
-            templates = [node.replace(**changes) for node in unlike.values()]
-            wanted = _for_each(_subjects(selection, picked, asked), templates, "scores")
+            evaluations = [Evaluate(name="scores", model="any", **sets)] if sets else _own(known)
+            unique = {
+                repr(node.replace(name="any", model="any", step=None)): node for node in evaluations
+            }
+            templates = [node.replace(**changes) for node in unique.values()]
+            wanted = _for_each(_subjects(picked, plans, asked), templates, "scores")
         else:
-            # Under other names, since other nodes may depend on them as they are.
+            # Changed evaluations get new names, since other nodes may depend on the originals.
             ending = "".join(f"-{name}{value}" for name, value in changes.items())
             wanted = {
                 node.name + ending: node.replace(name=node.name + ending, **changes)
-                for node in _ready(selection, picked)
+                for node in _ready(picked, plans)
             }
-        ended = _launch(selection, known | wanted, wanted, explains=wanted.items() <= known.items())
-        results = _results(selection, ended, picked)
+        ended = _launch(picked, known | wanted, wanted, explains=wanted.items() <= known.items())
+        results = _results(picked, ended, plans)
         results = with_scores(results, ended.plans.values(), baseline=baseline)
         if rank_by:
-            results = ranked_by(results, selection.site, picked.values(), *rank_by)
+            results = ranked_by(results, picked.site, plans.values(), *rank_by)
     if plot and (scores := [score for score in results.scores or () if score["is_headline"]]):
         plot_scores(plot, scores)
     return unless_interrupted(results, ended.is_interrupted)
@@ -126,12 +130,12 @@ def sample(
     """Return what finished runs or other `models` write after some prompts."""
     asked = _Asked(models, step, all_steps)
     template = Evaluate(name="samples", model="any", samples={"prompts": prompts}, seq_len=seq_len)
-    with workspace.picking(nodes, "sample") as selection:
-        picked = _picked(selection, asked)
-        subjects = _subjects(selection, picked, asked)
+    with workspace.picking(nodes, "sample") as picked:
+        plans = _picked(picked, asked)
+        subjects = _subjects(picked, plans, asked)
         wanted = _for_each(subjects, [template], "samples")
-        ended = _launch(selection, wanted, wanted, explains=False)
-        results = _results(selection, ended, picked)
+        ended = _launch(picked, wanted, wanted, explains=False)
+        results = _results(picked, ended, plans)
     samples = [
         WrittenSample(
             name=subject.name,
@@ -158,39 +162,37 @@ def _shown(sample: WrittenSample) -> str:
     return f"{heading}\n{text}" + ("" if sample["stopped"] else " […]")
 
 
-def _picked(selection: PickedNodes, asked: _Asked) -> dict[str, AnyPlan]:
-    """With --model, the experiment's runs are taken only if --only names them."""
-    return {} if asked.models and not selection.selection.only else selection.everything()
+def _picked(picked: PickedNodes, asked: _Asked) -> dict[str, AnyPlan]:
+    """Return the picked plans. With --model, there are none unless --only names some."""
+    return {} if asked.models and not picked.selection.only else picked.everything()
 
 
-def _subjects(
-    selection: PickedNodes, picked: Mapping[str, AnyPlan], asked: _Asked
-) -> list[_Subject]:
-    found = list[_Subject]()
+def _subjects(picked: PickedNodes, plans: Mapping[str, AnyPlan], asked: _Asked) -> list[_Subject]:
+    subjects = list[_Subject]()
     if asked.all_steps and asked.step is not None:
         raise InputError("Give either --step or --all-steps.")
 
     def add_run(name: str, folder: NodeFolder, step: int | None) -> None:
         steps = folder.checkpoints.steps() if asked.all_steps else [step]
         last, path = folder.record()["steps"], str(folder.location)
-        for one in steps:
-            label = name if one in (None, last) else f"{name}-step{one}"
-            found.append(_Subject(label, path, one, folder.location.name))
+        for kept_step in steps:
+            label = name if kept_step in (None, last) else f"{name}-step{kept_step}"
+            subjects.append(_Subject(label, path, kept_step, folder.location.name))
 
     def add(path: str) -> None:
-        if run := run_at(selection.site, path):
+        if run := run_at(picked.site, path):
             add_run(run[1]["name"], run[0], run[2] if asked.step is None else asked.step)
         else:
-            found.append(_Subject(model_name(path), path))
+            subjects.append(_Subject(model_name(path), path))
 
-    for given in asked.models:
-        add(given if RUN_ID.fullmatch(given) else from_here(given))
+    for model in asked.models:
+        add(model if RUN_ID.fullmatch(model) else from_here(model))
     lacking = []
-    for plan in picked.values():
+    for plan in plans.values():
         status = plan.folder.status()
-        if isinstance(plan, Choice) and selection.selection.only and (record := status.record):
+        if isinstance(plan, Choice) and picked.selection.only and (record := status.record):
             if "scored" in record:
-                add(relocated(record["spec"]["model"], selection.site.store))
+                add(relocated(record["spec"]["model"], picked.site.store))
             elif not is_artifact(record):
                 add_run(plan.winner, plan.folder, asked.step)
         elif isinstance(plan.node, Run):
@@ -198,7 +200,7 @@ def _subjects(
                 add_run(plan.node.label, plan.folder, asked.step)
             else:
                 lacking.append(f"{plan.node.label} ({status.state})")
-    if not found:
+    if not subjects:
         listed = f": {', '.join(lacking)}" if lacking else ""
         raise NoModelError(
             f"No run has finished{listed}. Train first, give the "
@@ -207,67 +209,69 @@ def _subjects(
         )
     if lacking:
         _log.warning("warning: left out, as not finished: %s.", ", ".join(lacking))
-    return list({(one.path, one.name): one for one in found}.values())
+    return list({(subject.path, subject.name): subject for subject in subjects}.values())
 
 
 def _for_each(
-    subjects: Iterable[_Subject], kinds: Iterable[Evaluate], ending: str
+    subjects: Iterable[_Subject], templates: Iterable[Evaluate], ending: str
 ) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
-    for one, like in itertools.product(subjects, kinds):
-        name = f"{one.name[:100]}-{ending}"
+    for subject, template in itertools.product(subjects, templates):
+        name = f"{subject.name[:100]}-{ending}"
         if name in nodes:
             name += f"-{len(nodes) + 1}"
-        nodes[name] = like.replace(name=name, model=one.path, step=one.step)
+        nodes[name] = template.replace(name=name, model=subject.path, step=subject.step)
     return nodes
 
 
 def _own(known: Mapping[str, Node]) -> list[Evaluate]:
-    if not (own := [one for one in known.values() if isinstance(one, Evaluate)]):
+    if not (evaluations := [node for node in known.values() if isinstance(node, Evaluate)]):
         raise InputError(
             "There is nothing to score. Give --text, --task, --pairs, --answers or --benchmark, or "
             "return a pinfold.Evaluate from launch.py."
         )
-    return own
+    return evaluations
 
 
-def _ready(selection: PickedNodes, picked: Mapping[str, AnyPlan]) -> list[Evaluate]:
-    """The experiment's evaluations that are picked, or whose runs are, once those are trained."""
-    graph, site = selection.whole_graph(), selection.site
-    own = {one.name: one for one in _own(graph.nodes)}
-    model_of = {n: split_reference(one.references.get("model", ""))[0] for n, one in own.items()}
-    if not (names := [name for name in own if name in picked or model_of[name] in picked]):
-        raise InputError(f"--only picks no evaluation, and no run of one: {', '.join(own)}.")
+def _ready(picked: PickedNodes, picked_plans: Mapping[str, AnyPlan]) -> list[Evaluate]:
+    """Return the experiment's evaluations that are picked, or whose runs are, once trained."""
+    graph, site = picked.whole_graph(), picked.site
+    evaluations = {node.name: node for node in _own(graph.nodes)}
+    model_of = {
+        n: split_reference(node.references.get("model", ""))[0] for n, node in evaluations.items()
+    }
+    if not (names := [n for n in evaluations if n in picked_plans or model_of[n] in picked_plans]):
+        raise InputError(
+            f"--only picks no evaluation, and no run of one: {', '.join(evaluations)}."
+        )
     plans = Resolver(site, graph, "recall").plan_all()
     runs = (name for name, node in graph.nodes.items() if isinstance(node, Run))
     untrained = {name for name in runs if plans[name].folder.status().state not in FINAL_STATES}
-    behind = {name: Graph.of(graph.nodes, [name], site.project.name).nodes for name in names}
-    if not (ready := [name for name in names if not untrained.intersection(behind[name])]):
+    dependencies = {name: Graph.of(graph.nodes, [name], site.project.name).nodes for name in names}
+    if not (ready := [name for name in names if not untrained.intersection(dependencies[name])]):
         raise InputError(
             "No evaluation's model has been trained. Train first, or give the options that they "
             "were run with."
         )
     if waiting := [name for name in names if name not in ready]:
         _log.warning("warning: left out, as their models are not trained: %s.", ", ".join(waiting))
-    return [own[name] for name in ready]
+    return [evaluations[name] for name in ready]
 
 
 def _launch(
-    selection: PickedNodes, known: Mapping[str, Node], wanted: Iterable[str], explains: bool
+    picked: PickedNodes, known: Mapping[str, Node], wanted: Iterable[str], explains: bool
 ) -> Launch:
     names = list(wanted)
     known = {**collect([known[name] for name in names])[0], **known}
-    graph = Graph.of(known, names, selection.site.project.name)
-    return launch(
-        selection.site, graph, LaunchOptions(time.time(), trains=False, explains=explains)
-    )
+    graph = Graph.of(known, names, picked.site.project.name)
+    return launch(picked.site, graph, LaunchOptions(time.time(), trains=False, explains=explains))
 
 
-def _results(selection: PickedNodes, ended: Launch, picked: Mapping[str, AnyPlan]) -> Results:
-    """Only the artifacts are printed."""
+def _results(picked: PickedNodes, ended: Launch, plans: Mapping[str, AnyPlan]) -> Results:
+    """Return the results of a launch and the picked runs. The text shows only the artifacts."""
     made = {name: plan for name, plan in ended.plans.items() if not isinstance(plan.node, Run)}
-    results = results_of(selection.site, made, ended.failures)
-    runs = list(map(selection.describe, runs_among(picked.values())))
+    results = results_of(picked.site, made, ended.failures)
+    runs = list(map(picked.describe, runs_among(plans.values())))
     built = (node for node in results.artifacts if node["kind"] != "best")
     succeeded = all(node["state"] == "done" for node in built)
     return Results(nodes=[*runs, *results.nodes], text=results.text, succeeded=succeeded)

@@ -22,7 +22,7 @@ _WORKING_VERBS = (*STARTING_VERBS, "export", "evaluate", "sample")
 
 
 class RestartError(PinfoldError):
-    """Packages that this process may have imported were installed again."""
+    """Python must restart, since packages that it may have imported were installed again."""
 
 
 class NoModelError(InputError):
@@ -40,14 +40,14 @@ class Experiment:
         cluster: str | Path = "local",
         **placement: object,
     ) -> None:
-        """`placement` overrides the cluster's profile, as in `nodes=4` or `max_runs=2`."""
+        """Open an experiment. `placement` overrides the profile, as in `nodes=4, max_runs=2`."""
         self._folder = Path(folder).expanduser().resolve()
         self._store = None if store is None else os.fspath(store)
         self._cluster = os.fspath(cluster)
         self._placement = placement
         self.launched: dict[str, AnyPlan] = {}
         """The plans of the last launches, by name. Their jobs go on even if an edit moves an id."""
-        self._store = str(self.site().store.location)  # Wherever the working folder goes.
+        self._store = str(self.site().store.location)  # Resolved once, in case of a later chdir.
 
     def site(self) -> Site:
         return Site.open(Project.load(self._folder), self._cluster, self._store, self._placement)
@@ -58,7 +58,7 @@ class Experiment:
         selection = nodes if isinstance(nodes, Selection) else Selection(nodes=nodes)
         site = self.site()
         site.scale, site.force = selection.scale, force
-        # `run` first says all that it can without the store.
+        # A starting verb first reports every error that it can find without the store.
         if verb not in STARTING_VERBS:
             site.check_store()
         if str(self._folder) not in sys.path:  # A task or an objective is imported by name.

@@ -56,7 +56,7 @@ def fit(
     plot: str | None = None,
 ) -> ScalingFit:
     """Fit a scaling law to a store's runs or to a CSV file, whose columns can be named."""
-    from pinfold.analysis.scaling import law, rows  # They import NumPy.
+    from pinfold.analysis.scaling import law, rows  # Imported late: they load NumPy.
 
     check_plot_file(plot)
     size_text, _, length_text = (predict or "").partition(":")
@@ -95,7 +95,7 @@ def fit(
 
 
 def store_rows(url: str) -> list[Document]:
-    """Nothing if this is a file."""
+    """Return a row for each finished period of a store's runs, or no rows if `url` is a file."""
     from pinfold.analysis.scaling.rows import PLACE
 
     if problem := credentials_problem(url):
@@ -110,14 +110,18 @@ def store_rows(url: str) -> list[Document]:
         raise InputError(
             f"{url} has no run that was evaluated after a decay. Give a store, such as runs/."
         )
-    records = {one: store.run(one).record() for one in {row["id"] for row in rows}}
+    records = {run_id: store.run(run_id).record() for run_id in {row["id"] for row in rows}}
     index = ScoreIndex(evaluations_in(store))
     for row in rows:
-        record, kept = records[row["id"]], checkpoint_at(row["checkpoint"] or "")
+        record, checkpoint = records[row["id"]], checkpoint_at(row["checkpoint"] or "")
         # A period's checkpoint may be in the folder of a shorter run.
-        at = (kept[0], kept[0].record()) if kept else (store.run(row["id"]), record)
-        row |= index.final(*at, row["step"])
-        row["facts"] = facts(record) | {"scored": index.measures(*at, row["step"])}
+        owner = (
+            (checkpoint[0], checkpoint[0].record())
+            if checkpoint
+            else (store.run(row["id"]), record)
+        )
+        row |= index.final(*owner, row["step"])
+        row["facts"] = facts(record) | {"scored": index.measures(*owner, row["step"])}
         row[PLACE] = f"{row['name']}, step {row['step']}"
     return rows
 
@@ -136,10 +140,10 @@ def _split(fit: "Fit", flops: float) -> Document:
     from pinfold.analysis.scaling.law import FLOPS_PER_PARAMETER_AND_TOKEN
 
     params = float(fit.law.best_params(flops))
-    found = _prediction(fit, params, flops / FLOPS_PER_PARAMETER_AND_TOKEN / params)
+    prediction = _prediction(fit, params, flops / FLOPS_PER_PARAMETER_AND_TOKEN / params)
     return {
         "flops": flops,
-        **found,
+        **prediction,
         "params_interval": fit.interval(lambda law: law.best_params(flops)),
     }
 
@@ -148,9 +152,11 @@ def _text(data: Document, names: Sequence[str]) -> str:
     def span(ends: Sequence[float | None]) -> str:
         return " to ".join("no bound" if end is None else f"{end:.4g}" for end in ends)
 
-    def loss_at(found: Document) -> str:
-        where = f"{rounded(found['params'])} parameters on {rounded(found['tokens'])} tokens"
-        return f"{where}: loss {found['loss']:.4f} ({span(found['interval'])})"
+    def loss_at(prediction: Document) -> str:
+        where = (
+            f"{rounded(prediction['params'])} parameters on {rounded(prediction['tokens'])} tokens"
+        )
+        return f"{where}: loss {prediction['loss']:.4f} ({span(prediction['interval'])})"
 
     rows = [
         {" ": name, "fit": f"{data[name]:.5g}", "95% of resamples": span(data["intervals"][name])}

@@ -40,7 +40,7 @@ def run(
     stop_at: int | None = None,
     from_step: int | None = None,
 ) -> Results:
-    """Make the nodes that are not finished. One that fails is in the results, and raises nothing.
+    """Make the nodes that are not finished. A node's failure is in the results, and is not raised.
 
     Without `wait`, the work goes on in the background.
     """
@@ -58,7 +58,7 @@ def prepare(
         ended = launch(picked.site, picked.graph(), options, detach=not wait)
         workspace.launched |= ended.plans
         results = results_of(picked.site, ended.plans, ended.failures)
-    # What waits for a run is not for this verb to make.
+    # An artifact that waits for a run is no failure, since `prepare` trains nothing.
     is_lacking = any(a["state"] != "done" and not a["waits_for"] for a in results.artifacts)
     succeeded = not (ended.failures or (is_lacking and wait))
     results = dataclasses.replace(results, launcher=ended.launcher, succeeded=succeeded)
@@ -154,13 +154,13 @@ def _check_exportable(plan: RunPlan, step: int | None) -> None:
 
 
 def _predict_top_rung(ended: Launch, results: Results) -> Document | None:
-    """If these runs are one whole ladder."""
+    """Predict the largest rung from the others, if these runs are one finished ladder."""
     plans = runs_among(ended.plans.values())
-    ladders = {one.run.get("rung.ladder") for one in plans}
+    ladders = {plan.run.get("rung.ladder") for plan in plans}
     if len(ladders) != 1 or None in ladders or any(r["state"] != "done" for r in results.runs):
         return None
     from pinfold.analysis.scaling.law import Point, leave_out_largest
 
-    rows = finished_periods(one.folder for one in distinct(plans))
+    rows = finished_periods(plan.folder for plan in distinct(plans))
     points = [Point(row["params"], row["tokens"], row["loss"]) for row in rows if row["loss"]]
     return leave_out_largest(points) if len({point.params for point in points}) > 1 else None

@@ -29,33 +29,35 @@ def list_experiments() -> Listing:
 
 
 def _describe(root: Path, folder: Path) -> Document:
-    """A file that cannot be read becomes one of its `problems`, and the rest is still shown."""
-    found: Document = {"name": folder.name, "path": str(folder), "results": {}, "problems": []}
+    """Describe an experiment. An unreadable file goes into `problems`, and the rest is shown."""
+    experiment: Document = {"name": folder.name, "path": str(folder), "results": {}, "problems": []}
     try:
         project = Project.load(folder)
         behind = commits_between(root, project.pin, "HEAD") if project.pin else None
-        found |= {
+        experiment |= {
             "description": project.setting("project", "description"),
             "frozen": project.frozen,
             "pin": project.pin and vars(project.pin),
             "behind": None if behind is None else len(behind),
         }
     except PinfoldError as error:
-        found["problems"].append(str(error))
+        experiment["problems"].append(str(error))
     for scale in COMMITTED_SCALES:
         try:
             outcomes = read_results(folder, scale) or []
-            found["results"][scale] = [
+            experiment["results"][scale] = [
                 {"name": run["name"], "id": run["id"], "final": final_metrics(run)}
                 | {"is_like_first": not unlike(outcomes[0]["facts"], run["facts"])}
                 for run in outcomes
             ]
         except PinfoldError as error:
-            found["problems"].append(str(error))
+            experiment["problems"].append(str(error))
     store = Store.open(str(folder / "runs"))
     statuses = [store.run(run_id).status() for run_id in store.run_ids()]
-    found["problems"] += [one.message for one in statuses if one.message and not one.record]
-    return found | {"runs": dict(collections.Counter(one.state for one in statuses))}
+    experiment["problems"] += [
+        status.message for status in statuses if status.message and not status.record
+    ]
+    return experiment | {"runs": dict(collections.Counter(status.state for status in statuses))}
 
 
 def _row(experiment: Document) -> dict[str, str]:

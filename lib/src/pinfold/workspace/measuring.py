@@ -68,22 +68,22 @@ def benchmark(
 ) -> Results:
     """Time a few steps of each run, with no checkpoint or evaluation."""
     with workspace.picking(nodes, "benchmark", force) as picked:
-        named = runs_to_time(picked)
-        whole = list(named.values())
-        results = timed(workspace, picked, named, steps_to_time(steps, whole))
+        plans = runs_to_time(picked)
+        full_runs = list(plans.values())
+        results = timed(workspace, picked, plans, steps_to_time(steps, full_runs))
     runs = cast(list[Document], results.nodes)
-    add_efficiency(runs, [plan.run for plan in whole])
+    add_efficiency(runs, [plan.run for plan in full_runs])
     failures = "" if results.succeeded else results.text
-    parts = [failures, speed_tables(runs), task_summary(whole, results.nodes)]
+    parts = [failures, speed_tables(runs), task_summary(full_runs, results.nodes)]
     return dataclasses.replace(results, text="\n\n".join(filter(None, parts)))
 
 
 def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
-    """By name, once the artifacts that they need have been built."""
-    picked, graph = selection.everything(), selection.graph()
-    if any(isinstance(plan, Waiting) for plan in picked.values()):
+    """Build the artifacts that the picked runs need, and return the runs' plans by name."""
+    plans, graph = selection.everything(), selection.graph()
+    if any(isinstance(plan, Waiting) for plan in plans.values()):
         needed = [need for node in graph.nodes.values() for need in needs_of(node)]
-        needed += [name for name, plan in picked.items() if plan.preparation]
+        needed += [name for name, plan in plans.items() if plan.preparation]
         inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
         if inputs.nodes:
             ended = launch(selection.site, inputs, LaunchOptions(time.time(), trains=False))
@@ -91,10 +91,10 @@ def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
                 raise KeyboardInterrupt
             for failure in ended.failures.values():
                 raise PinfoldError(failure)
-        picked = selection.everything()
-    if not runs_among(picked.values()):
+        plans = selection.everything()
+    if not runs_among(plans.values()):
         selection.plans()  # Raises, and says what they wait for.
-    return {name: plan for name, plan in picked.items() if isinstance(plan, RunPlan)}
+    return {name: plan for name, plan in plans.items() if isinstance(plan, RunPlan)}
 
 
 def steps_to_time(asked: int | None, whole: Sequence[RunPlan]) -> int:
@@ -112,7 +112,7 @@ def timed(
     steps: int,
     **changes: object,
 ) -> Results:
-    """Time short copies of some runs. Each is a run of its own, so any back end can take it."""
+    """Time short copies of some runs. Each copy is an ordinary run, so any back end takes it."""
     moment = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     label = f"{picked.selection.overrides.get('suffix') or picked.verb}-{moment}"
     changes |= {"benchmark": "steps", "suffix": label, "train.steps": steps}

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 class PackageReport(Result):
     store: str | None
     experiments: list[Document]
-    """Each has its `name`, the number of its `packages`, and those that are `missing`."""
+    """Each experiment's `name`, its number of `packages`, and the packages that are `missing`."""
 
 
 def packages(
@@ -51,7 +51,7 @@ def packages(
     reports, lines = [], []
     for project, wanted in zip(projects, needs, strict=True):
         _log.info("%s: %d packages", project.name, len(wanted))
-        # Listed anew, to see what the last experiment has put there.
+        # Open the cache anew, to see what the previous experiment has put there.
         cache = PackageCache.in_store(url) if url else None
         report = {"name": project.name, "packages": len(wanted)}
         if action == "check" or cache is None:
@@ -84,7 +84,7 @@ def _transfer(
     if lacking <= set(ACCELERATORS) and platform.marker == HERE.marker:
         copying.resolve_without_index(project)
     else:
-        # It may hold the address of a file that the index has lost, and that is here now.
+        # uv.lock may hold the URL of a file that the index has lost, and that was just pulled.
         (project.folder / "uv.lock").unlink(missing_ok=True)
     return transfer
 
@@ -102,7 +102,7 @@ def _needs(
 
 
 def _store(action: str, url: str | None, profile: str | None) -> str | None:
-    """Its URL, once it is known to serve."""
+    """Return the URL of the store that has the package cache, after checking that it is usable."""
     cluster = load_cluster(profile, Path.cwd()) if profile else None
     if url is None and cluster:
         url = cluster.packages or cluster.store
@@ -128,7 +128,7 @@ def _store(action: str, url: str | None, profile: str | None) -> str | None:
 def _require_find_links(project: Project) -> None:
     folder = wheels_folder(project.folder)
     listed = project.setting("tool", "uv", "find-links") or []
-    if folder not in [(project.folder / one).resolve() for one in listed]:
+    if folder not in [(project.folder / link).resolve() for link in listed]:
         fix = f"Run `pinfold lock {project.name} --manifest-only`."
         if listed:
             fix = "Add it to find-links under [tool.uv], as a relative path."

@@ -63,11 +63,11 @@ class PinnedRuns(Picked):
         self._checkout = checkout
         self._arguments = list(arguments)
         self._planned: dict[str, tuple[Document, list[str]]] = {}
-        """By id, what the launcher said of a run, and the arguments that give it."""
+        """The launcher's description of each run, with the arguments that give it, by id."""
 
     @functools.cached_property
     def python(self) -> Path:
-        """Of the experiment's own environment, with an accelerator's packages if it will train."""
+        """The experiment's own Python, with an accelerator's packages if it will train."""
         cluster, extra = self.cluster, None
         if cluster.is_this_machine and self.verb in ("run", "plan"):
             extra = accelerator_here(self.project, self.lock)
@@ -83,7 +83,7 @@ class PinnedRuns(Picked):
         return {plan.run.label: plan for plan in self.plans()}
 
     def results(self, plans: Mapping[str, AnyPlan]) -> Results:
-        return summarized(list(plans.values()), [self.describe(one) for one in plans.values()])
+        return summarized(list(plans.values()), [self.describe(plan) for plan in plans.values()])
 
     def plans(self, effort: Effort | None = None) -> list[RunPlan]:
         plans = self._ask(self._arguments, self.selection.only)
@@ -100,8 +100,8 @@ class PinnedRuns(Picked):
         return describe_run(header | {"name": plan.node.label}, plan.folder, status)
 
     def obstacles(self, plan: RunPlan) -> list[str]:
-        """Why `run` would refuse, short of what only a launch needs."""
-        return [one for kind in self._problems(plan) for one in kind]
+        """Return the reasons why `run` would refuse, except those that matter only at launch."""
+        return [problem for problems in self._problems(plan) for problem in problems]
 
     def refuse_unworkable(self, plans: Sequence[RunPlan]) -> None:
         for plan in plans:
@@ -109,13 +109,16 @@ class PinnedRuns(Picked):
             refusals.refuse(self.site, plan.run, doubts, faults)
 
     def make_job(self, plan: RunPlan, dry: bool = False, stop_at: int | None = None) -> Job:
-        """Puts the experiment into the store for nodes that cannot see it, unless it is `dry`."""
+        """Return the job in which the experiment's own launcher trains a run.
+
+        Unless it is `dry`, this copies the experiment into the store for hosts that cannot see it.
+        """
         cluster, run = cluster_for(self.site, plan.run), plan.run
         root = monorepo_root(self.project.folder) or self.project.folder
         options = ["--force"] if self.site.force else []
         if stop_at:
             options.append(f"--stop-at={stop_at}")
-        # An early harness does not choose one that fits.
+        # An early harness does not choose a microbatch that fits.
         if _is_counted_here(run) and (
             rows := fit(run, hardware_of(cluster, run)).run.execution.microbatch
         ):
@@ -134,7 +137,7 @@ class PinnedRuns(Picked):
             "options": options,
         }
         placement = run_placement(cluster, run, self.store)
-        if cluster.is_this_machine:  # Its launcher finds out, in its own environment.
+        if cluster.is_this_machine:  # The experiment's launcher detects the platform itself.
             placement = placement.replace(platform=None)
         names = secrets_for(cluster, run, self.store)
         sent = json.dumps([launcher, run.to_dict(), placement.to_dict(), cluster.to_dict()])
@@ -158,6 +161,8 @@ class PinnedRuns(Picked):
         return self.cluster.sees_local_files and not self.cluster.image
 
     def _ask(self, arguments: list[str], only: Sequence[str]) -> list[RunPlan]:
+        """Ask the experiment's own launcher to plan its runs, and return their plans."""
+
         def call(verb: str) -> list[Document]:
             command = [str(self.python), str(self.project.folder / "launch.py"), verb, *arguments]
             command += [f"--store={self.store.location}", *(f"--only={o}" for o in only), "--json"]
@@ -169,34 +174,36 @@ class PinnedRuns(Picked):
             _log.info("Building what the runs need on this machine.")
             call("prepare")
             runs = call("plan")
-        for said in (run for run in runs if run.get("waits_for")):
-            raise InputError(
-                f"{said['name']} waits for {', '.join(said['waits_for'])}. `pinfold run` sends "
-                "only runs whose inputs are made: pick those with --only, or run `prepare` first."
-            )
-        plans = []
-        for said in runs:
-            if "placement" in said["inputs"] and self.cluster.device:
+        for summary in runs:
+            if summary.get("waits_for"):
                 raise InputError(
-                    f"{said['name']} has its placement in its id, so the node would give it "
+                    f"{summary['name']} waits for {', '.join(summary['waits_for'])}. `pinfold run` "
+                    "sends only runs whose inputs are made: pick those with --only, or run "
+                    "`prepare` first."
+                )
+        plans = []
+        for summary in runs:
+            if "placement" in summary["inputs"] and self.cluster.device:
+                raise InputError(
+                    f"{summary['name']} has its placement in its id, so the node would give it "
                     "another. Send it with its own launcher: `uv run launch.py --cluster ...`."
                 )
-            self._planned[said["id"]] = said, arguments
-            run, folder = Run.from_dict(said["spec"]), self.store.run(said["id"])
+            self._planned[summary["id"]] = summary, arguments
+            run, folder = Run.from_dict(summary["spec"]), self.store.run(summary["id"])
             plans.append(
                 RunPlan(
                     node=run,
-                    id=said["id"],
-                    inputs=said["inputs"],
+                    id=summary["id"],
+                    inputs=summary["inputs"],
                     folder=folder,
-                    tokens=said["tokens"],
-                    provisional=said["provisional"],
+                    tokens=summary["tokens"],
+                    provisional=summary["provisional"],
                 )
             )
         return plans
 
     def _with_final_id(self, plan: RunPlan, effort: Effort | None) -> RunPlan:
-        """The launcher is told the hash of each remote source, which it would learn only later."""
+        """Plan a run again, giving the launcher the remote hashes that it would learn later."""
         arguments = list(self._arguments)
         for split, source in plan.run.data.sources.items():
             if not source.is_large or source.sha256 or why_missing(source.path):
@@ -207,12 +214,14 @@ class PinnedRuns(Picked):
             if sha256 := self.store.source_digest(source.path):
                 arguments.append(f"--set=data.{split}.sha256={sha256}")
         same = (
-            one for one in self._ask(arguments, [plan.run.name]) if one.run.label == plan.run.label
+            other
+            for other in self._ask(arguments, [plan.run.name])
+            if other.run.label == plan.run.label
         )
         return next(same)
 
     def _problems(self, plan: RunPlan) -> tuple[list[str], list[str]]:
-        """Those that `--force` overrules, and the others."""
+        """Return the problems that `--force` overrules, and those that it does not."""
         cluster, run = cluster_for(self.site, plan.run), plan.run
         if cluster.node_count > 1:
             return [], [
@@ -227,10 +236,10 @@ class PinnedRuns(Picked):
                 *checks.storage_problems(run, cluster, self.store),
             ]
         else:
-            found = fit(run, hardware_of(cluster, run))
+            fitted = fit(run, hardware_of(cluster, run))
             doubts, faults = (
-                doubts_about(self.site, found),
-                faults_of(self.site, found),
+                doubts_about(self.site, fitted),
+                faults_of(self.site, fitted),
             )
         root = monorepo_root(self.project.folder) or self.project.folder
         travelling = {} if self._is_seen_in_place else run.locations
@@ -249,5 +258,8 @@ class PinnedRuns(Picked):
 
 
 def _is_counted_here(run: Run) -> bool:
-    """Else its memory is counted by its own code or its own torch, which we do not have."""
+    """Return whether this harness can estimate a run's memory.
+
+    Otherwise that takes the experiment's own code or its own torch, which are not installed here.
+    """
     return run.engine_name == "levanter" and not (run.jax or run.get("optimizer.function"))

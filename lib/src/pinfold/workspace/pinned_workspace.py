@@ -1,4 +1,4 @@
-"""An experiment of any pin, sent out through today's back ends: `pinfold run`."""
+"""`pinfold run`: launching an experiment of any pin through this harness's back ends."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class PinnedWorkspace:
     """An experiment that runs in its own environment, and is known only by its launcher's JSON.
 
     `experiment` is a name, a folder or `NAME@COMMIT`, and `arguments` go to its launcher. Each verb
-    takes a `Selection`, of which only `only` counts.
+    takes a `Selection`, and ignores all of its fields but `only`.
     """
 
     status = watching.status
@@ -95,7 +95,7 @@ class PinnedWorkspace:
     def plan(self, nodes: Wanted, *, show: bool = False) -> Results:
         runs, summaries, shown = self._runs(nodes, "plan"), list[NodeSummary](), []
         for plan in runs.plans():
-            # A remote store may need credentials, which planning must not.
+            # A remote store may need credentials, and planning must work without them.
             status = plan.folder.status() if plan.folder.location.local else Status("planned")
             summary = runs.describe(plan, status) | {
                 "problems": runs.obstacles(plan),

@@ -67,13 +67,14 @@ def add_submission(summary: NodeSummary, submission: Document) -> str:
 
 
 def _forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, AnyPlan], Results]:
-    looks = may_look(site, graph)
-    plans = Resolver(site, graph, "recall" if looks else "guess", looks).plan_all()
+    reads_store = may_look(site, graph)
+    plans = Resolver(site, graph, "recall" if reads_store else "guess", reads_store).plan_all()
     raise_problems(plans.values())
     load_code(site, graph.nodes.values())
     check_inputs(plans.values(), may_download=False)
     statuses = {
-        name: plan.folder.status() if looks else Status("planned") for name, plan in plans.items()
+        name: plan.folder.status() if reads_store else Status("planned")
+        for name, plan in plans.items()
     }
     described, history = describe_all(site, plans, statuses), History(site)
     for (name, plan), summary in zip(plans.items(), described, strict=True):
@@ -83,7 +84,7 @@ def _forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, 
             {
                 "needs": _needs(graph, plans, name),
                 "action": _action(kind.verb, plan.node, summary),
-                "why": history.explain(plan) if looks and known and is_final else [],
+                "why": history.explain(plan) if reads_store and known and is_final else [],
                 "provisional": not is_final,
                 "spec": (known or plan).node.to_dict(),
                 "inputs": known.inputs if known else {},
@@ -117,22 +118,26 @@ def _action(verb: str, node: Node, summary: NodeSummary) -> str:
 def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
     parts = []
     if graph.has_edges or results.artifacts:
-        notes = [f"`run` would refuse: {p}" for one in results.artifacts for p in one["problems"]]
-        if any(one["waits_for"] for one in results.nodes):
+        notes = [
+            f"`run` would refuse: {problem}"
+            for summary in results.artifacts
+            for problem in summary["problems"]
+        ]
+        if any(summary["waits_for"] for summary in results.nodes):
             notes.append("* Provisional: inputs count by content, and these have yet to be made.")
         parts += [graph_table(results.nodes), "\n".join(notes)]
-    parts.append("\n".join(line for one in results.nodes for line in one["why"]))
+    parts.append("\n".join(line for summary in results.nodes for line in summary["why"]))
     parts.append(
         "\n".join(
-            f"{one['name']} has the network open, and what it fetches is not in its id."
-            for one in results.nodes
-            if one["network"]
+            f"{summary['name']} has the network open, and what it fetches is not in its id."
+            for summary in results.nodes
+            if summary["network"]
         )
     )
     sized = filter(None, (plan.sized for plan in plans.values()))
     parts.append("\n".join(note for node in sized for note in kind_of(node).notes(node)))
     known = zip((plan.known for plan in plans.values()), results.nodes, strict=True)
-    if rungs := [(p.run, one) for p, one in known if isinstance(p, RunPlan) and p.run.rung]:
-        parts.append(ladder_plan([run for run, _ in rungs], [dict(one) for _, one in rungs]))
+    if rungs := [(p.run, node) for p, node in known if isinstance(p, RunPlan) and p.run.rung]:
+        parts.append(ladder_plan([run for run, _ in rungs], [dict(node) for _, node in rungs]))
     parts += [plan_table(results.runs)] if results.runs else []
     return "\n\n".join(filter(None, parts))

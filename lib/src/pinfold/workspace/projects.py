@@ -21,7 +21,7 @@ def choose_projects(names: Sequence[str], every: bool, skip_frozen: bool = False
 
 def find_run(path: str) -> NodeFolder:
     stored = StoredPath.parse(str(Location.parse(path)))
-    is_output = stored and stored.part == "out"  # As the JSON gives an artifact's path.
+    is_output = stored and stored.part == "out"  # The JSON gives an artifact's path this way.
     folder = NodeFolder.open(
         stored.folder if stored and is_output else path.removesuffix("/record.json")
     )
@@ -31,7 +31,7 @@ def find_run(path: str) -> NodeFolder:
 
 
 def with_store(target: str) -> str:
-    """A bare id is looked up in `./runs`, and then in every experiment's own store."""
+    """Return the path for a bare id, looking in `./runs` and then in every experiment's store."""
     if not RUN_ID.fullmatch(target) or Path(target).exists():
         return target
 
@@ -39,5 +39,5 @@ def with_store(target: str) -> str:
         yield Path("runs")
         yield from (folder / "runs" for folder in discover(Path.cwd())[1])
 
-    found = (home / target for store in stores() for home in (store, store / ARTIFACTS))
-    return str(next(filter(Path.exists, found), f"runs/{target}"))
+    candidates = (folder / target for store in stores() for folder in (store, store / ARTIFACTS))
+    return str(next(filter(Path.exists, candidates), f"runs/{target}"))

@@ -66,7 +66,7 @@ def report_stores(
             raise InputError(f"--only {pattern!r} matches no run. {choices}")
     runs = [run for run in runs if any(_matches(run, pattern) for pattern in only or ["*"])]
     evaluations = without_superseded(_of_runs(evaluations, runs) if only else evaluations)
-    # The latest of each name come first, and so are what the others are compared with.
+    # The latest model of each name comes first, so that it is the baseline for the others.
     latest = {evaluation.name: evaluation.model for evaluation in evaluations}
     evaluations.sort(key=lambda evaluation: evaluation.model != latest[evaluation.name])
     return _write(file, ", ".join(stores), runs, artifacts, evaluations)
@@ -79,27 +79,30 @@ def report(workspace: Experiment, nodes: Wanted, *, output: str | None = None) -
         return _report_on(picked, file)
 
 
-def _report_on(selection: PickedNodes, file: Path) -> NodeReport:
-    picked = selection.everything()
-    plans = distinct(workable_among(picked.values()))
-    runs = read_runs(plan.folder for plan in runs_among(plans))
-    artifacts = [p.folder for p in plans if not p.node.trains and p.folder.status().record]
-    # With what `evaluate` and `sample` have found: of these runs, and of published models.
-    site, stored = selection.site, evaluations_in(selection.site.store)
+def _report_on(picked: PickedNodes, file: Path) -> NodeReport:
+    plans = picked.everything()
+    workable = distinct(workable_among(plans.values()))
+    runs = read_runs(plan.folder for plan in runs_among(workable))
+    artifacts = [p.folder for p in workable if not p.node.trains and p.folder.status().record]
+    # Include what `evaluate` and `sample` have stored for these runs and for published models.
+    site, stored = picked.site, evaluations_in(picked.site.store)
     published = [
-        one
-        for one in stored
-        if not (selection.selection.only or one.record["scored"]["weights_sha256"])
-        and (one.record.get("experiment"), one.record.get("scale"))
+        evaluation
+        for evaluation in stored
+        if not (picked.selection.only or evaluation.record["scored"]["weights_sha256"])
+        and (evaluation.record.get("experiment"), evaluation.record.get("scale"))
         == (site.project.name, site.scale)
     ]
-    own = evaluations_among(plans)
+    planned = evaluations_among(workable)
     # A model's folder may have been rewritten since, or its node made again.
-    latest = {one.name: one.model for one in (*published, *own)}
-    published = [one for one in published if one.model == latest[one.name]]
-    # First for the models' order and names, and again so that no other replaces their sets.
-    evaluations = [*own, *published, *_of_runs(stored, runs), *own]
-    evaluations = current_among(site, list(picked.values()), evaluations)
+    latest = {evaluation.name: evaluation.model for evaluation in (*published, *planned)}
+    published = [
+        evaluation for evaluation in published if evaluation.model == latest[evaluation.name]
+    ]
+    # `planned` comes first to set the models' order and names, and last so that no other
+    # evaluation replaces its sets.
+    evaluations = [*planned, *published, *_of_runs(stored, runs), *planned]
+    evaluations = current_among(site, list(plans.values()), evaluations)
     runs = with_evaluations(runs, evaluations)
     if not (runs or artifacts or evaluations):
         raise InputError(
@@ -107,29 +110,29 @@ def _report_on(selection: PickedNodes, file: Path) -> NodeReport:
             "whole store with `uv run pinfold report`."
         )
     result = _write(file, site.project.name, runs, artifacts, evaluations)
-    return NodeReport(nodes=list(map(selection.describe, plans)), **vars(result))
+    return NodeReport(nodes=list(map(picked.describe, workable)), **vars(result))
 
 
 def _of_runs(evaluations: Sequence[Evaluation], runs: Sequence[Stored]) -> list[Evaluation]:
-    """At any step."""
+    """Return the evaluations that score these runs, at any checkpoint or export."""
     index = ScoreIndex(evaluations)
     return [
-        one
+        evaluation
         for run in runs
         if evaluations and (record := run.status.record)
         for step in sorted(
             {*run.folder.checkpoints.steps(), *(e["step"] for e in record["exports"].values())}
         )
-        for one in index.of(run.folder, record, step)
+        for evaluation in index.of(run.folder, record, step)
     ]
 
 
-def _matches(one: Stored, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(one.name, pattern) or pattern == one.folder.location.name
+def _matches(run: Stored, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(run.name, pattern) or pattern == run.folder.location.name
 
 
-def _output(given: str | None) -> Path:
-    file = Path(os.path.expanduser(given or "report.html"))
+def _output(path: str | None) -> Path:
+    file = Path(os.path.expanduser(path or "report.html"))
     if file.suffix.lower() not in _ENDINGS or file.is_dir():
         raise InputError(f"--output takes a file that ends in one of: {', '.join(_ENDINGS)}.")
     if not file.parent.is_dir():
@@ -151,7 +154,7 @@ def _write(
     if not runs and ending != ".html":
         raise InputError(f"No run has started, and a {ending} report shows only runs. Use .html.")
     if ending in plots.SUFFIXES:
-        plots.plot_losses(str(file), [(one.name, curves_of(one)) for one in runs])
+        plots.plot_losses(str(file), [(run.name, curves_of(run)) for run in runs])
     else:
         table = as_csv if ending == ".csv" else as_markdown
         text = page(title, runs, artifacts, models) if ending == ".html" else table(rows)

@@ -164,6 +164,6 @@ def _check(project: Project, scale: str, tolerance: float | None) -> list[Verdic
     committed = read_results(project.folder, scale, with_scores=True)
     if committed is None:
         raise PinfoldError(f"there is no {results_file(project.folder, scale)}")
-    # Ids move with every bump, and results need not. Only a frozen experiment's are a promise.
+    # A bump changes ids even if results stay the same, so only a frozen experiment's must match.
     trained = contracts.train(project.folder, scale)
     return compare_sweeps(committed, trained, tolerance, ids_must_match=project.frozen)

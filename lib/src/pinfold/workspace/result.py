@@ -12,9 +12,9 @@ class Result:
     """A verb's outcome. The fields that a subclass adds are what `--json` prints."""
 
     text: str = ""
-    """What the command line prints."""
+    """The text that the command line prints."""
     succeeded: bool = True
-    """False if a node or a check has failed, which is exit code 1 on the command line."""
+    """Whether every node and check succeeded. If not, the command line exits with code 1."""
 
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
@@ -25,7 +25,7 @@ class Result:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C has ended a verb, whose result says how far it came."""
+    """Ctrl-C has ended a verb, and `result` says how far the verb came."""
 
     def __init__(self, result: Result) -> None:
         self.result = result

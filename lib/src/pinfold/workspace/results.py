@@ -26,7 +26,7 @@ from pinfold.workspace.result import Result
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Results(Result):
-    """Where some nodes stand. `results[node]` finds one, by itself or by its name.
+    """The state of some nodes. `results[node]` or `results[name]` gives one node's summary.
 
     A field that is None does not apply to the verb, and is left out of the JSON.
     """
@@ -39,49 +39,51 @@ class Results(Result):
     launcher: Document | None = None
     """The `pid` and the `log` of a launcher that goes on in the background."""
     left_out: Document | None = None
-    """For a ladder: how well its smaller rungs predict its largest."""
+    """How well a ladder's smaller rungs predict its largest."""
 
     @property
     def runs(self) -> list[NodeSummary]:
-        return [one for one in self.nodes if one["kind"] == "run"]
+        return [node for node in self.nodes if node["kind"] == "run"]
 
     @property
     def artifacts(self) -> list[NodeSummary]:
-        return [one for one in self.nodes if one["kind"] != "run"]
+        return [node for node in self.nodes if node["kind"] != "run"]
 
     @property
     def unfinished(self) -> list[NodeSummary]:
-        """All that are not `done`, but for the diverged that a `best` has left out."""
-        choices = [one for one in self.nodes if one.get("winner")]
-        excused = {name for one in choices for name in one["left_out"]}
-        return [one for one in self.nodes if one["state"] != "done" and one["name"] not in excused]
+        """The nodes that are not `done`, except diverged runs that a `best` has left out."""
+        choices = [node for node in self.nodes if node.get("winner")]
+        excused = {name for node in choices for name in node["left_out"]}
+        return [
+            node for node in self.nodes if node["state"] != "done" and node["name"] not in excused
+        ]
 
     def __getitem__(self, node: Node | str) -> NodeSummary:
         name = node if isinstance(node, str) else node.label
-        for one in self.nodes:
-            if one["name"] == name:
-                return one
-        choices = list_choices(name, [one["name"] for one in self.nodes])
+        for summary in self.nodes:
+            if summary["name"] == name:
+                return summary
+        choices = list_choices(name, [summary["name"] for summary in self.nodes])
         raise InputError(f"There is no node {name!r} in these results. {choices}")
 
     def __iter__(self) -> Iterator[NodeSummary]:
         return iter(self.nodes)
 
     def __contains__(self, node: Node | str) -> bool:
-        return (node if isinstance(node, str) else node.label) in [one["name"] for one in self]
+        return (node if isinstance(node, str) else node.label) in [item["name"] for item in self]
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
-        own = {
+        extras = {
             name: value for name, value in fields.items() if value is not None and name != "nodes"
         }
-        return {"runs": self.runs, "artifacts": self.artifacts, **own}
+        return {"runs": self.runs, "artifacts": self.artifacts, **extras}
 
 
 def results_of(
     site: Site, plans: Mapping[str, AnyPlan], failures: Mapping[str, str] | None = None
 ) -> Results:
-    """`failures` say, by id, what a record may not."""
+    """Describe the planned nodes. `failures` gives, by id, errors that a record may lack."""
     statuses = {
         name: status_after(plan, (failures or {}).get(plan.id)) for name, plan in plans.items()
     }
@@ -93,35 +95,38 @@ def summarized(
     plans: Sequence[AnyPlan], nodes: Sequence[NodeSummary], closing: str = ""
 ) -> Results:
     planned = runs_among(plans)
-    known = [one for plan, one in zip(plans, nodes, strict=True) if isinstance(plan, RunPlan)]
-    ranked = _rank(planned, known)
+    summaries = [node for plan, node in zip(plans, nodes, strict=True) if isinstance(plan, RunPlan)]
+    ranked = _rank(planned, summaries)
     results = Results(nodes=list(nodes), ranking=ranked)
-    closing = closing or task_summary(planned, known) or ranking_text(ranked)
+    closing = closing or task_summary(planned, summaries) or ranking_text(ranked)
     parts = [artifacts_table(results.artifacts)] if results.artifacts else []
     parts += [results_table(results.runs, closing)] if results.runs else []
     return dataclasses.replace(results, text="\n\n".join(parts))
 
 
 def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
-    """Those that have finished, each under the name that its model has now."""
+    """Return the plans' finished evaluations, each under its model's current name."""
     planned = (plan for plan in workable_among(plans) if isinstance(plan.node, Evaluate))
-    found = (Evaluation.read(p.folder, p.header.get("scored", {}).get("name")) for p in planned)
-    return list(filter(None, found))
+    evaluations = (
+        Evaluation.read(p.folder, p.header.get("scored", {}).get("name")) for p in planned
+    )
+    return list(filter(None, evaluations))
 
 
 def current_among(
     site: Site, plans: Sequence[AnyPlan], evaluations: Sequence[Evaluation]
 ) -> list[Evaluation]:
-    """Return the evaluations that nothing has superseded. The plans' own have the last word.
+    """Return the evaluations that nothing has superseded. Those of the plans take precedence.
 
-    An earlier form of a planned node does not stand in for it, even before that has been made.
+    An earlier version of a planned node is left out, even if the planned node has yet to be made.
     """
     names, ids = {plan.node.name for plan in plans}, {plan.id for plan in plans}
     kept = [
-        one
-        for one in evaluations
-        if one.record["id"] in ids
-        or (one.record.get("experiment"), one.record["name"] in names) != (site.project.name, True)
+        evaluation
+        for evaluation in evaluations
+        if evaluation.record["id"] in ids
+        or (evaluation.record.get("experiment"), evaluation.record["name"] in names)
+        != (site.project.name, True)
     ]
     return without_superseded([*kept, *evaluations_among(plans)])
 
@@ -129,7 +134,10 @@ def current_among(
 def with_scores(
     results: Results, plans: Iterable[AnyPlan], compares: bool = True, baseline: str | None = None
 ) -> Results:
-    """A comparison reads every row."""
+    """Add the scores of the plans' evaluations, and with `compares` compare the models.
+
+    Comparing is optional because it reads every row.
+    """
     if not (models := by_model(evaluations_among(plans))):
         return results
     comparisons = compare_all(models, baseline) if compares else []
@@ -145,15 +153,19 @@ def with_scores(
 def ranked_by(
     results: Results, site: Site, plans: Iterable[AnyPlan], metric: str, highest: bool
 ) -> Results:
-    """The metric may be one of training, or of any evaluation of these runs in the store."""
+    """Rank the runs by a metric of training, or of any evaluation of them in the store."""
     plans, runs = list(plans), list[Document]()
     index = ScoreIndex(current_among(site, plans, evaluations_in(site.store)))
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
-            run, known = describe(site, plan), facts(record)
-            known["scored"] = index.measures(plan.folder, record)
+            run, run_facts = describe(site, plan), facts(record)
+            run_facts["scored"] = index.measures(plan.folder, record)
             runs.append(
-                {**run, "final": run["final"] | index.final(plan.folder, record), "facts": known}
+                {
+                    **run,
+                    "final": run["final"] | index.final(plan.folder, record),
+                    "facts": run_facts,
+                }
             )
     if not (ranked := ranking(runs, {metric: highest})):
         names = (n for run in runs for n in run["final"] if not n.endswith(("stderr", "count")))
@@ -165,7 +177,7 @@ def ranked_by(
 
 
 def task_summary(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> str:
-    """What a torch task has to say of its finished runs."""
+    """Return a torch task's own summary of its finished runs, if they share one task."""
     done = [
         (p.run.torch, run) for p, run in zip(plans, runs, strict=True) if run["state"] == "done"
     ]
@@ -178,5 +190,7 @@ def task_summary(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> str:
 
 
 def _rank(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> list[Document]:
-    known = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
-    return ranking([{**run, "facts": one} for run, one in zip(runs, known, strict=True)])
+    all_facts = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
+    return ranking(
+        [{**run, "facts": run_facts} for run, run_facts in zip(runs, all_facts, strict=True)]
+    )

@@ -34,26 +34,26 @@ class Selection:
 
     nodes: Node | Iterable[Node]
     only: Sequence[str] = ()
-    """Patterns for names, or ids."""
+    """The name patterns or ids that pick nodes."""
     overrides: Mapping[str, object] = field(default_factory=dict)
     """Settings by path, for the runs that `only` names or else for every run."""
     max_size: str | None = None
     """The largest rung of a ladder to take, as a label or a count of parameters."""
     scale: str | None = None
-    """A label for the records."""
+    """The name of the scale, which only labels the records."""
 
 
 Wanted = Node | Iterable[Node] | Selection
 
 
 class Picked(abc.ABC):
-    """The nodes that one call of a verb works on, as far as watching them needs."""
+    """The nodes that one call of a verb works on, with the methods that watching them needs."""
 
     def __init__(self, site: Site, selection: Selection, verb: str) -> None:
         self.site, self.selection, self.verb = site, selection, verb
 
     def everything(self) -> dict[str, AnyPlan]:
-        """The nodes that are picked. An id reaches any in the store, whatever has changed since."""
+        """Return the picked nodes' plans. An id finds any stored node, whatever has changed."""
         patterns = self.selection.only
         if self.verb not in STARTING_VERBS and all(map(RUN_ID.fullmatch, patterns)):
             stored = {pattern: stored_plan(self.site.store.find(pattern)) for pattern in patterns}
@@ -81,30 +81,34 @@ class PickedNodes(Picked):
         self._variation: tuple[list[str], Mapping[str, object]] | None = None
 
     def graph(self) -> Graph:
-        """The nodes that are picked, with all that they need."""
+        """Return the graph of the picked nodes and all of their dependencies."""
         return self.picked()[0]
 
     def whole_graph(self) -> Graph:
-        """Also the nodes that --only leaves out."""
+        """Return the experiment's graph, including the nodes that --only leaves out."""
         return Graph.of(self._known | self.graph().nodes, self._wanted, self.site.project.name)
 
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
         plans = self._resolver(graph).plan_all()
-        tokens = {one.node.name for one in (plans[name].preparation for name in names) if one}
-        if self.verb == "stop" and self.selection.only:  # Other runs may need them too.
+        tokens = {
+            preparation.node.name
+            for preparation in (plans[name].preparation for name in names)
+            if preparation
+        }
+        if self.verb == "stop" and self.selection.only:  # Other runs may need the same tokens.
             tokens = set()
         return {name: plan for name, plan in plans.items() if name in names or name in tokens}
 
     def plans(self, advice: str = "Launch it first.") -> list[RunPlan]:
-        """The runs among them whose inputs have been made."""
-        picked = self.everything().values()
-        waiting = [p for p in picked if isinstance(p, Waiting) and isinstance(p.node, Run)]
+        """Return the plans of the picked runs whose inputs have been made."""
+        plans = self.everything().values()
+        waiting = [p for p in plans if isinstance(p, Waiting) and isinstance(p.node, Run)]
         notes = [
-            one.problem or f"{one.node.label} waits for {', '.join(one.waits_for)}."
-            for one in waiting
+            plan.problem or f"{plan.node.label} waits for {', '.join(plan.waits_for)}."
+            for plan in waiting
         ]
-        if not (runs := runs_among(picked)):
+        if not (runs := runs_among(plans)):
             why = f"{notes[0]} {advice}" if notes else "These nodes hold none."
             raise InputError(f"`{self.verb}` works on runs. {why}")
         for note in notes:
@@ -112,7 +116,10 @@ class PickedNodes(Picked):
         return runs
 
     def varied(self, names: Iterable[str], changes: Mapping[str, object]) -> "PickedNodes":
-        """Copies of some runs, with further overrides. What they need stays as it is."""
+        """Return a selection of copies of some runs, with further overrides.
+
+        The nodes that those runs depend on stay as they are.
+        """
         other = copy.copy(self)
         other._variation = list(names), changes
         return other
@@ -120,11 +127,14 @@ class PickedNodes(Picked):
     def _resolver(self, graph: Graph) -> Resolver:
         if self.verb not in STARTING_VERBS:
             return Resolver(self.site, graph, "recall")
-        looks = may_look(self.site, graph)
-        return Resolver(self.site, graph, "recall" if looks else "guess", looks)
+        reads_store = may_look(self.site, graph)
+        return Resolver(self.site, graph, "recall" if reads_store else "guess", reads_store)
 
     def picked(self) -> tuple[Graph, list[str]]:
-        """With their names. --set goes to the runs that --only names, or else to every run."""
+        """Return the graph of the picked nodes, and their names.
+
+        --set applies to the runs that --only names, or else to every run.
+        """
         patterns, experiment = self.selection.only, self.site.project.name
         # A tokenizing job is known only once its run has been planned.
         by_id = any(RUN_ID.fullmatch(p) or TOKENS_NAME.fullmatch(p) for p in patterns)
@@ -135,12 +145,12 @@ class PickedNodes(Picked):
             for path, value in self.selection.overrides.items()
         }
         labels = {key: value for key, value in changes.items() if key == "suffix"}
-        given = Graph.of(self._known, self._wanted, experiment).nodes
-        found = {p: [n for n in given if _matches(given[n], labels, p)] for p in patterns}
-        named = [name for name in given if any(name in names for names in found.values())]
-        runs = {n: one for n, one in given.items() if isinstance(one, Run)}
+        nodes = Graph.of(self._known, self._wanted, experiment).nodes
+        matches = {p: [n for n in nodes if _matches(nodes[n], labels, p)] for p in patterns}
+        named = [name for name in nodes if any(name in names for names in matches.values())]
+        runs = {n: node for n, node in nodes.items() if isinstance(node, Run)}
         changed = {
-            n: one for n, one in runs.items() if by_id or n in named or not runs.keys() & named
+            n: run for n, run in runs.items() if by_id or n in named or not runs.keys() & named
         }
         _check_changes(changed.values(), changes)
         known = self._known | {name: run.override(changes) for name, run in changed.items()}
@@ -150,16 +160,19 @@ class PickedNodes(Picked):
         graph = Graph.of(known, named if patterns and not by_id else self._wanted, experiment)
         if by_id:
             plans = self._resolver(graph).plan_all()
-            found = {p: [*found[p], *(n for n in plans if p in (n, plans[n].id))] for p in patterns}
-            tokens = [name for names in found.values() for name in names if name not in given]
+            matches = {
+                p: [*matches[p], *(n for n in plans if p in (n, plans[n].id))] for p in patterns
+            }
+            tokens = [name for names in matches.values() for name in names if name not in nodes]
             if tokens and self.verb in STARTING_VERBS:
                 raise InputError(f"{tokens[0]} is started for a run. Pick that run with `prepare`.")
-            named = [name for name in given if any(name in names for names in found.values())]
+            named = [name for name in nodes if any(name in names for names in matches.values())]
             graph = Graph.of(known, named, experiment) if named and not tokens else graph
             named += tokens
-        for pattern in (pattern for pattern in patterns if not found[pattern]):
-            choices = list_choices(pattern, dict.fromkeys(one.name for one in given.values()))
-            raise InputError(f"--only {pattern!r} matches no run. {choices}")
+        for pattern in patterns:
+            if not matches[pattern]:
+                choices = list_choices(pattern, dict.fromkeys(node.name for node in nodes.values()))
+                raise InputError(f"--only {pattern!r} matches no run. {choices}")
         return graph, named or list(graph.nodes)
 
 
@@ -178,16 +191,19 @@ def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
 
 
 def _copies(
-    runs: Iterable[Run], given: Mapping[str, object], further: Mapping[str, object]
+    runs: Iterable[Run], overrides: Mapping[str, object], further: Mapping[str, object]
 ) -> dict[str, Node]:
-    """A new length replaces any that was given."""
+    """Return overridden copies of runs. A new `train.steps` replaces any length given before."""
     replaced = ("train.epochs", "train.tokens") if "train.steps" in further else ()
-    kept = {path: value for path, value in given.items() if path not in replaced}
+    kept = {path: value for path, value in overrides.items() if path not in replaced}
     return {f"a copy of {run.label}": run.override(kept | dict(further)) for run in runs}
 
 
 def _up_to(size: str | None, wanted: Mapping[str, Node]) -> list[str]:
-    """A label means its rung, whose exact count may be larger: OLMo's 1B has 1.28B."""
+    """Return the names of the wanted nodes, without the rungs that are larger than `size`.
+
+    A label means its rung, whose exact count may be larger: OLMo's 1B has 1.28B.
+    """
     if size is None:
         return list(wanted)
     from pinfold.analysis.scaling.rows import count_of
@@ -211,5 +227,8 @@ def _matches(node: Node, labels: Mapping[str, object], pattern: str) -> bool:
 
 
 def may_look(site: Site, graph: Graph) -> bool:
-    """A plan needs no credentials. It uses any that it has where ids depend on what is stored."""
+    """Return whether planning reads the store.
+
+    Planning needs no credentials, but uses any that it has where ids depend on what is stored.
+    """
     return bool(site.store.location.local) or (graph.has_edges and site.is_store_in_reach)

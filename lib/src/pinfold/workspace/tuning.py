@@ -1,4 +1,4 @@
-"""`tune`: short probes, an axis at a time, each axis starting from the fastest so far."""
+"""The verb `tune`, which times short probes one axis at a time, each from the fastest so far."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ from pinfold.workspace.result import Result, unless_interrupted
 from pinfold.workspace.selection import PickedNodes, Wanted
 
 _NOISE = 0.02
-"""A smaller gain is not worth a flag."""
+"""The smallest relative gain in speed that is worth a flag."""
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def tune(
     if not (ranked := sorted(tuner.measured, key=lambda run: run["step_seconds"])):
         if tuner.is_interrupted:
             raise KeyboardInterrupt
-        reasons = "".join(f"\n  {one['probe']}: {one['why']}" for one in tuner.skipped)
+        reasons = "".join(f"\n  {skipped['probe']}: {skipped['why']}" for skipped in tuner.skipped)
         raise PinfoldError(f"No probe of {tuner.plan.run.label} could be timed.{reasons}")
     best = tuner.best
     environment = {"XLA_FLAGS": tuner.all_flags(best)} if best.xla_flags else {}
@@ -71,7 +71,9 @@ def tune(
     closing = f"Launch with: {' '.join([*words, *best.options])}"
     if best == Probe():
         closing = f"Nothing is more than {_NOISE:.0%} faster than the run as given."
-    notes = "\n".join(f"Not timed: {one['probe']}. {one['why']}" for one in tuner.skipped)
+    notes = "\n".join(
+        f"Not timed: {skipped['probe']}. {skipped['why']}" for skipped in tuner.skipped
+    )
     text = "\n\n".join(filter(None, [probe_table(ranked), notes, closing]))
     fastest = Fastest(options=best.options, environment=environment)
     tuning = Tuning(runs=ranked, skipped=tuner.skipped, best=fastest, text=text)
@@ -82,18 +84,18 @@ class _Tuner:
     def __init__(
         self,
         workspace: Experiment,
-        selection: PickedNodes,
+        picked: PickedNodes,
         steps: int | None,
         over: Sequence[Axis],
         xla_flags: Sequence[str] | None,
     ) -> None:
-        self._workspace, self._selection, self._xla_flags = workspace, selection, xla_flags
-        self._name, self.plan = _one_run(runs_to_time(selection))
+        self._workspace, self._selection, self._xla_flags = workspace, picked, xla_flags
+        self._name, self.plan = _one_run(runs_to_time(picked))
         self._steps = steps_to_time(steps, [self.plan])
-        self._cluster = cluster_for(selection.site, self.plan.run)
+        self._cluster = cluster_for(picked.site, self.plan.run)
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
-        self._axes = _axes(self.plan, selection.selection.overrides, over, bool(xla_flags))
+        self._axes = _axes(self.plan, picked.selection.overrides, over, bool(xla_flags))
         self.measured: list[Document] = []
         self.skipped: list[Document] = []
         self.best, self._best_seconds = Probe(), float("inf")
@@ -102,29 +104,30 @@ class _Tuner:
     def search(self) -> None:
         self._try(Probe())
         for axis in self._axes:
-            start, found = self.best, self._fitted(self.best)
-            for change in self._alternatives(axis, found):
+            start, fitted = self.best, self._fitted(self.best)
+            for change in self._alternatives(axis, fitted):
                 self._try(start | change)
         self.is_interrupted = False
 
     def all_flags(self, probe: Probe) -> str:
         return f"{self._given_flags} {probe.xla_flags}".strip()
 
-    def _alternatives(self, axis: str, found: Fit) -> list[Probe]:
-        platform, selection = self._hardware.platform, self._selection
-        packages = packages_on(self._cluster, platform, selection.site.lock)
-        kernel = attention_kernel(found.run, platform, packages)
+    def _alternatives(self, axis: str, fitted: Fit) -> list[Probe]:
+        platform, picked = self._hardware.platform, self._selection
+        packages = packages_on(self._cluster, platform, picked.site.lock)
+        kernel = attention_kernel(fitted.run, platform, packages)
         per_node = (self._hardware.devices or 1) // self._cluster.node_count
-        return alternatives(axis, found, kernel, per_node, self._xla_flags)
+        return alternatives(axis, fitted, kernel, per_node, self._xla_flags)
 
     def _fitted(self, probe: Probe) -> Fit:
         return fit(self.plan.run.override(probe.changes), self._hardware)
 
     def _try(self, probe: Probe) -> None:
-        found = self._fitted(probe)
-        if problems := obstacles(self._selection.site, found):
-            # Another way may fit where the given one does not; no way mends any other fault.
-            if probe == Probe() and found.has_room:
+        fitted = self._fitted(probe)
+        if problems := obstacles(self._selection.site, fitted):
+            # Another probe may fit in memory where the run as given does not, but no probe
+            # mends any other fault.
+            if probe == Probe() and fitted.has_room:
                 raise InputError(f"{self.plan.run.label} cannot be tuned. {' '.join(problems)}")
             self.skipped.append({"probe": str(probe), "why": problems[0]})
             return
@@ -141,13 +144,16 @@ class _Tuner:
         if run["state"] != "done":
             self.skipped.append({"probe": str(probe), "why": run["message"] or run["state"]})
             return
-        self.measured.append(run | {"probe": str(probe), "memory_gib": found.memory_gib})
+        self.measured.append(run | {"probe": str(probe), "memory_gib": fitted.memory_gib})
         if run["step_seconds"] * (1 + _NOISE) < self._best_seconds:
             self.best, self._best_seconds = probe, run["step_seconds"]
 
 
 def _one_run(plans: dict[str, RunPlan]) -> tuple[str, RunPlan]:
-    """A sweep over rates or seeds has one speed, so its first run stands for all."""
+    """Return the name and plan of the run to tune, or raise if the runs differ in their work.
+
+    A sweep over learning rates or seeds has one speed, so its first run stands for all.
+    """
 
     def work(plan: RunPlan) -> str:
         run, train = plan.run, plan.run.train
@@ -163,7 +169,7 @@ def _one_run(plans: dict[str, RunPlan]) -> tuple[str, RunPlan]:
 def _axes(
     plan: RunPlan, overrides: Iterable[str], over: Sequence[Axis], has_xla_flags: bool
 ) -> list[str]:
-    """What the command line sets is held as it is."""
+    """Return the axes to search, without those whose settings the command line has fixed."""
     held = [a for a, s in SETTINGS.items() if any(p.startswith(s) for p in overrides)]
     for axis in over:
         if axis in held:
@@ -179,7 +185,7 @@ def _axes(
 
 @contextlib.contextmanager
 def _xla_flags(flags: str) -> Iterator[None]:
-    """Every back end forwards the launcher's own."""
+    """Set XLA_FLAGS in the launcher's environment, from which every back end forwards it."""
     before = os.environ.pop("XLA_FLAGS", None)
     os.environ.update({"XLA_FLAGS": flags} if flags else {})
     try:

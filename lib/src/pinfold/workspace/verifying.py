@@ -25,25 +25,25 @@ class Verification(Result):
 
 def verify(stores: Sequence[str]) -> Verification:
     """Check every stored file against the hash that was taken when it was written."""
-    found = Inspection()
+    inspection = Inspection()
     for store in [_open(url) for url in stores]:
         if RUN_ID.fullmatch(store.location.name) and not store.run_ids():
-            found.store(NodeFolder(store.location).store, [store.location.name])
+            inspection.store(NodeFolder(store.location).store, [store.location.name])
         elif manifest := Manifest.read(store.location):
-            found.corpus(store.location, manifest)
+            inspection.corpus(store.location, manifest)
         else:
-            found.store(store)
-    lines = [printable(f"{short_path(fault.path)}: {fault.why}.") for fault in found.faults]
-    faults = f"{len(found.faults):,} fault{'s' if len(found.faults) != 1 else ''}"
-    lines.append(f"Checked {found.checked:,} files: {faults}.")
-    if found.unhashed:
+            inspection.store(store)
+    lines = [printable(f"{short_path(fault.path)}: {fault.why}.") for fault in inspection.faults]
+    faults = f"{len(inspection.faults):,} fault{'s' if len(inspection.faults) != 1 else ''}"
+    lines.append(f"Checked {inspection.checked:,} files: {faults}.")
+    if inspection.unhashed:
         lines.append(
-            f"{len(found.unhashed):,} records, curves, checkpoints or exports were written with no "
-            "hash, and were checked only for their form. --json lists them."
+            f"{len(inspection.unhashed):,} records, curves, checkpoints or exports were written "
+            "with no hash, and were checked only for their form. --json lists them."
         )
-    if found.faults:
+    if inspection.faults:
         lines.append("docs/damage.md says how each kind is mended.")
-    return Verification(**vars(found), text="\n".join(lines), succeeded=not found.faults)
+    return Verification(**vars(inspection), text="\n".join(lines), succeeded=not inspection.faults)
 
 
 def _open(url: str) -> Store:

@@ -68,7 +68,7 @@ def wait(workspace: Experiment, nodes: Wanted, timeout: float | None = None) -> 
         site, graph = picked.site, picked.graph()
         is_here = site.store.location.local and not site.cluster.has_queue
         resolver, idle_looks = Resolver(site, graph, "recall"), 0
-        # Twice, since a launcher may be between one node's end and the next one's start.
+        # Look twice, since a launcher may be between one node's end and the next one's start.
         while idle_looks < 2:
             plans = resolver.plan_all()
             known = [*plans.values(), *map(resolver.as_waiting, graph.nodes)]
@@ -131,7 +131,7 @@ def read_logs(
         for plan in _each_as_it_starts(picked, plans, follow):
             pieces = [job_output(plan)] if job else log_pieces(plan, attempt, rank, follow)
             if not write:
-                log = "".join(pieces)  # First, since the node may end while it is followed.
+                log = "".join(pieces)  # Read first: the node may end while it is followed.
                 summaries.append(with_fields(picked.describe(plan), {"log": log}))
                 continue
             if len(plans) > 1:
@@ -142,10 +142,12 @@ def read_logs(
 
 
 def _quiet(nodes: list[NodeSummary]) -> list[NodeSummary]:
-    """Why a node once failed is news only when that node is asked about."""
+    """Drop old messages, since a past failure matters only when that node is asked about."""
     return [
-        one | {"message": None} if one["id"] != one["name"] and one["state"] != "running" else one
-        for one in nodes
+        node | {"message": None}
+        if node["id"] != node["name"] and node["state"] != "running"
+        else node
+        for node in nodes
     ]
 
 
@@ -156,7 +158,10 @@ def _has_logs(plan: AnyPlan) -> bool:
 def _each_as_it_starts(
     picked: Picked, plans: Mapping[str, AnyPlan], follow: bool
 ) -> Iterator[AnyPlan]:
-    """Once for each id. Without --follow, those whose inputs are not made are left out."""
+    """Yield one plan for each id, and with `follow` wait for each node to start.
+
+    Without `follow`, the nodes whose inputs are not made are left out.
+    """
     is_local, seen = picked.site.store.location.local, set()
     for name, plan in plans.items():
         while follow:
@@ -165,5 +170,5 @@ def _each_as_it_starts(
             if not (was_waiting or waiter(plan.folder)):
                 break
             time.sleep(FOLLOW_SECONDS if is_local else ASK_SCHEDULER_SECONDS)
-        yield from (one for one in workable_among([plan]) if one.id not in seen)
+        yield from (workable for workable in workable_among([plan]) if workable.id not in seen)
         seen.add(plan.id)

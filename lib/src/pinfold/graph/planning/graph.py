@@ -20,11 +20,11 @@ MAX_DEPTH = 200
 @dataclass(frozen=True)
 class Graph:
     nodes: dict[str, Node]
-    """By name, each after those that it needs."""
+    """The nodes by name, each after the nodes that it depends on."""
     assumed_shapes: dict[str, Transformer]
-    """Of the runs whose model is `pretrained(NODE)`."""
+    """The assumed shape of each run whose model is `pretrained(NODE)`."""
     keys: dict[str, str]
-    """A node's id until its inputs are made. It follows from the settings alone."""
+    """Each node's provisional id until its inputs are made. It follows from the settings alone."""
     needed_steps: dict[str, list[int]]
     """Maps each run to the steps whose checkpoints are read, even by nodes that `--only` omits."""
 
@@ -46,8 +46,8 @@ class Graph:
             for need in needs:
                 add(need, [*route, name])
             graph.nodes[name] = node
-            behind = [graph.keys[need] for need in needs]
-            graph.keys[name] = digest([experiment, node.to_dict(), behind])[:16]
+            need_keys = [graph.keys[need] for need in needs]
+            graph.keys[name] = digest([experiment, node.to_dict(), need_keys])[:16]
             if node.assumed_shape:
                 graph.assumed_shapes[name] = node.assumed_shape
 
@@ -65,7 +65,9 @@ class Graph:
                 name: [component_of(type(node)), node.to_dict()]
                 for name, node in self.nodes.items()
             },
-            "assumed_shapes": {name: one.to_dict() for name, one in self.assumed_shapes.items()},
+            "assumed_shapes": {
+                name: shape.to_dict() for name, shape in self.assumed_shapes.items()
+            },
             "keys": self.keys,
             "needed_steps": self.needed_steps,
         }
@@ -77,36 +79,39 @@ class Graph:
                 name: pkgutil.resolve_name(node_class).from_dict(settings)
                 for name, (node_class, settings) in values["nodes"].items()
             },
-            {name: Transformer.from_dict(one) for name, one in values["assumed_shapes"].items()},
+            {
+                name: Transformer.from_dict(shape)
+                for name, shape in values["assumed_shapes"].items()
+            },
             values["keys"],
             values["needed_steps"],
         )
 
 
 def collect(returned: Any) -> tuple[dict[str, Node], list[str]]:
-    """Every node that those returned lead to, by name; and the names of those returned."""
+    """Return the experiment's nodes and their dependencies by name, and the names it returned."""
     is_many = isinstance(returned, Iterable) and not isinstance(returned, str)
     wanted: list[Any] = list(returned) if is_many else [returned]
-    wanted = [one.node if isinstance(one, Reference) else one for one in wanted]
-    if not wanted or not all(isinstance(one, Node) and registered_class(one) for one in wanted):
+    wanted = [item.node if isinstance(item, Reference) else item for item in wanted]
+    if not wanted or not all(isinstance(item, Node) and registered_class(item) for item in wanted):
         raise InputError(
             f"The experiment must return a list of Run or Artifact, not {brief(returned)}."
         )
-    for name, count in collections.Counter(one.label for one in wanted).items():
+    for name, count in collections.Counter(node.label for node in wanted).items():
         if count > 1:
             raise InputError(f"{count} runs are named {name}. Give each its own name.")
     known: dict[str, Node] = {}
     seen, waiting = set(), collections.deque(wanted)
     while waiting:
-        if id(given := waiting.popleft()) in seen:
+        if id(original := waiting.popleft()) in seen:
             continue
-        seen.add(id(given))
-        node_class = registered_class(given) or type(given)
-        node = given if type(given) is node_class else given.as_plain(node_class)
+        seen.add(id(original))
+        node_class = registered_class(original) or type(original)
+        node = original if type(original) is node_class else original.as_plain(node_class)
         if known.setdefault(node.label, node) != node:
             raise InputError(f"Two different nodes are named {node.label}. Give each its own name.")
-        waiting += (one.node for one in node.references.values() if isinstance(one, Reference))
-    return known, [one.label for one in wanted]
+        waiting += (path.node for path in node.references.values() if isinstance(path, Reference))
+    return known, [node.label for node in wanted]
 
 
 def _check_references(name: str, node: Node, known: Mapping[str, Node]) -> None:
@@ -131,7 +136,7 @@ def names_behind(name: str, nodes: Mapping[str, Node]) -> list[str]:
 
 
 def steps_read_by(node: Node, nodes: Mapping[str, Node]) -> dict[str, int]:
-    """Return the step of the checkpoint that a node reads, for each run that it may read it of."""
+    """Map each run whose checkpoint a node may read to the step of that checkpoint."""
     setting, step = node.checkpoint_read or ("", 0)
     if setting not in node.references:
         return {}

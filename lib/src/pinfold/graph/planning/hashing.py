@@ -25,15 +25,15 @@ from pinfold.store.runs import RUN_ID
 Effort = Literal["guess", "recall", "trust", "read"]
 """How far planning goes to learn the digest of a remote source that declares its size.
 
-`guess` asks nobody, `recall` asks the store, `trust` reads the source unless it declares its
-digest too, and `read` always reads it.
+`guess` reads nothing, `recall` looks the digest up in the store, `trust` reads the source unless it
+declares its digest too, and `read` always reads it.
 """
 
 
 class InputHasher:
     """Hashes the inputs of a graph's nodes, each only once.
 
-    A path that is missing, or that is still a node, gets a digest that makes an id provisional.
+    A path that is missing, or that still names a node, gets a digest that makes an id provisional.
     """
 
     def __init__(self, site: Site, effort: Effort) -> None:
@@ -42,10 +42,10 @@ class InputHasher:
         self.source_digest = functools.cache(self._read_source_digest)
         self.input_digest = functools.cache(self._read_input_digest)
         self.once = functools.cache(lambda hash_path, path: hash_path(path))
-        """Takes a function that hashes a path, and a path, and remembers the result."""
+        """A cache around `hash_path(path)`, so that each function hashes each path only once."""
 
     def anchored[N: Node](self, node: N) -> N:
-        """Return the node with its relative paths taken from the experiment's folder."""
+        """Return the node with its relative paths resolved against the experiment's folder."""
         folder = self._site.project.folder
         paths = {setting: absolute(path, folder) for setting, path in node.locations.items()}
         return node.with_paths(paths)
@@ -59,7 +59,7 @@ class InputHasher:
         return options or None
 
     def of_declarations(self, node: Node) -> dict[str, str]:
-        """Return what stands in the id for the inputs, programs and variables of its functions."""
+        """Return the id's entries for a node's declared inputs, programs and variables."""
         digests = {}
         for setting, path in node.declared_inputs.items():
             try:
@@ -70,7 +70,7 @@ class InputHasher:
         return digests | _tools_and_variables(node, self._site.cluster)
 
     def of_code(self, imports: Imports) -> dict[str, str]:
-        """Return what stands in the id for a node's code, with any drift from the lock."""
+        """Return the id's entries for a node's code, including any drift from the lock."""
         hidden = imports.hidden_packages
         drift = [line for line in self._site.drift if line.split()[0] not in hidden]
         return imports.inputs | ({"drift": digest(drift)} if drift else {})
@@ -93,25 +93,28 @@ class InputHasher:
         if self._effort == "trust":
             return (not source.raw and source.sha256) or content_digest(source)
         is_named = source.sha256 or has_revision(source.path)
-        asks = self._effort == "recall" and not is_named
-        known = asks and self._site.store.source_digest(source.path)
+        asks_store = self._effort == "recall" and not is_named
+        known = asks_store and self._site.store.source_digest(source.path)
         return known or digest_without_reading(source)
 
 
 def _tools_and_variables(node: Node, cluster: Cluster) -> dict[str, str]:
-    """Return each program's hash and each variable's value, which a worker takes from here too."""
-    secrets, found = declared_secrets(cluster, node), {}
+    """Return each declared program's hash and each declared environment variable's value.
+
+    A worker takes them from here too.
+    """
+    secrets, entries = declared_secrets(cluster, node), {}
     values = {name: str(value) for name, value in (cluster.env or {}).items()} | dict(os.environ)
     for prefix, section in node.declarations.items():
         for name in section.env or ():
             value = json.dumps(values[name]) if name in values else UNSET
-            found[key_of(f"{prefix}env.{name}")] = SECRET if name in secrets else value
+            entries[key_of(f"{prefix}env.{name}")] = SECRET if name in secrets else value
         for name in section.tools or ():
             try:
-                found[key_of(f"{prefix}tools.{name}")] = program_digest(find_tool(name))
+                entries[key_of(f"{prefix}tools.{name}")] = program_digest(find_tool(name))
             except InputError as error:
                 raise InputError(f"{node.label}: {error}") from None
-    return found
+    return entries
 
 
 def absolute(path: str, folder: Path) -> str:

@@ -44,48 +44,48 @@ class History:
         return _records(self._site.store.artifacts)
 
     def explain(self, plan: AnyPlan) -> list[str]:
-        """How a new node differs from the most similar earlier one of its name, and what to do."""
+        """Return how a new node differs from the closest earlier node of its name, with advice."""
         if plan.folder.status().record is not None:
             return []
-        ours = (self._site.project.name, self._site.scale, plan.node.label)
-        now = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
+        identity = (self._site.project.name, self._site.scale, plan.node.label)
+        new_facts = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
         kind = job_kind_of(plan.node)
         parent = kind.header(plan).get("lineage") or {}
         candidates = [
-            (differences(facts(old), now), old)
+            (differences(facts(old), new_facts), old)
             for old in (self.runs if plan.node.trains else self.artifacts)
-            if (old.get("experiment"), old.get("scale"), old["name"]) == ours
-            # One that goes on from an earlier run of its name is meant to differ from it.
+            if (old.get("experiment"), old.get("scale"), old["name"]) == identity
+            # A run that continues an earlier run of the same name is meant to differ from it.
             and old["id"] != parent.get("id")
         ]
         if not candidates:
             return []
-        moved, old = min(candidates, key=lambda candidate: len(candidate[0]))
-        causes = "; ".join(dict.fromkeys(_cause(one, old, plan) for one in moved))
+        changes, old = min(candidates, key=lambda candidate: len(candidate[0]))
+        causes = "; ".join(dict.fromkeys(_cause(change, old, plan) for change in changes))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
-        return lines + kind.advice(self._site, plan, old, moved)
+        return lines + kind.advice(self._site, plan, old, changes)
 
 
 def _records(store: Store) -> list[Record]:
-    return list(filter(None, (store.run(one).status().record for one in store.run_ids())))
+    return list(filter(None, (store.run(run_id).status().record for run_id in store.run_ids())))
 
 
-def _cause(moved: Difference, old: Record, plan: AnyPlan) -> str:
-    kind, name = split_key(type(plan.node), moved.name)
+def _cause(change: Difference, old: Record, plan: AnyPlan) -> str:
+    kind, name = split_key(type(plan.node), change.name)
     if kind:
         return f"the {_DECLARED[kind]} {name} changed"
-    if moved.name == "placement":
-        return f"its random draws follow its placement, which was {moved.a} and is {moved.b}"
-    split = ".".join(moved.name.split(".")[:2])
+    if change.name == "placement":
+        return f"its random draws follow its placement, which was {change.a} and is {change.b}"
+    split = ".".join(change.name.split(".")[:2])
     before, after = split in old.get("sets", {}), split in plan.header.get("sets", {})
     if before or after:
         return f"{split} {'changed' if before and after else 'is new' if after else 'is gone'}"
-    if moved.section == "settings" or moved.name not in _WORDING:
-        return str(moved)
-    part, named = _IMPORTS.get(moved.name), ""
+    if change.section == "settings" or change.name not in _WORDING:
+        return str(change)
+    part, named = _IMPORTS.get(change.name), ""
     if part and plan.imports and "imports" in old:
         named = _changed(old["imports"][part], plan.imports.describe()[part], part == "packages")
-    return f"{_WORDING[moved.name]} changed" + (f" ({named})" if named else "")
+    return f"{_WORDING[change.name]} changed" + (f" ({named})" if named else "")
 
 
 def _changed(old: Mapping[str, str], new: Mapping[str, str], with_values: bool) -> str:

@@ -26,11 +26,11 @@ class Plan[N: Node]:
     id: str
     folder: NodeFolder
     inputs: dict[str, str] = field(default_factory=dict)
-    """The hashes in the id: of what the node reads, and of its code."""
+    """The hashes that go into the id, which cover what the node reads and its code."""
     provisional: bool = False
     """Whether the id will change once an input that planning did not read has been hashed."""
     imports: Imports | None = None
-    """None for a node that is known only from its record."""
+    """The code that the node imports, or None if the node is known only from its record."""
     header: Document = field(default_factory=dict)
     """Further fields that the node's record starts with."""
     large_sources: dict[str, str] = field(default_factory=dict)
@@ -44,17 +44,17 @@ class Plan[N: Node]:
 
     @property
     def sized(self) -> N | None:
-        """The node to hold against the hardware. None if it has no job, or no known size."""
+        """The node to check against the hardware, or None if it has no job or no known size."""
         return self.node if self.node.has_job else None
 
     @property
     def passes_on(self) -> tuple[str, ...]:
-        """For a node with no job: the names of the nodes that it has been found to stand for."""
+        """The names of the nodes that a node with no job has been found to stand for."""
         return ()
 
     @property
     def outcome(self) -> str:
-        """For a node with no job: one sentence on what planning it has decided."""
+        """One sentence on what planning has decided for a node with no job."""
         return ""
 
 
@@ -64,13 +64,13 @@ class Preparation(Plan[Any], abc.ABC):
 
     @property
     def sized(self) -> None:
-        """Always None, because it is checked only when it is about to start."""
+        """Always None, because a preparation is checked only when it is about to start."""
         return None
 
     @property
     @abc.abstractmethod
     def shared_work(self) -> list[str]:
-        """Keys for its work. Preparations with a key in common take turns, so it is done once."""
+        """Keys for its work. Preparations that share a key take turns, so the work is done once."""
 
     @abc.abstractmethod
     def is_ready(self, site: Site) -> bool:
@@ -93,11 +93,11 @@ class Waiting[N: Node](Plan[N]):
 
     waits_for: tuple[str, ...] = ()
     preview: Plan[N] | None = None
-    """None if a node that it waits for decides its length or its model."""
+    """A provisional plan, or None if a node that it waits for decides its length or its model."""
     stand_in: N | None = None
-    """A node of the same size, to hold against the hardware. None if its model is not known."""
+    """A node of the same size to check against the hardware, or None if its model is unknown."""
     problem: str | None = None
-    """Why its inputs, which have been made, do not suit it."""
+    """The reason why the node cannot use its inputs, although they have been made."""
 
     @property
     def known(self) -> Plan[N] | None:
@@ -112,7 +112,7 @@ class Problems(NamedTuple):
     """Why a node cannot work where it is sent."""
 
     doubts: list[str]
-    """Those that rest on an estimate or on the profile's word, which `--force` overrules."""
+    """The problems that rest on an estimate or on the profile, and that `--force` overrules."""
     faults: list[str]
 
 

@@ -43,7 +43,7 @@ def refuse_unworkable(site: Site, plans: Iterable[AnyPlan]) -> None:
 
 
 def refuse(site: Site, node: Node, doubts: list[str], faults: list[str]) -> None:
-    """Raises if there is any of these, or if the launch lacks a credential or a tool."""
+    """Raise InputError for any doubt or fault, or if the launch lacks a credential or a tool."""
     problems = faults + _missing_here(site, node)
     if doubts and not site.force:
         problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
@@ -53,7 +53,7 @@ def refuse(site: Site, node: Node, doubts: list[str], faults: list[str]) -> None
 
 
 def _missing_here(site: Site, node: Node) -> list[str]:
-    """Credentials and tools, which matter only at launch."""
+    """Return a message for each missing credential or tool. These matter only at launch."""
     cluster = site.cluster
     problems = job_kind_of(node).launch_problems(site, node)
     has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or cluster.has_own_secrets

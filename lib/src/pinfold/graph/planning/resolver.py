@@ -1,4 +1,4 @@
-"""Planning a graph: each node on the paths of the nodes that have been made."""
+"""Planning a graph's nodes in order, each with the output paths of its finished dependencies."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -30,9 +30,9 @@ class Resolver:
         reads_store: bool = True,
         folders: Mapping[str, str] | None = None,
     ) -> None:
-        """Without `reads_store`, every node counts as unmade.
+        """Start with no plans. Without `reads_store`, every node counts as unmade.
 
-        `folders` are those of the nodes that another process has planned, by name.
+        `folders` maps the names of the nodes that another process has planned to their folders.
         """
         self.site = site
         self.graph = graph
@@ -51,7 +51,7 @@ class Resolver:
         """Maps the name of each derived node to that node with its winner's settings filled in."""
 
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
-        """Plan every node. Each follows its preparation, unless it has finished without one."""
+        """Plan every node, and list each after its preparation unless it finished without one."""
         plans: dict[str, AnyPlan] = {}
         for name in self.graph.nodes:
             plan = self.plan(name, reusing)
@@ -81,7 +81,7 @@ class Resolver:
         self.hasher = InputHasher(self.site, self._effort)
 
     def as_waiting(self, name: str) -> Waiting[Any]:
-        """Return a node as a launcher knows it until it has been planned."""
+        """Return the placeholder plan by which a launcher knows a node until it is planned."""
         node, key = self.graph.nodes[name], self.graph.keys[name]
         return Waiting(node=node, id=key, folder=self.site.store.home_for(node).run(key))
 
@@ -129,7 +129,7 @@ class Resolver:
         return self._derived.get(name, node)
 
     def winner_behind(self, name: str) -> str:
-        """Follow selections to their winners, and evaluations to the runs that they score."""
+        """Follow `Best` nodes to their winners, and evaluations to the runs that they score."""
         if not (node := self.graph.nodes.get(name)):
             return name
         if not node.has_job:
@@ -171,12 +171,14 @@ def _is_intact(folder: NodeFolder, record: Record) -> bool:
 def _check_derived(node: Node, first: Node, winner: Node) -> None:
     """Refuse a section of a derived node that would put the first candidate's value back."""
     changed = node.derived.changed if node.derived else ()
-    ours, held, wanted = map(flat_settings, (node, first, winner))
-    for path in ours:
+    values, of_first, of_winner = map(flat_settings, (node, first, winner))
+    for path in values:
         sections = [section for section in changed if path.startswith(f"{section}.")]
-        if sections and path not in changed and held.get(path) == ours[path] != wanted.get(path):
+        if not sections or path in changed:
+            continue
+        if of_first.get(path) == values[path] and values[path] != of_winner.get(path):
             raise InputError(
-                f"{node.label} sets all of {sections[0]}, with {path} = {brief(ours[path])} as in "
-                f"{first.label}, and the winner has {brief(wanted.get(path))}. Change single "
-                f'settings, by paths such as "{path}".'
+                f"{node.label} sets all of {sections[0]}, with {path} = {brief(values[path])} as "
+                f"in {first.label}, and the winner has {brief(of_winner.get(path))}. Change "
+                f'single settings, by paths such as "{path}".'
             )

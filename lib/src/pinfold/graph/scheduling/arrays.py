@@ -14,13 +14,13 @@ _MOST_TASKS = 500
 
 def array_room(cluster: Cluster, active: int) -> int:
     """Return how many functions the next array may hold, beside this many jobs."""
-    if cluster.stagger:  # It asks for starts that are apart.
+    if cluster.stagger:  # An array would start its tasks together, and not staggered.
         return 1
     return min(_MOST_TASKS, cluster.max_runs - active) if cluster.max_runs else _MOST_TASKS
 
 
 def can_share_array(job: Job, other: Job) -> bool:
-    """Return whether two jobs ask the same of the scheduler, and of the node that they get."""
+    """Return whether two jobs ask the same of the scheduler, and of the host that they get."""
     if job.id == other.id or job.array_needs is None or job.launcher or other.launcher:
         return False
     return _needs(job) == _needs(other)
@@ -32,7 +32,7 @@ def request_if_free(job: Job) -> Request | None:
     earlier, last = folder.submissions.count(), Submission.latest(folder)
     try:
         is_free = not (last and last.is_live()) and folder.status().state != "running"
-    except SchedulerError:  # The job's own turn reports it.
+    except SchedulerError:  # The error is reported when the job is started on its own.
         return None
     return Request(job, folder, earlier) if is_free else None
 

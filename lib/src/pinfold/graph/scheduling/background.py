@@ -1,4 +1,4 @@
-"""`--detach`, for a sweep that has yet to wait for something: a launcher with no terminal."""
+"""The background launcher, which `--detach` starts if some jobs cannot be submitted at once."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ _log = logging.getLogger("pinfold.background")
 
 
 def is_needed(scheduler: Scheduler, jobs: Sequence[Job]) -> bool:
-    """Otherwise the scheduler can have every job at once, and no process need stay."""
+    """Return whether a process must stay behind, since not every job can be submitted at once."""
     cluster = scheduler.cluster
     is_crowded = not all(has_room(cluster, jobs[:n], job) for n, job in enumerate(jobs))
     queues = is_crowded or (cluster.stagger and len(jobs) > 1)
@@ -39,7 +39,10 @@ def is_needed(scheduler: Scheduler, jobs: Sequence[Job]) -> bool:
 
 
 def start(scheduler: Scheduler, jobs: Sequence[Job]) -> Document:
-    """It gets the jobs and reads the code now, so editing the experiment changes nothing."""
+    """Start a background launcher, and return its process id and the path of its log.
+
+    It gets the jobs and reads the code at once, so later edits to the experiment change nothing.
+    """
     order = {
         "site": scheduler.site.to_dict(),
         "after": scheduler.after,
@@ -60,7 +63,7 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> Document:
         with process.stdin:
             process.stdin.write(json.dumps(order).encode())
     _log.info("Process %d goes on with the scheduler. Its log is %s.", process.pid, log)
-    # So that a `status` straight after this finds the nodes waiting, or the first one going.
+    # Wait, so that a `status` straight after this finds the nodes waiting or the first one running.
     deadline = time.monotonic() + _FIRST_START_SECONDS
     last = _unstarted(scheduler, jobs)[-1]
     while process.poll() is None and time.monotonic() < deadline:
@@ -86,8 +89,10 @@ class _Marks:
         self._held: dict[Location, Claim | None] = {}
 
     def set(self, folders: Sequence[NodeFolder]) -> None:
-        wanted = [one.store.waiting(one.location.name) for one in folders]
-        for place in (one for one in wanted if one not in self._held):
+        wanted = [folder.store.waiting(folder.location.name) for folder in folders]
+        for place in wanted:
+            if place in self._held:
+                continue
             if claim := self._held.setdefault(place, Claim.acquire(place)):
                 claim.keep_alive(on_lost=lambda: None)
         for place in self._held.keys() - set(wanted):
@@ -105,7 +110,7 @@ def _read_code(site: Site, frontier: Frontier | None) -> None:
     """Read all code at start-up, because the files may be edited while the launcher waits."""
     harness.wheel()
     sys.path.insert(0, str(site.project.folder))
-    site.lock, site.modules.files  # noqa: B018  (each is kept once it has been read)
+    site.lock, site.modules.files  # noqa: B018  (each is cached once it has been read)
     waiting = [frontier.graph.nodes[name] for name in frontier.waiting] if frontier else []
     load_code(site, waiting)
 

@@ -21,12 +21,12 @@ def has_room(cluster: Cluster, active: Sequence[Job], job: Job) -> bool:
 
 
 def with_its_share(cluster: Cluster, job: Job, ready: int) -> Job:
-    """Return a job as it is to start, as one of `ready` jobs that are running or could be."""
+    """Return a job with its share of the cores, among `ready` jobs that run or could run."""
     if not cluster.is_this_machine:
         return job
     if job.cores:
         together = min(ready, cluster.max_runs or usable_cores())
         return job.with_share(max(1, usable_cores() // together) if together > 1 else None)
-    # A model keeps a thread for each core, since another number of threads rounds otherwise.
+    # A model keeps a thread for each core, since the number of threads changes the rounding.
     placement = job.placement.replace(shares_cores=(cluster.max_runs or 1) > 1)
     return job if placement == job.placement else job.replace(placement=placement)

@@ -18,29 +18,32 @@ _log = logging.getLogger(__name__)
 
 
 def find_awaited(text: str, cluster: Cluster, store: Store) -> Document:
-    """What `is_over` takes: JSON, so that a background launcher can wait for it too."""
+    """Return a description of what `--after` names, for `is_over` to poll.
+
+    It is JSON, so that a background launcher can wait for the same thing.
+    """
     kind, _, name = text.strip().partition(":")
     if kind not in _KINDS:
         name = text.strip()
         kind = _guess(name, cluster)
-    found: Document = {"label": f"{kind} {name}"}
+    awaited: Document = {"label": f"{kind} {name}"}
     if kind == "pid":
         if not (name.isdecimal() and 0 < len(name) < 10):
             raise InputError(f"--after pid: takes a process id, not {brief(name)}.")
         try:
-            return found | {"pid": int(name), "started": psutil.Process(int(name)).create_time()}
+            return awaited | {"pid": int(name), "started": psutil.Process(int(name)).create_time()}
         except psutil.Error:
             _log.warning("warning: there is no process %s to wait for.", name)
-            return found | {"pid": int(name), "started": 0}
+            return awaited | {"pid": int(name), "started": 0}
     if kind == "job":
-        return found | _find_job(name, cluster, store)
+        return awaited | _find_job(name, cluster, store)
     folder = store.find(name)
     if not folder.location.names():
         raise InputError(
             f"--after: no run has been launched at {folder.location}. Give a run's id or path, "
             "job:ID or pid:ID."
         )
-    return found | {"run": str(folder.location)}
+    return awaited | {"run": str(folder.location)}
 
 
 def is_over(awaited: Document) -> bool:

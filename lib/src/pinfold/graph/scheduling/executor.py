@@ -37,7 +37,7 @@ class Launch:
 
     plans: dict[str, AnyPlan]
     failures: dict[str, str] = field(default_factory=dict)
-    """By id, where a record may not say."""
+    """Why each node failed, by id, since its record may not say."""
     launcher: Document | None = None
     """The process that goes on in the background, and its log."""
     is_interrupted: bool = False
@@ -52,20 +52,22 @@ def launch(
 ) -> Launch:
     interrupts, history = Interrupts(), History(site)
     _check_rewinding(graph, options)
-    users = (one for one in graph.nodes.values() if getattr(one, "uses_a_model", False))
-    options = replace(options, scored=tuple(name for one in users for name in needs_of(one)))
-    if options.reuse:  # First, since a run that is reused need not fit here.
+    model_users = (node for node in graph.nodes.values() if getattr(node, "uses_a_model", False))
+    options = replace(
+        options, scored=tuple(name for node in model_users for name in needs_of(node))
+    )
+    if options.reuse:  # This comes first, since a reused run need not fit this hardware.
         site.check_store()
         Resolver(site, graph, "recall").plan_all(history)
     resolver = _first_look(site, graph, options)
     site.check_store()
     awaited = [find_awaited(text, site.cluster, site.store) for text in after]
-    first = resolver.plan_all().values()
-    read = [plan for plan in first if plan.large_sources]
-    has_large = bool(read)
-    if has_large and any(is_unfinished(one, options) for one in first):
-        site.store.check_writable()  # Before hours of reading.
-    if has_large and any(one.provisional for one in read):
+    first_plans = resolver.plan_all().values()
+    with_large_sources = [plan for plan in first_plans if plan.large_sources]
+    has_large = bool(with_large_sources)
+    if has_large and any(is_unfinished(plan, options) for plan in first_plans):
+        site.store.check_writable()  # Fail before hours of reading, not after.
+    if has_large and any(plan.provisional for plan in with_large_sources):
         _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
     if has_large or graph.has_edges or not site.store.location.local:
         resolver = Resolver(site, graph, final_effort(site))
@@ -87,7 +89,7 @@ def launch(
     frontier = Frontier(site, resolver, waiting, options)
     # Another launcher may have made some of their inputs since they were planned.
     for job in frontier.advance(lambda: {started.id for started in jobs}):
-        jobs.append(job)  # Not all at once: the frontier must see each before it goes on.
+        jobs.append(job)  # One at a time, since the frontier checks `jobs` as it goes on.
     ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
@@ -102,6 +104,7 @@ def see_through(
     detach: bool = False,
     frontier: Frontier | None = None,
 ) -> Launch:
+    """Run the jobs to their end, or with `detach` leave them running in the background."""
     scheduler = Scheduler(site, interrupts, Progress(), after, frontier)
     launcher = None
     if detach and background.is_needed(scheduler, jobs):
@@ -112,23 +115,28 @@ def see_through(
 
 
 def _first_look(site: Site, graph: Graph, options: LaunchOptions) -> Resolver:
-    """Refuses all that it can before a remote store is asked, or a large corpus read."""
+    """Make every check that is possible before a remote store is asked or a large corpus read."""
     is_local = bool(site.store.location.local)
     resolver = Resolver(site, graph, "guess", reads_store=is_local)
     plans = list(resolver.plan_all().values())
     raise_problems(plans)
     load_code(site, (plan.node for plan in plans))
     # A finished node needs nothing, and `prepare` asks for no accelerator.
-    started = [one for one in plans if options.trains or not one.node.trains]
-    refuse_unworkable(site, [one for one in started if not is_local or is_unfinished(one, options)])
+    started = [plan for plan in plans if options.trains or not plan.node.trains]
+    refuse_unworkable(
+        site, [plan for plan in started if not is_local or is_unfinished(plan, options)]
+    )
     return resolver
 
 
 def _check_rewinding(graph: Graph, options: LaunchOptions) -> None:
-    """Its weights would change under the nodes that have been planned on them."""
+    """Refuse `--from-step` for several runs, or for a run that another node depends on.
+
+    That run's weights would change under the nodes that have been planned on them.
+    """
     for name, node in graph.nodes.items() if options.from_step is not None else ():
-        for need in (one for one in needs_of(node) if one in options.rewound):
-            if graph.nodes[need].trains:
+        for need in needs_of(node):
+            if need in options.rewound and graph.nodes[need].trains:
                 raise InputError(
                     f"--from-step would also take {need} back, which {name} needs. Pick the run "
                     "with --only."

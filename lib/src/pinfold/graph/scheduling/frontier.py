@@ -30,7 +30,10 @@ _log = logging.getLogger(__name__)
 
 
 def final_effort(site: Site) -> Effort:
-    """On a cluster, the worker checks a declared digest as it reads."""
+    """Return how thoroughly a launch hashes large sources.
+
+    On a cluster a declared digest is trusted, because the worker checks it as it reads.
+    """
     return "read" if site.cluster.is_this_machine else "trust"
 
 
@@ -40,7 +43,7 @@ class Frontier:
     ) -> None:
         self.waiting = list(waiting)
         self.failures: dict[str, str] = {}
-        """By name, why a node got no job once its inputs were there."""
+        """Why each node got no job once its inputs were there, by name."""
         self._site = site
         self._resolver = resolver
         self._options = options
@@ -54,18 +57,18 @@ class Frontier:
         return self._resolver.graph
 
     def folder(self, name: str) -> NodeFolder:
-        """The one that a waiting node is known by."""
+        """Return the folder that a waiting node is known by."""
         return self._resolver.folders.get(name) or self._resolver.as_waiting(name).folder
 
     def advance(self, busy: Callable[[], Collection[str]], with_runs: bool = True) -> Iterator[Job]:
-        """Yield the jobs of the nodes whose inputs are made. One's fault holds up no other.
+        """Yield the jobs of the nodes whose inputs are made. One node's error holds up no other.
 
         `busy` returns the ids that have a job, among them those just yielded. A run's data may take
         hours to tokenize, and meanwhile this is called again, without runs.
         """
         self._started |= set(busy())
         self._resolver.forget_hashes()
-        before = self._resolver.busy
+        busy_before = self._resolver.busy
         for name in list(self.waiting):
             if name not in self.waiting or (not with_runs and self.graph.nodes[name].trains):
                 continue
@@ -76,12 +79,12 @@ class Frontier:
                 jobs = self._jobs_of(name)
             except (PinfoldError, OSError) as error:
                 self.waiting = [other for other in self.waiting if other != name]
-                is_ours = isinstance(error, PinfoldError)
-                self.failures[name] = str(error) if is_ours else describe_error(error)
+                is_expected = isinstance(error, PinfoldError)
+                self.failures[name] = str(error) if is_expected else describe_error(error)
                 _log.error("error: %s", self.failures[name])
             else:
                 yield from jobs
-        self._resolver.busy = before
+        self._resolver.busy = busy_before
 
     def _jobs_of(self, name: str) -> list[Job]:
         folders = (self._resolver.as_waiting(name).folder, self.folder(name))
@@ -98,7 +101,7 @@ class Frontier:
         try:
             return self._jobs_for_planned(name, plan)
         finally:
-            self.waiting.remove(name)  # Only now: while its data is tokenized, it still waits.
+            self.waiting.remove(name)  # Last, since it still waits while its data is tokenized.
 
     def _jobs_for_planned(self, name: str, plan: AnyPlan) -> list[Job]:
         if isinstance(plan, Waiting):
@@ -136,13 +139,13 @@ class Frontier:
         note_large_sources(site, [preparation])
         site.store.check_writable()
         job = job_kind_of(ahead).make_job(site, preparation)
-        home = preparation.folder.store
-        home.clear_stop_request(preparation.id, made_before=self._options.launched)
+        store = preparation.folder.store
+        store.clear_stop_request(preparation.id, made_before=self._options.launched)
         self._preparing[preparation.id] = preparation.shared_work
         return [job]
 
     def to_dict(self) -> Document:
-        folders = {name: str(one.location) for name, one in self._resolver.folders.items()}
+        folders = {name: str(folder.location) for name, folder in self._resolver.folders.items()}
         return {
             "graph": self.graph.to_dict(),
             "folders": folders,

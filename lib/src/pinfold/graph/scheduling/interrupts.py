@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import psutil
 
 _ECHO_SECONDS = 1.0
-"""uv passes on a signal that the terminal also sent us: that is one request, not two."""
+"""Signals this close together count as one, since uv forwards what the terminal also sent us."""
 
 
 class Interrupts:
@@ -24,17 +24,17 @@ class Interrupts:
 
     @property
     def urgent(self) -> bool:
-        """Asked a second time, or `uv run`, which is what the user sees, has been killed."""
+        """Whether the user has asked twice, or has killed `uv run`, the process that they see."""
         orphaned = self._runner is not None and os.getppid() != self._runner
         return orphaned or (bool(self._times) and self._times[-1] - self._times[0] > _ECHO_SECONDS)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         signals = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it on purpose.
             signals.append(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():
-            signals = []  # Only the main thread gets them.
+            signals = []  # Only the main thread can handle signals.
         before = {
             s: signal.signal(s, lambda *_: self._times.append(time.monotonic())) for s in signals
         }

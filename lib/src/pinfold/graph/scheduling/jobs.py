@@ -59,7 +59,7 @@ def job_fields(
 
 
 def preloadable(components: Collection[str]) -> list[str]:
-    """Return the modules that a fork server may import ahead, unless one is the experiment's."""
+    """Return the modules for a fork server to preload, or none if any is the experiment's."""
     return list(map(module_of, components)) if all(map(is_built_in, components)) else []
 
 
@@ -71,10 +71,13 @@ def describe_submission(site: Site, plan: AnyPlan, job: Job) -> Document:
 def _store_closure(
     site: Site, plan: AnyPlan, node: Node, dry: bool, secrets: dict[str, str]
 ) -> Document:
-    home = plan.folder.store
-    key = str((dry, str(home.location), list(secrets), plan.inputs, node.locations))
+    store = plan.folder.store
+    key = str((dry, str(store.location), list(secrets), plan.inputs, node.locations))
     if key not in site.closures:
-        target, own_files = None if dry else home, plan.imports.experiment if plan.imports else ()
-        code = store_code(target, site.project, site.modules, own_files, secrets)
+        target, experiment_files = (
+            None if dry else store,
+            plan.imports.experiment if plan.imports else (),
+        )
+        code = store_code(target, site.project, site.modules, experiment_files, secrets)
         site.closures[key] = code | job_kind_of(node).store_inputs(target, node, secrets)
     return site.closures[key]

@@ -24,7 +24,7 @@ def job_output(plan: AnyPlan) -> str:
 def log_pieces(
     plan: AnyPlan, attempt: int | None = None, rank: int = 0, follow: bool = False
 ) -> Iterator[str]:
-    """The latest attempt's log, and with `follow` those of the attempts that come after it."""
+    """Yield an attempt's log, by default the latest. `follow` goes on into later attempts."""
     submission, attempts, label = (
         Submission.latest(plan.folder),
         plan.folder.attempts(),

@@ -1,4 +1,4 @@
-"""Seeing a list of jobs through, beside any other launcher on the same store."""
+"""Running a list of jobs to their end, beside any other launcher on the same store."""
 
 import contextlib
 import itertools
@@ -50,9 +50,9 @@ class Scheduler:
     display: Display
     after: Sequence[Document] = ()
     frontier: Frontier | None = None
-    """Gives further jobs as these end."""
+    """The waiting nodes, which give further jobs as their dependencies end."""
     failures: dict[str, str] = field(default_factory=dict)
-    """By id."""
+    """Why each job failed, by id."""
 
     @property
     def cluster(self) -> Cluster:
@@ -68,9 +68,10 @@ class Scheduler:
         wait: bool = True,
         on_change: Callable[[Sequence[Job]], object] = lambda _: None,
     ) -> None:
-        """A job that fails does not hold up the others. Without `wait`, submitting is enough.
+        """Start the jobs and follow them to their end, or without `wait` only submit them.
 
-        `on_change` is told the jobs that have yet to start, whenever they may have changed.
+        A job that fails does not hold up the others. `on_change` is told the jobs that have yet to
+        start, whenever they may have changed.
         """
         self._pending = list(jobs)
         self.site.is_interrupted = lambda: self.interrupts.asked
@@ -87,12 +88,12 @@ class Scheduler:
             with self.interrupts.listening(), riding_out():
                 while self._has_work(wait) and not self.interrupts.urgent:
                     if not self._take_turn():
-                        self._warm_up_next()  # The last server may have been used up since.
+                        self._warm_up_next()  # The last fork server may have been used up.
                         self._sleep()
         finally:
             self.site.meanwhile = lambda: None
-            for one in self._active:
-                one.close()
+            for tracked in self._active:
+                tracked.close()
 
     def _take_turn(self, with_runs: bool = True) -> bool:
         """Collect the jobs that have ended, and start one. Return whether anything changed."""
@@ -123,44 +124,44 @@ class Scheduler:
             self.site.meanwhile = self._while_tokenizing
 
     def _busy(self) -> set[str]:
-        return {job.id for job in (*self._pending, *(one.job for one in self._active))}
+        return {job.id for job in (*self._pending, *(tracked.job for tracked in self._active))}
 
     def _has_work(self, wait: bool) -> bool:
-        exports = any(one.job.has_follow_up for one in self._active)
-        awaits = self._active and (wait or self.has_waiting_nodes or exports)
+        has_follow_up = any(tracked.job.has_follow_up for tracked in self._active)
+        awaits = self._active and (wait or self.has_waiting_nodes or has_follow_up)
         return bool(self._pending or self._has_news or awaits)
 
     def _leave(self) -> None:
         self._pending.clear()
-        self._active = [one for one in self._active if one.leave(self.site.profile)]
+        self._active = [tracked for tracked in self._active if tracked.leave(self.site.profile)]
 
     def _collect(self) -> None:
         is_due = time.monotonic() >= self._display_due
         if is_due:
             self._display_due = time.monotonic() + self._pause
-        for one in list(self._active):
-            if end := one.poll():
-                self._active.remove(one)
+        for tracked in list(self._active):
+            if end := tracked.poll():
+                self._active.remove(tracked)
                 if end.again:
-                    self._pending.insert(0, one.job)
+                    self._pending.insert(0, tracked.job)
                     self._start_due = time.monotonic() + self._pause
                     continue
                 if end.failure:
-                    self.failures[one.job.id] = end.failure
-                elif follow_up := job_kind_of(one.job.node).follow_up(one.job):
+                    self.failures[tracked.job.id] = end.failure
+                elif follow_up := job_kind_of(tracked.job.node).follow_up(tracked.job):
                     self._pending.insert(0, follow_up)
             if (
                 (end or is_due)
-                and (status := self._show(one.job, one.status, bool(end)))
+                and (status := self._show(tracked.job, tracked.status, bool(end)))
                 and not end
             ):
-                self._weigh_overlap(one.job, phase_of(one.job, status, ended=False))
+                self._weigh_overlap(tracked.job, phase_of(tracked.job, status, ended=False))
 
     def _start_one(self) -> Job | None:
-        """Returns the job that has left the list, if one has."""
+        """Start the next pending job, or drop it if it is not needed. Return that job, if any."""
         if time.monotonic() < self._start_due:
             return None
-        active = [one.job for one in self._active]
+        active = [tracked.job for tracked in self._active]
         startable = [job for job in self._pending if self._has_room_for(job, active)]
         if not startable:
             return None
@@ -169,7 +170,7 @@ class Scheduler:
             if self._is_settled(job) or (not self.after and self._take(job)):
                 self._pending.remove(job)
                 return job
-            if len(self._active) > len(active):  # Its companions have gone without it.
+            if len(self._active) > len(active):  # The rest of its array has started without it.
                 return self._active[-1].job
         if self.after:
             self._announce(f"Waiting for {self.after[0]['label']} to end.")
@@ -226,7 +227,7 @@ class Scheduler:
         return has_ended or folder.stop_request.exists()
 
     def _take(self, job: Job) -> bool:
-        """Adopt the run's live job, or start one. False if another launcher's worker has it."""
+        """Adopt a node's live job or start one. Return False if another launcher has the node."""
         folder, label = folder_of(job), job.node.label
         earlier, last = folder.submissions.count(), Submission.latest(folder)
         try:
@@ -261,7 +262,7 @@ class Scheduler:
         return len(started) > len(companions)
 
     def _companions_of(self, job: Job) -> list[Request]:
-        """Return the waiting jobs that can go into one array with this one."""
+        """Return the requests of the pending jobs that can go into one array with this job."""
         room = array_room(self.cluster, len(self._active)) - 1
         alike = (other for other in self._pending if can_share_array(job, other))
         free = map(request_if_free, itertools.filterfalse(self._is_settled, alike))
@@ -281,7 +282,10 @@ class Scheduler:
 
 
 def _held_by_ended_job(last: Submission | None) -> bool:
-    """Its lease has yet to run out, and the next worker will wait for that."""
+    """Return whether a node's latest attempt belongs to a job that has ended.
+
+    That job's lease has yet to run out, and the next worker will wait until it does.
+    """
     if not last or not last.document["end"] or not (attempts := last.attempts()):
         return False
     return last.made(attempts[-1])

@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def distinct[P: AnyPlan](plans: Iterable[P]) -> list[P]:
-    """One plan for each id. An override can make two runs of a sweep the same run."""
+    """Return one plan for each id, since an override can make two runs of a sweep the same."""
     first: dict[str, P] = {}
     for plan in plans:
         if (kept := first.setdefault(plan.id, plan)) is not plan:
@@ -58,7 +58,7 @@ def jobs_for(
 
 
 def note_large_sources(site: Site, plans: Iterable[AnyPlan]) -> None:
-    """So that `status`, on any machine, finds the ids without reading them."""
+    """Store the digests of large sources, so that `status` on any machine need not read them."""
     large = {path: sha256 for plan in plans for path, sha256 in plan.large_sources.items()}
     for path, sha256 in large.items():
         if site.store.source_digest(path) != sha256:
@@ -68,9 +68,9 @@ def note_large_sources(site: Site, plans: Iterable[AnyPlan]) -> None:
 def explain_skipped(
     plans: Sequence[AnyPlan], pending: Sequence[AnyPlan], options: LaunchOptions
 ) -> None:
-    ids = {one.id for one in pending}
-    if skipped := [one for one in plans if one.id not in ids]:
-        _log.info("Already finished: %s.", ", ".join(one.node.label for one in skipped))
+    ids = {plan.id for plan in pending}
+    if skipped := [plan for plan in plans if plan.id not in ids]:
+        _log.info("Already finished: %s.", ", ".join(plan.node.label for plan in skipped))
     if options.placed and any(plan.node.trains for plan in skipped):
         _log.warning(
             "warning: %s is not part of a run's id, so it starts no new run. Add --suffix NAME "

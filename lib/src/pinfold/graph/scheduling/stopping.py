@@ -19,18 +19,20 @@ _log = logging.getLogger(__name__)
 
 
 def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
-    """Also takes those that a launcher has yet to start off its list. False if any goes on."""
+    """Stop nodes, even those that a launcher has yet to start. Return False if any goes on."""
     plans = [plan for plan in plans if plan.node.has_job]
     is_mistaken = False
     if all(live_status(plan.folder).state != "running" for plan in plans):
-        others = (one for kind in other_nodes(site, plans) for one in kind)
-        for one in (one for one in others if one["state"] == "running"):
+        runs, artifacts = other_nodes(site, plans)
+        for other in (*runs, *artifacts):
+            if other["state"] != "running":
+                continue
             is_mistaken = True
             _log.warning(
                 "warning: %s was launched with other options, and goes on. Stop it with --only %s.",
-                *(one["name"], one["id"]),
+                *(other["name"], other["id"]),
             )
-    # The last first, so that a node that ends meanwhile starts nothing.
+    # Stop dependents first, so that a node that ends meanwhile starts nothing.
     for plan in reversed(plans):
         # A damaged artifact is `done` until its worker starts.
         if not plan.node.trains or plan.folder.status().state not in FINAL_STATES:
@@ -63,14 +65,17 @@ def is_under_way(plan: AnyPlan) -> bool:
 
 
 def _has_stopped(plan: AnyPlan, out_of_patience: bool) -> bool:
-    """A job that is at work gets time to save, or to complete its log. Any other is cancelled."""
+    """Return whether a node has stopped, and cancel its job if waiting is of no use.
+
+    A job that is at work gets time to save a checkpoint, or to complete its log.
+    """
     submission = Submission.latest(plan.folder)
     try:
-        if not submission or not (found := submission.poll()).is_live:
+        if not submission or not (job_status := submission.poll()).is_live:
             return live_status(plan.folder).state != "running"
-        own = submission.attempts()
-        is_working = own and ("phase" in own[-1] or own[-1]["outcome"] != "running")
-        if out_of_patience or found.state == "queued" or not is_working:
+        attempts = submission.attempts()
+        is_working = attempts and ("phase" in attempts[-1] or attempts[-1]["outcome"] != "running")
+        if out_of_patience or job_status.state == "queued" or not is_working:
             submission.cancel()
     except SchedulerError as error:
         if submission and submission.worker_has_left():
