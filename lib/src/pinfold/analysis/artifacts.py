@@ -13,7 +13,10 @@ _MOST_METRICS = 4
 
 
 def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
-    """`header` is a record, or what a record will start with. A damaged output is not `done`."""
+    """Summarize an artifact, which counts as failed if its output is damaged.
+
+    `header` is a record, or the fields that a record will start with.
+    """
     record, state, message = status.record, status.state, status.message
     faults = output_faults(folder, record) if record and state == "done" else []
     if faults:
@@ -37,41 +40,45 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
 
 
 def artifacts_table(artifacts: Sequence[NodeSummary]) -> str:
-    def row(one: NodeSummary) -> dict[str, str]:
-        job = one["job"] if one["state"] != "done" else None
+    def row(artifact: NodeSummary) -> dict[str, str]:
+        job = artifact["job"] if artifact["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
-        # An evaluation's have a table of their own.
-        final = {} if one.get("model") else one["final"]
+        # An evaluation's metrics have a table of their own.
+        final = {} if artifact.get("model") else artifact["final"]
         metrics = [f"{name} {cell(value)}" for name, value in final.items()]
         shown = ", ".join(metrics[:_MOST_METRICS]) + (
             ", ..." if len(metrics) > _MOST_METRICS else ""
         )
         return {
-            "artifact": one["name"] or "",
-            "id": one["id"],
-            "state": one["state"]
+            "artifact": artifact["name"] or "",
+            "id": artifact["id"],
+            "state": artifact["state"]
             + (" (queued)" if is_queued else "")
-            + (" (dirty)" if one["dirty"] else ""),
+            + (" (dirty)" if artifact["dirty"] else ""),
             "job": job.get("id", "") if job else "",
-            "result": printable(one.get("winner") or shown),
-            "folder": short_path(one["path"]) if one["state"] == "done" else "",
+            "result": printable(artifact.get("winner") or shown),
+            "folder": short_path(artifact["path"]) if artifact["state"] == "done" else "",
         }
 
-    notes = [f"{one['name']}: {printable(one['message'])}" for one in artifacts if one["message"]]
+    notes = [
+        f"{artifact['name']}: {printable(artifact['message'])}"
+        for artifact in artifacts
+        if artifact["message"]
+    ]
     return "\n\n".join(filter(None, [table(list(map(row, artifacts))), "\n".join(notes)]))
 
 
 def graph_table(nodes: Sequence[NodeSummary]) -> str:
-    """Each with what it needs, and what a launch would do about it."""
+    """Return a table of nodes, with what each needs and what a launch would do about it."""
     return table(
         [
             {
-                "node": one["name"],
-                "kind": one["kind"],
-                "id": one["id"] + ("*" if one["provisional"] else ""),
-                "a launch would": one["action"],
-                "needs": ", ".join(one["needs"]),
+                "node": node["name"],
+                "kind": node["kind"],
+                "id": node["id"] + ("*" if node["provisional"] else ""),
+                "a launch would": node["action"],
+                "needs": ", ".join(node["needs"]),
             }
-            for one in nodes
+            for node in nodes
         ]
     )

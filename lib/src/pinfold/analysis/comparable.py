@@ -8,7 +8,7 @@ from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.store.documents import Document
 
 Facts = Mapping[str, Document]
-"""As `differences.facts` gives them, and as committed results hold them.
+"""A run's facts, as `differences.facts` returns them and as committed results hold them.
 
 Under `scored`, they may have the measure of each metric that comes from an evaluation.
 """
@@ -17,15 +17,15 @@ _ASPECTS = ("their objective", "their tokenizer", "the data that they are scored
 
 
 def unlike(a: Facts, b: Facts, metric: str = "eval/loss") -> list[str]:
-    """What keeps them from being compared, in words. Nothing if they can be."""
-    ours, theirs = _measure(a, metric), _measure(b, metric)
-    return [what for what in ours if ours[what] != theirs[what]]
+    """Return, in words, each difference that keeps two runs' metric from being compared."""
+    measure_a, measure_b = _measure(a, metric), _measure(b, metric)
+    return [aspect for aspect in measure_a if measure_a[aspect] != measure_b[aspect]]
 
 
 def comparable_groups[T](
     runs: Iterable[T], facts_of: Callable[[T], Facts], metric: str = "eval/loss"
 ) -> list[list[T]]:
-    """By what their metric measures, in the order of each group's first."""
+    """Group runs by what their metric measures, in the order of each group's first run."""
     groups: dict[str, list[T]] = {}
     for run in runs:
         groups.setdefault(repr(_measure(facts_of(run), metric)), []).append(run)

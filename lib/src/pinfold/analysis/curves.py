@@ -23,11 +23,11 @@ from pinfold.store.runs import FINAL_STATES
 PLOTTED = ("train/loss", "eval/loss", "throughput/tokens_per_second")
 BUCKETS = 500
 Curves = dict[str, list[list[float]]]
-"""By metric: its steps, then its values."""
+"""Each metric's steps, then its values."""
 
 
 def curves_of(run: Stored) -> Curves:
-    """A long run that has finished is read once, and then found in the cache."""
+    """Return a run's curves. Those of a long, finished run are read once and then cached."""
     if run.status.state not in FINAL_STATES or run.status.step <= 2 * BUCKETS:
         return _read(run.folder.metrics)
     key = digest([str(run.folder.location), run.record, PLOTTED, BUCKETS, "sealed"])
@@ -44,7 +44,7 @@ def curves_of(run: Stored) -> Curves:
 
 
 def extremes(values: Any) -> Any:
-    """The places of the first and last value, and of the lowest and highest in each bucket."""
+    """Return the indices of the first and last value, and of each bucket's lowest and highest."""
     size = -(-len(values) // BUCKETS)
     if size <= 2:
         return np.arange(len(values))

@@ -9,7 +9,7 @@ from pinfold.store.documents import Document
 
 
 def describe_data(run: Run, described: Mapping[str, Document]) -> Iterator[str]:
-    """Of what `Prepared.describe` gives."""
+    """Yield a line for each split in the result of `Prepared.describe`."""
     weights = {
         split: s.weight or 1 for split, s in run.data.sources.items() if is_trained_on(split)
     }

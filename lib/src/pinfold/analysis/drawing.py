@@ -11,10 +11,10 @@ _HEIGHT, _ROW, _GAP, _LETTER, _PADDING = 42, 56, 64, 7.5, 24
 
 
 def draw_graph(folders: Sequence[NodeFolder]) -> Document | None:
-    """These nodes and all that they came from. None if no node reads another or is an artifact."""
+    """Lay out these nodes and their ancestors. Return None if all are independent runs."""
     nodes = {record["id"]: (folder, record) for folder, record in ancestry(folders)}
     needs = {
-        name: {s: one.id for s, one in stored_inputs(record).items() if one.id in nodes}
+        name: {s: stored.id for s, stored in stored_inputs(record).items() if stored.id in nodes}
         for name, (_, record) in nodes.items()
     }
     if not any(needs.values()) and not any(is_artifact(record) for _, record in nodes.values()):
@@ -22,7 +22,9 @@ def draw_graph(folders: Sequence[NodeFolder]) -> Document | None:
     stages: dict[str, int] = {}
     columns = collections.defaultdict(list)
     for name in nodes:
-        stages[name] = max((stages.get(one, 0) + 1 for one in needs[name].values()), default=0)
+        stages[name] = max(
+            (stages.get(input_id, 0) + 1 for input_id in needs[name].values()), default=0
+        )
         columns[stages[name]].append(name)
     tallest = max(map(len, columns.values()))
     boxes: dict[str, Document] = {}

@@ -15,12 +15,12 @@ _LEAST_FOR_AN_INTERVAL = 4
 class Estimate(NamedTuple):
     value: float
     stderr: float | None
-    """None for a single row."""
+    """The standard error, or None for a single row."""
     count: int  # type: ignore[assignment]
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Of 95%, by Student's t. Fisher's series for it is within 1% from four rows on."""
+        """The 95% interval by Student's t. Fisher's series for t is within 1% from four rows on."""
         if self.stderr is None or self.count < _LEAST_FOR_AN_INTERVAL:
             return None
         z, df = statistics.NormalDist().inv_cdf(0.975), self.count - 1
@@ -43,7 +43,7 @@ def difference(ours: Weighted, theirs: Weighted) -> Estimate:
 
 
 def _mean_and_shares(rows: Weighted) -> tuple[float, list[float]]:
-    """With each row's share of the mean's error."""
+    """Return the weighted mean, and each row's share of the mean's error."""
     total = math.fsum(weight for _, weight in rows)
     value = math.fsum(x * weight for x, weight in rows) / total
     return value, [(x - value) * weight / total for x, weight in rows]

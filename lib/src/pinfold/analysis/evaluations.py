@@ -14,7 +14,10 @@ from pinfold.store.runs import FINAL_STATES, NodeFolder
 
 
 def evaluations(folders: Iterable[NodeFolder]) -> Iterator[Document]:
-    """`decayed` says that the schedule had ended a period there, as it does at a run's end."""
+    """Yield a row for each evaluation during these runs.
+
+    `decayed` says that a period of the schedule ended at that step, as one does at a run's end.
+    """
     for folder in folders:
         if (record := folder.read_record()) is None:
             continue
@@ -50,7 +53,7 @@ def evaluations(folders: Iterable[NodeFolder]) -> Iterator[Document]:
 
 
 def finished_periods(folders: Iterable[NodeFolder]) -> list[Document]:
-    """Each once: a longer run repeats the periods of the shorter one that it goes on from."""
+    """Return the evaluation at each period's end, once even if a continued run repeats it."""
     rows = (row for row in evaluations(folders) if row["decayed"])
     keys = ("experiment", "scale", "ladder", "recipe", "params", "tokens", "loss")
     once = {(*map(row.get, keys), *(v for k, v in row.items() if "/" in k)): row for row in rows}
@@ -75,8 +78,8 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
 def require_comparable(rows: Sequence[Document], metric: str) -> None:
     """Raise an error unless the rows' `facts` show that their scores can be compared."""
     scored = "eval/loss" if metric == "loss" else metric
-    for row in (row for row in rows if scored != "eval/loss" and scored not in row):
-        if any(scored in other for other in rows):
+    for row in rows:
+        if scored != "eval/loss" and scored not in row and any(scored in other for other in rows):
             raise InputError(
                 f"{row['name']} has no {scored} at step {row['step']}. Score that too, as "
                 "`launch.py evaluate --all-steps` does, or leave it out with --where."
@@ -90,7 +93,7 @@ def require_comparable(rows: Sequence[Document], metric: str) -> None:
 
 
 def _recipe(run: Run, inputs: Document) -> str:
-    """The same for runs of one size that differ only in their seeds, their length or their pin."""
+    """Return a key shared by runs of one size that differ only in seeds, length or pin."""
     any_length = {"train.steps": 1, "schedule.restarts": None, "train.eval_every": None}
     data = {
         name: value for name, value in inputs.items() if name not in ("lock", "harness", "drift")
@@ -99,7 +102,7 @@ def _recipe(run: Run, inputs: Document) -> str:
 
 
 def _kept_checkpoints(folder: NodeFolder, record: Record | None) -> dict[int, str]:
-    """A run's earlier ones are in the folder of the shorter run that it goes on from."""
+    """Return a run's checkpoints by step, with those of the shorter run that it continues."""
     kept = {step: str(folder.checkpoints.at(step)) for step in folder.checkpoints.steps()}
     if record and (shorter := record.get("continues")):
         earlier = folder.store.run(shorter["id"])

@@ -26,14 +26,16 @@ _READERS = 16
 @dataclass
 class Inspection:
     checked: int = 0
-    """Files that were held against a hash."""
+    """The number of files that were checked against a hash."""
     faults: list[Fault] = field(default_factory=list)
     unhashed: list[str] = field(default_factory=list)
-    """What was written with no hash of its files, as by an early harness."""
+    """The paths that were written without hashes, such as by an early harness."""
 
     def store(self, store: Store, run_ids: Sequence[str] | None = None) -> None:
-        """With `run_ids`, only these runs and the objects that they name."""
-        named = [name for one in run_ids or store.run_ids() for name in self._run(store.run(one))]
+        """Check a whole store or, with `run_ids`, only those runs and the objects they name."""
+        named = [
+            name for run_id in run_ids or store.run_ids() for name in self._run(store.run(run_id))
+        ]
         if run_ids is None:
             named += filter(_SHA256.fullmatch, (store.location / "objects").names())
             wheels = (path for path in store.packages.paths() if "/." not in path)
@@ -50,7 +52,7 @@ class Inspection:
             self.faults.append(Fault(str(folder), "it is only partly staged"))
 
     def _run(self, folder: NodeFolder) -> list[str]:
-        """Returns the objects that it names."""
+        """Check a node's files, and return the hashes of the objects that its record names."""
         record: Record | None = None
         with self._reading(folder.location / "record.json"):
             record = folder.read_record()
@@ -72,31 +74,33 @@ class Inspection:
             self.checked += len(output_files(folder, record))
             self.faults += output_faults(folder, record, thorough=True)
         for name, export in record.get("exports", {}).items():
-            found = damage.export_faults(folder, record, name, "all")
-            self._count(folder.location / name, len(export.get("files", ())), found)
-        return [str(one) for part in record["closure"].values() for one in (part or {}).values()]
+            faults = damage.export_faults(folder, record, name, "all")
+            self._count(folder.location / name, len(export.get("files", ())), faults)
+        return [
+            str(sha256) for part in record["closure"].values() for sha256 in (part or {}).values()
+        ]
 
     def _checkpoint(self, folder: NodeFolder, step: int) -> None:
-        shelf = folder.checkpoints
-        shelf.weights_sha256(step)  # Raises if the marker is damaged.
-        checksums = shelf.checksums(step)
-        found = faults_of(shelf.at(step), faults_in(shelf.at(step), checksums))
+        checkpoints = folder.checkpoints
+        checkpoints.weights_sha256(step)  # Raises if the marker is damaged.
+        checksums = checkpoints.checksums(step)
+        faults = faults_of(checkpoints.at(step), faults_in(checkpoints.at(step), checksums))
         # A live run may have pruned it meanwhile.
-        if not found or step in shelf.steps():
-            self._count(shelf.at(step), len(checksums), found)
+        if not faults or step in checkpoints.steps():
+            self._count(checkpoints.at(step), len(checksums), faults)
 
     def _curve(self, folder: NodeFolder, record: Record) -> None:
-        mark, found = record.get("curve"), damage.curve_faults(folder, record)
+        mark, faults = record.get("curve"), damage.curve_faults(folder, record)
         if not mark and (steps := folder.checkpoints.steps()):
-            with contextlib.suppress(UnreadableError):  # It has been named already.
+            with contextlib.suppress(UnreadableError):  # That fault is reported already.
                 mark = folder.checkpoints.curve_mark(steps[-1])
             if why := mark and curve_fault(folder.metrics, mark):
-                found = [Fault(str(folder.metrics), why)]
+                faults = [Fault(str(folder.metrics), why)]
         if mark and mark.get("gaps"):
-            found.append(Fault(str(folder.metrics), describe_gaps(mark["gaps"])))
+            faults.append(Fault(str(folder.metrics), describe_gaps(mark["gaps"])))
         if not mark:
             sum(1 for _ in read_metrics(folder.metrics))  # Raises at a line that is no step's.
-        self._count(folder.metrics, bool(mark), found)
+        self._count(folder.metrics, bool(mark), faults)
 
     def _shared_cache(self, cache: Location) -> None:
         paths = set(cache.paths())
@@ -107,17 +111,17 @@ class Inspection:
             with self._reading(cache / path):
                 summary = read_sealed(cache / path, ["sizes"]) or {}
                 names = list(summary["sizes"]) if "sha256" in summary else []
-                found = {
+                reasons = {
                     name: "its content is not what was written"
                     for name in names
                     if not blocks.is_whole(cache / folder / name)
                 }
-                self._count(cache / folder, len(names), faults_of(cache / folder, found))
+                self._count(cache / folder, len(names), faults_of(cache / folder, reasons))
 
     def _hashed(self, folder: Location, hashes: Mapping[str, str]) -> None:
         with ThreadPoolExecutor(_READERS) as pool:
-            found = pool.map(damage.hash_faults, (folder / n for n in hashes), hashes.values())
-            self.faults += (fault for faults in found for fault in faults)
+            per_file = pool.map(damage.hash_faults, (folder / n for n in hashes), hashes.values())
+            self.faults += (fault for faults in per_file for fault in faults)
         self.checked += len(hashes)
 
     def _count(self, what: Location, files: int, faults: list[Fault]) -> None:
@@ -127,7 +131,7 @@ class Inspection:
 
     @contextlib.contextmanager
     def _reading(self, what: Location) -> Iterator[None]:
-        """One fault does not keep the rest from being checked."""
+        """Record a read error as a fault, so that the remaining files are still checked."""
         try:
             yield
         except NewerFormatError:

@@ -32,19 +32,21 @@ def color(number: int) -> str:
 
 def figures(runs: Sequence[Stored], curves: Sequence[Curves]) -> list[Document]:
     *losses, speed = (_over_steps(name, runs, curves) for name in _TITLES)
-    return [one for one in (*losses, *_sweeps(runs), *_ladders(runs), speed) if one["data"]]
+    return [
+        figure for figure in (*losses, *_sweeps(runs), *_ladders(runs), speed) if figure["data"]
+    ]
 
 
 def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -> Document:
     traces = []
     marks: dict[str, list[tuple[float, float, str]]] = {"resumed": [], "diverged": []}
-    for number, (run, own) in enumerate(zip(runs, curves, strict=True)):
-        if metric not in own:
+    for number, (run, run_curves) in enumerate(zip(runs, curves, strict=True)):
+        if metric not in run_curves:
             continue
-        steps, values = own[metric]
+        steps, values = run_curves[metric]
         mode = "lines+markers" if len(steps) < 30 else "lines"
         traces.append(_trace(run.name, steps, values, number, mode=mode, showlegend=False))
-        events = [("resumed", one.get("start_step")) for one in run.record["attempts"][1:]]
+        events = [("resumed", attempt.get("start_step")) for attempt in run.record["attempts"][1:]]
         events += [("diverged", run.status.step)] if run.status.state == "diverged" else []
         for what, step in events if metric == "train/loss" else ():
             if step:
@@ -79,14 +81,21 @@ def _sweeps_among(done: Sequence[Stored]) -> Iterator[Document]:
         for number, (label, seeds) in enumerate(lines.items()):
             x = sorted(seeds)
             losses = [[run.status.metrics[metric] or 0.0 for run in seeds[value]] for value in x]
-            bars = {"array": [statistics.stdev(one) if len(one) > 1 else None for one in losses]}
+            bars = {
+                "array": [
+                    statistics.stdev(per_seed) if len(per_seed) > 1 else None for per_seed in losses
+                ]
+            }
             means, mode = list(map(statistics.fmean, losses)), "lines" if is_number else "none"
             legend = 1 < len(lines) <= len(_COLORS)
             traces.append(
                 _trace(label, x, means, number, mode=mode, error_y=bars, showlegend=legend)
             )
             at, each = zip(*((value, run) for value in x for run in seeds[value]), strict=True)
-            y, names = [loss for one in losses for loss in one], [run.name for run in each]
+            y, names = (
+                [loss for per_seed in losses for loss in per_seed],
+                [run.name for run in each],
+            )
             traces.append(_trace(label, at, y, number, names, mode="markers", showlegend=False))
         values = [run.settings[axis] for run in done] if is_number else [0]
         kind = (
@@ -97,7 +106,7 @@ def _sweeps_among(done: Sequence[Stored]) -> Iterator[Document]:
 
 
 def _axes(runs: Sequence[Stored]) -> list[str]:
-    """What is swept. Of settings that only ever change together, the first stands for all."""
+    """Return the swept settings. Of those that always change together, only the first is kept."""
     by_pattern: dict[tuple[int, ...], str] = {}
     for path in (path for path in differing(runs) if not path.endswith(".seed")):
         seen: dict[str, int] = {}
@@ -145,7 +154,7 @@ def _trace(
     labels: Sequence[str] = (),
     **more: Any,
 ) -> Document:
-    """Plotly reads tags in any text, so all that users wrote is escaped."""
+    """Return a Plotly trace. Users' text is escaped, because Plotly reads HTML tags in it."""
     return {
         "name": html.escape(name),
         "x": list(x),

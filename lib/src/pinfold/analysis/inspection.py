@@ -25,7 +25,7 @@ _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 400, 8
 
 
 def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, Document]:
-    """Training rows are the first that the run takes, and others are spread over their split."""
+    """Describe each split, with sample rows: the first that training takes, or an even spread."""
     described = data.describe(run.train.eval_rows)
     summaries = dict(zip(described, describe_data(run, described), strict=True))
     splits: dict[str, Document] = {
@@ -68,7 +68,10 @@ def inspection_text(splits: dict[str, Document]) -> str:
             lines.append(
                 f"  Row {row['number']}: {row['tokens']:,} tokens, {row['scored']:,} scored"
             )
-            lines += (f"    {one['role']}: {_marked(one)}" for one in sequences[:_SHOWN_SEQUENCES])
+            lines += (
+                f"    {sequence['role']}: {_marked(sequence)}"
+                for sequence in sequences[:_SHOWN_SEQUENCES]
+            )
             if (more := len(sequences) - _SHOWN_SEQUENCES) > 0:
                 lines.append(f"    and {more} more")
         parts.append("\n".join(lines))
@@ -97,29 +100,39 @@ def _question_rows(
     for number, question in zip(numbers, split.read(numbers), strict=True):
         roles = ("chosen" if n == question.answer else "rejected" for n in itertools.count())
         options = zip(roles, question.options, strict=False)
-        sequences = [_sequence(role, one.tokens, one.scored, tokenizer) for role, one in options]
+        sequences = [
+            _sequence(role, option.tokens, option.scored, tokenizer) for role, option in options
+        ]
         yield _row(int(in_file[number]), sequences)
 
 
 def _row(number: int, sequences: list[Document]) -> Document:
-    spans = [span for one in sequences if one["role"] != "padding" for span in one["spans"]]
-    scored = sum(len(s["ids"]) for one in sequences for s in one["spans"] if s["scored"])
+    spans = [
+        span
+        for sequence in sequences
+        if sequence["role"] != "padding"
+        for span in sequence["spans"]
+    ]
+    scored = sum(len(s["ids"]) for sequence in sequences for s in sequence["spans"] if s["scored"])
     tokens = sum(len(span["ids"]) for span in spans)
     return {"number": number, "tokens": tokens, "scored": scored, "sequences": sequences}
 
 
 def _sequence(role: str, tokens: Any, scored: Any, tokenizer: Tokenizer) -> Document:
-    """A span's text is what it adds to the decoding, since many decoders drop an opening space."""
+    """Split a sequence into scored and unscored spans, each with its text.
+
+    A span's text is what it adds to the decoding so far, since many decoders drop a leading space.
+    """
     spans, ids, before = [], [], ""
     for is_scored, group in itertools.groupby(
-        zip(tokens.tolist(), scored.tolist(), strict=True), lambda one: one[1]
+        zip(tokens.tolist(), scored.tolist(), strict=True), lambda pair: pair[1]
     ):
-        own = [token for token, _ in group]
-        ids += own
+        span_ids = [token for token, _ in group]
+        ids += span_ids
         # A character that is cut between two spans goes to the second.
         text = tokenizer.backend.decode(ids, skip_special_tokens=False)
         text = text.rstrip("\ufffd") if len(ids) < len(tokens) else text
-        spans.append({"text": text[len(before) :], "ids": own, "scored": is_scored})
+        spans.append({"text": text[len(before) :], "ids": span_ids, "scored": is_scored})
         before = text
     return {"role": role, "spans": spans}
 

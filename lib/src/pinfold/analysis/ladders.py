@@ -14,7 +14,7 @@ _CHART_WIDTH = 96
 
 
 def describe_rung(run: Run, devices: int, microbatch: int) -> Document:
-    """`devices` and `microbatch` are those that the run would get."""
+    """Describe a rung's batch and schedule, given the devices and microbatch it would get."""
     train = run.train
     return {
         "batch_tokens": train.tokens_per_step,
@@ -31,17 +31,17 @@ def describe_rung(run: Run, devices: int, microbatch: int) -> Document:
 def ladder_plan(runs: Sequence[Run], described: Sequence[Document]) -> str:
     rows = [
         {
-            "size": one["rung"]["size"],
-            "non-embedding parameters": f"{one['non_embedding_parameters']:,}",
+            "size": rung["rung"]["size"],
+            "non-embedding parameters": f"{rung['non_embedding_parameters']:,}",
             **{
-                key.replace("_", " "): f"{one[key]:,}"
+                key.replace("_", " "): f"{rung[key]:,}"
                 for key in ("batch_tokens", "devices", "accumulation")
             },
-            "lr": f"{one['lr']:.4e}",
-            "warmup": f"{one['warmup_steps']:,}",
-            "checkpoints around decays": " ".join(map(str, one["milestones"])),
+            "lr": f"{rung['lr']:.4e}",
+            "warmup": f"{rung['warmup_steps']:,}",
+            "checkpoints around decays": " ".join(map(str, rung["milestones"])),
         }
-        for one in described
+        for rung in described
     ]
     title = "learning rate over the run, as a share of its peak"
     charts = [{"size": run.get("rung.size"), title: _chart(run)} for run in runs]
@@ -65,19 +65,22 @@ def left_out_text(found: Document) -> str:
 
 
 def compare(baseline: Sequence[Document], idea: Sequence[Document], metric: str) -> list[Document]:
-    """Points pair up by size, and by tokens to within 10%: another batch size rounds otherwise."""
-    ours, theirs = _means(baseline, metric), _means(idea, metric)
+    """Pair two ladders' points by size, and by tokens to within 10%.
+
+    The token counts need not be equal, because another batch size rounds them differently.
+    """
+    baseline_means, idea_means = _means(baseline, metric), _means(idea, metric)
     rows = []
-    for (size, tokens), value in ours.items():
-        near = [(abs(math.log(t / tokens)), t) for s, t in theirs if s == size]
+    for (size, tokens), value in baseline_means.items():
+        near = [(abs(math.log(t / tokens)), t) for s, t in idea_means if s == size]
         if near and min(near)[0] < 0.1:
             other = min(near)[1]
             rows.append(
                 {"size": size, "tokens": tokens, "idea_tokens": other}
                 | {
                     "baseline": value,
-                    "idea": theirs[size, other],
-                    "change": theirs[size, other] - value,
+                    "idea": idea_means[size, other],
+                    "change": idea_means[size, other] - value,
                 }
             )
     if not rows:
@@ -109,7 +112,7 @@ def _means(rows: Sequence[Document], metric: str) -> dict[tuple[str, int], float
 
 
 def _chart(run: Run) -> str:
-    """Each column shows the lowest rate of its steps, so that no decay is missed."""
+    """Chart the learning rate. A column shows its steps' lowest rate, so no decay is missed."""
     last, milestones = run.train.total_steps, run.milestones
     columns = min(_CHART_WIDTH, last)
     shares = []

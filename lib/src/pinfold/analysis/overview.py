@@ -24,13 +24,13 @@ class Stored:
     folder: NodeFolder
     status: Status
     record: Mapping[str, Any]
-    """Empty if it cannot be read. The status then says why."""
+    """The run's record, or an empty one if it cannot be read. The status then says why."""
     settings: Document
     """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
     scores: Document = field(default_factory=dict)
-    """What evaluations have found of its end."""
+    """The scores that evaluations gave the run's final model."""
     measures: Document = field(default_factory=dict)
-    """Maps each metric in `scores` to what that score was measured on."""
+    """What each metric in `scores` was measured on."""
 
     @property
     def name(self) -> str:
@@ -42,7 +42,7 @@ class Stored:
 
 
 def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
-    """Those that have started, in the order given."""
+    """Read the runs that have started, in the order given."""
     with ThreadPoolExecutor(_READERS) as pool:
         return [run for run in pool.map(_read, folders) if run.status.state != "planned"]
 

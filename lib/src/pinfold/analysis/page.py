@@ -1,4 +1,4 @@
-"""One HTML file that needs no network."""
+"""A report on runs, as one HTML file that needs no network."""
 
 import importlib.metadata
 import shlex
@@ -29,7 +29,7 @@ from pinfold.store.runs import NodeFolder
 
 _MOST_SAMPLES = 20
 _READERS = 4
-"""Each holds one run's whole metrics file."""
+"""The number of reading threads, kept low because each holds a run's whole metrics file."""
 
 
 def page(
@@ -70,9 +70,9 @@ def page(
         artifacts=[(status.record, status) for status in statuses if status.record],
         scores=score_matrix(models),
         comparisons=[
-            one | {"interval": interval_text(one)}
-            for one in compare_all(models)
-            if (one["model"], one["metric"]) in headlines
+            comparison | {"interval": interval_text(comparison)}
+            for comparison in compare_all(models)
+            if (comparison["model"], comparison["metric"]) in headlines
         ],
         what_varies=WHAT_VARIES,
         score_notes=notes_on(models),

@@ -42,17 +42,19 @@ def plot_losses(file: str, curves: Sequence[tuple[str, Mapping[str, list[list[fl
 
 
 def plot_scores(file: str, scores: Sequence[Mapping[str, Any]]) -> None:
-    """A panel for each metric, and in each a row for each model."""
-    panels = list(dict.fromkeys((one["metric"], one["measure"]) for one in scores))
-    models = list(dict.fromkeys(one["model"] for one in scores))
+    """Plot a panel for each metric, with a row for each model."""
+    panels = list(dict.fromkeys((score["metric"], score["measure"]) for score in scores))
+    models = list(dict.fromkeys(score["model"] for score in scores))
     columns = min(3, len(panels))
     rows = -(-len(panels) // columns)
     with _figure(file, 1.5 + 2.8 * columns, 0.3 + rows * (0.8 + 0.25 * len(models))) as figure:
         for number, panel in enumerate(panels):
             axes = figure.add_subplot(rows, columns, number + 1, ylim=(len(models) - 0.5, -0.5))
-            for one in (one for one in scores if (one["metric"], one["measure"]) == panel):
-                row = models.index(one["model"])
-                axes.errorbar(one["value"], row, xerr=one["stderr"], fmt="o", color=f"C{row}")
+            for score in scores:
+                if (score["metric"], score["measure"]) != panel:
+                    continue
+                row = models.index(score["model"])
+                axes.errorbar(score["value"], row, xerr=score["stderr"], fmt="o", color=f"C{row}")
             labels = models if number % columns == 0 else [""] * len(models)
             axes.set_yticks(range(len(models)), labels, parse_math=False)
             axes.set_title(panel[0].removeprefix("eval/"), fontsize="medium")

@@ -20,7 +20,7 @@ class Progress:
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
         self._shown: dict[str, tuple[str, str, float]] = {}
-        """By run id: its phase, its line, and when that was printed."""
+        """Each run's phase, its line, and when that line was printed, by run id."""
 
     def show(self, job: Job, status: Status, ended: bool) -> None:
         phase = phase_of(job, status, ended)
@@ -36,7 +36,7 @@ class Progress:
             print(line, file=sys.stderr, flush=True)
 
     def _redraw(self, run_id: str, phase: str, line: str, ended: bool) -> None:
-        """The cursor goes back to the first live line, so any message takes their place."""
+        """Redraw the live lines, leaving the cursor on the first so a message overwrites them."""
         self._shown[run_id] = (phase, line, 0.0)
         lasting = f"{self._shown.pop(run_id)[1]}\n" if ended else ""
         size = shutil.get_terminal_size()
@@ -47,7 +47,7 @@ class Progress:
 
 
 def _fitted(line: str, width: int) -> str:
-    """Without the fields that would be cut."""
+    """Shorten a line to the width, dropping any field that would be cut."""
     return line if len(line) <= width else line[: width + 2].rsplit("  ", 1)[0][:width]
 
 
@@ -77,11 +77,13 @@ def _reports(job: Job, status: Status) -> list[Report]:
 def _shards(job: Job, status: Status) -> str:
     if not (reports := _reports(job, status)):
         return ""
-    tasks, done = job.placement.tasks or 1, sum(one["shards_done"] for one in reports)
-    shares = sum(one["share"] for one in reports)
-    parts = [f"{done}/{sum(one['shards'] for one in reports)} shards"]
+    tasks, done = job.placement.tasks or 1, sum(report["shards_done"] for report in reports)
+    shares = sum(report["share"] for report in reports)
+    parts = [f"{done}/{sum(report['shards'] for report in reports)} shards"]
     parts += [f"{len(reports)} of {tasks} tasks begun"] if len(reports) < tasks else []
-    return "  ".join([*parts, time_left(max(one["seconds"] for one in reports), shares / tasks)])
+    return "  ".join(
+        [*parts, time_left(max(report["seconds"] for report in reports), shares / tasks)]
+    )
 
 
 def _figures(job: Job, status: Status, phase: str) -> str:

@@ -23,7 +23,7 @@ from pinfold.spec.field_types import Range
 from pinfold.store.documents import Document
 
 _METRICS = dict.fromkeys(headline_metrics(), True) | {"eval/loss": False}
-"""Whether the highest value of each is the best."""
+"""The default metrics to rank by, each with whether its highest value is the best."""
 _DERIVED = (
     "train.steps",
     "schedule.restarts",
@@ -56,43 +56,47 @@ def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> l
         apart = {why: 1 for g in groups for why in unlike(facts_of(group[0]), facts_of(g[0]), main)}
         shared = {"group": number, "unlike_other_groups": list(apart)}
         recipes = _sorted(group, metrics)
-        for place, one in enumerate(recipes, 1):
-            run = next(run for run in group if run["id"] == one["ids"][0])
-            is_tied = any(_means(other, metrics) == _means(one, metrics) for other in recipes[1:2])
+        for place, recipe in enumerate(recipes, 1):
+            run = next(run for run in group if run["id"] == recipe["ids"][0])
+            is_tied = any(
+                _means(other, metrics) == _means(recipe, metrics) for other in recipes[1:2]
+            )
             edges = list(_edges(run, group, main)) if place == 1 and not is_tied else []
-            ranked.append(one | shared | {"rank": place, "at_edge": edges})
+            ranked.append(recipe | shared | {"rank": place, "at_edge": edges})
     return ranked
 
 
 def ranking_text(ranked: Sequence[Document]) -> str:
     groups: dict[int, list[Document]] = {}
-    for one in ranked:
-        groups.setdefault(one["group"], []).append(one)
+    for recipe in ranked:
+        groups.setdefault(recipe["group"], []).append(recipe)
     parts = [text for group in groups.values() if (text := _group_text(group, len(groups) > 1))]
     if len(groups) > 1:
-        apart = {why: 1 for one in ranked for why in one["unlike_other_groups"]}
+        apart = {why: 1 for recipe in ranked for why in recipe["unlike_other_groups"]}
         parts.append(f"Runs are not ranked against those that differ in {' or '.join(apart)}.")
     return "\n\n".join(parts)
 
 
 def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
-    best, has_spread = ranked[0], any(_seeds_text(one) != "1" for one in ranked)
+    best, has_spread = ranked[0], any(_seeds_text(recipe) != "1" for recipe in ranked)
     metrics = [name for name, value in best.items() if isinstance(value, dict)]
     is_by_loss = metrics == ["eval/loss"]
     if len(ranked) == 1 and not has_spread and (is_one_of_several or is_by_loss):
         return ""
     if has_spread or not is_by_loss:
         rows = [
-            {"rank": str(one["rank"]), "name": one["name"], "seeds": _seeds_text(one)}
-            | {name: _shown(one[name]) for name in metrics if name in one}
-            for one in ranked
+            {"rank": str(recipe["rank"]), "name": recipe["name"], "seeds": _seeds_text(recipe)}
+            | {name: _shown(recipe[name]) for name in metrics if name in recipe}
+            for recipe in ranked
         ]
         text = table(rows) + (
             "\nMeans over seeds, ± the standard deviation between seeds." if has_spread else ""
         )
     else:
         among = (
-            f" of {', '.join(sorted(one['name'] for one in ranked))}" if is_one_of_several else ""
+            f" of {', '.join(sorted(recipe['name'] for recipe in ranked))}"
+            if is_one_of_several
+            else ""
         )
         text = f"Best{among}: {best['name']}, with eval/loss {best['eval/loss']['mean']:.4f}."
     return text + "".join(
@@ -116,13 +120,15 @@ def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Docu
     for run in (run for run in group if _has_a_result(run, list(metrics)[-1])):
         recipes.setdefault(run["recipe"], {}).setdefault(run["id"], run)
     diverged = {run["id"]: run["recipe"] for run in group if run["state"] == "diverged"}
-    found = (
+    summaries = (
         _over_seeds(list(seeds.values()), metrics)
         | {"diverged": [*diverged.values()].count(recipe)}
         for recipe, seeds in recipes.items()
     )
     # A mean over the seeds that survived would flatter a recipe that diverges.
-    return sorted(found, key=lambda one: (one["diverged"] > 0, _means(one, metrics)))
+    return sorted(
+        summaries, key=lambda summary: (summary["diverged"] > 0, _means(summary, metrics))
+    )
 
 
 def _means(recipe: Document, metrics: Mapping[str, bool]) -> list[float]:
@@ -132,33 +138,39 @@ def _means(recipe: Document, metrics: Mapping[str, bool]) -> list[float]:
 
 
 def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[Document]:
-    """Yield the swept numbers in which no run went further, with all else as in the best.
+    """Yield each swept setting whose best value is at an end of the range that was tried.
 
-    A run that diverged or has yet to finish has been tried too.
+    Only runs that are otherwise like the best count, including diverged and unfinished ones.
     """
-    ours = best["facts"]["settings"]
+    best_settings = best["facts"]["settings"]
     tried: dict[str, list[float | None]] = {}
     swept: set[str] = set()
     for run in group:
         if _start(run) != _start(best):  # Another stage of a pipeline is no part of its sweep.
             continue
-        theirs = run["facts"]["settings"]
+        settings = run["facts"]["settings"]
         moved = [
-            p for p in ours | theirs if ours.get(p) != theirs.get(p) and not p.endswith("seed")
+            p
+            for p in best_settings | settings
+            if best_settings.get(p) != settings.get(p) and not p.endswith("seed")
         ]
         path, *others = [path for path in moved if not path.startswith(_DERIVED)] or moved or [""]
-        is_number = type(ours.get(path)) in (int, float)
-        if is_number and not others and type(theirs.get(path)) in (int, float, type(None)):
-            tried.setdefault(path, []).append(theirs.get(path))
+        is_number = type(best_settings.get(path)) in (int, float)
+        if is_number and not others and type(settings.get(path)) in (int, float, type(None)):
+            tried.setdefault(path, []).append(settings.get(path))
             swept |= {path} if _has_a_result(run, metric) or run["state"] == "diverged" else set()
     for path in (path for path in tried if path in swept):
-        values = [value for value in tried[path] if value is not None] or [ours[path]]
+        values = [value for value in tried[path] if value is not None] or [best_settings[path]]
         end = (
-            "highest" if ours[path] > max(values) else "lowest" if ours[path] < min(values) else ""
+            "highest"
+            if best_settings[path] > max(values)
+            else "lowest"
+            if best_settings[path] < min(values)
+            else ""
         )
         # A run without the setting, such as one with no clipping, may lie beyond either end.
-        if end and None not in tried[path] and _can_go_beyond(path, ours[path], end):
-            yield {"setting": path, "value": ours[path], "end": end}
+        if end and None not in tried[path] and _can_go_beyond(path, best_settings[path], end):
+            yield {"setting": path, "value": best_settings[path], "end": end}
 
 
 def _can_go_beyond(path: str, value: float, end: str) -> bool:
@@ -175,12 +187,12 @@ def _start(run: Document) -> list[str | None]:
 
 def _over_seeds(runs: Sequence[Document], metrics: Iterable[str]) -> Document:
     name = re.sub(r"-seed\d+\b", "", runs[0]["name"]) if len(runs) > 1 else runs[0]["name"]
-    found: Document = {"name": name, "ids": [run["id"] for run in runs]}
+    summary: Document = {"name": name, "ids": [run["id"] for run in runs]}
     for metric in (name for name in metrics if name in runs[0]["final"]):
         values = [run["final"][metric] for run in runs]
         spread = statistics.stdev(values) if len(values) > 1 else None
-        found[metric] = {"mean": statistics.fmean(values), "std": spread}
-    return found
+        summary[metric] = {"mean": statistics.fmean(values), "std": spread}
+    return summary
 
 
 def _shown(metric: Document) -> str:

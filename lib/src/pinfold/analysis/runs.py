@@ -12,7 +12,7 @@ from pinfold.store.runs import NodeFolder, Status
 
 
 def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
-    """`header` is a record, or what a record will start with."""
+    """Summarize a run. `header` is a record, or the fields that a record will start with."""
     record = status.record
     made = record["exports"] if record else {}
     faults = {name: export_faults(folder, record, name, "quick") for name in made if record}
@@ -22,8 +22,10 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         for name in faults
         if not faults[name]
     }
-    # One that has gone as a whole was deleted, and is not damaged.
-    damage = [found[0] for n, found in faults.items() if found and (folder.location / n).exists()]
+    # An export whose whole folder is gone was deleted, and is not damaged.
+    damage = [
+        damaged[0] for n, damaged in faults.items() if damaged and (folder.location / n).exists()
+    ]
     if record:
         damage += record_faults(folder, record)
         if status.state != "running":

@@ -15,7 +15,7 @@ _HEADLINES = {
     "pairs": ("accuracy", "margin"),
     "tasks": ("accuracy",),
 }
-"""Of the other kinds, every metric is one."""
+"""The headline metrics of each kind of set. For other kinds, every metric is a headline."""
 WHAT_VARIES = (
     "± is a standard error. It and each interval cover only the choice of rows, and not how "
     "training varies from seed to seed."
@@ -31,75 +31,81 @@ class Scored:
 
     @functools.cached_property
     def metrics(self) -> dict[tuple[str, str], tuple[Evaluation, Document]]:
-        """By name and measure, each from the latest evaluation that has it."""
+        """The metrics by name and measure, each from the latest evaluation that has it."""
         return {
-            (name, metric["measure"]): (one, metric)
-            for one in self.evaluations
-            for name, metric in one.metrics.items()
+            (name, metric["measure"]): (evaluation, metric)
+            for evaluation in self.evaluations
+            for name, metric in evaluation.metrics.items()
         }
 
     @property
     def sets(self) -> list[tuple[Evaluation, str]]:
-        return [(one, split) for one in self.evaluations for split in one.sets]
+        return [(evaluation, split) for evaluation in self.evaluations for split in evaluation.sets]
 
     @property
     def digests(self) -> set[str]:
-        """By which a run may name it as its start."""
-        headers = [one.record["scored"] for one in self.evaluations]
+        """The hashes by which a run may name this model as its starting point."""
+        headers = [evaluation.record["scored"] for evaluation in self.evaluations]
         return {d for h in headers for d in (h["weights_sha256"], h.get("files_sha256")) if d}
 
 
 def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
     models: dict[str, Scored] = {}
-    for one in evaluations:
-        models.setdefault(one.model, Scored(one.name)).evaluations.append(one)
+    for evaluation in evaluations:
+        models.setdefault(evaluation.model, Scored(evaluation.name)).evaluations.append(evaluation)
     names = [model.name for model in models.values()]
     for digest, model in models.items():
         # The id of its run, if it has one, is what the table of runs shows.
         need = model.evaluations[0].record.get("needs", {}).get("model")
-        model.name += f" ({(need['id'] if need else digest)[:6]})" * (names.count(model.name) > 1)
+        if names.count(model.name) > 1:
+            model.name += f" ({(need['id'] if need else digest)[:6]})"
     return list(models.values())
 
 
 def describe_scores(models: Sequence[Scored]) -> list[Document]:
     return [
         {"model": model.name, "metric": name}
-        | {key: one[key] for key in ("value", "stderr", "count", "measure")}
-        | {"is_headline": is_headline(name, one), "varies": "rows"}
+        | {key: metric[key] for key in ("value", "stderr", "count", "measure")}
+        | {"is_headline": is_headline(name, metric), "varies": "rows"}
         for model in models
-        for (name, _), (_, one) in model.metrics.items()
+        for (name, _), (_, metric) in model.metrics.items()
     ]
 
 
 def is_headline(name: str, metric: Mapping[str, object]) -> bool:
-    """A benchmark's group may have dozens of tasks, which its own metrics sum up."""
+    """Return whether a metric is shown by default, unlike the many tasks of a benchmark group."""
     kind, last = name.split("/")[1], name.rpartition("/")[2]
     return last in _HEADLINES.get(kind, (last,)) and not metric.get("is_part")
 
 
 def compare_all(models: Sequence[Scored], baseline: str | None = None) -> list[Document]:
-    """By default, each against the model that it was trained from, or else against the first."""
+    """Compare each model with `baseline`, or else the model it was trained from, or the first."""
     named = {model.name: model for model in models}
     if baseline is not None and baseline not in named:
         raise InputError(f"{baseline} is none of these models. {list_choices(baseline, named)}")
-    found: list[Document] = []
+    comparisons: list[Document] = []
     for model in models:
-        origins = {o for one in model.evaluations for o in one.record["scored"]["started_from"]}
+        origins = {
+            o
+            for evaluation in model.evaluations
+            for o in evaluation.record["scored"]["started_from"]
+        }
         parent = next((other for other in models if other.digests & origins), None)
         is_origin = any(_descends(other, model) for other in models)
         other = named[baseline] if baseline else parent or (model if is_origin else models[0])
-        found += compare(model, other) if other is not model else ()
-    return found
+        comparisons += compare(model, other) if other is not model else ()
+    return comparisons
 
 
 def _descends(model: Scored, parent: Scored) -> bool:
     return any(
-        parent.digests & set(one.record["scored"]["started_from"]) for one in model.evaluations
+        parent.digests & set(evaluation.record["scored"]["started_from"])
+        for evaluation in model.evaluations
     )
 
 
 def compare(model: Scored, other: Scored) -> Iterator[Document]:
-    """Every metric that is a mean over the same rows for both."""
+    """Yield the paired difference in every metric that is a mean over the same rows for both."""
     rows: dict[tuple[str, str], list[Document]] = {}
 
     def column(evaluation: Evaluation, metric: Document) -> dict[object, tuple[float, float]]:
@@ -108,22 +114,22 @@ def compare(model: Scored, other: Scored) -> Iterator[Document]:
         return _column(rows[key], metric)
 
     for name, measure in filter(other.metrics.__contains__, model.metrics):
-        sides = [one.metrics[name, measure] for one in (model, other)]
+        sides = [scored.metrics[name, measure] for scored in (model, other)]
         if not all(metric["is_mean"] for _, metric in sides):
             continue
         first, second = (column(*side) for side in sides)
         if shared := [row for row in first if row in second]:
-            found = difference([first[row] for row in shared], [second[row] for row in shared])
+            estimate = difference([first[row] for row in shared], [second[row] for row in shared])
             yield {
                 "model": model.name,
                 "against": other.name,
                 "metric": name,
                 "measure": measure,
-                "difference": found.value,
-                "stderr": found.stderr,
-                "interval": found.interval,
+                "difference": estimate.value,
+                "stderr": estimate.stderr,
+                "interval": estimate.interval,
                 "varies": "rows",
-                "count": found.count,
+                "count": estimate.count,
             }
 
 
@@ -135,27 +141,27 @@ def _column(rows: Sequence[Document], metric: Document) -> dict[object, tuple[fl
 
 
 def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) -> str:
-    paired = {(one["metric"], one["measure"], one["model"]): one for one in comparisons}
-    scores = [one for one in describe_scores(models) if one["is_headline"]]
+    paired = {(pair["metric"], pair["measure"], pair["model"]): pair for pair in comparisons}
+    scores = [score for score in describe_scores(models) if score["is_headline"]]
     rows = []
-    for metric in dict.fromkeys(one["metric"] for one in scores):
-        own = [one for one in scores if one["metric"] == metric]
-        measures = list(dict.fromkeys(one["measure"] for one in own))
-        for number, one in enumerate(own):
-            pair = paired.get((metric, one["measure"], one["model"]), {})
-            version = f" [{measures.index(one['measure']) + 1}]" * (len(measures) > 1)
+    for metric in dict.fromkeys(score["metric"] for score in scores):
+        of_metric = [score for score in scores if score["metric"] == metric]
+        measures = list(dict.fromkeys(score["measure"] for score in of_metric))
+        for number, score in enumerate(of_metric):
+            pair = paired.get((metric, score["measure"], score["model"]), {})
+            version = f" [{measures.index(score['measure']) + 1}]" if len(measures) > 1 else ""
             rows.append(
                 {
                     "metric": "" if number else metric.removeprefix("eval/"),
-                    "model": one["model"] + version,
-                    "score": with_error(one),
-                    "rows": f"{one['count']:,}",
+                    "model": score["model"] + version,
+                    "score": with_error(score),
+                    "rows": f"{score['count']:,}",
                     "against": pair.get("against", ""),
                     "difference": f"{pair['difference']:+.4f}" if pair else "",
                     "95% interval over rows": interval_text(pair),
                 }
             )
-    legend = [WHAT_VARIES + " Differences are paired by row." * bool(comparisons)]
+    legend = [WHAT_VARIES + (" Differences are paired by row." if comparisons else "")]
     if any(row["model"].endswith("]") for row in rows):
         legend.append("Scores with other numbers in [ ] are of other rows, settings or tokens.")
     return "\n".join([table(rows), *legend, *notes_on(models)] if rows else notes_on(models))
@@ -164,12 +170,12 @@ def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) 
 def notes_on(models: Sequence[Scored]) -> list[str]:
     counts: dict[str, dict[str, int]] = {}
     for model in models:
-        for one, split in model.sets:
-            for note, count in one.sets[split]["notes"].items():
+        for evaluation, split in model.sets:
+            for note, count in evaluation.sets[split]["notes"].items():
                 counts.setdefault(f"{split}: {note}", {})[model.name] = count
     return [
-        printable(f"{note} ({', '.join(f'{name}: {n:,}' for name, n in own.items())}).")
-        for note, own in counts.items()
+        printable(f"{note} ({', '.join(f'{name}: {n:,}' for name, n in per_model.items())}).")
+        for note, per_model in counts.items()
     ]
 
 
@@ -186,14 +192,16 @@ def interval_text(pair: Document) -> str:
 
 
 def score_matrix(models: Sequence[Scored]) -> list[dict[str, str]]:
-    """A row for each model. A metric of other rows or settings gets a column of its own."""
-    scores = [one for one in describe_scores(models) if one["is_headline"]]
+    """Return a row for each model. A metric on other rows or settings gets its own column."""
+    scores = [score for score in describe_scores(models) if score["is_headline"]]
     columns: dict[tuple[str, str], str] = {}
-    for one in scores:
-        before = sum(metric == one["metric"] for metric, _ in columns)
-        title = one["metric"].removeprefix("eval/") + f" [{before + 1}]" * bool(before)
-        columns.setdefault((one["metric"], one["measure"]), title)
-    cells = {(one["model"], columns[one["metric"], one["measure"]]): one for one in scores}
+    for score in scores:
+        before = sum(metric == score["metric"] for metric, _ in columns)
+        title = score["metric"].removeprefix("eval/") + (f" [{before + 1}]" if before else "")
+        columns.setdefault((score["metric"], score["measure"]), title)
+    cells = {
+        (score["model"], columns[score["metric"], score["measure"]]): score for score in scores
+    }
     return [
         {"model": model.name}
         | {
@@ -206,11 +214,13 @@ def score_matrix(models: Sequence[Scored]) -> list[dict[str, str]]:
 
 
 def samples_side_by_side(models: Sequence[Scored], most: int) -> list[Document]:
-    """For each set with texts, its first prompts, each with what every model wrote."""
+    """Return the first prompts of each set with texts, and what every model wrote for them."""
     sets: dict[str, dict[str, dict[str, list[str]]]] = {}
     for model in models:
-        for one, split in model.sets:
-            for row in one.rows(split)[:most] if split.startswith(("samples.", "answers.")) else ():
+        for evaluation, split in model.sets:
+            for row in (
+                evaluation.rows(split)[:most] if split.startswith(("samples.", "answers.")) else ()
+            ):
                 texts = sets.setdefault(split, {}).setdefault(row["prompt"], {})
                 known = texts.setdefault(model.name, [])
                 known += [text for text in row["texts"] if text not in known]

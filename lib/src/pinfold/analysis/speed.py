@@ -15,12 +15,15 @@ _WARMUP_SHARE = 0.25
 
 
 def warmup_steps(run: Run, steps: int) -> int:
-    """The first step compiles, and meanwhile each loader process reads two batches ahead."""
+    """Return how many steps to leave untimed.
+
+    The first step compiles, and meanwhile each loader process reads two batches ahead.
+    """
     return max(1 + 2 * run.execution.loader_workers, int(steps * _WARMUP_SHARE))
 
 
 def timing(folder: NodeFolder, whole: Run) -> Document:
-    """Rates are totals over time, so stalls count."""
+    """Return a benchmark's speed and memory. Rates are totals over time, so stalls count."""
     rows = list(read_metrics(folder.metrics))
     rows = rows[warmup_steps(whole, len(rows)) :]
     if not rows:
@@ -35,7 +38,9 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
         "step_seconds": mean,
         "step_seconds_std": statistics.pstdev(seconds),
         "samples_per_second": samples / mean,
-        "samples_per_second_std": statistics.pstdev(samples / one for one in seconds),
+        "samples_per_second_std": statistics.pstdev(
+            samples / step_seconds for step_seconds in seconds
+        ),
         "tokens_per_second": statistics.fmean(speed, seconds),
         "mfu": statistics.fmean(mfu, seconds) or None,
         "data_wait_share": sum(waited) / sum(seconds) if whole.engine_name == "torch" else None,
@@ -47,10 +52,10 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
 
 
 def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
-    """A device's speed, over that in the same model's run on the fewest devices."""
+    """Add each run's speed per device, relative to the same model's run on the fewest devices."""
     groups: dict[str, list[Document]] = {}
-    for one, run in zip(timed, runs, strict=True):
-        if "hardware" in one:
+    for measured, run in zip(timed, runs, strict=True):
+        if "hardware" in measured:
             work = (
                 run.model,
                 run.components,
@@ -60,14 +65,16 @@ def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
                 run.train.seq_len,
                 run.train.precision,
             )
-            groups.setdefault(str(work), []).append(one)
+            groups.setdefault(str(work), []).append(measured)
     for group in groups.values():
-        counts = [one["hardware"]["devices"] for one in group]
-        each = [one["samples_per_second"] / n for one, n in zip(group, counts, strict=True)]
-        for one, count, speed in zip(group, counts, each, strict=True):
+        counts = [measured["hardware"]["devices"] for measured in group]
+        per_device = [
+            measured["samples_per_second"] / n for measured, n in zip(group, counts, strict=True)
+        ]
+        for measured, count, speed in zip(group, counts, per_device, strict=True):
             is_larger = count > min(counts)
-            one["scaling_efficiency"] = (
-                speed / each[counts.index(min(counts))] if is_larger else None
+            measured["scaling_efficiency"] = (
+                speed / per_device[counts.index(min(counts))] if is_larger else None
             )
 
 

@@ -23,7 +23,7 @@ class NodeSummary(TypedDict, total=False):
     """The scheduler's latest answer on the node's job."""
     waits_for: Required[list[str]]
 
-    # Of a run.
+    # Only for a run.
     step: int
     steps: int | None
     tokens: int | None
@@ -39,10 +39,10 @@ class NodeSummary(TypedDict, total=False):
     exports: dict[str, dict[str, Any]]
     reused_for: str | None
 
-    # Of an evaluation.
+    # Only for an evaluation.
     model: str
 
-    # Of a `best`.
+    # Only for a `best`.
     winner: str | None
     winner_id: str | None
     left_out: list[str]

@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?([%kMBT]|/[\d,]+)?( ± [\d.]+)?
 
 
 def table(rows: Sequence[Mapping[str, str]], align_numbers: bool = True) -> str:
-    """Numbers are aligned right, and a column that is empty in every row is left out."""
+    """Format rows as a table, with numbers aligned right and empty columns left out."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     columns = []
     for name in names:
@@ -28,7 +28,7 @@ def table(rows: Sequence[Mapping[str, str]], align_numbers: bool = True) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file, without the control characters that a terminal would obey."""
+    """Return text with the control characters that a terminal would obey escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -37,12 +37,12 @@ def number(value: float | None, form: str) -> str:
 
 
 def short_path(path: str) -> str:
-    """Relative to the current folder, if it is inside it."""
+    """Return a path relative to the current folder, if it is inside that folder."""
     return path.removeprefix(os.getcwd().rstrip("/") + "/")
 
 
 def rounded(count: float) -> str:
-    """Three digits, as in 6.89B."""
+    """Format a count with three digits, as in 6.89B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size * 0.9995 <= count < 1e15:
             return f"{count / size:.3g}{suffix}"
@@ -50,7 +50,7 @@ def rounded(count: float) -> str:
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    """Format rows as CSV, with an apostrophe before text that a spreadsheet would evaluate."""
 
     def inert(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

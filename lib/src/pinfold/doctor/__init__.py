@@ -1,1 +1,1 @@
-"""Proving a machine's accelerators. Its entry needs nothing but Python, and each check its own."""
+"""Testing a machine's accelerators. Starting needs only Python, and each check its own packages."""

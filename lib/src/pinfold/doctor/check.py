@@ -20,7 +20,7 @@ from pinfold.spec.errors import PinfoldError, describe_error
 
 Figures = dict[str, Any]
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.03, "float8": 0.15}
-"""Of a result's norm. A wrong mask or scale is off by far more."""
+"""The error allowed, as a share of a result's norm. A wrong mask or scale is off by far more."""
 _ENGINES = {"torch": "transformers", "jax": "levanter"}
 
 
@@ -48,21 +48,24 @@ def require_product(device: object, found: Any, on_the_host: Any) -> None:
     require(error < ROUNDING["bfloat16"], f"A matrix product on {device} is off by {error:.2g}.")
 
 
-def _error(found: Any, wanted: Any) -> float:
-    return float((((found - wanted) ** 2).sum() / (wanted**2).sum()) ** 0.5)
+def _error(actual: Any, expected: Any) -> float:
+    return float((((actual - expected) ** 2).sum() / (expected**2).sum()) ** 0.5)
 
 
 def compared(kernel: str, ours: Iterable[Any], plain: Iterable[Any], precision: str) -> Figures:
-    """Each is the output, then the gradients, in float32."""
+    """Check a kernel against its plain version, and return the errors.
+
+    Each side holds the output and then the gradients, in float32.
+    """
     errors = [_error(*pair) for pair in zip(ours, plain, strict=True)]
-    listed = ", ".join(f"{one:.2g}" for one in errors)
+    listed = ", ".join(f"{error:.2g}" for error in errors)
     why = f"{kernel}'s output and gradients are off the plain ones by {listed}."
-    require(all(one < ROUNDING[precision] for one in errors), why)
+    require(all(error < ROUNDING[precision] for error in errors), why)
     return {f"{kernel}_output_error": errors[0], f"{kernel}_gradient_error": max(errors[1:])}
 
 
 def median_seconds(work: Callable[[], object], times: int = 7) -> float:
-    """After two to warm up. `work` must wait for its device."""
+    """Return the median time of `work`, which must wait for its device, after two warm-up calls."""
     ends = []
     for _ in range(times + 2):
         work()
@@ -71,7 +74,7 @@ def median_seconds(work: Callable[[], object], times: int = 7) -> float:
 
 
 def bus_gb_per_second(size: int, devices: int, seconds: float) -> float:
-    """Of an all-reduce, as NCCL's own tests count it."""
+    """Return the bus bandwidth of an all-reduce, as NCCL's own tests count it."""
     return size * 2 * (devices - 1) / devices / seconds / 1e9
 
 

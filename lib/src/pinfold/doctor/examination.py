@@ -1,4 +1,4 @@
-"""Running the checks, each in a process of its own, so that one's crash or hang leaves the rest."""
+"""Running the checks, each in its own process, so that a crash or hang spares the other checks."""
 
 import argparse
 import contextlib
@@ -44,12 +44,15 @@ CHECKS = {
     "torch.float8_speed": "training:float8_speed",
     "jax.float8_speed": "training:float8_speed",
 }
-"""In the order that they matter, since the time may run out."""
+"""The function of each check, the most important first, since the time may run out."""
 MINUTES = 9.5
 _CHECK_SECONDS = 240.0
 _STATES = ("passed", "failed", "not run", "skipped")
-"""A check is skipped if it does not apply to this machine, and not run if it lacks time or a
-package. Only the first of the two lets the machine pass."""
+"""A check's possible states.
+
+A check is `skipped` if it does not apply to this machine, and `not run` if it lacks time or a
+package. A machine can pass with checks that are `skipped`, but not with any that are `not run`.
+"""
 _PACKAGES = ("torch", "jax", "transformers", "marin-levanter", "flash-attn-4")
 
 
@@ -67,20 +70,21 @@ def chosen(
 ) -> list[str]:
     """Return the names of the checks that `only` picks, once the options have been checked."""
     names = [*CHECKS, *more]
-    for pattern in (one for one in only if not fnmatch.filter(names, one.lower())):
-        raise InputError(f"No check is named {pattern!r}. {list_choices(pattern, names)}")
+    for pattern in only:
+        if not fnmatch.filter(names, pattern.lower()):
+            raise InputError(f"No check is named {pattern!r}. {list_choices(pattern, names)}")
     if not 0 < minutes < float("inf"):
         raise InputError("--minutes must be a number above 0.")
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise InputError(f"Cannot write the report to {output}. Give --output another file.")
-    patterns = [one.lower() for one in only] or ["*"]
-    return [name for name in names if any(fnmatch.fnmatch(name, one) for one in patterns)]
+    patterns = [pattern.lower() for pattern in only] or ["*"]
+    return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
 
 
 def examine(
     output: Path, names: Sequence[str], store: str | None, minutes: float, expected: str | None
 ) -> Json:
-    """`expected` is the platform that must be found. The report is written after every check."""
+    """Run the checks, writing the report after each. `expected` is the platform to require."""
     versions = installed_versions()
     report: Json = {
         "format": 1,
@@ -95,20 +99,22 @@ def examine(
     expected = expected or ("gpu" if not is_hidden and gpu_memories() else None)
     for name in names:
         started = time.monotonic()
-        found = _run(name, {"store": store, "expected": expected}, deadline - started)
+        result = _run(name, {"store": store, "expected": expected}, deadline - started)
         add(
-            report, {"name": name, **found, "seconds": round(time.monotonic() - started, 1)}, output
+            report,
+            {"name": name, **result, "seconds": round(time.monotonic() - started, 1)},
+            output,
         )
     return report
 
 
 def add(report: Json, check: Json, output: Path) -> None:
     report["checks"].append(check)
-    states = {one["state"] for one in report["checks"] if one["name"] != "store"}
-    has_failed = any(one["state"] in ("failed", "not run") for one in report["checks"])
+    states = {entry["state"] for entry in report["checks"] if entry["name"] != "store"}
+    has_failed = any(entry["state"] in ("failed", "not run") for entry in report["checks"])
     # A machine on which nothing could be tried has not been proved.
     report["passed"] = not has_failed and states != {"skipped"}
-    speeds = {one["name"]: one.get("tokens_per_second") for one in report["checks"]}
+    speeds = {entry["name"]: entry.get("tokens_per_second") for entry in report["checks"]}
     plain = speeds.pop("torch.plain_speed", None)
     report["against_plain"] = {n: round(s / plain, 3) for n, s in speeds.items() if s and plain}
     output.write_text(json.dumps(report, indent=1) + "\n")
@@ -121,8 +127,8 @@ def as_text(report: Json, output: Path) -> str:
         return f"{check['name']:<20}{check['state']:<9}{details}"
 
     ratios = [f"{n} is {r:.2f} times the plain loop's." for n, r in report["against_plain"].items()]
-    states = [one["state"] for one in report["checks"]]
-    counts = ", ".join(f"{states.count(one)} {one}" for one in _STATES)
+    states = [check["state"] for check in report["checks"]]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in _STATES)
     return "\n".join([*map(line, report["checks"]), "", *ratios, f"{counts}. {output} has it all."])
 
 
@@ -132,12 +138,12 @@ def _figures(check: Json) -> Iterator[str]:
             yield f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
 
 
-def _run(name: str, given: Json, seconds_left: float) -> Json:
+def _run(name: str, options: Json, seconds_left: float) -> Json:
     if seconds_left <= 0:
         return {"state": "not run", "why": "The time had run out. Raise --minutes, or use --only."}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer.json")
-        order = json.dumps(given | {"framework": name.rpartition(".")[0], "scratch": scratch})
+        order = json.dumps(options | {"framework": name.rpartition(".")[0], "scratch": scratch})
         source = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -155,14 +161,14 @@ def _run(name: str, given: Json, seconds_left: float) -> Json:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         if code is None and seconds_left < _CHECK_SECONDS:
-            return _run(name, given, 0)
+            return _run(name, options, 0)
         ending = f"ended with code {code}" if code is not None else f"took {_CHECK_SECONDS:.0f} s"
-        found: Json = {"state": "failed", "why": f"Its process {ending}, with no answer."}
-        found = json.loads(answer.read_bytes()) if answer.exists() else found
-        if found["state"] == "failed":
-            found["log"] = log.read_text(errors="replace").splitlines()[-40:]
-            found = json.loads(redact(json.dumps(found), secret_values()))
-        return found
+        result: Json = {"state": "failed", "why": f"Its process {ending}, with no answer."}
+        result = json.loads(answer.read_bytes()) if answer.exists() else result
+        if result["state"] == "failed":
+            result["log"] = log.read_text(errors="replace").splitlines()[-40:]
+            result = json.loads(redact(json.dumps(result), secret_values()))
+        return result
 
 
 def _devices_for(name: str) -> dict[str, str]:
@@ -174,7 +180,7 @@ def _devices_for(name: str) -> dict[str, str]:
 def on_a_node(
     out: Path, names: list[str], store: str, minutes: float, expected: str, moment: str
 ) -> None:
-    """As a function of a graph. `moment` makes each time a node of its own."""
+    """Run the checks as a graph's function. `moment` gives each examination a new id."""
     examine(out / "doctor.json", names, store, minutes, expected)
 
 

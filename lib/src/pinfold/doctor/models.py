@@ -15,11 +15,11 @@ from pinfold.spec.sources import Source
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 _WORDS = 2843
-"""With padding and the end of a document, exp108's vocabulary."""
+"""The number of words. With the padding and end tokens, this is exp108's vocabulary size."""
 
 
 def small_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
-    """Its heads and rows suit every attention kernel."""
+    """Return a small run whose heads and sequence length suit every attention kernel."""
     width = 64 if platform == "cpu" else 256
     return Run(
         name="doctor",
@@ -46,7 +46,7 @@ def small_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
 
 
 def wide_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
-    """Four of exp108's layers, at its width and length. On a CPU, the small ones."""
+    """Return a run with four of exp108's layers at its width and length. A CPU gets small ones."""
     changes = {"execution.recompute": "elementwise", "execution.compile": True}
     run = small_run(folder, framework, platform, devices).override(changes)
     if platform == "cpu":
@@ -56,7 +56,7 @@ def wide_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
 
 
 def write_data(folder: Path, length: int) -> None:
-    """Documents of this many tokens, the end included."""
+    """Write a tokenizer, and documents of `length` tokens each, including the end token."""
     words, draws = [f"w{number}" for number in range(_WORDS)], random.Random(0)
     vocabulary = {word: number for number, word in enumerate(["<pad>", "<eos>", *words])}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": words[-1]}

@@ -1,4 +1,4 @@
-"""What a run needs of its store."""
+"""Checking that a store does what a run needs of it."""
 
 import os
 import time

@@ -36,30 +36,30 @@ _DEVICES = {
 
 
 def recovery(setting: Setting) -> Figures:
-    """On all devices, with the deterministic kernels."""
+    """Check that a killed run resumes correctly, on all devices with deterministic kernels."""
     run, placement = _small(setting)
     run = run.override({"execution.deterministic": True})
     whole, broken = (_job(run, placement, setting) for _ in range(2))
-    worker, shelf = LocalWorker(broken), folder_of(broken).checkpoints
-    while worker.poll() is None and max(shelf.steps(), default=0) == 0:
+    worker, checkpoints = LocalWorker(broken), folder_of(broken).checkpoints
+    while worker.poll() is None and max(checkpoints.steps(), default=0) == 0:
         time.sleep(0.005)
     why, was_running = worker.close(), folder_of(broken).record()["state"] == "running"
     require(was_running, f"The worker had ended before it was killed. {why}")
-    ours, theirs = _train(broken), _train(whole)
-    losses = [one["final"]["train/loss"] or float("nan") for one in (ours, theirs)]
+    resumed, uninterrupted = _train(broken), _train(whole)
+    losses = [record["final"]["train/loss"] or float("nan") for record in (resumed, uninterrupted)]
     first = next(read_metrics(folder_of(whole).metrics))["train/loss"] or 0
     require(losses[1] < 0.8 * first, f"The loss went only from {first:.3g} to {losses[1]:.3g}.")
     is_near = abs(losses[0] / losses[1] - 1) < ROUNDING[run.train.precision]
     require(is_near, f"The resumed run ended at a loss of {losses[0]:.4g}, not {losses[1]:.4g}.")
     return {
-        "resumed_after_step": ours["attempts"][-1]["start_step"],
-        "same_bits": _are_same(ours, theirs),
-        "export_error": ours["exports"]["hf"]["logit_error"]["read_back"],
+        "resumed_after_step": resumed["attempts"][-1]["start_step"],
+        "same_bits": _are_same(resumed, uninterrupted),
+        "export_error": resumed["exports"]["hf"]["logit_error"]["read_back"],
     }
 
 
 def bits(setting: Setting) -> Figures:
-    """With the usual kernels."""
+    """Check whether two runs with the usual kernels end with identical weights."""
     run, placement = _small(setting)
     run = run.override({"train.steps": 10})
     return {"same_bits": _are_same(*(_train(_job(run, placement, setting)) for _ in range(2)))}
@@ -98,7 +98,7 @@ def float8_speed(setting: Setting) -> Figures:
 
 
 def _peak_gib(setting: Setting, metrics: dict[str, float]) -> float:
-    """On a CPU, of the whole process."""
+    """Return the device's peak memory, or the whole process's on a CPU."""
     if setting.framework == "torch":
         return metrics["throughput/peak_memory_gib"]
     counts = sys.modules["jax"].local_devices()[0].memory_stats()
@@ -106,15 +106,15 @@ def _peak_gib(setting: Setting, metrics: dict[str, float]) -> float:
 
 
 def _placement(setting: Setting) -> Placement:
-    """Asked in another process, since a TPU is held by the first that finds it."""
+    """Find the devices in a subprocess, since the first process to find a TPU holds it."""
     keep_libraries_at_home()
     for module in _NEEDS[setting.framework]:
         if not importlib.util.find_spec(module):
             raise ModuleNotFoundError(name=module)
     importlib.import_module("pinfold.nodes.train.work.attempt")
     code = f"{_DEVICES[setting.framework]}; import json; print(json.dumps(found))"
-    said = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
-    platform, devices = json.loads(said.stdout.splitlines()[-1])
+    result = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
+    platform, devices = json.loads(result.stdout.splitlines()[-1])
     processes = devices if setting.framework == "torch" else 1
     return Placement(platform=platform, devices_per_node=devices, processes=processes)
 
@@ -157,8 +157,8 @@ def _train(job: RunJob) -> Record:
     return folder.record()
 
 
-def _are_same(one: Record, other: Record) -> bool:
-    is_same = one["weights_sha256"] == other["weights_sha256"]
-    is_cpu = one["attempts"][-1]["hardware"]["platform"] == "cpu"
+def _are_same(record: Record, other: Record) -> bool:
+    is_same = record["weights_sha256"] == other["weights_sha256"]
+    is_cpu = record["attempts"][-1]["hardware"]["platform"] == "cpu"
     require(is_same or not is_cpu, "Two runs on this CPU ended with different weights.")
     return is_same

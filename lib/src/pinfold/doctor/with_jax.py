@@ -17,11 +17,11 @@ PRECISION = "float32" if PLATFORM == "cpu" else "bfloat16"
 
 def devices(setting: Setting) -> Figures:
     check.require_platform(setting, PLATFORM)
-    rates = list(map(_teraflops, found := jax.local_devices()))
-    kind = found[0].device_kind
+    rates = list(map(_teraflops, local_devices := jax.local_devices()))
+    kind = local_devices[0].device_kind
     return {
         "kind": kind,
-        "devices": len(found),
+        "devices": len(local_devices),
         "slowest_teraflops": min(rates),
         "teraflops": rates,
     }
@@ -31,8 +31,8 @@ def _teraflops(device: Any) -> float:
     side = 1024 if PLATFORM == "cpu" else 8192
     matrix = np.random.default_rng(0).standard_normal((side, side), np.float32)
     placed = jax.device_put(matrix, device).astype(PRECISION)
-    found = np.asarray((placed @ placed)[:8], np.float32)
-    check.require_product(device, found, matrix[:8] @ matrix)
+    product = np.asarray((placed @ placed)[:8], np.float32)
+    check.require_product(device, product, matrix[:8] @ matrix)
     return 2 * side**3 / median_seconds(lambda: (placed @ placed).block_until_ready()) / 1e12
 
 
@@ -72,8 +72,8 @@ def held(
             output, backward = jax.vjp(function, *inputs)
             return output, *backward(jnp.asarray(draw(output.shape), output.dtype))
 
-        found = jax.jit(both_passes)(*(jnp.asarray(draw(one), dtype) for one in shapes))
-        return [np.asarray(one, np.float32) for one in found]
+        arrays = jax.jit(both_passes)(*(jnp.asarray(draw(shape), dtype) for shape in shapes))
+        return [np.asarray(array, np.float32) for array in arrays]
 
     with jax.default_matmul_precision("highest"):
         wanted = results(plain, jnp.float32)

@@ -1,4 +1,4 @@
-"""Levanter's kernels, each against the plain one."""
+"""Checking each of Levanter's kernels against a plain implementation."""
 
 import contextlib
 import functools
@@ -23,33 +23,35 @@ _KEY = ("batch", "key_position", "kv_head", "head_size")
 
 def attention(setting: Setting) -> Figures:
     import haliax as hax
-    from levanter.layers import attention as theirs
+    from levanter.layers import attention as levanter_attention
 
     from pinfold.engines.levanter import fa4
 
     rows, figures = jax.device_count(), Figures()
     segments = hax.named(np.tile(np.arange(_LENGTH) // 300, (rows, 1)), _QUERY[:2])
-    mask = theirs.AttentionMask.causal().with_segment_ids(segments)
+    mask = levanter_attention.AttentionMask.causal().with_segment_ids(segments)
 
     def attend(kernel: str, *heads: Any) -> Any:
         named = map(hax.named, heads, (_QUERY, _KEY, _KEY))
-        backend = theirs.AttentionBackend("jax_flash" if kernel == "fa4" else kernel)
+        backend = levanter_attention.AttentionBackend("jax_flash" if kernel == "fa4" else kernel)
         options = {"mask": mask, "attn_backend": backend, "flash_block_size": 256}
         with fa4.in_place_of_jax_flash() if kernel == "fa4" else contextlib.nullcontext():
-            found = theirs.dot_product_attention(
+            output = levanter_attention.dot_product_attention(
                 "position", "key_position", "head_size", *named, **options
             )
-        return found.rearrange(_QUERY).array
+        return output.rearrange(_QUERY).array
 
     fused = {name: package for name, (on, package) in KERNEL_NEEDS.items() if on == PLATFORM}
-    missing = {name: one for name, one in fused.items() if one not in installed_versions()}
+    missing = {
+        name: package for name, package in fused.items() if package not in installed_versions()
+    }
     shapes = [(rows, _LENGTH, 2, 4, 64), *[(rows, _LENGTH, 2, 64)] * 2]
     engine: Any
     with open_engine(small_run(setting.scratch, "jax", PLATFORM, rows)) as engine:
         for kernel in ("jax_flash", *sorted(fused.keys() - missing.keys())):
-            ours, plain = (functools.partial(attend, one) for one in (kernel, "vanilla"))
+            tested, plain = (functools.partial(attend, name) for name in (kernel, "vanilla"))
             with hax.axis_mapping(engine.trainer.compute_axis_mapping):
-                figures |= held(kernel, ours, plain, shapes, PRECISION)
+                figures |= held(kernel, tested, plain, shapes, PRECISION)
     return figures | {name: f"skipped: it needs {package}" for name, package in missing.items()}
 
 

@@ -83,7 +83,7 @@ def attention(setting: Setting) -> Figures:
         mask = (segments[:, None, :, None] == segments[:, None, None, :]) & is_near
 
         def plain(query: Any, key: Any, value: Any, mask: Any = mask) -> Any:
-            key, value = (one.repeat_interleave(4, 1) for one in (key, value))
+            key, value = (tensor.repeat_interleave(4, 1) for tensor in (key, value))
             return (query @ key.mT / 8).masked_fill(~mask, -torch.inf).softmax(-1) @ value
 
         def ours(*heads: Any, window: int | None = window) -> Any:
@@ -115,14 +115,14 @@ def float8(setting: Setting) -> Figures:
 
 
 def _held(
-    name: str, ours: Callable[..., Any], plain: Callable[..., Any], shapes: Any, precision: str
+    name: str, tested: Callable[..., Any], plain: Callable[..., Any], shapes: Any, precision: str
 ) -> Figures:
     def results(function: Callable[..., Any], dtype: Any) -> list[Any]:
         torch.manual_seed(0)
-        inputs = [torch.randn(one).to(DEVICE, dtype).requires_grad_() for one in shapes]
+        inputs = [torch.randn(shape).to(DEVICE, dtype).requires_grad_() for shape in shapes]
         output = function(*inputs)
         gradients = torch.autograd.grad(output, inputs, torch.randn(output.shape).to(output))
-        return [one.detach().float() for one in (output, *gradients)]
+        return [tensor.detach().float() for tensor in (output, *gradients)]
 
     narrow = torch.float32 if precision == "float32" else torch.bfloat16
-    return compared(name, results(ours, narrow), results(plain, torch.float32), precision)
+    return compared(name, results(tested, narrow), results(plain, torch.float32), precision)

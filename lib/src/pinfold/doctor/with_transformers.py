@@ -1,4 +1,4 @@
-"""What pinfold's speed is held against: a plain loop of transformers, under `torch.compile`."""
+"""The baseline for pinfold's speed: a plain transformers loop, under `torch.compile`."""
 
 import torch
 import transformers

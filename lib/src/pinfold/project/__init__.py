@@ -1,1 +1,1 @@
-"""What holds an experiment still: its pin, its lock, and the identity of its runs."""
+"""What keeps an experiment reproducible: its pin, its lock, and the ids of its runs."""

@@ -43,15 +43,17 @@ _log = logging.getLogger(__name__)
 def write_archive(
     project: Project, file: Path, max_data_bytes: int, extra: str, cache: PackageCache | None
 ) -> Document:
-    """Returns what `archive.json` in it says."""
+    """Write the experiment's archive, and return the summary in its `archive.json`."""
     root = monorepo_root(project.folder) or project.folder
-    home = project.folder.relative_to(root)
+    relative_folder = project.folder.relative_to(root)
     _log.info("Planning %s in its own environment", project.name)
     uv_or_fail(
         project.folder, "install the experiment", "sync", "--inexact", "--no-compile-bytecode"
     )
-    said = {s: contracts.ask(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)}
-    plans = {scale: [*one.get("artifacts", ()), *one["runs"]] for scale, one in said.items()}
+    answers = {
+        s: contracts.ask(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)
+    }
+    plans = {scale: [*plan.get("artifacts", ()), *plan["runs"]] for scale, plan in answers.items()}
     specs = [n["spec"] for nodes in plans.values() for n in nodes if n.get("kind") != "best"]
     members, left_out = experiment_members(project, specs, max_data_bytes)
 
@@ -60,14 +62,16 @@ def write_archive(
     wheel_name, wheel = harness.wheel(site_packages)
     members[Path(".wheels", wheel_name)] = wheel
     locked = collect_wheels(project, Lock.read(project.folder).needed_here(extra), cache)
-    members |= {Path(".wheels", one.name): one for one in locked}
+    members |= {Path(".wheels", wheel_file.name): wheel_file for wheel_file in locked}
     wheels = os.path.relpath(root / ".wheels", project.folder)
-    members[home / f"{MANIFEST}.original"] = project.folder / MANIFEST
-    built = sorted(one.name for one in locked if one.parent.name == BUILT)
-    members[home / MANIFEST] = _offline_manifest(project, wheels, wheel_name, extra, built).encode()
+    members[relative_folder / f"{MANIFEST}.original"] = project.folder / MANIFEST
+    built = sorted(wheel_file.name for wheel_file in locked if wheel_file.parent.name == BUILT)
+    members[relative_folder / MANIFEST] = _offline_manifest(
+        project, wheels, wheel_name, extra, built
+    ).encode()
     summary = {
         "experiment": project.name,
-        "folder": (project.name / home).as_posix(),
+        "folder": (project.name / relative_folder).as_posix(),
         "pin": project.pin and vars(project.pin),
         "platform": f"{sys.platform} {platform.machine()}",
         "python": "{}.{}".format(*sys.version_info),
@@ -83,7 +87,7 @@ def write_archive(
 def experiment_members(
     project: Project, specs: list[Document], max_data_bytes: int
 ) -> tuple[dict[Path, Path | bytes], dict[str, str]]:
-    """What these runs need of the checkout, by its path in there; and why any data is left out."""
+    """Return the files that these runs need, by relative path, and why any data is left out."""
     root = monorepo_root(project.folder) or project.folder
     data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
     ignored = _ignored(project)
@@ -95,7 +99,10 @@ def experiment_members(
 
 
 def _paths(specs: list[Document]) -> Iterator[tuple[str, PathSetting, str]]:
-    """Each once, with its setting and section. What a node makes, the archive can make again."""
+    """Yield each input path once, with its setting and the setting's name.
+
+    Artifacts are skipped, because the archived experiment can make them again.
+    """
     seen = set()
     for spec in specs:
         for name, setting in path_settings({"spec": spec}).items():
@@ -109,7 +116,10 @@ def _paths(specs: list[Document]) -> Iterator[tuple[str, PathSetting, str]]:
 def _choose_data(
     specs: list[Document], root: Path, budget: int
 ) -> tuple[list[Path], set[Path], dict[str, str]]:
-    """The files to take, those to leave, and why each source is left. Smaller scales go first."""
+    """Return the data files to include, those to leave out, and why each source is left out.
+
+    The budget is spent in the order of `specs`, so smaller scales come first.
+    """
     taken: dict[Path, None] = {}
     passed_over: set[Path] = set()
     left_out = {}
@@ -123,12 +133,12 @@ def _choose_data(
             left_out[path] = "it is remote" if is_url(path) else "it lies outside the project"
             continue
         section, is_source = setting.holder, setting.section_class is Source
-        found = (
+        listed = (
             list_files(path, section.get("raw", False), section.get("format"))
             if is_source
             else Input(path).files.values()
         )
-        files = {Path(str(file)): file.size for file in found}
+        files = {Path(str(file)): file.size for file in listed}
         if not is_source:
             refuse_hidden_credentials(Path(path), files)
         size = sum(size for file, size in files.items() if file not in taken)
@@ -147,13 +157,13 @@ def _choose_data(
 
 
 def _tokenizer_members(
-    specs: list[Document], root: Path, home: Path
+    specs: list[Document], root: Path, relative_folder: Path
 ) -> Iterator[tuple[Path, bytes]]:
     for setting, _, path in _paths(specs):
         if setting != "data.tokenizer" or why_missing(path):
             continue
         if has_revision(path):
-            folder = home / ARCHIVED_CACHE / "tokenizers" / digest(path)
+            folder = relative_folder / ARCHIVED_CACHE / "tokenizers" / digest(path)
         elif not is_url(path) and Path(path).is_relative_to(root):
             folder = Path(path.removesuffix("/tokenizer.json")).relative_to(root)
         else:
@@ -190,7 +200,10 @@ def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) 
 def _offline_manifest(
     project: Project, wheels: str, harness_wheel: str, extra: str, built: list[str]
 ) -> str:
-    """The same packages, from the archive's wheels. The lock is untouched, so the ids are too."""
+    """Return a manifest that installs the same packages from the archive's wheels.
+
+    The lock is untouched, so the ids stay the same.
+    """
     extras = project.setting("project", "optional-dependencies") or {}
     needed = Lock.read(project.folder).needed_here(extra)
     exact = sorted({line.partition(" ;")[0] for line in constraints(needed)})
@@ -220,7 +233,7 @@ sources.pinfold = {{ path = {json.dumps(f"{wheels}/{harness_wheel}")} }}
 
 
 def write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:
-    """Not compressed: wheels already are. No member names its owner or its time."""
+    """Write a tar file without owners or times. It is uncompressed, since wheels are zipped."""
     partial = file.with_name(f".{file.name}.partial")
     try:
         with tarfile.open(partial, "w") as archive:

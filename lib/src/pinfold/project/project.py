@@ -36,7 +36,7 @@ class Project:
 
     @classmethod
     def find(cls, name: str) -> "Project":
-        """By its path, or by its name from anywhere in the monorepo."""
+        """Load an experiment by its path, or by its name from anywhere in the monorepo."""
         root = monorepo_root(Path.cwd())
         if (Path(name) / MANIFEST).is_file() or root is None:
             return cls.load(Path(name))
@@ -60,7 +60,7 @@ class Project:
 
     @property
     def pin(self) -> Pin | None:
-        """None outside the monorepo, where the harness comes from a wheel or a git URL."""
+        """The harness's pin, or None outside the monorepo, where a wheel or git URL supplies it."""
         pin = self.setting("tool", "uv", "config-settings-package", "pinfold")
         return Pin(str(pin.get("rev")), str(pin.get("tree"))) if isinstance(pin, dict) else None
 
@@ -77,25 +77,27 @@ class Project:
 
     @property
     def accelerators(self) -> dict[str, list[str]]:
-        """The requirements of each that has any. `uv add --optional gpu` puts one in the extra."""
+        """Each accelerator's requirements, if it has any, with those from `uv add --optional`."""
         listed = self.setting("tool", "pinfold", "accelerators") or {}
         if not isinstance(listed, dict) or not all(
-            name in ACCELERATORS and isinstance(one, list) and all(isinstance(r, str) for r in one)
-            for name, one in listed.items()
+            name in ACCELERATORS
+            and isinstance(entries, list)
+            and all(isinstance(r, str) for r in entries)
+            for name, entries in listed.items()
         ):
             raise InputError(
                 f"[tool.pinfold.accelerators] in {self.folder / MANIFEST} takes gpu and tpu, each "
                 'with a list of requirements, as in gpu = ["pinfold[gpu]"].'
             )
-        found = {}
+        combined = {}
         for name in ACCELERATORS:
             in_extra = self.setting("project", "optional-dependencies", name) or []
-            found[name] = list(dict.fromkeys([*listed.get(name, []), *in_extra]))
-        return {name: requirements for name, requirements in found.items() if requirements}
+            combined[name] = list(dict.fromkeys([*listed.get(name, []), *in_extra]))
+        return {name: requirements for name, requirements in combined.items() if requirements}
 
     @property
     def requirements(self) -> list[str]:
-        """Of the project, its extras, its accelerators and its dependency groups."""
+        """The requirements of the project, its extras, accelerators and dependency groups."""
         groups = [self.setting("project", "dependencies")]
         for table in (
             self.setting("project", "optional-dependencies"),
@@ -112,8 +114,8 @@ class Project:
         return tuple(sorted({requirement_name(text) for text in self.requirements}))
 
     def files(self) -> list[Path]:
-        """What the experiment is made of: not its environment, runs, archives or hidden files."""
-        found = []
+        """List the experiment's files, without its environment, runs, archives or hidden files."""
+        paths = []
         for folder, folders, names in self.folder.walk(follow_symlinks=True):
             derived = ("runs", "uv.lock") if folder == self.folder else ()
             folders[:] = [f for f in folders if f not in (*derived, "__pycache__") and f[0] != "."]
@@ -124,8 +126,8 @@ class Project:
             kept = (
                 n for n in names if n == ".python-version" or (n not in derived and n[0] != ".")
             )
-            found += [folder / name for name in kept if not (derived and name.endswith(".tar"))]
-        return sorted(filter(Path.is_file, found))
+            paths += [folder / name for name in kept if not (derived and name.endswith(".tar"))]
+        return sorted(filter(Path.is_file, paths))
 
     def copy_to(self, folder: Path, leaving_out: Collection[Path] = ()) -> None:
         for file in set(self.files()) - set(leaving_out):
@@ -149,7 +151,7 @@ def requirement_name(requirement: str) -> str:
 
 
 def pin_of(folder: Path, revision: str) -> Pin:
-    """The pin of a commit. For HEAD, that is the last commit that changed `lib/`."""
+    """Return the pin of a commit. For HEAD, use the last commit that changed `lib/`."""
     root = monorepo_root(folder) or folder
     if revision == "HEAD" and git(root, "status", "--porcelain", "--", "lib"):
         raise InputError("lib/ has uncommitted changes, which no pin can name. Commit them first.")
@@ -162,19 +164,19 @@ def pin_of(folder: Path, revision: str) -> Pin:
 
 
 def tree_of(folder: Path, rev: str) -> str | None:
-    """The hash of `lib/` at a commit, if this copy's history has that commit."""
+    """Return the hash of `lib/` at a commit, or None if this copy's history lacks the commit."""
     return trees_of(monorepo_root(folder) or folder, [rev])[0]
 
 
 def commits_between(root: Path, pin: Pin, revision: str) -> list[str] | None:
-    """The commits that changed `lib/` after a pin, oldest first; None if history lacks the pin."""
+    """Return later commits that changed `lib/`, oldest first, or None if history lacks the pin."""
     commits = (git(root, "rev-list", "--first-parent", revision, "--", "lib") or "").split()
     trees = trees_of(root, commits)
     return commits[: trees.index(pin.tree)][::-1] if pin.tree in trees else None
 
 
 def trees_of(root: Path, commits: Sequence[str]) -> list[str | None]:
-    """`tree_of` for many commits, in one call of git."""
+    """Return the hash of `lib/` at each commit, with one call of git."""
     queries = "".join(f"{commit}:./lib\n" for commit in commits)
     lines = (git(root, "cat-file", "--batch-check=%(objectname)", given=queries) or "").splitlines()
     answers = lines if len(lines) == len(commits) else [""] * len(commits)
@@ -192,7 +194,7 @@ def shipped_profiles(near: Path) -> dict[str, Path]:
 
 
 def discover(start: Path) -> tuple[Path, list[Path]]:
-    """The root and the experiments: the monorepo's, or else those in or just below a folder."""
+    """Return the root and the experiments: the monorepo's, or those in or just below a folder."""
     if not start.is_dir():
         raise InputError(f"There is no folder {start}.")
     if root := monorepo_root(start):
@@ -209,7 +211,7 @@ def discover(start: Path) -> tuple[Path, list[Path]]:
 
 
 def experiment_folders(root: Path) -> list[Path]:
-    """Found, never listed, so that none is forgotten."""
+    """Find the experiments on disk. No list of them is kept, so none can be forgotten."""
     files = (
         file for name in (MANIFEST, "launch.py") for file in root.glob(f"experiments/*/{name}")
     )
@@ -217,7 +219,7 @@ def experiment_folders(root: Path) -> list[Path]:
 
 
 def read_text(file: Path) -> str:
-    """A settings file as people save it: with or without a byte-order mark, with any line ends."""
+    """Read a hand-edited text file, with or without a byte-order mark, with any line ends."""
     try:
         with file.open("rb") as stream:
             content = stream.read(_MAX_TEXT_BYTES + 1)

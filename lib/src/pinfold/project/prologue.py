@@ -1,4 +1,4 @@
-"""What today's launcher does before it starts, done for a harness that is older than that.
+"""The launcher's start-up steps, run on behalf of a harness that is too old to have them.
 
 `shared/pin/prologue.py` runs this in the old experiment's environment, with its folder and the
 launcher's arguments. It prints whether it replaced a package.
@@ -35,7 +35,10 @@ def prepare(folder: Path, arguments: Sequence[str]) -> bool:
 
 
 def _only_watches(arguments: Sequence[str]) -> bool:
-    """A word after an option may be its value, so in doubt the launcher is taken to work."""
+    """Return whether the command only inspects runs.
+
+    A word after an option may be that option's value, so in doubt the command is taken to do work.
+    """
     words = [word for word in arguments if word != "--json"]
     return bool({"-h", "--help"} & set(words)) or any(
         word in _WATCHING_VERBS and (not before.startswith("--") or "=" in before)
@@ -53,14 +56,14 @@ def _trains_here(folder: Path, arguments: Sequence[str]) -> bool:
 
 
 def _forget_unlocked_files(derived: Path, lock: Lock) -> None:
-    """The old harness refuses any such file in `uv.lock`, though none of them is installed."""
+    """Remove unlocked files from `uv.lock`. An old harness refuses them even if not installed."""
     if not derived.exists():
         return
     locked = {value for package in lock.packages for value in package.hashes}
     text = derived.read_text("utf-8")
     kept = _FILE_LINE.sub(lambda line: line[0] if line[1] in locked else "", text)
     if "wheels = [\n]" in kept:
-        # The index has only other files now. uv would take that for a package with none.
+        # The index has only unlocked files, and uv would conclude that the package has none.
         derived.unlink()
     elif kept != text:
         Location.parse(derived).write(kept.encode())

@@ -19,7 +19,7 @@ _SHARED_DATA = re.compile(r"(?<=[\"'])(?:\.\./)+(shared/data/[^/\"']+)")
 def create_experiment(
     folder: Path, original: Project | None, engine: str = "levanter"
 ) -> Resolution:
-    """Leaves nothing behind if it fails."""
+    """Create and lock a new experiment, leaving nothing behind if that fails."""
     name = re.sub(r"[^a-z0-9]+", "-", folder.name.lower()).strip("-") or "experiment"
     if name == "pinfold":
         raise InputError("An experiment cannot share the harness's name. Choose another folder.")
@@ -53,7 +53,7 @@ def create_experiment(
 
 
 def _with_source(manifest: str, source: str) -> str:
-    """Without the old pin or a frozen mark, and with the harness taken from `source`."""
+    """Return the manifest with its harness from `source`, and no old pin or frozen mark."""
     manifest = re.sub(
         r"(?m)^[ \t]*frozen\s*=.*\n|^[ \t]*pinfold\s*=\s*\{[^}]*\btree\s*=.*\n", "", manifest
     )
@@ -67,12 +67,14 @@ def _with_source(manifest: str, source: str) -> str:
 
 
 def _copy(original: Project, folder: Path) -> str:
-    own = [original.folder / "results", original.folder / "harness"]
-    original.copy_to(folder, [f for f in original.files() if any(map(f.is_relative_to, own))])
+    not_copied = [original.folder / "results", original.folder / "harness"]
+    original.copy_to(
+        folder, [f for f in original.files() if any(map(f.is_relative_to, not_copied))]
+    )
     shutil.copy(original.folder / LOCK, folder)
 
     def reachable(match: re.Match[str]) -> str:
-        """From another depth, or from outside the monorepo, shared data comes along as a copy."""
+        """Return a working path to shared data, which is copied if the old path would miss it."""
         source = (original.folder / match[0]).resolve()
         if (folder / match[0]).resolve() == source or not source.exists():
             return match[0]

@@ -27,7 +27,7 @@ class Point(NamedTuple):
 
 
 class Law(NamedTuple):
-    """Each field is a number, or an array with one for each resample."""
+    """The law's constants. Each is a number, or an array with a number for each resample."""
 
     E: Any
     A: Any
@@ -39,7 +39,7 @@ class Law(NamedTuple):
         return self.E + self.A / params**self.alpha + self.B / tokens**self.beta
 
     def best_params(self, flops: float) -> Any:
-        """The size that makes the most of a budget of 6 N D."""
+        """Return the model size with the lowest loss for a compute budget of 6 N D FLOPs."""
         ratio = np.log(self.alpha * self.A / (self.beta * self.B))
         product = np.log(flops / FLOPS_PER_PARAMETER_AND_TOKEN)
         return np.exp((ratio + self.beta * product) / (self.alpha + self.beta))
@@ -51,7 +51,7 @@ class Fit:
     resampled: Law | None
 
     def interval(self, quantity: Callable[[Law], Any]) -> list[float | None] | None:
-        """The middle 95% over the resamples. An end that is not finite is None."""
+        """Return a quantity's middle 95% over the resamples. An end that is not finite is None."""
         if self.resampled is None:
             return None
         with np.errstate(all="ignore"):
@@ -87,7 +87,7 @@ def fit(points: Sequence[Point], resamples: int = RESAMPLES) -> Fit:
 
 
 def leave_out_largest(points: Sequence[Point]) -> Document:
-    """What the other sizes predict for the largest, beside what was measured."""
+    """Return what the other sizes predict for the largest, beside what was measured."""
     largest = max(point.params for point in points)
     try:
         law = fit([point for point in points if point.params < largest], resamples=0).law

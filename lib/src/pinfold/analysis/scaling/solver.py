@@ -12,12 +12,12 @@ import numpy as np
 DELTA = 1e-3
 _EXPONENTS = (0.03, 0.08, 0.15, 0.25, 0.4, 0.6, 1.0, 2.0)
 _NUMBERS_AT_ONCE = 2**15
-"""Problems are solved in groups that fit the processor's cache."""
+"""The size of a group of problems that are solved together, chosen to fit the CPU's cache."""
 Array = Any
 
 
 def best_fit(x: Array, y: Array, loss: Array) -> Array:
-    """`(a, b, e, alpha, beta)` of `loss = exp(a - alpha x) + exp(b - beta y) + exp(e)`.
+    """Fit `loss = exp(a - alpha x) + exp(b - beta y) + exp(e)` for `(a, b, e, alpha, beta)`.
 
     With the exponents fixed the law is linear, so each pair of them gives a good start.
     """
@@ -28,28 +28,30 @@ def best_fit(x: Array, y: Array, loss: Array) -> Array:
         )
         scales = np.linalg.lstsq(terms, np.ones_like(x))[0]
         starts.append([*np.log(np.maximum(scales, 0.05 / terms.mean(0))), alpha, beta])
-    found, costs = minimize(
+    optima, costs = minimize(
         np.array(starts), x, y, loss, np.ones((len(starts), len(x))), 1e-12, 500
     )
-    return found[np.argmin(costs)]
+    return optima[np.argmin(costs)]
 
 
 def bootstrap(optimum: Array, x: Array, y: Array, loss: Array, resamples: int) -> Array:
-    """The optimum for each resample of the points, which is seeded."""
+    """Return the optimum for each resample of the points, drawn with a fixed seed."""
     draws, group = np.random.default_rng(0), max(1, _NUMBERS_AT_ONCE // len(x))
-    found = []
+    optima = []
     for done in range(0, resamples, group):
         counts = draws.multinomial(
             len(x), np.full(len(x), 1 / len(x)), min(group, resamples - done)
         )
-        found.append(minimize(np.tile(optimum, (len(counts), 1)), x, y, loss, counts, 1e-7, 100)[0])
-    return np.concatenate(found)
+        optima.append(
+            minimize(np.tile(optimum, (len(counts), 1)), x, y, loss, counts, 1e-7, 100)[0]
+        )
+    return np.concatenate(optima)
 
 
 def minimize(
     starts: Array, x: Array, y: Array, loss: Array, counts: Array, tolerance: float, steps: int
 ) -> tuple[Array, Array]:
-    """Each row of `starts` is a problem, in which each point counts as its row of `counts` says."""
+    """Minimize from each row of `starts`, weighting the points by the same row of `counts`."""
     theta, caution, live = starts.copy(), np.ones(len(starts)), np.arange(len(starts))
     with np.errstate(all="ignore"):
         costs, residuals, shares = _evaluate(theta, x, y, loss, counts)
@@ -60,8 +62,10 @@ def minimize(
             new = _evaluate(moved, x, y, loss, counts[live])
             gain = costs[live] - new[0]
             better = gain > 0
-            for ours, theirs in zip((theta, costs, residuals, shares), (moved, *new), strict=True):
-                ours[live[better]] = theirs[better]
+            for current, proposed in zip(
+                (theta, costs, residuals, shares), (moved, *new), strict=True
+            ):
+                current[live[better]] = proposed[better]
             caution[live] *= np.where(better, 0.4, 4)
             live = live[~(np.abs(gain) <= tolerance * costs[live]) & (caution[live] < 1e9)]
             if not len(live):
@@ -82,7 +86,7 @@ def _evaluate(theta: Array, x: Array, y: Array, loss: Array, counts: Array) -> t
 def _step(
     residuals: Array, shares: Array, x: Array, y: Array, counts: Array, caution: Array
 ) -> Array:
-    """At a caution of 1 this is reweighted least squares; toward 0, Newton's method."""
+    """Return a step: reweighted least squares at a caution of 1, and Newton's method toward 0."""
     slopes = np.concatenate([shares, shares[:, :2] * -np.stack([x, y])], 1)
     size = np.abs(residuals)
     curvature = counts * np.where(size <= DELTA, 1, caution[:, None] * DELTA / size)

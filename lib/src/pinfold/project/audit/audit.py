@@ -1,4 +1,4 @@
-"""Every check, on every experiment."""
+"""Running every audit check on every experiment."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _SCANNED = ("experiments", "shared", ".ci", ".github", ".githooks", ":(glob)*")
 
 
 def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]]:
-    """The faults, and notes on what could not be checked."""
+    """Return the findings, and notes on what could not be checked."""
     findings, projects = [], []
     for folder in folders:
         try:
@@ -50,7 +50,7 @@ def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]
 
 
 def _files(root: Path, folders: Sequence[Path]) -> Iterator[Path]:
-    """What is committed or could be. Without git, all that the experiments are made of."""
+    """Return the files that are or could be committed. Without git, list the experiments'."""
     scope = [*_SCANNED, *(str(folder.relative_to(root)) for folder in folders)]
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *scope)
     if listed:

@@ -1,4 +1,4 @@
-"""An experiment's Python: reaching outside its folder, and naming inputs that can move."""
+"""Auditing an experiment's Python for code from outside its folder and for unpinned inputs."""
 
 import ast
 import re
@@ -14,12 +14,12 @@ _HUB_CALLS = ("from_pretrained", "load_dataset", "hf_hub_download", "snapshot_do
 _HUB_SETTINGS = ("tokenizer", "model", "model_id", "model_name", "dataset", "repo_id")
 _HUB_URL = re.compile(r"https://(huggingface\.co|hf\.co)/.*/resolve/(?![0-9a-f]{40}/)")
 _LOCAL_NAMES = ("runs", "json", "csv", "text", "parquet", "arrow")
-"""The store, and the loaders that `load_dataset` has built in."""
+"""Names that are not on the Hub: the store's folder, and `load_dataset`'s built-in loaders."""
 _PYTHONPATH = re.compile(r"\bPYTHONPATH\+?=")
 _COPY_IT = "Copy the code in, or lock it as a dependency."
 _PATH_EDITS = ("append", "insert", "extend", "remove", "pop", "clear")
 _UNKNOWN = "\0"
-"""Stands for a part of a string that only running the code would give."""
+"""A placeholder for a part of a string that is known only when the code runs."""
 _Fault = tuple[str, str, str]
 
 
@@ -113,7 +113,7 @@ class _Module:
             # A bucket has no revisions, and counts by the hashes of its files.
             computed = re.search(rf"@[{{%]|^[^@]*@?{_UNKNOWN}", text)
             on_hub = re.match(r"hf://(?!buckets/).", text) and not computed
-            completed = any(one.startswith(f"{text}@") for one in self._joined)
+            completed = any(joined.startswith(f"{text}@") for joined in self._joined)
             moving = on_hub and not has_revision(text) and not completed
             return text if moving or _HUB_URL.match(text) else None
         setting = node.arg if isinstance(node, ast.keyword) else None
@@ -127,14 +127,14 @@ class _Module:
             name = self._text(node.value)
             return name if "/" in name and self._is_hub_name(name) else None
         if isinstance(node, ast.Call) and self._dotted(node.func).endswith(_HUB_CALLS):
-            given = {keyword.arg: self._text(keyword.value) for keyword in node.keywords}
+            keywords = {keyword.arg: self._text(keyword.value) for keyword in node.keywords}
             first = (
-                given.get("repo_id")
-                or given.get("path")
-                or given.get("pretrained_model_name_or_path")
+                keywords.get("repo_id")
+                or keywords.get("path")
+                or keywords.get("pretrained_model_name_or_path")
             )
             name = self._text(node.args[0]) if node.args else first or ""
-            revision = given.get("revision", "")
+            revision = keywords.get("revision", "")
             fixed = FULL_HASH.fullmatch(revision) or _UNKNOWN in revision
             return name if self._is_hub_name(name) and not fixed else None
         return None

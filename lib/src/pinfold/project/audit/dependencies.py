@@ -1,4 +1,4 @@
-"""An experiment's manifest, held against its lock."""
+"""Checking an experiment's manifest against its lock."""
 
 import functools
 import re
@@ -18,7 +18,10 @@ _parse = functools.cache(Requirement)
 
 
 def dependency_findings(project: Project, harness: Project | None) -> Iterator[Finding]:
-    """`harness` is the manifest of the pinned `lib/`, where history has it."""
+    """Yield the faults in an experiment's dependencies and lock.
+
+    `harness` is the manifest of the pinned `lib/`, if the git history has it.
+    """
     lock = None
     try:
         lock = Lock.read(project.folder)

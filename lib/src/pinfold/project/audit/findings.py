@@ -1,4 +1,4 @@
-"""A fault, and the text that it is found in."""
+"""An audit's findings, and helpers for locating them in a file's text."""
 
 import functools
 import re
@@ -9,11 +9,11 @@ from pinfold.project.project import read_text
 from pinfold.spec.errors import InputError
 
 ALLOW = "audit: allow"
-"""In a comment, this lets its line pass."""
+"""The comment that exempts its line from the audit."""
 MAX_FILE_BYTES = 2**20
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".gz", ".zst", ".whl", ".tar", ".csv", ".lock")
 _CURVE_ROW = re.compile(r'(?m)^ +\{"step": \d+(?:, "[a-z_/]+": (?:[-+.e\d]+|null))*\},?$')
-"""Numbers only, and most of the text of an experiment with committed results."""
+"""A row of a committed curve. Such rows hold only numbers, yet are most of an experiment's text."""
 
 
 @dataclass(frozen=True, order=True)
@@ -27,7 +27,7 @@ class Finding:
 
 @functools.lru_cache(maxsize=4)
 def written_text(file: Path) -> str:
-    """What a person wrote. Empty for data, vocabularies and other large or binary files."""
+    """Return a file's hand-written text: none for data, vocabularies, or large or binary files."""
     generated = file.suffix in _DATA_SUFFIXES or file.name == "tokenizer.json"
     if generated or file.stat().st_size > MAX_FILE_BYTES:
         return ""
@@ -39,18 +39,18 @@ def written_text(file: Path) -> str:
 
 
 def line_of(text: str, *needles: str) -> int:
-    """The first line that holds the first needle that any line holds, or else 1."""
+    """Return the line number of the first needle that occurs in the text, or 1 if none does."""
     at = next((text.find(needle) for needle in needles if needle in text), 0)
     return text.count("\n", 0, at) + 1
 
 
 def matching_lines(text: str, pattern: re.Pattern[str]) -> dict[int, re.Match[str]]:
-    found: dict[int, re.Match[str]] = {}
+    matches: dict[int, re.Match[str]] = {}
     line, counted = 1, 0
     for match in pattern.finditer(text):
         line, counted = line + text.count("\n", counted, match.start()), match.start()
-        found.setdefault(line, match)
-    return {line: match for line, match in found.items() if not is_allowed(text, line)}
+        matches.setdefault(line, match)
+    return {line: match for line, match in matches.items() if not is_allowed(text, line)}
 
 
 def is_allowed(text: str, line: int) -> bool:

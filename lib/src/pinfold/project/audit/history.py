@@ -1,4 +1,4 @@
-"""Pins, held against the repository's history."""
+"""Checking pins against the repository's git history."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _KEPT_BRANCHES = ("heads/main", "heads/master", "remotes/*/main", "remotes/*/mas
 
 
 class History:
-    """Asks git a fixed number of times, however many experiments there are."""
+    """The history that pins are checked against, read in a fixed number of git calls."""
 
     def __init__(self, root: Path, projects: Sequence[Project]) -> None:
         self._root = root
@@ -56,8 +56,10 @@ class History:
             message = "This experiment was frozen, and its pin has moved since."
             yield Finding(project.folder / MANIFEST, line, "frozen-moved", message, fix)
         try:
-            then = Lock.parse(self._show(commit, project.folder / LOCK), LOCK)
-            moved = then.packages and then.packages != Lock.read(project.folder).packages
+            frozen_lock = Lock.parse(self._show(commit, project.folder / LOCK), LOCK)
+            moved = (
+                frozen_lock.packages and frozen_lock.packages != Lock.read(project.folder).packages
+            )
         except InputError:
             return  # Reported with the lock's other faults.
         if moved:
@@ -66,7 +68,11 @@ class History:
 
     @functools.cached_property
     def _kept_trees(self) -> set[str | None]:
-        """With this branch's tip, which any merge keeps as long as main has not moved `lib/`."""
+        """The trees of `lib/` that the main branch or a tag keeps reachable.
+
+        This branch's tip counts too, since any merge keeps it as long as main has not changed
+        `lib/`.
+        """
         patterns = [f"refs/{pattern}" for pattern in _KEPT_BRANCHES]
         branches = git(self._root, "for-each-ref", "--format=%(refname)", *patterns) or "HEAD"
         commits = git(
@@ -79,7 +85,7 @@ class History:
 
     @functools.cached_property
     def _frozen_at(self) -> dict[Path, tuple[str, Project]]:
-        """Each experiment that was ever frozen, as the commit that froze it has it."""
+        """Each experiment that was ever frozen: the commit that froze it, and its manifest then."""
         options = ["--reverse", "--no-renames", "--relative", "--name-only", "--format=%H"]
         search = ["-G", "frozen *= *true", "--", f"experiments/*/{MANIFEST}"]
         log = git(self._root, "-c", "core.quotePath=false", "log", *options, *search) or ""
@@ -93,8 +99,8 @@ class History:
             text = self._show(commit, file)
             if not text:
                 frozen.pop(file.parent, None)  # Deleted: its name is free again.
-            elif file.parent not in frozen and (then := _project(file, text)) and then.frozen:
-                frozen[file.parent] = (commit, then)
+            elif file.parent not in frozen and (project := _project(file, text)) and project.frozen:
+                frozen[file.parent] = (commit, project)
         return frozen
 
     def _read_harness_manifest(self, tree: str) -> Project | None:

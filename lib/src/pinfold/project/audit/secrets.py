@@ -1,4 +1,4 @@
-"""Credentials and home directories in what people wrote. A finding never repeats a secret."""
+"""Finding credentials and home directories in hand-written files, never quoting a secret."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -44,22 +44,25 @@ _HOME = re.compile(
 
 def credential_findings(file: Path) -> Iterator[Finding]:
     text = written_text(file)
-    found = {
+    kinds = {
         line: what for what, p in reversed(_PATTERNS.items()) for line in matching_lines(text, p)
     }
-    for line, what in found.items():
+    for line, what in kinds.items():
         fix = "Revoke it, and read it from an environment variable that has no default."
         yield Finding(file, line, "credential", f"This holds {what}.", fix)
 
 
 def refuse_credentials(file: Path) -> None:
-    """Before a file is copied to where others can read it."""
+    """Raise if a file holds a credential. Call this before copying it where others can read it."""
     for finding in credential_findings(file):
         raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
 
 
 def refuse_hidden_credentials(root: Path, files: Iterable[Path]) -> None:
-    """Search a folder's hidden files, such as `.env`. The text of a corpus matches by chance."""
+    """Raise if a hidden file, such as `.env`, holds a credential.
+
+    Other files are not searched, because the text of a corpus can match by chance.
+    """
     for file in files:
         parts = file.relative_to(root if root.is_dir() else root.parent).parts
         if any(part.startswith(".") for part in parts) and file.stat().st_size <= _SEARCHED_BYTES:

@@ -28,9 +28,9 @@ def store_code(
     imported: Iterable[str],
     secrets: dict[str, str],
 ) -> Document:
-    """File names and hashes, by what they are for. Each file is at `store.object(hash)`.
+    """Store the harness and the experiment's code. Return file names and hashes, by purpose.
 
-    With no store, nothing is written.
+    Each file is at `store.object(hash)`. With no store, nothing is written.
     """
     for name, content in modules.files.items():
         refuse_secrets(content, project.folder / name, secrets)
@@ -44,17 +44,19 @@ def store_code(
 
 
 def store_declared_inputs(store: Store | None, node: Node, secrets: dict[str, str]) -> Document:
-    """Store the inputs that a node's functions declare. One that stays where it is has None."""
+    """Store the inputs that a node's functions declare. An input left in place maps to None."""
     declared = node.declared_inputs.items()
     return {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}
 
 
 def _put_input(store: Store | None, path: str, secrets: dict[str, str]) -> dict[str, str] | None:
-    if is_url(path) or not (one := Input(path)).travels:
+    if is_url(path) or not (declared := Input(path)).travels:
         return None
 
-    refuse_hidden_credentials(Path(path), (Path(file.location.path) for file in one.files.values()))
-    return _put_checked(store, stored_names(one).items(), secrets)
+    refuse_hidden_credentials(
+        Path(path), (Path(file.location.path) for file in declared.files.values())
+    )
+    return _put_checked(store, stored_names(declared).items(), secrets)
 
 
 def _put_checked(

@@ -1,4 +1,4 @@
-"""What differs between two runs, or two sets of runs, and nothing that does not."""
+"""Finding what differs between two runs, or two sets of runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Difference:
 
 
 def facts(run: Mapping[str, Any]) -> dict[str, Document]:
-    """By section, all that enters the id of a run with a `spec` and `inputs`."""
+    """Return all that enters the id of a run with a `spec` and `inputs`, by section."""
     inputs = run["inputs"]
     return {
         "settings": dict(flatten(settings_in_id(class_of_stored(run), run["spec"]))),
@@ -35,7 +35,7 @@ def facts(run: Mapping[str, Any]) -> dict[str, Document]:
 
 
 def merged(runs: Sequence[Mapping[str, Document]]) -> dict[str, Document]:
-    """Several runs' facts as one. What a sweep varies becomes the list of its values."""
+    """Merge several runs' facts. A setting that varies becomes the list of its values."""
     together: dict[str, Document] = {}
     for section in runs[0]:
         together[section] = {}
@@ -46,19 +46,23 @@ def merged(runs: Sequence[Mapping[str, Document]]) -> dict[str, Document]:
 
 
 def differences(a: Mapping[str, Document], b: Mapping[str, Document]) -> list[Difference]:
-    found = []
+    result = []
     for section in {**a, **b}:
-        ours, theirs = a.get(section, {}), b.get(section, {})
-        pairs = ((name, ours.get(name), theirs.get(name)) for name in ours | theirs)
-        found += [Difference(section, name, x, y) for name, x, y in pairs if _differ(name, x, y)]
-    return found
+        section_a, section_b = a.get(section, {}), b.get(section, {})
+        pairs = ((name, section_a.get(name), section_b.get(name)) for name in section_a | section_b)
+        result += [Difference(section, name, x, y) for name, x, y in pairs if _differ(name, x, y)]
+    return result
 
 
 def _differ(name: str, a: object, b: object) -> bool:
-    """A switch that one side's harness lacks is off there. An option left out may well be on."""
+    """Return whether two values of a setting differ.
+
+    A switch that one side's harness lacks counts as off. That does not hold under `options`, where
+    an omitted value may default to on.
+    """
     if "options" in name.split("."):
         return repr(a) != repr(b)
-    return a != b and not all(one is None or one is False for one in (a, b))
+    return a != b and not all(value is None or value is False for value in (a, b))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -70,7 +74,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def shown(value: Any) -> str:
-    """As `--set` would take it, with hashes cut to twelve digits."""
+    """Format a value as `--set` would take it, with hashes cut to twelve digits."""
     if isinstance(value, list):
         return ", ".join(map(shown, value))
     if value is None or isinstance(value, bool):

@@ -26,12 +26,13 @@ _EVERY_WORKER = (
 )
 _GUARD_STARTUP = "pinfold.guard.startup.sitecustomize"
 _ONLY_RECORDED = re.compile(r"pinfold\.(store(?!\.documents)|worker|project)\b")
-"""The modules that only claim, move or log checked bytes. `documents` makes the seeds of maps."""
+"""The modules that only claim, move or log checked bytes.
+
+`store.documents` is not among them, because it makes the seeds of maps.
+"""
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
-_NOT_FOR_WORK = re.compile(
-    r"\b(all|complete|dev|devel|develop|development)\b|doc|example|lint|plot|test|typ|viz"
-)
-"""Extras that are not there for a package's own use."""
+_NOT_FOR_WORK = re.compile(r"all|complete|dev|doc|example|lint|plot|test|typ|viz")
+"""Extras that a package does not use at run time, such as those for its tests and docs."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,16 @@ class Imports:
     """The modules and packages in a node's id."""
 
     harness: dict[str, str]
-    """Each module's fingerprint."""
+    """The fingerprint of each of the harness's modules."""
     experiment: dict[str, str]
-    """The same, by file name."""
+    """The fingerprint of each of the experiment's modules, by file name."""
     packages: dict[str, str]
-    """Each one's version."""
+    """The version of each package."""
     hidden_packages: tuple[str, ...]
     inputs: dict[str, str]
-    """The digests of these three, as they enter the id."""
+    """The digests of `harness`, `experiment` and `packages`, as they enter the id."""
     worker_limits: ImportLimits
-    """What the worker may import, which is the above and the code that is only recorded."""
+    """What the worker may import: the code in the id, and the code that is only recorded."""
 
     def describe(self) -> Document:
         return {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
@@ -80,8 +81,16 @@ class ImportFinder:
 
     def _find(self, code: Code) -> Imports:
         entries = list(map(module_of, code.computing))
-        own = map(self._modules.imported_by, entries)
-        trees = dict(sorted({file: tree for found in own for file, tree in found.items()}.items()))
+        trees_per_entry = map(self._modules.imported_by, entries)
+        trees = dict(
+            sorted(
+                {
+                    file: tree
+                    for entry_trees in trees_per_entry
+                    for file, tree in entry_trees.items()
+                }.items()
+            )
+        )
         imported = {name for tree in trees.values() for name in python_source.imported_names(tree)}
         called = {name for name in imported if name.startswith("pinfold.")}
         if any(name.partition(".")[0] == "pinfold" for name in imported):
@@ -91,9 +100,9 @@ class ImportFinder:
         in_id = worker if code.includes_worker else _harness_closure(called, computing)
 
         lock = self._lock
-        theirs = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
+        top_level_names = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
         quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
-        needed = _packages_of_experiment(lock, theirs, quoted)
+        needed = _packages_of_experiment(lock, top_level_names, quoted)
         if code.uses_accelerator:
             needed |= {package.name for package in lock.packages if package.extra in ACCELERATORS}
         # fsspec loads a file system by the scheme of a URL, which no import names.
@@ -136,10 +145,12 @@ def _harness_closure(whole: Collection[str], computing: Collection[str] = ()) ->
                 yield name.partition(".")[0], ""
 
     def closure() -> Document:
-        found = dict([*walk(whole, lambda _: False), *walk(computing, _ONLY_RECORDED.match)])
+        fingerprints = dict([*walk(whole, lambda _: False), *walk(computing, _ONLY_RECORDED.match)])
         return {
-            "modules": {name: found[name] for name in sorted(found) if found[name]},
-            "others": sorted(name for name in found if not found[name]),
+            "modules": {
+                name: fingerprints[name] for name in sorted(fingerprints) if fingerprints[name]
+            },
+            "others": sorted(name for name in fingerprints if not fingerprints[name]),
         }
 
     return remembered_document(["modules", content, sorted(whole), sorted(computing)], closure)
@@ -176,8 +187,8 @@ def _packages_of_harness(lock: Lock, closure: Document, opens_urls: bool) -> set
 def _packages_of_experiment(lock: Lock, imported: set[str], quoted: set[str]) -> set[str]:
     """Return the packages that the experiment imports, and those that it may load otherwise.
 
-    What is in doubt counts: a package that the code names in quotes, and one that is locked on
-    purpose beside a package that can use it, such as openpyxl beside pandas.
+    Doubtful cases count: a package that the code names in quotes, and an optional dependency that
+    is locked on purpose, such as openpyxl beside pandas.
     """
     direct = _providing(imported)
     named = _providing(text.partition(".")[0] for text in quoted) | set(map(canonical_name, quoted))
@@ -225,8 +236,8 @@ def _providers() -> Document:
     classes = [entry["class"] for entry in known_implementations.values()]
     return {
         "modules": {
-            name: sorted(map(canonical_name, filter(None, found)))
-            for name, found in modules.items()
+            name: sorted(map(canonical_name, filter(None, providers)))
+            for name, providers in modules.items()
         },
         "optional": optional,
         "of_harness": [
@@ -239,7 +250,11 @@ def _providers() -> Document:
 
 
 def _digest_of(lock: Lock, names: set[str]) -> str:
-    """A marker counts only where it picks a version. Another package can widen it otherwise."""
+    """Return the hash of these packages' lock entries.
+
+    A marker counts only where it picks one of several versions. Otherwise an unrelated package
+    could widen the marker, and so change the id.
+    """
     versions = lock.versions
     entries = {
         (p.name, p.version, p.marker if versions[p.name] != p.version else "", p.hashes)

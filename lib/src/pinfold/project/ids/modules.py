@@ -12,7 +12,7 @@ from pinfold.spec.errors import InputError
 
 
 class Modules:
-    """Each file is read once, so an edit in the middle of a launch changes nothing in it."""
+    """An experiment's source files, read once so that an edit during a launch has no effect."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -23,11 +23,11 @@ class Modules:
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
         """The modules, the manifest and the lock, by name."""
-        found = [self._folder / MANIFEST, self._folder / LOCK, *self._folder.glob("*.py")]
-        return {file.name: file.read_bytes() for file in sorted(found) if file.is_file()}
+        paths = [self._folder / MANIFEST, self._folder / LOCK, *self._folder.glob("*.py")]
+        return {file.name: file.read_bytes() for file in sorted(paths) if file.is_file()}
 
     def tree_of(self, component: str) -> ast.Module:
-        """Of its own module, which may be the harness's."""
+        """Return the syntax tree of a component's module, which may be the harness's."""
         name = module_of(component)
         if not is_built_in(component):
             return self.imported_by(name)[f"{name}.py"]
@@ -36,31 +36,32 @@ class Modules:
         return python_source.parse(harness.files_of()[file], file)
 
     def imported_by(self, first: str) -> dict[str, ast.Module]:
-        """That module and those that it imports, by file name. A worker is given no other."""
+        """Parse a module and the local modules that it imports. A worker gets only these files."""
         if is_built_in(first):
             return {}
         if f"{first}.py" not in self.files:
             raise InputError(f"There is no {first}.py in {self._folder}.")
-        found: dict[str, ast.Module] = {}
+        trees: dict[str, ast.Module] = {}
         waiting = [first]
         while waiting:
             name = waiting.pop()
             if name == "launch":
-                through = f" One of these does: {', '.join(found)}." if found else ""
+                through = f" One of these does: {', '.join(trees)}." if trees else ""
                 raise InputError(
                     "A task or a function cannot be in launch.py or import it, since then every "
                     f"edit there would start it anew.{through} Move what it needs into a module of "
                     "its own."
                 )
-            if (file := f"{name}.py") in self.files and file not in found:
-                found[file] = self._tree(file)
+            if (file := f"{name}.py") in self.files and file not in trees:
+                trees[file] = self._tree(file)
                 waiting += (
-                    one.partition(".")[0] for one in python_source.imported_names(found[file])
+                    imported.partition(".")[0]
+                    for imported in python_source.imported_names(trees[file])
                 )
-                waiting += python_source.names_imported_by_call(found[file])
+                waiting += python_source.names_imported_by_call(trees[file])
             elif file not in self.files and any((self._folder / name).glob("*.py")):
                 raise InputError(
                     f"{first}.py imports the folder {name}/, which would not reach the worker. "
                     "Put its modules beside launch.py, or lock it as a dependency."
                 )
-        return dict(sorted(found.items()))
+        return dict(sorted(trees.items()))

@@ -1,4 +1,4 @@
-"""Holding the running environment against an experiment's pin and lock."""
+"""Checking the running environment against an experiment's pin and lock."""
 
 from pinfold.machine import canonical_name, installed_versions
 from pinfold.project.locks.lock import Lock
@@ -8,11 +8,11 @@ from pinfold.spec.errors import InputError
 
 
 def package_differences(project: Project, lock: Lock, installed: dict[str, str]) -> list[str]:
-    """One line for each package that is missing, stray, or not at the locked version."""
+    """Return a line for each package that is missing, stray, or not at the locked version."""
     allowed = {p.name: p for p in lock.packages if p.applies(p.extra or "")}
-    own = {"pinfold", canonical_name(str(project.setting("project", "name")))}
+    never_locked = {"pinfold", canonical_name(str(project.setting("project", "name")))}
     lines = []
-    for name in sorted((installed.keys() | allowed.keys()) - own):
+    for name in sorted((installed.keys() | allowed.keys()) - never_locked):
         locked, version = allowed.get(name), installed.get(name)
         if locked is None:
             lines.append(f"{name} {version} is installed, but not locked")

@@ -1,4 +1,4 @@
-"""`requirements.lock`: every package's version, markers and hashes, with no address."""
+"""`requirements.lock`: every package's version, markers and hashes, with no index URL."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:==\s*([^\s;]+)|@\s*(\S+))\s*(?:;\s*(.
 class Locked:
     name: str
     version: str
-    """Or the URL, for a package that the manifest takes from one."""
+    """The version, or the URL of a package that the manifest takes from a URL."""
     marker: str
     hashes: tuple[str, ...]
 
@@ -50,14 +50,17 @@ class Locked:
         return (match[1] or "") if match else self.marker
 
     def applies(self, extra: str = "", platform: tuple[str, str] | None = None) -> bool:
-        """Whether the package is needed, with the given extra or with none.
+        """Return whether the package is needed, with the given extra or with none.
 
         `platform` is a `sys_platform` and a `platform_machine`; by default, this machine's.
         """
         return _evaluate(self.marker, extra, platform) if self.marker else True
 
     def for_extra(self, extra: str) -> "Locked":
-        """Installers read the marker as false, so the file as it stands installs no extra."""
+        """Return this entry, marked as belonging to an extra.
+
+        Installers read that marker as false, so installing the lock file directly skips all extras.
+        """
         condition = f"({self.marker}) and " if self.marker else ""
         return dataclasses.replace(self, marker=f"{condition}extra == '{extra}'")
 
@@ -76,19 +79,19 @@ BUILDER = Locked(
         "sha256:84e4e4d8fdd45ba2613800a3ebc6834de26d47ec9746efc3719f94181137b460",
     ),
 )
-"""What builds every harness so far. It is in no lock, and so in no id."""
+"""The build back end of every harness. It is in no lock, and so in no id."""
 
 
 @dataclass(frozen=True)
 class Lock:
     packages: tuple[Locked, ...]
     requested: tuple[str, ...] | None = None
-    """The manifest's own dependencies by name, if noted: it shows one removed without locking."""
+    """The names of the manifest's direct dependencies, if recorded, to detect a later removal."""
     needs: Mapping[str, tuple[str, ...]] | None = None
-    """What each package needs directly, on any platform, if noted. Comments hold it, so that
-    installers and older harnesses read the same file."""
-    folder: Path | None = dataclasses.field(default=None, compare=False)
-    """The project that it was read from, whose settings say where packages come from."""
+    """Each package's direct dependencies on any platform, if recorded.
+
+    They are written as comments, so that installers and older harnesses can read the same file.
+    """
 
     @classmethod
     def read(cls, folder: Path) -> "Lock":
@@ -104,14 +107,14 @@ class Lock:
                 f"{origin} has format {stated[1]}, from a newer pinfold; this one reads format 1. "
                 "Use the harness that wrote it, or a later one."
             )
-        packages, held, first = [], "", 0
+        packages, entry, first = [], "", 0
         for number, line in enumerate([*text.split("\n"), ""], 1):
             line = "" if line.lstrip().startswith("#") else line.strip()
-            first = first if held else number
-            held += " " + line.removesuffix("\\") if line else ""
-            if held and not line.endswith("\\"):
-                packages.append(_parse_entry(held, f"{origin}:{first}"))
-                held = ""
+            first = first if entry else number
+            entry += " " + line.removesuffix("\\") if line else ""
+            if entry and not line.endswith("\\"):
+                packages.append(_parse_entry(entry, f"{origin}:{first}"))
+                entry = ""
         requested = _REQUESTED.search(text)
         needs = {name: tuple(needed.split()) for name, needed in _NEEDS.findall(text)}
         names = tuple(requested[1].split()) if requested else None
@@ -119,12 +122,12 @@ class Lock:
 
     @property
     def sha256(self) -> str:
-        """Of what is locked, whatever the file's comments and line ends."""
+        """The hash of the locked packages, which ignores the file's comments and line ends."""
         return digest([[p.name, p.version, p.marker, p.hashes] for p in self.packages])
 
     @property
     def versions(self) -> dict[str, str]:
-        """By name. A package locked at several versions has them joined by commas."""
+        """Each package's version, by name. Several versions are joined by commas."""
         grouped: dict[str, set[str]] = {}
         for package in self.packages:
             grouped.setdefault(package.name, set()).add(package.version)
@@ -132,37 +135,43 @@ class Lock:
 
     @property
     def install_options(self) -> list[str]:
-        """uv has no hash for a package from a git URL, and takes hashes for all or for none."""
+        """The options with which uv installs this lock.
+
+        uv has no hash for a package from a git URL, and checks hashes for all packages or for none.
+        """
         has_urls = any(package.from_url for package in self.packages)
         return ["--no-deps"] if has_urls else ["--no-deps", "--require-hashes"]
 
     def with_all_they_need(self, names: Iterable[str]) -> set[str]:
-        """Of a lock that does not say what one of them needs, that is every package.
+        """Return these packages and all their direct and indirect dependencies.
 
-        An accelerator's entry may have been kept from an older lock, unresolved. Whatever it alone
-        needs belongs to that accelerator too, and is asked for with it.
+        If the lock does not record the dependencies of one of them, return every package. An
+        accelerator's entry is exempt, as it may have been kept unresolved from an older lock.
+        Whatever it alone needs belongs to that accelerator too, and is requested with it.
         """
         locked = {package.name for package in self.packages}
         needs = {p.name: () for p in self.packages if p.extra in ACCELERATORS} | {
             **(self.needs or {})
         }
-        found: set[str] = set()
+        reached: set[str] = set()
         waiting = [name for name in names if name in locked]
         if not self.needs:
             return locked
         while waiting:
             if (name := waiting.pop()) not in needs:
                 return locked
-            found.add(name)
-            waiting += [one for one in needs[name] if one in locked - found]
-        return found
+            reached.add(name)
+            waiting += [dependency for dependency in needs[name] if dependency in locked - reached]
+        return reached
 
     def needed_here(self, extra: str = "") -> list[Locked]:
         return list({p.name: p for p in self.packages if p.applies(extra)}.values())
 
     def __str__(self) -> str:
         requested = f"# Requested: {' '.join(self.requested)}\n" if self.requested else ""
-        needs = [" ".join([f"# {n} needs:", *one]) for n, one in sorted((self.needs or {}).items())]
+        needs = [
+            " ".join([f"# {n} needs:", *needed]) for n, needed in sorted((self.needs or {}).items())
+        ]
         return HEADER + requested + "".join(f"{line}\n" for line in [*self.packages, *needs])
 
 

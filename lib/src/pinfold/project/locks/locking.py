@@ -45,7 +45,7 @@ class Resolution:
 
     @property
     def adds_needs(self) -> bool:
-        """A lock that does not say which package needs which is not out of date, only coarser."""
+        """Whether the recorded dependencies changed. A lock without them is coarse, not stale."""
         return self.lock.needs != self.previous.needs
 
     def write(self, folder: Path) -> None:
@@ -53,12 +53,12 @@ class Resolution:
         if self.lock is not self.previous:
             Location.parse(folder / LOCK).write(str(self.lock).encode())
         Location.parse(folder / MANIFEST).write(self.manifest.encode())
-        # uv would prefer what the derived lock holds, and trust the old pin's dependencies in it.
+        # uv would prefer the versions in `uv.lock`, and trust the old pin's dependencies there.
         (folder / "uv.lock").unlink(missing_ok=True)
 
 
 def keep_lock(project: Project) -> Resolution:
-    """Only the manifest, brought in line with the lock as it stands. No index is asked."""
+    """Bring only the manifest in line with the existing lock, without querying an index."""
     lock = Lock.read(project.folder)
     notes = tuple(filter(None, [prologue_advice(project)]))
     return Resolution(project, manifest_for(project, lock.packages), lock, lock, notes)
@@ -72,7 +72,7 @@ def resolve(
     exact: Mapping[str, str] | None = None,
     previous: Lock | None = None,
 ) -> Resolution:
-    """Lock a project, or a changed manifest for it, moving as few versions as will do.
+    """Lock a project, or a changed manifest for it, changing as few versions as possible.
 
     `exact` gives packages in `upgrade` a version, where the newest is not wanted.
     """
@@ -86,12 +86,12 @@ def resolve(
     held = [] if upgrade_all else [p for p in previous.packages if p.name not in released]
     resolver = _Resolver(changed, held, wanted)
     notes = [resolver.add(name, previous) for name in changed.accelerators]
-    found = resolver.found
+    solution = resolver.found
     resolved = (_as_spelt_before(package, previous) for package in resolver.resolved)
-    packages = {_with_hashes(changed, p, found, held) for p in resolved} | resolver.kept
-    notes += [*_uncovered(packages - set(previous.packages), found), prologue_advice(changed)]
-    needs = {p.name: tuple(sorted(found.needs[p.name])) for p in resolver.resolved}
-    # uv saw only a stand-in for a kept package, so what that needs is known only from before.
+    packages = {_with_hashes(changed, p, solution, held) for p in resolved} | resolver.kept
+    notes += [*_uncovered(packages - set(previous.packages), solution), prologue_advice(changed)]
+    needs = {p.name: tuple(sorted(solution.needs[p.name])) for p in resolver.resolved}
+    # uv saw only a placeholder for a kept package, so its dependencies come from the old lock.
     known = previous.needs or {}
     needs |= {p.name: known[p.name] for p in resolver.kept if p.name in known}
     lock = Lock(tuple(sorted(packages)), changed.requested, needs)
@@ -113,7 +113,7 @@ def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
 
 
 class _Resolver:
-    """Resolves what a CPU needs, and then takes in one accelerator after another."""
+    """A resolver that starts with the CPU's packages, then adds one accelerator at a time."""
 
     def __init__(self, project: Project, held: list[Locked], wanted: list[Locked]) -> None:
         self._project = project
@@ -132,42 +132,42 @@ class _Resolver:
         return {p for p in self.found.packages if (p.name, p.extra) not in assumed}
 
     def add(self, name: str, previous: Lock) -> str | None:
-        """Returns a note if the index refuses one of the accelerator's packages."""
-        found = self._attempt([*self._accelerators, name], self.kept)
-        if not found.failure:
-            self.found, self._accelerators = found, [*self._accelerators, name]
+        """Add an accelerator's packages. Return a note if the index refuses any of them."""
+        result = self._attempt([*self._accelerators, name], self.kept)
+        if not result.failure:
+            self.found, self._accelerators = result, [*self._accelerators, name]
             return None
-        if not (why := index.refusal_in(found.failure)):
-            raise self._unmet(found.failure)
+        if not (why := index.refusal_in(result.failure)):
+            raise self._unmet(result.failure)
         earlier = {p for p in previous.packages if p.extra == name and p.hashes and not p.from_url}
-        # What a CPU needs by now must be resolved in earnest, with all that it needs in turn.
+        # A package that the CPU also needs must be fully resolved, with its dependencies.
         on_a_cpu = {package.name for package in self.found.packages if package.extra is None}
         earlier = {package for package in earlier if package.name not in on_a_cpu}
         if earlier:
-            found = self._attempt([*self._accelerators, name], self.kept | earlier)
-        if found.failure:
+            result = self._attempt([*self._accelerators, name], self.kept | earlier)
+        if result.failure:
             return f"The {name} packages are left out, so no {name.upper()} can be used: {why}."
-        self.found, self._accelerators = found, [*self._accelerators, name]
+        self.found, self._accelerators = result, [*self._accelerators, name]
         self.kept |= earlier
         return f"The {name} packages keep their earlier entries: {why}."
 
     def _attempt(
         self, accelerators: list[str], assumed: set[Locked], may_move_lost: bool = False
     ) -> Attempt:
-        """Lets go of the held versions that uv blames, until it succeeds or none is left."""
+        """Resolve, releasing held versions that uv blames until it succeeds or none is left."""
         held = self._held
         while True:
-            found = attempt(self._project, [*held, *self._wanted, *assumed], accelerators, assumed)
-            if not found.failure:
+            result = attempt(self._project, [*held, *self._wanted, *assumed], accelerators, assumed)
+            if not result.failure:
                 self._held = held
-                return found
-            is_refusal = bool(index.refusal_in(found.failure))
-            if "No solution found" not in found.failure and not is_refusal:
-                raise PinfoldError(f"uv could not lock {self._project.name}:\n{found.failure}")
-            blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", found.failure)}
+                return result
+            is_refusal = bool(index.refusal_in(result.failure))
+            if "No solution found" not in result.failure and not is_refusal:
+                raise PinfoldError(f"uv could not lock {self._project.name}:\n{result.failure}")
+            blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", result.failure)}
             still_held = [package for package in held if package.name not in blamed]
             if still_held == held or (is_refusal and not may_move_lost):
-                return found
+                return result
             held = still_held
 
     def _unmet(self, failure: str) -> InputError:
@@ -175,25 +175,30 @@ class _Resolver:
 
 
 def _with_hashes(
-    project: Project, package: Locked, found: Attempt, held: Sequence[Locked]
+    project: Project, package: Locked, solution: Attempt, held: Sequence[Locked]
 ) -> Locked:
-    """A version that stays keeps its hashes, whatever files the index has gained or lost."""
-    earlier = [one for one in held if one.pin == package.pin and one.hashes]
-    hashes = {value for one in earlier for value in one.hashes}
+    """Add a package's hashes. An unchanged version keeps its own, whatever the index has today."""
+    earlier = [entry for entry in held if entry.pin == package.pin and entry.hashes]
+    hashes = {value for entry in earlier for value in entry.hashes}
     if not earlier or not _platforms_of([package]) <= _platforms_of(earlier):
         hashes |= set(package.hashes)
-        files = found.files.get(package.pin, {})
+        files = solution.files.get(package.pin, {})
         if None in files.values() and not package.from_url:
             hashes |= _taken_hashes(project, package, files)
     return dataclasses.replace(package, hashes=tuple(sorted(hashes)))
 
 
 def _platforms_of(packages: Collection[Locked]) -> set[str]:
-    return {n for n, one in PLATFORMS.items() for p in packages if one.needs(p, p.extra or "")}
+    return {
+        name
+        for name, platform in PLATFORMS.items()
+        for p in packages
+        if platform.needs(p, p.extra or "")
+    }
 
 
 def _taken_hashes(project: Project, package: Locked, names: Collection[str]) -> set[str]:
-    """Neither a folder of wheels nor every index gives them."""
+    """Compute a package's hashes, which folders of wheels and some indexes do not give."""
     pulled = [wheels_folder(project.folder) / name for name in names]
     hashes = {file_hash(file) for file in pulled if file.exists()}
     for platform in PLATFORMS.values():
@@ -204,13 +209,13 @@ def _taken_hashes(project: Project, package: Locked, names: Collection[str]) -> 
     return hashes
 
 
-def _uncovered(packages: Collection[Locked], found: Attempt) -> Iterator[str]:
+def _uncovered(packages: Collection[Locked], solution: Attempt) -> Iterator[str]:
     for name, platform in PLATFORMS.items():
         lacking = {
             package.name
             for package in packages
             if platform.needs(package, package.extra or "")
-            and (files := found.files.get(package.pin))
+            and (files := solution.files.get(package.pin))
             and not platform.choose(files)
         }
         if lacking:
@@ -221,7 +226,7 @@ def _uncovered(packages: Collection[Locked], found: Attempt) -> Iterator[str]:
 
 
 def _previous_lock(project: Project) -> Lock:
-    """The lock; if it is missing or broken, the versions that the manifest still holds."""
+    """Return the lock or, if it is missing or broken, the versions that the manifest holds."""
     try:
         return Lock.read(project.folder)
     except InputError as error:

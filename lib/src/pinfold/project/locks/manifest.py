@@ -25,7 +25,7 @@ _EMPTY_EXTRA = "The launcher installs these, from [tool.pinfold.accelerators]."
 
 
 def wheels_folder(project_folder: Path) -> Path:
-    """Where `pinfold packages pull` puts files. uv fails if the folder is not there."""
+    """Return the folder that `pinfold packages pull` fills. uv fails if it does not exist."""
     root = monorepo_root(project_folder)
     return root / "shared/wheels" if root else project_folder / OWN_WHEELS
 
@@ -42,20 +42,20 @@ def has_generated_block(project: Project) -> bool:
 
 
 def needless_demands(project: Project) -> list[str]:
-    """The settings with which `uv run` needs more of an index than what it installs."""
+    """Return the settings that make `uv run` ask an index for more than it installs."""
     settings = project.setting("tool", "uv") or {}
-    found = {
+    demands = {
         "exclude-newer": settings.get("exclude-newer"),
         "environments": _are_several(settings.get("environments")),
         **{
             name: project.setting("project", "optional-dependencies", name) for name in ACCELERATORS
         },
     }
-    return [name for name, is_set in found.items() if is_set]
+    return [name for name, is_set in demands.items() if is_set]
 
 
 def manifest_for(project: Project, packages: Iterable[Locked]) -> str:
-    """The project's manifest as it is committed beside a lock of these packages."""
+    """Return the project's manifest as it is committed beside a lock of these packages."""
     import tomlkit
 
     if not project.setting("project", "name"):
@@ -63,9 +63,9 @@ def manifest_for(project: Project, packages: Iterable[Locked]) -> str:
     document: Any = tomlkit.parse(_with_block(project, packages))
     extras = document["project"].get("optional-dependencies", {})
     for name in filter(extras.get, ACCELERATORS):
-        own = document["tool"].setdefault("pinfold", tomlkit.table(is_super_table=True))
+        pinfold_table = document["tool"].setdefault("pinfold", tomlkit.table(is_super_table=True))
         listed = tomlkit.item(project.accelerators[name])
-        own.setdefault("accelerators", tomlkit.table())[name] = listed.multiline(True)
+        pinfold_table.setdefault("accelerators", tomlkit.table())[name] = listed.multiline(True)
         extras[name] = tomlkit.array().comment(_EMPTY_EXTRA)
     settings = document["tool"]["uv"]
     if _are_several(markers := settings.get("environments")):
@@ -76,7 +76,7 @@ def manifest_for(project: Project, packages: Iterable[Locked]) -> str:
 
 
 def constraints(packages: Iterable[Locked]) -> list[str]:
-    """Exact versions. Only a package that is locked at several needs markers."""
+    """Return exact version constraints, with markers only where several versions are locked."""
     lock = Lock(tuple(package for package in packages if not package.from_url))
     versions = lock.versions
     lines = {p.pin + (f" ; {p.marker}" if "," in versions[p.name] else "") for p in lock.packages}
@@ -89,8 +89,8 @@ def _are_several(markers: object) -> bool:
 
 def _with_block(project: Project, packages: Iterable[Locked]) -> str:
     generated = _BLOCK.search(project.text)
-    own = project.with_text(_BLOCK.sub("", project.text)).setting("tool", "uv") or {}
-    if taken := _GENERATED & own.keys():
+    user_settings = project.with_text(_BLOCK.sub("", project.text)).setting("tool", "uv") or {}
+    if taken := _GENERATED & user_settings.keys():
         raise InputError(
             f"`pinfold lock` writes or rules out {' and '.join(sorted(taken))}. Remove that from "
             f"{project.folder / MANIFEST}, and state any bounds in its dependencies."
@@ -100,8 +100,8 @@ def _with_block(project: Project, packages: Iterable[Locked]) -> str:
     block = "".join(
         [
             f"{_BEGIN}\n",
-            # A project's own list stands, and `pull` says what to add to it.
-            "" if "find-links" in own else f"find-links = [{json.dumps(wheels)}]\n",
+            # A project's own find-links is kept, and `pull` says what to add to it.
+            "" if "find-links" in user_settings else f"find-links = [{json.dumps(wheels)}]\n",
             "build-constraint-dependencies = [\n",
             f'    {{ requirement = "{BUILDER.pin}", hashes = [\n{hashes}    ] }},\n]\n',
             "constraint-dependencies = [\n",

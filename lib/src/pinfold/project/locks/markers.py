@@ -1,4 +1,4 @@
-"""Telling whether two environment markers say the same. Each version of uv writes its own way."""
+"""Telling whether two environment markers are equivalent. Versions of uv write them differently."""
 
 import functools
 import itertools
@@ -22,5 +22,5 @@ def are_equivalent(marker: str, other: str) -> bool:
 
 
 def _holds(marker: str, true_comparisons: tuple[str, ...]) -> bool:
-    decided = _COMPARISON.sub(lambda found: f"os_name == '{found[0] in true_comparisons}'", marker)
+    decided = _COMPARISON.sub(lambda match: f"os_name == '{match[0] in true_comparisons}'", marker)
     return Marker(decided).evaluate({"os_name": "True"})

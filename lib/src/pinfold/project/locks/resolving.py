@@ -1,4 +1,4 @@
-"""One resolution by uv, away from the project, so that a failure leaves the project as it was."""
+"""One resolution by uv, in a scratch folder, so that a failure leaves the project as it was."""
 
 import dataclasses
 import sys
@@ -22,7 +22,7 @@ from pinfold.tools import uv, uv_or_fail
 class Attempt:
     packages: frozenset[Locked] = frozenset()
     files: dict[str, dict[str, str | None]] = dataclasses.field(default_factory=dict)
-    """By `name==version`, each file's name with its hash, where its source gives one."""
+    """Each file's name and hash (None if its source gives none), by `name==version`."""
     needs: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     failure: str = ""
 
@@ -33,7 +33,7 @@ def attempt(
     accelerators: Collection[str],
     assumed: Collection[Locked] = (),
 ) -> Attempt:
-    """With the `held` versions. The `assumed` packages count as there, and as needing nothing."""
+    """Resolve with the `held` versions, taking `assumed` packages to exist and need nothing."""
     with tempfile.TemporaryDirectory(prefix="pinfold-lock-") as scratch:
         folder = Path(scratch)
         for package in assumed:
@@ -58,18 +58,21 @@ def attempt(
 def _write_manifest(
     project: Project, folder: Path, held: Sequence[Locked], accelerators: Collection[str]
 ) -> list[str]:
-    """Here the accelerators are extras, so that one set of versions suits them and the rest."""
+    """Write the scratch manifest, and return the names of its non-empty extras.
+
+    The accelerators are extras in it, so that one set of versions suits them and the rest.
+    """
     import tomlkit
 
     manifest: dict[str, Any] = tomllib.loads(manifest_for(project, held))
     extras = manifest["project"].setdefault("optional-dependencies", {})
     extras |= {name: project.accelerators[name] for name in accelerators}
     settings = manifest["tool"]["uv"]
-    links = [one if "://" in one else project.folder / one for one in settings["find-links"]]
+    links = [link if "://" in link else project.folder / link for link in settings["find-links"]]
     settings["find-links"] = [
-        str(one) for one in (folder, *links) if isinstance(one, str) or one.exists()
+        str(link) for link in (folder, *links) if isinstance(link, str) or link.exists()
     ]
-    # With the platforms as one entry, a version would do that has wheels only for another.
+    # With all platforms in one entry, uv would accept a version that has no wheel for this one.
     settings.setdefault("required-environments", [HERE.marker])
     for source in settings.get("sources", {}).values():
         if isinstance(source, dict) and "path" in source:
@@ -79,7 +82,7 @@ def _write_manifest(
 
 
 def _write_placeholder(folder: Path, package: Locked) -> None:
-    """A wheel of metadata alone, by which uv can tell whether a locked version still suits."""
+    """Write a metadata-only wheel, so that uv can check whether a locked version still fits."""
     stem = f"{package.name.replace('-', '_')}-{package.version}"
     metadata = f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n"
     with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
@@ -94,11 +97,11 @@ def _export(folder: Path, *chosen: str) -> tuple[Locked, ...]:
 
 
 def _needs(entries: list[dict[str, Any]]) -> dict[str, set[str]]:
-    """With those of its extras that anything asks for: uv lists no others."""
+    """Return each package's dependencies, with those of its requested extras (all uv lists)."""
     needs: dict[str, set[str]] = {}
     for entry in entries:
         groups = [entry.get("dependencies", []), *entry.get("optional-dependencies", {}).values()]
-        needs.setdefault(entry["name"], set()).update(d["name"] for one in groups for d in one)
+        needs.setdefault(entry["name"], set()).update(d["name"] for group in groups for d in group)
     return needs
 
 

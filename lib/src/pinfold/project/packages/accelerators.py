@@ -1,7 +1,7 @@
-"""Which accelerator this machine is to use, and installing its locked packages.
+"""Choosing this machine's accelerator, and installing its locked packages.
 
-They are in no extra, where uv would resolve them on every machine. So `--extra gpu` installs
-nothing by itself, and is taken here as the wish that it always was.
+The packages are in no extra, because uv would then resolve them on every machine. So `--extra gpu`
+installs nothing by itself, and this module reads it as a request for that accelerator.
 """
 
 import functools
@@ -25,7 +25,7 @@ from pinfold.spec.errors import InputError, PinfoldError
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 _TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
-"""The PCI ids by which JAX knows them, from v3 on."""
+"""The PCI device ids by which JAX recognizes TPUs, from v3 on."""
 _ON_THE_CPU = "To train on the CPU, set JAX_PLATFORMS=cpu."
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def is_present(accelerator: str) -> bool:
 
 
 def asked_for() -> list[str]:
-    """The accelerators among the extras of the `uv run` that started this process."""
+    """Return the accelerators among the extras of the `uv run` that started this process."""
     try:
         commands = (parent.cmdline() for parent in psutil.Process().parents())
         return extras_in(next((c for c in commands if c and Path(c[0]).name == "uv"), []))
@@ -63,7 +63,7 @@ def extras_in(command: Sequence[str]) -> list[str]:
 
 
 def accelerator_here(project: Project, lock: Lock) -> str | None:
-    """What a worker on this machine will use. A wish that cannot be met is an error."""
+    """Return the accelerator that a worker here will use. Raise if a requested one is absent."""
     asked = asked_for()
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         if asked:
@@ -92,7 +92,7 @@ def require_locked(project: Project, lock: Lock, name: str) -> None:
 def install_accelerator(
     project: Project, lock: Lock, name: str, caches: Sequence[PackageCache] = ()
 ) -> None:
-    """Into the project's own environment, beside what uv put there."""
+    """Install an accelerator's packages into the project's environment, beside uv's."""
     require_locked(project, lock, name)
     packages = [package for package in lock.needed_here(name) if package.extra == name]
     environment = ProjectEnvironment(project, lock)

@@ -20,7 +20,7 @@ from pinfold.store.runs import Store
 class Cached:
     location: Location
     hash: str
-    """As a lock writes it: `sha256:HEX`."""
+    """The file's hash as a lock writes it: `sha256:HEX`."""
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ class PackageCache:
         return cls(Store.open(url).packages)
 
     def files_of(self, package: Locked) -> dict[str, Cached]:
-        """By name: those that the lock names, for whichever platform."""
+        """Return the package's cached files that have a locked hash, for any platform, by name."""
         files = (file for value in package.hashes for file in self._by_hash.get(value, []))
         return {file.name: file for file in files}
 
@@ -53,14 +53,14 @@ class PackageCache:
 
     @functools.cached_property
     def _by_hash(self) -> dict[str, list[Cached]]:
-        """From one listing. A hidden file is one that is still being written."""
-        found: dict[str, list[Cached]] = {}
+        """The cached files by hash, from one listing. Hidden files are still being written."""
+        files: dict[str, list[Cached]] = {}
         for path in self.folder.paths():
             sha256, _, name = path.partition("/")
             if name and "/" not in name and not name.startswith("."):
                 file = self.place(name, f"sha256:{sha256}")
-                found.setdefault(file.hash, []).append(file)
-        return found
+                files.setdefault(file.hash, []).append(file)
+        return files
 
 
 def file_hash(file: Path) -> str:
@@ -69,7 +69,7 @@ def file_hash(file: Path) -> str:
 
 
 def write_checked(write: Callable[[Path], object], target: Path, hash: str, fix: str) -> None:
-    """The file gets its name only once it is whole and has the hash."""
+    """Write a file under a temporary name, and rename it only if it has the expected hash."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".partial-{uuid.uuid4().hex}")
     try:
@@ -82,6 +82,6 @@ def write_checked(write: Callable[[Path], object], target: Path, hash: str, fix:
 
 
 def links_page(urls: Iterable[str]) -> bytes:
-    """What uv's `--find-links` reads."""
+    """Return an HTML page of links for uv's `--find-links`."""
     lines = (f'<a href="{html.escape(url)}">{html.escape(file_name(url))}</a>\n' for url in urls)
     return "".join(lines).encode()

@@ -21,7 +21,7 @@ from pinfold.store.location import Location
 from pinfold.tools import uv, uv_or_fail, uv_reason
 
 BUILT = ".built"
-"""Beside a source archive in this machine's cache: the folder with the wheel made of it."""
+"""The folder, beside a cached source archive, that holds the wheel built from the archive."""
 _PARALLEL_REQUESTS = 8
 
 
@@ -40,14 +40,14 @@ class Transfer:
     copied: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)
-    """Why, by `name==version`."""
+    """Why each missing package could not be copied, by `name==version`."""
 
 
 def needs_of(lock: Lock, platform: Platform, accelerators: Collection[str]) -> list[Need]:
-    """What it takes to start there with no index.
+    """Return the packages that it takes to start on a platform with no index.
 
-    uv resolves every platform and group in the manifest, also those that it will not install. So
-    a package that only another platform has is needed too, as that platform's wheel.
+    uv resolves every platform and group in the manifest, also those that it will not install. So a
+    package that only another platform has is needed too, as that platform's wheel.
     """
     needs = {BUILDER.pin: Need(BUILDER, platform)}
     for package in lock.packages:
@@ -56,13 +56,15 @@ def needs_of(lock: Lock, platform: Platform, accelerators: Collection[str]) -> l
             candidates = [platform] if extra in accelerators else []
         else:
             candidates = [platform, *PLATFORMS.values()]
-        if where := next((one for one in candidates if one.needs(package, extra)), None):
+        if where := next(
+            (candidate for candidate in candidates if candidate.needs(package, extra)), None
+        ):
             needs.setdefault(package.pin, Need(package, where))
     return list(needs.values())
 
 
 class Downloader:
-    """Brings locked files into this machine's own package cache."""
+    """A downloader of locked files into this machine's package cache."""
 
     def __init__(self, project: Project, cache: PackageCache | None = None) -> None:
         self._project = project
@@ -87,7 +89,7 @@ class Downloader:
         return files
 
     def listed(self, need: Need) -> list[index.Listed]:
-        """The index's files for it. Raises if there is none with a locked hash."""
+        """Return the index's files for a package. Raise if none has a locked hash."""
         if need.package.from_url:
             raise PinfoldError("It comes from a URL, and not from an index.")
         if self._outage:  # Each try would take uv many seconds.
@@ -113,7 +115,7 @@ class Downloader:
         return self._keep(file.name, file.hash, functools.partial(index.download, file))
 
     def _pulled(self, need: Need) -> list[Cached]:
-        """An earlier `pull` may be the last copy."""
+        """Cache the wheels from an earlier `pull`, which may be the last copies."""
         files = {
             file.name: file
             for file in wheels_folder(self._project.folder).glob("*.whl")
@@ -162,7 +164,7 @@ def push(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transf
 
 
 def pull(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transfer:
-    """Into the folder in which the manifest has uv look beside the index."""
+    """Copy cached files into the wheels folder, which uv searches beside the index."""
     folder, transfer = wheels_folder(project.folder), Transfer()
     held = {need: need.among(cache) for need in needs}
 
@@ -184,7 +186,7 @@ def pull(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transf
 def collect_wheels(
     project: Project, packages: Sequence[Locked], cache: PackageCache | None
 ) -> list[Path]:
-    """A wheel of each for this machine, on its disk. One that has only source is built here."""
+    """Return a local wheel of each package for this machine, built from source if need be."""
     needs, downloader = [Need(package, HERE) for package in packages], Downloader(project, cache)
     wheels: list[Path] = []
 
@@ -202,7 +204,7 @@ def collect_wheels(
 
 
 def resolve_without_index(project: Project) -> None:
-    """Derives `uv.lock` from the pulled files. uv then keeps to it, and asks no index."""
+    """Derive `uv.lock` from the pulled files, so that uv keeps to it and queries no index."""
     derived = project.folder / "uv.lock"
     earlier = derived.read_bytes() if derived.exists() else None
     derived.unlink(missing_ok=True)
@@ -214,13 +216,16 @@ def resolve_without_index(project: Project) -> None:
 
 
 def check(project: Project, needs: Sequence[Need], cache: PackageCache | None) -> dict[str, str]:
-    """What is on neither, and why. The index is asked only for what the cache lacks."""
+    """Return the packages that are in neither the cache nor the index, each with the reason.
+
+    The index is queried only for what the cache lacks.
+    """
     uncached = [need for need in needs if not (cache and need.among(cache))]
     return for_each(uncached, Downloader(project).listed)
 
 
 def for_each(needs: Sequence[Need], action: Callable[[Need], object]) -> dict[str, str]:
-    """One package's failure does not stop the others. Returns the failures, by `name==version`."""
+    """Run an action on every package, even if some fail. Return failures by `name==version`."""
 
     def attempt(need: Need) -> str | None:
         try:
@@ -238,6 +243,6 @@ def for_each(needs: Sequence[Need], action: Callable[[Need], object]) -> dict[st
 
 
 def describe_missing(missing: dict[str, str]) -> list[str]:
-    """A line for each reason."""
+    """Return a line for each reason, naming the packages that are missing for it."""
     reasons = dict.fromkeys(missing.values())
     return [f"{', '.join(p for p in missing if missing[p] == why)}: {why}" for why in reasons]

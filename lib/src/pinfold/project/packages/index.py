@@ -1,4 +1,4 @@
-"""Asking the index for a package's files. uv does the asking, so its settings and logins hold."""
+"""Querying the index for a package's files, through uv so that its settings and logins apply."""
 
 import contextlib
 import netrc
@@ -37,21 +37,21 @@ class Listed:
     name: str
     url: str
     hash: str
-    """As a lock writes it: `sha256:HEX`."""
+    """The file's hash as a lock writes it: `sha256:HEX`."""
 
 
 def refusal_in(uv_error: str) -> str | None:
-    """What the index lacks or withholds, in uv's words. None if uv failed for another reason."""
-    found = _REFUSAL.search(" ".join(uv_error.split()))
-    if found and found[0].startswith("("):  # The package is named elsewhere in the message.
+    """Return what the index lacks or withholds, in uv's words, or None for any other failure."""
+    match = _REFUSAL.search(" ".join(uv_error.split()))
+    if match and match[0].startswith("("):  # The package is named elsewhere in the message.
         return uv_reason(uv_error)
-    return found[0] if found else None
+    return match[0] if match else None
 
 
 def list_files(project: Project, package: Locked, platform: Platform) -> list[Listed]:
-    """What the index has of this version. It takes one request, for the package's own page.
+    """Return the index's files of this version, with one request for the package's page.
 
-    Where the index gives no hashes, uv downloads the files to take them.
+    Where the index gives no hashes, uv downloads the files to compute them.
     """
     import tomlkit
 
@@ -101,14 +101,14 @@ def download(file: Listed, target: Path) -> None:
 
 
 def _login(address: urllib.parse.SplitResult) -> tuple[str, str] | None:
-    """For this host, from an index's address or from `~/.netrc`."""
+    """Return the user and password for this host, from an index's URL or from `~/.netrc`."""
     indexes = [urllib.parse.urlsplit(os.environ.get(name, "")) for name in _INDEX_VARIABLES]
-    for one in (address, *indexes):
-        if one.username and one.hostname == address.hostname:
-            return urllib.parse.unquote(one.username), urllib.parse.unquote(one.password or "")
+    for url in (address, *indexes):
+        if url.username and url.hostname == address.hostname:
+            return urllib.parse.unquote(url.username), urllib.parse.unquote(url.password or "")
     with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
-            return found[0], found[2]
+        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(address.hostname or ""):
+            return entry[0], entry[2]
     return None
 
 

@@ -54,7 +54,7 @@ def install(
             result = uv(folder, *command, *(f"--index={url}" for url in indexes))
     if not result.returncode:
         return None
-    # An index that does not answer leaves it unsaid which package was wanted of it.
+    # If the index did not answer, only the offline attempt names the missing package.
     lacking = None if refusal_in(result.stderr) else refusal_in(at_hand.stderr)
     return uv_reason(result.stderr) + (f" Without the index, {lacking}." if lacking else "")
 
@@ -81,7 +81,7 @@ def _linking(links: Sequence[str], scratch: Path) -> Iterator[list[str]]:
 def locked_environment(
     lock: Lock, harness: tuple[str, bytes], extra: str, caches: Sequence[PackageCache], near: Path
 ) -> Path:
-    """A Python with exactly a lock and a harness's wheel, the same for all who ask for those.
+    """Return a Python with exactly this lock and harness wheel. Equal requests share it.
 
     `near` is the experiment, or a folder of the monorepo, whose pulled wheels may be used.
     """
@@ -101,7 +101,10 @@ def locked_environment(
 
 
 def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Path:
-    """The Python of a kept environment. `fill` gets a scratch folder, and the new environment."""
+    """Return the Python of a cached environment, which is made on first use.
+
+    `fill` is called with a scratch folder and the new environment.
+    """
     with exclusive("environments", digest([*key, sys.base_prefix])[:32]) as folder:
         python, ready = folder / "env/bin/python", folder / "ready"
         if not (ready.exists() and python.exists()):
@@ -120,15 +123,17 @@ def pulled_links(near: Path) -> list[str]:
 
 
 def cached_links(packages: Iterable[Locked], caches: Sequence[PackageCache]) -> list[str]:
-    """Addresses on this machine of what the caches hold. A remote cache's files are fetched."""
-    own = PackageCache.on_this_machine()
+    """Return local URLs of the packages' cached files, fetching those in a remote cache."""
+    local_cache = PackageCache.on_this_machine()
     needs = [Need(package, HERE) for package in packages]
-    found = {n: next(filter(None, map(n.among, [*caches, own])), []) for n in needs}
+    files = {n: next(filter(None, map(n.among, [*caches, local_cache])), []) for n in needs}
     links = []
 
     def link(need: Need) -> None:
-        for file in found[need]:
-            path = file.location.local or Path(own.place(file.name, file.hash).location.path)
+        for file in files[need]:
+            path = file.location.local or Path(
+                local_cache.place(file.name, file.hash).location.path
+            )
             lease(path.parent)
             if not os.path.exists(path):
                 file.copy_to(path)

@@ -15,7 +15,7 @@ class Platform:
     system: str
     machine: str
     target: str | None = None
-    """As uv's `--python-platform` takes it. None is this very machine."""
+    """The value for uv's `--python-platform`, or None for this machine."""
 
     @property
     def marker(self) -> str:
@@ -25,7 +25,7 @@ class Platform:
         return package.applies(extra, (self.system, self.machine))
 
     def choose(self, names: Iterable[str]) -> list[str]:
-        """Of one package's files: the wheels to install from, or else its source archive.
+        """Choose among one package's files: the wheels to install, or else its source archive.
 
         This machine takes its best wheel. A named platform takes all that suit it, since its
         machines differ in their C library or their version of macOS.
@@ -36,7 +36,7 @@ class Platform:
         return (wheels if self.target else wheels[:1]) or sources[:1]
 
     def suitable(self, names: Iterable[str]) -> list[str]:
-        """The wheels that can be installed, the best first."""
+        """Return the wheels that can be installed, the best first."""
         ranks = {name: self._rank(name) for name in names if name.endswith(".whl")}
         return [name for _, name in sorted((r, n) for n, r in ranks.items() if r is not None)]
 

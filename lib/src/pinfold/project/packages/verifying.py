@@ -1,6 +1,6 @@
 """Making sure that what `uv run` installed came from files with locked hashes.
 
-uv holds a download only against the hash that the index gives. So it installs a file that the
+uv checks a download only against the hash that the index gives. So it installs a file that the
 index has replaced, or has added to a locked version, and it checks nothing behind an index with no
 hashes or in a folder of wheels. Whatever is in doubt is installed once more, by our own hashes.
 """
@@ -42,7 +42,10 @@ class ProjectEnvironment:
 
     @property
     def is_in_use(self) -> bool:
-        """Any other was installed by hash in the first place, or is its maker's to answer for."""
+        """Whether this process runs in the environment, which alone needs verifying.
+
+        Any other environment was installed by hash, or is the responsibility of whoever made it.
+        """
         return str(self._packages) in map(os.path.realpath, sys.path)
 
     def lacks(self, packages: Sequence[Locked]) -> list[Locked]:
@@ -50,7 +53,7 @@ class ProjectEnvironment:
         return [p for p in packages if p.pin not in installed and not p.from_url]
 
     def add(self, packages: Sequence[Locked], links: Sequence[str] = ()) -> str | None:
-        """Installs packages that uv's own resolution leaves out. Returns why it could not."""
+        """Install packages that uv's resolution leaves out. Return why that failed, if it did."""
         with self._alone():
             if not (missing := self.lacks(packages)):
                 return None
@@ -59,7 +62,10 @@ class ProjectEnvironment:
         return why
 
     def verify(self) -> bool:
-        """Returns whether a package was replaced, which this process may have imported by now."""
+        """Reinstall doubtful packages by hash, and return whether there were any.
+
+        If so, this process may already have imported a package that has been replaced.
+        """
         if not self._unverified():
             return False
         with self._alone():
@@ -87,39 +93,39 @@ class ProjectEnvironment:
         reinstall = functools.partial(install, self._folder, self.path, reinstall=True)
         if not reinstall(packages, indexes=indexes):
             return {}
-        # Now singly, to name them. Where the index gives no hashes, each file has to be tried.
+        # Retry singly to name the failures. If the index gives no hashes, try each file.
         failures = {}
         for package in packages:
             why = reinstall([package], indexes=indexes)
-            urls = [one["url"] for one in _suitable(package, derived) if "url" in one]
+            urls = [file["url"] for file in _suitable(package, derived) if "url" in file]
             tries = (reinstall([package], [url], None) for url in urls)
             if why and all(tries):
                 failures[package] = why
         return failures
 
     def _is_vouched_for(self, package: Locked, record: Path, derived: Document) -> bool:
-        """Whether uv installed it under today's `uv.lock`, which offers it only locked files."""
+        """Return whether uv installed it from the current `uv.lock`, with only locked files."""
         files = _suitable(package, derived)
         if any(file_name(file.get("path", "")) in self._built for file in files):
-            return True  # An archive's own.
+            return True  # `pinfold archive` built this wheel, so the lock has no hash of it.
         hashes = {file.get("hash") for file in files}
         if not hashes or not hashes <= set(package.hashes):
             return False
         return record.stat().st_mtime_ns >= (self._folder / "uv.lock").stat().st_mtime_ns
 
     def _derived(self) -> Document:
-        """The entries of `uv.lock`, by `name==version`."""
+        """Return the entries of `uv.lock`, by `name==version`."""
         file = self._folder / "uv.lock"
         entries = parse_toml(read_text(file), file).get("package", []) if file.exists() else []
         return {f"{entry['name']}=={entry.get('version')}": entry for entry in entries}
 
     def _indexes(self) -> list[str]:
-        """Those that uv used. One on its command line reaches us in no other way."""
+        """Return the indexes in `uv.lock`, the only trace of any given on uv's command line."""
         sources = (entry["source"].get("registry", "") for entry in self._derived().values())
         return sorted({url for url in sources if url.startswith(("http://", "https://"))})
 
     def _installed(self) -> dict[Locked, Path]:
-        """The locked packages that are here, each with its list of installed files."""
+        """Return the installed locked packages, each with the path of its RECORD file."""
         records = {
             f"{package}=={version}": self._packages / name / "RECORD"
             for package, version, name in distributions_in(self._packages)
@@ -127,7 +133,7 @@ class ProjectEnvironment:
         return {p: records[p.pin] for p in self._lock.packages if p.pin in records and p.hashes}
 
     def _stamps(self) -> dict[Locked, str]:
-        """Each changes when its package is installed anew, or its locked hashes change."""
+        """Return a stamp for each package that changes with a reinstall or new locked hashes."""
         return {
             package: f"{record.stat().st_mtime_ns} {' '.join(h[7:19] for h in package.hashes)}"
             for package, record in self._installed().items()
@@ -159,17 +165,18 @@ class ProjectEnvironment:
 
 
 def _suitable(package: Locked, derived: Document) -> list[Document]:
-    """The files in `uv.lock` from which uv may have installed the package here."""
+    """Return the files in `uv.lock` from which uv may have installed the package here."""
     entry = derived.get(package.pin, {})
     wheels = {
-        file_name(one.get("url") or one.get("path", "")): one for one in entry.get("wheels", [])
+        file_name(wheel.get("url") or wheel.get("path", "")): wheel
+        for wheel in entry.get("wheels", [])
     }
     sources = [entry["sdist"]] if "sdist" in entry else []
     return [wheels[name] for name in HERE.suitable(wheels)] or sources
 
 
 def _drop_bytecode(record: Path) -> None:
-    """Python would take it for that of a new file with the same size, made in the same second."""
+    """Delete a package's bytecode, which Python reuses if a file's size and second match."""
     for name, *_ in filter(None, csv.reader(record.read_text("utf-8").splitlines())):
         if name.endswith(".py"):
             Path(importlib.util.cache_from_source(record.parents[1] / name)).unlink(missing_ok=True)

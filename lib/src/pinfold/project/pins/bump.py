@@ -43,7 +43,7 @@ class Bump:
     changed: bool = False
     runs: list[Verdict] = field(default_factory=list)
     stale: list[Verdict] = field(default_factory=list)
-    """Committed results that the experiment no longer gave, even before the bump."""
+    """The committed results that the experiment failed to reproduce even before the bump."""
     culprit: str | None = None
     """The commit that moved the numbers, and its subject."""
     notes: tuple[str, ...] = ()
@@ -61,10 +61,14 @@ def bump(
     accept: bool,
     find_culprit: bool,
 ) -> Bump:
-    """`packages` maps names to a version, or to None for the newest that the manifest allows."""
+    """Try a new pin or packages in a scratch copy, and keep them if the numbers stay the same.
+
+    `accept` keeps them regardless. `packages` maps names to a version, or to None for the newest
+    that the manifest allows.
+    """
     if pin and project.pin and pin.tree == project.pin.tree:
         pin = None
-    found = _snapshot(project.folder)
+    original_files = _snapshot(project.folder)
     committed = read_results(project.folder, "smoke", with_scores=True)
     exact = {name: version for name, version in packages.items() if version}
     manifest = _allowing(project, project.text_with_pin(pin) if pin else project.text, exact)
@@ -85,7 +89,7 @@ def bump(
         if report.moved and find_culprit and pin:
             report.culprit = _bisect(project, pin, scratch, before, bool(packages))
     if accept or not (report.moved or report.stale):
-        if _snapshot(project.folder) != found:
+        if _snapshot(project.folder) != original_files:
             raise PinfoldError(
                 f"{project.name} was edited during the bump, so nothing was written."
             )
@@ -101,7 +105,7 @@ def bump(
 
 
 def _allowing(project: Project, manifest: str, exact: Mapping[str, str]) -> str:
-    """The manifest, with any of its own bounds that rule out a wanted version replaced."""
+    """Return the manifest, with any bounds that rule out a wanted version replaced."""
     for text in project.requirements:
         version = exact.get(requirement_name(text))
         if version and not Requirement(text).specifier.contains(version, prereleases=True):
@@ -120,7 +124,7 @@ def _train_with(resolution: Resolution, scratch: Path) -> list[Outcome]:
 def _bisect(
     project: Project, pin: Pin, scratch: Path, before: list[Outcome], packages_moved: bool
 ) -> str | None:
-    """Assumes, as `git bisect` does, that numbers which have moved stay moved."""
+    """Find the commit that changed the numbers, assuming like `git bisect` that they stay so."""
     root = monorepo_root(project.folder) or project.folder
     commits = commits_between(root, project.pin, pin.rev) if project.pin else None
     if not commits:
@@ -158,7 +162,7 @@ def _bisect(
 
 @contextlib.contextmanager
 def _scratch_copy(project: Project) -> Iterator[Path]:
-    """The experiment among links to all that is around it, so that its relative paths hold."""
+    """Yield a copy of the experiment amid symlinks to its surroundings, for relative paths."""
     root = monorepo_root(project.folder) or project.folder.parent
     with tempfile.TemporaryDirectory(prefix="pinfold-bump-") as name:
         real, scratch = root, Path(name)
@@ -182,7 +186,9 @@ def _snapshot(folder: Path) -> dict[Path, bytes | None]:
 @contextlib.contextmanager
 def _all_or_nothing(folder: Path) -> Iterator[None]:
     saved = _snapshot(folder)
-    held = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+    previous_mask = signal.pthread_sigmask(
+        signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    )
     try:
         yield
     except BaseException:
@@ -190,4 +196,4 @@ def _all_or_nothing(folder: Path) -> Iterator[None]:
             file.unlink(missing_ok=True) if content is None else file.write_bytes(content)
         raise
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

@@ -26,11 +26,11 @@ from pinfold.tools import git, uv, uv_or_fail
 class Checkout:
     project: Project
     home: Path
-    """Its folder in the working tree, or where that was. Its default store is in there."""
+    """The experiment's folder in the working tree, even if deleted. It holds the default store."""
 
     @classmethod
     def find(cls, name: str) -> "Checkout":
-        """`EXP` as it lies, or as it last was if it has been deleted; or `EXP@COMMIT`."""
+        """Find `EXP@COMMIT`, or `EXP` in the working tree or, if deleted, in its last commit."""
         root = monorepo_root(Path.cwd())
         plain, at, revision = name.partition("@")
         path = f"experiments/{Path(plain).name}"
@@ -49,12 +49,12 @@ class Checkout:
         if str(source.get("path")).endswith(".whl"):
             return project.folder / str(source["path"])
         if pin := project.pin:
-            # The working tree's back end, since it is the one that has the history.
+            # Use the working tree's build back end, since only it has the git history.
             backend = (monorepo_root(self.home) or self.home) / "shared/pin"
-            what = [str(backend), f"-Crev={pin.rev}", f"-Ctree={pin.tree}"]
+            build_target = [str(backend), f"-Crev={pin.rev}", f"-Ctree={pin.tree}"]
         elif "git" in source and "rev" in source:
             inner = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-            what = [f"git+{source['git']}@{source['rev']}{inner}"]
+            build_target = [f"git+{source['git']}@{source['rev']}{inner}"]
         else:
             raise InputError(f"{project.name} pins no harness. `pinfold audit` says how to pin it.")
 
@@ -64,18 +64,18 @@ class Checkout:
                 scratch = Path(temporary)
                 (scratch / "links.html").write_bytes(links_page(links))
                 (scratch / "builder.txt").write_text(str(BUILDER))
-                command = ["pip", "install", "--no-deps", "--python", sys.executable, *what]
+                command = ["pip", "install", "--no-deps", "--python", sys.executable, *build_target]
                 command += ["--target=site", "-flinks.html", "--build-constraints=builder.txt"]
                 if uv(scratch, *command, "--no-index").returncode:
                     uv_or_fail(scratch, "build the harness", *command)
                 name, content = harness.wheel(scratch / "site")
             (folder / name).write_bytes(content)
 
-        return next(_cached("harnesses", digest(what[-2:])[:32], build).glob("*.whl"))
+        return next(_cached("harnesses", digest(build_target[-2:])[:32], build).glob("*.whl"))
 
 
 def _unpacked(root: Path, revision: str, path: str) -> Path:
-    """With the `shared/` of its day, where its relative paths lead."""
+    """Unpack an experiment with the same commit's `shared/`, which its relative paths reach."""
     commit = git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     if not commit or git(root, "cat-file", "-e", f"{commit}:./{path}/{MANIFEST}") is None:
         raise InputError(f"{revision!r} is not a commit that has {path}. See `git log -- {path}`.")

@@ -24,19 +24,19 @@ class Pin:
 
 
 def stamp() -> Pin | None:
-    """The pin that `shared/pin` built this harness from."""
+    """Return the pin that `shared/pin` built this harness from, if any."""
     file = _PACKAGE / "pin.json"
     return Pin(**json.loads(file.read_bytes())) if file.exists() else None
 
 
 @functools.cache
 def is_dirty() -> bool:
-    """Whether this is source that can be edited, and not an installed wheel."""
+    """Return whether this harness is editable source rather than an installed wheel."""
     return not any(_PACKAGE.parent.glob("pinfold-*.dist-info"))
 
 
 def describe() -> Document:
-    """For a record. Without a pin, the hash of the harness's files stands in for its tree."""
+    """Describe this harness for a record. Without a pin, its files' hash stands for the tree."""
     if pin := stamp():
         return {"rev": pin.rev, "tree": pin.tree, "dirty": False}
     return {"rev": None, "tree": _digest_of_files(), "dirty": is_dirty()}
@@ -48,7 +48,7 @@ def _digest_of_files() -> str:
 
 
 def edited_files() -> list[str]:
-    """Installed files that are no longer what the wheel held."""
+    """Return the installed files that differ from what the wheel held."""
     record = "".join(map(Path.read_text, _PACKAGE.parent.glob("pinfold-*.dist-info/RECORD")))
     recorded = dict(line.split(",")[:2] for line in record.splitlines())
     return [
@@ -58,9 +58,9 @@ def edited_files() -> list[str]:
 
 @functools.cache
 def wheel(site_packages: Path | None = None) -> tuple[str, bytes]:
-    """The name and content of a wheel, the same bytes each time, made without git or a builder.
+    """Return the name and reproducible bytes of a wheel, made without git or a build back end.
 
-    It is of this harness, or of the one that is installed in `site_packages`.
+    The wheel is of this harness, or of the harness that is installed in `site_packages`.
     """
     import importlib.metadata
 
@@ -88,7 +88,7 @@ def _zipped(files: dict[str, bytes]) -> bytes:
 
 @functools.cache
 def files_of(package: Path = _PACKAGE) -> dict[str, bytes]:
-    """By their paths in a wheel."""
+    """Return the content of each of the harness's files, by its path in a wheel."""
     files: dict[str, bytes] = {}
     for folder, folders, names in os.walk(package):
         folders[:] = (name for name in folders if name != "__pycache__")

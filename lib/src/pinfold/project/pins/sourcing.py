@@ -23,7 +23,7 @@ _TOO_OLD = (
 
 
 def harness_source(folder: Path) -> str:
-    """The manifest's line under `[tool.uv.sources]`, followed by the pin where there is one."""
+    """Return the harness's line under `[tool.uv.sources]`, followed by the pin if there is one."""
     if root := monorepo_root(folder):
         pin = _current_pin(root)
         return (
@@ -36,7 +36,7 @@ def harness_source(folder: Path) -> str:
         url = re.sub(r"(?<=https://)[^/@]+@", "", origin["url"])
         where = {"subdirectory": origin["subdirectory"]} if "subdirectory" in origin else {}
         return f"pinfold = {_table(git=url, rev=origin['vcs_info']['commit_id'], **where)}"
-    # A wheel travels with the experiment, which then does not depend on where that file lay.
+    # Copy the wheel into the experiment, so that it does not depend on the original file.
     url = urllib.parse.urlparse(origin.get("url", ""))
     file = Path(urllib.request.url2pathname(url.path))
     at_hand = url.scheme == "file" and file.suffix == ".whl" and file.is_file()
@@ -47,9 +47,9 @@ def harness_source(folder: Path) -> str:
 
 
 def prologue_advice(project: Project) -> str | None:
-    """For a launcher whose harness may be too old to install an accelerator's packages.
+    """Return advice if the harness may be too old to install an accelerator's packages.
 
-    `project` is as it was before its accelerators left their extras.
+    `project` must be as it was before its accelerators were moved out of their extras.
     """
     launcher, root = project.folder / "launch.py", monorepo_root(project.folder)
     if not (project.accelerators and launcher.exists()) or _PROLOGUE in read_text(launcher):

@@ -1,4 +1,4 @@
-"""Driving an experiment in its own environment, through the design's contracts alone.
+"""Driving an experiment in its own environment, through its stable interfaces alone.
 
 Its harness may be years older than this one, so only `launch.py`'s fixed options, its JSON,
 `record.json` and `metrics.jsonl` are used.
@@ -28,7 +28,7 @@ def launch(
     show_progress: bool = False,
     variables: Mapping[str, str] | None = None,
 ) -> list[Document]:
-    """The `runs` that `uv run launch.py` gives."""
+    """Run `uv run launch.py`, and return the `runs` in its JSON output."""
     return list(ask(folder, *arguments, show_progress=show_progress, variables=variables)["runs"])
 
 
@@ -38,7 +38,7 @@ def ask(
     show_progress: bool = False,
     variables: Mapping[str, str] | None = None,
 ) -> Document:
-    """All of its JSON."""
+    """Run `uv run launch.py`, and return all of its JSON output."""
     command = ["run", "--quiet", "--no-compile-bytecode", "launch.py", *arguments, "--json"]
     # Committed results are a CPU's, and a GPU's packages are gigabytes that a check need not bring.
     variables = {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu", **(variables or {})}
@@ -62,27 +62,29 @@ def answer_of(result: subprocess.CompletedProcess[str], what: str) -> Document:
 
 
 def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
-    """Train one scale afresh in a scratch store, or in the experiment's, where it may be done."""
+    """Train one scale afresh in a scratch store, or in the experiment's, reusing finished runs."""
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, empty_cache() as variables:
         store = [] if own_store else ["--store", scratch]
         try:
-            said = ask(folder, "--scale", scale, *store, show_progress=True, variables=variables)
+            answer = ask(folder, "--scale", scale, *store, show_progress=True, variables=variables)
         except InputError as error:
             raise PinfoldError(str(error)) from None
-        runs = said["runs"]
-        for one in [*said.get("artifacts", ()), *runs]:
-            if one["state"] not in FINAL_STATES:
-                why = one.get("message") or ""
-                raise PinfoldError(f"{folder.name}: {one['name']} is {one['state']}. {why}".strip())
+        runs = answer["runs"]
+        for node in [*answer.get("artifacts", ()), *runs]:
+            if node["state"] not in FINAL_STATES:
+                why = node.get("message") or ""
+                raise PinfoldError(
+                    f"{folder.name}: {node['name']} is {node['state']}. {why}".strip()
+                )
         for run in runs:
             _require_undamaged(NodeFolder(Location.parse(run["path"])))
         return [
             read_outcome(NodeFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
-        ] + scores_among(said.get("artifacts", ()))
+        ] + scores_among(answer.get("artifacts", ()))
 
 
 def _require_undamaged(folder: NodeFolder) -> None:
-    """A run that was already done may have been damaged since, and its curve may be committed."""
+    """Raise if a finished run's curve has been damaged since, because it may be committed next."""
     record = folder.record()
     require_whole_curve(folder, record)
     if (curve := record.get("curve")) and curve["gaps"]:

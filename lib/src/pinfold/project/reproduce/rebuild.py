@@ -38,16 +38,16 @@ _MANIFEST = '[project]\nname = "rerun"\noptional-dependencies = { gpu = [], tpu 
 def rebuild_environment(
     node: NodeFolder, record: Record, extra: str, packages: str | None = None
 ) -> Path:
-    """A Python with exactly the record's lock, by hash, and its harness. Kept in the cache.
+    """Return a cached Python with exactly the record's harness and lock, installed by hash.
 
-    `packages` names a store with a package cache, beside any in the run's own.
+    `packages` names a store with a package cache, to use beside any in the run's own store.
     """
-    store, home = node.store, home_of(node, record)
+    store, home_store = node.store, home_of(node, record)
     lock = Lock.parse(
         read_object(store, _part(record, "experiment")[LOCK]).decode("utf-8-sig"), LOCK
     )
     ((name, sha256),) = _part(record, "harness").items()
-    caches = [PackageCache.in_store(url) for url in (packages, str(home.location)) if url]
+    caches = [PackageCache.in_store(url) for url in (packages, str(home_store.location)) if url]
     wheel = (Path(name).name, read_object(store, sha256))
     return locked_environment(lock, wheel, extra, caches, Path.cwd())
 
@@ -55,9 +55,10 @@ def rebuild_environment(
 def rebuild_experiment(
     node: NodeFolder, record: Record, folder: Path, remade: Mapping[str, NodeFolder]
 ) -> None:
-    """An experiment whose one node is the record's, on the stored copies of its inputs.
+    """Write an experiment whose only node is the record's, reading stored copies of its inputs.
 
-    `remade` holds, by id, nodes that have just been made again, to read in place of the stored.
+    `remade` holds, by id, nodes that have just been made again, to read in place of the stored
+    ones.
     """
     store, closure = node.store, record["closure"]
     fetch_files(store, _part(record, "experiment"), folder)
@@ -136,16 +137,16 @@ def _part(record: Record, name: str) -> dict[str, str]:
 
 
 def _execution(spec: Document, attempts: list[Attempt]) -> Document:
-    """The last attempt's, but for what belonged to its devices or only watched the run."""
+    """Return the last attempt's execution settings, without its devices, trackers and profiler."""
     last = attempts[-1].get("execution", {}) if attempts else {}
     execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}
     has_dropout = any(path.endswith("lora.dropout") and value for path, value in flatten(spec))
     is_torch = spec.get("torch") or spec.get("engine") == "torch"
     if is_torch or spec.get("jax") or has_dropout:
-        ran = [one for one in attempts if "microbatch" in one][-1]
-        # Its random draws go by the microbatch.
+        ran = [attempt for attempt in attempts if "microbatch" in attempt][-1]
+        # The run's random draws depend on the microbatch size.
         execution |= {"microbatch": ran["microbatch"], "capture_step": None}
-        # Processes are to be had anywhere, and GPUs are not.
+        # Any machine can start as many CPU processes, but it may not have as many GPUs.
         if is_torch and ran["hardware"]["platform"] == "cpu" and execution["devices"]:
             return execution
         execution["devices"] = None

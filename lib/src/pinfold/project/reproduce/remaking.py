@@ -41,11 +41,14 @@ def reproduce(
     packages: str | None = None,
     chain: bool = False,
 ) -> list[Verdict]:
-    """With `chain`, all that they came from is made again first, and they read that."""
+    """Make each node again, and compare it with the stored one.
+
+    With `chain`, its ancestors are made again first, and it reads their new outputs.
+    """
     wanted, verdicts = {folder.location.name for folder in folders}, []
     with contextlib.ExitStack() as stack:
         again = _Again(tolerance, extra, packages)
-        for folder in [one for one, _ in ancestry(folders)] if chain else folders:
+        for folder in [ancestor for ancestor, _ in ancestry(folders)] if chain else folders:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-")))
             record = folder.record()
             if is_artifact(record):
@@ -76,7 +79,7 @@ class _Again:
             raise InputError(f"{record['name']} has not been built, so there is nothing to check.")
         again = self._launch(folder, record, scratch, [])
         verdict = compare_outputs(folder, again)
-        # One that was deleted to make room is still described by its record.
+        # An output that was deleted to make room is still described by its record.
         is_kept = folder.output.exists()
         return _with_faults(
             verdict, output_faults(folder, record, thorough=True) if is_kept else []
@@ -85,7 +88,7 @@ class _Again:
     def train(
         self, folder: NodeFolder, record: Record, scratch: Path, steps: int | None
     ) -> Verdict:
-        """A run that has not finished is checked as far as it has come."""
+        """Train a run again and compare the two. An unfinished run is checked as far as it got."""
         old = read_outcome(folder)
         trained = [row["step"] for row in old["curve"] if row["step"]]
         if not trained:
@@ -144,7 +147,7 @@ class _Again:
 
 
 def _with_faults(verdict: Verdict, faults: Sequence[Fault]) -> Verdict:
-    """What `verify` would name makes no node the same, whatever the tolerance."""
+    """Mark the verdict as different if `verify` would report faults, whatever the tolerance."""
     if faults:
         verdict.verdict, verdict.reasons = "different", [*verdict.reasons, *map(str, faults)]
     return verdict
@@ -156,7 +159,7 @@ def _end_at(outcome: Outcome, folder: NodeFolder, step: int) -> None:
 
 
 def export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:
-    """|a - b| / |a| over all exported weights, a tensor at a time."""
+    """Return |a - b| / |a| over all exported weights, reading one tensor at a time."""
     import numpy as np
     from safetensors import SafetensorError, safe_open
 

@@ -14,7 +14,7 @@ from pinfold.store.runs import NodeFolder
 Outcome = Document
 """All that two runs are compared on. It holds no path, host name or time.
 
-That of an artifact has only its `name`, its `id` and its `scores`.
+An artifact's outcome has only its `name`, its `id` and its `scores`.
 """
 COMMITTED_SCALES = ("smoke", "laptop")
 _FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": list, "curve": list}
@@ -26,7 +26,9 @@ def read_outcome(folder: NodeFolder) -> Outcome:
     return {
         **{key: record.get(key) for key in ("name", "id", "state", "weights_sha256")},
         "facts": facts(record),
-        "placements": [one for n, one in enumerate(placements) if one not in placements[:n]],
+        "placements": [
+            placement for n, placement in enumerate(placements) if placement not in placements[:n]
+        ],
         "curve": [
             {name: value for name, value in row.items() if not name.startswith("throughput/")}
             for row in read_metrics(folder.metrics)
@@ -35,12 +37,12 @@ def read_outcome(folder: NodeFolder) -> Outcome:
 
 
 def scores_among(artifacts: Iterable[Document]) -> list[Outcome]:
-    """Of those in a launcher's JSON that have metrics under `eval/`."""
+    """Return the outcomes of the artifacts in a launcher's JSON that have `eval/` metrics."""
     return [
-        {"name": one["name"], "id": one["id"], "scores": scores}
-        for one in artifacts
-        if one.get("kind") != "best"
-        and (scores := {k: v for k, v in one["final"].items() if k.startswith("eval/")})
+        {"name": artifact["name"], "id": artifact["id"], "scores": scores}
+        for artifact in artifacts
+        if artifact.get("kind") != "best"
+        and (scores := {k: v for k, v in artifact["final"].items() if k.startswith("eval/")})
     ]
 
 
@@ -66,7 +68,7 @@ def read_results(experiment: Path, scale: str, with_scores: bool = False) -> lis
 
 
 def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
-    """A line for each step, so that a diff shows where a curve moved."""
+    """Encode outcomes as JSON with a line for each step, so a diff shows where a curve moved."""
 
     def encode(outcome: Outcome) -> str:
         head = "".join(
@@ -75,19 +77,19 @@ def encode_results(scale: str, outcomes: Sequence[Outcome]) -> bytes:
         curve = ",\n".join(f"   {json.dumps(row)}" for row in outcome["curve"])
         return f' {{\n{head}  "curve": [\n{curve}\n  ]\n }}'
 
-    runs = ",\n".join(encode(one) for one in outcomes if "scores" not in one)
+    runs = ",\n".join(encode(outcome) for outcome in outcomes if "scores" not in outcome)
     text = f'{{"format": {FORMAT}, "scale": {json.dumps(scale)}, "runs": [\n{runs}\n]'
-    if scored := [one for one in outcomes if "scores" in one]:
+    if scored := [outcome for outcome in outcomes if "scores" in outcome]:
         text += f', "scored": {json.dumps(scored, indent=1)}'
     return f"{text}}}\n".encode()
 
 
-def _has_scores(one: object) -> bool:
+def _has_scores(outcome: object) -> bool:
     return (
-        isinstance(one, dict)
-        and all(isinstance(one.get(key), str) for key in ("name", "id"))
-        and isinstance(one.get("scores"), dict)
-        and all(isinstance(value, int | float | None) for value in one["scores"].values())
+        isinstance(outcome, dict)
+        and all(isinstance(outcome.get(key), str) for key in ("name", "id"))
+        and isinstance(outcome.get("scores"), dict)
+        and all(isinstance(value, int | float | None) for value in outcome["scores"].values())
     )
 
 
@@ -107,7 +109,7 @@ def _is_outcome(run: object) -> bool:
 
 
 def _placement(attempt: Attempt) -> Document:
-    """What can change a result by rounding."""
+    """Return the facts of an attempt that can change its result through rounding."""
     hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
     flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
     is_spread = hardware.get("devices", 1) > 1 and {"mesh", "hosts"} <= attempt.keys()

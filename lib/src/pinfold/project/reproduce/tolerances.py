@@ -5,10 +5,13 @@ import math
 from pinfold.store.documents import Document
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
-"""Maps a precision to the relative tolerance of a loss. Other metrics' tolerances follow."""
+"""The relative tolerance of a loss, by precision. Other metrics' tolerances derive from it."""
 _SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
 _LEAST_SIZES = {"_margin_": 10, "_reward": 1, "_error": 1e-3}
-"""The least size that an error is held against. These subtract large sums, or measure rounding."""
+"""The smallest denominator of a relative error, for metrics that can be near zero.
+
+These metrics subtract large sums, or measure rounding.
+"""
 
 
 def of_weights(tolerance: float) -> float:
@@ -23,7 +26,7 @@ def scaled_error(metric: str, before: Document, after: Document, tolerance: floa
     if metric.endswith("near_ties"):  # It only says how far the accuracy may move.
         return 0.0
     if "accuracy" in metric:
-        # Rounding turns only what is nearly tied. Where that was not counted, assume a few rows.
+        # Rounding flips only near ties. Where those were not counted, assume a few rows.
         ties = [row.get(metric.replace("accuracy", "near_ties")) for row in (before, after)]
         counted = [share for share in ties if share is not None]
         allowed = max(counted) + 1e-9 if counted else min(0.1, 100 * tolerance)

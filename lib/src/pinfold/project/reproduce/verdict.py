@@ -15,9 +15,9 @@ from pinfold.store.outputs import output_files
 from pinfold.store.runs import NodeFolder
 
 _SCORES_LOOSER = 10
-"""An evaluation's scores amplify the rounding of the run before it."""
+"""The factor on the tolerance of scores, which amplify the rounding of the run before them."""
 _SMOOTH = ("loss", "bits_per_byte", "margin", "perplexity")
-"""Any other score may count wins or samples, and so is allowed its standard error."""
+"""Continuous scores. Any other may count wins or samples, so may move by its standard error."""
 _MOST_FILES = 5
 
 
@@ -31,10 +31,10 @@ class Verdict:
     largest_error: float = 0.0
     first_different_step: int | None = None
     reasons: list[str] = field(default_factory=list)
-    """Why it is different."""
+    """The reasons for a verdict of `different`."""
     other_differences: list[str] = field(default_factory=list)
     network: bool = False
-    """Whether the node has the network open."""
+    """Whether the node has network access."""
 
     def __str__(self) -> str:
         over = f" over {self.steps:,} steps" if self.steps else ""
@@ -57,17 +57,23 @@ def usual_tolerance(outcome: Outcome) -> float:
 
 
 def same_placement(a: Outcome, b: Outcome) -> bool:
-    """Whether both ran on one CPU set-up, where there is no excuse for a single changed bit."""
+    """Return whether both ran on the same CPU set-up, where every bit must match."""
     return bool(
         a["placements"] == b["placements"]
-        and all(one.get("platform") == "cpu" and "features" in one for one in a["placements"])
+        and all(
+            placement.get("platform") == "cpu" and "features" in placement
+            for placement in a["placements"]
+        )
     )
 
 
 def compare(
     old: Outcome, new: Outcome, tolerance: float, weights_error: float | None = None
 ) -> Verdict:
-    """`weights_error` is the relative distance between the two exports, if both are at hand."""
+    """Compare two runs' curves, states and weights.
+
+    `weights_error` is the relative distance between the two exports, if both exist.
+    """
     steps = sum(row["step"] > 0 for row in old["curve"])
     verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
     for metric, before, after in _unequal(old["curve"], new["curve"]):
@@ -118,10 +124,10 @@ def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
 
 
 def compare_outputs(stored: NodeFolder, again: NodeFolder) -> Verdict:
-    """Of two artifacts, by their records. A file is the same only if its bytes are."""
+    """Compare two artifacts by their records. A file is the same only if its bytes are."""
     old, new = stored.record(), again.record()
     listed = (output_files(stored, old), output_files(again, new))
-    before, after = ({name: one["sha256"] for name, one in files.items()} for files in listed)
+    before, after = ({name: entry["sha256"] for name, entry in files.items()} for files in listed)
     how = {(True, True): "has other bytes", (True, False): "is missing", (False, True): "is new"}
     files = [name for name in sorted(before | after) if before.get(name) != after.get(name)]
     reasons = [f"{name} {how[name in before, name in after]}" for name in files[:_MOST_FILES]]
@@ -143,11 +149,11 @@ def compare_outputs(stored: NodeFolder, again: NodeFolder) -> Verdict:
 def compare_sweeps(
     old: list[Outcome], new: list[Outcome], tolerance: float | None, ids_must_match: bool
 ) -> list[Verdict]:
-    """Run by run, matched by name. A run on one side only is a difference."""
-    if not any("scores" in one for one in old):  # They may be older than scores in results.
-        new = [one for one in new if "scores" not in one]
+    """Compare two lists of runs, matched by name. A run on one side only is a difference."""
+    if not any("scores" in outcome for outcome in old):  # Older results hold no scores.
+        new = [outcome for outcome in new if "scores" not in outcome]
     before, after = ({run["name"]: run for run in runs} for runs in (old, new))
-    loosest = max((usual_tolerance(one) for one in old if "facts" in one), default=0)
+    loosest = max((usual_tolerance(outcome) for outcome in old if "facts" in outcome), default=0)
     verdicts = []
     for name, run in (before | after).items():
         if name not in before or name not in after:
@@ -173,7 +179,7 @@ def compare_sweeps(
 
 
 def _context(outcome: Outcome) -> dict[str, Document]:
-    placements = [{"placement": one} for one in outcome["placements"] or [{}]]
+    placements = [{"placement": placement} for placement in outcome["placements"] or [{}]]
     return {**outcome["facts"], **merged(placements)}
 
 
