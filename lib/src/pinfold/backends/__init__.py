@@ -37,9 +37,9 @@ class JobState:
 @dataclass(frozen=True)
 class End:
     failure: str | None = None
-    """Why, if the record may not say: a worker that met a full disk could not write it."""
+    """Why the job failed, in case the record lacks it: a worker cannot write to a full disk."""
     again: bool = False
-    """The job has not been done, since another had the run."""
+    """Whether the job is still to be done, because another job held the run."""
 
 
 class Tracked(Protocol):
@@ -52,22 +52,25 @@ class Tracked(Protocol):
     def status(self) -> Status: ...
 
     def leave(self, profile: str | None) -> bool:
-        """The launcher wants to end. Returns whether it should wait for `poll` all the same."""
+        """Prepare for the launcher to end, and return whether it should still wait for `poll`."""
 
     def close(self) -> None: ...
 
 
 class Backend(Protocol):
-    """It is made from its profile, whose class is its attribute `profile`."""
+    """What starts jobs. A back end is made from a profile, whose class is its `profile`."""
 
     def problems(self) -> Iterator[str]:
-        """Missing tools and credentials, found without contacting a scheduler."""
+        """Yield the tools and credentials that are missing, without contacting a scheduler."""
 
     def describe(self, job: Job, lock: Lock, folder: NodeFolder) -> Document:
-        """All that `start` would send, with each file's text under `files`."""
+        """Return all that `start` would send, with each file's text under `files`."""
 
     def start(self, job: Job, lock: Lock, folder: NodeFolder, earlier: int) -> Tracked | None:
-        """None if another launcher has submitted one since we counted `earlier` jobs."""
+        """Start a job, or return None if another launcher has submitted one since `earlier`.
+
+        `earlier` is the number of submissions that the node had when this launcher looked.
+        """
 
     def close(self) -> None: ...
 
@@ -88,17 +91,18 @@ def cluster_from(settings: Mapping[str, Any]) -> Cluster:
     for section in BACKENDS.keys() - profile.field_types().keys():
         if settings.get(section) is not None:
             raise ignored_by(backend, section, section)
-    for setting in (one for one in profile.ignored if settings.get(one) is not None):
-        users = [name for name in BACKENDS if setting not in profile_of(name).ignored]
-        raise ignored_by(backend, setting, " or ".join(users))
-    own = {
+    for setting in profile.ignored:
+        if settings.get(setting) is not None:
+            users = [name for name in BACKENDS if setting not in profile_of(name).ignored]
+            raise ignored_by(backend, setting, " or ".join(users))
+    relevant = {
         k: value for k, value in settings.items() if k in profile.field_types() or k not in BACKENDS
     }
-    return profile.from_dict(own | {"backend": backend})
+    return profile.from_dict(relevant | {"backend": backend})
 
 
 def backend_for(cluster: Cluster) -> Backend:
-    """One for each profile, since a connection may take a tunnel and many seconds."""
+    """Return a profile's back end, made once: connecting can take a tunnel and many seconds."""
     for known, backend in _open:
         if known == cluster:
             return backend

@@ -1,6 +1,6 @@
 """A scheduler's client, in an environment and a process of its own.
 
-It must match the cluster of the day, and an experiment must never change. So it is in no lock.
+The client must keep up with the cluster, while an experiment must never change. So no lock has it.
 """
 
 import contextlib
@@ -24,7 +24,10 @@ _log = logging.getLogger(__name__)
 
 
 class Client:
-    """`requirements` start with the client itself. `section` is the back end's, as in `iris`."""
+    """A handle on the process that runs a scheduler's client.
+
+    `requirements` start with the client's own package. `section` names the back end, as in `iris`.
+    """
 
     def __init__(self, section: str, requirements: list[str]) -> None:
         self._section = section
@@ -34,7 +37,7 @@ class Client:
 
     @property
     def python(self) -> Path:
-        # With no version it is the newest, which is looked up once a day.
+        # An unpinned client is the newest release, which is looked up once a day.
         day = [] if "==" in self._requirements[0] else [str(datetime.date.today())]
         try:
             return cached_environment([*self._requirements, *day], self._install)
@@ -109,7 +112,7 @@ class Client:
 
 @contextlib.contextmanager
 def on_disk(files: Mapping[str, bytes]) -> Iterator[str]:
-    """A folder with the files, for the client to read."""
+    """Yield a temporary folder that holds the files, for the client to read."""
     with tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)

@@ -23,14 +23,14 @@ from pinfold.store.runs import Store
 class NodePackages:
     page: bytes = b""
     variables: dict[str, str] = field(default_factory=dict)
-    """With which uv signs its requests. The keys are not among them."""
+    """The environment variables with which uv signs its requests. The keys are not among them."""
     folders: tuple[str, ...] = ()
     is_complete: bool = False
     """Whether an x86-64 node finds every package here."""
 
 
 def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> NodePackages:
-    """From the first cache that has any of the lock. With `dry`, no remote one is asked."""
+    """Return links into the first cache that has any of the lock. `dry` skips remote caches."""
     for cache in package_caches(cluster, store):
         if _is_in_reach(cache, cluster, dry):
             held = {package: cache.files_of(package) for package in lock.packages}
@@ -40,7 +40,7 @@ def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> Node
         return NodePackages()
     usual = PLATFORMS["linux-x86_64"]
     is_complete = all(usual.choose(held[p]) for p in lock.packages if usual.needs(p))
-    files = {file.location: file.hash for found in held.values() for file in found.values()}
+    files = {file.location: file.hash for by_name in held.values() for file in by_name.values()}
     variables: dict[str, str] = {}
     if folder := cache.folder.local:
         base = folder.as_uri()

@@ -26,9 +26,10 @@ _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 def load_cluster(name: str, near: Path, changes: Mapping[str, object] | None = None) -> Cluster:
-    """By file, or by name from `shared/clusters/`. Outside the monorepo, `local` is built in.
+    """Load a profile from a file, or by name from `shared/clusters/`.
 
-    Its S3 settings take effect at once, for every client in this process.
+    Outside the monorepo, `local` is built in. The profile's S3 settings take effect at once, for
+    every client in this process.
     """
     shipped = shipped_profiles(near)
     file = shipped.get(name.lower()) or Path(os.path.expanduser(name))
@@ -58,8 +59,8 @@ def _read(file: Path) -> Cluster:
     except InputError as error:
         stray = settings.keys() - Cluster.field_types().keys()
         known = dict.fromkeys(path for name in BACKENDS for path in profile_of(name).paths())
-        homes = [path for path in known if "." in path and path.rpartition(".")[2] in stray]
-        hint = f" In a section there is {' and '.join(homes)}." if homes else ""
+        nested = [path for path in known if "." in path and path.rpartition(".")[2] in stray]
+        hint = f" In a section there is {' and '.join(nested)}." if nested else ""
         raise InputError(f"{file}: {error}{hint}") from None
     paths = {setting: cluster.get(setting) for setting in cluster.local_paths}
     return cluster.override(
@@ -72,9 +73,9 @@ def _read(file: Path) -> Cluster:
 
 
 def package_caches(cluster: Cluster, store: Store) -> list[PackageCache]:
-    """The profile's, then the one in the runs' own store. Either may be empty.
+    """Return the profile's package cache, then the store's. Either may be empty.
 
-    One for which we have no credentials is passed over: `plan` needs none, and `run` asks for them.
+    A cache that we lack credentials for is left out: `plan` needs none, and `run` asks for them.
     """
     named = [PackageCache.in_store(cluster.packages)] if cluster.packages else []
     caches = [*named, PackageCache(store.packages)]
@@ -82,18 +83,18 @@ def package_caches(cluster: Cluster, store: Store) -> list[PackageCache]:
 
 
 def forwarded(cluster: Cluster) -> dict[str, str]:
-    """The profile's variables, under the launcher's own tuning flags."""
-    ours = {
+    """Return the profile's environment variables, overridden by the launcher's tuning flags."""
+    tuning = {
         name: value
         for name, value in sorted(os.environ.items())
         if name.startswith(TUNING_VARIABLES)
         and not (name in (*NEVER_FORWARDED, *cluster.secrets) or is_secret_name(name))
     }
-    return {name: str(value) for name, value in (cluster.env or {}).items()} | ours
+    return {name: str(value) for name, value in (cluster.env or {}).items()} | tuning
 
 
 def secrets_for(cluster: Cluster, node: Node, store: Store) -> tuple[str, ...]:
-    """The profile's, and the keys of what the node was asked to use, where we have them."""
+    """Return the names of the profile's secrets, and of those that the node needs and we have."""
     installs_from_s3 = cluster.installs and (cluster.packages or "").startswith("s3://")
     implied = [*_S3_KEYS] if uses_s3(node, store) or installs_from_s3 else []
     if any(path.startswith("hf://") for path in _paths(node)):
@@ -116,7 +117,7 @@ def declared_secrets(cluster: Cluster, node: Node) -> list[str]:
 
 
 def _take_up_hub_login() -> None:
-    """`hf auth login` leaves its token in a file, and secrets travel as variables."""
+    """Copy the token of `hf auth login` from its file to HF_TOKEN: secrets travel as variables."""
     import huggingface_hub
 
     if token := huggingface_hub.get_token():
@@ -128,12 +129,12 @@ def uses_s3(node: Node, store: Store) -> bool:
 
 
 def _paths(node: Node) -> list[str]:
-    """What a worker reads from where it lies."""
+    """Return the paths that a worker reads in place."""
     return [path for setting, path in node.locations.items() if setting != "data.tokenizer"]
 
 
 def shared_cache_of(cluster: Cluster, store: Store) -> Location | None:
-    """Where tokens are kept. None for this machine's own cache, which all its stores share."""
+    """Return where tokens are kept, or None for this machine's cache, which all stores share."""
     return store.shared_cache if cluster.has_queue or not store.location.local else None
 
 

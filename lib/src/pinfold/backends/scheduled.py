@@ -1,4 +1,4 @@
-"""What the back ends with a queue share: each job is written down, and then asked after."""
+"""What the back ends with a queue share: each job is recorded in the store, and then polled."""
 
 import abc
 import hashlib
@@ -21,14 +21,17 @@ _log = logging.getLogger(__name__)
 
 
 class ScheduledBackend[C: Cluster](abc.ABC):
-    """A `job` is what `submit` returned: JSON, with the `id` that the scheduler's tools take."""
+    """The base class of the back ends that hand jobs to a scheduler.
+
+    A `job` is what `submit` returned: JSON, with the `id` that the scheduler's tools take.
+    """
 
     def __init__(self, cluster: C) -> None:
         self._cluster = cluster
 
     @abc.abstractmethod
     def request(self, bundle: Bundle) -> Document:
-        """All that `submit` sends beside the bundle's files. It needs no client."""
+        """Return all that `submit` sends beside the bundle's files. This needs no client."""
 
     @abc.abstractmethod
     def submit(self, bundle: Bundle) -> Document: ...
@@ -38,7 +41,7 @@ class ScheduledBackend[C: Cluster](abc.ABC):
 
     @abc.abstractmethod
     def output(self, job: Document) -> str:
-        """The end of what the job printed outside its attempts' logs."""
+        """Return the end of what the job printed outside its attempts' logs."""
 
     @abc.abstractmethod
     def cancel(self, job: Document) -> None: ...
@@ -90,7 +93,7 @@ class SubmittedJob:
         self._has_warned = False
 
     def poll(self) -> End | None:
-        """Asks less and less often: a scheduler is shared with many people."""
+        """Return how the job ended, if it has. Poll ever less often, as schedulers are shared."""
         now = time.monotonic()
         if now < self._due:
             return None

@@ -21,11 +21,11 @@ from pinfold.store.runs import FINAL_STATES, NodeFolder, Status
 
 _ARRAY_POLL_SECONDS = 1.0
 _arrays: dict[str, tuple[float, JobState]] = {}
-"""The last answer on each array, which all of its nodes ask after, and until when it holds."""
+"""The last state of each array, with when it expires. All of an array's nodes poll for it."""
 
 
 class Scheduler(Protocol):
-    """As `ScheduledBackend` describes them."""
+    """The calls that a submission makes on a scheduler. `ScheduledBackend` describes them."""
 
     def submit(self, bundle: Bundle) -> Document: ...
 
@@ -68,30 +68,34 @@ class Submission:
         return str((self.document["job"] or {}).get("id", ""))
 
     def poll(self) -> JobState:
-        """An end is written down, since schedulers forget."""
+        """Return the job's state, and record its end in the store, since schedulers forget."""
         submissions = self.folder.submissions
         if not self.document["job"] and not self.document["end"]:
             if claims.holder(submissions.claims):
                 return JobState("queued", "being submitted")
-            again = submissions.read(self.document["number"], "own_launcher" in self.document)
-            self.document = again or self.document
+            reread = submissions.read(self.document["number"], "own_launcher" in self.document)
+            self.document = reread or self.document
         if end := self.document["end"]:
             return JobState(end["state"], end["detail"])
         if not self.document["job"]:
             return JobState("forgotten", "Its launcher ended while it submitted the job.")
         is_task = "array" in self.document
-        found = self._poll_task() if is_task else self.backend.poll(self.document["job"])
-        if found.state in ("failed", "forgotten"):
-            found = dataclasses.replace(found, detail=self._explain(found.detail))
+        job_state = self._poll_task() if is_task else self.backend.poll(self.document["job"])
+        if job_state.state in ("failed", "forgotten"):
+            job_state = dataclasses.replace(job_state, detail=self._explain(job_state.detail))
         # Not "forgotten": another site's Slurm says that of a job that is alive and well.
-        if not found.is_live and found.state != "forgotten":
-            self.document["end"] = {"state": found.state, "detail": found.detail}
+        if not job_state.is_live and job_state.state != "forgotten":
+            self.document["end"] = {"state": job_state.state, "detail": job_state.detail}
             with contextlib.suppress(OSError):  # A store that we may only read.
                 submissions.write(self.document)
-        return found
+        return job_state
 
     def is_live(self, assume_ended: bool = False) -> bool:
-        """Where the scheduler cannot be asked, the worker's last word will do. Else that raises."""
+        """Return whether the job is queued or running.
+
+        If the scheduler cannot be asked, raise, unless the worker has left or `assume_ended` is
+        set.
+        """
         try:
             return self.poll().is_live
         except SchedulerError:
@@ -100,14 +104,17 @@ class Submission:
             raise
 
     def worker_has_left(self) -> bool:
-        """Whether an attempt has ended in a way that no restart follows."""
+        """Return whether an attempt has ended in a way that no restart follows."""
         attempts = self.attempts()
         if not attempts or attempts[-1].get("interrupted_by"):
             return False
         return attempts[-1]["outcome"] != "running" or not self.made(attempts[-1])
 
     def made(self, attempt: Attempt) -> bool:
-        """Whether a later attempt is this job's. An experiment's own launcher knows of no job."""
+        """Return whether an attempt that began after this submission belongs to its job.
+
+        An experiment's own launcher knows of no job, so its attempts are matched by cluster.
+        """
         if self.document.get("own_launcher"):
             return bool(attempt.get("cluster") == self.document["cluster"]["name"])
         return bool(attempt.get("submission") == self.document["number"])
@@ -116,7 +123,7 @@ class Submission:
         return self.attempts_in(self.folder.read_record())
 
     def attempts_in(self, record: Record | None) -> list[Attempt]:
-        """Those that began after it was submitted."""
+        """Return the record's attempts that began after the job was submitted."""
         return record["attempts"][self.document["attempts_before"] :] if record else []
 
     def output(self) -> str:
@@ -156,26 +163,26 @@ class Submission:
         """Return the state of a node in an array, of which the scheduler knows only the whole."""
         job, asked = self.document["job"] or {}, time.monotonic()
         if (key := digest(job)) not in _arrays or asked > _arrays[key][0]:
-            found = self.backend.poll(job)
+            array_state = self.backend.poll(job)
             # Modal is asked about each task in turn, and that must not take all of our time.
             pause = max(_ARRAY_POLL_SECONDS, 10 * (time.monotonic() - asked))
-            _arrays[key] = (time.monotonic() + pause, found)
-        found = _arrays[key][1]
+            _arrays[key] = (time.monotonic() + pause, array_state)
+        array_state = _arrays[key][1]
         stored = self.folder.submissions.read(self.document["number"])
         if stored and (end := stored["end"]):  # Another shell has stopped it.
             return JobState(end["state"], end["detail"])
         if self.worker_has_left():
             return JobState("succeeded")
-        if found.state == "running" and not self.attempts():
+        if array_state.state == "running" and not self.attempts():
             return JobState("queued", "Its task of the array has yet to start.")
-        return found
+        return array_state
 
     def _has_array_ended(self) -> bool:
         """Return whether every node of this one's array has ended, or has left it."""
         store, job = self.folder.store, self.document["job"]
         first = store.run(self.document["array"]["first"]).submissions
         listing = (first.read(number) for number in range(first.count(), 0, -1))
-        if not (head := next((one for one in listing if one and one["job"] == job), None)):
+        if not (head := next((entry for entry in listing if entry and entry["job"] == job), None)):
             return False
         for node in head["array"]["nodes"]:
             other = Submission.latest(store.run(node))
@@ -187,8 +194,8 @@ class Submission:
         with contextlib.suppress(SchedulerError):
             lines = [line for line in self.output().splitlines() if line.strip()]
             if "array" in self.document:  # The other tasks' errors start with their nodes' names.
-                own = f"{self.document.get('run')}: "
-                lines = [line for line in lines if own in line or TASK_PREFIX not in line]
+                prefix = f"{self.document.get('run')}: "
+                lines = [line for line in lines if prefix in line or TASK_PREFIX not in line]
             return first_error(lines) or " ".join([detail, *lines[-1:]])[:800]
         return detail
 
@@ -214,14 +221,16 @@ def submit(requests: Sequence[Request], cluster: Cluster, lock: Lock) -> dict[st
     A node is left out if another launcher has submitted it since it was counted, or is about to.
     """
     with contextlib.ExitStack() as held:
-        ours = [request for request in requests if _claim(request, held)]
-        if not ours:
+        claimed = [request for request in requests if _claim(request, held)]
+        if not claimed:
             return {}
-        jobs = [request.numbered_job for request in ours]
-        submissions = [Submission(one.folder, _new_document(one, cluster)) for one in ours]
+        jobs = [request.numbered_job for request in claimed]
+        submissions = [
+            Submission(request.folder, _new_document(request, cluster)) for request in claimed
+        ]
         job = jobs[0] if len(jobs) == 1 else _as_array(jobs, submissions)
         bundle = make_bundle(job, cluster, lock)
-        # First, so that if we die now, the next launcher's job overtakes this one.
+        # Record it before submitting, so that if we die, the next launcher's job overtakes it.
         for submission in submissions:
             submission.folder.submissions.write(submission.document)
         answer, end = None, None
@@ -283,7 +292,7 @@ def _readable_by_older_pins(cluster: Cluster) -> Document:
 
 
 def live_status(folder: NodeFolder) -> Status:
-    """What the store says, completed by the scheduler: only it knows of a queue or a dead node."""
+    """Return the stored status, completed by the scheduler: only it sees queues and dead nodes."""
     status = _with_job(folder)
     if status.state not in ("running", *FINAL_STATES) and (who := waiter(folder)):
         return dataclasses.replace(status, message=f"It is waiting to start, in {who}.")
@@ -291,7 +300,7 @@ def live_status(folder: NodeFolder) -> Status:
 
 
 def waiter(folder: NodeFolder) -> str | None:
-    """The background launcher that has the run on its list."""
+    """Describe the background launcher that is waiting to start the run, if there is one."""
     store, run_id = folder.store, folder.location.name
     with contextlib.suppress(UnreadableError):
         holder = claims.holder(store.waiting(run_id))
@@ -307,7 +316,7 @@ def _with_job(folder: NodeFolder) -> Status:
         if not submission or not _is_current(submission, status):
             return status
         try:
-            found = submission.poll()
+            job_state = submission.poll()
         except SchedulerError as error:
             unknown = f"Could not ask {submission.cluster.name} about job {submission.id}. {error}"
             is_settled = status.state in FINAL_STATES or submission.worker_has_left()
@@ -315,11 +324,14 @@ def _with_job(folder: NodeFolder) -> Status:
             return dataclasses.replace(status, message=message, job=submission.describe(None))
     except UnreadableError as error:
         return dataclasses.replace(status, message=str(error))
-    return merge(folder.status(), submission, found)
+    return merge(folder.status(), submission, job_state)
 
 
 def merge(status: Status, submission: Submission, found: JobState) -> Status:
-    """`status` must have been read after `found`: the job may have ended in between."""
+    """Return a node's status in the store, combined with the scheduler's state of its job.
+
+    `status` must have been read after `found`: the job may have ended in between.
+    """
     status = dataclasses.replace(status, job=submission.describe(found))
     attempts = submission.attempts_in(status.record)
     has_ended = bool(attempts) and attempts[-1]["outcome"] != "running"
@@ -338,6 +350,6 @@ def merge(status: Status, submission: Submission, found: JobState) -> Status:
 
 
 def _is_current(submission: Submission, status: Status) -> bool:
-    """False once a local worker has taken the run further."""
+    """Return whether a submission is still current: no local worker has taken the run further."""
     later = submission.attempts_in(status.record)
     return not later or submission.made(later[-1])

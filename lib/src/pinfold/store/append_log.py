@@ -1,9 +1,9 @@
 """A file that grows while a run lasts, on stores that cannot append too.
 
-There, what is new goes into parts in `NAME.parts/`, until the whole file is written at the end.
+On those stores, new content goes into `NAME.parts/`, until the whole file is written at the end.
 A part replaces all of the file from its start on, and a later writer's parts come after an earlier
 one's. So one write takes a file back to a checkpoint, and a dead worker's late write is harmless.
-A writer that has succeeded another leaves a mark at the end, which voids earlier writers' parts.
+A writer that took over from another leaves a marker at the end, which voids earlier writers' parts.
 """
 
 import gzip
@@ -25,7 +25,7 @@ from pinfold.store.location import Location, Remote, stat_of
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.gz")
 _MARK = re.compile(r"(\d+)\.done")
 _MERGED_PARTS = 50
-"""This many become one, or a week of training would leave 60,000."""
+"""The number of parts that are merged into one. Otherwise a week of training would leave 60,000."""
 _READERS, _READINGS = 16, 5
 
 
@@ -40,11 +40,12 @@ class _Part(NamedTuple):
 
 
 def _parts_among(names: Iterable[str]) -> list[_Part]:
-    return sorted(_Part(*map(int, one.groups())) for one in map(_NAME.fullmatch, names) if one)
+    matches = map(_NAME.fullmatch, names)
+    return sorted(_Part(*map(int, match.groups())) for match in matches if match)
 
 
 def appended(location: Location) -> Location:
-    """For reading a file that an `AppendLog` writes."""
+    """Return a location that reads an `AppendLog`'s file together with its parts."""
     if isinstance(location, Remote):
         return _RemoteInParts(location.path, location.url, location.connect)
     # A store may have been copied here from a bucket.
@@ -100,7 +101,7 @@ class _InParts(Location):
         self.whole.remove()
 
     def _remove_parts(self) -> None:
-        # Whichever are left, if this is broken off, lead to the same content as all of them.
+        # If this is interrupted, the parts that remain still give the same content.
         for part in _parts_among(self.folder.names()):
             self.file_of(part).remove()
 
@@ -117,16 +118,16 @@ class _InParts(Location):
             if part is None:
                 return self.whole.read_range(begin, end)
             try:
-                found = gzip.decompress(self.file_of(part).read())
+                unpacked = gzip.decompress(self.file_of(part).read())
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise damaged(self.file_of(part), str(error), "Restore it, or delete it.") from None
-            return found[begin - part.start : end - part.start]
+            return unpacked[begin - part.start : end - part.start]
 
         with ThreadPoolExecutor(_READERS) as pool:
             return b"".join(pool.map(content, spans))
 
     def _spans(self, parts: list[_Part]) -> list[tuple[_Part | None, int, int]]:
-        """The stretches of the file, each with the part that holds it, or None for the whole."""
+        """Return the file's byte ranges, each with its part, or None if the plain file holds it."""
         size = stat_of(self.whole)[0] if self.whole.exists() else 0
         spans: list[tuple[_Part | None, int, int]] = [(None, 0, size)]
         for part in parts:
@@ -146,7 +147,7 @@ class _RemoteInParts(_InParts, Remote):
 
 
 class AppendLog:
-    """Append to `path`, and call `publish`, from any thread, to make what is there durable."""
+    """A growing file. Append to `path`, then call `publish` from any thread to make it durable."""
 
     def __init__(self, location: Location) -> None:
         self._lock = threading.RLock()
@@ -166,7 +167,7 @@ class AppendLog:
             self.path.touch()
 
     def truncate(self, size: int) -> None:
-        """Before the first line is appended."""
+        """Cut the file to a size. Call this before the first line is appended."""
         os.truncate(self.path, size)
         if self._remote:
             self._send(self._remote, size, size)
@@ -187,9 +188,9 @@ class AppendLog:
                     self._remote.file_of(part).remove()
 
     def complete(self) -> None:
-        """Leaves one plain file."""
+        """Publish all that was appended, as one plain file in place of the parts."""
         with self._lock:
-            # If the parts outlast this, they must not end before the whole file does.
+            # Parts that survive a crash here must not end before the whole file does.
             if not self._remote or self._remote.parts():
                 self.publish()
             if self._remote:

@@ -53,11 +53,11 @@ class RecordWriter:
 
 
 def new_record(header: Mapping[str, Any]) -> Record:
-    made: Document = {"weights_sha256": None, "exports": {}}
+    outputs: Document = {"weights_sha256": None, "exports": {}}
     if is_artifact(header):
-        made = {"files": {}}
-    unbegun = {"state": "planned", "message": None, **made, "final": {}, "attempts": []}
-    return cast(Record, {**header, **unbegun})
+        outputs = {"files": {}}
+    initial = {"state": "planned", "message": None, **outputs, "final": {}, "attempts": []}
+    return cast(Record, {**header, **initial})
 
 
 def record_crash(folder: NodeFolder, message: str) -> None:

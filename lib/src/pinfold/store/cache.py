@@ -18,20 +18,20 @@ from pinfold.store.documents import (
 from pinfold.store.location import Location
 
 ARCHIVED_CACHE = ".pinfold-cache"
-"""In an archived experiment: what would otherwise be downloaded into the cache."""
+"""The folder in which an archived experiment keeps what the cache would otherwise download."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder(kind: str, variables: Mapping[str, str] | None = None) -> Path:
-    """`variables` are another process's, in place of ours."""
+    """Return a folder of the cache. `variables` gives another process's environment to go by."""
     variables = os.environ if variables is None else variables
-    home = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(variables.get("PINFOLD_CACHE") or home / "pinfold")
+    user_cache = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(variables.get("PINFOLD_CACHE") or user_cache / "pinfold")
     return Path(os.path.expanduser(root)).absolute() / kind
 
 
 def remembered(key: object, compute: Callable[[], str]) -> str:
-    """A hash that is slow to take. The key must change whenever the content does."""
+    """Return a slow hash, from the cache if there. The key must change when the content does."""
     memo = Location.parse(cache_folder("hashes") / digest(key))
     with contextlib.suppress(OSError, UnicodeDecodeError):
         if value := memo.read().decode():
@@ -43,7 +43,7 @@ def remembered(key: object, compute: Callable[[], str]) -> str:
 
 
 def remembered_document(key: object, compute: Callable[[], Document]) -> Document:
-    """The same for anything that JSON holds. A damaged copy is computed again."""
+    """Return a JSON document, from the cache if there. A damaged copy is computed again."""
     memo = Location.parse(cache_folder("hashes") / f"{digest(key)}.json")
     with contextlib.suppress(OSError, UnreadableError):
         if stored := read_sealed(memo, ["value", "sha256"]):
@@ -74,7 +74,7 @@ def remembered_bytes(
 def remembered_table[T](
     key: str, wanted: Mapping[str, T], compute: Callable[[list[T]], list[str]]
 ) -> list[str]:
-    """The same for many hashes, in one file. `compute` gets those whose names are new."""
+    """Return many hashes, cached in one file. `compute` gets only the items with new names."""
     memo = Location.parse(cache_folder("hashes") / f"{digest(['table', key])}.json")
     known: dict[str, str] = {}
     with contextlib.suppress(OSError, UnreadableError):
@@ -95,6 +95,6 @@ def adopt_archived_cache(experiment: Path) -> None:
 
 
 def note_use(entry: Path) -> None:
-    """An entry's time tells `pinfold gc` whether it has fallen out of use."""
-    with contextlib.suppress(OSError):  # A cache that is shared read-only still serves.
+    """Update an entry's modification time, from which `pinfold gc` tells whether it is unused."""
+    with contextlib.suppress(OSError):  # A cache that is shared read-only is still usable.
         os.utime(entry)

@@ -16,7 +16,7 @@ _MARKER = "checkpoint.json"
 _CHECKSUMS = "checksums.json"
 _CHILDREN = "started-from"
 PLANNED_READER = "planned"
-"""Protects a checkpoint for a node that has no id yet."""
+"""The reader's id that protects a checkpoint for a node that has no id yet."""
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -29,7 +29,7 @@ class CheckpointShelf:
         return sorted(int(m[1]) for m in matches if (self.folder / m[0] / _MARKER).exists())
 
     def choose(self, step: int | None) -> int:
-        """The step asked for, or the latest; an error lists the kept ones."""
+        """Return the step asked for, or the latest. Raise if that checkpoint does not exist."""
         steps = self.steps()
         if not steps:
             raise InputError(f"There is no checkpoint in {self.folder}. Train the run first.")
@@ -47,7 +47,7 @@ class CheckpointShelf:
         return self._marker(step)["weights_sha256"]
 
     def curve_mark(self, step: int) -> CurveMark | None:
-        """Where the run's metrics stood at this step. An early harness did not say."""
+        """Return where the run's metrics stood at this step, or None from an early harness."""
         return self._marker(step).get("curve")
 
     def _marker(self, step: int) -> CheckpointMarker:
@@ -57,15 +57,15 @@ class CheckpointShelf:
         return marker
 
     def interim_steps(self) -> set[int]:
-        """Of those that stay only until there is a later one."""
-        found = set()
+        """Return the steps of the checkpoints that stay only until there is a later one."""
+        interim = set()
         for step in self.steps():
-            with contextlib.suppress(UnreadableError):  # It is named when it is loaded.
-                found |= {step} if self._marker(step).get("interim") else set()
-        return found
+            with contextlib.suppress(UnreadableError):  # Damage is reported on loading.
+                interim |= {step} if self._marker(step).get("interim") else set()
+        return interim
 
     def writing(self, step: int) -> contextlib.AbstractContextManager[str | Path]:
-        """The folder or URL to write to, which asks a bucket nothing. `commit` must follow."""
+        """Yield the folder or URL to write to, with no request to a bucket. Then call `commit`."""
         return self._direct(step) or self.at(step).building()
 
     def commit(
@@ -79,22 +79,25 @@ class CheckpointShelf:
         write_document(self.at(step) / _MARKER, sealed(marker | {"interim": is_interim}))
 
     def seal(self, step: int, before_writing: Callable[[], object] = lambda: None) -> None:
-        """After `commit`, so that a checkpoint counts while its files are still being read back."""
-        own = (_MARKER, _CHECKSUMS, _CHILDREN, ".")
-        names = [name for name in self.at(step).paths() if not name.startswith(own)]
+        """Write a checkpoint's checksums.
+
+        This follows `commit`, so that the checkpoint counts while its files are being read back.
+        """
+        bookkeeping = (_MARKER, _CHECKSUMS, _CHILDREN, ".")
+        names = [name for name in self.at(step).paths() if not name.startswith(bookkeeping)]
         files = take_checksums(self.at(step), names)
         before_writing()
         write_document(self.at(step) / _CHECKSUMS, sealed({"files": files}))
 
     def checksums(self, step: int) -> dict[str, Checksum]:
-        """Empty for a checkpoint of an early harness, or one whose worker died just after it."""
-        found = read_as(Checksums, self.at(step) / _CHECKSUMS, must_be_sealed=True)
-        return found["files"] if found else {}
+        """Return a checkpoint's checksums: none if its harness was early, or died before `seal`."""
+        document = read_as(Checksums, self.at(step) / _CHECKSUMS, must_be_sealed=True)
+        return document["files"] if document else {}
 
     @contextlib.contextmanager
     def loading(self, step: int) -> Iterator[str]:
         for name, why in faults_in(self.at(step), self.checksums(step)).items():
-            earlier = [one for one in self.steps() if one < step]
+            earlier = [kept for kept in self.steps() if kept < step]
             other = f", or go back with --from-step {earlier[-1]}" if earlier else ""
             raise damaged(self.at(step), f"{name}: {why}", f"Restore it from a backup{other}.")
         with self._direct(step) or self.at(step).fetched() as source:
@@ -129,7 +132,7 @@ class CheckpointShelf:
         write_document(self.at(step) / _CHILDREN / f"{child_id}.json", {})
 
     def is_protected(self, step: int) -> bool:
-        """Whether another run has started from this checkpoint."""
+        """Return whether another run has started from this checkpoint."""
         return bool((self.at(step) / _CHILDREN).names())
 
     def readers(self, step: int) -> list[str]:

@@ -1,6 +1,7 @@
-"""What a folder's files were when they were written, and whether they still are.
+"""Checksums of a folder's files, taken when they are written and verified later.
 
-The checksum is CRC-32: damage is no adversary, and SHA-256 is several times slower than a disk.
+The checksum is CRC-32: it need only catch accidents, and SHA-256 is several times slower than a
+disk.
 """
 
 import zlib
@@ -33,7 +34,7 @@ def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict
 
 
 def as_copied_to(folder: Location, checksums: Mapping[str, Checksum]) -> dict[str, Checksum]:
-    """With the versions that the files have in their last place."""
+    """Return the checksums, with the versions that the files have in the folder of their copies."""
     listing = folder.listing()
     return {name: entry | {"version": listing[name][1]} for name, entry in checksums.items()}
 
@@ -41,7 +42,7 @@ def as_copied_to(folder: Location, checksums: Mapping[str, Checksum]) -> dict[st
 def faults_in(
     folder: Location, checksums: Mapping[str, Checksum], depth: Depth = "all"
 ) -> dict[str, str]:
-    """What is wrong, by file."""
+    """Return what is wrong with each file that does not match its checksum."""
     listing, thorough = folder.listing(), depth == "all"
 
     def fault(name: str) -> str | None:
@@ -52,23 +53,23 @@ def faults_in(
         if size != entry["size"]:
             return f"it has {size:,} bytes, and was written with {entry['size']:,}"
         is_untouched = version and version == entry.get("version")
-        is_far = depth == "quick" and size > _LARGE_BYTES and not file.local
-        if not thorough and (is_untouched or is_far):
+        is_large_remote = depth == "quick" and size > _LARGE_BYTES and not file.local
+        if not thorough and (is_untouched or is_large_remote):
             return None
         if thorough or size <= _LARGE_BYTES or not version:
-            found = crc32(file)
+            actual = crc32(file)
         else:
-            found = remembered(["crc32", str(file), size, version], lambda: crc32(file))
-        return None if found == entry["crc32"] else "its content is not what was written"
+            actual = remembered(["crc32", str(file), size, version], lambda: crc32(file))
+        return None if actual == entry["crc32"] else "its content is not what was written"
 
     with ThreadPoolExecutor(_READERS) as pool:
-        found = list(pool.map(fault, checksums) if thorough else map(fault, checksums))
-    return {name: why for name, why in zip(checksums, found, strict=True) if why}
+        faults = list(pool.map(fault, checksums) if thorough else map(fault, checksums))
+    return {name: why for name, why in zip(checksums, faults, strict=True) if why}
 
 
 @patient
 def crc32(file: Location, size: int | None = None) -> str:
-    """Of a file, or of its first bytes."""
+    """Return the CRC-32 of a file, or of its first `size` bytes."""
     value, left = 0, float("inf") if size is None else size
     with file.open() as stream:
         while chunk := stream.read(int(min(_CHUNK_BYTES, left))):

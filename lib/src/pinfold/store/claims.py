@@ -1,7 +1,7 @@
 """The right to write a run: a lease that one process holds, and that ends when it dies.
 
 Claims are numbered files, and a number can be created only once, so two processes that both find
-the last holder dead cannot both succeed it. A holder on this machine is dead as soon as its
+the last holder dead cannot both take over. A holder on this machine is dead as soon as its
 process is; one elsewhere, once it has not renewed its claim for `LEASE_SECONDS`.
 """
 
@@ -52,7 +52,7 @@ class Claim:
             return None
         claim = cls(folder, number + 1)
         content = encode(claim._describe())
-        # A request that is sent again, its answer having been lost, finds its own file.
+        # A request that is retried after its answer was lost finds the file that it created.
         if not (claim._file.create(content) or _holds(claim._file, content)):
             return None
         # A holder that woke and renewed just before we wrote has not seen us, and would go on.
@@ -62,7 +62,7 @@ class Claim:
         return claim
 
     def keep_alive(self, on_lost: Callable[[], object]) -> None:
-        """Renew in the background until released."""
+        """Renew the claim in the background until it is released."""
 
         def renew_forever() -> None:
             while not self._released.wait(_RENEW_SECONDS):
@@ -77,7 +77,7 @@ class Claim:
         threading.Thread(target=renew_forever, name="claim", daemon=True).start()
 
     def confirm(self) -> None:
-        """Call before a write: raises if a stall may have let another process take over."""
+        """Raise if another process took over while this one stalled. Call this before a write."""
         if time.time() - self._renewed > 2 * _RENEW_SECONDS:
             self._renew()
 
@@ -109,7 +109,7 @@ class Claim:
 
 
 def holder(folder: Location) -> ClaimRecord | None:
-    """The live claim's `machine` and `pid`, if there is one."""
+    """Return the claim's record, with its `machine` and `pid`, if a live process holds it."""
     number = _last_number(folder)
     return _live_holder(folder / str(number)) if number else None
 
@@ -146,13 +146,13 @@ def _is_alive(claim: ClaimRecord) -> bool:
     if claim["machine"] != _machine():
         return fresh
     if claim["pid"] == os.getpid() and claim["renewed"] < _PROGRAM_STARTED:
-        return False  # Ours, from before a restart in place.
+        return False  # This process made the claim before it restarted in place.
     # The start time matters only for a suspended holder, and moves when the clock is set.
     return is_running(claim, whatever_its_start=fresh)
 
 
 def _machine() -> str:
-    """Names the set of processes that we can see: containers may share a host name."""
+    """Return a name for this host and its PID namespace: containers may share a host name."""
     with contextlib.suppress(OSError):
         return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
     return socket.gethostname()

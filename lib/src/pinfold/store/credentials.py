@@ -1,6 +1,6 @@
-"""Whether we have keys for a cloud's store, found before any request.
+"""Checking for a cloud store's credentials, before any request is made.
 
-A machine's own role is known only to its metadata server, so it counts only when it is asked for.
+Only a metadata server knows a machine's own role, so that role counts only if the user opts in.
 """
 
 import os

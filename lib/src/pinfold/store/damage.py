@@ -1,4 +1,4 @@
-"""Holding what a store has against the hashes that were taken when it was written."""
+"""Checking what a store holds against the hashes that were taken when it was written."""
 
 import hashlib
 import re
@@ -45,7 +45,10 @@ def export_faults(
 
 
 def curve_faults(folder: NodeFolder, record: Record, thorough: bool = True) -> list[Fault]:
-    """As of its last attempt's end. Unless `thorough`, a long curve is only measured."""
+    """Return the faults in a run's curve, as far as the end of its last attempt.
+
+    Unless `thorough`, only the size of a long curve is checked.
+    """
     if mark := record.get("curve"):
         why = curve_fault(folder.metrics, mark, thorough or mark["size"] <= _SHORT_CURVE_BYTES)
     elif record["state"] in FINAL_STATES and (last := record["final"].get("step")):
@@ -57,7 +60,10 @@ def curve_faults(folder: NodeFolder, record: Record, thorough: bool = True) -> l
 
 
 def require_whole_curve(folder: NodeFolder, record: Record) -> None:
-    """A record that has been edited is only warned of, since people mend its paths by hand."""
+    """Raise if a run's curve is damaged.
+
+    An edited record gets only a warning, since people mend its paths by hand.
+    """
     for fault in record_faults(folder, record):
         warn_once(str(fault))
     for fault in curve_faults(folder, record):
@@ -67,14 +73,14 @@ def require_whole_curve(folder: NodeFolder, record: Record) -> None:
 def hash_faults(file: Location, sha256: str) -> list[Fault]:
     try:
         with file.open() as stream:
-            found = hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
+            actual = hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
     except FileNotFoundError:
         return [Fault(str(file), "it is missing")]
-    return [] if found == sha256 else [Fault(str(file), "its content does not have its hash")]
+    return [] if actual == sha256 else [Fault(str(file), "its content does not have its hash")]
 
 
 def export_at(path: str) -> tuple[NodeFolder, Record, str] | None:
-    """The run, its record and the export's name, if a model's folder is an export."""
+    """Return the run, its record and the export's name, if a model's folder is an export."""
     parent, _, name = str(Location.parse(path)).rpartition("/")
     if not re.fullmatch(r"hf(-step-\d+)?", name):
         return None
@@ -84,7 +90,10 @@ def export_at(path: str) -> tuple[NodeFolder, Record, str] | None:
 
 
 def _unhashed_export_faults(export: Location) -> Iterator[tuple[str, str]]:
-    """An early harness took no checksums, but a file of weights states its own length."""
+    """Yield the faults of an export for which an early harness took no checksums.
+
+    A file of weights states its own length, so one that was cut short is still found.
+    """
     listing = export.listing()
     weights = [name for name in listing if name.endswith(".safetensors")]
     for name in ("config.json", "tokenizer.json", *(["model.safetensors"] if not weights else [])):

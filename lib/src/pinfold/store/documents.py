@@ -35,13 +35,13 @@ def write_document(location: Location, document: Mapping[str, Any]) -> None:
 
 
 def sealed(document: Mapping[str, Any]) -> Document:
-    """With the hash of all else that it says."""
-    said = {key: value for key, value in document.items() if key not in ("format", "sha256")}
-    return said | {"sha256": digest(said)}
+    """Return the document with a seal: a `sha256` of the rest of its content."""
+    content = {key: value for key, value in document.items() if key not in ("format", "sha256")}
+    return content | {"sha256": digest(content)}
 
 
 def is_as_sealed(document: Mapping[str, Any]) -> bool:
-    """True also of one that never was."""
+    """Return whether a document matches its seal, or has none."""
     try:
         return "sha256" not in document or sealed(document)["sha256"] == document["sha256"]
     except ValueError:  # It has gained a number that is not finite.
@@ -49,7 +49,7 @@ def is_as_sealed(document: Mapping[str, Any]) -> bool:
 
 
 def read_as[T](shape: type[T], location: Location, must_be_sealed: bool = False) -> T | None:
-    """One of the shapes in `records`, or None if there is no such file."""
+    """Read a file as one of the shapes in `records`. Return None if there is no such file."""
     document = (read_sealed if must_be_sealed else read_document)(location)
     if document is not None:
         try:
@@ -67,7 +67,7 @@ def read_sealed(location: Location, required: Iterable[str] = ()) -> Document | 
 
 
 def read_document(location: Location, required: Iterable[str] = ()) -> Document | None:
-    """The file's content, or None if there is no such file."""
+    """Return the file's content, or None if there is no such file."""
     try:
         return decode(location.read(), location, required)
     except (FileNotFoundError, NotADirectoryError):
@@ -97,6 +97,6 @@ def damaged(location: object, why: str, fix: str | None = None) -> UnreadableErr
 
 
 def digest(value: object) -> str:
-    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()

@@ -45,7 +45,7 @@ class Garbage:
     run: NodeFolder | None = None
 
     def delete(self) -> bool:
-        """False if it has come into use since it was listed."""
+        """Delete this and return True, unless it has come into use since it was listed."""
         if self.kind == "cache" and (path := self.location.local):
             if moved := remove_unless_leased(path):
                 Location.parse(moved).remove()
@@ -68,23 +68,23 @@ class Garbage:
 
 
 def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbage]:
-    homes = [home for store in stores for home in (store, store.artifacts)]
-    runs = {home: [(f, f.status()) for f in map(home.run, home.run_ids())] for home in homes}
-    records = [status.record for found in runs.values() for _, status in found if status.record]
-    read = (one for record in records for one in stored_inputs(record).values())
-    parents = {(one.id, "/".join(one.part.split("/")[:2])) for one in read}
-    for store, found in runs.items():
-        for folder, status in found:
+    parts = [part for store in stores for part in (store, store.artifacts)]
+    runs = {part: [(f, f.status()) for f in map(part.run, part.run_ids())] for part in parts}
+    records = [status.record for nodes in runs.values() for _, status in nodes if status.record]
+    inputs = (path for record in records for path in stored_inputs(record).values())
+    parents = {(path.id, "/".join(path.part.split("/")[:2])) for path in inputs}
+    for store, nodes in runs.items():
+        for folder, status in nodes:
             if status.record and status.state in FINAL_STATES:
                 yield from _old_checkpoints(folder, status, parents)
             elif status.record and status.state != "running":
                 yield from _partial_outputs(folder)
         # A launcher stores the objects of runs that have no record yet, and an unreadable record
         # may name any of them.
-        if all(status.record and status.state != "running" for _, status in found):
-            yield from _loose_objects(store, [status for _, status in found], unused_days)
+        if all(status.record and status.state != "running" for _, status in nodes):
+            yield from _loose_objects(store, [status for _, status in nodes], unused_days)
     in_use = {name for record in records for name in record.get("caches", [])}
-    scored = {one["key"] for record in records for one in record.get("sets", {}).values()}
+    scored = {entry["key"] for record in records for entry in record.get("sets", {}).values()}
     for store in stores:
         has_finished = all(s.record and s.state in FINAL_STATES for _, s in runs[store])
         # An array's tasks make their shards before there is a record.
@@ -108,7 +108,7 @@ def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbag
 
 
 def _worker_without_leases() -> int | None:
-    """One of an earlier pin does not say which entries it uses."""
+    """Return the pid of a worker that uses this cache but, being of an early pin, has no leases."""
     for process in psutil.process_iter(["cmdline"]):
         with contextlib.suppress(psutil.Error):
             is_worker = _EARLIER_WORKER in (process.info["cmdline"] or ())
@@ -122,13 +122,16 @@ def _worker_without_leases() -> int | None:
 def _old_checkpoints(
     folder: NodeFolder, status: Status, parents: set[tuple[str, str]]
 ) -> Iterator[Garbage]:
-    """Not the latest or a milestone, nor any of an unfinished run: its latest may yet prove bad."""
+    """Yield a finished run's spare checkpoints, which excludes its latest and its milestones.
+
+    An unfinished run must keep them all, since its latest may yet prove bad.
+    """
     shelf = folder.checkpoints
     # A run that ended in trouble says so, and its earlier checkpoints are the good ones.
     if status.state == "done" and status.message:
         return
     attempts = status.record["attempts"] if status.record else []
-    if any(one.get("checkpoints", {}).get("keep", 1) is None for one in attempts):
+    if any(attempt.get("checkpoints", {}).get("keep", 1) is None for attempt in attempts):
         return  # It was told to keep them all.
     milestones = status.record.get("milestones", []) if status.record else []
     for step in sorted(set(shelf.steps()[:-1]) - set(milestones)):
@@ -138,9 +141,10 @@ def _old_checkpoints(
 
 
 def _partial_outputs(folder: NodeFolder) -> Iterator[Garbage]:
-    """What a function had written when it was killed. A new attempt takes another name."""
-    for name in (name for name in folder.location.names() if name.startswith(PARTIAL_OUTPUT)):
-        yield _garbage("partial output", folder.location / name)
+    """Yield what a function had written when it was killed. A new attempt takes another name."""
+    for name in folder.location.names():
+        if name.startswith(PARTIAL_OUTPUT):
+            yield _garbage("partial output", folder.location / name)
 
 
 def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> Iterator[Garbage]:
@@ -154,9 +158,10 @@ def _loose_objects(store: Store, statuses: list[Status], unused_days: float) -> 
 
 
 def _shared_entries(store: Store, unused_days: float, scored: set[str]) -> Iterator[Garbage]:
-    """Shards and tokens only spare a later node its work. They count as used when last written.
+    """Yield the entries of the store's cache that have not been written for `unused_days`.
 
-    A set's scores stay for as long as an evaluation has that set.
+    Shards and tokens only spare a later node its work. A set's scores stay for as long as an
+    evaluation has that set.
     """
     for kind in store.shared_cache.names():
         for entry in (store.shared_cache / kind / n for n in (store.shared_cache / kind).names()):

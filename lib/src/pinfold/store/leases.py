@@ -1,6 +1,7 @@
 """Which cache entries live processes use, so that `pinfold gc` leaves those alone.
 
-A process lists its entries in a file that it keeps locked. The lock ends with it, however it ends.
+A process lists its entries in a file that it keeps locked. The lock is released when the process
+ends, however it ends.
 """
 
 import contextlib
@@ -18,10 +19,10 @@ _listed: set[Path] = set()
 
 
 def lease(entry: Path) -> None:
-    """For as long as this process lives. Call it before looking whether the entry is there."""
+    """Keep a cache entry while this process lives. Call this before checking that it exists."""
     root = cache_folder("")
     if entry not in _listed and entry.is_relative_to(root):
-        # A cache that is read-only, or has no locks, still serves.
+        # A cache that is read-only, or has no locks, is still usable.
         with contextlib.suppress(OSError), _turn():
             print(entry.relative_to(root), file=_own_list(root), flush=True)
             _listed.add(entry)
@@ -30,7 +31,7 @@ def lease(entry: Path) -> None:
 
 @contextlib.contextmanager
 def empty_cache() -> Iterator[dict[str, str]]:
-    """The variables with which a process finds nothing cached. It is on the cache's own disk."""
+    """Yield environment variables that give a process an empty cache, on the real one's disk."""
     folder = cache_folder("scratch") / uuid.uuid4().hex
     lease(folder)
     try:
@@ -41,7 +42,7 @@ def empty_cache() -> Iterator[dict[str, str]]:
 
 @contextlib.contextmanager
 def exclusive(kind: str, key: str) -> Iterator[Path]:
-    """A cache entry's place, leased. No other process is in this block for it meanwhile."""
+    """Lease a cache entry and yield its path, under a lock that keeps other processes out."""
     import filelock
 
     folder = cache_folder(kind) / key
@@ -57,7 +58,7 @@ def is_leased(entry: Path) -> bool:
 
 
 def remove_unless_leased(entry: Path) -> Path | None:
-    """Moves it out of the way, and returns where to. Deleting it need hold nobody up."""
+    """Rename an entry unless it is leased, and return its new path to delete outside the lock."""
     with _turn():
         if _is_among(entry, _leased()) or not entry.exists():
             return None
@@ -66,17 +67,17 @@ def remove_unless_leased(entry: Path) -> Path | None:
 
 def _is_among(entry: Path, leased: set[Path]) -> bool:
     whole = entry.with_name(entry.name.removesuffix(".partial"))
-    return any(whole.is_relative_to(one) or one.is_relative_to(whole) for one in leased)
+    return any(whole.is_relative_to(path) or path.is_relative_to(whole) for path in leased)
 
 
 def _leased() -> set[Path]:
     entries: set[Path] = set()
     for file in cache_folder("leases").glob("*.txt"):
-        with file.open(encoding="utf-8") as listed:
+        with file.open(encoding="utf-8") as stream:
             try:
-                fcntl.flock(listed, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                entries |= {cache_folder(name) for name in listed.read().splitlines()}
+                entries |= {cache_folder(name) for name in stream.read().splitlines()}
             else:
                 file.unlink()
     return entries
@@ -92,7 +93,7 @@ def _own_list(root: Path) -> IO[str]:
 
 @contextlib.contextmanager
 def _turn() -> Iterator[None]:
-    """Nothing is leased between the look at the lists and a removal."""
+    """Hold the lock on all leases, so that none is taken between a check and a removal."""
     cache_folder("leases").mkdir(parents=True, exist_ok=True)
     with (cache_folder("leases") / "turn.lock").open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -24,7 +24,7 @@ from pinfold.store import s3
 from pinfold.store.outages import deadline, patient
 
 SHARDED_SCHEMES = ("s3://", "gs://")
-"""Where several hosts can each write their part of a checkpoint, as on a shared disk."""
+"""The URL schemes on which each host can write its part of a checkpoint, as on a shared disk."""
 Stat = tuple[int, str | None]
 """A file's size, and a version that changes whenever its content does, if the system can tell."""
 _READ_AHEAD_BYTES = 2**23
@@ -72,7 +72,7 @@ class Location:
         return self.path
 
     def sibling(self, path: str) -> "Location":
-        """Another path on the same file system, as a listing gave it."""
+        """Return another path on the same file system, as a listing gave it."""
         return Location(path)
 
     @property
@@ -92,31 +92,31 @@ class Location:
         return os.path.exists(self.path)
 
     def names(self) -> list[str]:
-        """What a folder holds; nothing if there is no such folder."""
+        """Return the names in a folder, or none if there is no such folder."""
         try:
             return sorted(os.listdir(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def paths(self) -> list[str]:
-        """Of every file below a folder, relative to it."""
+        """Return the relative path of every file below a folder."""
         start = len(os.path.join(self.path, ""))
         files = (f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names)
         return sorted(file[start:] for file in files if os.path.isfile(file))
 
     def listing(self) -> dict[str, Stat]:
-        """By the same paths. A file that goes while it is listed is left out."""
-        found = {}
+        """Return each file's `Stat` by relative path, leaving out any that is deleted meanwhile."""
+        stats = {}
         for name in self.paths():
             with contextlib.suppress(FileNotFoundError):
-                found[name] = local_stat(os.path.join(self.path, name))
-        return found
+                stats[name] = local_stat(os.path.join(self.path, name))
+        return stats
 
     def modified(self) -> float:
         return os.path.getmtime(self.path)
 
     def size(self) -> int:
-        """Of a file, or of all that a folder holds."""
+        """Return the size in bytes of a file, or of all that a folder holds."""
         if os.path.isfile(self.path):  # Or a link to one, as in Hugging Face's cache.
             return os.path.getsize(self.path)
         paths = [Path(self.path), *Path(self.path).rglob("*")]
@@ -126,7 +126,7 @@ class Location:
         return open(self.path, "rb")
 
     def read(self, start: int = 0) -> bytes:
-        """The content from an offset; a negative one counts from the end."""
+        """Return the content from an offset. A negative offset counts from the end."""
         with self.open() as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) + start) if start < 0 else start)
             return file.read()
@@ -167,7 +167,7 @@ class Location:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[Path]:
-        """A local folder to fill. It replaces this one only if the block succeeds."""
+        """Yield a local folder to fill, which replaces this folder only if the block succeeds."""
         partial = Location(self.path + ".partial")
         partial.remove()
         os.makedirs(partial.path)
@@ -182,13 +182,13 @@ class Location:
 
     @contextlib.contextmanager
     def adding(self) -> Iterator[Path]:
-        """A local folder whose files are in this one, beside its own, by the end of the block."""
+        """Yield a local folder whose files are added to this folder by the end of the block."""
         os.makedirs(self.path, exist_ok=True)
         yield Path(self.path)
 
     @contextlib.contextmanager
     def fetched(self) -> Iterator[Path]:
-        """This folder on the local disk, for the length of the block."""
+        """Yield this folder as a local path. A remote folder is downloaded for the block."""
         yield Path(self.path)
 
     @contextlib.contextmanager
@@ -232,7 +232,7 @@ class Remote(Location):
 
     @property
     def _fresh(self) -> Any:
-        # Another process writes here too, so a remembered listing is a wrong one.
+        # Other processes write here too, so a cached listing may be out of date.
         self.fs.invalidate_cache()
         return self.fs
 
@@ -259,8 +259,8 @@ class Remote(Location):
 
     @patient
     def listing(self) -> dict[str, Stat]:
-        found = self._fresh.find(self.path, detail=True)
-        return {posixpath.relpath(path, self.path): remote_stat(i) for path, i in found.items()}
+        infos = self._fresh.find(self.path, detail=True)
+        return {posixpath.relpath(path, self.path): remote_stat(i) for path, i in infos.items()}
 
     @patient
     def modified(self) -> float:
@@ -306,7 +306,7 @@ class Remote(Location):
         if not self.url.startswith(SHARDED_SCHEMES):
             self.fs.get_file(self.path, str(target))
             return
-        # In pieces, since each request has a deadline.
+        # Download in pieces, since each request has a timeout.
         size = stat_of(self)[0]
         with target.open("wb") as file:
             for start in range(0, size, _DOWNLOAD_BYTES):

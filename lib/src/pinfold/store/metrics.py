@@ -17,9 +17,10 @@ _TAIL_BYTES = 16_384
 
 
 class MetricsWriter:
-    """Appends to a run's curve, after dropping the steps past `resume_step`.
+    """A writer that appends to a run's curve, after dropping the steps past `resume_step`.
 
-    `mark` is what `self.mark` gave at that step. The run goes on from it, and not from the file.
+    `mark` is what `self.mark` gave at that step. The run takes its last metrics from the mark, and
+    not from the file.
     """
 
     def __init__(self, location: Location, resume_step: int, mark: CurveMark | None = None) -> None:
@@ -80,8 +81,8 @@ class MetricsWriter:
 
     def _note_gap(self, before: int) -> None:
         if self._first is not None:
-            due = int(self.final["step"] or 0) + 1 if self.final else self._first
-            self.gaps += [[due, before - 1]] if due < before else []
+            expected = int(self.final["step"] or 0) + 1 if self.final else self._first
+            self.gaps += [[expected, before - 1]] if expected < before else []
 
     def _compare(self, mark: CurveMark, step: int, location: Location) -> None:
         is_same = (self._size, spelled(self._crc)) == (mark["size"], mark["crc32"])
@@ -96,7 +97,7 @@ def describe_gaps(gaps: Sequence[Sequence[int]]) -> str:
 
 
 def curve_fault(location: Location, mark: CurveMark, reads: bool = True) -> str | None:
-    """Whether the file still starts with what it held when the mark was taken."""
+    """Return what is wrong, unless the file starts with what it held when the mark was taken."""
     size = location.size() if location.exists() else 0
     if size < mark["size"]:
         return f"it has {size:,} bytes, and was written with {mark['size']:,}"
@@ -105,14 +106,14 @@ def curve_fault(location: Location, mark: CurveMark, reads: bool = True) -> str 
 
 
 def steady_speed(rows: Iterable[Row], first_steps: Collection[int]) -> float | None:
-    """The median of the tokens a second. An attempt's first step compiles, and is left out."""
+    """Return the median tokens a second, without each attempt's first step, which compiles."""
     speeds = {row.get("step"): speed for row in rows if (speed := row.get(SPEED))}
     steady = [speed for step, speed in speeds.items() if step not in first_steps]
     return round(statistics.median(steady), 1) if steady else None
 
 
 def read_metrics(location: Location) -> Iterator[Row]:
-    """Every whole line. A last line that is still being written is left out."""
+    """Yield the row of every whole line. A last line that is still being written is left out."""
     try:
         with location.open() as file:
             for number, line in enumerate(file, 1):
@@ -123,7 +124,7 @@ def read_metrics(location: Location) -> Iterator[Row]:
 
 
 def latest_rows(location: Location) -> list[Row]:
-    """Those of the latest steps, in constant time."""
+    """Return the rows of the latest steps, reading only the end of the file."""
     try:
         lines = location.read(-_TAIL_BYTES).split(b"\n")[:-1]
     except FileNotFoundError:
@@ -138,7 +139,7 @@ def latest_rows(location: Location) -> list[Row]:
 
 
 def latest_metrics(location: Location) -> Row:
-    """The last value of each metric among the latest steps."""
+    """Return the last value of each metric among the latest steps."""
     return {name: value for row in latest_rows(location) for name, value in row.items()}
 
 

@@ -1,4 +1,4 @@
-"""Uploading to S3 in parts. boto3's own transfer cannot take up an upload that was broken off."""
+"""Uploading to S3 in parts. boto3's own transfer cannot resume an interrupted upload."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ def part_size(file_size: int) -> int:
 
 
 class Uploader:
-    """The server checks every part against its MD5, and refuses one that differs."""
+    """A resumable uploader. The server checks each part against its MD5, and refuses a mismatch."""
 
     def __init__(self, client: Any, pool: Executor, parts_in_flight: int) -> None:
         self._client = client
@@ -43,9 +43,9 @@ class Uploader:
         self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": listed})
 
     def _take_up(self, where: dict[str, str]) -> tuple[dict[str, str], dict[int, str]]:
-        """An upload of this key, and the ETags of the parts that it already has."""
-        found = self._client.list_multipart_uploads(Bucket=where["Bucket"], Prefix=where["Key"])
-        earlier = [one for one in found.get("Uploads", []) if one["Key"] == where["Key"]]
+        """Resume or start an upload of this key. Return it, with the ETags of the parts it has."""
+        listing = self._client.list_multipart_uploads(Bucket=where["Bucket"], Prefix=where["Key"])
+        earlier = [entry for entry in listing.get("Uploads", []) if entry["Key"] == where["Key"]]
         started = earlier[-1] if earlier else self._client.create_multipart_upload(**where)
         upload = where | {"UploadId": started["UploadId"]}
         pages = self._client.get_paginator("list_parts").paginate(**upload)

@@ -18,34 +18,34 @@ def path_settings(stored: Mapping[str, Any]) -> dict[str, PathSetting]:
 
 
 def stored_inputs(record: Mapping[str, Any]) -> dict[str, StoredPath]:
-    """By setting, what a node reads of other stored nodes."""
-    found = {
+    """Return the paths that a node reads within other stored nodes, by setting."""
+    paths = {
         name: StoredPath.parse(setting.path) for name, setting in path_settings(record).items()
     }
     if parent := record.get("lineage"):
         part = f"checkpoints/step-{parent['step']}"
-        found["train.init.run"] = StoredPath(parent.get("path", ""), parent["id"], part, False)
-    return {setting: one for setting, one in found.items() if one}
+        paths["train.init.run"] = StoredPath(parent.get("path", ""), parent["id"], part, False)
+    return {setting: path for setting, path in paths.items() if path}
 
 
 def home_of(folder: NodeFolder, record: Record) -> Store:
-    """The store that holds both runs and artifacts."""
+    """Return the top-level store of a node, which holds both runs and artifacts."""
     return NodeFolder(folder.store.location).store if is_artifact(record) else folder.store
 
 
 def ancestry(folders: Iterable[NodeFolder]) -> list[tuple[NodeFolder, Record]]:
-    """These nodes and all that they came from, each after its inputs. Lost ones are left out."""
-    found: dict[str, tuple[NodeFolder, Record]] = {}
+    """Return these nodes and their ancestors, each after its inputs. Lost nodes are left out."""
+    nodes: dict[str, tuple[NodeFolder, Record]] = {}
     seen: set[str] = set()
 
     def add(folder: NodeFolder) -> None:
         if folder.location.name in seen or not (record := folder.status().record):
             return
         seen.add(folder.location.name)
-        for one in stored_inputs(record).values():
-            add(one.found_from(home_of(folder, record)))
-        found[folder.location.name] = folder, record
+        for path in stored_inputs(record).values():
+            add(path.found_from(home_of(folder, record)))
+        nodes[folder.location.name] = folder, record
 
     for folder in folders:
         add(folder)
-    return list(found.values())
+    return list(nodes.values())

@@ -14,10 +14,10 @@ from pinfold.store.runs import Store
 _REFRESH_SECONDS = 3600
 _MOST_SINGLE_FILES = 100
 _PACKED = "/files.zip"
-"""No file's name starts with a slash."""
+"""The key of a part that is stored as one zip file. No real file's name starts with a slash."""
 _OBJECT_FIX = "Restore it, or delete it and launch a run with the same files."
 MAX_STORED_DATA_BYTES = 256 * 2**20
-"""A larger source, or a remote one, stays where it is; the run's id still holds its digest."""
+"""The largest source to copy. Larger or remote ones stay put; the id still holds their digest."""
 
 
 def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Path]:
@@ -34,7 +34,10 @@ def fetch_files(store: Store, files: Mapping[str, str], folder: Path) -> list[Pa
 
 
 def put_files(store: Store | None, files: Mapping[str, Callable[[], bytes]]) -> dict[str, str]:
-    """One part of a closure. Many files become one object, so that a record stays short."""
+    """Store one part of a closure, and return its hashes by name.
+
+    Many files are zipped into one object, so that the record stays short.
+    """
     if len(files) <= _MOST_SINGLE_FILES:
         return {name: put_object(store, read()) for name, read in files.items()}
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:

@@ -40,7 +40,7 @@ class StoredPath:
         return None
 
     def found_from(self, store: Store) -> NodeFolder:
-        """This store's copy of the node, if it has one: the store may have moved."""
+        """Return the node's folder, preferring this store's copy: the store may have moved."""
         here = (store.artifacts if self.is_artifact else store).run(self.id)
         return here if here.location.exists() or not self.folder else NodeFolder.open(self.folder)
 
@@ -59,7 +59,7 @@ def sha256_of(file: Location) -> str:
 
 
 def listed_output(folder: NodeFolder, hashes: Mapping[str, str]) -> Document:
-    """What a record says of an output that is in its place. A long list gets a file of its own."""
+    """Return the record's fields that list a finished output. A long list goes to `files.json`."""
     listing = folder.output.listing()
     files = {
         name: {"size": listing[name][0], "sha256": sha256, "version": listing[name][1]}
@@ -83,7 +83,7 @@ def output_files(folder: NodeFolder, record: Record) -> dict[str, OutputFile]:
 
 
 def vouched_hashes(path: str, stats: Mapping[str, Stat]) -> dict[str, str]:
-    """By full path, of those files of an artifact that nobody has touched since it was built."""
+    """Return the recorded hashes, by full path, of an artifact's files that are untouched."""
     stored = StoredPath.parse(path)
     if not (stored and stored.is_artifact):
         return {}
@@ -98,7 +98,7 @@ def vouched_hashes(path: str, stats: Mapping[str, Stat]) -> dict[str, str]:
 
 
 def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) -> list[Fault]:
-    """Unless `thorough`, a file that nobody has written or copied since is not read."""
+    """Return the faults in an artifact's files. Untouched files are read only if `thorough`."""
     try:
         output, files = folder.output, output_files(folder, record)
     except UnreadableError as error:
@@ -117,13 +117,13 @@ def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) ->
             return None
         file = output / name
         if thorough or not version:
-            found = sha256_of(file)
+            actual = sha256_of(file)
         else:
-            found = remembered([str(file), size, version], lambda: sha256_of(file))
-        return None if found == entry["sha256"] else "its content is not what was written"
+            actual = remembered([str(file), size, version], lambda: sha256_of(file))
+        return None if actual == entry["sha256"] else "its content is not what was written"
 
-    found = {name: fault(name) for name in sorted({*files, *listing})}
-    return faults_of(output, {name: why for name, why in found.items() if why})
+    faults = {name: fault(name) for name in sorted({*files, *listing})}
+    return faults_of(output, {name: why for name, why in faults.items() if why})
 
 
 def is_built(folder: NodeFolder, record: Record | None) -> bool:
@@ -131,5 +131,5 @@ def is_built(folder: NodeFolder, record: Record | None) -> bool:
 
 
 def is_litter(path: str) -> bool:
-    """What macOS, Jupyter or Python leaves in a folder that is only looked at."""
+    """Return whether a path is one that macOS, Jupyter or Python leaves in a folder it reads."""
     return not _LITTER.isdisjoint(path.split("/"))

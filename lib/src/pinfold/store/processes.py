@@ -8,9 +8,9 @@ import psutil
 
 
 def is_running(process: Mapping[str, Any], whatever_its_start: bool = False) -> bool:
-    """`process` has the `pid` and the time at which it `started`."""
+    """Return whether the process with this `pid` and `started` time is still running."""
     with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-        found = psutil.Process(process["pid"])
-        same = whatever_its_start or abs(found.create_time() - process["started"]) < 2
-        return bool(same and found.status() != psutil.STATUS_ZOMBIE)
+        current = psutil.Process(process["pid"])
+        same = whatever_its_start or abs(current.create_time() - process["started"]) < 2
+        return bool(same and current.status() != psutil.STATUS_ZOMBIE)
     return False

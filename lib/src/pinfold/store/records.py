@@ -1,7 +1,7 @@
 """The shapes of what a store holds as JSON.
 
-They are dicts, so that a key which another harness wrote is kept, and stays under the file's seal.
-A key is required only if every harness has written it.
+They are dicts, so that a key which another harness wrote is kept, and stays under the file's seal
+(the hash of its content). A key is required only if every version of the harness has written it.
 """
 
 from typing import Any, Literal, NotRequired, Required, TypedDict
@@ -19,7 +19,7 @@ class Checksum(TypedDict):
     size: int
     crc32: str
     version: NotRequired[str | None]
-    """What the file system said when it was written. While that holds, nobody has touched it."""
+    """The file system's version of the file when it was written. A later write changes it."""
 
 
 class OutputFile(TypedDict):
@@ -29,14 +29,14 @@ class OutputFile(TypedDict):
 
 
 class CurveMark(TypedDict):
-    """Where `metrics.jsonl` stood at a step."""
+    """The state of `metrics.jsonl` at a step."""
 
     size: int
     crc32: str
     first_step: int | None
     gaps: list[list[int]]
     final: NotRequired[Row]
-    """In a checkpoint. A record has its own."""
+    """The last value of each metric. Only checkpoints have it: a record has its own `final`."""
 
 
 class Export(TypedDict):
@@ -80,7 +80,7 @@ class Attempt(TypedDict, total=False):
     end_step: int
     interrupted_by: str
     gang: str
-    """The same for the attempts of one job."""
+    """A name that all the attempts of one job share."""
     cluster: str
     submission: int | None
     job: dict[str, Any] | None
@@ -105,24 +105,24 @@ class Attempt(TypedDict, total=False):
 
 
 class Scored(TypedDict):
-    """The model of an evaluation."""
+    """The model that an evaluation scores."""
 
     name: str
     weights_sha256: str | None
-    """If a run trained it."""
+    """The hash of the model's weights, if a run trained it."""
     key: NotRequired[str]
-    """If a run trained it: its `model_key`."""
+    """The model's `model_key`, if a run trained it."""
     files_sha256: NotRequired[str]
-    """Of a Hugging Face folder, as a run that starts from it has it among its inputs."""
+    """The hash of a Hugging Face folder, as in the `inputs` of a run that starts from it."""
     started_from: list[str]
-    """What names the weights that this run began with."""
+    """The hashes that identify the weights from which the model's run started."""
 
 
 class ScoredSet(TypedDict):
     key: str
-    """Of all that decides its scores. They are kept under it in the store's cache."""
+    """The hash of all that decides the set's scores, and their key in the store's cache."""
     measure: str
-    """The same without the model and the harness: what two models' scores must share."""
+    """A hash like `key`, without the model and the harness. Comparable scores must share it."""
 
 
 class Record(TypedDict, total=False):
@@ -135,7 +135,7 @@ class Record(TypedDict, total=False):
     spec: Required[Settings]
     inputs: Required[dict[str, str]]
     closure: Required[dict[str, dict[str, str] | None]]
-    """By part, the hash of each file in `objects/`. A part that stayed where it lay is None."""
+    """The hash of each file in `objects/`, by part. A part that was not copied there is None."""
     attempts: Required[list[Attempt]]
     final: Required[Row]
     kind: Literal["artifact"]
@@ -147,21 +147,23 @@ class Record(TypedDict, total=False):
     imports: dict[str, dict[str, str]]
     needs: dict[str, Need]
     guard: GuardReport | None
-    """None for a node that runs no code of the experiment."""
+    """The guard's report, or None for a node that runs no code of the experiment."""
     edited: bool
-    """Its seal was once found broken."""
+    """Whether the record was ever found not to match its own hash."""
 
+    # Only evaluations have these two.
     scored: Scored
     sets: dict[str, ScoredSet]
-    """These two are an evaluation's."""
+
     files: dict[str, OutputFile]
     files_sha256: str | None
-    """Of an artifact's `files.json`, which stands in for a long list. All below are a run's."""
+    """The hash of an artifact's `files.json`, which replaces `files` when the list is long."""
 
+    # Only runs have the fields below.
     steps: int
     tokens: int
     parameters: int | float
-    """As a torch task gave it."""
+    """The number of parameters. It can be a float where a torch task supplies it."""
     trained_parameters: int | float
     non_embedding_parameters: int | float
     milestones: list[int]

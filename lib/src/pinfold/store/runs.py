@@ -65,7 +65,7 @@ class NodeFolder:
 
     @property
     def output(self) -> Location:
-        """What an artifact's function wrote. It counts once the record says `done`."""
+        """The folder that an artifact's function wrote, valid once the record says `done`."""
         return self.location / "out"
 
     @property
@@ -93,11 +93,11 @@ class NodeFolder:
         return Submissions(self.location / "submissions")
 
     def gang(self, name: str) -> Location:
-        """Where rank 0 of a job leaves its address until the other ranks have called."""
+        """Return the file that holds rank 0's address until the job's other ranks have joined."""
         return self.location / "gangs" / f"{name}.json"
 
     def tasks(self, submission: int) -> Location:
-        """Where the tasks of a job say how far they have come."""
+        """Return the folder in which the tasks of a job report their progress."""
         return self.location / "tasks" / str(submission)
 
     def log(self, attempt: int, rank: int | str = 0) -> Location:
@@ -109,7 +109,7 @@ class NodeFolder:
         if record and (flaw := _flaw(record)):
             raise damaged(file, flaw)
         if record and not is_as_sealed(record):
-            record["edited"] = True  # It stays in the record, since the next write seals it anew.
+            record["edited"] = True  # Saved in the record, since the next write seals it anew.
         return record
 
     def record(self) -> Record:
@@ -124,17 +124,17 @@ class NodeFolder:
         write_document(self.location / "record.json", sealed(record))
 
     def latest(self, record: Record | None) -> Row:
-        """The last value of each metric. The record holds those that are logged only seldom."""
+        """Return the last value of each metric. The record supplies the seldom logged ones."""
         return (record["final"] if record else {}) | latest_metrics(self.metrics)
 
     def speed(self, record: Record) -> float | None:
-        """The steady tokens a second. Until the record says, those of the latest steps."""
+        """Return the steady tokens a second: the record's, or else that of the latest steps."""
         if record["state"] != "running" and "tokens_per_second" in record:
             return record["tokens_per_second"]
         return steady_speed(latest_rows(self.metrics), first_steps(record))
 
     def status(self) -> Status:
-        """Where the run stands. A record that cannot be read is reported, not raised."""
+        """Return where the run stands. A record that cannot be read is reported, not raised."""
         try:
             record = self.read_record()
             if record and record["state"] in FINAL_STATES:
@@ -189,25 +189,25 @@ class Store:
         return [name for name in self.location.names() if RUN_ID.fullmatch(name)]
 
     def folders(self) -> list[NodeFolder]:
-        """Of its runs, and of its artifacts."""
-        return [home.run(one) for home in (self, self.artifacts) for one in home.run_ids()]
+        """Return the folders of this store's runs and artifacts."""
+        return [store.run(run_id) for store in (self, self.artifacts) for run_id in store.run_ids()]
 
     def object(self, sha256: str) -> Location:
-        """A file that runs were launched with, under the hash of its content."""
+        """Return the place of a file that runs were launched with, by the hash of its content."""
         return self.location / "objects" / sha256
 
     @property
     def packages(self) -> Location:
-        """Locked wheels, if `pinfold packages push` has put any here."""
+        """The folder of locked wheels that `pinfold packages push` fills."""
         return self.location / "packages"
 
     @property
     def shared_cache(self) -> Location:
-        """Shards of tokens and of maps. All of it can be made again."""
+        """The store's cache of shards of tokens and of maps. All of it can be made again."""
         return self.location / "cache"
 
     def source_digest(self, path: str) -> str | None:
-        """What a remote source held when a run was last launched on it, from whichever machine."""
+        """Return the hash that a remote source had when any machine last launched a run on it."""
         note = read_document(self._source_note(path), ["sha256"])
         return str(note["sha256"]) if note else None
 
@@ -218,11 +218,11 @@ class Store:
         return self.location / "sources" / f"{digest(path)[:32]}.json"
 
     def stand_in(self, run_id: str) -> Location:
-        """Names the finished run that `--reuse` took in this one's place."""
+        """Return the file that names the finished run which `--reuse` took in this run's place."""
         return self.location / "reused" / f"{run_id}.json"
 
     def waiting(self, run_id: str) -> Location:
-        """Claimed by a background launcher that has yet to start the run."""
+        """Return the folder that a background launcher claims until it starts the run."""
         return self.location / "waiting" / run_id
 
     def stop_request(self, run_id: str) -> Location:
@@ -263,15 +263,16 @@ class Store:
 
 
 def _flaw(record: Record) -> str | None:
-    """What its kind of node needs beyond the shape that all records have."""
+    """Return what a record lacks for its kind of node, beyond the shape that all records have."""
     spec, inputs = record["spec"], {"lock", "harness"}
     if is_artifact(record):
         keys, is_described = ["files"], "function" in spec
     else:
         keys, inputs = ["steps", "exports"], {*inputs, "train", "tokenizer"}
         is_described = all(isinstance(spec.get(part), dict) for part in ("model", "data", "train"))
-    for key in (key for key in keys if key not in record):
-        return f"it lacks {key}"
+    for key in keys:
+        if key not in record:
+            return f"it lacks {key}"
     is_whole = is_described and inputs <= record["inputs"].keys()
     return None if is_whole else "its spec or its inputs are incomplete"
 
@@ -286,8 +287,9 @@ def folder_of(job: Job) -> NodeFolder:
 
 
 def first_steps(record: Record) -> set[int]:
-    """Of each attempt, and of a shorter run that this one goes on from."""
-    return {1, *(one["start_step"] + 1 for one in record["attempts"] if "start_step" in one)}
+    """Return the first step of each attempt, and of a shorter run that this run continues."""
+    attempts = record["attempts"]
+    return {1, *(attempt["start_step"] + 1 for attempt in attempts if "start_step" in attempt)}
 
 
 def export_name(step: int, total_steps: int) -> str:

@@ -1,6 +1,6 @@
 """One S3 set-up for every client: s3fs, boto3 and TensorStore.
 
-It lives in the environment, so that it reaches workers, and commands that take no profile.
+It is kept in environment variables, so that it reaches workers, and commands that take no profile.
 """
 
 import functools
@@ -27,14 +27,14 @@ def adopt(settings: S3) -> None:
 
 
 def variables(settings: S3 | None) -> dict[str, str]:
-    """What a worker on another machine needs to reach the same server in the same way."""
+    """Return the environment variables with which a remote worker reaches the same server."""
     endpoint = (settings and settings.node_endpoint) or _endpoint()
     values = {_ENDPOINT: endpoint, _ADDRESSING: _addressing(), _REGION: _region()}
     return {name: value for name, value in values.items() if value}
 
 
 def bucket_for_nodes(settings: S3 | None, bucket: str) -> tuple[str, str]:
-    """The bucket's HTTP address and its region, for a client that knows nothing of S3's rules."""
+    """Return the bucket's HTTP address and region, for a client that knows none of S3's rules."""
     region = _region() or "us-east-1"
     endpoint = variables(settings).get(_ENDPOINT) or _endpoint_in_aws_files()
     endpoint = (endpoint or f"https://s3.{region}.amazonaws.com").rstrip("/")
@@ -44,7 +44,7 @@ def bucket_for_nodes(settings: S3 | None, bucket: str) -> tuple[str, str]:
 
 
 def configure_fsspec() -> None:
-    """As fsspec's defaults, which also reach the file systems that other libraries open."""
+    """Set fsspec's S3 defaults, which also reach the file systems that other libraries open."""
     import fsspec.config
 
     from pinfold.store.s3_file_systems import Retrying
@@ -65,16 +65,19 @@ def configure_fsspec() -> None:
 
 @functools.cache
 def _session_with(seconds: float) -> type:
-    """aiobotocore limits only connecting and reading, so an upload can hang for ever."""
+    """Return an HTTP session class with a timeout on each whole request.
+
+    aiobotocore limits only connecting and reading, so an upload could hang for ever.
+    """
     import aiohttp
     from aiobotocore.httpsession import AIOHTTPSession
 
     class Session(AIOHTTPSession):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options)
-            theirs: Any = vars(self)["_timeout"]
+            default: Any = vars(self)["_timeout"]
             self._timeout = aiohttp.ClientTimeout(
-                total=seconds, sock_connect=theirs.sock_connect, sock_read=theirs.sock_read
+                total=seconds, sock_connect=default.sock_connect, sock_read=default.sock_read
             )
 
     return Session

@@ -20,7 +20,10 @@ def rows_file(split: str) -> str:
 
 
 def model_key(run: Record, weights_sha256: str) -> str:
-    """A hash of weights may be of an adapter alone, and says nothing of how they are used."""
+    """Return a hash that identifies a run's model with these weights.
+
+    The weights' own hash may be of an adapter alone, and says nothing of how they are used.
+    """
     spec, inputs = run["spec"], run["inputs"]
     start = inputs.get("weights") or spec["train"]["seed"]
     shape = {name: value for name, value in spec["model"].items() if name != "weights"}
@@ -28,25 +31,28 @@ def model_key(run: Record, weights_sha256: str) -> str:
 
 
 def flat_metrics(scores: Mapping[str, Any]) -> dict[str, float | None]:
-    """As a record's `final` has them. A metric has a count of its own where its set's is not it."""
+    """Return the scores as a record's `final` has them.
+
+    A metric gets a count of its own only where that differs from its set's count.
+    """
     sets, flat = scores["sets"], dict[str, float | None]()
-    for name, one in scores["metrics"].items():
-        flat |= {name: one["value"], f"{name}_stderr": one["stderr"]}
-        if one["count"] != sets.get(one.get("split"), {}).get("count"):
-            flat[f"{name}_count"] = one["count"]
-    return flat | {f"eval/{s.replace('.', '/')}/count": one["count"] for s, one in sets.items()}
+    for name, metric in scores["metrics"].items():
+        flat |= {name: metric["value"], f"{name}_stderr": metric["stderr"]}
+        if metric["count"] != sets.get(metric.get("split"), {}).get("count"):
+            flat[f"{name}_count"] = metric["count"]
+    return flat | {f"eval/{s.replace('.', '/')}/count": entry["count"] for s, entry in sets.items()}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One that has finished, with all its files intact."""
+    """An evaluation that has finished, with all its files intact."""
 
     folder: NodeFolder
     record: Record
     name: str
-    """Of its model."""
+    """The name of the model that was scored."""
     superseded: frozenset[str] = frozenset()
-    """Its sets that another evaluation has since scored on the same model. They are not shown."""
+    """The sets that another evaluation has since scored on the same model. They are not shown."""
 
     @classmethod
     def read(cls, folder: NodeFolder, name: str | None = None) -> "Evaluation | None":
@@ -57,33 +63,34 @@ class Evaluation:
 
     @property
     def model(self) -> str:
-        """Names its content."""
+        """A hash that identifies the scored model by its content."""
         return self.record["scored"].get("key") or self.record["inputs"]["model"]
 
     @property
     def metrics(self) -> dict[str, Document]:
         metrics = self._scores["metrics"].items()
-        return {name: one for name, one in metrics if not self._is_superseded(name, one)}
+        return {name: metric for name, metric in metrics if not self._is_superseded(name, metric)}
 
     @property
     def sets(self) -> dict[str, Document]:
         return {
-            split: one
-            for split, one in self._scores["sets"].items()
+            split: entry
+            for split, entry in self._scores["sets"].items()
             if split not in self.superseded
         }
 
     @property
     def most_rows(self) -> float:
-        """How many of each set's first rows it was to score."""
+        """The most rows that the evaluation was to score, from the start of each set."""
         return self.record["spec"].get("rows") or math.inf
 
     def _is_superseded(self, name: str, metric: Document) -> bool:
-        """A group's mean has no set of its own, and goes with any of its members."""
+        """Return whether a metric's set is superseded or, for a group's mean, any member's set."""
         group = name.removeprefix("eval/").rpartition("/")[0].replace("/", ".", 1) + "/"
-        own = metric.get("split")
+        metric_split = metric.get("split")
         return any(
-            split == own or (not own and split.startswith(group)) for split in self.superseded
+            split == metric_split or (not metric_split and split.startswith(group))
+            for split in self.superseded
         )
 
     def rows(self, split: str) -> list[Document]:
@@ -100,69 +107,85 @@ class Evaluation:
 def without_superseded(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     """Leave out each set whose score a later one of these evaluations replaces."""
     current: dict[tuple[str, str], list[Evaluation]] = {}
-    for one in evaluations:
-        for split in one.sets:
-            earlier = current.get((one.model, split), [])
-            current[one.model, split] = [e for e in earlier if not _replaces(one, e, split)] + [one]
+    for new in evaluations:
+        for split in new.sets:
+            earlier = current.get((new.model, split), [])
+            current[new.model, split] = [e for e in earlier if not _replaces(new, e, split)] + [new]
     kept = []
-    for node_id, one in {one.record["id"]: one for one in evaluations}.items():
+    by_id = {evaluation.record["id"]: evaluation for evaluation in evaluations}
+    for node_id, evaluation in by_id.items():
         lost = {
             split
-            for split in one.sets
-            if all(other.record["id"] != node_id for other in current[one.model, split])
+            for split in evaluation.sets
+            if all(other.record["id"] != node_id for other in current[evaluation.model, split])
         }
-        if len(lost) < len(one.sets):
-            kept.append(replace(one, superseded=one.superseded | lost) if lost else one)
+        if len(lost) < len(evaluation.sets):
+            kept.append(
+                replace(evaluation, superseded=evaluation.superseded | lost) if lost else evaluation
+            )
     return kept
 
 
 def _replaces(later: Evaluation, earlier: Evaluation, split: str) -> bool:
-    """Whether it is a new form of the same node, or measures the same thing again.
+    """Return whether `later` is a new form of the same node, or measures the same thing again.
 
     A set that is scored whole, and the first rows of the same files, do not replace each other.
     """
     pair = (later, earlier)
-    measures = [one.record["sets"][split]["measure"] for one in pair]
-    nodes = [(one.record.get("experiment"), one.record["name"]) for one in pair]
+    measures = [evaluation.record["sets"][split]["measure"] for evaluation in pair]
+    nodes = [
+        (evaluation.record.get("experiment"), evaluation.record["name"]) for evaluation in pair
+    ]
     files = [
-        {k: v for k, v in one.record["inputs"].items() if f"{k}.".startswith(f"{split}.")}
-        for one in pair
+        {k: v for k, v in evaluation.record["inputs"].items() if f"{k}.".startswith(f"{split}.")}
+        for evaluation in pair
     ]
     is_thinned = later.most_rows != earlier.most_rows and files[0] == files[1]
     return measures[0] == measures[1] or (nodes[0] == nodes[1] and not is_thinned)
 
 
 class ScoreIndex:
-    """Finds a run's evaluations by its weights, so also those of a run that came out the same."""
+    """An index of evaluations by model, so that runs with identical weights share their scores."""
 
     def __init__(self, evaluations: Iterable[Evaluation]) -> None:
         self._by_model: dict[str, list[Evaluation]] = {}
-        # The fullest come last, and so have the last word on a metric.
-        for one in sorted(without_superseded(list(evaluations)), key=lambda one: one.most_rows):
-            self._by_model.setdefault(one.model, []).append(one)
+        # Those that scored the most rows come last, so their value of a metric wins.
+        for evaluation in sorted(without_superseded(list(evaluations)), key=lambda e: e.most_rows):
+            self._by_model.setdefault(evaluation.model, []).append(evaluation)
 
     def of(self, folder: NodeFolder, record: Record, step: int | None = None) -> list[Evaluation]:
-        """At a step; by default, at its end."""
+        """Return the evaluations of a run's weights at a step, by default its last."""
         if not self._by_model:
             return []
-        known = {one["step"]: one["weights_sha256"] for one in record["exports"].values()}
+        hashes = {export["step"]: export["weights_sha256"] for export in record["exports"].values()}
         step = record["steps"] if step is None else step
-        if step not in known and step in folder.checkpoints.steps():
-            known[step] = folder.checkpoints.weights_sha256(step)
-        return self._by_model.get(model_key(record, known.get(step, "")), [])
+        if step not in hashes and step in folder.checkpoints.steps():
+            hashes[step] = folder.checkpoints.weights_sha256(step)
+        return self._by_model.get(model_key(record, hashes.get(step, "")), [])
 
     def final(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        found = (
-            {"sets": one.sets, "metrics": one.metrics} for one in self.of(folder, record, step)
+        all_scores = (
+            {"sets": evaluation.sets, "metrics": evaluation.metrics}
+            for evaluation in self.of(folder, record, step)
         )
-        return {name: value for scores in found for name, value in flat_metrics(scores).items()}
+        return {
+            name: value for scores in all_scores for name, value in flat_metrics(scores).items()
+        }
 
     def measures(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
-        found = self.of(folder, record, step)
-        return {name: metric["measure"] for one in found for name, metric in one.metrics.items()}
+        evaluations = self.of(folder, record, step)
+        return {
+            name: metric["measure"]
+            for evaluation in evaluations
+            for name, metric in evaluation.metrics.items()
+        }
 
 
 def evaluations_in(store: Store) -> list[Evaluation]:
-    """In the order in which they ended."""
-    found = (Evaluation.read(store.artifacts.run(one)) for one in store.artifacts.run_ids())
-    return sorted(filter(None, found), key=lambda one: one.record["attempts"][-1].get("ended", ""))
+    """Return a store's finished evaluations, in the order in which they ended."""
+    evaluations = (
+        Evaluation.read(store.artifacts.run(run_id)) for run_id in store.artifacts.run_ids()
+    )
+    return sorted(
+        filter(None, evaluations), key=lambda e: e.record["attempts"][-1].get("ended", "")
+    )

@@ -18,7 +18,7 @@ class Submissions:
 
     @property
     def claims(self) -> Location:
-        """Held from the look for a live job until the new one is written down."""
+        """The claim that a launcher holds from checking for a live job until it records its own."""
         return self.folder / "claims"
 
     def count(self) -> int:
@@ -26,8 +26,10 @@ class Submissions:
 
     def latest(self) -> SubmissionRecord | None:
         numbers = self._last_numbers().items()
-        found = filter(None, (self.read(number, own_launcher) for own_launcher, number in numbers))
-        return max(found, key=lambda one: one.get("submitted", 0), default=None)
+        submissions = filter(
+            None, (self.read(number, own_launcher) for own_launcher, number in numbers)
+        )
+        return max(submissions, key=lambda submission: submission.get("submitted", 0), default=None)
 
     def read(self, number: int, own_launcher: bool = False) -> SubmissionRecord | None:
         return read_as(SubmissionRecord, self._file(number, own_launcher))
@@ -44,10 +46,11 @@ class Submissions:
         return self.folder / f"{number}{'.launcher' if own_launcher else ''}.json"
 
     def _last_numbers(self) -> dict[bool, int]:
-        """By whether the job runs the experiment's own launcher, as those of `pinfold run` do.
+        """Return the last numbers, keyed by whether the job runs the experiment's own launcher.
 
-        That launcher must not see its own job, or it would wait for it. An older one overlooks
-        the file by its name, and this one is told that it is inside such a job.
+        The jobs of `pinfold run` do. Such a launcher must not see its own job, or it would wait for
+        itself. An older harness overlooks the file because of its name, and this harness is told by
+        an environment variable that it is inside such a job.
         """
         last: dict[bool, int] = {}
         for match in filter(None, map(_NAME.fullmatch, self.folder.names())):

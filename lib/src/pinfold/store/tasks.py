@@ -17,7 +17,7 @@ class Report(TypedDict):
     shards_done: int
     share: float
     seconds: float
-    """That the task has been at work."""
+    """The time for which the task has been at work."""
     is_done: bool
 
 
@@ -33,16 +33,17 @@ class TaskBoard:
         write_document(self.folder / f"{task}.json", report)
 
     def reports(self) -> list[Report]:
-        found = []
-        for name in (name for name in self.folder.names() if name.endswith(".json")):
-            with contextlib.suppress(UnreadableError):
-                found.append(read_as(Report, self.folder / name))
-        return list(filter(None, found))
+        reports = []
+        for name in self.folder.names():
+            if name.endswith(".json"):
+                with contextlib.suppress(UnreadableError):
+                    reports.append(read_as(Report, self.folder / name))
+        return list(filter(None, reports))
 
     def close(self, task: int) -> bool:
-        """Whether this task is to write the record: the first to fail, or the last to end."""
-        file, own = self.folder / _CLOSER, str(task).encode()
-        return file.create(own) or file.read() == own
+        """Return whether this task is to write the record: the first to fail or the last to end."""
+        file, content = self.folder / _CLOSER, str(task).encode()
+        return file.create(content) or file.read() == content
 
     def is_closed_to(self, task: int) -> bool:
         file = self.folder / _CLOSER

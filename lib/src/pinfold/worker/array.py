@@ -1,6 +1,6 @@
 """One task of an array, which makes a share of one node, or one of several functions.
 
-The tasks never talk. Of those that share a node, one goes on to close it.
+The tasks never communicate. Among those that share a node, one goes on to write its record.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from pinfold.worker.stopping import Stop
 
 class ArrayWork(Work, Protocol):
     def do_share(self, task: int, stop: Stop) -> bool:
-        """False if it failed. `carry_out` then says why."""
+        """Make this task's share, and return False if that failed. `carry_out` then says why."""
 
 
 def job_of_task(array: Job, task: int) -> Job:
@@ -46,7 +46,7 @@ def run_task(job: Job, work: ArrayWork, task: int, report: Callable[[str], objec
         has_succeeded = work.do_share(task, stop)
     if stop.is_set():
         return 0 if stop.cause == "request" else INTERRUPTED_EXIT_CODE
-    is_last = sum(one["is_done"] for one in board.reports()) == job.placement.tasks
+    is_last = sum(progress["is_done"] for progress in board.reports()) == job.placement.tasks
     if (has_succeeded and not is_last) or not board.close(task):
         return 0
     return _lead(job, work, report)

@@ -1,4 +1,4 @@
-"""Chores that go on beside training."""
+"""Background threads for work that goes on beside training."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ REMOTE_POLL_SECONDS = 10.0
 def repeat(action: Callable[[], object], seconds: float) -> None:
     def forever() -> None:
         while True:
-            # A store that is away for a moment is no reason to end the run.
+            # A brief outage of the store is no reason to end the run.
             with contextlib.suppress(Exception):
                 action()
             time.sleep(seconds)
@@ -22,7 +22,7 @@ def repeat(action: Callable[[], object], seconds: float) -> None:
 
 
 class Background:
-    """A thread that takes work in turn. The latest one's error is raised where it is looked at."""
+    """A thread that runs work in order. `check` and `wait` raise the error of the latest work."""
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
@@ -33,7 +33,7 @@ class Background:
         return self._latest
 
     def check(self) -> bool:
-        """Whether it is idle. It never waits."""
+        """Return whether the thread is idle, without waiting."""
         if self._latest and not self._latest.done():
             return False
         self.wait()

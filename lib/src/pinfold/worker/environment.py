@@ -54,7 +54,7 @@ def _check_tools(job: Job) -> None:
 
 
 def check_harness(job: Job) -> None:
-    """A job that waited may start in an environment that has been bumped since."""
+    """Raise if the installed harness is not the job's, as after a bump while the job waited."""
     stamp, wanted = harness.stamp(), job.header["harness"]
     if stamp and wanted["rev"] and stamp.tree != wanted["tree"]:
         raise PinfoldError(
@@ -69,13 +69,13 @@ def collect_garbage_rarely() -> None:
 
 
 def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
-    """Left alone, they ask cloud metadata servers, the hub and error trackers."""
+    """Keep libraries from contacting cloud metadata servers, the hub and error trackers."""
     os.environ["MARIN_PREFIX"] = str(cache_folder("marin"))
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     # Else Levanter cannot be imported on a node with no git.
     os.environ["GIT_PYTHON_REFRESH"] = "quiet"
-    # TensorStore's requests have no deadline, but one that has stopped moving can be ended.
+    # TensorStore's requests have no timeout, but a request that has stopped moving can be ended.
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(math.ceil(deadline())))
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1024")
     if not wandb:
@@ -89,7 +89,7 @@ def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
 
 
 def add_stored_code(job: Job, folder: Path) -> None:
-    """The experiment's modules that are in the id, as they were when the node was launched."""
+    """Put the experiment's modules that are in the id on `sys.path`, as they were at launch."""
     if code := job.header["closure"].get("code"):
         fetch_files(folder_of(job).store, code, folder)
         sys.path.insert(0, str(folder))

@@ -1,4 +1,4 @@
-"""Every rank but the first: do the job's work beside it, and end when it does."""
+"""Every rank but rank 0: do the job's work beside rank 0, and end when it does."""
 
 import contextlib
 import faulthandler
@@ -59,7 +59,7 @@ class Follower(Ranks):
     def _listen(self) -> None:
         while (message := self._link.receive()) and "exit" not in message:
             self._decisions.put(message["value"])
-        # From this thread, since the other may be stuck in a collective.
+        # Exit from this thread, since the main thread may be stuck in a collective.
         code = message["exit"] if message else INTERRUPTED_EXIT_CODE
         if is_restart := code == STALLED_EXIT_CODE:
             faulthandler.dump_traceback(2)

@@ -1,6 +1,6 @@
 """The ranks of one job, each joined to rank 0 by a socket.
 
-It carries rank 0's decisions, and the others' signals and errors. The same socket closes when a
+The socket carries rank 0's decisions, and the other ranks' signals and errors. It closes when a
 process dies, so a dead rank is known at once, where a collective would wait for it forever.
 """
 
@@ -22,16 +22,16 @@ from pinfold.store.runs import NodeFolder
 from pinfold.worker.ranks import Ranks
 
 _JOIN_SECONDS = 1800.0
-"""Hosts start together, but each installs the lock at its own pace."""
+"""The timeout for joining. Hosts start together, but each installs the lock at its own pace."""
 _GREETING_SECONDS = 10.0
 _UNREACHABLE_SECONDS = 180.0
 _LEAVE_SECONDS = 30.0
 _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-"""A host that has lost its power closes nothing. It counts as dead after 90 s."""
+"""TCP keepalive settings: a host that loses power closes no socket, so it is dead after 90 s."""
 
 
 class Link:
-    """JSON lines, both ways."""
+    """A connection between two ranks, which carries lines of JSON both ways."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -46,7 +46,7 @@ class Link:
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, limit: int = -1) -> Document | None:
-        """None once the other side is gone, or says what no rank would."""
+        """Return the next message, or None once the other side is gone or sends something else."""
         with contextlib.suppress(OSError, ValueError):
             if isinstance(message := json.loads(self._lines.readline(limit)), dict):
                 return message
@@ -54,12 +54,15 @@ class Link:
 
 
 class Gang(Ranks):
-    """Rank 0's side. With one node it has no links, and costs nothing."""
+    """Rank 0's connections to the other ranks. With one rank it has none, and costs nothing."""
 
     def __init__(self, on_signal: Callable[[int], object]) -> None:
         self.hosts = [socket.gethostname()]
         self.on_failure: Callable[[str, bool], object] = lambda *_: None
-        """Called once, from another thread, with the first rank's error and whether it is lost."""
+        """A callback for the first rank that fails, with its error and whether it died.
+
+        It is called once, from another thread.
+        """
         self._on_signal = on_signal
         self._links: dict[int, Link] = {}
         self._watchers: list[threading.Thread] = []
@@ -114,13 +117,13 @@ class Gang(Ranks):
         return value
 
     def await_cause(self) -> None:
-        """Our own error may only be the echo of a rank's death: let its watcher speak first."""
+        """Give the watchers time to report a rank's death, which may have caused our own error."""
         if self._links:
             time.sleep(2)
         self._ending.acquire(blocking=False)
 
     def dismiss(self, exit_code: int) -> None:
-        """They go first: JAX aborts a rank whose coordinator has gone."""
+        """End the other ranks first, since JAX aborts a rank whose coordinator has gone."""
         self._ending.acquire(blocking=False)
         if not self._watchers:
             self.watch()
@@ -144,7 +147,10 @@ class Gang(Ranks):
 
 
 def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
-    """The other ranks' side. A notice from before a restart leads nowhere, so it is read again."""
+    """Connect another rank to rank 0.
+
+    The address in the store may date from before a restart, so each try reads it again.
+    """
     deadline = time.monotonic() + _JOIN_SECONDS
     why = "it never published its address in the store"
     while time.monotonic() < deadline:
@@ -158,7 +164,7 @@ def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
                     return link
             except OSError as error:
                 why = f"{notice['host']}:{notice['port']}: {error}"
-                # Only a refusal suggests an old notice. A name or a route will not get better.
+                # Only a refusal suggests an old address. DNS and routing errors will not clear up.
                 if not isinstance(error, ConnectionError):
                     deadline = min(deadline, time.monotonic() + _UNREACHABLE_SECONDS)
         time.sleep(0.5)
@@ -166,14 +172,14 @@ def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
 
 
 def _bound(host: str) -> socket.socket:
-    """On a port that the kernel picks, so that no other run on this host has it."""
+    """Return a socket on a port that the kernel picks, so that no other run on this host has it."""
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.bind((host if host.startswith("127.") else "", 0))
     return bound
 
 
 def _hold_port(host: str) -> socket.socket:
-    """A port that the framework may listen on, and that the kernel will offer to nobody else."""
+    """Reserve a port that the framework may listen on, and the kernel will offer to nobody else."""
     held = _bound(host)
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         held.setsockopt(socket.SOL_SOCKET, option, 1)

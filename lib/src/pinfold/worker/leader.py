@@ -34,7 +34,7 @@ from pinfold.worker.stopping import Stop
 
 _RECEIPT_SECONDS = _NOTING_SECONDS = 60.0
 _STALL_RESTARTS = 2
-"""In a row, with no new checkpoint between them."""
+"""The most restarts after stalls in a row, with no new checkpoint between them."""
 _HOW_IT_RAN = ("execution", "checkpoints", "resources")
 """Settings that are not in the id, and so may differ between attempts."""
 
@@ -44,34 +44,34 @@ class Ending:
     state: State
     message: str | None = None
     fields: Document = field(default_factory=dict)
-    """What else the record should now say."""
+    """Further fields to write into the record."""
     is_paused: bool = False
-    """It stopped where it was asked to, whatever signal has come since."""
+    """Whether the work stopped where it was asked to, whatever signal has come since."""
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What the leader lends to the work."""
+    """The record writer, ranks and stop signal that the leader hands to the work."""
 
     writer: RecordWriter
     ranks: Ranks
     stop: Stop
     on_stall: Callable[[str], object]
-    """From any thread, with why: end the attempt, and start the job's processes again."""
+    """A callback that any thread may give a reason, to end the attempt and restart the ranks."""
     is_restart: bool = False
-    """An earlier attempt of the same job has begun the work."""
+    """Whether an earlier attempt of the same job has begun the work."""
 
 
 class Work(Protocol):
-    """One kind of node. It is made from the job and a scratch folder, on every rank."""
+    """The work of one kind of node. Every rank makes it from the job and a scratch folder."""
 
     def has_finished(self, attempt: Attempt) -> bool: ...
 
     def carry_out(self, attempt: Attempt) -> Ending:
-        """On rank 0. All that it prints goes to the attempt's log."""
+        """Do the work on rank 0. All that it prints goes to the attempt's log."""
 
     def follow(self, ranks: Ranks) -> None:
-        """On every other rank."""
+        """Do the work on a rank other than 0."""
 
 
 class Leader:
@@ -97,13 +97,13 @@ class Leader:
         self._close_log: Callable[[], object] = lambda: None
 
     def lead(self) -> int:
-        """Returns the exit code."""
+        """Gather the ranks, claim the node, do the work, and return the exit code."""
         try:
             self._gang.gather(self._folder, self._job.placement)
             code = self._work_if_free()
         except Exception as error:
             self._gang.await_cause()
-            self._leaving.acquire()  # The error may be the echo of a restart that is under way.
+            self._leaving.acquire()  # The error may come from a restart that is under way.
             who = "Rank 0: " if self._job.placement.ranks > 1 else ""
             self._fail(who + explain(error, self._job.secrets))
             code = 1
@@ -132,8 +132,8 @@ class Leader:
                 self._work.carry_out(Attempt(writer, self._gang, self._stop, self._restart))
             return 0
         gang = job.placement.gang
-        earlier = [one for one in writer.record["attempts"] if gang and one.get("gang") == gang]
-        has_begun = any("start_step" in one for one in earlier)
+        earlier = [past for past in writer.record["attempts"] if gang and past.get("gang") == gang]
+        has_begun = any("start_step" in past for past in earlier)
         attempt = Attempt(writer, self._gang, self._stop, self._restart, has_begun)
         if self._work.has_finished(attempt):
             return 0
@@ -187,7 +187,10 @@ class Leader:
                 writer.end_attempt("failed", message, final=self._folder.latest(writer.record))
 
     def _abort(self, message: str, is_lost: bool) -> None:
-        """From a watcher's thread: ours is in a collective that will never end."""
+        """Record a rank's failure and exit, from a watcher's thread.
+
+        The main thread cannot, since it waits in a collective that will never end.
+        """
         try:
             self._fail(message)
             self._close_log()
@@ -199,9 +202,9 @@ class Leader:
             os._exit(code)
 
     def _restart(self, why: str) -> None:
-        """From the watchdog's thread. The job keeps its nodes, and does not queue again."""
+        """Restart the ranks in place, without queueing again. The watchdog's thread calls this."""
         self._leaving.acquire()
-        # One that has been told to go must not come back.
+        # A worker that has been told to stop must not restart.
         code = INTERRUPTED_EXIT_CODE if self._stop.is_set() else STALLED_EXIT_CODE
         try:
             # What has stalled may be the store itself.
@@ -247,17 +250,20 @@ class Leader:
 
 
 def current_submission(job: Job) -> Mapping[str, Any] | None:
-    """Empty for a local worker. None if a later one, or a stop, has overtaken this job."""
+    """Return the job's submission, or None if a later submission or a stop has overtaken it.
+
+    A local worker has no submission, and gets an empty mapping.
+    """
     number, folder = job.placement.submission, folder_of(job)
     if number is None:
         return {}
     deadline = time.monotonic() + _RECEIPT_SECONDS
-    # The launcher adds the scheduler's answer a moment after the job is in.
+    # The launcher adds the scheduler's answer a moment after the job is submitted.
     while (latest := folder.submissions.latest()) and latest["number"] == number:
         if latest["end"] and "array" in latest:
             return None  # It was stopped before its task began.
         if latest["end"] and not latest["job"]:
-            return None  # Its launcher took it for refused, so nobody could watch or stop it.
+            return None  # Its launcher thinks it was refused, so nobody could watch or stop it.
         if latest["job"] or time.monotonic() > deadline:
             return None if not job.is_follow_up and folder.stop_request.exists() else latest
         time.sleep(0.5)
@@ -267,13 +273,15 @@ def current_submission(job: Job) -> Mapping[str, Any] | None:
 
 
 def without_progress(attempts: Sequence[records.Attempt], reached: int) -> list[records.Attempt]:
-    """Those since the last that left a new checkpoint. `reached` is the latest one's step."""
-    progressed = [n for n, one in enumerate(attempts) if one.get("start_step", reached) < reached]
+    """Return the attempts since the last that saved a checkpoint, which is at step `reached`."""
+    progressed = [
+        n for n, attempt in enumerate(attempts) if attempt.get("start_step", reached) < reached
+    ]
     return list(attempts[max(progressed, default=-1) + 1 :])
 
 
 def _check_retries(fruitless: Sequence[records.Attempt], retries: int) -> None:
-    stalls = [one for one in fruitless if one.get("interrupted_by") == "stall"]
+    stalls = [attempt for attempt in fruitless if attempt.get("interrupted_by") == "stall"]
     if len(stalls) > _STALL_RESTARTS:
         raise PinfoldError(
             f"It stalled {len(stalls)} times with no new checkpoint. {stalls[-1].get('message')} "

@@ -16,11 +16,14 @@ from pinfold.spec.job import STALLED_EXIT_CODE
 
 
 class Exit:
-    """Made first of all, while the process still has its own output and variables."""
+    """A callable that ends the worker from any thread, or restarts it after a stall.
+
+    Make it first of all, while the process still has its original output and environment variables.
+    """
 
     def __init__(self, job: bytes) -> None:
         self.output = os.dup(2)
-        """Standard error itself is about to become the attempt's log."""
+        """A copy of standard error, which is about to be redirected to the attempt's log."""
         self.tidy: Callable[[], object] = lambda: None
         self._job, self._variables = job, dict(os.environ)
         # The guard moves the temporary folder into the scratch folder, which `tidy` removes.
@@ -50,7 +53,7 @@ class Exit:
             os.pwrite(file.fileno(), self._job, 0)
             for stream in (1, 2):
                 os.dup2(self.output, stream)
-            # Libraries in C leave their sockets and devices open to a new program.
+            # C libraries leave sockets and devices open across `exec`.
             for descriptor in (n for n in map(int, os.listdir("/dev/fd")) if n > 2):
                 with contextlib.suppress(OSError):
                     os.set_inheritable(descriptor, descriptor == file.fileno())

@@ -18,9 +18,9 @@ _DRAIN_SECONDS = 2.0
 
 @contextlib.contextmanager
 def logging_to(location: Location, secret_names: Sequence[str]) -> Iterator[Callable[[], None]]:
-    """All that this process prints, from Python or from C++, goes to the log.
+    """Send all that this process prints, from Python or from C++, to the log.
 
-    Yields what completes the log, for a thread that ends the process before the block is left.
+    Yield a function that completes the log, for a thread that ends the process within the block.
     """
     log = AppendLog(location)
     redactor = None

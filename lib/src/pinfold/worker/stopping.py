@@ -11,7 +11,7 @@ SIGNALS = {signal.SIGTERM: "signal", signal.SIGINT: "signal", signal.SIGUSR1: "t
 
 class Stop(threading.Event):
     cause: str | None = None
-    """`request`, from `launch.py stop`; or a value of `SIGNALS`, which a scheduler sends."""
+    """The reason to stop: `request` from `launch.py stop`, or a scheduler's, from `SIGNALS`."""
 
     def on_signal(self, number: int) -> None:
         self.cause = self.cause or SIGNALS[signal.Signals(number)]

@@ -24,19 +24,22 @@ def needs_torchrun(placement: Placement) -> bool:
 
 
 def rank(placement: Placement) -> int:
-    """Among all the job's processes. One that torchrun started ends with it from here on."""
+    """Return this process's rank in the job. If torchrun started it, make it end with torchrun."""
     node = int(os.environ.get(RANK_VARIABLE, 0))
     if placement.processes == 1:
         return node
-    # torchrun gives each a session of its own, where a kill of the node's group does not reach.
+    # torchrun starts each worker in a new session, which a kill of the node's group misses.
     agent = int(os.environ[_AGENT_VARIABLE])
     repeat(lambda: None if os.getppid() == agent else os.killpg(0, signal.SIGKILL), 0.1)
     return node * placement.processes + int(os.environ["LOCAL_RANK"])
 
 
 def start_processes(job: Job) -> int:
-    """Returns the node's exit code. Nodes find each other through the gang, as with any engine."""
-    # By name, or torch would be in the id of every node that has no use for it.
+    """Run this node's workers under torchrun, and return the node's exit code.
+
+    Nodes find each other through the gang, as with any engine.
+    """
+    # Imported by name, or torch would be in the id of every node that has no use for it.
     errors = importlib.import_module("torch.distributed.elastic.multiprocessing.errors")
     torchrun = importlib.import_module("torch.distributed.run")
 

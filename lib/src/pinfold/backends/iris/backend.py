@@ -34,7 +34,7 @@ exit $code
 """
 _MOST_TASK_RETRIES = 3
 _PREEMPTIONS = 1000
-"""Iris's own default."""
+"""The most preemptions of a job that counts its own retries. This is Iris's default."""
 TESTED_VERSION = "0.2.227.dev40316220070"
 _FINELOG = "0.2.71.dev40003900277"
 _TOO_OLD = ' Set iris.version in the profile to the cluster\'s version, or to "latest".'
@@ -61,7 +61,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
         is_gang, tasks = device and cluster.node_count > 1, bundle.job.placement.tasks
-        counts_its_own = bundle.job.steps and not bundle.job.launcher
+        counts_retries = bundle.job.steps and not bundle.job.launcher
         # A local cluster's own logs would end with it.
         output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
         keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""
@@ -80,8 +80,8 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
             "image": self._iris.image,
             "region": self._iris.region,
             "priority": cluster.priority or "batch",
-            # A run's worker counts its own, and only those that brought no new checkpoint.
-            "max_retries_preemption": _PREEMPTIONS if counts_its_own else cluster.restarts,
+            # A run's worker counts its own retries: those that brought no new checkpoint.
+            "max_retries_preemption": _PREEMPTIONS if counts_retries else cluster.restarts,
             "secrets": list(bundle.job.secrets),
         }
 
@@ -99,7 +99,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
         except SchedulerError as error:
             if "client is too old" not in str(error):
                 raise
-            # Its own advice is to upgrade the experiment's packages.
+            # Drop Iris's own advice, which is to upgrade the experiment's packages.
             raise SchedulerError(str(error).partition(" A build date")[0] + _TOO_OLD) from None
 
     def poll(self, job: Document) -> JobState:

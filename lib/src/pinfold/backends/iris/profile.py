@@ -19,7 +19,7 @@ class Iris(Spec):
     config: str | None = None
     controller: str | None = None
     local: bool = False
-    """Start a cluster on this machine."""
+    """Whether to start a cluster on this machine."""
     region: str | None = None
     regions: dict | None = None  # type: ignore[type-arg]
     """The accelerators that each region has, for `plan` to check."""
@@ -28,7 +28,7 @@ class Iris(Spec):
     tools: tuple[str, ...] = ()
     """Programs that the client needs to reach the controller."""
     version: str | None = None
-    """Of `marin-iris`, the client, or `latest`. Default: the one that was tested."""
+    """The version of the client, `marin-iris`, or `latest`. Default: the one that was tested."""
 
     def _check(self) -> None:
         check_client_version(self.version, "iris.version")

@@ -112,7 +112,7 @@ class LocalJob:
 
 
 class LocalWorker:
-    """With several nodes, each is a process on this machine."""
+    """A job's processes on this machine, one for each of the job's nodes."""
 
     def __init__(self, job: Job, server: ForkServer | None = None) -> None:
         self.job = job
@@ -126,10 +126,10 @@ class LocalWorker:
             return Child(program, channel.fileno(), (output, output), server=server)
 
     def poll(self) -> int | None:
-        """Rank 0's exit code, or None while it runs."""
+        """Return rank 0's exit code, or None while it runs."""
         leader, *others = self.ranks
         if any([rank.poll() for rank in others]):  # noqa: C419  (each may have a reply to read)
-            # Rank 0 records the cause and ends, unless that rank died before it could join.
+            # Rank 0 records the cause and ends, unless the failed rank died before it could join.
             code = leader.wait(15)
             return 1 if code is None else code
         return leader.poll()
@@ -139,15 +139,15 @@ class LocalWorker:
         self.ranks[0].send_signal(signal.SIGTERM)
 
     def close(self) -> str:
-        """End the worker and all that it started. Returns why it failed, if it did."""
+        """End the worker and all that it started. Return why it failed, if it did."""
         for rank in self.ranks:
             rank.close()
         with self._errors as errors:
             errors.seek(0)
             lines = errors.read().decode(errors="replace").strip().splitlines()
         code, who = self.ranks[0].returncode or 0, "Rank 0" if self.ranks[1:] else "The worker"
-        if ours := first_error(lines):
-            return ours
+        if reported := first_error(lines):
+            return reported
         if code == -signal.SIGKILL:
             return f"{who} was killed (SIGKILL). If memory ran out, lower --microbatch."
         if code < 0:

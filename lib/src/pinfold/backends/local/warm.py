@@ -17,7 +17,7 @@ from pinfold.spec.startup import Startup
 from pinfold.store.documents import digest
 
 KEEP_VARIABLE = "PINFOLD_KEEP_WARM_SECONDS"
-"""Sets how long a fork server waits for another launch, once its launcher has ended."""
+"""The variable for how long a fork server awaits another launch once its launcher has ended."""
 _MOST_SERVERS = 4
 """The most fork servers that a launcher keeps. One with a framework holds 500 to 800 MB."""
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -30,9 +30,11 @@ _INHERITED_STATUS = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|Cap|NoNewPrivs|Secc
 
 def worker_program(job: Job, variables: dict[str, str] | None = None) -> Program:
     # Without the hash seed, the worker would start itself again to set it.
-    own = {HOST_VARIABLE: "127.0.0.1", "PYTHONHASHSEED": "0"}
+    fixed = {HOST_VARIABLE: "127.0.0.1", "PYTHONHASHSEED": "0"}
     defaults = HUGE_PAGES if _gains_from_huge_pages(job) else {}
-    return Program(["-m", "pinfold.worker"], defaults | dict(os.environ) | own | (variables or {}))
+    return Program(
+        ["-m", "pinfold.worker"], defaults | dict(os.environ) | fixed | (variables or {})
+    )
 
 
 def _gains_from_huge_pages(job: Job) -> bool:
@@ -111,11 +113,11 @@ def _keep_seconds() -> float:
 
 def _what_children_inherit() -> list[object]:
     """Return this process's Python, packages, rights, limits, cores and namespaces."""
-    own = Path("/proc/self")
-    found: list[object] = [sys.executable, installed_versions(), os.nice(0)]
-    found += _INHERITED_STATUS.findall((own / "status").read_text())
-    found += [os.readlink(link) for link in sorted((own / "ns").iterdir())]
+    proc = Path("/proc/self")
+    inherited: list[object] = [sys.executable, installed_versions(), os.nice(0)]
+    inherited += _INHERITED_STATUS.findall((proc / "status").read_text())
+    inherited += [os.readlink(link) for link in sorted((proc / "ns").iterdir())]
     for name in ("limits", "cgroup"):
         with contextlib.suppress(FileNotFoundError):
-            found.append((own / name).read_text())
-    return found
+            inherited.append((proc / name).read_text())
+    return inherited

@@ -22,14 +22,14 @@ class Modal(Spec):
     section = "modal"
 
     volume: str = "pinfold"
-    """Keeps compiled programs between containers."""
+    """The name of the Modal volume that keeps compiled programs between containers."""
     secrets: tuple[str, ...] = ()
     """Names of secrets that are stored in Modal."""
     hours: Annotated[float, Range(above=0, at_most=24)] = 24.0
     margin: Count = 600
     """Seconds before `hours` at which a run checkpoints and goes on in a new container."""
     version: str | None = None
-    """Of the client, as in `iris.version`."""
+    """The version of Modal's client, or `latest`. Default: the one that was tested."""
 
     def _check(self) -> None:
         check_client_version(self.version, "modal.version")

@@ -72,8 +72,10 @@ class SlurmBackend(ScheduledBackend[SlurmCluster]):
 
     def poll(self, job: Document) -> JobState:
         # Not by id: ids are used again, and an unknown one is an error that reads like an outage.
-        ours = [f"--name={job['name']}"] if "name" in job else []
-        rows = _call("squeue", "--noheader", "--all", "--states=all", *ours, "--format=%F|%T|%r|%K")
+        by_name = [f"--name={job['name']}"] if "name" in job else []
+        rows = _call(
+            "squeue", "--noheader", "--all", "--states=all", *by_name, "--format=%F|%T|%r|%K"
+        )
         state, reason = _row(rows, job["id"]) or _accounted(job) or (None, "")
         if state is None:
             return JobState("forgotten", "Slurm no longer knows the job.")
@@ -107,7 +109,7 @@ class SlurmBackend(ScheduledBackend[SlurmCluster]):
 
 
 def _environment(bundle: Bundle) -> dict[str, str]:
-    """Slurm hands sbatch's environment to the job, which is how secrets travel."""
+    """Return the environment for sbatch. Slurm hands it to the job, which is how secrets travel."""
 
     def stays_here(name: str) -> bool:
         if name in (*bundle.job.secrets, "SLURM_CONF", "SLURM_CONF_SERVER"):
@@ -120,31 +122,35 @@ def _environment(bundle: Bundle) -> dict[str, str]:
 
 
 def _accounted(job: Document) -> tuple[str, str] | None:
-    """From the database, else from the file of completed jobs. A cluster may keep neither."""
+    """Return a job's state from the accounting database, or else the file of completed jobs.
+
+    A cluster may keep neither.
+    """
     for source in ([], ["--completion"]):
         try:
             text = _call("sacct", *source, "-nPX", "-j", job["id"], "--format=JobID,JobName,State")
         except SchedulerError:
             continue
         rows = [row for row in (line.split("|") for line in text.splitlines()) if len(row) > 2]
-        ours = [row for row in rows if row[0].partition("_")[0] == job["id"]]
-        if states := {row[0]: (row[2], "") for row in ours if row[1] == job.get("name", row[1])}:
+        matches = [row for row in rows if row[0].partition("_")[0] == job["id"]]
+        if states := {row[0]: (row[2], "") for row in matches if row[1] == job.get("name", row[1])}:
             return _overall(states.values())
     return None
 
 
 def _row(rows: str, job_id: str) -> tuple[str, str] | None:
-    """A job's state, with the reason. A requeued job has several rows, and the last counts."""
+    """Return a job's state and reason. A requeued job has several rows, and the last counts."""
     cells = [line.split("|") for line in rows.splitlines()]
     tasks = {str(row[3:]): (row[1], row[2]) for row in cells if len(row) > 2 and row[0] == job_id}
     return _overall(tasks.values()) if tasks else None
 
 
 def _overall(tasks: Iterable[tuple[str, str]]) -> tuple[str, str]:
-    """An array goes on while any task does, and has succeeded only if all have."""
+    """Return an array's state: live while any task is, and completed only if all tasks are."""
     order = (_RUNNING, _QUEUED, _MAY_BE_REQUEUED)
     return min(
-        tasks, key=lambda one: (*(not one[0].startswith(s) for s in order), one[0] == "COMPLETED")
+        tasks,
+        key=lambda task: (*(not task[0].startswith(s) for s in order), task[0] == "COMPLETED"),
     )
 
 
@@ -152,7 +158,7 @@ def _call(*command: str, cwd: str | None = None, env: dict[str, str] | None = No
     # SQUEUE_* and the like would filter or reshape the answer.
     plain = {k: v for k, v in os.environ.items() if not re.match("S(QUEUE|ACCT|CANCEL)_", k)}
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             command,
             cwd=cwd,
             env=env or plain,
@@ -165,6 +171,6 @@ def _call(*command: str, cwd: str | None = None, env: dict[str, str] | None = No
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SchedulerError(f"Cannot run {command[0]}: {describe_error(error)}.") from error
-    if done.returncode:
-        raise SchedulerError(" ".join(done.stderr.split()) or f"{command[0]} failed.")
-    return done.stdout
+    if result.returncode:
+        raise SchedulerError(" ".join(result.stderr.split()) or f"{command[0]} failed.")
+    return result.stdout

@@ -11,7 +11,7 @@ from pinfold.spec.paths import is_url
 from pinfold.spec.resources import Resources
 
 _WORD = re.compile(r"[\w.,:+=/@&|*()\[\]-]+", re.ASCII)
-"""What can stand on an #SBATCH line and mean only itself."""
+"""Text that needs no quoting on an #SBATCH line."""
 _SLURM_TIME = re.compile(r"(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", re.ASCII)
 _OWN_SBATCH_OPTIONS = (
     "account array chdir clusters cpus-per-task error export gres job-name mem no-requeue nodes "
@@ -19,7 +19,7 @@ _OWN_SBATCH_OPTIONS = (
 )
 _HOLDS_GPUS = re.compile(r"--(\w+-per-)?gpu|--exclusive|--tres-")
 LIMITS = {"memlock": "-l", "stack": "-s", "nofile": "-n"}
-"""With the flag of `ulimit`."""
+"""The `ulimit` flag of each limit that a container may set."""
 
 
 class Container(Spec):
@@ -28,7 +28,7 @@ class Container(Spec):
     runtime: Literal["apptainer", "docker", "pyxis"]
     image: str
     mounts: tuple[str, ...] = ()
-    """`PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`."""
+    """The paths to mount, each as `PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`."""
     limits: dict | None = None  # type: ignore[type-arg]
     options: tuple[str, ...] = ()
     """Further arguments of the runtime."""
@@ -55,7 +55,7 @@ class Slurm(Spec):
 
     partition: str | None = None
     cpu_partition: str | None = None
-    """For functions that ask for no accelerator. Default: `partition`."""
+    """The partition for functions that ask for no accelerator. Default: `partition`."""
     account: str | None = None
     qos: str | None = None
     time: str | None = None

@@ -65,7 +65,10 @@ def batch_script(cluster: SlurmCluster, bundle: Bundle, folder: Path, task: str)
 
 
 def _requeue_task(retries: int) -> list[str]:
-    """Not by its job's id, which for the last task is that of the whole array."""
+    """Return the shell lines that requeue an interrupted task of an array.
+
+    They do not use the task's job id, which for the last task is that of the whole array.
+    """
     is_cut_short = f"code == {INTERRUPTED_EXIT_CODE} || code > 128"
     return [
         "# The task was killed, or its time was up. Its finished shards stay.",
@@ -102,7 +105,7 @@ def _apptainer(container: Container, mounts: list[str], folder: Path, has_gpus: 
         str(folder),
     ]
     command += [part for mount in mounts for part in ("--bind", mount)]
-    # Left to evaluate the environment, Apptainer would run what a value's text spells.
+    # Without --no-eval, Apptainer would run shell syntax in environment variables' values.
     return shlex.join([*command, "--no-eval", *container.options, container.image]) + " "
 
 
@@ -124,13 +127,13 @@ def _docker(
 
 
 def _mounts(container: Container, bundle: Bundle, folder: Path) -> list[str]:
-    """The profile's, and what every job needs: its folder, the caches, and a store on disk."""
+    """Return the profile's mounts, and the job's folder, the caches, and a store on disk."""
     store = bundle.job.store
-    own = [*([store] if store.startswith("/") else []), str(cache_folder(""))]
+    needed = [*([store] if store.startswith("/") else []), str(cache_folder(""))]
     for path in (str(folder), *bundle.packages.folders):
-        if not any(map(Path(path).is_relative_to, own)):
-            own.append(path)
-    for path in own:
+        if not any(map(Path(path).is_relative_to, needed)):
+            needed.append(path)
+    for path in needed:
         if ":" in path or "," in path:
             raise InputError(f"A container cannot mount {path}. Use a path with no colon or comma.")
-    return [m if ":" in m else f"{m}:{m}" for m in dict.fromkeys([*container.mounts, *own])]
+    return [m if ":" in m else f"{m}:{m}" for m in dict.fromkeys([*container.mounts, *needed])]

@@ -1,4 +1,4 @@
-"""What the Iris back end asks of Iris's own client. `where` is the arguments that open it."""
+"""The Iris back end's calls on Iris's own client. `where` holds the arguments that open it."""
 
 import contextlib
 import logging
@@ -73,14 +73,14 @@ def _arguments(request: Json, files: dict[str, bytes]) -> Json:
     from rigging.provenance import LAUNCH_PROVENANCE_ENV
     from rigging.secrets import SecretBehavior
 
-    device = together = None
+    device = coscheduling = None
     if request["device"]:
         platform, kind, count = request["device"]
         device = (types.gpu_device if platform == "gpu" else types.tpu_device)(kind, count)
         if (replicas := request["replicas"]) > 1 and not request["is_array"]:
             is_gpu = platform == "gpu"
             level = gpu_gang_coscheduling_level(kind, count, replicas) if is_gpu else "tpu-name"
-            together = types.CoschedulingConfig(group_by=level)
+            coscheduling = types.CoschedulingConfig(group_by=level)
     return {
         "name": request["name"],
         # Iris's own bundle drops some folders and files in silence.
@@ -99,7 +99,7 @@ def _arguments(request: Json, files: dict[str, bytes]) -> Json:
             env_vars={LAUNCH_PROVENANCE_ENV: None, "HF_DATASETS_TRUST_REMOTE_CODE": None},
         ),
         "constraints": [region_constraint([request["region"]])] if request["region"] else [],
-        "coscheduling": together,
+        "coscheduling": coscheduling,
         "replicas": request["replicas"],
         "task_image": request["image"],
         "max_retries_preemption": request["max_retries_preemption"],
@@ -110,7 +110,10 @@ def _arguments(request: Json, files: dict[str, bytes]) -> Json:
 
 
 def _band(client: Any, job_id: str) -> str | None:
-    """None if the controller will not say: the job is in, and must not be taken for refused."""
+    """Return the job's priority band, or None if the controller will not say.
+
+    The job has been accepted, so an error here must not pass for a refusal.
+    """
     from iris.rpc import job_pb2
 
     for _ in range(3):
@@ -122,10 +125,10 @@ def _band(client: Any, job_id: str) -> str | None:
 
 
 def ask(client: Any, job_id: str) -> Any:
-    """The controller's own answer, or None for a job that it does not know.
+    """Return the controller's raw status of a job, or None for a job that it does not know.
 
-    The typed status has no band. And the client's calls retry for half an hour when nobody answers,
-    so this goes before each of them.
+    The typed status has no priority band. The client's own calls retry for half an hour when nobody
+    answers, so this goes before each of them.
     """
     from connectrpc.code import Code
     from connectrpc.errors import ConnectError

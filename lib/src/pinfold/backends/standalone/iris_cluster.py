@@ -41,7 +41,7 @@ def _serve(workers: int, scratch: str) -> None:
 
 
 def stay_on_loopback() -> None:
-    """These probes have no off switch, so they are replaced before Iris imports them."""
+    """Replace Iris's network probes, which have no off switch, before Iris imports them."""
     import iris.cluster.platforms.types
     import rigging.filesystem.cluster_config
 

@@ -38,8 +38,8 @@ def main(job: Json, scratch: Path) -> int:
 
     planned = _Launch([*command, "plan"], folder)
     if not planned.signalled:
-        found = planned.run("This is not the run that was submitted. ").get("hardware", {})
-        if (wanted := placement["platform"]) and found.get("platform", wanted) != wanted:
+        hardware = planned.run("This is not the run that was submitted. ").get("hardware", {})
+        if (wanted := placement["platform"]) and hardware.get("platform", wanted) != wanted:
             _fail(f"This job needs a {wanted.upper()}, and its node shows none.")
     last = planned if planned.signalled else _Launch([*command, *launcher["options"]], folder)
     if last.signalled and last.exit_code:
@@ -71,11 +71,11 @@ class _Launch:
             _fail(f"The launcher exited with code {self.exit_code}. `logs --job` says why.")
         if "runs" not in answer:
             _fail(on_error + answer["error"])
-        run: Json = answer["runs"][-1]  # After those that it needs.
+        run: Json = answer["runs"][-1]  # It comes after the runs that it depends on.
         return run
 
     def _stop(self, number: int, _: object) -> None:
-        """The worker saves and ends. A second signal to its launcher would not let it save."""
+        """Tell the worker to save and end. A second signal to its launcher would stop the save."""
         self.signalled = self.signalled or number
         with contextlib.suppress(psutil.Error):
             for process in self._process.children() or [self._process]:

@@ -24,22 +24,24 @@ class Calls:
         app = modal.App(request["app"], include_source=False)
         function = _function(modal, app, request, _image(modal, request, Path(folder)))
         texts = {name: Path(folder, name).read_text("utf-8") for name in request["sent"]}
-        given = (texts, request["handover_after"], request["arguments"], request["nodes"])
+        arguments = (texts, request["handover_after"], request["arguments"], request["nodes"])
         # In a plain `app.run()`, the call would be cancelled at the end of this block.
         with app.run(detach=request["detach"]):
             if not (tasks := request["tasks"]):
-                return {"id": function.spawn(*given).object_id, "app": app.app_id}
-            # `spawn_map` returns nothing to ask after, and `map` needs its caller to stay.
-            call = function.experimental_spawn_map(*([one] * tasks for one in given), range(tasks))
+                return {"id": function.spawn(*arguments).object_id, "app": app.app_id}
+            # `spawn_map` returns nothing to poll, and `map` needs its caller to stay.
+            call = function.experimental_spawn_map(
+                *([argument] * tasks for argument in arguments), range(tasks)
+            )
             return {"id": call.object_id, "app": app.app_id, "tasks": tasks}
 
     def poll(self, call_id: str, inputs: int) -> tuple[str, str]:
-        """The job's state, and what there is to say of it. A map goes on while any input does."""
+        """Return the job's state and a detail. A map is running while any of its inputs is."""
         worst = ("succeeded", "")
         for index in range(inputs):
-            if (found := self._poll_input(call_id, index))[0] == "running":
-                return found
-            worst = found if worst[0] == "succeeded" else worst
+            if (state := self._poll_input(call_id, index))[0] == "running":
+                return state
+            worst = state if worst[0] == "succeeded" else worst
         return worst
 
     def _poll_input(self, call_id: str, index: int) -> tuple[str, str]:
@@ -71,7 +73,7 @@ class Calls:
 
 
 def _image(modal: Any, request: Json, folder: Path) -> Any:
-    """The lock first, so that a new harness builds only the last layers again."""
+    """Return the job's image. The lock goes first, so a new harness rebuilds only later layers."""
     settings = request["image"]
     image, cached = modal.Image.debian_slim(python_version=settings["python"]), {}
     if links := settings["links"]:
@@ -103,7 +105,7 @@ def _secrets(modal: Any, request: Json) -> list[Any]:
 
 
 def _function(modal: Any, app: Any, request: Json, image: Any) -> Any:
-    """By name, from a file in the image: no code is pickled."""
+    """Return the job's Modal function. It is named from a file in the image: nothing is pickled."""
     nodes, run_node = request["nodes"], importlib.import_module(_NODE).run_node
     return app.function(
         image=image,

@@ -17,7 +17,10 @@ def run_node(
     nodes: int,
     task: int | None = None,
 ) -> int:
-    """Modal retries a call that raises, each time with a new time limit. A failed run returns."""
+    """Run the worker and return its exit code, or raise if it was interrupted.
+
+    Modal retries a call that raises, each time with a new time limit. So a failed run returns.
+    """
     environment = dict(os.environ)
     if task is not None:
         environment["PINFOLD_RANK"] = str(task)

@@ -1,6 +1,7 @@
-"""Answers the launcher's calls on a scheduler's client, a line of JSON each way, until it leaves.
+"""A server for the launcher's calls on a scheduler's client, with a line of JSON each way.
 
-The argument names the module beside this one whose `Calls` has the methods.
+It runs until the launcher leaves. The argument names the module beside this one whose `Calls` has
+the methods.
 """
 
 import contextlib
@@ -26,4 +27,4 @@ def main(module: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
-    os._exit(0)  # The client's threads can only delay.
+    os._exit(0)  # The client's threads would only delay a normal exit.
