@@ -15,7 +15,7 @@ import pinfold as pf
 from pinfold.analysis.scaling import rows
 from pinfold.backends import BACKENDS, cluster_from, profile_of
 from pinfold.backends.profiles import load_cluster
-from pinfold.data.formats.records import Record, read_records
+from pinfold.data.formats.records import RowRecord, read_records
 from pinfold.data.formats.streams import is_unicode
 from pinfold.data.sets.choices import _question_in
 from pinfold.data.sets.pair_layouts import read_pair
@@ -127,7 +127,7 @@ def test_preference_rows():
         if as_turns:
             asked = {"role": "user", "content": row.pop("prompt")}
             row = {k: [asked, {"from": "gpt", "value": reply}] for k, reply in row.items()}
-        pair = read_pair(Record.of(row | noise, "row"))
+        pair = read_pair(RowRecord.of(row | noise, "row"))
         for turn in (*pair.prompt, *pair.chosen, *pair.rejected):
             assert is_unicode(turn["content"]) and turn["role"] in (*TURNS[:3], "tool")
         if not noise.keys() & {*row, "Chosen"}:
@@ -142,7 +142,7 @@ def test_task_rows():
         choices, right = [f"choice {n}" for n in range(count)], right % count
         answer = [right, str(right), "abcde"[right], choices[right]][spelling]
         row = {"question": question, "choices": choices, "answer": answer}
-        found = _question_in(Record.of(row | noise, "row"), None, set)[:3]
+        found = _question_in(RowRecord.of(row | noise, "row"), None, set)[:3]
         assert 0 <= found[2] < len(found[1])
         if not noise.keys() & row.keys():
             assert found == (question.rstrip(), choices, right)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pinfold import InputError
 from pinfold.data.chat.formatting import Chat
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.pairs import PairEncoder
 from pinfold.data.tokens.tokenizer import Tokenizer
 from support import ROOT
@@ -54,7 +54,7 @@ def chat(*texts):
 
 
 def encode(row, text=HABITS["plain"], ignore=()):
-    return PairEncoder(TOKENIZER, text, 10**6).encode(Record.of(row, "here", frozenset(ignore)))
+    return PairEncoder(TOKENIZER, text, 10**6).encode(RowRecord.of(row, "here", frozenset(ignore)))
 
 
 def shown(row, text=HABITS["plain"], ignore=()):

@@ -8,7 +8,7 @@ import pytest
 
 from pinfold import InputError
 from pinfold.data.formats import json_rows
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.pair_layouts import read_pair
 from pinfold.data.tokens.tokenizer import Tokenizer
 from support.chat import TEMPLATE, dpo_run, pairs, write_chat_tokenizer, write_rows
@@ -120,7 +120,7 @@ def test_only_the_turns_after_the_transcripts_part_are_scored(run):
 def test_an_hh_prompt_and_reply_rebuild_each_side(chosen, rejected):
     opening = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nHuman: d\n\nAssistant:"
     pair = read_pair(
-        Record.of({"chosen": opening + chosen, "rejected": opening + rejected}, "here")
+        RowRecord.of({"chosen": opening + chosen, "rejected": opening + rejected}, "here")
     )
     assert pair.prompt == turns("a", "b", "c\n\nd")
     assert [pair.chosen[0]["content"], pair.rejected[0]["content"]] == [

@@ -2,7 +2,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies
 
-from pinfold.data.batching.trees import Layout, sizer
+from pinfold.data.batching.trees import TreeLayout, sizer
 from pinfold.data.tokens.questions import Option, Question
 
 TEXTS = strategies.lists(strategies.integers(0, 2), min_size=2, max_size=7)
@@ -18,7 +18,7 @@ def test_each_scored_token_sees_exactly_its_own_text(texts, devices, row_questio
         Question([Option(np.array(t, np.int32), np.arange(len(t)) >= len(t) // 2) for t in options])
         for options in texts
     ]
-    passes = Layout(devices, 12, row_questions, shares).passes(questions)
+    passes = TreeLayout(devices, 12, row_questions, shares).passes(questions)
     pad, seen = sizer(passes[:1], lambda tokens: tokens, 12), {}
     for one in passes:
         rows = pad(one)
@@ -42,5 +42,5 @@ def test_each_scored_token_sees_exactly_its_own_text(texts, devices, row_questio
 def test_what_options_open_with_is_laid_out_once():
     texts = [[[9, 9, prompt, reply, 0] for reply in (1, 2)] for prompt in (3, 4)]
     questions = [Question([Option(np.array(t), np.arange(5) > 2) for t in pair]) for pair in texts]
-    (one,) = Layout(1, 8, 2, True).passes(questions)
+    (one,) = TreeLayout(1, 8, 2, True).passes(questions)
     assert one.trees[0].tokens.tolist() == [9, 9, 3, 1, 2, 4, 1, 2]

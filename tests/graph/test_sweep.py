@@ -4,9 +4,9 @@ import pytest
 
 import pinfold as pf
 from pinfold import backends
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
-from pinfold.graph.site import Site
 from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.nodes.train.spec.job import RunJob
 from pinfold.project.project import Project
@@ -70,7 +70,9 @@ def sweep(tmp_path, monkeypatch):
         return ArtifactJob(artifact=artifact, **shared)
 
     def run(cluster, **nodes):
-        made = Scheduler(Site(Project.load(ROOT), cluster, store, "test"), Interrupts(), backend)
+        made = Scheduler(
+            LaunchContext(Project.load(ROOT), cluster, store, "test"), Interrupts(), backend
+        )
         made.run([job(name, resources) for name, resources in nodes.items()])
         backend.failures = made.failures
         return backend

@@ -1,13 +1,17 @@
 """The graph from Python, as in a notebook."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import pinfold as pf
-from support.launching import wait_for
+from support import tiny
+from support.launching import Experiment, call, wait_for
 from support.pipeline import held, nodes, pipeline
+
+MAIN = "from pinfold.cli.main import main; main()"
 
 
 def stages(**options):
@@ -46,3 +50,26 @@ def test_start_wait_and_stop(tmp_path):
     workspace.run(counted, wait=False)
     gate.unlink()
     assert workspace.wait(counted, timeout=60)[counted]["state"] == "done"
+
+
+def test_an_objective_is_read_afresh_after_an_edit_and_keeps_its_text(tmp_path):
+    source = (
+        "from pinfold.extend import LanguageModelling, Settings\n"
+        "class Own(LanguageModelling):\n"
+        "    class Options(Settings):\n"
+        "        marker: str = ' {}'\n"
+    )
+    run = tiny.tiny_run().override({"objective": "mine:Own"})
+    folders = [Experiment.create(tmp_path / name).folder for name in "ab"]
+    for folder, marker in zip([folders[0], *folders], "xyz", strict=True):
+        (folder / "mine.py").write_text(source.format(marker))
+        planned = pf.Workspace(folder).plan(run)[run]
+        assert planned["spec"]["objective"]["options"] == {"marker": f" {marker}"}
+
+
+def test_the_verbs_of_pinfold_return_what_json_prints(finished):
+    store = str(finished.folder / "runs")
+    verified = pf.Workspace.verify([store])
+    assert verified.succeeded and verified.checked > 3 and verified.faults == []
+    printed = call([sys.executable, "-c", MAIN, "verify", store, "--json"], finished.folder)
+    assert printed.json == verified.to_dict()

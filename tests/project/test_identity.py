@@ -3,8 +3,8 @@ import functools
 import shutil
 
 import pinfold as pf
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.hashing import InputHasher
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.planning import RunPlanner
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import Project
@@ -15,9 +15,9 @@ LOCK = "a==1 --hash=sha256:aa\nb==2 --hash=sha256:bb\n"
 
 
 def id_of(run, lock=LOCK, store="runs"):
-    site = Site.open(Project.load(ROOT), "local", store, {})
-    site.lock = Lock.parse(lock, "lock")
-    return RunPlanner(site, InputHasher(site, "read"), reads_store=True).plan(run).id
+    context = LaunchContext.open(Project.load(ROOT), "local", store, {})
+    context.lock = Lock.parse(lock, "lock")
+    return RunPlanner(context, InputHasher(context, "read"), reads_store=True).plan(run).id
 
 
 BY_CONTENT = (

@@ -14,7 +14,7 @@ import numpy as np
 from pinfold.data.batching.rows import Order, read_rows, spread_rows
 from pinfold.data.sources.inputs import Input
 from pinfold.engines.engine import Pending
-from pinfold.inference.runtime import Scored
+from pinfold.inference.runtime import OptionScore
 from pinfold.models.export.reference import reference_logits
 from pinfold.models.export.verify import checked_places
 from pinfold.store.location import Location
@@ -156,7 +156,7 @@ class NumpyRuntime:
             logits = reference_logits(self.folder, option.tokens[:-1])[option.scored[1:]]
             chosen = logits[np.arange(len(logits)), option.tokens[option.scored]]
             log_prob = (chosen - np.logaddexp.reduce(logits, 1)).sum()
-            found.append(Scored(float(log_prob), bool((chosen == logits.max(1)).all())))
+            found.append(OptionScore(float(log_prob), bool((chosen == logits.max(1)).all())))
         return found
 
     def write(self, drafts):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from pinfold.inference.model import Model
-from pinfold.inference.runtime import Loaded, Scored
+from pinfold.inference.runtime import Loaded, OptionScore
 
 KINDS = ("byte-level", "sentencepiece", "byte-fallback")
 _WORDS = ["sun", "flower", "sunflower", "set", "sunset", "is", "a", "7", "é", "日本", "ไทย", "."]
@@ -82,7 +82,7 @@ class ScriptedRuntime:
 
     def score(self, options):
         self.options += options
-        return [Scored(-1.0, False)] * len(options)
+        return [OptionScore(-1.0, False)] * len(options)
 
     def write(self, drafts):
         for draft in drafts:

@@ -15,7 +15,7 @@ from lm_eval.models.utils import postprocess_generated_text
 from transformers import AutoTokenizer
 
 from pinfold import InputError
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.choices import Asked
 from pinfold.data.sets.prompts import Prompt
 from pinfold.data.tokens.continuations import ENCODED_APART
@@ -145,7 +145,7 @@ def test_a_cut_keeps_the_bos_and_the_end_of_the_context(models, kind, text):
     (loaded, theirs), question = models(kind, 8), text.strip()
     ids, opening = theirs.encode(question), [] if kind == "byte-level" else [BOS]
     assume(len(ids) > 9)
-    asked = Asked(question, ["a", "7 a"], 0, [], Record.of({}, "here"))
+    asked = Asked(question, ["a", "7 a"], 0, [], RowRecord.of({}, "here"))
     options = encode_question(asked, loaded.model.tokenizer, 8).options
     harness = HarnessModel(loaded, collections.Counter())
     harness.loglikelihood([request(question, " a")])

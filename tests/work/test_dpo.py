@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import pinfold as pf
 from benchmarks import dpo as beside_trl
-from pinfold.data.batching.trees import Layout
+from pinfold.data.batching.trees import TreeLayout
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.levanter.arrays import to_hugging_face
@@ -93,7 +93,9 @@ def test_the_microbatch_a_live_reference_and_blocks_change_only_rounding(run, ki
 
 def test_the_loss_is_levanters_on_padded_pairs_with_another_reference(run, tmp_path):
     """Also with each transcript as a document of its own, which is how TPU kernels get them."""
-    other = write_model(run.override({"model.weights": None}), tmp_path / "other", seed=6)
+    other = tiny.write_model(
+        run.override({"model.weights": None, "dpo": None}), tmp_path / "other", seed=6
+    )
     run = run.override(FULL | {"dpo.reference": other})
     data = tiny.prepared(run)
     pairs = data.questions["validation"].read(range(7))
@@ -122,7 +124,7 @@ def test_the_loss_is_levanters_on_padded_pairs_with_another_reference(run, tmp_p
         assert engine.evaluate(data) == pytest.approx(expected, rel=1e-4)
     with open_engine(run.override({"execution.live_reference": True})) as engine:
         engine.initialize()
-        engine._scorer.layout = Layout(1, 64, 3, shares=False)
+        engine._scorer.layout = TreeLayout(1, 64, 3, shares=False)
         assert engine.evaluate(data) == pytest.approx(expected, rel=1e-4)
 
 

@@ -10,6 +10,7 @@ import pytest
 import pinfold as pf
 from pinfold.analysis.comparable import unlike
 from pinfold.data.batching.rows import batch_rows
+from pinfold.objectives.base import objective_of
 from pinfold.project.ids.differences import facts
 from support import ROOT, tiny
 from support.chat import dpo_run
@@ -171,3 +172,26 @@ def test_spelling_out_a_default_moves_no_id_and_another_loss_does(tmp_path):
     assert not unlike(facts(usual), facts(ipo), "eval/dpo_accuracy")
     assert unlike(facts(usual), facts(ipo), "eval/loss")
     assert unlike(facts(usual), facts(simpo), "eval/dpo_accuracy")
+
+
+def test_losses_of_other_objectives_or_betas_are_not_compared():
+    def measured(changes):
+        inputs = {"train": "t", "validation": "v", "lock": "l", "harness": "h"}
+        return facts({"spec": tiny.tiny_run().override(changes).to_dict(), "inputs": inputs})
+
+    plain, own = measured({}), measured({"objective": "mine:HardTokens"})
+    assert unlike(plain, own, "train/loss") and not unlike(plain, own, "eval/loss")
+    same_option = {"dpo.loss": "mine:ipo", "dpo.loss.options.beta": 1}
+    assert unlike(*(measured(same_option | {"dpo.beta": beta}) for beta in (0.1, 0.5)))
+
+
+def test_dpo_does_not_go_on_from_a_state_that_had_no_reference():
+    run = tiny.tiny_run().override({"dpo": pf.Dpo()})
+
+    def go_on_from(parent):
+        record = {"name": "parent", "spec": parent.to_dict(), "inputs": {}, "lineage": None}
+        objective_of(run).check_going_on(record, has_same_base=True)
+
+    go_on_from(run)
+    with pytest.raises(pf.InputError, match="a reference that it did not have"):
+        go_on_from(run.override({"dpo.loss": "simpo"}))

@@ -66,6 +66,8 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
         read += objective.scoring_settings
     if objective and metric.endswith(("loss", "_reward")):
         read += [path for path in settings if path.startswith(objective.loss_settings)]
+    if metric.startswith("train/") and metric.endswith("loss"):
+        read += [path for path in settings if path.startswith("objective.")]
     if settings.get("data.packing") == "chunks" and not metric.startswith("eval/tasks/"):
         read += ["data.packing"]  # Its documents see one another, and first tokens are targets.
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.
@@ -74,7 +76,12 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     purpose = (objective, settings.get("torch.task"))
     rows = (
         [data[name] for name in splits],
-        {path.rpartition(".")[2]: settings[path] for path in sorted(read) if settings.get(path)},
+        # A source's settings count whatever its split is called.
+        {
+            re.sub(r"^data\..+\.", "", path): settings[path]
+            for path in sorted(read)
+            if settings.get(path)
+        },
     )
     # A choice is right or wrong, whatever its tokens.
     aspects = (purpose, None if metric.endswith("/accuracy") else tokenizer, rows)

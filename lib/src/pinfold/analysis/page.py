@@ -14,7 +14,7 @@ from pinfold.analysis.figures import color, figures
 from pinfold.analysis.overview import Stored, overview
 from pinfold.analysis.scores import (
     WHAT_VARIES,
-    Scored,
+    ScoredModel,
     compare_all,
     describe_scores,
     interval_text,
@@ -36,7 +36,7 @@ def page(
     title: str,
     runs: Sequence[Stored],
     artifacts: Sequence[NodeFolder] = (),
-    models: Sequence[Scored] = (),
+    models: Sequence[ScoredModel] = (),
 ) -> str:
     notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
 

@@ -23,7 +23,7 @@ WHAT_VARIES = (
 
 
 @dataclass
-class Scored:
+class ScoredModel:
     """A model, with all its evaluations."""
 
     name: str
@@ -49,10 +49,12 @@ class Scored:
         return {d for h in headers for d in (h["weights_sha256"], h.get("files_sha256")) if d}
 
 
-def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
-    models: dict[str, Scored] = {}
+def by_model(evaluations: Iterable[Evaluation]) -> list[ScoredModel]:
+    models: dict[str, ScoredModel] = {}
     for evaluation in evaluations:
-        models.setdefault(evaluation.model, Scored(evaluation.name)).evaluations.append(evaluation)
+        models.setdefault(evaluation.model, ScoredModel(evaluation.name)).evaluations.append(
+            evaluation
+        )
     names = [model.name for model in models.values()]
     for digest, model in models.items():
         # The id of its run, if it has one, is what the table of runs shows.
@@ -62,7 +64,7 @@ def by_model(evaluations: Iterable[Evaluation]) -> list[Scored]:
     return list(models.values())
 
 
-def describe_scores(models: Sequence[Scored]) -> list[Document]:
+def describe_scores(models: Sequence[ScoredModel]) -> list[Document]:
     return [
         {"model": model.name, "metric": name}
         | {key: metric[key] for key in ("value", "stderr", "count", "measure")}
@@ -78,7 +80,7 @@ def is_headline(name: str, metric: Mapping[str, object]) -> bool:
     return last in _HEADLINES.get(kind, (last,)) and not metric.get("is_part")
 
 
-def compare_all(models: Sequence[Scored], baseline: str | None = None) -> list[Document]:
+def compare_all(models: Sequence[ScoredModel], baseline: str | None = None) -> list[Document]:
     """Compare each model with `baseline`, or else the model it was trained from, or the first."""
     named = {model.name: model for model in models}
     if baseline is not None and baseline not in named:
@@ -97,14 +99,14 @@ def compare_all(models: Sequence[Scored], baseline: str | None = None) -> list[D
     return comparisons
 
 
-def _descends(model: Scored, parent: Scored) -> bool:
+def _descends(model: ScoredModel, parent: ScoredModel) -> bool:
     return any(
         parent.digests & set(evaluation.record["scored"]["started_from"])
         for evaluation in model.evaluations
     )
 
 
-def compare(model: Scored, other: Scored) -> Iterator[Document]:
+def compare(model: ScoredModel, other: ScoredModel) -> Iterator[Document]:
     """Yield the paired difference in every metric that is a mean over the same rows for both."""
     rows: dict[tuple[str, str], list[Document]] = {}
 
@@ -140,7 +142,7 @@ def _column(rows: Sequence[Document], metric: Document) -> dict[object, tuple[fl
     }
 
 
-def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) -> str:
+def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Document] = ()) -> str:
     paired = {(pair["metric"], pair["measure"], pair["model"]): pair for pair in comparisons}
     scores = [score for score in describe_scores(models) if score["is_headline"]]
     rows = []
@@ -167,7 +169,7 @@ def scores_text(models: Sequence[Scored], comparisons: Sequence[Document] = ()) 
     return "\n".join([table(rows), *legend, *notes_on(models)] if rows else notes_on(models))
 
 
-def notes_on(models: Sequence[Scored]) -> list[str]:
+def notes_on(models: Sequence[ScoredModel]) -> list[str]:
     counts: dict[str, dict[str, int]] = {}
     for model in models:
         for evaluation, split in model.sets:
@@ -191,7 +193,7 @@ def interval_text(pair: Document) -> str:
     return "{:+.4f} to {:+.4f}".format(*pair["interval"]) if pair.get("interval") else ""
 
 
-def score_matrix(models: Sequence[Scored]) -> list[dict[str, str]]:
+def score_matrix(models: Sequence[ScoredModel]) -> list[dict[str, str]]:
     """Return a row for each model. A metric on other rows or settings gets its own column."""
     scores = [score for score in describe_scores(models) if score["is_headline"]]
     columns: dict[tuple[str, str], str] = {}
@@ -213,7 +215,7 @@ def score_matrix(models: Sequence[Scored]) -> list[dict[str, str]]:
     ]
 
 
-def samples_side_by_side(models: Sequence[Scored], most: int) -> list[Document]:
+def samples_side_by_side(models: Sequence[ScoredModel], most: int) -> list[Document]:
     """Return the first prompts of each set with texts, and what every model wrote for them."""
     sets: dict[str, dict[str, dict[str, list[str]]]] = {}
     for model in models:

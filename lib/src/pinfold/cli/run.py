@@ -49,8 +49,8 @@ def run(options: argparse.Namespace) -> Result:
         cluster=parsed.cluster,
         **parsed.placement,
     )
-    store = f"--store={workspace.site.store.location}"
-    if not workspace.site.cluster.has_queue:
+    store = f"--store={workspace.context.store.location}"
+    if not workspace.context.cluster.has_queue:
         _hand_over(workspace, parsed.verb, [*words, store])
     if verb in ("benchmark", "tune"):
         raise InputError(f"`pinfold run` does not send `{verb}` to a cluster. Use its launch.py.")
@@ -89,4 +89,6 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str], list[str]]:
 
 def _hand_over(workspace: PinnedWorkspace, verb: str, arguments: list[str]) -> NoReturn:
     python = os.fspath(workspace.python(verb))
-    os.execv(python, [python, os.fspath(workspace.site.project.folder / "launch.py"), *arguments])
+    os.execv(
+        python, [python, os.fspath(workspace.context.project.folder / "launch.py"), *arguments]
+    )

@@ -8,20 +8,20 @@ from pinfold.analysis.artifacts import describe_artifact
 from pinfold.analysis.runs import describe_run
 from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.submitting import live_status
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import kind_of
 from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.records import record_header
-from pinfold.graph.site import Site
 from pinfold.store.documents import Document
 from pinfold.store.runs import Status
 
 
 def describe_all(
-    site: Site, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
+    context: LaunchContext, plans: Mapping[str, AnyPlan], statuses: Mapping[str, Status]
 ) -> list[NodeSummary]:
     summaries: dict[str, NodeSummary] = {}
     for name, plan in plans.items():
-        summary = summaries[name] = describe(site, plan, statuses[name])
+        summary = summaries[name] = describe(context, plan, statuses[name])
         preparation = plan.preparation if summary["state"] == "planned" else None
         needs = [*summary["waits_for"], *([preparation.node.name] if preparation else [])]
         states = {need: summaries[need]["state"] for need in needs if need in summaries}
@@ -31,39 +31,39 @@ def describe_all(
     return list(summaries.values())
 
 
-def describe(site: Site, plan: AnyPlan, status: Status | None = None) -> NodeSummary:
+def describe(context: LaunchContext, plan: AnyPlan, status: Status | None = None) -> NodeSummary:
     status = status or live_status(plan.folder)
     if not isinstance(plan, Waiting):
-        return kind_of(plan.node).describe(site, plan, status)
+        return kind_of(plan.node).describe(context, plan, status)
     if plan.problem:
         status = Status("failed", message=plan.problem)
-    return kind_of(plan.node).describe(site, plan, status) | {"waits_for": [*plan.waits_for]}
+    return kind_of(plan.node).describe(context, plan, status) | {"waits_for": [*plan.waits_for]}
 
 
-def header_to_show(site: Site, plan: AnyPlan, status: Status) -> Document:
+def header_to_show(context: LaunchContext, plan: AnyPlan, status: Status) -> Document:
     """Return a node's record, or as much of its header as is known, with its current labels."""
     labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
     if isinstance(plan, Waiting):
-        header = record_header(plan.preview, site.project.name) if plan.preview else labels
+        header = record_header(plan.preview, context.project.name) if plan.preview else labels
         return header | {"id": plan.id}
-    return {**(status.record or record_header(plan, site.project.name)), **labels}
+    return {**(status.record or record_header(plan, context.project.name)), **labels}
 
 
 def other_nodes(
-    site: Site, plans: Iterable[AnyPlan]
+    context: LaunchContext, plans: Iterable[AnyPlan]
 ) -> tuple[list[NodeSummary], list[NodeSummary]]:
     """Return the experiment's stored runs and artifacts that are not among these plans."""
     planned_ids = {plan.id for plan in plans}
     runs: list[NodeSummary] = []
     artifacts: list[NodeSummary] = []
-    for folder in site.store.folders():
+    for folder in context.store.folders():
         if folder.location.name in planned_ids:
             continue
         status, name = live_status(folder), folder.location.name
         header = status.record or {"id": name, "name": (status.job or {}).get("run") or name}
-        if header.get("experiment", site.project.name) != site.project.name:
+        if header.get("experiment", context.project.name) != context.project.name:
             continue
-        if folder.store == site.store:
+        if folder.store == context.store:
             runs.append(describe_run(header, folder, status))
         else:
             artifacts.append(describe_artifact(header, folder, status))

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
-from pinfold.graph.site import Site
 from pinfold.project.ids.differences import Difference
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
@@ -54,10 +54,10 @@ class NodeKind[N: Node](abc.ABC):
         return None
 
     @abc.abstractmethod
-    def describe(self, site: Site, plan: Plan[N], status: Status) -> NodeSummary:
+    def describe(self, context: LaunchContext, plan: Plan[N], status: Status) -> NodeSummary:
         """Return where a node stands, as `--json` gives it. The plan may be a `Waiting`."""
 
-    def forecast(self, site: Site, plan: Plan[N], exact: bool) -> Document:
+    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Document:
         """Return what `plan` adds to the node's description, such as its cost and `problems`."""
         return {}
 
@@ -93,21 +93,21 @@ class JobKind[N: Node](NodeKind[N]):
 
     # Checks before a job is made.
 
-    def load_code(self, site: Site, nodes: Sequence[N]) -> None:
+    def load_code(self, context: LaunchContext, nodes: Sequence[N]) -> None:
         """Import and check any of the experiment's code that planning calls."""
 
     def check_inputs(self, nodes: Sequence[N], may_download: bool) -> None:
         """Raise InputError for a model or a file that a job would refuse."""
 
     @abc.abstractmethod
-    def problems(self, site: Site, node: N) -> Problems: ...
+    def problems(self, context: LaunchContext, node: N) -> Problems: ...
 
-    def launch_problems(self, site: Site, node: N) -> list[str]:
+    def launch_problems(self, context: LaunchContext, node: N) -> list[str]:
         """Return the faults that matter only at launch, and that `plan` therefore leaves out."""
         return []
 
     def advice(
-        self, site: Site, plan: Plan[N], earlier: Record, changes: Sequence[Difference]
+        self, context: LaunchContext, plan: Plan[N], earlier: Record, changes: Sequence[Difference]
     ) -> list[str]:
         """Return what the user could do instead of making a node whose id has changed."""
         return []
@@ -121,16 +121,18 @@ class JobKind[N: Node](NodeKind[N]):
     def check_start(self, plan: Plan[N], options: LaunchOptions) -> None:
         """Raise if files from an earlier attempt keep the node from starting."""
 
-    def prepare(self, site: Site, plans: Sequence[Plan[N]], options: LaunchOptions) -> None:
+    def prepare(
+        self, context: LaunchContext, plans: Sequence[Plan[N]], options: LaunchOptions
+    ) -> None:
         """Do the launcher's share of the work for these nodes, before any of them starts."""
 
     @abc.abstractmethod
-    def cluster_for(self, site: Site, node: N) -> Cluster:
-        """Return the site's profile, cut down to what the node asks for."""
+    def cluster_for(self, context: LaunchContext, node: N) -> Cluster:
+        """Return the cluster's profile, cut down to what the node asks for."""
 
-    def cluster_of(self, site: Site, job: Job) -> Cluster:
-        """Return the site's profile, cut down to what a job was planned for."""
-        return self.cluster_for(site, cast(N, job.node))
+    def cluster_of(self, context: LaunchContext, job: Job) -> Cluster:
+        """Return the cluster's profile, cut down to what a job was planned for."""
+        return self.cluster_for(context, cast(N, job.node))
 
     @abc.abstractmethod
     def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Document:
@@ -138,14 +140,18 @@ class JobKind[N: Node](NodeKind[N]):
 
     @abc.abstractmethod
     def make_job(
-        self, site: Site, plan: Plan[N], options: LaunchOptions | None = None, dry: bool = False
+        self,
+        context: LaunchContext,
+        plan: Plan[N],
+        options: LaunchOptions | None = None,
+        dry: bool = False,
     ) -> Job:
         """Return a node's job, and put its closure into the store unless it is `dry`."""
 
     def protect_inputs(self, plan: Plan[N]) -> None:
         """Keep the checkpoints that a node is about to read from being pruned."""
 
-    def repairs(self, site: Site, plan: Plan[N]) -> list[Job]:
+    def repairs(self, context: LaunchContext, plan: Plan[N]) -> list[Job]:
         """Return the jobs that rebuild the files that a finished node has lost."""
         return []
 
@@ -178,8 +184,8 @@ def by_kind[T](items: Iterable[T], node_of: Callable[[T], Node]) -> dict[JobKind
     return groups
 
 
-def cluster_for(site: Site, node: Node) -> Cluster:
-    return job_kind_of(node).cluster_for(site, node)
+def cluster_for(context: LaunchContext, node: Node) -> Cluster:
+    return job_kind_of(node).cluster_for(context, node)
 
 
 @functools.cache

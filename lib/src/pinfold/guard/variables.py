@@ -13,6 +13,8 @@ from pinfold.guard.callers import Caller, find_caller
 from pinfold.guard.denials import Denial, UndeclaredVariableError
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
 
+HASH_SEED = "0"
+"""Fixes the order of sets. It is in this module so that it is in every function's id."""
 _SAME_EVERYWHERE = {
     "LANG": "C.UTF-8",
     "TZ": "UTC",
@@ -20,7 +22,7 @@ _SAME_EVERYWHERE = {
     "LOGNAME": "pinfold",
     "PYTHONUTF8": "1",
     # A fixed hash seed keeps the order of sets the same, and so the bytes that are written.
-    "PYTHONHASHSEED": "0",
+    "PYTHONHASHSEED": HASH_SEED,
     # By default, libraries contact cloud metadata servers and trackers.
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",

@@ -17,7 +17,7 @@ from pinfold.spec.sampling import Sampling
 _CHUNK_PROMPTS = 1024
 
 
-class Scored(NamedTuple):
+class OptionScore(NamedTuple):
     """The result of scoring an option."""
 
     log_prob: float
@@ -28,7 +28,7 @@ class Scored(NamedTuple):
 class Runtime(Protocol):
     """An engine's scorer and sampler, made from a `Model`. It computes in float32 on one device."""
 
-    def score(self, options: Sequence[Option]) -> list[Scored]:
+    def score(self, options: Sequence[Option]) -> list[OptionScore]:
         """Score each option. A prefix that several options share may be computed only once."""
 
     def write(self, drafts: Sequence[Generation]) -> None:
@@ -59,7 +59,7 @@ class Loaded:
         runtime: Runtime = pkgutil.resolve_name(self._component)(self.model)
         return runtime
 
-    def score(self, options: Sequence[Option]) -> list[Scored]:
+    def score(self, options: Sequence[Option]) -> list[OptionScore]:
         for option in options:
             self.model.require_known(int(option.tokens.max()))
         return self.runtime.score(options)

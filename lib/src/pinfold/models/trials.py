@@ -117,14 +117,13 @@ def _ask(trial: str, asked: Document, subject: str) -> Document:
 
 def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Document:
     """Return an earlier answer, unless the code or anything that it declares has changed."""
-    harness_files = [file for pattern in _DECIDING_CODE for file in _HARNESS.glob(pattern)]
     declared: list[object] = []
     for prefix, section in run.declarations.items() if run else ():
         if prefix != "data.transform.":  # No trial calls it.
             paths = (section.inputs or {}).items()
             declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
             declared += [[name, os.environ.get(name)] for name in section.env or ()]
-    code = _content_of([*harness_files, *_modules_of(run)])
+    code = [_harness_digest(), _content_of(_modules_of(run))]
     return remembered_document([key, declared, code, installed_versions()], ask)
 
 

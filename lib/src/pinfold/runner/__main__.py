@@ -13,7 +13,7 @@ from pinfold.guard import children, guarding, system
 from pinfold.guard.imports import ImportLimits
 from pinfold.guard.order import seed_generators, sort_listings
 from pinfold.processes.serving import serve_if_asked, take_channel
-from pinfold.runner.order import Order
+from pinfold.runner.order import FunctionOrder
 
 
 def _die_with_worker(lifeline: int) -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     threading.Thread(target=_die_with_worker, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection = Connection(take_channel() or 0)
-    order: Order = connection.recv()
+    order: FunctionOrder = connection.recv()
     order.limits.apply()
     role = pkgutil.resolve_name(order.role)
     sys.path.insert(0, order.code)

@@ -12,7 +12,7 @@ from typing import Any
 from pinfold.guard import children, guarding
 from pinfold.guard.reports import GuardReport, merged
 from pinfold.runner.failures import explain_function
-from pinfold.runner.order import Order
+from pinfold.runner.order import FunctionOrder
 from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.loading import load_function
 
@@ -22,7 +22,7 @@ inner_reports: list[GuardReport] = []
 
 
 @contextlib.contextmanager
-def reporting_errors(order: Order, connection: Connection) -> Iterator[None]:
+def reporting_errors(order: FunctionOrder, connection: Connection) -> Iterator[None]:
     """Send the worker any error, and end the process without waiting for what it has started."""
     try:
         yield
@@ -41,7 +41,7 @@ def require_no_children() -> None:
         )
 
 
-def call_artifact(order: Order, connection: Connection) -> None:
+def call_artifact(order: FunctionOrder, connection: Connection) -> None:
     """Call an artifact's function on the folder that the worker names, and send its metrics."""
     out = Path(connection.recv())
     with reporting_errors(order, connection):

@@ -10,7 +10,7 @@ from pinfold.spec.signature import Call
 
 
 @dataclass(frozen=True)
-class Order:
+class FunctionOrder:
     """The first message that a function's process gets from its worker."""
 
     role: str
@@ -27,4 +27,4 @@ class Order:
     """The arguments that a function of the harness takes beside its inputs and options."""
 
 
-Role = Callable[[Order, Connection], object]
+Role = Callable[[FunctionOrder, Connection], object]

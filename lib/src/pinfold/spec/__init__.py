@@ -1,1 +1,1 @@
-"""What a run is: frozen dataclasses and pure builders. Imports nothing else of pinfold."""
+"""The base of all settings, and the settings that several kinds of node share."""

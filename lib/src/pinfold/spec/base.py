@@ -130,16 +130,17 @@ class Spec:
 
     @classmethod
     def from_text(cls, values: Mapping[str, Any]) -> Self:
-        """Make a spec of values that may be text, as `--set` gives them."""
-        fields = cls.field_types()
-        return cls(
-            **{
-                name: fields[name].parse(value)
-                if isinstance(value, str) and name in fields
-                else value
-                for name, value in values.items()
-            }
-        )
+        """Make a spec of values that may be text, as `--set` gives them.
+
+        A value for a field of free text is kept as it is, spaces and all.
+        """
+        parsed = dict(values)
+        for name, value in values.items():
+            if isinstance(value, str) and (field := cls.field_types().get(name)):
+                is_free_text = field.base is str and not (field.choices or field.many)
+                if not is_free_text or value.lower() in ("none", "null"):
+                    parsed[name] = field.parse(value)
+        return cls(**parsed)
 
     @classmethod
     @functools.cache

@@ -50,7 +50,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class WorkContext:
     """The record writer, ranks and stop signal that the leader hands to the work."""
 
     writer: RecordWriter
@@ -65,9 +65,9 @@ class Attempt:
 class Work(Protocol):
     """The work of one kind of node. Every rank makes it from the job and a scratch folder."""
 
-    def has_finished(self, attempt: Attempt) -> bool: ...
+    def has_finished(self, attempt: WorkContext) -> bool: ...
 
-    def carry_out(self, attempt: Attempt) -> Ending:
+    def carry_out(self, attempt: WorkContext) -> Ending:
         """Do the work on rank 0. All that it prints goes to the attempt's log."""
 
     def follow(self, ranks: Ranks) -> None:
@@ -129,12 +129,12 @@ class Leader:
         if job.is_follow_up:  # It is no attempt at the run, whose state stays as it is.
             self._gang.watch()
             with self._logging("export-rank-{rank}.log"):
-                self._work.carry_out(Attempt(writer, self._gang, self._stop, self._restart))
+                self._work.carry_out(WorkContext(writer, self._gang, self._stop, self._restart))
             return 0
         gang = job.placement.gang
         earlier = [past for past in writer.record["attempts"] if gang and past.get("gang") == gang]
         has_begun = any("start_step" in past for past in earlier)
-        attempt = Attempt(writer, self._gang, self._stop, self._restart, has_begun)
+        attempt = WorkContext(writer, self._gang, self._stop, self._restart, has_begun)
         if self._work.has_finished(attempt):
             return 0
         writer.begin_attempt(self._placement(submission))
@@ -144,7 +144,7 @@ class Leader:
             _check_retries(without_progress(earlier, reached), job.placement.retries)
         return self._attempt(attempt)
 
-    def _attempt(self, attempt: Attempt) -> int:
+    def _attempt(self, attempt: WorkContext) -> int:
         writer = attempt.writer
         self._stop.listen(self._folder.stop_request)
         with self._logging(self._folder.log(writer.attempt["number"], "{rank}").name):

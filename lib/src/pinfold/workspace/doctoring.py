@@ -13,7 +13,7 @@ from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.profiles import load_cluster
 from pinfold.doctor import examination
 from pinfold.doctor.models import small_run, write_data
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.nodes.function.spec import Artifact
 from pinfold.project.project import LOCK
 from pinfold.spec.errors import PinfoldError
@@ -52,7 +52,7 @@ def doctor(
     else:
         store = store or profile.store
         if Path(LOCK).is_file():
-            Experiment(store=store, cluster=cluster).site().install_accelerator()
+            Experiment(store=store, cluster=cluster).context().install_accelerator()
         report = examination.examine(file, names, store, minutes, None)
     text = examination.as_text(report, file)
     return Examination(report=report, text=text, succeeded=report["passed"])
@@ -60,12 +60,12 @@ def doctor(
 
 def _on_cluster(workspace: Experiment, names: list[str], minutes: float, output: Path) -> Json:
     """Submit two jobs: the checks on one host, and a small run on all of the profile's hosts."""
-    site = workspace.site()
-    site.check_store()
+    context = workspace.context()
+    context.check_store()
     report: Json = {"format": 1, "checks": []}
     if single_host_checks := [name for name in names if name != ALL_NODES]:
         try:
-            report = _on_one_node(site, workspace, single_host_checks, minutes)
+            report = _on_one_node(context, workspace, single_host_checks, minutes)
             output.write_text(json.dumps(report, indent=1) + "\n")
         except PinfoldError as error:
             failure = {"name": "cluster.node", "state": "failed", "why": str(error)}
@@ -73,7 +73,7 @@ def _on_cluster(workspace: Experiment, names: list[str], minutes: float, output:
     if ALL_NODES in names:
         started = time.monotonic()
         try:
-            outcome = {"state": "passed"} | _on_all_nodes(site, workspace)
+            outcome = {"state": "passed"} | _on_all_nodes(context, workspace)
         except PinfoldError as error:
             outcome = {"state": "failed", "why": str(error)}
         seconds = round(time.monotonic() - started, 1)
@@ -81,9 +81,11 @@ def _on_cluster(workspace: Experiment, names: list[str], minutes: float, output:
     return report
 
 
-def _on_one_node(site: Site, workspace: Experiment, names: list[str], minutes: float) -> Json:
-    cluster, device = site.cluster, site.cluster.device
-    options = {"names": names, "store": str(site.store.location), "minutes": minutes}
+def _on_one_node(
+    context: LaunchContext, workspace: Experiment, names: list[str], minutes: float
+) -> Json:
+    cluster, device = context.cluster, context.cluster.device
+    options = {"names": names, "store": str(context.store.location), "minutes": minutes}
     node = Artifact(
         name="doctor",
         function="pinfold.doctor.examination:on_a_node",
@@ -95,14 +97,14 @@ def _on_one_node(site: Site, workspace: Experiment, names: list[str], minutes: f
     )
     ended = _done(launching.run(workspace, node)[node])
     report = dict(json.loads((Location.parse(ended["path"]) / "doctor.json").read()))
-    site.store.artifacts.run(ended["id"]).location.remove()
+    context.store.artifacts.run(ended["id"]).location.remove()
     return report
 
 
-def _on_all_nodes(site: Site, workspace: Experiment) -> Json:
-    cluster, device = site.cluster, site.cluster.device
+def _on_all_nodes(context: LaunchContext, workspace: Experiment) -> Json:
+    cluster, device = context.cluster, context.cluster.device
     devices = cluster.node_count * (device.per_node if device else 1)
-    has_levanter = any(package.name == "marin-levanter" for package in site.lock.packages)
+    has_levanter = any(package.name == "marin-levanter" for package in context.lock.packages)
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         framework, platform = (
             "jax" if has_levanter else "torch",
@@ -111,7 +113,7 @@ def _on_all_nodes(site: Site, workspace: Experiment) -> Json:
         small = small_run(Path(scratch), framework, platform, devices)
         write_data(Path(scratch), small.train.seq_len // 3)
         ended = _done(launching.run(workspace, small.replace(suffix=uuid.uuid4().hex[:8])).runs[0])
-    site.store.run(ended["id"]).location.remove()
+    context.store.run(ended["id"]).location.remove()
     error = ended["exports"]["hf"]["logit_error"]["read_back"]
     return {"nodes": cluster.node_count, "devices": devices, "export_error": error}
 

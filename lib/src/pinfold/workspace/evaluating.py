@@ -111,7 +111,7 @@ def evaluate(
         results = _results(picked, ended, plans)
         results = with_scores(results, ended.plans.values(), baseline=baseline)
         if rank_by:
-            results = ranked_by(results, picked.site, plans.values(), *rank_by)
+            results = ranked_by(results, picked.context, plans.values(), *rank_by)
     if plot and (scores := [score for score in results.scores or () if score["is_headline"]]):
         plot_scores(plot, scores)
     return unless_interrupted(results, ended.is_interrupted)
@@ -180,7 +180,7 @@ def _subjects(picked: PickedNodes, plans: Mapping[str, AnyPlan], asked: _Asked) 
             subjects.append(_Subject(label, path, kept_step, folder.location.name))
 
     def add(path: str) -> None:
-        if run := run_at(picked.site, path):
+        if run := run_at(picked.context, path):
             add_run(run[1]["name"], run[0], run[2] if asked.step is None else asked.step)
         else:
             subjects.append(_Subject(model_name(path), path))
@@ -192,7 +192,7 @@ def _subjects(picked: PickedNodes, plans: Mapping[str, AnyPlan], asked: _Asked) 
         status = plan.folder.status()
         if isinstance(plan, Choice) and picked.selection.only and (record := status.record):
             if "scored" in record:
-                add(relocated(record["spec"]["model"], picked.site.store))
+                add(relocated(record["spec"]["model"], picked.context.store))
             elif not is_artifact(record):
                 add_run(plan.winner, plan.folder, asked.step)
         elif isinstance(plan.node, Run):
@@ -235,7 +235,7 @@ def _own(known: Mapping[str, Node]) -> list[Evaluate]:
 
 def _ready(picked: PickedNodes, picked_plans: Mapping[str, AnyPlan]) -> list[Evaluate]:
     """Return the experiment's evaluations that are picked, or whose runs are, once trained."""
-    graph, site = picked.whole_graph(), picked.site
+    graph, context = picked.whole_graph(), picked.context
     evaluations = {node.name: node for node in _own(graph.nodes)}
     model_of = {
         n: split_reference(node.references.get("model", ""))[0] for n, node in evaluations.items()
@@ -244,10 +244,12 @@ def _ready(picked: PickedNodes, picked_plans: Mapping[str, AnyPlan]) -> list[Eva
         raise InputError(
             f"--only picks no evaluation, and no run of one: {', '.join(evaluations)}."
         )
-    plans = Resolver(site, graph, "recall").plan_all()
+    plans = Resolver(context, graph, "recall").plan_all()
     runs = (name for name, node in graph.nodes.items() if isinstance(node, Run))
     untrained = {name for name in runs if plans[name].folder.status().state not in FINAL_STATES}
-    dependencies = {name: Graph.of(graph.nodes, [name], site.project.name).nodes for name in names}
+    dependencies = {
+        name: Graph.of(graph.nodes, [name], context.project.name).nodes for name in names
+    }
     if not (ready := [name for name in names if not untrained.intersection(dependencies[name])]):
         raise InputError(
             "No evaluation's model has been trained. Train first, or give the options that they "
@@ -263,14 +265,16 @@ def _launch(
 ) -> Launch:
     names = list(wanted)
     known = {**collect([known[name] for name in names])[0], **known}
-    graph = Graph.of(known, names, picked.site.project.name)
-    return launch(picked.site, graph, LaunchOptions(time.time(), trains=False, explains=explains))
+    graph = Graph.of(known, names, picked.context.project.name)
+    return launch(
+        picked.context, graph, LaunchOptions(time.time(), trains=False, explains=explains)
+    )
 
 
 def _results(picked: PickedNodes, ended: Launch, plans: Mapping[str, AnyPlan]) -> Results:
     """Return the results of a launch and the picked runs. The text shows only the artifacts."""
     made = {name: plan for name, plan in ended.plans.items() if not isinstance(plan.node, Run)}
-    results = results_of(picked.site, made, ended.failures)
+    results = results_of(picked.context, made, ended.failures)
     runs = list(map(picked.describe, runs_among(plans.values())))
     built = (node for node in results.artifacts if node["kind"] != "best")
     succeeded = all(node["state"] == "done" for node in built)

@@ -1,6 +1,7 @@
 """An experiment's folder, opened anew for each verb."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import sys
@@ -8,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.backends import close_backends
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.plans import AnyPlan
-from pinfold.graph.site import Site
-from pinfold.project.project import Project
+from pinfold.project.project import LOCK, Project
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.cache import adopt_archived_cache
 from pinfold.workspace.selection import STARTING_VERBS, PickedNodes, Selection, Wanted
@@ -47,37 +48,60 @@ class Experiment:
         self._placement = placement
         self.launched: dict[str, AnyPlan] = {}
         """The plans of the last launches, by name. Their jobs go on even if an edit moves an id."""
-        self._store = str(self.site().store.location)  # Resolved once, in case of a later chdir.
+        self._store = str(self.context().store.location)  # Resolved once, in case of a later chdir.
 
-    def site(self) -> Site:
-        return Site.open(Project.load(self._folder), self._cluster, self._store, self._placement)
+    def context(self) -> LaunchContext:
+        return LaunchContext.open(
+            Project.load(self._folder), self._cluster, self._store, self._placement
+        )
 
     @contextlib.contextmanager
     def picking(self, nodes: Wanted, verb: str, force: bool = False) -> Iterator[PickedNodes]:
         """Read the experiment's files, check its environment, and yield the nodes for a verb."""
         selection = nodes if isinstance(nodes, Selection) else Selection(nodes=nodes)
-        site = self.site()
-        site.scale, site.force = selection.scale, force
+        context = self.context()
+        context.scale, context.force = selection.scale, force
         # A starting verb first reports every error that it can find without the store.
         if verb not in STARTING_VERBS:
-            site.check_store()
-        if str(self._folder) not in sys.path:  # A task or an objective is imported by name.
-            sys.path.append(str(self._folder))
-        picked = PickedNodes(site, selection, verb)
+            context.check_store()
+        _import_afresh_from(self._folder)
+        picked = PickedNodes(context, selection, verb)
         adopt_archived_cache(self._folder)
-        site.lock  # noqa: B018  (no verb works without one)
-        _check_environment(site, verb)
+        context.lock  # noqa: B018  (no verb works without one)
+        _check_environment(context, verb)
         if verb in _WORKING_VERBS:
-            site.install_accelerator(only_plans=verb == "plan")
+            context.install_accelerator(only_plans=verb == "plan")
         try:
             yield picked
         finally:
             close_backends()
 
 
-def _check_environment(site: Site, verb: str) -> None:
+def _import_afresh_from(folder: Path) -> None:
+    """Have a task or an objective come from this experiment's files as they are now.
+
+    In a notebook, a module of that name may have been imported before an edit, or from another
+    experiment. Its old defaults would then be written into the run.
+    """
+    if Path(sys.argv[0]).resolve() == folder / "launch.py":  # It has only just read them.
+        return
+    for file in folder.glob("*.py"):
+        origin = getattr(sys.modules.get(file.stem), "__file__", None)
+        if origin and Path(origin).with_name(LOCK).exists() and file.stem != "launch":
+            del sys.modules[file.stem]
+        # Python would take it for current after an edit of the same size, within one second.
+        with contextlib.suppress(OSError):
+            os.remove(importlib.util.cache_from_source(str(file)))
+    experiments = [entry for entry in sys.path if Path(entry, LOCK).exists()]
+    first = sys.path.index(experiments[0]) if experiments else len(sys.path)
+    if sys.path[first : first + 1] != [str(folder)]:
+        sys.path.insert(first, str(folder))
+    importlib.invalidate_caches()
+
+
+def _check_environment(context: LaunchContext, verb: str) -> None:
     try:
-        if site.check_environment():
+        if context.check_environment():
             raise RestartError(
                 "Packages that differed from the lock were replaced. Restart Python."
             )

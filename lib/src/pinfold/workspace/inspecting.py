@@ -7,7 +7,7 @@ from pinfold.analysis.summary import with_fields
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.shards.cached import share_through
 from pinfold.data.sources.inputs import with_local_inputs
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.plan.tokenizing import token_cache
 from pinfold.objectives.base import objective_of
@@ -24,7 +24,9 @@ def inspect(workspace: Experiment, nodes: Wanted, *, rows: int = 2) -> Results:
     shown: dict[str, list[str]] = {}
     with workspace.picking(nodes, "inspect") as picked:
         for plan in picked.plans("Run `prepare` first."):
-            splits = inspect_splits(with_local_inputs(plan.run), _data_of(picked.site, plan), rows)
+            splits = inspect_splits(
+                with_local_inputs(plan.run), _data_of(picked.context, plan), rows
+            )
             runs.append(with_fields(picked.describe(plan), {"splits": splits}))
             shown.setdefault(inspection_text(splits), []).append(plan.run.label)
     parts = [f"==> {', '.join(names)} <==\n{text}" for text, names in shown.items()]
@@ -34,14 +36,14 @@ def inspect(workspace: Experiment, nodes: Wanted, *, rows: int = 2) -> Results:
     return Results(nodes=runs, text="\n\n".join([*parts, legend]))
 
 
-def _data_of(site: Site, plan: RunPlan) -> Prepared:
+def _data_of(context: LaunchContext, plan: RunPlan) -> Prepared:
     for problem in missing_inputs(plan.run):
         raise InputError(f"{plan.run.label} has no data to show. {problem}")
-    cache = token_cache(site)
+    cache = token_cache(context)
     if not plan.preparation:
         cache = dataclasses.replace(cache, home=None)
-    elif plan.preparation.is_ready(site):
-        share_through(site.store.shared_cache)
+    elif plan.preparation.is_ready(context):
+        share_through(context.store.shared_cache)
     else:
         raise InputError(f"The data of {plan.run.label} is not tokenized. Run `prepare` first.")
     return objective_of(plan.run, cache).prepare(plan.inputs)

@@ -55,9 +55,9 @@ def prepare(
     """Build what the runs need, tokens included, and train nothing."""
     with workspace.picking(nodes, "prepare", force) as picked:
         options = launch_options(picked, trains=False)
-        ended = launch(picked.site, picked.graph(), options, detach=not wait)
+        ended = launch(picked.context, picked.graph(), options, detach=not wait)
         workspace.launched |= ended.plans
-        results = results_of(picked.site, ended.plans, ended.failures)
+        results = results_of(picked.context, ended.plans, ended.failures)
     # An artifact that waits for a run is no failure, since `prepare` trains nothing.
     is_lacking = any(a["state"] != "done" and not a["waits_for"] for a in results.artifacts)
     succeeded = not (ended.failures or (is_lacking and wait))
@@ -73,16 +73,16 @@ def export(
     `verify` also loads each export with torch, in transformers 4 and 5.
     """
     with workspace.picking(nodes, "export") as picked:
-        site, plans, interrupts = picked.site, distinct(picked.plans()), Interrupts()
+        context, plans, interrupts = picked.context, distinct(picked.plans()), Interrupts()
         for plan in plans:
             _check_exportable(plan, step)
-        if site.cluster.has_queue:
-            refuse_unworkable(site, plans)
+        if context.cluster.has_queue:
+            refuse_unworkable(context, plans)
         jobs = [
-            run_job(site, plan, action="export", step=step, transformers_check=verify)
+            run_job(context, plan, action="export", step=step, transformers_check=verify)
             for plan in plans
         ]
-        ended = see_through(site, jobs, (), interrupts)
+        ended = see_through(context, jobs, (), interrupts)
         runs = list(map(picked.describe, plans))
     for summary in runs:
         if failure := ended.failures.get(summary["id"]):
@@ -107,9 +107,9 @@ def run_picked(
 ) -> Results:
     graph, names = picked.picked()
     options = dataclasses.replace(options, rewound=tuple(names))
-    ended = launch(picked.site, graph, options, after, detach=not wait)
+    ended = launch(picked.context, graph, options, after, detach=not wait)
     workspace.launched |= ended.plans
-    results = results_of(picked.site, ended.plans, ended.failures)
+    results = results_of(picked.context, ended.plans, ended.failures)
     return launch_results(ended, results, options.stop_at, wait)
 
 

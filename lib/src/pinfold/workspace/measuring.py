@@ -84,9 +84,11 @@ def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
     if any(isinstance(plan, Waiting) for plan in plans.values()):
         needed = [need for node in graph.nodes.values() for need in needs_of(node)]
         needed += [name for name, plan in plans.items() if plan.preparation]
-        inputs = Graph.of(graph.nodes, filter(graph.nodes.get, needed), selection.site.project.name)
+        inputs = Graph.of(
+            graph.nodes, filter(graph.nodes.get, needed), selection.context.project.name
+        )
         if inputs.nodes:
-            ended = launch(selection.site, inputs, LaunchOptions(time.time(), trains=False))
+            ended = launch(selection.context, inputs, LaunchOptions(time.time(), trains=False))
             if ended.is_interrupted:
                 raise KeyboardInterrupt
             for failure in ended.failures.values():

@@ -13,11 +13,11 @@ from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.profiles import package_caches, secrets_for
 from pinfold.backends.submitting import live_status
 from pinfold.data.sources.files import content_digest
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.planning import refusals
 from pinfold.graph.planning.hashing import Effort
 from pinfold.graph.planning.plans import AnyPlan
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.placement import run_placement
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.plan.refusals import doubts_about, faults_of
@@ -51,15 +51,15 @@ class PinnedRuns(Picked):
 
     def __init__(
         self,
-        site: Site,
+        context: LaunchContext,
         selection: Selection,
         verb: str,
         checkout: Checkout,
         arguments: Sequence[str],
     ) -> None:
-        super().__init__(site, selection, verb)
-        self.project, self.cluster, self.store = site.project, site.cluster, site.store
-        self.lock = site.lock
+        super().__init__(context, selection, verb)
+        self.project, self.cluster, self.store = context.project, context.cluster, context.store
+        self.lock = context.lock
         self._checkout = checkout
         self._arguments = list(arguments)
         self._planned: dict[str, tuple[Document, list[str]]] = {}
@@ -106,16 +106,16 @@ class PinnedRuns(Picked):
     def refuse_unworkable(self, plans: Sequence[RunPlan]) -> None:
         for plan in plans:
             doubts, faults = self._problems(plan)
-            refusals.refuse(self.site, plan.run, doubts, faults)
+            refusals.refuse(self.context, plan.run, doubts, faults)
 
     def make_job(self, plan: RunPlan, dry: bool = False, stop_at: int | None = None) -> Job:
         """Return the job in which the experiment's own launcher trains a run.
 
         Unless it is `dry`, this copies the experiment into the store for hosts that cannot see it.
         """
-        cluster, run = cluster_for(self.site, plan.run), plan.run
+        cluster, run = cluster_for(self.context, plan.run), plan.run
         root = monorepo_root(self.project.folder) or self.project.folder
-        options = ["--force"] if self.site.force else []
+        options = ["--force"] if self.context.force else []
         if stop_at:
             options.append(f"--stop-at={stop_at}")
         # An early harness does not choose a microbatch that fits.
@@ -222,7 +222,7 @@ class PinnedRuns(Picked):
 
     def _problems(self, plan: RunPlan) -> tuple[list[str], list[str]]:
         """Return the problems that `--force` overrules, and those that it does not."""
-        cluster, run = cluster_for(self.site, plan.run), plan.run
+        cluster, run = cluster_for(self.context, plan.run), plan.run
         if cluster.node_count > 1:
             return [], [
                 f"`pinfold run` gives a run one node, not {cluster.node_count}. Pass --nodes 1, or "
@@ -238,8 +238,8 @@ class PinnedRuns(Picked):
         else:
             fitted = fit(run, hardware_of(cluster, run))
             doubts, faults = (
-                doubts_about(self.site, fitted),
-                faults_of(self.site, fitted),
+                doubts_about(self.context, fitted),
+                faults_of(self.context, fitted),
             )
         root = monorepo_root(self.project.folder) or self.project.folder
         travelling = {} if self._is_seen_in_place else run.locations

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pinfold.analysis.runs import results_table
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import status_after
 from pinfold.graph.scheduling.dependencies import find_awaited
 from pinfold.graph.scheduling.executor import see_through
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.jobs import describe_submission
 from pinfold.graph.scheduling.starting import distinct, explain_skipped
-from pinfold.graph.site import Site
 from pinfold.project.pins.checkout import Checkout
 from pinfold.spec.errors import InputError
 from pinfold.store.runs import FINAL_STATES, Status
@@ -46,7 +46,9 @@ class PinnedWorkspace:
     ) -> None:
         self._checkout, self._arguments = Checkout.find(experiment), arguments
         checkout = self._checkout
-        self.site = Site.open(checkout.project, cluster, store, placement, checkout.home)
+        self.context = LaunchContext.open(
+            checkout.project, cluster, store, placement, checkout.home
+        )
 
     def python(self, verb: str) -> Path:
         """Return the Python of the experiment's own environment, with what the verb needs."""
@@ -54,7 +56,7 @@ class PinnedWorkspace:
 
     @contextlib.contextmanager
     def picking(self, nodes: Wanted, verb: str) -> Iterator[Picked]:
-        self.site.check_store()
+        self.context.check_store()
         yield self._runs(nodes, verb)
 
     def run(
@@ -72,22 +74,22 @@ class PinnedWorkspace:
                 "A job that is restarted would go back to --from-step again. Go back here first, "
                 "with --from-step N --stop-at N+1 and the same --store, then launch without it."
             )
-        site, runs = self.site, self._runs(nodes, "run")
-        site.force = force
+        context, runs = self.context, self._runs(nodes, "run")
+        context.force = force
         options, interrupts, plans = launch_options(runs), Interrupts(), runs.plans()
         runs.refuse_unworkable(plans)
-        site.check_store()
-        awaited = [find_awaited(text, site.cluster, site.store) for text in after]
+        context.check_store()
+        awaited = [find_awaited(text, context.cluster, context.store) for text in after]
         if any(plan.provisional for plan in plans):
             plans = runs.plans("trust")
         pending = [p for p in distinct(plans) if p.folder.status().state not in FINAL_STATES]
         explain_skipped(plans, pending, options)
         if pending:
-            site.store.check_writable()
+            context.store.check_writable()
         jobs = [runs.make_job(plan, stop_at=stop_at) for plan in pending]
         for plan in pending:
-            site.store.clear_stop_request(plan.id, made_before=options.launched)
-        ended = see_through(site, jobs, awaited, interrupts, detach=not wait)
+            context.store.clear_stop_request(plan.id, made_before=options.launched)
+        ended = see_through(context, jobs, awaited, interrupts, detach=not wait)
         ended.plans = {plan.run.label: plan for plan in plans}
         summaries = [runs.describe(p, status_after(p, ended.failures.get(p.id))) for p in plans]
         return launch_results(ended, summarized(plans, summaries), stop_at, wait)
@@ -105,7 +107,7 @@ class PinnedWorkspace:
             }
             if show:
                 job = runs.make_job(plan, dry=True)
-                shown.append(add_submission(summary, describe_submission(self.site, plan, job)))
+                shown.append(add_submission(summary, describe_submission(self.context, plan, job)))
             summaries.append(summary)
         problems = "\n".join(
             f"{run['name']}: {why}" for run in summaries for why in run["problems"]
@@ -115,4 +117,4 @@ class PinnedWorkspace:
 
     def _runs(self, nodes: Wanted, verb: str) -> PinnedRuns:
         selection = nodes if isinstance(nodes, Selection) else Selection(nodes=())
-        return PinnedRuns(self.site, selection, verb, self._checkout, self._arguments)
+        return PinnedRuns(self.context, selection, verb, self._checkout, self._arguments)

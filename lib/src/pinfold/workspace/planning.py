@@ -9,6 +9,7 @@ from pinfold.analysis.ladders import ladder_plan
 from pinfold.analysis.plots import check_plot_file, plot_schedules
 from pinfold.analysis.runs import plan_table
 from pinfold.analysis.summary import NodeSummary, with_fields
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import describe_all
 from pinfold.graph.kind import job_kind_of, kind_of
 from pinfold.graph.planning.graph import Graph
@@ -17,7 +18,6 @@ from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.planning.refusals import check_inputs, load_code, raise_problems
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling.jobs import describe_submission
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError
 from pinfold.spec.node import Node, needs_of
@@ -43,13 +43,13 @@ def plan(
     """
     check_plot_file(plot)
     with workspace.picking(nodes, "plan") as picked:
-        site = picked.site
-        plans, results = _forecast(site, picked.graph(), exact)
+        context = picked.context
+        plans, results = _forecast(context, picked.graph(), exact)
         known, shown = [plan.known for plan in plans.values()], []
         for node_plan, summary in zip(known, results.nodes, strict=True) if show else ():
             if node_plan and node_plan.node.has_job:
-                job = job_kind_of(node_plan.node).make_job(site, node_plan, dry=True)
-                shown.append(add_submission(summary, describe_submission(site, node_plan, job)))
+                job = job_kind_of(node_plan.node).make_job(context, node_plan, dry=True)
+                shown.append(add_submission(summary, describe_submission(context, node_plan, job)))
     if plot:
         if not (runs := runs_among(filter(None, known))):
             raise InputError("--plot needs a run whose length is known. Run `prepare` first.")
@@ -66,17 +66,19 @@ def add_submission(summary: NodeSummary, submission: Document) -> str:
     return "\n\n".join(f"==> {name}: {title} <==\n{text.rstrip()}" for title, text in parts.items())
 
 
-def _forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, AnyPlan], Results]:
-    reads_store = may_look(site, graph)
-    plans = Resolver(site, graph, "recall" if reads_store else "guess", reads_store).plan_all()
+def _forecast(
+    context: LaunchContext, graph: Graph, exact: bool = False
+) -> tuple[dict[str, AnyPlan], Results]:
+    reads_store = may_look(context, graph)
+    plans = Resolver(context, graph, "recall" if reads_store else "guess", reads_store).plan_all()
     raise_problems(plans.values())
-    load_code(site, graph.nodes.values())
+    load_code(context, graph.nodes.values())
     check_inputs(plans.values(), may_download=False)
     statuses = {
         name: plan.folder.status() if reads_store else Status("planned")
         for name, plan in plans.items()
     }
-    described, history = describe_all(site, plans, statuses), History(site)
+    described, history = describe_all(context, plans, statuses), History(context)
     for (name, plan), summary in zip(plans.items(), described, strict=True):
         kind, known = kind_of(plan.node), plan.known if plan.node.has_job else None
         is_final = not (isinstance(plan, Waiting) or plan.provisional)
@@ -92,7 +94,7 @@ def _forecast(site: Site, graph: Graph, exact: bool = False) -> tuple[dict[str, 
                 "problems": [],
             }
         )
-        summary.update(with_fields(summary, kind.forecast(site, plan, exact)))
+        summary.update(with_fields(summary, kind.forecast(context, plan, exact)))
     results = Results(nodes=described)
     return plans, dataclasses.replace(results, text=_text(graph, plans, results))
 

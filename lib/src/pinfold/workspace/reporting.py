@@ -85,13 +85,13 @@ def _report_on(picked: PickedNodes, file: Path) -> NodeReport:
     runs = read_runs(plan.folder for plan in runs_among(workable))
     artifacts = [p.folder for p in workable if not p.node.trains and p.folder.status().record]
     # Include what `evaluate` and `sample` have stored for these runs and for published models.
-    site, stored = picked.site, evaluations_in(picked.site.store)
+    context, stored = picked.context, evaluations_in(picked.context.store)
     published = [
         evaluation
         for evaluation in stored
         if not (picked.selection.only or evaluation.record["scored"]["weights_sha256"])
         and (evaluation.record.get("experiment"), evaluation.record.get("scale"))
-        == (site.project.name, site.scale)
+        == (context.project.name, context.scale)
     ]
     planned = evaluations_among(workable)
     # A model's folder may have been rewritten since, or its node made again.
@@ -102,14 +102,14 @@ def _report_on(picked: PickedNodes, file: Path) -> NodeReport:
     # `planned` comes first to set the models' order and names, and last so that no other
     # evaluation replaces its sets.
     evaluations = [*planned, *published, *_of_runs(stored, runs), *planned]
-    evaluations = current_among(site, list(plans.values()), evaluations)
+    evaluations = current_among(context, list(plans.values()), evaluations)
     runs = with_evaluations(runs, evaluations)
     if not (runs or artifacts or evaluations):
         raise InputError(
             "These runs have not started. Give the options that they were run with, or see the "
             "whole store with `uv run pinfold report`."
         )
-    result = _write(file, site.project.name, runs, artifacts, evaluations)
+    result = _write(file, context.project.name, runs, artifacts, evaluations)
     return NodeReport(nodes=list(map(picked.describe, workable)), **vars(result))
 
 

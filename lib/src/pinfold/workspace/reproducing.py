@@ -68,16 +68,16 @@ def reproduce(
     `steps` checks only a run's first steps, and `chain` first makes again all that they came from.
     """
     with workspace.picking(nodes, "reproduce") as picked:
-        site, every = picked.site, picked.everything().values()
+        context, every = picked.context, picked.everything().values()
         plans = distinct(p for p in every if p.node.has_job and not isinstance(p, Preparation))
         if unmade := [plan.node.label for plan in plans if not _has_begun(plan.folder.status())]:
             raise InputError(
                 f"Not trained yet: {', '.join(unmade)}. Train them, or pick others with --only; an "
                 "id from `status` reaches a run of an earlier pin."
             )
-        extra = accelerator_here(site.project, site.lock) or ""
+        extra = accelerator_here(context.project, context.lock) or ""
         folders = [plan.folder for plan in plans]
-        verdicts = remaking.reproduce(folders, steps, None, extra, site.cluster.packages, chain)
+        verdicts = remaking.reproduce(folders, steps, None, extra, context.cluster.packages, chain)
         by_id = {verdict.id: dataclasses.asdict(verdict) for verdict in verdicts}
         summaries = [
             with_fields(summary, by_id[summary["id"]] | {"steps": summary.get("steps")})

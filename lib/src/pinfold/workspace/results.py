@@ -11,9 +11,9 @@ from pinfold.analysis.ranking import ranking, ranking_text
 from pinfold.analysis.runs import results_table
 from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import describe, describe_all, status_after
 from pinfold.graph.planning.plans import AnyPlan, workable_among
-from pinfold.graph.site import Site
 from pinfold.nodes.evaluate.spec import Evaluate
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.project.ids.differences import facts
@@ -81,13 +81,13 @@ class Results(Result):
 
 
 def results_of(
-    site: Site, plans: Mapping[str, AnyPlan], failures: Mapping[str, str] | None = None
+    context: LaunchContext, plans: Mapping[str, AnyPlan], failures: Mapping[str, str] | None = None
 ) -> Results:
     """Describe the planned nodes. `failures` gives, by id, errors that a record may lack."""
     statuses = {
         name: status_after(plan, (failures or {}).get(plan.id)) for name, plan in plans.items()
     }
-    nodes = describe_all(site, plans, statuses)
+    nodes = describe_all(context, plans, statuses)
     return summarized(list(plans.values()), nodes)
 
 
@@ -114,7 +114,7 @@ def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
 
 
 def current_among(
-    site: Site, plans: Sequence[AnyPlan], evaluations: Sequence[Evaluation]
+    context: LaunchContext, plans: Sequence[AnyPlan], evaluations: Sequence[Evaluation]
 ) -> list[Evaluation]:
     """Return the evaluations that nothing has superseded. Those of the plans take precedence.
 
@@ -126,7 +126,7 @@ def current_among(
         for evaluation in evaluations
         if evaluation.record["id"] in ids
         or (evaluation.record.get("experiment"), evaluation.record["name"] in names)
-        != (site.project.name, True)
+        != (context.project.name, True)
     ]
     return without_superseded([*kept, *evaluations_among(plans)])
 
@@ -151,14 +151,14 @@ def with_scores(
 
 
 def ranked_by(
-    results: Results, site: Site, plans: Iterable[AnyPlan], metric: str, highest: bool
+    results: Results, context: LaunchContext, plans: Iterable[AnyPlan], metric: str, highest: bool
 ) -> Results:
     """Rank the runs by a metric of training, or of any evaluation of them in the store."""
     plans, runs = list(plans), list[Document]()
-    index = ScoreIndex(current_among(site, plans, evaluations_in(site.store)))
+    index = ScoreIndex(current_among(context, plans, evaluations_in(context.store)))
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
-            run, run_facts = describe(site, plan), facts(record)
+            run, run_facts = describe(context, plan), facts(record)
             run_facts["scored"] = index.measures(plan.folder, record)
             runs.append(
                 {

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import describe
 from pinfold.graph.planning.graph import Graph, collect
 from pinfold.graph.planning.hashing import absolute
 from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.records import stored_plan
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.nodes.train.plan.tokenizing import TOKENS_NAME
 from pinfold.nodes.train.spec.run import Run
@@ -49,23 +49,25 @@ Wanted = Node | Iterable[Node] | Selection
 class Picked(abc.ABC):
     """The nodes that one call of a verb works on, with the methods that watching them needs."""
 
-    def __init__(self, site: Site, selection: Selection, verb: str) -> None:
-        self.site, self.selection, self.verb = site, selection, verb
+    def __init__(self, context: LaunchContext, selection: Selection, verb: str) -> None:
+        self.context, self.selection, self.verb = context, selection, verb
 
     def everything(self) -> dict[str, AnyPlan]:
         """Return the picked nodes' plans. An id finds any stored node, whatever has changed."""
         patterns = self.selection.only
         if self.verb not in STARTING_VERBS and all(map(RUN_ID.fullmatch, patterns)):
-            stored = {pattern: stored_plan(self.site.store.find(pattern)) for pattern in patterns}
+            stored = {
+                pattern: stored_plan(self.context.store.find(pattern)) for pattern in patterns
+            }
             if stored and all(stored.values()):
                 return {name: plan for name, plan in stored.items() if plan}
         return self._plan_picked()
 
     def describe(self, plan: AnyPlan) -> NodeSummary:
-        return describe(self.site, plan)
+        return describe(self.context, plan)
 
     def results(self, plans: Mapping[str, AnyPlan]) -> Results:
-        return results_of(self.site, plans)
+        return results_of(self.context, plans)
 
     @abc.abstractmethod
     def _plan_picked(self) -> dict[str, AnyPlan]: ...
@@ -74,8 +76,8 @@ class Picked(abc.ABC):
 class PickedNodes(Picked):
     """Nodes that this harness plans itself."""
 
-    def __init__(self, site: Site, selection: Selection, verb: str) -> None:
-        super().__init__(site, selection, verb)
+    def __init__(self, context: LaunchContext, selection: Selection, verb: str) -> None:
+        super().__init__(context, selection, verb)
         self._known, wanted = collect(selection.nodes)
         self._wanted = _up_to(selection.max_size, {name: self._known[name] for name in wanted})
         self._variation: tuple[list[str], Mapping[str, object]] | None = None
@@ -86,7 +88,7 @@ class PickedNodes(Picked):
 
     def whole_graph(self) -> Graph:
         """Return the experiment's graph, including the nodes that --only leaves out."""
-        return Graph.of(self._known | self.graph().nodes, self._wanted, self.site.project.name)
+        return Graph.of(self._known | self.graph().nodes, self._wanted, self.context.project.name)
 
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
@@ -126,16 +128,16 @@ class PickedNodes(Picked):
 
     def _resolver(self, graph: Graph) -> Resolver:
         if self.verb not in STARTING_VERBS:
-            return Resolver(self.site, graph, "recall")
-        reads_store = may_look(self.site, graph)
-        return Resolver(self.site, graph, "recall" if reads_store else "guess", reads_store)
+            return Resolver(self.context, graph, "recall")
+        reads_store = may_look(self.context, graph)
+        return Resolver(self.context, graph, "recall" if reads_store else "guess", reads_store)
 
     def picked(self) -> tuple[Graph, list[str]]:
         """Return the graph of the picked nodes, and their names.
 
         --set applies to the runs that --only names, or else to every run.
         """
-        patterns, experiment = self.selection.only, self.site.project.name
+        patterns, experiment = self.selection.only, self.context.project.name
         # A tokenizing job is known only once its run has been planned.
         by_id = any(RUN_ID.fullmatch(p) or TOKENS_NAME.fullmatch(p) for p in patterns)
         changes = {
@@ -226,9 +228,9 @@ def _matches(node: Node, labels: Mapping[str, object], pattern: str) -> bool:
     return fnmatch.fnmatchcase(node.name, pattern) or fnmatch.fnmatchcase(label, pattern)
 
 
-def may_look(site: Site, graph: Graph) -> bool:
+def may_look(context: LaunchContext, graph: Graph) -> bool:
     """Return whether planning reads the store.
 
     Planning needs no credentials, but uses any that it has where ids depend on what is stored.
     """
-    return bool(site.store.location.local) or (graph.has_edges and site.is_store_in_reach)
+    return bool(context.store.location.local) or (graph.has_edges and context.is_store_in_reach)

@@ -92,7 +92,7 @@ class _Tuner:
         self._workspace, self._selection, self._xla_flags = workspace, picked, xla_flags
         self._name, self.plan = _one_run(runs_to_time(picked))
         self._steps = steps_to_time(steps, [self.plan])
-        self._cluster = cluster_for(picked.site, self.plan.run)
+        self._cluster = cluster_for(picked.context, self.plan.run)
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
         self._axes = _axes(self.plan, picked.selection.overrides, over, bool(xla_flags))
@@ -114,7 +114,7 @@ class _Tuner:
 
     def _alternatives(self, axis: str, fitted: Fit) -> list[Probe]:
         platform, picked = self._hardware.platform, self._selection
-        packages = packages_on(self._cluster, platform, picked.site.lock)
+        packages = packages_on(self._cluster, platform, picked.context.lock)
         kernel = attention_kernel(fitted.run, platform, packages)
         per_node = (self._hardware.devices or 1) // self._cluster.node_count
         return alternatives(axis, fitted, kernel, per_node, self._xla_flags)
@@ -124,7 +124,7 @@ class _Tuner:
 
     def _try(self, probe: Probe) -> None:
         fitted = self._fitted(probe)
-        if problems := obstacles(self._selection.site, fitted):
+        if problems := obstacles(self._selection.context, fitted):
             # Another probe may fit in memory where the run as given does not, but no probe
             # mends any other fault.
             if probe == Probe() and fitted.has_room:

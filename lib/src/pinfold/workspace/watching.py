@@ -46,11 +46,13 @@ def status(
 ) -> StatusResults:
     """Show where each node stands. `rank_by` is a metric, and whether its highest value is best."""
     with workspace.picking(nodes, "status") as picked:
-        site, plans = picked.site, picked.everything()
+        context, plans = picked.context, picked.everything()
         results = with_scores(picked.results(plans), plans.values(), compares=False)
         if rank_by:
-            results = ranked_by(results, site, plans.values(), *rank_by)
-        runs, artifacts = ([], []) if picked.selection.only else other_nodes(site, plans.values())
+            results = ranked_by(results, context, plans.values(), *rank_by)
+        runs, artifacts = (
+            ([], []) if picked.selection.only else other_nodes(context, plans.values())
+        )
     text = results.text
     if runs:
         text += "\n\nOther runs in this store, which --only ID reaches:\n"
@@ -65,9 +67,9 @@ def wait(workspace: Experiment, nodes: Wanted, timeout: float | None = None) -> 
     """Wait until no node runs or waits to start. After `timeout` seconds, raise TimeoutError."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     with workspace.picking(nodes, "wait") as picked:
-        site, graph = picked.site, picked.graph()
-        is_here = site.store.location.local and not site.cluster.has_queue
-        resolver, idle_looks = Resolver(site, graph, "recall"), 0
+        context, graph = picked.context, picked.graph()
+        is_here = context.store.location.local and not context.cluster.has_queue
+        resolver, idle_looks = Resolver(context, graph, "recall"), 0
         # Look twice, since a launcher may be between one node's end and the next one's start.
         while idle_looks < 2:
             plans = resolver.plan_all()
@@ -80,14 +82,14 @@ def wait(workspace: Experiment, nodes: Wanted, timeout: float | None = None) -> 
                 raise TimeoutError(f"The nodes are still under way after {timeout} s.")
             idle_looks = 0
             time.sleep(FOLLOW_SECONDS if is_here else ASK_SCHEDULER_SECONDS)
-        return with_scores(results_of(site, plans), plans.values())
+        return with_scores(results_of(context, plans), plans.values())
 
 
 def stop(workspace: Watched, nodes: Wanted) -> Results:
     """Stop the nodes. A run saves a checkpoint first, and a function starts over next time."""
     with workspace.picking(nodes, "stop") as picked:
         plans = picked.everything()
-        has_stopped = stop_nodes(picked.site, list(plans.values()))
+        has_stopped = stop_nodes(picked.context, list(plans.values()))
         return dataclasses.replace(picked.results(plans), succeeded=has_stopped)
 
 
@@ -162,7 +164,7 @@ def _each_as_it_starts(
 
     Without `follow`, the nodes whose inputs are not made are left out.
     """
-    is_local, seen = picked.site.store.location.local, set()
+    is_local, seen = picked.context.store.location.local, set()
     for name, plan in plans.items():
         while follow:
             was_waiting = isinstance(plan, Waiting) and waiter(plan.folder)

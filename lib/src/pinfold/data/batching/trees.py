@@ -56,7 +56,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TreeLayout:
     devices: int
     row_tokens: int
     """The limit on a row's tokens, which is passed only for a single question that needs it."""

@@ -7,7 +7,7 @@ from typing import Any
 from pinfold.data.chat.formatting import Chat, LostError, TooLongError, Transcript
 from pinfold.data.chat.turns import Message, is_blank
 from pinfold.data.formats.fields import texts_in
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.formats.streams import MAX_DOCUMENT_CHARACTERS
 from pinfold.data.tokens.tokenizer import Tokenizer
 
@@ -44,7 +44,7 @@ class ChatEncoder:
 
     def transcripts(
         self,
-        record: Record,
+        record: RowRecord,
         prompt: Sequence[Message],
         sides: Sequence[Sequence[Message]],
         variables: Mapping[str, Any],

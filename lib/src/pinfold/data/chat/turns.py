@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from pinfold.data.formats.fields import refuse_media
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.formats.set_rows import ROLE_KEYS
 from pinfold.spec.errors import brief
 
@@ -28,7 +28,7 @@ _WEIGHTS |= {"train": 1, "training": 1, "trainable": 1, "train_on_turn": 1}
 """Other tools' ways to score a turn less, each with the value that changes nothing."""
 
 
-def read_turns(record: Record, value: object, role: str) -> list[Message]:
+def read_turns(record: RowRecord, value: object, role: str) -> list[Message]:
     """Return the turns that a field's value holds. Bare text becomes one turn of `role`."""
     if isinstance(value, str):
         return [text_turn(record, role, value)]
@@ -36,14 +36,14 @@ def read_turns(record: Record, value: object, role: str) -> list[Message]:
     return [turn for turn in turns if turn["role"] != "system" or "system" not in record.ignored]
 
 
-def text_turn(record: Record, role: str, value: object, what: str = "a turn") -> Message:
+def text_turn(record: RowRecord, role: str, value: object, what: str = "a turn") -> Message:
     text = record.text(value, what)
     if role == "assistant" and _ignores_reasoning(record):
         text = _THINKING.sub("", text)
     return {"role": role, "content": text}
 
 
-def template_variables(record: Record) -> dict[str, Any]:
+def template_variables(record: RowRecord) -> dict[str, Any]:
     """Return the row's fields that transformers hands to a template beside the turns."""
     variables = {
         name: _objects(record, record.fields[name], name)
@@ -59,14 +59,14 @@ def template_variables(record: Record) -> dict[str, Any]:
     return options | {name: value for name, value in variables.items() if value != []}
 
 
-def refuse_weights(record: Record, fields: dict[str, Any]) -> None:
+def refuse_weights(record: RowRecord, fields: dict[str, Any]) -> None:
     for name in filter(_WEIGHTS.__contains__, fields):
         value, neutral = fields[name], _WEIGHTS[name]
         if value != neutral and (isinstance(value, bool) or name.endswith(("weight", "mask"))):
             raise record.lost(name, "Every reply after the prompt counts alike. Remove the row")
 
 
-def is_scored(record: Record, reply: Message) -> bool:
+def is_scored(record: RowRecord, reply: Message) -> bool:
     """Return whether a reply counts in the loss, and remove its weight fields.
 
     A weight of zero, or another tool's flag, keeps a reply only as context.
@@ -83,7 +83,7 @@ def is_blank(reply: Message) -> bool:
     return not (THINKING_TAGS.sub("", reply["content"]).strip() or reply.get("tool_calls"))
 
 
-def _turn(record: Record, value: object) -> Message:
+def _turn(record: RowRecord, value: object) -> Message:
     # Nearly every turn has just these two fields, and needs none of the checks below.
     if isinstance(value, dict) and len(value) == 2 and not record.ignored:
         speaker, content = (
@@ -120,7 +120,7 @@ def _turn(record: Record, value: object) -> Message:
     return text_turn(record, role, content, "a turn's content") | more
 
 
-def _part(record: Record, value: object, fields: Message) -> str:
+def _part(record: RowRecord, value: object, fields: Message) -> str:
     """Return the text of one part of a turn. Reasoning and calls go into the turn's `fields`."""
     if isinstance(value, str):
         return value
@@ -143,7 +143,7 @@ def _part(record: Record, value: object, fields: Message) -> str:
     raise record.lost(kind, "A turn's content may have parts of text alone. Write it as one")
 
 
-def _objects(record: Record, value: object, name: str) -> list[dict[str, Any]]:
+def _objects(record: RowRecord, value: object, name: str) -> list[dict[str, Any]]:
     parsed = _parsed(record, value, repr(name))
     items = [parsed] if isinstance(parsed, dict) else parsed
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
@@ -151,7 +151,7 @@ def _objects(record: Record, value: object, name: str) -> list[dict[str, Any]]:
     return items
 
 
-def _parsed(record: Record, value: object, what: str) -> Any:
+def _parsed(record: RowRecord, value: object, what: str) -> Any:
     """Return a value, parsed first if it is JSON text.
 
     Data sets keep tools, calls and options as JSON text, since their shapes vary from row to row.
@@ -164,7 +164,7 @@ def _parsed(record: Record, value: object, what: str) -> Any:
     return parsed
 
 
-def _check_nesting(record: Record, value: object, what: str) -> None:
+def _check_nesting(record: RowRecord, value: object, what: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         nested = (v.values() if isinstance(v, dict) else v for v in level if _nests(v))
@@ -177,5 +177,5 @@ def _nests(value: object) -> bool:
     return isinstance(value, dict | list)
 
 
-def _ignores_reasoning(record: Record) -> bool:
+def _ignores_reasoning(record: RowRecord) -> bool:
     return "reasoning" in record.ignored

@@ -89,9 +89,9 @@ def _names(cells: list[str], part: Part, line: int) -> list[str]:
     return names
 
 
-def _find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
+def find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int]:
     """Return the separator, and how many lines stand above the header."""
-    filled = [number for number, line in enumerate(lines) if line.strip()][:_TITLE_LINES]
+    filled = [number for number, line in enumerate(lines) if line.strip()][:TITLE_LINES]
     tried = [_Guess(lines, number, separator) for number in filled for separator in separators]
     tables = [guess for guess in tried if guess.opens_a_table and guess.has_a_title_above]
     # Below the start of a table, a name that is expected is only a cell.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.formats.set_rows import ROLE_KEYS
 
 Importance = Literal["label", "unknown", "meaning"]
@@ -55,7 +55,7 @@ def importance(name: str, value: object) -> Importance:
 
 
 def unread_fields(
-    record: Record,
+    record: RowRecord,
     used: Collection[str],
     asked: object,
     answers: object,
@@ -97,7 +97,7 @@ def texts_in(value: object) -> Iterator[str]:
             waiting += reversed(item)
 
 
-def refuse_media(record: Record) -> None:
+def refuse_media(record: RowRecord) -> None:
     for name, value in record.fields.items():
         words = re.findall("[a-z]+", name)
         is_media = any(map(_MEDIA.fullmatch, words)) and words[-1] not in ("id", "ids")

@@ -16,7 +16,7 @@ _MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
-class Record:
+class RowRecord:
     where: object
     """The row's file and line. Error messages start with `str(where)`."""
     fields: dict[str, Any]
@@ -38,7 +38,7 @@ class Record:
         ignored: frozenset[str] = frozenset(),
         split: str = "train",
         preferred: Collection[str] = (),
-    ) -> "Record":
+    ) -> "RowRecord":
         if not isinstance(value, dict):
             raise InputError(f"{where}: expected an object with named fields, not {brief(value)}.")
         non_null = {name: item for name, item in value.items() if item is not None}
@@ -49,8 +49,8 @@ class Record:
         names = frozenset(name.strip().lower() for name in value) - ignored
         return cls(where, kept, names, ignored, split, preferred)
 
-    def inner(self, value: object) -> "Record":
-        return Record.of(value, self.where, self.ignored, self.split)
+    def inner(self, value: object) -> "RowRecord":
+        return RowRecord.of(value, self.where, self.ignored, self.split)
 
     def named(self, names: Iterable[str]) -> str | None:
         present = [name for name in names if name in self.fields]
@@ -104,18 +104,20 @@ class Record:
 
 def read_records(
     source: Source, split: str = "train", has_plain_text: bool = False
-) -> Iterator[Record]:
+) -> Iterator[RowRecord]:
     for file in files_of(source):
         yield from records_in(Part(file), source, split, has_plain_text)
 
 
 def records_in(
     part: Part, source: Source, split: str, has_plain_text: bool = False
-) -> Iterator[Record]:
+) -> Iterator[RowRecord]:
     ignored, last_line, on_this_line = source.ignored, 0, 0
     for line, row in set_rows(part, source, has_plain_text):
         last_line, on_this_line = line, on_this_line + 1 if line == last_line else 1
-        yield Record.of(row, _Place(part, line, on_this_line), ignored, split, source.fields or ())
+        yield RowRecord.of(
+            row, _Place(part, line, on_this_line), ignored, split, source.fields or ()
+        )
 
 
 class _Place(NamedTuple):

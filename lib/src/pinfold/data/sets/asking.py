@@ -3,7 +3,7 @@
 from typing import Any
 
 from pinfold.data.formats.fields import squeezed
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.formats.set_rows import PASSAGES, ROLE_KEYS
 
 QUESTIONS = ("question", "instruction", "query", "problem", "turns")
@@ -11,7 +11,7 @@ QUESTIONS = ("question", "instruction", "query", "problem", "turns")
 
 
 def read_asked(
-    record: Record, name: str, passages: tuple[str, ...] = PASSAGES
+    record: RowRecord, name: str, passages: tuple[str, ...] = PASSAGES
 ) -> tuple[Any, list[str]]:
     """Return the text or the turns in a row's field, and all the fields that they come from."""
     value, used = record.fields[name], [name]

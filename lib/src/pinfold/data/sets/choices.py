@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pinfold.data.formats.fields import unread_fields
-from pinfold.data.formats.records import Record, read_records
+from pinfold.data.formats.records import RowRecord, read_records
 from pinfold.data.formats.set_rows import PASSAGES
 from pinfold.data.sets.asking import read_asked
 from pinfold.spec.errors import brief
@@ -33,7 +33,7 @@ class Asked(NamedTuple):
     choices: list[str]
     answer: int
     losses: list[str]
-    record: Record
+    record: RowRecord
 
 
 class _Choices(NamedTuple):
@@ -58,7 +58,7 @@ def read_questions(source: Source, split: str) -> Iterator[Asked]:
         yield _question_in(_flattened(record), source.count_from, readings)
 
 
-def refuse_lettered_choices(record: Record, prompt: str) -> None:
+def refuse_lettered_choices(record: RowRecord, prompt: str) -> None:
     """Refuse a row whose answer is the letter of a choice that its prompt does not show."""
     answer = _spelled(record.first(_ANSWERS)).lower()
     choices = _in_columns(record) if len(answer) == 1 and answer.isalpha() else None
@@ -67,7 +67,7 @@ def refuse_lettered_choices(record: Record, prompt: str) -> None:
 
 
 def _question_in(
-    record: Record, count_from: int | None, readings: Callable[[], set[_Reading]]
+    record: RowRecord, count_from: int | None, readings: Callable[[], set[_Reading]]
 ) -> Asked:
     name, choices = record.named(_QUESTIONS), _choices_in(record)
     answer_fields = [field for field in _ANSWERS if field in record.fields]
@@ -96,7 +96,7 @@ def _question_in(
     return Asked(question, choices.texts, answer, losses, record)
 
 
-def _flattened(record: Record) -> Record:
+def _flattened(record: RowRecord) -> RowRecord:
     """Move the `stem` and choices that AI2's files nest in a question to the top of the row."""
     if not isinstance(nested := record.fields.get("question"), dict):
         return record
@@ -105,7 +105,7 @@ def _flattened(record: Record) -> Record:
     return dataclasses.replace(record, fields=record.fields | renamed)
 
 
-def _choices_in(record: Record) -> _Choices | None:
+def _choices_in(record: RowRecord) -> _Choices | None:
     if name := record.named(_LISTS):
         return _listed(record, name)
     wrong = [name for name in record.fields if _WRONG_COLUMN.fullmatch(name)]
@@ -119,7 +119,7 @@ def _choices_in(record: Record) -> _Choices | None:
     return _in_columns(record)
 
 
-def _listed(record: Record, name: str) -> _Choices:
+def _listed(record: RowRecord, name: str) -> _Choices:
     value = record.fields[name]
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         items = [record.inner(item).fields for item in value]
@@ -142,13 +142,13 @@ def _listed(record: Record, name: str) -> _Choices:
     return _Choices(_texts(record, list(value.values())), [name], list(value))
 
 
-def _scored(record: Record, name: str, texts: list[Any], scores: list[Any]) -> _Choices:
+def _scored(record: RowRecord, name: str, texts: list[Any], scores: list[Any]) -> _Choices:
     if len(texts) != len(scores) or scores.count(1) != 1 or scores.count(0) != len(scores) - 1:
         raise record.error(f"{name!r} must score one choice 1, and the others 0. Remove the row.")
     return _Choices(_texts(record, texts), [name], answer=scores.index(1))
 
 
-def _in_columns(record: Record) -> _Choices | None:
+def _in_columns(record: RowRecord) -> _Choices | None:
     columns: dict[str, dict[str, str]] = {}
     for match in filter(None, map(_COLUMN.fullmatch, record.fields)):
         columns.setdefault(match[1] or "", {})[match[2]] = match[0]
@@ -182,7 +182,7 @@ def _without_letters(choices: _Choices) -> _Choices:
     return choices._replace(texts=[p.string[p.end() :] for p in prefixes])
 
 
-def _texts(record: Record, values: list[Any]) -> list[str]:
+def _texts(record: RowRecord, values: list[Any]) -> list[str]:
     return [
         str(value) if type(value) in (int, float) else record.text(value, "a choice").strip()
         for value in values
@@ -190,7 +190,7 @@ def _texts(record: Record, values: list[Any]) -> list[str]:
 
 
 def _answer(
-    record: Record,
+    record: RowRecord,
     answer_fields: list[str],
     choices: _Choices,
     readings: Callable[[], set[_Reading]],
@@ -241,7 +241,7 @@ def _by_reading(value: object, choices: _Choices) -> dict[_Reading, set[int]]:
     return named
 
 
-def _readings_of(records: Iterator[Record]) -> set[_Reading]:
+def _readings_of(records: Iterator[RowRecord]) -> set[_Reading]:
     """Return the ways of reading an answer under which every row of a file names a choice."""
     readings: set[_Reading] = {0, 1, None}
     for record in map(_flattened, records):

@@ -16,7 +16,7 @@ from pinfold.data.chat.turns import (
     text_turn,
 )
 from pinfold.data.formats.fields import squeezed, unread_fields
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.asking import has_roles
 from pinfold.data.sets.pair_layouts import (
     FOR_TEMPLATES,
@@ -45,7 +45,7 @@ class Conversation:
 
 
 class ConversationEncoder(ChatEncoder):
-    def encode(self, record: Record, only_last: bool) -> Question | str:
+    def encode(self, record: RowRecord, only_last: bool) -> Question | str:
         # `Sample` marks a reply that ran into its limit. It would teach the model to stop there.
         if record.fields.get("stopped") is False:
             return "cut_off"
@@ -78,7 +78,7 @@ class ConversationEncoder(ChatEncoder):
         return Question(options, 0, losses, count_unknown(options, self.tokenizer))
 
 
-def read_conversation(record: Record) -> Conversation:
+def read_conversation(record: RowRecord) -> Conversation:
     dialogue = _dialogue_field(record)
     if not (dialogue or record.names.intersection((*_USUAL_DIALOGUES, *_REPLIES))):
         raise record.lacking(
@@ -100,7 +100,7 @@ def read_conversation(record: Record) -> Conversation:
     return Conversation(turns, prompt_turns, template_variables(record), losses)
 
 
-def _dialogue_field(record: Record) -> str | None:
+def _dialogue_field(record: RowRecord) -> str | None:
     """Return the name of the field that lists the turns. A rarer name must hold a list of them."""
     for name in _OTHER_DIALOGUES:
         value = record.fields.get(name)
@@ -111,14 +111,14 @@ def _dialogue_field(record: Record) -> str | None:
     return record.named(_USUAL_DIALOGUES)
 
 
-def _read_dialogue(record: Record, value: object) -> list[Message]:
+def _read_dialogue(record: RowRecord, value: object) -> list[Message]:
     if isinstance(value, list) and all(isinstance(text, str) for text in value):  # As in LIMA.
         roles = itertools.cycle(("user", "assistant"))
         return [text_turn(record, role, text) for role, text in zip(roles, value, strict=False)]
     return read_turns(record, value, "user")
 
 
-def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, list[str]]:
+def _turns(record: RowRecord, dialogue: str | None) -> tuple[list[Message], int, list[str]]:
     """Return a row's turns, how many of them are the prompt, and the fields that they came from."""
     # MATH's `answer` is only the last line of its `solution`.
     is_worked = {"problem", "solution"} <= record.fields.keys()
@@ -145,7 +145,7 @@ def _turns(record: Record, dialogue: str | None) -> tuple[list[Message], int, li
     return turns, len(turns) - len(replies) if isinstance(prompt, list) else 0, used
 
 
-def _copies(record: Record, turns: list[Message], used: list[str]) -> list[str]:
+def _copies(record: RowRecord, turns: list[Message], used: list[str]) -> list[str]:
     """Return the names of the fields that only repeat the turns."""
     dialogues = (
         name

@@ -15,7 +15,7 @@ from pinfold.data.chat.turns import (
     text_turn,
 )
 from pinfold.data.formats.fields import squeezed, unread_fields
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.asking import QUESTIONS, has_roles, read_asked
 
 _SIDES = (
@@ -39,7 +39,7 @@ class Pair:
     losses: list[str] = field(default_factory=list)
 
 
-def read_pair(record: Record) -> Pair:
+def read_pair(record: RowRecord) -> Pair:
     if not all(record.names.intersection(names) for names in _SIDES):
         raise record.lacking("a preference pair needs the fields 'chosen' and 'rejected'", "chosen")
     used = [record.named(names) or "" for names in _SIDES]
@@ -61,7 +61,7 @@ def read_pair(record: Record) -> Pair:
     return dataclasses.replace(pair, variables=template_variables(record), losses=losses)
 
 
-def _transcripts(record: Record, sides: list[Any]) -> Pair:
+def _transcripts(record: RowRecord, sides: list[Any]) -> Pair:
     prompts = [record.fields[name] for name in PROMPTS if name in record.fields and name != "turns"]
     # Prefer turns that await a reply: they are the whole prompt, and text is only its last turn.
     prompt = next(filter(lambda value: _awaits_reply(record, value), prompts), prompt_in(record))
@@ -81,7 +81,7 @@ def _transcripts(record: Record, sides: list[Any]) -> Pair:
     return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
-def is_among(turns: list[Message], record: Record, name: str) -> bool:
+def is_among(turns: list[Message], record: RowRecord, name: str) -> bool:
     """Return whether a field holds a dialogue whose turns are all among `turns`."""
     value = record.fields[name]
     if isinstance(value, str) and _opens_a_dialogue(value):
@@ -104,7 +104,7 @@ def _opens_a_dialogue(text: str) -> bool:
     return text.lstrip().startswith("Human:")
 
 
-def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
+def _from_hh(record: RowRecord, chosen: str, rejected: str) -> Pair:
     """Split two transcripts in the layout of Anthropic's HH into a prompt and two replies.
 
     A reply may itself hold speaker markers, so the cut is made in the text that both share.
@@ -129,13 +129,13 @@ def _from_hh(record: Record, chosen: str, rejected: str) -> Pair:
     )
 
 
-def prompt_in(record: Record) -> Any:
+def prompt_in(record: RowRecord) -> Any:
     """Return the text or the turns that a row's replies answer, or None if it has neither."""
     name = record.named(PROMPTS)
     return read_asked(record, name)[0] if name else None
 
 
-def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Message]:
+def with_prompt(record: RowRecord, prompt: object, side: list[Message]) -> list[Message]:
     """Return a side's whole transcript, with the prompt and any system turn put before it.
 
     A side that does not open with a reply is whole already, and a prompt beside it is only a copy.
@@ -149,13 +149,13 @@ def with_prompt(record: Record, prompt: object, side: list[Message]) -> list[Mes
     return side if not side or side[0]["role"] == "system" else system_turn(record) + side
 
 
-def _awaits_reply(record: Record, turns: object) -> bool:
+def _awaits_reply(record: RowRecord, turns: object) -> bool:
     is_dialogue = isinstance(turns, list) and turns and isinstance(turns[-1], dict)
     read = read_turns(record, turns, "user") if is_dialogue else []
     return bool(read) and read[-1]["role"] != "assistant"
 
 
-def history_turns(record: Record) -> list[Message]:
+def history_turns(record: RowRecord) -> list[Message]:
     """Return the turns in `history`, where Alpaca's layout keeps earlier exchanges."""
     history = record.fields.get("history", [])
     if not isinstance(history, list) or not all(
@@ -169,6 +169,6 @@ def history_turns(record: Record) -> list[Message]:
     ]
 
 
-def system_turn(record: Record) -> list[Message]:
+def system_turn(record: RowRecord) -> list[Message]:
     text = record.first(["system", "system_prompt"])
     return [text_turn(record, "system", text, "'system'")] if text else []

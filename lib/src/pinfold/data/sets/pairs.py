@@ -6,13 +6,13 @@ import numpy as np
 
 from pinfold.data.chat.chat_rows import ChatEncoder
 from pinfold.data.chat.formatting import Transcript
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.pair_layouts import read_pair
 from pinfold.data.tokens.questions import Option, Question, count_unknown
 
 
 class PairEncoder(ChatEncoder):
-    def encode(self, record: Record) -> Question | str:
+    def encode(self, record: RowRecord) -> Question | str:
         pair = read_pair(record)
         transcripts = self.transcripts(
             record, pair.prompt, [pair.chosen, pair.rejected], pair.variables

@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.data.chat.turns import Message, read_turns, template_variables
 from pinfold.data.formats.fields import refuse_media
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.asking import QUESTIONS, read_asked
 from pinfold.data.sets.pair_layouts import history_turns, system_turn
 from pinfold.data.tokens.decoding import Decode
@@ -45,10 +45,10 @@ class Prompt:
 def prompt_of(given: object, where: str) -> Prompt:
     """Return the prompt for a text, a list of turns, or a row as a file would hold it."""
     row = given if isinstance(given, dict) else {"prompt": given}
-    return read_prompt(Record.of(row, where, split=""))
+    return read_prompt(RowRecord.of(row, where, split=""))
 
 
-def read_prompt(record: Record, column: str = "text") -> Prompt:
+def read_prompt(record: RowRecord, column: str = "text") -> Prompt:
     """Return a row's prompt, from `column` if the source sets one, or else from the usual fields.
 
     `text` and `input` are tried last.
@@ -72,7 +72,7 @@ def read_prompt(record: Record, column: str = "text") -> Prompt:
     return Prompt(content, record.where, variables, _limit(record), record.fields, tuple(used))
 
 
-def _limit(record: Record) -> int | None:
+def _limit(record: RowRecord) -> int | None:
     limit = record.fields.get("max_tokens")
     if limit in (None, ""):
         return None

@@ -117,9 +117,12 @@ def _by_id(file: DataFile) -> Document | None:
     return None
 
 
-def stored_names(one: Input) -> dict[str, DataFile]:
+def stored_names(declared: Input) -> dict[str, DataFile]:
     """Return an input's files by their names in a closure, which tell a file from a folder."""
-    return {f"{'file' if one.is_file else 'folder'}/{n}": file for n, file in one.files.items()}
+    return {
+        f"{'file' if declared.is_file else 'folder'}/{n}": file
+        for n, file in declared.files.items()
+    }
 
 
 def restore(store: Store, files: Mapping[str, str], folder: Path) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.data.chat.chat_rows import ChatEncoder
-from pinfold.data.formats.records import Record, records_in
+from pinfold.data.formats.records import RowRecord, records_in
 from pinfold.data.sets.conversations import ConversationEncoder
 from pinfold.data.sets.pairs import PairEncoder
 from pinfold.data.shards.blocks import ArrayFile
@@ -108,7 +108,7 @@ class QuestionMaker:
         self._source, self._split = Source.from_dict(source), split
         arguments = (Tokenizer.from_dict(tokenizer), template, seq_len, refusing_setting)
         self._encoder: ChatEncoder
-        self._encode: Callable[[Record], Question | str]
+        self._encode: Callable[[RowRecord], Question | str]
         if replies:
             self._encoder = chats = ConversationEncoder(*arguments)
             self._encode = functools.partial(chats.encode, only_last=replies == "last")

@@ -51,8 +51,7 @@ class TokenMaker:
         self._source = Source.from_dict(source)
         tokenizer = Tokenizer.from_dict(files)
         self._path, self._encoder = tokenizer.path, Encoder(tokenizer)
-        unknown = tokenizer.special_id("unk")
-        self._unknown = None if unknown == tokenizer.eos_id else unknown
+        self._unknown = unknown = tokenizer.unknown_id
         self._unknown_bytes = self._encoder.as_bytes([unknown or 0])
         self._unknown_text = tokenizer.special_tokens.get("unk", "")
 

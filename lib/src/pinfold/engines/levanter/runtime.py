@@ -20,7 +20,7 @@ from pinfold.engines.levanter.families import family_config
 from pinfold.engines.levanter.paged import PAGE, PagedModel, Places, Step
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
-from pinfold.inference.runtime import Scored
+from pinfold.inference.runtime import OptionScore
 
 _READING, _WRITING = (16, 16), (32, 1)
 """The shapes, as rows by tokens, of a step that reads prompts and of one that writes."""
@@ -43,16 +43,16 @@ class LevanterRuntime:
             empty = eqx.filter_eval_shape(config.build, vocabulary, key=jax.random.PRNGKey(0))
             self._model = PagedModel(from_hugging_face(empty, model.path, jnp.float32, {}))
 
-    def score(self, options: Sequence[Option]) -> list[Scored]:
+    def score(self, options: Sequence[Option]) -> list[OptionScore]:
         room = _rounded(max(_LEAST_TREE, *(len(option.tokens) for option in options)))
-        scores: dict[int, Scored] = {}
+        scores: dict[int, OptionScore] = {}
         with self._on_one_device():
             for numbers in in_forests(options, room):
                 scored = self._score_forest([options[number] for number in numbers], room)
                 scores |= dict(zip(numbers, scored, strict=True))
         return [scores[number] for number in range(len(options))]
 
-    def _score_forest(self, options: Sequence[Option], room: int) -> list[Scored]:
+    def _score_forest(self, options: Sequence[Option], room: int) -> list[OptionScore]:
         tree, width = grow(options, shares=True), _READING[1]
         count = len(tree.tokens)
         positions, ends = np.zeros((2, PAGE + room), np.int32)
@@ -79,7 +79,8 @@ class LevanterRuntime:
             np.bincount(tree.owners, values, len(options)) for values in (log_probs, ~is_top)
         )
         return [
-            Scored(float(total), not missed) for total, missed in zip(sums, misses, strict=True)
+            OptionScore(float(total), not missed)
+            for total, missed in zip(sums, misses, strict=True)
         ]
 
     def write(self, drafts: Sequence[Generation]) -> None:

@@ -13,7 +13,7 @@ from levanter.layers.attention import AttentionMask
 from levanter.models.lm_model import split_activations
 from levanter.trainer import Trainer
 
-from pinfold.data.batching.trees import Layout, Pass, Tree, sizer
+from pinfold.data.batching.trees import Pass, Tree, TreeLayout, sizer
 from pinfold.data.sets.choices import MAX_CHOICES
 from pinfold.data.tokens.questions import Question, Questions
 from pinfold.engines.levanter.arrays import compiled, whole
@@ -34,7 +34,7 @@ class Scorer:
         self._takes_masks = str(model_config.attn_backend) in ("jax_flash", "vanilla")
         # Levanter measures a window along the row, which in a tree is not along the text.
         is_plain = run.model.is_native and not is_windowed(run.model, run.train.seq_len)
-        self.layout = Layout(
+        self.layout = TreeLayout(
             devices=trainer.config.data_axis_size,
             row_tokens=run.train.seq_len,
             row_questions=_ROW_QUESTIONS,

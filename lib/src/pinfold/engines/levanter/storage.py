@@ -62,9 +62,8 @@ def save_checkpoint(state: Any, step: int, target: str) -> Callable[[], None]:
     def finish() -> None:
         manager.wait_until_finished()
         if manifest := _manifests.pop(target, None):  # Only the first host has one.
-            with outages.patient_s3fs(target):
-                checkpoint_manifest.write_manifest(target, manifest)
-                checkpoint._save_metadata(target, step, is_temporary=False)
+            checkpoint_manifest.write_manifest(target, manifest)
+            checkpoint._save_metadata(target, step, is_temporary=False)
 
     return finish
 

@@ -19,7 +19,7 @@ from pinfold.engines.torch.batches import one_a_row
 from pinfold.engines.torch.decoder import Decoder
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
-from pinfold.inference.runtime import Scored
+from pinfold.inference.runtime import OptionScore
 from pinfold.machine import usable_cores
 
 _FOREST_TOKENS, _PASS_TOKENS = 1024, 16_384
@@ -45,7 +45,7 @@ class TorchRuntime:
                 module.forward = functools.partial(_linear, module)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def score(self, options: Sequence[Option]) -> list[Scored]:
+    def score(self, options: Sequence[Option]) -> list[OptionScore]:
         self._inner.set_attn_implementation(self._scoring_attention)
         scores = {}
         for numbers in self._passes(options):
@@ -60,7 +60,7 @@ class TorchRuntime:
             for number, values in zip(
                 numbers, per_token.cpu().double().split(counts, 1), strict=True
             ):
-                scores[number] = Scored(float(values[0].sum()), bool(values[1].all()))
+                scores[number] = OptionScore(float(values[0].sum()), bool(values[1].all()))
         return [scores[number] for number in range(len(options))]
 
     def _passes(self, options: Sequence[Option]) -> Iterator[Sequence[int]]:

@@ -43,7 +43,7 @@ def start_saving(state: dict[str, Any], target: str) -> Callable[[], None]:
 
 def saved_weights(source: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Read a checkpoint's weights on this rank alone, a few tensors at a time."""
-    with checkpoint_errors(), patient_s3fs(source):
+    with checkpoint_errors():
         stored = _storage_setup(None, source, reader=True).read_metadata().state_dict_metadata
         tensors: dict[str, Any] = {}
         for name in names:

@@ -9,7 +9,7 @@ from typing import Literal
 from pinfold.backends.profiles import declared_secrets
 from pinfold.data.sources.files import content_digest, digest_without_reading
 from pinfold.data.sources.inputs import Input, program_digest
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.project.ids.imports import Imports
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.components import module_of
@@ -36,8 +36,8 @@ class InputHasher:
     A path that is missing, or that still names a node, gets a digest that makes an id provisional.
     """
 
-    def __init__(self, site: Site, effort: Effort) -> None:
-        self._site = site
+    def __init__(self, context: LaunchContext, effort: Effort) -> None:
+        self._context = context
         self._effort = effort
         self.source_digest = functools.cache(self._read_source_digest)
         self.input_digest = functools.cache(self._read_input_digest)
@@ -46,13 +46,13 @@ class InputHasher:
 
     def anchored[N: Node](self, node: N) -> N:
         """Return the node with its relative paths resolved against the experiment's folder."""
-        folder = self._site.project.folder
+        folder = self._context.project.folder
         paths = {setting: absolute(path, folder) for setting, path in node.locations.items()}
         return node.with_paths(paths)
 
     def checked_options(self, call: Call, must_import: bool = True) -> dict[str, object] | None:
         """Return a function's options in their canonical form, if its signature takes them."""
-        modules = self._site.modules
+        modules = self._context.modules
         options = checked_options(call, modules.tree_of(call.function))
         if must_import:
             require_importable(call.owner, modules.imported_by(module_of(call.function)))
@@ -67,18 +67,18 @@ class InputHasher:
             except InputError as error:
                 name = split_key(type(node), setting)[1]
                 raise InputError(f"The input {name} of {node.label}: {error}") from None
-        return digests | _tools_and_variables(node, self._site.cluster)
+        return digests | _tools_and_variables(node, self._context.cluster)
 
     def of_code(self, imports: Imports) -> dict[str, str]:
         """Return the id's entries for a node's code, including any drift from the lock."""
         hidden = imports.hidden_packages
-        drift = [line for line in self._site.drift if line.split()[0] not in hidden]
+        drift = [line for line in self._context.drift if line.split()[0] not in hidden]
         return imports.inputs | ({"drift": digest(drift)} if drift else {})
 
     def _read_input_digest(self, path: str) -> str:
         if why_missing(path):
             return digest(path)
-        if f"{self._site.store.location}/".startswith(f"{path.rstrip('/')}/"):
+        if f"{self._context.store.location}/".startswith(f"{path.rstrip('/')}/"):
             raise InputError(
                 f"{path} holds the store, so every launch would change it. Give the files "
                 "themselves, or the node that makes them."
@@ -94,7 +94,7 @@ class InputHasher:
             return (not source.raw and source.sha256) or content_digest(source)
         is_named = source.sha256 or has_revision(source.path)
         asks_store = self._effort == "recall" and not is_named
-        known = asks_store and self._site.store.source_digest(source.path)
+        known = asks_store and self._context.store.source_digest(source.path)
         return known or digest_without_reading(source)
 
 

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Mapping
 
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
-from pinfold.graph.site import Site
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.spec.declarations import split_key
 from pinfold.store.records import Record
@@ -32,22 +32,22 @@ _MOST_NAMED = 5
 class History:
     """The store's records, each read at most once."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: LaunchContext) -> None:
+        self._context = context
 
     @functools.cached_property
     def runs(self) -> list[Record]:
-        return _records(self._site.store)
+        return _records(self._context.store)
 
     @functools.cached_property
     def artifacts(self) -> list[Record]:
-        return _records(self._site.store.artifacts)
+        return _records(self._context.store.artifacts)
 
     def explain(self, plan: AnyPlan) -> list[str]:
         """Return how a new node differs from the closest earlier node of its name, with advice."""
         if plan.folder.status().record is not None:
             return []
-        identity = (self._site.project.name, self._site.scale, plan.node.label)
+        identity = (self._context.project.name, self._context.scale, plan.node.label)
         new_facts = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
         kind = job_kind_of(plan.node)
         parent = kind.header(plan).get("lineage") or {}
@@ -63,7 +63,7 @@ class History:
         changes, old = min(candidates, key=lambda candidate: len(candidate[0]))
         causes = "; ".join(dict.fromkeys(_cause(change, old, plan) for change in changes))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
-        return lines + kind.advice(self._site, plan, old, changes)
+        return lines + kind.advice(self._context, plan, old, changes)
 
 
 def _records(store: Store) -> list[Record]:

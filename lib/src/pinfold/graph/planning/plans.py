@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.project.ids.imports import Imports
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.field_types import Use
@@ -73,7 +73,7 @@ class Preparation(Plan[Any], abc.ABC):
         """Keys for its work. Preparations that share a key take turns, so the work is done once."""
 
     @abc.abstractmethod
-    def is_ready(self, site: Site) -> bool:
+    def is_ready(self, context: LaunchContext) -> bool:
         """Return whether it has been made, and what it made is still there."""
 
     @abc.abstractmethod
@@ -81,7 +81,7 @@ class Preparation(Plan[Any], abc.ABC):
         """Raise InputError if the node that it prepares would be refused afterwards."""
 
     @abc.abstractmethod
-    def problems(self, site: Site) -> "Problems": ...
+    def problems(self, context: LaunchContext) -> "Problems": ...
 
 
 @dataclass(frozen=True, kw_only=True)

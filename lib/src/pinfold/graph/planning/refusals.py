@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from pinfold.backends import backend_for
 from pinfold.backends.profiles import declared_secrets, uses_s3
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import by_kind, job_kind_of
 from pinfold.graph.planning.plans import AnyPlan, Waiting
-from pinfold.graph.site import Site
 from pinfold.spec.errors import InputError
 from pinfold.spec.node import Node
 from pinfold.store.credentials import credentials_problem
@@ -22,10 +22,10 @@ def raise_problems(plans: Iterable[AnyPlan]) -> None:
             raise InputError(plan.problem)
 
 
-def load_code(site: Site, nodes: Iterable[Node]) -> None:
+def load_code(context: LaunchContext, nodes: Iterable[Node]) -> None:
     """Import and check any of the experiment's code that the planning of these nodes calls."""
     for kind, alike in by_kind((node for node in nodes if node.has_job), lambda node: node).items():
-        kind.load_code(site, alike)
+        kind.load_code(context, alike)
 
 
 def check_inputs(plans: Iterable[AnyPlan], may_download: bool) -> None:
@@ -34,30 +34,30 @@ def check_inputs(plans: Iterable[AnyPlan], may_download: bool) -> None:
         kind.check_inputs(alike, may_download)
 
 
-def refuse_unworkable(site: Site, plans: Iterable[AnyPlan]) -> None:
+def refuse_unworkable(context: LaunchContext, plans: Iterable[AnyPlan]) -> None:
     """Refuse a node that cannot work, with every reason that needs no server."""
     for node in filter(None, (plan.sized for plan in plans)):
         kind = job_kind_of(node)
-        refuse(site, node, *kind.problems(site, node))
+        refuse(context, node, *kind.problems(context, node))
         kind.check_inputs([node], may_download=True)
 
 
-def refuse(site: Site, node: Node, doubts: list[str], faults: list[str]) -> None:
+def refuse(context: LaunchContext, node: Node, doubts: list[str], faults: list[str]) -> None:
     """Raise InputError for any doubt or fault, or if the launch lacks a credential or a tool."""
-    problems = faults + _missing_here(site, node)
-    if doubts and not site.force:
+    problems = faults + _missing_here(context, node)
+    if doubts and not context.force:
         problems = [*doubts[:-1], f"{doubts[-1]} Pass --force to try all the same.", *problems]
     if problems:
-        where = f"on {site.cluster.name}" if site.cluster.has_queue else "here"
+        where = f"on {context.cluster.name}" if context.cluster.has_queue else "here"
         raise InputError(f"{node.label} cannot run {where}. " + "\n".join(problems))
 
 
-def _missing_here(site: Site, node: Node) -> list[str]:
+def _missing_here(context: LaunchContext, node: Node) -> list[str]:
     """Return a message for each missing credential or tool. These matter only at launch."""
-    cluster = site.cluster
-    problems = job_kind_of(node).launch_problems(site, node)
+    cluster = context.cluster
+    problems = job_kind_of(node).launch_problems(context, node)
     has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or cluster.has_own_secrets
-    stores = [str(site.store.location), cluster.packages or ""]
+    stores = [str(context.store.location), cluster.packages or ""]
     if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
         problems.append(
             f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
@@ -66,6 +66,6 @@ def _missing_here(site: Site, node: Node) -> list[str]:
         problems.append(f"It declares secrets that are not set: export {', '.join(unset)}.")
     elif lacking := [*filter(None, map(credentials_problem, stores))]:
         problems.append(lacking[0])
-    elif uses_s3(node, site.store) and not (cluster.sees_local_files or has_keys):
+    elif uses_s3(node, context.store) and not (cluster.sees_local_files or has_keys):
         _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
     return [*problems, *backend_for(cluster).problems()]

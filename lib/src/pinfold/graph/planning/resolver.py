@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of, kind_of
 from pinfold.graph.planning.graph import Graph, names_behind
 from pinfold.graph.planning.hashing import Effort, InputHasher
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import AnyPlan, Preparation, Reading, Waiting
-from pinfold.graph.site import Site
 from pinfold.nodes.registry import class_of_stored
 from pinfold.project.ids.differences import flat_settings
 from pinfold.spec.errors import InputError, PinfoldError, brief
@@ -24,7 +24,7 @@ class Resolver:
 
     def __init__(
         self,
-        site: Site,
+        context: LaunchContext,
         graph: Graph,
         effort: Effort,
         reads_store: bool = True,
@@ -34,10 +34,10 @@ class Resolver:
 
         `folders` maps the names of the nodes that another process has planned to their folders.
         """
-        self.site = site
+        self.context = context
         self.graph = graph
         self.reads_store = reads_store
-        self.hasher = InputHasher(site, effort)
+        self.hasher = InputHasher(context, effort)
         self.folders = {name: NodeFolder.open(url) for name, url in (folders or {}).items()}
         self.plans: dict[str, AnyPlan] = {}
         """The final plans so far, by name."""
@@ -78,12 +78,12 @@ class Resolver:
 
     def forget_hashes(self) -> None:
         """Hash files anew from here on, since hours may have passed while a node waited."""
-        self.hasher = InputHasher(self.site, self._effort)
+        self.hasher = InputHasher(self.context, self._effort)
 
     def as_waiting(self, name: str) -> Waiting[Any]:
         """Return the placeholder plan by which a launcher knows a node until it is planned."""
         node, key = self.graph.nodes[name], self.graph.keys[name]
-        return Waiting(node=node, id=key, folder=self.site.store.home_for(node).run(key))
+        return Waiting(node=node, id=key, folder=self.context.store.home_for(node).run(key))
 
     def unmade(self, name: str) -> list[str]:
         """Return the names of the nodes that keep a node waiting."""
@@ -151,12 +151,12 @@ class Resolver:
 
     def _record_of_stored(self, node_id: str) -> Record:
         """Return the record of another experiment's node, which this experiment cannot make."""
-        folder = self.folders[node_id] = self.site.store.find(node_id)
+        folder = self.folders[node_id] = self.context.store.find(node_id)
         record = folder.read_record()
         if not record or not _is_intact(folder, record):
             why = "is not finished, or is damaged" if record else "is not there"
             raise InputError(
-                f"The node {node_id} {why} in {self.site.store.location}. Launch the experiment "
+                f"The node {node_id} {why} in {self.context.store.location}. Launch the experiment "
                 "that makes it, with the same --store."
             )
         self._records[node_id] = record

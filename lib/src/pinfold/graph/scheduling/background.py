@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from pinfold.backends import close_backends
 from pinfold.backends.submitting import live_status, waiter
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.refusals import load_code
 from pinfold.graph.scheduling.cores import has_room
 from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
-from pinfold.graph.site import Site
 from pinfold.project.pins import harness
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job, job_from_dict
@@ -44,7 +44,7 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> Document:
     It gets the jobs and reads the code at once, so later edits to the experiment change nothing.
     """
     order = {
-        "site": scheduler.site.to_dict(),
+        "context": scheduler.context.to_dict(),
         "after": scheduler.after,
         "jobs": [job.to_dict() for job in jobs],
         "frontier": scheduler.frontier and scheduler.frontier.to_dict(),
@@ -106,29 +106,29 @@ class _Ends:
             _log.info("%s: %s. %s", job.node.label, status.state, status.message or "")
 
 
-def _read_code(site: Site, frontier: Frontier | None) -> None:
+def _read_code(context: LaunchContext, frontier: Frontier | None) -> None:
     """Read all code at start-up, because the files may be edited while the launcher waits."""
     harness.wheel()
-    sys.path.insert(0, str(site.project.folder))
-    site.lock, site.modules.files  # noqa: B018  (each is cached once it has been read)
+    sys.path.insert(0, str(context.project.folder))
+    context.lock, context.modules.files  # noqa: B018  (each is cached once it has been read)
     waiting = [frontier.graph.nodes[name] for name in frontier.waiting] if frontier else []
-    load_code(site, waiting)
+    load_code(context, waiting)
 
 
 def _main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("pinfold").setLevel(logging.INFO)
     order = json.load(sys.stdin)
-    site, marks = Site.from_dict(order["site"]), _Marks()
-    frontier = order["frontier"] and Frontier.from_dict(site, order["frontier"])
-    scheduler = Scheduler(site, Interrupts(), _Ends(), order["after"], frontier)
+    context, marks = LaunchContext.from_dict(order["context"]), _Marks()
+    frontier = order["frontier"] and Frontier.from_dict(context, order["frontier"])
+    scheduler = Scheduler(context, Interrupts(), _Ends(), order["after"], frontier)
     jobs = list(map(job_from_dict, order["jobs"]))
     try:
-        _read_code(site, frontier)
+        _read_code(context, frontier)
         marks.set(_unstarted(scheduler, jobs))
         scheduler.run(
             jobs,
-            wait=not site.cluster.has_queue,
+            wait=not context.cluster.has_queue,
             on_change=lambda pending: marks.set(_unstarted(scheduler, pending)),
         )
         marks.set([])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pinfold.analysis.progress import Progress
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.id_changes import History
@@ -22,7 +23,6 @@ from pinfold.graph.scheduling.starting import (
     lacks_preparation,
     note_large_sources,
 )
-from pinfold.graph.site import Site
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.node import needs_of
@@ -44,60 +44,60 @@ class Launch:
 
 
 def launch(
-    site: Site,
+    context: LaunchContext,
     graph: Graph,
     options: LaunchOptions,
     after: Sequence[str] = (),
     detach: bool = False,
 ) -> Launch:
-    interrupts, history = Interrupts(), History(site)
+    interrupts, history = Interrupts(), History(context)
     _check_rewinding(graph, options)
     model_users = (node for node in graph.nodes.values() if getattr(node, "uses_a_model", False))
     options = replace(
         options, scored=tuple(name for node in model_users for name in needs_of(node))
     )
     if options.reuse:  # This comes first, since a reused run need not fit this hardware.
-        site.check_store()
-        Resolver(site, graph, "recall").plan_all(history)
-    resolver = _first_look(site, graph, options)
-    site.check_store()
-    awaited = [find_awaited(text, site.cluster, site.store) for text in after]
+        context.check_store()
+        Resolver(context, graph, "recall").plan_all(history)
+    resolver = _first_look(context, graph, options)
+    context.check_store()
+    awaited = [find_awaited(text, context.cluster, context.store) for text in after]
     first_plans = resolver.plan_all().values()
     with_large_sources = [plan for plan in first_plans if plan.large_sources]
     has_large = bool(with_large_sources)
     if has_large and any(is_unfinished(plan, options) for plan in first_plans):
-        site.store.check_writable()  # Fail before hours of reading, not after.
+        context.store.check_writable()  # Fail before hours of reading, not after.
     if has_large and any(plan.provisional for plan in with_large_sources):
         _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
-    if has_large or graph.has_edges or not site.store.location.local:
-        resolver = Resolver(site, graph, final_effort(site))
+    if has_large or graph.has_edges or not context.store.location.local:
+        resolver = Resolver(context, graph, final_effort(context))
     plans = resolver.plan_all(history if options.reuse else None)
     raise_problems(plans.values())
-    note_large_sources(site, plans.values())
+    note_large_sources(context, plans.values())
     waiting = {
         name: plan
         for name, plan in plans.items()
-        if isinstance(plan, Waiting) or lacks_preparation(site, plan, options)
+        if isinstance(plan, Waiting) or lacks_preparation(context, plan, options)
     }
     for plan in waiting.values():
         if plan.preparation:
             plan.preparation.check()
     ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
-    jobs = jobs_for(site, workable_among(ready), options, history)
+    jobs = jobs_for(context, workable_among(ready), options, history)
     for plan in (*waiting.values(), *map(resolver.as_waiting, waiting)):
         plan.folder.store.clear_stop_request(plan.id, made_before=options.launched)
-    frontier = Frontier(site, resolver, waiting, options)
+    frontier = Frontier(context, resolver, waiting, options)
     # Another launcher may have made some of their inputs since they were planned.
     for job in frontier.advance(lambda: {started.id for started in jobs}):
         jobs.append(job)  # One at a time, since the frontier checks `jobs` as it goes on.
-    ended = see_through(site, jobs, awaited, interrupts, detach, frontier)
+    ended = see_through(context, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
     return ended
 
 
 def see_through(
-    site: Site,
+    context: LaunchContext,
     jobs: Sequence[Job],
     after: Sequence[Document],
     interrupts: Interrupts,
@@ -105,7 +105,7 @@ def see_through(
     frontier: Frontier | None = None,
 ) -> Launch:
     """Run the jobs to their end, or with `detach` leave them running in the background."""
-    scheduler = Scheduler(site, interrupts, Progress(), after, frontier)
+    scheduler = Scheduler(context, interrupts, Progress(), after, frontier)
     launcher = None
     if detach and background.is_needed(scheduler, jobs):
         launcher = background.start(scheduler, jobs)
@@ -114,17 +114,17 @@ def see_through(
     return Launch({}, scheduler.failures, launcher, interrupts.asked)
 
 
-def _first_look(site: Site, graph: Graph, options: LaunchOptions) -> Resolver:
+def _first_look(context: LaunchContext, graph: Graph, options: LaunchOptions) -> Resolver:
     """Make every check that is possible before a remote store is asked or a large corpus read."""
-    is_local = bool(site.store.location.local)
-    resolver = Resolver(site, graph, "guess", reads_store=is_local)
+    is_local = bool(context.store.location.local)
+    resolver = Resolver(context, graph, "guess", reads_store=is_local)
     plans = list(resolver.plan_all().values())
     raise_problems(plans)
-    load_code(site, (plan.node for plan in plans))
+    load_code(context, (plan.node for plan in plans))
     # A finished node needs nothing, and `prepare` asks for no accelerator.
     started = [plan for plan in plans if options.trains or not plan.node.trains]
     refuse_unworkable(
-        site, [plan for plan in started if not is_local or is_unfinished(plan, options)]
+        context, [plan for plan in started if not is_local or is_unfinished(plan, options)]
     )
     return resolver
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pinfold.backends.submitting import live_status
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
@@ -20,7 +21,6 @@ from pinfold.graph.scheduling.starting import (
     lacks_preparation,
     note_large_sources,
 )
-from pinfold.graph.site import Site
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
 from pinfold.store.documents import Document
@@ -29,25 +29,29 @@ from pinfold.store.runs import NodeFolder
 _log = logging.getLogger(__name__)
 
 
-def final_effort(site: Site) -> Effort:
+def final_effort(context: LaunchContext) -> Effort:
     """Return how thoroughly a launch hashes large sources.
 
     On a cluster a declared digest is trusted, because the worker checks it as it reads.
     """
-    return "read" if site.cluster.is_this_machine else "trust"
+    return "read" if context.cluster.is_this_machine else "trust"
 
 
 class Frontier:
     def __init__(
-        self, site: Site, resolver: Resolver, waiting: Iterable[str], options: LaunchOptions
+        self,
+        context: LaunchContext,
+        resolver: Resolver,
+        waiting: Iterable[str],
+        options: LaunchOptions,
     ) -> None:
         self.waiting = list(waiting)
         self.failures: dict[str, str] = {}
         """Why each node got no job once its inputs were there, by name."""
-        self._site = site
+        self._context = context
         self._resolver = resolver
         self._options = options
-        self._history = History(site)
+        self._history = History(context)
         self._started: set[str] = set()
         self._preparing: dict[str, list[str]] = {}
         """The `shared_work` of each preparation that has been started, by its id."""
@@ -94,7 +98,7 @@ class Frontier:
         plan = self._resolver.plan(name, self._history if self._options.reuse else None)
         if (preparation := plan.preparation) and (
             preparation.id in self._resolver.busy
-            or lacks_preparation(self._site, plan, self._options)
+            or lacks_preparation(self._context, plan, self._options)
         ):
             plan.folder.store.clear_stop_request(plan.id, made_before=self._options.launched)
             return self._prepare(name, plan, preparation)
@@ -113,13 +117,13 @@ class Frontier:
             return []
         self._started.add(plan.id)
         if is_unfinished(plan, self._options) and (self._options.trains or not plan.node.trains):
-            refuse_unworkable(self._site, [plan])
-        note_large_sources(self._site, [plan])
-        return jobs_for(self._site, [plan], self._options, self._history)
+            refuse_unworkable(self._context, [plan])
+        note_large_sources(self._context, [plan])
+        return jobs_for(self._context, [plan], self._options, self._history)
 
     def _prepare(self, name: str, plan: AnyPlan, preparation: Preparation) -> list[Job]:
         """Return the job of a node's preparation, if it is due. The node goes on waiting."""
-        site, work, ahead = self._site, set(preparation.shared_work), preparation.node
+        context, work, ahead = self._context, set(preparation.shared_work), preparation.node
         if any(work & set(self._preparing.get(busy, ())) for busy in self._resolver.busy):
             return []
         was_started = preparation.id in self._preparing
@@ -133,12 +137,12 @@ class Frontier:
             self.waiting.remove(name)
             return []
         if self._options.trains:
-            refuse_unworkable(site, [plan])
-        refuse(site, ahead, *preparation.problems(site))
+            refuse_unworkable(context, [plan])
+        refuse(context, ahead, *preparation.problems(context))
         preparation.check()
-        note_large_sources(site, [preparation])
-        site.store.check_writable()
-        job = job_kind_of(ahead).make_job(site, preparation)
+        note_large_sources(context, [preparation])
+        context.store.check_writable()
+        job = job_kind_of(ahead).make_job(context, preparation)
         store = preparation.folder.store
         store.clear_stop_request(preparation.id, made_before=self._options.launched)
         self._preparing[preparation.id] = preparation.shared_work
@@ -155,9 +159,9 @@ class Frontier:
         }
 
     @classmethod
-    def from_dict(cls, site: Site, values: Mapping[str, Any]) -> "Frontier":
+    def from_dict(cls, context: LaunchContext, values: Mapping[str, Any]) -> "Frontier":
         graph = Graph.from_dict(values["graph"])
-        resolver = Resolver(site, graph, final_effort(site), folders=values["folders"])
-        frontier = cls(site, resolver, values["waiting"], LaunchOptions(**values["options"]))
+        resolver = Resolver(context, graph, final_effort(context), folders=values["folders"])
+        frontier = cls(context, resolver, values["waiting"], LaunchOptions(**values["options"]))
         frontier._preparing = values["preparing"]
         return frontier

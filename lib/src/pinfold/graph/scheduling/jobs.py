@@ -8,10 +8,10 @@ from typing import Any
 
 from pinfold.backends import backend_for
 from pinfold.backends.profiles import placement_for, secrets_for
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for, job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
 from pinfold.graph.records import record_header
-from pinfold.graph.site import Site
 from pinfold.project.audit.secrets import refuse_keys
 from pinfold.project.ids.closure import store_code
 from pinfold.spec.components import is_built_in, module_of
@@ -22,7 +22,7 @@ from pinfold.store.documents import Document
 
 
 def job_fields(
-    site: Site,
+    context: LaunchContext,
     plan: AnyPlan,
     dry: bool,
     placement: Placement | None = None,
@@ -34,25 +34,25 @@ def job_fields(
     A follow-up gives the `closure` that is stored already. A preparation gives the node that it
     prepares as `inputs_of`.
     """
-    node, cluster = plan.node, cluster_for(site, plan.node)
-    secret_names = secrets_for(cluster, node, site.store)
+    node, cluster = plan.node, cluster_for(context, plan.node)
+    secret_names = secrets_for(cluster, node, context.store)
     secrets = secret_values(secret_names)
-    header = record_header(plan, site.project.name) | {"scale": site.scale}
-    placement = placement or placement_for(cluster, node, site.store)
+    header = record_header(plan, context.project.name) | {"scale": context.scale}
+    placement = placement or placement_for(cluster, node, context.store)
     if closure is None:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {node.label}", secrets)
         refuse_keys(json.dumps([header["spec"], header["inputs"]]), f"A setting of {node.label}")
-        closure = _store_closure(site, plan, inputs_of or node, dry, secrets)
+        closure = _store_closure(context, plan, inputs_of or node, dry, secrets)
     if cluster.has_queue:
         sent = json.dumps([placement.to_dict(), cluster.to_dict()]).encode()
         refuse_secrets(sent, "The profile, or a forwarded variable,", secrets)
     return {
         "id": plan.id,
         "header": header | {"closure": closure},
-        "store": str(site.store.location),
+        "store": str(context.store.location),
         "placement": placement,
         "secrets": secret_names,
-        "experiment_files": sorted(os.listdir(site.project.folder)) if node.declarations else (),
+        "experiment_files": sorted(os.listdir(context.project.folder)) if node.declarations else (),
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
         "worker_limits": plan.imports and dataclasses.asdict(plan.imports.worker_limits),
     }
@@ -63,21 +63,23 @@ def preloadable(components: Collection[str]) -> list[str]:
     return list(map(module_of, components)) if all(map(is_built_in, components)) else []
 
 
-def describe_submission(site: Site, plan: AnyPlan, job: Job) -> Document:
-    cluster = cluster_for(site, plan.node)
-    return {"backend": cluster.backend} | backend_for(cluster).describe(job, site.lock, plan.folder)
+def describe_submission(context: LaunchContext, plan: AnyPlan, job: Job) -> Document:
+    cluster = cluster_for(context, plan.node)
+    return {"backend": cluster.backend} | backend_for(cluster).describe(
+        job, context.lock, plan.folder
+    )
 
 
 def _store_closure(
-    site: Site, plan: AnyPlan, node: Node, dry: bool, secrets: dict[str, str]
+    context: LaunchContext, plan: AnyPlan, node: Node, dry: bool, secrets: dict[str, str]
 ) -> Document:
     store = plan.folder.store
     key = str((dry, str(store.location), list(secrets), plan.inputs, node.locations))
-    if key not in site.closures:
+    if key not in context.closures:
         target, experiment_files = (
             None if dry else store,
             plan.imports.experiment if plan.imports else (),
         )
-        code = store_code(target, site.project, site.modules, experiment_files, secrets)
-        site.closures[key] = code | job_kind_of(node).store_inputs(target, node, secrets)
-    return site.closures[key]
+        code = store_code(target, context.project, context.modules, experiment_files, secrets)
+        context.closures[key] = code | job_kind_of(node).store_inputs(target, node, secrets)
+    return context.closures[key]

@@ -13,13 +13,13 @@ from pinfold.backends import Backend, SchedulerError, Tracked, backend_for
 from pinfold.backends.local.backend import LocalBackend, LocalJob
 from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
 from pinfold.backends.submitting import Request, Submission
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.scheduling.arrays import array_room, can_share_array, request_if_free
 from pinfold.graph.scheduling.cores import has_room, with_its_share
 from pinfold.graph.scheduling.dependencies import is_over
 from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
-from pinfold.graph.site import Site
 from pinfold.processes.starting import wait_for_any
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
@@ -45,7 +45,7 @@ class _Overlap(NamedTuple):
 
 @dataclass
 class Scheduler:
-    site: Site
+    context: LaunchContext
     interrupts: Interrupts
     display: Display
     after: Sequence[Document] = ()
@@ -56,7 +56,7 @@ class Scheduler:
 
     @property
     def cluster(self) -> Cluster:
-        return self.site.cluster
+        return self.context.cluster
 
     @property
     def has_waiting_nodes(self) -> bool:
@@ -74,16 +74,16 @@ class Scheduler:
         start, whenever they may have changed.
         """
         self._pending = list(jobs)
-        self.site.is_interrupted = lambda: self.interrupts.asked
+        self.context.is_interrupted = lambda: self.interrupts.asked
         self._active: list[Tracked] = []
         self._announced: set[str] = set()
         self._overlap: _Overlap | None = None
         self._weighed: set[tuple[str, str, str]] = set()
         """What `_weigh_overlap` has decided: a job's id and phase, and the next job's id."""
         self._start_due = self._display_due = 0.0
-        self._pause = 0.25 if self.site.store.location.local else _REMOTE_SECONDS
+        self._pause = 0.25 if self.context.store.location.local else _REMOTE_SECONDS
         self._on_change, self._has_news = on_change, False
-        self.site.meanwhile = self._while_tokenizing
+        self.context.meanwhile = self._while_tokenizing
         try:
             with self.interrupts.listening(), riding_out():
                 while self._has_work(wait) and not self.interrupts.urgent:
@@ -91,7 +91,7 @@ class Scheduler:
                         self._warm_up_next()  # The last fork server may have been used up.
                         self._sleep()
         finally:
-            self.site.meanwhile = lambda: None
+            self.context.meanwhile = lambda: None
             for tracked in self._active:
                 tracked.close()
 
@@ -117,11 +117,11 @@ class Scheduler:
         return has_changed
 
     def _while_tokenizing(self) -> None:
-        self.site.meanwhile, self._has_news = lambda: None, True
+        self.context.meanwhile, self._has_news = lambda: None, True
         try:
             self._take_turn(with_runs=False)
         finally:
-            self.site.meanwhile = self._while_tokenizing
+            self.context.meanwhile = self._while_tokenizing
 
     def _busy(self) -> set[str]:
         return {job.id for job in (*self._pending, *(tracked.job for tracked in self._active))}
@@ -133,7 +133,7 @@ class Scheduler:
 
     def _leave(self) -> None:
         self._pending.clear()
-        self._active = [tracked for tracked in self._active if tracked.leave(self.site.profile)]
+        self._active = [tracked for tracked in self._active if tracked.leave(self.context.profile)]
 
     def _collect(self) -> None:
         is_due = time.monotonic() >= self._display_due
@@ -201,7 +201,7 @@ class Scheduler:
                 self._overlap = _Overlap(job, following)
 
     def _backend_for(self, job: Job) -> Backend:
-        return backend_for(job_kind_of(job.node).cluster_of(self.site, job))
+        return backend_for(job_kind_of(job.node).cluster_of(self.context, job))
 
     def _warm_up_next(self) -> None:
         is_timed = any(tracked.job.is_timed for tracked in self._active)
@@ -231,7 +231,7 @@ class Scheduler:
         folder, label = folder_of(job), job.node.label
         earlier, last = folder.submissions.count(), Submission.latest(folder)
         try:
-            is_live = last and last.is_live(assume_ended=self.site.force)
+            is_live = last and last.is_live(assume_ended=self.context.force)
         except SchedulerError as error:
             self.failures[job.id] = (
                 f"Its last job may still be live, and its scheduler cannot be asked. {error} "
@@ -247,7 +247,7 @@ class Scheduler:
             return True
         if folder.status().state == "running" and not _held_by_ended_job(last):
             return False
-        backend, lock = self._backend_for(job), self.site.lock
+        backend, lock = self._backend_for(job), self.context.lock
         started: Sequence[Tracked]
         if isinstance(backend, ScheduledBackend) and (others := self._companions_of(job)):
             started = backend.start_together([Request(job, folder, earlier), *others], lock)

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterable, Sequence
 
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import by_kind, job_kind_of
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import AnyPlan, Waiting
-from pinfold.graph.site import Site
 from pinfold.spec.job import Job
 
 _log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ def is_unfinished(plan: AnyPlan, options: LaunchOptions) -> bool:
     return plan.node.has_job and job_kind_of(plan.node).is_unfinished(plan, options)
 
 
-def lacks_preparation(site: Site, plan: AnyPlan, options: LaunchOptions) -> bool:
+def lacks_preparation(context: LaunchContext, plan: AnyPlan, options: LaunchOptions) -> bool:
     preparation = plan.preparation
-    return bool(preparation and is_unfinished(plan, options) and not preparation.is_ready(site))
+    return bool(preparation and is_unfinished(plan, options) and not preparation.is_ready(context))
 
 
 def jobs_for(
-    site: Site, plans: Sequence[AnyPlan], options: LaunchOptions, history: History
+    context: LaunchContext, plans: Sequence[AnyPlan], options: LaunchOptions, history: History
 ) -> list[Job]:
     """Return the jobs of the nodes that have work left. Any error comes before the first job."""
     pending = {plan.id: plan for plan in distinct(plans) if is_unfinished(plan, options)}
@@ -44,25 +44,25 @@ def jobs_for(
         for line in history.explain(plan) if options.explains else ():
             _log.info("%s", line)
     for kind, alike in by_kind(pending.values(), lambda plan: plan.node).items():
-        kind.prepare(site, alike, options)
+        kind.prepare(context, alike, options)
     started = [plan for plan in pending.values() if options.trains or not plan.node.trains]
     if started:
-        site.store.check_writable()
-    jobs = [job_kind_of(plan.node).make_job(site, plan, options) for plan in started]
+        context.store.check_writable()
+    jobs = [job_kind_of(plan.node).make_job(context, plan, options) for plan in started]
     for plan in started:
         plan.folder.store.clear_stop_request(plan.id, made_before=options.launched)
         job_kind_of(plan.node).protect_inputs(plan)
     for plan in {plan.id: plan for plan in plans if plan.id not in pending}.values():
-        jobs += job_kind_of(plan.node).repairs(site, plan)
+        jobs += job_kind_of(plan.node).repairs(context, plan)
     return jobs
 
 
-def note_large_sources(site: Site, plans: Iterable[AnyPlan]) -> None:
+def note_large_sources(context: LaunchContext, plans: Iterable[AnyPlan]) -> None:
     """Store the digests of large sources, so that `status` on any machine need not read them."""
     large = {path: sha256 for plan in plans for path, sha256 in plan.large_sources.items()}
     for path, sha256 in large.items():
-        if site.store.source_digest(path) != sha256:
-            site.store.note_source(path, sha256)
+        if context.store.source_digest(path) != sha256:
+            context.store.note_source(path, sha256)
 
 
 def explain_skipped(

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from pinfold.backends import SchedulerError
 from pinfold.backends.submitting import Submission, live_status, waiter
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import other_nodes
 from pinfold.graph.planning.plans import AnyPlan, Waiting
-from pinfold.graph.site import Site
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.runs import FINAL_STATES
 
@@ -18,12 +18,12 @@ _CANCEL_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
-def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
+def stop_nodes(context: LaunchContext, plans: Sequence[AnyPlan]) -> bool:
     """Stop nodes, even those that a launcher has yet to start. Return False if any goes on."""
     plans = [plan for plan in plans if plan.node.has_job]
     is_mistaken = False
     if all(live_status(plan.folder).state != "running" for plan in plans):
-        runs, artifacts = other_nodes(site, plans)
+        runs, artifacts = other_nodes(context, plans)
         for other in (*runs, *artifacts):
             if other["state"] != "running":
                 continue
@@ -46,7 +46,7 @@ def stop_nodes(site: Site, plans: Sequence[AnyPlan]) -> bool:
         if time.monotonic() > deadline + _CANCEL_SECONDS:
             _log.warning("%s has yet to stop.", ", ".join(plan.node.label for plan in running))
             break
-        time.sleep(1 if site.cluster.has_queue else 0.25)
+        time.sleep(1 if context.cluster.has_queue else 0.25)
     _cancel_arrays(started)
     return not (running or is_mistaken)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pinfold.data.formats.fields import texts_in, unread_fields
 from pinfold.data.formats.readers import read_documents
-from pinfold.data.formats.records import Record, read_records
+from pinfold.data.formats.records import RowRecord, read_records
 from pinfold.data.sets.answers import final_answer
 from pinfold.data.sets.choices import Asked, read_questions, refuse_lettered_choices
 from pinfold.data.sets.pair_layouts import read_pair
@@ -40,7 +40,7 @@ def read_set(node: Evaluate, split: str) -> Iterator[Any]:
     return itertools.islice(itertools.chain([first], rows), node.rows)
 
 
-def prompts_in(source: Source) -> Iterator[tuple[Record, Prompt]]:
+def prompts_in(source: Source) -> Iterator[tuple[RowRecord, Prompt]]:
     """Yield each record of a source with its prompt.
 
     A text file holds a prompt in each of its units, whereas a text file of chats or tasks holds
@@ -55,7 +55,7 @@ def _texts(source: Source) -> Iterator[str]:
         yield from (text for _, text in read_documents(Part(file), source) if text.strip())
 
 
-def _pairs(source: Source) -> Iterator[Record]:
+def _pairs(source: Source) -> Iterator[RowRecord]:
     for record in read_records(source, ""):
         read_pair(record)  # Raises what is wrong with it.
         yield record
@@ -98,7 +98,7 @@ def _answers(settings: Answers) -> Iterator[Posed]:
         yield Posed(prompt, answers, unread_fields(record, used, prompt.content, written, how))
 
 
-def _expected(record: Record) -> list[str]:
+def _expected(record: RowRecord) -> list[str]:
     """Return a row's right answers, as its file has them."""
     name = record.named(_ANSWERS)
     answers = record.fields[name] if name else []

@@ -9,6 +9,7 @@ from typing import Any
 
 from pinfold.analysis.artifacts import describe_artifact
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import header_to_show
 from pinfold.graph.kind import JobKind
 from pinfold.graph.options import LaunchOptions
@@ -17,7 +18,6 @@ from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling.jobs import job_fields, preloadable
-from pinfold.graph.site import Site
 from pinfold.nodes.function.spec import Artifact, ArtifactJob
 from pinfold.preflight.checks import missing_inputs, storage_problems
 from pinfold.project.ids.closure import store_declared_inputs, store_source
@@ -35,29 +35,33 @@ from pinfold.store.runs import NodeFolder, Status, Store
 
 _log = logging.getLogger(__name__)
 
-_RUNNER = ("pinfold.runner.__main__", "pinfold.runner.calling")
+_RUNNER = ("pinfold.runner.__main__", "pinfold.runner.calling", "pinfold.runner.links")
 
 
 class FunctionKind[N: Artifact](JobKind[N]):
     verb = "build"
 
     def plan(self, resolver: Resolver, name: str, node: N, reusing: History | None) -> Plan[N]:
-        return self.plan_artifact(resolver.site, resolver.hasher, resolver.with_inputs(name, node))
+        return self.plan_artifact(
+            resolver.context, resolver.hasher, resolver.with_inputs(name, node)
+        )
 
     def preview(self, resolver: Resolver, name: str, waiting: Waiting[N]) -> Waiting[N]:
-        preview = self.plan_artifact(resolver.site, resolver.hasher, waiting.node)
+        preview = self.plan_artifact(resolver.context, resolver.hasher, waiting.node)
         resolver.previews[name] = preview
         return dataclasses.replace(waiting, preview=preview, stand_in=preview.node)
 
-    def plan_artifact(self, site: Site, hasher: InputHasher, node: N) -> Plan[N]:
+    def plan_artifact(self, context: LaunchContext, hasher: InputHasher, node: N) -> Plan[N]:
         """Plan an artifact. A reference that is still in it makes its id provisional."""
-        node, inputs = self.settle(site, hasher, node)
-        return self.identified(site, hasher, node, inputs, self.code_of(node))
+        node, inputs = self.settle(context, hasher, node)
+        return self.identified(context, hasher, node, inputs, self.code_of(node))
 
-    def settle(self, site: Site, hasher: InputHasher, node: N) -> tuple[N, dict[str, str]]:
+    def settle(
+        self, context: LaunchContext, hasher: InputHasher, node: N
+    ) -> tuple[N, dict[str, str]]:
         """Return the node with absolute paths and checked options, and its inputs' hashes."""
         node = hasher.anchored(node)
-        _warn_of_paths(node, site.project.folder)
+        _warn_of_paths(node, context.project.folder)
         # An accelerator's packages may be installed only on its nodes.
         options = hasher.checked_options(node.call, must_import=not node.resources.accelerator)
         node = node.replace(options=options)
@@ -83,10 +87,15 @@ class FunctionKind[N: Artifact](JobKind[N]):
         )
 
     def identified(
-        self, site: Site, hasher: InputHasher, node: N, inputs: dict[str, str], code: Code
+        self,
+        context: LaunchContext,
+        hasher: InputHasher,
+        node: N,
+        inputs: dict[str, str],
+        code: Code,
     ) -> Plan[N]:
         """Return the plan of a settled node, whose id has these inputs and this code."""
-        imports = site.imports.find(code)
+        imports = context.imports.find(code)
         inputs = inputs | hasher.of_code(imports)
         for setting, path in node.locations.items():
             # A path is not in the id, so the content of every one that a kind adds must be.
@@ -96,20 +105,20 @@ class FunctionKind[N: Artifact](JobKind[N]):
         return Plan(
             node=node,
             id=artifact_id,
-            folder=site.store.artifacts.run(artifact_id),
+            folder=context.store.artifacts.run(artifact_id),
             inputs=inputs,
             provisional=any(map(why_missing, node.locations.values())),
             imports=imports,
         )
 
-    def describe(self, site: Site, plan: Plan[N], status: Status) -> NodeSummary:
-        header = header_to_show(site, plan, status) | plan.header
+    def describe(self, context: LaunchContext, plan: Plan[N], status: Status) -> NodeSummary:
+        header = header_to_show(context, plan, status) | plan.header
         if isinstance(plan, Waiting):
             header.pop("scored", None)  # Its model has yet to be made.
         return describe_artifact(header, plan.folder, status)
 
-    def forecast(self, site: Site, plan: Plan[N], exact: bool) -> Document:
-        doubts, faults = self.problems(site, plan.sized) if plan.sized else ([], [])
+    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Document:
+        doubts, faults = self.problems(context, plan.sized) if plan.sized else ([], [])
         return {"problems": doubts + faults}
 
     def from_record(self, node: N, folder: NodeFolder, record: Record) -> Plan[N]:
@@ -130,9 +139,9 @@ class FunctionKind[N: Artifact](JobKind[N]):
         files = output_files(reading.folder, reading.record)
         return reading.within(reading.folder.output, reading.part, files)
 
-    def problems(self, site: Site, node: N) -> Problems:
-        cluster = self.cluster_for(site, node)
-        faults = [*missing_inputs(node), *storage_problems(node, cluster, site.store)]
+    def problems(self, context: LaunchContext, node: N) -> Problems:
+        cluster = self.cluster_for(context, node)
+        faults = [*missing_inputs(node), *storage_problems(node, cluster, context.store)]
         return Problems(list(cluster.capacity_problems()), faults)
 
     def check_start(self, plan: Plan[N], options: LaunchOptions) -> None:
@@ -146,9 +155,9 @@ class FunctionKind[N: Artifact](JobKind[N]):
         if faults:
             _log.warning("warning: %s It is made again.", faults[0])
 
-    def cluster_for(self, site: Site, node: N) -> Cluster:
+    def cluster_for(self, context: LaunchContext, node: N) -> Cluster:
         try:
-            sized = site.cluster.for_function(node.resources, node.uses_a_model)
+            sized = context.cluster.for_function(node.resources, node.uses_a_model)
         except InputError as error:
             raise InputError(f"The resources of {node.name}: {error}") from None
         if sized.node_count > 1:
@@ -163,14 +172,18 @@ class FunctionKind[N: Artifact](JobKind[N]):
         return store_declared_inputs(store, node, secrets) | sources
 
     def make_job(
-        self, site: Site, plan: Plan[N], options: LaunchOptions | None = None, dry: bool = False
+        self,
+        context: LaunchContext,
+        plan: Plan[N],
+        options: LaunchOptions | None = None,
+        dry: bool = False,
     ) -> Job:
-        return ArtifactJob(artifact=plan.node, **self.job_fields(site, plan, dry))
+        return ArtifactJob(artifact=plan.node, **self.job_fields(context, plan, dry))
 
-    def job_fields(self, site: Site, plan: Plan[N], dry: bool) -> dict[str, Any]:
+    def job_fields(self, context: LaunchContext, plan: Plan[N], dry: bool) -> dict[str, Any]:
         engine = plan.node.get("engine") if plan.node.uses_a_model else None
         modules = preloadable([engine]) if engine else []
-        return job_fields(site, plan, dry) | {"framework_modules": modules}
+        return job_fields(context, plan, dry) | {"framework_modules": modules}
 
 
 def _warn_of_paths(artifact: Artifact, folder: Path) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 from pinfold.data.shards.shelf import Shelf, still_to_do
 from pinfold.data.sources.files import names_digest, relative_names
 from pinfold.data.sources.parts import checked_parts
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.hashing import InputHasher
 from pinfold.graph.planning.plans import AnyPlan, Plan, Waiting
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.site import Site
 from pinfold.machine import usable_cores
 from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
 from pinfold.nodes.function.plan import FunctionKind
@@ -31,8 +31,10 @@ _USUAL_TASKS = 16
 
 
 class MapKind[N: Map](FunctionKind[N]):
-    def settle(self, site: Site, hasher: InputHasher, node: N) -> tuple[N, dict[str, str]]:
-        node, inputs = super().settle(site, hasher, node)
+    def settle(
+        self, context: LaunchContext, hasher: InputHasher, node: N
+    ) -> tuple[N, dict[str, str]]:
+        node, inputs = super().settle(context, hasher, node)
         # The output has a file for each source file, so those files' names are in the id.
         if not why_missing(node.source.path):
             inputs["names"] = names_digest(node.source)
@@ -44,22 +46,28 @@ class MapKind[N: Map](FunctionKind[N]):
         return dataclasses.replace(code, computing=(*code.computing, node.work))
 
     def make_job(
-        self, site: Site, plan: Plan[N], options: LaunchOptions | None = None, dry: bool = False
+        self,
+        context: LaunchContext,
+        plan: Plan[N],
+        options: LaunchOptions | None = None,
+        dry: bool = False,
     ) -> Job:
-        fields = self.job_fields(site, plan, dry)
-        list_shards = functools.partial(_list_shards, site, plan)
+        fields = self.job_fields(context, plan, dry)
+        list_shards = functools.partial(_list_shards, context, plan)
         return ShardJob(
-            action=plan.node.action, **with_shards(site, plan, fields, list_shards, dry)
+            action=plan.node.action, **with_shards(context, plan, fields, list_shards, dry)
         )
 
 
 class SampleKind(MapKind[Sample]):
-    def plan_artifact(self, site: Site, hasher: InputHasher, node: Sample) -> Plan[Sample]:
-        node, inputs = self.settle(site, hasher, node)
-        model = locate(site, node)
+    def plan_artifact(
+        self, context: LaunchContext, hasher: InputHasher, node: Sample
+    ) -> Plan[Sample]:
+        node, inputs = self.settle(context, hasher, node)
+        model = locate(context, node)
         node = node.replace(model=model.path, engine=model.runtime)
         inputs["model"] = model.digest
-        return self.identified(site, hasher, node, inputs, self.code_of(node))
+        return self.identified(context, hasher, node, inputs, self.code_of(node))
 
     def preview(self, resolver: Resolver, name: str, waiting: Waiting[Sample]) -> Waiting[Sample]:
         refuse_custom_model(waiting.node, resolver.graph.nodes)
@@ -73,7 +81,7 @@ class SampleKind(MapKind[Sample]):
 
 
 def with_shards(
-    site: Site,
+    context: LaunchContext,
     plan: AnyPlan,
     fields: dict[str, Any],
     list_shards: Callable[[int], Document],
@@ -83,7 +91,7 @@ def with_shards(
 
     With `dry`, nothing is listed, and the job is as large as it could be.
     """
-    cluster, resources = cluster_for(site, plan.node), plan.node.resources
+    cluster, resources = cluster_for(context, plan.node), plan.node.resources
     tasks = (cluster.map_workers or _USUAL_TASKS) if cluster.has_queue else None
     workers = 1 if plan.node.wants_accelerator else _processes(cluster, resources.cpus)
     listed = {} if dry else list_shards(workers * (tasks or 1))
@@ -109,10 +117,10 @@ def _processes(cluster: Cluster, asked: int | None) -> int:
     return cluster.map_workers or asked or usable_cores()
 
 
-def _list_shards(site: Site, plan: AnyPlan, workers: int) -> Document:
+def _list_shards(context: LaunchContext, plan: AnyPlan, workers: int) -> Document:
     node = plan.node
     parts = checked_parts(node.source, plan.inputs["source"], node.split, node.part_bytes)
-    held = Shelf(site.store.shared_cache / "maps" / map_key(node, plan.inputs)).find(parts)
+    held = Shelf(context.store.shared_cache / "maps" / map_key(node, plan.inputs)).find(parts)
     source = {
         "parts": [part.to_list() for part in parts],
         "todo": still_to_do(parts, held, workers).to_dict(),

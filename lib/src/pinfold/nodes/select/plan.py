@@ -5,11 +5,11 @@ from typing import cast
 
 from pinfold.analysis.artifacts import describe_artifact
 from pinfold.analysis.summary import NodeSummary
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import NodeKind
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import Plan, Waiting
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.site import Site
 from pinfold.nodes.select.choosing import (
     Choice,
     check_comparable,
@@ -48,7 +48,7 @@ class SelectKind(NodeKind[Best]):
             _check_candidates(resolver, waiting.node)
         return waiting
 
-    def describe(self, site: Site, plan: Plan[Best], status: Status) -> NodeSummary:
+    def describe(self, context: LaunchContext, plan: Plan[Best], status: Status) -> NodeSummary:
         if isinstance(plan, Choice):
             return _describe_choice(plan, status)
         summary = describe_artifact({"name": plan.node.label, "id": plan.id}, plan.folder, status)

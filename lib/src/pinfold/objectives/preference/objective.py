@@ -7,6 +7,7 @@ from typing import ClassVar, cast
 
 from pinfold.data.batching.prepare import Prepared, check_vocabulary, prepare
 from pinfold.data.formats.records import read_records
+from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.arrays import Array, Sequences
 from pinfold.objectives.base import SequenceObjective
 from pinfold.objectives.preference.losses import Pairs, dpo
@@ -94,7 +95,8 @@ class Preferences(SequenceObjective):
         lineage = parent.get("lineage")
         began_with_weights = lineage and lineage.get("load") == "weights"
         has_own_reference = "reference" in parent["inputs"] or began_with_weights
-        had_same_reference = has_same_base and parent["spec"].get("dpo") and not has_own_reference
+        had_reference = Run.from_dict(parent["spec"]).objective_settings.has_reference
+        had_same_reference = has_same_base and had_reference and not has_own_reference
         if self.settings.has_reference and not (self.settings.reference or had_same_reference):
             raise InputError(
                 f"train.init.load=state would go on from {parent['name']} with a reference that it "

@@ -7,7 +7,7 @@ from pathlib import Path
 from pinfold.project.audit.code import code_findings, script_findings
 from pinfold.project.audit.dependencies import dependency_findings
 from pinfold.project.audit.findings import Finding
-from pinfold.project.audit.history import History
+from pinfold.project.audit.history import GitHistory
 from pinfold.project.audit.secrets import credential_findings, home_findings
 from pinfold.project.project import MANIFEST, Project
 from pinfold.spec.errors import InputError
@@ -30,7 +30,7 @@ def audit(root: Path, folders: Sequence[Path]) -> tuple[list[Finding], list[str]
                     folder / MANIFEST, int(at[1]) if at else 1, "unreadable", message, "Fix it."
                 )
             )
-    history = History(root, projects)
+    history = GitHistory(root, projects)
     for project in projects:
         findings += history.findings(project)
         harness = history.harness_manifest(project.pin.tree) if project.pin else None

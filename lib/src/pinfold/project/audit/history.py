@@ -13,7 +13,7 @@ from pinfold.tools import git
 _KEPT_BRANCHES = ("heads/main", "heads/master", "remotes/*/main", "remotes/*/master")
 
 
-class History:
+class GitHistory:
     """The history that pins are checked against, read in a fixed number of git calls."""
 
     def __init__(self, root: Path, projects: Sequence[Project]) -> None:

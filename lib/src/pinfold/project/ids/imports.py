@@ -31,7 +31,9 @@ _ONLY_RECORDED = re.compile(r"pinfold\.(store(?!\.documents)|worker|project)\b")
 `store.documents` is not among them, because it makes the seeds of maps.
 """
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
-_NOT_FOR_WORK = re.compile(r"all|complete|dev|doc|example|lint|plot|test|typ|viz")
+_NOT_FOR_WORK = re.compile(
+    r"\b(all|complete|dev|devel|develop|development)\b|doc|example|lint|plot|test|typ|viz"
+)
 """Extras that a package does not use at run time, such as those for its tests and docs."""
 
 

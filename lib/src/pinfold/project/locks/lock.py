@@ -92,6 +92,8 @@ class Lock:
 
     They are written as comments, so that installers and older harnesses can read the same file.
     """
+    folder: Path | None = dataclasses.field(default=None, compare=False)
+    """The project that the lock was read from, whose settings say where packages come from."""
 
     @classmethod
     def read(cls, folder: Path) -> "Lock":

@@ -16,7 +16,7 @@ from pinfold.project.locks.manifest import (
     wheels_folder,
 )
 from pinfold.project.locks.markers import are_equivalent
-from pinfold.project.locks.resolving import Attempt, attempt
+from pinfold.project.locks.resolving import Candidate, attempt
 from pinfold.project.packages import index
 from pinfold.project.packages.cache import file_hash
 from pinfold.project.packages.platforms import PLATFORMS
@@ -153,7 +153,7 @@ class _Resolver:
 
     def _attempt(
         self, accelerators: list[str], assumed: set[Locked], may_move_lost: bool = False
-    ) -> Attempt:
+    ) -> Candidate:
         """Resolve, releasing held versions that uv blames until it succeeds or none is left."""
         held = self._held
         while True:
@@ -175,7 +175,7 @@ class _Resolver:
 
 
 def _with_hashes(
-    project: Project, package: Locked, solution: Attempt, held: Sequence[Locked]
+    project: Project, package: Locked, solution: Candidate, held: Sequence[Locked]
 ) -> Locked:
     """Add a package's hashes. An unchanged version keeps its own, whatever the index has today."""
     earlier = [entry for entry in held if entry.pin == package.pin and entry.hashes]
@@ -209,7 +209,7 @@ def _taken_hashes(project: Project, package: Locked, names: Collection[str]) -> 
     return hashes
 
 
-def _uncovered(packages: Collection[Locked], solution: Attempt) -> Iterator[str]:
+def _uncovered(packages: Collection[Locked], solution: Candidate) -> Iterator[str]:
     for name, platform in PLATFORMS.items():
         lacking = {
             package.name

@@ -19,7 +19,7 @@ from pinfold.tools import uv, uv_or_fail
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Candidate:
     packages: frozenset[Locked] = frozenset()
     files: dict[str, dict[str, str | None]] = dataclasses.field(default_factory=dict)
     """Each file's name and hash (None if its source gives none), by `name==version`."""
@@ -32,7 +32,7 @@ def attempt(
     held: Sequence[Locked],
     accelerators: Collection[str],
     assumed: Collection[Locked] = (),
-) -> Attempt:
+) -> Candidate:
     """Resolve with the `held` versions, taking `assumed` packages to exist and need nothing."""
     with tempfile.TemporaryDirectory(prefix="pinfold-lock-") as scratch:
         folder = Path(scratch)
@@ -41,7 +41,7 @@ def attempt(
         extras = _write_manifest(project, folder, held, accelerators)
         result = uv(folder, "lock", "--python", sys.executable)
         if result.returncode:
-            return Attempt(failure=result.stderr.strip())
+            return Candidate(failure=result.stderr.strip())
         options = {name: f"--extra={name}" for name in extras}
         groups = project.setting("dependency-groups") or {}
         options |= {GROUP_PREFIX + name: f"--group={name}" for name in groups}
@@ -52,7 +52,7 @@ def attempt(
             for package in set(_export(folder, option)) - base
         }
         entries = tomllib.loads((folder / "uv.lock").read_text("utf-8"))["package"]
-        return Attempt(frozenset(base | added), _files(entries), _needs(entries))
+        return Candidate(frozenset(base | added), _files(entries), _needs(entries))
 
 
 def _write_manifest(

@@ -5,10 +5,10 @@ import dataclasses
 import importlib
 from collections.abc import Sequence
 
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.hashing import InputHasher
 from pinfold.graph.planning.plans import Plan, Reading, Waiting
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.site import Site
 from pinfold.inference.model import checkpoint_at
 from pinfold.nodes.evaluate.plan.benchmarks import (
     checked_needs,
@@ -40,23 +40,27 @@ _METRICS = {
 
 
 class BenchmarkKind(FunctionKind[Benchmark]):
-    def plan_artifact(self, site: Site, hasher: InputHasher, node: Benchmark) -> Plan[Benchmark]:
+    def plan_artifact(
+        self, context: LaunchContext, hasher: InputHasher, node: Benchmark
+    ) -> Plan[Benchmark]:
         _require_lm_eval(node)
-        node, inputs = self.settle(site, hasher, node)
+        node, inputs = self.settle(context, hasher, node)
         modules = tuple(needs.imported) if (needs := checked_needs(node)) else ()
         code = dataclasses.replace(self.code_of(node), further_modules=modules)
-        return self.identified(site, hasher, node, inputs, code)
+        return self.identified(context, hasher, node, inputs, code)
 
     def notes(self, node: Benchmark) -> list[str]:
         return [note] if (note := describe_needs(node)) else []
 
 
 class EvaluateKind(FunctionKind[Evaluate]):
-    def plan_artifact(self, site: Site, hasher: InputHasher, node: Evaluate) -> Plan[Evaluate]:
+    def plan_artifact(
+        self, context: LaunchContext, hasher: InputHasher, node: Evaluate
+    ) -> Plan[Evaluate]:
         if node.benchmarks:
             _require_lm_eval(node)
-        node, inputs = self.settle(site, hasher, node)
-        model = locate(site, node, reads_checkpoints=True)
+        node, inputs = self.settle(context, hasher, node)
+        model = locate(context, node, reads_checkpoints=True)
         answers = {
             name: settings.replace(options=hasher.checked_options(settings.call))
             if settings.function
@@ -73,8 +77,8 @@ class EvaluateKind(FunctionKind[Evaluate]):
         code = self.code_of(node, [*node.components, *model.components])
         modules = tuple(modules_of_benchmarks(node, node.sets))
         code = dataclasses.replace(code, further_modules=modules)
-        plan = self.identified(site, hasher, node, inputs, code)
-        sets = plan_sets(site, node, model, plan.inputs, code_of)
+        plan = self.identified(context, hasher, node, inputs, code)
+        sets = plan_sets(context, node, model, plan.inputs, code_of)
         header = {"scored": model.scored, "sets": sets, **model.header}
         return dataclasses.replace(plan, header=header)
 
@@ -109,7 +113,7 @@ class EvaluateKind(FunctionKind[Evaluate]):
         # The evaluation's record may name another run that produced the same model.
         spec = plan.node.to_dict() if plan else reading.record["spec"]
         path, takes_checkpoint = (
-            relocated(spec["model"], resolver.site.store),
+            relocated(spec["model"], resolver.context.store),
             reading.setting == "model",
         )
         if reading.use is Use.RUN and path.endswith("/hf"):

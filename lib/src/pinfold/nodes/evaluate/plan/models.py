@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pinfold.engines.registry import ENGINES, RUNTIMES
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.inference.model import Model, checkpoint_at
 from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER
 from pinfold.nodes.function.spec import Artifact
@@ -41,23 +41,23 @@ class Located:
     header: Document = field(default_factory=dict)
 
 
-def locate(site: Site, node: Artifact, reads_checkpoints: bool = False) -> Located:
+def locate(context: LaunchContext, node: Artifact, reads_checkpoints: bool = False) -> Located:
     """Find a node's model. Without `reads_checkpoints`, a run must have exported it."""
     path = node.get("model")
     step = node.checkpoint_read[1] if node.checkpoint_read else None
     if why_missing(path):
         unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
-        has_levanter = _LOCKED["levanter"] in _packages(site)
-        return Located(path, digest(path), _runtime(site, node, has_levanter), unknown)
-    if stored_run := run_at(site, path):
+        has_levanter = _LOCKED["levanter"] in _packages(context)
+        return Located(path, digest(path), _runtime(context, node, has_levanter), unknown)
+    if stored_run := run_at(context, path):
         folder, record, step_in_path = stored_run
         return _of_run(
-            site, node, folder, record, step_in_path if step is None else step, reads_checkpoints
+            context, node, folder, record, step_in_path if step is None else step, reads_checkpoints
         )
     if step is not None:
         raise InputError(f"{node.name} has a step, and its model {path} is no run. Unset it.")
     scored = Scored(name=model_name(path), weights_sha256=None, started_from=[])
-    return _of_folder(site, node, path, scored)
+    return _of_folder(context, node, path, scored)
 
 
 def model_name(path: str) -> str:
@@ -79,22 +79,22 @@ def custom_model_error(node: Artifact, run: str) -> InputError:
     )
 
 
-def run_at(site: Site, path: str) -> tuple[NodeFolder, Record, int | None] | None:
+def run_at(context: LaunchContext, path: str) -> tuple[NodeFolder, Record, int | None] | None:
     """Return the folder and record of the run at a path, and any step that the path names."""
     if has_revision(path):
         return None
     inner = _IN_A_RUN.fullmatch(path.rstrip("/"))
-    folder = site.store.find(inner[1] if inner else path)
+    folder = context.store.find(inner[1] if inner else path)
     if (record := folder.read_record()) and not is_artifact(record):
         step = inner and (inner[2] or inner[3])
         return folder, record, int(step) if step else None
     if RUN_ID.fullmatch(path):
-        raise InputError(f"There is no run {path} in {site.store.location}. Give its path.")
+        raise InputError(f"There is no run {path} in {context.store.location}. Give its path.")
     return None
 
 
 def _of_run(
-    site: Site,
+    context: LaunchContext,
     node: Artifact,
     folder: NodeFolder,
     record: Record,
@@ -135,9 +135,9 @@ def _of_run(
         started_from=[str(origin) for origin in origins if origin],
     )
     if not reads_checkpoint:
-        return _of_folder(site, node, str(folder.location / export), scored)
+        return _of_folder(context, node, str(folder.location / export), scored)
     run = _only_its_model(Run.from_dict(record["spec"]), folder)
-    _require_locked(site, run.engine_name, f"{node.name}: a checkpoint of {name}")
+    _require_locked(context, run.engine_name, f"{node.name}: a checkpoint of {name}")
     engine = ENGINES[run.engine_name]
     deciding: list[object] = [run.model.replace(weights=None).to_dict()]
     deciding += [run.adapter and run.adapter.to_dict()]
@@ -146,7 +146,7 @@ def _of_run(
     return Located(
         str(folder.checkpoints.at(step)),
         digest([scored["weights_sha256"], run.train.seed, deciding]),
-        _runtime(site, node, run.engine_name == "levanter"),
+        _runtime(context, node, run.engine_name == "levanter"),
         scored,
         (CHECKPOINT_EXPORTER, engine, run.objective_component, run.trainer),
         {"run": run.to_dict(), "engine": engine},
@@ -180,7 +180,7 @@ def _only_its_model(run: Run, folder: NodeFolder) -> Run:
     )
 
 
-def _of_folder(site: Site, node: Artifact, path: str, scored: Scored) -> Located:
+def _of_folder(context: LaunchContext, node: Artifact, path: str, scored: Scored) -> Located:
     if checkpoint_at(path) or not (is_url(path) or Location.parse(path).exists()):
         raise InputError(
             f"{node.name}: there is no model at {path}. Give a run's folder or id, a folder that "
@@ -190,26 +190,26 @@ def _of_folder(site: Site, node: Artifact, path: str, scored: Scored) -> Located
     is_native = model.weights.model.is_native
     if not is_native and node.get("engine") in ("levanter", RUNTIMES["levanter"]):
         raise InputError(f'{node.name}: Levanter lacks the family of {path}. Set engine="torch".')
-    has_levanter = is_native and _LOCKED["levanter"] in _packages(site)
+    has_levanter = is_native and _LOCKED["levanter"] in _packages(context)
     scored["files_sha256"] = model.weights.digest()
-    return Located(path, model.digest(), _runtime(site, node, has_levanter), scored)
+    return Located(path, model.digest(), _runtime(context, node, has_levanter), scored)
 
 
-def _runtime(site: Site, node: Artifact, prefers_levanter: bool) -> str:
+def _runtime(context: LaunchContext, node: Artifact, prefers_levanter: bool) -> str:
     engine: str = node.get("engine") or ("levanter" if prefers_levanter else "torch")
     if engine in _LOCKED:
-        _require_locked(site, engine, node.name)
+        _require_locked(context, engine, node.name)
     return RUNTIMES.get(engine, engine)
 
 
-def _require_locked(site: Site, engine: str, subject: str) -> None:
-    if not {_LOCKED[engine], "transformers"} <= _packages(site):
+def _require_locked(context: LaunchContext, engine: str, subject: str) -> None:
+    if not {_LOCKED[engine], "transformers"} <= _packages(context):
         raise InputError(
             f"{subject} needs the engine {engine}. Add pinfold[{engine}] to the dependencies, "
             "and run `uv run pinfold lock`."
         )
 
 
-def _packages(site: Site) -> set[str]:
+def _packages(context: LaunchContext) -> set[str]:
     """Return the locked packages' names, so that every machine chooses the same engine."""
-    return {package.name for package in site.lock.packages if package.extra is None}
+    return {package.name for package in context.lock.packages if package.extra is None}

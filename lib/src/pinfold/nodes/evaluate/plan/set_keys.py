@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pinfold.graph.site import Site
+from pinfold.graph.context import LaunchContext
 from pinfold.nodes.evaluate.plan.models import Located
 from pinfold.nodes.evaluate.spec import Evaluate
 from pinfold.project.ids.identity import deciding_settings
@@ -13,7 +13,7 @@ from pinfold.store.records import ScoredSet
 
 
 def plan_sets(
-    site: Site,
+    context: LaunchContext,
     node: Evaluate,
     model: Located,
     inputs: dict[str, str],
@@ -29,7 +29,7 @@ def plan_sets(
         digests = {name.removeprefix(split): inputs[name] for name in inputs if is_of(split, name)}
         components = node.components_of(split)
         judges = [name for name in components if not is_built_in(name) and name != node.engine]
-        code = site.imports.find(code_of(judges, None)).inputs.get("code")
+        code = context.imports.find(code_of(judges, None)).inputs.get("code")
         contents = [_settings_of(split, settings), digests]
         measure = [
             split.partition(".")[0],
@@ -39,7 +39,7 @@ def plan_sets(
             node.seq_len,
             node.chat_template,
         ]
-        imports = site.imports.find(code_of([*components, *model.components], split)).inputs
+        imports = context.imports.find(code_of([*components, *model.components], split)).inputs
         key = [measure, model.digest, node.engine, imports, inputs.get("drift")]
         planned[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
     return planned

@@ -8,12 +8,12 @@ from typing import Any
 
 from pinfold.guard import guarding
 from pinfold.runner.calling import reporting_errors, require_no_children
-from pinfold.runner.order import Order
+from pinfold.runner.order import FunctionOrder
 from pinfold.spec.errors import PinfoldError, brief
 from pinfold.spec.loading import load_function
 
 
-def serve_scores(order: Order, connection: Connection) -> None:
+def serve_scores(order: FunctionOrder, connection: Connection) -> None:
     with reporting_errors(order, connection):
         function = load_function(order.call)
         while question := connection.recv():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pinfold.data.chat.chat_rows import TOO_LONG
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.choices import Asked
 from pinfold.data.sets.pairs import PairEncoder
 from pinfold.data.tokens.decoding import CONTEXT_TOKENS
@@ -62,7 +62,7 @@ def score_texts(loaded: Loaded, texts: Iterable[str], max_unknown: float, sheet:
         )
 
 
-def score_pairs(loaded: Loaded, records: Iterable[Record], _: object, sheet: Sheet) -> None:
+def score_pairs(loaded: Loaded, records: Iterable[RowRecord], _: object, sheet: Sheet) -> None:
     """Score preference pairs without a reference model.
 
     Two models' margins differ by what DPO calls the reward margin.

@@ -9,10 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from pinfold.guard import system
-from pinfold.guard.access import Access
-from pinfold.guard.callers import Caller
-from pinfold.guard.denials import Denial
-from pinfold.guard.policy import Policy, with_link_targets
+from pinfold.guard.policy import Policy
 from pinfold.guard.reports import GuardReport, denial_notice
 from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.nodes.function.work.given import Given, readable_for
@@ -26,6 +23,7 @@ from pinfold.nodes.function.work.process import (
 )
 from pinfold.processes.starting import ForkServer
 from pinfold.runner.calling import call_artifact
+from pinfold.runner.links import replace_links
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import FunctionStartup
 from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
@@ -34,7 +32,7 @@ from pinfold.store.location import Location
 from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
 from pinfold.store.records import Record
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
-from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.leader import Ending, WorkContext
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
@@ -66,10 +64,10 @@ class Building:
         self._folder = folder_of(job)
         self._working = scratch / "g" / "cwd"
 
-    def has_finished(self, attempt: Attempt) -> bool:
+    def has_finished(self, attempt: WorkContext) -> bool:
         return is_built(self._folder, attempt.writer.record)
 
-    def carry_out(self, attempt: Attempt) -> Ending:
+    def carry_out(self, attempt: WorkContext) -> Ending:
         # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
         unmade: Document = {"files": {}, "files_sha256": None, "final": {}, "guard": None}
         attempt.writer.record.update(cast(Record, self._job.header | unmade))
@@ -79,7 +77,7 @@ class Building:
             policy = self._policy(given, out)
             metrics, guard = self._call(out, given, policy, attempt.stop)
             given.check()
-            _replace_links(out, policy)
+            replace_links(out, policy)
             self._check_output(out)
             attempt.writer.claim.confirm()
             listed = self._publish(out)
@@ -163,25 +161,3 @@ class Building:
             for entry in out.iterdir():
                 shutil.move(entry, folder / entry.name)
         return listed_output(self._folder, hashes)
-
-
-def _replace_links(folder: Path, policy: Policy | None) -> None:
-    """Replace each symbolic link with a copy, since its target may be gone when it is read."""
-    links = sorted(path for path in folder.rglob("*") if path.is_symlink())
-    # This process is not guarded, so it would copy whatever a link names.
-    access = Access(policy) if policy and links else None
-    for link in links:
-        target = link.resolve()
-        if not target.exists() or link.parent.resolve().is_relative_to(target):
-            raise PinfoldError(
-                f"The function left {link.relative_to(folder)} as a link to nothing, or to a "
-                "folder above it. Write the files themselves."
-            )
-        for path in with_link_targets(str(target)):
-            if access and not access.allows("read", path, Caller.EXPERIMENT):
-                advice = Denial("read", path).advice
-                raise PinfoldError(
-                    f"The function left {link.relative_to(folder)} as a link. {advice}"
-                )
-        link.unlink()
-        shutil.copytree(target, link) if target.is_dir() else shutil.copyfile(target, link)

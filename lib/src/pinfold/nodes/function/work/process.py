@@ -15,7 +15,7 @@ from pinfold.guard import guarding, variables
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
 from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.processes.starting import Child, ForkServer, Program
-from pinfold.runner.order import Order, Role
+from pinfold.runner.order import FunctionOrder, Role
 from pinfold.spec.components import component_of
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import PinfoldError
@@ -90,7 +90,7 @@ def start_server(function: FunctionStartup, role: Role) -> ForkServer:
 
 def _program(policy: Policy | None, working: str = _NOWHERE) -> Program:
     environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
-    environment |= {"PYTHONHASHSEED": "0", "PWD": working}
+    environment |= {"PYTHONHASHSEED": variables.HASH_SEED, "PWD": working}
     environment.pop(POLICY_VARIABLE, None)  # The process guards itself before it starts a thread.
     return Program(["-u", "-m", "pinfold.runner"], environment)
 
@@ -115,7 +115,9 @@ class FunctionProcess:
         self._process.wait_until_started()
         limits, arguments = job.limits_of(bool(policy)), {} if policy else job.arguments
         self.send(
-            Order(component_of(role), call, str(code), policy, limits, job.secrets, arguments)
+            FunctionOrder(
+                component_of(role), call, str(code), policy, limits, job.secrets, arguments
+            )
         )
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from pinfold.store.location import Location
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import Report, TaskBoard
-from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.leader import Ending, WorkContext
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import Stop
 
@@ -55,13 +55,13 @@ class Sharded(abc.ABC):
         self._started, self._posted = time.monotonic(), float("-inf")
 
     @abc.abstractmethod
-    def has_finished(self, attempt: Attempt) -> bool: ...
+    def has_finished(self, attempt: WorkContext) -> bool: ...
 
     @abc.abstractmethod
     def _recipe(self, name: str) -> Recipe: ...
 
     @abc.abstractmethod
-    def _finish(self, attempt: Attempt) -> Document:
+    def _finish(self, attempt: WorkContext) -> Document:
         """Make any shard that is still missing, and return the fields for the record."""
 
     def follow(self, ranks: Ranks) -> None:
@@ -81,7 +81,7 @@ class Sharded(abc.ABC):
         self._post(Advance("", count, count, 1.0), is_done=True)
         return True
 
-    def carry_out(self, attempt: Attempt) -> Ending:
+    def carry_out(self, attempt: WorkContext) -> Ending:
         self._stop = attempt.stop
         attempt.writer.update(**self._job.header, files={}, files_sha256=None)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pinfold.data.formats.fields import importance, texts_in
 from pinfold.data.formats.readers import Row, text_in
-from pinfold.data.formats.records import Record, read_records
+from pinfold.data.formats.records import RowRecord, read_records
 from pinfold.data.formats.set_rows import ROLE_KEYS
 from pinfold.data.formats.writing import SAMPLE_CHARACTERS, SAMPLE_ROWS, Removals
 from pinfold.data.sets.asking import QUESTIONS
@@ -80,7 +80,7 @@ class _Index:
             self._add(name, read_records(source, "", has_plain_text=True))
         self._openings = np.array(sorted(self._lengths), np.uint64)
 
-    def _add(self, name: str, records: Iterable[Record]) -> None:
+    def _add(self, name: str, records: Iterable[RowRecord]) -> None:
         runs, rows, findable = [np.zeros(0, np.uint64)], 0, 0
         short_texts: list[_ShortText] = []
         questions: dict[_ShortText, set[int]] = collections.defaultdict(set)
@@ -150,7 +150,7 @@ def _index_of(sets: tuple[tuple[str, Source], ...], words: int) -> _Index:
     return _Index(dict(sets), words)
 
 
-def _texts_of(record: Record) -> _RowTexts:
+def _texts_of(record: RowRecord) -> _RowTexts:
     fields = record.fields
     content = {name: value for name, value in fields.items() if importance(name, value) != "label"}
     texts = list(texts_in(content))

@@ -20,14 +20,14 @@ from pinfold.guard.order import seed_generators
 from pinfold.guard.policy import Policy
 from pinfold.nodes.map.work.map_rows import mapped_lines
 from pinfold.runner.calling import reporting_errors, require_no_children
-from pinfold.runner.order import Order
+from pinfold.runner.order import FunctionOrder
 from pinfold.spec import python_source
 from pinfold.spec.loading import load_function
 
 _BUFFER_BYTES = 2**20
 
 
-def map_parts(order: Order, connection: Connection) -> None:
+def map_parts(order: FunctionOrder, connection: Connection) -> None:
     policy: Policy = order.policy  # type: ignore[assignment]
     _import_libraries(Path(order.code))
     libraries_files = guarding.own_files(policy)
@@ -55,7 +55,7 @@ def _import_libraries(code: Path) -> None:
                         importlib.import_module(name)
 
 
-def _map_part(order: Order, key: str, connection: Connection) -> NoReturn:
+def _map_part(order: FunctionOrder, key: str, connection: Connection) -> NoReturn:
     lines, taken, written = io.BytesIO(), 0, 0
 
     def send(kind: str, **more: Any) -> None:

@@ -23,14 +23,14 @@ from pinfold.project.ids.identity import map_key
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.outputs import is_built, listed_output
-from pinfold.worker.leader import Attempt
+from pinfold.worker.leader import WorkContext
 
 COPIERS, CHUNK_BYTES = 8, 2**23
 _log = logging.getLogger(__name__)
 
 
 class Applying(Sharded):
-    def has_finished(self, attempt: Attempt) -> bool:
+    def has_finished(self, attempt: WorkContext) -> bool:
         return is_built(self._folder, attempt.writer.record)
 
     @functools.cached_property
@@ -71,7 +71,7 @@ class Applying(Sharded):
                     self._shelf.folder.remove()
                 raise
 
-    def _finish(self, attempt: Attempt) -> Document:
+    def _finish(self, attempt: WorkContext) -> Document:
         parts = self._parts("source")
         with self._on_steady_inputs():
             held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)

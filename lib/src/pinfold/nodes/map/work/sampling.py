@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 
 from pinfold.data.formats.readers import Row
-from pinfold.data.formats.records import Record
+from pinfold.data.formats.records import RowRecord
 from pinfold.data.sets.prompts import Prompt, read_prompt
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded
@@ -21,7 +21,7 @@ def sample(rows: Iterator[Row], settings: Sample, job: ArtifactJob) -> Iterator[
     source = settings.source
 
     def prompt_in(row: Row) -> Prompt:
-        record = Record.of(row, "its row", source.ignored, "", source.fields or ())
+        record = RowRecord.of(row, "its row", source.ignored, "", source.fields or ())
         if settings.into.lower() in record.fields:
             raise record.error(f"it has a {settings.into!r} already. Set `into` to another field.")
         prompt = read_prompt(record, source.column)

@@ -4,8 +4,8 @@ import dataclasses
 import logging
 
 from pinfold.analysis.ladders import describe_rung
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.refusals import doubts_about, obstacles
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight import checks
@@ -24,20 +24,20 @@ UNSIZED = (
 )
 
 
-def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
+def cost_of(context: LaunchContext, run: Run, tokens: int | None, exact: bool) -> Document:
     """Return a run's cost. `tokens` is None while its length is unknown, and `exact` asks XLA."""
-    cluster = cluster_for(site, run)
+    cluster = cluster_for(context, run)
     hardware = hardware_of(cluster, run)
     mfu = cluster.mfu or ASSUMED_MFU[hardware.platform]
     fitted = fit(run, hardware)
-    packages = checks.packages_on(cluster, hardware.platform, site.lock)
+    packages = checks.packages_on(cluster, hardware.platform, context.lock)
     hours = None if tokens is None else fitted.hours(mfu, tokens)
     cost: Document = {
         "memory_gib": round(fitted.memory_gib, 4),
         "memory": {part: round(size, 4) for part, size in fitted.memory.items()},
-        **dataclasses.asdict(host_needs(run, cluster, hardware, str(site.store.location))),
+        **dataclasses.asdict(host_needs(run, cluster, hardware, str(context.store.location))),
         "loss_kernel": loss_kernel(run, hardware.platform),
-        "fits": not (doubts_about(site, fitted) or fitted.layout_problem),
+        "fits": not (doubts_about(context, fitted) or fitted.layout_problem),
         "microbatch": fitted.microbatch,
         "attention": attention_kernel(run, hardware.platform, packages)
         if run.traits.has_attention_kernels
@@ -47,7 +47,7 @@ def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
         "mfu": mfu,
         "hours": hours,
         "gpu_hours": hours and hours * (hardware.devices or 0) * (hardware.platform != "cpu"),
-        "problems": obstacles(site, fitted),
+        "problems": obstacles(context, fitted),
     }
     if run.rung and tokens is not None:
         wanted = None if cluster.device else run.execution.devices
@@ -55,9 +55,11 @@ def cost_of(site: Site, run: Run, tokens: int | None, exact: bool) -> Document:
     if exact and not fitted.layout_problem:
         # The learning rate is not compiled into the step, so a sweep over it compiles only once.
         step = str(fitted.run.override({"name": "step", "optimizer.lr": 1.0}))
-        compiled = site.compiled
+        compiled = context.compiled
         if step not in compiled:
             _log.info("Compiling the step of %s", run.label)
-            compiled[step] = compiled_memory(fitted, cluster.is_this_machine, site.project.folder)
+            compiled[step] = compiled_memory(
+                fitted, cluster.is_this_machine, context.project.folder
+            )
         cost["exact"] = compiled[step]
     return cost

@@ -5,9 +5,9 @@ import logging
 from typing import Any
 
 from pinfold.engines.registry import ENGINES
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.scheduling.jobs import job_fields, preloadable
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.placement import run_placement
 from pinfold.nodes.train.plan.planning import shorter_runs
 from pinfold.nodes.train.plan.plans import RunPlan
@@ -22,11 +22,11 @@ from pinfold.store.outputs import StoredPath
 _log = logging.getLogger(__name__)
 
 
-def run_job(site: Site, plan: RunPlan, dry: bool = False, **details: Any) -> RunJob:
+def run_job(context: LaunchContext, plan: RunPlan, dry: bool = False, **details: Any) -> RunJob:
     """Return a job for a run. `details` are further fields of `RunJob`."""
-    cluster, is_export = cluster_for(site, plan.run), details.get("action") == "export"
+    cluster, is_export = cluster_for(context, plan.run), details.get("action") == "export"
     run = fit(plan.run, hardware_of(cluster, plan.run)).run
-    placement = run_placement(cluster, plan.run, site.store)
+    placement = run_placement(cluster, plan.run, context.store)
     closure = plan.folder.record()["closure"] if is_export else None
     modules = preloadable([ENGINES[run.engine_name], run.trainer])
     if modules and run.adapter and run.engine_name == "torch":
@@ -37,7 +37,7 @@ def run_job(site: Site, plan: RunPlan, dry: bool = False, **details: Any) -> Run
         shorter_runs=tuple(shorter_runs(plan)),
         needed_steps=plan.needed_steps,
         framework_modules=tuple(modules),
-        **job_fields(site, plan, dry, placement, closure),
+        **job_fields(context, plan, dry, placement, closure),
         **details,
     )
     return on_one_cpu(job) if is_export and run.is_exported_on_cpu else job

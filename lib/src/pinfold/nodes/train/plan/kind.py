@@ -7,13 +7,13 @@ from typing import cast
 from pinfold.analysis.runs import describe_run
 from pinfold.analysis.summary import NodeSummary
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import header_to_show
 from pinfold.graph.kind import JobKind
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
 from pinfold.graph.planning.resolver import Resolver
-from pinfold.graph.site import Site
 from pinfold.models.trials import lacks_inputs
 from pinfold.nodes.train.plan.branches import check_steps_read
 from pinfold.nodes.train.plan.cost import UNSIZED, cost_of
@@ -117,15 +117,15 @@ class RunKind(JobKind[Run]):
                 ]
         return expected
 
-    def describe(self, site: Site, plan: Plan[Run], status: Status) -> NodeSummary:
-        header = header_to_show(site, plan, status)
+    def describe(self, context: LaunchContext, plan: Plan[Run], status: Status) -> NodeSummary:
+        header = header_to_show(context, plan, status)
         if isinstance(plan, RunPlan):
             header["reused_for"] = plan.reused_for
         elif plan.sized and not plan.known:
             header |= _sizes_of(plan.sized)
         return describe_run(header, plan.folder, status)
 
-    def forecast(self, site: Site, plan: Plan[Run], exact: bool) -> Document:
+    def forecast(self, context: LaunchContext, plan: Plan[Run], exact: bool) -> Document:
         if exact and plan.node.traits.compiler != "xla":
             raise InputError(
                 "--exact asks XLA, which torch does not use. `benchmark` measures memory."
@@ -133,7 +133,7 @@ class RunKind(JobKind[Run]):
         if not plan.sized:
             return dict.fromkeys(UNSIZED.split())
         tokens = plan.known.tokens if isinstance(plan.known, RunPlan) else None
-        return cost_of(site, plan.sized, tokens, exact)
+        return cost_of(context, plan.sized, tokens, exact)
 
     def from_record(self, node: Run, folder: NodeFolder, record: Record) -> RunPlan:
         paths = {setting: relocated(path, folder.store) for setting, path in node.locations.items()}
@@ -179,9 +179,9 @@ class RunKind(JobKind[Run]):
             root = folder.checkpoints.at(folder.checkpoints.choose(None))
         return reading.within(root, part, root.paths() if part else [])
 
-    def load_code(self, site: Site, nodes: Sequence[Run]) -> None:
+    def load_code(self, context: LaunchContext, nodes: Sequence[Run]) -> None:
         for torch in {run.torch.task: run.torch for run in nodes if run.torch}.values():
-            refuse_idle_hooks(site, torch)
+            refuse_idle_hooks(context, torch)
         for run in nodes:
             objective_of(run)
 
@@ -189,17 +189,21 @@ class RunKind(JobKind[Run]):
         if not may_download:  # A launch checks them all in `prepare`.
             check_local_models(nodes)
 
-    def problems(self, site: Site, node: Run) -> Problems:
-        fitted = fit(node, hardware_of(self.cluster_for(site, node), node))
-        return Problems(doubts_about(site, fitted), faults_of(site, fitted))
+    def problems(self, context: LaunchContext, node: Run) -> Problems:
+        fitted = fit(node, hardware_of(self.cluster_for(context, node), node))
+        return Problems(doubts_about(context, fitted), faults_of(context, fitted))
 
-    def launch_problems(self, site: Site, node: Run) -> list[str]:
-        return list(tracker_problems(node, site.cluster))
+    def launch_problems(self, context: LaunchContext, node: Run) -> list[str]:
+        return list(tracker_problems(node, context.cluster))
 
     def advice(
-        self, site: Site, plan: Plan[Run], earlier: Record, changes: Sequence[Difference]
+        self,
+        context: LaunchContext,
+        plan: Plan[Run],
+        earlier: Record,
+        changes: Sequence[Difference],
     ) -> list[str]:
-        return advice_after_change(site.store, cast(RunPlan, plan), earlier, changes)
+        return advice_after_change(context.store, cast(RunPlan, plan), earlier, changes)
 
     def is_unfinished(self, plan: Plan[Run], options: LaunchOptions) -> bool:
         rewinds = options.step_of(plan.node) is not None
@@ -208,14 +212,16 @@ class RunKind(JobKind[Run]):
     def check_start(self, plan: Plan[Run], options: LaunchOptions) -> None:
         check_resumable(cast(RunPlan, plan), options.step_of(plan.node))
 
-    def prepare(self, site: Site, plans: Sequence[Plan[Run]], options: LaunchOptions) -> None:
-        prepare_data(site, runs_among(plans), options)
+    def prepare(
+        self, context: LaunchContext, plans: Sequence[Plan[Run]], options: LaunchOptions
+    ) -> None:
+        prepare_data(context, runs_among(plans), options)
 
-    def cluster_for(self, site: Site, node: Run) -> Cluster:
-        return site.cluster if site.has_fixed_nodes else sized_for(site.cluster, node)
+    def cluster_for(self, context: LaunchContext, node: Run) -> Cluster:
+        return context.cluster if context.has_fixed_nodes else sized_for(context.cluster, node)
 
-    def cluster_of(self, site: Site, job: Job) -> Cluster:
-        return cluster_of(site.cluster, cast(RunJob, job))
+    def cluster_of(self, context: LaunchContext, job: Job) -> Cluster:
+        return cluster_of(context.cluster, cast(RunJob, job))
 
     def store_inputs(self, store: Store | None, node: Run, secrets: dict[str, str]) -> Document:
         path, sources = node.data.tokenizer, node.data.sources
@@ -228,18 +234,24 @@ class RunKind(JobKind[Run]):
         }
 
     def make_job(
-        self, site: Site, plan: Plan[Run], options: LaunchOptions | None = None, dry: bool = False
+        self,
+        context: LaunchContext,
+        plan: Plan[Run],
+        options: LaunchOptions | None = None,
+        dry: bool = False,
     ) -> Job:
         asked = {"step": options.step_of(plan.node), "stop_at": options.stop_at} if options else {}
-        return run_job(site, cast(RunPlan, plan), dry, **asked)
+        return run_job(context, cast(RunPlan, plan), dry, **asked)
 
     def protect_inputs(self, plan: Plan[Run]) -> None:
         if parent := cast(RunPlan, plan).parent:
             parent.protect(plan.id)
 
-    def repairs(self, site: Site, plan: Plan[Run]) -> list[Job]:
+    def repairs(self, context: LaunchContext, plan: Plan[Run]) -> list[Job]:
         plan = cast(RunPlan, plan)
-        return [run_job(site, plan, action="export", step=step) for step in lacking_exports(plan)]
+        return [
+            run_job(context, plan, action="export", step=step) for step in lacking_exports(plan)
+        ]
 
     def follow_up(self, job: Job) -> Job | None:
         record = folder_of(job).status().record if job.has_follow_up else None
@@ -251,7 +263,7 @@ class RunKind(JobKind[Run]):
 
 
 def _planner(resolver: Resolver) -> RunPlanner:
-    return RunPlanner(resolver.site, resolver.hasher, resolver.reads_store)
+    return RunPlanner(resolver.context, resolver.hasher, resolver.reads_store)
 
 
 def _sizes_of(run: Run) -> dict[str, int]:

@@ -4,9 +4,9 @@ import dataclasses
 
 from pinfold.data.tokens.tokenizer import tokenizer_digest
 from pinfold.engines.registry import ENGINES
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.planning.hashing import InputHasher
-from pinfold.graph.site import Site
 from pinfold.models import trials
 from pinfold.models.pretrained import Pretrained, pretrained_in
 from pinfold.nodes.train.plan.lineage import find_parent
@@ -26,29 +26,29 @@ from pinfold.store.documents import digest
 
 
 class RunPlanner:
-    def __init__(self, site: Site, hasher: InputHasher, reads_store: bool) -> None:
-        self._site = site
+    def __init__(self, context: LaunchContext, hasher: InputHasher, reads_store: bool) -> None:
+        self._context = context
         self._hasher = hasher
         self._reads_store = reads_store
 
     def plan(self, run: Run) -> RunPlan | TokensPlan:
         """Return a run's plan, or that of the job that must first count the rows of its epochs."""
-        run, store = self._settled(run), self._site.store
+        run, store = self._settled(run), self._context.store
         imports, inputs, provisional = self._inputs_of(run)
-        tokenizing = plan_tokenizing(self._site, without_own_objective(run), inputs, provisional)
+        tokenizing = plan_tokenizing(self._context, without_own_objective(run), inputs, provisional)
         if tokenizing and objective_of(run).counts_packed_rows:
             if not (rows := self._reads_store and tokenizing.packed_rows()):
                 return tokenizing
             run = run.override({"train.steps": objective_of(run).steps_for(rows)})
         # Use this machine's cache, because planning writes nothing into a store.
         cache = dataclasses.replace(
-            token_cache(self._site), home=None, is_filled_by_a_job=bool(tokenizing)
+            token_cache(self._context), home=None, is_filled_by_a_job=bool(tokenizing)
         )
         steps, tokens = objective_of(run, cache).length(inputs)
         run = _spelled_out(run, steps)
         if run.schedule.function and not trials.lacks_inputs(run, "schedule"):
             trials.check_schedule(run)
-        if placement := deciding_placement(run, cluster_for(self._site, run)):
+        if placement := deciding_placement(run, cluster_for(self._context, run)):
             inputs["placement"] = placement
         parent = None
         if run.train.init and not is_reference(run.train.init.run):
@@ -101,7 +101,7 @@ class RunPlanner:
         """Return a run's code, the hashes in its id, and whether any of those is provisional."""
         hasher, sources, tokenizer = self._hasher, run.data.sources, run.data.tokenizer
         digests = {split: hasher.source_digest(source) for split, source in sources.items()}
-        imports = self._site.imports.find(code_of(run))
+        imports = self._context.imports.find(code_of(run))
         models = pretrained_in(run)
         inputs = {
             **{split: known or digest(sources[split].path) for split, known in digests.items()},

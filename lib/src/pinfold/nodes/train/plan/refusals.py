@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from pinfold.data.batching.prepare import check_tokenizer, check_vocabulary, vocabulary_problem
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
-from pinfold.graph.site import Site
 from pinfold.models.pretrained import check_shapes, check_weights, pretrained_in
 from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.task import HOOKS, Task, Torch
@@ -23,10 +23,10 @@ _TRAINING_WORDS = re.compile(
 )
 
 
-def refuse_idle_hooks(site: Site, torch: Torch) -> None:
+def refuse_idle_hooks(context: LaunchContext, torch: Torch) -> None:
     """Refuse a task's method that looks like a hook and is none: the run would train without it."""
     task = type(torch.load())
-    idle = idle_methods(task, site.modules.imported_by(torch.module).values())
+    idle = idle_methods(task, context.modules.imported_by(torch.module).values())
     if hooks := [
         name for name in idle if close_choice(name, HOOKS) or _TRAINING_WORDS.search(name)
     ]:
@@ -61,15 +61,15 @@ def check_model(run: Run) -> None:
     check_vocabulary(run, objective_of(run).reads_plain_text)
 
 
-def obstacles(site: Site, found: Fit) -> list[str]:
+def obstacles(context: LaunchContext, found: Fit) -> list[str]:
     """Return why `run` would refuse, leaving out the checks that only a launch needs."""
-    return doubts_about(site, found) + faults_of(site, found)
+    return doubts_about(context, found) + faults_of(context, found)
 
 
-def doubts_about(site: Site, found: Fit) -> list[str]:
+def doubts_about(context: LaunchContext, found: Fit) -> list[str]:
     """Return the problems that rest on an estimate or on the profile, and so can be overruled."""
-    cluster = cluster_for(site, found.run)
-    run, store = found.run, str(site.store.location)
+    cluster = cluster_for(context, found.run)
+    run, store = found.run, str(context.store.location)
     needs = host_needs(run, cluster, found.hardware, store)
     problem, capacity = memory_problem(found, cluster), [*cluster.capacity_problems()]
     if not problem and (warning := store_warning(needs, store)):
@@ -78,14 +78,14 @@ def doubts_about(site: Site, found: Fit) -> list[str]:
     return [*filter(None, [problem, *capacity, *node_problems(needs, cluster), region])]
 
 
-def faults_of(site: Site, found: Fit) -> list[str]:
-    cluster = cluster_for(site, found.run)
+def faults_of(context: LaunchContext, found: Fit) -> list[str]:
+    cluster = cluster_for(context, found.run)
     return [
         *checks.missing_inputs(found.run),
         *filter(None, [layout_problem(found, cluster)]),
-        *checks.software_problems(found.run, cluster, found.hardware, site.lock),
-        *checks.checkpoint_problems(found.run, cluster, site.store),
-        *checks.storage_problems(found.run, cluster, site.store),
+        *checks.software_problems(found.run, cluster, found.hardware, context.lock),
+        *checks.checkpoint_problems(found.run, cluster, context.store),
+        *checks.storage_problems(found.run, cluster, context.store),
     ]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from pinfold.analysis.data import describe_data
 from pinfold.backends.submitting import live_status
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.options import LaunchOptions
-from pinfold.graph.site import Site
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.plan.refusals import check_model
 from pinfold.nodes.train.plan.tokenizing import token_cache
@@ -48,31 +48,31 @@ def check_resumable(plan: RunPlan, from_step: int | None) -> None:
             raise InputError(f"{plan.run.label} resumes after step {resumes}. Raise {setting}.")
 
 
-def _check_tokens_are_learnable(site: Site, plan: RunPlan) -> None:
+def _check_tokens_are_learnable(context: LaunchContext, plan: RunPlan) -> None:
     from pinfold.models import untrained  # It imports NumPy, which planning does without.
 
     if ids := untrained.frozen_untrained_ids(plan.run):
-        data = objective_of(plan.run, token_cache(site)).prepare(plan.inputs)
+        data = objective_of(plan.run, token_cache(context)).prepare(plan.inputs)
         untrained.require_learnable(plan.run, data, ids)
 
 
-def prepare_data(site: Site, plans: Sequence[RunPlan], options: LaunchOptions) -> None:
+def prepare_data(context: LaunchContext, plans: Sequence[RunPlan], options: LaunchOptions) -> None:
     """Tokenize and check every run's data, before the first of them trains."""
     for plan in plans:
         check_model(plan.run)
-    if token_cache(site).home:
-        site.store.check_writable()
+    if token_cache(context).home:
+        context.store.check_writable()
     for plan in plans:
         if plan.preparation:
             described = plan.preparation.folder.record()["data"]
         else:
-            data = objective_of(plan.run, token_cache(site)).prepare(plan.inputs)
+            data = objective_of(plan.run, token_cache(context)).prepare(plan.inputs)
             described = data.describe(None)
         if plan.run.adapter:
-            _check_tokens_are_learnable(site, plan)
+            _check_tokens_are_learnable(context, plan)
         if all(map(is_trained_on, described)) and plan.run.label not in options.scored:
             _log.warning("warning: %s has no data.validation to evaluate on.", plan.run.label)
         for line in describe_data(plan.run, described):
-            if line not in site.said:
-                site.said.add(line)
+            if line not in context.said:
+                context.said.add(line)
                 _log.info("%s", line)

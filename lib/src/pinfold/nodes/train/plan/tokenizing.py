@@ -12,11 +12,11 @@ from pinfold.data.shards.shelf import still_to_do
 from pinfold.data.sources.files import size_of
 from pinfold.data.sources.parts import checked_parts
 from pinfold.data.tokens.corpus import TokenCache, reporter
+from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.plans import AnyPlan, Preparation, Problems
 from pinfold.graph.scheduling.jobs import job_fields
-from pinfold.graph.site import Site
 from pinfold.nodes.function.plan import FunctionKind
 from pinfold.nodes.map.plan import with_shards
 from pinfold.nodes.train.plan.plans import large_sources_of
@@ -51,19 +51,19 @@ class TokensPlan(Preparation):
     def shared_work(self) -> list[str]:
         return [self.inputs[split] for split in self.large_splits]
 
-    def is_ready(self, site: Site) -> bool:
+    def is_ready(self, context: LaunchContext) -> bool:
         # The record is not enough: the tokens may be damaged, or `gc` may have removed them.
         if self.provisional or not is_built(self.folder, self.folder.status().record):
             return False
-        objective = objective_of(self.run, token_cache(site))
+        objective = objective_of(self.run, token_cache(context))
         return objective.tokenized_splits(self.inputs) == objective.sharded_splits
 
     def check(self) -> None:
         check_model(self.run)
 
-    def problems(self, site: Site) -> Problems:
-        cluster = cluster_for(site, self.node)
-        return Problems([], list(storage_problems(self.run, cluster, site.store)))
+    def problems(self, context: LaunchContext) -> Problems:
+        cluster = cluster_for(context, self.node)
+        return Problems([], list(storage_problems(self.run, cluster, context.store)))
 
     def packed_rows(self) -> int | None:
         """Return the number of training rows, if the data has ever been tokenized."""
@@ -73,29 +73,33 @@ class TokensPlan(Preparation):
 
 class TokenizingKind(FunctionKind[TokenizedData]):
     def make_job(
-        self, site: Site, plan: AnyPlan, options: LaunchOptions | None = None, dry: bool = False
+        self,
+        context: LaunchContext,
+        plan: AnyPlan,
+        options: LaunchOptions | None = None,
+        dry: bool = False,
     ) -> Job:
         tokens = cast(TokensPlan, plan)
-        fields = job_fields(site, plan, dry, inputs_of=tokens.run)
-        list_shards = functools.partial(_list_shards, site, tokens)
-        return TokenizingJob(run=tokens.run, **with_shards(site, plan, fields, list_shards, dry))
+        fields = job_fields(context, plan, dry, inputs_of=tokens.run)
+        list_shards = functools.partial(_list_shards, context, tokens)
+        return TokenizingJob(run=tokens.run, **with_shards(context, plan, fields, list_shards, dry))
 
 
-def token_cache(site: Site) -> TokenCache:
+def token_cache(context: LaunchContext) -> TokenCache:
     report = reporter()
 
     def watch(advance: Advance) -> None:
-        if site.is_interrupted():
+        if context.is_interrupted():
             raise PinfoldError("Its tokenizing was interrupted. Launch again to go on from there.")
         report(advance)
-        site.meanwhile()
+        context.meanwhile()
 
-    workers = site.cluster.map_workers if site.cluster.is_this_machine else None
-    return TokenCache(shared_cache_of(site.cluster, site.store), workers, watch)
+    workers = context.cluster.map_workers if context.cluster.is_this_machine else None
+    return TokenCache(shared_cache_of(context.cluster, context.store), workers, watch)
 
 
 def plan_tokenizing(
-    site: Site, run: Run, inputs: Mapping[str, str], provisional: bool
+    context: LaunchContext, run: Run, inputs: Mapping[str, str], provisional: bool
 ) -> TokensPlan | None:
     """Plan the job that tokenizes a run's data, or return None if the launcher does that itself.
 
@@ -103,15 +107,17 @@ def plan_tokenizing(
     """
     sources, sharded = run.data.sources, objective_of(run).sharded_splits
     paths = {split: source.path for split, source in sources.items()}
-    if not site.cluster.has_queue or any(map(why_missing, [*paths.values(), run.data.tokenizer])):
+    if not context.cluster.has_queue or any(
+        map(why_missing, [*paths.values(), run.data.tokenizer])
+    ):
         return None
     large_splits = [
-        split for split, source in sources.items() if _is_far(site, source, split in sharded)
+        split for split, source in sources.items() if _is_far(context, source, split in sharded)
     ]
     if not large_splits:
         return None
     work = TokenizedData.work
-    imports = site.imports.find(Code((work, run.objective_component), work, True))
+    imports = context.imports.find(Code((work, run.objective_component), work, True))
     digests = {name: inputs[name] for name in (*sources, "tokenizer")} | imports.inputs
     named = {re.sub(r"\W", "_", split): path for split, path in paths.items()}
     node = TokenizedData(name="tokens", function=work, inputs=named, options=_settings(run))
@@ -119,7 +125,7 @@ def plan_tokenizing(
     return TokensPlan(
         node=node.replace(name=f"tokens-{tokens_id[:6]}"),
         id=tokens_id,
-        folder=site.store.artifacts.run(tokens_id),
+        folder=context.store.artifacts.run(tokens_id),
         inputs=digests,
         provisional=provisional,
         imports=imports,
@@ -129,12 +135,12 @@ def plan_tokenizing(
     )
 
 
-def _is_far(site: Site, source: Source, is_sharded: bool) -> bool:
+def _is_far(context: LaunchContext, source: Source, is_sharded: bool) -> bool:
     if source.raw or source.is_large or not is_sharded:
         return source.is_large and not source.raw
-    if source.path not in site.sizes and not has_revision(source.path):
-        site.sizes[source.path] = size_of(source)
-    return has_revision(source.path) or site.sizes[source.path] > LAUNCHERS_MOST_BYTES
+    if source.path not in context.sizes and not has_revision(source.path):
+        context.sizes[source.path] = size_of(source)
+    return has_revision(source.path) or context.sizes[source.path] > LAUNCHERS_MOST_BYTES
 
 
 def _settings(run: Run) -> dict[str, object]:
@@ -149,8 +155,8 @@ def _settings(run: Run) -> dict[str, object]:
     return {"data": data, "declared": declared, **objective, **sizes}
 
 
-def _list_shards(site: Site, plan: TokensPlan, workers: int) -> Document:
-    objective, listed = objective_of(plan.run, TokenCache(site.store.shared_cache)), {}
+def _list_shards(context: LaunchContext, plan: TokensPlan, workers: int) -> Document:
+    objective, listed = objective_of(plan.run, TokenCache(context.store.shared_cache)), {}
     for split in objective.sharded_splits:
         source, recipe = plan.run.data.sources[split], objective.recipe_for(split)
         parts = checked_parts(source, plan.inputs[split], part_bytes=recipe.part_bytes)

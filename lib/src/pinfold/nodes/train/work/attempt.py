@@ -27,7 +27,7 @@ from pinfold.store.cache import cache_folder
 from pinfold.store.leases import lease
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES, Store
-from pinfold.worker.leader import Attempt, Ending
+from pinfold.worker.leader import Ending, WorkContext
 from pinfold.worker.ranks import Ranks
 
 
@@ -42,10 +42,10 @@ class Training:
         self._job = _with_stored_inputs(job, self._inputs, scratch)
         guard_run(self._job, scratch)
 
-    def has_finished(self, attempt: Attempt) -> bool:
+    def has_finished(self, attempt: WorkContext) -> bool:
         return not self._job_for(attempt).rewinds and attempt.writer.record["state"] in FINAL_STATES
 
-    def carry_out(self, attempt: Attempt) -> Ending:
+    def carry_out(self, attempt: WorkContext) -> Ending:
         job = self._job_for(attempt)
         check_pretrained(job.run, job.inputs)
         record = attempt.writer.record
@@ -60,12 +60,12 @@ class Training:
     def follow(self, ranks: Ranks) -> None:
         _work(self._job, ranks, _only_on_first)
 
-    def _job_for(self, attempt: Attempt) -> RunJob:
+    def _job_for(self, attempt: WorkContext) -> RunJob:
         # The job has gone back to the chosen step once, and must not at every restart.
         return self._job.replace(step=None) if attempt.is_restart else self._job
 
 
-def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], Attempt]) -> Ending:
+def _work(job: RunJob, ranks: Ranks, attempt: Callable[[], WorkContext]) -> Ending:
     """Train or export, on every rank. Only rank 0 has an attempt, and only its ending counts."""
     for name in job.framework_modules:
         importlib.import_module(name)

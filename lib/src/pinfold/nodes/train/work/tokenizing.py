@@ -13,7 +13,7 @@ from pinfold.nodes.train.spec.tokenizing import TokenizingJob
 from pinfold.nodes.train.work.stored_data import on_stored_copies
 from pinfold.objectives.base import objective_of
 from pinfold.store.documents import Document
-from pinfold.worker.leader import Attempt
+from pinfold.worker.leader import WorkContext
 
 
 class Tokenizing(Sharded):
@@ -21,7 +21,7 @@ class Tokenizing(Sharded):
         super().__init__(job, scratch)
         cached.share_through(self._home)
 
-    def has_finished(self, attempt: Attempt) -> bool:
+    def has_finished(self, attempt: WorkContext) -> bool:
         return False
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class Tokenizing(Sharded):
     def _recipe(self, name: str) -> Recipe:
         return objective_of(self._run, TokenCache(self._home)).recipe_for(name)
 
-    def _finish(self, attempt: Attempt) -> Document:
+    def _finish(self, attempt: WorkContext) -> Document:
         digests, texts = self._job.inputs, objective_of(self._run).text_splits
         units: dict[str, str] = {
             name: self._run.data.sources[name].text_unit if name in texts else WHOLE_ROWS

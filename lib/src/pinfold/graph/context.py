@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Site:
+class LaunchContext:
     project: Project
     cluster: Cluster
     store: Store
@@ -61,7 +61,7 @@ class Site:
         store: str | None,
         placement: Mapping[str, object],
         home: Path | None = None,
-    ) -> "Site":
+    ) -> "LaunchContext":
         """Load the cluster's profile and open the store.
 
         `home` is the experiment's usual folder, if `project` is a checkout from git history.
@@ -133,7 +133,7 @@ class Site:
         } | {name: getattr(self, name) for name in plain}
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Site":
+    def from_dict(cls, values: Mapping[str, Any]) -> "LaunchContext":
         opened = {
             "project": Project.load(Path(values["project"])),
             "cluster": cluster_from(values["cluster"]),
