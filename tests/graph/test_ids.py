@@ -119,7 +119,7 @@ def test_a_function_cannot_import_what_is_outside_its_id(tmp_path):
     (tmp_path / "elsewhere.py").touch()
     (own := experiment.folder / "own.py").write_text(SNEAKING)
     first = nodes(experiment(env={"PYTHONPATH": str(tmp_path)}))["a"]
-    assert [name for name in names if first["final"][name]] == ["json", "fsspec"]
+    assert [name for name in names if first["final"][name]] == ["json"]
     replace_in(own, "import importlib", "import importlib\nimport selenium")
     why = nodes(experiment("plan"))["a"]["why"][0]
     assert re.search(r"the lock changed \(.* none -> ", why) and "(own.py)" in why

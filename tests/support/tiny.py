@@ -98,11 +98,13 @@ def prepared(run, cache=None):
 
 def write_model(run, folder, seed=5):
     """Export a run's first weights with Levanter, and return the folder."""
+    from pinfold.data.tokens import tokenizer
     from pinfold.engines.engine import open_engine
     from pinfold.models.export.writer import write_export
 
     folder.mkdir()
     with open_engine(run := run.override({"train.seed": seed})) as engine:
         engine.initialize()
-        write_export(folder, run, Tokenizer.load(run.data.tokenizer), engine.hugging_face_weights())
+        vocabulary = tokenizer.Tokenizer.load(run.data.tokenizer)
+        write_export(folder, run, vocabulary, engine.hugging_face_weights())
     return str(folder)

@@ -93,6 +93,10 @@ def find_header(lines: list[str], separators: str, expected: Collection[str]) ->
     """Return the separator, and how many lines stand above the header."""
     filled = [number for number, line in enumerate(lines) if line.strip()][:TITLE_LINES]
     tried = [_Guess(lines, number, separator) for number in filled for separator in separators]
+    # A line with several expected names, and all of them, is the header whatever stands above it.
+    for guess in tried if len(expected) > 1 else ():
+        if all(guess.names_any([name]) for name in expected):
+            return guess.separator, guess.number
     tables = [guess for guess in tried if guess.opens_a_table and guess.has_a_title_above]
     # Below the start of a table, a name that is expected is only a cell.
     last = tables[0].number if tables else len(lines)

@@ -14,8 +14,8 @@ from pathlib import Path
 from pinfold.data.sources.files import DataFile, find_all, reading
 from pinfold.guard import landlock
 from pinfold.guard.policy import with_link_targets
-from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.node import Node
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.store.cache import remembered
 from pinfold.store.documents import Document, digest
@@ -156,7 +156,7 @@ def bring(path: str, store: Store, stored: Mapping[str, str] | None, folder: Pat
     return declared.copy_to(folder / ("file" if declared.is_file else "folder"), is_linked(path))
 
 
-def with_local_inputs(run: Run) -> Run:
+def with_local_inputs[N: Node](run: N) -> N:
     """Return the run with its remote inputs downloaded, for code that the launcher tries."""
     inputs = run.declared_inputs.items()
     remote = {setting: path for setting, path in inputs if is_url(path) and not why_missing(path)}

@@ -198,7 +198,10 @@ def _packages_of_experiment(lock: Lock, imported: set[str], quoted: set[str]) ->
     # These may be missing here, so nobody can tell whether the code imports them.
     elsewhere = {p.name for p in lock.packages if p.extra is None} - _on_every_platform(lock)
     requested = (named | optional | elsewhere) & set(lock.requested or ())
-    return direct | requested | (optional & set(_installed()["of_harness"]))
+    # Every experiment has the harness's own dependencies, so any library in use may count on them.
+    in_use = lock.with_all_they_need(direct) if direct else set()
+    usable = {name for package in in_use for name in _installed()["optional"].get(package, ())}
+    return direct | requested | (usable & set(_installed()["of_harness"]))
 
 
 def _on_every_platform(lock: Lock) -> set[str]:
