@@ -199,7 +199,7 @@ def _packages_of_experiment(lock: Lock, imported: set[str], quoted: set[str]) ->
     elsewhere = {p.name for p in lock.packages if p.extra is None} - _on_every_platform(lock)
     requested = (named | optional | elsewhere) & set(lock.requested or ())
     # Every experiment has the harness's own dependencies, so any library in use may count on them.
-    in_use = lock.with_all_they_need(direct) if direct else set()
+    in_use = lock.with_all_they_need(direct) & _on_every_platform(lock) if direct else set()
     usable = {name for package in in_use for name in _installed()["optional"].get(package, ())}
     return direct | requested | (usable & set(_installed()["of_harness"]))
 
