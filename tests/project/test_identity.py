@@ -2,6 +2,8 @@ import contextlib
 import functools
 import shutil
 
+import pytest
+
 import pinfold as pf
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.hashing import InputHasher
@@ -46,8 +48,13 @@ def nested(settings):
     return spec
 
 
-def test_every_setting_is_in_the_id_unless_it_is_placement_or_stands_for_content():
-    settings = dict.fromkeys(pf.Run.paths(), 1)
+@pytest.mark.parametrize("optimizer", pf.Run.field_types()["optimizer"].classes)
+def test_every_setting_is_in_the_id_unless_it_is_placement_or_stands_for_content(optimizer):
+    settings = {
+        path: 1
+        for path in pf.Run.paths()
+        if not path.startswith("optimizer.") or path.split(".")[1] in optimizer.field_types()
+    }
     usual = settings_in_id(pf.Run, nested(settings))
     deciding = {
         path for path in settings if settings_in_id(pf.Run, nested(settings | {path: 2})) != usual

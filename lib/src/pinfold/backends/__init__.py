@@ -1,4 +1,4 @@
-"""What starts jobs. Each back end has its own module and its own kind of profile."""
+"""What starts jobs. Each back end has its own folder and its own kind of profile."""
 
 import pkgutil
 from collections.abc import Iterator, Mapping

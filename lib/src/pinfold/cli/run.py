@@ -79,10 +79,10 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str], list[str]]:
         is_a_value = at > 0 and rest[at - 1].startswith("--") and "=" not in rest[at - 1]
         if word in VERBS and not is_a_value:
             return word, harness_options, rest[:at] + rest[at + 1 :]
-    for word in VERBS.keys() & rest:
+    if unclear := min(VERBS.keys() & rest, default=None):
         # The word follows one of the experiment's options, which may or may not take a value.
         raise InputError(
-            f"{word!r} may be the verb or a value. Put the verb first, or write --X={word}."
+            f"{unclear!r} may be the verb or a value. Put the verb first, or write --X={unclear}."
         )
     return "run", harness_options, rest
 

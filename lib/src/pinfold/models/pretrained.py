@@ -63,7 +63,7 @@ class Pretrained:
 
     @functools.cached_property
     def model(self) -> Transformer:
-        for key in _differing(self.config, _REQUIRED):
+        if key := next(iter(_differing(self.config, _REQUIRED)), None):
             raise InputError(
                 f"{self.path} has {key} {self.config[key]}, which pinfold cannot train. It takes "
                 "causal language models with unquantized weights in safetensors."
@@ -80,7 +80,7 @@ class Pretrained:
         if (kind := str(self.config.get("model_type"))) not in _DEFAULTS:
             raise self._unsupported("model_type", kind)
         config = _DEFAULTS[kind] | self.config
-        for key in _differing(config, _ASSUMED):
+        if key := next(iter(_differing(config, _ASSUMED)), None):
             raise self._unsupported(key, config[key])
         with reading(f"{self.path}/config.json"):
             if kind == "olmo3" and not config.get("layer_types"):
@@ -276,9 +276,9 @@ def check_weights(run: Run) -> None:
     for pretrained in pretrained_in(run).values():
         if has_revision(pretrained.path) or why_missing(pretrained.path):
             continue
-        if export := export_at(pretrained.path):
-            for fault in export_faults(*export):
-                raise InputError(f"{fault} Launch its run again, which makes the export anew.")
+        export = export_at(pretrained.path)
+        if export and (fault := next(iter(export_faults(*export)), None)):
+            raise InputError(f"{fault} Launch its run again, which makes the export anew.")
         pretrained.check_tensors()
 
 

@@ -62,7 +62,7 @@ class Tensors:
         return any(a != b for a, b in zip(head.chunks(), embeddings.chunks(), strict=True))
 
     def check(self, model: Transformer, path: str) -> None:
-        for problem in self._problems(model):
+        if problem := next(iter(self._problems(model)), None):
             raise InputError(
                 f"{path} is not the model that its config.json describes: {problem}. Correct the "
                 "config, or save the model again with `save_pretrained`."

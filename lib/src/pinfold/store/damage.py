@@ -66,8 +66,8 @@ def require_whole_curve(folder: NodeFolder, record: Record) -> None:
     """
     for fault in record_faults(folder, record):
         warn_once(str(fault))
-    for fault in curve_faults(folder, record):
-        raise damaged(fault.path, fault.why)
+    if first := next(iter(curve_faults(folder, record)), None):
+        raise damaged(first.path, first.why)
 
 
 def hash_faults(file: Location, sha256: str) -> list[Fault]:

@@ -37,7 +37,7 @@ def inspect(workspace: Experiment, nodes: Wanted, *, rows: int = 2) -> Results:
 
 
 def _data_of(context: LaunchContext, plan: RunPlan) -> Prepared:
-    for problem in missing_inputs(plan.run):
+    if problem := next(iter(missing_inputs(plan.run)), None):
         raise InputError(f"{plan.run.label} has no data to show. {problem}")
     cache = token_cache(context)
     if not plan.preparation:

@@ -91,7 +91,7 @@ def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
             ended = launch(selection.context, inputs, LaunchOptions(time.time(), trains=False))
             if ended.is_interrupted:
                 raise KeyboardInterrupt
-            for failure in ended.failures.values():
+            if failure := next(iter(ended.failures.values()), None):
                 raise PinfoldError(failure)
         plans = selection.everything()
     if not runs_among(plans.values()):

@@ -94,7 +94,7 @@ def _needs(
 ) -> list[copying.Need]:
     lock = Lock.read(project.folder)
     locked = {package.extra for package in lock.packages}
-    for name in set(accelerators) & project.accelerators.keys() - locked:
+    if name := min(set(accelerators) & project.accelerators.keys() - locked, default=None):
         raise InputError(f"{project.name} has no {name} packages in its lock. Lock it again first.")
     usual = [name for name in ACCELERATORS if platform == HERE and is_present(name)]
     chosen = accelerators or (ACCELERATORS if action == "check" else usual)

@@ -51,7 +51,7 @@ def report_stores(
     file = _output(output)
     if cluster:
         load_cluster(cluster, Path.cwd())
-    for problem in filter(None, map(credentials_problem, stores)):
+    if problem := next(filter(None, map(credentials_problem, stores)), None):
         raise InputError(problem)
     runs, artifacts, evaluations = [], [], []
     for url in dict.fromkeys(stores):

@@ -17,7 +17,7 @@ class Result:
     """Whether every node and check succeeded. If not, the command line exits with code 1."""
 
     def to_dict(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
+        values = _plain(self)
         return {name: values[name] for name in values if name not in ("text", "succeeded")}
 
     def __repr__(self) -> str:
@@ -35,3 +35,17 @@ def unless_interrupted[R: Result](result: R, is_interrupted: bool) -> R:
     if is_interrupted:
         raise Interrupted(result)
     return result
+
+
+def _plain(value: Any) -> Any:
+    """Return a value with dicts in place of its dataclasses.
+
+    `dataclasses.asdict` would also copy each path that refers to a node, with that node's inputs.
+    """
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
+        }
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -44,7 +44,7 @@ def stage(
     FieldType(int, bounds=Range(at_least=1, at_most=_MOST_WORKERS)).check(workers, "--workers")
     if cluster:
         load_cluster(cluster, Path.cwd())
-    for problem in filter(None, map(credentials_problem, (source, destination))):
+    if problem := next(filter(None, map(credentials_problem, (source, destination))), None):
         raise InputError(problem)
     stager = Stager(source, destination, workers, raw, format)
     Store.open(destination).check_writable("Fix that, or choose another DEST.")

@@ -93,7 +93,7 @@ def select(
 
 
 def after_decay(rows: Sequence[Document]) -> list[Document]:
-    """`launch.py metrics --csv` also writes the evaluations before each decay."""
+    """Drop the evaluations before each decay, which `launch.py metrics --csv` also writes."""
     flags = FieldType(bool)
     kept = []
     for row in rows:
@@ -105,7 +105,7 @@ def after_decay(rows: Sequence[Document]) -> list[Document]:
 
 
 def points_in(rows: Sequence[Document], columns: Mapping[str, str]) -> list[Point]:
-    """`columns` names the column of each field of a point."""
+    """Return the rows as points. `columns` names the column of each field of a point."""
     values = []
     for field in Point._fields:
         column = _column(rows, columns[field], f"--{field}")
@@ -117,7 +117,7 @@ def points_in(rows: Sequence[Document], columns: Mapping[str, str]) -> list[Poin
 
 
 def count_of(text: str, label: str) -> float:
-    """A number as it is typed on a command line: 7e9, 7,000,000,000 or 7B."""
+    """Parse a number as it is typed on a command line: 7e9, 7,000,000,000 or 7B."""
     if (value := _parse(text, decimal_comma=False)) is None or value <= 0:
         raise InputError(f"{label} takes a number above 0, such as 7e9 or 7B, not {brief(text)}.")
     return value
@@ -155,7 +155,7 @@ def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> l
 
 
 def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) -> bool:
-    """One answer for a whole column. In a small number, no mark groups thousands."""
+    """Decide whether a whole column has decimal commas. No mark groups a small number."""
     evidence: dict[bool | None, Document] = {}
     for row in rows:
         if not isinstance(cell := row.get(column), str):
@@ -171,8 +171,10 @@ def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) ->
                 elif mark == "." and cell[-1].isdecimal():
                     evidence.setdefault(None, row)
     if True in evidence and False in evidence:
-        one, other_one = (f"{evidence[k][column]} at {evidence[k][PLACE]}" for k in (True, False))
-        raise InputError(f"{column} has both {one} and {other_one}. Use one decimal mark.")
+        with_comma, with_point = (
+            f"{evidence[k][column]} at {evidence[k][PLACE]}" for k in (True, False)
+        )
+        raise InputError(f"{column} has both {with_comma} and {with_point}. Use one decimal mark.")
     if list(evidence) == [None] and not any("," in str(row.get(column)) for row in rows):
         row = evidence[None]
         if all(len(str(r.get(column)).partition(".")[2]) in (0, 3) for r in rows):
@@ -196,7 +198,7 @@ def _parse(text: str, decimal_comma: bool) -> float | None:
 
 
 def _equal(cell: Any, wanted: str) -> bool:
-    numbers = [_parse(str(one), decimal_comma=False) for one in (cell, wanted)]
+    numbers = [_parse(str(side), decimal_comma=False) for side in (cell, wanted)]
     return str(cell or "").lower() == wanted.lower() or (
         None not in numbers and numbers[0] == numbers[1]
     )

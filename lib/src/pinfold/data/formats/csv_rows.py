@@ -109,8 +109,8 @@ def find_header(lines: list[str], separators: str, expected: Collection[str]) ->
         for guess in tables
         if guess.separator == separators[0] or guess.separator in lines[filled[0]]
     ]
-    for guess in (*named, *plain):
-        return guess.separator, guess.number
+    if best := next(iter((*named, *plain)), None):
+        return best.separator, best.number
     return separators[0], next(iter(filled), 0)
 
 

@@ -17,7 +17,10 @@ import numpy as np
 from levanter.inference.page_table import PageBatchInfo, PageTableSpec
 
 PAGE = 64
-"""Places in the cache. The first page takes the padding's keys, and is seen by no other token."""
+"""The number of places in a page of the cache.
+
+The first page takes the padding's keys, and no other token sees it.
+"""
 _NEVER = -1e30
 
 
@@ -36,7 +39,7 @@ class Step(NamedTuple):
     positions: Any
     places: Any
     pages: Any
-    """For each row, those that any of its tokens sees, and then zeros."""
+    """The pages that any token of each row sees, followed by zeros."""
 
 
 class PagedModel:
@@ -58,7 +61,7 @@ class PagedModel:
         return int(8 * len(self._layers) * config.KVHeads.size * config.HeadSize.size)
 
     def start(self, places: Places) -> None:
-        """What the cache held before is never seen again, so it need not be cleared."""
+        """Start on new places. The cache is not cleared, since no token sees what it held."""
         self._places = jax.device_put(places)
         pages = len(places.ends)
         if not self._cache or self._cache[0].kv_pages.axis_size("page") != pages:
@@ -67,7 +70,7 @@ class PagedModel:
             self._cache += [empty(dtype=jnp.float32) for _ in self._layers]
 
     def hidden(self, step: Step) -> Any:
-        """Of each token, before the last norm. Their keys and values enter the cache."""
+        """Return each token's hidden state before the last norm, and cache its key and value."""
         step = jax.device_put(step)
         states = _look_up(self._embeddings, step.tokens)
         for number, (weights, structure) in enumerate(self._layers):
@@ -80,7 +83,7 @@ class PagedModel:
         return np.asarray(_logits(self._norm, self._head, hidden))
 
     def judge(self, hidden: Any, targets: Any) -> tuple[Any, Any]:
-        """Each target's log-probability, and whether it is the likeliest."""
+        """Return each target's log-probability, and whether it is the likeliest token."""
         return _judge(self._norm, self._head, hidden, targets)
 
 
@@ -117,7 +120,7 @@ class _InCache:
 
 
 def _with_inputs_first(layer: Any) -> Any:
-    """In its attention's projections, which XLA would otherwise transpose at every step."""
+    """Transpose a layer's attention projections once, or XLA would do so at every step."""
 
     def turned(linear: Any) -> Any:
         weight = linear.weight.rearrange(hax.concat_axis_specs(linear.In, linear.Out))
@@ -143,7 +146,7 @@ def _compiled_layer(structure: Any) -> Any:
 
 
 def _attend(flat: Any, cache: Any, step: Step, places: Places, window: int | None) -> Any:
-    """An online softmax over each row's pages. One that a token cannot see changes no bit."""
+    """Attend by an online softmax over each row's pages. An unseen page changes no bit."""
     (rows, width), (_, heads, group, size) = step.tokens.shape, flat.shape
     query = flat.reshape(rows, width, heads, group, size).transpose(0, 2, 1, 3, 4)
 

@@ -70,7 +70,7 @@ def adapt(model: Any, lora: Lora) -> None:
         ends = {name: name.rpartition(".")[2].removesuffix("_proj") for name in linear}
         known = {name.rpartition(".")[2]: end for name, end in ends.items()}
         wanted = {target.removesuffix("_proj") for target in targets}
-        for target in sorted(wanted - set(ends.values())):
+        if (target := min(wanted - set(ends.values()), default=None)) is not None:
             raise InputError(f"lora.targets has no {target!r}. {list_choices(target, known)}")
         linear = {name: module for name, module in linear.items() if ends[name] in wanted}
     config = peft.LoraConfig(

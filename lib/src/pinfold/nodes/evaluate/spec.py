@@ -196,7 +196,7 @@ class Evaluate(Artifact):
         for setting, source in self.sources.items():
             check_plain_source(self.name, setting, source, is_a_set=True)
         groups = {split.partition("/")[0] for split in self.sets if "/" in split}
-        for split in groups & set(self.sets):
+        if split := min(groups & set(self.sets), default=None):
             raise InputError(f"{self.name}: {split} is both a set and a group. Rename one.")
 
     @property

@@ -50,7 +50,7 @@ def choose(
     records = {name: record for name, (_, record) in candidates.items()}
     finished = {name: record for name, record in records.items() if record["state"] == "done"}
     for name, record in finished.items():
-        for fault in record_faults(candidates[name][0], record):
+        if fault := next(iter(record_faults(candidates[name][0], record)), None):
             raise InputError(f"{best.name} cannot trust the result of {name}. {fault}")
         if best.metric not in (final := record["final"]):
             choices = list_choices(best.metric, final) if final else "It has none."

@@ -54,7 +54,7 @@ def credential_findings(file: Path) -> Iterator[Finding]:
 
 def refuse_credentials(file: Path) -> None:
     """Raise if a file holds a credential. Call this before copying it where others can read it."""
-    for finding in credential_findings(file):
+    if finding := next(iter(credential_findings(file)), None):
         raise InputError(f"{finding.file}:{finding.line}: {finding.message} {finding.fix}")
 
 

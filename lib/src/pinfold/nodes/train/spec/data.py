@@ -70,8 +70,8 @@ class Data(Spec):
                     "weights, and only if there is a mixture."
                 )
         groups = {split.partition("/")[0] for split in self.sources if "/" in split}
-        for split in groups & set(self.sources):
-            raise InputError(f"data.{split} is both a source and a group. Rename one.")
+        if clash := min(groups & set(self.sources), default=None):
+            raise InputError(f"data.{clash} is both a source and a group. Rename one.")
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
