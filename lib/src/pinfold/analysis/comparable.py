@@ -1,17 +1,13 @@
 """Whether two runs' values of a metric measure the same thing."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.spec import ObjectiveSettings
-from pinfold.store.documents import Document
+from pinfold.project.ids.differences import Facts
+from pinfold.store.records import SettingsJson
 
-Facts = Mapping[str, Document]
-"""A run's facts, as `differences.facts` returns them and as committed results hold them.
-
-Under `scored`, they may have the measure of each metric that comes from an evaluation.
-"""
 _DECIDING_ROWS = ("column", "text_unit", "ignore", "max_tokens")
 _ASPECTS = ("their objective", "their tokenizer", "the data that they are scored on")
 
@@ -32,7 +28,7 @@ def comparable_groups[T](
     return list(groups.values())
 
 
-def objective_in(settings: Document) -> type[ObjectiveSettings] | None:
+def objective_in(settings: SettingsJson) -> type[ObjectiveSettings] | None:
     """Return the class of the objective's section that a run's flat settings hold, if any."""
     sections = {path.partition(".")[0] for path, value in settings.items() if value is not None}
     return next((cls for cls in Run.objective_classes() if cls.section in sections), None)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pinfold.analysis.tables import printable
 from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.store.documents import Document
+from pinfold.store.records import SplitCounts
 
 
-def describe_data(run: Run, described: Mapping[str, Document]) -> Iterator[str]:
+def describe_data(run: Run, described: Mapping[str, SplitCounts]) -> Iterator[str]:
     """Yield a line for each split in the result of `Prepared.describe`."""
     weights = {
         split: s.weight or 1 for split, s in run.data.sources.items() if is_trained_on(split)
@@ -47,7 +47,7 @@ def _text(counts: dict[str, int]) -> str:
     ) + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
 
 
-def _questions(counts: Document, kind: str) -> str:
+def _questions(counts: SplitCounts, kind: str) -> str:
     totals = ("read", "kept", "tokens", "scored", "losses", "rows", "padding")
     dropped = [f", {n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k not in totals]
     losses = [f"; in {count:,}, {printable(what)}" for what, count in counts["losses"].items()]

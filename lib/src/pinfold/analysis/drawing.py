@@ -2,15 +2,39 @@
 
 import collections
 from collections.abc import Sequence
+from typing import TypedDict
 
-from pinfold.store.documents import Document
 from pinfold.store.needs import ancestry, stored_inputs
 from pinfold.store.runs import NodeFolder, is_artifact
 
 _HEIGHT, _ROW, _GAP, _LETTER, _PADDING = 42, 56, 64, 7.5, 24
 
 
-def draw_graph(folders: Sequence[NodeFolder]) -> Document | None:
+class Box(TypedDict):
+    name: str
+    id: str
+    kind: str
+    state: str
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Edge(TypedDict):
+    path: str
+    """The curve, as SVG's path data."""
+    title: str
+
+
+class Drawing(TypedDict):
+    boxes: list[Box]
+    edges: list[Edge]
+    width: float
+    height: float
+
+
+def draw_graph(folders: Sequence[NodeFolder]) -> Drawing | None:
     """Lay out these nodes and their ancestors. Return None if all are independent runs."""
     nodes = {record["id"]: (folder, record) for folder, record in ancestry(folders)}
     needs = {
@@ -27,7 +51,7 @@ def draw_graph(folders: Sequence[NodeFolder]) -> Document | None:
         )
         columns[stages[name]].append(name)
     tallest = max(map(len, columns.values()))
-    boxes: dict[str, Document] = {}
+    boxes: dict[str, Box] = {}
     left = 1.0
     for names in (columns[stage] for stage in sorted(columns)):
         width = _PADDING + _LETTER * max(26, *(len(nodes[name][1]["name"]) for name in names))
@@ -49,11 +73,11 @@ def draw_graph(folders: Sequence[NodeFolder]) -> Document | None:
         for name in nodes
         for other in dict.fromkeys(needs[name].values())
     ]
-    size = {"width": left - _GAP + 1, "height": _ROW * (tallest - 1) + _HEIGHT + 2}
-    return {"boxes": list(boxes.values()), "edges": edges} | size
+    height = _ROW * (tallest - 1) + _HEIGHT + 2
+    return Drawing(boxes=list(boxes.values()), edges=edges, width=left - _GAP + 1, height=height)
 
 
-def _edge(start: Document, end: Document, settings: list[str]) -> Document:
+def _edge(start: Box, end: Box, settings: list[str]) -> Edge:
     x1, y1 = start["x"] + start["width"], start["y"] + _HEIGHT / 2
     x2, y2 = end["x"], end["y"] + _HEIGHT / 2
     return {

@@ -1,19 +1,20 @@
 """Every evaluation of some runs, as rows: what `metrics` prints, and what laws are fitted to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pinfold.analysis.comparable import unlike
+from pinfold.analysis.tables import TableRow
 from pinfold.nodes.train.spec.run import Run
 from pinfold.project.ids.identity import recipe_id
 from pinfold.spec.errors import InputError
 from pinfold.store.damage import require_whole_curve
-from pinfold.store.documents import Document, damaged
+from pinfold.store.documents import damaged
 from pinfold.store.metrics import read_metrics
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder
 
 
-def evaluations(folders: Iterable[NodeFolder]) -> Iterator[Document]:
+def evaluations(folders: Iterable[NodeFolder]) -> Iterator[TableRow]:
     """Yield a row for each evaluation during these runs.
 
     `decayed` says that a period of the schedule ended at that step, as one does at a run's end.
@@ -52,7 +53,7 @@ def evaluations(folders: Iterable[NodeFolder]) -> Iterator[Document]:
                 }
 
 
-def finished_periods(folders: Iterable[NodeFolder]) -> list[Document]:
+def finished_periods(folders: Iterable[NodeFolder]) -> list[TableRow]:
     """Return the evaluation at each period's end, once even if a continued run repeats it."""
     rows = (row for row in evaluations(folders) if row["decayed"])
     keys = ("experiment", "scale", "ladder", "recipe", "params", "tokens", "loss")
@@ -60,7 +61,7 @@ def finished_periods(folders: Iterable[NodeFolder]) -> list[Document]:
     return list(once.values())
 
 
-def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
+def require_one_ladder(rows: Sequence[TableRow], hint: str) -> None:
     for column in ("experiment", "scale", "ladder"):
         if len(values := sorted({row[column] or "" for row in rows})) > 1:
             choices = " or ".join(hint.format(column=column, value=value) for value in values)
@@ -75,7 +76,7 @@ def require_one_ladder(rows: Sequence[Document], hint: str) -> None:
             )
 
 
-def require_comparable(rows: Sequence[Document], metric: str) -> None:
+def require_comparable(rows: Sequence[TableRow], metric: str) -> None:
     """Raise an error unless the rows' `facts` show that their scores can be compared."""
     scored = "eval/loss" if metric == "loss" else metric
     for row in rows:
@@ -92,7 +93,7 @@ def require_comparable(rows: Sequence[Document], metric: str) -> None:
             )
 
 
-def _recipe(run: Run, inputs: Document) -> str:
+def _recipe(run: Run, inputs: Mapping[str, str]) -> str:
     """Return a key shared by runs of one size that differ only in seeds, length or pin."""
     any_length = {"train.steps": 1, "schedule.restarts": None, "train.eval_every": None}
     data = {

@@ -12,7 +12,7 @@ from pinfold.analysis.curves import Curves
 from pinfold.analysis.evaluations import finished_periods, require_comparable, require_one_ladder
 from pinfold.analysis.overview import Stored, differing
 from pinfold.analysis.scaling.law import Point, fit
-from pinfold.analysis.tables import rounded
+from pinfold.analysis.tables import TableRow, rounded
 from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document
@@ -116,7 +116,7 @@ def _axes(runs: Sequence[Stored]) -> list[str]:
 
 
 def _ladders(runs: Sequence[Stored]) -> Iterator[Document]:
-    ladders: dict[tuple[str, str], list[Document]] = {}
+    ladders: dict[tuple[str, str], list[TableRow]] = {}
     known = {run.record["id"]: facts(run.record) for run in runs if run.record}
     for row in finished_periods(r.folder for r in runs if r.record.get("spec", {}).get("rung")):
         if row["loss"]:

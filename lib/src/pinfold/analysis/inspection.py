@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -17,18 +17,51 @@ from pinfold.data.tokens.questions import Questions
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.store.documents import Document
+from pinfold.store.records import SplitCounts
 
 OPENING, CLOSING = "\u27e6", "\u27e7"
 _QUANTILES = {"shortest": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1.0}
 _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 400, 8
 
 
-def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, Document]:
+class ShownSpan(TypedDict):
+    """Neighbouring tokens that are all scored, or all not."""
+
+    text: str
+    ids: list[int]
+    scored: bool
+
+
+class ShownSequence(TypedDict):
+    role: str
+    """`document`, `padding`, `chosen` or `rejected`."""
+    spans: list[ShownSpan]
+
+
+class ShownRow(TypedDict):
+    number: int
+    tokens: int
+    scored: int
+    sequences: list[ShownSequence]
+
+
+class InspectedSplit(TypedDict):
+    summary: str
+    counts: SplitCounts
+
+    # Only for a split that is tokenized.
+    lengths: NotRequired[dict[str, int]]
+    """Quantiles of the length in tokens."""
+    dropped_rows: NotRequired[dict[str, list[int]]]
+    """The numbers of rows that were dropped, by reason."""
+    rows: NotRequired[list[ShownRow]]
+
+
+def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, InspectedSplit]:
     """Describe each split, with sample rows: the first that training takes, or an even spread."""
     described = data.describe(run.train.eval_rows)
     summaries = dict(zip(described, describe_data(run, described), strict=True))
-    splits: dict[str, Document] = {
+    splits: dict[str, InspectedSplit] = {
         name: {"summary": summaries[name], "counts": described[name]} for name in described
     }
     tokenized: dict[str, Packed | Questions] = {**data.questions, **data.packed}
@@ -49,7 +82,7 @@ def inspect_splits(run: Run, data: Prepared, count: int) -> dict[str, Document]:
     return splits
 
 
-def inspection_text(splits: dict[str, Document]) -> str:
+def inspection_text(splits: dict[str, InspectedSplit]) -> str:
     parts = []
     for split in splits.values():
         lines = [split["summary"]]
@@ -80,7 +113,7 @@ def inspection_text(splits: dict[str, Document]) -> str:
 
 def _packed_rows(
     run: Run, split: str, packing: Packed, numbers: list[int], tokenizer: Tokenizer
-) -> Iterator[Document]:
+) -> Iterator[ShownRow]:
     rows = read_rows(packing, numbers, tokenizer.pad_id)
     counts_padding = run.train.count_padding and is_trained_on(split)
     if is_trained_on(split):
@@ -95,7 +128,7 @@ def _packed_rows(
 
 def _question_rows(
     split: Questions, numbers: list[int], tokenizer: Tokenizer
-) -> Iterator[Document]:
+) -> Iterator[ShownRow]:
     in_file = split.column("row")
     for number, question in zip(numbers, split.read(numbers), strict=True):
         roles = ("chosen" if n == question.answer else "rejected" for n in itertools.count())
@@ -106,7 +139,7 @@ def _question_rows(
         yield _row(int(in_file[number]), sequences)
 
 
-def _row(number: int, sequences: list[Document]) -> Document:
+def _row(number: int, sequences: list[ShownSequence]) -> ShownRow:
     spans = [
         span
         for sequence in sequences
@@ -118,7 +151,7 @@ def _row(number: int, sequences: list[Document]) -> Document:
     return {"number": number, "tokens": tokens, "scored": scored, "sequences": sequences}
 
 
-def _sequence(role: str, tokens: Any, scored: Any, tokenizer: Tokenizer) -> Document:
+def _sequence(role: str, tokens: Any, scored: Any, tokenizer: Tokenizer) -> ShownSequence:
     """Split a sequence into scored and unscored spans, each with its text.
 
     A span's text is what it adds to the decoding so far, since many decoders drop a leading space.
@@ -132,12 +165,12 @@ def _sequence(role: str, tokens: Any, scored: Any, tokenizer: Tokenizer) -> Docu
         # A character that is cut between two spans goes to the second.
         text = tokenizer.backend.decode(ids, skip_special_tokens=False)
         text = text.rstrip("\ufffd") if len(ids) < len(tokens) else text
-        spans.append({"text": text[len(before) :], "ids": span_ids, "scored": is_scored})
+        spans.append(ShownSpan(text=text[len(before) :], ids=span_ids, scored=is_scored))
         before = text
     return {"role": role, "spans": spans}
 
 
-def _marked(sequence: Document) -> str:
+def _marked(sequence: ShownSequence) -> str:
     if sequence["role"] == "padding":
         spans = sequence["spans"]
         scored = ", scored" if any(span["scored"] for span in spans) else ""

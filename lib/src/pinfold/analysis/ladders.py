@@ -2,18 +2,41 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
-from pinfold.analysis.tables import number, rounded, table
+from pinfold.analysis.scaling.predictions import LeftOutSize
+from pinfold.analysis.tables import TableRow, rounded, table
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 96
 
 
-def describe_rung(run: Run, devices: int, microbatch: int) -> Document:
+class RungPlan(TypedDict):
+    """What `plan` adds to the summary of a ladder's run."""
+
+    batch_tokens: int
+    devices: int
+    accumulation: int
+    lr: float
+    warmup_steps: int
+    milestones: list[int]
+
+
+class PairedPoint(TypedDict):
+    """Two ladders' values of a metric, at one size and about the same number of tokens."""
+
+    size: str
+    tokens: int
+    idea_tokens: int
+    baseline: float
+    idea: float
+    change: float
+
+
+def describe_rung(run: Run, devices: int, microbatch: int) -> RungPlan:
     """Describe a rung's batch and schedule, given the devices and microbatch it would get."""
     train = run.train
     return {
@@ -28,7 +51,7 @@ def describe_rung(run: Run, devices: int, microbatch: int) -> Document:
     }
 
 
-def ladder_plan(runs: Sequence[Run], described: Sequence[Document]) -> str:
+def ladder_plan(runs: Sequence[Run], described: Sequence[Mapping[str, Any]]) -> str:
     rows = [
         {
             "size": rung["rung"]["size"],
@@ -48,7 +71,7 @@ def ladder_plan(runs: Sequence[Run], described: Sequence[Document]) -> str:
     return f"{table(rows)}\n\n{table(charts)}"
 
 
-def left_out_text(found: Document) -> str:
+def left_out_text(found: LeftOutSize) -> str:
     size = f"{rounded(found['params'])} parameters"
     if not found["points"]:
         return f"Without the largest size, {size}, nothing can be predicted. {found['message']}"
@@ -64,7 +87,9 @@ def left_out_text(found: Document) -> str:
     return f"The loss at {size}, predicted from the smaller sizes alone:\n{table(rows)}"
 
 
-def compare(baseline: Sequence[Document], idea: Sequence[Document], metric: str) -> list[Document]:
+def compare(
+    baseline: Sequence[TableRow], idea: Sequence[TableRow], metric: str
+) -> list[PairedPoint]:
     """Pair two ladders' points by size, and by tokens to within 10%.
 
     The token counts need not be equal, because another batch size rounds them differently.
@@ -76,24 +101,27 @@ def compare(baseline: Sequence[Document], idea: Sequence[Document], metric: str)
         if near and min(near)[0] < 0.1:
             other = min(near)[1]
             rows.append(
-                {"size": size, "tokens": tokens, "idea_tokens": other}
-                | {
-                    "baseline": value,
-                    "idea": idea_means[size, other],
-                    "change": idea_means[size, other] - value,
-                }
+                PairedPoint(
+                    size=size,
+                    tokens=tokens,
+                    idea_tokens=other,
+                    baseline=value,
+                    idea=idea_means[size, other],
+                    change=idea_means[size, other] - value,
+                )
             )
     if not rows:
         raise InputError(f"The two have no size and length in common at which both have {metric}.")
     return rows
 
 
-def comparison_text(rows: Sequence[Document], metric: str) -> str:
+def comparison_text(rows: Sequence[PairedPoint], metric: str) -> str:
     shown = [
         {
             "size": row["size"],
             "tokens": rounded(row["tokens"]),
-            **{name: number(row[name], ".4f") for name in ("baseline", "idea")},
+            "baseline": f"{row['baseline']:.4f}",
+            "idea": f"{row['idea']:.4f}",
             "change": f"{row['change']:+.4f}",
         }
         for row in rows
@@ -102,7 +130,7 @@ def comparison_text(rows: Sequence[Document], metric: str) -> str:
     return f"{table(shown)}\n\nThe idea's {metric} is lower at {lower} of {len(rows)} points."
 
 
-def _means(rows: Sequence[Document], metric: str) -> dict[tuple[str, int], float]:
+def _means(rows: Sequence[TableRow], metric: str) -> dict[tuple[str, int], float]:
     values: dict[tuple[str, int], list[float]] = {}
     for row in sorted(rows, key=lambda row: (row["params"], row["tokens"])):
         if row.get(metric) is not None:

@@ -8,10 +8,11 @@ from typing import Any
 
 from pinfold.analysis.comparable import headline_metrics
 from pinfold.analysis.scores import is_headline
+from pinfold.analysis.tables import TableRow
 from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 from pinfold.store.metrics import SPEED
+from pinfold.store.records import Row, SettingsJson
 from pinfold.store.runs import NodeFolder, Status, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
@@ -25,11 +26,11 @@ class Stored:
     status: Status
     record: Mapping[str, Any]
     """The run's record, or an empty one if it cannot be read. The status then says why."""
-    settings: Document
+    settings: SettingsJson
     """All that is in the id, by path. Data, the lock and the harness are there as short hashes."""
-    scores: Document = field(default_factory=dict)
+    scores: Row = field(default_factory=dict)
     """The scores that evaluations gave the run's final model."""
-    measures: Document = field(default_factory=dict)
+    measures: dict[str, str] = field(default_factory=dict)
     """What each metric in `scores` was measured on."""
 
     @property
@@ -74,7 +75,7 @@ def differing(runs: Sequence[Stored]) -> list[str]:
     return [path for path in paths if len({repr(settings.get(path)) for settings in known}) > 1]
 
 
-def overview(runs: Sequence[Stored]) -> list[Document]:
+def overview(runs: Sequence[Stored]) -> list[TableRow]:
     paths = differing(runs)
     metrics = [name for name in HEADLINE_METRICS if any(name in run.status.metrics for run in runs)]
     scores = dict.fromkeys(
@@ -120,7 +121,7 @@ def data_frame(runs: Sequence[Stored]) -> Any:
     )
 
 
-def _head(run: Stored) -> Document:
+def _head(run: Stored) -> TableRow:
     status = run.status
     return {
         "name": run.name,

@@ -12,6 +12,7 @@ from pinfold.analysis.curves import Curves, curves_of
 from pinfold.analysis.drawing import draw_graph
 from pinfold.analysis.figures import color, figures
 from pinfold.analysis.overview import Stored, overview
+from pinfold.analysis.samples import samples_side_by_side
 from pinfold.analysis.scores import (
     WHAT_VARIES,
     ScoredModel,
@@ -19,7 +20,6 @@ from pinfold.analysis.scores import (
     describe_scores,
     interval_text,
     notes_on,
-    samples_side_by_side,
     score_matrix,
 )
 from pinfold.analysis.tables import cell, short_path
@@ -70,7 +70,7 @@ def page(
         artifacts=[(status.record, status) for status in statuses if status.record],
         scores=score_matrix(models),
         comparisons=[
-            comparison | {"interval": interval_text(comparison)}
+            {**comparison, "interval": interval_text(comparison)}
             for comparison in compare_all(models)
             if (comparison["model"], comparison["metric"]) in headlines
         ],

@@ -1,26 +1,25 @@
 """Finished runs from best to worst, with those that differ only in their seeds taken together.
 
-Runs are ranked only against those whose metrics mean the same. Each run here has its `facts`.
+Runs are ranked only against those whose metrics mean the same.
 """
 
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import Literal, TypedDict, cast
 
 from pinfold.analysis.comparable import (
-    Facts,
     comparable_groups,
     headline_metrics,
     unlike,
     whatever_the_loss,
 )
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import table
 from pinfold.nodes.train.spec.run import Run
-from pinfold.project.ids.differences import shown
+from pinfold.project.ids.differences import Facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Range
-from pinfold.store.documents import Document
 
 _METRICS = dict.fromkeys(headline_metrics(), True) | {"eval/loss": False}
 """The default metrics to rank by, each with whether its highest value is the best."""
@@ -37,7 +36,46 @@ _DERIVED = (
 """Settings that planning may work out from others, and that so move with them."""
 
 
-def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> list[Document]:
+class RunWithFacts(NodeSummary):
+    """A run to rank."""
+
+    facts: Facts
+
+
+class OverSeeds(TypedDict):
+    mean: float
+    std: float | None
+    """The standard deviation between seeds, or None for a single seed."""
+
+
+class RangeEnd(TypedDict):
+    """A swept setting whose best value is at an end of the range that was tried."""
+
+    setting: str
+    value: float
+    end: Literal["highest", "lowest"]
+
+
+class SeedGroup(TypedDict):
+    """Runs that differ only in their seeds. It also has an `OverSeeds` under each metric's name."""
+
+    name: str
+    ids: list[str]
+    diverged: int
+    """How many further seeds diverged."""
+
+
+class RankedRecipe(SeedGroup):
+    group: int
+    """The number of its group. Only recipes of one group can be compared."""
+    unlike_other_groups: list[str]
+    rank: int
+    at_edge: list[RangeEnd]
+
+
+def ranking(
+    runs: Sequence[RunWithFacts], by: Mapping[str, bool] | None = None
+) -> list[RankedRecipe]:
     """Return the runs group by group, each group from its best.
 
     By default they rank by loss. An objective with a headline metric ranks by that first, and its
@@ -47,14 +85,13 @@ def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> l
     *_, main = metrics
     candidates = (run for run in runs if by or not run["rung"])
 
-    def facts_of(run: Document) -> Facts:
-        return cast(Facts, run["facts"] if by else whatever_the_loss(run["facts"]))
+    def facts_of(run: RunWithFacts) -> Facts:
+        return run["facts"] if by else whatever_the_loss(run["facts"])
 
     groups = comparable_groups(candidates, facts_of, main)
     groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]
     for number, group in enumerate(groups, 1):
         apart = {why: 1 for g in groups for why in unlike(facts_of(group[0]), facts_of(g[0]), main)}
-        shared = {"group": number, "unlike_other_groups": list(apart)}
         recipes = _sorted(group, metrics)
         for place, recipe in enumerate(recipes, 1):
             run = next(run for run in group if run["id"] == recipe["ids"][0])
@@ -62,12 +99,20 @@ def ranking(runs: Sequence[Document], by: Mapping[str, bool] | None = None) -> l
                 _means(other, metrics) == _means(recipe, metrics) for other in recipes[1:2]
             )
             edges = list(_edges(run, group, main)) if place == 1 and not is_tied else []
-            ranked.append(recipe | shared | {"rank": place, "at_edge": edges})
+            ranked.append(
+                RankedRecipe(
+                    **recipe,
+                    group=number,
+                    unlike_other_groups=list(apart),
+                    rank=place,
+                    at_edge=edges,
+                )
+            )
     return ranked
 
 
-def ranking_text(ranked: Sequence[Document]) -> str:
-    groups: dict[int, list[Document]] = {}
+def ranking_text(ranked: Sequence[RankedRecipe]) -> str:
+    groups: dict[int, list[RankedRecipe]] = {}
     for recipe in ranked:
         groups.setdefault(recipe["group"], []).append(recipe)
     parts = [text for group in groups.values() if (text := _group_text(group, len(groups) > 1))]
@@ -77,16 +122,20 @@ def ranking_text(ranked: Sequence[Document]) -> str:
     return "\n\n".join(parts)
 
 
-def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
+def _group_text(ranked: Sequence[RankedRecipe], is_one_of_several: bool) -> str:
     best, has_spread = ranked[0], any(_seeds_text(recipe) != "1" for recipe in ranked)
-    metrics = [name for name, value in best.items() if isinstance(value, dict)]
+    metrics = list(_metrics_of(best))
     is_by_loss = metrics == ["eval/loss"]
     if len(ranked) == 1 and not has_spread and (is_one_of_several or is_by_loss):
         return ""
     if has_spread or not is_by_loss:
         rows = [
             {"rank": str(recipe["rank"]), "name": recipe["name"], "seeds": _seeds_text(recipe)}
-            | {name: _shown(recipe[name]) for name in metrics if name in recipe}
+            | {
+                name: _shown(value)
+                for name, value in _metrics_of(recipe).items()
+                if name in metrics
+            }
             for recipe in ranked
         ]
         text = table(rows) + (
@@ -98,7 +147,8 @@ def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
             if is_one_of_several
             else ""
         )
-        text = f"Best{among}: {best['name']}, with eval/loss {best['eval/loss']['mean']:.4f}."
+        loss = _metrics_of(best)["eval/loss"]["mean"]
+        text = f"Best{among}: {best['name']}, with eval/loss {loss:.4f}."
     return text + "".join(
         f"\nThe best {edge['setting']}, {shown(edge['value'])}, is the {edge['end']} that was "
         "tried: it is at the end of the swept range, and a better one may lie beyond."
@@ -106,23 +156,22 @@ def _group_text(ranked: Sequence[Document], is_one_of_several: bool) -> str:
     )
 
 
-def _seeds_text(recipe: Document) -> str:
+def _seeds_text(recipe: SeedGroup) -> str:
     diverged = f", and {recipe['diverged']} diverged" if recipe["diverged"] else ""
     return f"{len(recipe['ids'])}{diverged}"
 
 
-def _has_a_result(run: Document, metric: str) -> bool:
+def _has_a_result(run: RunWithFacts, metric: str) -> bool:
     return run["state"] == "done" and run["final"].get(metric) is not None
 
 
-def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Document]:
-    recipes: dict[str, dict[str, Document]] = {}
+def _sorted(group: Sequence[RunWithFacts], metrics: Mapping[str, bool]) -> list[SeedGroup]:
+    recipes: dict[str | None, dict[str, RunWithFacts]] = {}
     for run in (run for run in group if _has_a_result(run, list(metrics)[-1])):
         recipes.setdefault(run["recipe"], {}).setdefault(run["id"], run)
     diverged = {run["id"]: run["recipe"] for run in group if run["state"] == "diverged"}
     summaries = (
-        _over_seeds(list(seeds.values()), metrics)
-        | {"diverged": [*diverged.values()].count(recipe)}
+        _over_seeds(list(seeds.values()), metrics, [*diverged.values()].count(recipe))
         for recipe, seeds in recipes.items()
     )
     # A mean over the seeds that survived would flatter a recipe that diverges.
@@ -131,13 +180,14 @@ def _sorted(group: Sequence[Document], metrics: Mapping[str, bool]) -> list[Docu
     )
 
 
-def _means(recipe: Document, metrics: Mapping[str, bool]) -> list[float]:
+def _means(recipe: SeedGroup, metrics: Mapping[str, bool]) -> list[float]:
     """Return the recipe's mean of each metric, signed so that the lowest is the best."""
-    means = {name: recipe.get(name, {"mean": 0})["mean"] for name in metrics}
+    known = _metrics_of(recipe)
+    means = {name: known[name]["mean"] if name in known else 0 for name in metrics}
     return [-means[name] if is_high_good else means[name] for name, is_high_good in metrics.items()]
 
 
-def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[Document]:
+def _edges(best: RunWithFacts, group: Sequence[RunWithFacts], metric: str) -> Iterator[RangeEnd]:
     """Yield each swept setting whose best value is at an end of the range that was tried.
 
     Only runs that are otherwise like the best count, including diverged and unfinished ones.
@@ -161,16 +211,15 @@ def _edges(best: Document, group: Sequence[Document], metric: str) -> Iterator[D
             swept |= {path} if _has_a_result(run, metric) or run["state"] == "diverged" else set()
     for path in (path for path in tried if path in swept):
         values = [value for value in tried[path] if value is not None] or [best_settings[path]]
-        end = (
-            "highest"
-            if best_settings[path] > max(values)
-            else "lowest"
-            if best_settings[path] < min(values)
-            else ""
-        )
+        value = best_settings[path]
         # A run without the setting, such as one with no clipping, may lie beyond either end.
-        if end and None not in tried[path] and _can_go_beyond(path, best_settings[path], end):
-            yield {"setting": path, "value": best_settings[path], "end": end}
+        if None in tried[path] or min(values) <= value <= max(values):
+            continue
+        edge = RangeEnd(
+            setting=path, value=value, end="highest" if value > max(values) else "lowest"
+        )
+        if _can_go_beyond(path, value, edge["end"]):
+            yield edge
 
 
 def _can_go_beyond(path: str, value: float, end: str) -> bool:
@@ -181,19 +230,26 @@ def _can_go_beyond(path: str, value: float, end: str) -> bool:
     return value != bounds.at_most if end == "highest" else value not in (0, bounds.at_least)
 
 
-def _start(run: Document) -> list[str | None]:
+def _start(run: RunWithFacts) -> list[str | None]:
     return [run["facts"]["data"].get(name) for name in ("init", "weights", "train")]
 
 
-def _over_seeds(runs: Sequence[Document], metrics: Iterable[str]) -> Document:
+def _over_seeds(runs: Sequence[RunWithFacts], metrics: Iterable[str], diverged: int) -> SeedGroup:
     name = re.sub(r"-seed\d+\b", "", runs[0]["name"]) if len(runs) > 1 else runs[0]["name"]
-    summary: Document = {"name": name, "ids": [run["id"] for run in runs]}
-    for metric in (name for name in metrics if name in runs[0]["final"]):
+    means = {}
+    for metric in filter(runs[0]["final"].__contains__, metrics):
         values = [run["final"][metric] for run in runs]
         spread = statistics.stdev(values) if len(values) > 1 else None
-        summary[metric] = {"mean": statistics.fmean(values), "std": spread}
-    return summary
+        means[metric] = OverSeeds(mean=statistics.fmean(values), std=spread)
+    ids = [run["id"] for run in runs]
+    return cast(SeedGroup, {"name": name, "ids": ids, **means, "diverged": diverged})
 
 
-def _shown(metric: Document) -> str:
+def _metrics_of(recipe: SeedGroup) -> dict[str, OverSeeds]:
+    return {
+        name: cast(OverSeeds, value) for name, value in recipe.items() if isinstance(value, dict)
+    }
+
+
+def _shown(metric: OverSeeds) -> str:
     return f"{metric['mean']:.4f}" + ("" if metric["std"] is None else f" ± {metric['std']:.4f}")

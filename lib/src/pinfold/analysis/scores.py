@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, TypedDict
 
 from pinfold.analysis.estimates import difference
 from pinfold.analysis.tables import printable, table
 from pinfold.spec.errors import InputError, list_choices
-from pinfold.store.documents import Document
-from pinfold.store.scores import Evaluation
+from pinfold.store.scores import Evaluation, Metric, ScoredRow
 
 _HEADLINES = {
     "texts": ("loss", "bits_per_byte"),
@@ -22,6 +22,36 @@ WHAT_VARIES = (
 )
 
 
+class ModelScore(TypedDict):
+    """A model's value of one metric."""
+
+    model: str
+    metric: str
+    value: float | None
+    stderr: float | None
+    count: int
+    measure: str
+    """A hash of what was measured. Only scores that share it can be compared."""
+    is_headline: bool
+    varies: Literal["rows"]
+    """What the standard error covers."""
+
+
+class Comparison(TypedDict):
+    """A model's score minus that of the model `against`, on the rows that both have."""
+
+    model: str
+    against: str
+    metric: str
+    measure: str
+    difference: float
+    stderr: float | None
+    interval: tuple[float, float] | None
+    """The 95% interval, or None if there are too few rows."""
+    varies: Literal["rows"]
+    count: int
+
+
 @dataclass
 class ScoredModel:
     """A model, with all its evaluations."""
@@ -30,7 +60,7 @@ class ScoredModel:
     evaluations: list[Evaluation] = field(default_factory=list)
 
     @functools.cached_property
-    def metrics(self) -> dict[tuple[str, str], tuple[Evaluation, Document]]:
+    def metrics(self) -> dict[tuple[str, str], tuple[Evaluation, Metric]]:
         """The metrics by name and measure, each from the latest evaluation that has it."""
         return {
             (name, metric["measure"]): (evaluation, metric)
@@ -64,11 +94,18 @@ def by_model(evaluations: Iterable[Evaluation]) -> list[ScoredModel]:
     return list(models.values())
 
 
-def describe_scores(models: Sequence[ScoredModel]) -> list[Document]:
+def describe_scores(models: Sequence[ScoredModel]) -> list[ModelScore]:
     return [
-        {"model": model.name, "metric": name}
-        | {key: metric[key] for key in ("value", "stderr", "count", "measure")}
-        | {"is_headline": is_headline(name, metric), "varies": "rows"}
+        ModelScore(
+            model=model.name,
+            metric=name,
+            value=metric["value"],
+            stderr=metric["stderr"],
+            count=metric["count"],
+            measure=metric["measure"],
+            is_headline=is_headline(name, metric),
+            varies="rows",
+        )
         for model in models
         for (name, _), (_, metric) in model.metrics.items()
     ]
@@ -80,12 +117,12 @@ def is_headline(name: str, metric: Mapping[str, object]) -> bool:
     return last in _HEADLINES.get(kind, (last,)) and not metric.get("is_part")
 
 
-def compare_all(models: Sequence[ScoredModel], baseline: str | None = None) -> list[Document]:
+def compare_all(models: Sequence[ScoredModel], baseline: str | None = None) -> list[Comparison]:
     """Compare each model with `baseline`, or else the model it was trained from, or the first."""
     named = {model.name: model for model in models}
     if baseline is not None and baseline not in named:
         raise InputError(f"{baseline} is none of these models. {list_choices(baseline, named)}")
-    comparisons: list[Document] = []
+    comparisons: list[Comparison] = []
     for model in models:
         origins = {
             o
@@ -106,11 +143,11 @@ def _descends(model: ScoredModel, parent: ScoredModel) -> bool:
     )
 
 
-def compare(model: ScoredModel, other: ScoredModel) -> Iterator[Document]:
+def compare(model: ScoredModel, other: ScoredModel) -> Iterator[Comparison]:
     """Yield the paired difference in every metric that is a mean over the same rows for both."""
-    rows: dict[tuple[str, str], list[Document]] = {}
+    rows: dict[tuple[str, str], list[ScoredRow]] = {}
 
-    def column(evaluation: Evaluation, metric: Document) -> dict[object, tuple[float, float]]:
+    def column(evaluation: Evaluation, metric: Metric) -> dict[object, tuple[float, float]]:
         if (key := (evaluation.record["id"], metric["split"])) not in rows:
             rows[key] = evaluation.rows(metric["split"])
         return _column(rows[key], metric)
@@ -135,14 +172,14 @@ def compare(model: ScoredModel, other: ScoredModel) -> Iterator[Document]:
             }
 
 
-def _column(rows: Sequence[Document], metric: Document) -> dict[object, tuple[float, float]]:
+def _column(rows: Sequence[ScoredRow], metric: Metric) -> dict[object, tuple[float, float]]:
     name, weight = metric["column"], metric.get("weight")
     return {
         r["row"]: (r["scores"][name], r.get(weight or "", 1)) for r in rows if name in r["scores"]
     }
 
 
-def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Document] = ()) -> str:
+def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Comparison] = ()) -> str:
     paired = {(pair["metric"], pair["measure"], pair["model"]): pair for pair in comparisons}
     scores = [score for score in describe_scores(models) if score["is_headline"]]
     rows = []
@@ -150,7 +187,7 @@ def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Document] =
         of_metric = [score for score in scores if score["metric"] == metric]
         measures = list(dict.fromkeys(score["measure"] for score in of_metric))
         for number, score in enumerate(of_metric):
-            pair = paired.get((metric, score["measure"], score["model"]), {})
+            pair = paired.get((metric, score["measure"], score["model"]))
             version = f" [{measures.index(score['measure']) + 1}]" if len(measures) > 1 else ""
             rows.append(
                 {
@@ -158,9 +195,9 @@ def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Document] =
                     "model": score["model"] + version,
                     "score": with_error(score),
                     "rows": f"{score['count']:,}",
-                    "against": pair.get("against", ""),
+                    "against": pair["against"] if pair else "",
                     "difference": f"{pair['difference']:+.4f}" if pair else "",
-                    "95% interval over rows": interval_text(pair),
+                    "95% interval over rows": interval_text(pair) if pair else "",
                 }
             )
     legend = [WHAT_VARIES + (" Differences are paired by row." if comparisons else "")]
@@ -181,7 +218,7 @@ def notes_on(models: Sequence[ScoredModel]) -> list[str]:
     ]
 
 
-def with_error(score: Mapping[str, float | None]) -> str:
+def with_error(score: ModelScore) -> str:
     if score["value"] is None:
         return ""
     return f"{score['value']:.4f}" + (
@@ -189,8 +226,8 @@ def with_error(score: Mapping[str, float | None]) -> str:
     )
 
 
-def interval_text(pair: Document) -> str:
-    return "{:+.4f} to {:+.4f}".format(*pair["interval"]) if pair.get("interval") else ""
+def interval_text(pair: Comparison) -> str:
+    return "{:+.4f} to {:+.4f}".format(*pair["interval"]) if pair["interval"] else ""
 
 
 def score_matrix(models: Sequence[ScoredModel]) -> list[dict[str, str]]:
@@ -212,27 +249,4 @@ def score_matrix(models: Sequence[ScoredModel]) -> list[dict[str, str]]:
         }
         for model in models
         if columns
-    ]
-
-
-def samples_side_by_side(models: Sequence[ScoredModel], most: int) -> list[Document]:
-    """Return the first prompts of each set with texts, and what every model wrote for them."""
-    sets: dict[str, dict[str, dict[str, list[str]]]] = {}
-    for model in models:
-        for evaluation, split in model.sets:
-            for row in (
-                evaluation.rows(split)[:most] if split.startswith(("samples.", "answers.")) else ()
-            ):
-                texts = sets.setdefault(split, {}).setdefault(row["prompt"], {})
-                known = texts.setdefault(model.name, [])
-                known += [text for text in row["texts"] if text not in known]
-    return [
-        {
-            "set": split,
-            "models": [m.name for m in models if any(m.name in t for t in prompts.values())],
-            "rows": [{"prompt": prompt, "texts": texts} for prompt, texts in prompts.items()][
-                -most:
-            ],
-        }
-        for split, prompts in sets.items()
     ]

@@ -2,16 +2,49 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import TypedDict, cast
 
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import number, rounded, table
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.durations import duration
-from pinfold.store.documents import Document
 from pinfold.store.metrics import read_metrics
+from pinfold.store.records import HardwareFacts
 from pinfold.store.runs import NodeFolder
 
 _WHAT_VARIES = "± is the standard deviation between the timed steps of one run."
 _WARMUP_SHARE = 0.25
+
+
+class Timing(TypedDict, total=False):
+    """A benchmark's speed and memory. It is empty if no step was timed."""
+
+    step_seconds: float
+    step_seconds_std: float
+    samples_per_second: float
+    samples_per_second_std: float
+    tokens_per_second: float | None
+    mfu: float | None
+    data_wait_share: float | None
+    peak_memory_gib: float | None
+    whole_run_seconds: float
+    hardware: HardwareFacts
+    attention: str | None
+    microbatch: int | None
+    scaling_efficiency: float | None
+    loader_samples_per_second: float
+    allreduce_gb_per_second: float
+
+
+class TimedRun(NodeSummary, Timing):
+    """A short copy of a run, with what was measured on it."""
+
+
+class TimedProbe(TimedRun):
+    probe: str
+    """What `tune` changed for this run."""
+    memory_gib: float
+    """The estimated memory of a device."""
 
 
 def warmup_steps(run: Run, steps: int) -> int:
@@ -22,8 +55,8 @@ def warmup_steps(run: Run, steps: int) -> int:
     return max(1 + 2 * run.execution.loader_workers, int(steps * _WARMUP_SHARE))
 
 
-def timing(folder: NodeFolder, whole: Run) -> Document:
-    """Return a benchmark's speed and memory. Rates are totals over time, so stalls count."""
+def timing(folder: NodeFolder, whole: Run) -> Timing:
+    """Measure a benchmark from its metrics. Rates are totals over time, so stalls count."""
     rows = list(read_metrics(folder.metrics))
     rows = rows[warmup_steps(whole, len(rows)) :]
     if not rows:
@@ -32,7 +65,7 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
         [row.get(f"throughput/{name}") or 0 for row in rows]
         for name in ("step_seconds", "tokens_per_second", "mfu", "data_seconds", "peak_memory_gib")
     )
-    attempt = folder.attempts()[-1]
+    *_, attempt = (attempt for attempt in folder.attempts() if "hardware" in attempt)
     mean, samples = statistics.fmean(seconds), whole.train.batch_size
     return {
         "step_seconds": mean,
@@ -46,14 +79,16 @@ def timing(folder: NodeFolder, whole: Run) -> Document:
         "data_wait_share": sum(waited) / sum(seconds) if whole.engine_name == "torch" else None,
         "peak_memory_gib": max(memory) or None,
         "whole_run_seconds": mean * whole.train.total_steps,
-        **{key: attempt.get(key) for key in ("hardware", "attention", "microbatch")},
-        **attempt.get("probes", {}),
+        "hardware": attempt["hardware"],
+        "attention": attempt.get("attention"),
+        "microbatch": attempt.get("microbatch"),
+        **cast(Timing, attempt.get("probes", {})),
     }
 
 
-def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
+def add_efficiency(timed: Sequence[TimedRun], runs: Sequence[Run]) -> None:
     """Add each run's speed per device, relative to the same model's run on the fewest devices."""
-    groups: dict[str, list[Document]] = {}
+    groups: dict[str, list[TimedRun]] = {}
     for measured, run in zip(timed, runs, strict=True):
         if "hardware" in measured:
             work = (
@@ -78,12 +113,12 @@ def add_efficiency(timed: Sequence[Document], runs: Sequence[Run]) -> None:
             )
 
 
-def speed_tables(runs: Sequence[Document]) -> str:
+def speed_tables(runs: Sequence[TimedRun]) -> str:
     timed = [run for run in runs if "step_seconds" in run]
     speeds = [
         {
             "name": run["name"],
-            "parameters": rounded(run["parameters"]),
+            "parameters": rounded(run["parameters"] or 0),
             "seconds a step": f"{run['step_seconds']:.3f} ± {run['step_seconds_std']:.3f}",
             "samples/s": f"{run['samples_per_second']:,.1f} ± {run['samples_per_second_std']:.1f}",
             "tokens/s": f"{run['tokens_per_second']:,.0f}",
@@ -107,7 +142,7 @@ def speed_tables(runs: Sequence[Document]) -> str:
     return "\n\n".join(filter(None, [table(speeds), table(details), _WHAT_VARIES if timed else ""]))
 
 
-def probe_table(ranked: Sequence[Document]) -> str:
+def probe_table(ranked: Sequence[TimedProbe]) -> str:
     rows = [
         {
             "rank": str(place),

@@ -5,7 +5,10 @@ import io
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+TableRow = dict[str, Any]
+"""A row of a table whose columns depend on the data, such as the metrics that runs have logged."""
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?([%kMBT]|/[\d,]+)?( ± [\d.]+)?")
 
 

@@ -16,7 +16,7 @@ from pinfold.spec.job import TASK_PREFIX, Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged, digest, write_document
-from pinfold.store.records import Attempt, JobEnd, Record, State, SubmissionRecord
+from pinfold.store.records import Attempt, JobEnd, Record, SettingsJson, State, SubmissionRecord
 from pinfold.store.runs import FINAL_STATES, NodeFolder, Status
 
 _ARRAY_POLL_SECONDS = 1.0
@@ -283,8 +283,8 @@ def _as_array(jobs: Sequence[Job], submissions: Sequence[Submission]) -> Job:
     return first.replace(array=numbers, placement=first.placement.replace(tasks=len(jobs)))
 
 
-def _readable_by_older_pins(cluster: Cluster) -> Document:
-    def without_unset(values: Document) -> Document:
+def _readable_by_older_pins(cluster: Cluster) -> SettingsJson:
+    def without_unset(values: SettingsJson) -> SettingsJson:
         kept = {key: value for key, value in values.items() if value is not None}
         return {k: without_unset(v) if isinstance(v, dict) else v for k, v in kept.items()}
 

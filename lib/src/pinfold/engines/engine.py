@@ -15,7 +15,8 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
 from pinfold.store.checkpoints import CheckpointShelf
-from pinfold.store.documents import Document, damaged
+from pinfold.store.documents import damaged
+from pinfold.store.records import EngineSetup
 from pinfold.worker.ranks import Ranks
 
 
@@ -64,7 +65,7 @@ class Engine(Protocol):
     def step(self) -> int:
         """The number of updates so far."""
 
-    def describe(self) -> Document:
+    def describe(self) -> EngineSetup:
         """Describe the hardware, with its `peak_flops` if known, and the attention kernel."""
 
     def initialize(self) -> None: ...

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from pinfold.machine import usable_cores
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
+from pinfold.store.records import HardwareFacts
 
 MATRIX_SIZE = 1024
 
 
-def identity() -> Document:
+def identity() -> HardwareFacts:
     return {"kind": _name(), "features": features(), "cores": usable_cores()}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class ReferenceScores:
         run: Run,
         score: Callable[[Questions, Sequence[int]], Any],
         release: Callable[[], object],
-        rounding: Callable[[], Document],
+        rounding: Callable[[], Mapping[str, Any]],
         rank: int,
         from_first_rank: Callable[[Any], Any],
     ) -> None:
@@ -62,7 +62,7 @@ class ReferenceScores:
         if run.execution.live_reference:
             return compute()
         if split not in self._looked_up:
-            key = _reference_key(run, data, split, rows) | self._rounding()
+            key = _reference_key(run, data, split, rows) | dict(self._rounding())
             shape = (len(rows), run.objective_settings.group_size)
             self._looked_up[split] = _cached(key, shape, compute, self._rank, self._from_first_rank)
             if self._looked_up.keys() >= {"train", "validation"} & data.questions.keys():
@@ -105,7 +105,7 @@ def _cached(
     """
     pairs, computed = shape[0], []
 
-    def build(folder: Path) -> Document:
+    def build(folder: Path) -> dict[str, int]:
         _log.info("Computing the reference's log-probabilities of %d pairs", pairs)
         from_first_rank(np.True_)
         computed.append(compute())

@@ -13,12 +13,13 @@ from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.store.cache import cache_folder
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 from pinfold.worker.environment import collect_garbage_rarely, keep_libraries_at_home
 
 _SAMPLED_STEPS = 1000
 
 
-def try_schedule(schedule: Document, steps: int) -> Document:
+def try_schedule(schedule: SettingsJson, steps: int) -> Document:
     settings = Schedule.from_dict(schedule)
     for step in (*range(1, steps, -(-steps // _SAMPLED_STEPS)), steps):
         own_share(settings, step, steps)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pinfold.backends import cluster_from
 from pinfold.backends.profiles import load_cluster, package_caches
+from pinfold.preflight.exact import CompiledMemory
 from pinfold.project.ids.imports import ImportFinder
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.environment import check_environment
@@ -21,6 +22,7 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
 from pinfold.store.documents import Document
+from pinfold.store.records import Closure
 from pinfold.store.runs import Store
 
 _log = logging.getLogger(__name__)
@@ -40,13 +42,13 @@ class LaunchContext:
     """Whether to launch in spite of an estimate, a limit or a scheduler that does not answer."""
     drift: list[str] = field(default_factory=list)
     """The differences between the environment and the lock. Only an unpinned harness has any."""
-    closures: dict[str, Document] = field(default_factory=dict)
+    closures: dict[str, Closure] = field(default_factory=dict)
     """A cache of closures, so that files that a sweep's nodes share are read and stored once."""
     is_interrupted: Callable[[], bool] = lambda: False
     """A check for Ctrl-C, which raises no exception while the scheduler is running."""
     meanwhile: Callable[[], object] = lambda: None
     """A callback that runs often while the launcher tokenizes, so that other jobs still start."""
-    compiled: dict[str, Document] = field(default_factory=dict)
+    compiled: dict[str, CompiledMemory] = field(default_factory=dict)
     """XLA's count of the memory of each step that `plan --exact` has compiled."""
     sizes: dict[str, int] = field(default_factory=dict)
     """A cache of each source's size in bytes, by path."""

@@ -19,7 +19,7 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
 from pinfold.spec.node import Node, needs_of
 from pinfold.store.documents import Document
-from pinfold.store.records import Record
+from pinfold.store.records import Closure, Record
 from pinfold.store.runs import NodeFolder, Status, Store
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ class JobKind[N: Node](NodeKind[N]):
         return self.cluster_for(context, cast(N, job.node))
 
     @abc.abstractmethod
-    def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Document:
+    def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Closure:
         """Copy a node's small inputs into the store, and return their part of its closure."""
 
     @abc.abstractmethod

@@ -26,6 +26,7 @@ from pinfold.spec.model import Transformer
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.cache import cache_folder, remembered_document
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 _HARNESS = Path(__file__).parents[1]
 _DECIDING_CODE = ("engines/**/*.py", "spec/*.py", "nodes/train/spec/*.py")
@@ -43,12 +44,12 @@ def lacks_inputs(run: Run, *sections: str) -> bool:
     return any(why_missing(path) for setting, path in inputs if setting.startswith(prefixes))
 
 
-def of_config(config: Document, path: str) -> Document:
+def of_config(config: Document, path: str) -> SettingsJson:
     """Return the settings of the `Transformer` that a `config.json` describes."""
     return _ask(TRAITS["torch"].trial, {"question": "config", "config": config}, path)
 
 
-def of_family(model: Transformer, lora: Document | None = None) -> Document:
+def of_family(model: Transformer, lora: SettingsJson | None = None) -> Document:
     """Return the inventory of a model that transformers builds."""
     if not has_transformers():
         raise InputError(

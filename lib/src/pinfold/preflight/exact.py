@@ -6,16 +6,23 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import TypedDict
 
 from pinfold.data.sources.inputs import with_local_inputs
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
 from pinfold.preflight.kernels import KERNEL_NEEDS
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
 
 
-def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> Document:
+class CompiledMemory(TypedDict):
+    platform: str
+    """The platform that the step was compiled for."""
+    memory_gib: float
+    parts: dict[str, float]
+
+
+def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> CompiledMemory:
     """Return the memory that XLA reports for a compiled step. Nothing is allocated.
 
     For another machine's devices, as many CPU devices stand in.

@@ -10,6 +10,7 @@ import tarfile
 import typing
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypedDict
 
 from pinfold.data.sources.files import list_files
 from pinfold.data.sources.hub import with_checksums
@@ -31,18 +32,36 @@ from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.spec.sources import Source
 from pinfold.spec.walking import PathSetting
 from pinfold.store.cache import ARCHIVED_CACHE
-from pinfold.store.documents import Document, digest, encode
+from pinfold.store.documents import digest, encode
 from pinfold.store.needs import path_settings
 from pinfold.store.outputs import StoredPath
+from pinfold.store.records import SettingsJson
 from pinfold.tools import git, uv_or_fail
 
 _SCANNED_BYTES = 2**24
 _log = logging.getLogger(__name__)
 
 
+class ArchiveSummary(TypedDict):
+    """The content of `archive.json`."""
+
+    experiment: str
+    folder: str
+    """The experiment's folder within the archive."""
+    pin: dict[str, str] | None
+    platform: str
+    python: str
+    extra: str | None
+    """The accelerator whose packages are included."""
+    ids: dict[str, dict[str, str]]
+    """Each node's id, by scale and then by name."""
+    left_out: dict[str, str]
+    """Why each input that is not included was left out, by its path."""
+
+
 def write_archive(
     project: Project, file: Path, max_data_bytes: int, extra: str, cache: PackageCache | None
-) -> Document:
+) -> ArchiveSummary:
     """Write the experiment's archive, and return the summary in its `archive.json`."""
     root = monorepo_root(project.folder) or project.folder
     relative_folder = project.folder.relative_to(root)
@@ -69,10 +88,10 @@ def write_archive(
     members[relative_folder / MANIFEST] = _offline_manifest(
         project, wheels, wheel_name, extra, built
     ).encode()
-    summary = {
+    summary: ArchiveSummary = {
         "experiment": project.name,
         "folder": (project.name / relative_folder).as_posix(),
-        "pin": project.pin and vars(project.pin),
+        "pin": vars(project.pin) if project.pin else None,
         "platform": f"{sys.platform} {platform.machine()}",
         "python": "{}.{}".format(*sys.version_info),
         "extra": extra or None,
@@ -85,7 +104,7 @@ def write_archive(
 
 
 def experiment_members(
-    project: Project, specs: list[Document], max_data_bytes: int
+    project: Project, specs: list[SettingsJson], max_data_bytes: int
 ) -> tuple[dict[Path, Path | bytes], dict[str, str]]:
     """Return the files that these runs need, by relative path, and why any data is left out."""
     root = monorepo_root(project.folder) or project.folder
@@ -98,7 +117,7 @@ def experiment_members(
     return members, left_out
 
 
-def _paths(specs: list[Document]) -> Iterator[tuple[str, PathSetting, str]]:
+def _paths(specs: list[SettingsJson]) -> Iterator[tuple[str, PathSetting, str]]:
     """Yield each input path once, with its setting and the setting's name.
 
     Artifacts are skipped, because the archived experiment can make them again.
@@ -114,7 +133,7 @@ def _paths(specs: list[Document]) -> Iterator[tuple[str, PathSetting, str]]:
 
 
 def _choose_data(
-    specs: list[Document], root: Path, budget: int
+    specs: list[SettingsJson], root: Path, budget: int
 ) -> tuple[list[Path], set[Path], dict[str, str]]:
     """Return the data files to include, those to leave out, and why each source is left out.
 
@@ -157,7 +176,7 @@ def _choose_data(
 
 
 def _tokenizer_members(
-    specs: list[Document], root: Path, relative_folder: Path
+    specs: list[SettingsJson], root: Path, relative_folder: Path
 ) -> Iterator[tuple[Path, bytes]]:
     for setting, _, path in _paths(specs):
         if setting != "data.tokenizer" or why_missing(path):

@@ -27,6 +27,8 @@ def warn_once(message: str) -> None:
 def list_choices(given: str, choices: Iterable[str]) -> str:
     """Return a sentence that lists the valid choices, after a suggestion if one is close."""
     names = list(choices)
+    if not names:
+        return "There is none to choose from."
     return f"{close_choice(given, names)}Choose from: {', '.join(names)}."
 
 

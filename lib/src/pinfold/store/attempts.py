@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from pinfold.store.claims import Claim
-from pinfold.store.documents import Document
-from pinfold.store.records import Attempt, Record, State
+from pinfold.store.records import Attempt, Outputs, Record, State
 from pinfold.store.runs import NodeFolder, is_artifact
 
 
@@ -53,7 +52,7 @@ class RecordWriter:
 
 
 def new_record(header: Mapping[str, Any]) -> Record:
-    outputs: Document = {"weights_sha256": None, "exports": {}}
+    outputs: Outputs = {"weights_sha256": None, "exports": {}}
     if is_artifact(header):
         outputs = {"files": {}}
     initial = {"state": "planned", "message": None, **outputs, "final": {}, "attempts": []}

@@ -6,9 +6,9 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from pinfold.store.documents import (
-    Document,
     UnreadableError,
     digest,
     read_sealed,
@@ -42,12 +42,12 @@ def remembered(key: object, compute: Callable[[], str]) -> str:
     return value
 
 
-def remembered_document(key: object, compute: Callable[[], Document]) -> Document:
+def remembered_document[D: Mapping[str, Any]](key: object, compute: Callable[[], D]) -> D:
     """Return a JSON document, from the cache if there. A damaged copy is computed again."""
     memo = Location.parse(cache_folder("hashes") / f"{digest(key)}.json")
     with contextlib.suppress(OSError, UnreadableError):
         if stored := read_sealed(memo, ["value", "sha256"]):
-            return dict(stored["value"])
+            return cast(D, stored["value"])
     value = compute()
     with contextlib.suppress(OSError):
         write_document(memo, sealed({"value": value}))

@@ -12,6 +12,7 @@ from pinfold.store.location import Location
 
 FORMAT = 1
 Document = dict[str, Any]
+"""JSON whose shape another program decides, or that has yet to be read as a typed shape."""
 
 
 class UnreadableError(PinfoldError):

@@ -10,9 +10,9 @@ from typing import Any, cast
 from pinfold.spec.paths import why_missing
 from pinfold.store.cache import remembered
 from pinfold.store.damage import Fault, faults_of
-from pinfold.store.documents import Document, UnreadableError, damaged, encode
+from pinfold.store.documents import UnreadableError, damaged, encode
 from pinfold.store.location import Location, Stat
-from pinfold.store.records import Need, OutputFile, Record
+from pinfold.store.records import Need, OutputFile, Outputs, Record
 from pinfold.store.runs import ARTIFACTS, NodeFolder, Store
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
@@ -58,11 +58,11 @@ def sha256_of(file: Location) -> str:
         return hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
 
 
-def listed_output(folder: NodeFolder, hashes: Mapping[str, str]) -> Document:
+def listed_output(folder: NodeFolder, hashes: Mapping[str, str]) -> Outputs:
     """Return the record's fields that list a finished output. A long list goes to `files.json`."""
     listing = folder.output.listing()
     files = {
-        name: {"size": listing[name][0], "sha256": sha256, "version": listing[name][1]}
+        name: OutputFile(size=listing[name][0], sha256=sha256, version=listing[name][1])
         for name, sha256 in hashes.items()
     }
     if len(files) <= _MOST_FILES_IN_A_RECORD:

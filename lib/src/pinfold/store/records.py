@@ -11,8 +11,14 @@ from pinfold.guard.reports import GuardReport
 State = Literal["planned", "running", "done", "failed", "diverged", "stopped"]
 Row = dict[str, int | float | None]
 """Metrics by name. JSON has no NaN, so a value that is not finite is None."""
-Settings = dict[str, Any]
+SettingsJson = dict[str, Any]
 """A spec's `to_dict`, from a harness whose settings may not be ours."""
+Closure = dict[str, dict[str, str] | None]
+"""The hash of each file in `objects/`, by part. A part that was not copied there is None."""
+SplitCounts = dict[str, Any]
+"""What became of a split's rows, such as how many were kept. The keys depend on its kind."""
+HardwareFacts = dict[str, Any]
+"""An engine's description of its devices. The keys depend on the engine and the platform."""
 
 
 class Checksum(TypedDict):
@@ -68,7 +74,18 @@ class Harness(TypedDict, total=False):
     dirty: bool
 
 
-class Attempt(TypedDict, total=False):
+class EngineSetup(TypedDict, total=False):
+    """How an engine carries out a run on the devices that it has found."""
+
+    hardware: HardwareFacts
+    attention: str | None
+    loss_kernel: str | None
+    microbatch: int
+    mesh: list[int]
+    compiled: bool
+
+
+class Attempt(EngineSetup, total=False):
     outcome: Required[str]
     """A state, or `lost` if its worker ended without notice."""
     number: int
@@ -89,18 +106,12 @@ class Attempt(TypedDict, total=False):
     pid: int
     python: str
     harness: str | None
-    execution: Settings
-    checkpoints: Settings
-    resources: Settings
+    execution: SettingsJson
+    checkpoints: SettingsJson
+    resources: SettingsJson
     environment: dict[str, str]
     forwarded: dict[str, str]
     secrets: list[str]
-    hardware: dict[str, Any]
-    attention: str | None
-    loss_kernel: str | None
-    microbatch: int
-    mesh: list[int]
-    compiled: bool
     probes: dict[str, float]
 
 
@@ -125,17 +136,41 @@ class ScoredSet(TypedDict):
     """A hash like `key`, without the model and the harness. Comparable scores must share it."""
 
 
-class Record(TypedDict, total=False):
+class Outputs(TypedDict, total=False):
+    """The fields of a record that the node's work fills in, apart from its metrics."""
+
+    guard: GuardReport | None
+    """The guard's report, or None for a node that runs no code of the experiment."""
+    data: dict[str, SplitCounts]
+
+    # Only artifacts have these two.
+    files: dict[str, OutputFile]
+    files_sha256: str | None
+    """The hash of an artifact's `files.json`, which replaces `files` when the list is long."""
+
+    # Only runs have the fields below.
+    curve: CurveMark | None
+    tokens_per_second: float | None
+    weights_sha256: str | None
+    exports: dict[str, Export]
+
+
+class FinalFields(Outputs, total=False):
+    """What an attempt writes into the record as it ends."""
+
+    final: Row
+
+
+class Record(Outputs, total=False):
     """A node's `record.json`."""
 
     id: Required[str]
     name: Required[str]
     state: Required[State]
     harness: Required[Harness]
-    spec: Required[Settings]
+    spec: Required[SettingsJson]
     inputs: Required[dict[str, str]]
-    closure: Required[dict[str, dict[str, str] | None]]
-    """The hash of each file in `objects/`, by part. A part that was not copied there is None."""
+    closure: Required[Closure]
     attempts: Required[list[Attempt]]
     final: Required[Row]
     kind: Literal["artifact"]
@@ -146,18 +181,12 @@ class Record(TypedDict, total=False):
     message: str | None
     imports: dict[str, dict[str, str]]
     needs: dict[str, Need]
-    guard: GuardReport | None
-    """The guard's report, or None for a node that runs no code of the experiment."""
     edited: bool
     """Whether the record was ever found not to match its own hash."""
 
     # Only evaluations have these two.
     scored: Scored
     sets: dict[str, ScoredSet]
-
-    files: dict[str, OutputFile]
-    files_sha256: str | None
-    """The hash of an artifact's `files.json`, which replaces `files` when the list is long."""
 
     # Only runs have the fields below.
     steps: int
@@ -170,12 +199,7 @@ class Record(TypedDict, total=False):
     recipe: str
     lineage: Lineage | None
     continues: dict[str, Any]
-    data: dict[str, dict[str, Any]]
     caches: list[str]
-    curve: CurveMark | None
-    tokens_per_second: float | None
-    weights_sha256: str | None
-    exports: dict[str, Export]
 
 
 class CheckpointMarker(TypedDict):
@@ -207,7 +231,7 @@ class ArrayPlace(TypedDict):
 class SubmissionRecord(TypedDict):
     number: int
     action: str
-    cluster: Settings
+    cluster: SettingsJson
     attempts_before: int
     job: dict[str, Any] | None
     """The scheduler's answer, once it has come."""

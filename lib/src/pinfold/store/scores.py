@@ -3,16 +3,52 @@
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Required, TypedDict, cast
 
-from pinfold.store.documents import Document, damaged, digest, read_document
+from pinfold.store.documents import damaged, digest, read_document
 from pinfold.store.outputs import is_built
-from pinfold.store.records import Record
+from pinfold.store.records import Record, Row
 from pinfold.store.runs import NodeFolder, Store
 
 SCORES = "scores.json"
+ScoredRow = dict[str, Any]
+"""A line of a set's file: the `row` number, its `scores`, and details that depend on the set."""
+
+
+class Metric(TypedDict, total=False):
+    """A metric's value on one set, or its mean over a group of sets."""
+
+    value: Required[float | None]
+    stderr: Required[float | None]
+    count: Required[int]
+    is_mean: Required[bool]
+    """Whether the value is a mean over rows, so that two models can be paired by row."""
+    weight: str | None
+    """The field of a row that weighs it in the mean."""
+    is_part: bool
+    """Whether the metric is of one task within a benchmark's group."""
+    over: str
+    """A hash of the rows or tokens that were scored. `measure` replaces it in `scores.json`."""
+    measure: str
+    """A hash of what was measured. Only values that share it can be compared."""
+    split: str
+    column: str
+    """The metric's name within a row's `scores`."""
+
+
+class SetSummary(TypedDict):
+    count: int
+    notes: dict[str, int]
+    """The number of rows that each note applies to."""
+
+
+class Scores(TypedDict):
+    """The content of `scores.json`."""
+
+    sets: dict[str, SetSummary]
+    metrics: dict[str, Metric]
 
 
 def rows_file(split: str) -> str:
@@ -30,15 +66,16 @@ def model_key(run: Record, weights_sha256: str) -> str:
     return digest([weights_sha256, start, shape, inputs.get("tokenizer")])
 
 
-def flat_metrics(scores: Mapping[str, Any]) -> dict[str, float | None]:
+def flat_metrics(scores: Scores) -> Row:
     """Return the scores as a record's `final` has them.
 
     A metric gets a count of its own only where that differs from its set's count.
     """
-    sets, flat = scores["sets"], dict[str, float | None]()
+    sets, flat = scores["sets"], Row()
     for name, metric in scores["metrics"].items():
         flat |= {name: metric["value"], f"{name}_stderr": metric["stderr"]}
-        if metric["count"] != sets.get(metric.get("split"), {}).get("count"):
+        its_set = sets.get(metric.get("split", ""))
+        if not its_set or metric["count"] != its_set["count"]:
             flat[f"{name}_count"] = metric["count"]
     return flat | {f"eval/{s.replace('.', '/')}/count": entry["count"] for s, entry in sets.items()}
 
@@ -67,12 +104,12 @@ class Evaluation:
         return self.record["scored"].get("key") or self.record["inputs"]["model"]
 
     @property
-    def metrics(self) -> dict[str, Document]:
+    def metrics(self) -> dict[str, Metric]:
         metrics = self._scores["metrics"].items()
         return {name: metric for name, metric in metrics if not self._is_superseded(name, metric)}
 
     @property
-    def sets(self) -> dict[str, Document]:
+    def sets(self) -> dict[str, SetSummary]:
         return {
             split: entry
             for split, entry in self._scores["sets"].items()
@@ -84,7 +121,7 @@ class Evaluation:
         """The most rows that the evaluation was to score, from the start of each set."""
         return self.record["spec"].get("rows") or math.inf
 
-    def _is_superseded(self, name: str, metric: Document) -> bool:
+    def _is_superseded(self, name: str, metric: Metric) -> bool:
         """Return whether a metric's set is superseded or, for a group's mean, any member's set."""
         group = name.removeprefix("eval/").rpartition("/")[0].replace("/", ".", 1) + "/"
         metric_split = metric.get("split")
@@ -93,15 +130,15 @@ class Evaluation:
             for split in self.superseded
         )
 
-    def rows(self, split: str) -> list[Document]:
+    def rows(self, split: str) -> list[ScoredRow]:
         return list(map(json.loads, (self.folder.output / rows_file(split)).read().splitlines()))
 
     @functools.cached_property
-    def _scores(self) -> Document:
+    def _scores(self) -> Scores:
         file = self.folder.output / SCORES
         if (scores := read_document(file, ["sets", "metrics"])) is None:
             raise damaged(file, "it is missing")
-        return scores
+        return cast(Scores, scores)
 
 
 def without_superseded(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
@@ -163,16 +200,18 @@ class ScoreIndex:
             hashes[step] = folder.checkpoints.weights_sha256(step)
         return self._by_model.get(model_key(record, hashes.get(step, "")), [])
 
-    def final(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
+    def final(self, folder: NodeFolder, record: Record, step: int | None = None) -> Row:
         all_scores = (
-            {"sets": evaluation.sets, "metrics": evaluation.metrics}
+            Scores(sets=evaluation.sets, metrics=evaluation.metrics)
             for evaluation in self.of(folder, record, step)
         )
         return {
             name: value for scores in all_scores for name, value in flat_metrics(scores).items()
         }
 
-    def measures(self, folder: NodeFolder, record: Record, step: int | None = None) -> Document:
+    def measures(
+        self, folder: NodeFolder, record: Record, step: int | None = None
+    ) -> dict[str, str]:
         evaluations = self.of(folder, record, step)
         return {
             name: metric["measure"]

@@ -25,7 +25,7 @@ from pinfold.store import records
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.claims import LEASE_SECONDS, Claim
 from pinfold.store.documents import Document
-from pinfold.store.records import State
+from pinfold.store.records import FinalFields, State
 from pinfold.store.runs import folder_of
 from pinfold.worker.gang import Gang
 from pinfold.worker.log import logging_to
@@ -43,7 +43,7 @@ _HOW_IT_RAN = ("execution", "checkpoints", "resources")
 class Ending:
     state: State
     message: str | None = None
-    fields: Document = field(default_factory=dict)
+    fields: FinalFields = field(default_factory=FinalFields)
     """Further fields to write into the record."""
     is_paused: bool = False
     """Whether the work stopped where it was asked to, whatever signal has come since."""

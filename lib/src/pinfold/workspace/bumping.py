@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Required, TypedDict, cast
 
 from pinfold.machine import canonical_name
 from pinfold.project.pins import bump as bumping
@@ -11,15 +12,31 @@ from pinfold.project.pins.bump import Bump
 from pinfold.project.project import Project, pin_of
 from pinfold.project.reproduce.results import results_file
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.store.documents import Document
 from pinfold.workspace.projects import choose_projects
 from pinfold.workspace.result import Result
 
 
+class BumpReport(TypedDict, total=False):
+    """The fields of an experiment's `Bump`, or the `error` that left it as it was."""
+
+    name: Required[str]
+    changed: Required[bool]
+    error: str
+    old_pin: dict[str, str] | None
+    new_pin: dict[str, str] | None
+    packages: dict[str, list[str | None]]
+    moved: bool
+    runs: list[dict[str, Any]]
+    """The fields of each run's `Verdict`, as are those in `stale`."""
+    stale: list[dict[str, Any]]
+    culprit: str | None
+    notes: tuple[str, ...]
+    wrote_results: bool
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Bumps(Result):
-    experiments: list[Document]
-    """The fields of each experiment's `Bump`, or the `error` that left it as it was."""
+    experiments: list[BumpReport]
 
 
 def bump(
@@ -46,7 +63,7 @@ def bump(
                 "in its pyproject.toml, then run `pinfold lock` and `pinfold reproduce` on it."
             )
     pins = [pin_of(project.folder, target) if target else None for project in projects]
-    reports, lines = [], []
+    reports, lines = list[BumpReport](), []
     for project, pin in zip(projects, pins, strict=True):
         try:
             outcome = bumping.bump(project, pin, versions, accept, bisect)
@@ -56,7 +73,7 @@ def bump(
             reports.append({"name": project.name, "changed": False, "error": str(error)})
             lines.append(f"{project.name}: failed, and left as it was. {error}")
             continue
-        reports.append(dataclasses.asdict(outcome) | {"moved": outcome.moved})
+        reports.append(cast(BumpReport, dataclasses.asdict(outcome) | {"moved": outcome.moved}))
         lines += _describe(outcome, project, bisect)
     held_back = any((r.get("runs") or r.get("error")) and not r["changed"] for r in reports)
     return Bumps(experiments=reports, text="\n".join(lines), succeeded=not held_back)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pinfold.analysis import ladders, scores
 from pinfold.analysis.evaluations import require_comparable, require_one_ladder
-from pinfold.analysis.ladders import comparison_text
+from pinfold.analysis.ladders import PairedPoint, comparison_text
+from pinfold.analysis.scores import Comparison, ModelScore
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import is_url
-from pinfold.store.documents import Document
 from pinfold.store.runs import ARTIFACTS, RUN_ID, Store
 from pinfold.store.scores import Evaluation
 from pinfold.workspace.fitting import store_rows
@@ -20,14 +20,14 @@ from pinfold.workspace.result import Result
 @dataclass(frozen=True, kw_only=True, repr=False)
 class LadderComparison(Result):
     metric: str
-    points: list[Document]
+    points: list[PairedPoint]
     """A comparison for each rung and period that both ladders have finished."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ModelComparison(Result):
-    scores: list[Document]
-    comparisons: list[Document]
+    scores: list[ModelScore]
+    comparisons: list[Comparison]
 
 
 def compare(
@@ -73,7 +73,7 @@ def _compare_models(evaluations: list[Evaluation]) -> ModelComparison:
         raise InputError("Give two evaluations, of two models.")
     if not (comparisons := list(scores.compare(models[1], models[0]))):
         raise InputError(
-            "These evaluations share no set with the same name, rows and settings. Score both "
+            "These evaluations share no set with the same name, rows and settings. ModelScore both "
             "models on one, with `launch.py evaluate`."
         )
     text = scores.scores_text(models, comparisons)

@@ -1,8 +1,10 @@
 """The verb `diff`."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pinfold.analysis.tables import table
 from pinfold.project.ids.differences import Difference, differences, facts, merged, shown
@@ -12,8 +14,8 @@ from pinfold.project.reproduce import contracts
 from pinfold.project.reproduce.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import InputError
 from pinfold.spec.node import Scale
-from pinfold.store.documents import Document
 from pinfold.store.objects import read_object
+from pinfold.store.records import SettingsJson
 from pinfold.store.runs import RUN_ID
 from pinfold.workspace.projects import find_run, with_store
 from pinfold.workspace.result import Result
@@ -44,7 +46,7 @@ def diff(a: str, b: str, *, scale: Scale = "full") -> Diff:
     return Diff(a=a, b=b, differences=changes, text=text)
 
 
-def _side(text: str, scale: str) -> dict[str, Document]:
+def _side(text: str, scale: str) -> dict[str, SettingsJson]:
     if Path(text, MANIFEST).exists():
         return _experiment(Project.find(text), scale, [])
     if "://" in text or Path(text).exists():
@@ -60,16 +62,16 @@ def _side(text: str, scale: str) -> dict[str, Document]:
     return _experiment(Project.find(name), scale, options)
 
 
-def _run(path: str) -> dict[str, Document]:
+def _run(path: str) -> dict[str, SettingsJson]:
     folder = find_run(path)
     record = folder.record()
     lock_hash = (record["closure"].get("experiment") or {}).get(LOCK, "")
     stored = lock_hash and folder.store.object(lock_hash).exists()
     text = read_object(folder.store, lock_hash).decode("utf-8-sig") if stored else ""
-    return _described(dict(record), Lock.parse(text, LOCK), record["harness"].get("rev"))
+    return _described(record, Lock.parse(text, LOCK), record["harness"].get("rev"))
 
 
-def _experiment(project: Project, scale: str, options: list[str]) -> dict[str, Document]:
+def _experiment(project: Project, scale: str, options: list[str]) -> dict[str, SettingsJson]:
     runs = contracts.launch(project.folder, "plan", "--scale", scale, *options)
     committed = [
         run for name in COMMITTED_SCALES for run in read_results(project.folder, name) or []
@@ -82,7 +84,7 @@ def _experiment(project: Project, scale: str, options: list[str]) -> dict[str, D
     return merged([_described(planned, lock, rev) for planned in runs])
 
 
-def _described(run: Document, lock: Lock, rev: str | None) -> dict[str, Document]:
+def _described(run: Mapping[str, Any], lock: Lock, rev: str | None) -> dict[str, SettingsJson]:
     described = facts(run)
     described["settings"] = {"parameters": run.get("parameters"), **described["settings"]}
     described["packages"] |= lock.versions

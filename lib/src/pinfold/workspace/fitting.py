@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from pinfold.analysis.evaluations import finished_periods, require_comparable, require_one_ladder
 from pinfold.analysis.ladders import left_out_text
 from pinfold.analysis.plots import check_plot_file, plot_law
-from pinfold.analysis.tables import rounded, table
+from pinfold.analysis.scaling.predictions import BudgetSplit, Interval, LeftOutSize, Prediction
+from pinfold.analysis.tables import TableRow, rounded, table
 from pinfold.inference.model import checkpoint_at
 from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
-from pinfold.store.documents import Document
 from pinfold.store.runs import Store
 from pinfold.store.scores import ScoreIndex, evaluations_in
 from pinfold.workspace.result import Result
@@ -36,11 +36,11 @@ class ScalingFit(Result):
     beta: float
     varies: str = "points"
     """What the resamples behind each interval vary."""
-    intervals: dict[str, list[float | None] | None]
+    intervals: dict[str, Interval]
     points: int
-    prediction: Document
-    budget: Document
-    left_out: Document | None
+    prediction: Prediction
+    budget: BudgetSplit
+    left_out: LeftOutSize
     plot: str | None
 
 
@@ -91,10 +91,10 @@ def fit(
     )
     if plot:
         plot_law(plot, points, fitted.law)
-    return dataclasses.replace(result, text=_text(result.to_dict(), names))
+    return dataclasses.replace(result, text=_text(result))
 
 
-def store_rows(url: str) -> list[Document]:
+def store_rows(url: str) -> list[TableRow]:
     """Return a row for each finished period of a store's runs, or no rows if `url` is a file."""
     from pinfold.analysis.scaling.rows import PLACE
 
@@ -126,7 +126,7 @@ def store_rows(url: str) -> list[Document]:
     return rows
 
 
-def _prediction(fit: "Fit", params: float, tokens: float) -> Document:
+def _prediction(fit: "Fit", params: float, tokens: float) -> Prediction:
     interval = fit.interval(lambda law: law.loss(params, tokens))
     return {
         "params": params,
@@ -136,7 +136,7 @@ def _prediction(fit: "Fit", params: float, tokens: float) -> Document:
     }
 
 
-def _split(fit: "Fit", flops: float) -> Document:
+def _split(fit: "Fit", flops: float) -> BudgetSplit:
     from pinfold.analysis.scaling.law import FLOPS_PER_PARAMETER_AND_TOKEN
 
     params = float(fit.law.best_params(flops))
@@ -148,26 +148,26 @@ def _split(fit: "Fit", flops: float) -> Document:
     }
 
 
-def _text(data: Document, names: Sequence[str]) -> str:
-    def span(ends: Sequence[float | None]) -> str:
-        return " to ".join("no bound" if end is None else f"{end:.4g}" for end in ends)
+def _text(result: ScalingFit) -> str:
+    def span(ends: Interval) -> str:
+        return " to ".join("no bound" if end is None else f"{end:.4g}" for end in ends or ())
 
-    def loss_at(prediction: Document) -> str:
+    def loss_at(prediction: Prediction) -> str:
         where = (
             f"{rounded(prediction['params'])} parameters on {rounded(prediction['tokens'])} tokens"
         )
         return f"{where}: loss {prediction['loss']:.4f} ({span(prediction['interval'])})"
 
     rows = [
-        {" ": name, "fit": f"{data[name]:.5g}", "95% of resamples": span(data["intervals"][name])}
-        for name in names
+        {" ": name, "fit": f"{getattr(result, name):.5g}", "95% of resamples": span(interval)}
+        for name, interval in result.intervals.items()
     ]
     return "\n\n".join(
         [
-            f"loss = E + A / N^alpha + B / D^beta, on {data['points']:,} points\n{table(rows)}",
-            f"{loss_at(data['prediction'])}.\n"
-            f"{data['budget']['flops']:.3g} FLOPs go furthest with {loss_at(data['budget'])}.",
-            left_out_text(data["left_out"]),
+            f"loss = E + A / N^alpha + B / D^beta, on {result.points:,} points\n{table(rows)}",
+            f"{loss_at(result.prediction)}.\n"
+            f"{result.budget['flops']:.3g} FLOPs go furthest with {loss_at(result.budget)}.",
+            left_out_text(result.left_out),
             "Each range covers the scatter of these points about the law, and not whether the law "
             "holds beyond them.",
         ]

@@ -10,6 +10,7 @@ from typing import Any
 from pinfold.analysis.evaluations import finished_periods
 from pinfold.analysis.ladders import left_out_text
 from pinfold.analysis.runs import exports_table
+from pinfold.analysis.scaling.predictions import LeftOutSize
 from pinfold.analysis.summary import NodeSummary
 from pinfold.backends.submitting import live_status
 from pinfold.graph.options import LaunchOptions
@@ -20,7 +21,6 @@ from pinfold.graph.scheduling.starting import distinct
 from pinfold.nodes.train.plan.jobs import run_job
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 from pinfold.workspace.experiment import Experiment
 from pinfold.workspace.result import unless_interrupted
 from pinfold.workspace.results import Results, results_of, summarized, with_scores
@@ -153,7 +153,7 @@ def _check_exportable(plan: RunPlan, step: int | None) -> None:
     checkpoints.choose(step)
 
 
-def _predict_top_rung(ended: Launch, results: Results) -> Document | None:
+def _predict_top_rung(ended: Launch, results: Results) -> LeftOutSize | None:
     """Predict the largest rung from the others, if these runs are one finished ladder."""
     plans = runs_among(ended.plans.values())
     ladders = {plan.run.get("rung.ladder") for plan in plans}

@@ -3,20 +3,46 @@
 import collections
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
 from pinfold.analysis.comparable import unlike
 from pinfold.analysis.tables import number, printable, table
 from pinfold.project.project import Project, commits_between, discover
 from pinfold.project.reproduce.results import COMMITTED_SCALES, final_metrics, read_results
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
+from pinfold.store.records import Row
 from pinfold.store.runs import Store
 from pinfold.workspace.result import Result
 
 
+class CommittedRun(TypedDict):
+    name: str
+    id: str
+    final: Row
+    is_like_first: bool
+    """Whether its loss can be compared with that of the scale's first run."""
+
+
+class ListedExperiment(TypedDict):
+    name: str
+    path: str
+    results: dict[str, list[CommittedRun]]
+    """The committed results, by scale."""
+    problems: list[str]
+    runs: dict[str, int]
+    """The number of runs in each state, in the experiment's own store."""
+
+    # These are absent if its pyproject.toml cannot be read.
+    description: NotRequired[str | None]
+    frozen: NotRequired[bool]
+    pin: NotRequired[dict[str, str] | None]
+    behind: NotRequired[int | None]
+    """The number of harness commits since its pin, if git knows the pin."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Listing(Result):
-    experiments: list[Document]
+    experiments: list[ListedExperiment]
 
 
 def list_experiments() -> Listing:
@@ -28,16 +54,18 @@ def list_experiments() -> Listing:
     return Listing(experiments=experiments, text=text)
 
 
-def _describe(root: Path, folder: Path) -> Document:
+def _describe(root: Path, folder: Path) -> ListedExperiment:
     """Describe an experiment. An unreadable file goes into `problems`, and the rest is shown."""
-    experiment: Document = {"name": folder.name, "path": str(folder), "results": {}, "problems": []}
+    experiment = ListedExperiment(
+        name=folder.name, path=str(folder), results={}, problems=[], runs={}
+    )
     try:
         project = Project.load(folder)
         behind = commits_between(root, project.pin, "HEAD") if project.pin else None
         experiment |= {
             "description": project.setting("project", "description"),
             "frozen": project.frozen,
-            "pin": project.pin and vars(project.pin),
+            "pin": vars(project.pin) if project.pin else None,
             "behind": None if behind is None else len(behind),
         }
     except PinfoldError as error:
@@ -46,8 +74,12 @@ def _describe(root: Path, folder: Path) -> Document:
         try:
             outcomes = read_results(folder, scale) or []
             experiment["results"][scale] = [
-                {"name": run["name"], "id": run["id"], "final": final_metrics(run)}
-                | {"is_like_first": not unlike(outcomes[0]["facts"], run["facts"])}
+                CommittedRun(
+                    name=run["name"],
+                    id=run["id"],
+                    final=final_metrics(run),
+                    is_like_first=not unlike(outcomes[0]["facts"], run["facts"]),
+                )
                 for run in outcomes
             ]
         except PinfoldError as error:
@@ -60,7 +92,7 @@ def _describe(root: Path, folder: Path) -> Document:
     return experiment | {"runs": dict(collections.Counter(status.state for status in statuses))}
 
 
-def _row(experiment: Document) -> dict[str, str]:
+def _row(experiment: ListedExperiment) -> dict[str, str]:
     def best(scale: str) -> float | None:
         alike = (run for run in experiment["results"].get(scale, []) if run["is_like_first"])
         losses = (run["final"].get("eval/loss") for run in alike)

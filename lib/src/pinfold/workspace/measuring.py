@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from pinfold.analysis.evaluations import evaluations
-from pinfold.analysis.speed import add_efficiency, speed_tables, timing, warmup_steps
+from pinfold.analysis.speed import TimedRun, add_efficiency, speed_tables, timing, warmup_steps
 from pinfold.analysis.summary import with_fields
-from pinfold.analysis.tables import as_csv, number, table
+from pinfold.analysis.tables import TableRow, as_csv, number, table
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.plans import Waiting
@@ -19,7 +19,6 @@ from pinfold.graph.scheduling.starting import distinct
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.node import needs_of
-from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder
 from pinfold.workspace.experiment import Experiment
 from pinfold.workspace.launching import launch_options, run_picked
@@ -31,7 +30,7 @@ _STEPS = 20
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MetricsResults(Results):
-    metrics: list[Document]
+    metrics: list[TableRow]
     """A row for each evaluation of each run."""
 
 
@@ -71,7 +70,7 @@ def benchmark(
         plans = runs_to_time(picked)
         full_runs = list(plans.values())
         results = timed(workspace, picked, plans, steps_to_time(steps, full_runs))
-    runs = cast(list[Document], results.nodes)
+    runs = cast(list[TimedRun], results.nodes)
     add_efficiency(runs, [plan.run for plan in full_runs])
     failures = "" if results.succeeded else results.text
     parts = [failures, speed_tables(runs), task_summary(full_runs, results.nodes)]

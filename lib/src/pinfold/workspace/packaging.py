@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Required, TypedDict
 
 from pinfold.backends.profiles import load_cluster
 from pinfold.project.locks.lock import Lock
@@ -16,7 +16,6 @@ from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform
 from pinfold.project.project import ACCELERATORS, Project
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
-from pinfold.store.documents import Document
 from pinfold.store.runs import Store
 from pinfold.workspace.projects import choose_projects
 from pinfold.workspace.result import Result
@@ -24,11 +23,21 @@ from pinfold.workspace.result import Result
 _log = logging.getLogger(__name__)
 
 
+class ExperimentPackages(TypedDict, total=False):
+    name: Required[str]
+    packages: Required[int]
+    missing: dict[str, str]
+    """Why each missing package cannot be had, by `name==version`."""
+
+    # The names of files, for `push` and `pull`.
+    copied: list[str]
+    present: list[str]
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PackageReport(Result):
     store: str | None
-    experiments: list[Document]
-    """Each experiment's `name`, its number of `packages`, and the packages that are `missing`."""
+    experiments: list[ExperimentPackages]
 
 
 def packages(
@@ -53,7 +62,7 @@ def packages(
         _log.info("%s: %d packages", project.name, len(wanted))
         # Open the cache anew, to see what the previous experiment has put there.
         cache = PackageCache.in_store(url) if url else None
-        report = {"name": project.name, "packages": len(wanted)}
+        report = ExperimentPackages(name=project.name, packages=len(wanted))
         if action == "check" or cache is None:
             missing = copying.check(project, wanted, cache)
             outcome = f"{len(wanted) - len(missing)} of {len(wanted)} packages can be had"

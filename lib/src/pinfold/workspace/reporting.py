@@ -8,15 +8,14 @@ from pathlib import Path
 
 from pinfold.analysis import plots
 from pinfold.analysis.overview import Stored, overview, read_runs, read_store, with_evaluations
-from pinfold.analysis.scores import by_model, describe_scores, score_matrix
-from pinfold.analysis.tables import as_csv, as_markdown, short_path
+from pinfold.analysis.scores import ModelScore, by_model, describe_scores, score_matrix
+from pinfold.analysis.tables import TableRow, as_csv, as_markdown, short_path
 from pinfold.backends.profiles import load_cluster
 from pinfold.graph.planning.plans import workable_among
 from pinfold.graph.scheduling.starting import distinct
 from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.credentials import credentials_problem
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
@@ -31,8 +30,8 @@ _ENDINGS = (".html", ".csv", ".md", *plots.SUFFIXES)
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report(Result):
     output: str
-    table: list[Document]
-    scores: list[Document]
+    table: list[TableRow]
+    scores: list[ModelScore]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

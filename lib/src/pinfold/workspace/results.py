@@ -7,19 +7,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.analysis.artifacts import artifacts_table
-from pinfold.analysis.ranking import ranking, ranking_text
+from pinfold.analysis.ranking import RankedRecipe, RunWithFacts, ranking, ranking_text
 from pinfold.analysis.runs import results_table
-from pinfold.analysis.scores import by_model, compare_all, describe_scores, scores_text
+from pinfold.analysis.scaling.predictions import LeftOutSize
+from pinfold.analysis.scores import (
+    Comparison,
+    ModelScore,
+    by_model,
+    compare_all,
+    describe_scores,
+    scores_text,
+)
 from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import describe, describe_all, status_after
 from pinfold.graph.planning.plans import AnyPlan, workable_among
+from pinfold.graph.scheduling.background import BackgroundLauncher
 from pinfold.nodes.evaluate.spec import Evaluate
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.project.ids.differences import facts
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
-from pinfold.store.documents import Document
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in, without_superseded
 from pinfold.workspace.result import Result
 
@@ -32,13 +40,13 @@ class Results(Result):
     """
 
     nodes: list[NodeSummary]
-    ranking: list[Document] | None = None
+    ranking: list[RankedRecipe] | None = None
     """The finished runs from best to worst, with those that differ only in seeds together."""
-    scores: list[Document] | None = None
-    comparisons: list[Document] | None = None
-    launcher: Document | None = None
-    """The `pid` and the `log` of a launcher that goes on in the background."""
-    left_out: Document | None = None
+    scores: list[ModelScore] | None = None
+    comparisons: list[Comparison] | None = None
+    launcher: BackgroundLauncher | None = None
+    """The launcher that goes on in the background."""
+    left_out: LeftOutSize | None = None
     """How well a ladder's smaller rungs predict its largest."""
 
     @property
@@ -154,7 +162,7 @@ def ranked_by(
     results: Results, context: LaunchContext, plans: Iterable[AnyPlan], metric: str, highest: bool
 ) -> Results:
     """Rank the runs by a metric of training, or of any evaluation of them in the store."""
-    plans, runs = list(plans), list[Document]()
+    plans, runs = list(plans), list[RunWithFacts]()
     index = ScoreIndex(current_among(context, plans, evaluations_in(context.store)))
     for plan in runs_among(plans):
         if record := plan.folder.status().record:
@@ -189,7 +197,7 @@ def task_summary(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> str:
     return ""
 
 
-def _rank(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> list[Document]:
+def _rank(plans: Sequence[RunPlan], runs: Sequence[NodeSummary]) -> list[RankedRecipe]:
     all_facts = [facts({"spec": plan.run.to_dict(), "inputs": plan.inputs}) for plan in plans]
     return ranking(
         [{**run, "facts": run_facts} for run, run_facts in zip(runs, all_facts, strict=True)]

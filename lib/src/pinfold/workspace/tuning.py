@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, cast
 
-from pinfold.analysis.speed import probe_table
+from pinfold.analysis.speed import TimedProbe, TimedRun, probe_table
 from pinfold.backends.profiles import forwarded
 from pinfold.graph.kind import cluster_for
 from pinfold.nodes.train.plan.plans import RunPlan
@@ -20,7 +20,6 @@ from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.kernels import attention_kernel
 from pinfold.preflight.probes import SETTINGS, Axis, Probe, alternatives, applies
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.store.documents import Document
 from pinfold.workspace.experiment import Experiment
 from pinfold.workspace.measuring import runs_to_time, steps_to_time, timed
 from pinfold.workspace.result import Result, unless_interrupted
@@ -32,6 +31,11 @@ _NOISE = 0.02
 _log = logging.getLogger(__name__)
 
 
+class SkippedProbe(TypedDict):
+    probe: str
+    why: str
+
+
 class Fastest(TypedDict):
     """How to launch a run in the fastest way that was found."""
 
@@ -41,9 +45,9 @@ class Fastest(TypedDict):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Tuning(Result):
-    runs: list[Document]
+    runs: list[TimedProbe]
     """The probes that were timed, the fastest first."""
-    skipped: list[dict[str, str]]
+    skipped: list[SkippedProbe]
     best: Fastest
 
 
@@ -96,8 +100,8 @@ class _Tuner:
         self._hardware = hardware_of(self._cluster, self.plan.run)
         self._given_flags = forwarded(self._cluster).get("XLA_FLAGS", "")
         self._axes = _axes(self.plan, picked.selection.overrides, over, bool(xla_flags))
-        self.measured: list[Document] = []
-        self.skipped: list[Document] = []
+        self.measured: list[TimedProbe] = []
+        self.skipped: list[SkippedProbe] = []
         self.best, self._best_seconds = Probe(), float("inf")
         self.is_interrupted = True
 
@@ -140,11 +144,11 @@ class _Tuner:
                 self._steps,
                 **probe.changes,
             )
-        (run,) = cast(list[Document], result.nodes)
+        (run,) = cast(list[TimedRun], result.nodes)
         if run["state"] != "done":
             self.skipped.append({"probe": str(probe), "why": run["message"] or run["state"]})
             return
-        self.measured.append(run | {"probe": str(probe), "memory_gib": fitted.memory_gib})
+        self.measured.append({**run, "probe": str(probe), "memory_gib": fitted.memory_gib})
         if run["step_seconds"] * (1 + _NOISE) < self._best_seconds:
             self.best, self._best_seconds = probe, run["step_seconds"]
 

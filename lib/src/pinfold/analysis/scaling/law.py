@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinfold.analysis.scaling import solver
+from pinfold.analysis.scaling.predictions import CheckedPoint, Interval, LeftOutSize
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 
 RESAMPLES = 4000
 MAX_POINTS = 5000
@@ -50,8 +50,7 @@ class Fit:
     law: Law
     resampled: Law | None
 
-    def interval(self, quantity: Callable[[Law], Any]) -> list[float | None] | None:
-        """Return a quantity's middle 95% over the resamples. An end that is not finite is None."""
+    def interval(self, quantity: Callable[[Law], Any]) -> Interval:
         if self.resampled is None:
             return None
         with np.errstate(all="ignore"):
@@ -86,20 +85,18 @@ def fit(points: Sequence[Point], resamples: int = RESAMPLES) -> Fit:
     return Fit(Law(*map(float, as_law(optimum))), resampled)
 
 
-def leave_out_largest(points: Sequence[Point]) -> Document:
+def leave_out_largest(points: Sequence[Point]) -> LeftOutSize:
     """Return what the other sizes predict for the largest, beside what was measured."""
     largest = max(point.params for point in points)
     try:
         law = fit([point for point in points if point.params < largest], resamples=0).law
     except UndeterminedError as error:
         return {"params": largest, "error": None, "points": [], "message": str(error)}
-    rows = [
-        {"tokens": p.tokens, "loss": p.loss, "predicted": law.loss(p.params, p.tokens)}
-        for p in sorted(points)
-        if p.params == largest
-    ]
-    for row in rows:
-        row["error"] = row["predicted"] / row["loss"] - 1
+    rows = []
+    for params, tokens, loss in sorted(point for point in points if point.params == largest):
+        predicted = law.loss(params, tokens)
+        error_share = predicted / loss - 1
+        rows.append(CheckedPoint(tokens=tokens, loss=loss, predicted=predicted, error=error_share))
     worst = max((row["error"] for row in rows), key=abs)
     return {"params": largest, "error": worst, "points": rows, "law": law._asdict()}
 

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.analysis.scaling.law import Point
+from pinfold.analysis.tables import TableRow
 from pinfold.data.formats.csv_rows import SEPARATORS, TITLE_LINES, find_header
 from pinfold.data.formats.streams import open_text
 from pinfold.data.sources.files import reading
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.field_types import FieldType
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
 MAX_CHARACTERS = 2**24
@@ -26,7 +26,7 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
-def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document]:
+def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[TableRow]:
     """Return the rows of a CSV file whose header has these columns, perhaps below a title."""
     with reading(path), Location.parse(path).open() as stream:
         text = open_text(stream).read(MAX_CHARACTERS + 1).removeprefix("\ufeff")
@@ -60,7 +60,7 @@ def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document
             )
         if cells[0].strip().lower().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
             raise InputError(f"{path}:{number} sums up the other rows, and is no run. Remove it.")
-        row: Document = {}
+        row: TableRow = {}
         for name, cell in itertools.zip_longest(names, cells[: len(names)], fillvalue=""):
             row[name] = cell.strip() if name not in row else None  # Twice, and so ambiguous.
         rows.append(row | {PLACE: f"{path}:{number}"})
@@ -68,8 +68,8 @@ def read_csv(path: str, columns: Sequence[str] = Point._fields) -> list[Document
 
 
 def select(
-    rows: Sequence[Document], conditions: Sequence[str], loss: str = "loss"
-) -> list[Document]:
+    rows: Sequence[TableRow], conditions: Sequence[str], loss: str = "loss"
+) -> list[TableRow]:
     kept = list(rows)
     for condition in conditions:
         if not (match := _CONDITION.fullmatch(condition)):
@@ -92,7 +92,7 @@ def select(
     return kept
 
 
-def after_decay(rows: Sequence[Document]) -> list[Document]:
+def after_decay(rows: Sequence[TableRow]) -> list[TableRow]:
     """Drop the evaluations before each decay, which `launch.py metrics --csv` also writes."""
     flags = FieldType(bool)
     kept = []
@@ -104,7 +104,7 @@ def after_decay(rows: Sequence[Document]) -> list[Document]:
     return kept or list(rows)
 
 
-def points_in(rows: Sequence[Document], columns: Mapping[str, str]) -> list[Point]:
+def points_in(rows: Sequence[TableRow], columns: Mapping[str, str]) -> list[Point]:
     """Return the rows as points. `columns` names the column of each field of a point."""
     values = []
     for field in Point._fields:
@@ -123,7 +123,7 @@ def count_of(text: str, label: str) -> float:
     return value
 
 
-def _column(rows: Sequence[Document], name: str, flag: str) -> str:
+def _column(rows: Sequence[TableRow], name: str, flag: str) -> str:
     columns = list(
         dict.fromkeys(column for row in rows for column in row if column not in (PLACE, "facts"))
     )
@@ -135,7 +135,7 @@ def _column(rows: Sequence[Document], name: str, flag: str) -> str:
     return name
 
 
-def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> list[float]:
+def _numbers(rows: Sequence[TableRow], column: str, is_small: bool = False) -> list[float]:
     has_decimal_comma = _has_decimal_comma(rows, column, is_small)
     found = []
     for row in rows:
@@ -154,9 +154,9 @@ def _numbers(rows: Sequence[Document], column: str, is_small: bool = False) -> l
     return found
 
 
-def _has_decimal_comma(rows: Sequence[Document], column: str, is_small: bool) -> bool:
+def _has_decimal_comma(rows: Sequence[TableRow], column: str, is_small: bool) -> bool:
     """Decide whether a whole column has decimal commas. No mark groups a small number."""
-    evidence: dict[bool | None, Document] = {}
+    evidence: dict[bool | None, TableRow] = {}
     for row in rows:
         if not isinstance(cell := row.get(column), str):
             continue

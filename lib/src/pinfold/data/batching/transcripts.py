@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pinfold.data.batching.packing import best_fit, in_order
 from pinfold.data.tokens.questions import Option, Questions
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
+from pinfold.store.records import SplitCounts
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Transcripts:
     def in_row(self, number: int) -> list[Option]:
         return [chat.options[0] for chat in self.chats.read(self.members_of([number]))]
 
-    def describe(self) -> Document:
+    def describe(self) -> SplitCounts:
         counts = self.chats.describe()
         padding = 1 - counts["tokens"] / (self.rows * self.seq_len)
         return counts | {"rows": self.rows, "padding": round(padding, 4)}

@@ -5,8 +5,9 @@ import functools
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from pinfold.data.shards.blocks import SUMMARY, add_checksums, is_whole
 from pinfold.spec.errors import PinfoldError, describe_error
@@ -47,14 +48,14 @@ def folder_in(home: Location | None, kind: str, name: str) -> Location:
     return Location.parse(cache_folder(kind) / name)
 
 
-def build_once(
+def build_once[S: Mapping[str, Any]](
     kind: str,
     inputs: object,
-    build: Callable[[Path], Document],
+    build: Callable[[Path], S],
     home: Location | None = None,
-    is_current: Callable[[Document], bool] = lambda _: True,
+    is_current: Callable[[S], bool] = lambda _: True,
     shared_through: Location | None = None,
-) -> tuple[Location, Document]:
+) -> tuple[Location, S]:
     """Return the folder for these inputs, and the summary that `build` returned when it filled it.
 
     With `shared_through`, an entry of this machine is also kept in that cache of a store.
@@ -63,8 +64,8 @@ def build_once(
     shared_cache = shared_through or _shared
     shared = shared_cache / kind / folder.name if shared_cache and not home else None
 
-    def found() -> Document | None:
-        summary = summary_of(folder)
+    def found() -> S | None:
+        summary = cast(S | None, summary_of(folder))
         return summary if summary is not None and is_current(summary) else None
 
     if (summary := found()) is not None:
@@ -89,7 +90,7 @@ def build_once(
     return folder, summary
 
 
-def publish(made: Path, summary: Document, folder: Location) -> None:
+def publish(made: Path, summary: Mapping[str, Any], folder: Location) -> None:
     """Upload built files as a cache entry. The summary goes last, since it marks completion."""
     files = sorted(made.iterdir())
     for file in files:

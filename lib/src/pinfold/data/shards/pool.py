@@ -22,19 +22,43 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypedDict
 
 from pinfold.data.shards.cached import writing_in
-from pinfold.data.shards.shelf import Held, Maker, Recipe, Shelf, Todo, still_to_do
+from pinfold.data.shards.shelf import Held, Maker, Recipe, Shelf, Todo, TodoJson, still_to_do
 from pinfold.data.sources.parts import Part
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outages import riding_out
 
 _TRIES = 3
 _POLL_SECONDS = 0.25
 _log = logging.getLogger("pinfold.pool")
-_order: Document = {}
+
+
+class _Order(TypedDict, total=False):
+    """What the pool's program is asked to make. The first three are a `Recipe`'s."""
+
+    maker: str
+    arguments: Mapping[str, Any]
+    shelf: str
+    todo: TodoJson
+    processes: int
+    scratch: str
+
+
+class _Report(TypedDict, total=False):
+    """A line from the pool: a shard's `tokens` or its `error`, or else the `end` of all work."""
+
+    shard: int
+    tokens: int
+    error: str
+    trace: str
+    end: bool
+
+
+_order = _Order()
+"""The order that this process serves, if it is the pool or one of its workers."""
 
 
 class ShardError(InputError):
@@ -98,7 +122,7 @@ def make_shards(
         return
     sizes = [sum(part.size for part in shard) for shard in todo.shards]
     processes, done, size, tokens = min(workers, len(sizes)), 0, 0, 0
-    order = {
+    order: _Order = {
         "maker": recipe.maker,
         "arguments": recipe.arguments,
         "shelf": str(recipe.shelf.folder),
@@ -117,7 +141,7 @@ def make_shards(
             watch(Advance(recipe.label, len(sizes), done, share))
 
 
-def _reports(order: Document, threads: int) -> Generator[Document]:
+def _reports(order: _Order, threads: int) -> Generator[_Report]:
     """Start the pool in an empty working folder, and yield its reports: empty if no news came."""
     variables = {
         # The order of a set then stays the same, and with it the bytes that are written.
@@ -185,7 +209,7 @@ def _maker() -> Maker:
     return maker
 
 
-def _work_on(number: int) -> Document:
+def _work_on(number: int) -> _Report:
     try:
         with riding_out():
             parts = list(map(Part.from_list, _order["todo"]["shards"][number]))
@@ -196,14 +220,14 @@ def _work_on(number: int) -> Document:
         return {"shard": number, "error": message, "trace": getattr(error, "trace", "")}
 
 
-def _results(waiting: list[int], is_enough: Callable[[], bool]) -> Iterator[Document]:
+def _results(waiting: list[int], is_enough: Callable[[], bool]) -> Iterator[_Report]:
     """Run one pool, and yield each shard's result.
 
     A shard stays in `waiting` until it has a result, since a process may die.
     """
     context = multiprocessing.get_context("fork")
     with futures.ProcessPoolExecutor(_order["processes"], context) as pool:
-        unstarted, running = waiting[::-1], set[futures.Future[Document]]()
+        unstarted, running = waiting[::-1], set[futures.Future[_Report]]()
         while running or (unstarted and not is_enough()):
             while unstarted and len(running) < _order["processes"] and not is_enough():
                 running.add(pool.submit(_work_on, unstarted.pop()))
@@ -224,7 +248,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _order.update(json.loads(Path(sys.argv[1]).read_bytes()))
     waiting, wanted = list(range(len(_order["todo"]["shards"]))), _order["todo"]["tokens"]
-    faults: list[Document] = []
+    faults: list[_Report] = []
     tokens = 0
 
     def is_enough() -> bool:
@@ -248,5 +272,5 @@ def serve() -> None:
                     why += "lower --map-workers, or raise resources.memory_gib."
                     faults.append({"shard": waiting[0], "error": why, "trace": ""})
         # Report the source's first fault, so the message is the same for any number of processes.
-        last = min(faults, key=lambda fault: fault["shard"], default={"end": True})
+        last = min(faults, key=lambda fault: fault["shard"], default=_Report(end=True))
         print(json.dumps(last), file=pipe)

@@ -10,31 +10,39 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypedDict
 
 from pinfold.data.shards.blocks import SUMMARY, ArrayFile
 from pinfold.data.shards.cached import CHECKED_AT_ONCE_BYTES, copy_entry, publish, summary_of
 from pinfold.data.sources.parts import PART_BYTES, Part
-from pinfold.store.documents import Document, UnreadableError, digest
+from pinfold.store.documents import UnreadableError, digest
 from pinfold.store.location import Location
 
+PartFacts = dict[str, Any]
+"""What a `Maker` reports of one part, such as its counts and its place in the shard."""
 _PARTS = "parts"
 _GROUP = "group-"
 _SHARDS_FOR_EACH_WORKER = 16
 _THREADS = 16
 
 
+class TodoJson(TypedDict):
+    shards: list[list[Any]]
+    """Each shard's parts, as `Part.to_list` gives them."""
+    tokens: int | None
+
+
 class Maker(Protocol):
     """A writer of shards, which each process builds once from a recipe's arguments."""
 
-    def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
-        """Write a shard's files, and return the facts about each part, such as its counts."""
+    def write(self, parts: Sequence[Part], folder: Path) -> list[PartFacts]:
+        """Write a shard's files, and return the facts about each part."""
 
 
 @dataclass(frozen=True)
 class Held:
     shard: str
-    facts: Document
+    facts: PartFacts
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Shelf:
 
     folder: Location
 
-    def put(self, parts: Sequence[Part], facts: Sequence[Document], made: Path) -> None:
+    def put(self, parts: Sequence[Part], facts: Sequence[PartFacts], made: Path) -> None:
         keys = [part.key for part in parts]
         (made / _PARTS).write_text(json.dumps(dict(zip(keys, facts, strict=True))))
         publish(made, {}, self.folder / (_GROUP + digest(keys)[:32] if keys[1:] else keys[0]))
@@ -86,7 +94,7 @@ class Shelf:
         for name in {held.shard for held in other.find(parts).values()}:
             copy_entry(other.folder / name, self.folder / name)
 
-    def _parts_in(self, name: str) -> Document:
+    def _parts_in(self, name: str) -> dict[str, PartFacts]:
         with contextlib.suppress(UnreadableError):
             if summary_of(self.folder / name, 0) is not None:
                 return dict(json.loads(ArrayFile(self.folder / name / _PARTS, "<u1").read_bytes(0)))
@@ -97,7 +105,7 @@ class Shelf:
 class Recipe:
     maker: str
     """The `Maker` class, as `MODULE:CLASS`."""
-    arguments: Document
+    arguments: Mapping[str, Any]
     shelf: Shelf
     label: str
     least_bytes: int = 0
@@ -120,12 +128,12 @@ class Todo:
         """Return one task's shards, dealt in turn so all tasks work near the source's start."""
         return Todo(self.shards[task::tasks], self.tokens and -(-self.tokens // tasks))
 
-    def to_dict(self) -> Document:
+    def to_dict(self) -> TodoJson:
         shards = [[part.to_list() for part in shard] for shard in self.shards]
         return {"shards": shards, "tokens": self.tokens}
 
     @classmethod
-    def from_dict(cls, values: Document) -> "Todo":
+    def from_dict(cls, values: TodoJson) -> "Todo":
         return cls(
             [list(map(Part.from_list, shard)) for shard in values["shards"]], values["tokens"]
         )

@@ -3,18 +3,30 @@
 import json
 import posixpath
 from dataclasses import dataclass, field
+from typing import TypedDict
 
-from pinfold.store.documents import Document, damaged, decode, write_document
+from pinfold.store.documents import damaged, decode, write_document
 from pinfold.store.location import Location
 
 NAME = "manifest.json"
 _KIND = "pinfold corpus"
 
 
+class StagedFile(TypedDict):
+    """A file of the corpus. Every field is None until it has been copied."""
+
+    sha256: str | None
+    size: int | None
+    version: str | None
+    """The file system's version of the copy. A later write changes it."""
+    source: str | None
+    """The version of the file that it was copied from."""
+
+
 @dataclass
 class Manifest:
-    files: dict[str, Document] = field(default_factory=dict)
-    """Each file's `sha256`, `size`, `version` and `source` version, by its name in the folder."""
+    files: dict[str, StagedFile] = field(default_factory=dict)
+    """The files, by their names in the folder."""
     complete: bool = False
 
     @classmethod
@@ -38,7 +50,7 @@ class Manifest:
         """Return a file's recorded hash, unless the file has been replaced since it was staged."""
         entry = self.files.get(posixpath.normpath(name))
         is_same = entry and version and (entry["size"], entry["version"]) == (size, version)
-        return str(entry["sha256"]) if entry and is_same else None
+        return entry["sha256"] if entry and is_same else None
 
 
 def _is_entry(entry: object) -> bool:

@@ -22,10 +22,9 @@ from pinfold.data.sources.files import (
     list_files,
     reading,
 )
-from pinfold.data.sources.manifest import NAME, Manifest
+from pinfold.data.sources.manifest import NAME, Manifest, StagedFile
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.store import s3
-from pinfold.store.documents import Document
 from pinfold.store.location import Location, stat_of
 from pinfold.store.multipart import Uploader, part_size
 
@@ -71,7 +70,7 @@ class Stager:
             manifest.files = {n: entry for n, entry in manifest.files.items() if n in self._files}
             manifest.complete = False
             for name in todo:
-                manifest.files[name] = dict.fromkeys(["sha256", "size", "version", "source"])
+                manifest.files[name] = StagedFile(sha256=None, size=None, version=None, source=None)
             # Before the first file: a corpus that is half there must not pass for a whole one.
             manifest.write(self._folder)
             try:
@@ -79,7 +78,7 @@ class Stager:
                 manifest.complete = True
             finally:
                 manifest.write(self._folder)
-        hashes = [(f, manifest.files[name]["sha256"]) for name, f in self._files.items()]
+        hashes = [(f, cast(str, manifest.files[name]["sha256"])) for name, f in self._files.items()]
         sizes = {name: file.size for name, file in self._files.items()}
         copied = sum(sizes[name] for name in todo)
         return Staged(len(sizes), sum(sizes.values()), len(todo), copied, digest_of_files(hashes))
@@ -144,7 +143,7 @@ class Stager:
                 self._giving_up.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _copy(self, name: str, uploader: Uploader) -> Document:
+    def _copy(self, name: str, uploader: Uploader) -> StagedFile:
         file, target, hasher = self._files[name], self._folder / name, hashlib.sha256()
         try:
             with contextlib.closing(self._parts(file, hasher)) as parts:
@@ -162,8 +161,9 @@ class Stager:
             ) from error
         if size != file.size:
             raise PinfoldError(f"{target} has {size:,} bytes, not {file.size:,}. Stage it again.")
-        copy = {"sha256": hasher.hexdigest(), "size": size, "version": version}
-        return copy | {"source": file.version}
+        return StagedFile(
+            sha256=hasher.hexdigest(), size=size, version=version, source=file.version
+        )
 
     def _parts(self, file: DataFile, hasher: Any) -> Generator[bytes, None, None]:
         size, length = part_size(file.size), 0

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from pinfold.data.shards.blocks import KEPT_BYTES, ArrayFile
 from pinfold.data.shards.cached import build_once, entry_for, summary_of
@@ -23,7 +23,6 @@ from pinfold.machine import usable_cores
 from pinfold.spec.durations import time_left
 from pinfold.spec.sources import Source
 from pinfold.store.cache import remembered
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 
 IN_PROCESS_BYTES = 6 * 2**20
@@ -120,6 +119,27 @@ class Corpus:
         return [0, *itertools.accumulate(span.tokens for span in self.spans)]
 
 
+class _Extremes(TypedDict):
+    unknown: int
+    first_unknown: int | None
+    longest: int
+    longest_document: int
+
+
+class _Joined(_Extremes):
+    spans: list[Span]
+    """The spans, which come back from the cache as plain lists."""
+    shards: dict[str, int]
+    """The bytes of each shard that the spans lie in."""
+    blank: int
+
+
+class _Summary(_Joined):
+    """What the cache keeps of a `Corpus`."""
+
+    dtype: str
+
+
 def tokenize(
     source: Source, source_digest: str, tokenizer: Tokenizer, cache: TokenCache | None = None
 ) -> Corpus:
@@ -129,7 +149,7 @@ def tokenize(
     listed = cache.parts.get((source_digest, source.text_unit))
     list_parts = functools.partial(_parts, listed, source, source_digest)
 
-    def build(folder: Path) -> Document:
+    def build(folder: Path) -> _Summary:
         parts = list_parts()
         if cache.home:
             lacking = shelf.find(parts).keys() ^ {part.key for part in parts}
@@ -144,13 +164,22 @@ def tokenize(
         held = complete(recipe, parts, workers, watch, source.max_tokens, IN_PROCESS_BYTES)
         # Loading a large tokenizer takes as long as tokenizing a megabyte.
         dtype = remembered(["token type", tokenizer.sha256], lambda: token_type(tokenizer))
-        return _join(folder, shelf, parts, held, source.max_tokens) | {"dtype": dtype}
+        return {**_join(folder, shelf, parts, held, source.max_tokens), "dtype": dtype}
 
     inputs, is_current = _inputs(source, source_digest, shelf), functools.partial(_has_all, shelf)
     folder, summary = build_once("corpora", inputs, build, cache.home, is_current)
-    summary["spans"] = [Span(*span) for span in summary["spans"]]
-    del summary["shards"]
-    return Corpus(folder, list_parts, shelf.folder, **summary)
+    return Corpus(
+        folder,
+        list_parts,
+        shelf.folder,
+        spans=[Span(*span) for span in summary["spans"]],
+        dtype=summary["dtype"],
+        blank=summary["blank"],
+        unknown=summary["unknown"],
+        first_unknown=summary["first_unknown"],
+        longest=summary["longest"],
+        longest_document=summary["longest_document"],
+    )
 
 
 def is_tokenized(
@@ -169,7 +198,7 @@ def _inputs(source: Source, source_digest: str, shelf: Shelf) -> list[object]:
     return [source_digest, source.format, source.max_tokens, shelf.folder.name]
 
 
-def _has_all(shelf: Shelf, summary: Document) -> bool:
+def _has_all(shelf: Shelf, summary: Mapping[str, Any]) -> bool:
     return bool(shelf.intact(summary["shards"]) == summary["shards"])
 
 
@@ -182,7 +211,7 @@ def _index(shelf: Location, span: Span) -> Iterator[Any]:
 
 def _join(
     folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, Held], most: int | None
-) -> Document:
+) -> _Joined:
     """Join the parts' results in source order, up to the document that reaches `most` tokens."""
     spans: list[Span] = []
     table, documents, tokens, blank = array.array("q"), 0, 0, 0
@@ -205,7 +234,7 @@ def _join(
             spans.append(span)
     (folder / "parts").write_bytes(table.tobytes())
     shards = shelf.intact({span.shard for span in spans})
-    return {"spans": spans, "shards": shards, "blank": blank} | _extremes(shelf, spans)
+    return {"spans": spans, "shards": shards, "blank": blank, **_extremes(shelf, spans)}
 
 
 def _shortened(shelf: Shelf, span: Span, least: int) -> Span:
@@ -217,8 +246,8 @@ def _shortened(shelf: Shelf, span: Span, least: int) -> Span:
     return span._replace(documents=documents, tokens=tokens)
 
 
-def _extremes(shelf: Shelf, spans: Sequence[Span]) -> Document:
-    totals: Document = {"unknown": 0, "first_unknown": None, "longest": 0, "longest_document": 0}
+def _extremes(shelf: Shelf, spans: Sequence[Span]) -> _Extremes:
+    totals = _Extremes(unknown=0, first_unknown=None, longest=0, longest_document=0)
     first = 0
     for rows in (rows for span in spans for rows in _index(shelf.folder, span)):
         lengths, unknown = (rows[:, INDEX_COLUMNS.index(name)] for name in ("length", "unknown"))

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pinfold.data.chat.chat_rows import ChatEncoder
 from pinfold.data.formats.records import RowRecord, records_in
@@ -12,16 +13,24 @@ from pinfold.data.sets.pairs import PairEncoder
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.cached import build_once, code_digest, entry_for, folder_in, summary_of
 from pinfold.data.shards.pool import complete
-from pinfold.data.shards.shelf import Held, Recipe, Shelf
+from pinfold.data.shards.shelf import Held, PartFacts, Recipe, Shelf
 from pinfold.data.sources.parts import Part, checked_parts
 from pinfold.data.tokens.corpus import IN_PROCESS_BYTES, WHOLE_ROWS, TokenCache, reporter
-from pinfold.data.tokens.questions import COLUMNS, Question, Questions, QuestionWriter, Tally
+from pinfold.data.tokens.questions import (
+    COLUMNS,
+    Question,
+    Questions,
+    QuestionWriter,
+    Tally,
+    TallyJson,
+)
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.machine import usable_cores
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.sources import Source
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
+from pinfold.store.records import SettingsJson
 
 _PART_BYTES = 2**22
 """The size of a part. It is smaller than for text: chats are slower, and often in one file."""
@@ -52,7 +61,7 @@ def tokenize_questions(run: Run, split: str, source_digest: str, cache: TokenCac
     """Return a split's chats or pairs, in this machine's cache. A store's cache gets a copy."""
     source, recipe = run.data.sources[split], question_recipe(run, split, cache.home)
 
-    def build(folder: Path) -> Document:
+    def build(folder: Path) -> TallyJson:
         parts = cache.parts.get((source_digest, WHOLE_ROWS)) or checked_parts(
             source, source_digest, part_bytes=recipe.part_bytes
         )
@@ -73,7 +82,7 @@ def _inputs(source: Source, source_digest: str, recipe: Recipe) -> list[object]:
     return [source_digest, source.format, recipe.shelf.folder.name]
 
 
-def _join(folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, Held]) -> Document:
+def _join(folder: Path, shelf: Shelf, parts: Sequence[Part], held: Mapping[str, Held]) -> TallyJson:
     total, numbers_written = Tally(), 0
     with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as tokens:
         for part in parts:
@@ -97,8 +106,8 @@ class QuestionMaker:
 
     def __init__(
         self,
-        source: Document,
-        tokenizer: Document,
+        source: SettingsJson,
+        tokenizer: Mapping[str, Any],
         split: str,
         template: str | None,
         seq_len: int,
@@ -116,7 +125,7 @@ class QuestionMaker:
             self._encoder = pairs = PairEncoder(*arguments)
             self._encode = pairs.encode
 
-    def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
+    def write(self, parts: Sequence[Part], folder: Path) -> list[PartFacts]:
         self._encoder.forget_words()
         facts = []
         with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as tokens:

@@ -6,15 +6,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.tokens.tokenizer import Tokenizer
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
+from pinfold.store.records import SplitCounts
 
 COLUMNS = ("start", "tokens", "options", "answer", "row", "fingerprint", "prompt")
 _MOST_LOSSES, _MOST_DROPPED_ROWS = 50, 5
@@ -42,6 +42,15 @@ class Question:
         return {*self.losses, *unknown}
 
 
+class TallyJson(TypedDict):
+    """A `Tally` as the cache stores it. `Questions` describes the fields."""
+
+    counts: dict[str, int]
+    losses: dict[str, int]
+    dropped_rows: dict[str, list[int]]
+    unknown_tokens: int
+
+
 @dataclass(frozen=True, eq=False)
 class Questions:
     """A split's tokenized questions, read from a folder of the cache.
@@ -62,7 +71,7 @@ class Questions:
     unknown_tokens: int
 
     @classmethod
-    def at(cls, folder: Location, tally: Document) -> "Questions":
+    def at(cls, folder: Location, tally: TallyJson) -> "Questions":
         return cls(folder, np.arange(tally["counts"]["kept"]), **tally)
 
     @property
@@ -97,7 +106,7 @@ class Questions:
             questions.append(Question(decoded, answer))
         return questions
 
-    def describe(self) -> Document:
+    def describe(self) -> SplitCounts:
         return self.counts | {"tokens": int(self.column("tokens").sum()), "losses": self.losses}
 
 
@@ -113,7 +122,7 @@ class Tally:
     def note_dropped(self, why: str, rows: list[int]) -> None:
         self.dropped_rows[why] = [*self.dropped_rows.get(why, ()), *rows][:_MOST_DROPPED_ROWS]
 
-    def extend(self, later: Document) -> None:
+    def extend(self, later: TallyJson) -> None:
         """Add the tally of the rows that follow these."""
         for why, rows in later["dropped_rows"].items():
             self.note_dropped(why, [self.counts["read"] + row for row in rows])
@@ -121,7 +130,7 @@ class Tally:
         self.losses.update(later["losses"])
         self.unknown_tokens += later["unknown_tokens"]
 
-    def to_dict(self) -> Document:
+    def to_dict(self) -> TallyJson:
         return {
             "counts": dict(self.counts),
             "losses": dict(sorted(self.losses.items())[:_MOST_LOSSES]),

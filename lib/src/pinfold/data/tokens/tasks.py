@@ -10,11 +10,17 @@ from pinfold.data.sets.choices import Asked, read_questions
 from pinfold.data.shards.cached import build_once
 from pinfold.data.sources.files import require_unchanged
 from pinfold.data.tokens.continuations import ENCODED_APART, continuation_ids, last_tokens
-from pinfold.data.tokens.questions import Option, Question, Questions, QuestionWriter, count_unknown
+from pinfold.data.tokens.questions import (
+    Option,
+    Question,
+    Questions,
+    QuestionWriter,
+    TallyJson,
+    count_unknown,
+)
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
 
 LOSES_ITS_START = "the question loses its start"
 
@@ -22,7 +28,7 @@ LOSES_ITS_START = "the question loses its start"
 def prepare_task(run: Run, split: str, digests: Mapping[str, str]) -> Questions:
     source, tokenizer = run.data.sources[split], Tokenizer.of(run.data)
 
-    def build(folder: Path) -> Document:
+    def build(folder: Path) -> TallyJson:
         with (folder / "index").open("wb") as index, (folder / "tokens").open("wb") as tokens:
             writer = QuestionWriter(index, tokens)
             for asked in read_questions(source, split):

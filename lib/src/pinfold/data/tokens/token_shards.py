@@ -3,20 +3,21 @@
 import array
 import hashlib
 import importlib.metadata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pinfold.data.formats.readers import read_documents
 from pinfold.data.shards.cached import code_digest, folder_in
-from pinfold.data.shards.shelf import Recipe, Shelf
+from pinfold.data.shards.shelf import PartFacts, Recipe, Shelf
 from pinfold.data.sources.parts import Part
 from pinfold.data.tokens.encoding import Encoder
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.spec.sources import Source
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
+from pinfold.store.records import SettingsJson
 
 INDEX_COLUMNS = ("length", "line", "unknown", "fingerprint")
 """A shard's `index` has these 64-bit numbers for each document, and `tokens` the ids."""
@@ -47,7 +48,7 @@ def token_recipe(source: Source, tokenizer: Tokenizer, home: Location | None) ->
 
 
 class TokenMaker:
-    def __init__(self, source: Document, files: Document) -> None:
+    def __init__(self, source: SettingsJson, files: Mapping[str, Any]) -> None:
         self._source = Source.from_dict(source)
         tokenizer = Tokenizer.from_dict(files)
         self._path, self._encoder = tokenizer.path, Encoder(tokenizer)
@@ -55,7 +56,7 @@ class TokenMaker:
         self._unknown_bytes = self._encoder.as_bytes([unknown or 0])
         self._unknown_text = tokenizer.special_tokens.get("unk", "")
 
-    def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
+    def write(self, parts: Sequence[Part], folder: Path) -> list[PartFacts]:
         self._encoder.forget()
         facts, first_document, first_token = [], 0, 0
         with (folder / "tokens").open("wb") as ids, (folder / "index").open("wb") as index:
@@ -68,7 +69,7 @@ class TokenMaker:
                 first_token += counts["tokens"]
         return facts
 
-    def _write_part(self, part: Part, tokens: IO[bytes], index: IO[bytes]) -> Document:
+    def _write_part(self, part: Part, tokens: IO[bytes], index: IO[bytes]) -> PartFacts:
         documents = count = blank = 0
         for batch in _batches(read_documents(part, self._source)):
             for (line, text), ids in zip(batch, self._encode(batch, part), strict=True):

@@ -8,7 +8,7 @@ import base64
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +96,7 @@ class Tokenizer:
         return {"path": self.path, "files": files}
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Tokenizer":
+    def from_dict(cls, values: Mapping[str, Any]) -> "Tokenizer":
         files = {name: base64.b64decode(text) for name, text in values["files"].items()}
         return cls(values["path"], files)
 

@@ -42,7 +42,7 @@ from pinfold.engines.levanter.storage import load_checkpoint, save_checkpoint, s
 from pinfold.models.export.verify import checked_places
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.kernels import loss_kernel
-from pinfold.store.documents import Document
+from pinfold.store.records import EngineSetup
 
 
 def _logits(model: LmHeadModel, ids: hax.NamedArray, places: Any) -> Any:
@@ -99,7 +99,7 @@ class LevanterEngine(abc.ABC):
     def model(self) -> Any:
         return self._models.joined(self.state.model, self._frozen)
 
-    def describe(self) -> Document:
+    def describe(self) -> EngineSetup:
         return {
             "attention": self._kernel,
             "loss_kernel": loss_kernel(self._run, jax.default_backend()),

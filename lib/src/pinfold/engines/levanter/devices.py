@@ -14,7 +14,7 @@ from pinfold.preflight.devices import local_hardware
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Placement
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document
+from pinfold.store.records import HardwareFacts
 
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
 """Flags for repeatable results. Autotuning picks kernels by timing, so its choice can vary."""
@@ -100,7 +100,7 @@ def _check_devices(placement: Placement) -> None:
         )
 
 
-def identity() -> Document:
+def identity() -> HardwareFacts:
     device = jax.devices()[0]
     hardware = {"platform": device.platform, "devices": jax.device_count()}
     if device.platform != "cpu":
@@ -108,7 +108,7 @@ def identity() -> Document:
     return hardware | processor.identity()
 
 
-def describe_hardware(precision: str) -> Document:
+def describe_hardware(precision: str) -> HardwareFacts:
     hardware = identity()
     if hardware["platform"] == "cpu":
         return hardware | {"peak_flops": _matmul_flops() * jax.process_count()}

@@ -22,7 +22,8 @@ from pinfold.machine import installed_versions
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.job import TUNING_VARIABLES
 from pinfold.store.cache import cache_folder, remembered_bytes
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
+from pinfold.store.records import SettingsJson
 
 NOT_COMPILED_IN = (
     *("name", "suffix", "rung", "derived", "data", "schedule", "checkpoints", "divergence"),
@@ -99,7 +100,7 @@ class Programs:
         return self.shared(name, function, donates=True, first_like=lambda first, *_: first)
 
 
-def _compiled_settings(run: Run) -> Document:
+def _compiled_settings(run: Run) -> SettingsJson:
     settings = run.to_dict()
     for path in NOT_COMPILED_IN:
         section, _, name = path.rpartition(".")

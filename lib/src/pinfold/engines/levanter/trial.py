@@ -14,9 +14,10 @@ from pinfold.engines.levanter.grouped import Groups
 from pinfold.engines.levanter.models import Models
 from pinfold.nodes.train.spec.run import Run
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 
-def try_out(question: str, run: Document) -> Document:
+def try_out(question: str, run: SettingsJson) -> Document:
     spec = Run.from_dict(run)
     models = Models(spec, model_config(spec, "cpu", "jax_flash"))
     return _inventory(spec, models) if question == "model" else _slots(spec, models)

@@ -11,6 +11,7 @@ from pinfold.models.export.writer import model_config
 from pinfold.spec.errors import InputError, brief, close_choice
 from pinfold.spec.model import Transformer
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 _KEYS = {
     "layers": ("decoder_layers", "num_hidden_layers", "num_layers"),
@@ -64,7 +65,7 @@ class _Family:
         return isinstance(getattr(self.usual, key, None), int | None)
 
 
-def shape_of(raw: Document) -> Document:
+def shape_of(raw: Document) -> SettingsJson:
     """Convert a `config.json` to a `Transformer`'s settings, with all other keys in `config`."""
     family, rest = _Family(str(raw.get("model_type"))), copy.deepcopy(raw)
     whole = family.kind.from_dict(copy.deepcopy(raw))

@@ -18,7 +18,7 @@ from pinfold.machine import usable_cores
 from pinfold.spec.accelerators import peak_flops_of
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document
+from pinfold.store.records import HardwareFacts
 
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
 """How long ranks wait for each other. It is long, since rank 0 may be tokenizing or exporting.
@@ -80,7 +80,7 @@ def _interface_towards(address: str, port: int) -> str | None:
     )
 
 
-def describe_hardware(device: Any, ranks: int, precision: str) -> Document:
+def describe_hardware(device: Any, ranks: int, precision: str) -> HardwareFacts:
     if device.type == "cuda":
         kind = torch.cuda.get_device_name(device)
         peak = peak_flops_of(kind) if precision == "bfloat16" else None

@@ -31,8 +31,8 @@ from pinfold.models.export.tensors import LazyWeights
 from pinfold.models.export.verify import checked_places
 from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
+from pinfold.store.records import EngineSetup
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ class TorchEngine(abc.ABC):
         torch.manual_seed(self._run.train.seed)
         return self._build(weights)
 
-    def describe(self) -> Document:
+    def describe(self) -> EngineSetup:
         run = self._run
         return {
             "microbatch": self._batches.microbatch,

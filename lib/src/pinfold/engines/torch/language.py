@@ -27,7 +27,7 @@ from pinfold.preflight.kernels import loss_kernel
 from pinfold.preflight.memory import fused_tokens
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.paths import has_revision
-from pinfold.store.documents import Document
+from pinfold.store.records import EngineSetup
 
 _CHUNK_QUESTIONS = 256
 
@@ -56,8 +56,9 @@ class Gathered(Mapping[str, Any]):
 
 
 class LanguageEngine(TorchEngine):
-    def describe(self) -> Document:
-        return super().describe() | {
+    def describe(self) -> EngineSetup:
+        return {
+            **super().describe(),
             "attention": "packed" if self.model.is_packed else "unpacked",
             "loss_kernel": self._loss_kernel,
         }

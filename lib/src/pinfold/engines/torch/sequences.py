@@ -27,7 +27,7 @@ from pinfold.engines.torch.spreading import spread
 from pinfold.engines.torch.storage import checkpoint_errors
 from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.terms import TERM
-from pinfold.store.documents import Document
+from pinfold.store.records import EngineSetup
 from pinfold.store.runs import NodeFolder
 
 
@@ -122,7 +122,7 @@ class SequenceEngine(LanguageEngine):
             scored = self._score(self._reference_model, examples, rows)
             return np.array([log_probs for _, log_probs in scored], np.float32)
 
-        def rounding() -> Document:
+        def rounding() -> EngineSetup:
             described = self.describe()
             return described | {"hardware": described["hardware"] | {"peak_flops": None}}
 

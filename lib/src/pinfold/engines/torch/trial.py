@@ -14,6 +14,7 @@ from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import is_reference
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 _SIDE, _TENSORS = 128, 1024
 """The longest side and the most tensors of the cut-down model on which an optimizer is tried."""
@@ -33,7 +34,7 @@ def _config(config: Document) -> Document:
     return shape_of(config)
 
 
-def _family(model: Document, lora: Document | None) -> Document:
+def _family(model: SettingsJson, lora: SettingsJson | None) -> Document:
     from pinfold.engines.torch import families
 
     with torch.device("meta"):
@@ -56,7 +57,7 @@ def _family(model: Document, lora: Document | None) -> Document:
     }
 
 
-def _task(run: Document) -> Document:
+def _task(run: SettingsJson) -> Document:
     spec = Run.from_dict(run)
     inputs = spec.get("torch.inputs") or {}
     if any(map(is_reference, inputs.values())):
@@ -66,7 +67,7 @@ def _task(run: Document) -> Document:
         return {"parameters": list(parameters_of(spec.get("torch").load().build(spec)).items())}
 
 
-def _optimizer(run: Document) -> Document:
+def _optimizer(run: SettingsJson) -> Document:
     spec, trained = Run.from_dict(run), {}
     for name, param in itertools.islice(spec.trained.items(), _TENSORS):
         tensor = torch.nn.Parameter(torch.randn([min(side, _SIDE) for side in param.shape]))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import TypedDict
 
 from pinfold.backends import close_backends
 from pinfold.backends.submitting import live_status, waiter
@@ -21,7 +22,6 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job, job_from_dict
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Status, folder_of
 
@@ -38,7 +38,12 @@ def is_needed(scheduler: Scheduler, jobs: Sequence[Job]) -> bool:
     return bool(jobs) and bool(not cluster.has_queue or waits or queues)
 
 
-def start(scheduler: Scheduler, jobs: Sequence[Job]) -> Document:
+class BackgroundLauncher(TypedDict):
+    pid: int
+    log: str
+
+
+def start(scheduler: Scheduler, jobs: Sequence[Job]) -> BackgroundLauncher:
     """Start a background launcher, and return its process id and the path of its log.
 
     It gets the jobs and reads the code at once, so later edits to the experiment change nothing.

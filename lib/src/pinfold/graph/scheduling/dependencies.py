@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from typing import Required, TypedDict
 
 import psutil
 
@@ -11,42 +12,59 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import Document
 from pinfold.store.processes import is_running
+from pinfold.store.records import SettingsJson
 from pinfold.store.runs import RUN_ID, NodeFolder, Store
 
 _KINDS = ("run", "job", "pid")
 _log = logging.getLogger(__name__)
 
 
-def find_awaited(text: str, cluster: Cluster, store: Store) -> Document:
-    """Return a description of what `--after` names, for `is_over` to poll.
+class Awaited(TypedDict, total=False):
+    """What `--after` names. It is JSON, so that a background launcher can wait for it too."""
 
-    It is JSON, so that a background launcher can wait for the same thing.
-    """
+    label: Required[str]
+
+    # For a process.
+    pid: int
+    started: float
+
+    # For a run: its folder.
+    run: str
+
+    # For a scheduler's job.
+    cluster: SettingsJson
+    job: Document
+
+
+def find_awaited(text: str, cluster: Cluster, store: Store) -> Awaited:
+    """Return a description of what `--after` names, for `is_over` to poll."""
     kind, _, name = text.strip().partition(":")
     if kind not in _KINDS:
         name = text.strip()
         kind = _guess(name, cluster)
-    awaited: Document = {"label": f"{kind} {name}"}
+    label = f"{kind} {name}"
     if kind == "pid":
         if not (name.isdecimal() and 0 < len(name) < 10):
             raise InputError(f"--after pid: takes a process id, not {brief(name)}.")
         try:
-            return awaited | {"pid": int(name), "started": psutil.Process(int(name)).create_time()}
+            started = psutil.Process(int(name)).create_time()
         except psutil.Error:
             _log.warning("warning: there is no process %s to wait for.", name)
-            return awaited | {"pid": int(name), "started": 0}
+            started = 0
+        return Awaited(label=label, pid=int(name), started=started)
     if kind == "job":
-        return awaited | _find_job(name, cluster, store)
+        profile, job = _find_job(name, cluster, store)
+        return Awaited(label=label, cluster=profile, job=job)
     folder = store.find(name)
     if not folder.location.names():
         raise InputError(
             f"--after: no run has been launched at {folder.location}. Give a run's id or path, "
             "job:ID or pid:ID."
         )
-    return awaited | {"run": str(folder.location)}
+    return Awaited(label=label, run=str(folder.location))
 
 
-def is_over(awaited: Document) -> bool:
+def is_over(awaited: Awaited) -> bool:
     if "pid" in awaited:
         return not is_running(awaited)
     if "run" in awaited:
@@ -68,11 +86,12 @@ def _guess(name: str, cluster: Cluster) -> str:
     return "job" if name.startswith("fc-") or "/pinfold-" in name else "run"
 
 
-def _find_job(job_id: str, cluster: Cluster, store: Store) -> Document:
+def _find_job(job_id: str, cluster: Cluster, store: Store) -> tuple[SettingsJson, Document]:
+    """Return the profile of a job's cluster, and the job as its scheduler knows it."""
     for folder in store.folders():
         submission = Submission.latest(folder)
-        if submission and submission.id == job_id:
-            return {key: submission.document[key] for key in ("cluster", "job")}
+        if submission and (job := submission.document["job"]) and submission.id == job_id:
+            return submission.document["cluster"], job
     if cluster.is_this_machine or not job_id or job_id.startswith("-"):
         raise InputError(f"--after: no run in this store has the job {brief(job_id)}.")
     try:
@@ -80,4 +99,4 @@ def _find_job(job_id: str, cluster: Cluster, store: Store) -> Document:
             _log.warning("warning: %s knows no job %s to wait for.", cluster.name, job_id)
     except SchedulerError as error:
         raise InputError(f"--after: {error}") from None
-    return {"cluster": cluster.to_dict(), "job": {"id": job_id}}
+    return cluster.to_dict(), {"id": job_id}

@@ -13,7 +13,8 @@ from pinfold.graph.planning.plans import AnyPlan, Waiting, workable_among
 from pinfold.graph.planning.refusals import load_code, raise_problems, refuse_unworkable
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling import background
-from pinfold.graph.scheduling.dependencies import find_awaited
+from pinfold.graph.scheduling.background import BackgroundLauncher
+from pinfold.graph.scheduling.dependencies import Awaited, find_awaited
 from pinfold.graph.scheduling.frontier import Frontier, final_effort
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
@@ -26,7 +27,6 @@ from pinfold.graph.scheduling.starting import (
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.node import needs_of
-from pinfold.store.documents import Document
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Launch:
     plans: dict[str, AnyPlan]
     failures: dict[str, str] = field(default_factory=dict)
     """Why each node failed, by id, since its record may not say."""
-    launcher: Document | None = None
+    launcher: BackgroundLauncher | None = None
     """The process that goes on in the background, and its log."""
     is_interrupted: bool = False
 
@@ -99,7 +99,7 @@ def launch(
 def see_through(
     context: LaunchContext,
     jobs: Sequence[Job],
-    after: Sequence[Document],
+    after: Sequence[Awaited],
     interrupts: Interrupts,
     detach: bool = False,
     frontier: Frontier | None = None,

@@ -19,6 +19,7 @@ from pinfold.spec.job import Job, Placement
 from pinfold.spec.node import Node
 from pinfold.spec.secrets import refuse_secrets, secret_values
 from pinfold.store.documents import Document
+from pinfold.store.records import Closure
 
 
 def job_fields(
@@ -72,7 +73,7 @@ def describe_submission(context: LaunchContext, plan: AnyPlan, job: Job) -> Docu
 
 def _store_closure(
     context: LaunchContext, plan: AnyPlan, node: Node, dry: bool, secrets: dict[str, str]
-) -> Document:
+) -> Closure:
     store = plan.folder.store
     key = str((dry, str(store.location), list(secrets), plan.inputs, node.locations))
     if key not in context.closures:

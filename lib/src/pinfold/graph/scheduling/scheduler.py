@@ -17,13 +17,12 @@ from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.scheduling.arrays import array_room, can_share_array, request_if_free
 from pinfold.graph.scheduling.cores import has_room, with_its_share
-from pinfold.graph.scheduling.dependencies import is_over
+from pinfold.graph.scheduling.dependencies import Awaited, is_over
 from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.processes.starting import wait_for_any
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
-from pinfold.store.documents import Document
 from pinfold.store.outages import riding_out
 from pinfold.store.runs import Status, folder_of
 
@@ -48,7 +47,7 @@ class Scheduler:
     context: LaunchContext
     interrupts: Interrupts
     display: Display
-    after: Sequence[Document] = ()
+    after: Sequence[Awaited] = ()
     frontier: Frontier | None = None
     """The waiting nodes, which give further jobs as their dependencies end."""
     failures: dict[str, str] = field(default_factory=dict)

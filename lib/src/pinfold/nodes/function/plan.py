@@ -30,7 +30,7 @@ from pinfold.spec.job import Job
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.documents import Document, digest
 from pinfold.store.outputs import STRAY, is_built, output_faults, output_files
-from pinfold.store.records import Record
+from pinfold.store.records import Closure, Record
 from pinfold.store.runs import NodeFolder, Status, Store
 
 _log = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
             raise InputError(f"{node.name} runs on one host, and {sized.accelerator} has several.")
         return sized
 
-    def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Document:
+    def store_inputs(self, store: Store | None, node: N, secrets: dict[str, str]) -> Closure:
         sources = {
             setting: store_source(store, source, secrets, keeps_names=True)
             for setting, source in node.sources.items()

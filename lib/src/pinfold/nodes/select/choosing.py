@@ -60,7 +60,7 @@ def choose(
     _check_measures(
         best,
         {
-            name: evaluation.metrics.get(best.metric, {}).get("measure")
+            name: metric["measure"] if (metric := evaluation.metrics.get(best.metric)) else None
             for name, evaluation in scored.items()
             if evaluation
         },

@@ -15,9 +15,9 @@ from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url
 from pinfold.spec.secrets import refuse_secrets, without_words
 from pinfold.spec.sources import Source
-from pinfold.store.documents import Document
 from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object
 from pinfold.store.outputs import StoredPath
+from pinfold.store.records import Closure
 from pinfold.store.runs import Store
 
 
@@ -27,7 +27,7 @@ def store_code(
     modules: Modules,
     imported: Iterable[str],
     secrets: dict[str, str],
-) -> Document:
+) -> Closure:
     """Store the harness and the experiment's code. Return file names and hashes, by purpose.
 
     Each file is at `store.object(hash)`. With no store, nothing is written.
@@ -38,12 +38,13 @@ def store_code(
             refuse_credentials(project.folder / name)
     wheel_name, wheel = harness.wheel()
     experiment = {name: put_object(store, content) for name, content in modules.files.items()}
-    closure = {"harness": {wheel_name: put_object(store, wheel)}, "experiment": experiment}
-    code = {name: experiment[name] for name in imported}
-    return closure | ({"code": code} if code else {})
+    closure: Closure = {"harness": {wheel_name: put_object(store, wheel)}, "experiment": experiment}
+    if code := {name: experiment[name] for name in imported}:
+        closure["code"] = code
+    return closure
 
 
-def store_declared_inputs(store: Store | None, node: Node, secrets: dict[str, str]) -> Document:
+def store_declared_inputs(store: Store | None, node: Node, secrets: dict[str, str]) -> Closure:
     """Store the inputs that a node's functions declare. An input left in place maps to None."""
     declared = node.declared_inputs.items()
     return {key_of(setting): _put_input(store, path, secrets) for setting, path in declared}

@@ -7,8 +7,13 @@ from typing import Any
 from pinfold.nodes.registry import class_of_stored
 from pinfold.spec.node import Node
 from pinfold.spec.walking import settings_in_id
-from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
+Facts = Mapping[str, SettingsJson]
+"""All that enters a run's id, by section and then by name. Committed results hold these too.
+
+Under `scored`, they may have the measure of each metric that comes from an evaluation.
+"""
 _NOT_DATA = ("lock", "drift", "harness")
 
 
@@ -23,7 +28,7 @@ class Difference:
         return f"{self.name}: {shown(self.a)} -> {shown(self.b)}"
 
 
-def facts(run: Mapping[str, Any]) -> dict[str, Document]:
+def facts(run: Mapping[str, Any]) -> dict[str, SettingsJson]:
     """Return all that enters the id of a run with a `spec` and `inputs`, by section."""
     inputs = run["inputs"]
     return {
@@ -34,9 +39,9 @@ def facts(run: Mapping[str, Any]) -> dict[str, Document]:
     }
 
 
-def merged(runs: Sequence[Mapping[str, Document]]) -> dict[str, Document]:
+def merged(runs: Sequence[Facts]) -> dict[str, SettingsJson]:
     """Merge several runs' facts. A setting that varies becomes the list of its values."""
-    together: dict[str, Document] = {}
+    together: dict[str, SettingsJson] = {}
     for section in runs[0]:
         together[section] = {}
         for name in dict.fromkeys(name for run in runs for name in run[section]):
@@ -45,7 +50,7 @@ def merged(runs: Sequence[Mapping[str, Document]]) -> dict[str, Document]:
     return together
 
 
-def differences(a: Mapping[str, Document], b: Mapping[str, Document]) -> list[Difference]:
+def differences(a: Facts, b: Facts) -> list[Difference]:
     result = []
     for section in {**a, **b}:
         section_a, section_b = a.get(section, {}), b.get(section, {})
@@ -85,6 +90,6 @@ def shown(value: Any) -> str:
     return value[:12] if is_hash else str(value)
 
 
-def flat_settings(node: Node) -> Document:
+def flat_settings(node: Node) -> SettingsJson:
     """Return the settings that are in a node's id, by path."""
     return dict(flatten(settings_in_id(type(node), node.to_dict())))

@@ -5,10 +5,11 @@ from typing import Any
 
 from pinfold.spec.node import Node
 from pinfold.spec.walking import settings_in_id
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
+from pinfold.store.records import SettingsJson
 
 
-def deciding_settings(node: Node) -> Document:
+def deciding_settings(node: Node) -> SettingsJson:
     """Return a node's settings without labels, placement, and the paths that stand for content."""
     return settings_in_id(type(node), node.to_dict())
 

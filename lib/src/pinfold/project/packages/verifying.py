@@ -139,7 +139,7 @@ class ProjectEnvironment:
             for package, record in self._installed().items()
         }
 
-    def _noted(self) -> Document:
+    def _noted(self) -> dict[str, str]:
         with contextlib.suppress(OSError, ValueError):
             return dict(json.loads((self.path / _VERIFIED).read_bytes()))
         return {}

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.store.cache import remembered_bytes
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
+from pinfold.store.records import Harness
 
 _PACKAGE = Path(__file__).parents[2]
 
@@ -35,7 +36,7 @@ def is_dirty() -> bool:
     return not any(_PACKAGE.parent.glob("pinfold-*.dist-info"))
 
 
-def describe() -> Document:
+def describe() -> Harness:
     """Describe this harness for a record. Without a pin, its files' hash stands for the tree."""
     if pin := stamp():
         return {"rev": pin.rev, "tree": pin.tree, "dirty": False}

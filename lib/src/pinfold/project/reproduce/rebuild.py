@@ -16,10 +16,9 @@ from pinfold.spec.field_types import Use
 from pinfold.spec.paths import has_revision
 from pinfold.spec.sources import Source
 from pinfold.spec.walking import paths_in, sections_in
-from pinfold.store.documents import Document
 from pinfold.store.needs import home_of, stored_inputs
 from pinfold.store.objects import fetch_files, read_object
-from pinfold.store.records import Attempt, Record
+from pinfold.store.records import Attempt, Record, SettingsJson
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 # Only public names: the harness that runs this is the record's, however old.
@@ -90,13 +89,13 @@ def rebuild_experiment(
     (folder / "node.json").write_text(json.dumps(spec))
 
 
-def _sources_in(record: Record, spec: Document) -> dict[str, Document]:
+def _sources_in(record: Record, spec: SettingsJson) -> dict[str, SettingsJson]:
     sections = sections_in(class_of_stored(record), spec)
     return {prefix[:-1]: values for prefix, cls, values in sections if cls is Source}
 
 
 def _restore_sources(
-    store: Store, record: Record, spec: Document, folder: Path, remade_settings: Collection[str]
+    store: Store, record: Record, spec: SettingsJson, folder: Path, remade_settings: Collection[str]
 ) -> None:
     """Point an artifact's sources at their stored copies, or have their digests checked."""
     for name, source in _sources_in(record, spec).items():
@@ -108,7 +107,7 @@ def _restore_sources(
 
 
 def _restore_data(
-    store: Store, record: Record, spec: Document, folder: Path, remade_settings: Collection[str]
+    store: Store, record: Record, spec: SettingsJson, folder: Path, remade_settings: Collection[str]
 ) -> None:
     """Point a run's sources and tokenizer at their stored copies."""
     closure, data = record["closure"], spec["data"]
@@ -136,10 +135,10 @@ def _part(record: Record, name: str) -> dict[str, str]:
     return files
 
 
-def _execution(spec: Document, attempts: list[Attempt]) -> Document:
+def _execution(spec: SettingsJson, attempts: list[Attempt]) -> SettingsJson:
     """Return the last attempt's execution settings, without its devices, trackers and profiler."""
     last = attempts[-1].get("execution", {}) if attempts else {}
-    execution: Document = spec["execution"] | last | {"trackers": [], "profiler": None}
+    execution: SettingsJson = spec["execution"] | last | {"trackers": [], "profiler": None}
     has_dropout = any(path.endswith("lora.dropout") and value for path, value in flatten(spec))
     is_torch = spec.get("torch") or spec.get("engine") == "torch"
     if is_torch or spec.get("jax") or has_dropout:

@@ -11,7 +11,7 @@ from pathlib import Path
 from pinfold.nodes.registry import class_of_stored
 from pinfold.project.reproduce.contracts import answer_of
 from pinfold.project.reproduce.rebuild import rebuild_environment, rebuild_experiment
-from pinfold.project.reproduce.results import Outcome, read_outcome
+from pinfold.project.reproduce.results import Outcome, read_outcome, step_of
 from pinfold.project.reproduce.verdict import (
     Verdict,
     compare,
@@ -90,20 +90,20 @@ class _Again:
     ) -> Verdict:
         """Train a run again and compare the two. An unfinished run is checked as far as it got."""
         old = read_outcome(folder)
-        trained = [row["step"] for row in old["curve"] if row["step"]]
+        trained = [step_of(row) for row in old["curve"] if step_of(row)]
         if not trained:
             raise InputError(
                 f"{old['name']} has not trained a step yet, so there is nothing to check."
             )
         whole = old["state"] in FINAL_STATES and (steps is None or steps >= len(trained))
         last_step = trained[:steps][-1]
-        old["curve"] = [row for row in old["curve"] if row["step"] <= last_step]
+        old["curve"] = [row for row in old["curve"] if step_of(row) <= last_step]
         again = self._launch(
             folder, record, scratch, ["--stop-at", str(last_step)] if not whole else []
         )
         new = read_outcome(again)
         gaps = curve["gaps"] if (curve := record.get("curve")) else []
-        new["curve"] = [r for r in new["curve"] if not any(a <= r["step"] <= b for a, b in gaps)]
+        new["curve"] = [r for r in new["curve"] if not any(a <= step_of(r) <= b for a, b in gaps)]
         if not whole:
             _end_at(old, folder, last_step)
             _end_at(new, again, last_step)
@@ -155,7 +155,8 @@ def _with_faults(verdict: Verdict, faults: Sequence[Fault]) -> Verdict:
 
 def _end_at(outcome: Outcome, folder: NodeFolder, step: int) -> None:
     kept = step in folder.checkpoints.steps()
-    outcome.update(state="stopped", weights_sha256=kept and folder.checkpoints.weights_sha256(step))
+    outcome["state"] = "stopped"
+    outcome["weights_sha256"] = folder.checkpoints.weights_sha256(step) if kept else None
 
 
 def export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:

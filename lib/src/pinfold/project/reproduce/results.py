@@ -1,30 +1,48 @@
 """A run's outcome, and the outcomes that an experiment commits in `results/`."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Required, TypedDict, cast
 
 from pinfold.project.ids.differences import facts
-from pinfold.store.documents import FORMAT, Document, damaged, read_document
+from pinfold.store.documents import FORMAT, damaged, read_document
 from pinfold.store.location import Location
 from pinfold.store.metrics import read_metrics
-from pinfold.store.records import Attempt
+from pinfold.store.records import Attempt, Row, SettingsJson
 from pinfold.store.runs import NodeFolder
 
-Outcome = Document
-"""All that two runs are compared on. It holds no path, host name or time.
-
-An artifact's outcome has only its `name`, its `id` and its `scores`.
-"""
+Conditions = dict[str, Any]
+"""The facts of an attempt that can change its result through rounding, by name."""
 COMMITTED_SCALES = ("smoke", "laptop")
 _FIELDS = {"name": str, "id": str, "state": str, "facts": dict, "placements": list, "curve": list}
+
+
+class Outcome(TypedDict, total=False):
+    """All that two nodes are compared on. It holds no path, host name or time."""
+
+    name: Required[str]
+    id: Required[str]
+
+    # Only for a run.
+    state: str
+    weights_sha256: str | None
+    facts: dict[str, SettingsJson]
+    placements: list[Conditions]
+    curve: list[Row]
+
+    # Only for an artifact.
+    scores: Row
 
 
 def read_outcome(folder: NodeFolder) -> Outcome:
     record = folder.record()
     placements = [_placement(attempt) for attempt in record["attempts"] if "hardware" in attempt]
     return {
-        **{key: record.get(key) for key in ("name", "id", "state", "weights_sha256")},
+        "name": record["name"],
+        "id": record["id"],
+        "state": record["state"],
+        "weights_sha256": record.get("weights_sha256"),
         "facts": facts(record),
         "placements": [
             placement for n, placement in enumerate(placements) if placement not in placements[:n]
@@ -36,7 +54,7 @@ def read_outcome(folder: NodeFolder) -> Outcome:
     }
 
 
-def scores_among(artifacts: Iterable[Document]) -> list[Outcome]:
+def scores_among(artifacts: Iterable[Mapping[str, Any]]) -> list[Outcome]:
     """Return the outcomes of the artifacts in a launcher's JSON that have `eval/` metrics."""
     return [
         {"name": artifact["name"], "id": artifact["id"], "scores": scores}
@@ -46,7 +64,11 @@ def scores_among(artifacts: Iterable[Document]) -> list[Outcome]:
     ]
 
 
-def final_metrics(outcome: Outcome) -> Document:
+def step_of(row: Row) -> int:
+    return cast(int, row["step"])
+
+
+def final_metrics(outcome: Outcome) -> Row:
     return {name: value for row in outcome["curve"] for name, value in row.items()}
 
 
@@ -108,8 +130,7 @@ def _is_outcome(run: object) -> bool:
     )
 
 
-def _placement(attempt: Attempt) -> Document:
-    """Return the facts of an attempt that can change its result through rounding."""
+def _placement(attempt: Attempt) -> Conditions:
     hardware = {key: value for key, value in attempt["hardware"].items() if key != "peak_flops"}
     flags = {name: value for name, value in attempt.get("environment", {}).items() if _rounds(name)}
     is_spread = hardware.get("devices", 1) > 1 and {"mesh", "hosts"} <= attempt.keys()
@@ -123,7 +144,7 @@ def _placement(attempt: Attempt) -> Document:
     }
 
 
-def _spread(attempt: Attempt) -> Document:
+def _spread(attempt: Attempt) -> Conditions:
     return {"mesh": " x ".join(map(str, attempt["mesh"])), "hosts": len(attempt["hosts"])}
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pinfold.store.documents import Document
+from pinfold.store.records import Row
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
 """The relative tolerance of a loss, by precision. Other metrics' tolerances derive from it."""
@@ -18,7 +18,7 @@ def of_weights(tolerance: float) -> float:
     return min(10 * tolerance, max(0.01, 2 * tolerance))
 
 
-def scaled_error(metric: str, before: Document, after: Document, tolerance: float) -> float:
+def scaled_error(metric: str, before: Row, after: Row, tolerance: float) -> float:
     """Return a metric's difference between two rows, scaled so that a loss's tolerance applies."""
     then, now = before.get(metric), after.get(metric)
     if not (tolerance and isinstance(then, int | float) and isinstance(now, int | float)):

@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from pinfold.project.ids.differences import differences, facts, merged
+from pinfold.project.ids.differences import Facts, differences, facts, merged
 from pinfold.project.reproduce import tolerances
-from pinfold.project.reproduce.results import Outcome
+from pinfold.project.reproduce.results import Outcome, step_of
 from pinfold.project.reproduce.tolerances import TOLERANCES
-from pinfold.store.documents import Document
 from pinfold.store.outputs import output_files
+from pinfold.store.records import Row
 from pinfold.store.runs import NodeFolder
 
 _SCORES_LOOSER = 10
@@ -52,7 +52,7 @@ class Verdict:
 
 def usual_tolerance(outcome: Outcome) -> float:
     settings = outcome["facts"].get("settings", {})
-    usual = TOLERANCES.get(settings.get("train.precision"), TOLERANCES["float32"])
+    usual = TOLERANCES.get(settings.get("train.precision", ""), TOLERANCES["float32"])
     return float(settings.get("torch.tolerance") or usual)
 
 
@@ -74,12 +74,12 @@ def compare(
 
     `weights_error` is the relative distance between the two exports, if both exist.
     """
-    steps = sum(row["step"] > 0 for row in old["curve"])
+    steps = sum(step_of(row) > 0 for row in old["curve"])
     verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
     for metric, before, after in _unequal(old["curve"], new["curve"]):
         error = tolerances.scaled_error(metric, before, after, tolerance)
         if error > tolerance:
-            step = verdict.first_different_step = (before or after)["step"]
+            step = verdict.first_different_step = step_of(before or after)
             then, now = (row.get(metric, "missing") for row in (before, after))
             verdict.reasons.append(f"step {step} has {metric} {now}, not {then}")
             break
@@ -103,14 +103,15 @@ def compare(
 
 def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
     verdict = Verdict(old["name"], old["id"], "identical", 0, tolerance)
-    for metric, before in old["scores"].items():
-        after = new["scores"].get(metric, "missing")
+    old_scores, new_scores = old.get("scores", {}), new.get("scores", {})
+    for metric, before in old_scores.items():
+        after: Any = new_scores.get(metric, "missing")
         if before == after or metric.endswith("_stderr"):
             continue
         error = tolerances.relative_error(
             "_margin_" if metric.endswith("margin") else "", before, after
         )
-        errors = (side["scores"].get(f"{metric}_stderr") or 0 for side in (old, new))
+        errors = (side.get(f"{metric}_stderr") or 0 for side in (old_scores, new_scores))
         is_noise = math.isfinite(error) and abs(before - after) <= max(errors) * (1 + 1e-9)
         if error <= tolerance:
             verdict.largest_error = max(verdict.largest_error, error)
@@ -162,8 +163,7 @@ def compare_sweeps(
             continue
         if "scores" in run or "scores" in before[name]:
             usual = max(loosest, TOLERANCES["float32"]) * _SCORES_LOOSER
-            empty: Outcome = {"scores": {}}
-            sides = (empty | before[name], empty | run)
+            sides = (before[name], run)
             verdicts.append(compare_scores(*sides, usual if tolerance is None else tolerance))
             continue
         allowed = usual_tolerance(before[name]) if tolerance is None else tolerance
@@ -178,17 +178,17 @@ def compare_sweeps(
     return verdicts
 
 
-def _context(outcome: Outcome) -> dict[str, Document]:
+def _context(outcome: Outcome) -> Facts:
     placements = [{"placement": placement} for placement in outcome["placements"] or [{}]]
     return {**outcome["facts"], **merged(placements)}
 
 
-def _unequal(old: list[Document], new: list[Document]) -> Iterator[tuple[str, Document, Document]]:
+def _unequal(old: list[Row], new: list[Row]) -> Iterator[tuple[str, Row, Row]]:
     """Yield each metric that differs, with both rows of its step. The losses come first.
 
     A metric that only a later harness logs is no difference.
     """
-    absent: Document = {}
+    absent: Row = {}
     for before, after in itertools.zip_longest(old, new, fillvalue=absent):
         for metric in sorted(before or ["train/loss"], key=lambda name: "loss" not in name):
             if before.get(metric, "missing") != after.get(metric, "missing"):

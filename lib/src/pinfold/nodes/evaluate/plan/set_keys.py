@@ -8,8 +8,8 @@ from pinfold.nodes.evaluate.spec import Evaluate
 from pinfold.project.ids.identity import deciding_settings
 from pinfold.project.ids.imports import Code
 from pinfold.spec.components import is_built_in
-from pinfold.store.documents import Document, digest
-from pinfold.store.records import ScoredSet
+from pinfold.store.documents import digest
+from pinfold.store.records import ScoredSet, SettingsJson
 
 
 def plan_sets(
@@ -45,7 +45,7 @@ def plan_sets(
     return planned
 
 
-def _settings_of(split: str, settings: Document) -> Document:
+def _settings_of(split: str, settings: SettingsJson) -> SettingsJson:
     """Return a set's settings in a fixed form, so that every pin gives it the same measure."""
     kind, _, name = split.partition(".")
     if kind not in settings:  # A benchmark is only a path.

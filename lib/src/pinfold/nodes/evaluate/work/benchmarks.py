@@ -31,6 +31,7 @@ from pinfold.nodes.evaluate.work.sheet import Sheet
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import Document, read_document
 from pinfold.store.location import Location
+from pinfold.store.scores import ScoredRow
 
 _RESAMPLES = 1000
 """The number of bootstrap resamples for the standard error of a metric that is not a mean."""
@@ -93,7 +94,7 @@ def _fill(sheet: Sheet, report: Document, top: str) -> None:
 
     columns = collections.defaultdict(list)
     for task, samples in report["samples"].items():
-        rows: dict[int, Document] = {}
+        rows: dict[int, ScoredRow] = {}
         for sample in samples:
             row = rows.setdefault(sample["doc_id"], {"scores": {}, "responses": {}})
             row["responses"][sample["filter"]] = sample["filtered_resps"]

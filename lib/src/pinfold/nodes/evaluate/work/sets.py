@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.cached import publish, summary_of
@@ -21,15 +21,16 @@ from pinfold.nodes.evaluate.rows import read_set
 from pinfold.nodes.evaluate.spec import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, Evaluate
 from pinfold.nodes.evaluate.work import generations, likelihoods
 from pinfold.nodes.evaluate.work.judge_process import judging
-from pinfold.nodes.evaluate.work.sheet import Sheet
+from pinfold.nodes.evaluate.work.sheet import Sheet, SheetSummary
 from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.runner.calling import inner_reports
 from pinfold.spec.declarations import split_key
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document, digest, write_document
+from pinfold.store.documents import digest, write_document
 from pinfold.store.location import Location
+from pinfold.store.records import Row
 from pinfold.store.runs import Store
-from pinfold.store.scores import SCORES, flat_metrics, rows_file
+from pinfold.store.scores import SCORES, Metric, Scores, SetSummary, flat_metrics, rows_file
 
 _SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
     "texts": likelihoods.score_texts,
@@ -40,15 +41,15 @@ _SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
 }
 
 
-def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float | None]:
+def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> Row:
     cache = Store.open(job.store).shared_cache / "scores"
-    sets: dict[str, Document] = {}
-    metrics: dict[str, Document] = {}
+    sets: dict[str, SetSummary] = {}
+    metrics: dict[str, Metric] = {}
     with contextlib.ExitStack() as stack:
         loaded = functools.cache(lambda: _load(settings, job, stack))
         for split, planned in job.header["sets"].items():
             entry = cache / planned["key"]
-            if (summary := summary_of(entry, math.inf)) is None:
+            if (summary := cast(SheetSummary | None, summary_of(entry, math.inf))) is None:
                 print(f"Scoring {split}")
                 summary = _score(loaded(), settings, split, job, entry)
             else:
@@ -58,7 +59,7 @@ def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> dict[str, float
             (Location.parse(out) / rows_file(split)).write(rows)
             sets[split] = {"count": summary["count"], "notes": summary["notes"]}
             metrics |= _named(split, summary["metrics"], planned["measure"])
-    scores = {"sets": sets, "metrics": metrics | _of_groups(metrics)}
+    scores = Scores(sets=sets, metrics=metrics | _of_groups(metrics))
     write_document(Location.parse(out) / SCORES, scores)
     return flat_metrics(scores)
 
@@ -75,7 +76,7 @@ def _load(settings: Evaluate, job: ArtifactJob, stack: contextlib.ExitStack) -> 
 
 def _score(
     loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
-) -> Document:
+) -> SheetSummary:
     kind, set_settings = split.partition(".")[0], settings.sets[split]
     reports: list[GuardReport] = []
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
@@ -101,34 +102,39 @@ def _score(
             # Only a link can have changed, and a hub's files count by their revision.
             if any(file.is_symlink() for file in (Path(path), *Path(path).rglob("*"))):
                 require_digest(split_key(Evaluate, setting)[1], path, None, job.inputs[setting])
-        publish(folder, summary := sheet.summary() | {"guard": merged(reports)}, entry)
+        summary = sheet.summary()
+        summary["guard"] = merged(reports)
+        publish(folder, summary, entry)
     return summary
 
 
-def _named(split: str, metrics: Mapping[str, Document], measure: str) -> dict[str, Document]:
+def _named(split: str, metrics: Mapping[str, Metric], measure: str) -> dict[str, Metric]:
     """Return a set's metrics under the names that they have in training."""
-    return {
-        f"eval/{split.replace('.', '/')}/{name}": {k: v for k, v in metric.items() if k != "over"}
-        | {"split": split, "column": name, "measure": digest([measure, metric.get("over")])[:16]}
-        for name, metric in metrics.items()
-    }
+    named = {}
+    for name, metric in metrics.items():
+        entry = named[f"eval/{split.replace('.', '/')}/{name}"] = metric.copy()
+        over = entry.pop("over", None)
+        entry.update({"split": split, "column": name, "measure": digest([measure, over])[:16]})
+    return named
 
 
-def _of_groups(metrics: Mapping[str, Document]) -> dict[str, Document]:
+def _of_groups(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     """Return the mean metrics of each group of tasks. As in training, each task counts the same."""
-    groups: dict[str, list[Document]] = {}
+    groups: dict[str, list[Metric]] = {}
     for metric in metrics.values():
         group, is_member, _ = metric["split"].partition("/")
         if is_member and group.startswith("tasks."):
             groups.setdefault(f"eval/{group.replace('.', '/')}/{metric['column']}", []).append(
                 metric
             )
-    means = {}
+    means: dict[str, Metric] = {}
     for name, members in groups.items():
-        errors = [metric["stderr"] for metric in members]
+        # A task's metrics are means of finite numbers, so each has a value.
+        values = [cast(float, metric["value"]) for metric in members]
+        errors = [metric["stderr"] for metric in members if metric["stderr"] is not None]
         means[name] = {
-            "value": statistics.fmean(metric["value"] for metric in members),
-            "stderr": None if None in errors else math.hypot(*errors) / len(members),
+            "value": statistics.fmean(values),
+            "stderr": math.hypot(*errors) / len(members) if len(errors) == len(members) else None,
             "count": sum(metric["count"] for metric in members),
             "measure": digest([metric["measure"] for metric in members])[:16],
             "is_mean": False,

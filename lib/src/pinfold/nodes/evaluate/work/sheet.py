@@ -4,15 +4,23 @@ import collections
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from typing import IO, Any
+from typing import IO, Any, NotRequired
 
 from pinfold.analysis.estimates import mean
 from pinfold.data.formats.writing import as_line
 from pinfold.data.tokens.questions import Option
+from pinfold.guard.reports import GuardReport
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
+from pinfold.store.scores import Metric, SetSummary
 
 _MOST_NOTES = 20
+
+
+class SheetSummary(SetSummary):
+    """A set's results, as the store's cache keeps them beside its rows."""
+
+    metrics: dict[str, Metric]
+    guard: NotRequired[GuardReport | None]
 
 
 class Sheet:
@@ -20,7 +28,7 @@ class Sheet:
         self.rows = 0
         self.notes: collections.Counter[str] = collections.Counter()
         """The number of rows that each note applies to."""
-        self.metrics: dict[str, Document] = {}
+        self.metrics: dict[str, Metric] = {}
         """The metrics that a scorer has computed itself, which replace the means."""
         self._file = file
         self._values: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
@@ -52,13 +60,19 @@ class Sheet:
         self._numbers.update(f"{row} ".encode())
         self.rows += 1
 
-    def summary(self) -> Document:
-        means = {
-            name: mean(values)._asdict()
-            | {"is_mean": True, "weight": self._weights.get(name)}
-            # A model may leave out rows that another keeps, such as those past its context.
-            | {"over": (self._tokens if name in self._per_token else self._numbers).hexdigest()}
-            for name, values in self._values.items()
-        }
+    def summary(self) -> SheetSummary:
+        means = {name: self._mean(name) for name in self._values}
         notes = dict(sorted(self.notes.items())[:_MOST_NOTES])
         return {"count": self.rows, "notes": notes, "metrics": self.metrics or means}
+
+    def _mean(self, name: str) -> Metric:
+        value, stderr, count = mean(self._values[name])
+        return {
+            "value": value,
+            "stderr": stderr,
+            "count": count,
+            "is_mean": True,
+            "weight": self._weights.get(name),
+            # A model may leave out rows that another keeps, such as those past its context.
+            "over": (self._tokens if name in self._per_token else self._numbers).hexdigest(),
+        }

@@ -27,10 +27,9 @@ from pinfold.runner.links import replace_links
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import FunctionStartup
 from pinfold.spec.secrets import refuse_secrets, secret_values, without_words
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.outputs import is_built, is_litter, listed_output, sha256_of
-from pinfold.store.records import Record
+from pinfold.store.records import FinalFields, Outputs, Record, Row
 from pinfold.store.runs import PARTIAL_OUTPUT, folder_of
 from pinfold.worker.leader import Ending, WorkContext
 from pinfold.worker.ranks import Ranks
@@ -69,8 +68,8 @@ class Building:
 
     def carry_out(self, attempt: WorkContext) -> Ending:
         # Its inputs may lie elsewhere than at the first attempt, and its store may have moved.
-        unmade: Document = {"files": {}, "files_sha256": None, "final": {}, "guard": None}
-        attempt.writer.record.update(cast(Record, self._job.header | unmade))
+        unmade: FinalFields = {"files": {}, "files_sha256": None, "final": {}, "guard": None}
+        attempt.writer.record.update(cast(Record, {**self._job.header, **unmade}))
         attempt.writer.note(phase="building")
         given, out = Given(self._job, self._scratch), self._partial_folder()
         try:
@@ -136,7 +135,7 @@ class Building:
 
     def _call(
         self, out: Path, given: Given, policy: Policy | None, stop: Stop
-    ) -> tuple[Document, GuardReport | None]:
+    ) -> tuple[Row, GuardReport | None]:
         """Return the function's metrics, and the guard's report."""
         job, call = self._job, given.artifact.call
         if given.artifact != job.artifact:
@@ -154,7 +153,7 @@ class Building:
             process.wait(stop)
         return metrics, guard
 
-    def _publish(self, out: Path) -> Document:
+    def _publish(self, out: Path) -> Outputs:
         made, target = Location.parse(out), self._folder.output
         hashes = {n: sha256_of(made / n) for n in made.paths() if not is_litter(n)}
         with target.building() as folder:

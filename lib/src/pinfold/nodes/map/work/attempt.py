@@ -22,6 +22,7 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.objects import fetch_files, read_object
+from pinfold.store.records import FinalFields
 from pinfold.store.runs import Store, folder_of
 from pinfold.store.tasks import Report, TaskBoard
 from pinfold.worker.leader import Ending, WorkContext
@@ -61,7 +62,7 @@ class Sharded(abc.ABC):
     def _recipe(self, name: str) -> Recipe: ...
 
     @abc.abstractmethod
-    def _finish(self, attempt: WorkContext) -> Document:
+    def _finish(self, attempt: WorkContext) -> FinalFields:
         """Make any shard that is still missing, and return the fields for the record."""
 
     def follow(self, ranks: Ranks) -> None:

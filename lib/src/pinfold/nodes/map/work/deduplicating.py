@@ -25,6 +25,7 @@ from pinfold.nodes.map.work.signing import ENDS, FIRST_BAND, LINES, Signer
 from pinfold.store.documents import Document, UnreadableError, digest, read_document, write_document
 from pinfold.store.location import Location
 from pinfold.store.outputs import listed_output, sha256_of
+from pinfold.store.records import FinalFields, Row
 
 _LATEST = "latest.json"
 """The file beside the shards that lists the latest output's files, by what went into each."""
@@ -88,7 +89,7 @@ class Deduplicating(Applying):
     def _maker(self) -> type:
         return Signer
 
-    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> Document:
+    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> FinalFields:
         signed = _Signed(self._shelf.folder, parts, held)
         documents, bands = int(signed.firsts[-1]), cast(Deduplicate, self._job.artifact).bands
         firsts = first_of_cluster(map(signed.band, range(bands)), documents)
@@ -119,7 +120,7 @@ class Deduplicating(Applying):
         latest = {keys[name]: [self._job.id, name, hashes[name]] for name in files}
         write_document(self._shelf.folder / _LATEST, latest)
         kept = int(is_kept.sum())
-        final = {"rows_read": documents, "rows": kept, "removed": documents - kept}
+        final: Row = {"rows_read": documents, "rows": kept, "removed": documents - kept}
         return {"final": final, **listed_output(self._folder, hashes)}
 
     def _earlier_files(self) -> Document:

@@ -17,6 +17,7 @@ from pinfold.data.formats.readers import Row, read_rows
 from pinfold.data.formats.set_rows import set_rows
 from pinfold.data.formats.writing import Removals
 from pinfold.data.shards.pool import ShardError
+from pinfold.data.shards.shelf import PartFacts
 from pinfold.data.sources.parts import Part
 from pinfold.guard.order import seed_generators
 from pinfold.nodes.function.work.given import readable_for
@@ -34,6 +35,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.job import job_from_dict
 from pinfold.spec.loading import load_function
 from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 _BATCH_ROWS, _BATCH_SECONDS = 1024, 0.002
 """The limits on a batch's rows and reading time. The latter keeps batches of long rows small."""
@@ -65,16 +67,16 @@ class _Rows(Iterator[Row]):
 class Mapper:
     """A maker of shards that calls a function of the harness in this process."""
 
-    def __init__(self, job: Document, code: str) -> None:
+    def __init__(self, job: SettingsJson, code: str) -> None:
         self._job, self._code = cast(ShardJob, job_from_dict(job)), code
         self._map = cast(Map, self._job.artifact)
         self._job.limits_of(is_guarded=False).apply()
 
-    def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
+    def write(self, parts: Sequence[Part], folder: Path) -> list[PartFacts]:
         with (folder / "rows").open("wb") as out:
             return [self._write_part(part, out) for part in parts]
 
-    def _write_part(self, part: Part, out: IO[bytes]) -> Document:
+    def _write_part(self, part: Part, out: IO[bytes]) -> PartFacts:
         source, start = self._map.source, out.tell()
         is_a_set = self._map.reads_a_set
         rows = _Rows(
@@ -86,7 +88,7 @@ class Mapper:
             facts |= self._call(part, rows, out)
         return facts | {"start": start, "bytes": out.tell() - start}
 
-    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> Document:
+    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> PartFacts:
         removals, written = [Removals()], 0
         if self._code not in sys.path:  # The experiment may bring an engine.
             sys.path.insert(0, self._code)
@@ -107,11 +109,11 @@ class Mapper:
 class GuardedMapper(Mapper):
     """A maker of shards that calls the experiment's function in a guarded process."""
 
-    def __init__(self, job: Document, code: str) -> None:
+    def __init__(self, job: SettingsJson, code: str) -> None:
         super().__init__(job, code)
         self._process: FunctionProcess | None = None
 
-    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> Document:
+    def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> PartFacts:
         process = self._process = self._process or self._start()
         lines: collections.deque[int] = collections.deque([0], _BATCH_ROWS + 1)
         reply: Document = {"taken": 0}

@@ -21,8 +21,8 @@ from pinfold.nodes.map.work.attempt import Sharded
 from pinfold.nodes.map.work.mapper import GuardedMapper, Mapper
 from pinfold.project.ids.identity import map_key
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
 from pinfold.store.outputs import is_built, listed_output
+from pinfold.store.records import FinalFields, Row
 from pinfold.worker.leader import WorkContext
 
 COPIERS, CHUNK_BYTES = 8, 2**23
@@ -71,7 +71,7 @@ class Applying(Sharded):
                     self._shelf.folder.remove()
                 raise
 
-    def _finish(self, attempt: WorkContext) -> Document:
+    def _finish(self, attempt: WorkContext) -> FinalFields:
         parts = self._parts("source")
         with self._on_steady_inputs():
             held = complete(self._recipe("source"), parts, self._job.workers, self._check_stop)
@@ -83,7 +83,7 @@ class Applying(Sharded):
         files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
         return dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
 
-    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> Document:
+    def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> FinalFields:
         names, facts = self._files(parts), [held[part.key].facts for part in parts]
         with self._replacing_output() as folder, ThreadPoolExecutor(COPIERS) as pool:
             join = functools.partial(self._join, folder, held)
@@ -100,7 +100,8 @@ class Applying(Sharded):
         counts: collections.Counter[str] = collections.Counter()
         for result in facts:
             counts.update({"rows_read": result["read"], "rows": result["rows"], **result["counts"]})
-        final = dict(counts) | {k: v for result in facts for k, v in result["constants"].items()}
+        constants = {k: v for result in facts for k, v in result["constants"].items()}
+        final: Row = {**counts, **constants}
         guard = merged(result.get("guard") for result in facts)
         return {"final": final, "guard": guard, **listed_output(self._folder, hashes)}
 

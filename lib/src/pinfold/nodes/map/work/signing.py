@@ -9,13 +9,14 @@ import numpy as np
 from pinfold.data.formats import streams
 from pinfold.data.formats.readers import read_rows, text_in
 from pinfold.data.formats.writing import as_line
+from pinfold.data.shards.shelf import PartFacts
 from pinfold.data.sources.parts import Part
 from pinfold.nodes.map.spec import Deduplicate
 from pinfold.nodes.map.work.minhash import band_hashes
 from pinfold.nodes.map.work.words import in_batches
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import job_from_dict
-from pinfold.store.documents import Document
+from pinfold.store.records import SettingsJson
 
 ENDS, LINES, FIRST_BAND = range(3)
 """The columns of a part's `table`, stored one after another, with 64 bits for each document.
@@ -25,16 +26,16 @@ They are where its JSON line ends in the part's rows, its line in the source, an
 
 
 class Signer:
-    def __init__(self, job: Document, code: str) -> None:
+    def __init__(self, job: SettingsJson, code: str) -> None:
         shard_job = job_from_dict(job)
         shard_job.limits_of(is_guarded=False).apply()
         self._settings = cast(Deduplicate, shard_job.node)
 
-    def write(self, parts: Sequence[Part], folder: Path) -> list[Document]:
+    def write(self, parts: Sequence[Part], folder: Path) -> list[PartFacts]:
         with (folder / "rows").open("wb") as rows, (folder / "table").open("wb") as table:
             return [self._write_part(part, rows, table) for part in parts]
 
-    def _write_part(self, part: Part, rows: IO[bytes], table: IO[bytes]) -> Document:
+    def _write_part(self, part: Part, rows: IO[bytes], table: IO[bytes]) -> PartFacts:
         start, first_number = rows.tell(), table.tell() // 8
         blocks = [np.zeros((FIRST_BAND + self._settings.bands, 0), np.uint64)]
         for batch in in_batches(self._read(part), lambda document: document[1]):

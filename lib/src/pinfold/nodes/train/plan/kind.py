@@ -53,7 +53,7 @@ from pinfold.store.damage import export_faults
 from pinfold.store.documents import Document
 from pinfold.store.objects import put_object
 from pinfold.store.outputs import relocated
-from pinfold.store.records import Record
+from pinfold.store.records import Closure, Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, Status, Store, folder_of
 
 _ANY_LENGTH = 10**9
@@ -223,7 +223,7 @@ class RunKind(JobKind[Run]):
     def cluster_of(self, context: LaunchContext, job: Job) -> Cluster:
         return cluster_of(context.cluster, cast(RunJob, job))
 
-    def store_inputs(self, store: Store | None, node: Run, secrets: dict[str, str]) -> Document:
+    def store_inputs(self, store: Store | None, node: Run, secrets: dict[str, str]) -> Closure:
         path, sources = node.data.tokenizer, node.data.sources
         # Without a store the job is only being shown, so nothing is downloaded.
         files = {} if not path or (store is None and is_url(path)) else Tokenizer.load(path).files

@@ -8,8 +8,7 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.training import Init
 from pinfold.objectives.base import objective_of
 from pinfold.spec.errors import InputError
-from pinfold.store.documents import Document
-from pinfold.store.records import Record
+from pinfold.store.records import Lineage, Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 
@@ -35,8 +34,11 @@ class Parent:
         with contextlib.suppress(OSError):
             shelf.protect(self.init.step or 0, child_id)
 
-    def describe(self) -> Document:
-        return {"id": self.id, "name": self.name, "weights_sha256": self.weights_sha256} | {
+    def describe(self) -> Lineage:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "weights_sha256": self.weights_sha256,
             "path": self.init.run,
             "step": self.init.step,
             "load": self.init.load,

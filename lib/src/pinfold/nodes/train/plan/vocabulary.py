@@ -1,6 +1,7 @@
 """Growing a model's embeddings for tokens that were added to its tokenizer."""
 
 import contextlib
+from typing import TypedDict
 
 from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
 from pinfold.nodes.train.spec.data import Data
@@ -8,7 +9,6 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.paths import has_revision, why_missing
 from pinfold.store.cache import remembered_document
-from pinfold.store.documents import Document
 
 
 def with_room_for_new_tokens(run: Run) -> Run:
@@ -31,18 +31,26 @@ def with_room_for_new_tokens(run: Run) -> Run:
     return run
 
 
-def _known_tokens(run: Run, sizes: Document, rows: int) -> int:
+class _Sizes(TypedDict):
+    size: int
+    """The number of tokens, with the run's special tokens."""
+    before: int
+    """The number of tokens without them."""
+    learnt: int
+
+
+def _known_tokens(run: Run, sizes: _Sizes, rows: int) -> int:
     """Return how many tokens the weights were trained with, by their own tokenizer if any."""
     weights, usual = run.model.weights, min(rows, sizes["before"])
     is_in_doubt = weights and (usual < sizes["size"] or not has_revision(weights))
     if is_in_doubt and weights and not why_missing(weights):
         with contextlib.suppress(InputError):
-            return int(_sizes(run.data.replace(tokenizer=weights, special_tokens=None))["size"])
-    return int(usual)
+            return _sizes(run.data.replace(tokenizer=weights, special_tokens=None))["size"]
+    return usual
 
 
-def _sizes(data: Data) -> Document:
-    def count() -> Document:
+def _sizes(data: Data) -> _Sizes:
+    def count() -> _Sizes:
         extended, before = Tokenizer.of(data), Tokenizer.load(data.tokenizer)
         return {"size": extended.size, "before": before.size, "learnt": extended.learnt_size}
 

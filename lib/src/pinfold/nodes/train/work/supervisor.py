@@ -15,7 +15,6 @@ from pinfold.nodes.train.work.saving import Saver
 from pinfold.nodes.train.work.trackers import tracking
 from pinfold.nodes.train.work.watchdog import Watchdog
 from pinfold.store.attempts import RecordWriter
-from pinfold.store.documents import Document
 from pinfold.store.metrics import (
     MetricsWriter,
     changed_curve,
@@ -23,7 +22,7 @@ from pinfold.store.metrics import (
     describe_gaps,
     steady_speed,
 )
-from pinfold.store.records import CurveMark, Row, State
+from pinfold.store.records import CurveMark, EngineSetup, FinalFields, Row, State
 from pinfold.store.runs import NodeFolder, first_steps
 from pinfold.worker.chores import Background
 from pinfold.worker.leader import Ending
@@ -79,7 +78,7 @@ class Supervisor:
             return init.run, NodeFolder.open(init.run).checkpoints.choose(init.step), init.load
         return None
 
-    def begin(self, step: int, details: Document) -> tuple[bool, bool]:
+    def begin(self, step: int, details: EngineSetup) -> tuple[bool, bool]:
         """Set up the attempt once the engine has its starting weights.
 
         Return whether to evaluate before the first step, and whether to save a checkpoint then.
@@ -203,7 +202,7 @@ class Supervisor:
 
     def ending(self, state: State, step: int) -> Ending:
         mark, rows = self._metrics.mark, self._metrics.rows()
-        fields: Document = {
+        fields: FinalFields = {
             "final": mark.pop("final"),
             "curve": mark,
             "tokens_per_second": steady_speed(rows, first_steps(self.writer.record)),

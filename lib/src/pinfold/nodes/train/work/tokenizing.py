@@ -12,7 +12,7 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.tokenizing import TokenizingJob
 from pinfold.nodes.train.work.stored_data import on_stored_copies
 from pinfold.objectives.base import objective_of
-from pinfold.store.documents import Document
+from pinfold.store.records import FinalFields, Row
 from pinfold.worker.leader import WorkContext
 
 
@@ -37,7 +37,7 @@ class Tokenizing(Sharded):
     def _recipe(self, name: str) -> Recipe:
         return objective_of(self._run, TokenCache(self._home)).recipe_for(name)
 
-    def _finish(self, attempt: WorkContext) -> Document:
+    def _finish(self, attempt: WorkContext) -> FinalFields:
         digests, texts = self._job.inputs, objective_of(self._run).text_splits
         units: dict[str, str] = {
             name: self._run.data.sources[name].text_unit if name in texts else WHOLE_ROWS
@@ -46,7 +46,7 @@ class Tokenizing(Sharded):
         parts = {(digests[name], unit): self._parts(name) for name, unit in units.items()}
         cache = TokenCache(self._home, self._job.workers, self._check_stop, parts)
         data = objective_of(self._run, cache).prepare(digests)
-        described, final = data.describe(None), dict[str, int]()
+        described, final = data.describe(None), Row()
         for name, split in data.splits.items():
             final |= {f"{name}/rows": split.rows, f"{name}/tokens": described[name]["tokens"]}
         return {"final": final, "data": described}
