@@ -71,6 +71,8 @@ def _reduce(rank: int, ranks: int, scratch: Path) -> None:
     if rank == 0:
         figures = {"devices": ranks, "allreduce_gb_per_second": rate}
         (scratch / "collectives.json").write_text(json.dumps(figures))
+    # A thread of the group that outlives the interpreter can abort the process as it exits.
+    dist.destroy_process_group()
 
 
 def attention(setting: Setting) -> Figures:
