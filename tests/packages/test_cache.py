@@ -178,7 +178,7 @@ def test_a_node_installs_from_the_cache_with_no_index_or_names_what_it_lacks(lab
 
     assert start("cpu").expect(0).out == "locked\n"
     failed = start("tpu").expect(1).err.splitlines()[-1]
-    assert failed.startswith("pinfold: Could not install") and "libtpu" in failed
+    assert failed.startswith("pinfold: Could not install") and "cache lacks libtpu" in failed
 
 
 @pytest.mark.parametrize("source", ["index", "links"])

@@ -24,6 +24,8 @@ UV_VERSION = "0.13.15"
 """The version of uv to install on a node that has none."""
 
 _UV_SETTINGS = "uv.toml"
+_MOST_NAMES = 10
+"""How many missing packages a failed install names."""
 _OPENING = f"""\
 #!/bin/bash
 set -eu
@@ -46,17 +48,18 @@ if [[ ! -x $environment/bin/python ]]; then
     }} || fail "$HOSTNAME has neither uv nor pip. Install uv there, or use an image that has it."
     base={python}
     [[ -x $base ]] || base={version}
+    index_options="" cache_note=""
+    case $(uname -m) in
+{cache_cases}    esac
     # Away from the job's folder, which may lie in a project whose manifest has moved on.
     install() {{ "$uv" pip install --quiet --directory "$new" --python "$new/env" "$@"; }}
     install_lock() (
-        locked=({options} --requirements {requirements})
+        locked=({options} $index_options --requirements {requirements})
         if [[ -e {links} ]]; then
             cp {links} "$new" && source ./{link_variables}
             locked+=(--find-links {links})
         fi
         [[ ! -e {settings} ]] || cp {settings} "$new"
-        # An index that is away would fail the install, even with nothing to get from it.
-        [[ $(uname -m) != "{cached_machine}" ]] || locked+=(--no-index)
         install "${{locked[@]}}"
     )
     why=$(exec 2>&1; "$uv" venv --quiet --no-project --relocatable --python "$base" "$new/env" &&
@@ -65,7 +68,7 @@ if [[ ! -x $environment/bin/python ]]; then
         rm -rf "$new"
         echo "$why" >&2
         why=$(sed -E '/^(hint|warning):/d' <<<"$why" | tr -s '[:space:]' ' ')
-        fail "Could not install the lock on $HOSTNAME: ${{why:0:800}}"
+        fail "Could not install the lock on $HOSTNAME: ${{why:0:800}}$cache_note"
     }}
     # An environment whose Python has gone would stand in the way for ever.
     [[ ! -d $environment || -x $environment/bin/python ]] || rm -rf "$environment"
@@ -141,11 +144,21 @@ def _install_script(
         options=" ".join(lock.install_options),
         requirements=REQUIREMENTS,
         settings=_UV_SETTINGS,
-        cached_machine="x86_64" if packages.is_complete else "",
+        cache_cases="".join(_cache_case(*entry) for entry in packages.missing.items()),
         links=LINKS,
         link_variables=LINK_VARIABLES,
         wheel=shlex.quote(wheel_name),
     )
+
+
+def _cache_case(machine: str, missing: list[str]) -> str:
+    """Return the branch of the install script that says whether this machine needs an index."""
+    if not missing:
+        # An index that is away would fail the install, even with nothing to get from it.
+        return f"        {machine}) index_options=--no-index ;;\n"
+    names = ", ".join(missing[:_MOST_NAMES]) + (", ..." if len(missing) > _MOST_NAMES else "")
+    note = f" The package cache lacks {names}. `pinfold packages push` adds them."
+    return f"        {machine}) cache_note={shlex.quote(note)} ;;\n"
 
 
 def _link_files(packages: NodePackages) -> dict[str, bytes]:

@@ -25,8 +25,12 @@ class NodePackages:
     variables: dict[str, str] = field(default_factory=dict)
     """The environment variables with which uv signs its requests. The keys are not among them."""
     folders: tuple[str, ...] = ()
-    is_complete: bool = False
-    """Whether an x86-64 node finds every package here."""
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    """The packages that the cache lacks, for each Linux machine type as `uname -m` prints it."""
+
+    def is_complete_for(self, machine: str) -> bool:
+        """Return whether a node of this machine type finds every package in the cache."""
+        return machine in self.missing and not self.missing[machine]
 
 
 def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> NodePackages:
@@ -38,8 +42,15 @@ def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> Node
                 break
     else:
         return NodePackages()
-    usual = PLATFORMS["linux-x86_64"]
-    is_complete = all(usual.choose(held[p]) for p in lock.packages if usual.needs(p))
+    missing = {
+        platform.machine: [
+            package.name
+            for package in lock.packages
+            if platform.needs(package) and not platform.choose(held[package])
+        ]
+        for platform in PLATFORMS.values()
+        if platform.system == "linux"
+    }
     files = {file.location: file.hash for by_name in held.values() for file in by_name.values()}
     variables: dict[str, str] = {}
     if folder := cache.folder.local:
@@ -55,7 +66,7 @@ def node_packages(cluster: Cluster, store: Store, lock: Lock, dry: bool) -> Node
         for location, value in files.items()
         for sha256 in [value.removeprefix("sha256:")]
     )
-    return NodePackages(page, variables, (str(folder),) if folder else (), is_complete)
+    return NodePackages(page, variables, (str(folder),) if folder else (), missing)
 
 
 def index_settings(lock: Lock, cluster: Cluster) -> bytes:

@@ -82,6 +82,7 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
     def request(self, bundle: Bundle) -> Document:
         cluster, device = self._cluster, self._cluster.device
         packages = bundle.packages
+        index_option = " --no-index" if packages.is_complete_for("x86_64") else ""
         timeout = round(self._modal.hours * 3600)
         return {
             "app": bundle.name,
@@ -89,7 +90,7 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
             "image": {
                 "python": f"{sys.version_info.major}.{sys.version_info.minor}",
                 "uv": UV_VERSION,
-                "install": bundle.install_options + (" --no-index" if packages.is_complete else ""),
+                "install": bundle.install_options + index_option,
                 "requirements": REQUIREMENTS,
                 "wheel": bundle.wheel,
                 "links": LINKS if packages.page else None,
