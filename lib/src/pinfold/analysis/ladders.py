@@ -8,21 +8,11 @@ from typing import Any, TypedDict
 from pinfold.analysis.scaling.predictions import LeftOutSize
 from pinfold.analysis.tables import TableRow, rounded, table
 from pinfold.nodes.train.spec.run import Run
+from pinfold.preflight.forecast import RungPlan
 from pinfold.spec.errors import InputError
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 96
-
-
-class RungPlan(TypedDict):
-    """What `plan` adds to the summary of a ladder's run."""
-
-    batch_tokens: int
-    devices: int
-    accumulation: int
-    lr: float
-    warmup_steps: int
-    milestones: list[int]
 
 
 class PairedPoint(TypedDict):

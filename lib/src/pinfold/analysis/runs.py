@@ -56,7 +56,7 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         "exports": exports,
         "job": status.job,
         "waits_for": [],
-        "reused_for": header.get("reused_for"),
+        "reused_for": None,
     }
 
 

@@ -13,7 +13,7 @@ from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.cached import build_once
 from pinfold.data.tokens.questions import Questions
 from pinfold.nodes.train.spec.run import Run
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 
 _WORTH_CACHING = 0.5
 """A run that sees a smaller share of the training pairs scores only those, as it goes."""
@@ -76,7 +76,7 @@ def _is_live(run: Run, pairs: int) -> bool:
     return run.execution.live_reference or (seen < _WORTH_CACHING * pairs and not run.benchmark)
 
 
-def _reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> Document:
+def _reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> dict[str, object]:
     pairs, names = (
         data.questions[split],
         ("weights", "reference", "init", "lock", "harness", "drift"),

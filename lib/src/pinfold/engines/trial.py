@@ -12,18 +12,16 @@ from pinfold.nodes.train.spec.rates import own_share
 from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.store.cache import cache_folder
-from pinfold.store.documents import Document
 from pinfold.store.records import SettingsJson
 from pinfold.worker.environment import collect_garbage_rarely, keep_libraries_at_home
 
 _SAMPLED_STEPS = 1000
 
 
-def try_schedule(schedule: SettingsJson, steps: int) -> Document:
+def try_schedule(schedule: SettingsJson, steps: int) -> None:
     settings = Schedule.from_dict(schedule)
     for step in (*range(1, steps, -(-steps // _SAMPLED_STEPS)), steps):
         own_share(settings, step, steps)
-    return {}
 
 
 def _explain(error: Exception, code: tuple[str, ...]) -> str:
@@ -53,7 +51,7 @@ def _main(trial: str, policy_file: str = "") -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
-        json.dump(pkgutil.resolve_name(trial)(**json.load(sys.stdin)), answer)
+        json.dump({"answer": pkgutil.resolve_name(trial)(**json.load(sys.stdin))}, answer)
     except Exception as error:
         sys.stdout.flush()
         print(f"\n{_explain(error, code)}", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pinfold.backends import cluster_from
 from pinfold.backends.profiles import load_cluster, package_caches
-from pinfold.preflight.exact import CompiledMemory
+from pinfold.preflight.forecast import CompiledMemory
 from pinfold.project.ids.imports import ImportFinder
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.environment import check_environment
@@ -21,7 +21,6 @@ from pinfold.project.project import Project
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
-from pinfold.store.documents import Document
 from pinfold.store.records import Closure
 from pinfold.store.runs import Store
 
@@ -126,7 +125,7 @@ class LaunchContext:
             caches = package_caches(cluster, self.store)
             install_accelerator(self.project, self.lock, name, caches)
 
-    def to_dict(self) -> Document:
+    def to_dict(self) -> Mapping[str, object]:
         plain = ("profile", "has_fixed_nodes", "scale", "force", "drift")
         return {
             "project": str(self.project.folder),

@@ -12,7 +12,7 @@ from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import kind_of
 from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.records import record_header
-from pinfold.store.documents import Document
+from pinfold.store.records import PartialHeader
 from pinfold.store.runs import Status
 
 
@@ -40,13 +40,15 @@ def describe(context: LaunchContext, plan: AnyPlan, status: Status | None = None
     return kind_of(plan.node).describe(context, plan, status) | {"waits_for": [*plan.waits_for]}
 
 
-def header_to_show(context: LaunchContext, plan: AnyPlan, status: Status) -> Document:
+def header_to_show(context: LaunchContext, plan: AnyPlan, status: Status) -> PartialHeader:
     """Return a node's record, or as much of its header as is known, with its current labels."""
-    labels = {"name": plan.node.label, "spec": plan.node.to_dict()}
+    labels = PartialHeader(id=plan.id, name=plan.node.label, spec=plan.node.to_dict())
     if isinstance(plan, Waiting):
-        header = record_header(plan.preview, context.project.name) if plan.preview else labels
-        return header | {"id": plan.id}
-    return {**(status.record or record_header(plan, context.project.name)), **labels}
+        if not plan.preview:
+            return labels
+        return record_header(plan.preview, context.project.name) | {"id": plan.id}
+    header = status.record or record_header(plan, context.project.name)
+    return header | {"name": labels["name"], "spec": labels["spec"]}
 
 
 def other_nodes(

@@ -14,12 +14,12 @@ from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
+from pinfold.preflight.forecast import Forecast
 from pinfold.project.ids.differences import Difference
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
 from pinfold.spec.node import Node, needs_of
-from pinfold.store.documents import Document
-from pinfold.store.records import Closure, Record
+from pinfold.store.records import Closure, KindHeader, Record
 from pinfold.store.runs import NodeFolder, Status, Store
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class NodeKind[N: Node](abc.ABC):
     def describe(self, context: LaunchContext, plan: Plan[N], status: Status) -> NodeSummary:
         """Return where a node stands, as `--json` gives it. The plan may be a `Waiting`."""
 
-    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Document:
+    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Forecast:
         """Return what `plan` adds to the node's description, such as its cost and `problems`."""
         return {}
 
@@ -76,7 +76,7 @@ class JobKind[N: Node](NodeKind[N]):
         """Return the plan of a stored node, whatever options or edits have come since."""
 
     @abc.abstractmethod
-    def header(self, plan: Plan[N]) -> Document:
+    def header(self, plan: Plan[N]) -> KindHeader:
         """Return what this kind adds to the fields that every record starts with."""
 
     @abc.abstractmethod

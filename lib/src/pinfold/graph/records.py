@@ -1,28 +1,32 @@
 """Converting a plan to the header of its record, and a record back to a plan."""
 
+from typing import cast
+
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
 from pinfold.nodes.registry import class_of_stored, registered_class
 from pinfold.project.pins import harness
-from pinfold.store.documents import Document
 from pinfold.store.needs import stored_inputs
+from pinfold.store.records import Header
 from pinfold.store.runs import NodeFolder
 
 
-def record_header(plan: AnyPlan, experiment: str) -> Document:
+def record_header(plan: AnyPlan, experiment: str) -> Header:
     """Return what a node's record says before any work."""
     node = plan.node
-    header = {
+    kind_fields = cast(Header, job_kind_of(node).header(plan))
+    header: Header = {
         "id": plan.id,
         "name": node.label,
         "experiment": experiment,
         "node_class": (registered_class(node) or type(node)).__name__,
-        **job_kind_of(node).header(plan),
+        **kind_fields,
         "spec": node.to_dict(),
         "inputs": plan.inputs,
         "harness": harness.describe(),
-        **({"imports": plan.imports.describe()} if plan.imports else {}),
     }
+    if plan.imports:
+        header["imports"] = plan.imports.describe()
     needs = {setting: stored.describe() for setting, stored in stored_inputs(header).items()}
     return header | {"needs": needs}
 

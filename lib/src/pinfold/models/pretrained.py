@@ -69,13 +69,14 @@ class Pretrained:
                 "causal language models with unquantized weights in safetensors."
             )
         try:
-            return self._native()
+            return self._native
         except _ForeignError as lacking:
             self._require_transformers(lacking)
         kept = self.config.keys() - {*_INCIDENTAL, "transformers_version"}
         shape = trials.of_config({key: self.config[key] for key in sorted(kept)}, self.path)
         return Transformer(**shape, weights=self.path)
 
+    @functools.cached_property
     def _native(self) -> Transformer:
         if (kind := str(self.config.get("model_type"))) not in _DEFAULTS:
             raise self._unsupported("model_type", kind)
@@ -130,7 +131,7 @@ class Pretrained:
             )
         tensors = self._tensors  # Raises if a file is cut short.
         try:
-            tensors.check(self._native(), self.path)
+            tensors.check(self._native, self.path)
         except _ForeignError as lacking:  # A foreign model's tensors are checked on loading.
             self._require_transformers(lacking)
 

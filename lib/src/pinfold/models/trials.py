@@ -9,19 +9,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from pinfold.data.sources.inputs import Input, readable_with, with_local_inputs
 from pinfold.engines.registry import TRAITS
 from pinfold.guard import guarding
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
 from pinfold.machine import installed_versions
-from pinfold.nodes.evaluate.spec import BENCHMARK_READER
+from pinfold.nodes.evaluate.spec import BENCHMARK_READER, BenchmarkNeeds
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import InputError
+from pinfold.spec.inventory import InventoryJson
 from pinfold.spec.model import Transformer
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.cache import cache_folder, remembered_document
@@ -46,10 +48,10 @@ def lacks_inputs(run: Run, *sections: str) -> bool:
 
 def of_config(config: Document, path: str) -> SettingsJson:
     """Return the settings of the `Transformer` that a `config.json` describes."""
-    return _ask(TRAITS["torch"].trial, {"question": "config", "config": config}, path)
+    return dict(_ask(TRAITS["torch"].trial, {"question": "config", "config": config}, path))
 
 
-def of_family(model: Transformer, lora: SettingsJson | None = None) -> Document:
+def of_family(model: Transformer, lora: SettingsJson | None = None) -> InventoryJson:
     """Return the inventory of a model that transformers builds."""
     if not has_transformers():
         raise InputError(
@@ -58,33 +60,35 @@ def of_family(model: Transformer, lora: SettingsJson | None = None) -> Document:
         )
     shape = model.replace(weights=None).to_dict()
     asked = {"question": "family", "model": shape, "lora": lora}
-    return _ask(TRAITS["torch"].trial, asked, f"The model {model.architecture}")
+    return cast(
+        InventoryJson, _ask(TRAITS["torch"].trial, asked, f"The model {model.architecture}")
+    )
 
 
-def of_model(run: Run) -> Document:
+def of_model(run: Run) -> InventoryJson:
     """Return the inventory of a run's model, with its adapter."""
     if run.model.is_foreign:
         return of_family(run.model, run.adapter.resolved().to_dict() if run.adapter else None)
     component = run.get("torch.task") or run.get("jax.function")
-    return _of_run(run, "model", component, "torch jax model train.seq_len")
+    return cast(InventoryJson, _of_run(run, "model", component, "torch jax model train.seq_len"))
 
 
-def of_optimizer(run: Run) -> Document:
-    """Return an optimizer's `slots`: the bytes of its state for each byte that it trains."""
+def of_optimizer(run: Run) -> float:
+    """Return the bytes of an optimizer's state for each byte that it trains."""
     deciding = "optimizer.function optimizer.options optimizer.groups torch jax model"
-    return _of_run(
-        run, "optimizer", run.get("optimizer.function"), f"{deciding} {run.adapter_setting}"
-    )
+    component = run.get("optimizer.function")
+    return float(_of_run(run, "optimizer", component, f"{deciding} {run.adapter_setting}"))
 
 
-def of_benchmark(task: str, tasks: str | None, subject: str) -> Document:
-    """Return the fields of a task's `BenchmarkNeeds`. `tasks` is the user's folder of tasks."""
+def of_benchmark(task: str, tasks: str | None, subject: str) -> BenchmarkNeeds:
+    """Return what a benchmark's task needs. `tasks` is the user's folder of tasks."""
     asked = {"task": task, "tasks": tasks}
     reader = _content_of(_HARNESS.glob("nodes/evaluate/work/*.py"))
-    return remembered_document(
+    reply = remembered_document(
         [BENCHMARK_READER, task, tasks and Input(tasks).digest(), reader, installed_versions()],
         lambda: _in_another_process(BENCHMARK_READER, asked, subject),
     )
+    return BenchmarkNeeds(*reply["answer"])
 
 
 def check_schedule(run: Run) -> None:
@@ -98,7 +102,7 @@ def check_schedule(run: Run) -> None:
     _remembered(["schedule", run.schedule.to_dict(), run.train.total_steps], run, ask)
 
 
-def _of_run(run: Run, question: str, component: str, deciding: str) -> Document:
+def _of_run(run: Run, question: str, component: str, deciding: str) -> Any:
     def ask() -> Document:
         local = with_local_inputs(run)
         asked = {"question": question, "run": local.to_dict()}
@@ -112,11 +116,11 @@ def _of_run(run: Run, question: str, component: str, deciding: str) -> Document:
     return _remembered([run.traits.trial, question, list(map(repr, plain))], run, ask)
 
 
-def _ask(trial: str, asked: Document, subject: str) -> Document:
+def _ask(trial: str, asked: Mapping[str, object], subject: str) -> Any:
     return _remembered([trial, asked], None, lambda: _in_another_process(trial, asked, subject))
 
 
-def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Document:
+def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document]) -> Any:
     """Return an earlier answer, unless the code or anything that it declares has changed."""
     declared: list[object] = []
     for prefix, section in run.declarations.items() if run else ():
@@ -125,7 +129,7 @@ def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document])
             declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
             declared += [[name, os.environ.get(name)] for name in section.env or ()]
     code = [_harness_digest(), _content_of(_modules_of(run))]
-    return remembered_document([key, declared, code, installed_versions()], ask)
+    return remembered_document([key, declared, code, installed_versions()], ask)["answer"]
 
 
 @functools.cache
@@ -141,8 +145,9 @@ def _modules_of(run: Run | None) -> list[Path]:
 
 
 def _in_another_process(
-    trial: str, asked: Document, subject: str, run: Run | None = None
+    trial: str, asked: Mapping[str, object], subject: str, run: Run | None = None
 ) -> Document:
+    """Call a trial in a new process, and return its reply, which holds the `answer`."""
     # One trial may ask for another, which guards itself.
     variables = {name: value for name, value in os.environ.items() if name != POLICY_VARIABLE}
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:

@@ -6,20 +6,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import TypedDict
 
 from pinfold.data.sources.inputs import with_local_inputs
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.fitting import Fit
+from pinfold.preflight.forecast import CompiledMemory
 from pinfold.preflight.kernels import KERNEL_NEEDS
 from pinfold.spec.errors import PinfoldError
-
-
-class CompiledMemory(TypedDict):
-    platform: str
-    """The platform that the step was compiled for."""
-    memory_gib: float
-    parts: dict[str, float]
 
 
 def compiled_memory(found: Fit, on_this_machine: bool, experiment: Path) -> CompiledMemory:

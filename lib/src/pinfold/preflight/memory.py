@@ -140,7 +140,7 @@ def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
     Levanter stacks the layers, and a stack has state unless all of it is frozen.
     """
     optimizer = run.optimizer
-    usual = float(trials.of_optimizer(run)["slots"]) if isinstance(optimizer, Optimizer) else 2.0
+    usual = trials.of_optimizer(run) if isinstance(optimizer, Optimizer) else 2.0
     if not (optimizer.groups or isinstance(optimizer, Muon)):
         return usual
     every = {name: param for name, param in run.inventory.parameters.items() if param.is_trained}

@@ -2,9 +2,9 @@
 
 import math
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Required, TypedDict
 
 Role = Literal["matrix", "embedding", "head", "other"]
 """A parameter's role. Muon updates the matrices, and weight decay skips embeddings and vectors."""
@@ -21,6 +21,16 @@ class Parameter(NamedTuple):
         return math.prod(self.shape)
 
 
+class InventoryJson(TypedDict, total=False):
+    """An `Inventory`, as the process that built the model reports it."""
+
+    parameters: Required[list[tuple[str, Sequence[Any]]]]
+    """Each parameter's name, and the fields of its `Parameter`."""
+    active_share: float
+    positions: int | None
+    depends_on_placement: bool
+
+
 @dataclass(frozen=True)
 class Inventory:
     parameters: dict[str, Parameter]
@@ -33,9 +43,10 @@ class Inventory:
     """Whether the model has dropout or other noise, or a loss taken over each microbatch."""
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Inventory":
+    def from_dict(cls, values: InventoryJson) -> "Inventory":
         listed = {n: Parameter(tuple(shape), *rest) for n, (shape, *rest) in values["parameters"]}
-        return cls(**{**values, "parameters": listed})
+        fields: dict[str, Any] = {**values, "parameters": listed}
+        return cls(**fields)
 
     @property
     def total(self) -> int:

@@ -161,36 +161,22 @@ class FinalFields(Outputs, total=False):
     final: Row
 
 
-class Record(Outputs, total=False):
-    """A node's `record.json`."""
+class KindHeader(TypedDict, total=False):
+    """The fields that a kind of node puts into a record before any work."""
 
-    id: Required[str]
-    name: Required[str]
-    state: Required[State]
-    harness: Required[Harness]
-    spec: Required[SettingsJson]
-    inputs: Required[dict[str, str]]
-    closure: Required[Closure]
-    attempts: Required[list[Attempt]]
-    final: Required[Row]
     kind: Literal["artifact"]
-    node_class: str
-    """The public name of the node's class, such as `Map`. Earlier records lack it."""
-    experiment: str
-    scale: str | None
-    message: str | None
-    imports: dict[str, dict[str, str]]
-    needs: dict[str, Need]
-    edited: bool
-    """Whether the record was ever found not to match its own hash."""
 
-    # Only evaluations have these two.
+    # Only evaluations and exports have these.
     scored: Scored
     sets: dict[str, ScoredSet]
+    run: SettingsJson
+    """The run whose checkpoint is read, cut down to its model."""
+    engine: str
 
     # Only runs have the fields below.
     steps: int
     tokens: int
+    flops_per_token: float | None
     parameters: int | float
     """The number of parameters. It can be a float where a torch task supplies it."""
     trained_parameters: int | float
@@ -198,6 +184,41 @@ class Record(Outputs, total=False):
     milestones: list[int]
     recipe: str
     lineage: Lineage | None
+
+
+class PartialHeader(KindHeader):
+    """As much of a header as is known of a node that still waits for its inputs."""
+
+    id: str
+    name: str
+    spec: SettingsJson
+
+
+class Header(PartialHeader, total=False):
+    """All that a node's record says before any work."""
+
+    harness: Required[Harness]
+    inputs: Required[dict[str, str]]
+    node_class: str
+    """The public name of the node's class, such as `Map`. Earlier records lack it."""
+    experiment: str
+    scale: str | None
+    imports: dict[str, dict[str, str]]
+    needs: dict[str, Need]
+
+
+class Record(Header, Outputs, total=False):
+    """A node's `record.json`."""
+
+    state: Required[State]
+    closure: Required[Closure]
+    attempts: Required[list[Attempt]]
+    final: Required[Row]
+    message: str | None
+    edited: bool
+    """Whether the record was ever found not to match its own hash."""
+
+    # Only runs have these two.
     continues: dict[str, Any]
     caches: list[str]
 

@@ -24,7 +24,6 @@ from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import records
 from pinfold.store.attempts import RecordWriter, new_record
 from pinfold.store.claims import LEASE_SECONDS, Claim
-from pinfold.store.documents import Document
 from pinfold.store.records import FinalFields, State
 from pinfold.store.runs import folder_of
 from pinfold.worker.gang import Gang
@@ -224,7 +223,7 @@ class Leader:
             self._close_log()
             writer.claim.release()
 
-    def _placement(self, submission: Mapping[str, Any]) -> Document:
+    def _placement(self, submission: Mapping[str, Any]) -> dict[str, object]:
         job, secrets = self._job, secret_values(self._job.secrets)
         forwarded, spec = job.placement.environment or {}, job.node.to_dict()
         return {

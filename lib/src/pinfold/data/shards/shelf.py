@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from pinfold.data.shards.blocks import SUMMARY, ArrayFile
 from pinfold.data.shards.cached import CHECKED_AT_ONCE_BYTES, copy_entry, publish, summary_of
@@ -30,6 +30,15 @@ class TodoJson(TypedDict):
     shards: list[list[Any]]
     """Each shard's parts, as `Part.to_list` gives them."""
     tokens: int | None
+
+
+class ListedSource(TypedDict):
+    """A source as the launcher lists it for the tasks of a job."""
+
+    parts: list[list[Any]]
+    todo: TodoJson
+    names: NotRequired[list[str]]
+    """The name of each of the source's files. Only maps need these."""
 
 
 class Maker(Protocol):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from pinfold.engines.levanter.leaves import Leaf, units, with_units
+from pinfold.engines.levanter.leaves import Leaf
 from pinfold.nodes.train.spec.optimizer import AdamW, Muon, Optimizer
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.loading import load_function
@@ -130,5 +130,6 @@ class Groups:
 
 
 def _only(tree: Any, kept: list[bool]) -> Any:
-    pairs = zip(units(tree), kept, strict=True)
-    return with_units(tree, [unit if is_kept else None for unit, is_kept in pairs])
+    """Replace with None each array whose entry in `kept` is false."""
+    mask = jax.tree.unflatten(jax.tree.structure(tree, hax.is_named_array), kept)
+    return eqx.filter(tree, mask, is_leaf=hax.is_named_array)

@@ -42,10 +42,6 @@ def units(tree: Any) -> list[Any]:
     return list(jax.tree.leaves(tree, hax.is_named_array))
 
 
-def with_units(tree: Any, replacements: list[Any]) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(tree, hax.is_named_array), replacements)
-
-
 def describe_leaves(model: Any) -> dict[int, Leaf]:
     """Return a `Leaf` for each of a model's `units`, keyed by the unit's `id`."""
     return {id(unit): _leaf(path, unit, linear) for path, unit, linear in _walk(model)}

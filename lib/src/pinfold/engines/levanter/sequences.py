@@ -35,7 +35,6 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.base import SequenceObjective, objective_of
 from pinfold.objectives.terms import TERM
-from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder
 
 
@@ -191,7 +190,7 @@ class SequenceEngine(LevanterEngine):
     def _score(self, model: Any, examples: Questions, rows: Sequence[int]) -> Any:
         return np.array([log_probs for _, log_probs in self._scorer.score(model, examples, rows)])
 
-    def _rounding(self) -> Document:
+    def _rounding(self) -> dict[str, object]:
         return {
             "attention": self._kernel,
             "mesh": [*self.trainer.device_mesh.shape.values(), jax.process_count()],

@@ -13,17 +13,17 @@ from pinfold.engines.levanter.config import model_config
 from pinfold.engines.levanter.grouped import Groups
 from pinfold.engines.levanter.models import Models
 from pinfold.nodes.train.spec.run import Run
-from pinfold.store.documents import Document
+from pinfold.spec.inventory import InventoryJson
 from pinfold.store.records import SettingsJson
 
 
-def try_out(question: str, run: SettingsJson) -> Document:
+def try_out(question: str, run: SettingsJson) -> InventoryJson | float:
     spec = Run.from_dict(run)
     models = Models(spec, model_config(spec, "cpu", "jax_flash"))
     return _inventory(spec, models) if question == "model" else _slots(spec, models)
 
 
-def _inventory(run: Run, models: Models) -> Document:
+def _inventory(run: Run, models: Models) -> InventoryJson:
     def forward(model: Any) -> Any:
         tokens = hax.zeros({"batch": 1, "position": run.train.seq_len}, jnp.int32)
         return model(tokens, AttentionMask.causal().with_segment_ids(tokens), key=jax.random.key(0))
@@ -39,7 +39,8 @@ def _inventory(run: Run, models: Models) -> Document:
     }
 
 
-def _slots(run: Run, models: Models) -> Document:
+def _slots(run: Run, models: Models) -> float:
+    """Return the bytes of optimizer state for each byte that is trained."""
     transformation = optimizer.build(run, models)
 
     def step(trained: Any) -> Any:
@@ -51,4 +52,4 @@ def _slots(run: Run, models: Models) -> Document:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     moving = Groups(run, models.leaves).moving(models.trained_shape)
-    return {"slots": size(eqx.filter_eval_shape(step, models.trained_shape)) / size(moving)}
+    return size(eqx.filter_eval_shape(step, models.trained_shape)) / size(moving)

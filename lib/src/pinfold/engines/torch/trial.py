@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from pinfold.engines.torch.optimizer import Stepper, Trained
 from pinfold.engines.torch.roles import parameters_of
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
+from pinfold.spec.inventory import InventoryJson
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import is_reference
@@ -23,18 +25,23 @@ _BY_MICROBATCH = re.compile(r"^(?!summary_|classifier_).*(drop|jitter|noise|aux_
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
-def try_out(question: str, **given: Any) -> Document:
-    answer = {"config": _config, "family": _family, "model": _task, "optimizer": _optimizer}
-    return dict(answer[question](**given))  # type: ignore[operator]
+def try_out(question: str, **given: Any) -> object:
+    answers: dict[str, Callable[..., object]] = {
+        "config": _config,
+        "family": _family,
+        "model": _task,
+        "optimizer": _optimizer,
+    }
+    return answers[question](**given)
 
 
-def _config(config: Document) -> Document:
+def _config(config: Document) -> SettingsJson:
     from pinfold.engines.torch.configs import shape_of
 
     return shape_of(config)
 
 
-def _family(model: SettingsJson, lora: SettingsJson | None) -> Document:
+def _family(model: SettingsJson, lora: SettingsJson | None) -> InventoryJson:
     from pinfold.engines.torch import families
 
     with torch.device("meta"):
@@ -57,7 +64,7 @@ def _family(model: SettingsJson, lora: SettingsJson | None) -> Document:
     }
 
 
-def _task(run: SettingsJson) -> Document:
+def _task(run: SettingsJson) -> InventoryJson:
     spec = Run.from_dict(run)
     inputs = spec.get("torch.inputs") or {}
     if any(map(is_reference, inputs.values())):
@@ -67,7 +74,8 @@ def _task(run: SettingsJson) -> Document:
         return {"parameters": list(parameters_of(spec.get("torch").load().build(spec)).items())}
 
 
-def _optimizer(run: SettingsJson) -> Document:
+def _optimizer(run: SettingsJson) -> float:
+    """Return the bytes of optimizer state for each byte that is trained."""
     spec, trained = Run.from_dict(run), {}
     for name, param in itertools.islice(spec.trained.items(), _TENSORS):
         tensor = torch.nn.Parameter(torch.randn([min(side, _SIDE) for side in param.shape]))
@@ -79,4 +87,4 @@ def _optimizer(run: SettingsJson) -> Document:
         [stepper.state_of(param.tensor) for param in trained.values()]
     )
     held = sum(value.nbytes for value in state if torch.is_tensor(value))
-    return {"slots": held / sum(param.tensor.nbytes for param in trained.values())}
+    return float(held / sum(param.tensor.nbytes for param in trained.values()))

@@ -11,7 +11,7 @@ from pinfold.spec.components import component_of
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, is_reference, needs_of, split_reference
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.runs import RUN_ID
 
 MAX_DEPTH = 200
@@ -59,7 +59,7 @@ class Graph:
     def has_edges(self) -> bool:
         return any(node.references for node in self.nodes.values())
 
-    def to_dict(self) -> Document:
+    def to_dict(self) -> Mapping[str, object]:
         return {
             "nodes": {
                 name: [component_of(type(node)), node.to_dict()]

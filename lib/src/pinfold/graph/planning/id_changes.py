@@ -50,13 +50,13 @@ class History:
         identity = (self._context.project.name, self._context.scale, plan.node.label)
         new_facts = facts({"spec": plan.node.to_dict(), "inputs": plan.inputs})
         kind = job_kind_of(plan.node)
-        parent = kind.header(plan).get("lineage") or {}
+        parent = kind.header(plan).get("lineage")
         candidates = [
             (differences(facts(old), new_facts), old)
             for old in (self.runs if plan.node.trains else self.artifacts)
             if (old.get("experiment"), old.get("scale"), old["name"]) == identity
             # A run that continues an earlier run of the same name is meant to differ from it.
-            and old["id"] != parent.get("id")
+            and old["id"] != (parent and parent["id"])
         ]
         if not candidates:
             return []

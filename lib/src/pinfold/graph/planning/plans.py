@@ -11,9 +11,8 @@ from pinfold.project.ids.imports import Imports
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.field_types import Use
 from pinfold.spec.node import Node
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
-from pinfold.store.records import Record
+from pinfold.store.records import KindHeader, Record
 from pinfold.store.runs import NodeFolder
 
 
@@ -31,7 +30,7 @@ class Plan[N: Node]:
     """Whether the id will change once an input that planning did not read has been hashed."""
     imports: Imports | None = None
     """The code that the node imports, or None if the node is known only from its record."""
-    header: Document = field(default_factory=dict)
+    header: KindHeader = field(default_factory=KindHeader)
     """Further fields that the node's record starts with."""
     large_sources: dict[str, str] = field(default_factory=dict)
     """The digests of the remote sources that take long to hash, by path."""

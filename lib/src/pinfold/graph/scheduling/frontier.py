@@ -23,7 +23,6 @@ from pinfold.graph.scheduling.starting import (
 )
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.job import Job
-from pinfold.store.documents import Document
 from pinfold.store.runs import NodeFolder
 
 _log = logging.getLogger(__name__)
@@ -148,7 +147,7 @@ class Frontier:
         self._preparing[preparation.id] = preparation.shared_work
         return [job]
 
-    def to_dict(self) -> Document:
+    def to_dict(self) -> Mapping[str, object]:
         folders = {name: str(folder.location) for name, folder in self._resolver.folders.items()}
         return {
             "graph": self.graph.to_dict(),

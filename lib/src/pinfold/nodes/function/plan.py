@@ -20,6 +20,7 @@ from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling.jobs import job_fields, preloadable
 from pinfold.nodes.function.spec import Artifact, ArtifactJob
 from pinfold.preflight.checks import missing_inputs, storage_problems
+from pinfold.preflight.forecast import Forecast
 from pinfold.project.ids.closure import store_declared_inputs, store_source
 from pinfold.project.ids.identity import node_id
 from pinfold.project.ids.imports import Code
@@ -28,9 +29,9 @@ from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.field_types import Use
 from pinfold.spec.job import Job
 from pinfold.spec.paths import is_url, why_missing
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.outputs import STRAY, is_built, output_faults, output_files
-from pinfold.store.records import Closure, Record
+from pinfold.store.records import Closure, KindHeader, Record
 from pinfold.store.runs import NodeFolder, Status, Store
 
 _log = logging.getLogger(__name__)
@@ -112,19 +113,19 @@ class FunctionKind[N: Artifact](JobKind[N]):
         )
 
     def describe(self, context: LaunchContext, plan: Plan[N], status: Status) -> NodeSummary:
-        header = header_to_show(context, plan, status) | plan.header
+        header = {**header_to_show(context, plan, status), **plan.header}
         if isinstance(plan, Waiting):
             header.pop("scored", None)  # Its model has yet to be made.
         return describe_artifact(header, plan.folder, status)
 
-    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Document:
+    def forecast(self, context: LaunchContext, plan: Plan[N], exact: bool) -> Forecast:
         doubts, faults = self.problems(context, plan.sized) if plan.sized else ([], [])
         return {"problems": doubts + faults}
 
     def from_record(self, node: N, folder: NodeFolder, record: Record) -> Plan[N]:
         return Plan(node=node, id=folder.location.name, folder=folder, inputs=record["inputs"])
 
-    def header(self, plan: Plan[N]) -> Document:
+    def header(self, plan: Plan[N]) -> KindHeader:
         return {"kind": "artifact", **plan.header}
 
     def has_ended(self, folder: NodeFolder, status: Status) -> bool:

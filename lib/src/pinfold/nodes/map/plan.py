@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pinfold.data.shards.shelf import Shelf, still_to_do
+from pinfold.data.shards.shelf import ListedSource, Shelf, still_to_do
 from pinfold.data.sources.files import names_digest, relative_names
 from pinfold.data.sources.parts import checked_parts
 from pinfold.graph.context import LaunchContext
@@ -24,7 +24,6 @@ from pinfold.project.ids.imports import Code
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import Job
 from pinfold.spec.paths import why_missing
-from pinfold.store.documents import Document
 from pinfold.store.objects import put_object
 
 _USUAL_TASKS = 16
@@ -84,7 +83,7 @@ def with_shards(
     context: LaunchContext,
     plan: AnyPlan,
     fields: dict[str, Any],
-    list_shards: Callable[[int], Document],
+    list_shards: Callable[[int], dict[str, ListedSource]],
     dry: bool,
 ) -> dict[str, Any]:
     """Add the fields of a `ShardJob` to a job's. `list_shards` takes the number of workers.
@@ -117,11 +116,11 @@ def _processes(cluster: Cluster, asked: int | None) -> int:
     return cluster.map_workers or asked or usable_cores()
 
 
-def _list_shards(context: LaunchContext, plan: AnyPlan, workers: int) -> Document:
+def _list_shards(context: LaunchContext, plan: AnyPlan, workers: int) -> dict[str, ListedSource]:
     node = plan.node
     parts = checked_parts(node.source, plan.inputs["source"], node.split, node.part_bytes)
     held = Shelf(context.store.shared_cache / "maps" / map_key(node, plan.inputs)).find(parts)
-    source = {
+    source: ListedSource = {
         "parts": [part.to_list() for part in parts],
         "todo": still_to_do(parts, held, workers).to_dict(),
         "names": relative_names([part.file for part in parts if not part.start]),

@@ -69,7 +69,7 @@ class Imports:
     worker_limits: ImportLimits
     """What the worker may import: the code in the id, and the code that is only recorded."""
 
-    def describe(self) -> Document:
+    def describe(self) -> dict[str, dict[str, str]]:
         return {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
 
 

@@ -35,7 +35,7 @@ def checked_needs(node: Benchmark) -> BenchmarkNeeds | None:
     tasks = (node.inputs or {}).get("tasks")
     if tasks and why_missing(tasks):
         return None
-    needs = BenchmarkNeeds(**trials.of_benchmark(node.task, tasks, f"The benchmark {node.name}"))
+    needs = trials.of_benchmark(node.task, tasks, f"The benchmark {node.name}")
     problems = []
     if lacking := [name for name in needs.required if not importlib.util.find_spec(name)]:
         wanted = ", ".join(_REQUIREMENTS.get(name, name.replace("_", "-")) for name in lacking)

@@ -27,6 +27,7 @@ from pinfold.spec.field_types import Use
 from pinfold.spec.paths import why_missing
 from pinfold.store.location import Location
 from pinfold.store.outputs import relocated
+from pinfold.store.records import KindHeader
 from pinfold.store.runs import export_name
 
 _CHOICE_METRICS = ("accuracy", "accuracy_per_token", "loss")
@@ -79,7 +80,7 @@ class EvaluateKind(FunctionKind[Evaluate]):
         code = dataclasses.replace(code, further_modules=modules)
         plan = self.identified(context, hasher, node, inputs, code)
         sets = plan_sets(context, node, model, plan.inputs, code_of)
-        header = {"scored": model.scored, "sets": sets, **model.header}
+        header: KindHeader = {"scored": model.scored, "sets": sets, **model.header}
         return dataclasses.replace(plan, header=header)
 
     def preview(

@@ -18,10 +18,10 @@ from pinfold.spec.node import Node, split_reference
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.sources import Source
 from pinfold.store.damage import export_faults
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
 from pinfold.store.outputs import relocated
-from pinfold.store.records import Record, Scored
+from pinfold.store.records import KindHeader, Record, Scored
 from pinfold.store.runs import RUN_ID, NodeFolder, export_name, is_artifact
 from pinfold.store.scores import model_key
 
@@ -38,7 +38,7 @@ class Located:
     scored: Scored
     components: tuple[str, ...] = ()
     """The components that are needed to read the model, if it is a checkpoint."""
-    header: Document = field(default_factory=dict)
+    header: KindHeader = field(default_factory=KindHeader)
 
 
 def locate(context: LaunchContext, node: Artifact, reads_checkpoints: bool = False) -> Located:

@@ -13,8 +13,8 @@ from pinfold.spec.errors import InputError, brief, close_choice
 from pinfold.store.documents import Document
 
 
-def find_needs(task: str, tasks: str | None) -> Document:
-    """Return a task's needs as JSON, for the launcher, which calls this in another process.
+def find_needs(task: str, tasks: str | None) -> BenchmarkNeeds:
+    """Return a task's needs, for the launcher, which calls this in another process.
 
     `tasks` is the user's own folder of tasks.
     """
@@ -22,7 +22,7 @@ def find_needs(task: str, tasks: str | None) -> Document:
         user_folder = (
             Input(tasks).copy_to(Path(scratch, "tasks"), as_links=False) if tasks else None
         )
-        return needs_of(task, task_manager(task, user_folder), user_folder)._asdict()
+        return needs_of(task, task_manager(task, user_folder), user_folder)
 
 
 def task_manager(task: str, own: Path | None) -> Any:

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from pinfold.data.shards.pool import Advance, ShardError, make_shards
-from pinfold.data.shards.shelf import Recipe, Todo
+from pinfold.data.shards.shelf import ListedSource, Recipe, Todo
 from pinfold.data.sources.files import DataFile
 from pinfold.data.sources.parts import Part
 from pinfold.guard.reports import denial_notice
 from pinfold.nodes.map.spec import ShardJob
 from pinfold.runner.failures import explain
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.documents import Document
 from pinfold.store.location import Location
 from pinfold.store.objects import fetch_files, read_object
 from pinfold.store.records import FinalFields
@@ -102,8 +101,8 @@ class Sharded(abc.ABC):
             return Ending("failed", explain(error, self._job.secrets))
 
     @functools.cached_property
-    def _listed(self) -> Document:
-        """The launcher's list of each source's `parts`, and its `todo` when the job was made."""
+    def _listed(self) -> dict[str, ListedSource]:
+        """Each source's parts and remaining work, as the launcher listed them."""
         sha256 = self._job.header["closure"]["shards"]["list"]
         return dict(json.loads(read_object(self._folder.store, sha256)))
 

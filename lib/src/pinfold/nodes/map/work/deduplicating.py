@@ -22,7 +22,7 @@ from pinfold.nodes.map.spec import Deduplicate
 from pinfold.nodes.map.work.mapping import CHUNK_BYTES, COPIERS, Applying
 from pinfold.nodes.map.work.minhash import first_of_cluster
 from pinfold.nodes.map.work.signing import ENDS, FIRST_BAND, LINES, Signer
-from pinfold.store.documents import Document, UnreadableError, digest, read_document, write_document
+from pinfold.store.documents import UnreadableError, digest, read_document, write_document
 from pinfold.store.location import Location
 from pinfold.store.outputs import listed_output, sha256_of
 from pinfold.store.records import FinalFields, Row
@@ -71,7 +71,7 @@ class _Signed:
             view = memoryview(chunk)
             yield b"".join(view[a:b] for a, b in (edges - bounds[0]).reshape(-1, 2).tolist())
 
-    def find(self, document: int) -> tuple[Part, int, Document]:
+    def find(self, document: int) -> tuple[Part, int, dict[str, object]]:
         """Return a document's part, its line there, and its row."""
         number = int(self.firsts.searchsorted(document, "right")) - 1
         part, within = self.parts[number], document - int(self.firsts[number])
@@ -123,7 +123,8 @@ class Deduplicating(Applying):
         final: Row = {"rows_read": documents, "rows": kept, "removed": documents - kept}
         return {"final": final, **listed_output(self._folder, hashes)}
 
-    def _earlier_files(self) -> Document:
+    def _earlier_files(self) -> dict[str, list[str]]:
+        """Return the node id, name and hash of each file of the latest output, by its key."""
         with contextlib.suppress(UnreadableError):
             if self._folder.output.local:
                 return read_document(self._shelf.folder / _LATEST) or {}
@@ -142,7 +143,7 @@ class Deduplicating(Applying):
                 return sha256
         return None
 
-    def _shown(self, signed: _Signed, document: int) -> Document:
+    def _shown(self, signed: _Signed, document: int) -> dict[str, object]:
         part, line, row = signed.find(document)
         text = text_in(row, self._job.artifact.sources["source"].column)
         name = self._listed["source"]["names"][part.number]

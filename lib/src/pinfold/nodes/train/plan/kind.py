@@ -16,7 +16,7 @@ from pinfold.graph.planning.plans import Plan, Problems, Reading, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.models.trials import lacks_inputs
 from pinfold.nodes.train.plan.branches import check_steps_read
-from pinfold.nodes.train.plan.cost import UNSIZED, cost_of
+from pinfold.nodes.train.plan.cost import cost_of, unknown_cost
 from pinfold.nodes.train.plan.jobs import export_after, lacking_exports, run_job
 from pinfold.nodes.train.plan.lineage import check_shape
 from pinfold.nodes.train.plan.overlap import can_overlap_export
@@ -39,6 +39,7 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.base import objective_of
 from pinfold.preflight.checks import tracker_problems
 from pinfold.preflight.fitting import fit
+from pinfold.preflight.forecast import Forecast
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.ids.closure import store_declared_inputs, store_source
 from pinfold.project.ids.differences import Difference
@@ -50,10 +51,9 @@ from pinfold.spec.job import Job
 from pinfold.spec.node import split_reference
 from pinfold.spec.paths import is_url
 from pinfold.store.damage import export_faults
-from pinfold.store.documents import Document
 from pinfold.store.objects import put_object
 from pinfold.store.outputs import relocated
-from pinfold.store.records import Closure, Record
+from pinfold.store.records import Closure, KindHeader, Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, Status, Store, folder_of
 
 _ANY_LENGTH = 10**9
@@ -120,18 +120,17 @@ class RunKind(JobKind[Run]):
     def describe(self, context: LaunchContext, plan: Plan[Run], status: Status) -> NodeSummary:
         header = header_to_show(context, plan, status)
         if isinstance(plan, RunPlan):
-            header["reused_for"] = plan.reused_for
-        elif plan.sized and not plan.known:
-            header |= _sizes_of(plan.sized)
-        return describe_run(header, plan.folder, status)
+            return describe_run(header, plan.folder, status) | {"reused_for": plan.reused_for}
+        sizes = _sizes_of(plan.sized) if plan.sized and not plan.known else {}
+        return describe_run({**header, **sizes}, plan.folder, status)
 
-    def forecast(self, context: LaunchContext, plan: Plan[Run], exact: bool) -> Document:
+    def forecast(self, context: LaunchContext, plan: Plan[Run], exact: bool) -> Forecast:
         if exact and plan.node.traits.compiler != "xla":
             raise InputError(
                 "--exact asks XLA, which torch does not use. `benchmark` measures memory."
             )
         if not plan.sized:
-            return dict.fromkeys(UNSIZED.split())
+            return unknown_cost()
         tokens = plan.known.tokens if isinstance(plan.known, RunPlan) else None
         return cost_of(context, plan.sized, tokens, exact)
 
@@ -145,17 +144,17 @@ class RunKind(JobKind[Run]):
             tokens=record["tokens"],
         )
 
-    def header(self, plan: Plan[Run]) -> Document:
+    def header(self, plan: Plan[Run]) -> KindHeader:
         plan, run = cast(RunPlan, plan), plan.node
-        return {
+        header: KindHeader = {
             **_sizes_of(run),
             "flops_per_token": run.flops_per_token,
             "steps": run.train.total_steps,
             "tokens": plan.tokens,
-            **({"milestones": run.milestones} if run.milestones else {}),
             "recipe": recipe_id(run, plan.inputs),
             "lineage": plan.parent.describe() if plan.parent else None,
         }
+        return header | {"milestones": run.milestones} if run.milestones else header
 
     def has_ended(self, folder: NodeFolder, status: Status) -> bool:
         return status.state in FINAL_STATES
@@ -266,7 +265,7 @@ def _planner(resolver: Resolver) -> RunPlanner:
     return RunPlanner(resolver.context, resolver.hasher, resolver.reads_store)
 
 
-def _sizes_of(run: Run) -> dict[str, int]:
+def _sizes_of(run: Run) -> KindHeader:
     return {
         "parameters": run.parameters,
         "trained_parameters": run.trained_parameters,

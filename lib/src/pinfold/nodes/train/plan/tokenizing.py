@@ -8,7 +8,7 @@ from typing import cast
 
 from pinfold.backends.profiles import shared_cache_of
 from pinfold.data.shards.pool import Advance
-from pinfold.data.shards.shelf import still_to_do
+from pinfold.data.shards.shelf import ListedSource, still_to_do
 from pinfold.data.sources.files import size_of
 from pinfold.data.sources.parts import checked_parts
 from pinfold.data.tokens.corpus import TokenCache, reporter
@@ -31,7 +31,6 @@ from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
 from pinfold.spec.paths import has_revision, why_missing
 from pinfold.spec.sources import Source
-from pinfold.store.documents import Document
 from pinfold.store.outputs import is_built
 
 TOKENS_NAME = re.compile("tokens-[0-9a-f]{6}")
@@ -155,8 +154,9 @@ def _settings(run: Run) -> dict[str, object]:
     return {"data": data, "declared": declared, **objective, **sizes}
 
 
-def _list_shards(context: LaunchContext, plan: TokensPlan, workers: int) -> Document:
-    objective, listed = objective_of(plan.run, TokenCache(context.store.shared_cache)), {}
+def _list_shards(context: LaunchContext, plan: TokensPlan, workers: int) -> dict[str, ListedSource]:
+    objective = objective_of(plan.run, TokenCache(context.store.shared_cache))
+    listed: dict[str, ListedSource] = {}
     for split in objective.sharded_splits:
         source, recipe = plan.run.data.sources[split], objective.recipe_for(split)
         parts = checked_parts(source, plan.inputs[split], part_bytes=recipe.part_bytes)

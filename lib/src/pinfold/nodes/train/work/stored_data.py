@@ -1,18 +1,19 @@
 """Pointing a run at stored copies of its tokenizer and data, as the originals may have changed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.paths import has_revision
-from pinfold.store.documents import Document, digest
+from pinfold.store.documents import digest
 from pinfold.store.objects import fetch_files
 from pinfold.store.runs import Store
 
 
 def on_stored_copies(
-    run: Run, header: Document, store: Store, folder: Path, splits: Iterable[str] = ()
+    run: Run, header: Mapping[str, Any], store: Store, folder: Path, splits: Iterable[str] = ()
 ) -> Run:
     """Fetch stored copies of a run's tokenizer and these splits, and point the run at them."""
     closure = header["closure"]
