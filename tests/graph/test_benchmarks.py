@@ -30,9 +30,7 @@ def manager():
 @pytest.fixture
 def planned(manager, monkeypatch):
     """Check a benchmark as `plan` does, with one index of the tasks for all tests."""
-    monkeypatch.setattr(
-        trials, "of_benchmark", lambda task, *_: needs_of(task, manager, None)._asdict()
-    )
+    monkeypatch.setattr(trials, "of_benchmark", lambda task, *_: needs_of(task, manager, None))
     return lambda task, **more: pf.Benchmark(name="b", task=task, **more or {"revision": COMMIT})
 
 
