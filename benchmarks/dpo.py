@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -102,9 +103,9 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     done = launch(experiment, *store, show_progress=True)
     ours = time.perf_counter() - started
     (first,) = launch(experiment, "export", "--step", "0", "--only", done[0]["id"], *store)
-    os.environ |= TUNED_MALLOC
     started = time.perf_counter()
-    sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
+    with mock.patch.dict(os.environ, TUNED_MALLOC):
+        sweep_with_trl(scratch, runs, base, Path(first["exports"]["hf-step-0"]["path"]))
     theirs = time.perf_counter() - started
 
     for number, run in enumerate(done):

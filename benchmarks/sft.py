@@ -13,6 +13,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from unittest import mock
 
 import pinfold as pf
 from benchmarks.dpo import TUNED_MALLOC, with_trl
@@ -149,9 +150,9 @@ def sweep(scratch: Path) -> Iterator[Measure]:
     with_trl(scratch, "-c", "from trl import SFTTrainer")
     ours = {engine: sweep_with_pinfold(scratch / engine, runs, engine) for engine in _ENGINES}
 
-    os.environ |= TUNED_MALLOC
     started = time.perf_counter()
-    sweep_with_trl(scratch, runs, base, marked_template(), _PACKED)
+    with mock.patch.dict(os.environ, TUNED_MALLOC):
+        sweep_with_trl(scratch, runs, base, marked_template(), _PACKED)
     seconds = time.perf_counter() - started
     logs = [json.loads((scratch / f"{n}/log.json").read_text())[-1] for n in range(len(runs))]
     print(f"TRL: {logs[0]['step']} steps, eval_loss", *(f"{log['eval_loss']:.4f}" for log in logs))
