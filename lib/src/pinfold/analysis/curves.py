@@ -22,6 +22,7 @@ from pinfold.store.runs import FINAL_STATES
 
 PLOTTED = ("train/loss", "eval/loss", "throughput/tokens_per_second")
 BUCKETS = 500
+"""A long curve is cut into this many ranges of steps, of which each keeps its extremes."""
 Curves = dict[str, list[list[float]]]
 """Each metric's steps, then its values."""
 

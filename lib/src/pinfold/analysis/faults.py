@@ -20,7 +20,7 @@ from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_READERS = 16
+_READING_THREADS = 16
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Inspection:
                 self._count(cache / folder, len(names), faults_of(cache / folder, reasons))
 
     def _hashed(self, folder: Location, hashes: Mapping[str, str]) -> None:
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(_READING_THREADS) as pool:
             per_file = pool.map(damage.hash_faults, (folder / n for n in hashes), hashes.values())
             self.faults += (fault for faults in per_file for fault in faults)
         self.checked += len(hashes)

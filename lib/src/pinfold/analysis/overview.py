@@ -17,7 +17,7 @@ from pinfold.store.runs import NodeFolder, Status, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
 HEADLINE_METRICS = ("train/loss", "eval/loss", *headline_metrics(), SPEED)
-_READERS = 16
+_READING_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stored:
 
 def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
     """Read the runs that have started, in the order given."""
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
         return [run for run in pool.map(_read, folders) if run.status.state != "planned"]
 
 

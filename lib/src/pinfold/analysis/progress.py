@@ -14,6 +14,7 @@ from pinfold.store.tasks import Report, TaskBoard
 
 CLEAR = "\r\x1b[J"
 _PIPED_SECONDS = 5.0
+"""The least time between a run's progress lines in one phase, when output is not a terminal."""
 
 
 class Progress:

@@ -45,7 +45,7 @@ CHECKS = {
     "jax.float8_speed": "training:float8_speed",
 }
 """The function of each check, the most important first, since the time may run out."""
-MINUTES = 9.5
+DEFAULT_MINUTES = 9.5
 _CHECK_SECONDS = 240.0
 _STATES = ("passed", "failed", "not run", "skipped")
 """A check's possible states.
@@ -61,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", metavar="STORE", help="default: a temporary folder")
     text = "only these checks, as in 'torch.*'; repeatable"
     parser.add_argument("--only", action="append", default=[], metavar="GLOB", help=text)
-    text = f"for all checks together; default: {MINUTES}"
-    parser.add_argument("--minutes", type=float, default=MINUTES, metavar="N", help=text)
+    text = f"for all checks together; default: {DEFAULT_MINUTES}"
+    parser.add_argument("--minutes", type=float, default=DEFAULT_MINUTES, metavar="N", help=text)
 
 
 def chosen(

@@ -16,7 +16,7 @@ from pinfold.preflight.kernels import KERNEL_NEEDS
 from pinfold.worker.environment import keep_libraries_at_home
 
 keep_libraries_at_home()
-_LENGTH = 1024
+_SEQ_LEN = 1024
 _QUERY = ("batch", "position", "kv_head", "q_heads_per_group", "head_size")
 _KEY = ("batch", "key_position", "kv_head", "head_size")
 
@@ -28,7 +28,7 @@ def attention(setting: Setting) -> Figures:
     from pinfold.engines.levanter import fa4
 
     rows, figures = jax.device_count(), Figures()
-    segments = hax.named(np.tile(np.arange(_LENGTH) // 300, (rows, 1)), _QUERY[:2])
+    segments = hax.named(np.tile(np.arange(_SEQ_LEN) // 300, (rows, 1)), _QUERY[:2])
     mask = levanter_attention.AttentionMask.causal().with_segment_ids(segments)
 
     def attend(kernel: str, *heads: Any) -> Any:
@@ -45,7 +45,7 @@ def attention(setting: Setting) -> Figures:
     missing = {
         name: package for name, package in fused.items() if package not in installed_versions()
     }
-    shapes = [(rows, _LENGTH, 2, 4, 64), *[(rows, _LENGTH, 2, 64)] * 2]
+    shapes = [(rows, _SEQ_LEN, 2, 4, 64), *[(rows, _SEQ_LEN, 2, 64)] * 2]
     engine: Any
     with open_engine(small_run(setting.scratch, "jax", PLATFORM, rows)) as engine:
         for kernel in ("jax_flash", *sorted(fused.keys() - missing.keys())):

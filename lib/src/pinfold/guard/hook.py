@@ -32,6 +32,7 @@ _CHANGING: dict[str, list[tuple[int, int | None]]] = {
 _ON_THE_LINK = ("os.remove", "os.rename", "os.symlink")
 _SHELL_BUILT_INS = {"cd", "echo", "printf", "test", "[", "true", "false", "pwd", "kill", "time"}
 _QUICK_ROOTS = 8
+"""How many readable paths the hook's fast check of prefixes covers. The rest get the full check."""
 
 
 class Hook:

@@ -21,6 +21,7 @@ _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
 _FLOAT32 = 4
+"""The bytes of a float32 value."""
 _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
 
 

@@ -16,6 +16,7 @@ from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
 
 _FLOAT32 = 4
+"""The bytes of a float32 value."""
 _VOCABULARY_BLOCK = 8192
 """Levanter's loss never holds more logits of a token than this."""
 LOGITS_AT_ONCE = 1024

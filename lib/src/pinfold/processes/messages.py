@@ -15,7 +15,9 @@ CHANNEL_VARIABLE = "PINFOLD_CHANNEL"
 SERVER_VARIABLE = "PINFOLD_FORK_SERVER"
 """The environment variable that makes a program a fork server. It holds `Settings` as JSON."""
 DESCRIPTORS = 5
+"""The most file descriptors that a request to a fork server can carry."""
 MOST_BYTES = 2**16
+"""The size of the longest request that a fork server reads."""
 """The size of the largest request. A process that needs more is started without the server."""
 NUMBER = struct.Struct("=i")
 ADDRESS_PREFIX = "\0pinfold-fork-server-"

@@ -41,7 +41,7 @@ def doctor(
     only: Sequence[str] = (),
     cluster: str = "local",
     store: str | None = None,
-    minutes: float = examination.MINUTES,
+    minutes: float = examination.DEFAULT_MINUTES,
     output: str | Path = "doctor.json",
 ) -> Examination:
     """Run the checks on this machine's or a cluster's accelerators, and write a report."""

@@ -25,7 +25,7 @@ from pinfold.workspace.launching import launch_options, run_picked
 from pinfold.workspace.results import Results, task_summary
 from pinfold.workspace.selection import PickedNodes, Wanted
 
-_STEPS = 20
+_LEAST_DEFAULT_STEPS = 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -100,7 +100,7 @@ def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
 
 def steps_to_time(asked: int | None, whole: Sequence[RunPlan]) -> int:
     untimed = max(warmup_steps(plan.run, 0) for plan in whole)
-    steps = asked or max(_STEPS, 8 * untimed)
+    steps = asked or max(_LEAST_DEFAULT_STEPS, 8 * untimed)
     if steps <= untimed:
         raise InputError(f"--steps must be at least {untimed + 1}: the steps before only warm up.")
     return steps

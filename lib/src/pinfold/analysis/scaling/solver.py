@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-DELTA = 1e-3
+_HUBER_DELTA = 1e-3
+"""The size of a residual, in log loss, past which its cost grows linearly."""
 _EXPONENTS = (0.03, 0.08, 0.15, 0.25, 0.4, 0.6, 1.0, 2.0)
 _NUMBERS_AT_ONCE = 2**15
 """The size of a group of problems that are solved together, chosen to fit the CPU's cache."""
@@ -78,7 +79,7 @@ def _evaluate(theta: Array, x: Array, y: Array, loss: Array, counts: Array) -> t
     terms = np.stack(np.broadcast_arrays(np.exp(a - alpha * x), np.exp(b - beta * y), np.exp(e)), 1)
     total = terms.sum(1)
     residuals = np.log(total / loss)
-    inner = np.minimum(np.abs(residuals), DELTA)
+    inner = np.minimum(np.abs(residuals), _HUBER_DELTA)
     costs = (counts * inner * (np.abs(residuals) - inner / 2)).sum(1)
     return costs, residuals, terms / total[:, None]
 
@@ -89,8 +90,8 @@ def _step(
     """Return a step: reweighted least squares at a caution of 1, and Newton's method toward 0."""
     slopes = np.concatenate([shares, shares[:, :2] * -np.stack([x, y])], 1)
     size = np.abs(residuals)
-    curvature = counts * np.where(size <= DELTA, 1, caution[:, None] * DELTA / size)
+    curvature = counts * np.where(size <= _HUBER_DELTA, 1, caution[:, None] * _HUBER_DELTA / size)
     hessian = (slopes * curvature[:, None]) @ slopes.swapaxes(1, 2)
     ridge = (1e-7 * caution + 1e-13) * np.trace(hessian, axis1=1, axis2=2)
-    gradient = slopes @ (counts * np.clip(residuals, -DELTA, DELTA))[..., None]
+    gradient = slopes @ (counts * np.clip(residuals, -_HUBER_DELTA, _HUBER_DELTA))[..., None]
     return np.linalg.solve(hessian + ridge[:, None, None] * np.eye(5), gradient)[..., 0]

@@ -12,7 +12,7 @@ from pinfold.data.sources.parts import Part
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.sources import Source
 
-_MOST_NAMED = 20
+_MOST_FIELDS_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class RowRecord:
 
     def lacking(self, needs: str, example: str) -> InputError:
         """Return the error for a row that is in no known layout."""
-        names = list(self.fields)[:_MOST_NAMED]
+        names = list(self.fields)[:_MOST_FIELDS_NAMED]
         listed = ", ".join(name if len(name) <= 40 else brief(name) for name in names) or "none"
         fix = f"If they have other names, use {self.way_to_set(f'fields.{example}', 'NAME')}."
         if isinstance(self.where, _Place) and self.where.part.file.format in ("csv", "tsv"):
@@ -94,7 +94,7 @@ class RowRecord:
 
     def lost(self, names: str | Sequence[str], how: str) -> InputError:
         """Return the error for fields that would be dropped. `how` is the way to use them."""
-        names = [names] if isinstance(names, str) else names[:_MOST_NAMED]
+        names = [names] if isinstance(names, str) else names[:_MOST_FIELDS_NAMED]
         way = self.way_to_set("ignore", ",".join([*sorted(self.ignored), *names]))
         return self.error(
             f"{', '.join(map(brief, names))} would not reach the tokens. {how}, or leave it out "

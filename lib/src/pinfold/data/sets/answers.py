@@ -13,6 +13,7 @@ _MARK = re.compile(
 _NEXT_SENTENCE = re.compile(r"(?<=[\d$)])\. (?=[A-Z])")
 _WRAPPED = re.compile(r"\$([^$]+)\$|\\\((.+)\\\)|\\(?:text|textbf|mathbf)\{([^{}]+)\}|\(([A-Z])\)")
 _MOST_WRAPPERS = 3
+"""How many layers of notation, such as dollar signs or parentheses, are taken off an answer."""
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _LATEX_SPACING = re.compile(r"\\[!,;: ]|\\left|\\right|\\(?=[$%])")

@@ -32,6 +32,7 @@ from pinfold.store.location import Location
 from pinfold.store.outages import riding_out
 
 _TRIES = 3
+"""How often work is tried when its process dies."""
 _POLL_SECONDS = 0.25
 _log = logging.getLogger("pinfold.pool")
 

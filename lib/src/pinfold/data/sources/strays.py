@@ -23,7 +23,7 @@ _PAPERWORK = re.compile(
     r"|(requirements|changelog|notice|copying|authors|citation|robots|file_?list|links)\.txt"
     r"|(state|stats|meta|info|index|config|vocab|dataset_dict|tokenizer.*)\.json"
 )
-_MOST_NAMED = 4
+_MOST_GROUPS_NAMED = 4
 
 
 def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
@@ -56,7 +56,7 @@ def refuse_strays(path: str, sizes: Mapping[str, int]) -> None:
                 groups.items(),
                 key=lambda kv: (kv[0] not in ("train", "plain", "data"), -_size(kv[1], names)),
             )
-            choices = [_choice(root, group, list(names)) for _, group in order[:_MOST_NAMED]]
+            choices = [_choice(root, group, list(names)) for _, group in order[:_MOST_GROUPS_NAMED]]
             raise InputError(f"{path} holds {what}. Choose: {'; '.join(choices)}. {_ANYWAY}")
 
 

@@ -21,7 +21,8 @@ PAGE = 64
 
 The first page takes the padding's keys, and no other token sees it.
 """
-_NEVER = -1e30
+_MASKED_SCORE = -1e30
+"""The attention score of a hidden key. It is finite, since subtracting infinities gives NaN."""
 
 
 class Places(NamedTuple):
@@ -160,7 +161,7 @@ def _attend(flat: Any, cache: Any, step: Step, places: Places, window: int | Non
             is_seen &= step.positions[..., None] - places.positions[page][:, None] < window
         is_seen = is_seen[:, None, :, None]
         scores = jnp.einsum("rhwgd,rphd->rhwgp", query, both[:, :, :, 0])
-        scores = jnp.where(is_seen, scores, _NEVER)
+        scores = jnp.where(is_seen, scores, _MASKED_SCORE)
         new = jnp.maximum(largest, scores.max(-1, keepdims=True))
         weights, kept = jnp.where(is_seen, jnp.exp(scores - new), 0), jnp.exp(largest - new)
         mixed = mixed * kept + jnp.einsum("rhwgp,rphd->rhwgd", weights, both[:, :, :, 1])
@@ -168,7 +169,10 @@ def _attend(flat: Any, cache: Any, step: Step, places: Places, window: int | Non
 
     blank = jnp.zeros((*query.shape[:-1], 1))
     mixed, total, _ = jax.lax.fori_loop(
-        0, (step.pages > 0).sum(1).max(), add_page, (jnp.zeros_like(query), blank, blank + _NEVER)
+        0,
+        (step.pages > 0).sum(1).max(),
+        add_page,
+        (jnp.zeros_like(query), blank, blank + _MASKED_SCORE),
     )
     return (mixed / jnp.where(total > 0, total, 1)).transpose(0, 2, 1, 3, 4).reshape(flat.shape)
 

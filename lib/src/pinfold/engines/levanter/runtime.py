@@ -24,7 +24,7 @@ from pinfold.inference.runtime import OptionScore
 
 _READING, _WRITING = (16, 16), (32, 1)
 """The shapes, as rows by tokens, of a step that reads prompts and of one that writes."""
-_JUDGED = 256
+_TARGETS_AT_ONCE = 256
 _LEAST_PLACES, _LEAST_TREE = 512, 4096
 _CACHE_BYTES = {"cpu": 2**31}
 _ACCELERATOR_CACHE_BYTES = 2**33
@@ -67,9 +67,10 @@ class LevanterRuntime:
 
         steps = _steps(map(row, range(0, count, width)), _READING, room // PAGE)
         hidden = np.concatenate([self._model.hidden(step) for step in steps])
-        spare = (0, -len(tree.targets) % _JUDGED)
+        spare = (0, -len(tree.targets) % _TARGETS_AT_ONCE)
         sources, targets = (
-            np.pad(array, spare).reshape(-1, _JUDGED) for array in (tree.sources, tree.targets)
+            np.pad(array, spare).reshape(-1, _TARGETS_AT_ONCE)
+            for array in (tree.sources, tree.targets)
         )
         judged = map(self._model.judge, (hidden[block] for block in sources), targets)
         log_probs, is_top = (

@@ -22,7 +22,7 @@ from pinfold.engines.levanter.programs import Programs
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.memory import LOGITS_AT_ONCE
 
-_ROW_QUESTIONS = 64
+_QUESTIONS_PER_ROW = 64
 _CHUNK_QUESTIONS = 256
 _SAMPLE_PASSES = 32
 
@@ -37,7 +37,7 @@ class Scorer:
         self.layout = TreeLayout(
             devices=trainer.config.data_axis_size,
             row_tokens=run.train.seq_len,
-            row_questions=_ROW_QUESTIONS,
+            row_questions=_QUESTIONS_PER_ROW,
             shares=self._takes_masks and is_plain,
         )
         log_probs = compiled(self.log_probs, trainer.compute_axis_mapping)
@@ -56,7 +56,7 @@ class Scorer:
             for part in passes:
                 for members, sums in zip(
                     part.members,
-                    self.run(model, pad(part), MAX_CHOICES * _ROW_QUESTIONS),
+                    self.run(model, pad(part), MAX_CHOICES * _QUESTIONS_PER_ROW),
                     strict=True,
                 ):
                     ends = np.cumsum([len(chunk[number].options) for number in members], dtype=int)

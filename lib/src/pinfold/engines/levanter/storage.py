@@ -22,6 +22,7 @@ from pinfold.store import outages, s3
 
 _RETRY_SECONDS, _SAVE_SECONDS = 2, 1800
 _USUAL_SAVES = 100
+"""How many checkpoints a run is assumed to save, to estimate its traffic between regions."""
 _WRITING = tensorstore_serialization.TensorStoreWriteConfig(
     max_staged_host_bytes=STAGED_BYTES, cache_pool_bytes=0
 )

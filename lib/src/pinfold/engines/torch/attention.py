@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-_BAND_QUERIES = 512
+_QUERIES_PER_BLOCK = 512
 
 
 class PackedRows:
@@ -79,8 +79,8 @@ def _within(
         return attend(query, key, value, is_causal=True)[0].transpose(0, 1)
     # Here no kernel knows of windows, so each block of queries gets the band that it can see.
     index, blocks = torch.arange(length, device=query.device), []
-    for start in range(0, length, _BAND_QUERIES):
-        block = slice(start, start + _BAND_QUERIES)
+    for start in range(0, length, _QUERIES_PER_BLOCK):
+        block = slice(start, start + _QUERIES_PER_BLOCK)
         seen = slice(max(0, start - window + 1), block.stop)
         behind = index[block, None] - index[seen]
         band = (behind >= 0) & (behind < window)

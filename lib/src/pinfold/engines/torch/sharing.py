@@ -10,6 +10,7 @@ from pinfold.data.batching.trees import common_length
 from pinfold.engines.torch.attention import PackedRows
 
 _LEAST_SAVING = 0.02
+"""The fraction of a batch's tokens that must be repeats for sharing them to be worth its cost."""
 
 
 class SharedRows:

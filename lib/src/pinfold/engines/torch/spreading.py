@@ -16,7 +16,7 @@ from pinfold.spec.errors import InputError
 
 _MLPS = ("mlp", "feed_forward", "ffn")
 _PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "_scaled_mm")]
-_BLOCKS_AHEAD = 2
+_PREFETCHED_BLOCKS = 2
 
 
 def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
@@ -87,8 +87,8 @@ def _recompute_mlp(block: Any, keeps_products: bool) -> None:
 def _gather_ahead(blocks: list[Any]) -> None:
     """Prefetch several blocks' weights. FSDP alone goes one block ahead, at the host's pace."""
     for number, block in enumerate(blocks):
-        block.set_modules_to_forward_prefetch(blocks[number + 1 :][:_BLOCKS_AHEAD])
-        block.set_modules_to_backward_prefetch(blocks[:number][::-1][:_BLOCKS_AHEAD])
+        block.set_modules_to_forward_prefetch(blocks[number + 1 :][:_PREFETCHED_BLOCKS])
+        block.set_modules_to_backward_prefetch(blocks[:number][::-1][:_PREFETCHED_BLOCKS])
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from pinfold.store.outages import riding_out
 from pinfold.store.runs import Status, folder_of
 
 _POLL_SECONDS = 0.1
-_REMOTE_SECONDS = 5.0
+_REMOTE_POLL_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -80,7 +80,7 @@ class Scheduler:
         self._weighed: set[tuple[str, str, str]] = set()
         """What `_weigh_overlap` has decided: a job's id and phase, and the next job's id."""
         self._start_due = self._display_due = 0.0
-        self._pause = 0.25 if self.context.store.location.local else _REMOTE_SECONDS
+        self._pause = 0.25 if self.context.store.location.local else _REMOTE_POLL_SECONDS
         self._on_change, self._has_news = on_change, False
         self.context.meanwhile = self._while_tokenizing
         try:
@@ -178,7 +178,7 @@ class Scheduler:
             self._announce(f"{job.node.label} is with another launcher; waiting.")
             self._show(job, folder_of(job).status, False)
         is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
-        self._start_due = time.monotonic() + (_REMOTE_SECONDS if is_remote else self._pause)
+        self._start_due = time.monotonic() + (_REMOTE_POLL_SECONDS if is_remote else self._pause)
         return None
 
     def _has_room_for(self, job: Job, active: Sequence[Job]) -> bool:

@@ -20,7 +20,7 @@ TOLERANCE = 1e-3
 """The largest allowed difference in a logit, as a share of the largest logit."""
 _STRICT_TOKENS = 1024
 """The position past which the tolerance grows, as the rounding of RoPE's angles does."""
-_CHECKED_PLACES = 256
+_CHECKED_POSITIONS = 256
 _TORCH = "2.16.0"
 TRANSFORMERS = ("4.57.6", "5.12.1")
 _PEFT = "0.22.0"
@@ -35,7 +35,7 @@ def probe_tokens(vocabulary: int, length: int) -> Any:
 
 def checked_places(length: int) -> Any:
     """Return evenly spaced positions to check, since all a long row's logits outweigh a model."""
-    return np.linspace(0, length - 1, min(length, _CHECKED_PLACES)).round().astype(np.int32)
+    return np.linspace(0, length - 1, min(length, _CHECKED_POSITIONS)).round().astype(np.int32)
 
 
 def check_read_back(

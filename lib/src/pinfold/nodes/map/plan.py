@@ -26,7 +26,7 @@ from pinfold.spec.job import Job
 from pinfold.spec.paths import why_missing
 from pinfold.store.objects import put_object
 
-_USUAL_TASKS = 16
+_DEFAULT_ARRAY_TASKS = 16
 
 
 class MapKind[N: Map](FunctionKind[N]):
@@ -91,7 +91,7 @@ def with_shards(
     With `dry`, nothing is listed, and the job is as large as it could be.
     """
     cluster, resources = cluster_for(context, plan.node), plan.node.resources
-    tasks = (cluster.map_workers or _USUAL_TASKS) if cluster.has_queue else None
+    tasks = (cluster.map_workers or _DEFAULT_ARRAY_TASKS) if cluster.has_queue else None
     workers = 1 if plan.node.wants_accelerator else _processes(cluster, resources.cpus)
     listed = {} if dry else list_shards(workers * (tasks or 1))
     if listed:

@@ -6,7 +6,7 @@ from pinfold.nodes.function.spec import RowArtifact
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Count, Range
 
-_BYTES = 256
+_BYTE_TOKENS = 256
 
 
 class TrainTokenizer(RowArtifact):
@@ -32,10 +32,10 @@ class TrainTokenizer(RowArtifact):
                 raise InputError(
                     f"{self.name}: a special token needs two characters: {brief(token)}."
                 )
-        if self.vocab_size < (least := _BYTES + len(self.all_special_tokens)):
+        if self.vocab_size < (least := _BYTE_TOKENS + len(self.all_special_tokens)):
             raise InputError(
-                f"{self.name}: vocab_size must be at least {least}, for the {_BYTES} bytes and the "
-                "special tokens."
+                f"{self.name}: vocab_size must be at least {least}, for the {_BYTE_TOKENS} "
+                "bytes and the special tokens."
             )
         if self.chat_template is not None and "{" not in self.chat_template:
             raise InputError(

@@ -20,7 +20,7 @@ from pinfold.spec.node import is_reference
 from pinfold.spec.paths import why_missing
 from pinfold.store.records import Record
 
-_EVALUATIONS = 5
+_DEFAULT_EVALUATIONS = 5
 _METRICS = ("accuracy", "margin_policy", "chosen_reward", "rejected_reward")
 _REFERENCE_METRICS = ("loss", "margin_ref")
 
@@ -78,7 +78,7 @@ class Preferences(SequenceObjective):
     def defaults(self) -> dict[str, object]:
         train, changes = self.run.train, super().defaults()
         if not (train.eval_every or train.evaluations):
-            changes["train.evaluations"] = _EVALUATIONS
+            changes["train.evaluations"] = _DEFAULT_EVALUATIONS
         if loss := self.settings.loss:
             spelled_out = loss.replace(reference_free=not loss.uses_reference or None)
             changes["dpo.loss"] = None if loss.function == "dpo" else spelled_out

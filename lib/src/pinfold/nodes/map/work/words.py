@@ -50,7 +50,8 @@ _PAUSES = (
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _OTHER_FORMS = re.compile("[\u2010\u2011\u2018\u2019\u201c\u201d\u2212\uff01-\uffef]+")
 _USUAL_FORMS = str.maketrans("\u2010\u2011\u2018\u2019\u201c\u201d\u2212", "--''\"\"-")
-_BASE = 0x9E3779B97F4A7C15
+_HASH_BASE = 0x9E3779B97F4A7C15
+"""The base of the polynomial hash. It is odd, so that it has an inverse modulo 2**64."""
 _STARTS_A_WORD = 21
 """The bit that is set when a word's first character is hashed, which tells `1 23` from `12 3`."""
 _kinds = np.full(sys.maxunicode + 1, _Kind.UNSEEN, np.uint8)
@@ -216,5 +217,7 @@ def _usual_powers() -> tuple[Any, Any]:
 
 
 def _new_powers(count: int) -> tuple[Any, Any]:
-    forward, inverse = (np.full(count, base, np.uint64) for base in (_BASE, pow(_BASE, -1, 2**64)))
+    forward, inverse = (
+        np.full(count, base, np.uint64) for base in (_HASH_BASE, pow(_HASH_BASE, -1, 2**64))
+    )
     return forward.cumprod(out=forward), inverse.cumprod(out=inverse)

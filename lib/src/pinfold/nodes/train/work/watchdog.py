@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 from pinfold.spec.durations import duration
 
-_TIMES_USUAL = 10
-_REMEMBERED = 21
-_TICKS = 20
+_STALL_FACTOR = 10
+"""Work has stalled only once it takes this many times the median of its kind."""
+_DURATIONS_KEPT = 21
+_CHECKS_PER_TIMEOUT = 20
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class Watchdog:
         self._floor = 60 * minutes if minutes else float("inf")
         self._on_slow, self._on_stall = on_slow, on_stall
         self._seconds: dict[str, collections.deque[float]] = collections.defaultdict(
-            lambda: collections.deque(maxlen=_REMEMBERED)
+            lambda: collections.deque(maxlen=_DURATIONS_KEPT)
         )
         self._watches: list[Watch] = []
 
@@ -61,7 +62,7 @@ class Watchdog:
     def watching(self, kind: str, step: int, at_least: float = 0.0) -> Iterator[Watch]:
         past, started = self._seconds[kind], time.monotonic()
         usual = statistics.median_low(past) if past else None
-        limit = max(self._floor, at_least, _TIMES_USUAL * (usual or 0))
+        limit = max(self._floor, at_least, _STALL_FACTOR * (usual or 0))
         self._watches.append(watch := Watch(f"At step {step}, its {kind}", limit, usual))
         try:
             yield watch
@@ -73,7 +74,7 @@ class Watchdog:
             self._on_slow(None)
 
     def _run(self, ended: threading.Event) -> None:
-        tick = min(1.0, self._floor / _TICKS)
+        tick = min(1.0, self._floor / _CHECKS_PER_TIMEOUT)
         # Count in ticks, so that time for which the job was suspended does not count.
         while not ended.wait(tick):
             # This fires only if a library holds the interpreter's lock, and so this thread too.
