@@ -13,14 +13,13 @@ from pinfold.store import damage
 from pinfold.store.checksums import faults_in
 from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import NewerFormatError, UnreadableError, read_sealed
-from pinfold.store.location import Location
+from pinfold.store.location import READING_THREADS, Location
 from pinfold.store.metrics import curve_fault, describe_gaps, read_metrics
 from pinfold.store.outputs import output_faults, output_files
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_READING_THREADS = 16
 
 
 @dataclass
@@ -119,7 +118,7 @@ class Inspection:
                 self._count(cache / folder, len(names), faults_of(cache / folder, reasons))
 
     def _hashed(self, folder: Location, hashes: Mapping[str, str]) -> None:
-        with ThreadPoolExecutor(_READING_THREADS) as pool:
+        with ThreadPoolExecutor(READING_THREADS) as pool:
             per_file = pool.map(damage.hash_faults, (folder / n for n in hashes), hashes.values())
             self.faults += (fault for faults in per_file for fault in faults)
         self.checked += len(hashes)

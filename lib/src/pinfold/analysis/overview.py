@@ -11,13 +11,13 @@ from pinfold.analysis.scores import is_headline
 from pinfold.analysis.tables import TableRow
 from pinfold.project.ids.differences import facts, shown
 from pinfold.spec.errors import InputError
+from pinfold.store.location import READING_THREADS
 from pinfold.store.metrics import SPEED
 from pinfold.store.records import Row, SettingsJson
 from pinfold.store.runs import NodeFolder, Status, Store
 from pinfold.store.scores import Evaluation, ScoreIndex, evaluations_in
 
 HEADLINE_METRICS = ("train/loss", "eval/loss", *headline_metrics(), SPEED)
-_READING_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stored:
 
 def read_runs(folders: Iterable[NodeFolder]) -> list[Stored]:
     """Read the runs that have started, in the order given."""
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
+    with ThreadPoolExecutor(READING_THREADS) as pool:
         return [run for run in pool.map(_read, folders) if run.status.state != "planned"]
 
 

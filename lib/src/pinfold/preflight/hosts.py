@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB, Hardware
-from pinfold.preflight.memory import STAGED_BYTES, state_bytes
+from pinfold.preflight.memory import FLOAT32_BYTES, STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.paths import is_url
 from pinfold.store.location import SHARDED_SCHEMES
@@ -20,8 +20,6 @@ _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 """The memory of a framework with its runtime. The figures for accelerators are guesses."""
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
-_FLOAT32 = 4
-"""The bytes of a float32 value."""
 _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
 
 
@@ -35,7 +33,7 @@ class Needs:
 
 
 def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Needs:
-    weights, state, nodes = _FLOAT32 * run.parameters, state_bytes(run), cluster.node_count
+    weights, state, nodes = FLOAT32_BYTES * run.parameters, state_bytes(run), cluster.node_count
     devices, is_torch = hardware.devices or 1, run.engine_name == "torch"
     processes = -(-devices // nodes) if is_torch else 1
     if is_torch:
@@ -72,14 +70,16 @@ def export_bytes(run: Run) -> float:
     """
     model, length = run.model, run.train.seq_len
     if not model.is_native:  # transformers writes and reads it whole, and gives all the logits.
-        return _FLOAT32 * (run.parameters + 2 * length * model.vocab_size)
+        return FLOAT32_BYTES * (run.parameters + 2 * length * model.vocab_size)
     row = length * (8 * model.width + 5 * model.mlp_width)
-    return _FLOAT32 * (2 * model.vocab_size * model.width + 2 * model.layer_matrix_parameters + row)
+    return FLOAT32_BYTES * (
+        2 * model.vocab_size * model.width + 2 * model.layer_matrix_parameters + row
+    )
 
 
 def export_node_gib(run: Run) -> float:
     """Return the memory needed by a CPU node that exports the run."""
-    return _PROCESS_GIB["cpu"] + (3 * _FLOAT32 * run.parameters + 2 * export_bytes(run)) / GIB
+    return _PROCESS_GIB["cpu"] + (3 * FLOAT32_BYTES * run.parameters + 2 * export_bytes(run)) / GIB
 
 
 def _stored_bytes(run: Run, weights: float, state: float) -> float:

@@ -15,8 +15,7 @@ from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
 
-_FLOAT32 = 4
-"""The bytes of a float32 value."""
+FLOAT32_BYTES = 4
 _VOCABULARY_BLOCK = 8192
 """Levanter's loss never holds more logits of a token than this."""
 LOGITS_AT_ONCE = 1024
@@ -62,7 +61,7 @@ def memory_by_part(
     tokens = rows * length
     is_narrow = run.train.compute_type == "bfloat16"
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
-    compute = 2 if is_narrow and platform != "cpu" else _FLOAT32
+    compute = 2 if is_narrow and platform != "cpu" else FLOAT32_BYTES
     layer_weights = model.layer_matrix_parameters / tensor
     unsplit = run.parameters - model.layers * model.layer_matrix_parameters
     held = (model.layers * layer_weights + unsplit) / shards
@@ -70,7 +69,7 @@ def memory_by_part(
 
     layer = tokens * _saved_by_a_layer(run, compute, tensor)
     live = 0.85 if is_narrow and platform == "cpu" else 1.1
-    scores = _FLOAT32 * rows * model.heads / tensor
+    scores = FLOAT32_BYTES * rows * model.heads / tensor
     if attention_kernel(run, platform, ()) == "vanilla" or length < flash_block(run, platform):
         layer += scores * length**2
         working = live * layer + scores * length**2
@@ -78,11 +77,11 @@ def memory_by_part(
         working = live * layer + 4 * scores * min(length, flash_block(run, platform)) ** 2
     kept = compute * tokens * _kept_of_a_layer(run, tensor, platform)
     kept = kept if run.execution.gradient_checkpointing else layer
-    logits = 2.3 * _FLOAT32 * _logits_at_once(run, tokens, platform)
+    logits = 2.3 * FLOAT32_BYTES * _logits_at_once(run, tokens, platform)
     if run.loss:
-        logits += 4 * _FLOAT32 * tokens * model.vocab_size
+        logits += 4 * FLOAT32_BYTES * tokens * model.vocab_size
     if options:
-        logits = 3 * _FLOAT32 * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
+        logits = 3 * FLOAT32_BYTES * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
         working += length**2  # The mask of its tree.
     if run.execution.overlap and shards > 1 and platform == "gpu":
         working += 2 * compute * layer_weights  # The next layer, and the last one's gradient.
@@ -92,15 +91,15 @@ def memory_by_part(
     elif shards > 1:
         # A layer or the head is gathered whole to be used, and has a whole gradient for a moment.
         working += 2 * compute * layer_weights
-        logits += (2.25 if is_narrow else 2.75) * _FLOAT32 * head
+        logits += (2.25 if is_narrow else 2.75) * FLOAT32_BYTES * head
 
     trained = lora.parameters(model) / shards if lora else held
     # Without LoRA, a second model is held while it scores the reference, or throughout.
-    frozen = held * compute if lora else held * _FLOAT32 * objective.has_reference
+    frozen = held * compute if lora else held * FLOAT32_BYTES * objective.has_reference
     parts = {
-        "weights": trained * (_FLOAT32 + 2 * is_narrow) + frozen,
-        "optimizer": trained * optimizer_slots(run, is_stacked=True) * _FLOAT32,
-        "gradients": trained * _FLOAT32 * (1 + accumulates),
+        "weights": trained * (FLOAT32_BYTES + 2 * is_narrow) + frozen,
+        "optimizer": trained * optimizer_slots(run, is_stacked=True) * FLOAT32_BYTES,
+        "gradients": trained * FLOAT32_BYTES * (1 + accumulates),
         # The loss is done with its room before the backward pass needs it.
         "activations": model.layers * kept + max(0, working - logits),
         "logits": logits,
@@ -108,10 +107,10 @@ def memory_by_part(
     if run.execution.reduce_once:
         # Whole on each device: the weights, a microbatch's gradient, and the sum of those.
         parts["weights"] += held * shards * compute * (shards > 1)
-        parts["gradients"] = trained * shards * (_FLOAT32 + compute * accumulates)
+        parts["gradients"] = trained * shards * (FLOAT32_BYTES + compute * accumulates)
     elif platform == "cpu" and not (accumulates or is_narrow):
         # Peculiar to the CPU: it does not fuse the update, which then needs an array of its own.
-        parts["optimizer"] += max(0, held * _FLOAT32 - parts["activations"] - logits)
+        parts["optimizer"] += max(0, held * FLOAT32_BYTES - parts["activations"] - logits)
     return {name: size / GIB for name, size in parts.items()}
 
 
@@ -155,7 +154,7 @@ def optimizer_slots(run: Run, is_stacked: bool = False) -> float:
 def state_bytes(run: Run) -> float:
     """Return the bytes of one checkpoint."""
     saved = run.trained_parameters if run.adapter else run.parameters
-    return _FLOAT32 * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
+    return FLOAT32_BYTES * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
 
 
 def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:
@@ -164,28 +163,30 @@ def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[st
     tokens = rows * run.train.seq_len * (objective.group_size or 1)
     outside = 3 * model.vocab_size * (2 if run.loss else 1)
     outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
-    compute = 2 if run.train.compute_type == "bfloat16" else _FLOAT32
+    compute = 2 if run.train.compute_type == "bfloat16" else FLOAT32_BYTES
     block = tokens * (
-        8 * _FLOAT32 * model.width + compute * (6 * model.width + 4 * model.mlp_width)
+        8 * FLOAT32_BYTES * model.width + compute * (6 * model.width + 4 * model.mlp_width)
     )
     execution = run.execution
     dropped = {"mlp": 4, "elementwise": 2}.get(execution.recompute, 0) * model.mlp_width
     kept = block - compute * tokens * dropped
     if execution.gradient_checkpointing and execution.recompute == "all":
-        kept = _FLOAT32 * tokens * model.width
+        kept = FLOAT32_BYTES * tokens * model.width
     at_once = min(tokens, fused_tokens(run)) if loss_kernel(run, platform) == "fused" else tokens
-    held, trained = (_FLOAT32 * count / shards for count in (parameters, run.trained_parameters))
+    held, trained = (
+        FLOAT32_BYTES * count / shards for count in (parameters, run.trained_parameters)
+    )
     free = run.replace(optimizer=run.optimizer.replace(groups=None)).trained_parameters
     # A block, and all that is outside the blocks, are gathered whole, with their gradients.
-    gathered = _FLOAT32 * (parameters / model.layers + 2 * model.vocab_size * model.width)
-    gathered += 2 * _FLOAT32 * parameters / model.layers * execution.overlap
+    gathered = FLOAT32_BYTES * (parameters / model.layers + 2 * model.vocab_size * model.width)
+    gathered += 2 * FLOAT32_BYTES * parameters / model.layers * execution.overlap
     trained *= shards if execution.reduce_once else 1
     parts = {
         "weights": held * (1 + objective.has_reference) + gathered * (shards > 1),
-        "optimizer": optimizer_slots(run) * _FLOAT32 * free / shards,
+        "optimizer": optimizer_slots(run) * FLOAT32_BYTES * free / shards,
         "gradients": trained + gathered * (shards > 1),
         "activations": model.layers * kept + block,
-        "logits": _FLOAT32 * at_once * outside,
+        "logits": FLOAT32_BYTES * at_once * outside,
     }
     return {name: size / GIB for name, size in parts.items()}
 
@@ -196,7 +197,7 @@ def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:
     A norm keeps three arrays in float32, and two in the run's precision.
     """
     model = run.model
-    norm = 3 * _FLOAT32 + 2 * compute
+    norm = 3 * FLOAT32_BYTES + 2 * compute
     queries = model.heads * model.effective_head_size
     keys = model.effective_kv_heads * model.effective_head_size
     split = compute * (3 * queries + 2 * keys + 6 * model.mlp_width)

@@ -17,7 +17,6 @@ SERVER_VARIABLE = "PINFOLD_FORK_SERVER"
 DESCRIPTORS = 5
 """The most file descriptors that a request to a fork server can carry."""
 MOST_BYTES = 2**16
-"""The size of the longest request that a fork server reads."""
 """The size of the largest request. A process that needs more is started without the server."""
 NUMBER = struct.Struct("=i")
 ADDRESS_PREFIX = "\0pinfold-fork-server-"

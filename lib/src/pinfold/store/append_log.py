@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pinfold.store.documents import damaged
-from pinfold.store.location import Location, Remote, stat_of
+from pinfold.store.location import READING_THREADS, Location, Remote, stat_of
 
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.gz")
 _MARK = re.compile(r"(\d+)\.done")
 _MERGED_PARTS = 50
 """The number of parts that are merged into one. Otherwise a week of training would leave 60,000."""
-_READERS, _READINGS = 16, 5
+_READINGS = 5
 
 
 class _Part(NamedTuple):
@@ -123,7 +123,7 @@ class _InParts(Location):
                 raise damaged(self.file_of(part), str(error), "Restore it, or delete it.") from None
             return unpacked[begin - part.start : end - part.start]
 
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(READING_THREADS) as pool:
             return b"".join(pool.map(content, spans))
 
     def _spans(self, parts: list[_Part]) -> list[tuple[_Part | None, int, int]]:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from pinfold.store.cache import remembered
-from pinfold.store.location import Location
+from pinfold.store.location import READING_THREADS, Location
 from pinfold.store.outages import patient
 from pinfold.store.records import Checksum
 
@@ -19,13 +19,12 @@ Depth = Literal["all", "touched", "quick"]
 large remote ones too."""
 _CHUNK_BYTES = 2**22
 _LARGE_BYTES = 2**24
-_READING_THREADS = 16
 
 
 def take_checksums(folder: Location, names: Iterable[str] | None = None) -> dict[str, Checksum]:
     listing = folder.listing()
     chosen = sorted(listing if names is None else names)
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
+    with ThreadPoolExecutor(READING_THREADS) as pool:
         sums = pool.map(crc32, (folder / name for name in chosen))
     return {
         name: {"size": listing[name][0], "crc32": value, "version": listing[name][1]}
@@ -62,7 +61,7 @@ def faults_in(
             actual = remembered(["crc32", str(file), size, version], lambda: crc32(file))
         return None if actual == entry["crc32"] else "its content is not what was written"
 
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
+    with ThreadPoolExecutor(READING_THREADS) as pool:
         faults = list(pool.map(fault, checksums) if thorough else map(fault, checksums))
     return {name: why for name, why in zip(checksums, faults, strict=True) if why}
 

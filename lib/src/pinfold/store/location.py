@@ -27,6 +27,8 @@ SHARDED_SCHEMES = ("s3://", "gs://")
 """The URL schemes on which each host can write its part of a checkpoint, as on a shared disk."""
 Stat = tuple[int, str | None]
 """A file's size, and a version that changes whenever its content does, if the system can tell."""
+READING_THREADS = 16
+"""How many of a store's files are read at once."""
 _READ_AHEAD_BYTES = 2**23
 _DOWNLOAD_BYTES = 2**26
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "modify")
