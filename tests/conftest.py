@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import pickle
+import shutil
 import time
 import uuid
 
@@ -18,7 +19,7 @@ from support import ROOT, tiny
 from support.hooks import Hooks
 from support.launching import Experiment
 from support.repos import fresh_monorepo
-from support.servers import Minio
+from support.servers import Minio, need
 
 _STARTED = time.monotonic()
 keep_bytecode()
@@ -113,6 +114,21 @@ def minio(tmp_path_factory):
         for name, value in server.environment.items():
             patch.setenv(name, value)
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need("chromium", "chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
+    for flag in ("--headless", "--no-sandbox", "--window-size=1400,1400", *offline):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ FUNCTIONS = {
     "load_runs": "store",
     "missing": "reason",
     "pretrained": "path",
+    "published": "name",
     "sweep": "base grid",
     "wsds_rule": "multiple max_devices first_multiple batch_tokens learning_rate",
 }

@@ -15,7 +15,6 @@ from pinfold.analysis.curves import BUCKETS, extremes
 from pinfold.store.location import Location
 from support.launching import record
 from support.repos import pinfold
-from support.servers import need
 
 HOSTILE = "=1|</script><img src=x onerror=alert(1)><b>x</b> %{y}"
 
@@ -44,21 +43,6 @@ def store(tmp_path_factory, trained_once):
             "".join(json.dumps(r) + "\n" for r in rows) + unfinished
         )
     return folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need("chromium", "chromedriver")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
-    for flag in ("--headless", "--no-sandbox", "--window-size=1400,1400", *offline):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 @pytest.mark.system

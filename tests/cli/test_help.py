@@ -51,7 +51,7 @@ def test_a_pinfold_verbs_help_has_examples_that_parse(verb):
         ("uv run --extra gpu launch.py plan --scale s", "smoke"),
         ("uv run launch.py --set optimizer.l", "optimizer.lr="),
         ("uv run launch.py --de", "--detach --deep"),
-        ("uv run pinfold re", "reproduce report"),
+        ("uv run pinfold re", "reproduce restore report"),
         ("pinfold bump exp10", "exp108"),
         ("uv sy", "uv's own"),
     ],

@@ -12,7 +12,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from pinfold.project.locks.lock import BUILDER, Lock
-from pinfold.project.packages.copying import collect_wheels
+from pinfold.project.packages.copying import Need, collect_wheels
+from pinfold.project.packages.platforms import HERE
 from pinfold.project.project import Project
 
 
@@ -137,7 +138,9 @@ def cpu_wheels(*folders, only=None):
     """This machine's wheels for these projects' CPU runs, and the builder, from the real index."""
     packages = {p.pin: p for folder in folders for p in Lock.read(folder).needed_here()}
     chosen = [package for package in packages.values() if only is None or package.name in only]
-    return collect_wheels(Project.load(folders[0]), [BUILDER, *chosen], None)
+    return collect_wheels(
+        Project.load(folders[0]), [Need(p, HERE) for p in (BUILDER, *chosen)], None
+    )
 
 
 def make_wheel(folder, name, version="1.0", requires=(), tag="py3-none-any", text="locked"):

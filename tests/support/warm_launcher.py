@@ -43,7 +43,7 @@ def script_of(command, variables):
     is_usual = all(
         variables.get(name) == os.environ.get(name)
         for name in {*variables, *os.environ}
-        if name.startswith(("PYTHON", "LC_", "LANG", "TZ"))
+        if name.startswith(("PYTHON", "LC_", "LANG", "TZ", "HF_"))
     )
     if sys.platform != "linux" or not is_usual:
         return None

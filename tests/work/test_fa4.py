@@ -94,7 +94,7 @@ def test_the_locked_gpu_extra_compiles_both_passes_for_an_h100():
     folder = ROOT / "experiments/exp108"
     wheel = Checkout.find(str(folder)).harness_wheel([])
     harness = (wheel.name, wheel.read_bytes())
-    python = locked_environment(Lock.read(folder), harness, "gpu", [], folder)
+    python = locked_environment(Lock.read(folder), [harness], "gpu", [], folder)
     target = {"CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_ARCH": "sm_90"}
     done = call([python, "-c", COMPILE_FOR_AN_H100], folder, target)
     assert done.code == 0, done.err

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Evaluate, Samples
 from pinfold.nodes.function.spec import Artifact
 from pinfold.nodes.map.spec import Decontaminate, Deduplicate, Map, Sample
+from pinfold.nodes.published.spec import published
 from pinfold.nodes.registry import NODE_CLASSES
 from pinfold.nodes.select.spec import best
 from pinfold.nodes.tokenizer.spec import TrainTokenizer
@@ -90,6 +91,7 @@ __all__ = [
     "load_runs",
     "missing",
     "pretrained",
+    "published",
     "rules",
     "sweep",
     "wsds_rule",

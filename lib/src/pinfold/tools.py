@@ -33,7 +33,7 @@ def uv(
     variables: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run uv in a folder, unaffected by the project that we were started from."""
-    program = os.environ.get("UV") or shutil.which("uv")
+    program = shutil.which(os.environ.get("UV") or "uv") or shutil.which("uv")
     if not program:
         raise InputError("This needs uv, which is not on the PATH. See docs.astral.sh/uv.")
     inherited = ("VIRTUAL_ENV", "UV_PROJECT", "UV_PROJECT_ENVIRONMENT", "UV_FROZEN", "UV_LOCKED")

@@ -6,8 +6,8 @@ from typing import Any
 from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import cell, printable, short_path, table
 from pinfold.store.damage import record_faults
-from pinfold.store.outputs import STRAY, output_faults
-from pinfold.store.runs import NodeFolder, Status
+from pinfold.store.outputs import STRAY, is_freed, output_faults
+from pinfold.store.runs import NodeFolder, Status, is_dirty
 
 _MOST_METRICS = 4
 
@@ -19,7 +19,9 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
     """
     record, state, message = status.record, status.state, status.message
     faults = output_faults(folder, record) if record and state == "done" else []
-    if faults:
+    if faults and is_freed(folder):
+        state, message, faults = "planned", "`pinfold gc` has deleted its output.", []
+    elif faults:
         fix = "Move it away." if faults[0].why == STRAY else "Launch again, which makes it anew."
         state, message = "failed", f"{faults[0]} {fix}"
     summary: NodeSummary = {
@@ -32,7 +34,7 @@ def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Sta
         "message": message,
         "damage": list(map(str, faults + (record_faults(folder, record) if record else []))),
         "pin": header.get("harness", {}).get("rev"),
-        "dirty": bool(header.get("harness", {}).get("dirty")),
+        "dirty": is_dirty(header),
         "job": status.job,
         "waits_for": [],
     }

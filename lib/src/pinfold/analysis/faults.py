@@ -15,7 +15,7 @@ from pinfold.store.damage import Fault, faults_of
 from pinfold.store.documents import NewerFormatError, UnreadableError, read_sealed
 from pinfold.store.location import READING_THREADS, Location
 from pinfold.store.metrics import curve_fault, describe_gaps, read_metrics
-from pinfold.store.outputs import output_faults, output_files
+from pinfold.store.outputs import is_freed, output_faults, output_files
 from pinfold.store.records import Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
@@ -69,7 +69,7 @@ class Inspection:
         if not is_artifact(record):
             with self._reading(folder.metrics):
                 self._curve(folder, record)
-        elif record["state"] == "done":
+        elif record["state"] == "done" and not is_freed(folder):
             self.checked += len(output_files(folder, record))
             self.faults += output_faults(folder, record, thorough=True)
         for name, export in record.get("exports", {}).items():

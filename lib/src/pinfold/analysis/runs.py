@@ -8,7 +8,7 @@ from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import number, printable, short_path, table
 from pinfold.spec.durations import duration
 from pinfold.store.damage import curve_faults, export_faults, record_faults
-from pinfold.store.runs import NodeFolder, Status
+from pinfold.store.runs import NodeFolder, Status, is_dirty
 
 
 def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
@@ -47,7 +47,7 @@ def describe_run(header: Mapping[str, Any], folder: NodeFolder, status: Status) 
         "rung": header.get("spec", {}).get("rung"),
         "milestones": header.get("milestones", []),
         "step": status.step,
-        "dirty": bool(header.get("harness", {}).get("dirty")),
+        "dirty": is_dirty(header),
         "message": status.message,
         "final": status.metrics,
         "tokens_per_second": folder.speed(record) if record else None,

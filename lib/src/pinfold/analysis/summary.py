@@ -11,7 +11,7 @@ class NodeSummary(TypedDict, total=False):
 
     name: Required[str]
     id: Required[str]
-    kind: Required[Literal["run", "function", "best"]]
+    kind: Required[Literal["run", "function", "best", "published"]]
     state: Required[str]
     path: Required[str]
     final: Required[dict[str, Any]]

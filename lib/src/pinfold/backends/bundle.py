@@ -72,10 +72,13 @@ if [[ ! -x $environment/bin/python ]]; then
     }}
     # An environment whose Python has gone would stand in the way for ever.
     [[ ! -d $environment || -x $environment/bin/python ]] || rm -rf "$environment"
+    # A worker needs uv too, to install a node's locked tools.
+    [[ ! -d $new/uv ]] || mv "$new/uv" "$new/env"
     mv -T "$new/env" "$environment" 2>/dev/null || true
     rm -rf "$new"
 fi
 touch "$environment"
+export PATH="$PATH:$environment/uv/bin"
 python="$environment/bin/python"
 """
 # Iris hands secrets over as files.
@@ -95,7 +98,8 @@ python={python}
 class Bundle:
     job: Job
     files: dict[str, bytes]
-    wheel: str
+    wheels: list[str]
+    """The names of the wheels among the files, with the harness's first."""
     install_options: str
     arguments: list[str]
     """The arguments for Python, which is started in the folder with the files."""
@@ -110,34 +114,39 @@ class Bundle:
 def make_bundle(job: Job, cluster: Cluster, lock: Lock, dry: bool = False) -> Bundle:
     """Return the files that a job needs on its node. `dry` asks no remote package cache."""
     files = {JOB: json.dumps(job.to_dict(), indent=1).encode()}
+    lab = {}
     if job.launcher:
         file = Path(job.launcher["wheel"])
         wheel_name, wheel, own_python = file.name, file.read_bytes(), job.launcher["python"]
         files[_LAUNCHER_NODE] = (STANDALONE / _LAUNCHER_NODE).read_bytes()
+        # A worker takes the lab's packages from the store, but a launcher needs them installed.
+        lab = {path.name: path.read_bytes() for path in map(Path, job.launcher["lab_wheels"])}
         arguments = ["-P", _LAUNCHER_NODE, JOB]
     else:
         (wheel_name, wheel), own_python = harness.wheel(), sys.executable
         arguments = ["-P", "-m", "pinfold.worker", JOB]
     needed, packages = _for_platform(lock, job.placement.platform or "cpu"), NodePackages()
     python = _LAUNCHERS_OWN.format(python=shlex.quote(own_python))
+    wheels = {wheel_name: wheel, **lab}
     if cluster.installs:
         packages = node_packages(cluster, Store.open(job.store), needed, dry)
-        files |= {REQUIREMENTS: str(needed).encode(), wheel_name: wheel} | _link_files(packages)
+        files |= {REQUIREMENTS: str(needed).encode(), **wheels} | _link_files(packages)
         if settings := index_settings(lock, cluster):
             files[_UV_SETTINGS] = settings
-        python = _install_script(cluster, needed, wheel_name, wheel, packages)
+        python = _install_script(cluster, needed, wheels, packages)
     if not cluster.builds_images:
         files[START] = f'{_OPENING}{python}exec "$python" {shlex.join(arguments)}\n'.encode()
-    return Bundle(job, files, wheel_name, " ".join(needed.install_options), arguments, packages)
+    return Bundle(job, files, list(wheels), " ".join(needed.install_options), arguments, packages)
 
 
 def _install_script(
-    cluster: Cluster, lock: Lock, wheel_name: str, wheel: bytes, packages: NodePackages
+    cluster: Cluster, lock: Lock, wheels: dict[str, bytes], packages: NodePackages
 ) -> str:
     image = cluster.image
+    hashes = [hashlib.sha256(wheel).hexdigest() for wheel in wheels.values()]
     sees_our_python = cluster.sees_local_files and not image
     return _INSTALL.format(
-        key=digest([lock.sha256, hashlib.sha256(wheel).hexdigest(), image])[:32],
+        key=digest([lock.sha256, *hashes, image])[:32],
         uv=UV_VERSION,
         python=shlex.quote(f"{sys.base_prefix}/bin/python3" if sees_our_python else ""),
         version=f"{sys.version_info.major}.{sys.version_info.minor}",
@@ -147,7 +156,7 @@ def _install_script(
         cache_cases="".join(_cache_case(*entry) for entry in packages.missing.items()),
         links=LINKS,
         link_variables=LINK_VARIABLES,
-        wheel=shlex.quote(wheel_name),
+        wheel=shlex.join(wheels),
     )
 
 

@@ -6,6 +6,8 @@ changed and the exit code is 1, unless --accept is given.
 examples:
   pinfold bump exp108
   pinfold bump exp108 --package numpy==2.4.0
+  pinfold bump exp108 --package labkit
+  pinfold bump exp200 --package exp199/cooldown
   pinfold bump --all --bisect
 """
 
@@ -20,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("experiments", nargs="*", metavar="EXP", help="a name or folder; default: this folder")
     add("--all", action="store_true", help="every experiment that is not frozen")
     add("--to", metavar="COMMIT", help="the new pin; default: HEAD, unless --package is given")
-    add("--package", action="append", default=[], metavar="NAME[==VERSION]", help="move this")
+    text = "move a package, tool, environment or published result; or NAME==VERSION, NAME@COMMIT"
+    add("--package", action="append", default=[], metavar="NAME", help=text)
     add("--accept", action="store_true", help="make the change even if the numbers move")
-    add("--bisect", action="store_true", help="name the harness commit that moved them")
+    add("--bisect", action="store_true", help="name the commit that moved them")
 
 
 def run(options: argparse.Namespace) -> Result:

@@ -1,7 +1,7 @@
-"""List unreferenced caches and old checkpoints; free them with --delete.
+"""List unreferenced caches, old checkpoints and replaced artifacts; free them with --delete.
 
-It never touches a live run, an export, an artifact, a run's latest checkpoint, or a checkpoint
-that another node reads.
+It never touches a live run, an export, a published result, a run's latest checkpoint, or a
+checkpoint or an artifact that another node needs.
 
 examples:
   pinfold gc
@@ -17,7 +17,7 @@ from pinfold.workspace.workspace import Workspace
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--store", action="append", metavar="URL", help="default: every experiment's runs/")
-    add("--days", type=float, default=7, help="spare caches used within this many days; default: 7")
+    add("--days", type=float, default=7, help="spare what was in use this recently; default: 7")
     add("--delete", action="store_true", help="delete what is listed")
 
 

@@ -19,10 +19,13 @@ from pinfold.cli import (
     lock,
     new,
     packages,
+    publish,
     report,
     reproduce,
+    restore,
     run,
     stage,
+    upload,
     verify,
 )
 from pinfold.cli.command import Parser, run_command
@@ -42,6 +45,9 @@ _COMMANDS = {
     "packages": packages,
     "archive": archive,
     "stage": stage,
+    "publish": publish,
+    "restore": restore,
+    "upload": upload,
     "gc": gc,
     "verify": verify,
     "doctor": doctor,

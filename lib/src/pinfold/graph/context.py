@@ -11,6 +11,7 @@ from pinfold.backends import cluster_from
 from pinfold.backends.profiles import load_cluster, package_caches
 from pinfold.preflight.forecast import CompiledMemory
 from pinfold.project.ids.imports import ImportFinder
+from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.environment import check_environment
 from pinfold.project.locks.lock import Lock
@@ -82,7 +83,15 @@ class LaunchContext:
 
     @functools.cached_property
     def imports(self) -> ImportFinder:
-        return ImportFinder(self.modules, self.lock)
+        return ImportFinder(self.modules, self.lock, self.lab)
+
+    @functools.cached_property
+    def lab(self) -> LabModules:
+        if not self.lock.entries.get("lab"):
+            return LabModules({})
+        from pinfold.project.lab.installed import lab_wheels  # Most launches need none of it.
+
+        return LabModules(lab_wheels(self.lock, self.project.folder))
 
     def check_store(self) -> None:
         if problem := credentials_problem(str(self.store.location)):

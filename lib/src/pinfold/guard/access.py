@@ -23,8 +23,10 @@ class Access:
             *self.python,
             *system.code_folders(programs),
             *programs,
+            *policy.tool_prefixes,
             sys.executable,
             policy.stand_ins,
+            *policy.lab_files,
         ]
         # Python keeps its bytecode beside the packages, and beside the copies of the modules.
         modules = [*self.python, *map(os.path.dirname, policy.code)]
@@ -33,15 +35,16 @@ class Access:
         self._readable = [*self._executable, *self._writable, *system.data_folders(programs)]
         self._readable += [policy.file, policy.programs]
         tools = [*policy.tools.values(), *(f"{policy.programs}/{name}" for name in system.SHELLS)]
+        in_id = [*policy.tool_prefixes, *policy.lab_files]
         self._roots = {
             ("read", Caller.EXPERIMENT): Roots(
-                [*own_paths, *policy.readable, *self.python, system.TIME_ZONES]
+                [*own_paths, *policy.readable, *self.python, *in_id, system.TIME_ZONES]
             ),
             ("read", Caller.LIBRARY): Roots(self._readable),
             ("write", Caller.EXPERIMENT): Roots(own_paths),
             ("write", Caller.LIBRARY): Roots(self._writable),
             ("run", Caller.EXPERIMENT): Roots(
-                [*tools, sys.executable, *own_paths, *policy.readable]
+                [*tools, sys.executable, *own_paths, *policy.readable, *in_id]
             ),
             ("run", Caller.LIBRARY): Roots(self._executable),
         }

@@ -86,6 +86,8 @@ def _watch(access: Access) -> None:
     Hook(access).install()
     watch_for_absent_files(access.policy)
     variables.hide_undeclared(access.policy)
+    if not hasattr(sys, "monitoring"):  # A second environment may have a Python before 3.12.
+        return
     # Landlock reports a denial only to the code that it stops, so watch the errors that are raised.
     sys.monitoring.use_tool_id(_MONITORING_TOOL, "pinfold")
     sys.monitoring.register_callback(_MONITORING_TOOL, sys.monitoring.events.RAISE, _on_raise)

@@ -13,6 +13,8 @@ from typing import Any
 
 from pinfold.machine import canonical_name
 
+FROM_THE_STORE = "pinfold"
+"""The installer that a worker's copy of a lab package names. Other copies of it are hidden."""
 _HOME = str(Path(__file__).parents[2])
 
 
@@ -39,7 +41,7 @@ class _Finder:
         self._packages = set(hidden_packages)
         self._files: set[str] = set()
         for distribution in importlib.metadata.distributions():
-            if canonical_name(distribution.name or "") in self._packages:
+            if self._is_hidden(distribution, distribution.name):
                 root = str(distribution.locate_file(""))
                 rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
                 self._files.update(os.path.join(root, row[0]) for row in rows if row)
@@ -55,8 +57,12 @@ class _Finder:
     def find_distributions(self, *arguments: Any) -> Iterator[importlib.metadata.Distribution]:
         wanted = getattr(arguments[0], "name", None) if arguments else None
         for distribution in PathFinder.find_distributions(*arguments):
-            if canonical_name(wanted or distribution.name or "") not in self._packages:
+            if not self._is_hidden(distribution, wanted or distribution.name):
                 yield distribution
+
+    def _is_hidden(self, distribution: importlib.metadata.Distribution, name: str | None) -> bool:
+        is_named = canonical_name(name or "") in self._packages
+        return is_named and distribution.read_text("INSTALLER") != FROM_THE_STORE
 
     def invalidate_caches(self) -> None:
         PathFinder.invalidate_caches()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 _SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
 """Maps each module to the name of the function that seeds its global generator."""
@@ -23,7 +23,7 @@ class _SortedEntries(Iterator[Any]):
     def __next__(self) -> Any:
         return next(self._entries)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "_SortedEntries":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -26,6 +26,12 @@ class Policy:
     """The caches that libraries may read and write, but the experiment's own code may not."""
     tools: dict[str, str] = field(default_factory=dict)
     """Each declared program's path, by name."""
+    tool_prefixes: list[str] = field(default_factory=list)
+    """The folders in which the locked tools are installed, with all that they need."""
+    python: str | None = None
+    """The interpreter of the node's second environment, if it has one."""
+    lab_files: list[str] = field(default_factory=list)
+    """The top-level files and folders of the lab's packages, which lie beside the modules."""
     variables: list[str] = field(default_factory=list)
     """The names of the declared environment variables."""
     hidden_variables: list[str] = field(default_factory=list)
@@ -64,6 +70,11 @@ class Policy:
     def stand_ins(self) -> str:
         """The folder that follows `programs` on the PATH of programs that the experiment starts."""
         return f"{self.folder}/undeclared"
+
+    @property
+    def harness_copy(self) -> str:
+        """The folder from which a second environment imports the harness."""
+        return f"{self.folder}/harness"
 
     @property
     def home(self) -> str:

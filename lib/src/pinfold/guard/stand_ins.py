@@ -23,7 +23,8 @@ def write_stand_ins(policy: Policy) -> None:
     """Write the stand-ins, but only if the code starts programs, since there are thousands."""
     (folder := Path(policy.stand_ins)).mkdir()
     modules = (file for path in policy.code for file in Path(os.path.dirname(path)).glob("*.py"))
-    if not any(b"subprocess" in file.read_bytes() for file in modules):
+    in_lab = (file for path in policy.lab_files for file in Path(path).rglob("*.py"))
+    if not any(b"subprocess" in file.read_bytes() for file in (*modules, *in_lab)):
         return
     (script := folder / ".stand-in").write_text(_SCRIPT.format(denials=shlex.quote(policy.denials)))
     script.chmod(0o755)

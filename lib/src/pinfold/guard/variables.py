@@ -45,8 +45,10 @@ def visible(policy: Policy, outside: Mapping[str, str]) -> dict[str, str]:
     }
     # JAX's cache lies outside the folders that a function may write.
     passed.pop("JAX_COMPILATION_CACHE_DIR", None)
-    has_own_programs = sys.prefix != sys.base_prefix
-    search = [policy.programs, *([os.path.dirname(sys.executable)] if has_own_programs else [])]
+    python = policy.python or (sys.prefix != sys.base_prefix and sys.executable)
+    search = [policy.programs, *([os.path.dirname(python)] if python else [])]
+    # A tool's scripts call the programs of its dependencies by name.
+    search += [f"{prefix}/bin" for prefix in policy.tool_prefixes]
     private_paths = {
         "PATH": os.pathsep.join(search),
         "HOME": policy.home,
@@ -64,6 +66,7 @@ def for_children(policy: Policy) -> dict[str, str]:
     # A harness that is not installed is found only through this variable.
     if (harness := str(guard.parents[1])) in os.environ.get("PYTHONPATH", "").split(os.pathsep):
         search.append(harness)
+    search += {os.path.dirname(path) for path in policy.lab_files}
     return {POLICY_VARIABLE: policy.file, "PYTHONPATH": os.pathsep.join(search)}
 
 

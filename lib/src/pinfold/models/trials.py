@@ -21,7 +21,7 @@ from pinfold.machine import installed_versions
 from pinfold.nodes.evaluate.spec import BENCHMARK_READER, BenchmarkNeeds
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.components import is_built_in, module_of
-from pinfold.spec.declarations import Declarations, policy_for
+from pinfold.spec.declarations import Declarations, InstalledTool, policy_for
 from pinfold.spec.errors import InputError
 from pinfold.spec.inventory import InventoryJson
 from pinfold.spec.model import Transformer
@@ -29,6 +29,7 @@ from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.cache import cache_folder, remembered_document
 from pinfold.store.documents import Document
 from pinfold.store.records import SettingsJson
+from pinfold.store.supplies import SupplyOrder, supplied
 
 _HARNESS = Path(__file__).parents[1]
 _DECIDING_CODE = ("engines/**/*.py", "spec/*.py", "nodes/train/spec/*.py")
@@ -129,7 +130,24 @@ def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document])
             declared += [[name, why_missing(path) or Input(path).digest()] for name, path in paths]
             declared += [[name, os.environ.get(name)] for name in section.env or ()]
     code = [_harness_digest(), _content_of(_modules_of(run))]
+    # The lock has the pins of the lab's packages, whose versions need not change with their code.
+    code.append(_content_of(filter(None, [_lock_beside(run)])))
+    if run and _has_working_copies():
+        return ask()["answer"]
     return remembered_document([key, declared, code, installed_versions()], ask)["answer"]
+
+
+@functools.cache
+def _has_working_copies() -> bool:
+    """Return whether any package but the harness is installed from a folder, and so may change."""
+    import importlib.metadata
+
+    return any(
+        "dir_info" in (package.read_text("direct_url.json") or "")
+        and package.name != "pinfold"
+        and not package.read_text("pinfold-pin.json")
+        for package in importlib.metadata.distributions()
+    )
 
 
 @functools.cache
@@ -176,6 +194,7 @@ def _guard_for(run: Run, scratch: Path) -> Policy:
     policy = policy_for(
         run.declarations.values(),
         scratch / "guard",
+        _locked_tools(run),
         code=[f"{code}/"],
         readable=[readable for path in local for readable in readable_with(path)],
         library_caches=[str(cache_folder(kind)) for kind in ("hashes", "inductor", "xla")],
@@ -183,6 +202,19 @@ def _guard_for(run: Run, scratch: Path) -> Policy:
     )
     guarding.prepare(policy)
     return policy
+
+
+def _locked_tools(run: Run) -> dict[str, InstalledTool]:
+    tools = sorted({name for section in run.declarations.values() for name in section.tools or ()})
+    if not (tools and (lock := _lock_beside(run))):
+        return {}
+    order = SupplyOrder(lock=lock.read_text("utf-8-sig"), experiment=str(lock.parent), tools=tools)
+    return supplied(order)["tools"]
+
+
+def _lock_beside(run: Run | None) -> Path | None:
+    locks = (module.with_name("requirements.lock") for module in _modules_of(run)[:1])
+    return next(filter(Path.exists, locks), None)
 
 
 def _content_of(files: Iterable[Path]) -> str:

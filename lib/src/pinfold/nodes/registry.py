@@ -19,6 +19,7 @@ NODE_CLASSES = {
     "Benchmark": "pinfold.nodes.evaluate.spec:Benchmark",
     "Evaluate": "pinfold.nodes.evaluate.spec:Evaluate",
     "Best": "pinfold.nodes.select.spec:Best",
+    "Published": "pinfold.nodes.published.spec:Published",
 }
 
 

@@ -147,7 +147,8 @@ class _Server:
             client.close()
             return False
         replies = socket.socket(fileno=descriptors[0])
-        with warnings.catch_warnings(action="ignore"):  # Native threads are safe: see `can_fork`.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Native threads are safe: see `can_fork`.
             child = os.fork()
         if child:
             self._replies[child] = replies

@@ -24,12 +24,14 @@ class Program:
     arguments: Sequence[str]
     """The interpreter's arguments, as in `["-m", "pinfold.worker"]`."""
     environment: Mapping[str, str]
+    python: str | None = None
+    """Another interpreter than this one. It must start in an empty folder, as 3.10 has no `-P`."""
 
     def run(self, descriptors: Sequence[int], **options: Any) -> subprocess.Popen[bytes]:
         """Start the program with these descriptors: three streams, the channel, then any others."""
         stdin, stdout, stderr, channel, *others = descriptors
         return subprocess.Popen(
-            [sys.executable, "-P", *self.arguments],
+            [*([self.python] if self.python else [sys.executable, "-P"]), *self.arguments],
             env={**self.environment, messages.CHANNEL_VARIABLE: str(channel)},
             stdin=stdin,
             stdout=stdout,

@@ -16,12 +16,11 @@ from pinfold.data.sources.files import list_files
 from pinfold.data.sources.hub import with_checksums
 from pinfold.data.sources.inputs import Input
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.project.archive_parts import Packages, packages_of, published_results
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
 from pinfold.project.locks.lock import Lock
-from pinfold.project.locks.manifest import constraints
+from pinfold.project.locks.manifest import OWN_WHEELS, constraints
 from pinfold.project.packages.cache import PackageCache
-from pinfold.project.packages.copying import BUILT, collect_wheels
-from pinfold.project.pins import harness
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.project.reproduce import contracts
 from pinfold.spec.errors import InputError
@@ -39,6 +38,8 @@ from pinfold.store.records import SettingsJson
 from pinfold.tools import git, uv_or_fail
 
 _SCANNED_BYTES = 2**24
+_InputPath = tuple[str, PathSetting, str]
+"""A setting's name, the setting, and its path."""
 _log = logging.getLogger(__name__)
 
 
@@ -73,20 +74,23 @@ def write_archive(
         s: contracts.ask(project.folder, "plan", "--scale", s) for s in typing.get_args(Scale)
     }
     plans = {scale: [*plan.get("artifacts", ()), *plan["runs"]] for scale, plan in answers.items()}
-    specs = [n["spec"] for nodes in plans.values() for n in nodes if n.get("kind") != "best"]
-    members, left_out = experiment_members(project, specs, max_data_bytes)
+    nodes = [node for scale in plans.values() for node in scale]
+    specs = [node["spec"] for node in nodes if node.get("kind") not in ("best", "published")]
+    published = published_results(nodes, max_data_bytes)
+    members, left_out = experiment_members(
+        project, specs, max_data_bytes - published.size, published.folders
+    )
+    members |= {relative_folder / name: file for name, file in published.members.items()}
+    left_out |= published.left_out
 
-    _log.info("Collecting wheels")
-    (site_packages,) = project.folder.glob(".venv/lib/python*/site-packages")
-    wheel_name, wheel = harness.wheel(site_packages)
-    members[Path(".wheels", wheel_name)] = wheel
-    locked = collect_wheels(project, Lock.read(project.folder).needed_here(extra), cache)
-    members |= {Path(".wheels", wheel_file.name): wheel_file for wheel_file in locked}
-    wheels = os.path.relpath(root / ".wheels", project.folder)
+    _log.info("Collecting packages")
+    packages = packages_of(project, extra, cache)
+    members |= {Path(OWN_WHEELS, name): file for name, file in packages.installed.items()}
+    members |= {relative_folder / OWN_WHEELS / n: file for n, file in packages.on_demand.items()}
     members[relative_folder / f"{MANIFEST}.original"] = project.folder / MANIFEST
-    built = sorted(wheel_file.name for wheel_file in locked if wheel_file.parent.name == BUILT)
+    wheels = os.path.relpath(root / OWN_WHEELS, project.folder)
     members[relative_folder / MANIFEST] = _offline_manifest(
-        project, wheels, wheel_name, extra, built
+        project, wheels, packages, extra
     ).encode()
     summary: ArchiveSummary = {
         "experiment": project.name,
@@ -104,20 +108,24 @@ def write_archive(
 
 
 def experiment_members(
-    project: Project, specs: list[SettingsJson], max_data_bytes: int
+    project: Project, specs: list[SettingsJson], max_data_bytes: int, skipped: tuple[str, ...] = ()
 ) -> tuple[dict[Path, Path | bytes], dict[str, str]]:
-    """Return the files that these runs need, by relative path, and why any data is left out."""
+    """Return the files that these runs need, by relative path, and why any data is left out.
+
+    Inputs in the `skipped` folders are the caller's to add.
+    """
+    paths = [entry for entry in _paths(specs) if not f"{entry[2]}/".startswith(skipped)]
     root = monorepo_root(project.folder) or project.folder
-    data, data_left_out, left_out = _choose_data(specs, root, max_data_bytes)
+    data, data_left_out, left_out = _choose_data(paths, root, max_data_bytes)
     ignored = _ignored(project)
     sources = [f for f in project.files() if f not in data_left_out and f not in ignored]
     members: dict[Path, Path | bytes] = {f.relative_to(root): f for f in [*sources, *data]}
-    members |= dict(_tokenizer_members(specs, root, project.folder.relative_to(root)))
+    members |= dict(_tokenizer_members(paths, root, project.folder.relative_to(root)))
     _refuse_credentials(members, sources)
     return members, left_out
 
 
-def _paths(specs: list[SettingsJson]) -> Iterator[tuple[str, PathSetting, str]]:
+def _paths(specs: list[SettingsJson]) -> Iterator[_InputPath]:
     """Yield each input path once, with its setting and the setting's name.
 
     Artifacts are skipped, because the archived experiment can make them again.
@@ -133,16 +141,16 @@ def _paths(specs: list[SettingsJson]) -> Iterator[tuple[str, PathSetting, str]]:
 
 
 def _choose_data(
-    specs: list[SettingsJson], root: Path, budget: int
+    paths: list[_InputPath], root: Path, budget: int
 ) -> tuple[list[Path], set[Path], dict[str, str]]:
     """Return the data files to include, those to leave out, and why each source is left out.
 
-    The budget is spent in the order of `specs`, so smaller scales come first.
+    The budget is spent in the order of `paths`, so smaller scales come first.
     """
     taken: dict[Path, None] = {}
     passed_over: set[Path] = set()
     left_out = {}
-    for name, setting, path in _paths(specs):
+    for name, setting, path in paths:
         if name == "data.tokenizer":
             continue
         if setting.use is Use.MODEL:
@@ -176,9 +184,9 @@ def _choose_data(
 
 
 def _tokenizer_members(
-    specs: list[SettingsJson], root: Path, relative_folder: Path
+    paths: list[_InputPath], root: Path, relative_folder: Path
 ) -> Iterator[tuple[Path, bytes]]:
-    for setting, _, path in _paths(specs):
+    for setting, _, path in paths:
         if setting != "data.tokenizer" or why_missing(path):
             continue
         if has_revision(path):
@@ -216,9 +224,7 @@ def _refuse_credentials(members: dict[Path, Path | bytes], sources: list[Path]) 
         refuse_credentials(file)
 
 
-def _offline_manifest(
-    project: Project, wheels: str, harness_wheel: str, extra: str, built: list[str]
-) -> str:
+def _offline_manifest(project: Project, wheels: str, packages: Packages, extra: str) -> str:
     """Return a manifest that installs the same packages from the archive's wheels.
 
     The lock is untouched, so the ids stay the same.
@@ -226,7 +232,11 @@ def _offline_manifest(
     extras = project.setting("project", "optional-dependencies") or {}
     needed = Lock.read(project.folder).needed_here(extra)
     exact = sorted({line.partition(" ;")[0] for line in constraints(needed)})
-    dependencies = "".join(f"    {json.dumps(line)},\n" for line in ["pinfold", *exact])
+    dependencies = "".join(f"    {json.dumps(line)},\n" for line in [*packages.own, *exact])
+    sources = "".join(
+        f"sources.{name} = {{ path = {json.dumps(f'{wheels}/{file}')} }}\n"
+        for name, file in packages.own.items()
+    )
     here = f"sys_platform == '{sys.platform}' and platform_machine == '{platform.machine()}'"
     return f"""\
 # Written by `pinfold archive`. The experiment's own manifest is {MANIFEST}.original.
@@ -240,15 +250,14 @@ dependencies = [
 
 [tool.pinfold]
 # From locked source archives, so the lock has no hash of these.
-built-wheels = {json.dumps(built)}
+built-wheels = {json.dumps(packages.built)}
 
 [tool.uv]
 offline = true
 no-index = true
 find-links = [{json.dumps(wheels)}]
 environments = [{json.dumps(here)}]
-sources.pinfold = {{ path = {json.dumps(f"{wheels}/{harness_wheel}")} }}
-"""
+{sources}"""
 
 
 def write_tar(file: Path, top: str, members: dict[Path, Path | bytes]) -> None:

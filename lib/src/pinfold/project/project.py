@@ -1,7 +1,9 @@
 """An experiment's folder, as its `pyproject.toml` describes it."""
 
+import dataclasses
 import re
 import shutil
+import sys
 import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -25,6 +27,8 @@ class Project:
     folder: Path
     text: str
     manifest: dict[str, Any]
+    interpreter: str = sys.executable
+    """The Python with which uv resolves the project."""
 
     @classmethod
     def load(cls, folder: Path) -> "Project":
@@ -50,7 +54,8 @@ class Project:
         return self.folder.name
 
     def with_text(self, text: str) -> "Project":
-        return Project(self.folder, text, parse_toml(text, self.folder / MANIFEST))
+        manifest = parse_toml(text, self.folder / MANIFEST)
+        return dataclasses.replace(self, text=text, manifest=manifest)
 
     def setting(self, *keys: str) -> Any:
         value: Any = self.manifest
@@ -63,6 +68,12 @@ class Project:
         """The harness's pin, or None outside the monorepo, where a wheel or git URL supplies it."""
         pin = self.setting("tool", "uv", "config-settings-package", "pinfold")
         return Pin(str(pin.get("rev")), str(pin.get("tree"))) if isinstance(pin, dict) else None
+
+    @property
+    def python_version(self) -> str | None:
+        """The one minor version of Python that the project allows, as `3.12`, if there is one."""
+        match = re.fullmatch(r"==(3\.\d+)\.\*", str(self.setting("project", "requires-python")))
+        return match and match[1]
 
     @property
     def frozen(self) -> bool:
@@ -146,20 +157,30 @@ class Project:
         return text
 
 
+def lock_file_of(environment: str) -> str:
+    """Return the name of the lock file of one of an experiment's second environments."""
+    return f"requirements-{environment}.lock"
+
+
 def requirement_name(requirement: str) -> str:
     return canonical_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
-def pin_of(folder: Path, revision: str) -> Pin:
-    """Return the pin of a commit. For HEAD, use the last commit that changed `lib/`."""
+def pin_of(folder: Path, revision: str, path: str = "lib") -> Pin:
+    """Return the pin of `lib/`, or of another folder of the monorepo, at a commit.
+
+    For HEAD, use the last commit that changed the folder.
+    """
     root = monorepo_root(folder) or folder
-    if revision == "HEAD" and git(root, "status", "--porcelain", "--", "lib"):
-        raise InputError("lib/ has uncommitted changes, which no pin can name. Commit them first.")
-    only_lib = ["--", "lib"] if revision == "HEAD" else ["--"]
-    rev = git(root, "rev-list", "-1", "--end-of-options", f"{revision}^{{commit}}", *only_lib)
-    tree = tree_of(root, rev) if rev else None
+    if revision == "HEAD" and git(root, "status", "--porcelain", "--", path):
+        raise InputError(
+            f"{path}/ has uncommitted changes, which no pin can name. Commit them first."
+        )
+    paths = ["--", path] if revision == "HEAD" else ["--"]
+    rev = git(root, "rev-list", "-1", "--end-of-options", f"{revision}^{{commit}}", *paths)
+    tree = trees_of(root, [rev], path)[0] if rev else None
     if not rev or not tree:
-        raise InputError(f"{revision!r} is not a commit of {root} that has a lib/ folder.")
+        raise InputError(f"{revision!r} is not a commit of {root} that has a {path}/ folder.")
     return Pin(rev, tree)
 
 
@@ -168,16 +189,19 @@ def tree_of(folder: Path, rev: str) -> str | None:
     return trees_of(monorepo_root(folder) or folder, [rev])[0]
 
 
-def commits_between(root: Path, pin: Pin, revision: str) -> list[str] | None:
-    """Return later commits that changed `lib/`, oldest first, or None if history lacks the pin."""
-    commits = (git(root, "rev-list", "--first-parent", revision, "--", "lib") or "").split()
-    trees = trees_of(root, commits)
+def commits_between(root: Path, pin: Pin, revision: str, path: str = "lib") -> list[str] | None:
+    """Return the later commits that changed a folder, oldest first.
+
+    Return None if the history lacks the pin.
+    """
+    commits = (git(root, "rev-list", "--first-parent", revision, "--", path) or "").split()
+    trees = trees_of(root, commits, path)
     return commits[: trees.index(pin.tree)][::-1] if pin.tree in trees else None
 
 
-def trees_of(root: Path, commits: Sequence[str]) -> list[str | None]:
-    """Return the hash of `lib/` at each commit, with one call of git."""
-    queries = "".join(f"{commit}:./lib\n" for commit in commits)
+def trees_of(root: Path, commits: Sequence[str], path: str = "lib") -> list[str | None]:
+    """Return the hash of a folder at each commit, with one call of git."""
+    queries = "".join(f"{commit}:./{path}\n" for commit in commits)
     lines = (git(root, "cat-file", "--batch-check=%(objectname)", given=queries) or "").splitlines()
     answers = lines if len(lines) == len(commits) else [""] * len(commits)
     return [answer if FULL_HASH.fullmatch(answer) else None for answer in answers]

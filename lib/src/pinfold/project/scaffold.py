@@ -9,6 +9,7 @@ from pinfold.project.locks.lock import Lock, Locked
 from pinfold.project.locks.locking import Resolution, resolve
 from pinfold.project.pins.sourcing import harness_source
 from pinfold.project.project import LOCK, MANIFEST, Project, monorepo_root, read_text
+from pinfold.project.published.catalog import PUBLISHED
 from pinfold.spec.errors import InputError
 from pinfold.store.location import Location
 
@@ -67,7 +68,7 @@ def _with_source(manifest: str, source: str) -> str:
 
 
 def _copy(original: Project, folder: Path) -> str:
-    not_copied = [original.folder / "results", original.folder / "harness"]
+    not_copied = [original.folder / name for name in ("results", "harness", PUBLISHED)]
     original.copy_to(
         folder, [f for f in original.files() if any(map(f.is_relative_to, not_copied))]
     )

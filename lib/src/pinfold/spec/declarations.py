@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypedDict
 
 from pinfold.guard.policy import Policy
 from pinfold.guard.variables import RESERVED
@@ -21,8 +21,18 @@ from pinfold.spec.paths import check_path
 
 SECRET, UNSET = "secret", "unset"
 """The markers that stand for an environment variable in an id, in place of its quoted value."""
+LOCKED_TOOL = "conda: "
+"""The start of a tool's entry in an id, if the tool comes from the lock and not from the PATH."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _PROGRAM = re.compile(r"\w[\w.+-]*")
+
+
+class InstalledTool(TypedDict):
+    """A locked tool on this machine."""
+
+    prefix: str
+    programs: list[str]
+    """The names of its programs, which lie in the prefix's `bin`."""
 
 
 class Declarations(Spec):
@@ -33,7 +43,7 @@ class Declarations(Spec):
     env: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
     """The environment variables that the function sees. They count by value, secrets by name."""
     tools: Annotated[tuple[str, ...] | None, Use.NOT_IN_ID] = None
-    """The programs that the function runs, by name on the PATH. They count by their bytes."""
+    """The programs that the function runs, by name: locked conda packages, or else on the PATH."""
     network: Annotated[bool, Use.IN_ID_IF_SET] = False
     """Whether the function may use the network. What it fetches is not in its id."""
 
@@ -139,15 +149,24 @@ def recorded_variables(node_class: type[Spec], inputs: Mapping[str, str]) -> dic
     }
 
 
-def policy_for(sections: Iterable[Declarations], folder: Path, **fields: Any) -> Policy:
+def policy_for(
+    sections: Iterable[Declarations],
+    folder: Path,
+    locked: Mapping[str, InstalledTool],
+    **fields: Any,
+) -> Policy:
     """Return the guard's policy for these functions, on this machine, with these other fields."""
     sections = list(sections)
     variables = sorted({name for section in sections for name in section.env or ()})
-    tools = {name: find_tool(name) for section in sections for name in section.tools or ()}
+    names = sorted({name for section in sections for name in section.tools or ()})
+    installed = [locked[name] for name in names if name in locked]
+    tools = {n: f"{tool['prefix']}/bin/{n}" for tool in installed for n in tool["programs"]}
+    tools |= {name: find_tool(name) for name in names if name not in locked}
     network = fields.pop("network", False) or any(section.network for section in sections)
     return Policy(
         folder=str(folder),
         tools=tools,
+        tool_prefixes=[tool["prefix"] for tool in installed],
         variables=variables,
         hidden_variables=[name for name in os.environ if name not in variables],
         outer_path=os.environ.get("PATH", ""),
@@ -160,6 +179,6 @@ def find_tool(name: str) -> str:
     if not (path := shutil.which(name)):
         raise InputError(
             f"The program {name} is in tools, and is not on the PATH of {platform.node()}. "
-            "Install it there."
+            "Lock it under [tool.pinfold.tools], or install it there."
         )
     return os.path.abspath(path)

@@ -112,7 +112,7 @@ class FieldType:
     def of(cls, annotation: Any) -> "FieldType":
         *inner, use = typing.get_args(annotation) or [None]
         if isinstance(use, Use):
-            bare = Annotated[*inner] if len(inner) > 1 else inner[0]
+            bare = Annotated[tuple(inner)] if len(inner) > 1 else inner[0]
             return dataclasses.replace(cls.of(bare), use=use)
         optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         if optional and all(

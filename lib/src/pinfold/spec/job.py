@@ -104,6 +104,8 @@ class Job(Spec):
     """The locked packages that are not in the id, and that a function therefore cannot import."""
     worker_limits: dict | None = None  # type: ignore[type-arg]
     """The fields of the worker's own `ImportLimits`. None hides nothing from it."""
+    supplies: dict | None = None  # type: ignore[type-arg]
+    """The `SupplyOrder` of the locked tools, environment and extensions that the node needs."""
     experiment_files: tuple[str, ...] = ()
     """The names in the experiment's folder, by which the guard knows what a function missed."""
     framework_modules: tuple[str, ...] = ()

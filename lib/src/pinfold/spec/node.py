@@ -111,6 +111,11 @@ class Node(Spec):
         return False
 
     @property
+    def second_environment(self) -> str | None:
+        """The name of the environment that the node's function runs in, if not the usual one."""
+        return None
+
+    @property
     def uses_wandb(self) -> bool:
         return False
 
@@ -187,6 +192,17 @@ def check_name(text: str, what: str = "name") -> None:
             f"The {what} {brief(text)} must be 1 to 120 letters, digits or . _ + = -, "
             "and start with a letter or digit."
         )
+
+
+def check_published_name(text: str) -> str:
+    """Return the name of a published result, if it is `EXPERIMENT/NAME`."""
+    experiment, _, name = text.partition("/") if isinstance(text, str) else ("", "", "")
+    if not (re.fullmatch(r"[^./@][^/@]*", experiment) and NAME.fullmatch(name)):
+        raise InputError(
+            f"A published result is EXPERIMENT/NAME, as in exp199/cooldown, not {brief(text)}. For "
+            'a part of it, write pf.published("exp199/corpus") / "train.jsonl".'
+        )
+    return text
 
 
 def needs_of(node: Node) -> list[str]:

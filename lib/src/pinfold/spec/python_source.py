@@ -17,7 +17,8 @@ _READING_SOURCE = {"getsource", "getsourcelines", "getcomments", "linecache"}
 
 def parse(source: bytes, name: object) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid Python: {error}.") from None

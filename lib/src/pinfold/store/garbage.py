@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,12 @@ import psutil
 
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
+from pinfold.store.documents import digest, write_document
 from pinfold.store.leases import is_leased, remove_unless_leased
 from pinfold.store.location import Location
 from pinfold.store.needs import stored_inputs
 from pinfold.store.runs import FINAL_STATES, PARTIAL_OUTPUT, NodeFolder, Status, Store
+from pinfold.store.superseded import current_ids, superseded
 
 _CACHES = (
     "curves",
@@ -32,6 +34,10 @@ _CACHES = (
     "checkouts",
     "hashes",
     "scratch",
+    "programs",
+    "channels",
+    "lab",
+    "pins",
 )
 _EARLIER_WORKER = "pinfold.train"
 _log = logging.getLogger(__name__)
@@ -57,6 +63,12 @@ class Garbage:
         if claim is None:
             return False
         try:
+            if self.run.published_marks.names():
+                return False
+            if self.kind == "artifact":
+                write_document(self.run.freed_mark, {"at": time.time()})
+                self.location.remove()
+                return True
             step = int(self.location.name.removeprefix("step-"))
             shelf = self.run.checkpoints
             if step not in shelf.steps()[:-1] or shelf.is_protected(step):
@@ -67,14 +79,33 @@ class Garbage:
             claim.release()
 
 
-def find_garbage(stores: Sequence[Store], unused_days: float) -> Iterator[Garbage]:
+def mark_published(folder: NodeFolder, name: str) -> None:
+    """Keep `gc` from a node, also where it runs in a copy of the repository that lacks the name."""
+    write_document(folder.published_marks / f"{digest(name)[:16]}.json", {"name": name})
+
+
+def find_garbage(
+    stores: Sequence[Store], unused_days: float, published: Collection[str] = ()
+) -> Iterator[Garbage]:
+    """Yield what can be deleted. `published` has the ids that the repository publishes or locks."""
     parts = [part for store in stores for part in (store, store.artifacts)]
     runs = {part: [(f, f.status()) for f in map(part.run, part.run_ids())] for part in parts}
     records = [status.record for nodes in runs.values() for _, status in nodes if status.record]
     inputs = (path for record in records for path in stored_inputs(record).values())
     parents = {(path.id, "/".join(path.part.split("/")[:2])) for path in inputs}
+    marked = (f for nodes in runs.values() for f, _ in nodes if f.published_marks.names())
+    published = {*published, *(folder.location.name for folder in marked)}
+    current = {node_id for store in stores for node_id in current_ids(store)}
+    unneeded = superseded(records, published | current, unused_days)
+    for store in stores:
+        # A node that has no record yet may be about to read any artifact.
+        if all(status.record for _, status in (*runs[store], *runs[store.artifacts])):
+            folders = (f for f, _ in runs[store.artifacts] if f.location.name in unneeded)
+            yield from (_garbage("artifact", f.output, f) for f in folders if f.output.names())
     for store, nodes in runs.items():
         for folder, status in nodes:
+            if folder.location.name in published:
+                continue
             if status.record and status.state in FINAL_STATES:
                 yield from _old_checkpoints(folder, status, parents)
             elif status.record and status.state != "running":

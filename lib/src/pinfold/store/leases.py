@@ -9,11 +9,12 @@ import fcntl
 import functools
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from pinfold.store.cache import cache_folder, note_use
+from pinfold.store.location import Location
 
 _listed: set[Path] = set()
 
@@ -50,6 +51,15 @@ def exclusive(kind: str, key: str) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         yield folder
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """Return a folder of the cache, which `fill` fills on first use. It appears whole."""
+    with exclusive(kind, key) as folder:
+        if not folder.exists():
+            with Location.parse(folder).building() as partial:
+                fill(partial)
+    return folder
 
 
 def is_leased(entry: Path) -> bool:

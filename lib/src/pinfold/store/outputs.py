@@ -17,6 +17,7 @@ from pinfold.store.runs import ARTIFACTS, NodeFolder, Store
 
 _IN_AN_ARTIFACT = re.compile(rf"(.*/{ARTIFACTS}/([0-9a-f]{{16}}))/(out(?:/.*)?)")
 _IN_A_RUN = re.compile(r"(.*/([0-9a-f]{16}))/((?:hf|hf-step-\d+|checkpoints/step-\d+)(?:/.*)?)")
+_IN_A_MONOREPO = re.compile(r"(/.*)(/experiments/[^/]+/runs/.*)")
 _LITTER = {".DS_Store", ".ipynb_checkpoints", "__pycache__"}
 _FILES = "files.json"
 _MOST_FILES_IN_A_RECORD = 100
@@ -42,7 +43,15 @@ class StoredPath:
     def found_from(self, store: Store) -> NodeFolder:
         """Return the node's folder, preferring this store's copy: the store may have moved."""
         here = (store.artifacts if self.is_artifact else store).run(self.id)
-        return here if here.location.exists() or not self.folder else NodeFolder.open(self.folder)
+        if here.location.exists() or not self.folder:
+            return here
+        # Another experiment's store moves with the monorepo.
+        ours, theirs = (
+            _IN_A_MONOREPO.fullmatch(f"{path}/") for path in (store.location, self.folder)
+        )
+        if ours and theirs and (moved := NodeFolder.open(ours[1] + theirs[2])).location.exists():
+            return moved
+        return NodeFolder.open(self.folder)
 
     def describe(self) -> Need:
         return {"id": self.id, "kind": "artifact" if self.is_artifact else "run", "part": self.part}
@@ -128,6 +137,11 @@ def output_faults(folder: NodeFolder, record: Record, thorough: bool = False) ->
 
 def is_built(folder: NodeFolder, record: Record | None) -> bool:
     return bool(record and record["state"] == "done" and not output_faults(folder, record))
+
+
+def is_freed(folder: NodeFolder) -> bool:
+    """Return whether `pinfold gc` has deleted an artifact's output, which a launch makes anew."""
+    return folder.freed_mark.exists() and not folder.output.names()
 
 
 def is_litter(path: str) -> bool:

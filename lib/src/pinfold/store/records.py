@@ -204,6 +204,8 @@ class Header(PartialHeader, total=False):
     experiment: str
     scale: str | None
     imports: dict[str, dict[str, str]]
+    lab: dict[str, Harness]
+    """The pin of each of the lab's own packages that the node imports."""
     needs: dict[str, Need]
 
 

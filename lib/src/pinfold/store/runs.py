@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.spec.job import Job
@@ -67,6 +68,15 @@ class NodeFolder:
     def output(self) -> Location:
         """The folder that an artifact's function wrote, valid once the record says `done`."""
         return self.location / "out"
+
+    @property
+    def freed_mark(self) -> Location:
+        return self.location / "freed.json"
+
+    @property
+    def published_marks(self) -> Location:
+        """The folder with a file for each name under which the node has been published."""
+        return self.location / "published"
 
     @property
     def stop_request(self) -> Location:
@@ -279,6 +289,12 @@ def _flaw(record: Record) -> str | None:
 
 def is_artifact(record: Mapping[str, object]) -> bool:
     return record.get("kind") == "artifact"
+
+
+def is_dirty(header: Mapping[str, Any]) -> bool:
+    """Return whether a node was made with a working copy of the harness or of a lab package."""
+    origins = [header.get("harness", {}), *header.get("lab", {}).values()]
+    return any(origin.get("dirty") for origin in origins)
 
 
 def folder_of(job: Job) -> NodeFolder:

@@ -10,7 +10,7 @@ from pathlib import Path
 from pinfold.data.sources.inputs import program_digest
 from pinfold.guard.order import sort_listings
 from pinfold.project.pins import harness
-from pinfold.spec.declarations import declared_values, find_tool
+from pinfold.spec.declarations import LOCKED_TOOL, declared_values, find_tool
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import Job
 from pinfold.spec.startup import THREAD_VARIABLES, Startup
@@ -19,6 +19,8 @@ from pinfold.store.leases import lease
 from pinfold.store.objects import fetch_files
 from pinfold.store.outages import deadline
 from pinfold.store.runs import folder_of
+from pinfold.store.supplies import supplies_of
+from pinfold.worker.lab_files import unpack_lab_files
 
 
 def enter(job: Job) -> None:
@@ -46,6 +48,8 @@ def begin(startup: Startup) -> None:
 
 def _check_tools(job: Job) -> None:
     for name, expected in declared_values(type(job.node), job.inputs, "tools").items():
+        if expected.startswith(LOCKED_TOOL):  # It is installed by hash.
+            continue
         if program_digest(path := find_tool(name)) != expected:
             raise PinfoldError(
                 f"The program {path} on {platform.node()} is not the one in the id, which the "
@@ -89,9 +93,11 @@ def keep_libraries_at_home(locations: str = "", wandb: bool = False) -> None:
 
 
 def add_stored_code(job: Job, folder: Path) -> None:
-    """Put the experiment's modules that are in the id on `sys.path`, as they were at launch."""
+    """Put the code that is in the id on `sys.path`, as it was at launch, and install its tools."""
+    supplies_of(job)
     if code := job.header["closure"].get("code"):
         fetch_files(folder_of(job).store, code, folder)
+        unpack_lab_files(job, folder)
         sys.path.insert(0, str(folder))
 
 

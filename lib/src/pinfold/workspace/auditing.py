@@ -15,21 +15,29 @@ class Audit(Result):
     findings: list[dict[str, str | int]]
     """The faults, each with a `file`, a `line`, a `rule`, a `message` and a `fix`."""
     notes: list[str]
+    packages: dict[str, dict[str, list[str]]]
+    """The experiments that pin each lab package, by the package's name and then by its commit."""
 
 
 def audit(folder: str | Path = ".") -> Audit:
     """Report everything that could keep the experiments in a folder from reproducing."""
     root, folders = discover(Path(folder))
-    faults, notes = checks.audit(root, folders)
+    faults, notes, users = checks.audit(root, folders)
     findings = [vars(fault) | {"file": fault.file.relative_to(root).as_posix()} for fault in faults]
     line = "{file}:{line}: {rule}: {message} {fix}"
-    lines = [printable(line.format(**finding)) for finding in findings]
+    lines = [printable(line.format(**finding).rstrip()) for finding in findings]
+    uses = [
+        printable(f"{package} at {commit[:12]}: {', '.join(names)}")
+        for package, by_commit in sorted(users.items())
+        for commit, names in by_commit.items()
+    ]
     count = {0: "No faults", 1: "1 fault"}.get(len(findings), f"{len(findings)} faults")
     closing = f"{count} in {len(folders)} experiment{'s' if len(folders) != 1 else ''}."
     return Audit(
         experiments=[experiment.name for experiment in folders],
         findings=findings,
         notes=notes,
-        text="\n".join([*lines, *notes, closing]),
+        packages=users,
+        text="\n".join([*uses, *lines, *notes, closing]),
         succeeded=not findings,
     )

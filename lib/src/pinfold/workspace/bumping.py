@@ -1,19 +1,19 @@
 """The verb `bump`."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Required, TypedDict, cast
 
-from pinfold.machine import canonical_name
 from pinfold.project.pins import bump as bumping
 from pinfold.project.pins.bump import Bump
 from pinfold.project.project import Project, pin_of
 from pinfold.project.reproduce.results import results_file
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.workspace.projects import choose_projects
+from pinfold.workspace.projects import choose_projects, parse_move
 from pinfold.workspace.result import Result
+
+_MOST_NAMES = 20
 
 
 class BumpReport(TypedDict, total=False):
@@ -32,6 +32,10 @@ class BumpReport(TypedDict, total=False):
     culprit: str | None
     notes: tuple[str, ...]
     wrote_results: bool
+    was_tried: bool
+    changes: dict[str, list[str]]
+    reruns: list[str]
+    other_outputs: list[str]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -50,9 +54,9 @@ def bump(
 ) -> Bumps:
     """Move experiments' pins or `packages`, if that leaves their numbers as they were.
 
-    `accept` takes new numbers, and `bisect` names the harness commit that moved them.
+    `accept` takes new numbers, and `bisect` names the commit that moved them.
     """
-    versions = dict(map(_parse_package, packages))
+    versions = dict(map(parse_move, packages))
     target = to or (None if versions else "HEAD")
     projects = choose_projects(experiments, every, skip_frozen=True)
     for project in projects:
@@ -75,19 +79,17 @@ def bump(
             continue
         reports.append(cast(BumpReport, dataclasses.asdict(outcome) | {"moved": outcome.moved}))
         lines += _describe(outcome, project, bisect)
-    held_back = any((r.get("runs") or r.get("error")) and not r["changed"] for r in reports)
+    held_back = any((r.get("was_tried") or r.get("error")) and not r["changed"] for r in reports)
     return Bumps(experiments=reports, text="\n".join(lines), succeeded=not held_back)
 
 
-def _parse_package(text: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*(\d[\w.+!-]*))?\s*", text)
-    if not match:
-        raise InputError(f"--package takes NAME or NAME==VERSION, not {text!r}.")
-    return canonical_name(match[1]), match[2]
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _describe(outcome: Bump, project: Project, bisected: bool) -> list[str]:
-    if not outcome.runs:
+    if not outcome.was_tried:
         return [f"{outcome.name}: already up to date."]
     lines = [f"{outcome.name}: the numbers {'moved' if outcome.moved else 'did not move'}."]
     if outcome.old_pin and outcome.new_pin and outcome.old_pin != outcome.new_pin:
@@ -96,13 +98,16 @@ def _describe(outcome: Bump, project: Project, bisected: bool) -> list[str]:
         f"  {n}: {old or 'added'} -> {new or 'removed'}"
         for n, (old, new) in outcome.packages.items()
     ]
+    lines += [f"  In {name}: {_some(files)}" for name, files in outcome.changes.items()]
     lines += [f"  {note}" for note in outcome.notes]
+    lines.append(f"  To be made again, at the smoke scale: {_some(outcome.reruns) or 'nothing'}")
+    lines += [f"  {name}: its files or its metrics differ" for name in outcome.other_outputs]
     lines += [f"  {str(run).splitlines()[0]}" for run in outcome.runs]
     lines += [
         f"  Before the bump, against results/: {str(run).splitlines()[0]}" for run in outcome.stale
     ]
     if outcome.moved and bisected:
-        lines.append(f"  Moved by {outcome.culprit or 'no harness commit that could be tried'}.")
+        lines.append(f"  Moved by {outcome.culprit or 'no commit that could be tried'}.")
     if not outcome.changed:
         return [*lines, "  Nothing was changed. Pass --accept to take the new numbers."]
     if not outcome.wrote_results:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from pinfold.analysis.tables import short_path, table
-from pinfold.project.project import discover
+from pinfold.project.project import discover, monorepo_root
+from pinfold.project.published.catalog import locked_versions, published_files, read_publication
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import FieldType, NonNegative
 from pinfold.store.garbage import find_garbage
@@ -28,7 +29,7 @@ class Collected(Result):
 
 
 def gc(stores: Sequence[str] = (), *, days: float = 7, delete: bool = False) -> Collected:
-    """List unreferenced caches and old checkpoints, and with `delete` free them.
+    """List unreferenced caches, old checkpoints and replaced artifacts. `delete` frees them.
 
     The default stores are every experiment's own. Caches that were used within `days` are spared.
     """
@@ -39,7 +40,7 @@ def gc(stores: Sequence[str] = (), *, days: float = 7, delete: bool = False) -> 
         store.check_reachable()
         if stores and not store.folders():
             raise InputError(f"{store.location} is not a store: it holds no run.")
-    garbage = list(find_garbage(opened, days))
+    garbage = list(find_garbage(opened, days, _published_ids()))
     if delete:
         garbage = [item for item in garbage if item.delete()]
     items = [GarbageItem(kind=g.kind, path=str(g.location), bytes=g.bytes) for g in garbage]
@@ -56,3 +57,10 @@ def gc(stores: Sequence[str] = (), *, days: float = 7, delete: bool = False) -> 
     closing = f"Freed {size}." if delete else f"Pass --delete to free {size}."
     text = f"{table(rows)}\n\n{closing}" if garbage else "Nothing to free."
     return Collected(deleted=delete, bytes=total, items=items, text=text)
+
+
+def _published_ids() -> set[str]:
+    if not (root := monorepo_root(Path.cwd())):
+        return set()
+    locked = (publication for _, publication in locked_versions(root))
+    return {result["id"] for result in (*map(read_publication, published_files(root)), *locked)}

@@ -276,6 +276,6 @@ def _results(picked: PickedNodes, ended: Launch, plans: Mapping[str, AnyPlan]) -
     made = {name: plan for name, plan in ended.plans.items() if not isinstance(plan.node, Run)}
     results = results_of(picked.context, made, ended.failures)
     runs = list(map(picked.describe, runs_among(plans.values())))
-    built = (node for node in results.artifacts if node["kind"] != "best")
+    built = (node for node in results.artifacts if node["kind"] == "function")
     succeeded = all(node["state"] == "done" for node in built)
     return Results(nodes=[*runs, *results.nodes], text=results.text, succeeded=succeeded)

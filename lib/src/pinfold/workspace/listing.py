@@ -48,13 +48,13 @@ class Listing(Result):
 def list_experiments() -> Listing:
     """Show each experiment, how far its pin is behind, and its results."""
     root, folders = discover(Path.cwd())
-    experiments = [_describe(root, folder) for folder in folders]
+    experiments = [describe_experiment(root, folder) for folder in folders]
     notes = [printable(problem) for listed in experiments for problem in listed["problems"]]
     text = "\n\n".join(filter(None, [table(list(map(_row, experiments))), "\n".join(notes)]))
     return Listing(experiments=experiments, text=text)
 
 
-def _describe(root: Path, folder: Path) -> ListedExperiment:
+def describe_experiment(root: Path, folder: Path) -> ListedExperiment:
     """Describe an experiment. An unreadable file goes into `problems`, and the rest is shown."""
     experiment = ListedExperiment(
         name=folder.name, path=str(folder), results={}, problems=[], runs={}
@@ -92,11 +92,17 @@ def _describe(root: Path, folder: Path) -> ListedExperiment:
     return experiment | {"runs": dict(collections.Counter(status.state for status in statuses))}
 
 
+def best_run(experiment: ListedExperiment, scale: str) -> CommittedRun | None:
+    """Return the committed run with the lowest validation loss, among those that are comparable."""
+    alike = (run for run in experiment["results"].get(scale, []) if run["is_like_first"])
+    scored = (run for run in alike if run["final"].get("eval/loss") is not None)
+    return min(scored, key=lambda run: run["final"]["eval/loss"] or 0, default=None)
+
+
 def _row(experiment: ListedExperiment) -> dict[str, str]:
     def best(scale: str) -> float | None:
-        alike = (run for run in experiment["results"].get(scale, []) if run["is_like_first"])
-        losses = (run["final"].get("eval/loss") for run in alike)
-        return min((loss for loss in losses if loss is not None), default=None)
+        run = best_run(experiment, scale)
+        return run["final"]["eval/loss"] if run else None
 
     pin, behind = experiment.get("pin"), experiment.get("behind")
     return {

@@ -8,7 +8,7 @@ from typing import TypedDict
 from pinfold.project.locks.locking import keep_lock, moved_packages, resolve
 from pinfold.project.project import pin_of
 from pinfold.spec.errors import InputError
-from pinfold.workspace.projects import choose_projects
+from pinfold.workspace.projects import choose_projects, parse_move
 from pinfold.workspace.result import Result
 
 _log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ def lock(
     """Write experiments' locks, keeping the versions that they have. `check` writes nothing."""
     if manifest_only and (pin or upgrade or upgrade_packages):
         raise InputError("--manifest-only moves no pin and no package. Leave one of them out.")
+    moves = dict(map(parse_move, upgrade_packages))
     projects = choose_projects(experiments, every, skip_frozen=not manifest_only)
     for project in [] if check or manifest_only else projects:
         project.require_unfrozen()
@@ -50,7 +51,7 @@ def lock(
             continue
         _log.info("Resolving %s", project.name)
         manifest = pin and project.text_with_pin(pin_of(project.folder, pin))
-        resolutions.append(resolve(project, manifest, upgrade_packages, upgrade))
+        resolutions.append(resolve(project, manifest, moves, upgrade))
     reports, lines = [], []
     for resolution in resolutions:
         name, notes = resolution.project.name, list(resolution.notes)

@@ -13,6 +13,8 @@ from pinfold.project.packages import copying
 from pinfold.project.packages.accelerators import is_present
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform
+from pinfold.project.programs import keeping
+from pinfold.project.programs.conda import Conda
 from pinfold.project.project import ACCELERATORS, Project
 from pinfold.spec.errors import InputError
 from pinfold.store.credentials import credentials_problem
@@ -62,12 +64,17 @@ def packages(
         _log.info("%s: %d packages", project.name, len(wanted))
         # Open the cache anew, to see what the previous experiment has put there.
         cache = PackageCache.in_store(url) if url else None
-        report = ExperimentPackages(name=project.name, packages=len(wanted))
+        conda = Conda(Lock.read(project.folder), [cache] if cache else [], project.folder)
+        count = len(wanted) + len(keeping.conda_files(conda.lock, target))
+        report = ExperimentPackages(name=project.name, packages=count)
         if action == "check" or cache is None:
             missing = copying.check(project, wanted, cache)
-            outcome = f"{len(wanted) - len(missing)} of {len(wanted)} packages can be had"
+            missing |= keeping.check_files(conda, target, cache)
+            outcome = f"{count - len(missing)} of {count} packages can be had"
         else:
             transfer = _transfer(action, project, wanted, cache, target)
+            copy_files = keeping.push_files if action == "push" else keeping.pull_files
+            copy_files(conda, target, cache, transfer)
             report |= {"copied": sorted(transfer.copied), "present": sorted(transfer.present)}
             missing = transfer.missing
             outcome = f"{len(transfer.copied)} files copied, {len(transfer.present)} there already"
@@ -107,7 +114,8 @@ def _needs(
         raise InputError(f"{project.name} has no {name} packages in its lock. Lock it again first.")
     usual = [name for name in ACCELERATORS if platform == HERE and is_present(name)]
     chosen = accelerators or (ACCELERATORS if action == "check" else usual)
-    return copying.needs_of(lock, platform, chosen)
+    needs = copying.needs_of(lock, platform, chosen)
+    return [*needs, *keeping.environment_needs(project.folder, lock, platform)]
 
 
 def _store(action: str, url: str | None, profile: str | None) -> str | None:

@@ -27,6 +27,7 @@ from pinfold.preflight import checks
 from pinfold.preflight.fitting import fit
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.archive import experiment_members, write_tar
+from pinfold.project.lab.building import WheelBuilder
 from pinfold.project.packages.accelerators import accelerator_here, require_locked
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.pins.checkout import Checkout
@@ -76,8 +77,8 @@ class PinnedRuns(Picked):
         if extra:
             require_locked(self.project, self.lock, extra)
         caches = package_caches(cluster, self.store)
-        harness = (self._wheel.name, self._wheel.read_bytes())
-        return locked_environment(self.lock, harness, extra or "", caches, self._checkout.home)
+        wheels = [(file.name, file.read_bytes()) for file in (self._wheel, *self._lab_wheels)]
+        return locked_environment(self.lock, wheels, extra or "", caches, self._checkout.home)
 
     def _plan_picked(self) -> dict[str, AnyPlan]:
         return {plan.run.label: plan for plan in self.plans()}
@@ -129,6 +130,7 @@ class PinnedRuns(Picked):
             "experiment": self.project.name,
             "python": str(self.python),
             "wheel": str(self._wheel),
+            "lab_wheels": list(map(str, self._lab_wheels)),
             "root": str(root) if is_in_place else None,
             "snapshot": None if is_in_place else self._store_snapshot(plan, dry),
             "working_folder": str(Path.cwd() if is_in_place else working_folder.relative_to(root)),
@@ -155,6 +157,12 @@ class PinnedRuns(Picked):
     @functools.cached_property
     def _wheel(self) -> Path:
         return self._checkout.harness_wheel(package_caches(self.cluster, self.store))
+
+    @functools.cached_property
+    def _lab_wheels(self) -> list[Path]:
+        caches = package_caches(self.cluster, self.store)
+        builder = WheelBuilder(self.lock, caches, self._checkout.home)
+        return list(map(builder.at_pin, self.lock.entries.get("lab", {})))
 
     @property
     def _is_seen_in_place(self) -> bool:

@@ -111,7 +111,7 @@ def _action(verb: str, node: Node, summary: NodeSummary) -> str:
     if summary["waits_for"]:
         return f"{verb}, if its inputs come out new" if node.has_job else verb
     if summary["state"] in FINAL_STATES:
-        return "keep it" if node.has_job else f"take {summary['winner']}"
+        return "keep it" if node.has_job else f"take {summary.get('winner', 'it')}"
     if summary["state"] == "running":
         return "wait for it"
     return "resume" if summary.get("step") else verb

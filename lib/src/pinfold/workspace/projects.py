@@ -1,5 +1,6 @@
 """Finding the experiments or the stored nodes that a verb is about."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,16 @@ def choose_projects(names: Sequence[str], every: bool, skip_frozen: bool = False
         raise InputError("Give either names or --all.")
     projects = [Project.load(folder) for folder in discover(Path.cwd())[1]]
     return [project for project in projects if not (skip_frozen and project.frozen)]
+
+
+def parse_move(text: str) -> tuple[str, str | None]:
+    """Split `NAME`, `NAME==VERSION` or `NAME@COMMIT`. A published result is `EXPERIMENT/NAME`."""
+    if re.fullmatch(r"[^/@=\s]+/[^/@\s]+", text.strip()):
+        return text.strip(), None
+    match = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*(\d[\w.+!-]*)|@\s*(\w\S*))?\s*", text)
+    if not match:
+        raise InputError(f"A package is NAME, NAME==VERSION or NAME@COMMIT, not {text!r}.")
+    return match[1], match[2] or match[3]
 
 
 def find_run(path: str) -> NodeFolder:

@@ -47,7 +47,7 @@ def report_stores(
     cluster: str | None = None,
 ) -> Report:
     """Write a page on some stores' runs that opens offline; or their table, or their curves."""
-    file = _output(output)
+    file = output_file(output)
     if cluster:
         load_cluster(cluster, Path.cwd())
     if problem := next(filter(None, map(credentials_problem, stores)), None):
@@ -73,7 +73,7 @@ def report_stores(
 
 def report(workspace: Experiment, nodes: Wanted, *, output: str | None = None) -> NodeReport:
     """Write a page on these nodes that opens offline; or their table, or their curves."""
-    file = _output(output)
+    file = output_file(output)
     with workspace.picking(nodes, "report") as picked:
         return _report_on(picked, file)
 
@@ -130,7 +130,7 @@ def _matches(run: Stored, pattern: str) -> bool:
     return fnmatch.fnmatchcase(run.name, pattern) or pattern == run.folder.location.name
 
 
-def _output(path: str | None) -> Path:
+def output_file(path: str | None) -> Path:
     file = Path(os.path.expanduser(path or "report.html"))
     if file.suffix.lower() not in _ENDINGS or file.is_dir():
         raise InputError(f"--output takes a file that ends in one of: {', '.join(_ENDINGS)}.")

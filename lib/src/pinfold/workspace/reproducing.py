@@ -11,6 +11,7 @@ from pinfold.graph.planning.plans import Preparation
 from pinfold.graph.scheduling.starting import distinct
 from pinfold.project.packages.accelerators import accelerator_here
 from pinfold.project.project import Project
+from pinfold.project.published.restoring import restore_small_results
 from pinfold.project.reproduce import contracts, remaking
 from pinfold.project.reproduce.results import encode_results, read_results, results_file
 from pinfold.project.reproduce.verdict import Verdict, compare_sweeps
@@ -137,7 +138,8 @@ def update_results(
         if file.exists():
             project.require_unfrozen()
     for project, file in zip(projects, files, strict=True):
-        outcomes = contracts.train(project.folder, scale, own_store=True)
+        restore_small_results(project)
+        outcomes = contracts.train(project.folder, scale, own_store=True).outcomes
         Location.parse(file).write(encode_results(scale, outcomes))
     written = list(map(str, files))
     return UpdatedResults(written=written, text="\n".join(f"Wrote {file}" for file in written))
@@ -165,5 +167,6 @@ def _check(project: Project, scale: str, tolerance: float | None) -> list[Verdic
     if committed is None:
         raise PinfoldError(f"there is no {results_file(project.folder, scale)}")
     # A bump changes ids even if results stay the same, so only a frozen experiment's must match.
-    trained = contracts.train(project.folder, scale)
+    restore_small_results(project)
+    trained = contracts.train(project.folder, scale).outcomes
     return compare_sweeps(committed, trained, tolerance, ids_must_match=project.frozen)

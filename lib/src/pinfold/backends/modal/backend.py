@@ -92,7 +92,7 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
                 "uv": UV_VERSION,
                 "install": bundle.install_options + index_option,
                 "requirements": REQUIREMENTS,
-                "wheel": bundle.wheel,
+                "wheels": bundle.wheels,
                 "links": LINKS if packages.page else None,
                 "variables": packages.variables,
             },

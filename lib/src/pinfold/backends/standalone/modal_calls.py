@@ -83,18 +83,17 @@ def _image(modal: Any, request: Json, folder: Path) -> Any:
             "env": settings["variables"],
             "secrets": _secrets(modal, request),
         }
-    wheel = f"/opt/{settings['wheel']}"
-    return (
-        image.uv_pip_install(
-            requirements=[str(folder / settings["requirements"])],
-            extra_options=settings["install"],
-            uv_version=settings["uv"],
-            **cached,
-        )
-        .add_local_file(folder / settings["wheel"], wheel, copy=True)
-        .uv_pip_install(wheel, extra_options="--no-deps", uv_version=settings["uv"])
-        .add_local_file(Path(__file__).with_name(f"{_NODE}.py"), f"/root/{_NODE}.py")
+    image = image.uv_pip_install(
+        requirements=[str(folder / settings["requirements"])],
+        extra_options=settings["install"],
+        uv_version=settings["uv"],
+        **cached,
     )
+    for name in settings["wheels"]:
+        image = image.add_local_file(folder / name, f"/opt/{name}", copy=True).uv_pip_install(
+            f"/opt/{name}", extra_options="--no-deps", uv_version=settings["uv"]
+        )
+    return image.add_local_file(Path(__file__).with_name(f"{_NODE}.py"), f"/root/{_NODE}.py")
 
 
 def _secrets(modal: Any, request: Json) -> list[Any]:

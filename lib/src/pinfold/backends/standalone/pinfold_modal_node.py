@@ -21,7 +21,8 @@ def run_node(
 
     Modal retries a call that raises, each time with a new time limit. So a failed run returns.
     """
-    environment = dict(os.environ)
+    # Modal leaves uv in /.uv when it builds the image, and a worker installs locked tools with it.
+    environment = dict(os.environ, PATH=f"{os.environ.get('PATH', os.defpath)}:/.uv")
     if task is not None:
         environment["PINFOLD_RANK"] = str(task)
     if nodes > 1:

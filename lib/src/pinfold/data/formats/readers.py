@@ -73,25 +73,38 @@ def _parquet(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tupl
     # Without a buffer size, pyarrow loads a whole row group's column at once.
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     columns = column and [_find_column(table.schema_arrow.names, column, f"{part.file}: ")]
+    for number, first in row_groups_of(table, part):
+        batches = table.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), first)
+
+
+def row_groups_of(table: Any, part: Part) -> Iterator[tuple[int, int]]:
+    """Yield the number of each Parquet row group that starts in a part, and of its first row."""
     offset, first = 0, 1
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
         if part.end is None or part.start <= min(offset, part.file.size - 1) < part.end:
-            batches = table.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), first)
+            yield number, first
         offset += sum(group.column(n).total_compressed_size for n in range(group.num_columns))
         first += group.num_rows
 
 
-def _arrow(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tuple[int, Row]]:
-    """Read Arrow's stream format, which `datasets` saves, or its file format, which pandas does."""
+def arrow_batches(stream: IO[bytes]) -> tuple[list[str], Iterable[Any]]:
+    """Return the column names and the batches of an Arrow file.
+
+    It may be in the stream format, as `datasets` saves it, or in the file format, as pandas does.
+    """
     import pyarrow.ipc
 
     is_file = stream.read(6) == b"ARROW1"
     stream.seek(0)
     table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(stream)
     batches = map(table.get_batch, range(table.num_record_batches)) if is_file else table
-    names = table.schema.names
+    return table.schema.names, batches
+
+
+def _arrow(stream: IO[bytes], part: Part, column: str | None) -> Iterator[tuple[int, Row]]:
+    names, batches = arrow_batches(stream)
     columns = [_find_column(names, column, f"{part.file}: ")] if column else names
     slices = (
         batch.select(columns).slice(start, _BATCH_ROWS)

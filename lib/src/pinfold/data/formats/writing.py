@@ -38,9 +38,9 @@ def sample_lines(sample: Iterable[dict[str, Any]]) -> bytes:
     return b"".join(map(as_line, itertools.islice(sample, SAMPLE_ROWS)))
 
 
-def output_names(names: Sequence[str]) -> list[str]:
-    """Return the names with `.jsonl` as their ending, numbered if their order would change."""
-    plain = [f"{split_name(name)[0]}.jsonl" for name in names]
+def output_names(names: Sequence[str], ending: str = ".jsonl") -> list[str]:
+    """Return the names with another ending, numbered if their order would change."""
+    plain = [f"{split_name(name)[0]}{ending}" for name in names]
     if all(first < second for first, second in itertools.pairwise(plain)):
         return plain
     return [f"{number:06}-{name.rpartition('/')[2]}" for number, name in enumerate(plain)]

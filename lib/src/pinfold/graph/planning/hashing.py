@@ -10,8 +10,8 @@ from pinfold.backends.profiles import declared_secrets
 from pinfold.data.sources.files import content_digest, digest_without_reading
 from pinfold.data.sources.inputs import Input, program_digest
 from pinfold.graph.context import LaunchContext
+from pinfold.graph.planning.programs import environment_digest, locked_tool_digest
 from pinfold.project.ids.imports import Imports
-from pinfold.spec.cluster import Cluster
 from pinfold.spec.components import module_of
 from pinfold.spec.declarations import SECRET, UNSET, find_tool, key_of, split_key
 from pinfold.spec.errors import InputError
@@ -67,7 +67,9 @@ class InputHasher:
             except InputError as error:
                 name = split_key(type(node), setting)[1]
                 raise InputError(f"The input {name} of {node.label}: {error}") from None
-        return digests | _tools_and_variables(node, self._context.cluster)
+        if node.second_environment is not None:
+            digests["environment"] = environment_digest(self._context, node)
+        return digests | _tools_and_variables(node, self._context)
 
     def of_code(self, imports: Imports) -> dict[str, str]:
         """Return the id's entries for a node's code, including any drift from the lock."""
@@ -98,11 +100,12 @@ class InputHasher:
         return known or digest_without_reading(source)
 
 
-def _tools_and_variables(node: Node, cluster: Cluster) -> dict[str, str]:
+def _tools_and_variables(node: Node, context: LaunchContext) -> dict[str, str]:
     """Return each declared program's hash and each declared environment variable's value.
 
     A worker takes them from here too.
     """
+    cluster = context.cluster
     secrets, entries = declared_secrets(cluster, node), {}
     values = {name: str(value) for name, value in (cluster.env or {}).items()} | dict(os.environ)
     for prefix, section in node.declarations.items():
@@ -111,7 +114,8 @@ def _tools_and_variables(node: Node, cluster: Cluster) -> dict[str, str]:
             entries[key_of(f"{prefix}env.{name}")] = SECRET if name in secrets else value
         for name in section.tools or ():
             try:
-                entries[key_of(f"{prefix}tools.{name}")] = program_digest(find_tool(name))
+                locked = locked_tool_digest(context, name)
+                entries[key_of(f"{prefix}tools.{name}")] = locked or program_digest(find_tool(name))
             except InputError as error:
                 raise InputError(f"{node.label}: {error}") from None
     return entries

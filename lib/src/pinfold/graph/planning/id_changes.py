@@ -21,6 +21,7 @@ _WORDING = {
     "init": "the initial checkpoint",
     "weights": "the pretrained weights",
     "code": "the experiment's code",
+    "environment": "the second environment",
     "lock": "the lock",
     "harness tree": "the harness",
 }
@@ -77,14 +78,17 @@ def _cause(change: Difference, old: Record, plan: AnyPlan) -> str:
     if change.name == "placement":
         return f"its random draws follow its placement, which was {change.a} and is {change.b}"
     split = ".".join(change.name.split(".")[:2])
-    before, after = split in old.get("sets", {}), split in plan.header.get("sets", {})
-    if before or after:
-        return f"{split} {'changed' if before and after else 'is new' if after else 'is gone'}"
+    was_set, is_set = split in old.get("sets", {}), split in plan.header.get("sets", {})
+    if was_set or is_set:
+        return f"{split} {'changed' if was_set and is_set else 'is new' if is_set else 'is gone'}"
     if change.section == "settings" or change.name not in _WORDING:
         return str(change)
     part, named = _IMPORTS.get(change.name), ""
     if part and plan.imports and "imports" in old:
-        named = _changed(old["imports"][part], plan.imports.describe()[part], part == "packages")
+        before, after = old["imports"], plan.imports.describe()
+        parts = [part, "lab"] if part == "experiment" else [part]
+        changes = (_changed(before.get(p, {}), after.get(p, {}), p == "packages") for p in parts)
+        named = ", ".join(filter(None, changes))
     return f"{_WORDING[change.name]} changed" + (f" ({named})" if named else "")
 
 

@@ -133,7 +133,8 @@ class Resolver:
         if not (node := self.graph.nodes.get(name)):
             return name
         if not node.has_job:
-            return self.winner_behind((self.plans.get(name) or self._final(name)).passes_on[0])
+            passed_on = (self.plans.get(name) or self._final(name)).passes_on
+            return self.winner_behind(passed_on[0]) if passed_on else name
         behind = [split_reference(path)[0] for path in node.stands_for if is_reference(path)]
         return self.winner_behind(behind[0]) if behind else name
 

@@ -40,4 +40,12 @@ def request_if_free(job: Job) -> Request | None:
 def _needs(job: Job) -> list[object]:
     tools = declared_values(type(job.node), job.inputs, "tools")
     placement = vars(job.placement) | {"gang": None}
-    return [job.array_needs, placement, job.store, job.secrets, tools, Startup.of(job)]
+    return [
+        job.array_needs,
+        placement,
+        job.store,
+        job.secrets,
+        tools,
+        job.supplies,
+        Startup.of(job),
+    ]

@@ -115,7 +115,7 @@ def _read_code(context: LaunchContext, frontier: Frontier | None) -> None:
     """Read all code at start-up, because the files may be edited while the launcher waits."""
     harness.wheel()
     sys.path.insert(0, str(context.project.folder))
-    context.lock, context.modules.files  # noqa: B018  (each is cached once it has been read)
+    context.lab, context.modules.files  # noqa: B018  (each is cached once it has been read)
     waiting = [frontier.graph.nodes[name] for name in frontier.waiting] if frontier else []
     load_code(context, waiting)
 

@@ -27,6 +27,7 @@ from pinfold.graph.scheduling.starting import (
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.node import needs_of
+from pinfold.store.superseded import note_current
 
 _log = logging.getLogger(__name__)
 
@@ -92,6 +93,9 @@ def launch(
         jobs.append(job)  # One at a time, since the frontier checks `jobs` as it goes on.
     ended = see_through(context, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
+    artifacts = [plan for plan in workable_among(ended.plans.values()) if not plan.node.trains]
+    ids = {plan.node.label: plan.id for plan in artifacts}
+    note_current(context.store, context.project.name, context.scale, ids)
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
     return ended
 

@@ -110,7 +110,8 @@ class Frontier:
         if isinstance(plan, Waiting):
             raise PinfoldError(plan.problem)
         if not plan.node.has_job:
-            _log.info("%s", plan.outcome)
+            if plan.outcome:
+                _log.info("%s", plan.outcome)
             return []
         if plan.id in self._started:
             return []

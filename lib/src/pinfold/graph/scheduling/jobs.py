@@ -12,8 +12,9 @@ from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for, job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
 from pinfold.graph.records import record_header
+from pinfold.graph.scheduling.supplies import supply_order
 from pinfold.project.audit.secrets import refuse_keys
-from pinfold.project.ids.closure import store_code
+from pinfold.project.ids.closure import store_code, store_lab_packages
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.job import Job, Placement
 from pinfold.spec.node import Node
@@ -39,6 +40,10 @@ def job_fields(
     secret_names = secrets_for(cluster, node, context.store)
     secrets = secret_values(secret_names)
     header = record_header(plan, context.project.name) | {"scale": context.scale}
+    if plan.imports and plan.imports.lab_packages:
+        header["lab"] = {
+            name: context.lab.wheels[name].origin for name in plan.imports.lab_packages
+        }
     placement = placement or placement_for(cluster, node, context.store)
     if closure is None:
         refuse_secrets(json.dumps(header).encode(), f"A setting of {node.label}", secrets)
@@ -54,6 +59,7 @@ def job_fields(
         "placement": placement,
         "secrets": secret_names,
         "experiment_files": sorted(os.listdir(context.project.folder)) if node.declarations else (),
+        "supplies": supply_order(context, plan, closure),
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
         "worker_limits": plan.imports and dataclasses.asdict(plan.imports.worker_limits),
     }
@@ -82,5 +88,6 @@ def _store_closure(
             plan.imports.experiment if plan.imports else (),
         )
         code = store_code(target, context.project, context.modules, experiment_files, secrets)
+        code |= store_lab_packages(target, context.lab, secrets)
         context.closures[key] = code | job_kind_of(node).store_inputs(target, node, secrets)
     return context.closures[key]

@@ -30,7 +30,7 @@ from pinfold.spec.field_types import Use
 from pinfold.spec.job import Job
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.documents import digest
-from pinfold.store.outputs import STRAY, is_built, output_faults, output_files
+from pinfold.store.outputs import STRAY, is_built, is_freed, output_faults, output_files
 from pinfold.store.records import Closure, KindHeader, Record
 from pinfold.store.runs import NodeFolder, Status, Store
 
@@ -63,8 +63,9 @@ class FunctionKind[N: Artifact](JobKind[N]):
         """Return the node with absolute paths and checked options, and its inputs' hashes."""
         node = hasher.anchored(node)
         _warn_of_paths(node, context.project.folder)
-        # An accelerator's packages may be installed only on its nodes.
-        options = hasher.checked_options(node.call, must_import=not node.resources.accelerator)
+        # The packages of an accelerator or a second environment are installed only where it runs.
+        is_installed_here = not (node.resources.accelerator or node.environment)
+        options = hasher.checked_options(node.call, must_import=is_installed_here)
         node = node.replace(options=options)
         inputs = hasher.of_declarations(node)
         for setting, source in node.sources.items():
@@ -85,6 +86,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
             node.work,
             uses_accelerator=node.wants_accelerator,
             uses_network=any(section.network for section in node.declarations.values()),
+            environment=node.environment,
         )
 
     def identified(
@@ -153,7 +155,7 @@ class FunctionKind[N: Artifact](JobKind[N]):
                 raise InputError(
                     f"{fault} Move it away: building {plan.node.name} would delete it."
                 )
-        if faults:
+        if faults and not is_freed(plan.folder):
             _log.warning("warning: %s It is made again.", faults[0])
 
     def cluster_for(self, context: LaunchContext, node: N) -> Cluster:

@@ -32,6 +32,8 @@ class Artifact(Node, Declarations):
     """The function's `MODULE:NAME`, in a module beside `launch.py`."""
     options: dict | None = None  # type: ignore[type-arg]
     """Values that JSON can hold, by the name of their parameter."""
+    environment: Annotated[str | None, Use.NOT_IN_ID] = None
+    """A second environment from the manifest, to run the function in. It counts by its lock."""
     resources: Annotated[Resources, Use.NOT_IN_ID] = Resources()
 
     def _check(self) -> None:
@@ -45,6 +47,15 @@ class Artifact(Node, Declarations):
                 f"{self.name} runs a function of pinfold's own, so env, tools and network would be "
                 "ignored. Declare them beside the function that needs them."
             )
+        if self.environment is not None and not self.is_guarded:
+            raise InputError(
+                f"{self.name} runs a function of pinfold's own, which needs the experiment's "
+                "environment. Unset its environment."
+            )
+
+    @property
+    def second_environment(self) -> str | None:
+        return self.environment
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -132,6 +143,8 @@ class ArtifactJob(Job):
     @property
     def function_startup(self) -> FunctionStartup | None:
         artifact = self.artifact
+        if artifact.environment:  # A fork server has the experiment's own Python.
+            return None
         is_guarded = artifact.is_guarded
         return FunctionStartup(
             is_guarded=is_guarded,

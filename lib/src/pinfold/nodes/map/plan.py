@@ -13,7 +13,7 @@ from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.hashing import InputHasher
-from pinfold.graph.planning.plans import AnyPlan, Plan, Waiting
+from pinfold.graph.planning.plans import AnyPlan, Plan, Reading, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.machine import usable_cores
 from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
@@ -22,6 +22,7 @@ from pinfold.nodes.map.spec import Map, Sample, ShardJob
 from pinfold.project.ids.identity import map_key
 from pinfold.project.ids.imports import Code
 from pinfold.spec.cluster import Cluster
+from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.paths import why_missing
 from pinfold.store.objects import put_object
@@ -43,6 +44,15 @@ class MapKind[N: Map](FunctionKind[N]):
         # The work reads the rows and writes the results, so it decides the output too.
         code = super().code_of(node, components)
         return dataclasses.replace(code, computing=(*code.computing, node.work))
+
+    def output_path(self, resolver: Resolver, reading: Reading) -> str:
+        outputs = reading.record["spec"].get("outputs")
+        if outputs and reading.is_source and not reading.part:
+            raise InputError(
+                f"{reading.reader}: {reading.setting} would mix all the outputs of {reading.name}. "
+                f'Choose one, as in {reading.name} / "{outputs[0]}".'
+            )
+        return super().output_path(resolver, reading)
 
     def make_job(
         self,

@@ -1,14 +1,18 @@
 """The nodes that work on a source's rows."""
 
+import re
 from typing import Annotated, ClassVar, Self
 
 from pinfold.engines.registry import check_runtime
 from pinfold.nodes.function.spec import ArtifactJob, RowArtifact
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Count, Range, Use
 from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
 from pinfold.spec.sources import Source
+
+_MOST_OUTPUTS = 32
+"""The most outputs of one map. Each has a file open, and a row group in memory."""
 
 
 class Map(RowArtifact):
@@ -23,9 +27,29 @@ class Map(RowArtifact):
     """Whether the function treats each row by itself, so that a large file may go in parts."""
     part_bytes: Count | None = None
     """The rough size of a part, with `split`. Default: 32 MiB. Lower it for a slow function."""
+    batches: Annotated[bool, Use.IN_ID_IF_SET] = False
+    """Whether the function gets and yields Arrow batches. The output is then Parquet."""
+    outputs: Annotated[tuple[str, ...] | None, Use.IN_ID_IF_SET] = None
+    """The names of several outputs. The function then yields pairs of a name and a row or batch."""
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether its shards hold frames, and not plain lines of JSON."""
+        return bool(self.batches or self.outputs)
 
     def _check(self) -> None:
         super()._check()
+        if self.has_frames and not self.is_guarded:
+            raise InputError(f"{self.name}: batches and outputs are for a function of your own.")
+        names = self.outputs or ()
+        for name in names:
+            if not re.fullmatch(r"[^\W_][\w.-]{0,99}", name):
+                raise InputError(
+                    f"{self.name} has the output {brief(name)}. Name it as a folder, with a letter "
+                    "or digit and then letters, digits or . _ -."
+                )
+        if len({name.lower() for name in names}) < len(names) or len(names) > _MOST_OUTPUTS:
+            raise InputError(f"{self.name} takes up to {_MOST_OUTPUTS} outputs, each named once.")
         if self.part_bytes and not self.split:
             raise InputError(f"{self.name}: part_bytes goes with split=True.")
 

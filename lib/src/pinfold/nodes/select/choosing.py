@@ -171,8 +171,10 @@ def recipe_of(name: str, nodes: Mapping[str, Node]) -> str:
             paths = node.locations | {s: f"{key(n)}/{part}" for s, (n, part) in made.items()}
             declared = [[section.env, section.tools] for section in node.declarations.values()]
             changed = node.derived and node.derived.changed
-            # These two reach an id through the node's inputs.
-            others = [node.to_dict().get(setting) for setting in ("step", "execution")]
+            # These reach an id through the node's inputs.
+            others = [
+                node.to_dict().get(setting) for setting in ("step", "execution", "environment")
+            ]
             keys[name] = digest([settings, paths, declared, changed, others])
         return keys[name]
 

@@ -8,6 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from pinfold.machine import canonical_name
 from pinfold.project.audit.findings import Finding, line_of
+from pinfold.project.lab.pinning import PINS, lab_pins
 from pinfold.project.locks.lock import Lock
 from pinfold.project.locks.manifest import constraints, needless_demands
 from pinfold.project.project import FULL_HASH, LOCK, MANIFEST, Project, read_text
@@ -79,10 +80,12 @@ def _requirement_findings(
     if "git" in source or (wanted.url or "").startswith("git+"):
         if not FULL_HASH.search(str(source.get("rev") or wanted.url)):
             message = f"{name} comes from git without a fixed commit."
-            yield _finding(project, text, "unbounded", message, "Name all 40 digits as its rev.")
+            fix = _relock(project) if "git" in source else "Name all 40 digits of the commit."
+            yield _finding(project, text, "unbounded", message, fix)
     elif "path" in source:
-        message = f"{name} comes from a path, whose content no lock holds."
-        yield _finding(project, text, "unlocked", message, "Copy its code into the experiment.")
+        if name not in lab_pins(project) or source["path"] != f"{PINS}/{name}":
+            message = f"{name} comes from a path, and is not pinned."
+            yield _finding(project, text, "unlocked", message, _relock(project))
         return
     elif not (
         wanted.url or "url" in source or any(s.operator in _UPPER_BOUNDS for s in wanted.specifier)

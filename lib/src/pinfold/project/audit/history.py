@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.project.audit.findings import Finding, line_of
+from pinfold.project.locks.entries import LabPin
 from pinfold.project.locks.lock import Lock
 from pinfold.project.project import FULL_HASH, LOCK, MANIFEST, Project, parse_toml, trees_of
 from pinfold.spec.errors import InputError
@@ -14,13 +15,15 @@ _KEPT_BRANCHES = ("heads/main", "heads/master", "remotes/*/main", "remotes/*/mas
 
 
 class GitHistory:
-    """The history that pins are checked against, read in a fixed number of git calls."""
+    """The history that pins are checked against, with each question put to git only once."""
 
     def __init__(self, root: Path, projects: Sequence[Project]) -> None:
         self._root = root
         self.complete = git(root, "rev-parse", "--is-shallow-repository") == "false"
         revs = sorted({p.pin.rev for p in projects if p.pin and FULL_HASH.fullmatch(p.pin.rev)})
         self._tree_of = dict(zip(revs, trees_of(root, revs), strict=True))
+        self._kept_trees = functools.cache(self._read_kept_trees)
+        self._tree_at = functools.cache(lambda rev, path: trees_of(root, [rev], path)[0])
         self.harness_manifest = functools.cache(self._read_harness_manifest)
 
     def findings(self, project: Project) -> Iterator[Finding]:
@@ -42,10 +45,21 @@ class GitHistory:
         elif self._tree_of[pin.rev] not in (None, pin.tree):
             message = f"lib/ at commit {pin.rev} is {self._tree_of[pin.rev]}, not the pinned tree."
             yield Finding(file, line, "pin-tree", message, fix)
-        elif self.complete and pin.tree not in self._kept_trees:
+        elif self.complete and pin.tree not in self._kept_trees("lib"):
             message = "The pinned tree is in no commit of the main branch or of a tag."
             yield Finding(file, line, "pin-unreachable", message, f"Merge or tag it. Or: {fix}")
         yield from self._frozen_findings(project, line)
+
+    def fault_of_lab_pin(self, pin: LabPin) -> tuple[str, str] | None:
+        """Return the rule that a lab package's pin breaks, and a message."""
+        path, rev = pin["path"], pin["rev"]
+        if not (FULL_HASH.fullmatch(rev) and FULL_HASH.fullmatch(pin["tree"])):
+            return "pin-short", f"The rev and the tree of {path} must be all 40 hex digits."
+        if (tree := self._tree_at(rev, path)) not in (None, pin["tree"]):
+            return "pin-tree", f"{path} at commit {rev} is {tree}, not the pinned tree."
+        if self.complete and pin["tree"] not in self._kept_trees(path):
+            return "pin-unreachable", f"The pinned {path} is in no commit of main or of a tag."
+        return None
 
     def _frozen_findings(self, project: Project, line: int) -> Iterator[Finding]:
         if project.folder not in self._frozen_at:
@@ -57,31 +71,29 @@ class GitHistory:
             yield Finding(project.folder / MANIFEST, line, "frozen-moved", message, fix)
         try:
             frozen_lock = Lock.parse(self._show(commit, project.folder / LOCK), LOCK)
-            moved = (
-                frozen_lock.packages and frozen_lock.packages != Lock.read(project.folder).packages
-            )
+            lock = Lock.read(project.folder)
+            is_same = (frozen_lock.packages, frozen_lock.entries) == (lock.packages, lock.entries)
+            moved = frozen_lock.packages and not is_same
         except InputError:
             return  # Reported with the lock's other faults.
         if moved:
             message = "This experiment was frozen, and its lock has changed since."
             yield Finding(project.folder / LOCK, 1, "frozen-moved", message, fix)
 
-    @functools.cached_property
-    def _kept_trees(self) -> set[str | None]:
-        """The trees of `lib/` that the main branch or a tag keeps reachable.
+    def _read_kept_trees(self, path: str) -> set[str | None]:
+        """Return the trees of a folder that the main branch or a tag keeps reachable.
 
         This branch's tip counts too, since any merge keeps it as long as main has not changed
-        `lib/`.
+        the folder.
         """
         patterns = [f"refs/{pattern}" for pattern in _KEPT_BRANCHES]
         branches = git(self._root, "for-each-ref", "--format=%(refname)", *patterns) or "HEAD"
         commits = git(
-            self._root, "rev-list", "--full-history", "--tags", *branches.split(), "--", "lib"
+            self._root, "rev-list", "--full-history", "--tags", *branches.split(), "--", path
         )
-        overtaken = git(self._root, "rev-list", "-1", *branches.split(), "^HEAD", "--", "lib")
-        return set(
-            trees_of(self._root, [*(commits or "").split(), *(["HEAD"] if not overtaken else [])])
-        )
+        overtaken = git(self._root, "rev-list", "-1", *branches.split(), "^HEAD", "--", path)
+        kept = [*(commits or "").split(), *(["HEAD"] if not overtaken else [])]
+        return set(trees_of(self._root, kept, path))
 
     @functools.cached_property
     def _frozen_at(self) -> dict[Path, tuple[str, Project]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pinfold.data.sources.files import DataFile, list_files, relative_names
 from pinfold.data.sources.inputs import Input, stored_names
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
+from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
 from pinfold.project.pins import harness
 from pinfold.project.project import Project
@@ -42,6 +43,15 @@ def store_code(
     if code := {name: experiment[name] for name in imported}:
         closure["code"] = code
     return closure
+
+
+def store_lab_packages(store: Store | None, lab: LabModules, secrets: dict[str, str]) -> Closure:
+    """Store a wheel of each lab package. Workers, and `reproduce`, take them from there."""
+    for wheel in lab.wheels.values():
+        for path, content in wheel.files.items():
+            refuse_secrets(content, path, secrets)
+    wheels = {wheel.name: put_object(store, wheel.zipped) for wheel in lab.wheels.values()}
+    return {"lab": wheels} if wheels else {}
 
 
 def store_declared_inputs(store: Store | None, node: Node, secrets: dict[str, str]) -> Closure:

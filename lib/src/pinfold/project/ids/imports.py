@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pinfold.guard.imports import ImportLimits
 from pinfold.machine import canonical_name, installed_versions
+from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.platforms import PLATFORMS
@@ -51,6 +52,8 @@ class Code:
     uses_network: bool = False
     further_modules: tuple[str, ...] = ()
     """The modules that are imported by code that only the node's inputs name, such as a task's."""
+    environment: str | None = None
+    """The second environment in which the experiment's code runs, if any."""
 
 
 @dataclass(frozen=True)
@@ -61,22 +64,27 @@ class Imports:
     """The fingerprint of each of the harness's modules."""
     experiment: dict[str, str]
     """The fingerprint of each of the experiment's modules, by file name."""
+    lab: dict[str, str]
+    """The fingerprint of each file of the lab's own packages, by its path."""
+    lab_packages: list[str]
     packages: dict[str, str]
     """The version of each package."""
     hidden_packages: tuple[str, ...]
     inputs: dict[str, str]
-    """The digests of `harness`, `experiment` and `packages`, as they enter the id."""
+    """The digests of the above, as they enter the id."""
     worker_limits: ImportLimits
     """What the worker may import: the code in the id, and the code that is only recorded."""
 
     def describe(self) -> dict[str, dict[str, str]]:
-        return {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
+        parts = {"harness": self.harness, "experiment": self.experiment, "packages": self.packages}
+        return parts | ({"lab": self.lab} if self.lab else {})
 
 
 class ImportFinder:
     """Finds all that a node's code can import, by reading its source."""
 
-    def __init__(self, modules: Modules, lock: Lock) -> None:
+    def __init__(self, modules: Modules, lock: Lock, lab: LabModules | None = None) -> None:
+        self._lab = lab or LabModules({})
         self._modules = modules
         self._lock = lock
         self.find = functools.cache(self._find)
@@ -94,6 +102,9 @@ class ImportFinder:
             )
         )
         imported = {name for tree in trees.values() for name in python_source.imported_names(tree)}
+        files = {name: self._modules.files[name] for name in trees}
+        lab = self._lab.reached_from(files, _harness_sources()[1])
+        imported |= set(lab["imported"])
         called = {name for name in imported if name.startswith("pinfold.")}
         if any(name.partition(".")[0] == "pinfold" for name in imported):
             called.add("pinfold.api")
@@ -104,8 +115,10 @@ class ImportFinder:
         lock = self._lock
         top_level_names = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
         quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
-        needed = _packages_of_experiment(lock, top_level_names, quoted)
-        if code.uses_accelerator:
+        needed = _packages_of_experiment(lock, top_level_names, quoted | set(lab["quoted"]))
+        if code.environment:
+            needed = set()
+        elif code.uses_accelerator:
             needed |= {package.name for package in lock.packages if package.extra in ACCELERATORS}
         # fsspec loads a file system by the scheme of a URL, which no import names.
         opens_urls = code.uses_network or "fsspec" in lock.with_all_they_need(needed)
@@ -113,15 +126,21 @@ class ImportFinder:
         names = lock.with_all_they_need(needed | _packages_of_harness(lock, in_id, opens_urls))
         visible = lock.with_all_they_need(needed | _packages_of_harness(lock, worker, True))
 
-        experiment = python_source.fingerprints({name: self._modules.files[name] for name in trees})
+        experiment = python_source.fingerprints(files)
         inputs = {"lock": _digest_of(lock, names), "harness": digest(in_id["modules"])[:40]}
+        if experiment:
+            inputs["code"] = digest([experiment, lab["files"]] if lab["files"] else experiment)
+        # A worker takes the lab's packages from the store, so the installed ones are always hidden.
+        installed = lock.versions.keys() | self._lab.wheels.keys()
         return Imports(
             in_id["modules"],
             experiment,
+            lab["files"],
+            lab["packages"],
             {name: lock.versions[name] for name in sorted(names)},
-            tuple(sorted(lock.versions.keys() - names)),
-            inputs | ({"code": digest(experiment)} if experiment else {}),
-            ImportLimits(list(worker["modules"]), sorted(lock.versions.keys() - visible)),
+            () if code.environment else tuple(sorted(installed - names)),
+            inputs,
+            ImportLimits(list(worker["modules"]), sorted(installed - visible)),
         )
 
 

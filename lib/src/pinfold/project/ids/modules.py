@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from pinfold.project.pins import harness
-from pinfold.project.project import LOCK, MANIFEST
+from pinfold.project.project import LOCK, MANIFEST, lock_file_of
 from pinfold.spec import python_source
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.spec.errors import InputError
@@ -22,8 +22,9 @@ class Modules:
 
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
-        """The modules, the manifest and the lock, by name."""
+        """The modules, the manifest and the locks, by name."""
         paths = [self._folder / MANIFEST, self._folder / LOCK, *self._folder.glob("*.py")]
+        paths += self._folder.glob(lock_file_of("*"))
         return {file.name: file.read_bytes() for file in sorted(paths) if file.is_file()}
 
     def tree_of(self, component: str) -> ast.Module:

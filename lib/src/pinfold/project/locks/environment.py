@@ -1,8 +1,14 @@
 """Checking the running environment against an experiment's pin and lock."""
 
+import json
+from collections.abc import Iterator
+from typing import cast
+
 from pinfold.machine import canonical_name, installed_versions
+from pinfold.project.lab.pinning import lab_pins
 from pinfold.project.locks.lock import Lock
 from pinfold.project.pins import harness
+from pinfold.project.programs.settings import channels_of, check_keys, environments_of, tools_of
 from pinfold.project.project import LOCK, MANIFEST, Project, tree_of
 from pinfold.spec.errors import InputError
 
@@ -11,6 +17,7 @@ def package_differences(project: Project, lock: Lock, installed: dict[str, str])
     """Return a line for each package that is missing, stray, or not at the locked version."""
     allowed = {p.name: p for p in lock.packages if p.applies(p.extra or "")}
     never_locked = {"pinfold", canonical_name(str(project.setting("project", "name")))}
+    never_locked |= lock.entries.get("lab", {}).keys()
     lines = []
     for name in sorted((installed.keys() | allowed.keys()) - never_locked):
         locked, version = allowed.get(name), installed.get(name)
@@ -19,9 +26,36 @@ def package_differences(project: Project, lock: Lock, installed: dict[str, str])
         elif version is None:
             if any(p.name == name and p.applies() for p in lock.packages):
                 lines.append(f"{name} {locked.version} is locked, but not installed")
+        elif locked.commit and (commit := _installed_commit(name)) not in (None, locked.commit):
+            lines.append(f"{name} is at commit {commit}, but {locked.commit} is locked")
         elif not locked.from_url and version != locked.version:
             lines.append(f"{name} is {version}, but {locked.version} is locked")
     return lines
+
+
+def _installed_commit(name: str) -> str | None:
+    import importlib.metadata
+
+    origin = json.loads(importlib.metadata.distribution(name).read_text("direct_url.json") or "{}")
+    return cast(str | None, origin.get("vcs_info", {}).get("commit_id"))
+
+
+def unlocked_entries(project: Project, lock: Lock) -> Iterator[str]:
+    """Yield the name of each lab package, tool or environment that the lock has otherwise."""
+    check_keys(project)
+    for name, pin in lab_pins(project).items():
+        locked = lock.entries.get("lab", {}).get(name)
+        if not locked or locked["tree"] != pin["tree"]:
+            yield name
+    for name, wanted in tools_of(project).items():
+        tool = lock.entries.get("tools", {}).get(name)
+        if not tool or (tool["wanted"], tool["channels"]) != (wanted, channels_of(project)):
+            yield name
+    for name, stated in environments_of(project).items():
+        entry = lock.entries.get("environments", {}).get(name)
+        python = entry and entry["python"] and entry["python"]["wanted"]
+        if not entry or (python, entry["dependencies"]) != stated:
+            yield name
 
 
 def check_environment(project: Project, lock: Lock) -> list[str]:
@@ -30,6 +64,11 @@ def check_environment(project: Project, lock: Lock) -> list[str]:
     Unpinned harness code may need other packages, so with it the differences are returned
     instead, to count in the run's id.
     """
+    if names := ", ".join(unlocked_entries(project, lock)):
+        raise InputError(
+            f"{project.folder / MANIFEST} and its lock disagree on {names}. Run `uv run pinfold "
+            "lock`."
+        )
     differences = package_differences(project, lock, installed_versions())
     if harness.is_dirty():
         return differences

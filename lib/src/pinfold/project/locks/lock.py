@@ -2,12 +2,17 @@
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
+
+import msgspec
 
 from pinfold.machine import canonical_name
+from pinfold.project.locks.entries import Entries
 from pinfold.project.project import ACCELERATORS, LOCK, read_text
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import digest
@@ -18,6 +23,7 @@ GROUP_PREFIX = "group-"
 _FORMAT = re.compile(r"#.* Format (\d+)\.")
 _REQUESTED = re.compile(r"(?m)^# Requested: (.*)")
 _NEEDS = re.compile(r"(?m)^# ([\w.-]+) needs:(.*)")
+_ENTRIES = re.compile(r"(?m)^#\|(.*)")
 _EXTRA = re.compile(r"(?:\((.*)\) and )?extra == '([^']+)'")
 _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:==\s*([^\s;]+)|@\s*(\S+))\s*(?:;\s*(.+))?")
 
@@ -37,6 +43,12 @@ class Locked:
     @property
     def from_url(self) -> bool:
         return "://" in self.version
+
+    @property
+    def commit(self) -> str | None:
+        """The commit of a package from a git repository."""
+        match = re.search(r"^git\+.*@([0-9a-f]{40})", self.version)
+        return match and match[1]
 
     @property
     def extra(self) -> str | None:
@@ -92,6 +104,8 @@ class Lock:
 
     They are written as comments, so that installers and older harnesses can read the same file.
     """
+    entries: Entries = dataclasses.field(default_factory=Entries)
+    """The lab's packages, the tools, the second environments and the published results."""
     folder: Path | None = dataclasses.field(default=None, compare=False)
     """The project that the lock was read from, whose settings say where packages come from."""
 
@@ -120,7 +134,7 @@ class Lock:
         requested = _REQUESTED.search(text)
         needs = {name: tuple(needed.split()) for name, needed in _NEEDS.findall(text)}
         names = tuple(requested[1].split()) if requested else None
-        return cls(tuple(sorted(packages)), names, needs or None)
+        return cls(tuple(sorted(packages)), names, needs or None, _parse_entries(text, origin))
 
     @property
     def sha256(self) -> str:
@@ -166,6 +180,12 @@ class Lock:
             waiting += [dependency for dependency in needs[name] if dependency in locked - reached]
         return reached
 
+    def tool_providing(self, name: str) -> str | None:
+        """Return the locked conda package that has this name, or else a program of this name."""
+        tools = self.entries.get("tools", {})
+        having = (package for package, tool in tools.items() if name in tool["programs"])
+        return name if name in tools else next(having, None)
+
     def needed_here(self, extra: str = "") -> list[Locked]:
         return list({p.name: p for p in self.packages if p.applies(extra)}.values())
 
@@ -174,7 +194,21 @@ class Lock:
         needs = [
             " ".join([f"# {n} needs:", *needed]) for n, needed in sorted((self.needs or {}).items())
         ]
-        return HEADER + requested + "".join(f"{line}\n" for line in [*self.packages, *needs])
+        entries = json.dumps(self.entries, indent=1).split("\n") if self.entries else []
+        lines = [*self.packages, *needs, *(f"#| {line}" for line in entries)]
+        return HEADER + requested + "".join(f"{line}\n" for line in lines)
+
+
+def _parse_entries(text: str, origin: str) -> Entries:
+    try:
+        entries = json.loads("".join(_ENTRIES.findall(text)) or "{}")
+        if entries:
+            msgspec.convert(entries, Entries)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{origin} is damaged in its lines that start with #| ({error}). Restore it with git."
+        ) from None
+    return cast(Entries, entries)
 
 
 def _parse_entry(entry: str, where: str) -> Locked:

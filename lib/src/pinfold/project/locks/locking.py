@@ -1,29 +1,39 @@
-"""`pinfold lock`: which versions and hashes a project gets, with an index that may lack some."""
+"""`pinfold lock`: fixing all that a project's manifest names, with as few changes as possible."""
 
-import contextlib
 import dataclasses
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pinfold.machine import canonical_name
-from pinfold.project.locks.lock import Lock, Locked
-from pinfold.project.locks.manifest import (
-    has_generated_block,
-    make_wheels_folder,
-    manifest_for,
-    wheels_folder,
-)
-from pinfold.project.locks.markers import are_equivalent
-from pinfold.project.locks.resolving import Candidate, attempt
-from pinfold.project.packages import index
-from pinfold.project.packages.cache import file_hash
-from pinfold.project.packages.platforms import PLATFORMS
+from pinfold.project.lab import pinning
+from pinfold.project.locks.entries import Entries, LabPin
+from pinfold.project.locks.lock import BUILDER, Lock, Locked
+from pinfold.project.locks.manifest import has_generated_block, make_wheels_folder, manifest_for
+from pinfold.project.locks.versions import resolve_packages
 from pinfold.project.pins.sourcing import prologue_advice
-from pinfold.project.project import LOCK, MANIFEST, Project
-from pinfold.spec.errors import InputError, PinfoldError, list_choices
+from pinfold.project.programs.conda import RATTLER
+from pinfold.project.programs.locking import ProgramLocker, needs_conda
+from pinfold.project.programs.settings import check_keys, environments_of, tools_of
+from pinfold.project.project import (
+    LOCK,
+    MANIFEST,
+    Project,
+    lock_file_of,
+    read_text,
+    requirement_name,
+)
+from pinfold.project.published.catalog import lock_publications, names_used_by
+from pinfold.spec.errors import InputError, list_choices
+from pinfold.store.documents import digest
 from pinfold.store.location import Location
+from pinfold.tools import git
+
+_RATTLER_VERSIONS = ">=0.30,<0.31"
+_OWN_GROUP = "pinfold"
+"""The dependency group of what installs tools and builds lab packages. Only the lock has it."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,19 @@ class Resolution:
     previous: Lock
     notes: tuple[str, ...] = ()
     """What the index kept from being locked, and what the user has yet to do."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The environments' locks and the lab packages' stand-ins, by their paths in the project."""
 
     @property
     def changed(self) -> bool:
-        same_packages = self.lock.packages == self.previous.packages
-        same_requests = self.previous.requested in (None, self.lock.requested)
-        return not (same_packages and same_requests and self.manifest == self.project.text)
+        old, new, folder = self.previous, self.lock, self.project.folder
+        is_same_lock = (old.packages, old.entries) == (new.packages, new.entries)
+        has_same_requests = old.requested in (None, new.requested)
+        has_same_files = all(
+            (folder / path).exists() and read_text(folder / path) == text
+            for path, text in {MANIFEST: self.manifest, **self.files}.items()
+        )
+        return not (is_same_lock and has_same_requests and has_same_files)
 
     @property
     def adds_needs(self) -> bool:
@@ -50,9 +67,17 @@ class Resolution:
 
     def write(self, folder: Path) -> None:
         make_wheels_folder(folder)
+        for path, text in self.files.items():
+            if not (folder / path).exists() or read_text(folder / path) != text:
+                Location.parse(folder / path).write(text.encode())
         if self.lock is not self.previous:
             Location.parse(folder / LOCK).write(str(self.lock).encode())
         Location.parse(folder / MANIFEST).write(self.manifest.encode())
+        old, new = self.previous.entries, self.lock.entries
+        for name in old.get("lab", {}).keys() - new.get("lab", {}).keys():
+            shutil.rmtree(folder / pinning.PINS / name, ignore_errors=True)
+        for name in old.get("environments", {}).keys() - new.get("environments", {}).keys():
+            (folder / lock_file_of(name)).unlink(missing_ok=True)
         # uv would prefer the versions in `uv.lock`, and trust the old pin's dependencies there.
         (folder / "uv.lock").unlink(missing_ok=True)
 
@@ -67,162 +92,110 @@ def keep_lock(project: Project) -> Resolution:
 def resolve(
     project: Project,
     manifest: str | None = None,
-    upgrade: Collection[str] = (),
+    moves: Mapping[str, str | None] | None = None,
     upgrade_all: bool = False,
-    exact: Mapping[str, str] | None = None,
     previous: Lock | None = None,
 ) -> Resolution:
     """Lock a project, or a changed manifest for it, changing as few versions as possible.
 
-    `exact` gives packages in `upgrade` a version, where the newest is not wanted.
+    `moves` names what must move, each with a version or a revision, or None for the newest.
+    `upgrade_all` moves all that comes from an index or a channel.
     """
     changed = project if manifest is None else project.with_text(manifest)
     previous = previous or _previous_lock(project)
-    wanted = [Locked(name, version, "", ()) for name, version in (exact or {}).items()]
-    released = {canonical_name(name) for name in upgrade}
-    for name in released - set(previous.versions):
-        choices = list_choices(name, previous.versions)
-        raise InputError(f"{project.name} does not lock {name!r}. {choices}")
-    held = [] if upgrade_all else [p for p in previous.packages if p.name not in released]
-    resolver = _Resolver(changed, held, wanted)
-    notes = [resolver.add(name, previous) for name in changed.accelerators]
-    solution = resolver.found
-    resolved = (_as_spelt_before(package, previous) for package in resolver.resolved)
-    packages = {_with_hashes(changed, p, solution, held) for p in resolved} | resolver.kept
-    notes += [*_uncovered(packages - set(previous.packages), solution), prologue_advice(changed)]
-    needs = {p.name: tuple(sorted(solution.needs[p.name])) for p in resolver.resolved}
-    # uv saw only a placeholder for a kept package, so its dependencies come from the old lock.
-    known = previous.needs or {}
-    needs |= {p.name: known[p.name] for p in resolver.kept if p.name in known}
-    lock = Lock(tuple(sorted(packages)), changed.requested, needs)
+    known = _versions_in(previous)
+    moves = {n if n in known else canonical_name(n): to for n, to in (moves or {}).items()}
+    for name in moves.keys() - known.keys():
+        raise InputError(f"{project.name} does not lock {name!r}. {list_choices(name, known)}")
+    check_keys(changed)
+    changed = pinning.with_lab_pins(pinning.with_git_sources_released(changed, moves), moves)
+    names = names_used_by(changed)
+    programs = [*tools_of(changed), *environments_of(changed)]
+    if pinning.lab_pins(changed) or programs or names:
+        _require_recent_harness(changed)
+    published = lock_publications(changed, names, previous, moves)
+    builders = pinning.build_requirements(changed)
+
+    indexed = {package.name for package in previous.packages if not package.from_url}
+    wanted = [
+        Locked(n, version, "", ()) for n, version in moves.items() if version and n in indexed
+    ]
+    held = [] if upgrade_all else [p for p in previous.packages if p.name not in moves]
+    lock, notes, _ = resolve_packages(_with_own_group(changed, builders), previous, held, wanted)
+    changed = pinning.with_git_commits(changed, lock)
+
+    lab = _lab_entries(changed, builders, lock)
+    locker = ProgramLocker(changed, lock, previous, programs if upgrade_all else moves)
+    entries: Any = Entries(
+        lab=lab, tools=locker.tools(), environments=locker.environments(), published=published
+    )
+    entries = {kind: named for kind, named in entries.items() if named}
+    lock = dataclasses.replace(lock, requested=changed.requested, entries=entries)
+    for name, version in moves.items():
+        if version and name in programs:
+            raise InputError(f"Write the version of {name} into {MANIFEST}, and leave it out here.")
+    for name, pin in lab.items():
+        locker.files |= pinning.stand_in_files(changed, name, pin["build"])
+    notes += [*locker.notes, *filter(None, [prologue_advice(changed)])]
     text = manifest_for(changed, lock.packages)
-    return Resolution(project, text, lock, previous, tuple(filter(None, notes)))
-
-
-def _as_spelt_before(package: Locked, previous: Lock) -> Locked:
-    """Keep an entry's marker as it was written, so that another uv changes no lock and no id."""
-    for earlier in previous.packages:
-        if earlier.pin == package.pin and are_equivalent(earlier.marker, package.marker):
-            return dataclasses.replace(package, marker=earlier.marker)
-    return package
+    return Resolution(project, text, lock, previous, tuple(notes), locker.files)
 
 
 def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
-    old, new = before.versions, after.versions
+    old, new = _versions_in(before), _versions_in(after)
     return {n: [old.get(n), new.get(n)] for n in sorted(old | new) if old.get(n) != new.get(n)}
 
 
-class _Resolver:
-    """A resolver that starts with the CPU's packages, then adds one accelerator at a time."""
-
-    def __init__(self, project: Project, held: list[Locked], wanted: list[Locked]) -> None:
-        self._project = project
-        self._held = held
-        self._wanted = wanted
-        self._accelerators: list[str] = []
-        self.kept: set[Locked] = set()
-        """Earlier entries of the accelerators that the index could not confirm."""
-        self.found = self._attempt([], set(), may_move_lost=True)
-        if self.found.failure:
-            raise self._unmet(self.found.failure)
-
-    @property
-    def resolved(self) -> set[Locked]:
-        assumed = {(package.name, package.extra) for package in self.kept}
-        return {p for p in self.found.packages if (p.name, p.extra) not in assumed}
-
-    def add(self, name: str, previous: Lock) -> str | None:
-        """Add an accelerator's packages. Return a note if the index refuses any of them."""
-        result = self._attempt([*self._accelerators, name], self.kept)
-        if not result.failure:
-            self.found, self._accelerators = result, [*self._accelerators, name]
-            return None
-        if not (why := index.refusal_in(result.failure)):
-            raise self._unmet(result.failure)
-        earlier = {p for p in previous.packages if p.extra == name and p.hashes and not p.from_url}
-        # A package that the CPU also needs must be fully resolved, with its dependencies.
-        on_a_cpu = {package.name for package in self.found.packages if package.extra is None}
-        earlier = {package for package in earlier if package.name not in on_a_cpu}
-        if earlier:
-            result = self._attempt([*self._accelerators, name], self.kept | earlier)
-        if result.failure:
-            return f"The {name} packages are left out, so no {name.upper()} can be used: {why}."
-        self.found, self._accelerators = result, [*self._accelerators, name]
-        self.kept |= earlier
-        return f"The {name} packages keep their earlier entries: {why}."
-
-    def _attempt(
-        self, accelerators: list[str], assumed: set[Locked], may_move_lost: bool = False
-    ) -> Candidate:
-        """Resolve, releasing held versions that uv blames until it succeeds or none is left."""
-        held = self._held
-        while True:
-            result = attempt(self._project, [*held, *self._wanted, *assumed], accelerators, assumed)
-            if not result.failure:
-                self._held = held
-                return result
-            is_refusal = bool(index.refusal_in(result.failure))
-            if "No solution found" not in result.failure and not is_refusal:
-                raise PinfoldError(f"uv could not lock {self._project.name}:\n{result.failure}")
-            blamed = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", result.failure)}
-            still_held = [package for package in held if package.name not in blamed]
-            if still_held == held or (is_refusal and not may_move_lost):
-                return result
-            held = still_held
-
-    def _unmet(self, failure: str) -> InputError:
-        return InputError(f"The dependencies of {self._project.name} cannot be met:\n{failure}")
-
-
-def _with_hashes(
-    project: Project, package: Locked, solution: Candidate, held: Sequence[Locked]
-) -> Locked:
-    """Add a package's hashes. An unchanged version keeps its own, whatever the index has today."""
-    earlier = [entry for entry in held if entry.pin == package.pin and entry.hashes]
-    hashes = {value for entry in earlier for value in entry.hashes}
-    if not earlier or not _platforms_of([package]) <= _platforms_of(earlier):
-        hashes |= set(package.hashes)
-        files = solution.files.get(package.pin, {})
-        if None in files.values() and not package.from_url:
-            hashes |= _taken_hashes(project, package, files)
-    return dataclasses.replace(package, hashes=tuple(sorted(hashes)))
-
-
-def _platforms_of(packages: Collection[Locked]) -> set[str]:
-    return {
-        name
-        for name, platform in PLATFORMS.items()
-        for p in packages
-        if platform.needs(p, p.extra or "")
+def _versions_in(lock: Lock) -> dict[str, str]:
+    """Return a short version of everything that a lock fixes, by its name."""
+    entries, versions = lock.entries, lock.versions
+    versions |= {package.name: package.commit[:12] for package in lock.packages if package.commit}
+    versions |= {name: pin["rev"][:12] for name, pin in entries.get("lab", {}).items()}
+    versions |= {name: result["id"] for name, result in entries.get("published", {}).items()}
+    others = {
+        n: f"{t['version']} ({digest(t['files'])[:8]})" for n, t in entries.get("tools", {}).items()
     }
+    others |= {name: digest(entry)[:12] for name, entry in entries.get("environments", {}).items()}
+    # A tool may share its name with a Python package, as jq does.
+    return versions | {n: ", ".join(filter(None, [versions.get(n), v])) for n, v in others.items()}
 
 
-def _taken_hashes(project: Project, package: Locked, names: Collection[str]) -> set[str]:
-    """Compute a package's hashes, which folders of wheels and some indexes do not give."""
-    pulled = [wheels_folder(project.folder) / name for name in names]
-    hashes = {file_hash(file) for file in pulled if file.exists()}
-    for platform in PLATFORMS.values():
-        with contextlib.suppress(index.IndexUnreachableError):
-            hashes |= {file.hash for file in index.list_files(project, package, platform)}
-    if not hashes:
-        raise PinfoldError(f"No hash of {package.pin} could be had. Lock it from an index.")
-    return hashes
+def _with_own_group(project: Project, builders: Mapping[str, Collection[str]]) -> Project:
+    import tomlkit
+
+    needed = [requirement for requires in builders.values() for requirement in requires]
+    if BUILDER.name in map(requirement_name, needed):  # The manifest allows uv no other version.
+        needed.append(BUILDER.pin)
+    if needs_conda(project):
+        needed.append(RATTLER + _RATTLER_VERSIONS)
+    if not needed:
+        return project
+    document: Any = tomlkit.parse(project.text)
+    document.setdefault("dependency-groups", {})[_OWN_GROUP] = needed
+    return project.with_text(tomlkit.dumps(document))
 
 
-def _uncovered(packages: Collection[Locked], solution: Candidate) -> Iterator[str]:
-    for name, platform in PLATFORMS.items():
-        lacking = {
-            package.name
-            for package in packages
-            if platform.needs(package, package.extra or "")
-            and (files := solution.files.get(package.pin))
-            and not platform.choose(files)
-        }
-        if lacking:
-            yield (
-                f"The index has no file for {name} of {', '.join(sorted(lacking))}. To run there, "
-                "lock those with --upgrade-package and an index that has them."
-            )
+def _lab_entries(
+    project: Project, builders: Mapping[str, Collection[str]], lock: Lock
+) -> dict[str, LabPin]:
+    entries = {}
+    for name, pin in sorted(pinning.lab_pins(project).items()):
+        needed = lock.with_all_they_need(map(requirement_name, builders[name]))
+        versions = {p.pin for p in lock.packages if p.name in needed and not p.from_url}
+        entries[name] = pin | {"build": sorted(versions)}
+    return entries
+
+
+def _require_recent_harness(project: Project) -> None:
+    """Refuse a pinned harness that would ignore the lock's further entries."""
+    tree = project.pin and project.pin.tree
+    files = tree and git(project.folder, "ls-tree", "--full-tree", f"{tree}:src/pinfold")
+    entries = f"{tree}:src/pinfold/project/locks/entries.py"
+    if files and git(project.folder, "cat-file", "-e", entries) is None:
+        raise InputError(
+            f"The harness that {project.name} pins knows no lab packages, tools, environments or "
+            f"published results. Move it, with `pinfold lock {project.name} --pin`."
+        )
 
 
 def _previous_lock(project: Project) -> Lock:

@@ -1,7 +1,6 @@
 """One resolution by uv, in a scratch folder, so that a failure leaves the project as it was."""
 
 import dataclasses
-import sys
 import tempfile
 import tomllib
 import zipfile
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pinfold.machine import canonical_name
+from pinfold.project.lab.pinning import build_requirements, cached_stand_in
 from pinfold.project.locks.lock import GROUP_PREFIX, Lock, Locked
 from pinfold.project.locks.manifest import manifest_for
 from pinfold.project.packages.index import file_name
@@ -39,17 +40,17 @@ def attempt(
         for package in assumed:
             _write_placeholder(folder, package)
         extras = _write_manifest(project, folder, held, accelerators)
-        result = uv(folder, "lock", "--python", sys.executable)
+        result = uv(folder, "lock", "--python", project.interpreter)
         if result.returncode:
             return Candidate(failure=result.stderr.strip())
         options = {name: f"--extra={name}" for name in extras}
         groups = project.setting("dependency-groups") or {}
         options |= {GROUP_PREFIX + name: f"--group={name}" for name in groups}
-        base = set(_export(folder))
+        base = set(_export(project, folder))
         added = {
             package.for_extra(extra)
             for extra, option in options.items()
-            for package in set(_export(folder, option)) - base
+            for package in set(_export(project, folder, option)) - base
         }
         entries = tomllib.loads((folder / "uv.lock").read_text("utf-8"))["package"]
         return Candidate(frozenset(base | added), _files(entries), _needs(entries))
@@ -74,8 +75,11 @@ def _write_manifest(
     ]
     # With all platforms in one entry, uv would accept a version that has no wheel for this one.
     settings.setdefault("required-environments", [HERE.marker])
-    for source in settings.get("sources", {}).values():
-        if isinstance(source, dict) and "path" in source:
+    lab = build_requirements(project)
+    for name, source in settings.get("sources", {}).items():
+        if (name := canonical_name(name)) in lab:  # Its own stand-in is written only with the lock.
+            source["path"] = str(cached_stand_in(project.folder, name, lab[name]))
+        elif isinstance(source, dict) and "path" in source:
             source["path"] = str(project.folder / source["path"])
     (folder / MANIFEST).write_text(tomlkit.dumps(manifest), "utf-8")
     return [name for name, requirements in extras.items() if requirements]
@@ -89,10 +93,11 @@ def _write_placeholder(folder: Path, package: Locked) -> None:
         wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
 
 
-def _export(folder: Path, *chosen: str) -> tuple[Locked, ...]:
+def _export(project: Project, folder: Path, *chosen: str) -> tuple[Locked, ...]:
     options = ["--frozen", "--no-header", "--no-annotate", "--no-emit-local", "--no-emit-project"]
     options += ["--no-emit-package", "pinfold", *chosen]
-    text = uv_or_fail(folder, "export the lock", "export", "--python", sys.executable, *options)
+    options += ["--python", project.interpreter]
+    text = uv_or_fail(folder, "export the lock", "export", *options)
     return Lock.parse(text, "uv's export").packages
 
 

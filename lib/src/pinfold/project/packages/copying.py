@@ -13,7 +13,7 @@ from pinfold.project.locks.lock import BUILDER, Lock, Locked
 from pinfold.project.locks.manifest import wheels_folder
 from pinfold.project.packages import index
 from pinfold.project.packages.cache import Cached, PackageCache, file_hash, write_checked
-from pinfold.project.packages.platforms import HERE, PLATFORMS, Platform
+from pinfold.project.packages.platforms import PLATFORMS, Platform
 from pinfold.project.project import ACCELERATORS, Project
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import note_use
@@ -74,7 +74,7 @@ class Downloader:
 
     def fetch(self, need: Need) -> list[Cached]:
         # What this machine happens to hold may suit only some machines of a named platform.
-        files = self._intact(need) if need.platform == HERE else []
+        files = self._intact(need) if not need.platform.target else []
         if not files and self._cache:
             files = [
                 self._keep(f.name, f.hash, f.location.download) for f in need.among(self._cache)
@@ -147,7 +147,7 @@ def push(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transf
         present = [file.name for file in held[need]]
         transfer.present += present
         # A wheel that was pushed for one machine may not suit all machines of its platform.
-        if present and (need.platform == HERE or present[0].endswith("-none-any.whl")):
+        if present and (not need.platform.target or present[0].endswith("-none-any.whl")):
             return
         try:
             files = downloader.fetch(need)
@@ -184,10 +184,10 @@ def pull(project: Project, needs: Sequence[Need], cache: PackageCache) -> Transf
 
 
 def collect_wheels(
-    project: Project, packages: Sequence[Locked], cache: PackageCache | None
+    project: Project, needs: Sequence[Need], cache: PackageCache | None
 ) -> list[Path]:
     """Return a local wheel of each package for this machine, built from source if need be."""
-    needs, downloader = [Need(package, HERE) for package in packages], Downloader(project, cache)
+    downloader = Downloader(project, cache)
     wheels: list[Path] = []
 
     def collect(need: Need) -> None:

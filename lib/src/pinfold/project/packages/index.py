@@ -66,6 +66,8 @@ def list_files(project: Project, package: Locked, platform: Platform) -> list[Li
     options = ["--quiet", "--no-deps", "--format=pylock.toml", "--python", sys.executable]
     if platform.target:
         options += ["--python-platform", platform.target]
+    if platform.python:
+        options += ["--python-version", platform.python]
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         Path(scratch, MANIFEST).write_text(tomlkit.dumps(manifest), "utf-8")
         # uv would leave out the wheels for any macOS after 13.

@@ -14,7 +14,7 @@ from pinfold.project.locks.manifest import wheels_folder
 from pinfold.project.packages.cache import PackageCache, links_page
 from pinfold.project.packages.copying import Need, describe_missing, for_each
 from pinfold.project.packages.index import refusal_in
-from pinfold.project.packages.platforms import HERE
+from pinfold.project.packages.platforms import HERE, Platform
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.documents import digest
 from pinfold.store.leases import exclusive, lease
@@ -79,28 +79,64 @@ def _linking(links: Sequence[str], scratch: Path) -> Iterator[list[str]]:
 
 
 def locked_environment(
-    lock: Lock, harness: tuple[str, bytes], extra: str, caches: Sequence[PackageCache], near: Path
+    lock: Lock,
+    wheels: Sequence[tuple[str, bytes]],
+    extra: str,
+    caches: Sequence[PackageCache],
+    near: Path,
 ) -> Path:
-    """Return a Python with exactly this lock and harness wheel. Equal requests share it.
+    """Return a Python with exactly this lock and these wheels. Equal requests share it.
 
+    The wheels, each a name and its content, are the harness's and those of the lab's packages.
     `near` is the experiment, or a folder of the monorepo, whose pulled wheels may be used.
     """
-    name, wheel = harness
-    packages = lock.needed_here(extra)
 
     def fill(folder: Path, environment: Path) -> None:
-        _log.info("Installing %d locked packages", len(packages))
-        links = [*cached_links(packages, caches), *pulled_links(near)]
-        if why := install(folder, environment, packages, links):
-            raise PinfoldError(f"The locked packages could not be installed: {why}")
-        (folder / name).write_bytes(wheel)
-        options = ["--python", str(environment), "--no-deps", "--no-index"]
-        uv_or_fail(folder, "install the harness", "pip", "install", *options, name)
+        _install_locked(folder, environment, lock.needed_here(extra), caches, near)
+        for name, wheel in wheels:
+            (folder / name).write_bytes(wheel)
+        options = ["--python", str(environment), "--no-deps", "--no-index", *dict(wheels)]
+        uv_or_fail(folder, "install the harness", "pip", "install", *options)
 
-    return cached_environment([lock.sha256, digest(wheel.hex()), extra], fill)
+    hashes = [digest(wheel.hex()) for _, wheel in wheels]
+    return cached_environment([lock.sha256, *hashes, extra], fill)
 
 
-def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Path:
+def environment_with(
+    packages: Sequence[Locked],
+    caches: Sequence[PackageCache],
+    near: Path,
+    uv_settings: str = "",
+    base: str = sys.executable,
+) -> Path:
+    """Return a Python with exactly these packages and no harness, made from the Python `base`."""
+
+    def fill(folder: Path, environment: Path) -> None:
+        (folder / "uv.toml").write_text(uv_settings)
+        _install_locked(folder, environment, packages, caches, near)
+
+    key = [Lock(tuple(packages)).sha256, os.path.realpath(base), HERE.machine]
+    return cached_environment(key, fill, base)
+
+
+def _install_locked(
+    folder: Path,
+    environment: Path,
+    packages: Sequence[Locked],
+    caches: Sequence[PackageCache],
+    near: Path,
+) -> None:
+    _log.info("Installing %d locked package(s)", len(packages))
+    (library,) = environment.glob("lib/python3.*")
+    here = dataclasses.replace(HERE, python=library.name.removeprefix("python"))
+    links = [*cached_links(packages, caches, here), *pulled_links(near)]
+    if why := install(folder, environment, packages, links):
+        raise PinfoldError(f"The locked packages could not be installed: {why}")
+
+
+def cached_environment(
+    key: list[str], fill: Callable[[Path, Path], None], base: str = sys.executable
+) -> Path:
     """Return the Python of a cached environment, which is made on first use.
 
     `fill` is called with a scratch folder and the new environment.
@@ -111,7 +147,7 @@ def cached_environment(key: list[str], fill: Callable[[Path, Path], None]) -> Pa
             Location.parse(folder).remove()
             # Not in the cache, which may lie below a project whose settings uv would take.
             with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
-                options = ["--no-project", "--python", sys.executable, str(folder / "env")]
+                options = ["--no-project", "--python", base, str(folder / "env")]
                 uv_or_fail(Path(scratch), "make an environment", "venv", *options)
                 fill(Path(scratch), folder / "env")
             ready.touch()
@@ -122,10 +158,12 @@ def pulled_links(near: Path) -> list[str]:
     return [file.as_uri() for file in wheels_folder(near).glob("*.whl")]
 
 
-def cached_links(packages: Iterable[Locked], caches: Sequence[PackageCache]) -> list[str]:
+def cached_links(
+    packages: Iterable[Locked], caches: Sequence[PackageCache], platform: Platform = HERE
+) -> list[str]:
     """Return local URLs of the packages' cached files, fetching those in a remote cache."""
     local_cache = PackageCache.on_this_machine()
-    needs = [Need(package, HERE) for package in packages]
+    needs = [Need(package, platform) for package in packages]
     files = {n: next(filter(None, map(n.among, [*caches, local_cache])), []) for n in needs}
     links = []
 

@@ -1,5 +1,6 @@
 """The platforms that a lock covers, and the wheels that suit each."""
 
+import dataclasses
 import functools
 import platform
 import re
@@ -16,6 +17,12 @@ class Platform:
     machine: str
     target: str | None = None
     """The value for uv's `--python-platform`, or None for this machine."""
+    python: str | None = None
+    """The version of Python, as `3.11`, or None for this process's."""
+
+    @property
+    def name(self) -> str:
+        return f"{'macos' if self.system == 'darwin' else self.system}-{self.machine}"
 
     @property
     def marker(self) -> str:
@@ -44,11 +51,12 @@ class Platform:
         from packaging.tags import parse_tag
 
         tags = parse_tag("-".join(wheel.removesuffix(".whl").split("-")[-3:]))
+        ranks = _ranks(self.python)
         if self.target is None:
-            return min((_ranks()[str(tag)] for tag in tags if str(tag) in _ranks()), default=None)
+            return min((ranks[str(tag)] for tag in tags if str(tag) in ranks), default=None)
         systems = "macosx_.*_(arm64|universal2)" if self.system == "darwin" else None
         pattern = f"any|{systems or f'(many)?linux.*_{self.machine}'}"
-        pythons = {tag.rpartition("-")[0] for tag in _ranks()}
+        pythons = {tag.rpartition("-")[0] for tag in ranks}
         fits = any(
             f"{tag.interpreter}-{tag.abi}" in pythons and re.fullmatch(pattern, tag.platform)
             for tag in tags
@@ -64,8 +72,16 @@ PLATFORMS = {
 }
 
 
-@functools.cache
-def _ranks() -> dict[str, int]:
-    from packaging.tags import sys_tags
+def platforms_with(python: str | None) -> dict[str, Platform]:
+    return {name: dataclasses.replace(each, python=python) for name, each in PLATFORMS.items()}
 
-    return {str(tag): rank for rank, tag in enumerate(sys_tags())}
+
+@functools.cache
+def _ranks(python: str | None) -> dict[str, int]:
+    from packaging.tags import compatible_tags, cpython_tags, sys_tags
+
+    tags = list(sys_tags())
+    if python:
+        version, name = tuple(map(int, python.split("."))), f"cp{python.replace('.', '')}"
+        tags = [*cpython_tags(version, [name]), *compatible_tags(version, name)]
+    return {str(tag): rank for rank, tag in enumerate(tags)}

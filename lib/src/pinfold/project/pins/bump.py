@@ -2,16 +2,18 @@
 
 import bisect
 import contextlib
+import functools
 import logging
 import re
 import signal
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from pinfold.machine import canonical_name
 from pinfold.project.locks.locking import Resolution, moved_packages, resolve
 from pinfold.project.locks.manifest import OWN_WHEELS
 from pinfold.project.pins.harness import Pin
@@ -24,8 +26,10 @@ from pinfold.project.project import (
     pin_of,
     requirement_name,
 )
+from pinfold.project.published.restoring import restore_small_results
 from pinfold.project.reproduce import contracts
-from pinfold.project.reproduce.results import Outcome, encode_results, read_results, results_file
+from pinfold.project.reproduce.contracts import Trained
+from pinfold.project.reproduce.results import encode_results, read_results, results_file
 from pinfold.project.reproduce.verdict import Verdict, compare_sweeps
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.location import Location
@@ -48,10 +52,18 @@ class Bump:
     """The commit that moved the numbers, and its subject."""
     notes: tuple[str, ...] = ()
     wrote_results: bool = False
+    was_tried: bool = False
+    """Whether there was anything to move, and so a trial."""
+    changes: dict[str, list[str]] = field(default_factory=dict)
+    """The files that differ in each lab package that moves."""
+    reruns: list[str] = field(default_factory=list)
+    """The nodes of the smoke scale that get another id, and so would be made again."""
+    other_outputs: list[str] = field(default_factory=list)
+    """The artifacts among those whose files or metrics came out otherwise."""
 
     @property
     def moved(self) -> bool:
-        return any(run.verdict != "identical" for run in self.runs)
+        return bool(self.other_outputs) or any(run.verdict != "identical" for run in self.runs)
 
 
 def bump(
@@ -63,43 +75,49 @@ def bump(
 ) -> Bump:
     """Try a new pin or packages in a scratch copy, and keep them if the numbers stay the same.
 
-    `accept` keeps them regardless. `packages` maps names to a version, or to None for the newest
-    that the manifest allows.
+    `accept` keeps them regardless. `packages` maps names to a version or a commit, or to None for
+    the newest that the manifest allows.
     """
     if pin and project.pin and pin.tree == project.pin.tree:
         pin = None
-    original_files = _snapshot(project.folder)
+    original_files = _snapshot(project)
     committed = read_results(project.folder, "smoke", with_scores=True)
-    exact = {name: version for name, version in packages.items() if version}
+    exact = {canonical_name(name): version for name, version in packages.items() if version}
     manifest = _allowing(project, project.text_with_pin(pin) if pin else project.text, exact)
-    resolution = resolve(project, manifest, list(packages), exact=exact)
+    resolution = resolve(project, manifest, packages)
     moved = moved_packages(resolution.previous, resolution.lock)
     report = Bump(project.name, project.pin, pin or project.pin, moved, notes=resolution.notes)
     if not (pin or moved):
         return report
+    report.was_tried, report.changes = True, _lab_changes(resolution)
+    for lock in (resolution.previous, resolution.lock):
+        restore_small_results(project, lock)
     with _scratch_copy(project) as scratch:
         _log.info("%s: before", project.name)
         before = contracts.train(scratch, "smoke")
         if committed:
-            checked = compare_sweeps(committed, before, None, ids_must_match=False)
+            checked = compare_sweeps(committed, before.outcomes, None, ids_must_match=False)
             report.stale = [verdict for verdict in checked if verdict.verdict == "different"]
         _log.info("%s: after", project.name)
         after = _train_with(resolution, scratch)
-        report.runs = compare_sweeps(before, after, 0.0, ids_must_match=False)
-        if report.moved and find_culprit and pin:
-            report.culprit = _bisect(project, pin, scratch, before, bool(packages))
+        report.runs = compare_sweeps(before.outcomes, after.outcomes, 0.0, ids_must_match=False)
+        report.reruns = [name for name in after.ids if after.ids[name] != before.ids.get(name)]
+        report.other_outputs = _other_outputs(before, after)
+        if report.moved and find_culprit:
+            report.culprit = _find_culprit(resolution, report, scratch, before)
     if accept or not (report.moved or report.stale):
-        if _snapshot(project.folder) != original_files:
+        if _snapshot(project) != original_files:
             raise PinfoldError(
                 f"{project.name} was edited during the bump, so nothing was written."
             )
         # Results that still hold stay as they are, though their runs have new ids.
-        report.wrote_results = bool(report.moved or report.stale or not committed)
-        with _all_or_nothing(project.folder):
+        is_outdated = report.moved or report.stale or not committed
+        report.wrote_results = bool(is_outdated and after.outcomes)
+        with _all_or_nothing(_snapshot(project, resolution.files)):
             resolution.write(project.folder)
             if report.wrote_results:
                 file = results_file(project.folder, "smoke")
-                Location.parse(file).write(encode_results("smoke", after))
+                Location.parse(file).write(encode_results("smoke", after.outcomes))
         report.changed = True
     return report
 
@@ -108,42 +126,96 @@ def _allowing(project: Project, manifest: str, exact: Mapping[str, str]) -> str:
     """Return the manifest, with any bounds that rule out a wanted version replaced."""
     for text in project.requirements:
         version = exact.get(requirement_name(text))
-        if version and not Requirement(text).specifier.contains(version, prereleases=True):
+        allowed = Requirement(text).specifier
+        if version and allowed and not allowed.contains(version, prereleases=True):
             rewritten = re.sub(r"\s*[<>=!~][^;]*?(?=\s*(;|$))", f"=={version}", text, count=1)
             manifest = manifest.replace(f'"{text}"', f'"{rewritten}"')
     return manifest
 
 
-def _train_with(resolution: Resolution, scratch: Path) -> list[Outcome]:
+def _train_with(resolution: Resolution, scratch: Path) -> Trained:
     resolution.write(scratch)
     # Unlike `uv run`, this also removes the packages that are no longer locked.
     uv_or_fail(scratch, "install the new lock", "sync", "--no-compile-bytecode")
     return contracts.train(scratch, "smoke")
 
 
-def _bisect(
-    project: Project, pin: Pin, scratch: Path, before: list[Outcome], packages_moved: bool
+def _other_outputs(before: Trained, after: Trained) -> list[str]:
+    """Return the artifacts that have both another id and another output."""
+    return [
+        name
+        for name, output in after.outputs.items()
+        if after.ids[name] != before.ids.get(name) and output != before.outputs.get(name)
+    ]
+
+
+def _lab_changes(resolution: Resolution) -> dict[str, list[str]]:
+    old, changes = resolution.previous.entries.get("lab", {}), {}
+    root = monorepo_root(resolution.project.folder) or resolution.project.folder
+    for name, pin in resolution.lock.entries.get("lab", {}).items():
+        if name in old and old[name]["tree"] != pin["tree"]:
+            listed = git(
+                root, "diff-tree", "-r", "-z", "--name-only", old[name]["tree"], pin["tree"]
+            )
+            changes[name] = list(filter(None, (listed or "").split("\0")))
+    return changes
+
+
+def _find_culprit(
+    resolution: Resolution, report: Bump, scratch: Path, before: Trained
 ) -> str | None:
-    """Find the commit that changed the numbers, assuming like `git bisect` that they stay so."""
+    """Bisect the commits of the harness, and then those of each lab package that has moved."""
+    project = resolution.project
     root = monorepo_root(project.folder) or project.folder
-    commits = commits_between(root, project.pin, pin.rev) if project.pin else None
-    if not commits:
-        _log.warning("warning: the new pin does not descend from the old, so there is no bisect.")
-        return None
+    # Each suspect is a folder, its two pins, and a function that locks it at a commit.
+    suspects: list[tuple[str, Pin, str, Callable[[str], Resolution]]] = []
+    if report.old_pin and report.new_pin and report.old_pin != report.new_pin:
+
+        def with_harness(commit: str) -> Resolution:
+            return resolve(project, project.text_with_pin(pin_of(root, commit)))
+
+        suspects.append(("lib", report.old_pin, report.new_pin.rev, with_harness))
+
+    def with_package(name: str, commit: str) -> Resolution:
+        return resolve(project, None, {name: commit})
+
+    for name in report.changes:
+        old, new = (lock.entries["lab"][name] for lock in (resolution.previous, resolution.lock))
+        lock_at = functools.partial(with_package, name)
+        suspects.append((old["path"], Pin(old["rev"], old["tree"]), new["rev"], lock_at))
+    is_only_suspect = len(suspects) == 1 and report.packages.keys() <= report.changes.keys()
+    for path, old_pin, revision, resolve_at in suspects:
+        if not (commits := commits_between(root, old_pin, revision, path)):
+            _log.warning("warning: the new %s does not descend from the old: no bisect.", path)
+        elif culprits := _bisect(commits, resolve_at, scratch, before, is_only_suspect):
+            return " or ".join(git(root, "log", "-1", "--format=%H (%s)", c) or c for c in culprits)
+    return None
+
+
+def _bisect(
+    commits: list[str],
+    resolve_at: Callable[[str], Resolution],
+    scratch: Path,
+    before: Trained,
+    has_last_moved: bool,
+) -> list[str]:
+    """Return the commits that may have changed the numbers, which are assumed to stay changed."""
     broken = set()
 
     def has_moved(commit: str) -> bool:
-        _log.info("%s: trying %s", project.name, commit[:12])
+        _log.info("%s: trying %s", scratch.name, commit[:12])
         try:
-            resolution = resolve(project, project.text_with_pin(pin_of(root, commit)))
-            verdicts = compare_sweeps(before, _train_with(resolution, scratch), 0.0, False)
+            after = _train_with(resolve_at(commit), scratch)
         except PinfoldError as error:
             _log.warning("warning: skipping %s, which does not run: %s", commit[:12], error)
             broken.add(commit)
             raise
-        return any(verdict.verdict != "identical" for verdict in verdicts)
+        verdicts = compare_sweeps(before.outcomes, after.outcomes, 0.0, False)
+        return any(v.verdict != "identical" for v in verdicts) or bool(
+            _other_outputs(before, after)
+        )
 
-    tried: dict[str, bool] = {} if packages_moved else {commits[-1]: True}
+    tried: dict[str, bool] = {commits[-1]: True} if has_last_moved else {}
 
     def remembered(commit: str) -> bool:
         return tried[commit] if commit in tried else tried.setdefault(commit, has_moved(commit))
@@ -154,10 +226,9 @@ def _bisect(
             at = bisect.bisect_left(runnable, True, key=remembered)
             break
     if at == len(runnable):
-        return None
+        return []
     start = commits.index(runnable[at - 1]) + 1 if at else 0
-    suspects = commits[start : commits.index(runnable[at]) + 1]
-    return " or ".join(git(root, "log", "-1", "--format=%H (%s)", c) or c for c in suspects)
+    return commits[start : commits.index(runnable[at]) + 1]
 
 
 @contextlib.contextmanager
@@ -178,14 +249,14 @@ def _scratch_copy(project: Project) -> Iterator[Path]:
         yield scratch
 
 
-def _snapshot(folder: Path) -> dict[Path, bytes | None]:
-    files = [folder / MANIFEST, folder / LOCK, results_file(folder, "smoke")]
+def _snapshot(project: Project, others: Iterable[str] = ()) -> dict[Path, bytes | None]:
+    files = [project.folder / name for name in (MANIFEST, LOCK, *others)]
+    files.append(results_file(project.folder, "smoke"))
     return {file: file.read_bytes() if file.exists() else None for file in files}
 
 
 @contextlib.contextmanager
-def _all_or_nothing(folder: Path) -> Iterator[None]:
-    saved = _snapshot(folder)
+def _all_or_nothing(saved: Mapping[Path, bytes | None]) -> Iterator[None]:
     previous_mask = signal.pthread_sigmask(
         signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
     )

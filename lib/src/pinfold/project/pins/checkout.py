@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,7 @@ from pinfold.project.pins import harness
 from pinfold.project.project import MANIFEST, Project, monorepo_root
 from pinfold.spec.errors import InputError
 from pinfold.store.documents import digest
-from pinfold.store.leases import exclusive
-from pinfold.store.location import Location
+from pinfold.store.leases import cached_folder
 from pinfold.tools import git, uv, uv_or_fail
 
 
@@ -29,9 +28,9 @@ class Checkout:
     """The experiment's folder in the working tree, even if deleted. It holds the default store."""
 
     @classmethod
-    def find(cls, name: str) -> "Checkout":
+    def find(cls, name: str, near: Path | None = None) -> "Checkout":
         """Find `EXP@COMMIT`, or `EXP` in the working tree or, if deleted, in its last commit."""
-        root = monorepo_root(Path.cwd())
+        root = monorepo_root(near or Path.cwd())
         plain, at, revision = name.partition("@")
         path = f"experiments/{Path(plain).name}"
         if root and not (Path(name) / MANIFEST).exists():
@@ -40,7 +39,7 @@ class Checkout:
                 revision = f"{deletion}^" if deletion else ""
             if at or revision:
                 return cls(Project.load(_unpacked(root, revision, path)), root / path)
-        project = Project.find(name)
+        project = Project.load(root / path) if near and root else Project.find(name)
         return cls(project, project.folder)
 
     def harness_wheel(self, caches: Sequence[PackageCache]) -> Path:
@@ -71,7 +70,7 @@ class Checkout:
                 name, content = harness.wheel(scratch / "site")
             (folder / name).write_bytes(content)
 
-        return next(_cached("harnesses", digest(build_target[-2:])[:32], build).glob("*.whl"))
+        return next(cached_folder("harnesses", digest(build_target[-2:])[:32], build).glob("*.whl"))
 
 
 def _unpacked(root: Path, revision: str, path: str) -> Path:
@@ -86,12 +85,4 @@ def _unpacked(root: Path, revision: str, path: str) -> Path:
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             archive.extractall(folder, filter="data")
 
-    return _cached("checkouts", f"{commit}-{Path(path).name}", unpack) / path
-
-
-def _cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
-    with exclusive(kind, key) as folder:
-        if not folder.exists():
-            with Location.parse(folder).building() as partial:
-                fill(partial)
-    return folder
+    return cached_folder("checkouts", f"{commit}-{Path(path).name}", unpack) / path

@@ -10,14 +10,17 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pinfold.project.reproduce.results import Outcome, read_outcome, scores_among
+from pinfold.spec.components import is_built_in
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.damage import require_whole_curve
 from pinfold.store.documents import Document, damaged
 from pinfold.store.leases import empty_cache
 from pinfold.store.location import Location
 from pinfold.store.metrics import describe_gaps
+from pinfold.store.outputs import output_files
 from pinfold.store.runs import FINAL_STATES, NodeFolder
 from pinfold.tools import uv
 
@@ -61,7 +64,15 @@ def answer_of(result: subprocess.CompletedProcess[str], what: str) -> Document:
     return dict(answer)
 
 
-def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
+class Trained(NamedTuple):
+    outcomes: list[Outcome]
+    ids: dict[str, str]
+    """The id of every node that has a job, by name."""
+    outputs: dict[str, object]
+    """The files' hashes and the metrics of each artifact of the experiment's own code, by name."""
+
+
+def train(folder: Path, scale: str, own_store: bool = False) -> Trained:
     """Train one scale afresh in a scratch store, or in the experiment's, reusing finished runs."""
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch, empty_cache() as variables:
         store = [] if own_store else ["--store", scratch]
@@ -78,9 +89,22 @@ def train(folder: Path, scale: str, own_store: bool = False) -> list[Outcome]:
                 )
         for run in runs:
             _require_undamaged(NodeFolder(Location.parse(run["path"])))
-        return [
-            read_outcome(NodeFolder(Location.parse(r["path"]))) | {"name": r["name"]} for r in runs
-        ] + scores_among(answer.get("artifacts", ()))
+        outcomes = [read_outcome(NodeFolder.open(r["path"])) | {"name": r["name"]} for r in runs]
+        built = [node for node in answer.get("artifacts", ()) if node["kind"] == "function"]
+        outputs = {node["name"]: _own_output(node["path"]) for node in built}
+        return Trained(
+            outcomes + scores_among(built),
+            {node["name"]: node["id"] for node in [*built, *runs]},
+            {name: output for name, output in outputs.items() if output},
+        )
+
+
+def _own_output(path: str) -> object:
+    record = (folder := NodeFolder.open(path.removesuffix("/out"))).record()
+    if is_built_in(record["spec"]["function"]):
+        return None
+    hashes = {name: file["sha256"] for name, file in output_files(folder, record).items()}
+    return hashes, record["final"]
 
 
 def _require_undamaged(folder: NodeFolder) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 from pinfold.data.sources.inputs import restore, restore_source
 from pinfold.nodes.registry import class_of_stored
 from pinfold.project.ids.differences import flatten
+from pinfold.project.lab.building import WheelBuilder
+from pinfold.project.lab.wheels import Wheel
 from pinfold.project.locks.lock import Lock
 from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.installing import locked_environment
@@ -47,8 +49,12 @@ def rebuild_environment(
     )
     ((name, sha256),) = _part(record, "harness").items()
     caches = [PackageCache.in_store(url) for url in (packages, str(home_store.location)) if url]
-    wheel = (Path(name).name, read_object(store, sha256))
-    return locked_environment(lock, wheel, extra, caches, Path.cwd())
+    wheels = [(Path(name).name, read_object(store, sha256))]
+    builder = WheelBuilder(lock, caches, Path.cwd())
+    for lab_sha256 in (record["closure"].get("lab") or {}).values():
+        wheel = builder.for_this_machine(Wheel.read(read_object(store, lab_sha256)))
+        wheels.append((wheel.name, wheel.zipped))
+    return locked_environment(lock, wheels, extra, caches, Path.cwd())
 
 
 def rebuild_experiment(

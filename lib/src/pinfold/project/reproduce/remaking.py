@@ -21,7 +21,6 @@ from pinfold.project.reproduce.verdict import (
 )
 from pinfold.spec.declarations import recorded_variables
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
-from pinfold.spec.walking import sections_in
 from pinfold.store.damage import Fault, curve_faults, export_faults
 from pinfold.store.documents import damaged
 from pinfold.store.leases import empty_cache
@@ -30,6 +29,7 @@ from pinfold.store.needs import ancestry
 from pinfold.store.outputs import output_faults
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, NodeFolder, is_artifact
+from pinfold.store.superseded import opens_network
 from pinfold.tools import run_program
 
 
@@ -56,7 +56,7 @@ def reproduce(
             else:
                 last = steps if folder.location.name in wanted else None
                 verdicts.append(again.train(folder, record, scratch, last))
-            verdicts[-1].network = _opens_network(record)
+            verdicts[-1].network = opens_network(record)
             if not chain:
                 stack.close()
                 again.remade.clear()
@@ -181,8 +181,3 @@ def export_distance(ours: NodeFolder, theirs: NodeFolder) -> float | None:
             raise damaged(exports[0], describe_error(error)) from error
     distance = math.sqrt(apart / size) if size else math.nan
     return distance if math.isfinite(distance) else math.inf
-
-
-def _opens_network(record: Record) -> bool:
-    sections = sections_in(class_of_stored(record), record["spec"])
-    return any(section.values.get("network") for section in sections)

@@ -59,7 +59,7 @@ def scores_among(artifacts: Iterable[Mapping[str, Any]]) -> list[Outcome]:
     return [
         {"name": artifact["name"], "id": artifact["id"], "scores": scores}
         for artifact in artifacts
-        if artifact.get("kind") != "best"
+        if artifact.get("kind", "function") == "function"
         and (scores := {k: v for k, v in artifact["final"].items() if k.startswith("eval/")})
     ]
 

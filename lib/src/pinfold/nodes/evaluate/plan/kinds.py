@@ -112,7 +112,7 @@ class EvaluateKind(FunctionKind[Evaluate]):
         if plan and plan.passes_on:
             plan = resolver.plans.get(plan.passes_on[0])
         # The evaluation's record may name another run that produced the same model.
-        spec = plan.node.to_dict() if plan else reading.record["spec"]
+        spec = plan.node.to_dict() if plan and plan.node.has_job else reading.record["spec"]
         path, takes_checkpoint = (
             relocated(spec["model"], resolver.context.store),
             reading.setting == "model",

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from pinfold.spec.declarations import Declarations, policy_for
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.job import FunctionStartup
 from pinfold.spec.signature import Call
+from pinfold.store.supplies import supplies_of
+from pinfold.worker.lab_files import lab_paths
 
 _POLL_SECONDS = 0.02
 _NOWHERE = "/nonexistent"
@@ -66,7 +69,10 @@ def guard_policy(
     policy = policy_for(
         [declared],
         folder,
+        (supplies := supplies_of(job))["tools"],
+        python=supplies["python"],
         code=[f"{code}/"],
+        lab_files=lab_paths(job, code),
         readable=list(readable),
         writable=[str(path) for path in (working, out) if path],
         harness_modules=list(job.header["imports"]["harness"]),
@@ -74,7 +80,19 @@ def guard_policy(
         hidden_packages=list(job.hidden_packages),
     )
     guarding.prepare(policy)
+    if policy.python:
+        _copy_harness(policy)
     return policy
+
+
+def _copy_harness(policy: Policy) -> None:
+    """Give a second environment, which has no harness installed, the modules in the node's id."""
+    installed = Path(guarding.__file__).parents[2]
+    for module in policy.harness_modules or ():
+        path = Path(*module.split("."))
+        path = path / "__init__.py" if (installed / path).is_dir() else path.with_suffix(".py")
+        Path(policy.harness_copy, path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(installed / path, policy.harness_copy / path)
 
 
 def start_server(function: FunctionStartup, role: Role) -> ForkServer:
@@ -92,7 +110,9 @@ def _program(policy: Policy | None, working: str = _NOWHERE) -> Program:
     environment = variables.visible(policy, os.environ) if policy else dict(os.environ)
     environment |= {"PYTHONHASHSEED": variables.HASH_SEED, "PWD": working}
     environment.pop(POLICY_VARIABLE, None)  # The process guards itself before it starts a thread.
-    return Program(["-u", "-m", "pinfold.runner"], environment)
+    if policy and policy.python:
+        environment["PYTHONPATH"] = policy.harness_copy
+    return Program(["-u", "-m", "pinfold.runner"], environment, policy.python if policy else None)
 
 
 class FunctionProcess:

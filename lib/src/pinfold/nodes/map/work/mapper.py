@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from pinfold.data.formats.readers import Row, read_rows
 from pinfold.data.formats.set_rows import set_rows
@@ -28,6 +28,7 @@ from pinfold.nodes.function.work.process import (
     guard_policy,
 )
 from pinfold.nodes.map.spec import Map, ShardJob
+from pinfold.nodes.map.work.frames import as_stream
 from pinfold.nodes.map.work.map_process import map_parts
 from pinfold.nodes.map.work.map_rows import mapped_lines
 from pinfold.runner.failures import explain_function
@@ -77,16 +78,24 @@ class Mapper:
             return [self._write_part(part, out) for part in parts]
 
     def _write_part(self, part: Part, out: IO[bytes]) -> PartFacts:
-        source, start = self._map.source, out.tell()
-        is_a_set = self._map.reads_a_set
-        rows = _Rows(
-            set_rows(part, source, has_plain_text=True) if is_a_set else read_rows(part, source)
-        )
+        start = out.tell()
+        rows = _Rows(self._read(part))
         facts = {"read": 0, "rows": 0, **dataclasses.asdict(Removals())}
         # A later part of a file that could not be split has no rows, so no call is made.
         if not (rows.is_empty and part.start):
             facts |= self._call(part, rows, out)
         return facts | {"start": start, "bytes": out.tell() - start}
+
+    def _read(self, part: Part) -> Iterator[tuple[int, Any]]:
+        """Return a part's rows, or its batches as Arrow streams, each after its line."""
+        source = self._map.source
+        if self._map.batches:
+            from pinfold.data.formats.tables import read_batches  # It imports pyarrow.
+
+            return ((line, as_stream(batch)) for line, batch in read_batches(part, source))
+        if self._map.reads_a_set:
+            return set_rows(part, source, has_plain_text=True)
+        return read_rows(part, source)
 
     def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> PartFacts:
         removals, written = [Removals()], 0
@@ -117,7 +126,7 @@ class GuardedMapper(Mapper):
         process = self._process = self._process or self._start()
         lines: collections.deque[int] = collections.deque([0], _BATCH_ROWS + 1)
         reply: Document = {"taken": 0}
-        process.send(part.key)
+        process.send((part.key, self._map.outputs or (), self._map.batches))
         try:
             while (message := process.receive())[0] != "done":
                 if message[0] == "ended":
@@ -139,8 +148,8 @@ class GuardedMapper(Mapper):
                 process.close()
                 self._process = None
         # The first row has been read even if the function took none.
-        read = max(reply["taken"], not rows.is_empty)
-        return {"read": int(read), "rows": reply["written"], "guard": reply["guard"]}
+        least = 0 if rows.is_empty or self._map.batches else 1
+        return {**reply["facts"], "read": max(reply["facts"]["read"], least)}
 
     def _start(self) -> FunctionProcess:
         code = Path(self._code)

@@ -1,4 +1,4 @@
-"""The work of a map: making its shards, and joining them into JSON lines for each source file."""
+"""The work of a map: making its shards, and joining them into a file for each source file."""
 
 import collections
 import contextlib
@@ -6,26 +6,32 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, cast
 
 from pinfold.data.formats.writing import REMOVED, output_names, sample_lines
 from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.pool import complete
-from pinfold.data.shards.shelf import Held, Recipe, Shelf
+from pinfold.data.shards.shelf import Held, PartFacts, Recipe, Shelf
 from pinfold.data.sources.parts import Part
 from pinfold.guard.reports import merged
 from pinfold.nodes.function.work.given import Given
+from pinfold.nodes.map.spec import Map
 from pinfold.nodes.map.work.attempt import Sharded
+from pinfold.nodes.map.work.frames import frames_in
 from pinfold.nodes.map.work.mapper import GuardedMapper, Mapper
 from pinfold.project.ids.identity import map_key
 from pinfold.spec.errors import PinfoldError
-from pinfold.store.outputs import is_built, listed_output
+from pinfold.store.location import Location
+from pinfold.store.outputs import is_built, listed_output, sha256_of
 from pinfold.store.records import FinalFields, Row
 from pinfold.worker.leader import WorkContext
 
 COPIERS, CHUNK_BYTES = 8, 2**23
+_Opener = Callable[[Path], Any]
+"""A function that opens a file, which then has `write` and `close`."""
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +46,10 @@ class Applying(Sharded):
     @functools.cached_property
     def _shelf(self) -> Shelf:
         return Shelf(self._home / "maps" / map_key(self._job.artifact, self._job.inputs))
+
+    @property
+    def _map(self) -> Map:
+        return cast(Map, self._job.artifact)
 
     @property
     def _maker(self) -> type:
@@ -81,13 +91,19 @@ class Applying(Sharded):
     def _files(self, parts: Sequence[Part]) -> dict[str, list[Part]]:
         """Map the name of each file of the output to the parts that it is made from."""
         files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.number)]
-        return dict(zip(output_names(self._listed["source"]["names"]), files, strict=True))
+        ending = ".parquet" if self._map.batches else ".jsonl"
+        return dict(zip(output_names(self._listed["source"]["names"], ending), files, strict=True))
 
     def _write_output(self, parts: Sequence[Part], held: Mapping[str, Held]) -> FinalFields:
         names, facts = self._files(parts), [held[part.key].facts for part in parts]
         with self._replacing_output() as folder, ThreadPoolExecutor(COPIERS) as pool:
-            join = functools.partial(self._join, folder, held)
-            hashes = dict(zip(names, pool.map(join, names, names.values()), strict=True))
+            if self._map.has_frames:
+                split = functools.partial(self._split, folder, held, self._openers(facts))
+                written = pool.map(split, names, names.values())
+                hashes = dict(sorted(pair for files in written for pair in files.items()))
+            else:
+                join = functools.partial(self._join, folder, held)
+                hashes = dict(zip(names, pool.map(join, names, names.values()), strict=True))
             if any(result["constants"] for result in facts):
                 rows = (
                     {"file": self._listed["source"]["names"][part.number]} | row
@@ -118,14 +134,51 @@ class Applying(Sharded):
     def _join(
         self, folder: Path, held: Mapping[str, Held], name: str, parts: Sequence[Part]
     ) -> str:
-        def chunks() -> Iterator[bytes]:
-            for result in (held[part.key] for part in parts):
-                rows = ArrayFile(self._shelf.folder / result.shard / "rows", "<u1")
-                start, end = result.facts["start"], result.facts["start"] + result.facts["bytes"]
-                for at in range(start, end, CHUNK_BYTES):
-                    yield rows.read_bytes(at, min(CHUNK_BYTES, end - at))
+        return self._put(folder, name, self._chunks(held, parts))
 
-        return self._put(folder, name, chunks())
+    def _chunks(self, held: Mapping[str, Held], parts: Sequence[Part]) -> Iterator[bytes]:
+        for result in (held[part.key] for part in parts):
+            rows = ArrayFile(self._shelf.folder / result.shard / "rows", "<u1")
+            start, end = result.facts["start"], result.facts["start"] + result.facts["bytes"]
+            for at in range(start, end, CHUNK_BYTES):
+                self._check_stop()
+                yield rows.read_bytes(at, min(CHUNK_BYTES, end - at))
+
+    def _openers(self, facts: Sequence[PartFacts]) -> dict[str, _Opener]:
+        """Return the function that opens a file of each output. A map's only output has no name."""
+        outputs = self._map.outputs or ("",)
+        if not self._map.batches:
+            return dict.fromkeys(outputs, lambda file: file.open("wb"))
+        from pinfold.nodes.map.work.table_files import TableFile, common_schema  # It needs pyarrow.
+
+        openers: dict[str, _Opener] = {}
+        for output in outputs:
+            seen = (text for result in facts for text in result.get("schemas", {}).get(output, ()))
+            schema = common_schema(output or self._map.name, seen)
+            openers[output] = functools.partial(TableFile, schema=schema)
+        return openers
+
+    def _split(
+        self,
+        folder: Path,
+        held: Mapping[str, Held],
+        openers: Mapping[str, _Opener],
+        name: str,
+        parts: Sequence[Part],
+    ) -> dict[str, str]:
+        """Write each output's file for one file of the source, and return their hashes by path."""
+        paths = [Path(output, name).as_posix() for output in openers]
+        with contextlib.ExitStack() as stack:
+            files = []
+            for path, open_file in zip(paths, openers.values(), strict=True):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                files.append(stack.enter_context(contextlib.closing(open_file(folder / path))))
+            for output, content in frames_in(self._chunks(held, parts)):
+                files[output].write(content)
+        hashes = {path: sha256_of(Location.parse(folder / path)) for path in paths}
+        for path in paths:
+            self._send(folder, path)
+        return hashes
 
     def _put(self, folder: Path, name: str, chunks: Iterator[bytes]) -> str:
         file, hasher = folder / name, hashlib.sha256()
@@ -135,7 +188,10 @@ class Applying(Sharded):
                 self._check_stop()
                 out.write(chunk)
                 hasher.update(chunk)
-        if not self._folder.output.local:
-            (self._folder.output / name).upload(file)
-            file.unlink()
+        self._send(folder, name)
         return hasher.hexdigest()
+
+    def _send(self, folder: Path, name: str) -> None:
+        if not self._folder.output.local:
+            (self._folder.output / name).upload(folder / name)
+            (folder / name).unlink()

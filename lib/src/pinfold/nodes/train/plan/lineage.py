@@ -8,6 +8,7 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.nodes.train.spec.training import Init
 from pinfold.objectives.base import objective_of
 from pinfold.spec.errors import InputError
+from pinfold.store.outputs import StoredPath
 from pinfold.store.records import Lineage, Record
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 
@@ -65,7 +66,11 @@ def find_parent(run: Run, init: Init, store: Store, inputs: Mapping[str, str]) -
         )
     check_shape(run, record["spec"]["model"], record["name"])
     added = (parent.data.special_tokens, run.data.special_tokens)
-    if record["inputs"]["tokenizer"] != inputs["tokenizer"] or added[0] != added[1]:
+    is_same = record["inputs"]["tokenizer"] == inputs["tokenizer"] and added[0] == added[1]
+    # Another experiment can reach only the parent's export, which has its added tokens already.
+    export = StoredPath.parse(run.data.tokenizer or "")
+    is_exported = export and export.id == record["id"] and added[1] in (None, added[0])
+    if not (is_same or is_exported):
         raise InputError(
             f"train.init: {record['name']} was trained with another tokenizer, "
             f"{record['spec']['data']['tokenizer']}. Set data.tokenizer and data.special_tokens "

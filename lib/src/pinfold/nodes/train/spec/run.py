@@ -92,7 +92,8 @@ class Run(Node):
     def check_needs(self, known: Mapping[str, Node]) -> None:
         if path := self.references.get("train.init.run"):
             name, part = split_reference(path)
-            if part or (name in known and not (known[name].trains or known[name].stands_for)):
+            parent = known.get(name)
+            if part or (parent and parent.has_job and not (parent.trains or parent.stands_for)):
                 raise InputError(
                     f"{self.label}: train.init takes a whole run, not {path}. For a model in "
                     "Hugging Face format, use pinfold.pretrained."

@@ -15,6 +15,8 @@ from pinfold.spec.paths import is_url
 from pinfold.store.cache import cache_folder
 from pinfold.store.outputs import StoredPath
 from pinfold.store.runs import folder_of
+from pinfold.store.supplies import supplies_of
+from pinfold.worker.lab_files import lab_paths
 
 _SYSTEM_FOLDERS = ("/usr", "/opt", "/run", "/var/run", "/var/spool")
 _HOME_CACHES = (".cache", ".config", ".local", ".nv", ".triton", ".aws")
@@ -33,10 +35,13 @@ def guard_run(job: RunJob, scratch: Path) -> None:
     data = [path for setting, path in run.locations.items() if setting != "train.init.run"]
     # A large source that is only read as tokens still lies where the user has it.
     local = [path for path in data if not (is_url(path) or glob.has_magic(path))]
+    lab_files = lab_paths(job, scratch / "code")
     policy = policy_for(
         run.declarations.values(),
         scratch / "g",
-        code=[str(scratch / "code" / name) for name in _own_modules(job)],
+        supplies_of(job)["tools"],
+        code=[*(str(scratch / "code" / name) for name in _own_modules(job)), *lab_files],
+        lab_files=lab_files,
         readable=[*readable_for(run.declared_inputs), *itertools.chain(*map(readable_with, local))],
         library_caches=[str(cache_folder(kind)) for kind in ("inductor", "xla")],
         # A task reads a raw source itself, and the source's content is in the id.

@@ -1,0 +1,1 @@
+"""Results that another experiment has published."""

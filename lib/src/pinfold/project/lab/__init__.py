@@ -1,0 +1,1 @@
+"""The lab's own Python packages, pinned by git revision."""

@@ -1,0 +1,1 @@
+"""Programs from conda channels and second environments: locking them, and installing them."""

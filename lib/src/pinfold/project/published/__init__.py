@@ -1,0 +1,1 @@
+"""Results that one experiment publishes by name, for others to read."""

@@ -1,0 +1,1 @@
+"""Reading contacts-v1 documents."""
