@@ -122,10 +122,10 @@ def test_a_result_is_an_input_anywhere_and_only_a_bump_moves_it(root, user):
     assert weights(user.nodes(*SMOKE)) == weights(first)
     moved = Path(shutil.move(root, root.with_name("moved")))
     shutil.rmtree(moved / "experiments/user/.venv")
-    further = first["further"]["path"].replace(str(root), str(moved))
-    verdicts = pinfold(moved, "reproduce", further, "--chain").runs
+    shout = first["shout"]["path"].replace(str(root), str(moved))
+    verdicts = pinfold(moved, "reproduce", shout, "--chain").runs
     assert [(v["name"], v["verdict"]) for v in verdicts] == [
-        (name, "identical") for name in ("corpus", "base", "further")
+        (name, "identical") for name in ("corpus", "shout")
     ]
     user = Pinned(moved / "experiments/user")
     report = user.bump("--package", "maker/corpus", "--accept")
