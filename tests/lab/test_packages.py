@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from pinfold.project.locks.lock import Lock
 from support.lab import (
     Pinned,
     clone,
@@ -191,3 +192,38 @@ def test_the_audit_finds_a_pin_that_is_wrong_lost_or_moved_after_freezing(one):
     commit(one.root, "Freeze")
     replace_in(one.folder / "requirements.lock", tree, "0" * 40)
     assert "frozen-moved" in rules()
+
+
+def test_a_copy_keeps_the_pin_and_a_moved_package_brings_the_sibling_of_its_extra(one):
+    pinfold(one.root, "new", "experiments/copy", "--from", "one")
+    copy = Pinned(one.root / "experiments/copy")
+    assert ids(copy.nodes("plan")) == ids(one.nodes("plan"))
+
+    packages = one.root / "shared/packages"
+    git(one.root, "mv", packages / "labkit", packages / "renamed")
+    uv(
+        packages,
+        "init",
+        "--lib",
+        "--no-workspace",
+        "--vcs=none",
+        "--build-backend=hatch",
+        "Side_Kit",
+    )
+    with (packages / "renamed/pyproject.toml").open("a") as file:
+        file.write('[project.optional-dependencies]\nmore = ["side-kit"]\n')
+        file.write('[tool.uv.sources]\nside-kit = { path = "../Side_Kit" }\n')
+    commit(one.root, "Move it, and add a sibling")
+    uv(copy.folder, "add", "--frozen", "../../shared/packages/renamed", "--extra", "more")
+    copy.lock()
+    pins = Lock.read(copy.folder).entries["lab"]
+    assert [pin["path"] for pin in pins.values()] == [
+        f"shared/packages/{name}" for name in ("renamed", "Side_Kit")
+    ]
+    assert pinfold(one.root, "audit").json["findings"] == []
+
+
+def test_a_key_in_a_lab_package_reaches_no_store(one):
+    edit(one, "labkit/unused.py", "1", f"'hf_{'aB3d' * 9}'")
+    assert "labkit/unused.py" in one.launch(with_uv=WORKING_COPY, code=2).err
+    assert not list(one.folder.glob("runs/**/record.json"))

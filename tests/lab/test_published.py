@@ -207,9 +207,14 @@ def test_an_upload_is_private_has_a_card_and_replaces_only_our_own_files(root):
         assert f"| eval/loss | {model['final']['eval/loss']:.5g} |" in card
         assert re.search(rf"\| base \| {model['id']} \| maker \| \w{{12}} \| corpus \|", card)
         assert not any(text.encode() in b"".join(files.values()) for text in (hub.token, str(root)))
-        files["stale.safetensors"] = b""
+        earlier = json.loads(files["pinfold.json"]) | {"files": ["stale.safetensors"]}
+        files |= {
+            "stale.safetensors": b"",
+            "LICENSE": b"",
+            "pinfold.json": json.dumps(earlier).encode(),
+        }
         upload("maker/model", "lab/tiny")
-        assert "stale.safetensors" not in files
+        assert "stale.safetensors" not in files and "LICENSE" in files
 
         hub.repositories["dataset/lab/open"] = {"private": False, "files": {}}
         assert "anyone can read it" in upload("maker/corpus", "lab/open", code=2).err
@@ -217,7 +222,7 @@ def test_an_upload_is_private_has_a_card_and_replaces_only_our_own_files(root):
         assert not upload("maker/corpus", "lab/open", "--public").json["private"]
         assert hub.repositories["dataset/lab/open"]["files"]["note.txt"] == b"hello!"
         hub.repositories["dataset/lab/theirs"] = {"private": True, "files": {"paper.pdf": b""}}
-        assert "would be deleted" in upload("maker/corpus", "lab/theirs", code=2).err
+        assert "holds paper.pdf" in upload("maker/corpus", "lab/theirs", code=2).err
         assert "401" in upload("maker/corpus", "lab/new", code=1, HF_TOKEN="hf_wrong").err
 
 

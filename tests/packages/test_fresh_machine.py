@@ -15,7 +15,8 @@ from support.torch_environments import uses_torch
 
 pytestmark = pytest.mark.system
 ON_TORCH = [folder for folder in experiment_folders(ROOT) if uses_torch(folder)]
-ON_LEVANTER = [folder for folder in experiment_folders(ROOT) if not uses_torch(folder)]
+# tests/experiments/test_exp211.py has those that also need a channel, or a published result.
+ON_LEVANTER = [f for f in experiment_folders(ROOT) if not (uses_torch(f) or Lock.read(f).entries)]
 SMOKE = ["launch.py", "--scale", "smoke", "--json"]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import pinfold as pf
+from pinfold.project.locks.lock import Lock
 from pinfold.project.project import experiment_folders
 from pinfold.project.reproduce.results import read_outcome
 from pinfold.store.documents import digest
@@ -20,7 +21,8 @@ from support.repos import pinfold
 from support.torch_environments import python_of, uses_torch
 
 pytestmark = pytest.mark.system
-CURRENT = [folder.name for folder in experiment_folders(ROOT)]
+# tests/experiments/test_exp211.py has those that need a lab package installed.
+CURRENT = [folder.name for folder in experiment_folders(ROOT) if not Lock.read(folder).entries]
 RELEASED = {
     "87d10e0": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp75"],
     "ecb8800": ["exp108", "exp16", "exp46", "exp4634", "exp494", "exp5000", "exp75", "exp82"],

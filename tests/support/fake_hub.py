@@ -1,6 +1,7 @@
 """A stand-in for Hugging Face's server, for the real client to upload to."""
 
 import base64
+import hashlib
 import http.server
 import json
 import re
@@ -36,13 +37,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(path := self.path.partition("?")[0])
         status, answer = self._answer(path, body)
-        content = json.dumps(answer).encode()
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("Content-Length", len(content))
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.write(b"" if self.command == "HEAD" else content)
 
-    do_GET = do_POST = do_PUT = _handle
+    do_GET = do_HEAD = do_POST = do_PUT = _handle
 
     def _answer(self, path, body):
         hub = self.server
@@ -60,6 +63,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             for one in objects:
                 one["actions"] = {"upload": {"href": f"{hub.url}/large/{one['oid']}"}}
             return 200, {"transfer": "basic", "objects": objects}
+        if asked := re.fullmatch(r"(/datasets)?/([^/]+/[^/]+)/resolve/main/(.+)", path):
+            repository = hub.repositories[f"{'dataset' if asked[1] else 'model'}/{asked[2]}"]
+            return 200, repository["files"][asked[3]]
         kind, name, action = re.match(r"/api/(\w+)s/([^/]+/[^/]+)/?(\w*)", path).groups()
         repository = hub.repositories[f"{kind}/{name}"]
         if action == "tree":

@@ -87,11 +87,12 @@ class LaunchContext:
 
     @functools.cached_property
     def lab(self) -> LabModules:
-        if not self.lock.entries.get("lab"):
-            return LabModules({})
+        if not (pins := self.lock.entries.get("lab")):
+            return LabModules({}, {})
         from pinfold.project.lab.installed import lab_wheels  # Most launches need none of it.
 
-        return LabModules(lab_wheels(self.lock, self.project.folder))
+        builders = {name: pin["build"] for name, pin in pins.items()}
+        return LabModules(lab_wheels(self.lock, self.project.folder), builders)
 
     def check_store(self) -> None:
         if problem := credentials_problem(str(self.store.location)):

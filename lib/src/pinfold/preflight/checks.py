@@ -20,6 +20,7 @@ from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url, why_missing
 from pinfold.store.location import SHARDED_SCHEMES
 from pinfold.store.objects import MAX_STORED_DATA_BYTES
+from pinfold.store.outputs import StoredPath
 from pinfold.store.runs import Store
 
 _RUNTIMES = {"gpu": ("jax-cuda", "pinfold[gpu]"), "tpu": ("libtpu", "jax[tpu]")}
@@ -120,7 +121,11 @@ def storage_problems(node: Node, cluster: Cluster, store: Store) -> Iterator[str
         if is_url(where) and not (is_input and Input(path).travels):
             yield f"{setting} is {path}, which {cluster.name} cannot see. Copy it to the store."
     for setting, source in node.sources.items():
-        if not is_url(source.path) and size_of(source) > MAX_STORED_DATA_BYTES:
+        # A run's data is copied into the store, but what another node has made for a map is not.
+        is_left_here = not node.trains and is_url(where) and StoredPath.parse(source.path)
+        if is_left_here and not is_url(source.path):
+            yield f"{cluster.name} cannot see {setting}, {source.path}. Make it in {where}."
+        elif not is_url(source.path) and size_of(source) > MAX_STORED_DATA_BYTES:
             yield (
                 f"{setting} is on this machine, and too large to travel with the job. Copy it "
                 f"with `uv run pinfold stage {'--raw ' if source.raw else ''}{source.path} "

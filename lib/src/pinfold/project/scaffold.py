@@ -14,6 +14,7 @@ from pinfold.spec.errors import InputError
 from pinfold.store.location import Location
 
 _TEMPLATE = Path(__file__).with_name("template")
+_PINS = "[tool.uv.config-settings-package]"
 _SHARED_DATA = re.compile(r"(?<=[\"'])(?:\.\./)+(shared/data/[^/\"']+)")
 
 
@@ -55,16 +56,18 @@ def create_experiment(
 
 def _with_source(manifest: str, source: str) -> str:
     """Return the manifest with its harness from `source`, and no old pin or frozen mark."""
+    line, has_pin, pin = (part.strip() for part in source.partition(_PINS))
     manifest = re.sub(
         r"(?m)^[ \t]*frozen\s*=.*\n|^[ \t]*pinfold\s*=\s*\{[^}]*\btree\s*=.*\n", "", manifest
     )
-    manifest = re.sub(
-        r"(?m)^\[tool\.(pinfold|uv\.config-settings-package)\]\n+(?=\[|\Z)", "", manifest
-    )
-    manifest, count = re.subn(r"(?m)^[ \t]*pinfold\s*=\s*\{.*\}", lambda _: source, manifest)
+    manifest, count = re.subn(r"(?m)^[ \t]*pinfold\s*=\s*\{.*\}", lambda _: line, manifest)
     if count != 1:
         raise InputError("The original needs a line `pinfold = {...}` under [tool.uv.sources].")
-    return manifest
+    if has_pin and _PINS not in manifest:
+        sources = r"(?ms)^\[tool\.uv\.sources\].*?(?=\n*^\[|\n*\Z)"
+        manifest = re.sub(sources, lambda table: f"{table[0]}\n\n{_PINS}", manifest)
+    manifest = manifest.replace(_PINS, f"{_PINS}\n{pin}") if has_pin else manifest
+    return re.sub(r"(?m)^\[tool\.(pinfold|uv\.config-settings-package)\]\n+(?=\[|\Z)", "", manifest)
 
 
 def _copy(original: Project, folder: Path) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from pinfold.nodes.registry import class_of_stored
 from pinfold.spec.walking import sections_in
@@ -14,9 +14,12 @@ from pinfold.store.records import Record
 from pinfold.store.runs import Store, is_artifact
 
 
-def note_current(store: Store, experiment: str, scale: str | None, ids: Mapping[str, str]) -> None:
-    """Note the id that a launch has found for each name. After an undo, it is not the newest."""
-    file = store.location / "current" / f"{digest([experiment, scale])[:32]}.json"
+def note_current(store: Store, launch: Sequence[object], ids: Mapping[str, str]) -> None:
+    """Note the id that a launch has found for each name. After an undo, it is not the newest.
+
+    A later launch replaces these ids only if it has the same description in `launch`.
+    """
+    file = store.location / "current" / f"{digest(launch)[:32]}.json"
     with contextlib.suppress(OSError, UnreadableError):  # The store may be read-only.
         if ids and not ids.items() <= (noted := _noted_in(file)).items():
             write_document(file, {"ids": noted | dict(ids)})

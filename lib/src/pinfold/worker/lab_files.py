@@ -12,7 +12,7 @@ from pinfold.store.objects import read_object
 from pinfold.store.runs import folder_of
 from pinfold.store.supplies import supplies_of
 
-_METADATA = (".dist-info/METADATA", ".dist-info/entry_points.txt")
+_METADATA = ".dist-info/METADATA"
 
 
 def unpack_lab_files(job: Job, folder: Path) -> None:

@@ -64,16 +64,15 @@ def publish(
     file = file_of(root, full_name := f"{project.name}/{name or node}")
     if cluster:
         load_cluster(cluster, project.folder)  # It sets up access to the profile's store.
-        cluster = from_here(cluster) if Path(cluster).is_file() else cluster
-        arguments = [*arguments, f"--cluster={cluster}"]
     where = [f"--store={from_here(store)}"] if store else []
+    where += [f"--cluster={_profile(cluster, Path.cwd())}"] if cluster else []
     summary = _finished(contracts.ask(project.folder, "status", *arguments, *where), node)
     folder = NodeFolder.open(summary["path"].removesuffix("/out"))
     record = folder.record()
     home = home_of(folder, record).location
     is_inside = home.local and home.local.is_relative_to(root)
-    others = f":(exclude){project.folder / PUBLISHED}"
-    is_clean = git(root, "status", "--porcelain", "--", str(project.folder), others) == ""
+    sources = [str(project.folder), "shared/data", f":(exclude){project.folder / PUBLISHED}"]
+    is_clean = git(root, "status", "--porcelain", "--", *sources) == ""
     publication = Publication(
         name=full_name,
         node=node,
@@ -84,9 +83,8 @@ def publish(
         weights_sha256=record.get("weights_sha256"),
         scale=record.get("scale"),
         arguments=list(arguments),
-        commit=git(root, "rev-list", "-1", "HEAD", "--", str(project.folder), others)
-        if is_clean
-        else None,
+        cluster=cluster and _profile(cluster, Path.cwd()).removeprefix(f"{root}/"),
+        commit=git(root, "rev-parse", "HEAD") if is_clean else None,
         final={k: v for k, v in record["final"].items() if not k.startswith("throughput/")},
         lineage=_lineage(folder),
     )
@@ -125,14 +123,11 @@ def restore(name: str, *, store: str | None = None, cluster: str | None = None) 
     """
     root = require_monorepo(Path.cwd())
     publication = restoring.find_version(root, name)
-    options = (
-        [f"--cluster={from_here(cluster) if Path(cluster).is_file() else cluster}"]
-        if cluster
-        else []
-    )
-    for word in [*publication["arguments"], *options]:
-        if word.startswith("--cluster="):
-            load_cluster(word.partition("=")[2], root)
+    profile = _profile(cluster, Path.cwd()) if cluster else None
+    profile = profile or (publication["cluster"] and _profile(publication["cluster"], root))
+    if profile:
+        load_cluster(profile, root)
+    options = [f"--cluster={profile}"] if profile else []
     target = Store.open(store) if store else None
     folder, rebuilt = restoring.restore(root, publication, target, options)
     outcome = "was made again, with the published bytes" if rebuilt else "is whole already"
@@ -149,6 +144,11 @@ def require_monorepo(near: Path) -> Path:
     if not (root := monorepo_root(near)):
         raise InputError(f"Results are shared within a monorepo, and {near} is in none.")
     return root
+
+
+def _profile(cluster: str, start: Path) -> str:
+    """Return a profile's name as it is, and the path of a profile's file as an absolute one."""
+    return from_here(str(start / cluster)) if (start / cluster).is_file() else cluster
 
 
 def _finished(status: Document, name: str) -> Document:

@@ -1,15 +1,18 @@
 """The verb `upload`."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.analysis.card import card_of
 from pinfold.backends.profiles import load_cluster
+from pinfold.data.formats.writing import REMOVED
 from pinfold.project.published.catalog import latest
 from pinfold.project.published.finding import find_published, store_of
 from pinfold.spec.errors import InputError, PinfoldError, describe_error
-from pinfold.store.documents import encode
+from pinfold.store.documents import Document, encode, read_document
+from pinfold.store.location import Location
 from pinfold.store.outputs import is_litter
 from pinfold.store.scores import ScoreIndex, evaluations_in, without_superseded
 from pinfold.workspace.publishing import require_monorepo
@@ -52,13 +55,18 @@ def upload(
         scores |= ScoreIndex(evaluations).final(folder, folder.record())
     with (folder.location / part).fetched() as local:
         paths = [path for path in (folder.location / part).paths() if not is_litter(path)]
+        paths = [path for path in paths if path != REMOVED]  # It samples what was filtered out.
         files: dict[str, Path | bytes] = {path: local / path for path in paths}
         is_model = "config.json" in files and any(path.endswith(".safetensors") for path in files)
         own_text = (local / _CARD).read_text("utf-8", "replace") if _CARD in files else ""
         files[_CARD] = card_of(publication, scores, is_model, own_text).encode()
         # The store's address and the launcher's options may name private places.
-        shown = {k: value for k, value in publication.items() if k not in ("store", "arguments")}
-        files[_DESCRIPTION] = encode(shown)
+        shown = {
+            k: value
+            for k, value in publication.items()
+            if k not in ("store", "arguments", "cluster")
+        }
+        files[_DESCRIPTION] = encode(shown | {"files": sorted(files)})
         try:
             return _commit(name, repository, "model" if is_model else "dataset", public, files)
         except httpx.HTTPError as error:
@@ -78,14 +86,20 @@ def _commit(
     if not (state.private or public):
         raise InputError(f"{repository} exists, and anyone can read it. Pass --public to go on.")
     existing = set(hub.list_repo_files(repository, repo_type=kind)) - {".gitattributes"}
-    if existing and _DESCRIPTION not in existing:
+    earlier: Document = {}
+    if _DESCRIPTION in existing:
+        with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+            file = hub.hf_hub_download(repository, _DESCRIPTION, repo_type=kind, cache_dir=scratch)
+            earlier = read_document(Location.parse(file), ["name", "files"]) or {}
+    if existing and earlier.get("name") != name:
         raise InputError(
-            f"{repository} has files that pinfold did not upload, such as {min(existing)}, and "
-            "they would be deleted. Choose another repository."
+            f"{repository} holds {earlier.get('name') or min(existing)}, and no earlier upload of "
+            f"{name}. Choose another repository."
         )
     # A shard that an earlier version left there would be read as part of this one.
+    stale = existing & set(earlier.get("files", ())) - files.keys()
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
-        *(CommitOperationDelete(path) for path in sorted(existing - files.keys())),
+        *(CommitOperationDelete(path) for path in sorted(stale)),
         *(CommitOperationAdd(path, content) for path, content in files.items()),
     ]
     commit = hub.create_commit(

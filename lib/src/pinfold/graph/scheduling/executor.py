@@ -24,9 +24,11 @@ from pinfold.graph.scheduling.starting import (
     lacks_preparation,
     note_large_sources,
 )
+from pinfold.project.pins import harness
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.node import needs_of
+from pinfold.store.cache import cache_folder
 from pinfold.store.superseded import note_current
 
 _log = logging.getLogger(__name__)
@@ -93,11 +95,17 @@ def launch(
         jobs.append(job)  # One at a time, since the frontier checks `jobs` as it goes on.
     ended = see_through(context, jobs, awaited, interrupts, detach, frontier)
     ended.plans = resolver.plan_all()
-    artifacts = [plan for plan in workable_among(ended.plans.values()) if not plan.node.trains]
-    ids = {plan.node.label: plan.id for plan in artifacts}
-    note_current(context.store, context.project.name, context.scale, ids)
+    _note_artifacts(context, workable_among(ended.plans.values()))
     ended.failures |= {ended.plans[name].id: why for name, why in frontier.failures.items()}
     return ended
+
+
+def _note_artifacts(context: LaunchContext, plans: Sequence[AnyPlan]) -> None:
+    """Tell `gc` which artifacts are in use. A trial of other code must not take their place."""
+    is_dirty = harness.is_dirty() or any(w.origin["dirty"] for w in context.lab.wheels.values())
+    is_old_commit = context.project.folder.is_relative_to(cache_folder("checkouts"))
+    ids = {plan.node.label: plan.id for plan in plans if not plan.node.trains}
+    note_current(context.store, [context.project.name, context.scale, is_dirty, is_old_commit], ids)
 
 
 def see_through(

@@ -88,6 +88,8 @@ def _store_closure(
             plan.imports.experiment if plan.imports else (),
         )
         code = store_code(target, context.project, context.modules, experiment_files, secrets)
-        code |= store_lab_packages(target, context.lab, secrets)
+        if (lab_key := str((dry, str(store.location), list(secrets)))) not in context.closures:
+            context.closures[lab_key] = store_lab_packages(target, context.lab, secrets)
+        code |= context.closures[lab_key]
         context.closures[key] = code | job_kind_of(node).store_inputs(target, node, secrets)
     return context.closures[key]

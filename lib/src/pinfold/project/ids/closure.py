@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pinfold.data.sources.files import DataFile, list_files, relative_names
 from pinfold.data.sources.inputs import Input, stored_names
-from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials
+from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials, refuse_keys
 from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
+from pinfold.project.lab.wheels import SOURCE_FILE, unpacked
 from pinfold.project.pins import harness
 from pinfold.project.project import Project
 from pinfold.spec.declarations import key_of
@@ -50,6 +51,11 @@ def store_lab_packages(store: Store | None, lab: LabModules, secrets: dict[str, 
     for wheel in lab.wheels.values():
         for path, content in wheel.files.items():
             refuse_secrets(content, path, secrets)
+        source = unpacked(packed) if (packed := wheel.metadata(SOURCE_FILE)) else {}
+        hidden = {path: content for path, content in source.items() if "/." in f"/{path}"}
+        modules = {path: content for path, content in wheel.files.items() if path.endswith(".py")}
+        for path, content in (modules | hidden).items():
+            refuse_keys(content.decode(errors="replace"), path)
     wheels = {wheel.name: put_object(store, wheel.zipped) for wheel in lab.wheels.values()}
     return {"lab": wheels} if wheels else {}
 

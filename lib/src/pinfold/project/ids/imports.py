@@ -84,7 +84,7 @@ class ImportFinder:
     """Finds all that a node's code can import, by reading its source."""
 
     def __init__(self, modules: Modules, lock: Lock, lab: LabModules | None = None) -> None:
-        self._lab = lab or LabModules({})
+        self._lab = lab or LabModules({}, {})
         self._modules = modules
         self._lock = lock
         self.find = functools.cache(self._find)
@@ -116,6 +116,7 @@ class ImportFinder:
         top_level_names = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
         quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
         needed = _packages_of_experiment(lock, top_level_names, quoted | set(lab["quoted"]))
+        needed |= set(lab["required"])
         if code.environment:
             needed = set()
         elif code.uses_accelerator:
@@ -129,7 +130,7 @@ class ImportFinder:
         experiment = python_source.fingerprints(files)
         inputs = {"lock": _digest_of(lock, names), "harness": digest(in_id["modules"])[:40]}
         if experiment:
-            inputs["code"] = digest([experiment, lab["files"]] if lab["files"] else experiment)
+            inputs["code"] = digest_of_code(experiment, lab["files"])
         # A worker takes the lab's packages from the store, so the installed ones are always hidden.
         installed = lock.versions.keys() | self._lab.wheels.keys()
         return Imports(
@@ -142,6 +143,11 @@ class ImportFinder:
             inputs,
             ImportLimits(list(worker["modules"]), sorted(installed - visible)),
         )
+
+
+def digest_of_code(experiment: dict[str, str], lab: dict[str, str]) -> str:
+    """Return the id's entry for the fingerprints of the experiment's and the lab's files."""
+    return digest([experiment, lab] if lab else experiment)
 
 
 def _harness_closure(whole: Collection[str], computing: Collection[str] = ()) -> Document:

@@ -6,6 +6,7 @@ package: its build back end, `shared/pin/package.py`, builds the pinned tree.
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -79,11 +80,12 @@ def with_lab_pins(project: Project, moves: Mapping[str, str | None]) -> Project:
         if name in pins or not _is_folder_source(sources.get(key)):
             continue
         folder = project.folder / str(sources[key]["path"])
-        path = old_pins[name]["path"] if name in old_pins else _path_in(root, folder, name)
-        is_kept = name in old_pins and name not in moves
+        is_stand_in = name in old_pins and sources[key]["path"] == f"{PINS}/{name}"
+        path = old_pins[name]["path"] if is_stand_in else _path_in(root, folder, name)
+        is_kept = name in old_pins and name not in moves and path == old_pins[name]["path"]
         pins[name] = old_pins[name] if is_kept else _pin(root, path, moves.get(name) or "HEAD")
         sources[key] = _inline(path=f"{PINS}/{name}")
-        waiting += _adopt_sources(document, pinned_manifest(root, pins[name]), project.folder)
+        waiting += _adopt_sources(document, name, pinned_manifest(root, pins[name]), project)
     settings = document["tool"]["uv"].setdefault("config-settings-package", tomlkit.table())
     for name in old_pins.keys() - pins.keys():
         del settings[name]
@@ -199,28 +201,41 @@ def _pin(root: Path, path: str, revision: str) -> LabPin:
     return LabPin(path=path, rev=pin.rev, tree=pin.tree)
 
 
-def _adopt_sources(document: Any, package: Project, experiment: Path) -> list[str]:
+def _adopt_sources(
+    document: Any, package_name: str, package: Project, experiment: Project
+) -> list[str]:
     """Give the experiment the sources of a lab package's dependencies, and return their names.
 
     uv does not see a pinned package's sources, and would take a package of that name from an index.
     """
+    from packaging.requirements import Requirement
+
     sources, adopted = document["tool"]["uv"]["sources"], []
     dependencies = document["project"].setdefault("dependencies", [])
-    needed = set(map(requirement_name, package.setting("project", "dependencies") or ()))
+    needed = list(package.setting("project", "dependencies") or ())
+    for text in [*experiment.requirements, *dependencies]:
+        if requirement_name(text) == package_name:
+            for extra in Requirement(text).extras:
+                needed += package.setting("project", "optional-dependencies", extra) or ()
+    extras = {
+        requirement_name(text): "".join(re.findall(r"^[^;@]*?(\[.*?\])", text)) for text in needed
+    }
     for key, source in _sources(package).items():
-        if (name := canonical_name(key)) not in needed or "index" in source:
+        if (name := canonical_name(key)) not in extras:
             continue
         if name not in map(canonical_name, sources):
             if "path" in source:
-                source = {"path": os.path.relpath(package.folder / source["path"], experiment)}
-            elif "workspace" in source:
+                source = {
+                    "path": os.path.relpath(package.folder / source["path"], experiment.folder)
+                }
+            elif "workspace" in source or "index" in source:
                 raise InputError(
-                    f"{package.name} takes {name} from a uv workspace. Add that package to the "
-                    f"experiment first, with `uv add ../../shared/packages/{name}`."
+                    f"{package_name} takes {name} from a uv workspace or a named index. Add {name} "
+                    "to the experiment too, with its folder or that index as its source."
                 )
             sources[name] = _inline(**source)
         if name not in map(requirement_name, dependencies):
-            dependencies.append(name)
+            dependencies.append(name + extras[name])
         adopted.append(name)
     return adopted
 

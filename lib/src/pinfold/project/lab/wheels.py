@@ -6,6 +6,7 @@ import functools
 import hashlib
 import io
 import json
+import re
 import tarfile
 import zipfile
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pinfold.machine import canonical_name
 from pinfold.spec.errors import InputError
 from pinfold.store.records import Harness
 
@@ -80,6 +82,12 @@ class Wheel:
         tags = [line.split()[1].split("-") for line in lines if line.startswith("Tag:")]
         parts = (".".join(dict.fromkeys(column)) for column in zip(*tags, strict=True))
         return "-".join([self.metadata_folder.removesuffix(".dist-info"), *parts]) + ".whl"
+
+    @property
+    def requirements(self) -> list[str]:
+        """The names of the package's dependencies."""
+        stated = re.findall(rb"(?m)^Requires-Dist: *([\w.-]+)", self.metadata("METADATA") or b"")
+        return [canonical_name(name.decode()) for name in stated]
 
     @property
     def pin(self) -> dict[str, str | None]:

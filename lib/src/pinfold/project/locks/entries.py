@@ -67,6 +67,8 @@ class Publication(TypedDict):
     scale: str | None
     arguments: list[str]
     """The options with which the experiment's launcher makes the node."""
+    cluster: str | None
+    """The profile that it was made with: a name, or a path from the root of the repository."""
     commit: str | None
     """A commit that has the experiment as it was. None if it had uncommitted changes."""
 

@@ -1,8 +1,10 @@
 """Locking a manifest's tools and second environments, changing as little as possible."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Collection
+from typing import NamedTuple
 
 from pinfold.project.locks.entries import LockedEnvironment, LockedTool
 from pinfold.project.locks.lock import Lock
@@ -20,6 +22,18 @@ _SUBDIRS = {
     "linux-aarch64": "linux-aarch64",
     "macos-arm64": "osx-arm64",
 }
+
+
+class _Solution(NamedTuple):
+    """What a conda package needs on one platform."""
+
+    files: dict[str, str]
+    """Each file's hash, by its path. There are none if it cannot be solved."""
+    version: str = ""
+    own_path: str = ""
+    """The path of the package's own file."""
+    why: str = ""
+    """Why it cannot be solved."""
 
 
 def needs_conda(project: Project) -> bool:
@@ -87,40 +101,54 @@ class ProgramLocker:
         channels = channels_of(self._project)
         if earlier and (earlier["wanted"], earlier["channels"]) == (wanted, channels):
             return earlier
-        tool = LockedTool(wanted=wanted, channels=channels, version="", programs=[], files={})
-        failures = {}
-        # The first platform that has the package decides its version for all of them.
-        for platform in sorted(PLATFORMS, key=lambda platform: platform != HERE.name):
-            spec = f"{name} =={tool['version']}" if tool["version"] else f"{name} {wanted}"
-            cache = str(cache_folder("channels") / "repodata")
-            try:
-                solution = self._conda.call("solve", channels, spec, _SUBDIRS[platform], cache)
-            except PinfoldError as error:
-                raise InputError(
-                    f"{spec} cannot be locked from {', '.join(channels)}. {error}"
-                ) from None
-            if "why" in solution:
-                failures[platform] = solution["why"].strip()
-                continue
-            records = {record["name"]: record for record in solution["records"]}
-            if unhashed := [key for key, record in records.items() if not record["sha256"]]:
-                raise InputError(f"The channel gives no SHA-256 of {unhashed[0]}. Use another.")
-            files = {r["path"]: f"sha256:{r['sha256']}" for r in records.values()}
-            tool["files"][platform] = dict(sorted(files.items()))
-            if not tool["version"]:
-                path = records[name]["path"]
-                own_file = str(self._conda.fetch(CondaFile(path, files[path])))
-                tool["version"] = records[name]["version"]
-                tool["programs"] = self._conda.call("programs", own_file)
-        if not tool["files"]:
-            why = next(iter(failures.values()))
-            raise InputError(f"{name} {wanted} cannot be locked from {', '.join(channels)}. {why}")
-        if failures:
-            self.notes.append(
-                f"The channels lack {name} {tool['version']} for {' and '.join(failures)}, so "
-                "nodes that need it cannot run there."
+        solve = functools.cache(functools.partial(self._solve, name, channels))
+        platforms = sorted(PLATFORMS, key=lambda platform: platform != HERE.name)
+        newest = [solve(wanted, platform) for platform in platforms]
+        if not (versions := [s.version for s in newest if s.files]):
+            raise InputError(
+                f"{name} {wanted} cannot be locked from {', '.join(channels)}. {newest[0].why}"
             )
-        return tool | {"files": dict(sorted(tool["files"].items()))}
+
+        def platforms_with(version: str) -> list[str]:
+            return [platform for platform in platforms if solve(f"=={version}", platform).files]
+
+        # All platforms get one version: one that this machine has, and then the most widespread.
+        version = max(
+            versions, key=lambda v: (HERE.name in platforms_with(v), len(platforms_with(v)))
+        )
+        solutions = {p: solve(f"=={version}", p) for p in platforms_with(version)}
+        if lacking := [platform for platform in PLATFORMS if platform not in solutions]:
+            self.notes.append(
+                f"The channels lack {name} {version} for {' and '.join(lacking)}, so nodes that "
+                "need it cannot run there."
+            )
+        first = next(iter(solutions.values()))
+        own_file = self._conda.fetch(CondaFile(first.own_path, first.files[first.own_path]))
+        return LockedTool(
+            wanted=wanted,
+            channels=channels,
+            version=version,
+            programs=self._conda.call("programs", str(own_file)),
+            files={platform: solutions[platform].files for platform in sorted(solutions)},
+        )
+
+    def _solve(self, name: str, channels: list[str], versions: str, platform: str) -> _Solution:
+        spec, cache = f"{name} {versions}", str(cache_folder("channels") / "repodata")
+        try:
+            answer = self._conda.call("solve", channels, spec, _SUBDIRS[platform], cache)
+        except PinfoldError as error:
+            raise InputError(
+                f"{spec} cannot be locked from {', '.join(channels)}. {error}"
+            ) from None
+        if "why" in answer:
+            return _Solution(files={}, why=answer["why"].strip())
+        records = {record["name"]: record for record in answer["records"]}
+        if unhashed := [package for package, record in records.items() if not record["sha256"]]:
+            raise InputError(f"The channel gives no SHA-256 of {unhashed[0]}. Use another.")
+        files = sorted(
+            (record["path"], f"sha256:{record['sha256']}") for record in records.values()
+        )
+        return _Solution(dict(files), records[name]["version"], records[name]["path"])
 
 
 def _uv_settings(project: Project) -> str:

@@ -37,6 +37,11 @@ def channels_of(project: Project) -> list[str]:
         _refuse(project, "[tool.pinfold]", 'channels = ["conda-forge"], with names or URLs')
     for channel in channels:
         check_path(channel, "A channel")
+        if re.search(r"://.*/t/[^/]+/", channel):
+            raise InputError(
+                "A channel's URL holds a token, which would end up in the lock. Take it out, and "
+                "put the part up to the channel's name into CONDA_CHANNEL_ALIAS."
+            )
     return [channel.strip().rstrip("/") for channel in channels]
 
 

@@ -78,7 +78,8 @@ def restore_small_results(project: Project, lock: Lock | None = None) -> None:
     if not (root := monorepo_root(project.folder)):
         return
     for publication in (lock or Lock.read(project.folder)).entries.get("published", {}).values():
-        if publication["scale"] == "smoke" and store_of(publication, root).location.local:
+        is_small = publication["scale"] == "smoke" and not publication["cluster"]
+        if is_small and store_of(publication, root).location.local:
             restore(root, publication)
 
 

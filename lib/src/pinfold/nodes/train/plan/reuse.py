@@ -10,6 +10,7 @@ from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.spec.run import Run
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.project.ids.identity import deciding_settings
+from pinfold.project.ids.imports import digest_of_code
 from pinfold.project.pins import harness
 from pinfold.spec.errors import InputError
 from pinfold.spec.python_source import fingerprints
@@ -44,7 +45,8 @@ def _own_code(old: Record, store: Store) -> str | None:
     """Return the digest that today's harness gives a run's own modules."""
     if not (stored := old["closure"].get("code")):
         return old["inputs"].get("code")
-    return digest(fingerprints({name: read_object(store, key) for name, key in stored.items()}))
+    modules = fingerprints({name: read_object(store, key) for name, key in stored.items()})
+    return digest_of_code(modules, old.get("imports", {}).get("lab", {}))
 
 
 def advice_after_change(
