@@ -52,7 +52,7 @@ def test_only_what_a_node_can_import_is_in_its_id(code, modules):
 
 def test_a_computed_import_takes_the_whole_package_and_a_modules_packages_count():
     for module in ("plugins", "tasks"):
-        assert len(reached(f"import kit.{module}")["files"]) == len(PACKAGE) - 2
+        assert len(reached(f"import kit.{module}")["files"]) == len(PACKAGE)
     another = PACKAGE | {"kit-1.dist-info/entry_points.txt": "[kit]\nx = kit.a:b"}
     assert reached("import kit.registry") != reached("import kit.registry", another)
     assert "numpy" in reached("import kit.a")["imported"]
