@@ -7,6 +7,7 @@ import pytest
 
 from pinfold.project.locks.lock import Lock
 from support.lab import (
+    WORKING_COPY,
     Pinned,
     clone,
     files_of,
@@ -34,7 +35,6 @@ MODULES = {
     "mine.py": "def plain(out):\n    (out / 'text').write_text('plain')",
 }
 BODY = 'return [own("greet", "words"), own("answer", "sums"), own("plain")]'
-WORKING_COPY = ["--with-editable", "../../shared/packages/labkit"]
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,11 @@ import tarfile
 
 import pytest
 
+import pinfold as pf
 from pinfold.project.locks.lock import Lock
+from support import tiny
 from support.lab import (
+    WORKING_COPY,
     Pinned,
     clone,
     files_of,
@@ -16,6 +19,7 @@ from support.lab import (
     without_a_network,
     write,
 )
+from support.launching import switch_to_numpy
 from support.repos import commit, git, pinfold, replace_in, uv
 from support.servers import slurm_cluster
 
@@ -158,7 +162,43 @@ def test_what_cannot_be_locked_or_run_is_named_before_any_job(two):
     git(two.root, "checkout", ".")
     replace_in(two.folder / "launch.py", '"older", environment="old"', '"older", environment="olb"')
     assert "Did you mean 'old'?" in two.launch("plan", code=2).err
+    git(two.root, "checkout", ".")
+    replace_in(two.folder / "launch.py", '"older:double",', '"older:double", batches=True,')
+    assert "its environment needs pyarrow" in two.launch("plan", code=2).err
+    replace_in(two.folder / "launch.py", '["jq"]', '["jqq"]')
+    assert "Did you mean 'jq'?" in two.launch("plan", code=2).err
     assert not (two.folder / "runs").exists()
+
+
+def test_a_runs_own_functions_get_the_tools_and_the_package_also_as_a_working_copy(two):
+    ideas = """
+        import subprocess
+
+        from labkit.text import greeting
+
+        def rate(step, steps):
+            return 1 / len(greeting())
+
+        def same(row, *_, **__):
+            assert subprocess.check_output(["jq", "--version"]) == b"jq-1.6\\n" and greeting()
+            return row
+    """
+    own = {"schedule": pf.Schedule(function="ideas:rate"), "train.steps": 2}
+    own["data.transform"] = pf.Transform(function="ideas:same", tools=["jq"])
+    run = tiny.tiny_run().override(own)
+    tiny.write_data(two.folder)
+    body = f"return [pf.Run.from_dict({run.to_dict()})]"
+    write(two.folder, {"ideas.py": ideas, "launch.py": launch_file(body)})
+    switch_to_numpy(two.folder)
+    pinned = two.launch().run
+    assert pinned["final"]["train/lr"] == pytest.approx(run.optimizer.lr / 6)
+    two.launch("inspect")
+
+    write(two.root / "shared/packages/labkit", {"labkit/word.txt": "hey"})
+    assert "Leave out --detach" in two.launch("--detach", with_uv=WORKING_COPY, code=2).err
+    tried = two.launch(with_uv=WORKING_COPY).run
+    assert tried["final"]["train/lr"] == pytest.approx(run.optimizer.lr / 4) and tried["dirty"]
+    assert record_of(tried)["guard"]["denied"] == []
 
 
 def test_an_archive_outlives_the_index_and_the_channel(two, tmp_path):

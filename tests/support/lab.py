@@ -44,6 +44,7 @@ def runs(scale: str):
 
 pf.launch(runs)
 """
+WORKING_COPY = ["--with-editable", "../../shared/packages/labkit"]
 LABKIT = {
     "pyproject.toml": """
         [build-system]

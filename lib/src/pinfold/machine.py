@@ -1,11 +1,16 @@
 """What this machine has: its installed packages and its GPUs."""
 
+import json
 import os
 import re
 import resource
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
 
 
 def canonical_name(name: str) -> str:
@@ -30,6 +35,16 @@ def distributions_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, str,
         if name.endswith(".dist-info"):
             package, _, version = name.removesuffix(".dist-info").rpartition("-")
             yield canonical_name(package), version, name
+
+
+def source_folder_of(package: "Distribution") -> str | None:
+    """Return the folder that a package was installed from, if it came from one."""
+    import urllib.parse
+
+    origin = json.loads(package.read_text("direct_url.json") or "{}")
+    if "dir_info" not in origin:
+        return None
+    return urllib.parse.unquote(urllib.parse.urlsplit(str(origin["url"])).path)
 
 
 def gpu_memories() -> list[str]:

@@ -45,6 +45,11 @@ class _Finder:
                 root = str(distribution.locate_file(""))
                 rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
                 self._files.update(os.path.join(root, row[0]) for row in rows if row)
+        # An editable install is on the search path through a .pth file, and lists no modules.
+        linking = [Path(file) for file in self._files if file.endswith(".pth")]
+        self.editable_folders = {
+            line for file in linking if file.exists() for line in file.read_text().splitlines()
+        }
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -73,6 +78,7 @@ def restrict_imports(harness_modules: Collection[str], hidden_packages: Collecti
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return  # The fork server has already hidden the same modules.
     finder = _Finder(harness_modules, hidden_packages)
+    sys.path[:] = [folder for folder in sys.path if folder not in finder.editable_folders]
     sys.meta_path[:] = [
         finder if existing is PathFinder else existing for existing in sys.meta_path
     ]

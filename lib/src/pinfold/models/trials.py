@@ -17,7 +17,7 @@ from pinfold.data.sources.inputs import Input, readable_with, with_local_inputs
 from pinfold.engines.registry import TRAITS
 from pinfold.guard import guarding
 from pinfold.guard.policy import POLICY_VARIABLE, Policy
-from pinfold.machine import installed_versions
+from pinfold.machine import installed_versions, source_folder_of
 from pinfold.nodes.evaluate.spec import BENCHMARK_READER, BenchmarkNeeds
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.components import is_built_in, module_of
@@ -132,22 +132,21 @@ def _remembered(key: list[object], run: Run | None, ask: Callable[[], Document])
     code = [_harness_digest(), _content_of(_modules_of(run))]
     # The lock has the pins of the lab's packages, whose versions need not change with their code.
     code.append(_content_of(filter(None, [_lock_beside(run)])))
-    if run and _has_working_copies():
+    if run and _working_copies():
         return ask()["answer"]
     return remembered_document([key, declared, code, installed_versions()], ask)["answer"]
 
 
 @functools.cache
-def _has_working_copies() -> bool:
-    """Return whether any package but the harness is installed from a folder, and so may change."""
+def _working_copies() -> list[str]:
+    """Return the folders from which packages other than the harness are installed unpinned."""
     import importlib.metadata
 
-    return any(
-        "dir_info" in (package.read_text("direct_url.json") or "")
-        and package.name != "pinfold"
-        and not package.read_text("pinfold-pin.json")
-        for package in importlib.metadata.distributions()
+    packages = (
+        p for p in importlib.metadata.distributions() if not p.read_text("pinfold-pin.json")
     )
+    folders = {package.name: source_folder_of(package) for package in packages}
+    return [folder for name, folder in folders.items() if folder and name != "pinfold"]
 
 
 @functools.cache
@@ -194,9 +193,9 @@ def _guard_for(run: Run, scratch: Path) -> Policy:
     policy = policy_for(
         run.declarations.values(),
         scratch / "guard",
-        _locked_tools(run),
+        locked_tools(run),
         code=[f"{code}/"],
-        readable=[readable for path in local for readable in readable_with(path)],
+        readable=[*(each for path in local for each in readable_with(path)), *_working_copies()],
         library_caches=[str(cache_folder(kind)) for kind in ("hashes", "inductor", "xla")],
         shares_process=True,
     )
@@ -204,7 +203,8 @@ def _guard_for(run: Run, scratch: Path) -> Policy:
     return policy
 
 
-def _locked_tools(run: Run) -> dict[str, InstalledTool]:
+def locked_tools(run: Run) -> dict[str, InstalledTool]:
+    """Return the locked tools that a run declares, installed on the launcher's machine."""
     tools = sorted({name for section in run.declarations.values() for name in section.tools or ()})
     if not (tools and (lock := _lock_beside(run))):
         return {}

@@ -15,7 +15,11 @@ from pinfold.spec.field_types import NODE_SCHEME
 def check_component(text: str, setting: str, example: str) -> None:
     """Raise InputError unless text is `MODULE:NAME`, for a top-level module or the harness's."""
     if not re.fullmatch(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+", text):
-        raise InputError(f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}.")
+        is_in_a_package = re.fullmatch(r"\w+(\.\w+)+:\w+", text) and not text.count(".py:")
+        raise InputError(
+            f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}."
+            + (" Import it in a module beside launch.py, and name that." if is_in_a_package else "")
+        )
 
 
 def check_options(options: Mapping[str, object], owner: str) -> None:

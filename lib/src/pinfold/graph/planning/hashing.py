@@ -14,7 +14,7 @@ from pinfold.graph.planning.programs import environment_digest, locked_tool_dige
 from pinfold.project.ids.imports import Imports
 from pinfold.spec.components import module_of
 from pinfold.spec.declarations import SECRET, UNSET, find_tool, key_of, split_key
-from pinfold.spec.errors import InputError
+from pinfold.spec.errors import InputError, list_choices
 from pinfold.spec.node import Node
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.signature import Call, checked_options, require_importable
@@ -117,7 +117,11 @@ def _tools_and_variables(node: Node, context: LaunchContext) -> dict[str, str]:
                 locked = locked_tool_digest(context, name)
                 entries[key_of(f"{prefix}tools.{name}")] = locked or program_digest(find_tool(name))
             except InputError as error:
-                raise InputError(f"{node.label}: {error}") from None
+                tools = context.lock.entries.get("tools", {})
+                names = dict.fromkeys(n for p in tools for n in (p, *tools[p]["programs"]))
+                is_unknown = names and not context.lock.tool_providing(name)
+                choices = f" {list_choices(name, names)}" if is_unknown else ""
+                raise InputError(f"{node.label}: {error}{choices}") from None
     return entries
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TypedDict
 
 from pinfold.backends import close_backends
@@ -18,7 +19,7 @@ from pinfold.graph.scheduling.frontier import Frontier
 from pinfold.graph.scheduling.interrupts import Interrupts
 from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.project.pins import harness
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.job import Job, job_from_dict
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
@@ -48,6 +49,12 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> BackgroundLauncher:
 
     It gets the jobs and reads the code at once, so later edits to the experiment change nothing.
     """
+    settings = Path(sys.prefix, "pyvenv.cfg")
+    if settings.exists() and "extends-environment" in settings.read_text("utf-8"):
+        raise InputError(
+            "This launch cannot go on in the background: uv deletes the environment of --with and "
+            "--with-editable when the command ends. Leave out --detach."
+        )
     order = {
         "context": scheduler.context.to_dict(),
         "after": scheduler.after,

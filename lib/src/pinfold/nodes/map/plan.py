@@ -21,6 +21,7 @@ from pinfold.nodes.function.plan import FunctionKind
 from pinfold.nodes.map.spec import Map, Sample, ShardJob
 from pinfold.project.ids.identity import map_key
 from pinfold.project.ids.imports import Code
+from pinfold.project.programs.environments import read_lock_of
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
@@ -35,6 +36,13 @@ class MapKind[N: Map](FunctionKind[N]):
         self, context: LaunchContext, hasher: InputHasher, node: N
     ) -> tuple[N, dict[str, str]]:
         node, inputs = super().settle(context, hasher, node)
+        if node.batches and node.environment:
+            locked = read_lock_of(context.project.folder, node.environment).versions
+            if "pyarrow" not in locked:
+                raise InputError(
+                    f"{node.name} has batches, so its environment needs pyarrow. Add it under "
+                    f"[tool.pinfold.environments.{node.environment}], and lock again."
+                )
         # The output has a file for each source file, so those files' names are in the id.
         if not why_missing(node.source.path):
             inputs["names"] = names_digest(node.source)

@@ -2,9 +2,9 @@
 
 import importlib.metadata
 import json
-import urllib.parse
 from pathlib import Path
 
+from pinfold.machine import source_folder_of
 from pinfold.project.lab.building import WheelBuilder
 from pinfold.project.lab.wheels import PIN_FILE, SOURCE_FILE, Wheel, packed
 from pinfold.project.locks.lock import Lock
@@ -20,8 +20,8 @@ def lab_wheels(lock: Lock, experiment: Path) -> dict[str, Wheel]:
         fix = f"Run `uv sync --reinstall-package {name}`."
         if not (distribution := next(iter(importlib.metadata.distributions(name=name)), None)):
             raise InputError(f"{name} is locked, but not installed. {fix}")
-        if not distribution.read_text(PIN_FILE) and (folder := _folder_of(distribution)):
-            wheels[name] = _of_working_copy(WheelBuilder(lock, (), experiment), name, folder)
+        if not distribution.read_text(PIN_FILE) and (folder := source_folder_of(distribution)):
+            wheels[name] = _of_working_copy(WheelBuilder(lock, (), experiment), name, Path(folder))
             continue
         wheels[name] = Wheel.of_installed(distribution)
         built_from = wheels[name].pin
@@ -31,13 +31,6 @@ def lab_wheels(lock: Lock, experiment: Path) -> dict[str, Wheel]:
                 "you changed the manifest on purpose, run `uv run pinfold lock`."
             )
     return wheels
-
-
-def _folder_of(distribution: importlib.metadata.Distribution) -> Path | None:
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    if "dir_info" not in origin:
-        return None
-    return Path(urllib.parse.unquote(urllib.parse.urlsplit(origin["url"]).path))
 
 
 def _of_working_copy(builder: WheelBuilder, name: str, folder: Path) -> Wheel:

@@ -157,7 +157,8 @@ def _versions_in(lock: Lock) -> dict[str, str]:
     }
     others |= {name: digest(entry)[:12] for name, entry in entries.get("environments", {}).items()}
     # A tool may share its name with a Python package, as jq does.
-    return versions | {n: ", ".join(filter(None, [versions.get(n), v])) for n, v in others.items()}
+    shared = {n: f"{versions[n]}, and the tool {others[n]}" for n in versions.keys() & others}
+    return versions | others | shared
 
 
 def _with_own_group(project: Project, builders: Mapping[str, Collection[str]]) -> Project:
