@@ -4,18 +4,16 @@ import ast
 import functools
 import hashlib
 import re
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from pinfold.guard.imports import ImportLimits
-from pinfold.machine import canonical_name, installed_versions
 from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
+from pinfold.project.ids.packages import PackageFinder
 from pinfold.project.locks.lock import Lock
-from pinfold.project.packages.platforms import PLATFORMS
 from pinfold.project.pins import harness
-from pinfold.project.project import ACCELERATORS, requirement_name
+from pinfold.project.project import ACCELERATORS
 from pinfold.spec import python_source
 from pinfold.spec.components import is_built_in, module_of
 from pinfold.store.cache import remembered_document
@@ -31,11 +29,6 @@ _ONLY_RECORDED = re.compile(r"pinfold\.(store(?!\.documents)|worker|project)\b")
 
 `store.documents` is not among them, because it makes the seeds of maps.
 """
-_EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
-_NOT_FOR_WORK = re.compile(
-    r"\b(all|complete|dev|devel|develop|development)\b|doc|example|lint|plot|test|typ|viz"
-)
-"""Extras that a package does not use at run time, such as those for its tests and docs."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +80,7 @@ class ImportFinder:
         self._lab = lab or LabModules({}, {})
         self._modules = modules
         self._lock = lock
+        self._packages = PackageFinder(lock)
         self.find = functools.cache(self._find)
 
     def _find(self, code: Code) -> Imports:
@@ -115,7 +109,7 @@ class ImportFinder:
         lock = self._lock
         top_level_names = {name.partition(".")[0] for name in (*imported, *code.further_modules)}
         quoted = {text for tree in trees.values() for text in python_source.quoted_names(tree)}
-        needed = _packages_of_experiment(lock, top_level_names, quoted | set(lab["quoted"]))
+        needed = self._packages.of_experiment(top_level_names, quoted | set(lab["quoted"]))
         needed |= set(lab["required"])
         if code.environment:
             needed = set()
@@ -124,8 +118,8 @@ class ImportFinder:
         # fsspec loads a file system by the scheme of a URL, which no import names.
         opens_urls = code.uses_network or "fsspec" in lock.with_all_they_need(needed)
         opens_urls = opens_urls or code.includes_worker or "pinfold.store" in in_id["modules"]
-        names = lock.with_all_they_need(needed | _packages_of_harness(lock, in_id, opens_urls))
-        visible = lock.with_all_they_need(needed | _packages_of_harness(lock, worker, True))
+        names = lock.with_all_they_need(needed | self._packages.of_harness(in_id, opens_urls))
+        visible = lock.with_all_they_need(needed | self._packages.of_harness(worker, True))
 
         experiment = python_source.fingerprints(files)
         inputs = {"lock": _digest_of(lock, names), "harness": digest(in_id["modules"])[:40]}
@@ -203,80 +197,6 @@ def _read_module(name: str) -> tuple[str, list[str]]:
     is_public = name in ("pinfold", "pinfold.api")
     imported = python_source.imported_names(tree, lazily_too=not is_public)
     return python_source.fingerprint(tree)[:16], list(imported)
-
-
-def _packages_of_harness(lock: Lock, closure: Document, opens_urls: bool) -> set[str]:
-    """Return the packages that the harness's modules import, and perhaps all file systems."""
-    file_systems = _installed()["file_systems"] if opens_urls else []
-    return _providing([*closure["others"], *file_systems]) & _on_every_platform(lock)
-
-
-def _packages_of_experiment(lock: Lock, imported: set[str], quoted: set[str]) -> set[str]:
-    """Return the packages that the experiment imports, and those that it may load otherwise.
-
-    Doubtful cases count: a package that the code names in quotes, and an optional dependency that
-    is locked on purpose, such as openpyxl beside pandas.
-    """
-    direct = _providing(imported)
-    named = _providing(text.partition(".")[0] for text in quoted) | set(map(canonical_name, quoted))
-    optional = {name for package in direct for name in _installed()["optional"].get(package, ())}
-    # These may be missing here, so nobody can tell whether the code imports them.
-    elsewhere = {p.name for p in lock.packages if p.extra is None} - _on_every_platform(lock)
-    requested = (named | optional | elsewhere) & set(lock.requested or ())
-    # Every experiment has the harness's own dependencies, so any library in use may count on them.
-    in_use = lock.with_all_they_need(direct) & _on_every_platform(lock) if direct else set()
-    usable = {name for package in in_use for name in _installed()["optional"].get(package, ())}
-    return direct | requested | (usable & set(_installed()["of_harness"]))
-
-
-def _on_every_platform(lock: Lock) -> set[str]:
-    """Return the packages that every machine installs, since an id must be the same on all."""
-    return set.intersection(
-        *({p.name for p in lock.packages if platform.needs(p)} for platform in PLATFORMS.values())
-    )
-
-
-def _providing(modules: Iterable[str]) -> set[str]:
-    providers = _installed()["modules"]
-    return {package for module in modules for package in providers.get(module, ())}
-
-
-def _installed() -> Document:
-    return remembered_document(["installed", sys.prefix, installed_versions()], _providers)
-
-
-def _providers() -> Document:
-    import importlib.metadata
-
-    from fsspec.registry import known_implementations
-
-    optional = {
-        canonical_name(distribution.name): sorted(
-            {
-                requirement_name(text)
-                for text in distribution.requires or ()
-                if (extra := _EXTRA.search(text)) and not _NOT_FOR_WORK.search(extra[1])
-            }
-        )
-        for distribution in importlib.metadata.distributions()
-        if distribution.name
-    }
-    modules = importlib.metadata.packages_distributions()
-    plugins = [point.module for point in importlib.metadata.entry_points(group="fsspec.specs")]
-    classes = [entry["class"] for entry in known_implementations.values()]
-    return {
-        "modules": {
-            name: sorted(map(canonical_name, filter(None, providers)))
-            for name, providers in modules.items()
-        },
-        "optional": optional,
-        "of_harness": [
-            requirement_name(text)
-            for text in importlib.metadata.requires("pinfold") or ()
-            if not _EXTRA.search(text)
-        ],
-        "file_systems": sorted({name.partition(".")[0] for name in [*classes, *plugins]}),
-    }
 
 
 def _digest_of(lock: Lock, names: set[str]) -> str:

@@ -141,8 +141,8 @@ class Lock:
         """The hash of the locked packages, which ignores the file's comments and line ends."""
         return digest([[p.name, p.version, p.marker, p.hashes] for p in self.packages])
 
-    @property
-    def versions(self) -> dict[str, str]:
+    @functools.cached_property
+    def versions(self) -> Mapping[str, str]:
         """Each package's version, by name. Several versions are joined by commas."""
         grouped: dict[str, set[str]] = {}
         for package in self.packages:

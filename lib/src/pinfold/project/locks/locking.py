@@ -148,7 +148,7 @@ def moved_packages(before: Lock, after: Lock) -> dict[str, list[str | None]]:
 
 def _versions_in(lock: Lock) -> dict[str, str]:
     """Return a short version of everything that a lock fixes, by its name."""
-    entries, versions = lock.entries, lock.versions
+    entries, versions = lock.entries, dict(lock.versions)
     versions |= {package.name: package.commit[:12] for package in lock.packages if package.commit}
     versions |= {name: pin["rev"][:12] for name, pin in entries.get("lab", {}).items()}
     versions |= {name: result["id"] for name, result in entries.get("published", {}).items()}
