@@ -183,6 +183,16 @@ def test_an_archive_holds_the_results_that_it_reads(root, user, tmp_path):
     assert weights(unpacked.nodes(*SMOKE, env=without_a_network(tmp_path))) == weights(first)
 
 
+def test_a_model_that_the_archive_trains_again_is_not_listed_as_left_out(root, user, tmp_path):
+    replace_in(
+        user.folder / "launch.py",
+        'own("shout", inputs={"note": corpus / "note.txt"})',
+        'tiny.override({"name": "second", "model.weights": tiny.as_path()})',
+    )
+    user.launch(*SMOKE, "--only", "tiny")
+    assert pinfold(root, "archive", "user", "--output", tmp_path / "a.tar").json["left_out"] == {}
+
+
 def test_a_result_on_s3(root, user, s3):
     Pinned(root / "experiments/maker").launch(*SMOKE, "--store", s3, "--only", "corpus")
     pinfold(root, "publish", "maker", "corpus", *SMOKE, "--store", s3)

@@ -81,7 +81,13 @@ def write_archive(
         project, specs, max_data_bytes - published.size, published.folders
     )
     members |= {relative_folder / name: file for name, file in published.members.items()}
-    left_out |= published.left_out
+    # The archived experiment trains its own models again.
+    own_ids = {node["id"] for node in nodes if node.get("kind") != "published"}
+    left_out = published.left_out | {
+        path: why
+        for path, why in left_out.items()
+        if not ((stored := StoredPath.parse(path)) and stored.id in own_ids)
+    }
 
     _log.info("Collecting packages")
     packages = packages_of(project, extra, cache)
