@@ -30,7 +30,9 @@ def test_a_fresh_clone_restores_the_published_table_and_gives_the_committed_resu
 def test_the_live_lib_gives_them_too(root, name):
     pinfold(root, "restore", "exp210/chains")
     experiment = Pinned(root / "experiments" / name)
+    # A result that the pinned harness has built would be reused, and prove nothing.
+    shutil.rmtree(experiment.folder / "runs", ignore_errors=True)
     launched = experiment.launch("--scale", "smoke", with_uv=LIVE_LIB)
     assert_are_committed(experiment.folder, outcomes_of(launched))
     built = [node for node in launched.json["artifacts"] if node["kind"] == "function"]
-    assert all(record_of(node)["harness"]["dirty"] for node in built)
+    assert built and all(record_of(node)["harness"]["dirty"] for node in built)
