@@ -11,7 +11,7 @@ from pinfold.project.packages.cache import PackageCache
 from pinfold.project.packages.copying import BUILT, Need, collect_wheels
 from pinfold.project.packages.platforms import HERE
 from pinfold.project.pins import harness
-from pinfold.project.programs.conda import RATTLER, Conda
+from pinfold.project.programs.conda import Conda
 from pinfold.project.programs.keeping import conda_files, environment_needs
 from pinfold.project.project import Project
 from pinfold.project.published.finding import ARCHIVED_RESULTS
@@ -43,8 +43,7 @@ def packages_of(project: Project, extra: str, cache: PackageCache | None) -> Pac
         own[name] = wheel.name, wheel.zipped
     locked = collect_wheels(project, [Need(p, HERE) for p in needed if not p.from_url], cache)
 
-    builders = {pin for lab in lock.entries.get("lab", {}).values() for pin in lab["build"]}
-    helpers = [p for p in lock.packages if p.name == RATTLER or p.pin in builders]
+    helpers = lock.installers(lock.entries.get("lab", ()))
     needs = [Need(package, HERE) for package in helpers if HERE.needs(package, package.extra or "")]
     later = collect_wheels(project, [*needs, *environment_needs(project.folder, lock, HERE)], cache)
     conda = Conda(lock, [cache] if cache else [], project.folder)

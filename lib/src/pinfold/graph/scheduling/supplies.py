@@ -24,11 +24,9 @@ def supply_order(
     compiled = {n: [f, closure["lab"][f]] for n, f in files.items() if not f.endswith("-any.whl")}
     if not (tools or compiled or node.second_environment):
         return None
-    builders = {pin for name in compiled for pin in lock.entries["lab"][name]["build"]}
-    installers = tuple(p for p in lock.packages if p.name == "py-rattler" or p.pin in builders)
     caches = package_caches(cluster, context.store)
     order = SupplyOrder(
-        lock=str(Lock(installers, entries=lock.entries | {"published": {}})),
+        lock=str(Lock(lock.installers(compiled), entries=lock.entries | {"published": {}})),
         experiment=str(context.project.folder),
         tools=tools,
         compiled=compiled,

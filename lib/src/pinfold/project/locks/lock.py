@@ -17,6 +17,8 @@ from pinfold.project.project import ACCELERATORS, LOCK, read_text
 from pinfold.spec.errors import InputError, brief
 from pinfold.store.documents import digest
 
+RATTLER = "py-rattler"
+"""The package that solves and installs conda packages."""
 HEADER = "# Written by `pinfold lock`; do not edit. Format 1.\n"
 GROUP_PREFIX = "group-"
 """A dependency group is marked as the extra `group-NAME`, which every harness can read."""
@@ -185,6 +187,11 @@ class Lock:
         tools = self.entries.get("tools", {})
         having = (package for package, tool in tools.items() if name in tool["programs"])
         return name if name in tools else next(having, None)
+
+    def installers(self, lab_packages: Iterable[str]) -> tuple[Locked, ...]:
+        """Return the packages that install tools, and those that build these lab packages."""
+        builders = {pin for name in lab_packages for pin in self.entries["lab"][name]["build"]}
+        return tuple(p for p in self.packages if p.name == RATTLER or p.pin in builders)
 
     def needed_here(self, extra: str = "") -> list[Locked]:
         return list({p.name: p for p in self.packages if p.applies(extra)}.values())

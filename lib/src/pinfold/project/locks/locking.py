@@ -10,11 +10,10 @@ from typing import Any
 from pinfold.machine import canonical_name
 from pinfold.project.lab import pinning
 from pinfold.project.locks.entries import Entries, LabPin
-from pinfold.project.locks.lock import BUILDER, Lock, Locked
+from pinfold.project.locks.lock import BUILDER, RATTLER, Lock, Locked
 from pinfold.project.locks.manifest import has_generated_block, make_wheels_folder, manifest_for
 from pinfold.project.locks.versions import resolve_packages
 from pinfold.project.pins.sourcing import prologue_advice
-from pinfold.project.programs.conda import RATTLER
 from pinfold.project.programs.locking import ProgramLocker, needs_conda
 from pinfold.project.programs.settings import check_keys, environments_of, tools_of
 from pinfold.project.project import (

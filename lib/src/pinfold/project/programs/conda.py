@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.project.locks.entries import LockedTool
-from pinfold.project.locks.lock import Lock
+from pinfold.project.locks.lock import RATTLER, Lock
 from pinfold.project.locks.manifest import wheels_folder
 from pinfold.project.packages import index
 from pinfold.project.packages.cache import PackageCache, file_hash, write_checked
@@ -22,7 +22,6 @@ from pinfold.store.documents import digest
 from pinfold.store.leases import exclusive, lease
 from pinfold.store.location import Location
 
-RATTLER = "py-rattler"
 _log = logging.getLogger(__name__)
 
 
