@@ -80,8 +80,9 @@ def platforms_with(python: str | None) -> dict[str, Platform]:
 def _ranks(python: str | None) -> dict[str, int]:
     from packaging.tags import compatible_tags, cpython_tags, sys_tags
 
-    tags = list(sys_tags())
     if python:
         version, name = tuple(map(int, python.split("."))), f"cp{python.replace('.', '')}"
         tags = [*cpython_tags(version, [name]), *compatible_tags(version, name)]
+    else:
+        tags = list(sys_tags())
     return {str(tag): rank for rank, tag in enumerate(tags)}
