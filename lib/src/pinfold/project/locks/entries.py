@@ -25,7 +25,10 @@ class LockedTool(TypedDict):
     version: str
     programs: list[str]
     files: dict[str, dict[str, str]]
-    """For each platform, the hash of every file to install, by `CHANNEL/SUBDIR/NAME`."""
+    """The conda files to install on each platform.
+
+    Each platform's name maps a file's path, `CHANNEL/SUBDIR/NAME`, to the file's hash.
+    """
 
 
 class LockedEnvironment(TypedDict):
