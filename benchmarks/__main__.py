@@ -4,6 +4,7 @@ Leave the machine idle. It takes about 100 minutes on two cores, half of it for 
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from benchmarks import (
     launching,
     long_runs,
     report,
+    searching,
     sft,
     small_jobs,
     streaming,
@@ -34,6 +36,8 @@ BENCHMARKS = {
     "waiting": launching.waiting,
     "functions": small_jobs.functions,
     "runs": small_jobs.runs,
+    "search": searching.runs_needed,
+    "replay": searching.replay,
     "step": launching.step,
     "sweep": launching.sweep,
     "resume": launching.resume,
@@ -63,7 +67,8 @@ def _report(rounds: Sequence[Measure]) -> bool:
     ratio = statistics.median(ours) / statistics.median(theirs)
     verdict = "met" if ratio <= target else "missed"
     sides = f"{_with_spread(ours)} / {_with_spread(theirs)} {unit}"
-    print(f"{name}: {sides} = {ratio:.3g}, at most {target:.3g}: {verdict}", flush=True)
+    judged = f", at most {target:.3g}: {verdict}" if math.isfinite(target) else ""
+    print(f"{name}: {sides} = {ratio:.3g}{judged}", flush=True)
     return ratio <= target
 
 

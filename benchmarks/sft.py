@@ -20,7 +20,6 @@ from benchmarks.dpo import TUNED_MALLOC, with_trl
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
 from pinfold.data.tokens.tokenizer import Tokenizer
-from pinfold.project.reproduce.contracts import runs_in
 from pinfold.tools import run_program, uv_or_fail
 
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -137,7 +136,7 @@ def sweep_with_pinfold(folder: Path, runs: Sequence[pf.Run], engine: str) -> flo
     for file in ("pyproject.toml", "requirements.lock"):
         shutil.copy(home / file, folder)
     started, command = time.perf_counter(), [str(home / ".venv/bin/python"), "launch.py", "--json"]
-    done = runs_in(run_program(command, folder, None, show_progress=False), engine)
+    done = answer_of(run_program(command, folder, None, show_progress=False), engine)["runs"]
     losses = (f"{run['final']['eval/loss']:.4f}" for run in done)
     print(f"{engine}: {done[0]['steps']} steps, eval/loss", *losses, flush=True)
     return time.perf_counter() - started

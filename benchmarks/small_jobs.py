@@ -17,7 +17,7 @@ _LAUNCH = """\
 import pinfold as pf
 
 
-def nodes(scale: str, functions: int = 0, runs: int = 0):
+def nodes(scale: str, functions: int = 0, runs: int = 0, searched: int = 0):
     lines = [
         pf.Artifact(name=f"line{n}", function="mine:line", options={"number": n})
         for n in range(functions)
@@ -29,6 +29,9 @@ def nodes(scale: str, functions: int = 0, runs: int = 0):
         data=pf.Data(train="text.txt", validation="held_out.txt", tokenizer="tokenizer"),
         train=pf.Training(steps=8, batch_size=4, seq_len=32),
     )
+    if searched:
+        axes = {"optimizer.lr": pf.Geometric(start=1e-4, factor=1.02)}
+        return [pf.search(tiny, axes, max_runs=searched)]
     rates = [1e-3 * (1 + n) for n in range(runs)]
     return [*lines, *(pf.sweep(tiny, {"optimizer.lr": rates}) if runs else [])]
 
@@ -47,7 +50,7 @@ rule line:
 
 def functions(scratch: Path) -> Iterator[Measure]:
     """Snakemake's rule is a shell command, which is its fastest kind: it starts no Python."""
-    launch = _launcher_in(with_empty_cache(scratch))
+    launch = launcher_in(with_empty_cache(scratch))
     peer = str(scratch / "peer")
     # Outside the experiment's folder, whose manifest would constrain the versions.
     uv_or_fail(scratch.parent, "make an environment", "venv", "--python", sys.executable, peer)
@@ -67,7 +70,7 @@ def functions(scratch: Path) -> Iterator[Measure]:
         lambda: launch("--functions", _FUNCTIONS, again=True),
         lambda: snakemake(True),
         lambda: snakemake(False),
-        lambda: _importing_levanter(scratch),
+        lambda: importing_levanter(scratch),
     )
     more = _each_further(one, first, _FUNCTIONS)
     yield Measure("one more function, against importing train_lm", more, importing, "s", 0.005)
@@ -77,19 +80,19 @@ def functions(scratch: Path) -> Iterator[Measure]:
 
 def runs(scratch: Path) -> Iterator[Measure]:
     """Each run evaluates, saves and exports. The compiled programs are in the cache."""
-    launch = _launcher_in(with_empty_cache(scratch))
+    launch = launcher_in(with_empty_cache(scratch))
     launch("--runs", 1)
     one, several, importing = take_turns(
         _ROUNDS,
         lambda: launch("--runs", 1),
         lambda: launch("--runs", _RUNS),
-        lambda: _importing_levanter(scratch),
+        lambda: importing_levanter(scratch),
     )
     more = _each_further(one, several, _RUNS)
     yield Measure("one more tiny run, against importing train_lm", more, importing, "s", 0.25)
 
 
-def _launcher_in(folder: Path) -> Callable[..., float]:
+def launcher_in(folder: Path) -> Callable[..., float]:
     """Write an experiment on the working copy's harness. Return what times a launch of it."""
     for name in ("pyproject.toml", "requirements.lock"):
         shutil.copy(EXPERIMENT.parents[1] / name, folder)
@@ -113,7 +116,7 @@ def _each_further(one: Samples, many: Samples, count: int) -> Samples:
     return [(more - fewer) / (count - 1) for fewer, more in zip(one, many, strict=True)]
 
 
-def _importing_levanter(folder: Path) -> float:
+def importing_levanter(folder: Path) -> float:
     return _seconds(folder, sys.executable, "-c", "import levanter.main.train_lm")
 
 

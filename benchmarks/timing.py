@@ -22,7 +22,7 @@ class Measure(NamedTuple):
     theirs: float | Samples
     unit: str
     target: float
-    """The most that our median may be, as a multiple of theirs."""
+    """The most that our median may be, as a multiple of theirs. Infinity if it is only reported."""
 
 
 def uv_run(*command: object) -> str:

@@ -12,16 +12,19 @@ Decontaminate Deduplicate Map TrainTokenizer
 Group Jax Loss Muon Sft Transform
 Answers Benchmark Choices Evaluate Sample Samples
 Objective PairLoss Selection
+Finished Geometric Linear Loop
 """
 
 FUNCTIONS = {
     "best": "candidates metric highest name",
+    "compare": "baseline candidate metric seeds highest name",
     "ladder": "base sizes rules",
     "launch": "runs",
     "load_runs": "store",
     "missing": "reason",
     "pretrained": "path",
     "published": "name",
+    "search": "base axes metric name highest seeds max_runs max_gpu_hours",
     "sweep": "base grid",
     "wsds_rule": "multiple max_devices first_multiple batch_tokens learning_rate",
 }

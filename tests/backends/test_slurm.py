@@ -31,6 +31,7 @@ from support.pipeline import (
 )
 from support.repos import pinfold
 from support.servers import need, slurm_cluster
+from support.surfaces import surface
 
 pytestmark = pytest.mark.system
 OWN_ENVIRONMENT = 'backend = "slurm"\ninstall = false\n'
@@ -234,6 +235,31 @@ def test_a_detached_mixed_graph_gives_each_node_its_own_job(tmp_path, slurm):
     found = see_mixed_graph_through(experiment, cluster, slurm)
     for name, hosts in {"corpus": 1, "tiny": 2, "size": 1}.items():
         assert f"--nodes={hosts}\n" in Path(found[name]["job"]["folder"], "batch.sh").read_text()
+
+
+def test_a_detached_search_on_s3_finds_what_this_machine_finds(tmp_path, slurm, s3):
+    body = """
+        axes = {"options.rate": pf.Geometric(start=4e-3)}
+        found = pf.search(bowl(noise=0.01), axes, "loss", name="found")
+        return [pf.compare(baseline=bowl(noise=0.01), candidate=found, metric="loss", seeds=2)]
+    """
+    experiment = surface(tmp_path, body)
+    there = [*experiment.profile(OWN_ENVIRONMENT), "--store", s3]
+    experiment(*there, "--detach", "--note", "on Slurm", env=slurm)
+    here = nodes(experiment())
+
+    def finished():
+        found = nodes(experiment("status", *there, env=slurm))
+        return found["comparison"]["state"] == "done" and found
+
+    found = wait_for(finished, pause=1)
+    assert {name: (n["id"], n["final"]) for name, n in found.items()} == {
+        name: (n["id"], n["final"]) for name, n in here.items()
+    }
+    history = ("history", "--store", s3)
+    wait_for(lambda: pinfold(tmp_path, *history).json["launches"][0]["state"] == "done", 60, 1)
+    [launch] = pinfold(tmp_path, *history).json["launches"]
+    assert launch["cost"]["jobs"] == 8 and "found is better than base" in launch["result"]
 
 
 def test_functions_are_one_array_in_which_each_fails_or_stops_alone(tmp_path, slurm):

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from pinfold.nodes.compare.spec import compare
 from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Evaluate, Samples
 from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.loop.spec import Loop
 from pinfold.nodes.map.spec import Decontaminate, Deduplicate, Map, Sample
 from pinfold.nodes.published.spec import published
 from pinfold.nodes.registry import NODE_CLASSES
+from pinfold.nodes.search.axes import Geometric, Linear
+from pinfold.nodes.search.spec import search
 from pinfold.nodes.select.spec import best
 from pinfold.nodes.tokenizer.spec import TrainTokenizer
 from pinfold.nodes.train.spec import rules
@@ -27,6 +31,7 @@ from pinfold.objectives.preference.spec import Dpo, PairLoss
 from pinfold.objectives.sft.spec import Sft
 from pinfold.objectives.spec import Objective
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.growing import Finished
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference, Scale
@@ -52,10 +57,14 @@ __all__ = [
     "Dpo",
     "Evaluate",
     "Execution",
+    "Finished",
+    "Geometric",
     "Group",
     "Init",
     "InputError",
     "Jax",
+    "Linear",
+    "Loop",
     "Lora",
     "Loss",
     "Map",
@@ -86,6 +95,7 @@ __all__ = [
     "Transformer",
     "Workspace",
     "best",
+    "compare",
     "ladder",
     "launch",
     "load_runs",
@@ -93,6 +103,7 @@ __all__ = [
     "pretrained",
     "published",
     "rules",
+    "search",
     "sweep",
     "wsds_rule",
 ]

@@ -10,6 +10,7 @@ from pinfold.store.outputs import STRAY, is_freed, output_faults
 from pinfold.store.runs import NodeFolder, Status, is_dirty
 
 _MOST_METRICS = 4
+_MOST_NEEDS = 8
 
 
 def describe_artifact(header: Mapping[str, Any], folder: NodeFolder, status: Status) -> NodeSummary:
@@ -58,7 +59,7 @@ def artifacts_table(artifacts: Sequence[NodeSummary]) -> str:
             + (" (queued)" if is_queued else "")
             + (" (dirty)" if artifact["dirty"] else ""),
             "job": job.get("id", "") if job else "",
-            "result": printable(artifact.get("winner") or shown),
+            "result": printable(artifact.get("winner") or artifact.get("verdict") or shown),
             "folder": short_path(artifact["path"]) if artifact["state"] == "done" else "",
         }
 
@@ -79,8 +80,13 @@ def graph_table(nodes: Sequence[NodeSummary]) -> str:
                 "kind": node["kind"],
                 "id": node["id"] + ("*" if node["provisional"] else ""),
                 "a launch would": node["action"],
-                "needs": ", ".join(node["needs"]),
+                "needs": _listed(node["needs"]),
             }
             for node in nodes
         ]
     )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NEEDS
+    return ", ".join(names[:_MOST_NEEDS]) + (f" and {more} more" if more > 0 else "")

@@ -45,7 +45,7 @@ def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -
             continue
         steps, values = run_curves[metric]
         mode = "lines+markers" if len(steps) < 30 else "lines"
-        traces.append(_trace(run.name, steps, values, number, mode=mode, showlegend=False))
+        traces.append(trace(run.name, steps, values, number, mode=mode, showlegend=False))
         events = [("resumed", attempt.get("start_step")) for attempt in run.record["attempts"][1:]]
         events += [("diverged", run.status.step)] if run.status.state == "diverged" else []
         for what, step in events if metric == "train/loss" else ():
@@ -55,8 +55,8 @@ def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -
         if points:
             x, y, names = zip(*points, strict=True)
             marker = {"symbol": symbol, "size": 11, "color": "#222", "line": {"width": 1.5}}
-            traces.append(_trace(what, x, y, 0, names, mode="markers", marker=marker))
-    return _figure(_TITLES[metric], traces, "step", metric.removeprefix("throughput/"))
+            traces.append(trace(what, x, y, 0, names, mode="markers", marker=marker))
+    return figure_of(_TITLES[metric], traces, "step", metric.removeprefix("throughput/"))
 
 
 def _sweeps(runs: Sequence[Stored]) -> Iterator[Document]:
@@ -89,20 +89,20 @@ def _sweeps_among(done: Sequence[Stored]) -> Iterator[Document]:
             means, mode = list(map(statistics.fmean, losses)), "lines" if is_number else "none"
             legend = 1 < len(lines) <= len(_COLORS)
             traces.append(
-                _trace(label, x, means, number, mode=mode, error_y=bars, showlegend=legend)
+                trace(label, x, means, number, mode=mode, error_y=bars, showlegend=legend)
             )
             at, each = zip(*((value, run) for value in x for run in seeds[value]), strict=True)
             y, names = (
                 [loss for per_seed in losses for loss in per_seed],
                 [run.name for run in each],
             )
-            traces.append(_trace(label, at, y, number, names, mode="markers", showlegend=False))
+            traces.append(trace(label, at, y, number, names, mode="markers", showlegend=False))
         values = [run.settings[axis] for run in done] if is_number else [0]
         kind = (
             "log" if 0 < 4 * min(values) <= max(values) else "linear" if is_number else "category"
         )
         note = "A point for each run. Lines and bars are the mean and deviation over seeds."
-        yield _figure(f"Final loss by {axis}", traces, axis, metric, kind, note)
+        yield figure_of(f"Final loss by {axis}", traces, axis, metric, kind, note)
 
 
 def _axes(runs: Sequence[Stored]) -> list[str]:
@@ -136,17 +136,17 @@ def _ladders(runs: Sequence[Stored]) -> Iterator[Document]:
         traces = []
         for number, size in enumerate(sorted({point.params for point in points})):
             _, tokens, losses = zip(*(p for p in points if p.params == size), strict=True)
-            traces.append(_trace(rounded(size), tokens, losses, number, mode="markers"))
+            traces.append(trace(rounded(size), tokens, losses, number, mode="markers"))
             if law:
                 line = np.geomspace(min(tokens) / 1.5, max(tokens) * 1.5, 30)
                 fitted, label = law.loss(size, line).tolist(), f"{rounded(size)}, fitted"
                 traces.append(
-                    _trace(label, line.tolist(), fitted, number, mode="lines", showlegend=False)
+                    trace(label, line.tolist(), fitted, number, mode="lines", showlegend=False)
                 )
-        yield _figure(f"The ladder {name} ({scale})", traces, "tokens", "eval/loss", "log", note)
+        yield figure_of(f"The ladder {name} ({scale})", traces, "tokens", "eval/loss", "log", note)
 
 
-def _trace(
+def trace(
     name: str,
     x: Sequence[Any],
     y: Sequence[float],
@@ -167,7 +167,7 @@ def _trace(
     } | more
 
 
-def _figure(
+def figure_of(
     title: str, traces: list[Document], x: str, y: str, x_kind: str = "linear", note: str = ""
 ) -> Document:
     axis = {"gridcolor": "#eceff3", "zeroline": False, "automargin": True}

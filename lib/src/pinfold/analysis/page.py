@@ -22,6 +22,8 @@ from pinfold.analysis.scores import (
     notes_on,
     score_matrix,
 )
+from pinfold.analysis.search_figures import search_figures
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import cell, short_path
 from pinfold.store.damage import curve_faults, record_faults
 from pinfold.store.documents import UnreadableError
@@ -37,6 +39,7 @@ def page(
     runs: Sequence[Stored],
     artifacts: Sequence[NodeFolder] = (),
     models: Sequence[ScoredModel] = (),
+    growing: Sequence[NodeSummary] = (),
 ) -> str:
     notes = [f"{run.name}: {run.status.message}" for run in runs if run.status.message]
 
@@ -77,7 +80,8 @@ def page(
         what_varies=WHAT_VARIES,
         score_notes=notes_on(models),
         samples=samples_side_by_side(models, _MOST_SAMPLES),
-        figures=figures(runs, curves),
+        growing=growing,
+        figures=[*search_figures(growing), *figures(runs, curves)],
         runs=[run for run in runs if run.record],
         plotly=Path(str(plotly)).read_text("utf-8"),
         cell=cell,

@@ -6,12 +6,21 @@ from typing import Any, Literal, Required, TypedDict, cast
 from pinfold.store.documents import Document
 
 
+class MostCost(TypedDict):
+    """The most that a search, a comparison or a loop can still take."""
+
+    nodes: int
+    """The runs and artifacts that are planned and not finished, and those that it may yet add."""
+    hours: float | None
+    gpu_hours: float | None
+
+
 class NodeSummary(TypedDict, total=False):
     """A node's state and results. docs/launching.md describes the keys."""
 
     name: Required[str]
     id: Required[str]
-    kind: Required[Literal["run", "function", "best", "published"]]
+    kind: Required[Literal["run", "function", "best", "published", "search", "compare", "loop"]]
     state: Required[str]
     path: Required[str]
     final: Required[dict[str, Any]]
@@ -42,12 +51,17 @@ class NodeSummary(TypedDict, total=False):
     # Only for an evaluation.
     model: str
 
-    # Only for a `best`.
+    # Only for a `best`, or a node that grows the graph.
     winner: str | None
     winner_id: str | None
     left_out: list[str]
     seeds: list[str]
     mean: float
+
+    # Only for a node that grows the graph. docs/searching.md has the keys that each kind adds.
+    grown: list[str]
+    nodes_left: int
+    verdict: str | None
 
     # From `plan`, beside a run's cost.
     needs: list[str]
@@ -57,6 +71,7 @@ class NodeSummary(TypedDict, total=False):
     spec: dict[str, Any]
     inputs: dict[str, str]
     network: bool
+    most: MostCost
     problems: list[str]
 
 

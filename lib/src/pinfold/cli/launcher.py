@@ -36,6 +36,7 @@ def main(function: Runs, folder: Path, arguments: Sequence[str] | None = None) -
             overrides=options.overrides,
             max_size=options.max_size,
             scale=options.scale,
+            arguments=argv,
         )
         try:
             return call_verb(workspace, selection, options)

@@ -142,5 +142,6 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "stop": (_ON_MODELS, _TEXTS, "TEXT", "a token or other text to stop at; repeatable"),
     "seed": (_ON_MODELS, Seed, "N", "of the draws; default: 0"),
     "count": (_ON_MODELS, Count, "N", "samples for each prompt"),
+    "note": ("run prepare", str, "TEXT", "why you launch this, for `pinfold history`"),
 }.items()}
 # fmt: on

@@ -40,6 +40,8 @@ class LaunchContext:
     scale: str | None = None
     force: bool = False
     """Whether to launch in spite of an estimate, a limit or a scheduler that does not answer."""
+    launch_id: str | None = None
+    """The id of this launch in the store's ledger, if it is entered there."""
     drift: list[str] = field(default_factory=list)
     """The differences between the environment and the lock. Only an unpinned harness has any."""
     closures: dict[str, Closure] = field(default_factory=dict)
@@ -136,7 +138,7 @@ class LaunchContext:
             install_accelerator(self.project, self.lock, name, caches)
 
     def to_dict(self) -> Mapping[str, object]:
-        plain = ("profile", "has_fixed_nodes", "scale", "force", "drift")
+        plain = ("profile", "has_fixed_nodes", "scale", "force", "launch_id", "drift")
         return {
             "project": str(self.project.folder),
             "cluster": self.cluster.to_dict(),

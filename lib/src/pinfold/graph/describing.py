@@ -28,6 +28,9 @@ def describe_all(
         for need, state in states.items():
             if state in ("failed", "diverged", "stopped"):
                 summary["message"] = summary["message"] or f"It needs {need}, which has {state}."
+        if plan.node.grows and summary["state"] == "planned":  # It stands as its round does.
+            in_round = (s for s in ("running", "failed", "stopped") if s in states.values())
+            summary["state"] = next(in_round, "planned")
     return list(summaries.values())
 
 

@@ -46,6 +46,9 @@ class NodeKind[N: Node](abc.ABC):
     def preview(self, resolver: "Resolver", name: str, waiting: Waiting[N]) -> Waiting[N]:
         """Plan a waiting node as far as possible, and raise errors that no input could mend."""
 
+    def load_code(self, context: LaunchContext, nodes: Sequence[N]) -> None:  # noqa: B027
+        """Import and check any of the experiment's code that planning calls."""
+
     def expected_metrics(self, node: N) -> list[str] | None:
         """Return the metrics that the node will end with, or None if only its code can tell.
 
@@ -92,9 +95,6 @@ class JobKind[N: Node](NodeKind[N]):
         """Return the path that a reference to a finished node of this kind stands for."""
 
     # Checks before a job is made.
-
-    def load_code(self, context: LaunchContext, nodes: Sequence[N]) -> None:
-        """Import and check any of the experiment's code that planning calls."""
 
     def check_inputs(self, nodes: Sequence[N], may_download: bool) -> None:
         """Raise InputError for a model or a file that a job would refuse."""
@@ -177,7 +177,7 @@ def job_kind_of(node: Node | type[Node]) -> JobKind[Any]:
 
 
 def by_kind[T](items: Iterable[T], node_of: Callable[[T], Node]) -> dict[JobKind[Any], list[T]]:
-    """Group nodes that have jobs, or their plans, so that a kind can share work among them."""
+    """Group nodes, or their plans, so that a kind can share work among them."""
     groups: dict[JobKind[Any], list[T]] = {}
     for item in items:
         groups.setdefault(job_kind_of(node_of(item)), []).append(item)

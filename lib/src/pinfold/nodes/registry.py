@@ -19,6 +19,9 @@ NODE_CLASSES = {
     "Benchmark": "pinfold.nodes.evaluate.spec:Benchmark",
     "Evaluate": "pinfold.nodes.evaluate.spec:Evaluate",
     "Best": "pinfold.nodes.select.spec:Best",
+    "Search": "pinfold.nodes.search.spec:Search",
+    "Compare": "pinfold.nodes.compare.spec:Compare",
+    "Loop": "pinfold.nodes.loop.spec:Loop",
     "Published": "pinfold.nodes.published.spec:Published",
 }
 

@@ -75,7 +75,7 @@ def write_archive(
     }
     plans = {scale: [*plan.get("artifacts", ()), *plan["runs"]] for scale, plan in answers.items()}
     nodes = [node for scale in plans.values() for node in scale]
-    specs = [node["spec"] for node in nodes if node.get("kind") not in ("best", "published")]
+    specs = [node["spec"] for node in nodes if node.get("kind", "run") in ("run", "function")]
     published = published_results(nodes, max_data_bytes)
     members, left_out = experiment_members(
         project, specs, max_data_bytes - published.size, published.folders

@@ -209,7 +209,8 @@ class FieldType:
             if isinstance(value, wanted) and not isinstance(value, bool):
                 return self._check_number(value, label)
         elif isinstance(value, self.classes):
-            if type(value) not in self.classes and hasattr(value, "as_plain"):
+            is_subclass = type(value) not in self.classes and self.base is not object
+            if is_subclass and hasattr(value, "as_plain"):
                 return value.as_plain(next(cls for cls in self.classes if isinstance(value, cls)))
             return _own_copy(value)
         name = _NAMES.get(self.base, f"a {self.base.__name__}(...)")

@@ -100,6 +100,8 @@ class Job(Spec):
     placement: Placement = Placement()
     header: dict  # type: ignore[type-arg]
     """The first entries of the node's record: its inputs' hashes, closure and lineage."""
+    launch: str | None = None
+    """The id of the launch that made the job, which its attempts record."""
     hidden_packages: tuple[str, ...] = ()
     """The locked packages that are not in the id, and that a function therefore cannot import."""
     worker_limits: dict | None = None  # type: ignore[type-arg]

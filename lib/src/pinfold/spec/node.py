@@ -36,7 +36,7 @@ class Reference(str):
 
 
 class Derived(Spec):
-    """The mark of a node that takes the settings of the winner of a `best`.
+    """The mark of a node that takes the settings of the winner of a `best` or a search.
 
     Until the winner is known, the node holds a candidate's settings.
     """
@@ -60,6 +60,8 @@ class Node(Spec):
 
     The store keeps them at its top level, and all other nodes under `artifacts/`.
     """
+    grows: ClassVar[bool] = False
+    """Whether the node adds further nodes to the graph, as a `GrowingNode` does."""
 
     name: Annotated[str, Use.NOT_IN_ID]
     """A label for people. It is not in the id, so renaming a node does not make it again."""
@@ -90,6 +92,11 @@ class Node(Spec):
     @property
     def label(self) -> str:
         return self.name
+
+    @property
+    def most_jobs(self) -> int:
+        """The most nodes with a job that this node amounts to, not counting what it refers to."""
+        return int(self.has_job)
 
     @property
     def stands_for(self) -> tuple[str, ...]:

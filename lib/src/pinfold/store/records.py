@@ -21,6 +21,11 @@ HardwareFacts = dict[str, Any]
 """An engine's description of its devices. The keys depend on the engine and the platform."""
 
 
+def without_timings(metrics: Row) -> Row:
+    """Return the metrics that do not depend on the clock."""
+    return {name: value for name, value in metrics.items() if not name.startswith("throughput/")}
+
+
 class Checksum(TypedDict):
     size: int
     crc32: str
@@ -98,6 +103,8 @@ class Attempt(EngineSetup, total=False):
     interrupted_by: str
     gang: str
     """A name that all the attempts of one job share."""
+    launch: str | None
+    """The id of the launch that started the attempt's job."""
     cluster: str
     submission: int | None
     job: dict[str, Any] | None

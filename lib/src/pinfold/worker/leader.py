@@ -227,6 +227,7 @@ class Leader:
         job, secrets = self._job, secret_values(self._job.secrets)
         forwarded, spec = job.placement.environment or {}, job.node.to_dict()
         return {
+            "launch": job.launch,
             "cluster": job.placement.cluster,
             "submission": job.placement.submission,
             "gang": job.placement.gang,

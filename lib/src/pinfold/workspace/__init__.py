@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         doctoring,
         evaluating,
         fitting,
+        history,
         inspecting,
         lab_report,
         launching,

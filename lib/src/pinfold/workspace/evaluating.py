@@ -10,13 +10,12 @@ from typing import Any, TypedDict
 from pinfold.analysis.plots import check_plot_file, plot_scores
 from pinfold.analysis.tables import printable
 from pinfold.graph.options import LaunchOptions
-from pinfold.graph.planning.graph import Graph, collect
+from pinfold.graph.planning.graph import collect
 from pinfold.graph.planning.plans import AnyPlan
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling.executor import Launch, launch
 from pinfold.nodes.evaluate.plan.models import model_name, run_at
 from pinfold.nodes.evaluate.spec import Evaluate, Samples
-from pinfold.nodes.select.choosing import Choice
 from pinfold.nodes.train.plan.plans import runs_among
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
@@ -190,11 +189,11 @@ def _subjects(picked: PickedNodes, plans: Mapping[str, AnyPlan], asked: _Asked) 
     lacking = []
     for plan in plans.values():
         status = plan.folder.status()
-        if isinstance(plan, Choice) and picked.selection.only and (record := status.record):
+        if plan.passes_on and picked.selection.only and (record := status.record):
             if "scored" in record:
                 add(relocated(record["spec"]["model"], picked.context.store))
             elif not is_artifact(record):
-                add_run(plan.winner, plan.folder, asked.step)
+                add_run(plan.passes_on[0], plan.folder, asked.step)
         elif isinstance(plan.node, Run):
             if status.state == "done" or (asked.names_steps and plan.folder.checkpoints.steps()):
                 add_run(plan.node.label, plan.folder, asked.step)
@@ -247,10 +246,8 @@ def _ready(picked: PickedNodes, picked_plans: Mapping[str, AnyPlan]) -> list[Eva
     plans = Resolver(context, graph, "recall").plan_all()
     runs = (name for name, node in graph.nodes.items() if isinstance(node, Run))
     untrained = {name for name in runs if plans[name].folder.status().state not in FINAL_STATES}
-    dependencies = {
-        name: Graph.of(graph.nodes, [name], context.project.name).nodes for name in names
-    }
-    if not (ready := [name for name in names if not untrained.intersection(dependencies[name])]):
+    dependencies = {name: graph.with_all_they_need([name]) for name in names}
+    if not (ready := [name for name in names if not untrained & dependencies[name]]):
         raise InputError(
             "No evaluation's model has been trained. Train first, or give the options that they "
             "were run with."
@@ -265,7 +262,7 @@ def _launch(
 ) -> Launch:
     names = list(wanted)
     known = {**collect([known[name] for name in names])[0], **known}
-    graph = Graph.of(known, names, picked.context.project.name)
+    graph = picked.graph().narrowed(names, known)
     return launch(
         picked.context, graph, LaunchOptions(time.time(), trains=False, explains=explains)
     )

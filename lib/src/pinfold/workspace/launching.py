@@ -22,6 +22,7 @@ from pinfold.nodes.train.plan.jobs import run_job
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError
 from pinfold.workspace.experiment import Experiment
+from pinfold.workspace.recording import Recorder
 from pinfold.workspace.result import unless_interrupted
 from pinfold.workspace.results import Results, results_of, summarized, with_scores
 from pinfold.workspace.selection import Picked, PickedNodes, Wanted
@@ -39,29 +40,38 @@ def run(
     after: Sequence[str] = (),
     stop_at: int | None = None,
     from_step: int | None = None,
+    note: str | None = None,
 ) -> Results:
     """Make the nodes that are not finished. A node's failure is in the results, and is not raised.
 
-    Without `wait`, the work goes on in the background.
+    Without `wait`, the work goes on in the background. `note` says why, for `history`.
     """
     with workspace.picking(nodes, "run", force) as picked:
         options = launch_options(picked, reuse=reuse, stop_at=stop_at, from_step=from_step)
-        return run_picked(workspace, picked, options, after, wait)
+        recorder = Recorder(picked.context, picked.selection, "run", note)
+        return run_picked(workspace, picked, options, after, wait, recorder)
 
 
 def prepare(
-    workspace: Experiment, nodes: Wanted, *, wait: bool = True, force: bool = False
+    workspace: Experiment,
+    nodes: Wanted,
+    *,
+    wait: bool = True,
+    force: bool = False,
+    note: str | None = None,
 ) -> Results:
     """Build what the runs need, tokens included, and train nothing."""
     with workspace.picking(nodes, "prepare", force) as picked:
         options = launch_options(picked, trains=False)
-        ended = launch(picked.context, picked.graph(), options, detach=not wait)
+        recorder = Recorder(picked.context, picked.selection, "prepare", note)
+        ended = launch(picked.context, picked.graph(), options, (), not wait, recorder.try_to_start)
         workspace.launched |= ended.plans
         results = results_of(picked.context, ended.plans, ended.failures)
     # An artifact that waits for a run is no failure, since `prepare` trains nothing.
     is_lacking = any(a["state"] != "done" and not a["waits_for"] for a in results.artifacts)
     succeeded = not (ended.failures or (is_lacking and wait))
     results = dataclasses.replace(results, launcher=ended.launcher, succeeded=succeeded)
+    recorder.end(results, ended.is_interrupted, wait)
     return unless_interrupted(results, ended.is_interrupted)
 
 
@@ -104,16 +114,24 @@ def run_picked(
     options: LaunchOptions,
     after: Sequence[str] = (),
     wait: bool = True,
+    recorder: Recorder | None = None,
 ) -> Results:
     graph, names = picked.picked()
     options = dataclasses.replace(options, rewound=tuple(names))
-    ended = launch(picked.context, graph, options, after, detach=not wait)
+    on_start = recorder.try_to_start if recorder else None
+    ended = launch(picked.context, graph, options, after, not wait, on_start)
     workspace.launched |= ended.plans
     results = results_of(picked.context, ended.plans, ended.failures)
-    return launch_results(ended, results, options.stop_at, wait)
+    return launch_results(ended, results, options.stop_at, wait, recorder)
 
 
-def launch_results(ended: Launch, results: Results, stop_at: int | None, wait: bool) -> Results:
+def launch_results(
+    ended: Launch,
+    results: Results,
+    stop_at: int | None,
+    wait: bool,
+    recorder: Recorder | None = None,
+) -> Results:
     """Add the scores to a launch's results, and whether it did what was asked."""
 
     def is_as_asked(node: NodeSummary) -> bool:
@@ -133,6 +151,8 @@ def launch_results(ended: Launch, results: Results, stop_at: int | None, wait: b
         left_out=fitted or None,
         succeeded=succeeded,
     )
+    if recorder:
+        recorder.end(results, ended.is_interrupted, wait)
     return unless_interrupted(results, ended.is_interrupted)
 
 

@@ -12,7 +12,6 @@ from pinfold.analysis.speed import TimedRun, add_efficiency, speed_tables, timin
 from pinfold.analysis.summary import with_fields
 from pinfold.analysis.tables import TableRow, as_csv, number, table
 from pinfold.graph.options import LaunchOptions
-from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.plans import Waiting
 from pinfold.graph.scheduling.executor import launch
 from pinfold.graph.scheduling.starting import distinct
@@ -79,13 +78,11 @@ def benchmark(
 
 def runs_to_time(selection: PickedNodes) -> dict[str, RunPlan]:
     """Build the artifacts that the picked runs need, and return the runs' plans by name."""
-    plans, graph = selection.everything(), selection.graph()
+    plans, graph = selection.everything(), selection.grown(selection.graph())
     if any(isinstance(plan, Waiting) for plan in plans.values()):
         needed = [need for node in graph.nodes.values() for need in needs_of(node)]
         needed += [name for name, plan in plans.items() if plan.preparation]
-        inputs = Graph.of(
-            graph.nodes, filter(graph.nodes.get, needed), selection.context.project.name
-        )
+        inputs = graph.narrowed(filter(graph.nodes.get, needed))
         if inputs.nodes:
             ended = launch(selection.context, inputs, LaunchOptions(time.time(), trains=False))
             if ended.is_interrupted:

@@ -32,7 +32,7 @@ from pinfold.project.packages.accelerators import accelerator_here, require_lock
 from pinfold.project.packages.installing import locked_environment
 from pinfold.project.pins.checkout import Checkout
 from pinfold.project.project import monorepo_root
-from pinfold.project.reproduce.contracts import runs_in
+from pinfold.project.reproduce.contracts import answer_of
 from pinfold.spec.errors import InputError
 from pinfold.spec.job import Job
 from pinfold.spec.paths import is_url, why_missing
@@ -175,7 +175,18 @@ class PinnedRuns(Picked):
             command = [str(self.python), str(self.project.folder / "launch.py"), verb, *arguments]
             command += [f"--store={self.store.location}", *(f"--only={o}" for o in only), "--json"]
             result = run_program(command, Path.cwd(), None, verb == "prepare")
-            return runs_in(result, self.project.name)
+            answer = answer_of(result, self.project.name)
+            growing = [
+                node["name"]
+                for node in answer.get("artifacts", ())
+                if node.get("waits_for") and "grown" in node
+            ]
+            if growing and self.verb == "run":
+                raise InputError(
+                    f"{growing[0]} adds runs as it goes, and `pinfold run` sends only those that "
+                    "are known. Send it with its own launcher: `uv run launch.py --cluster ...`."
+                )
+            return list(answer["runs"])
 
         runs = call("plan")
         if any(run.get("waits_for") for run in runs) and self.verb == "run":

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from pinfold.analysis.artifacts import graph_table
 from pinfold.analysis.ladders import ladder_plan
+from pinfold.analysis.outlook import add_most_cost, most_cost_text
 from pinfold.analysis.plots import check_plot_file, plot_schedules
 from pinfold.analysis.runs import plan_table
 from pinfold.analysis.summary import NodeSummary, with_fields
@@ -20,7 +21,7 @@ from pinfold.graph.planning.resolver import Resolver
 from pinfold.graph.scheduling.jobs import describe_submission
 from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.spec.errors import InputError
-from pinfold.spec.node import Node, needs_of
+from pinfold.spec.node import Node
 from pinfold.store.documents import Document
 from pinfold.store.runs import FINAL_STATES, Status
 from pinfold.workspace.experiment import Experiment
@@ -70,7 +71,8 @@ def _forecast(
     context: LaunchContext, graph: Graph, exact: bool = False
 ) -> tuple[dict[str, AnyPlan], Results]:
     reads_store = may_look(context, graph)
-    plans = Resolver(context, graph, "recall" if reads_store else "guess", reads_store).plan_all()
+    resolver = Resolver(context, graph, "recall" if reads_store else "guess", reads_store)
+    plans, graph = resolver.plan_all(), resolver.graph
     raise_problems(plans.values())
     load_code(context, graph.nodes.values())
     check_inputs(plans.values(), may_download=False)
@@ -95,13 +97,14 @@ def _forecast(
             }
         )
         summary.update(with_fields(summary, kind.forecast(context, plan, exact)))
+    add_most_cost(described)
     results = Results(nodes=described)
     return plans, dataclasses.replace(results, text=_text(graph, plans, results))
 
 
 def _needs(graph: Graph, plans: Mapping[str, AnyPlan], name: str) -> list[str]:
     preparation = plans[name].preparation
-    needs = needs_of(graph.nodes[name]) if name in graph.nodes else []
+    needs = graph.needs(name) if name in graph.nodes else []
     return needs + (
         [preparation.node.name] if preparation and preparation.node.name in plans else []
     )
@@ -111,7 +114,7 @@ def _action(verb: str, node: Node, summary: NodeSummary) -> str:
     if summary["waits_for"]:
         return f"{verb}, if its inputs come out new" if node.has_job else verb
     if summary["state"] in FINAL_STATES:
-        return "keep it" if node.has_job else f"take {summary.get('winner', 'it')}"
+        return "keep it" if node.has_job else f"take {summary.get('winner') or 'it'}"
     if summary["state"] == "running":
         return "wait for it"
     return "resume" if summary.get("step") else verb
@@ -142,4 +145,5 @@ def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
     if rungs := [(p.run, node) for p, node in known if isinstance(p, RunPlan) and p.run.rung]:
         parts.append(ladder_plan([run for run, _ in rungs], [dict(node) for _, node in rungs]))
     parts += [plan_table(results.runs)] if results.runs else []
+    parts.append(most_cost_text(results.nodes))
     return "\n\n".join(filter(None, parts))

@@ -21,6 +21,7 @@ from pinfold.store.documents import Document, encode
 from pinfold.store.garbage import mark_published
 from pinfold.store.location import Location
 from pinfold.store.needs import ancestry, home_of, stored_inputs
+from pinfold.store.records import without_timings
 from pinfold.store.runs import NodeFolder, Store, is_artifact
 from pinfold.tools import git
 from pinfold.workspace.result import Result
@@ -85,7 +86,7 @@ def publish(
         arguments=list(arguments),
         cluster=cluster and _profile(cluster, Path.cwd()).removeprefix(f"{root}/"),
         commit=git(root, "rev-parse", "HEAD") if is_clean else None,
-        final={k: v for k, v in record["final"].items() if not k.startswith("throughput/")},
+        final=without_timings(record["final"]),
         lineage=_lineage(folder),
     )
     refuse_secrets(content := encode(publication), "An option", secret_values())

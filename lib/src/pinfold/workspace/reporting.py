@@ -9,6 +9,7 @@ from pathlib import Path
 from pinfold.analysis import plots
 from pinfold.analysis.overview import Stored, overview, read_runs, read_store, with_evaluations
 from pinfold.analysis.scores import ModelScore, by_model, describe_scores, score_matrix
+from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import TableRow, as_csv, as_markdown, short_path
 from pinfold.backends.profiles import load_cluster
 from pinfold.graph.planning.plans import workable_among
@@ -108,8 +109,10 @@ def _report_on(picked: PickedNodes, file: Path) -> NodeReport:
             "These runs have not started. Give the options that they were run with, or see the "
             "whole store with `uv run pinfold report`."
         )
-    result = _write(file, context.project.name, runs, artifacts, evaluations)
-    return NodeReport(nodes=list(map(picked.describe, workable)), **vars(result))
+    can_grow = any(plan.node.grows for plan in plans.values())
+    growing = [node for node in picked.results(plans) if "grown" in node] if can_grow else []
+    result = _write(file, context.project.name, runs, artifacts, evaluations, growing)
+    return NodeReport(nodes=[*map(picked.describe, workable), *growing], **vars(result))
 
 
 def _of_runs(evaluations: Sequence[Evaluation], runs: Sequence[Stored]) -> list[Evaluation]:
@@ -145,6 +148,7 @@ def _write(
     runs: Sequence[Stored],
     artifacts: Sequence[NodeFolder],
     evaluations: Sequence[Evaluation],
+    growing: Sequence[NodeSummary] = (),
 ) -> Report:
     from pinfold.analysis.curves import curves_of
     from pinfold.analysis.page import page
@@ -156,7 +160,7 @@ def _write(
         plots.plot_losses(str(file), [(run.name, curves_of(run)) for run in runs])
     else:
         table = as_csv if ending == ".csv" else as_markdown
-        text = page(title, runs, artifacts, models) if ending == ".html" else table(rows)
+        text = page(title, runs, artifacts, models, growing) if ending == ".html" else table(rows)
         if ending == ".md" and (scores := score_matrix(models)):
             text += f"\n{as_markdown(scores)}"
         Location.parse(file).write(text.encode(errors="replace"))

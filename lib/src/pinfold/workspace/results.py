@@ -59,9 +59,8 @@ class Results(Result):
 
     @property
     def unfinished(self) -> list[NodeSummary]:
-        """The nodes that are not `done`, except diverged runs that a `best` has left out."""
-        choices = [node for node in self.nodes if node.get("winner")]
-        excused = {name for node in choices for name in node["left_out"]}
+        """The nodes that are not `done`, except diverged runs that another node has left out."""
+        excused = {name for node in self.nodes for name in node.get("left_out", ())}
         return [
             node for node in self.nodes if node["state"] != "done" and node["name"] not in excused
         ]

@@ -7,11 +7,12 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from pinfold.analysis.summary import NodeSummary
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.describing import describe
-from pinfold.graph.planning.graph import Graph, collect
+from pinfold.graph.planning.graph import Graph, Overrides, collect
 from pinfold.graph.planning.hashing import absolute
 from pinfold.graph.planning.plans import AnyPlan, Waiting
 from pinfold.graph.planning.resolver import Resolver
@@ -20,6 +21,7 @@ from pinfold.nodes.train.plan.plans import RunPlan, runs_among
 from pinfold.nodes.train.plan.tokenizing import TOKENS_NAME
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError, list_choices
+from pinfold.spec.growing import GrowingNode
 from pinfold.spec.node import Node
 from pinfold.store.runs import RUN_ID
 from pinfold.workspace.results import Results, results_of
@@ -41,6 +43,8 @@ class Selection:
     """The largest rung of a ladder to take, as a label or a count of parameters."""
     scale: str | None = None
     """The name of the scale, which only labels the records."""
+    arguments: Sequence[str] | None = None
+    """The command line that made this selection, which only `pinfold history` shows."""
 
 
 Wanted = Node | Iterable[Node] | Selection
@@ -88,11 +92,22 @@ class PickedNodes(Picked):
 
     def whole_graph(self) -> Graph:
         """Return the experiment's graph, including the nodes that --only leaves out."""
-        return Graph.of(self._known | self.graph().nodes, self._wanted, self.context.project.name)
+        return self.grown(self.graph().narrowed(self._wanted))
+
+    def grown(self, graph: Graph) -> Graph:
+        """Return a graph with the nodes that it has grown so far, going by the store."""
+        if not graph.can_grow:
+            return graph
+        resolver = self._resolver(graph)
+        resolver.plan_all()
+        return resolver.graph
 
     def _plan_picked(self) -> dict[str, AnyPlan]:
         graph, names = self.picked()
-        plans = self._resolver(graph).plan_all()
+        resolver = self._resolver(graph)
+        plans, grown = resolver.plan_all(), resolver.graph
+        is_all = names == list(graph.nodes)
+        names = list(grown.nodes) if is_all else grown.with_all_they_grew(names)
         tokens = {
             preparation.node.name
             for preparation in (plans[name].preparation for name in names)
@@ -151,15 +166,25 @@ class PickedNodes(Picked):
         matches = {p: [n for n in nodes if _matches(nodes[n], labels, p)] for p in patterns}
         named = [name for name in nodes if any(name in names for names in matches.values())]
         runs = {n: node for n, node in nodes.items() if isinstance(node, Run)}
-        changed = {
-            n: run for n, run in runs.items() if by_id or n in named or not runs.keys() & named
-        }
-        _check_changes(changed.values(), changes)
+        overrides = Overrides(changes, apply_to_grown=by_id or not runs.keys() & named)
+        changed = {n: run for n, run in runs.items() if overrides.apply_to_grown or n in named}
+        may_add_runs = any(isinstance(n, GrowingNode) and n.may_add_runs for n in nodes.values())
+        _check_changes(changed.values(), changes, may_add_runs)
         known = self._known | {name: run.override(changes) for name, run in changed.items()}
+        graph = Graph.of(known, self._wanted, experiment, overrides)
+        if patterns or self._variation:
+            graph = self.grown(graph)
+            grown = {name: node for name, node in graph.nodes.items() if name not in nodes}
+            for pattern in patterns:
+                matches[pattern] += _grown_matches(grown, labels, pattern, overrides)
+            nodes = nodes | grown
+            named = [name for name in nodes if any(name in names for names in matches.values())]
         if self._variation:
-            copies = _copies([runs[n] for n in self._variation[0]], changes, self._variation[1])
-            return Graph.of(known | copies, copies, experiment), list(copies)
-        graph = Graph.of(known, named if patterns and not by_id else self._wanted, experiment)
+            originals = [cast(Run, nodes[name]) for name in self._variation[0]]
+            copies = _copies(originals, changes, self._variation[1])
+            return graph.narrowed(copies, copies), list(copies)
+        if patterns and not by_id:
+            graph = graph.narrowed(named)
         if by_id:
             plans = self._resolver(graph).plan_all()
             matches = {
@@ -169,7 +194,7 @@ class PickedNodes(Picked):
             if tokens and self.verb in STARTING_VERBS:
                 raise InputError(f"{tokens[0]} is started for a run. Pick that run with `prepare`.")
             named = [name for name in nodes if any(name in names for names in matches.values())]
-            graph = Graph.of(known, named, experiment) if named and not tokens else graph
+            graph = graph.narrowed(named) if named and not tokens else graph
             named += tokens
         for pattern in patterns:
             if not matches[pattern]:
@@ -178,9 +203,22 @@ class PickedNodes(Picked):
         return graph, named or list(graph.nodes)
 
 
-def _check_changes(runs: Iterable[Run], changes: Mapping[str, object]) -> None:
+def _grown_matches(
+    grown: Mapping[str, Node], labels: Mapping[str, object], pattern: str, overrides: Overrides
+) -> list[str]:
+    names = [name for name, node in grown.items() if _matches(node, labels, pattern)]
+    runs = [name for name in names if grown[name].trains]
+    if runs and overrides.changes and not overrides.apply_to_grown:
+        raise InputError(
+            f"--only {pattern!r} picks {runs[0]}, which a search or a loop has added, and --set "
+            "cannot change only some of those. Narrow the pattern."
+        )
+    return names
+
+
+def _check_changes(runs: Iterable[Run], changes: Mapping[str, object], may_add_runs: bool) -> None:
     listed = list(runs)
-    if changes and not listed:
+    if changes and not (listed or may_add_runs):
         raise InputError(f"{next(iter(changes))} is a setting of runs, and these nodes hold none.")
     objectives = [objective.section for objective in Run.objective_classes()]
     for section in (*objectives, *(f"{name}.lora" for name in objectives), "lora"):

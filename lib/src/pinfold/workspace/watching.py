@@ -73,8 +73,8 @@ def wait(workspace: Experiment, nodes: Wanted, timeout: float | None = None) -> 
         # Look twice, since a launcher may be between one node's end and the next one's start.
         while idle_looks < 2:
             plans = resolver.plan_all()
-            known = [*plans.values(), *map(resolver.as_waiting, graph.nodes)]
-            known += filter(None, map(workspace.launched.get, graph.nodes))
+            known = [*plans.values(), *map(resolver.as_waiting, resolver.graph.nodes)]
+            known += filter(None, map(workspace.launched.get, resolver.graph.nodes))
             if not any(map(is_under_way, known)):
                 idle_looks += 1
                 continue
@@ -90,6 +90,11 @@ def stop(workspace: Watched, nodes: Wanted) -> Results:
     with workspace.picking(nodes, "stop") as picked:
         plans = picked.everything()
         has_stopped = stop_nodes(picked.context, list(plans.values()))
+        if any(plan.node.grows for plan in plans.values()):
+            # A round may have begun between reading the plans and asking its search to stop.
+            earlier, plans = {plan.id for plan in plans.values()}, picked.everything()
+            if added := [plan for plan in plans.values() if plan.id not in earlier]:
+                has_stopped &= stop_nodes(picked.context, added)
         return dataclasses.replace(picked.results(plans), succeeded=has_stopped)
 
 

@@ -58,6 +58,7 @@ class Workspace(Experiment):
     publish = _lazy(lambda: staticmethod(verbs.publishing.publish))
     restore = _lazy(lambda: staticmethod(verbs.publishing.restore))
     upload = _lazy(lambda: staticmethod(verbs.uploading.upload))
+    history = _lazy(lambda: staticmethod(verbs.history.history))
     gc = _lazy(lambda: staticmethod(verbs.collecting.gc))
     verify = _lazy(lambda: staticmethod(verbs.verifying.verify))
     doctor = _lazy(lambda: staticmethod(verbs.doctoring.doctor))

@@ -1,13 +1,12 @@
 """The nodes that an experiment wants, with all that they need, each after its inputs."""
 
 import collections
-import pkgutil
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pinfold.nodes.registry import registered_class
-from pinfold.spec.components import component_of
 from pinfold.spec.errors import InputError, brief, list_choices
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, is_reference, needs_of, split_reference
@@ -18,74 +17,188 @@ MAX_DEPTH = 200
 
 
 @dataclass(frozen=True)
+class Overrides:
+    """The settings that `--set` gives, as they concern the runs that the graph gains later."""
+
+    changes: Mapping[str, object] = field(default_factory=dict)
+    apply_to_grown: bool = False
+    """Whether grown runs get the changes, which they do unless `--only` names other runs."""
+
+
+@dataclass(frozen=True)
 class Graph:
-    nodes: dict[str, Node]
-    """The nodes by name, each after the nodes that it depends on."""
-    assumed_shapes: dict[str, Transformer]
+    experiment: str
+    known: dict[str, Node]
+    """All of the experiment's nodes by name, even those that `--only` omits."""
+    overrides: Overrides
+    nodes: dict[str, Node] = field(default_factory=dict)
+    """The nodes by name, each after the nodes that it refers to."""
+    assumed_shapes: dict[str, Transformer] = field(default_factory=dict)
     """The assumed shape of each run whose model is `pretrained(NODE)`."""
-    keys: dict[str, str]
+    keys: dict[str, str] = field(default_factory=dict)
     """Each node's provisional id until its inputs are made. It follows from the settings alone."""
-    needed_steps: dict[str, list[int]]
+    needed_steps: dict[str, list[int]] = field(default_factory=dict)
     """Maps each run to the steps whose checkpoints are read, even by nodes that `--only` omits."""
+    grown: dict[str, dict[str, None]] = field(default_factory=dict)
+    """Maps each growing node to the nodes that it has asked for so far, in that order."""
+    _handed_out: dict[str, Node] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, known: Mapping[str, Node], wanted: Iterable[str], experiment: str) -> "Graph":
-        graph = cls({}, {}, {}, _needed_steps(known))
-
-        def add(name: str, route: Sequence[str]) -> None:
-            if name in route:
-                cycle = " needs ".join([*route[route.index(name) :], name])
-                raise InputError(f"These nodes form a cycle: {cycle}. Take one input away.")
-            if len(route) >= MAX_DEPTH:
-                raise InputError(f"{route[0]} ends a chain of more than {MAX_DEPTH} nodes.")
-            if name in graph.nodes:
-                return
-            node = known[name]
-            _check_references(name, node, known)
-            needs = [need for need in needs_of(node) if need in known]
-            for need in needs:
-                add(need, [*route, name])
-            graph.nodes[name] = node
-            need_keys = [graph.keys[need] for need in needs]
-            graph.keys[name] = digest([experiment, node.to_dict(), need_keys])[:16]
-            if node.assumed_shape:
-                graph.assumed_shapes[name] = node.assumed_shape
-
+    def of(
+        cls,
+        known: Mapping[str, Node],
+        wanted: Iterable[str],
+        experiment: str,
+        overrides: Overrides | None = None,
+    ) -> "Graph":
+        graph = cls(experiment, dict(known), overrides or Overrides())
+        graph._note_steps_read(known.values())
         for name in wanted:
-            add(name, [])
+            graph._add(name, [])
         return graph
+
+    def narrowed(self, wanted: Iterable[str], further: Mapping[str, Node] | None = None) -> "Graph":
+        """Return the graph of some of the known nodes, or of `further` nodes beside them."""
+        graph = Graph.of(self.known | dict(further or {}), wanted, self.experiment, self.overrides)
+        for run, steps in self.needed_steps.items():
+            graph._keep(run, steps)
+        return graph
+
+    def before_growth(self) -> "Graph":
+        """Return a copy that can grow by itself, and whose growing nodes have asked for nothing."""
+        tables = ("known", "nodes", "assumed_shapes", "keys", "needed_steps")
+        copies: dict[str, Any] = {name: dict(getattr(self, name)) for name in tables}
+        return dataclasses.replace(self, grown={}, _handed_out={}, **copies)
 
     @property
     def has_edges(self) -> bool:
-        return any(node.references for node in self.nodes.values())
+        return any(node.references or node.grows for node in self.nodes.values())
 
-    def to_dict(self) -> Mapping[str, object]:
-        return {
-            "nodes": {
-                name: [component_of(type(node)), node.to_dict()]
-                for name, node in self.nodes.items()
-            },
-            "assumed_shapes": {
-                name: shape.to_dict() for name, shape in self.assumed_shapes.items()
-            },
-            "keys": self.keys,
-            "needed_steps": self.needed_steps,
+    @property
+    def can_grow(self) -> bool:
+        return any(node.grows for node in self.nodes.values())
+
+    def needs(self, name: str) -> list[str]:
+        """Return the names of the nodes that a node refers to, or has asked for."""
+        return [*needs_of(self.nodes[name]), *self.grown.get(name, ())]
+
+    def with_all_they_need(self, names: Iterable[str], apart_from: Container[str] = ()) -> set[str]:
+        """Return these names with all their dependencies, not going past those `apart_from`."""
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) in self.nodes and not (name in found or name in apart_from):
+                found.add(name)
+                waiting += self.needs(name)
+        return found
+
+    def with_all_they_grew(self, names: Iterable[str]) -> list[str]:
+        """Return these names, and those of the nodes that any of them has grown, at any depth."""
+        found = dict.fromkeys(names)
+        waiting = collections.deque(found)
+        while waiting:
+            further = [name for name in self.grown.get(waiting.popleft(), ()) if name not in found]
+            found |= dict.fromkeys(further)
+            waiting += further
+        return list(found)
+
+    def as_grown[N: Node](self, node: N) -> N:
+        """Return a node as it would join the graph, with the settings that `--set` gives it."""
+        is_changed = node.trains and self.overrides.changes and self.overrides.apply_to_grown
+        return node.override(self.overrides.changes) if is_changed else node
+
+    def extend(self, grower: str, asked: Sequence[Node]) -> list[str]:
+        """Add the nodes that a growing node asks for, with their needs. Return the new names."""
+        collected, names = collect(asked)
+        for name, node in collected.items():
+            if name in self.known and not self._is_known_as(name, node):
+                raise InputError(
+                    f"{grower} asks for a node named {name}, and another node has that name. Give "
+                    "each its own name."
+                )
+        new = {
+            # A known node that differs has already been given the overrides.
+            name: self.as_grown(node) if self.known.get(name, node) == node else self.known[name]
+            for name, node in collected.items()
+            if name not in self.nodes
         }
+        self.known.update(new)
+        self._note_steps_read(new.values())
+        count_before = len(self.nodes)
+        for name in names:
+            self._add(name, [grower])
+        asked_before = self.grown.setdefault(grower, {})
+        if grower in self.with_all_they_need(names, apart_from=asked_before):
+            raise InputError(f"{grower} asks for a node that needs {grower}. Take that input away.")
+        asked_before |= dict.fromkeys(names)
+        # Any of them may win, so each keeps the checkpoints that are read of the winner.
+        for run in (run for name in names for run in self.names_behind(name)):
+            self._keep(run, self.needed_steps.get(grower, ()))
+        return list(self.nodes)[count_before:]
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Graph":
-        return cls(
-            {
-                name: pkgutil.resolve_name(node_class).from_dict(settings)
-                for name, (node_class, settings) in values["nodes"].items()
-            },
-            {
-                name: Transformer.from_dict(shape)
-                for name, shape in values["assumed_shapes"].items()
-            },
-            values["keys"],
-            values["needed_steps"],
-        )
+    def hand_out(self, name: str, settled: Node) -> Node:
+        """Return a node's final settings in a form that a growing node may refer to, or copy."""
+        node = settled.replace(derived=None) if settled.derived else settled
+        if node.label != name:  # `--suffix` has changed the label, by which references go.
+            node = node.override({"suffix": name.removeprefix(node.name)[1:] or None})
+        self._handed_out[name] = node
+        return node
+
+    def names_behind(self, name: str) -> list[str]:
+        """Return the names of the nodes whose model or settings a node may stand for.
+
+        A growing node stands for itself while its candidates are unknown.
+        """
+        if not (node := self.known.get(name)):
+            return []
+        if node.grows:
+            candidates = list(self.grown.get(name, ())) if node.stands_for else []
+        else:
+            candidates = [
+                split_reference(path)[0] for path in node.stands_for if is_reference(path)
+            ]
+        if not candidates and (node.grows or not node.stands_for):
+            return [name]
+        return [behind for candidate in candidates for behind in self.names_behind(candidate)]
+
+    def steps_read_by(self, node: Node) -> dict[str, int]:
+        """Map each run whose checkpoint a node may read to the step of that checkpoint."""
+        setting, step = node.checkpoint_read or ("", 0)
+        if setting not in node.references:
+            return {}
+        return dict.fromkeys(self.names_behind(split_reference(node.references[setting])[0]), step)
+
+    def _is_known_as(self, name: str, node: Node) -> bool:
+        known, changes = self.known[name], self.overrides.changes
+        is_same = node in (known, self._handed_out.get(name))
+        return is_same or bool(changes and node.trains and known == node.override(changes))
+
+    def _note_steps_read(self, readers: Iterable[Node]) -> None:
+        for reader in readers:
+            for run, step in self.steps_read_by(reader).items():
+                self._keep(run, [step])
+
+    def _keep(self, run: str, steps: Sequence[int]) -> None:
+        if steps:
+            self.needed_steps[run] = sorted({*self.needed_steps.get(run, ()), *steps})
+
+    def _add(self, name: str, route: Sequence[str]) -> None:
+        if name in route:
+            cycle = " needs ".join([*route[route.index(name) :], name])
+            raise InputError(f"These nodes form a cycle: {cycle}. Take one input away.")
+        if len(route) >= MAX_DEPTH:
+            raise InputError(f"{route[0]} ends a chain of more than {MAX_DEPTH} nodes.")
+        if name in self.nodes:
+            return
+        node = self.known[name]
+        _check_references(name, node, self.known)
+        needs = [need for need in needs_of(node) if need in self.known]
+        for need in needs:
+            self._add(need, [*route, name])
+        self.nodes[name] = node
+        need_keys = [self.keys[need] for need in needs]
+        self.keys[name] = digest([self.experiment, node.to_dict(), need_keys])[:16]
+        if node.assumed_shape:
+            self.assumed_shapes[name] = node.assumed_shape
 
 
 def collect(returned: Any) -> tuple[dict[str, Node], list[str]]:
@@ -106,12 +219,17 @@ def collect(returned: Any) -> tuple[dict[str, Node], list[str]]:
         if id(original := waiting.popleft()) in seen:
             continue
         seen.add(id(original))
-        node_class = registered_class(original) or type(original)
-        node = original if type(original) is node_class else original.as_plain(node_class)
+        node = as_registered(original)
         if known.setdefault(node.label, node) != node:
             raise InputError(f"Two different nodes are named {node.label}. Give each its own name.")
         waiting += (path.node for path in node.references.values() if isinstance(path, Reference))
     return known, [node.label for node in wanted]
+
+
+def as_registered(node: Node) -> Node:
+    """Return a node as an instance of the harness's own class, if it is of a user's subclass."""
+    node_class = registered_class(node) or type(node)
+    return node if type(node) is node_class else node.as_plain(node_class)
 
 
 def _check_references(name: str, node: Node, known: Mapping[str, Node]) -> None:
@@ -125,27 +243,3 @@ def _check_references(name: str, node: Node, known: Mapping[str, Node]) -> None:
         if setting in node.declared_inputs and ("*" in part or "?" in part):
             raise InputError(f"{name}: {setting} is a pattern. An input is one file or one folder.")
     node.check_needs(known)
-
-
-def names_behind(name: str, nodes: Mapping[str, Node]) -> list[str]:
-    """Return the names of the nodes whose model or settings a node may stand for."""
-    if name not in nodes or not nodes[name].stands_for:
-        return [name] if name in nodes else []
-    paths = filter(is_reference, nodes[name].stands_for)
-    return [behind for path in paths for behind in names_behind(split_reference(path)[0], nodes)]
-
-
-def steps_read_by(node: Node, nodes: Mapping[str, Node]) -> dict[str, int]:
-    """Map each run whose checkpoint a node may read to the step of that checkpoint."""
-    setting, step = node.checkpoint_read or ("", 0)
-    if setting not in node.references:
-        return {}
-    return dict.fromkeys(names_behind(split_reference(node.references[setting])[0], nodes), step)
-
-
-def _needed_steps(nodes: Mapping[str, Node]) -> dict[str, list[int]]:
-    needed: dict[str, list[int]] = {}
-    for node in nodes.values():
-        for run, step in steps_read_by(node, nodes).items():
-            needed.setdefault(run, []).append(step)
-    return needed

@@ -24,7 +24,7 @@ def raise_problems(plans: Iterable[AnyPlan]) -> None:
 
 def load_code(context: LaunchContext, nodes: Iterable[Node]) -> None:
     """Import and check any of the experiment's code that the planning of these nodes calls."""
-    for kind, alike in by_kind((node for node in nodes if node.has_job), lambda node: node).items():
+    for kind, alike in by_kind(nodes, lambda node: node).items():
         kind.load_code(context, alike)
 
 

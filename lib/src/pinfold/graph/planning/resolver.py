@@ -6,7 +6,8 @@ from typing import Any
 
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of, kind_of
-from pinfold.graph.planning.graph import Graph, names_behind
+from pinfold.graph.planning.graph import Graph
+from pinfold.graph.planning.growth import Growth
 from pinfold.graph.planning.hashing import Effort, InputHasher
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import AnyPlan, Preparation, Reading, Waiting
@@ -35,7 +36,8 @@ class Resolver:
         `folders` maps the names of the nodes that another process has planned to their folders.
         """
         self.context = context
-        self.graph = graph
+        self.graph = graph.before_growth()
+        """The graph, with the nodes that it has grown while this resolver planned it."""
         self.reads_store = reads_store
         self.hasher = InputHasher(context, effort)
         self.folders = {name: NodeFolder.open(url) for name, url in (folders or {}).items()}
@@ -46,6 +48,7 @@ class Resolver:
         self.busy: Collection[str] = ()
         """The ids of the nodes that have a job, and so may yet change."""
         self._effort = effort
+        self._growths: dict[str, Growth] = {}
         self._records: dict[str, Record] = {}
         self._derived: dict[str, Node] = {}
         """Maps the name of each derived node to that node with its winner's settings filled in."""
@@ -53,12 +56,49 @@ class Resolver:
     def plan_all(self, reusing: History | None = None) -> dict[str, AnyPlan]:
         """Plan every node, and list each after its preparation unless it finished without one."""
         plans: dict[str, AnyPlan] = {}
-        for name in self.graph.nodes:
+
+        def visit(name: str) -> None:
+            if name in plans or name not in self.graph.nodes:
+                return
+            for need in self.graph.needs(name):
+                visit(need)
+            while self.graph.nodes[name].grows:
+                asked_before = len(self.graph.grown.get(name, ()))
+                self.grow(name)
+                if not (asked := list(self.graph.grown.get(name, ()))[asked_before:]):
+                    break
+                for need in asked:
+                    visit(need)
             plan = self.plan(name, reusing)
             if (preparation := plan.preparation) and self._is_worth_listing(preparation, plan):
                 plans.setdefault(preparation.node.name, preparation)
             plans[name] = plan
+
+        for name in list(self.graph.nodes):
+            visit(name)
         return plans
+
+    def grow(self, name: str) -> list[str]:
+        """Let a growing node ask for its next round. Return the names that the graph has gained."""
+        if name not in self._growths:
+            owners = (
+                g for owner, g in self._growths.items() if name in self.graph.grown.get(owner, ())
+            )
+            depth = max((growth.depth + 1 for growth in owners), default=0)
+            self._growths[name] = Growth(self, name, depth)
+        return self._growths[name].advance()
+
+    def growth_of(self, name: str) -> Growth:
+        """Return where a growing node stands, replaying the rounds that another process planned."""
+        if name not in self._growths:
+            self.grow(name)
+        return self._growths[name]
+
+    def has_ended(self, name: str) -> bool:
+        """Return whether a node that has been planned has a result, or has diverged."""
+        if self.graph.nodes[name].grows:
+            return name in self.folders
+        return bool(self.ended_record(name))
 
     def plan(self, name: str, reusing: History | None = None) -> AnyPlan:
         """Plan one node. The nodes that it needs must have been planned."""
@@ -76,8 +116,9 @@ class Resolver:
             self.plans[name], self.folders[name] = plan, plan.folder
         return plan
 
-    def forget_hashes(self) -> None:
+    def forget_hashes(self, effort: Effort | None = None) -> None:
         """Hash files anew from here on, since hours may have passed while a node waited."""
+        self._effort = effort or self._effort
         self.hasher = InputHasher(self.context, self._effort)
 
     def as_waiting(self, name: str) -> Waiting[Any]:
@@ -123,13 +164,13 @@ class Resolver:
         if node.derived and name not in self._derived:
             best = split_reference(node.derived.best)[0]
             winner = self.settled(self.winner_behind(best))
-            _check_derived(node, self.graph.nodes[names_behind(best, self.graph.nodes)[0]], winner)
+            _check_derived(node, self.graph.nodes[self._first_behind(best)], winner)
             changes = {path: node.get(path) for path in node.derived.changed}
             self._derived[name] = winner.override(changes)
         return self._derived.get(name, node)
 
     def winner_behind(self, name: str) -> str:
-        """Follow `Best` nodes to their winners, and evaluations to the runs that they score."""
+        """Follow choices to their winners, and evaluations to the runs that they score."""
         if not (node := self.graph.nodes.get(name)):
             return name
         if not node.has_job:
@@ -137,6 +178,12 @@ class Resolver:
             return self.winner_behind(passed_on[0]) if passed_on else name
         behind = [split_reference(path)[0] for path in node.stands_for if is_reference(path)]
         return self.winner_behind(behind[0]) if behind else name
+
+    def _first_behind(self, name: str) -> str:
+        """Return the candidate whose settings a derived node holds until the winner is known."""
+        while self.graph.nodes[first := self.graph.names_behind(name)[0]].grows:
+            self.growth_of(name := first)
+        return first
 
     def _final(self, name: str, reusing: History | None = None) -> AnyPlan:
         node = self.settled(name)

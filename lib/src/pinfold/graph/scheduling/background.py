@@ -13,6 +13,7 @@ from typing import TypedDict
 from pinfold.backends import close_backends
 from pinfold.backends.submitting import live_status, waiter
 from pinfold.graph.context import LaunchContext
+from pinfold.graph.describing import describe
 from pinfold.graph.planning.refusals import load_code
 from pinfold.graph.scheduling.cores import has_room
 from pinfold.graph.scheduling.frontier import Frontier
@@ -23,6 +24,7 @@ from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.job import Job, job_from_dict
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
+from pinfold.store.launches import Ledger
 from pinfold.store.location import Location
 from pinfold.store.runs import NodeFolder, Status, folder_of
 
@@ -127,6 +129,13 @@ def _read_code(context: LaunchContext, frontier: Frontier | None) -> None:
     load_code(context, waiting)
 
 
+def _report_to_ledger(context: LaunchContext, frontier: Frontier | None) -> None:
+    """Add the nodes that this process has planned, among them the conclusions of searches."""
+    if context.launch_id and frontier:
+        summaries = [describe(context, plan) for plan in frontier.plans.values()]
+        Ledger(context.store).write_end(context.launch_id, "background", "detached", summaries)
+
+
 def _main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("pinfold").setLevel(logging.INFO)
@@ -143,6 +152,7 @@ def _main() -> None:
             wait=not context.cluster.has_queue,
             on_change=lambda pending: marks.set(_unstarted(scheduler, pending)),
         )
+        _report_to_ledger(context, frontier)
         marks.set([])
     except (PinfoldError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,7 +1,7 @@
 """Making a graph's nodes: all that is ready at once, and the rest as its inputs are made."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pinfold.analysis.progress import Progress
@@ -52,7 +52,9 @@ def launch(
     options: LaunchOptions,
     after: Sequence[str] = (),
     detach: bool = False,
+    on_start: Callable[[], object] | None = None,
 ) -> Launch:
+    """Make a graph's nodes. `on_start` is called once all checks have passed, before any job."""
     interrupts, history = Interrupts(), History(context)
     _check_rewinding(graph, options)
     model_users = (node for node in graph.nodes.values() if getattr(node, "uses_a_model", False))
@@ -72,8 +74,9 @@ def launch(
         context.store.check_writable()  # Fail before hours of reading, not after.
     if has_large and any(plan.provisional for plan in with_large_sources):
         _log.info("Hashing the corpus, once. One that `pinfold stage` wrote needs no reading.")
-    if has_large or graph.has_edges or not context.store.location.local:
+    if has_large or not context.store.location.local:
         resolver = Resolver(context, graph, final_effort(context))
+    resolver.forget_hashes(final_effort(context))
     plans = resolver.plan_all(history if options.reuse else None)
     raise_problems(plans.values())
     note_large_sources(context, plans.values())
@@ -85,10 +88,12 @@ def launch(
     for plan in waiting.values():
         if plan.preparation:
             plan.preparation.check()
-    ready = [plan for name, plan in plans.items() if name in graph.nodes and name not in waiting]
+    ready = [plans[name] for name in resolver.graph.nodes if name not in waiting]
     jobs = jobs_for(context, workable_among(ready), options, history)
     for plan in (*waiting.values(), *map(resolver.as_waiting, waiting)):
         plan.folder.store.clear_stop_request(plan.id, made_before=options.launched)
+    if on_start:
+        on_start()
     frontier = Frontier(context, resolver, waiting, options)
     # Another launcher may have made some of their inputs since they were planned.
     for job in frontier.advance(lambda: {started.id for started in jobs}):

@@ -15,6 +15,7 @@ from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import AnyPlan, Preparation, Waiting
 from pinfold.graph.planning.refusals import refuse, refuse_unworkable
 from pinfold.graph.planning.resolver import Resolver
+from pinfold.graph.scheduling.handover import pickled, unpickled
 from pinfold.graph.scheduling.starting import (
     is_unfinished,
     jobs_for,
@@ -52,12 +53,19 @@ class Frontier:
         self._options = options
         self._history = History(context)
         self._started: set[str] = set()
+        self._met = set(resolver.graph.nodes)
+        """The names of the nodes that have been planned, or put on the waiting list."""
         self._preparing: dict[str, list[str]] = {}
         """The `shared_work` of each preparation that has been started, by its id."""
 
     @property
     def graph(self) -> Graph:
         return self._resolver.graph
+
+    @property
+    def plans(self) -> Mapping[str, AnyPlan]:
+        """The final plans that this process has made, by name."""
+        return self._resolver.plans
 
     def folder(self, name: str) -> NodeFolder:
         """Return the folder that a waiting node is known by."""
@@ -72,28 +80,50 @@ class Frontier:
         self._started |= set(busy())
         self._resolver.forget_hashes()
         busy_before = self._resolver.busy
-        for name in list(self.waiting):
-            if name not in self.waiting or (not with_runs and self.graph.nodes[name].trains):
-                continue
-            self._resolver.busy = busy()
-            if self._resolver.unmade(name):
-                continue
-            try:
-                jobs = self._jobs_of(name)
-            except (PinfoldError, OSError) as error:
-                self.waiting = [other for other in self.waiting if other != name]
-                is_expected = isinstance(error, PinfoldError)
-                self.failures[name] = str(error) if is_expected else describe_error(error)
-                _log.error("error: %s", self.failures[name])
-            else:
-                yield from jobs
+        while True:
+            waiting_before = list(self.waiting)
+            for name in waiting_before:
+                if name in self.waiting and (with_runs or not self.graph.nodes[name].trains):
+                    self._resolver.busy = busy()
+                    yield from self._advance_node(name)
+            # A round may have added nodes, or may have finished in an earlier launch.
+            if self.waiting == waiting_before or not self.graph.can_grow:
+                break
         self._resolver.busy = busy_before
 
-    def _jobs_of(self, name: str) -> list[Job]:
-        folders = (self._resolver.as_waiting(name).folder, self.folder(name))
-        if any(folder.stop_request.exists() for folder in folders):
-            self.waiting.remove(name)
+    def _advance_node(self, name: str) -> list[Job]:
+        try:
+            grows = self.graph.nodes[name].grows
+            if not grows and self._resolver.unmade(name):
+                return []
+            if self._is_stopped(name):
+                self.waiting.remove(name)
+                return []
+            return [] if grows and self._grow(name) else self._jobs_of(name)
+        except (PinfoldError, OSError) as error:
+            self.waiting = [other for other in self.waiting if other != name]
+            is_expected = isinstance(error, PinfoldError)
+            self.failures[name] = str(error) if is_expected else describe_error(error)
+            _log.error("error: %s", self.failures[name])
             return []
+
+    def _is_stopped(self, name: str) -> bool:
+        folders = (self._resolver.as_waiting(name).folder, self.folder(name))
+        return any(folder.stop_request.exists() for folder in folders)
+
+    def _grow(self, name: str) -> bool:
+        """Put a growing node's next round ahead of it in the list. Return whether it has one."""
+        self._resolver.grow(name)
+        added = [other for other in self.graph.nodes if other not in self._met]
+        self._met.update(added)
+        position = self.waiting.index(name)
+        self.waiting[position:position] = added
+        for placeholder in map(self._resolver.as_waiting, added):
+            store = placeholder.folder.store
+            store.clear_stop_request(placeholder.id, made_before=self._options.launched)
+        return bool(self._resolver.unmade(name))
+
+    def _jobs_of(self, name: str) -> list[Job]:
         plan = self._resolver.plan(name, self._history if self._options.reuse else None)
         if (preparation := plan.preparation) and (
             preparation.id in self._resolver.busy
@@ -151,7 +181,7 @@ class Frontier:
     def to_dict(self) -> Mapping[str, object]:
         folders = {name: str(folder.location) for name, folder in self._resolver.folders.items()}
         return {
-            "graph": self.graph.to_dict(),
+            "graph": pickled(self.graph),
             "folders": folders,
             "waiting": self.waiting,
             "preparing": self._preparing,
@@ -160,7 +190,7 @@ class Frontier:
 
     @classmethod
     def from_dict(cls, context: LaunchContext, values: Mapping[str, Any]) -> "Frontier":
-        graph = Graph.from_dict(values["graph"])
+        graph = unpickled(values["graph"])
         resolver = Resolver(context, graph, final_effort(context), folders=values["folders"])
         frontier = cls(context, resolver, values["waiting"], LaunchOptions(**values["options"]))
         frontier._preparing = values["preparing"]

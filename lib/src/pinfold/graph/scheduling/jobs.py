@@ -56,6 +56,7 @@ def job_fields(
         "id": plan.id,
         "header": header | {"closure": closure},
         "store": str(context.store.location),
+        "launch": context.launch_id,
         "placement": placement,
         "secrets": secret_names,
         "experiment_files": sorted(os.listdir(context.project.folder)) if node.declarations else (),

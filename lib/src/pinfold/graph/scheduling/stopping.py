@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 def stop_nodes(context: LaunchContext, plans: Sequence[AnyPlan]) -> bool:
     """Stop nodes, even those that a launcher has yet to start. Return False if any goes on."""
-    plans = [plan for plan in plans if plan.node.has_job]
+    plans = [plan for plan in plans if plan.node.has_job or _is_growing(plan)]
     is_mistaken = False
     if all(live_status(plan.folder).state != "running" for plan in plans):
         runs, artifacts = other_nodes(context, plans)
@@ -49,6 +49,10 @@ def stop_nodes(context: LaunchContext, plans: Sequence[AnyPlan]) -> bool:
         time.sleep(1 if context.cluster.has_queue else 0.25)
     _cancel_arrays(started)
     return not (running or is_mistaken)
+
+
+def _is_growing(plan: AnyPlan) -> bool:
+    return plan.node.grows and isinstance(plan, Waiting)
 
 
 def _cancel_arrays(plans: Sequence[AnyPlan]) -> None:

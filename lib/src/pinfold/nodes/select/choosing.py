@@ -3,21 +3,16 @@
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from pinfold.analysis.comparable import unlike
-from pinfold.graph.kind import kind_of
-from pinfold.graph.planning.plans import AnyPlan, Plan
-from pinfold.nodes.evaluate.spec import SET_KINDS
+from pinfold.graph.planning.plans import Plan
+from pinfold.nodes.select.measuring import checked_values
 from pinfold.nodes.select.spec import Best
-from pinfold.project.ids.differences import facts, flat_settings
-from pinfold.spec.errors import InputError, list_choices
+from pinfold.project.ids.differences import flat_settings
+from pinfold.spec.errors import InputError
 from pinfold.spec.node import Node, split_reference
-from pinfold.store.damage import record_faults
 from pinfold.store.documents import digest
 from pinfold.store.records import Record
-from pinfold.store.runs import NodeFolder, is_artifact
-from pinfold.store.scores import Evaluation
+from pinfold.store.runs import NodeFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,25 +43,7 @@ def choose(
 ) -> Choice:
     """Pick the winner. Candidates with the same one of `recipes` differ only in their seeds."""
     records = {name: record for name, (_, record) in candidates.items()}
-    finished = {name: record for name, record in records.items() if record["state"] == "done"}
-    for name, record in finished.items():
-        if fault := next(iter(record_faults(candidates[name][0], record)), None):
-            raise InputError(f"{best.name} cannot trust the result of {name}. {fault}")
-        if best.metric not in (final := record["final"]):
-            choices = list_choices(best.metric, final) if final else "It has none."
-            raise InputError(f"{best.name}: {name} has no metric {best.metric}. {choices}")
-    check_comparable(best, {n: record for n, record in finished.items() if not is_artifact(record)})
-    scored = {name: Evaluation.read(candidates[name][0]) for name in finished}
-    _check_measures(
-        best,
-        {
-            name: metric["measure"] if (metric := evaluation.metrics.get(best.metric)) else None
-            for name, evaluation in scored.items()
-            if evaluation
-        },
-    )
-    reported = {name: record["final"][best.metric] for name, record in finished.items()}
-    values = {name: value for name, value in reported.items() if value is not None}
+    values = checked_values(best, candidates)
     if not values:
         raise InputError(
             f"{best.name} has no winner: every candidate diverged, or has no finite {best.metric}."
@@ -103,59 +80,6 @@ def _best_seeds(
 
     finished = (names for names in groups.values() if not values.keys().isdisjoint(names))
     return [name for name in min(finished, key=rank) if name in values]
-
-
-def check_metric(best: Best, candidate: Node) -> None:
-    """Refuse a metric that a candidate will not have, as far as its settings tell."""
-    expected = kind_of(candidate).expected_metrics(candidate)
-    if expected is None or best.metric in expected:
-        return
-    if any(name.endswith("/...") and best.metric.startswith(name[:-3]) for name in expected):
-        return
-    choices = list_choices(best.metric, expected)
-    if candidate.trains and best.metric.startswith(tuple(f"eval/{kind}/" for kind in SET_KINDS)):
-        choices += " For an evaluation's metric, give best the evaluations."
-    raise InputError(f"{best.name}: {candidate.label} will have no {best.metric}. {choices}")
-
-
-def check_same_sets(best: Best, plans: Mapping[str, AnyPlan]) -> None:
-    """Refuse evaluations whose sets differ, as far as can be told before they have scored."""
-    _check_measures(
-        best,
-        {
-            name: [
-                planned["measure"]
-                for split, planned in plan.header["sets"].items()
-                if best.metric.startswith(f"eval/{split.replace('.', '/')}/")
-            ]
-            for name, plan in plans.items()
-            if "sets" in plan.header
-        },
-    )
-
-
-def _check_measures(best: Best, measures: Mapping[str, object]) -> None:
-    first = next(iter(measures), "")
-    for name in measures:
-        if measures[name] == measures[first]:
-            continue
-        raise InputError(
-            f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in that "
-            "set, or in the rows or tokens of it that were scored. Give them one set and one "
-            "seq_len; for two tokenizers, take bits_per_byte or accuracy."
-        )
-
-
-def check_comparable(best: Best, runs: Mapping[str, Mapping[str, Any]]) -> None:
-    """Refuse runs that are not scored alike on the metric. Each has a `spec` and `inputs`."""
-    run_facts = {name: facts(run) for name, run in runs.items()}
-    first = next(iter(run_facts), "")
-    for name in run_facts:
-        if apart := unlike(run_facts[first], run_facts[name], best.metric):
-            raise InputError(
-                f"{best.name} cannot compare {first} with {name} by {best.metric}: they differ in "
-                f"{' and '.join(apart)}. Give it runs that are scored alike."
-            )
 
 
 def recipe_of(name: str, nodes: Mapping[str, Node]) -> str:

@@ -12,12 +12,10 @@ from pinfold.graph.planning.plans import Plan, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.nodes.select.choosing import (
     Choice,
-    check_comparable,
-    check_metric,
-    check_same_sets,
     choose,
     recipe_of,
 )
+from pinfold.nodes.select.measuring import check_candidates
 from pinfold.nodes.select.spec import Best
 from pinfold.spec.node import needs_of, split_reference
 from pinfold.store.records import Record
@@ -45,7 +43,7 @@ class SelectKind(NodeKind[Best]):
 
     def preview(self, resolver: Resolver, name: str, waiting: Waiting[Best]) -> Waiting[Best]:
         if waiting.waits_for:
-            _check_candidates(resolver, waiting.node)
+            check_candidates(resolver, waiting.node, needs_of(waiting.node))
         return waiting
 
     def describe(self, context: LaunchContext, plan: Plan[Best], status: Status) -> NodeSummary:
@@ -64,26 +62,6 @@ def _deciding_node(resolver: Resolver, candidate: str) -> str:
     run = split_reference(node.references.get("model", ""))[0] if node else ""
     record = resolver.ended_record(run) if run else None
     return run if record and record["state"] == "diverged" else candidate
-
-
-def _check_candidates(resolver: Resolver, best: Best) -> None:
-    """Check that the candidates can be compared, before any of them is trained."""
-    names = needs_of(best)
-    for candidate in filter(None, map(resolver.graph.nodes.get, names)):
-        check_metric(best, candidate)
-    final = {name: plan for name in names if (plan := resolver.plans.get(name))}
-    # Compare the two groups separately: a waiting plan identifies another node's output by name,
-    # and a final plan by content.
-    early = {
-        name: plan for name in names if name not in final and (plan := resolver.previews.get(name))
-    }
-    for plans in (final, early):
-        check_same_sets(best, plans)
-        runs = {name: plan for name, plan in plans.items() if plan.node.trains}
-        described = {
-            name: {"spec": p.node.to_dict(), "inputs": p.inputs} for name, p in runs.items()
-        }
-        check_comparable(best, described)
 
 
 def _describe_choice(plan: Choice, status: Status) -> NodeSummary:

@@ -21,27 +21,18 @@ _HIGHER_IS_BETTER: tuple[str, ...] = (
 _HIGHER_IS_BETTER += ("acc", "match", "em", "mcc", "bleu", "chrf")  # lm-evaluation-harness's.
 
 
-class Best(Node):
-    """A node that stands for the winner among its candidates. It makes nothing of its own."""
+class Measuring(Node):
+    """The base of the nodes that judge other nodes by a metric. They have no job."""
 
-    kind: ClassVar[str] = "pinfold.nodes.select.plan:SelectKind"
     has_job: ClassVar[bool] = False
 
-    candidates: Annotated[tuple[str, ...], Use.PATH]
     metric: str
     highest: bool
+    """Whether a high value of the metric is good."""
 
-    def _check(self) -> None:
-        check_name(self.name)
 
-    @property
-    def stands_for(self) -> tuple[str, ...]:
-        return self.candidates
-
-    def check_needs(self, known: Mapping[str, Node]) -> None:
-        candidates = [known[name] for name in needs_of(self) if name in known]
-        if len({candidate.trains for candidate in candidates if candidate.has_job}) > 1:
-            raise InputError(f"{self.name} has runs and artifacts as candidates. Give it one kind.")
+class Choosing(Measuring):
+    """The base of the nodes that stand for a winner."""
 
     def derive(self, changes: Mapping[str, object]) -> Any:
         """Return a node with the winner's settings and these changes, which must give it a name.
@@ -58,8 +49,30 @@ class Best(Node):
             if not isinstance(path, Reference):
                 raise InputError(f"{self.name}.derive needs candidates that are nodes, not {path}.")
             first = path.node
+        if not first.has_job:
+            raise InputError(f"{self.name}.derive needs runs or artifacts, not {first.label}.")
         marked = first.replace(derived=Derived(best=self.as_path(), changed=()))
         return marked.override(changes)
+
+
+class Best(Choosing):
+    """A node that stands for the winner among its candidates. It makes nothing of its own."""
+
+    kind: ClassVar[str] = "pinfold.nodes.select.plan:SelectKind"
+
+    candidates: Annotated[tuple[str, ...], Use.PATH]
+
+    def _check(self) -> None:
+        check_name(self.name)
+
+    @property
+    def stands_for(self) -> tuple[str, ...]:
+        return self.candidates
+
+    def check_needs(self, known: Mapping[str, Node]) -> None:
+        candidates = [known[name] for name in needs_of(self) if name in known]
+        if len({candidate.trains for candidate in candidates if candidate.has_job}) > 1:
+            raise InputError(f"{self.name} has runs and artifacts as candidates. Give it one kind.")
 
 
 def best(
@@ -78,14 +91,27 @@ def best(
     nodes = list(candidates) if isinstance(candidates, Iterable) else []
     if not nodes or not all(isinstance(node, Node) for node in nodes):
         raise InputError(f"best takes a list of runs or artifacts, not {brief(candidates)}.")
-    if not isinstance(metric, str):
-        raise InputError(f'best takes the name of a metric, such as "eval/loss": {brief(metric)}.')
-    if highest is None and (highest := is_high_good(metric)) is None:
-        raise InputError(
-            f"best cannot tell whether a high {metric} is good. Pass highest=True or False."
-        )
+    highest = direction_of("best", metric, highest)
     name = name or _name_of_best([node.name for node in nodes], metric)
     return Best(name=name, candidates=tuple(map(as_path, nodes)), metric=metric, highest=highest)
+
+
+def direction_of(caller: str, metric: str, highest: bool | None) -> bool:
+    """Return whether a high value of a metric is good: `highest`, or else what its name says."""
+    if not isinstance(metric, str):
+        raise InputError(
+            f'{caller} takes the name of a metric, such as "eval/loss": {brief(metric)}.'
+        )
+    if metric.startswith("throughput/") and caller != "best":
+        raise InputError(
+            f"{caller} cannot decide by {metric}, which depends on the clock. For speed, use "
+            "`launch.py tune`."
+        )
+    if highest is None and (highest := is_high_good(metric)) is None:
+        raise InputError(
+            f"{caller} cannot tell whether a high {metric} is good. Pass highest=True or False."
+        )
+    return highest
 
 
 def is_high_good(metric: str) -> bool | None:

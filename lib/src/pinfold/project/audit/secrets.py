@@ -78,6 +78,15 @@ def refuse_keys(text: str, where: str) -> None:
         )
 
 
+def without_credentials(text: str) -> str:
+    """Return one argument or a short text, without the words in it that hold a credential."""
+    for pattern in _PATTERNS.values():
+        # A pattern may match only the start of a secret, so the rest of the word goes too.
+        while match := pattern.search(text):
+            text = text[: match.start()] + "***" + re.sub(r"^\S*", "", text[match.end() :])
+    return text
+
+
 def home_findings(file: Path) -> Iterator[Finding]:
     for line, match in matching_lines(written_text(file), _HOME).items():
         fix = "Use a path relative to the experiment, or a URL."

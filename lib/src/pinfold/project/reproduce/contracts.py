@@ -49,10 +49,6 @@ def ask(
     return answer_of(result, folder.name)
 
 
-def runs_in(result: subprocess.CompletedProcess[str], what: str) -> list[Document]:
-    return list(answer_of(result, what)["runs"])
-
-
 def answer_of(result: subprocess.CompletedProcess[str], what: str) -> Document:
     try:
         answer = json.loads(result.stdout)

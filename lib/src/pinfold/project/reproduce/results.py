@@ -9,7 +9,7 @@ from pinfold.project.ids.differences import facts
 from pinfold.store.documents import FORMAT, damaged, read_document
 from pinfold.store.location import Location
 from pinfold.store.metrics import read_metrics
-from pinfold.store.records import Attempt, Row, SettingsJson
+from pinfold.store.records import Attempt, Row, SettingsJson, without_timings
 from pinfold.store.runs import NodeFolder
 
 Conditions = dict[str, Any]
@@ -47,10 +47,7 @@ def read_outcome(folder: NodeFolder) -> Outcome:
         "placements": [
             placement for n, placement in enumerate(placements) if placement not in placements[:n]
         ],
-        "curve": [
-            {name: value for name, value in row.items() if not name.startswith("throughput/")}
-            for row in read_metrics(folder.metrics)
-        ],
+        "curve": list(map(without_timings, read_metrics(folder.metrics))),
     }
 
 

@@ -1,6 +1,5 @@
 """Checking that a run will save the checkpoints that other nodes start from or score."""
 
-from pinfold.graph.planning.graph import steps_read_by
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.spec.run import Run
@@ -11,7 +10,7 @@ from pinfold.store.checkpoints import CheckpointShelf
 
 def check_steps_read(resolver: Resolver, reader: Node, takes_exports: bool = False) -> None:
     """Check, before any training, that each checkpoint that a node reads will be saved."""
-    for name, step in steps_read_by(reader, resolver.graph.nodes).items():
+    for name, step in resolver.graph.steps_read_by(reader).items():
         plan = resolver.plans.get(name) or resolver.previews.get(name)
         if isinstance(plan, RunPlan) and not resolver.ended_record(name):
             shelf = plan.folder.checkpoints if resolver.reads_store else None

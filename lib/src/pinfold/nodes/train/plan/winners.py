@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import cast
 
-from pinfold.graph.planning.graph import names_behind
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.nodes.train.spec.run import Run
 from pinfold.project.ids.differences import flat_settings
@@ -51,9 +50,10 @@ def check_goes_on(resolver: Resolver, name: str, is_early: bool = False) -> None
     # A parent that was derived passes its winner's settings on.
     derived = nodes[parent].derived if parent in nodes else None
     best = split_reference(derived.best)[0] if derived else parent
-    behind = (nodes[candidate] for candidate in names_behind(best, nodes))
+    behind = (nodes.get(candidate) for candidate in resolver.graph.names_behind(best))
     candidates = [node for node in behind if isinstance(node, Run)]
-    if len(candidates) > 1 and not (is_early and derived):
+    is_open = is_early and (derived or resolver.graph.can_grow)  # More candidates may follow.
+    if len(candidates) > 1 and not is_open:
         winner = None if is_early else resolver.winner_behind(parent)
         settled = resolver.settled(winner) if winner and winner in nodes else None
         _check_settings(run, parent, candidates, settled if isinstance(settled, Run) else None)

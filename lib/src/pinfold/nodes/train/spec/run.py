@@ -279,7 +279,7 @@ def sweep(base: Run, grid: Mapping[str, Iterable[object]]) -> list[Run]:
         )
         if not listed:
             raise InputError(f"The sweep over {path} needs a list of values, not {brief(values)}.")
-        axes.append([(path, value, _tag(path, value, n)) for n, value in enumerate(listed)])
+        axes.append([(path, value, value_tag(path, value, n)) for n, value in enumerate(listed)])
     return [
         base.override(
             {path: value for path, value, _ in point}
@@ -289,7 +289,8 @@ def sweep(base: Run, grid: Mapping[str, Iterable[object]]) -> list[Run]:
     ]
 
 
-def _tag(path: str, value: object, position: int) -> str:
+def value_tag(path: str, value: object, position: int) -> str:
+    """Return the part of a name that tells a setting's value, or else its position in a list."""
     field = path.rsplit(".", 1)[-1]
     if isinstance(value, float) and 0 < value < 0.1:
         mantissa, exponent = f"{value:.11e}".split("e")

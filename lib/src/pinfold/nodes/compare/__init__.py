@@ -1,0 +1,1 @@
+"""Comparing a candidate with a baseline over paired seeds."""
