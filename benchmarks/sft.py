@@ -20,6 +20,7 @@ from benchmarks.dpo import TUNED_MALLOC, with_trl
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.project.reproduce.contracts import answer_of
 from pinfold.tools import run_program, uv_or_fail
 
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -71,6 +71,16 @@ def test_values_are_those_that_a_person_would_type():
     assert [geometric.at(n) for n in range(-1, 4)] == [3e-5, 3e-4, 3e-3, 0.03, None]
     assert [repr(pf.Geometric(start=2).at(n)) for n in (-2, -1, 2)] == ["0.5", "1", "8"]
     assert pf.Geometric(start=1, factor=10).at(400) is None
+    fine = pf.Geometric(start=3, factor=1.2, low=1)
+    assert [fine.at(n, whole=True) for n in range(-3, 10)] == [
+        None,
+        1,
+        2,
+        *range(3, 10),
+        11,
+        13,
+        15,
+    ]
 
 
 @pytest.mark.parametrize(

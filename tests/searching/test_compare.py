@@ -24,6 +24,7 @@ def test_runs_are_paired_by_seed_and_the_figures_are_scipys(tmp_path):
     assert (made["muon"]["final"], made["muon"]["verdict"]) == (pytest.approx(expected), "better")
     assert "muon is better than tiny" in experiment.text("status").out
     assert "muon varies train.seed" in experiment("--set", "train.seed=1", code=2).err
+    assert "makes two sides of muon the same" in experiment("--set", "optimizer.lr=1", code=2).err
 
     rewrite(experiment, body.replace("3e-2", "1e4"))
     broken = nodes(experiment())["muon"]

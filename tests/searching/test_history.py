@@ -5,8 +5,10 @@ import sys
 import pytest
 
 import pinfold as pf
-from support.launching import call, finish
+from support.launching import call, finish, is_alive, wait_for
 from support.pipeline import pipeline, rewrite
+from support.repos import git
+from support.surfaces import surface
 
 BODY = 'return [tiny.override({"optimizer.lr": 1e-2, "train.steps": 3})]'
 
@@ -84,15 +86,19 @@ def test_no_secret_reaches_the_ledger(tmp_path):
     )
     assert "The limit is 10,000" in experiment("--note", "a" * 10_001, code=2).err
     assert not (tmp_path / "runs").exists()
-    rewrite(experiment, 'str("login.json")\nreturn [made("it", "upper", {"text": "words.txt"})]')
+    rewrite(
+        experiment,
+        'str(["login.json", "login.yaml"])\nreturn [made("it", "upper", {"text": "words.txt"})]',
+    )
     (tmp_path / "login.json").write_text(f'"{secret}"')
+    (tmp_path / "login.yaml").write_text("password: private")
     (tmp_path / "unnamed.json").write_text('"private"')
     url = "postgres://me:" + "hunter2hunter2@host/db"
     warned = experiment("--hold", f"{secret} {url}", "--note", f"with {url}", env=env).err
-    assert "keeps no copy of login.json" in warned
+    assert "keeps no copy of login.json, login.yaml" in warned
     stored = b"".join(f.read_bytes() for f in tmp_path.glob("runs/launches/**/*") if f.is_file())
     assert b"$MY_TOKEN" in stored
-    assert not any(text in stored for text in (secret.encode(), b"hunter2", b'"private"'))
+    assert not any(text in stored for text in (secret.encode(), b"hunter2", b"private"))
 
 
 def test_a_file_that_cannot_be_saved_is_not_replaced(tmp_path):
@@ -109,3 +115,32 @@ def test_a_file_that_cannot_be_saved_is_not_replaced(tmp_path):
 def test_options_that_do_not_fit_are_refused(tmp_path, options):
     pipeline(tmp_path)
     assert history(tmp_path, *options, code=2).err.startswith("error: ")
+
+
+def test_a_detached_failure_is_listed_with_its_cause_and_without_its_secret(tmp_path):
+    loop = 'pf.Loop(name="loop", function="loops:go", nodes={"base": bowl()}, max_nodes=2)'
+    experiment, secret = surface(tmp_path, f"return {loop}"), "q8Zr41xw77Lm02Kp"
+    (tmp_path / "loops.py").write_text(
+        "import os\ndef go(base):\n    yield base\n    raise ValueError(os.environ['MY_TOKEN'])\n"
+    )
+    launcher = experiment("--detach", env={"MY_TOKEN": secret}).json["launcher"]["pid"]
+    wait_for(lambda: not is_alive(launcher))
+    [launch] = pf.Workspace.history(str(tmp_path)).launches
+    assert launch["state"] == "failed"
+    assert launch["result"].endswith("loop failed at loops.py:4. ValueError: $MY_TOKEN")
+
+
+def test_ignored_and_outside_files_are_not_copied(tmp_path):
+    body = (
+        'str(["local.json", "linked/far.json"])\nreturn made("it", "upper", {"text": "words.txt"})'
+    )
+    experiment = pipeline(folder := tmp_path / "exp", body)
+    git(folder, "init")
+    (folder / ".gitignore").write_text("local.json\n")
+    (folder / "linked").symlink_to(tmp_path)
+    for file in (folder / "local.json", tmp_path / "far.json"):
+        file.write_text("{}")
+    experiment("--note", "first")
+    restored = pf.Workspace.history(str(folder), restore="first", to=str(tmp_path / "copy"))
+    assert [name for name in restored.written if name.endswith(".json")] == ["run.json"]
+    assert "No copy was kept of local.json" in restored.text

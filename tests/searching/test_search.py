@@ -163,6 +163,64 @@ def test_a_search_over_runs_passes_diverged_ones_and_stands_for_its_winner(tmp_p
     assert "which will save no checkpoint then" in experiment("plan", code=2).err
 
 
+BRANCHES = """
+    trunk = tiny.override({"checkpoints": pf.Checkpoints(every=1, keep=1), "train.steps": 4})
+    rates = {"optimizer.lr": [1e-2]}
+    found = pf.search(trunk.override({"train.seed": 1}), rates, name="found")
+    cool = trunk.override({"name": "cool", "train.init": pf.Init(run=trunk, step=2)})
+    later = found.derive({"name": "later", "train.init": pf.Init(run=found, step=3)})
+    return [trunk, found, pf.search(cool, rates, name="a"), pf.search(later, rates, name="b")]
+"""
+
+
+def test_a_run_keeps_the_checkpoint_that_a_later_search_starts_from(tmp_path):
+    experiment = pipeline(tmp_path, BRANCHES)
+    made = nodes(experiment())
+    assert [kept_steps(made[name]["path"]) for name in ("tiny", "found")] == [[2, 4], [3, 4]]
+    assert list(nodes(experiment("status", "--only", "a"))) == ["a", "a-lr1e-2"]
+    for options, message in [
+        (["--only", "a-lr1e-2", "--set", "train.steps=9"], "--set would also change tiny"),
+        (["--only", "found", "--from-step", 3], "Pick it with --only"),
+    ]:
+        assert message in experiment(*options, code=2).err
+
+
+def test_a_store_that_fails_in_mid_round_does_not_end_the_search(tmp_path):
+    body = """
+        from pinfold.graph.planning import growth
+        from pinfold.nodes.select import measuring
+
+        def fail_once(*arguments):
+            measuring.record_faults = growth.record_faults
+            raise OSError(5, "Input/output error")
+
+        measuring.record_faults = fail_once
+        return pf.search(bowl(), rates, "loss", name="found")
+    """
+    found = nodes(surface(tmp_path, body)(code=1))["found"]
+    assert (found["state"], found["message"]) == ("failed", "found: Input/output error")
+
+
+def test_a_background_launcher_gets_plain_values_and_knows_a_finished_search(tmp_path):
+    body = """
+        import enum
+
+        kind = enum.StrEnum("Kind", ["b"]).b
+        found = pf.search(tiny.override({"train.steps": 2}), {"optimizer.lr": [1e-5, 1e-2]})
+        after = {"train.init": pf.Init(run=found, load="state"), "optimizer.lr": 1e-5}
+        corpus = made("corpus", "split", {"raw": "train.jsonl"}, share=0.2)
+        more = tiny.override({"name": "more", "data.train": corpus / "train.jsonl", **after})
+        return [found, *([bowl(kind=kind), more] if times > 1 else [])]
+    """
+    experiment = surface(tmp_path, body)
+    experiment()
+    launcher = experiment("--times", 2, "--detach").json["launcher"]
+    wait_for(lambda: not is_alive(launcher["pid"]))
+    made = nodes(experiment("status", "--times", 2))
+    assert made["base"]["state"] == "done" and made["more"]["step"] == 0
+    assert "more goes on from the state of search-tiny" in Path(launcher["log"]).read_text()
+
+
 @pytest.mark.parametrize("length", [{"train.steps": 4}, {"train.epochs": 1}])
 def test_a_limit_in_hours_counts_flops_and_not_the_clock(tmp_path, length):
     body = f"""
@@ -188,7 +246,10 @@ def test_an_evaluation_is_searched_by_the_settings_of_its_run(tmp_path):
         found = pf.search(scores, axes, "eval/texts/held/loss", name="found")
         return [found.derive({"name": "more", "train.steps": 2})]
     """
-    made = nodes(pipeline(tmp_path, body)())
+    experiment = pipeline(tmp_path, body)
+    most = nodes(experiment("plan"))["found"]["most"]
+    assert most["nodes"] == 2 * 100
+    made = nodes(experiment())
     assert made["found"]["winner"] == "found-lr1e-2-scores"
     assert made["found"]["left_out"] == ["found-lr10000.0-scores", "found-lr10000.0"]
     assert record(made["more"]["path"])["spec"]["optimizer"]["lr"] == 1e-2

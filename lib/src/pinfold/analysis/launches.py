@@ -129,6 +129,10 @@ def _nodes_of(
     nodes = {node["name"]: node for report in reports for node in report}
     if launch.end and launch.end["state"] != "detached":
         return list(nodes.values())
+    for name, node in nodes.items():
+        if node["state"] == "running":  # That was when the launcher left.
+            status = statuses.get(node["id"]) if node["kind"] in _JOB_KINDS else None
+            nodes[name] = node | {"state": status.state if status else "planned"}
     names = {node["id"]: name for name, node in nodes.items() if node["kind"] in _JOB_KINDS}
     for record, attempt in attempts:
         name, is_latest = names.get(record["id"], record["name"]), attempt is record["attempts"][-1]
@@ -220,7 +224,8 @@ def _result(nodes: Sequence[LaunchedNode], records: Mapping[str, Record]) -> str
     conclusions = [
         f"{node['name']}: {node['message'] or f'{node["winner"]} won.'}"
         for node in nodes
-        if node["state"] == "done" and (node["winner"] or node["verdict"])
+        if (node["state"] == "done" and (node["winner"] or node["verdict"]))
+        or (node["state"] == "failed" and node["kind"] not in _JOB_KINDS)
     ]
     if conclusions:
         return " ".join([*sentences, *conclusions])
@@ -231,7 +236,7 @@ def _result(nodes: Sequence[LaunchedNode], records: Mapping[str, Record]) -> str
         among = f", the lowest of {len(group)}" if len(group) > 1 else ""
         sentences.append(f"{best['name']} has eval/loss {best['final']['eval/loss']:.4f}{among}.")
     if not scored and (last := next((node for node in reversed(done) if node["final"]), None)):
-        metrics = [f"{name} {cell(value)}" for name, value in last["final"].items()]
+        metrics = [f"{name} {cell(value) or 'not finite'}" for name, value in last["final"].items()]
         sentences.append(f"{last['name']} has {_some(metrics)}.")
     return " ".join(sentences)
 

@@ -10,12 +10,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pinfold.project.audit.secrets import credential_findings
+from pinfold.project.project import MANIFEST
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.secrets import secret_values
+from pinfold.spec.secrets import SECRET_NAME, secret_values
 from pinfold.store.launches import Ledger
 from pinfold.store.location import Location
+from pinfold.tools import git
 
 _NAMED_SETTINGS = re.compile(rb"""["']([\w./-]{1,200}\.(?:json|ya?ml|toml|jinja|ini|cfg))["']""")
+_SECRET_SETTING = re.compile(rf"""(?i)(?:{SECRET_NAME}|\bkey)["']?[ \t]*[:=][ \t]*\S""".encode())
 _LARGEST_SETTINGS_BYTES = 2**18
 
 
@@ -33,7 +36,7 @@ def code_files(folder: Path, modules: Mapping[str, bytes]) -> dict[str, bytes]:
     }:
         name = os.path.normpath(named)
         file = folder / name
-        is_inside = not (os.path.isabs(name) or "/." in f"/{name}" or file.is_symlink())
+        is_inside = "/." not in f"/{name}" and not os.path.isabs(name) and _is_inside(folder, name)
         if is_inside and file.is_file() and file.stat().st_size <= _LARGEST_SETTINGS_BYTES:
             files.setdefault(name, file.read_bytes())
     return dict(sorted(files.items()))
@@ -46,8 +49,9 @@ def keep_code(
     values, hashes, withheld = secret_values(secrets).values(), {}, []
     for name, content in files.items():
         if not ledger.has_code(content):
-            has_value = any(os.fsencode(value) in content for value in values)
-            if has_value or ((folder / name).exists() and any(credential_findings(folder / name))):
+            if any(os.fsencode(value) in content for value in values) or _is_private(
+                folder, name, content
+            ):
                 withheld.append(name)
                 continue
             ledger.put_code(content)
@@ -55,8 +59,22 @@ def keep_code(
     return hashes, withheld
 
 
+def _is_private(folder: Path, name: str, content: bytes) -> bool:
+    """Return whether a file has a credential, or is a file of settings that may well have one."""
+    if (folder / name).exists() and any(credential_findings(folder / name)):
+        return True
+    if name.endswith((".py", ".lock")) or name == MANIFEST:
+        return False
+    return bool(_SECRET_SETTING.search(content) or git(folder, "check-ignore", "--", name))
+
+
+def _is_inside(folder: Path, name: str) -> bool:
+    """Return whether a file lies in the folder, and is not reached through a link out of it."""
+    return (folder / name).resolve().is_relative_to(folder.resolve())
+
+
 def place_of(folder: Path, name: str) -> Path:
-    if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
+    if not _is_inside(folder, os.path.dirname(name)) or name.endswith(".."):
         raise PinfoldError(f"The launch names a file outside its experiment: {name!r}.")
     return folder / name
 
@@ -77,5 +95,5 @@ def _imported_from_subfolders(folder: Path) -> Iterator[str]:
             continue
         name = origin.removeprefix(prefix)
         is_installed = "/." in f"/{name}" or "site-packages/" in name
-        if "/" in name and not is_installed and os.path.isfile(origin):
+        if "/" in name and not is_installed and os.path.isfile(origin) and _is_inside(folder, name):
             yield name

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -81,7 +82,13 @@ class Spec:
     def replace(self, /, **changes: object) -> Self:
         """Return a copy with some fields replaced. Use `override` for nested fields."""
         cleared = {n: None for first, *rest in self.alternatives if first in changes for n in rest}
-        return type(self)(**{**self._values(), **cleared, **changes})
+        self._require_known(changes)
+        # The other values were checked when this spec was made, and a sweep makes many copies.
+        checked = {name: self._checked(name, value) for name, value in (cleared | changes).items()}
+        copy = object.__new__(type(self))
+        inspect.unwrap(type(self).__init__)(copy, **self._values() | checked)
+        copy._check()
+        return copy
 
     def override(self, changes: Mapping[str, object]) -> Self:
         """Return a copy with settings replaced by path, as in `{"optimizer.lr": 1e-3}`.
@@ -285,6 +292,8 @@ class Spec:
 
 
 def _plain(value: object) -> object:
+    if value is None or type(value) in (int, float, str, bool):  # Nearly all, so tested first.
+        return value
     if isinstance(value, Spec):
         return value.to_dict()
     if isinstance(value, dict):

@@ -11,6 +11,7 @@ from pinfold.spec.base import Spec
 from pinfold.spec.field_types import FieldType, Use
 
 Json = dict[str, Any]
+_UNKNOWN_SETTING = FieldType(object)
 
 
 class Section(NamedTuple):
@@ -73,8 +74,9 @@ def paths_in(spec_class: type[Spec], values: Json) -> dict[str, PathSetting]:
 def settings_in_id(spec_class: type[Spec], values: Mapping[str, Any]) -> Json:
     """Return the settings whose values are part of a node's id."""
     kept: Json = {}
+    fields = spec_class.field_types()
     for name, value in values.items():
-        field = spec_class.field_types().get(name, FieldType(object))
+        field = fields.get(name, _UNKNOWN_SETTING)
         is_set = value is not None and value is not False
         if not (field.use is Use.IN_ID or (field.use is Use.IN_ID_IF_SET and is_set)):
             continue
@@ -98,7 +100,8 @@ def _entries(name: str, value: Json, field: FieldType) -> list[tuple[str, Json]]
 
 
 def _class_of(field: FieldType, values: Json) -> type[Spec]:
-    return closest_class(cast(tuple[type[Spec], ...], field.classes), values)
+    classes = cast(tuple[type[Spec], ...], field.classes)
+    return closest_class(classes, values) if field.others else classes[0]
 
 
 def _keys_within(value: object) -> Iterator[str]:

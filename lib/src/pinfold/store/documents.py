@@ -52,12 +52,19 @@ def is_as_sealed(document: Mapping[str, Any]) -> bool:
 def read_as[T](shape: type[T], location: Location, must_be_sealed: bool = False) -> T | None:
     """Read a file as one of the shapes in `records`. Return None if there is no such file."""
     document = (read_sealed if must_be_sealed else read_document)(location)
-    if document is not None:
-        try:
-            msgspec.convert(document, shape)
-        except msgspec.ValidationError as error:
-            raise damaged(location, str(error).replace("`", "").replace("$.", "")) from None
-    return cast(T | None, document)
+    return None if document is None else _as_shape(shape, document, location)
+
+
+def decode_as[T](shape: type[T], content: bytes, location: Location) -> T:
+    return _as_shape(shape, decode(content, location, ()), location)
+
+
+def _as_shape[T](shape: type[T], document: Document, location: Location) -> T:
+    try:
+        msgspec.convert(document, shape)
+    except msgspec.ValidationError as error:
+        raise damaged(location, str(error).replace("`", "").replace("$.", "")) from None
+    return cast(T, document)
 
 
 def read_sealed(location: Location, required: Iterable[str] = ()) -> Document | None:

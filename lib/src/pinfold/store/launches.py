@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from pinfold.spec.secrets import redact
 from pinfold.store.documents import UnreadableError, damaged, read_as, sealed, write_document
 from pinfold.store.location import Location
 from pinfold.store.records import Harness, Row, without_timings
@@ -64,11 +65,17 @@ class Ledger:
         write_document(self._folder / f"{start['id']}.json", sealed(start))
 
     def write_end(
-        self, launch_id: str, writer: Writer, state: str, summaries: Iterable[Mapping[str, Any]]
+        self,
+        launch_id: str,
+        writer: Writer,
+        state: str,
+        summaries: Iterable[Mapping[str, Any]],
+        secrets: dict[str, str],
     ) -> None:
         nodes = [
             {key: summary.get(key) for key in LaunchedNode.__annotations__}
             | {"final": without_timings(summary["final"])}
+            | {"message": summary["message"] and redact(summary["message"], secrets)}
             for summary in summaries
         ]
         file = self._folder / f"{launch_id}.{writer}.json"

@@ -1,12 +1,14 @@
 """The layout of a store, and what can be read off a node's folder."""
 
 import contextlib
+import hashlib
+import json
 import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from pinfold.spec.errors import InputError, describe_error
 from pinfold.spec.job import Job
@@ -19,9 +21,9 @@ from pinfold.store.documents import (
     Document,
     UnreadableError,
     damaged,
+    decode_as,
     digest,
     is_as_sealed,
-    read_as,
     read_document,
     sealed,
     write_document,
@@ -36,6 +38,8 @@ RUN_ID = re.compile(r"[0-9a-f]{16}")
 ARTIFACTS = "artifacts"
 PARTIAL_OUTPUT = "out.partial-"
 _OTHER_STORE = "Fix that, or choose another with --store."
+_SOUND_RECORDS: set[bytes] = set()
+"""The hashes of finished records that have passed their checks, which cost more than parsing."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +119,19 @@ class NodeFolder:
 
     def read_record(self) -> Record | None:
         file = self.location / "record.json"
-        record = read_as(Record, file)
-        if record and (flaw := _flaw(record)):
+        try:
+            content = file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if (fingerprint := hashlib.sha256(content).digest()) in _SOUND_RECORDS:
+            return cast(Record, json.loads(content))
+        record = decode_as(Record, content, file)
+        if flaw := _flaw(record):
             raise damaged(file, flaw)
-        if record and not is_as_sealed(record):
+        if not is_as_sealed(record):
             record["edited"] = True  # Saved in the record, since the next write seals it anew.
+        elif record["state"] in FINAL_STATES:
+            _SOUND_RECORDS.add(fingerprint)
         return record
 
     def record(self) -> Record:

@@ -125,7 +125,9 @@ def _restore(context: LaunchContext, start: LaunchStart, to: str | None) -> Rest
     if saved_as:
         lines.append(f"To undo that: pinfold history {context.project.name} --restore {saved_as}")
     if start["withheld"]:
-        lines.append(f"No copy was kept of {', '.join(start['withheld'])}, which held a secret.")
+        lines.append(
+            f"No copy was kept of {', '.join(start['withheld'])}, which may have held a secret."
+        )
     if start["harness"].get("dirty"):
         lines.append("That launch used a working copy of the harness, which is not restored.")
     return RestoredCode(

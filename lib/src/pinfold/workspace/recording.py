@@ -62,7 +62,7 @@ class Recorder:
         try:
             if withheld := self.start():
                 _log.warning(
-                    "warning: the history keeps no copy of %s, which holds a secret.",
+                    "warning: the history keeps no copy of %s, which may hold a secret.",
                     ", ".join(withheld),
                 )
         except OSError as error:
@@ -73,7 +73,7 @@ class Recorder:
         try:
             if self._is_entered:
                 state = "interrupted" if is_interrupted else state
-                self._ledger.write_end(self.id, "end", state, results.nodes)
+                self._ledger.write_end(self.id, "end", state, results.nodes, self._secrets)
         except OSError as error:
             _log.warning("warning: the history lacks this result: %s.", describe_error(error))
 

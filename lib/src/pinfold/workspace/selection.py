@@ -106,7 +106,7 @@ class PickedNodes(Picked):
         graph, names = self.picked()
         resolver = self._resolver(graph)
         plans, grown = resolver.plan_all(), resolver.graph
-        is_all = names == list(graph.nodes)
+        is_all = not (self.selection.only or self._variation)
         names = list(grown.nodes) if is_all else grown.with_all_they_grew(names)
         tokens = {
             preparation.node.name
@@ -185,6 +185,8 @@ class PickedNodes(Picked):
             return graph.narrowed(copies, copies), list(copies)
         if patterns and not by_id:
             graph = graph.narrowed(named)
+            if changes and overrides.apply_to_grown and self.verb in STARTING_VERBS:
+                _check_only_named_change(graph, named)
         if by_id:
             plans = self._resolver(graph).plan_all()
             matches = {
@@ -214,6 +216,17 @@ def _grown_matches(
             "cannot change only some of those. Narrow the pattern."
         )
     return names
+
+
+def _check_only_named_change(graph: Graph, named: Sequence[str]) -> None:
+    """Refuse `--set` for a grown run, where it would also change the runs that it starts from."""
+    runs = [name for name in graph.nodes if graph.nodes[name].trains]
+    picked, others = [n for n in runs if n in named], [n for n in runs if n not in named]
+    if picked and others:
+        raise InputError(
+            f"{picked[0]} was added by a search or a loop, so --set would also change {others[0]}. "
+            "Use `derive` in launch.py, or leave out --only."
+        )
 
 
 def _check_changes(runs: Iterable[Run], changes: Mapping[str, object], may_add_runs: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pinfold.nodes.registry import registered_class
 from pinfold.spec.errors import InputError, brief, list_choices
+from pinfold.spec.growing import GrowingNode
 from pinfold.spec.model import Transformer
 from pinfold.spec.node import Node, Reference, is_reference, needs_of, split_reference
 from pinfold.store.documents import digest
@@ -96,7 +97,11 @@ class Graph:
         found = dict.fromkeys(names)
         waiting = collections.deque(found)
         while waiting:
-            further = [name for name in self.grown.get(waiting.popleft(), ()) if name not in found]
+            asked = self.grown.get(waiting.popleft(), ())
+            # An evaluation comes with the run that it scores.
+            scored = (self.names_behind(name) for name in asked if self.nodes[name].has_job)
+            both = dict.fromkeys([*asked, *(run for runs in scored for run in runs)])
+            further = [name for name in both if name not in found and name in self.nodes]
             found |= dict.fromkeys(further)
             waiting += further
         return list(found)
@@ -173,9 +178,12 @@ class Graph:
         return is_same or bool(changes and node.trains and known == node.override(changes))
 
     def _note_steps_read(self, readers: Iterable[Node]) -> None:
-        for reader in readers:
-            for run, step in self.steps_read_by(reader).items():
-                self._keep(run, [step])
+        """Note the checkpoints that these nodes read, and those that their templates will read."""
+        for reader in _with_templates(readers):
+            setting, step = reader.checkpoint_read or ("", 0)
+            if path := reader.references.get(setting):
+                for run in (*self.steps_read_by(reader), *_names_along(path)):
+                    self._keep(run, [step])
 
     def _keep(self, run: str, steps: Sequence[int]) -> None:
         if steps:
@@ -219,17 +227,34 @@ def collect(returned: Any) -> tuple[dict[str, Node], list[str]]:
         if id(original := waiting.popleft()) in seen:
             continue
         seen.add(id(original))
-        node = as_registered(original)
+        node_class = registered_class(original) or type(original)
+        node = original if type(original) is node_class else original.as_plain(node_class)
         if known.setdefault(node.label, node) != node:
             raise InputError(f"Two different nodes are named {node.label}. Give each its own name.")
         waiting += (path.node for path in node.references.values() if isinstance(path, Reference))
     return known, [node.label for node in wanted]
 
 
-def as_registered(node: Node) -> Node:
-    """Return a node as an instance of the harness's own class, if it is of a user's subclass."""
-    node_class = registered_class(node) or type(node)
-    return node if type(node) is node_class else node.as_plain(node_class)
+def _with_templates(nodes: Iterable[Node]) -> list[Node]:
+    """Return the nodes, with the templates of those that grow and all that the templates read."""
+    found = {id(node): node for node in nodes}
+    waiting = [
+        t for node in found.values() if isinstance(node, GrowingNode) for t in node.templates
+    ]
+    while waiting:
+        if id(node := waiting.pop()) not in found:
+            found[id(node)] = node
+            waiting += node.templates if isinstance(node, GrowingNode) else ()
+            waiting += (p.node for p in node.references.values() if isinstance(p, Reference))
+    return list(found.values())
+
+
+def _names_along(path: str) -> list[str]:
+    """Return the names of the node at a path, and of all that it may stand for until one grows."""
+    if not isinstance(path, Reference):
+        return []
+    further = () if path.node.grows else path.node.stands_for
+    return [path.node.label, *(name for other in further for name in _names_along(other))]
 
 
 def _check_references(name: str, node: Node, known: Mapping[str, Node]) -> None:

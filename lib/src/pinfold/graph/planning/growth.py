@@ -17,7 +17,7 @@ from pinfold.graph.kind import NodeKind, kind_of
 from pinfold.graph.planning.id_changes import History
 from pinfold.graph.planning.plans import Plan, Waiting
 from pinfold.graph.planning.refusals import load_code
-from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.errors import InputError, PinfoldError, describe_error
 from pinfold.spec.growing import Finished, GrowingNode
 from pinfold.spec.node import Node, needs_of
 from pinfold.store.damage import record_faults
@@ -88,6 +88,11 @@ class Growth:
             self.has_ended, self._round = True, []
         except PinfoldError as error:
             self.problem, self._round = str(error), []
+        except BaseException as error:
+            # A generator that has raised would otherwise seem to have ended, when next asked.
+            self.problem, self._round = f"{self._name}: {describe_error(error)}", []
+            if not isinstance(error, OSError):
+                raise
         return []
 
     def _has_ended(self, name: str) -> bool:

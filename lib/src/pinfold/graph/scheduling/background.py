@@ -22,6 +22,7 @@ from pinfold.graph.scheduling.scheduler import Scheduler
 from pinfold.project.pins import harness
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.spec.job import Job, job_from_dict
+from pinfold.spec.secrets import secret_values
 from pinfold.store.cache import cache_folder
 from pinfold.store.claims import Claim
 from pinfold.store.launches import Ledger
@@ -86,6 +87,8 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> BackgroundLauncher:
         if any(live_status(folder_of(job)).state == "running" for job in jobs):
             break
         time.sleep(0.25)
+    if process.poll():
+        raise PinfoldError(f"The background launcher has failed. Its log is {log}.")
     return {"pid": process.pid, "log": str(log)}
 
 
@@ -132,8 +135,9 @@ def _read_code(context: LaunchContext, frontier: Frontier | None) -> None:
 def _report_to_ledger(context: LaunchContext, frontier: Frontier | None) -> None:
     """Add the nodes that this process has planned, among them the conclusions of searches."""
     if context.launch_id and frontier:
-        summaries = [describe(context, plan) for plan in frontier.plans.values()]
-        Ledger(context.store).write_end(context.launch_id, "background", "detached", summaries)
+        summaries = [describe(context, plan) for plan in frontier.plans()]
+        ledger, secrets = Ledger(context.store), secret_values(context.cluster.secrets)
+        ledger.write_end(context.launch_id, "background", "detached", summaries, secrets)
 
 
 def _main() -> None:

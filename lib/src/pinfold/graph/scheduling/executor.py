@@ -159,6 +159,8 @@ def _check_rewinding(graph: Graph, options: LaunchOptions) -> None:
                     "with --only."
                 )
     runs = [name for name in options.rewound if name in graph.nodes and graph.nodes[name].trains]
+    if options.from_step is not None and graph.can_grow and not runs:
+        raise InputError("--from-step takes one run back. Pick it with --only.")
     if options.from_step is not None and len(runs) > 1:
         raise InputError(
             f"--from-step deletes later checkpoints, and would take {len(runs)} runs back. Pick "

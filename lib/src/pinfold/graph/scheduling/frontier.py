@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.backends.submitting import live_status
 from pinfold.graph.context import LaunchContext
-from pinfold.graph.kind import job_kind_of
+from pinfold.graph.kind import job_kind_of, kind_of
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.graph import Graph
 from pinfold.graph.planning.hashing import Effort
@@ -62,10 +62,16 @@ class Frontier:
     def graph(self) -> Graph:
         return self._resolver.graph
 
-    @property
-    def plans(self) -> Mapping[str, AnyPlan]:
-        """The final plans that this process has made, by name."""
-        return self._resolver.plans
+    def plans(self) -> list[AnyPlan]:
+        """Return the plans that this process has made, with one for each node that it refused."""
+        resolver, refused = self._resolver, []
+        for name, why in self.failures.items():
+            waiting = dataclasses.replace(resolver.as_waiting(name), problem=why)
+            grows = waiting.node.grows
+            refused.append(
+                kind_of(waiting.node).preview(resolver, name, waiting) if grows else waiting
+            )
+        return [*resolver.plans.values(), *refused]
 
     def folder(self, name: str) -> NodeFolder:
         """Return the folder that a waiting node is known by."""
@@ -192,6 +198,9 @@ class Frontier:
     def from_dict(cls, context: LaunchContext, values: Mapping[str, Any]) -> "Frontier":
         graph = unpickled(values["graph"])
         resolver = Resolver(context, graph, final_effort(context), folders=values["folders"])
+        for name in values["folders"]:
+            if name in graph.nodes and graph.nodes[name].grows:
+                resolver.growth_of(name)  # Later checks need to know its candidates.
         frontier = cls(context, resolver, values["waiting"], LaunchOptions(**values["options"]))
         frontier._preparing = values["preparing"]
         return frontier

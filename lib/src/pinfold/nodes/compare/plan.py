@@ -29,6 +29,7 @@ class CompareKind(GrowingKind[Compare]):
             results = yield list(choosing.values())
             winners = {name: result.node for name, result in zip(choosing, results, strict=True)}
             recipes = [side if side.has_job else winners[side.label] for side in sides]
+            _check_recipes(resolver, node, recipes)
             seeds = seeds_of(node, recipes)
             sides = [
                 [
@@ -56,6 +57,21 @@ class CompareKind(GrowingKind[Compare]):
         firsts = [next(iter(graph.grown.get(side, ())), side) for side in awaited]
         check_candidates(resolver, waiting.node, firsts)
         return super().preview(resolver, name, waiting)
+
+
+def _check_recipes(resolver: Resolver, comparison: Compare, recipes: Sequence[Node]) -> None:
+    for recipe in recipes:
+        if not recipe.has_job:
+            raise InputError(f"{comparison.name}: {recipe.label} stands for no run or artifact.")
+    given = [subject_of(recipe).replace(name="side") for recipe in recipes]
+    baseline, *candidates = map(resolver.graph.as_grown, given)
+    if any(
+        side != given[0] and grown == baseline
+        for side, grown in zip(given[1:], candidates, strict=True)
+    ):
+        raise InputError(
+            f"--set makes two sides of {comparison.name} the same. Change them in launch.py."
+        )
 
 
 def seeds_of(comparison: Compare, recipes: Sequence[Node]) -> list[int]:

@@ -30,13 +30,24 @@ class _Steps(Spec):
                 f"{type(self).__name__} keeps {_DIGITS} digits, and its steps are finer than that."
             )
 
-    def at(self, index: int) -> int | float | None:
-        """Return the value that lies this many steps from the start, or None past a bound."""
-        value = self._number_at(index)
+    def at(self, index: int, whole: bool = False) -> int | float | None:
+        """Return the value that lies this many steps from the start, or None past a bound.
+
+        `whole` is for a setting that takes only whole numbers.
+        """
+        value = self._whole_number_at(index) if whole else self._number_at(index)
         is_low = self.low is not None and value < self.low
         if is_low or (self.high is not None and value > self.high) or not math.isfinite(value):
             return None
-        return int(value) if self._is_whole and value.is_integer() else value
+        return int(value) if (whole or self._is_whole) and value.is_integer() else value
+
+    def _whole_number_at(self, index: int) -> float:
+        """Round each step's value, but move on by at least one, so that no two points are one."""
+        value, direction = round(self.start, 0), 1 if index > 0 else -1
+        for step in range(direction, index + direction, direction):
+            further = max if direction > 0 else min
+            value = further(round(self._number_at(step), 0), value + direction)
+        return value
 
     def _number_at(self, index: int) -> float:
         # In decimals, 0.1 + 0.05 is the 0.15 that a person would type, and so gives the same id.

@@ -43,7 +43,6 @@ class _Searching:
         self._nodes: dict[Point, list[Node]] = {start: search.nodes_at(start)}
         self._invalid: dict[Point, str] = {}
         """Why each of these points cannot be made."""
-        self._names = {self._nodes[start][0].label}
         self._prices = Prices(self._run_at(start)) if search.max_gpu_hours else None
         self._runs, self._hours = 0, 0.0
 
@@ -80,13 +79,10 @@ class _Searching:
             calls = [subject.call] if isinstance(subject, Artifact) else subject.calls.values()
             for call in calls:
                 self._resolver.hasher.checked_options(call, must_import=False)
-            if nodes[0].label in self._names:
-                raise InputError("It rounds to the same whole numbers as another point.")
         except InputError as error:
             self._invalid[point] = str(error)
             return False
         self._nodes[point] = nodes
-        self._names.add(nodes[0].label)
         return True
 
     def _run_at(self, point: Point) -> Any:
@@ -187,11 +183,12 @@ class _Searching:
             if ties
             else "It beats all its neighbours."
         )
-        bounded = [
-            path
-            for (path, axis), index in zip(search.axes.items(), climb.best, strict=True)
-            if not isinstance(axis, list) and None in (axis.at(index - 1), axis.at(index + 1))
-        ]
+        bounded = {
+            path: None
+            for point in neighbours
+            for path, index, best in zip(search.axes, point, climb.best, strict=True)
+            if index != best and math.dist(point, climb.best) == 1 and not search.values_at(point)
+        }
         if bounded:
             sentences.append(f"It lies at a bound of {' and '.join(bounded)}.")
         if invalid := [self._invalid[point] for point in neighbours if point in self._invalid]:

@@ -58,6 +58,8 @@ class Search(GrowingNode, Choosing):
                 f"{_MOST_NEIGHBOURS:,}. Search fewer axes at once."
             )
         try:
+            if not self.values_at((0,) * len(self.axes)):
+                raise InputError("A whole number's start is outside its bounds once it is rounded.")
             self.nodes_at((0,) * len(self.axes))
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
@@ -96,10 +98,10 @@ class Search(GrowingNode, Choosing):
         for (path, axis), index in zip(self.axes.items(), point, strict=True):
             if isinstance(axis, list):
                 values[path] = axis[index]
-            elif (number := axis.at(index)) is None:
+            elif (number := axis.at(index, self.subject.type_at(path).base is int)) is None:
                 return None
             else:
-                values[path] = round(number) if self.subject.type_at(path).base is int else number
+                values[path] = number
         return values
 
     def nodes_at(self, point: tuple[int, ...]) -> list[Node]:

@@ -38,7 +38,8 @@ def checked_values(
     _check_comparable(
         judge, {n: record for n, record in finished.items() if not is_artifact(record)}
     )
-    scored = {name: Evaluation.read(candidates[name][0]) for name in finished}
+    evaluations = (name for name, record in finished.items() if "scored" in record)
+    scored = {name: Evaluation.read(candidates[name][0]) for name in evaluations}
     _check_measures(
         judge,
         {
