@@ -54,10 +54,14 @@ def _plane(search: Summary, across: str, up: str | None) -> Document:
     visible = list({place(point): point for point in reversed(finite)}.values())
     taken = set(map(place, visible))
     diverged = [point for point in points if point["value"] is None and place(point) not in taken]
+    scale_ends = [finite[n]["value"] for n in (0, 3 * len(finite) // 4)] if finite else []
     marker = {
         "symbol": "square",
         "size": 16,
         "color": [point["value"] for point in visible],
+        # The worst quarter shares one colour, so that one blow-up does not hide all differences.
+        "cmin": min(scale_ends, default=0),
+        "cmax": max(scale_ends, default=0),
         "colorscale": "Viridis",
         "reversescale": not search["highest"],
         "showscale": bool(up),

@@ -105,10 +105,20 @@ def summarized(
     summaries = [node for plan, node in zip(plans, nodes, strict=True) if isinstance(plan, RunPlan)]
     ranked = _rank(planned, summaries)
     results = Results(nodes=list(nodes), ranking=ranked)
+    # A search or a comparison has its own conclusion, which a ranking of single seeds would blur.
+    grown = {name for node in nodes for name in node.get("grown", ())}
+    if grown:
+        own = [
+            (p, run)
+            for p, run in zip(planned, summaries, strict=True)
+            if not {p.run.name, p.run.label} & grown
+        ]
+        planned, summaries = [plan for plan, _ in own], [run for _, run in own]
+        ranked = _rank(planned, summaries)
     closing = closing or task_summary(planned, summaries) or ranking_text(ranked)
     parts = [artifacts_table(results.artifacts)] if results.artifacts else []
     parts += [results_table(results.runs, closing)] if results.runs else []
-    return dataclasses.replace(results, text="\n\n".join(parts))
+    return dataclasses.replace(results, text="\n\n".join(reversed(parts) if grown else parts))
 
 
 def evaluations_among(plans: Iterable[AnyPlan]) -> list[Evaluation]:
