@@ -1,4 +1,5 @@
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 import pinfold as pf
@@ -17,7 +18,8 @@ def runs(
     structures: str | None = None,
     identity: float = 0.5,
     redraw: bool = False,
-) -> list[pf.Run]:
+    search: bool = False,
+) -> Sequence[pf.Node]:
     """Does a 3B Qwen3 model protein contacts better than exp75's 1.5B one?
 
     --variant deep is the 48-layer model that proved unstable. --published-loss counts padding in
@@ -25,7 +27,8 @@ def runs(
     laptop scale the published width, length and precision, to time kernels on one GPU.
     --structures makes the corpus from a folder of PDB or mmCIF files, and --identity says how alike
     two of its chains must be to stay on one side of the split. --redraw gives each document a new
-    start position and order every epoch.
+    start position and order every epoch. --search looks for the best learning rate, starting from
+    the three published ones.
     """
     layers, width = {"wide": (24, 2816), "deep": (48, 2048)}[variant]
     run = pf.Run(
@@ -76,6 +79,9 @@ def runs(
         run = run.override({f"data.{side}": corpus / f"{side}.jsonl.gz" for side in sides})
     elif identity != 0.5:
         raise pf.InputError("--identity goes with --structures.")
+    if search:
+        rates = pf.Geometric(start=1e-3, factor=2)
+        return [pf.search(run, {"optimizer.lr": rates}, name=run.name, max_runs=12)]
     return pf.sweep(run, {"optimizer.lr": [5e-4, 1e-3, 2e-3]})
 
 

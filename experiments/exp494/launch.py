@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Literal
 
 import pinfold as pf
@@ -27,13 +28,32 @@ def runs(
     gpu: Literal["h100", "b200"] = "h100",
     length: Literal["2048", "4096", "8192"] = "8192",
     optimizer: Literal["adamw", "muon"] = "adamw",
-) -> list[pf.Run]:
+    settle: bool = False,
+) -> Sequence[pf.Node]:
     """OLMo 3's model ladder: do the small rungs predict the next one?
 
     --multiple is the duration in Chinchilla multiples: 4 at the full scale, else 2. Raise it, and
     each rung goes on from where it ended. --optimizer muon makes a second ladder, olmo3-muon, with
-    the same rates and decay. The other options shape the full scale's batches.
+    the same rates and decay. --settle tunes both optimizers on the smallest rung, and compares them
+    over five seeds. The other options shape the full scale's batches.
     """
+    if not settle:
+        return ladder(scale, multiple, max_devices, gpu, length, optimizer)
+    tuned = {}
+    for name in ("adamw", "muon"):
+        smallest = ladder(scale, multiple, max_devices, gpu, length, name)[0]
+        axes = {
+            "optimizer.lr": pf.Geometric(start=float(f"{smallest.optimizer.lr:.0e}"), factor=2),
+            "optimizer.weight_decay": pf.Geometric(start=0.1, factor=4),
+        }
+        # Without its rung's label, so that `pinfold fit` takes no trial for a part of the ladder.
+        tuned[name] = pf.search(smallest.replace(rung=None), axes, name=name, max_runs=30)
+    return [pf.compare(name="verdict", baseline=tuned["adamw"], candidate=tuned["muon"], seeds=5)]
+
+
+def ladder(
+    scale: pf.Scale, multiple: float | None, max_devices: int, gpu: str, length: str, optimizer: str
+) -> list[pf.Run]:
     base = pf.Run(
         name="olmo3",
         model=pf.Transformer(

@@ -107,7 +107,9 @@ def test_the_tutorial(copy):
 
 def test_the_runbooks(copy):
     """Last, since they change the copy."""
-    assert len(follow("AGENTS.md", copy)) >= 4
+    printed = follow("AGENTS.md", copy)
+    [trial] = [text for text in printed if "note     does an inverse-root" in text]
+    assert re.search(r"changed  launch\.py, mine\.py.*\n  result .*verdict: .* over 3 seeds", trial)
     # They have trained exp5000 on its own pin, which test_fresh_machine.py therefore does not.
     folder = copy / "experiments/exp5000"
     said = uv(folder, "run", "launch.py", "--scale", "smoke", "--json")

@@ -216,3 +216,12 @@ def test_a_redrawn_document_is_the_same_chain_written_anew(own):
     assert len({text, *texts}) == 5 and written(2) == texts[2]
     assert len({tuple(re.findall("<[A-Z]+>", one)) for one in texts}) == 4
     assert all(chain(one) == chain(text) for one in texts) and len(chain(text)[0]) == 13
+
+
+def test_the_search_starts_with_the_sweeps_own_runs(tmp_path):
+    exp = on_this_harness("exp108", tmp_path / "exp108")
+    full = ("plan", "--scale", "full", "--cluster", ROOT / "shared/clusters/slurm.toml")
+    swept, searched = exp(*full), exp(*full, "--search")
+    assert {r["name"]: r["id"] for r in searched.runs} == {r["name"]: r["id"] for r in swept.runs}
+    search = searched.json["artifacts"][-1]
+    assert search["most"]["gpu_hours"] == pytest.approx(12 * swept.runs[0]["gpu_hours"])

@@ -65,3 +65,11 @@ def test_plan_prints_the_ladder_and_plots_it(exp, tmp_path):
 )
 def test_bad_options(exp, flags, message):
     assert message in exp(*FULL, *flags, code=2).err
+
+
+def test_settling_tunes_both_optimizers_on_the_smallest_rung(exp):
+    planned = exp("plan", "--settle")
+    optimizers = [pf.Run.from_dict(run["spec"]).optimizer for run in planned.runs]
+    assert [type(optimizer) for optimizer in optimizers] == [pf.AdamW] * 3 + [pf.Muon] * 3
+    assert {run["spec"]["model"]["width"] for run in planned.runs} == {16}
+    assert planned.json["artifacts"][-1]["most"]["nodes"] == 2 * 30 + 2 * 5
