@@ -6,15 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pinfold.nodes.compare.spec import compare
 from pinfold.nodes.evaluate.spec import Answers, Benchmark, Choices, Evaluate, Samples
 from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.loop.spec import Loop
 from pinfold.nodes.map.spec import Decontaminate, Deduplicate, Map, Sample
 from pinfold.nodes.published.spec import published
 from pinfold.nodes.registry import NODE_CLASSES
-from pinfold.nodes.search.axes import Geometric, Linear
-from pinfold.nodes.search.spec import search
 from pinfold.nodes.select.spec import best
 from pinfold.nodes.tokenizer.spec import TrainTokenizer
 from pinfold.nodes.train.spec import rules
@@ -31,7 +27,6 @@ from pinfold.objectives.preference.spec import Dpo, PairLoss
 from pinfold.objectives.sft.spec import Sft
 from pinfold.objectives.spec import Objective
 from pinfold.spec.errors import InputError, PinfoldError
-from pinfold.spec.growing import Finished
 from pinfold.spec.lora import Lora
 from pinfold.spec.model import RopeScaling, Transformer
 from pinfold.spec.node import Node, Reference, Scale
@@ -40,6 +35,11 @@ from pinfold.spec.resources import Resources
 from pinfold.spec.sources import Source
 
 if TYPE_CHECKING:
+    from pinfold.nodes.compare.spec import compare
+    from pinfold.nodes.loop.spec import Loop
+    from pinfold.nodes.search.axes import Geometric, Linear
+    from pinfold.nodes.search.spec import search
+    from pinfold.spec.growing import Finished
     from pinfold.workspace.selection import Selection
     from pinfold.workspace.workspace import Workspace
 
@@ -110,8 +110,13 @@ __all__ = [
 
 
 _ON_DEMAND = {
+    "Finished": "pinfold.spec.growing:Finished",
+    "Geometric": "pinfold.nodes.search.axes:Geometric",
+    "Linear": "pinfold.nodes.search.axes:Linear",
     "Selection": "pinfold.workspace.selection:Selection",
     "Workspace": "pinfold.workspace.workspace:Workspace",
+    "compare": "pinfold.nodes.compare.spec:compare",
+    "search": "pinfold.nodes.search.spec:search",
 }
 """Names that must not enter the id of every node whose code imports pinfold."""
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypedDict
 
 from pinfold.analysis.comparable import comparable_groups
-from pinfold.analysis.tables import cell, printable
+from pinfold.analysis.tables import cell, counted, printable
 from pinfold.project.ids.differences import differences, facts
 from pinfold.spec.durations import duration
 from pinfold.store.launches import LaunchedNode, StoredLaunch
@@ -93,7 +93,11 @@ def history_text(summaries: Sequence[LaunchSummary]) -> str:
     blocks = []
     for launch in summaries:
         cost, changes = launch["cost"], launch["changes"]
-        spent = f"{cost['jobs']} jobs, {duration(cost['seconds'])}" if cost["jobs"] else "nothing"
+        spent = (
+            f"{counted(cost['jobs'], 'job')}, {duration(cost['seconds'])}"
+            if cost["jobs"]
+            else "nothing"
+        )
         lines = {
             "note": launch["note"],
             "options": shlex.join(launch["options"]),

@@ -39,6 +39,10 @@ def number(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def short_path(path: str) -> str:
     """Return a path relative to the current folder, if it is inside that folder."""
     return path.removeprefix(os.getcwd().rstrip("/") + "/")

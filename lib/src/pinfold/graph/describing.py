@@ -31,6 +31,8 @@ def describe_all(
         if plan.node.grows and summary["state"] == "planned":  # It stands as its round does.
             in_round = (s for s in ("running", "failed", "stopped") if s in states.values())
             summary["state"] = next(in_round, "planned")
+            if summary["state"] == "running":
+                summary["message"] = f"It waits for {len(needs)} of its nodes to end."
     return list(summaries.values())
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from pinfold.analysis.paired import LEVEL, paired_test, seeds_needed
+from pinfold.analysis.tables import counted
 
 Word = Literal["better", "worse", "unclear"]
 FIGURES = ("difference", "low", "high", "p")
@@ -67,7 +68,7 @@ def explain(verdict: Verdict, candidate: str, baseline: str, metric: str) -> str
     else:
         claim = f"{candidate} is {verdict['verdict']} than {baseline}"
     if verdict["p"] is None:
-        return f"{claim}: {verdict['pairs']} seeds gave a result on both sides."
+        return f"{claim}: {counted(verdict['pairs'], 'seed')} gave a result on both sides."
     sentences = [
         f"{claim}: {metric} differs by {verdict['difference']:+.4g} over {verdict['pairs']} seeds "
         f"({1 - LEVEL:.0%} interval {verdict['low']:+.4g} to {verdict['high']:+.4g}, "

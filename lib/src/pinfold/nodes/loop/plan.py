@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pinfold.analysis.tables import counted
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.graph import Graph, collect
 from pinfold.graph.planning.growth import GrowingKind, Progress, Rounds
@@ -139,13 +140,15 @@ def _conclude(
     progress: Progress,
 ) -> None:
     progress.details["rounds"] = rounds
-    progress.message = f"It ended after {rounds} rounds."
+    progress.message = f"It ended after {counted(rounds, 'round')}."
     for node, result in zip(returned, results, strict=True):
         if result.state == "diverged":
             raise InputError(f"{loop.name} returned {result.node.label}, which has diverged.")
         progress.final = dict(result.final)
         if result.path:
             progress.winner = node.label
-            progress.message = f"It ended after {rounds} rounds, with {result.node.label}."
+            progress.message = (
+                f"It ended after {counted(rounds, 'round')}, with {result.node.label}."
+            )
         else:
             progress.details["verdict"] = result.details.get("verdict")

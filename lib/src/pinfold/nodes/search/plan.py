@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from pinfold.analysis.tables import counted
 from pinfold.graph.planning.growth import GrowingKind, Progress, Rounds, refuse_overrides
 from pinfold.graph.planning.plans import Waiting
 from pinfold.graph.planning.resolver import Resolver
@@ -166,7 +167,7 @@ class _Searching:
         settings = self._settings_at(climb.best).items()
         over_seeds = f" over {search.seeds} seeds" if search.seeds > 1 else ""
         sentences = [
-            f"The best of {len(climb.losses)} points is "
+            f"The best of {counted(len(climb.losses), 'point')} is "
             f"{', '.join(f'{path}={shown(value)}' for path, value in settings)}, with "
             f"{search.metric} {self._value_at(climb.best):.5g}{over_seeds}."
         ]
@@ -192,5 +193,7 @@ class _Searching:
         if bounded:
             sentences.append(f"It lies at a bound of {' and '.join(bounded)}.")
         if invalid := [self._invalid[point] for point in neighbours if point in self._invalid]:
-            sentences.append(f"{len(invalid)} points beside it cannot be run: {invalid[0]}")
+            sentences.append(
+                f"{counted(len(invalid), 'point')} beside it cannot be run: {invalid[0]}"
+            )
         return " ".join(sentences)
