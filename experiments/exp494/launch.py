@@ -29,15 +29,18 @@ def runs(
     length: Literal["2048", "4096", "8192"] = "8192",
     optimizer: Literal["adamw", "muon"] = "adamw",
     settle: bool = False,
+    seeds: int = 5,
 ) -> Sequence[pf.Node]:
     """OLMo 3's model ladder: do the small rungs predict the next one?
 
     --multiple is the duration in Chinchilla multiples: 4 at the full scale, else 2. Raise it, and
     each rung goes on from where it ended. --optimizer muon makes a second ladder, olmo3-muon, with
     the same rates and decay. --settle tunes both optimizers on the smallest rung, and compares them
-    over five seeds. The other options shape the full scale's batches.
+    over --seeds. The other options shape the full scale's batches.
     """
     if not settle:
+        if seeds != 5:
+            raise pf.InputError("--seeds goes with --settle.")
         return ladder(scale, multiple, max_devices, gpu, length, optimizer)
     tuned = {}
     for name in ("adamw", "muon"):
@@ -48,7 +51,8 @@ def runs(
         }
         # Without its rung's label, so that `pinfold fit` takes no trial for a part of the ladder.
         tuned[name] = pf.search(smallest.replace(rung=None), axes, name=name, max_runs=30)
-    return [pf.compare(name="verdict", baseline=tuned["adamw"], candidate=tuned["muon"], seeds=5)]
+    adamw, muon = tuned.values()
+    return [pf.compare(name="verdict", baseline=adamw, candidate=muon, seeds=seeds)]
 
 
 def ladder(
