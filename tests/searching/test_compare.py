@@ -8,6 +8,8 @@ from support.launching import record
 from support.pipeline import nodes, pipeline, rewrite
 from support.surfaces import surface
 
+SEEDS = [1000, 1001, 1002]
+
 
 def test_runs_are_paired_by_seed_and_the_figures_are_scipys(tmp_path):
     body = """
@@ -16,8 +18,8 @@ def test_runs_are_paired_by_seed_and_the_figures_are_scipys(tmp_path):
     """
     experiment = pipeline(tmp_path, body)
     made = nodes(experiment())
-    sides = [[made[f"{side}-seed{n}"] for n in range(3)] for side in ("muon", "tiny")]
-    assert [record(run["path"])["spec"]["train"]["seed"] for run in sides[0]] == [0, 1, 2]
+    sides = [[made[f"{side}-seed{n}"] for n in SEEDS] for side in ("muon", "tiny")]
+    assert [record(run["path"])["spec"]["train"]["seed"] for run in sides[0]] == SEEDS
     theirs = stats.ttest_rel(*([run["final"]["eval/loss"] for run in side] for side in sides))
     low, high = theirs.confidence_interval()
     expected = {"difference": (low + high) / 2, "low": low, "high": high, "p": theirs.pvalue}
@@ -29,8 +31,8 @@ def test_runs_are_paired_by_seed_and_the_figures_are_scipys(tmp_path):
     rewrite(experiment, body.replace("3e-2", "1e4"))
     broken = nodes(experiment())["muon"]
     assert (broken["verdict"], broken["final"]["p"]) == ("worse", None)
-    assert broken["diverged"] == [f"muon-seed{n}" for n in range(3)]
-    assert "muon-seed0, muon-seed1, muon-seed2" in broken["message"]
+    assert broken["diverged"] == [f"muon-seed{n}" for n in SEEDS]
+    assert "muon-seed1000, muon-seed1001, muon-seed1002" in broken["message"]
 
 
 def test_searches_are_compared_on_seeds_that_they_have_not_seen(tmp_path):
@@ -47,7 +49,7 @@ def test_searches_are_compared_on_seeds_that_they_have_not_seen(tmp_path):
     assert nodes(experiment("plan"))["verdict"]["most"]["nodes"] == 3 * 100 + 3 * 3
     made = nodes(experiment())
     verdict = made["verdict"]
-    assert verdict["seeds"] == [1000, 1001, 1002] and verdict["verdict"] == "better"
+    assert verdict["seeds"] == SEEDS and verdict["verdict"] == "better"
     options = record(made["new-seed1001"]["path"].removesuffix("/out"))["spec"]["options"]
     assert (options["rate"], options["seed"]) == (8e-3, 1001)
     new, same = verdict["comparisons"]
@@ -81,8 +83,20 @@ def test_sides_of_one_name_and_their_unseeded_parents_are_told_apart(tmp_path):
         return [pf.compare(name="c", baseline=old, candidate=new, seeds=2)]
     """
     comparison = nodes(pipeline(tmp_path, body)())["c"]
-    assert comparison["grown"][1:3] == ["c-baseline-seed1", "c-candidate-seed0"]
+    assert comparison["grown"][1:3] == ["c-baseline-seed1001", "c-candidate-seed1000"]
     assert "tiny-lr1e-2 and tiny-lr2e-2 had one seed" in comparison["message"]
+
+
+def test_evaluations_on_a_made_set_are_compared_by_seeding_their_runs(tmp_path):
+    body = """
+        held = made("corpus", "split", {"raw": "validation.jsonl"}, share=0.5) / "train.jsonl"
+        runs = pf.sweep(tiny.override({"train.steps": 3}), {"optimizer.lr": [1e-4, 3e-2]})
+        old, new = (pf.Evaluate(name=f"of-{r.name}", model=r, texts={"held": held}) for r in runs)
+        return [pf.compare(baseline=old, candidate=new, metric="eval/texts/held/loss", seeds=2)]
+    """
+    outcome = pipeline(tmp_path, body)()
+    assert [record(run["path"])["spec"]["train"]["seed"] for run in outcome.runs] == SEEDS[:2] * 2
+    assert nodes(outcome)["comparison"]["final"]["difference"] < 0
 
 
 def test_plan_refuses_sides_that_are_not_scored_alike(tmp_path):

@@ -11,7 +11,7 @@ from pinfold.nodes.select.measuring import check_candidates, measured_values
 from pinfold.nodes.select.variants import seed_of, seed_setting, subject_of, variant
 from pinfold.spec.errors import InputError
 from pinfold.spec.growing import MAX_SEEDS, joined_name
-from pinfold.spec.node import Node, Reference, needs_of, nodes_behind
+from pinfold.spec.node import Node, Reference, nodes_behind
 
 
 class CompareKind(GrowingKind[Compare]):
@@ -75,17 +75,13 @@ def _check_recipes(resolver: Resolver, comparison: Compare, recipes: Sequence[No
 
 
 def seeds_of(comparison: Compare, recipes: Sequence[Node]) -> list[int]:
-    """Return the seeds. A side that was chosen by its results gets seeds that it has not seen."""
-    if any(not side.has_job or _follows_a_choice(side) for side in comparison.sides):
-        tried = [*recipes, *(node for side in comparison.sides for node in nodes_behind(side))]
-        first = max(seed_of(node) for node in tried if node.has_job) + MAX_SEEDS
-    else:
-        first = seed_of(recipes[0])
+    """Return seeds that no side has seen.
+
+    Settings that were chosen on a seed, by a search or by hand, look better on it than they are.
+    """
+    tried = [*recipes, *(node for side in comparison.sides for node in nodes_behind(side))]
+    first = max(seed_of(node) for node in tried if node.has_job) + MAX_SEEDS
     return list(range(first, first + comparison.seeds))
-
-
-def _follows_a_choice(side: Node) -> bool:
-    return bool(subject_of(side).derived)
 
 
 def _stems(comparison: Compare) -> list[str]:
@@ -110,15 +106,14 @@ def _distinct(comparison: Compare, members: Sequence[Node]) -> list[Node]:
 
 def _refuse_repeats(resolver: Resolver, comparison: Compare, side: Sequence[str]) -> None:
     """Refuse a side that counts one result twice, which would narrow the interval."""
-    first_with_id: dict[str, int] = {}
+    folders, first_with_ids = resolver.folders, dict[tuple[str, ...], int]()
     for position, name in enumerate(side):
-        subject = name if name in resolver.folders else None
-        node = resolver.graph.nodes[name]
-        if node.has_job and node.stands_for:  # Two seeds that reach the same weights are two draws.
-            subject = next((need for need in needs_of(node) if need in resolver.folders), subject)
-        if subject is None:
+        if name not in folders:  # It needs a run that has diverged.
             continue
-        first = first_with_id.setdefault(resolver.folders[subject].location.name, position)
+        # Two runs that reach the same weights share an evaluation, and are still two draws.
+        names = (name, *resolver.graph.names_behind(name))
+        ids = tuple(folders[other].location.name for other in names if other in folders)
+        first = first_with_ids.setdefault(ids, position)
         if first != position:
             raise InputError(
                 f"{comparison.name} would count one result twice: {side[first]} and {name} are the "
