@@ -73,7 +73,8 @@ def test_two_nodes_install_the_lock_and_get_what_is_forwarded(experiment, finish
     assert attempt["forwarded"].items() <= attempt["environment"].items()
     folder = Path(attempt["job"]["folder"])
     for name in ("batch.sh", "task.sh", "start.sh", "job.json"):
-        assert (folder / name).read_text() == shown["files"][name]
+        submitted = (folder / name).read_text().replace(f'"{attempt["launch"]}"', "null")
+        assert submitted == shown["files"][name]
     assert "--require-hashes" in shown["files"]["start.sh"] and (folder / "output.log").exists()
     assert list(Path(os.environ["PINFOLD_CACHE"]).glob("environments/*/lib/*/*/pinfold/py.typed"))
     stored = [file for file in store.rglob("*") if file.is_file()]
