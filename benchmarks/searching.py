@@ -18,7 +18,10 @@ _ROUNDS, _RUNS = 5, 200
 
 
 def runs_needed(scratch: Path) -> Iterator[Measure]:
-    """Each figure is a mean over surfaces. Missing the best point counts as the whole grid."""
+    """Count the runs that a search takes to reach the best point, beside the grid's and TPE's.
+
+    Each figure is a mean over surfaces. Missing the best point counts as the whole grid.
+    """
     peer = str(with_empty_cache(scratch) / "peer")
     uv_or_fail(scratch.parent, "make an environment", "venv", "--python", sys.executable, peer)
     uv_or_fail(scratch.parent, "install Optuna", "pip", "install", "--python", peer, OPTUNA)
@@ -55,7 +58,7 @@ def _search(grid: surfaces.Surface) -> tuple[int | None, int]:
 
 
 def replay(scratch: Path) -> Iterator[Measure]:
-    """The search climbs in small steps, so that nearly every run is a round of its own."""
+    """Time the launch of a finished search, in which nearly every run is a round of its own."""
     launch = launcher_in(with_empty_cache(scratch))
     launch("--searched", _RUNS)
     if (stored := len(list(scratch.glob("store-*/*/record.json")))) != _RUNS:

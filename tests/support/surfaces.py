@@ -39,7 +39,11 @@ RATES = 'import pinfold as pf\nrates = {"options.rate": pf.Geometric(start=1e-3,
 
 
 def surface(folder, body):
-    """In `body`, `bowl(**options)` is an artifact, and `rates` is an axis that starts too low."""
+    """Write an experiment whose launcher returns what `body` does.
+
+    That code can use `bowl(**options)`, an artifact that scores its options, and `rates`, an axis
+    that starts too low.
+    """
     experiment = with_module(folder, MODULE, "pass")
     experiment.opening += RATES + (
         "def bowl(name='base', **options):\n"
@@ -50,6 +54,6 @@ def surface(folder, body):
 
 
 def attempts_in(store):
-    """How often each stored node has been worked on, by id."""
+    """Return how often each stored node has been worked on, by id."""
     files = store.glob("**/record.json")
     return {file.parent.name: len(record(file.parent)["attempts"]) for file in files}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold.analysis.summary import NodeSummary
-from pinfold.analysis.tables import cell, printable, short_path, table
+from pinfold.analysis.tables import cell, listed, printable, short_path, table
 from pinfold.store.damage import record_faults
 from pinfold.store.outputs import STRAY, is_freed, output_faults
 from pinfold.store.runs import NodeFolder, Status, is_dirty
@@ -80,13 +80,8 @@ def graph_table(nodes: Sequence[NodeSummary]) -> str:
                 "kind": node["kind"],
                 "id": node["id"] + ("*" if node["provisional"] else ""),
                 "a launch would": node["action"],
-                "needs": _listed(node["needs"]),
+                "needs": listed(node["needs"], _MOST_NEEDS),
             }
             for node in nodes
         ]
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NEEDS
-    return ", ".join(names[:_MOST_NEEDS]) + (f" and {more} more" if more > 0 else "")

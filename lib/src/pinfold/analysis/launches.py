@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypedDict
 
 from pinfold.analysis.comparable import comparable_groups
-from pinfold.analysis.tables import cell, counted, printable
+from pinfold.analysis.tables import cell, counted, listed, printable
 from pinfold.project.ids.differences import differences, facts
 from pinfold.spec.durations import duration
 from pinfold.store.launches import LaunchedNode, StoredLaunch
@@ -116,13 +116,16 @@ def code_diff(
     old: Mapping[str, str], new: Mapping[str, str], read: Callable[[str], bytes]
 ) -> Iterator[str]:
     """Yield the lines of a unified diff between two launches' files, which are given by hash."""
-    for name in sorted({*old, *new}):
-        if old.get(name) != new.get(name):
-            before, after = (
-                read(side[name]).decode(errors="replace").splitlines() if name in side else []
-                for side in (old, new)
-            )
-            yield from difflib.unified_diff(before, after, f"a/{name}", f"b/{name}", lineterm="")
+    for name in _changed_files(old, new):
+        before, after = (
+            read(side[name]).decode(errors="replace").splitlines() if name in side else []
+            for side in (old, new)
+        )
+        yield from difflib.unified_diff(before, after, f"a/{name}", f"b/{name}", lineterm="")
+
+
+def _changed_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
 
 
 def _nodes_of(
@@ -173,13 +176,8 @@ def _changes(
     nodes: Sequence[LaunchedNode],
     records: Mapping[str, Record],
 ) -> LaunchChanges:
-    old_code, new_code = earlier.start["code"], launch.start["code"]
     changes = LaunchChanges(
-        files=[
-            name
-            for name in sorted({*old_code, *new_code})
-            if old_code.get(name) != new_code.get(name)
-        ],
+        files=_changed_files(earlier.start["code"], launch.start["code"]),
         options=False,
         nodes=[],
         added=[],
@@ -204,18 +202,13 @@ def _changes(
 
 def _changes_text(changes: LaunchChanges) -> str:
     parts = [
-        _some(changes["files"]),
+        listed(changes["files"], _MOST_LISTED),
         "the options" if changes["options"] else "",
-        _some(changes["nodes"]),
-        changes["added"] and f"added {_some(changes['added'])}",
-        changes["removed"] and f"without {_some(changes['removed'])}",
+        listed(changes["nodes"], _MOST_LISTED),
+        changes["added"] and f"added {listed(changes['added'], _MOST_LISTED)}",
+        changes["removed"] and f"without {listed(changes['removed'], _MOST_LISTED)}",
     ]
     return "; ".join(str(part) for part in parts if part) or "nothing"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _result(nodes: Sequence[LaunchedNode], records: Mapping[str, Record]) -> str:
@@ -241,7 +234,7 @@ def _result(nodes: Sequence[LaunchedNode], records: Mapping[str, Record]) -> str
         sentences.append(f"{best['name']} has eval/loss {best['final']['eval/loss']:.4f}{among}.")
     if not scored and (last := next((node for node in reversed(done) if node["final"]), None)):
         metrics = [f"{name} {cell(value) or 'not finite'}" for name, value in last["final"].items()]
-        sentences.append(f"{last['name']} has {_some(metrics)}.")
+        sentences.append(f"{last['name']} has {listed(metrics, _MOST_LISTED)}.")
     return " ".join(sentences)
 
 

@@ -43,6 +43,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
 def short_path(path: str) -> str:
     """Return a path relative to the current folder, if it is inside that folder."""
     return path.removeprefix(os.getcwd().rstrip("/") + "/")

@@ -1,7 +1,10 @@
 """Keeping the bytecode of what is imported."""
 
+import contextlib
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 
 def keep_bytecode() -> None:
@@ -12,3 +15,12 @@ def keep_bytecode() -> None:
     """
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def forget_bytecode(source: Path) -> None:
+    """Delete a module's cached bytecode.
+
+    Python would take it for current after an edit of the same size, within one second.
+    """
+    with contextlib.suppress(OSError):
+        os.remove(importlib.util.cache_from_source(str(source)))

@@ -1,8 +1,6 @@
 """The code of a launch: which files it is, keeping them in the ledger, and putting them back."""
 
-import contextlib
 import hashlib
-import importlib.util
 import os
 import re
 import sys
@@ -10,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pinfold.project.audit.secrets import credential_findings
+from pinfold.project.bytecode import forget_bytecode
 from pinfold.project.project import MANIFEST
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.secrets import SECRET_NAME, secret_values
+from pinfold.spec.secrets import SECRET_NAME
 from pinfold.store.launches import Ledger
 from pinfold.store.location import Location
 from pinfold.tools import git
@@ -43,15 +42,14 @@ def code_files(folder: Path, modules: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def keep_code(
-    ledger: Ledger, folder: Path, files: Mapping[str, bytes], secrets: tuple[str, ...] = ()
+    ledger: Ledger, folder: Path, files: Mapping[str, bytes], secrets: Mapping[str, str]
 ) -> tuple[dict[str, str], list[str]]:
     """Copy files into the ledger. Return their hashes by name, and those withheld for a secret."""
-    values, hashes, withheld = secret_values(secrets).values(), {}, []
+    hashes, withheld = {}, []
     for name, content in files.items():
         if not ledger.has_code(content):
-            if any(os.fsencode(value) in content for value in values) or _is_private(
-                folder, name, content
-            ):
+            has_secret = any(os.fsencode(value) in content for value in secrets.values())
+            if has_secret or _is_private(folder, name, content):
                 withheld.append(name)
                 continue
             ledger.put_code(content)
@@ -82,9 +80,7 @@ def place_of(folder: Path, name: str) -> Path:
 def write_code(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         Location.parse(file := place_of(folder, name)).write(content)
-        # Python would take its bytecode for current after an edit of one size within a second.
-        with contextlib.suppress(OSError):
-            os.remove(importlib.util.cache_from_source(str(file)))
+        forget_bytecode(file)
 
 
 def _imported_from_subfolders(folder: Path) -> Iterator[str]:

@@ -40,9 +40,9 @@ class Finished:
     node: Any
     """The node's settings. For a search or a `best`, this is the winner."""
     state: Literal["done", "diverged"]
-    """`diverged` also stands for a node that was never made because it needs a diverged run."""
+    """How the node ended. One that was never made, as it needs a diverged run, is `diverged`."""
     final: Mapping[str, int | float | None] = field(default_factory=dict)
-    """Its final metrics, without those that depend on the clock. A diverged run has none."""
+    """The node's final metrics, without throughput. They are empty if the node has diverged."""
     path: str | None = None
     """An artifact's output or a run's folder, which is a URL if the store is remote."""
     details: Mapping[str, Any] = field(default_factory=dict)

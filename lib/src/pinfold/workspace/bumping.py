@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Required, TypedDict, cast
 
+from pinfold.analysis.tables import listed
 from pinfold.project.pins import bump as bumping
 from pinfold.project.pins.bump import Bump
 from pinfold.project.project import Project, pin_of
@@ -84,8 +85,7 @@ def bump(
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return listed(names, _MOST_NAMES)
 
 
 def _describe(outcome: Bump, project: Project, bisected: bool) -> list[str]:

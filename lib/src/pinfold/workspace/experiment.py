@@ -1,7 +1,7 @@
 """An experiment's folder, opened anew for each verb."""
 
 import contextlib
-import importlib.util
+import importlib
 import logging
 import os
 import sys
@@ -11,6 +11,7 @@ from pathlib import Path
 from pinfold.backends import close_backends
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.plans import AnyPlan
+from pinfold.project.bytecode import forget_bytecode
 from pinfold.project.project import LOCK, Project
 from pinfold.spec.errors import InputError, PinfoldError
 from pinfold.store.cache import adopt_archived_cache
@@ -89,9 +90,7 @@ def _import_afresh_from(folder: Path) -> None:
         origin = getattr(sys.modules.get(file.stem), "__file__", None)
         if origin and Path(origin).with_name(LOCK).exists() and file.stem != "launch":
             del sys.modules[file.stem]
-        # Python would take it for current after an edit of the same size, within one second.
-        with contextlib.suppress(OSError):
-            os.remove(importlib.util.cache_from_source(str(file)))
+        forget_bytecode(file)
     experiments = [entry for entry in sys.path if Path(entry, LOCK).exists()]
     first = sys.path.index(experiments[0]) if experiments else len(sys.path)
     if sys.path[first : first + 1] != [str(folder)]:

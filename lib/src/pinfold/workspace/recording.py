@@ -39,8 +39,7 @@ class Recorder:
     def start(self, further_files: Mapping[str, bytes] | None = None) -> list[str]:
         """Write the entry, and return the names of the files that a secret kept out of it."""
         context, files = self._context, self._files | dict(further_files or {})
-        folder, secrets = context.project.folder, tuple(context.cluster.secrets)
-        code, withheld = keep_code(self._ledger, folder, files, secrets)
+        code, withheld = keep_code(self._ledger, context.project.folder, files, self._secrets)
         self._ledger.write_start(
             LaunchStart(
                 id=self.id,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pinfold.graph.planning.resolver import Resolver
 
 Rounds = Generator[Sequence[Node], list[Finished], None]
-"""Yields the nodes of each round, and is sent their results in the same order."""
+"""A generator that yields each round's nodes, and is sent their results in the same order."""
 MAX_NESTING = 10
 
 
@@ -42,7 +42,7 @@ class Progress:
     final: Row = field(default_factory=dict)
     message: str = ""
     details: dict[str, Any] = field(default_factory=dict)
-    """Further keys for its summary."""
+    """The further keys of the growing node's summary."""
     nodes_left: int = 0
     """The most nodes with jobs that it may still ask for."""
 
@@ -70,8 +70,8 @@ class Growth:
     def _unended(self) -> list[str]:
         return [name for name in self._round or () if not self._has_ended(name)]
 
-    def advance(self) -> list[str]:
-        """Go on until a round has not ended. Return the names of any nodes that the graph gains."""
+    def advance(self) -> None:
+        """Go on until a round has not ended, or has added nodes that have yet to be planned."""
         graph = self._resolver.graph
         try:
             while not (self.has_ended or self.problem or self._unended()):
@@ -83,7 +83,7 @@ class Growth:
                 self._round = [node.label for node in asked]
                 load_code(self._resolver.context, (graph.nodes[name] for name in added))
                 if added:
-                    return added
+                    return
         except StopIteration:
             self.has_ended, self._round = True, []
         except PinfoldError as error:
@@ -93,7 +93,6 @@ class Growth:
             self.problem, self._round = f"{self._name}: {describe_error(error)}", []
             if not isinstance(error, OSError):
                 raise
-        return []
 
     def _has_ended(self, name: str) -> bool:
         return bool(self._diverged_behind(name)) or self._resolver.has_ended(name)

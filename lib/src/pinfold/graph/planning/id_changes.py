@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+from pinfold.analysis.tables import listed
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
@@ -96,5 +97,4 @@ def _changed(old: Mapping[str, str], new: Mapping[str, str], with_values: bool) 
     names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
     if with_values:
         names = [f"{name} {old.get(name, 'none')} -> {new.get(name, 'none')}" for name in names]
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return listed(names, _MOST_NAMED)

@@ -78,15 +78,15 @@ class Resolver:
             visit(name)
         return plans
 
-    def grow(self, name: str) -> list[str]:
-        """Let a growing node ask for its next round. Return the names that the graph has gained."""
+    def grow(self, name: str) -> None:
+        """Let a growing node ask for its next round."""
         if name not in self._growths:
             owners = (
                 g for owner, g in self._growths.items() if name in self.graph.grown.get(owner, ())
             )
             depth = max((growth.depth + 1 for growth in owners), default=0)
             self._growths[name] = Growth(self, name, depth)
-        return self._growths[name].advance()
+        self._growths[name].advance()
 
     def growth_of(self, name: str) -> Growth:
         """Return where a growing node stands, replaying the rounds that another process planned."""

@@ -84,11 +84,11 @@ def compare(
     """
     baseline_side = _as_side(baseline, name)
     candidates = _named_candidates(candidate, isinstance(baseline_side, list), name)
+    if len({isinstance(side, list) for side in (baseline_side, *candidates.values())}) > 1:
+        raise InputError(f"{name}: give a list of nodes on both sides, or on neither.")
     if isinstance(baseline_side, list):
         _check_lists(baseline_side, candidates, seeds, name)
         seeds = len(baseline_side)
-    elif any(isinstance(side, list) for side in candidates.values()):
-        raise InputError(f"{name}: give a list of nodes on both sides, or on neither.")
     return Compare(
         name=name,
         baseline=baseline_side,
@@ -123,11 +123,9 @@ def _named_candidates(given: Any, are_lists: bool, owner: str) -> dict[str, Side
 
 
 def _check_lists(
-    baseline: list[Node], candidates: Mapping[str, Side], seeds: int | None, owner: str
+    baseline: list[Node], candidates: Mapping[str, Any], seeds: int | None, owner: str
 ) -> None:
     for side in (baseline, *candidates.values()):
-        if not isinstance(side, list):
-            raise InputError(f"{owner}: give a list of nodes on both sides, or on neither.")
         if len(side) != len(baseline) or len(side) < 2:
             raise InputError(
                 f"{owner} pairs its lists by position, so they need one length, of 2 or more. They "

@@ -9,7 +9,10 @@ from pinfold.analysis.tables import counted
 Word = Literal["better", "worse", "unclear"]
 FIGURES = ("difference", "low", "high", "p")
 _FEWEST_TO_LOSE_BY_DIVERGING = 3
-"""Equal sides differ so on every seed, by chance, in at most 2 / 4**3 of comparisons."""
+"""The fewest seeds with which a side loses for diverging on all of them, and the other on none.
+
+Between equal sides, that happens by chance in at most 2 / 4**3 of comparisons.
+"""
 
 
 class Verdict(TypedDict):

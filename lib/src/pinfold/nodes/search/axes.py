@@ -93,4 +93,4 @@ class Linear(_Steps):
 
 
 Axis = Geometric | Linear | list[object]
-"""A list holds choices that have no order, so each is a neighbour of all the others."""
+"""The values of one setting. A list's have no order, so each is a neighbour of all the others."""

@@ -16,7 +16,7 @@ class Climb:
     """
 
     def __init__(self, choices: Sequence[int | None], exists: Callable[[Point], bool]) -> None:
-        """`choices` has the length of each axis that is a list, and None for an ordered axis."""
+        """Start a search. `choices` has each list's length, and None for an ordered axis."""
         self.losses: dict[Point, float] = {}
         """The loss at each point that was tried, in that order. It is infinite at a bad point."""
         self.path: list[Point] = []

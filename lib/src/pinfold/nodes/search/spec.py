@@ -79,7 +79,7 @@ class Search(GrowingNode, Choosing):
 
     @property
     def jobs_per_run(self) -> int:
-        """Two where each run has an evaluation, and otherwise one."""
+        """The number of jobs for one trial: two if its run has an evaluation, and otherwise one."""
         return 2 if self._base.has_job and self._base.stands_for else 1
 
     @property
