@@ -9,15 +9,16 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import pinfold as pf
 from pinfold.data.batching.rows import Order, read_addresses
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
-from pinfold.engines.torch import trial
+from pinfold.engines.torch import families
+from pinfold.engines.torch.first_weights import first_weights
 from pinfold.engines.torch.sharing import SharedRows
-from pinfold.models import trials
 from pinfold.models.export.verify import check_read_back, probe_tokens
 from pinfold.models.export.writer import write_export
 from pinfold.torch import PackedRows
@@ -47,14 +48,6 @@ UNPACKED = dict.fromkeys(["bloom", "falcon"], "attention of its own") | {"gemma2
 UNPACKED |= dict.fromkeys(["mamba", "lfm2"], "depend on the tokens before")
 
 
-@pytest.fixture(autouse=True)
-def trials_in_this_process(monkeypatch):
-    """Each would import torch anew. Tests of the launcher start them as users do."""
-    monkeypatch.setattr(
-        trials, "_ask", lambda _, asked, *__: json.loads(json.dumps(trial.try_out(**asked)))
-    )
-
-
 def saved(family, folder, **more):
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | more)
@@ -82,6 +75,10 @@ def summed_loss(model, tokens, counts):
     return torch.nn.functional.cross_entropy(logits[counts], targets[counts], reduction="sum")
 
 
+def stored_names(folder):
+    return load_file(f"{folder}/model.safetensors").keys()
+
+
 def exported(engine, run, folder):
     folder.mkdir()
     tokenizer, tokens = Tokenizer.of(run.data), probe_tokens(32, run.train.seq_len)
@@ -91,7 +88,7 @@ def exported(engine, run, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tmp_path):
+def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tmp_path, caplog):
     base = saved(family, tmp_path, **({"router_aux_loss_coef": 0.0} if family == "mixtral" else {}))
     run = on_torch(chat.sft_run(tmp_path), base, {"execution.microbatch": 2})
     data = tiny.prepared(run)
@@ -107,12 +104,16 @@ def test_a_packed_step_is_that_of_each_document_alone_and_is_exported(family, tm
     with open_engine(run) as engine:
         engine.initialize()
         first, *_, last = engine.updates(data)
-        assert UNPACKED.get(family, "None") in str(engine.model.why_not_packed)
+        assert engine.model.is_packed == (family not in UNPACKED)
+        assert UNPACKED.get(family, "") in caplog.text
         assert first["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
         assert first["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert engine.evaluate(data)["eval/loss"] < first["train/loss"] > last["train/loss"]
-        exported(engine, run, tmp_path / "hf")
+        tokens, logits = exported(engine, run, tmp_path / "hf")
     assert pf.pretrained(str(tmp_path / "hf")).parameters == run.parameters
+    assert stored_names(tmp_path / "hf") == stored_names(base)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
+    assert loaded(tokens).logits[0].detach().numpy() == pytest.approx(logits, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -273,3 +274,42 @@ def test_what_documents_open_with_is_computed_once():
     )
     rows = SharedRows(tokens, positions, shares=True)
     assert len(rows.kept) == 8 and torch.equal(tokens[rows.kept][rows.places], tokens)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_drawn_one_at_a_time_follow_the_familys_own_initialization(family, tmp_path):
+    shape = pf.pretrained(saved(family, tmp_path)).replace(weights=None)
+    run = tiny.tiny_run().override({"engine": "torch", "model": shape})
+    theirs = families.from_config(shape, run.train.seq_len)
+    make, under_another_seed = (
+        first_weights(each, None, None) for each in (run, run.override({"train.seed": 9}))
+    )
+    for name, wanted in [*theirs.named_parameters(), *theirs.named_buffers()]:
+        drawn, wanted = make(name), wanted.detach()
+        if torch.equal(drawn, under_another_seed(name)):
+            assert torch.equal(drawn, wanted), name
+        else:
+            assert torch.equal(drawn, make(name))
+            assert drawn.std().item() == pytest.approx(wanted.std().item(), rel=0.3), name
+
+
+def test_a_tied_head_that_is_not_the_embeddings_is_refused(tmp_path):
+    file = f"{saved('gpt2', tmp_path)}/model.safetensors"
+    save_file(load_file(file) | {"lm_head.weight": torch.ones(32, 32)}, file, {"format": "pt"})
+    run = on_torch(chat.sft_run(tmp_path), str(tmp_path / "base"))
+    with pytest.raises(pf.InputError, match="tie_word_embeddings is true"), open_engine(run):
+        pass
+
+
+def test_experts_multiply_in_the_runs_precision(tmp_path, monkeypatch):
+    seen, product = set(), torch.nn.functional.grouped_mm
+    run = on_torch(chat.sft_run(tmp_path), saved("mixtral", tmp_path))
+    with open_engine(run := run.override({"train.precision": "bfloat16"})) as engine:
+        engine.initialize()
+        monkeypatch.setattr(
+            torch.nn.functional,
+            "grouped_mm",
+            lambda rows, weight, **more: seen.add(weight.dtype) or product(rows, weight, **more),
+        )
+        next(engine.updates(tiny.prepared(run)))
+    assert seen == {torch.bfloat16}

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pinfold as pf
 from pinfold.engines.engine import RankInfo, open_engine
+from pinfold.engines.torch import language
 from pinfold.engines.torch.cpu_products import use_onednn_for_products
-from pinfold.engines.torch.decoder import Decoder
 from pinfold.preflight import memory
 from support import tiny
 
@@ -71,12 +71,12 @@ def test_the_fused_loss_holds_a_block_of_logits(train, monkeypatch):
 def test_a_family_that_caps_its_logits_is_not_fused(train, monkeypatch):
     from pinfold.engines.torch import families
 
-    def capped(*given, build=families.from_config):
+    def capped(*given, build=families.empty_model):
         model = build(*given)
         model.register_forward_hook(lambda *call: setattr(call[2], "logits", call[2].logits.tanh()))
         return model
 
-    monkeypatch.setattr(families, "from_config", capped)
+    monkeypatch.setattr(families, "empty_model", capped)
     with pytest.raises(pf.InputError, match="cannot be fused"):
         train({"execution.loss_kernel": "fused"})
 
@@ -113,8 +113,10 @@ def test_large_products_go_to_onednn_and_are_right(has_bias):
 
 def test_packing_is_proved_once_for_one_model_and_one_harness(tmp_path, monkeypatch):
     monkeypatch.setenv("PINFOLD_CACHE", str(tmp_path))
-    proofs, prove = [], Decoder._try_packing
-    monkeypatch.setattr(Decoder, "_try_packing", lambda *given: proofs.append(1) or prove(*given))
+    proofs, prove = [], language.why_not_packed
+    monkeypatch.setattr(
+        language, "why_not_packed", lambda *given: proofs.append(1) or prove(*given)
+    )
     tiny.write_data(tmp_path)
 
     def first_loss_and_proofs(code, changes):

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from test_families import saved, trials_in_this_process  # noqa: F401
+from test_families import saved
 from transformers import AutoModelForCausalLM
 
 from pinfold.data.sets.prompts import Prompt
 from pinfold.data.tokens.questions import Option
-from pinfold.engines.torch.decoder import Decoder
 from pinfold.sampling import Sampler
 from pinfold.spec.sampling import Sampling
 from support import tiny
@@ -54,7 +53,9 @@ def test_a_seed_gives_the_same_text_whatever_the_batch(tmp_path):
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_longrope_follows_each_texts_own_length(tmp_path, monkeypatch, is_packed):
     if not is_packed:
-        monkeypatch.setattr(Decoder, "_try_packing", lambda *_: "this test forbids it")
+        monkeypatch.setattr(
+            "pinfold.engines.torch.runtime.why_not_packed", lambda *_: "this test forbids it"
+        )
     tiny.write_tokenizer(tmp_path / "base")
     path = saved("phi3", tmp_path)
     loaded, theirs = (
@@ -80,7 +81,9 @@ def test_longrope_follows_each_texts_own_length(tmp_path, monkeypatch, is_packed
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_the_token_after_a_full_context_is_scored(tmp_path, monkeypatch, is_packed):
     if not is_packed:
-        monkeypatch.setattr(Decoder, "_try_packing", lambda *_: "this test forbids it")
+        monkeypatch.setattr(
+            "pinfold.engines.torch.runtime.why_not_packed", lambda *_: "this test forbids it"
+        )
     sampler, theirs = opened("gpt2", tmp_path)
     row = np.random.default_rng(0).integers(3, 32, theirs.config.n_positions + 1).astype("i4")
     (found,) = sampler._loaded.score([Option(row, np.arange(len(row)) == len(row) - 1)])

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
 
+CPU_COMPILER = "clang++" if sys.platform == "darwin" else "g++"
+"""The compiler that `torch.compile` calls for a CPU, unless `CXX` names another."""
+
+
 def canonical_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 

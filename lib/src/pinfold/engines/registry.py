@@ -24,7 +24,6 @@ class EngineTraits:
     """The name of the engine's compiler, which also names its cache of compiled programs."""
     has_attention_kernels: bool
     """Whether the harness picks an attention kernel. Otherwise the model brings its own."""
-    splits_tensors: bool
     needs_even_shards: bool
     has_process_per_device: bool
     trainers: dict[str, str]
@@ -39,7 +38,6 @@ TRAITS = {
     "levanter": EngineTraits(
         compiler="xla",
         has_attention_kernels=True,
-        splits_tensors=True,
         needs_even_shards=True,
         has_process_per_device=False,
         trainers={
@@ -53,7 +51,6 @@ TRAITS = {
     "torch": EngineTraits(
         compiler="inductor",
         has_attention_kernels=False,
-        splits_tensors=False,
         needs_even_shards=False,
         has_process_per_device=True,
         trainers={

@@ -115,7 +115,7 @@ class Pretrained:
             raise self._unsupported("layer_types", "in another pattern")
         # Only a folder's tensors are inspected, since planning downloads no weights from the hub.
         is_at_hand = not has_revision(self.path) and (self._folder / self._shards[0]).exists()
-        if model.tie_embeddings and is_at_hand and self._tensors.has_own_head:
+        if model.tie_embeddings and is_at_hand and self.tensors.has_own_head:
             model = model.replace(tie_embeddings=False)
         return model.resolved()
 
@@ -129,16 +129,11 @@ class Pretrained:
                 f"{self.path} holds an adapter, which transformers would add to the model. Merge "
                 f"it into the weights, or move {_ADAPTER} away."
             )
-        tensors = self._tensors  # Raises if a file is cut short.
+        tensors = self.tensors  # Raises if a file is cut short.
         try:
             tensors.check(self._native, self.path)
         except _ForeignError as lacking:  # A foreign model's tensors are checked on loading.
             self._require_transformers(lacking)
-
-    @property
-    def index(self) -> dict[str, Any]:
-        """The index of which file holds each tensor. It is empty if there is only one file."""
-        return {} if self._shards == [_WEIGHTS] else self._json(_INDEX)
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -209,7 +204,7 @@ class Pretrained:
             return sorted(set(map(posixpath.basename, names))) or [_WEIGHTS]
 
     @functools.cached_property
-    def _tensors(self) -> Tensors:
+    def tensors(self) -> Tensors:
         if has_revision(self.path):
             with self.weight_files() as files:
                 return Tensors(list(map(Location.parse, files)))

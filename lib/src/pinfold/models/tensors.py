@@ -1,4 +1,4 @@
-"""Reading the headers of a model's safetensors files, and checking them against its config."""
+"""Reading a model's safetensors files, and checking them against its config."""
 
 import functools
 import itertools
@@ -15,6 +15,7 @@ from pinfold.store.location import Location
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _MAX_HEADER_BYTES = 10**8
+_REQUEST_BYTES = 2**26
 _CHUNK_BYTES, _ROWS_AT_ONCE = 2**22, 1024
 _HEAD_NAMES = (
     r"(^|\.)(lm_head|embed_out)\.weight$",
@@ -50,6 +51,22 @@ class Tensors:
         for file in files:
             with reading(file):
                 self._found |= _read_header(file)
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self._found.items()}
+
+    def read(self, name: str) -> tuple[str, bytearray]:
+        """Return the name of a tensor's type, and its bytes."""
+        tensor = self._found[name]
+        content = bytearray(tensor.end - tensor.start)
+        for at in range(0, len(content), _REQUEST_BYTES):
+            end = min(len(content), at + _REQUEST_BYTES)
+            # A memoryview refuses a short read, where the bytearray itself would shrink.
+            memoryview(content)[at:end] = tensor.file.read_range(
+                tensor.start + at, tensor.start + end
+            )
+        return tensor.dtype, content
 
     @functools.cached_property
     def has_own_head(self) -> bool:

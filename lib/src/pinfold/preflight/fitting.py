@@ -143,6 +143,11 @@ def _layout(run: Run, devices: int) -> tuple[int, int, int]:
             f"model.width ({model.width}) cannot be sharded over {shards} devices. Set "
             f"execution.mesh.fsdp to one of: {divisors(math.gcd(model.width, devices // tensor))}."
         )
+    if tensor > 1 and not run.splits_tensors:
+        raise InputError(
+            f"transformers has no plan for splitting a {model.architecture} that pinfold can "
+            "follow. Unset execution.mesh.tensor."
+        )
     if (common := math.gcd(model.effective_kv_heads, model.mlp_width)) % tensor:
         raise InputError(
             f"execution.mesh.tensor ({tensor}) must divide model.kv_heads "

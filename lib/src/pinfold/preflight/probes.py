@@ -117,9 +117,7 @@ def _checkpointing(run: Run) -> list[Probe]:
 def _meshes(fitted: Fit, devices: int, per_node: int) -> list[Probe]:
     """Return the other meshes: sharded over all, within a node, not at all, and heads halved."""
     shapes = [(1, devices, 1), (devices // per_node, per_node, 1), (devices, 1, 1)]
-    shapes += (
-        [(1, devices // 2, 2)] if devices % 2 == 0 and fitted.run.traits.splits_tensors else []
-    )
+    shapes += [(1, devices // 2, 2)] if devices % 2 == 0 and fitted.run.splits_tensors else []
     present = fitted.run.execution.mesh.sizes(devices, fitted.run.model.width)
     paths = [f"execution.mesh.{name}" for name in ("data", "fsdp", "tensor")]
     return [Probe(dict(zip(paths, s, strict=True))) for s in dict.fromkeys(shapes) if s != present]

@@ -29,6 +29,7 @@ class InventoryJson(TypedDict, total=False):
     active_share: float
     positions: int | None
     depends_on_placement: bool
+    splits_tensors: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Inventory:
     """The most tokens that the model can read, if it has a table of position embeddings."""
     depends_on_placement: bool = False
     """Whether the model has dropout or other noise, or a loss taken over each microbatch."""
+    splits_tensors: bool = True
+    """Whether the family has a plan for tensor parallelism that the engine can follow."""
 
     @classmethod
     def from_dict(cls, values: InventoryJson) -> "Inventory":

@@ -7,6 +7,22 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 _QUERIES_PER_BLOCK = 512
+_FLASH_HEAD_SIZES = range(8, 257, 8)
+
+
+def avoid_cudnn_attention() -> None:
+    """Leave attention to FlashAttention, where torch would prefer cuDNN on an H100 or a B200.
+
+    `varlen_attn` takes cuDNN even when deterministic algorithms are asked for. cuDNN also builds
+    and keeps a plan for each new arrangement of documents, which is nearly every microbatch.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def suits_flash(dtype: Any, key_size: int, value_size: int, dropout: float) -> bool:
+    """Return whether a GPU's fused kernel for packed documents takes such heads."""
+    has_usual_heads = key_size == value_size and key_size in _FLASH_HEAD_SIZES
+    return dtype != torch.float32 and has_usual_heads and not dropout
 
 
 class PackedRows:
@@ -47,8 +63,7 @@ class PackedRows:
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
         )
         flat = [tensor.to(dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-        is_usual = not dropout and key.shape[-1] == value.shape[-1]
-        if device == "cuda" and dtype != torch.float32 and is_usual:
+        if device == "cuda" and suits_flash(dtype, key.shape[-1], value.shape[-1], dropout):
             mixed = self._all_at_once(*flat, scale=scale, window=window)
         else:
             documents = zip(*(tensor.split(self._lengths) for tensor in flat), strict=True)

@@ -1,10 +1,13 @@
-"""Setting torch up, and spreading a model over the devices."""
+"""Setting torch up, and exchanging values between ranks."""
 
 import datetime
 import os
 import platform
+import shutil
 import socket
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,8 +16,9 @@ import torch.distributed as dist
 
 from pinfold.engines import processor
 from pinfold.engines.engine import RankInfo
+from pinfold.engines.torch.attention import avoid_cudnn_attention
 from pinfold.engines.torch.cpu_products import use_onednn_for_products
-from pinfold.machine import usable_cores
+from pinfold.machine import CPU_COMPILER, usable_cores
 from pinfold.spec.accelerators import peak_flops_of
 from pinfold.spec.errors import PinfoldError
 from pinfold.store.cache import cache_folder
@@ -31,6 +35,7 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
     """Start torch and return this process's device. Runs on a machine share compiled programs."""
     placement, device = rank_info.placement, torch.device("cpu")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor") / processor.features())
+    avoid_cudnn_attention()
     if is_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # This also keeps the compiler from choosing kernels by their time.
@@ -68,6 +73,23 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
     return device
 
 
+def require_compiler(device: Any) -> None:
+    """Raise unless this node has what `torch.compile` builds with. A GPU needs a compiler too."""
+    variable, usual = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", [CPU_COMPILER])
+    compilers = [os.environ[variable]] if os.environ.get(variable) else usual
+    headers = Path(sysconfig.get_paths()["include"], "Python.h")
+    if not any(map(shutil.which, compilers)):
+        lacking = " or ".join(compilers)
+    elif not headers.exists():
+        lacking = f"Python's headers ({headers})"
+    else:
+        return
+    raise PinfoldError(
+        f"torch.compile needs {lacking} on {platform.node()}. Install that there or in the job's "
+        "image, or pass --compile off."
+    )
+
+
 def _interface_towards(address: str, port: int) -> str | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as route:
@@ -96,9 +118,20 @@ def describe_hardware(device: Any, ranks: int, precision: str) -> HardwareFacts:
     return {"platform": "cpu", "devices": ranks, **processor.identity(), "peak_flops": peak}
 
 
+def gathered(tensor: Any) -> Any:
+    """Return a tensor on its device, gathered from all ranks if it is sharded."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def whole(tensor: Any) -> Any:
-    """Return a tensor on the CPU, gathered from all ranks if it is sharded."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+    return gathered(tensor).cpu()
+
+
+def local(tensor: Any) -> Any:
+    """Return this rank's part of a tensor, in the same memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def summed(values: list[float]) -> list[float]:
@@ -109,18 +142,19 @@ def summed(values: list[float]) -> list[float]:
     return list(totals.tolist())
 
 
-def on_their_way(own: list[Any], shared: Any, device: Any) -> Callable[[], list[float]]:
-    """Start copying scalars to the host, and return a function that waits for them.
-
-    The function returns each of `own`, summed over the ranks, and then `shared`.
-    """
+def summed_on_device(values: list[Any], device: Any) -> Any:
+    """Sum each of some tensors over its elements and over all ranks, with no wait on the host."""
     totals = torch.stack(
-        [value.to(device, torch.float64, non_blocking=True).sum() for value in own]
+        [each.to(device, torch.float64, non_blocking=True).sum() for each in values]
     )
     if dist.is_initialized():
         dist.all_reduce(totals)
-    shared = shared.full_tensor() if hasattr(shared, "full_tensor") else shared
-    arriving = torch.cat([totals, shared.to(totals)[None]]).to("cpu", non_blocking=True)
+    return totals
+
+
+def on_their_way(values: Any) -> Callable[[], list[float]]:
+    """Start copying a vector to the host, and return a function that waits for it."""
+    device, arriving = values.device, values.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def fetch() -> list[float]:

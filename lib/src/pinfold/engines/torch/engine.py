@@ -23,9 +23,10 @@ from pinfold.engines.engine import Loaded, Pending, RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
 from pinfold.engines.torch.devices import summed, whole
+from pinfold.engines.torch.layout import Layout
 from pinfold.engines.torch.optimizer import Stepper, Trained
 from pinfold.engines.torch.outliers import Outliers
-from pinfold.engines.torch.spreading import accumulating, spread
+from pinfold.engines.torch.spreading import accumulating, replicated, spread, uses_autocast
 from pinfold.engines.torch.storage import checkpoint_errors, saved_weights, sha256_of, start_saving
 from pinfold.models.export.tensors import LazyWeights
 from pinfold.models.export.verify import checked_places
@@ -47,27 +48,38 @@ class TorchEngine(abc.ABC):
     def __init__(self, run: Run, rank_info: RankInfo) -> None:
         self._run, self._rank_info, self._ranks = run, rank_info, rank_info.placement.ranks
         self._device = devices.start_torch(rank_info, run.execution.deterministic)
-        self._batches = Batches(run, rank_info.rank, self._ranks, self._device.type == "cuda")
-        self.model = self._seeded_model(run.model.weights)
+        if run.execution.compile:
+            devices.require_compiler(self._device)
+        self._layout = layout = Layout.of(run, rank_info.rank, self._ranks, self._device)
+        is_gpu = self._device.type == "cuda"
+        self._batches = Batches(run, layout.row_group, layout.row_groups, is_gpu)
+        self.model = self._build()
         # Under an adapter, the other weights are in no checkpoint.
         trainable = [name for name, tensor in self.model.named_parameters() if tensor.requires_grad]
         self._saved = trainable if run.adapter else list(self.model.state_dict())
         for name, trained in self._trainable().items():
             trained.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
-        self._caller = spread(self.model, run, self._device, self._ranks)
+        spread(self.model, run, layout)
+        self._place(self.model, run.model.weights)
+        self._caller = replicated(self.model, run, layout)
         window = run.optimizer.skip_outliers
-        self._outliers = Outliers(window) if window else None
+        self._outliers = Outliers(window, self._device) if window else None
         self.step = 0
 
     @abc.abstractmethod
-    def _build(self, weights: str | None) -> Any: ...
+    def _build(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _place(self, model: Any, weights: str | None) -> None:
+        """Put the first weights of a model that has been spread on this rank's device."""
 
     @abc.abstractmethod
     def _trainable(self) -> dict[str, Trained]:
         """Return the trainable parameters, under the names that optimizer groups match."""
 
+    @abc.abstractmethod
     def _logits(self, row: Any, places: Any) -> Any:
-        return self.model.logits(row)[0][places]
+        """Return a row's logits at these places, computed in float32."""
 
     def _pieces(self, batch: Batch) -> list[Batch]:
         """Split a microbatch into what the model takes at once, equally often on every rank."""
@@ -82,16 +94,11 @@ class TorchEngine(abc.ABC):
     def _resume_training(self, model: Any) -> None:
         model.train()
 
-    def _seeded_model(self, weights: str | None) -> Any:
-        """Build the model on the CPU, so that a seed gives the same weights on any devices."""
-        torch.manual_seed(self._run.train.seed)
-        return self._build(weights)
-
     def describe(self) -> EngineSetup:
-        run = self._run
+        run, layout = self._run, self._layout
         return {
             "microbatch": self._batches.microbatch,
-            "mesh": list(run.execution.mesh.sizes(self._ranks, run.model.width)),
+            "mesh": [layout.copies, layout.shards, layout.tensor],
             "compiled": run.execution.compile,
             "hardware": devices.describe_hardware(
                 self._device, self._ranks, run.train.compute_type
@@ -164,7 +171,8 @@ class TorchEngine(abc.ABC):
     def probe(self, data: Prepared) -> dict[str, float]:
         batches = self._microbatches(data, itertools.count(1))
         rate = probes.batches_per_second(batches, self._run.execution.loader_workers)
-        speeds = {"loader_samples_per_second": summed([rate * self._batches.microbatch])[0]}
+        rows = rate * self._batches.microbatch
+        speeds = {"loader_samples_per_second": summed([rows / self._layout.tensor])[0]}
         if self._ranks > 1:
             speeds["allreduce_gb_per_second"] = probes.allreduce_gb_per_second(self._device)
         return speeds
@@ -202,7 +210,8 @@ class TorchEngine(abc.ABC):
     def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
         """Accumulate the gradient of the mean loss over all the step's targets, and return sums.
 
-        The mean does not depend on how the targets fall into microbatches.
+        The mean does not depend on how the targets fall into microbatches. Ranks that split tensors
+        count the same rows, so that `weight`, the sums and the ranks are all too large alike.
         """
         sums: dict[str, Any] = collections.defaultdict(float)
         for place, batch in zip(self._batches.places(step), parts, strict=False):
@@ -223,31 +232,31 @@ class TorchEngine(abc.ABC):
     def _update(
         self, step: int, sums: dict[str, Any], weight: float
     ) -> Callable[[], dict[str, float]]:
-        """Apply the gradients, and return a function that reads the step's metrics.
-
-        Only a step that may be skipped waits for its metrics here.
-        """
+        """Apply the gradients, and return a function that reads the step's metrics."""
         settings, lr = self._run.optimizer, self._run.lr_at(step)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
-        fetch = devices.on_their_way(list(sums.values()), norm, self._device)
-        skipped: dict[str, float] = {}
-
-        def read() -> dict[str, float]:
-            *totals, norm = fetch()
-            metrics = {
-                f"train/{n}": total / (weight or 1) for n, total in zip(sums, totals, strict=True)
-            }
-            return metrics | {"train/grad_norm": norm, "train/lr": lr} | skipped
-
-        if settings.skip_nonfinite or self._outliers:
-            seen = read()["train/loss"], read()["train/grad_norm"]
-            is_skipped = settings.skip_nonfinite and not math.isfinite(sum(seen))
-            is_skipped = is_skipped or bool(self._outliers and self._outliers.observe(*seen))
-            skipped["train/skipped"] = float(is_skipped)
-        if not any(skipped.values()):
-            self._stepper.step(lr)
+        totals = devices.summed_on_device(list(sums.values()), self._device)
+        metrics = dict(zip(sums, totals / (weight or 1), strict=True))
+        metrics["grad_norm"] = devices.gathered(norm).to(totals)
+        is_skipped = self._is_skipped(torch.stack([metrics["loss"], metrics["grad_norm"]]))
+        if is_skipped is not None:
+            metrics["skipped"] = is_skipped.to(totals)
+        names = [f"train/{name}" for name in metrics]
+        fetch = devices.on_their_way(torch.stack(list(metrics.values())))
+        self._stepper.step(lr, is_skipped)
         self.model.zero_grad()
-        return read
+        return lambda: dict(zip(names, fetch(), strict=True)) | {"train/lr": lr}
+
+    def _is_skipped(self, loss_and_norm: Any) -> Any:
+        """Return a flag on the device that says whether to skip a step, or None if none ever is."""
+        is_nonfinite = (
+            ~loss_and_norm.isfinite().all() if self._run.optimizer.skip_nonfinite else None
+        )
+        if not self._outliers:
+            return is_nonfinite
+        if is_nonfinite is None:
+            return self._outliers.observe(loss_and_norm)
+        return is_nonfinite | self._outliers.observe(loss_and_norm, is_ignored=is_nonfinite)
 
     def _step_metrics(
         self, read: Callable[[], dict[str, float]], speed: dict[str, float]
@@ -263,7 +272,8 @@ class TorchEngine(abc.ABC):
             self._gradients(step, [row], summed([self._weight(row)])[0])
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
-                tensors |= {name: whole(parameter), f"{name}_gradient": whole(parameter.grad)}
+                pair = {name: whole(parameter), f"{name}_gradient": whole(parameter.grad)}
+                tensors |= pair if self._rank_info.rank == 0 else {}
         if self._rank_info.folder and self._rank_info.rank == 0:
             with (Location.parse(self._rank_info.folder) / "capture").adding() as folder:
                 save_file(tensors, folder / f"step-{step}.safetensors")
@@ -280,8 +290,13 @@ class TorchEngine(abc.ABC):
             model.reshard()
 
     def _precision(self) -> Any:
-        is_narrow = self._run.train.compute_type == "bfloat16"
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow)
+        # The cache would keep a copy of every block that FSDP has gathered, and so the whole model.
+        return torch.autocast(
+            self._device.type,
+            torch.bfloat16,
+            enabled=uses_autocast(self._run, self._layout),
+            cache_enabled=not self._layout.is_sharded,
+        )
 
     def _placed(self, batch: Batch) -> Any:
         return {name: value.to(self._device, non_blocking=True) for name, value in batch.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.distributed.tensor import Partial
+from torch.distributed.tensor import Partial, Replicate
 
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.tokens.questions import Question, Questions
@@ -14,11 +14,16 @@ from pinfold.engines.choices import task_metrics
 from pinfold.engines.torch import families
 from pinfold.engines.torch.batches import Batch, one_a_row, unpacked
 from pinfold.engines.torch.decoder import Decoder, OnHost
-from pinfold.engines.torch.devices import largest, summed
+from pinfold.engines.torch.devices import from_first_rank, gathered, largest, summed
 from pinfold.engines.torch.engine import TorchEngine, lazily
+from pinfold.engines.torch.filling import allocate, fill, streaming
+from pinfold.engines.torch.first_weights import first_weights
+from pinfold.engines.torch.foreign import ForeignFamily
 from pinfold.engines.torch.losses import TORCH_OPS, token_losses
 from pinfold.engines.torch.optimizer import Trained
+from pinfold.engines.torch.packing import why_not_packed
 from pinfold.engines.torch.roles import parameters_of
+from pinfold.engines.torch.tensor_parallel import check_gradients_agree
 from pinfold.machine import installed_versions
 from pinfold.objectives.arrays import Tokens
 from pinfold.objectives.base import objective_of
@@ -27,6 +32,7 @@ from pinfold.preflight.kernels import loss_kernel
 from pinfold.preflight.memory import fused_tokens
 from pinfold.spec.errors import InputError, warn_once
 from pinfold.spec.paths import has_revision
+from pinfold.store.cache import remembered
 from pinfold.store.records import EngineSetup
 
 _CHUNK_QUESTIONS = 256
@@ -44,9 +50,11 @@ class Gathered(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         tensor = self._named[name]
         if not hasattr(tensor, "full_tensor"):
-            return tensor
+            return tensor.float()
         # Average its gradient over the ranks, as FSDP does with the other gradients.
-        return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
+        axes = tensor.device_mesh.mesh_dim_names
+        placements = [Replicate() if axis == "tensor" else Partial("avg") for axis in axes]
+        return tensor.full_tensor(grad_placements=placements).float()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._named)
@@ -56,6 +64,8 @@ class Gathered(Mapping[str, Any]):
 
 
 class LanguageEngine(TorchEngine):
+    _has_checked_split = False
+
     def describe(self) -> EngineSetup:
         return {
             **super().describe(),
@@ -78,32 +88,52 @@ class LanguageEngine(TorchEngine):
         return lazily({families.plain_name(name): tensor for name, tensor in kept})
 
     @property
-    def foreign(self) -> families.ForeignFamily | None:
+    def foreign(self) -> ForeignFamily | None:
         model = self._run.model
-        return families.ForeignFamily(model, self._run.train.seq_len) if model.is_foreign else None
+        return ForeignFamily(model, self._run.train.seq_len) if model.is_foreign else None
 
-    def _build(self, weights: str | None) -> Decoder:
-        shape, seq_len = self._run.model, self._run.train.seq_len
-        inner = (
-            families.from_weights(shape, seq_len, weights)
-            if weights
-            else families.from_config(shape, seq_len)
-        )
-        if hasattr(inner.config, "rescale_every"):
-            # To evaluate, RWKV would divide its weights in place, and so spoil a checkpoint.
-            inner.config.rescale_every = 0
-        if lora := self._run.adapter:
-            families.adapt(inner, lora)
-        model = Decoder(inner, self._loss, seq_len, self._proof_key(weights))
-        if model.why_not_packed:
-            warn_once(
-                f"This {shape.architecture} cannot keep packed documents apart: "
-                f"{model.why_not_packed}. It takes one document a row, which is slower. "
-                "The batches are the same."
-            )
+    def _build(self) -> Decoder:
+        run = self._run
+        inner = families.empty_model(run.model, run.train.seq_len, run.adapter)
+        return Decoder(inner, self._device, self._loss)
+
+    def _place(self, model: Decoder, weights: str | None) -> None:
+        make = first_weights(self._run, weights, model.inner)
+        allocate(model, self._device)
+        fill(model.inner, make, self._rank_info.rank, self._ranks)
+        self._choose_attention(model, weights)
         self._choose_loss(model)
         self._resume_training(model)
-        return model
+
+    def _in_float32(self, model: Decoder) -> Decoder:
+        """Return a plain twin of a model, which gathers each of its weights as it uses it."""
+        tensors = dict(model.inner.named_parameters())
+        tensors |= model.inner.named_buffers(remove_duplicate=False)
+        twin = self._build()
+        streaming(twin.inner, lambda name: gathered(tensors[name]), self._device)
+        if model.is_packed:
+            twin.use_packed_attention()
+        twin.eval()
+        return twin
+
+    def _choose_attention(self, model: Decoder, weights: str | None) -> None:
+        """Switch to packed attention if that is proved right, now or by an earlier run.
+
+        A failure is not remembered, since a proof may also fail for want of memory.
+        """
+        key = self._proof_key(weights)
+        # All ranks take part in a proof, and each node has a cache of its own.
+        if not from_first_rank(bool(key and remembered(key, str))):
+            if why := why_not_packed(self._in_float32(model), self._run.train.seq_len):
+                warn_once(
+                    f"This {self._run.model.architecture} cannot keep packed documents apart: "
+                    f"{why}. It takes one document a row, which is slower. "
+                    "The batches are the same."
+                )
+                return
+            if key:
+                remembered(key, lambda: "proved")
+        model.use_packed_attention()
 
     def _proof_key(self, weights: str | None) -> object:
         """Return all that the proof of packing depends on, or None if some of it has no name."""
@@ -116,9 +146,10 @@ class LanguageEngine(TorchEngine):
     def _choose_loss(self, model: Decoder) -> None:
         run = self._run
         self._loss_kernel = loss_kernel(run, "gpu" if self._device.type == "cuda" else "cpu")
-        if self._loss_kernel == "plain" or model.fuse_loss(
-            fused_tokens(run), run.execution.compile
-        ):
+        if self._loss_kernel == "plain":
+            return
+        if self._in_float32(model).has_plain_head():
+            model.fuse_loss(fused_tokens(run), run.execution.compile)
             return
         why = f"This {run.model.architecture} changes its logits after its head"
         if run.execution.loss_kernel == "fused":
@@ -130,7 +161,14 @@ class LanguageEngine(TorchEngine):
         return OnHost(batch)
 
     def _logits(self, row: Any, places: Any) -> Any:
-        return self.model.logits(row, places)[0]
+        return self._in_float32(self.model).logits(row, places)[0]
+
+    def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
+        sums = super()._gradients(step, parts, weight)
+        if self._layout.tensor > 1 and not self._has_checked_split:
+            check_gradients_agree(self.model.inner, self._layout.tensor_mesh)
+            self._has_checked_split = True
+        return sums
 
     def _trainable(self) -> dict[str, Trained]:
         inner, trained = self.model.inner, {}
@@ -184,20 +222,20 @@ class LanguageEngine(TorchEngine):
 
         The ranks take turns at the options, and then share their results.
         """
-        size, rank = 2 * self._batches.microbatch, self._rank_info.rank
+        size, layout = 2 * self._batches.microbatch, self._layout
+        first = layout.row_group * size
         for numbers in itertools.batched(rows, _CHUNK_QUESTIONS):
             chunk = questions.read(numbers)
             options = [option for question in chunk for option in question.options]
             log_probs = np.zeros(len(options))
-            for start in range(rank * size, len(options) + rank * size, size * self._ranks):
+            for start in range(first, len(options) + first, size * layout.row_groups):
                 share = options[start : start + size]
                 # Every rank must call a sharded model equally often.
                 scores = self._log_probs(model, one_a_row(share or options[:1]))
                 log_probs[start : start + size] = scores[: len(share)]
             ends = np.cumsum([len(question.options) for question in chunk])
-            yield from zip(
-                chunk, np.split(np.array(summed(log_probs.tolist())), ends), strict=False
-            )
+            shared = np.array(summed(log_probs.tolist())) / layout.tensor
+            yield from zip(chunk, np.split(shared, ends), strict=False)
 
     def _log_probs(self, model: Decoder, batch: Batch) -> Any:
         with self._evaluating(model), self._precision():

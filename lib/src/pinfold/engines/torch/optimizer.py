@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pinfold.engines.torch.devices import local
 from pinfold.engines.torch.extras import Extras
 from pinfold.nodes.train.spec.optimizer import AdamW, Muon, Optimizer
 from pinfold.nodes.train.spec.run import Run
@@ -40,7 +41,8 @@ class Stepper:
         elif isinstance(settings, Muon):
             matrices = {name: param for name, param in trained.items() if param.role == "matrix"}
             rest = {name: param for name, param in trained.items() if name not in matrices}
-            self._optimizers = [_muon(settings, matrices)] if matrices else []
+            # One for each matrix, so that a step that may be undone copies one at a time.
+            self._optimizers = [_muon(settings, {name: each}) for name, each in matrices.items()]
             self._optimizers += [_adamw(settings, rest, settings.adam_share)] if rest else []
         else:
             self._optimizers = [_adamw(settings, trained, 1.0)]
@@ -50,13 +52,39 @@ class Stepper:
             filter(None, (optimizer.state.get(tensor) for optimizer in self._optimizers)), {}
         )
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, is_skipped: Any = None) -> None:
+        """Update the weights, unless a flag on the device says to skip the step.
+
+        Only an experiment's own optimizer waits for the flag, since it may keep state on the host.
+        """
+        if self.extras and is_skipped:
+            return
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
                 for tensor in group["params"] if group.get("our_decay") else ():
                     tensor.detach().mul_(1 - group["lr"] * group["our_decay"])
-            optimizer.step()
+            if is_skipped is None or self.extras:
+                optimizer.step()
+            elif isinstance(optimizer, torch.optim.AdamW):
+                # The fused kernel then does nothing, as when a loss scaler finds an overflow.
+                optimizer.grad_scale, optimizer.found_inf = None, is_skipped.float()
+                optimizer.step()
+            else:
+                _step_unless(is_skipped, optimizer)
+
+
+def _step_unless(is_skipped: Any, optimizer: Any) -> None:
+    """Take a step, and put the old weights and state back if it is to be skipped."""
+    changing = [
+        local(tensor)
+        for weight, state in optimizer.state.items()
+        for tensor in (weight, *state.values())
+    ]
+    before = [tensor.clone() for tensor in changing]
+    optimizer.step()
+    for old, new in zip(before, changing, strict=True):
+        new.copy_(old.where(is_skipped, new))
 
 
 def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from pinfold.engines.torch.computed import own_parameters
 from pinfold.spec.inventory import Parameter, Role
 
 
 def parameters_of(model: Any) -> dict[str, Parameter]:
-    tables = {
-        id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
-    }
+    embeddings = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    tables = {id(table) for module in embeddings for table in module.parameters(recurse=False)}
     head = getattr(model, "get_output_embeddings", lambda: None)()
 
     def role(name: str, parameter: Any) -> Role:
@@ -20,7 +20,7 @@ def parameters_of(model: Any) -> dict[str, Parameter]:
         if id(parameter) in tables:
             return "embedding"
         if head is not None:
-            return "head" if parameter is head.weight else "matrix"
+            return "head" if parameter is own_parameters(head).get("weight") else "matrix"
         # In a task's model, only the parameters' names tell their roles.
         if "embed" in name:
             return "embedding"

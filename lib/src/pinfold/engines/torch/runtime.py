@@ -14,9 +14,11 @@ from pinfold.data.batching.rows import PADDING_SEGMENT
 from pinfold.data.batching.trees import in_forests
 from pinfold.data.tokens.questions import Option
 from pinfold.engines import processor
-from pinfold.engines.torch import families
+from pinfold.engines.torch.attention import avoid_cudnn_attention
 from pinfold.engines.torch.batches import one_a_row
 from pinfold.engines.torch.decoder import Decoder
+from pinfold.engines.torch.first_weights import pretrained_model
+from pinfold.engines.torch.packing import why_not_packed
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import OptionScore
@@ -33,13 +35,16 @@ class TorchRuntime:
         if self._device.type == "cpu":
             processor.keep_freed_memory()
             torch.set_num_threads(usable_cores())
-        self._inner = families.from_weights(model.weights.model, model.seq_len, model.path)
+        avoid_cudnn_attention()
+        self._inner = pretrained_model(model.weights.model, model.seq_len, model.path, self._device)
         # The model's own generation config could add penalties, or force tokens.
         self._inner.generation_config = GenerationConfig()
         self._usual_attention = self._inner.config._attn_implementation
-        self._decoder = Decoder(self._inner, lambda _, batch: batch, model.seq_len).eval()
+        self._decoder = Decoder(self._inner, self._device).eval()
+        if not why_not_packed(self._decoder, model.seq_len):
+            self._decoder.use_packed_attention()
+        self._is_packed = self._decoder.is_packed
         self._scoring_attention = self._inner.config._attn_implementation
-        self._decoder.to(self._device)
         for module in self._inner.modules() if self._device.type == "cpu" else ():
             if type(module) is torch.nn.Linear:
                 module.forward = functools.partial(_linear, module)
@@ -65,7 +70,7 @@ class TorchRuntime:
 
     def _passes(self, options: Sequence[Option]) -> Iterator[Sequence[int]]:
         # Without packing nothing is shared, and logits are made for every token.
-        most = _PASS_TOKENS if self._decoder.is_packed else _FOREST_TOKENS
+        most = _PASS_TOKENS if self._is_packed else _FOREST_TOKENS
         for numbers in in_forests(options, _FOREST_TOKENS):
             longest = max(len(options[number].tokens) for number in numbers)
             yield from itertools.batched(numbers, max(1, most // longest))
@@ -82,7 +87,7 @@ class TorchRuntime:
 
     def _write_up_to(self, drafts: list[Generation], most_tokens: float) -> None:
         """Extend each draft until it is done, or has more than this many tokens."""
-        if not self._decoder.is_packed:  # Padding might leak into such a model's state too.
+        if not self._is_packed:  # Padding might leak into such a model's state too.
             for draft in drafts:
                 self._write_alone(draft, most_tokens)
             return

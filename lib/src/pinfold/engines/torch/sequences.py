@@ -149,8 +149,9 @@ class SequenceEngine(LanguageEngine):
         """The policy before its first step."""
         run, init = self._run, self._run.train.init
         weights = run.objective_settings.reference_weights
-        model: Decoder = self._seeded_model(weights or run.model.weights)
-        spread(model.requires_grad_(False), run, self._device, self._ranks)
+        model: Decoder = self._build().requires_grad_(False)
+        spread(model, run, self._layout)
+        self._place(model, weights or run.model.weights)
         if init and init.load == "weights" and not weights:
             shelf = NodeFolder.open(init.run).checkpoints
             with shelf.loading(init.step or 0) as source, checkpoint_errors():

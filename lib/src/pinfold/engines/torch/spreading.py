@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from pinfold.engines.torch.blocks import blocks_of
+from pinfold.engines.torch.computed import compute_on_access, own_parameters
 from pinfold.engines.torch.float8 import use_float8
+from pinfold.engines.torch.layout import Layout
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 
@@ -19,13 +21,9 @@ _PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "
 _PREFETCHED_BLOCKS = 2
 
 
-def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
-    """Prepare a model for training in place, and return the model or its DDP wrapper to call."""
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not run.torch:  # Take the largest list: the first may be, say, a vision tower's.
-        lists.sort(key=lambda modules: -sum(p.numel() for p in modules.parameters()))
-    if not (blocks := next(iter(lists), None)):
-        raise InputError("The model must keep its blocks in a torch.nn.ModuleList.")
+def spread(model: Any, run: Run, layout: Layout) -> None:
+    """Prepare a model for training in place. It may still be on the `meta` device."""
+    blocks = blocks_of(model, is_task=bool(run.torch))
     if run.train.precision == "float8":
         use_float8(blocks)
     recompute = run.execution.gradient_checkpointing and run.execution.recompute
@@ -39,27 +37,60 @@ def spread(model: Any, run: Run, device: Any, ranks: int) -> Any:
             block.forward = torch.compile(block.forward, dynamic=not run.torch, options=exact)
         if recompute == "all":
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    copies, shards, _ = run.execution.mesh.sizes(ranks, run.model.width)
-    if shards > 1:
-        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    if layout.tensor > 1:
+        # A task has no such plan, and its process need not import transformers.
+        from pinfold.engines.torch.tensor_parallel import split_tensors
 
-        sizes = {"data": copies, "fsdp": shards} if copies > 1 else {"fsdp": shards}
-        mesh = dist.init_device_mesh(
-            device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
-        )
-        for part in (*blocks, model):
-            fully_shard(part, mesh=mesh)
-        if run.execution.overlap:
-            _gather_ahead(list(blocks))
-        for method in ("logits", "scores"):
-            if inspect.ismethod(getattr(model, method, None)):
-                register_fsdp_forward_method(model, method)
-        return model
-    model.to(device)
-    if ranks == 1 or not any(tensor.requires_grad for tensor in model.parameters()):
+        split_tensors(model.inner, layout.tensor_mesh)
+    if layout.is_sharded:
+        _shard(model, list(blocks), run, layout)
+    elif uses_autocast(run, layout) and not run.torch:
+        _narrow_experts(blocks)
+
+
+def uses_autocast(run: Run, layout: Layout) -> bool:
+    """Return whether autocast gives bfloat16. Otherwise FSDP gathers the weights in that type.
+
+    A task always gets autocast, since its code may count on weights in float32.
+    """
+    return run.train.compute_type == "bfloat16" and bool(run.torch or not layout.is_sharded)
+
+
+def _shard(model: Any, blocks: list[Any], run: Run, layout: Layout) -> None:
+    from torch.distributed import fsdp
+
+    policy = fsdp.MixedPrecisionPolicy()
+    if run.train.compute_type == "bfloat16" and not uses_autocast(run, layout):
+        # A family makes its blocks' inputs in the types that it wants, such as RoPE's in float32.
+        policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for part in (*blocks, model):
+        fsdp.fully_shard(part, mesh=layout.fsdp_mesh, mp_policy=policy)
+    if run.execution.overlap:
+        _gather_ahead(blocks)
+    method = "logits" if run.torch else "scores"
+    if inspect.ismethod(getattr(model, method, None)):
+        fsdp.register_fsdp_forward_method(model, method)
+
+
+def _narrow_experts(blocks: Any) -> None:
+    """Make fused experts follow autocast. transformers computes them in their weights' type."""
+
+    def narrow(weight: Any) -> Any:
+        return weight.bfloat16() if torch.is_autocast_enabled(weight.device.type) else weight
+
+    for module in blocks.modules():
+        if type(module).__name__.endswith("Experts"):
+            stacked = (name for name, tensor in own_parameters(module).items() if tensor.ndim == 3)
+            compute_on_access(module, dict.fromkeys(stacked, narrow))
+
+
+def replicated(model: Any, run: Run, layout: Layout) -> Any:
+    """Return what a step calls: the model, or its DDP wrapper if each rank holds all of it."""
+    is_trained = any(tensor.requires_grad for tensor in model.parameters())
+    if layout.is_sharded or layout.ranks == 1 or not is_trained:
         return model
     # Else DDP regroups the gradients after its first step, and a resumed run sums in another order.
-    keeps_order = device.type == "cpu" or run.execution.deterministic
+    keeps_order = layout.device.type == "cpu" or run.execution.deterministic
     return torch.nn.parallel.DistributedDataParallel(
         model,
         find_unused_parameters=keeps_order or run.model.is_foreign,
@@ -95,10 +126,12 @@ def _gather_ahead(blocks: list[Any]) -> None:
 def accumulating(caller: Any, run: Run, is_last: bool) -> Iterator[None]:
     """Wrap a microbatch's forward and backward passes, to control when ranks sum their gradients.
 
-    DDP always sums only after the last microbatch, since its gradients are not sharded.
+    Copies of a model sum theirs only after the last microbatch, since that takes no memory.
     """
     is_ddp = isinstance(caller, torch.nn.parallel.DistributedDataParallel)
     if run.execution.reduce_once and hasattr(caller, "set_requires_gradient_sync"):
         caller.set_requires_gradient_sync(is_last)
+    if hasattr(caller, "set_requires_all_reduce"):
+        caller.set_requires_all_reduce(is_last)
     with caller.no_sync() if is_ddp and not is_last else contextlib.nullcontext():
         yield

@@ -18,8 +18,10 @@ class TaskEngine(TorchEngine):
     def _task(self) -> Task:
         return cast(Torch, self._run.torch).load()
 
-    def _build(self, weights: str | None) -> Any:
+    def _build(self) -> Any:
+        """Build the whole model on the CPU, so that a seed gives the same weights anywhere."""
         run, task = self._run, self._task
+        torch.manual_seed(run.train.seed)
         model, name = task.build(run), type(task).__name__
         built = sum(tensor.numel() for tensor in model.parameters())
         was_counted = run.model.is_custom and type(task).parameters is Task.parameters
@@ -34,6 +36,13 @@ class TaskEngine(TorchEngine):
                 "model.architecture=custom."
             )
         return model
+
+    def _place(self, model: Any, weights: str | None) -> None:
+        if not self._layout.is_sharded:  # FSDP has moved each shard itself.
+            model.to(self._device)
+
+    def _logits(self, row: Any, places: Any) -> Any:
+        return self.model.logits(row)[0][places]
 
     def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
         sums = super()._gradients(step, parts, weight)

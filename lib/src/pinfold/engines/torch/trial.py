@@ -43,11 +43,10 @@ def _config(config: Document) -> SettingsJson:
 
 def _family(model: SettingsJson, lora: SettingsJson | None) -> InventoryJson:
     from pinfold.engines.torch import families
+    from pinfold.engines.torch.tensor_parallel import can_split
 
-    with torch.device("meta"):
-        built = families.from_config(Transformer.from_dict(model), 0)
-        if lora:
-            families.adapt(built, Lora.from_dict(lora))
+    adapter = Lora.from_dict(lora) if lora else None
+    built = families.empty_model(Transformer.from_dict(model), 0, adapter)
     config = built.config.get_text_config()
     experts = next(filter(None, (getattr(config, key, None) for key in _EXPERTS)), 1)
     is_rotary = getattr(config, "rope_parameters", None)
@@ -57,6 +56,7 @@ def _family(model: SettingsJson, lora: SettingsJson | None) -> InventoryJson:
         ],
         "active_share": min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts),
         "positions": None if is_rotary else getattr(config, "max_position_embeddings", None),
+        "splits_tensors": can_split(built),
         "depends_on_placement": any(
             _BY_MICROBATCH.search(name) and type(value) in (int, float) and value > 0
             for name, value in config.to_dict().items()

@@ -29,8 +29,10 @@ class Foreign(Protocol):
     tables: Collection[str]
     """The names of the embeddings' and the head's weights."""
 
-    def save(self, folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Write the model's files, and return its config."""
+    def as_stored(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the weights under the names and in the shapes that the family's files have."""
+
+    def config(self) -> dict[str, Any]: ...
 
     def logits_from(self, folder: Path, tokens: Any, places: Any) -> Any: ...
 
@@ -86,11 +88,11 @@ def _write_model(
         sampling.pop(stale, None)
     if foreign:
         # A foreign family keeps its own padding id, which is part of some models.
-        config = foreign.save(folder, weights)
+        config, weights = foreign.config(), foreign.as_stored(weights)
         config |= token_ids | {"pad_token_id": config.get("pad_token_id")}
     else:
         config = model_config(run.model, length) | token_ids
-        _write_weights(folder, weights)
+    _write_weights(folder, weights)
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", sampling | token_ids)
     _write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)

@@ -20,7 +20,9 @@ def deciding_placement(run: Run, cluster: Cluster) -> str | None:
     if run.engine_name == "torch":
         # Each microbatch is seeded by its place in the run, whichever device takes it.
         compiled = "compiled" if run.execution.compile else "not compiled"
-        return f"{rows}, {compiled}, {hardware.platform}"
+        # Dropout within a split layer draws for this rank's part alone.
+        split = f", tensor {parts}" if (parts := run.execution.mesh.tensor) > 1 else ""
+        return f"{rows}, {compiled}, {hardware.platform}{split}"
     # JAX draws the same on every platform, and splits its keys among the devices' microbatches.
     devices = max(1, (hardware.devices or 1) // run.execution.mesh.tensor)
     return f"{rows}, {devices} device(s)" + (", reduce_once" if run.execution.reduce_once else "")

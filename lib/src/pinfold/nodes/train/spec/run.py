@@ -224,6 +224,11 @@ class Run(Node):
         return not self.model.is_native and self.inventory.depends_on_placement
 
     @property
+    def splits_tensors(self) -> bool:
+        """Whether the model can be trained with tensor parallelism."""
+        return not (self.torch or self.jax) and self.inventory.splits_tensors
+
+    @property
     def calls(self) -> dict[str, Call]:
         """The calls of the experiment's functions that the run names, by section."""
         passed = {

@@ -9,8 +9,6 @@ from pinfold.spec.lora import PROJECTIONS
 from pinfold.spec.model import FAMILIES
 from pinfold.spec.sources import Source
 
-_OF_LEVANTERS_MODELS = "execution.attention execution.mesh.tensor"
-
 
 def check_sections(run: Any) -> None:
     _check_model(run)
@@ -81,6 +79,11 @@ def _check_kernels(run: Any) -> None:
             "fa4 sums its gradients in no fixed order. Unset either execution.attention or "
             "execution.deterministic."
         )
+    if run.train.precision == "float8" and is_torch and run.execution.mesh.tensor > 1:
+        raise InputError(
+            "On torch, float8 would scale each part of a split matrix by itself. Unset "
+            "execution.mesh.tensor, or set train.precision=bfloat16."
+        )
     if run.train.precision == "float8" and (run.torch or run.jax):
         raise InputError(
             "float8 is for next-token training of the harness's models, and not for a model of "
@@ -100,7 +103,7 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
     """Yield reasons, each with the settings of the run that must keep their defaults."""
     yield from run.objective_settings.unused_settings(run)
     if run.engine_name == "torch":
-        yield "does not apply to torch", f"jax train.count_padding {_OF_LEVANTERS_MODELS}"
+        yield "does not apply to torch", "jax train.count_padding execution.attention"
     else:
         yield (
             "needs torch",
@@ -109,10 +112,10 @@ def _unused(run: Any) -> Iterator[tuple[str, str]]:
     if run.torch:
         why = "does not apply to torch.task, which has its own model and loss"
         yield why, f"objective loss model.weights data.tasks train.z_loss {run.adapter_setting}"
-        yield why, "execution.loss_kernel"
+        yield why, "execution.loss_kernel execution.mesh.tensor"
     if run.jax:
         why = "does not apply to jax.function, which builds its own model"
-        yield why, f"model.weights {_OF_LEVANTERS_MODELS} {run.adapter_setting}"
+        yield why, f"model.weights execution.attention execution.mesh.tensor {run.adapter_setting}"
         yield why, "execution.recompute"
     if run.data.train.raw:
         for_text = (

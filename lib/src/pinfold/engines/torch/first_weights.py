@@ -1,0 +1,119 @@
+"""The weights that a model of transformers starts with, each made by itself.
+
+A drawn tensor depends on the seed and on its own name, and so not on which rank makes it.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from pinfold.engines.torch import families
+from pinfold.engines.torch.computed import own_parameters
+from pinfold.engines.torch.configs import shape_of
+from pinfold.engines.torch.filling import MakeTensor, allocate, fill
+from pinfold.engines.torch.stored import StoredWeights
+from pinfold.models.pretrained import Pretrained
+from pinfold.nodes.train.spec.run import Run
+from pinfold.spec.errors import InputError
+from pinfold.spec.model import Transformer
+from pinfold.store.documents import digest
+
+_SMALL_ELEMENTS = 2**20
+"""A module's tensors up to this size are made together, since one may be computed from another."""
+
+
+def first_weights(run: Run, path: str | None, model: Any) -> MakeTensor:
+    """Return a function that makes the first value of each of a run's tensors, by name."""
+    base = families.empty_model(run.model, run.train.seq_len)
+    stored: Mapping[str, Any] = {}
+    if path:
+        stored = stored_weights(base, path)
+    elif run.adapter:
+        # No checkpoint holds an adapter's base. So every harness must draw it in the same way,
+        # which is transformers' own, in one piece.
+        torch.manual_seed(run.train.seed)
+        stored = families.from_config(run.model, run.train.seq_len).state_dict()
+
+    def make(name: str) -> Any:
+        if ".lora_" not in name:
+            return stored_or_drawn(base, stored, run.train.seed, families.plain_name(name))
+        adapter = torch.zeros(dict(model.named_parameters())[name].shape)
+        if ".lora_A." in name:  # As PEFT draws it.
+            with _seeded(run.train.seed, name):
+                torch.nn.init.kaiming_uniform_(adapter, a=math.sqrt(5))
+        return adapter
+
+    return make
+
+
+def pretrained_model(shape: Transformer, seq_len: int, path: str, device: Any) -> Any:
+    """Return a whole pretrained model on one device."""
+    model, base = (families.empty_model(shape, seq_len) for _ in range(2))
+    make = functools.partial(stored_or_drawn, base, stored_weights(base, path), 0)
+    allocate(model, device)
+    fill(model, make)
+    return model.eval()
+
+
+def stored_weights(empty: Any, path: str) -> StoredWeights:
+    pretrained = Pretrained(path)
+    pretrained.check_tensors()
+    return StoredWeights(empty, pretrained.tensors, path, shape_of(pretrained.config)["vocab_size"])
+
+
+def stored_or_drawn(empty: Any, stored: Mapping[str, Any], seed: int, name: str) -> Any:
+    """Return a stored tensor, or else initialize it. No file has the buffers of RoPE, for one."""
+    return stored[name] if name in stored else _initialized(empty, seed, name)
+
+
+def _initialized(empty: Any, seed: int, name: str) -> Any:
+    """Run a family's own initialization with only one tensor in memory, and return that tensor.
+
+    The owner's parents have their turn after it, as GPT-2's attention rescales its projection.
+    """
+    *path, key = name.split(".")
+    lineage = [(empty, empty)]
+    for part in path:
+        parent, family = lineage[-1]
+        child = getattr(parent, part)
+        lineage.append((child, child if isinstance(child, PreTrainedModel) else family))
+    owner = lineage[-1][0]
+    with _in_memory(owner, key), _seeded(seed, name), torch.no_grad():
+        for module, family in reversed(lineage):
+            family._init_weights(module)
+        tensor = getattr(owner, key).detach()
+    if tensor.is_floating_point() and tensor.sum().isnan():
+        raise InputError(
+            f"transformers does not initialize {name} of a {empty.config.model_type}. Start from "
+            "weights that have it, or choose another family."
+        )
+    return tensor
+
+
+@contextlib.contextmanager
+def _in_memory(module: Any, key: str) -> Iterator[None]:
+    """Give real memory to one of a module's tensors and its small ones, with NaN in each float."""
+    buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    empty = own_parameters(module) | buffers
+    for name, tensor in empty.items():
+        if name == key or tensor.numel() <= _SMALL_ELEMENTS:
+            blank = math.nan if tensor.is_floating_point() else 0
+            real = torch.full(tensor.shape, blank, dtype=tensor.dtype)
+            setattr(module, name, real if name in buffers else torch.nn.Parameter(real, False))
+    try:
+        yield
+    finally:
+        for name, tensor in empty.items():
+            setattr(module, name, tensor)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, name: str) -> Iterator[None]:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(int(digest([seed, name])[:15], 16))
+        yield
