@@ -7,6 +7,7 @@ from support.launching import call
 
 ODD = "/data/it's $(touch hacked) `x`"
 NOTE_ARGUMENTS = '#!/bin/bash\nprintf "%s\\n" "$@"\n'
+NAME_GPUS = '#!/bin/bash\nids=${1#--id=}; printf "GPU-of-%s\\n" ${ids//,/ }\n'
 
 
 def arguments(experiment, runtime, script, tmp_path):
@@ -20,6 +21,8 @@ def arguments(experiment, runtime, script, tmp_path):
     for name in ("docker", "srun"):
         (tmp_path / name).write_text(NOTE_ARGUMENTS)
         (tmp_path / name).chmod(0o755)
+    (tmp_path / "nvidia-smi").write_text(NAME_GPUS)
+    (tmp_path / "nvidia-smi").chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "2,3"}
     env["MY_LOGIN"] = "planted-0123456789"
     found = call(["bash", "-c", job["files"][script]], tmp_path, env).expect(0).out
@@ -30,7 +33,11 @@ def arguments(experiment, runtime, script, tmp_path):
 def test_docker(experiment, tmp_path):
     found, store = arguments(experiment, "docker", "task.sh", tmp_path), experiment.folder / "runs"
     expected = {f"--volume={ODD}:/d:ro", f"--volume={store}:{store}", "--env=MY_LOGIN"}
-    assert expected | {'"device=2,3"', "--ulimit=stack=4194304", "--network=host"} <= set(found)
+    assert expected | {
+        '"device=GPU-of-2,GPU-of-3"',
+        "--ulimit=stack=4194304",
+        "--network=host",
+    } <= set(found)
     assert found[-3:] == ["lab/image:1", "bash", "start.sh"]
 
 

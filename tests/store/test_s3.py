@@ -6,6 +6,7 @@ import time
 import pytest
 
 from pinfold.store import s3
+from pinfold.store.s3 import configure_fsspec
 from support.launching import finish, wait_for
 from support.relay import Relay
 from support.servers import Minio
@@ -24,6 +25,26 @@ def relay(server):
     made = Relay(server.port)
     yield made
     made.close()
+
+
+def test_a_framework_uploads_equal_parts_with_none_of_the_newer_checksums(s3, monkeypatch):
+    import fsspec
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    configure_fsspec()
+    files, sent = fsspec.filesystem("s3", skip_instance_cache=True), []
+    send = AIOHTTPSession.send
+
+    def noting(session, request):
+        sent.extend([request.headers] * ("partNumber" in request.url))
+        return send(session, request)
+
+    monkeypatch.setattr(AIOHTTPSession, "send", noting)
+    with files.open(f"{s3}/checkpoint", "wb", block_size=5 * 2**20) as file:
+        for mebibytes in (6, 11, 2):
+            file.write(bytes(mebibytes * 2**20))
+    assert [int(headers["Content-Length"]) // 2**20 for headers in sent] == [5, 5, 5, 4]
+    assert not any("checksum" in name.lower() for headers in sent for name in headers)
 
 
 def profile(experiment, relay, addressing):

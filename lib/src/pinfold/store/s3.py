@@ -13,6 +13,8 @@ from pinfold.spec.s3 import S3
 from pinfold.store.outages import deadline
 
 _ENDPOINT, _ADDRESSING, _REGION = "AWS_ENDPOINT_URL", "PINFOLD_S3_ADDRESSING", "AWS_DEFAULT_REGION"
+_CHECKSUMS = {"request_checksum_calculation": "when_required"}
+"""Many servers refuse the newer checksums, which botocore otherwise adds to every upload."""
 
 
 def adopt(settings: S3) -> None:
@@ -56,6 +58,8 @@ def configure_fsspec() -> None:
     config = options.setdefault("config_kwargs", {})
     # s3fs or `outages` retries, so botocore must not.
     config.setdefault("retries", {"mode": "standard", "total_max_attempts": 1})
+    config.update(_CHECKSUMS)
+    options["fixed_upload_size"] = True  # Cloudflare R2 refuses an upload whose parts differ.
     config["http_session_cls"] = _session_with(deadline())
     if addressing := _addressing():
         config["s3"] = {"addressing_style": addressing}
@@ -94,8 +98,7 @@ def client(connections: int = 10) -> Any:
         connect_timeout=min(60, deadline()),
         read_timeout=min(60, deadline()),
         retries={"mode": "standard", "max_attempts": 5},
-        # Many servers lack the newer checksums. Uploads carry an MD5, which all of them verify.
-        request_checksum_calculation="when_required",
+        **_CHECKSUMS,
     )
     return boto3.Session().client("s3", _region(), endpoint_url=_endpoint(), config=config)
 

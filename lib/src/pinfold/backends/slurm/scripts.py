@@ -7,12 +7,27 @@ from pathlib import Path
 from pinfold.backends.bundle import START, Bundle
 from pinfold.backends.slurm.profile import LIMITS, Container, Slurm, SlurmCluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import HANDOVER_FILE, HOST_VARIABLE, INTERRUPTED_EXIT_CODE, RANK_VARIABLE
+from pinfold.spec.job import (
+    ERROR_PREFIX,
+    HANDOVER_FILE,
+    HOST_VARIABLE,
+    INTERRUPTED_EXIT_CODE,
+    RANK_VARIABLE,
+)
 from pinfold.store.cache import cache_folder
 
 _REQUEUE_JOB = (
     "# The worker has saved ahead of the time limit.",
     f'if [[ -e {HANDOVER_FILE} ]]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+)
+
+_NAME_GPUS = (
+    "# Slurm numbers our GPUs from 0. To Docker's daemon, outside the job, those may be others.",
+    'ours=(--id="${CUDA_VISIBLE_DEVICES:?}" --query-gpu=uuid --format=csv,noheader)',
+    'gpus=$(nvidia-smi "${ours[@]}") || {',
+    f'    echo "{ERROR_PREFIX}nvidia-smi cannot name the GPUs of the job: $gpus" >&2; exit 1',
+    "}",
+    r"gpus=${gpus//$'\n'/,}",
 )
 
 
@@ -92,6 +107,7 @@ def task_script(cluster: SlurmCluster, bundle: Bundle, folder: Path) -> str:
             wrapper = _apptainer(container, mounts, folder, has_gpus)
         elif container.runtime == "docker":
             wrapper = _docker(container, mounts, folder, has_gpus, bundle.job.secrets)
+            lines += _NAME_GPUS if has_gpus else ()
     return "\n".join([*lines, f"exec {wrapper}bash {START}"]) + "\n"
 
 
@@ -120,8 +136,7 @@ def _docker(
     for name, size in (container.limits or {}).items():
         in_bytes = 1 if name == "nofile" else 1024
         command.append(f"--ulimit={name}={-1 if size == 'unlimited' else size * in_bytes}")
-    # Docker's daemon is outside the job, so it must be told which GPUs are ours.
-    gpus = """--gpus "\\"device=$CUDA_VISIBLE_DEVICES\\"" """ if has_gpus else ""
+    gpus = """--gpus "\\"device=$gpus\\"" """ if has_gpus else ""
     rest = shlex.join([*command, *container.options, container.image])
     return f'docker run --user "$(id -u):$(id -g)" {gpus}{rest} '
 
