@@ -161,7 +161,17 @@ def pytest_runtest_setup(item):
 
 
 _LONGEST_FILES = [
-    *("soak", "as_documented", "fresh_machine", "promises", "pinned", "slurm", "iris", "doctor"),
+    *(
+        "soak",
+        "as_documented",
+        "fresh_machine",
+        "promises",
+        "pinned",
+        "slurm",
+        "kubernetes",
+        "iris",
+        "doctor",
+    ),
     *("bump", "new", "recovery", "ideas", "dpo", "long_runs", "exp16", "fast_steps", "sft"),
 ]
 """The test files that take longest. They start first, so that all processes end together."""

@@ -149,9 +149,9 @@ class Experiment:
         return Path(self("plan", *arguments).run["path"])
 
 
-def finish(process, code=0):
+def finish(process, code=0, seconds=300):
     try:
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=seconds)
     finally:
         process.kill()
     return Outcome(process.returncode, out, err).expect(code)

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 
-_LISTENER = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 # The guard leaves open the sockets that have no path, which only Linux has.
 _ADDRESS = f"\0pinfold-tests-{os.getpid()}"
 NOTE = f"""
@@ -21,18 +20,27 @@ def note(file, line=""):
 """The source of a function that adds a line to a file, and returns once it is there."""
 
 
-def _serve():
+def listen(network=None):
+    """Take notes from our own network namespace, or from the one that this file stands for."""
+    threading.Thread(target=_serve, args=(network,), daemon=True).start()
+
+
+def _serve(network):
+    if network:
+        with open(network) as namespace:
+            os.setns(namespace, os.CLONE_NEWNET)  # For this thread alone.
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    listener.bind(_ADDRESS)
     while True:
-        message, sender = _LISTENER.recvfrom(2**16)
+        message, sender = listener.recvfrom(2**16)
         file, line = json.loads(message)
         try:
             with open(file, "a") as out:
                 print(line, file=out)
-            _LISTENER.sendto(b".", sender)
+            listener.sendto(b".", sender)
         except OSError:  # Its test has ended, or has killed it.
             pass
 
 
 if sys.platform == "linux":
-    _LISTENER.bind(_ADDRESS)
-    threading.Thread(target=_serve, daemon=True).start()
+    listen()

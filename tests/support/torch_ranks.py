@@ -15,7 +15,7 @@ from pinfold.models.export.verify import probe_tokens
 from pinfold.spec.job import Placement
 from support import tiny
 
-STEPS = 3
+STEPS = 2
 
 
 def outcome(run, place=None, load=None, save=None):

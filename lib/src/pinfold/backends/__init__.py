@@ -17,6 +17,7 @@ BACKENDS = {
     "iris": "pinfold.backends.iris.backend:IrisBackend",
     "slurm": "pinfold.backends.slurm.backend:SlurmBackend",
     "modal": "pinfold.backends.modal.backend:ModalBackend",
+    "kubernetes": "pinfold.backends.kubernetes.backend:KubernetesBackend",
 }
 
 

@@ -27,10 +27,12 @@ class Client:
     """A handle on the process that runs a scheduler's client.
 
     `requirements` start with the client's own package. `section` names the back end, as in `iris`.
+    `calls` is the file that runs in that process.
     """
 
-    def __init__(self, section: str, requirements: list[str]) -> None:
+    def __init__(self, section: str, requirements: list[str], calls: Path) -> None:
         self._section = section
+        self._calls = calls
         self._requirements = requirements
         self._process: subprocess.Popen[str] | None = None
         self._resources = contextlib.ExitStack()
@@ -82,7 +84,7 @@ class Client:
     def _start(self) -> subprocess.Popen[str]:
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         return subprocess.Popen(
-            [self.python, STANDALONE / "serve.py", f"{self._section}_calls"],
+            [self.python, STANDALONE / "serve.py", self._calls],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -95,6 +95,8 @@ def forwarded(cluster: Cluster) -> dict[str, str]:
 
 def secrets_for(cluster: Cluster, node: Node, store: Store) -> tuple[str, ...]:
     """Return the names of the profile's secrets, and of those that the node needs and we have."""
+    if not cluster.sends_secrets:  # The worker checks that the cluster has given it these.
+        return tuple(dict.fromkeys([*cluster.secrets, *declared_secrets(cluster, node)]))
     installs_from_s3 = cluster.installs and (cluster.packages or "").startswith("s3://")
     implied = [*_S3_KEYS] if uses_s3(node, store) or installs_from_s3 else []
     if any(path.startswith("hf://") for path in _paths(node)):

@@ -12,7 +12,7 @@ from pinfold.backends.bundle import Bundle, make_bundle
 from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
-from pinfold.spec.job import TASK_PREFIX, Job, first_error
+from pinfold.spec.job import RANK_DIED, TASK_PREFIX, Job, first_error
 from pinfold.spec.secrets import redact, secret_values
 from pinfold.store import claims
 from pinfold.store.documents import Document, UnreadableError, damaged, digest, write_document
@@ -343,6 +343,13 @@ def merge(status: Status, submission: Submission, found: JobState) -> Status:
     if status.state in FINAL_STATES or (found.state == "forgotten" and status.state == "running"):
         return status
     if has_ended and not attempts[-1].get("interrupted_by"):
+        message = status.message or ""
+        if (
+            found.state == "failed"
+            and message.endswith(RANK_DIED)
+            and RANK_DIED not in found.detail
+        ):
+            return dataclasses.replace(status, message=f"{message} {found.detail}")
         return status
     state: State = "failed" if found.state == "failed" and not has_ended else "stopped"
     message = f"{status.message} {found.detail}" if has_ended else found.detail or None

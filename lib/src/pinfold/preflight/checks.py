@@ -4,12 +4,11 @@ import collections
 import netrc
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 
 from pinfold.data.sources.files import size_of
 from pinfold.data.sources.inputs import Input
-from pinfold.machine import installed_versions
+from pinfold.machine import CPU_COMPILER, installed_versions
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.hardware import hardware_of, has_cuda
@@ -80,7 +79,7 @@ def _torch_problems(
         yield "The torch worker runs on CPUs and NVIDIA GPUs, not on a TPU. Choose another cluster."
     elif hardware.platform == "gpu" and not has_cuda(packages):
         yield "The locked torch is a CPU build. Lock the CUDA one: docs/torch.md says how."
-    compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    compiler = os.environ.get("CXX") or CPU_COMPILER
     if run.execution.compile and cluster.is_this_machine and not shutil.which(compiler):
         yield f"torch.compile needs {compiler}. Install it, or pass --compile off."
     if (run.execution.capture_step or 0) > run.train.total_steps:
@@ -139,7 +138,12 @@ def tracker_problems(run: Run, cluster: Cluster) -> Iterator[str]:
     mode = os.environ.get("WANDB_MODE", "online")
     if mode == "disabled":
         yield "The wandb tracker was asked for, but WANDB_MODE=disabled. Unset that."
-    elif mode in ("offline", "dryrun") or os.environ.get("WANDB_API_KEY"):
+    elif mode in ("offline", "dryrun"):
+        return
+    elif not cluster.sends_secrets:
+        if "WANDB_API_KEY" not in cluster.secrets:
+            yield "The wandb tracker needs WANDB_API_KEY on the cluster. Then name it in secrets."
+    elif os.environ.get("WANDB_API_KEY"):
         return
     elif not cluster.sees_local_files:
         yield f"The wandb tracker needs WANDB_API_KEY here, to pass on to {cluster.name}."

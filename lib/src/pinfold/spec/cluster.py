@@ -34,6 +34,8 @@ class Cluster(Spec):
     has_numeric_job_ids: ClassVar[bool] = False
     builds_images: ClassVar[bool] = False
     """Whether the back end installs a job's locked packages itself, without a script."""
+    sends_secrets: ClassVar[bool] = True
+    """Whether the launcher's secrets go with a job. Otherwise the cluster holds its own."""
     volume: ClassVar[str | None] = None
     """A folder that all of the back end's jobs see, and that caches compiled programs."""
 

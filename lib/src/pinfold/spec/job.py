@@ -35,6 +35,8 @@ NEVER_FORWARDED = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 """Variables that workers never inherit: a laptop's `JAX_PLATFORMS=cpu` would leave GPUs idle."""
 ERROR_PREFIX = "pinfold: "
 """The prefix of the line in a job's output that says why the job failed."""
+RANK_DIED = "Its process or its host died."
+"""All that the other ranks can tell of one that was killed. Its scheduler may know why."""
 TASK_PREFIX = "In the task of "
 """The words before a node's name in an error line, in the output that an array's tasks share."""
 

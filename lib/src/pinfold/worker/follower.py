@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,6 +18,9 @@ from pinfold.worker.gang import join
 from pinfold.worker.log import logging_to
 from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import SIGNALS
+
+_ECHO_SECONDS = 0.5
+"""A collective fails when another rank dies. Rank 0 must hear of the death before that error."""
 
 
 class Follower(Ranks):
@@ -45,6 +49,7 @@ class Follower(Ranks):
             with contextlib.suppress(OSError):
                 traceback.print_exc()
             self._has_failed = True
+            time.sleep(_ECHO_SECONDS)
             self._link.send(error=explain(error, job.secrets))
         # Staying keeps the scheduler from killing rank 0 before it has written the record.
         listener.join()
@@ -61,8 +66,10 @@ class Follower(Ranks):
             self._decisions.put(message["value"])
         # Exit from this thread, since the main thread may be stuck in a collective.
         code = message["exit"] if message else INTERRUPTED_EXIT_CODE
-        if is_restart := code == STALLED_EXIT_CODE:
+        if code == STALLED_EXIT_CODE:
             faulthandler.dump_traceback(2)
+        # Then an error of ours only came of the other ranks' leaving.
+        is_restart = code in (STALLED_EXIT_CODE, INTERRUPTED_EXIT_CODE)
         with contextlib.suppress(Exception):
             self._close_log()
         self._leave(1 if self._has_failed and not is_restart else code)

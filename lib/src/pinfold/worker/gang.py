@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.job import HOST_VARIABLE, Placement
+from pinfold.spec.job import HOST_VARIABLE, RANK_DIED, Placement
 from pinfold.store.documents import Document, read_document, write_document
 from pinfold.store.runs import NodeFolder
 from pinfold.worker.ranks import Ranks
@@ -26,6 +26,8 @@ _JOIN_SECONDS = 1800.0
 _GREETING_SECONDS = 10.0
 _UNREACHABLE_SECONDS = 180.0
 _LEAVE_SECONDS = 30.0
+_REPUBLISH_SECONDS = 30.0
+"""How often rank 0 writes its address anew, which shows that it is still there."""
 _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 """TCP keepalive settings: a host that loses power closes no socket, so it is dead after 90 s."""
 
@@ -83,13 +85,16 @@ class Gang(Ranks):
             server.listen(placement.ranks)
             server.settimeout(1)
             address = {"host": host, "port": server.getsockname()[1], "password": password}
-            write_document(notice, address)
+            published = 0.0
             while missing := sorted(set(range(placement.ranks)) - set(hosts)):
                 if time.monotonic() > deadline:
                     raise PinfoldError(
                         f"Rank {missing[0]} did not join within {_JOIN_SECONDS / 60:.0f} minutes. "
-                        f"Check that every node sees the store and can reach {host}."
+                        f"Check that the scheduler could start it, and that it sees the store and "
+                        f"can reach {host}."
                     )
+                if time.time() > published + _REPUBLISH_SECONDS:
+                    write_document(notice, address | {"time": (published := time.time())})
                 with contextlib.suppress(TimeoutError):
                     link = Link(server.accept()[0])
                     link.socket.settimeout(_GREETING_SECONDS)
@@ -142,7 +147,7 @@ class Gang(Ranks):
             else:
                 self._replies[rank].put(None)
         if self._ending.acquire(blocking=False):
-            cause = message["error"] if message else "Its process or its host died."
+            cause = message["error"] if message else RANK_DIED
             self.on_failure(f"Rank {rank} on {self.hosts[rank]}: {cause}", message is None)
 
 
@@ -153,6 +158,7 @@ def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
     """
     deadline = time.monotonic() + _JOIN_SECONDS
     why = "it never published its address in the store"
+    first_failures: dict[str, float] = {}
     while time.monotonic() < deadline:
         if notice := read_document(folder.gang(placement.gang), ["host", "port", "password"]):
             address = (notice["host"], notice["port"])
@@ -164,9 +170,10 @@ def join(folder: NodeFolder, placement: Placement, rank: int) -> Link:
                     return link
             except OSError as error:
                 why = f"{notice['host']}:{notice['port']}: {error}"
-                # Only a refusal suggests an old address. DNS and routing errors will not clear up.
-                if not isinstance(error, ConnectionError):
-                    deadline = min(deadline, time.monotonic() + _UNREACHABLE_SECONDS)
+                # A dead rank 0 may be replaced, but no route to a live one will turn up.
+                first = first_failures.setdefault(notice["password"], notice.get("time", 0))
+                if notice.get("time", 0) > first + _UNREACHABLE_SECONDS:
+                    break
         time.sleep(0.5)
     raise PinfoldError(f"Could not reach rank 0: {why}.")
 

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 
 from pinfold.backends import JobState, SchedulerError
-from pinfold.backends.bundle import START, Bundle
+from pinfold.backends.bundle import STANDALONE, START, Bundle
 from pinfold.backends.clients import Client, on_disk
 from pinfold.backends.iris.local_cluster import LocalCluster
 from pinfold.backends.iris.profile import Iris, IrisCluster
@@ -143,4 +143,8 @@ def iris_client(version: str) -> Client:
     # Both are published as development builds, and uv would prefer a final release from long ago.
     iris = f">={TESTED_VERSION}" if version == "latest" else f"=={version}"
     finelog = f"{'==' if version == TESTED_VERSION else '>='}{_FINELOG}"
-    return Client("iris", [f"marin-iris[controller]{iris}", f"marin-finelog{finelog}"])
+    return Client(
+        "iris",
+        [f"marin-iris[controller]{iris}", f"marin-finelog{finelog}"],
+        STANDALONE / "iris_calls.py",
+    )

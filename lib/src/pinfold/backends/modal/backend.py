@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 from pinfold.backends import JobState, SchedulerError
-from pinfold.backends.bundle import LINKS, REQUIREMENTS, UV_VERSION, Bundle
+from pinfold.backends.bundle import LINKS, REQUIREMENTS, STANDALONE, UV_VERSION, Bundle
 from pinfold.backends.clients import Client, on_disk
 from pinfold.backends.scheduled import ScheduledBackend
 from pinfold.spec.base import Spec
@@ -70,7 +70,8 @@ class ModalBackend(ScheduledBackend[ModalCluster]):
         super().__init__(cluster)
         self._modal = cluster.modal or Modal()
         version = self._modal.version or TESTED_VERSION
-        self._client = Client("modal", ["modal" if version == "latest" else f"modal=={version}"])
+        requirement = "modal" if version == "latest" else f"modal=={version}"
+        self._client = Client("modal", [requirement], STANDALONE / "modal_calls.py")
 
     def problems(self) -> Iterator[str]:
         try:

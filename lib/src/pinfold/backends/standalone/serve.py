@@ -1,21 +1,20 @@
 """A server for the launcher's calls on a scheduler's client, with a line of JSON each way.
 
-It runs until the launcher leaves. The argument names the module beside this one whose `Calls` has
-the methods.
+It runs until the launcher leaves. The argument is the file whose `Calls` has the methods.
 """
 
 import contextlib
-import importlib
 import json
 import os
+import runpy
 import sys
 
 
-def main(module: str) -> None:
+def main(file: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The client's own prints must not pass for answers.
     with contextlib.ExitStack() as resources:
-        calls = importlib.import_module(module).Calls(resources)
+        calls = runpy.run_path(file)["Calls"](resources)
         for line in sys.stdin:
             request = json.loads(line)
             try:

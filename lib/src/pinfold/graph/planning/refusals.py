@@ -56,16 +56,25 @@ def _missing_here(context: LaunchContext, node: Node) -> list[str]:
     """Return a message for each missing credential or tool. These matter only at launch."""
     cluster = context.cluster
     problems = job_kind_of(node).launch_problems(context, node)
-    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") or cluster.has_own_secrets
+    has_keys = cluster.has_own_secrets or (
+        cluster.sends_secrets and os.environ.get("AWS_ACCESS_KEY_ID")
+    )
     stores = [str(context.store.location), cluster.packages or ""]
-    if unset := [name for name in cluster.secrets if not os.environ.get(name)]:
+    named = (
+        [cluster.secrets, declared_secrets(cluster, node)] if cluster.sends_secrets else [(), ()]
+    )
+    of_profile, of_node = ([name for name in names if not os.environ.get(name)] for names in named)
+    if of_profile:
         problems.append(
-            f"The cluster profile names secrets that are not set: export {', '.join(unset)}."
+            f"The cluster profile names secrets that are not set: export {', '.join(of_profile)}."
         )
-    elif unset := [name for name in declared_secrets(cluster, node) if not os.environ.get(name)]:
-        problems.append(f"It declares secrets that are not set: export {', '.join(unset)}.")
+    elif of_node:
+        problems.append(f"It declares secrets that are not set: export {', '.join(of_node)}.")
     elif lacking := [*filter(None, map(credentials_problem, stores))]:
         problems.append(lacking[0])
     elif uses_s3(node, context.store) and not (cluster.sees_local_files or has_keys):
-        _log.warning("warning: AWS_ACCESS_KEY_ID is unset, so nodes need S3 access of their own.")
+        why = (
+            "AWS_ACCESS_KEY_ID is unset" if cluster.sends_secrets else "the profile has no secrets"
+        )
+        _log.warning("warning: %s, so nodes need S3 access of their own.", why)
     return [*problems, *backend_for(cluster).problems()]
