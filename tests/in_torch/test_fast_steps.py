@@ -6,12 +6,15 @@ import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import pinfold as pf
 from pinfold.engines.engine import RankInfo, open_engine
 from pinfold.engines.torch import language
+from pinfold.engines.torch.attention import suits_flash
 from pinfold.engines.torch.cpu_products import use_onednn_for_products
 from pinfold.preflight import memory
+from pinfold.spec.errors import PinfoldError
 from support import tiny
 
 USUAL = {"engine": "torch", "execution.compile": False, "model.mlp_width": 48}
@@ -108,6 +111,8 @@ def test_large_products_go_to_onednn_and_are_right(has_bias):
     for found, exact in zip(ours, outputs_and_gradients(torch.float64), strict=True):
         assert (found - exact).abs().max() < 1e-5 * exact.abs().max()
     square = torch.randn(128, 128)
+    into = torch.mm(square, square, out=torch.empty(128, 128))
+    assert torch.equal(into, square @ square) and torch.mm(square, square, out=torch.empty(0)).any()
     assert torch.allclose(torch.addmm(square[0], square, square, alpha=0), square[0])
 
 
@@ -150,3 +155,46 @@ def test_evaluating_leaves_the_weights_of_a_deep_rwkv_as_they_are(tmp_path):
         trained = engine.weights_sha256()
         engine.evaluate(data)
         assert engine.weights_sha256() == trained
+
+
+@pytest.mark.parametrize("optimizer", [pf.AdamW(lr=0.01), pf.Muon(lr=0.01)], ids=["adamw", "muon"])
+@pytest.mark.parametrize("factor", [torch.nan, 1e4], ids=["nonfinite", "outlier"])
+def test_a_step_is_skipped_whole_with_no_wait_on_the_host(tmp_path, monkeypatch, optimizer, factor):
+    tiny.write_data(tmp_path)
+    run = tiny.tiny_run(tmp_path).override(USUAL).replace(optimizer=optimizer)
+    run = run.override({"optimizer.skip_nonfinite": True, "optimizer.skip_outliers": 8})
+    usual_loss, usual_update = language.LanguageEngine._loss, language.LanguageEngine._update
+
+    def spoilt_loss(engine, *given):
+        return {"loss": usual_loss(engine, *given)["loss"] * (factor if engine.step == 5 else 1)}
+
+    def update_without_reading(*given):
+        with monkeypatch.context() as patch:
+            for method in ("item", "tolist", "__bool__", "__float__", "__int__", "__index__"):
+                patch.setattr(torch.Tensor, method, lambda _: pytest.fail("The host waits."))
+            return usual_update(*given)
+
+    monkeypatch.setattr(language.LanguageEngine, "_loss", spoilt_loss)
+    monkeypatch.setattr(language.LanguageEngine, "_update", update_without_reading)
+    with open_engine(run) as engine:
+        engine.initialize()
+        skipped, states = [], []
+        for row in itertools.islice(engine.updates(tiny.prepared(run)), 7):
+            skipped.append(row["train/skipped"])
+            kept = {part: engine._state()[part] for part in ("model", "optimizer")}
+            states.append(torch.cat([tensor.flatten() for tensor in tree_leaves(kept)]))
+    assert skipped == [0, 0, 0, 0, 0, 1, 0]
+    assert torch.equal(states[4], states[5]) and not torch.equal(states[5], states[6])
+
+
+def test_heads_that_the_fused_kernel_refuses_go_to_the_plain_one():
+    sizes = [size for size in (12, 64, 256, 512) if suits_flash(torch.bfloat16, size, size, 0.0)]
+    assert sizes == [64, 256] and not suits_flash(torch.bfloat16, 192, 128, 0.0)
+
+
+def test_a_worker_keeps_attention_from_cudnn_and_needs_its_nodes_compiler(train, monkeypatch):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(PinfoldError, match="needs no-such-compiler on "):
+        train({"execution.compile": True})
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

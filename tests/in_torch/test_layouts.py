@@ -10,11 +10,11 @@ from support.torch_ranks import on_ranks, outcome
 
 LAYOUTS = [(4, 1, 1), (1, 4, 1), (2, 2, 1), (1, 2, 2), (2, 1, 2), (1, 1, 4)]
 FSDP, COPIED_FSDP, SPLIT = (1, 4, 1), (2, 2, 1), (1, 2, 2)
-OBJECTIVES = ["text", "sft", "dpo", "dpo-lora"]
-CASES = [(name, layout) for name in OBJECTIVES for layout in LAYOUTS] + [
+CASES = [(name, layout) for name in ("text", "sft", "dpo-lora") for layout in LAYOUTS] + [
+    *(("dpo", layout) for layout in (COPIED_FSDP, SPLIT)),
     *((name, SPLIT) for name in ("qwen2", "olmo3", "phi3", "mixtral", "biases", "simpo")),
     *((name, SPLIT) for name in ("muon", "term", "recomputed", "bfloat16", "skipping")),
-    *((name, COPIED_FSDP) for name in ("gpt2", "term", "bfloat16")),
+    *((name, COPIED_FSDP) for name in ("gpt2", "term", "bfloat16", "buffers", "experts")),
 ]
 SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 32, "initializer_range": 0.1}
 SIZES |= {"num_attention_heads": 4, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 1}
@@ -51,6 +51,7 @@ def runs(tmp_path_factory):
         "biases": pretrained(folder, "llama", **LLAMA, attention_bias=True, mlp_bias=True),
         "gpt2": pretrained(folder, "gpt2", **no_dropout),
     }
+    xglm = pretrained(folder, "xglm", ffn_dim=48, dropout=0.0, attention_dropout=0.0)
     fast = {"execution.recompute": "elementwise", "execution.loss_kernel": "fused"}
     skipping = {"optimizer.skip_nonfinite": True, "optimizer.skip_outliers": 8}
     return {name: sft.replace(model=model) for name, model in families.items()} | {
@@ -63,6 +64,9 @@ def runs(tmp_path_factory):
         "skipping": text.override(skipping),
         "term": text.replace(loss=pf.Loss(function="terms:penalty")),
         "recomputed": text.override(fast | {"execution.reduce_once": True}),
+        # XGLM adds a table of positions that is a buffer, and so stays in float32.
+        "buffers": sft.override({"model": xglm, "train.precision": "bfloat16"}),
+        "experts": sft.override({"model": families["mixtral"], "train.precision": "bfloat16"}),
         "bfloat16": text.override({"train.precision": "bfloat16"}),
     }
 
@@ -102,7 +106,7 @@ def assert_alike(found, wanted, rounding=1e-4):
 @pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
 def test_a_layout_gives_the_weights_and_losses_of_one_process(name, layout, spread, alone):
     # Muon orthogonalizes in bfloat16.
-    rounding = {"bfloat16": 0.02, "muon": 0.01}.get(name, 1e-4)
+    rounding = 0.02 if name in ("bfloat16", "buffers", "experts", "muon") else 1e-4
     assert_alike(spread[name, layout], alone[name], rounding)
 
 

@@ -11,6 +11,7 @@ from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.preflight.devices import Hardware
 from pinfold.preflight.fitting import fit, memory_problem
 from pinfold.preflight.hardware import hardware_of
+from pinfold.preflight.hosts import host_needs, node_problems
 from pinfold.store.runs import Store
 from support import ROOT
 from support.launching import sets
@@ -44,7 +45,14 @@ def launch(experiment, hooks):
 
 @pytest.mark.parametrize(
     ("cluster", "devices"),
-    [("coreweave", 32), ("tpu-v5p-8", 4), ("tpu-v6e-8", 8), ("slurm", 8), ("modal", 8)],
+    [
+        ("coreweave", 32),
+        ("tpu-v5p-8", 4),
+        ("tpu-v6e-8", 8),
+        ("slurm", 8),
+        ("modal", 8),
+        ("kubernetes", 8),
+    ],
 )
 def test_every_shipped_profile_plans_and_shows_its_job(launch, cluster, devices):
     run = launch("plan", "--show", cluster=cluster).run
@@ -97,6 +105,25 @@ def test_a_node_with_iriss_default_memory_and_disk_does_not_hold_the_full_scale(
     ]
     # Five checkpoints of three values a parameter, and an export.
     assert run["store_gib"] == pytest.approx(16 * 4 * run["parameters"] / 2**30, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "billions"),
+    [((32, 4096, 11008, 32, 32, 32_000), 7), ((48, 8192, 24576, 64, 8, 128_256), 38)],
+)
+@pytest.mark.parametrize("weights", [None, "s3://bucket/model"])
+def test_large_llamas_on_torch_fit_coreweave(run, monkeypatch, sizes, billions, weights):
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # A profile sets its S3 variables.
+    names = ("layers", "width", "mlp_width", "heads", "kv_heads", "vocab_size")
+    shape = dict(zip(names, sizes, strict=True))
+    model = pf.Transformer(architecture="llama", weights=weights, **shape)
+    training = {"train.seq_len": 4096, "train.batch_size": 256, "train.precision": "bfloat16"}
+    run = run.override({"engine": "torch", "model": model} | training)
+    cluster = load_cluster("coreweave", ROOT)
+    found = fit(run, hardware_of(cluster, run))
+    needs = host_needs(run, cluster, found.hardware, cluster.store)
+    assert round(run.parameters / 1e9) == billions
+    assert found.has_room and not found.layout_problem and not list(node_problems(needs, cluster))
 
 
 def test_the_loss_kernel_is_counted(run):
@@ -195,7 +222,7 @@ def test_exact_asks_xla(experiment):
         ('backend = "slurm"\naccelerator = "H100:8"\nslurm.gres = "gpu:4"', "Make them agree"),
         ('backend = "slurm"\ndevice_memory_gib = 80', "needs an accelerator"),
         ('[slurm]\npartition = "a"', "or set backend to slurm."),
-        ('accelerator = "H100:8"', "or set backend to iris or slurm or modal."),
+        ('accelerator = "H100:8"', "or set backend to iris or slurm or modal or kubernetes."),
         ('backend = "iris"', "needs [iris]"),
         ('backend = "iris"\naccelerator = "v6e-16"\nnodes = 2\niris.cluster = "a"', "has 4 host"),
         ('backend = "modal"\nretries = 11', "at most 10"),

@@ -76,6 +76,10 @@ def test_torch_in_its_own_process():
     run_checks_of("exp46", "fast_steps").expect(0)
 
 
+def test_every_layout_of_four_torch_ranks_gives_the_losses_of_one_process():
+    run_checks_of("exp46", "layouts").expect(0)
+
+
 @pytest.mark.engine
 @pytest.mark.parametrize("framework", ["transformers"])
 def test_all_of_them_at_once_under_fsdp(experiment, finished):

@@ -14,8 +14,9 @@ from pinfold.spec.model import Transformer
 from pinfold.spec.sources import Source
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
-_WORDS = 2843
-"""The number of words. With the padding and end tokens, this is exp108's vocabulary size."""
+_DOCUMENTS = 128
+_VOCAB_SIZE = 2845
+"""exp108's, with the padding and end tokens."""
 
 
 def small_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
@@ -30,7 +31,7 @@ def small_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
             mlp_width=4 * width,
             heads=width // 64,
             kv_heads=1,
-            vocab_size=_WORDS + 2,
+            vocab_size=_VOCAB_SIZE,
         ),
         optimizer=AdamW(lr=3e-3),
         data=Data(train=Source(path=f"{folder}/train.jsonl"), tokenizer=f"{folder}/tokenizer"),
@@ -55,9 +56,12 @@ def wide_run(folder: Path, framework: str, platform: str, devices: int) -> Run:
     return run.override({f"model.{k}": size for k, size in sizes.items()} | {"train.seq_len": 8192})
 
 
-def write_data(folder: Path, length: int) -> None:
-    """Write a tokenizer, and documents of `length` tokens each, including the end token."""
-    words, draws = [f"w{number}" for number in range(_WORDS)], random.Random(0)
+def write_data(folder: Path, length: int, vocab_size: int = _VOCAB_SIZE) -> None:
+    """Write a tokenizer, and documents of unequal lengths, of up to `length` tokens each.
+
+    Equal lengths would hide a kernel that prepares itself anew for each arrangement of documents.
+    """
+    words, draws = [f"w{number}" for number in range(vocab_size - 2)], random.Random(0)
     vocabulary = {word: number for number, word in enumerate(["<pad>", "<eos>", *words])}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": words[-1]}
     files = {
@@ -68,9 +72,8 @@ def write_data(folder: Path, length: int) -> None:
     for name, content in files.items():
         (folder / "tokenizer" / name).write_text(json.dumps(content))
     with (folder / "train.jsonl").open("w") as file:
-        for _ in range(64):
-            path = itertools.accumulate(
-                draws.choices([1, 2], k=length - 2), initial=draws.randrange(64)
-            )
+        for _ in range(_DOCUMENTS):
+            moves = draws.choices([1, 2], k=draws.randint(length // 8, length - 2))
+            path = itertools.accumulate(moves, initial=draws.randrange(64))
             text = " ".join(words[at % 64] for at in path)
             print(json.dumps({"text": text}), file=file)

@@ -51,9 +51,11 @@ def recovery(setting: Setting) -> Figures:
     require(losses[1] < 0.8 * first, f"The loss went only from {first:.3g} to {losses[1]:.3g}.")
     is_near = abs(losses[0] / losses[1] - 1) < ROUNDING[run.train.precision]
     require(is_near, f"The resumed run ended at a loss of {losses[0]:.4g}, not {losses[1]:.4g}.")
+    is_same = _are_same(resumed, uninterrupted)
+    require(is_same, "With execution.deterministic, the resumed run ended with other weights.")
     return {
         "resumed_after_step": resumed["attempts"][-1]["start_step"],
-        "same_bits": _are_same(resumed, uninterrupted),
+        "same_bits": is_same,
         "export_error": resumed["exports"]["hf"]["logit_error"]["read_back"],
     }
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pinfold.doctor import check
 from pinfold.doctor.check import Figures, Setting, compared, median_seconds, require
-from pinfold.engines.torch.attention import PackedRows
+from pinfold.engines.torch.attention import PackedRows, avoid_cudnn_attention
 from pinfold.engines.torch.float8 import float8_product
 from pinfold.engines.torch.losses import fused_losses
 
@@ -76,6 +76,7 @@ def _reduce(rank: int, ranks: int, scratch: Path) -> None:
 
 
 def attention(setting: Setting) -> Figures:
+    avoid_cudnn_attention()
     index = torch.arange(1024, device=DEVICE)
     segments, figures = torch.stack([index // 300, 0 * index]), Figures()
     shapes = [(2, heads, len(index), 64) for heads in (8, 2, 2)]

@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.models.pretrained import Pretrained
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.memory import FLOAT32_BYTES, STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.paths import is_url
+from pinfold.spec.paths import has_revision, is_url
 from pinfold.store.location import SHARDED_SCHEMES
 
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 """The memory of a framework with its runtime. The figures for accelerators are guesses."""
+_TORCH_CPU_GIB = 0.8
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
 _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
@@ -37,9 +39,10 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
     devices, is_torch = hardware.devices or 1, run.engine_name == "torch"
     processes = -(-devices // nodes) if is_torch else 1
     if is_torch:
-        # Each process builds the whole model, and copies all that it holds of a checkpoint.
-        shards = run.execution.mesh.fsdp or max(1, devices // (run.execution.mesh.data or 1))
-        loading, saving = processes * weights, processes * state / shards
+        mesh = run.execution.mesh
+        parts = mesh.fsdp * mesh.tensor if mesh.fsdp else max(1, devices // (mesh.data or 1))
+        # Each process copies all that it holds of a checkpoint.
+        loading, saving = processes * _torch_loading_bytes(run), processes * state / parts
     else:
         # Levanter reads a pretrained model whole, and TensorStore encodes a copy of staged state.
         loading = 2 * weights * bool(run.model.weights)
@@ -51,16 +54,37 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
     staged = state * (is_url(store) and not store.startswith(SHARDED_SCHEMES))
     # On a TPU worker, that folder is memory.
     in_memory = (built * is_exported_here + staged) * (hardware.platform == "tpu")
-    exporting = export_bytes(run) * is_exported_here + in_memory
+    exporting = export_bytes(run) + in_memory if is_exported_here else in_memory
     packages = max(_PACKAGES_GIB[hardware.platform], _TORCH_PACKAGES_GIB * is_torch)
-    downloads = weights * is_url(run.model.weights or "")
+    downloads = _download_bytes(run)
+    process_gib = _TORCH_CPU_GIB if is_torch and hardware.platform == "cpu" else None
     return Needs(
         round(
-            processes * _PROCESS_GIB[hardware.platform] + max(loading, saving, exporting) / GIB, 2
+            processes * (process_gib or _PROCESS_GIB[hardware.platform])
+            + max(loading, saving, exporting) / GIB,
+            2,
         ),
         round(packages * cluster.installs + (built + staged + downloads) / GIB, 2),
         round(_stored_bytes(run, weights, state) / GIB, 3),
     )
+
+
+def _torch_loading_bytes(run: Run) -> float:
+    """Return what one process holds beside its shards, while it makes the first weights."""
+    if run.torch or (run.adapter and not run.model.weights):  # These are built in one piece.
+        return FLOAT32_BYTES * run.parameters
+    # One tensor as it is read, as it is converted, and as it arrives from another rank.
+    return 3 * FLOAT32_BYTES * max(each.size for each in run.inventory.parameters.values())
+
+
+def _download_bytes(run: Run) -> float:
+    """Return the disk that pretrained weights take on a node. torch reads a bucket's in place."""
+    path = run.model.weights or ""
+    if not has_revision(path):
+        return FLOAT32_BYTES * run.parameters * (is_url(path) and run.engine_name != "torch")
+    config = Pretrained(path).config
+    is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
+    return run.parameters * (2 if is_narrow else FLOAT32_BYTES)
 
 
 def export_bytes(run: Run) -> float:
@@ -69,9 +93,10 @@ def export_bytes(run: Run) -> float:
     Its check holds an embedding table, a layer and a row's activations.
     """
     model, length = run.model, run.train.seq_len
-    if not model.is_native:  # transformers writes and reads it whole, and gives all the logits.
-        return FLOAT32_BYTES * (run.parameters + 2 * length * model.vocab_size)
     row = length * (8 * model.width + 5 * model.mlp_width)
+    if not model.is_native:  # Two tensors are kept as they are converted, and all logits are made.
+        largest = max(each.size for each in run.inventory.parameters.values())
+        return FLOAT32_BYTES * (4 * largest + row + 2 * length * model.vocab_size)
     return FLOAT32_BYTES * (
         2 * model.vocab_size * model.width + 2 * model.layer_matrix_parameters + row
     )

@@ -50,7 +50,7 @@ def memory_by_part(
 ) -> dict[str, float]:
     """Return one device's GiB by part, for `rows` rows at once and these fsdp and tensor sizes."""
     if run.engine_name == "torch":
-        return _with_torch(run, rows, shards, platform)
+        return _with_torch(run, rows, accumulates, shards, tensor, platform)
     if run.jax:
         shards = 1  # Only arrays with named axes are sharded, and it may have none.
     model, length, lora = run.model, run.train.seq_len, run.adapter
@@ -157,38 +157,73 @@ def state_bytes(run: Run) -> float:
     return FLOAT32_BYTES * saved * (1 + optimizer_slots(run, is_stacked=run.engine_name != "torch"))
 
 
-def _with_torch(run: Run, rows: int, shards: int, platform: Platform) -> dict[str, float]:
-    """Estimate `memory_by_part` for torch, assuming transformer blocks that keep no scores."""
-    model, objective, parameters = run.model, run.objective_settings, run.parameters
+def _with_torch(
+    run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
+) -> dict[str, float]:
+    """Estimate `memory_by_part` for torch, with transformer blocks that are not compiled.
+
+    The peak comes in the backward pass: at the loss, in the last block, or at its very end.
+    """
+    model, execution, objective = run.model, run.execution, run.objective_settings
     tokens = rows * run.train.seq_len * (objective.group_size or 1)
+    is_sharded = shards * tensor > 1
+    compute = 2 if run.train.compute_type == "bfloat16" else FLOAT32_BYTES
+    # Only FSDP narrows the weights themselves, and with them the residual stream.
+    stream = compute if is_sharded and not run.torch else FLOAT32_BYTES
+
+    head = model.vocab_size * model.width
+    tables = min(head * (1 if model.tie_embeddings else 2), run.parameters)
+    block = (run.parameters - tables) / model.layers / tensor
+    held = (tables + model.layers * block) / shards
+    trained = run.trained_parameters / run.parameters
+    free = run.replace(optimizer=run.optimizer.replace(groups=None)).trained_parameters
+    gradients = FLOAT32_BYTES * trained * held * (shards if execution.reduce_once else 1)
+    weights = FLOAT32_BYTES * held * (1 + objective.has_reference)
+    weights += stream * tables * is_sharded  # They stay gathered through a step.
+
+    # FSDP holds the blocks that it has gathered, and one block's gradient as it is reduced.
+    ahead = 3 + execution.overlap
+    in_flight = is_sharded * block * (stream * ahead + trained * (stream + FLOAT32_BYTES))
+    saved, kept = _torch_activations(run, compute, stream, tensor)
+    activations = tokens * model.layers * kept
+    in_a_block = in_flight + tokens * (1.2 * saved - kept) + trained * stream * head * is_sharded
+    at_once = min(tokens, fused_tokens(run)) if loss_kernel(run, platform) == "fused" else tokens
     outside = 3 * model.vocab_size * (2 if run.loss else 1)
     outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
-    compute = 2 if run.train.compute_type == "bfloat16" else FLOAT32_BYTES
-    block = tokens * (
-        8 * FLOAT32_BYTES * model.width + compute * (6 * model.width + 4 * model.mlp_width)
-    )
-    execution = run.execution
-    dropped = {"mlp": 4, "elementwise": 2}.get(execution.recompute, 0) * model.mlp_width
-    kept = block - compute * tokens * dropped
-    if execution.gradient_checkpointing and execution.recompute == "all":
-        kept = FLOAT32_BYTES * tokens * model.width
-    at_once = min(tokens, fused_tokens(run)) if loss_kernel(run, platform) == "fused" else tokens
-    held, trained = (
-        FLOAT32_BYTES * count / shards for count in (parameters, run.trained_parameters)
-    )
-    free = run.replace(optimizer=run.optimizer.replace(groups=None)).trained_parameters
-    # A block, and all that is outside the blocks, are gathered whole, with their gradients.
-    gathered = FLOAT32_BYTES * (parameters / model.layers + 2 * model.vocab_size * model.width)
-    gathered += 2 * FLOAT32_BYTES * parameters / model.layers * execution.overlap
-    trained *= shards if execution.reduce_once else 1
+    logits = FLOAT32_BYTES * at_once * outside + 12 * tokens * model.width
+    at_the_end = trained * is_sharded * (stream + FLOAT32_BYTES) * (tables + block / 2)
+
+    so_far = gradients * accumulates
+    moments = [
+        (so_far, activations, logits + stream * (head + block) * is_sharded),
+        (so_far, activations + in_a_block, 0),
+        (gradients, tokens * kept + in_a_block, 0),
+        (gradients + at_the_end, 0, 0),
+    ]
     parts = {
-        "weights": held * (1 + objective.has_reference) + gathered * (shards > 1),
-        "optimizer": optimizer_slots(run) * FLOAT32_BYTES * free / shards,
-        "gradients": trained + gathered * (shards > 1),
-        "activations": model.layers * kept + block,
-        "logits": FLOAT32_BYTES * at_once * outside,
+        "weights": weights,
+        "optimizer": optimizer_slots(run) * FLOAT32_BYTES * held * free / run.parameters,
+        **dict(zip(("gradients", "activations", "logits"), max(moments, key=sum), strict=True)),
     }
     return {name: size / GIB for name, size in parts.items()}
+
+
+def _torch_activations(run: Run, compute: int, stream: int, tensor: int) -> tuple[float, float]:
+    """Return a block's bytes for each token: all that it saves, and what it keeps until later."""
+    model, execution = run.model, run.execution
+    queries = model.heads * model.effective_head_size
+    keys = model.effective_kv_heads * model.effective_head_size
+    # A norm saves its input in float32, and its result before and after the gain.
+    norm = FLOAT32_BYTES + stream + compute
+    split = compute * (3 * queries + 2 * keys + 4 * model.mlp_width)
+    split += (FLOAT32_BYTES + stream) * (queries + keys) * model.has_qk_norm
+    saved = 2 * norm * model.width + split / tensor
+    if not execution.gradient_checkpointing:
+        return saved, saved
+    if execution.recompute == "all":
+        return saved, stream * model.width
+    dropped = {"mlp": 4, "elementwise": 2}[execution.recompute] * model.mlp_width
+    return saved, saved - compute * dropped / tensor
 
 
 def _saved_by_a_layer(run: Run, compute: int, tensor: int) -> float:

@@ -24,6 +24,15 @@ def use_onednn_for_products() -> Any:
         return None
     usual_mm, usual_addmm = (torch.library.get_kernel(f"aten::{n}", "CPU") for n in ("mm", "addmm"))
 
+    usual_mm_out = torch.library.get_kernel("aten::mm.out", "CPU")
+
+    def mm_out(keys: Any, left: Any, right: Any, *, out: Any) -> Any:
+        """Multiply into a given tensor, as compiled blocks do."""
+        is_ready = out.dtype == left.dtype and out.shape == (*left.shape[:1], *right.shape[1:])
+        if is_ready and _suits_onednn(left, right):
+            return out.copy_(_product(left, right, None))
+        return usual_mm_out.call_boxed(keys, left, right, out=out)
+
     def mm(keys: Any, left: Any, right: Any) -> Any:
         if _suits_onednn(left, right):
             return _product(left, right, None)
@@ -39,6 +48,7 @@ def use_onednn_for_products() -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl("mm", mm, "CPU", with_keyset=True)
+        library.impl("mm.out", mm_out, "CPU", with_keyset=True)
         library.impl("addmm", addmm, "CPU", with_keyset=True)
     return library
 

@@ -50,7 +50,6 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
         device = torch.device("cuda", rank_info.rank % placement.processes)
         torch.cuda.set_device(device)
     else:
-        processor.keep_freed_memory()
         use_onednn_for_products()
         neighbours = placement.ranks if on_loopback else placement.processes
         torch.set_num_threads(max(1, usable_cores() // neighbours))

@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from pinfold.data.batching.prepare import Prepared
+from pinfold.engines import processor
 from pinfold.engines.engine import Loaded, Pending, RankInfo
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, Batches, weight_of
@@ -52,6 +53,9 @@ class TorchEngine(abc.ABC):
             devices.require_compiler(self._device)
         self._layout = layout = Layout.of(run, rank_info.rank, self._ranks, self._device)
         is_gpu = self._device.type == "cuda"
+        # FSDP's buffers would leave such a heap several times larger than what is in use.
+        if not (is_gpu or layout.is_sharded):
+            processor.keep_freed_memory()
         self._batches = Batches(run, layout.row_group, layout.row_groups, is_gpu)
         self.model = self._build()
         # Under an adapter, the other weights are in no checkpoint.
@@ -61,6 +65,7 @@ class TorchEngine(abc.ABC):
             trained.tensor.requires_grad_(not run.optimizer.treatment(name).frozen)
         spread(self.model, run, layout)
         self._place(self.model, run.model.weights)
+        self._uses_autocast = uses_autocast(self.model, run, layout)
         self._caller = replicated(self.model, run, layout)
         window = run.optimizer.skip_outliers
         self._outliers = Outliers(window, self._device) if window else None
@@ -294,7 +299,7 @@ class TorchEngine(abc.ABC):
         return torch.autocast(
             self._device.type,
             torch.bfloat16,
-            enabled=uses_autocast(self._run, self._layout),
+            enabled=self._uses_autocast,
             cache_enabled=not self._layout.is_sharded,
         )
 

@@ -23,7 +23,7 @@ from pinfold.engines.torch.losses import TORCH_OPS, token_losses
 from pinfold.engines.torch.optimizer import Trained
 from pinfold.engines.torch.packing import why_not_packed
 from pinfold.engines.torch.roles import parameters_of
-from pinfold.engines.torch.tensor_parallel import check_gradients_agree
+from pinfold.engines.torch.tensor_parallel import average_whole_gradients, check_gradients_agree
 from pinfold.machine import installed_versions
 from pinfold.objectives.arrays import Tokens
 from pinfold.objectives.base import objective_of
@@ -165,9 +165,11 @@ class LanguageEngine(TorchEngine):
 
     def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
         sums = super()._gradients(step, parts, weight)
-        if self._layout.tensor > 1 and not self._has_checked_split:
-            check_gradients_agree(self.model.inner, self._layout.tensor_mesh)
-            self._has_checked_split = True
+        if self._layout.tensor > 1:
+            if not self._has_checked_split:
+                check_gradients_agree(self.model.inner, self._layout.tensor_mesh)
+                self._has_checked_split = True
+            average_whole_gradients(self.model.inner, self._layout.tensor_mesh)
         return sums
 
     def _trainable(self) -> dict[str, Trained]:

@@ -44,23 +44,33 @@ def spread(model: Any, run: Run, layout: Layout) -> None:
         split_tensors(model.inner, layout.tensor_mesh)
     if layout.is_sharded:
         _shard(model, list(blocks), run, layout)
-    elif uses_autocast(run, layout) and not run.torch:
+    if uses_autocast(model, run, layout) and not run.torch and layout.tensor == 1:
         _narrow_experts(blocks)
 
 
-def uses_autocast(run: Run, layout: Layout) -> bool:
-    """Return whether autocast gives bfloat16. Otherwise FSDP gathers the weights in that type.
+def uses_autocast(model: Any, run: Run, layout: Layout) -> bool:
+    """Return whether autocast gives bfloat16. Otherwise FSDP gathers the weights in that type."""
+    if run.train.compute_type != "bfloat16":
+        return False
+    # A task's code may count on weights in float32.
+    return bool(run.torch) or not layout.is_sharded or _needs_float32(model.inner)
 
-    A task always gets autocast, since its code may count on weights in float32.
+
+def _needs_float32(model: Any) -> bool:
+    """Return whether a model of transformers keeps weights, or computes with buffers, in float32.
+
+    FSDP narrows all parameters and no buffer. RoPE casts its own results, and a scalar needs none.
     """
-    return run.train.compute_type == "bfloat16" and bool(run.torch or not layout.is_sharded)
+    buffers = (tensor for name, tensor in model.named_buffers() if not name.endswith("inv_freq"))
+    has_tables = any(tensor.is_floating_point() and tensor.ndim for tensor in buffers)
+    return has_tables or bool(model._keep_in_fp32_modules_strict)
 
 
 def _shard(model: Any, blocks: list[Any], run: Run, layout: Layout) -> None:
     from torch.distributed import fsdp
 
     policy = fsdp.MixedPrecisionPolicy()
-    if run.train.compute_type == "bfloat16" and not uses_autocast(run, layout):
+    if run.train.compute_type == "bfloat16" and not uses_autocast(model, run, layout):
         # A family makes its blocks' inputs in the types that it wants, such as RoPE's in float32.
         policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     for part in (*blocks, model):

@@ -39,9 +39,9 @@ def can_split(model: Any) -> bool:
 def split_tensors(model: Any, mesh: Any) -> None:
     """Split a model of transformers in place. Embeddings, the head and experts stay whole."""
     style_of: dict[Any, tuple[str | None, str]] = {}
-    for layer, style in _styles(model).items():
-        _add_collectives(layer, style, mesh)
-        style_of |= {part: (style, path) for path, part in layer.named_modules()}
+    for layer, planned in _styles(model).items():
+        _add_collectives(layer, planned, mesh)
+        style_of |= {part: (planned, path) for path, part in layer.named_modules()}
     owned = [(module, own_parameters(module)) for module in model.modules()]
     placed: dict[int, Any] = {}
     for module, parameters in owned:
@@ -62,12 +62,7 @@ def check_gradients_agree(model: Any, mesh: Any) -> None:
 
     If not, the family's plan has overlooked that the tensor acts on split heads.
     """
-    named = [
-        (name, local(tensor.grad))
-        for name, tensor in model.named_parameters()
-        if tensor.grad is not None and tensor.placements[-1].is_replicate()
-    ]
-    if not named:
+    if not (named := _whole_gradients(model)):
         return
     own = torch.stack([gradient.norm() for _, gradient in named])
     most, least = own.clone(), own.clone()
@@ -78,6 +73,24 @@ def check_gradients_agree(model: Any, mesh: Any) -> None:
             f"transformers' plan for splitting this family gives {named[differing[0]][0]} another "
             "gradient on each rank. Unset execution.mesh.tensor."
         )
+
+
+def average_whole_gradients(model: Any, mesh: Any) -> None:
+    """Average the gradients of the tensors that ranks hold whole, so that the copies stay equal.
+
+    A GPU's kernels may round one sum in another way on each rank.
+    """
+    for _, gradient in _whole_gradients(model):
+        dist.all_reduce(gradient, group=mesh.get_group())
+        gradient /= mesh.size()
+
+
+def _whole_gradients(model: Any) -> list[tuple[str, Any]]:
+    return [
+        (name, local(tensor.grad))
+        for name, tensor in model.named_parameters()
+        if tensor.grad is not None and tensor.placements[-1].is_replicate()
+    ]
 
 
 def _styles(model: Any) -> dict[Any, str]:
