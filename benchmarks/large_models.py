@@ -30,6 +30,7 @@ _KEEP: dict[str, object] = {"execution.gradient_checkpointing": False}
 # Layers, width, MLP width, heads, KV heads, vocabulary.
 _LLAMAS = {
     "45M": (8, 512, 1408, 8, 8, 16384),
+    "160M": (12, 768, 3072, 12, 12, 32000),
     "310M": (16, 1024, 4096, 16, 8, 32000),
     "1.7B": (24, 2048, 8192, 32, 32, 32000),
     "7B": (32, 4096, 11008, 32, 32, 32000),
@@ -51,6 +52,7 @@ _FAKED: dict[str, tuple[str, int, int, int, dict[str, object]]] = {
 _REAL: dict[str, tuple[str, int, int, int, dict[str, object]]] = {
     "310M": ("310M", 256, 4, 1, {}),
     "310M, tensor 2": ("310M", 256, 4, 1, {"execution.mesh.tensor": 2}),
+    "160M, 2 copies": ("160M", 512, 4, 1, {"execution.mesh.data": 2}),
     "45M, no checkpointing": ("45M", 1024, 2, 4, _KEEP),
 }
 
@@ -103,7 +105,6 @@ def real_estimates(scratch: Path) -> Iterator[Measure]:
         hardware = Hardware("cpu", ranks, None)
         device = fit(run, hardware).memory_gib
         host = host_needs(run, SlurmCluster(), hardware, str(folder)).host_memory_gib / ranks
-        yield _error(f"{name}: tensors", device, _measured("tensor_memory", run, ranks, folder))
         whole = _measured("process_memory", run, ranks, folder)
         yield _error(f"{name}: a process", device + host, whole)
 

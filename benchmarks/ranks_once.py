@@ -81,21 +81,15 @@ def process_memory(run: Run, place: RankInfo, folder: Path) -> float:
     return process_peak_gib()
 
 
-def tensor_memory(run: Run, place: RankInfo, folder: Path) -> float:
-    """Return the peak GiB that torch's allocator counts, up to the end of a step."""
-    data = _data(run)
-    with torch.profiler.profile(profile_memory=True) as profiler, open_engine(run, place) as engine:
+def faked_memory(run: Run, place: RankInfo, folder: Path) -> float:
+    """Return the peak GiB that torch's allocator counts in a step, for a model of any size."""
+    data, profiler = _data(run), torch.profiler.profile(profile_memory=True)
+    with _without_values(), _Hollow(), profiler, open_engine(run, place) as engine:
         engine.initialize()
         next(engine.updates(data))
     events = (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]")
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return float(max(itertools.accumulate(changes)) / 2**30)
-
-
-def faked_memory(run: Run, place: RankInfo, folder: Path) -> float:
-    """Return `tensor_memory` for a model of any size, whose large tensors are never written."""
-    with _without_values(), _Hollow():
-        return tensor_memory(run, place, folder)
 
 
 class _Hollow(TorchDispatchMode):

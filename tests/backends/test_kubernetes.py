@@ -14,6 +14,7 @@ from pinfold.backends.profiles import load_cluster
 from support import ROOT
 from support.kubernetes import IMAGE, S3, kubernetes_cluster
 from support.launching import finish, wait_for
+from support.maps import mapping
 from support.pipeline import MANY, MIXED, nodes, pipeline, rewrite, see_array_through, states
 
 pytestmark = pytest.mark.system
@@ -45,14 +46,14 @@ def framework():
 
 @pytest.fixture
 def lab(cluster, tmp_path, framework):
-    return Lab(cluster, tmp_path, framework)
+    return Lab(cluster, pipeline(tmp_path / "exp", ONE_FUNCTION, framework))
 
 
 class Lab:
     """An experiment whose launcher is on the cluster's network, and whose pods use our Python."""
 
-    def __init__(self, cluster, folder, framework):
-        self.experiment = experiment = pipeline(folder / "exp", ONE_FUNCTION, framework)
+    def __init__(self, cluster, experiment):
+        self.experiment, folder = experiment, experiment.folder.parent
         environment = Path(experiment.python).parents[1]
         self.shared = {"/usr", sys.base_prefix, environment, ROOT}
         wrapper = folder / "inside"
@@ -148,6 +149,22 @@ def test_functions_travel_as_one_job_that_is_cleaned_up(lab, cluster):
         return [each for each in everything if each["metadata"]["name"].startswith(job["id"])]
 
     wait_for(lambda: not left(), seconds=60, pause=0.5)
+
+
+def test_a_pod_unpacks_the_harness_and_says_why_it_cannot_install(lab):
+    options = lab.options()
+    options[1].write_text(options[1].read_text().replace("install = false", ""))
+    message = nodes(lab(*options, code=1))["words"]["message"]
+    assert re.search("has neither uv nor pip|Could not install the lock", message)
+    assert message in lab("logs", "--job", *options).json["artifacts"][0]["log"]
+
+
+def test_a_map_is_an_array_whose_tasks_share_its_files(cluster, tmp_path):
+    lab = Lab(cluster, mapping(tmp_path / "exp"))
+    kept = nodes(lab(*lab.options(), "--map-workers", 2))["kept"]
+    assert kept["final"] == nodes(lab("--store", tmp_path / "local"))["kept"]["final"]
+    (job,) = cluster.items("jobs", "--field-selector", f"metadata.name={kept['job']['id']}")
+    assert job["spec"]["completions"] == 2
 
 
 def test_the_shipped_profiles_job_needs_no_privileges_and_holds_no_secret(lab, cluster):

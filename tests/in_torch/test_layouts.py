@@ -89,6 +89,8 @@ def alone(runs, checkpoints):
 @pytest.fixture(scope="module")
 def spread(runs, alone, checkpoints, tmp_path_factory):
     cases = {(name, layout): {"run": laid_out(runs[name], layout)} for name, layout in CASES}
+    compiled = cases["recomputed", SPLIT]["run"].override({"execution.compile": True})
+    cases["recomputed", SPLIT]["run"] = compiled
     cases["text", SPLIT]["save"] = str(checkpoints / "split")
     cases["split, then sharded"] = cases["text", FSDP] | {"load": str(checkpoints / "split")}
     cases["whole, then split"] = cases["text", SPLIT] | {"load": str(checkpoints / "text")}

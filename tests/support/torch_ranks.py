@@ -58,6 +58,8 @@ def on_ranks(ranks, cases, folder):
 
 def _serve(folder, ranks, rank):
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=ranks, rank=rank)
+    # Tracing is what can fail with sharded tensors, and building kernels takes a minute.
+    torch.compiler.set_stance(force_backend="aot_eager")
     place, outcomes = RankInfo(Placement(processes=ranks), rank), {}
     for name, case in pickle.loads((folder / "cases").read_bytes()).items():
         try:

@@ -19,7 +19,8 @@ from pinfold.store.location import SHARDED_SCHEMES
 
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 """The memory of a framework with its runtime. The figures for accelerators are guesses."""
-_TORCH_CPU_GIB = 0.8
+_TORCH_CPU_GIB = 1.1
+"""torch on a CPU, with what its heap has freed and not returned. It was fitted to real ranks."""
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
 _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"

@@ -192,6 +192,8 @@ def _with_torch(
     outside = run.torch.load().activations_outside_blocks(run) if run.torch else outside
     logits = FLOAT32_BYTES * at_once * outside + 12 * tokens * model.width
     at_the_end = trained * is_sharded * (stream + FLOAT32_BYTES) * (tables + block / 2)
+    # Peculiar to the CPU: gloo copies all of a gradient to reduce it.
+    at_the_end += trained * FLOAT32_BYTES * (tables + block) * (shards > 1 and platform == "cpu")
 
     so_far = gradients * accumulates
     moments = [

@@ -132,7 +132,8 @@ def _own_part(parameter: Any, mesh: Any) -> Any:
 
 def _shared(parameter: Any, mesh: Any) -> Any:
     """Read a whole tensor that each rank applies to its own part, so that gradients are summed."""
-    return collectives.all_reduce_backward(parameter.to_local(), mesh)
+    # A copy, since the compiler refuses this function a view of what FSDP fills in place.
+    return collectives.all_reduce_backward(parameter.to_local().clone(), mesh)
 
 
 def _share_of_bias(parameter: Any, mesh: Any) -> Any:
