@@ -62,16 +62,16 @@ def loading(scratch: Path) -> Iterator[Measure]:
     run = _run(folder := with_empty_cache(scratch), "1.7B", 512, 4, 1)
     (weights := folder / "model").mkdir()
     draws = np.random.default_rng(0).normal(0, 0.02, 2**20).astype(np.float16)
-    tensors = {name: np.resize(draws, each.shape) for name, each in run.model.tensors.items()}
-    save_file(tensors, weights / "model.safetensors")
-    del tensors
+    # A file at a time, since a rank's peak starts from that of the process that forked it.
+    files = {name: f"{name}.safetensors" for name in run.model.tensors}
+    for name, tensor in run.model.tensors.items():
+        save_file({name: np.resize(draws, tensor.shape)}, weights / files[name])
+    (weights / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (weights / "config.json").write_text(json.dumps(model_config(run.model, 512)))
-    whole = 4 * run.parameters / GIB
-    for origin, path in {"files": str(weights), "a seed": None}.items():
-        peak = _measured("loading", run.override({"model.weights": path}), 4, folder)
-        yield Measure(
-            f"A rank of 4, loading from {origin}, against the weights", peak, whole, "GiB", 0.4
-        )
+    run, whole = run.override({"model.weights": str(weights)}), 4 * run.parameters / GIB
+    idle, peak = (_measured(measure, run, 4, folder) for measure in ("imported", "loading"))
+    yield Measure("A rank of 4 as it loads, against the weights", peak, whole, "GiB", 0.4)
+    yield Measure("The same, less its peak before it loads", peak - idle, whole, "GiB", 0.4)
 
 
 def step(scratch: Path) -> Iterator[Measure]:

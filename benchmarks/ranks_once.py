@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import pkgutil
 import statistics
 import sys
 import time
@@ -34,6 +35,13 @@ from pinfold.spec.job import Placement
 
 _WARMUP_STEPS, _TIMED_STEPS = 3, 8
 _LARGE_ELEMENTS = 2**16
+
+
+def imported(run: Run, place: RankInfo, folder: Path) -> float:
+    """Return the process's peak GiB with the engine and the model's code imported."""
+    pkgutil.resolve_name(run.trainer)
+    families.empty_model(run.model, run.train.seq_len)
+    return process_peak_gib()
 
 
 def loading(run: Run, place: RankInfo, folder: Path) -> float:

@@ -8,6 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from pinfold.engines.engine import RankInfo, open_engine

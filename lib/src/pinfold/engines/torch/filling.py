@@ -38,6 +38,7 @@ def fill(model: Any, make: MakeTensor, rank: int = 0, ranks: int = 1) -> None:
             own = make(turn[rank][0]) if rank < len(turn) else None
             for maker, (_, tensor) in enumerate(turn):
                 _copy_from(maker, own if maker == rank else None, tensor, is_alone=ranks == 1)
+            del own  # Before the next one is made.
 
 
 def _copy_from(maker: int, value: Any, tensor: Any, is_alone: bool) -> None:
