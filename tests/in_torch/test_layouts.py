@@ -119,6 +119,13 @@ def test_a_rank_holds_only_its_share(spread):
     assert shares[SPLIT] < 0.3 and shares[2, 1, 2] < 0.57 and shares[1, 1, 4] < 0.35
 
 
+def test_fsdp_narrows_the_weights_itself_or_else_autocast_keeps_no_copy_of_them(spread):
+    found = [
+        spread[name, COPIED_FSDP]["autocast and its cache"] for name in ("bfloat16", "buffers")
+    ]
+    assert found == [(False, False), (True, False)]
+
+
 def test_a_checkpoint_resumes_under_another_layout(spread, runs, checkpoints):
     wanted = outcome(runs["text"], load=str(checkpoints / "text"))
     assert_alike(spread["split, then sharded"], wanted)

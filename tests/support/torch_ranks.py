@@ -29,7 +29,10 @@ def outcome(run, place=None, load=None, save=None):
         if save:
             engine.save(save)()
         parts = [getattr(p, "_local_tensor", p).numel() for p in engine.model.parameters()]
+        with engine._precision():
+            autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_cache_enabled()
         return {
+            "autocast and its cache": autocast,
             "first": first,
             "metrics": {
                 f"{number} {name}": value

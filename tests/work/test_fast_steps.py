@@ -76,6 +76,7 @@ def test_torch_in_its_own_process():
     run_checks_of("exp46", "fast_steps").expect(0)
 
 
+@pytest.mark.engine
 def test_every_layout_of_four_torch_ranks_gives_the_losses_of_one_process():
     run_checks_of("exp46", "layouts").expect(0)
 

@@ -111,7 +111,9 @@ class KubernetesBackend(ScheduledBackend[KubernetesCluster]):
         obstacle = min(waiting, key=lambda each: each.gives_up_at, default=None)
         if obstacle and time.time() > obstacle.gives_up_at:
             return self._give_up(job, obstacle.text)
-        return JobState("running" if running else "queued", obstacle.text if obstacle else "")
+        # A Job is marked complete only a moment after its last pod has succeeded.
+        has_begun = running or any(pod["status"]["phase"] == "Succeeded" for pod in pods)
+        return JobState("running" if has_begun else "queued", obstacle.text if obstacle else "")
 
     def output(self, job: Document) -> str:
         found = self._read(job)
