@@ -134,6 +134,7 @@ def _on_meta(tensor: Any) -> Any:
 def _without_values() -> Iterator[None]:
     """Leave out what needs the weights' values."""
     answers = {
+        "language.first_weights": None,
         "language.fill": None,
         "language.why_not_packed": None,
         "language.check_gradients_agree": None,

@@ -202,8 +202,13 @@ def test_a_job_that_cannot_start_is_named_and_deleted(lab, cluster, top, setting
     cluster.kubectl("create", "-n", "tight", "quota", "none", "--hard=pods=0", check=False)
     failed = nodes(lab(*lab.options(top, stuck_minutes=0.02, **settings), code=1))["words"]
     assert failed["state"] == "failed" and re.search(message, failed["message"])
-    own = ["-A", "-l", f"pinfold/id={failed['id']}"]
-    wait_for(lambda: not cluster.items("jobs,pods", *own), seconds=60, pause=0.3)
+    own = ["-A", "-l", f"job-name={failed['job'].get('id', 'none')}"]
+    named = ["-A", "--field-selector", f"metadata.name={failed['job'].get('id', 'none')}"]
+    wait_for(
+        lambda: not cluster.items("jobs", *named) + cluster.items("pods", *own),
+        seconds=60,
+        pause=0.3,
+    )
 
 
 def test_a_pod_waits_for_busy_nodes_and_not_for_nodes_that_are_too_small(lab, cluster):

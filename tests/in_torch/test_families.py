@@ -5,6 +5,7 @@ import json
 import math
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -17,6 +18,7 @@ from pinfold.data.batching.rows import Order, read_addresses
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines.engine import open_engine
 from pinfold.engines.torch import families
+from pinfold.engines.torch.deferred import built_lazily
 from pinfold.engines.torch.first_weights import first_weights
 from pinfold.engines.torch.sharing import SharedRows
 from pinfold.models.export.verify import check_read_back, probe_tokens
@@ -277,12 +279,45 @@ def test_what_documents_open_with_is_computed_once():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_weights_drawn_one_at_a_time_follow_the_familys_own_initialization(family, tmp_path):
+@pytest.mark.parametrize("start", ["seed", "files", "grown"])
+def test_a_seed_gives_the_weights_and_the_adapter_of_transformers_and_peft(family, start, tmp_path):
+    shape, lora = pf.pretrained(saved(family, tmp_path)), pf.Lora(rank=2)
+    changes = {"seed": {"weights": None}, "files": {}, "grown": {"vocab_size": 33}}[start]
+    run = tiny.tiny_run().override(
+        {"engine": "torch", "model": shape.replace(**changes), "lora": lora}
+    )
+    torch.manual_seed(run.train.seed)
+    if start == "seed":
+        theirs = families.from_config(run.model, run.train.seq_len)
+    else:
+        theirs = AutoModelForCausalLM.from_pretrained(shape.weights)
+        theirs.resize_token_embeddings(run.model.vocab_size, mean_resizing=False)
+    families.adapt(theirs, lora)
+    make = first_weights(run, run.model.weights)
+    for name, wanted in reversed([*theirs.named_parameters(), *theirs.named_buffers()]):
+        is_grown = start == "grown" and wanted.shape[:1] == (33,)
+        assert is_grown or torch.equal(make(name), wanted), name
+
+
+def test_a_model_that_is_drawn_takes_no_memory_until_a_tensor_is_asked_for():
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(6)))
+
+    before = psutil.Process().memory_info().rss
+    make = built_lazily(build)
+    assert psutil.Process().memory_info().rss - before < 2.5 * make("5.weight").nbytes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tensors_of_a_huge_model_follow_the_familys_own_initialization(
+    family, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pinfold.engines.torch.first_weights._MOST_DRAWN_IN_ORDER", 0)
     shape = pf.pretrained(saved(family, tmp_path)).replace(weights=None)
     run = tiny.tiny_run().override({"engine": "torch", "model": shape})
     theirs = families.from_config(shape, run.train.seq_len)
     make, under_another_seed = (
-        first_weights(each, None, None) for each in (run, run.override({"train.seed": 9}))
+        first_weights(each, None) for each in (run, run.override({"train.seed": 9}))
     )
     for name, wanted in [*theirs.named_parameters(), *theirs.named_buffers()]:
         drawn, wanted = make(name), wanted.detach()

@@ -72,7 +72,7 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
 
 def _torch_loading_bytes(run: Run) -> float:
     """Return what one process holds beside its shards, while it makes the first weights."""
-    if run.torch or (run.adapter and not run.model.weights):  # These are built in one piece.
+    if run.torch:  # A task builds its model in one piece.
         return FLOAT32_BYTES * run.parameters
     # One tensor as it is read, as it is converted, and as it arrives from another rank.
     return 3 * FLOAT32_BYTES * max(each.size for each in run.inventory.parameters.values())

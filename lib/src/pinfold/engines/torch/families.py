@@ -16,17 +16,17 @@ from pinfold.spec.model import Transformer
 transformers.logging.disable_progress_bar()
 
 
-def from_config(shape: Transformer, seq_len: int) -> Any:
-    return _built(config_of(shape, seq_len))
+def from_config(shape: Transformer, seq_len: int, lora: Lora | None = None) -> Any:
+    model = _built(config_of(shape, seq_len))
+    if lora:
+        adapt(model, lora)
+    return model
 
 
 def empty_model(shape: Transformer, seq_len: int, lora: Lora | None = None) -> Any:
     """Build a model on the `meta` device, where its tensors have shapes and no memory."""
-    model = empty_model_of(config_of(shape, seq_len))
-    if lora:
-        with torch.device("meta"):
-            _adapt(model, lora)
-    return model
+    with torch.device("meta"):
+        return from_config(shape, seq_len, lora)
 
 
 def empty_model_of(config: Any) -> Any:
@@ -41,7 +41,7 @@ def _built(config: Any) -> Any:
     return _with_its_cap(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
-def _adapt(model: Any, lora: Lora) -> None:
+def adapt(model: Any, lora: Lora) -> None:
     """Add LoRA adapters to a model in place, and freeze its other weights."""
     import peft
 

@@ -64,19 +64,29 @@ def streaming(model: Any, make: MakeTensor, device: Any) -> Any:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     names = {id(tensor): name for name, tensor in model.named_parameters()}
     owned = [(path, module, own_parameters(module)) for path, module in model.named_modules()]
+    stand_in_for_parameters(model, device)
     for path, module, parameters in owned:
         for key, _ in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(module, key, make(f"{path}.{key}".lstrip(".")).to(device))
-        for key, tensor in parameters.items():
-            # This takes no memory, and tells a model that asks which device it is on.
-            stand_in = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
-            setattr(module, key, torch.nn.Parameter(stand_in, requires_grad=False))
         fetching = {
             key: functools.partial(_fetched, make, names[id(tensor)])
             for key, tensor in parameters.items()
         }
         compute_on_access(module, fetching)
     return model.eval()
+
+
+def stand_in_for_parameters(model: Any, device: Any) -> None:
+    """Replace each parameter by one that has its shape, is on a device, and takes no memory."""
+    stand_ins = {
+        tensor: torch.nn.Parameter(
+            torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape), False
+        )
+        for tensor in model.parameters()
+    }
+    for module in model.modules():
+        for key, tensor in own_parameters(module).items():
+            setattr(module, key, stand_ins[tensor])
 
 
 def _fetched(make: MakeTensor, name: str, stand_in: Any) -> Any:

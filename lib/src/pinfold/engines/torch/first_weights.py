@@ -1,13 +1,13 @@
 """The weights that a model of transformers starts with, each made by itself.
 
-A drawn tensor depends on the seed and on its own name, and so not on which rank makes it.
+A drawn tensor depends on the seed and the model, and not on which rank makes it.
 """
 
 import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -15,40 +15,57 @@ from transformers import PreTrainedModel
 from pinfold.engines.torch import families
 from pinfold.engines.torch.computed import own_parameters
 from pinfold.engines.torch.configs import shape_of
-from pinfold.engines.torch.filling import MakeTensor, allocate, fill
+from pinfold.engines.torch.deferred import built_lazily
+from pinfold.engines.torch.filling import MakeTensor, allocate, fill, stand_in_for_parameters
 from pinfold.engines.torch.stored import StoredWeights
 from pinfold.models.pretrained import Pretrained
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
+from pinfold.spec.lora import Lora
 from pinfold.spec.model import Transformer
 from pinfold.store.documents import digest
 
+_MOST_DRAWN_IN_ORDER = 10**10
+"""The most parameters that are drawn as transformers draws them, one after another.
+
+Every rank must go through all of those draws, which for a larger model would take many minutes.
+There each tensor has a seed of its own.
+"""
 _SMALL_ELEMENTS = 2**20
 """A module's tensors up to this size are made together, since one may be computed from another."""
 
 
-def first_weights(run: Run, path: str | None, model: Any) -> MakeTensor:
+def first_weights(run: Run, path: str | None) -> MakeTensor:
     """Return a function that makes the first value of each of a run's tensors, by name."""
-    base = families.empty_model(run.model, run.train.seq_len)
-    stored: Mapping[str, Any] = {}
-    if path:
-        stored = stored_weights(base, path)
-    elif run.adapter:
-        # No checkpoint holds an adapter's base. So every harness must draw it in the same way,
-        # which is transformers' own, in one piece.
-        torch.manual_seed(run.train.seed)
-        stored = families.from_config(run.model, run.train.seq_len).state_dict()
+    seed, base = run.train.seed, families.empty_model(run.model, run.train.seq_len)
+    torch.manual_seed(seed)
+    # No checkpoint holds an adapter's base, so at any size that must be drawn as it always was.
+    if not path and (run.adapter or base.num_parameters() <= _MOST_DRAWN_IN_ORDER):
+        return built_lazily(lambda: families.from_config(run.model, run.train.seq_len, run.adapter))
+    of_base = functools.partial(
+        stored_or_drawn, base, stored_weights(base, path) if path else {}, seed
+    )
+    if not (path and run.adapter):
+        return of_base
+    of_adapter = built_lazily(functools.partial(_adapted_stand_in, run, path))
+    return lambda name: of_adapter(name) if ".lora_" in name else of_base(families.plain_name(name))
 
-    def make(name: str) -> Any:
-        if ".lora_" not in name:
-            return stored_or_drawn(base, stored, run.train.seed, families.plain_name(name))
-        adapter = torch.zeros(dict(model.named_parameters())[name].shape)
-        if ".lora_A." in name:  # As PEFT draws it.
-            with _seeded(run.train.seed, name):
-                torch.nn.init.kaiming_uniform_(adapter, a=math.sqrt(5))
-        return adapter
 
-    return make
+def _adapted_stand_in(run: Run, path: str) -> Any:
+    """Return a pretrained model without its weights, and with an adapter.
+
+    It goes through the steps of `from_pretrained` that draw, since they move the adapter's draws.
+    """
+    stored = shape_of(Pretrained(path).config)["vocab_size"]
+    model = families.empty_model(run.model.replace(vocab_size=stored), run.train.seq_len)
+    stand_in_for_parameters(model, "cpu")
+    for tensor in model.parameters():
+        tensor._is_hf_initialized = True
+    model.initialize_weights()
+    if run.model.vocab_size != stored:
+        model.resize_token_embeddings(run.model.vocab_size, mean_resizing=False)
+    families.adapt(model, cast(Lora, run.adapter))
+    return model
 
 
 def pretrained_model(shape: Transformer, seq_len: int, path: str, device: Any) -> Any:

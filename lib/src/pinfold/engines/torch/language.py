@@ -98,7 +98,7 @@ class LanguageEngine(TorchEngine):
         return Decoder(inner, self._device, self._loss)
 
     def _place(self, model: Decoder, weights: str | None) -> None:
-        make = first_weights(self._run, weights, model.inner)
+        make = first_weights(self._run, weights)
         allocate(model, self._device)
         fill(model.inner, make, self._rank_info.rank, self._ranks)
         self._choose_attention(model, weights)
