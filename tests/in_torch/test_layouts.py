@@ -20,7 +20,7 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 32, "initializ
 SIZES |= {"num_attention_heads": 4, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 1}
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 ON_TORCH = {"engine": "torch", "execution.compile": False, "schedule.warmup": 0}
-ON_TORCH |= {"train.batch_size": 8, "execution.microbatch": 1}
+ON_TORCH |= {"train.batch_size": 8, "train.eval_rows": 5}
 
 
 def pretrained(folder, family, **config):
@@ -54,8 +54,10 @@ def runs(tmp_path_factory):
     xglm = pretrained(folder, "xglm", ffn_dim=48, dropout=0.0, attention_dropout=0.0)
     fast = {"execution.recompute": "elementwise", "execution.loss_kernel": "fused"}
     skipping = {"optimizer.skip_nonfinite": True, "optimizer.skip_outliers": 8}
-    return {name: sft.replace(model=model) for name, model in families.items()} | {
-        "text": text,
+    # The experts' auxiliary loss is taken over each microbatch.
+    in_pairs = sft.override({"execution.microbatch": 2})
+    return {name: in_pairs.replace(model=model) for name, model in families.items()} | {
+        "text": text.override({"execution.microbatch": 1}),
         "sft": sft,
         "dpo": dpo.override({"dpo.lora": None}),
         "dpo-lora": dpo,
@@ -63,10 +65,12 @@ def runs(tmp_path_factory):
         "muon": text.replace(optimizer=pf.Muon(lr=0.01)).override(skipping),
         "skipping": text.override(skipping),
         "term": text.replace(loss=pf.Loss(function="terms:penalty")),
-        "recomputed": text.override(fast | {"execution.reduce_once": True}),
+        "recomputed": text.override(
+            fast | {"execution.reduce_once": True, "execution.microbatch": 2}
+        ),
         # XGLM adds a table of positions that is a buffer, and so stays in float32.
         "buffers": sft.override({"model": xglm, "train.precision": "bfloat16"}),
-        "experts": sft.override({"model": families["mixtral"], "train.precision": "bfloat16"}),
+        "experts": in_pairs.override({"model": families["mixtral"], "train.precision": "bfloat16"}),
         "bfloat16": text.override({"train.precision": "bfloat16"}),
     }
 

@@ -17,11 +17,13 @@ from pinfold.spec.job import Placement
 from support import tiny
 
 STEPS = 2
+_CODE = "tests"
+"""With a name for the harness, packing is proved once for each model that is drawn."""
 
 
 def outcome(run, place=None, load=None, save=None):
     """The first weights' hash, the metrics of some steps and of an evaluation, and some logits."""
-    with open_engine(run, place or RankInfo()) as engine:
+    with open_engine(run, place or RankInfo(code=_CODE)) as engine:
         first, data = engine.weights_sha256(), tiny.prepared(run)
         engine.load(load, "state") if load else engine.initialize()
         rows = [dict(row) for row in itertools.islice(engine.updates(data), STEPS)]
@@ -51,7 +53,9 @@ def on_ranks(ranks, cases, folder):
     command = [sys.executable, "-m", __name__, folder, str(ranks)]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     env["PYTHONPATH"] = os.pathsep.join(sys.path)
-    processes = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(ranks)]
+    # Linux shares the cores among sessions, and in one the ranks would wait long for each other.
+    options = {"env": env, "start_new_session": True}
+    processes = [subprocess.Popen([*command, str(rank)], **options) for rank in range(ranks)]
     try:
         assert [process.wait(1200) for process in processes] == [0] * ranks
     finally:
@@ -64,7 +68,7 @@ def _serve(folder, ranks, rank):
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=ranks, rank=rank)
     # Tracing is what can fail with sharded tensors, and building kernels takes a minute.
     torch.compiler.set_stance(force_backend="aot_eager")
-    place, outcomes = RankInfo(Placement(processes=ranks), rank), {}
+    place, outcomes = RankInfo(Placement(processes=ranks), rank, code=_CODE), {}
     for name, case in pickle.loads((folder / "cases").read_bytes()).items():
         try:
             outcomes[name] = outcome(place=place, **case)
