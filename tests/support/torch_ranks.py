@@ -18,7 +18,7 @@ from support import tiny
 
 STEPS = 2
 _CODE = "tests"
-"""With a name for the harness, packing is proved once for each model that is drawn."""
+"""A stand-in for the harness's hash, without which the engine caches no proof of packing."""
 
 
 def outcome(run, place=None, load=None, save=None):

@@ -20,7 +20,7 @@ from pinfold.store.location import SHARDED_SCHEMES
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
 """The memory of a framework with its runtime. The figures for accelerators are guesses."""
 _TORCH_CPU_GIB = 1.1
-"""torch on a CPU, with what its heap has freed and not returned. It was fitted to real ranks."""
+"""The memory of a torch process on a CPU, beside its tensors. It was fitted to real ranks."""
 _PACKAGES_GIB = {"cpu": 2.5, "gpu": 8.0, "tpu": 3.0}
 _TORCH_PACKAGES_GIB = 5.5
 _ANY_FEES = "MARIN_I_WILL_PAY_FOR_ALL_FEES"
@@ -75,7 +75,11 @@ def _torch_loading_bytes(run: Run) -> float:
     if run.torch:  # A task builds its model in one piece.
         return FLOAT32_BYTES * run.parameters
     # One tensor as it is read, as it is converted, and as it arrives from another rank.
-    return 3 * FLOAT32_BYTES * max(each.size for each in run.inventory.parameters.values())
+    return 3 * FLOAT32_BYTES * _largest_tensor(run)
+
+
+def _largest_tensor(run: Run) -> int:
+    return max(each.size for each in run.inventory.parameters.values())
 
 
 def _download_bytes(run: Run) -> float:
@@ -96,8 +100,7 @@ def export_bytes(run: Run) -> float:
     model, length = run.model, run.train.seq_len
     row = length * (8 * model.width + 5 * model.mlp_width)
     if not model.is_native:  # Two tensors are kept as they are converted, and all logits are made.
-        largest = max(each.size for each in run.inventory.parameters.values())
-        return FLOAT32_BYTES * (4 * largest + row + 2 * length * model.vocab_size)
+        return FLOAT32_BYTES * (4 * _largest_tensor(run) + row + 2 * length * model.vocab_size)
     return FLOAT32_BYTES * (
         2 * model.vocab_size * model.width + 2 * model.layer_matrix_parameters + row
     )

@@ -20,7 +20,10 @@ from pinfold.worker.ranks import Ranks
 from pinfold.worker.stopping import SIGNALS
 
 _ECHO_SECONDS = 0.5
-"""A collective fails when another rank dies. Rank 0 must hear of the death before that error."""
+"""How long a rank waits before it reports its error.
+
+A collective fails when another rank dies, and rank 0 must hear of the death first.
+"""
 
 
 class Follower(Ranks):

@@ -11,7 +11,13 @@ from pinfold.backends import JobState, SchedulerError
 from pinfold.backends.bundle import Bundle
 from pinfold.backends.clients import Client
 from pinfold.backends.kubernetes import manifests
-from pinfold.backends.kubernetes.obstacles import fatal_fault, obstacles, seconds_of
+from pinfold.backends.kubernetes.obstacles import (
+    fatal_fault,
+    is_array,
+    obstacles,
+    pods_needed,
+    seconds_of,
+)
 from pinfold.backends.kubernetes.profile import Kubernetes, KubernetesCluster
 from pinfold.backends.scheduled import ScheduledBackend
 from pinfold.spec.errors import list_choices
@@ -101,11 +107,10 @@ class KubernetesBackend(ScheduledBackend[KubernetesCluster]):
             return JobState("queued", f"It waits in Kueue's {queue}." if queue else "Suspended.")
         running = [pod for pod in pods if pod["status"]["phase"] == "Running"]
         staying = sum("deletionTimestamp" not in pod["metadata"] for pod in running)
-        is_array = "backoffLimitPerIndex" in found["spec"]
         # One task of an array must not take the others with it.
-        if fault and not (is_array and found["status"].get("active")):
+        if fault and not (is_array(found) and found["status"].get("active")):
             return self._give_up(job, fault)
-        if staying >= (1 if is_array else found["spec"]["completions"]):
+        if staying >= pods_needed(found):
             return JobState("running")
         waiting = obstacles(found, pods, self._events(found, pods, job), self._settings)
         obstacle = min(waiting, key=lambda each: each.gives_up_at, default=None)

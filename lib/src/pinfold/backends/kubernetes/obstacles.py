@@ -65,7 +65,7 @@ def obstacles(
         if not (quota := _QUOTA.search(refusal["message"])):
             text = f"Kubernetes refuses its pods: {why} Change the profile to suit the namespace."
             yield Obstacle(text, began + patience)
-        elif _could_fit(quota[1], quota[2], _pods_needed(job)):
+        elif _could_fit(quota[1], quota[2], pods_needed(job)):
             text = f"Others are using its quota: {why} Lower max_runs, or ask for a higher quota."
             yield Obstacle(text, began + queueing)
         else:
@@ -134,9 +134,13 @@ def _refusal(job: Document, pods: list[Document], events: list[Document]) -> Doc
     return event if is_refused and present < job["spec"]["completions"] else None
 
 
-def _pods_needed(job: Document) -> int:
+def is_array(job: Document) -> bool:
+    return "backoffLimitPerIndex" in job["spec"]
+
+
+def pods_needed(job: Document) -> int:
     """Return how many of a job's pods must run at once: all of a gang, and one of an array."""
-    return 1 if "backoffLimitPerIndex" in job["spec"] else int(job["spec"]["completions"])
+    return 1 if is_array(job) else int(job["spec"]["completions"])
 
 
 def _could_fit(requested: str, limited: str, pods: int) -> bool:

@@ -53,7 +53,7 @@ class TorchEngine(abc.ABC):
             devices.require_compiler(self._device)
         self._layout = layout = Layout.of(run, rank_info.rank, self._ranks, self._device)
         is_gpu = self._device.type == "cuda"
-        # FSDP's buffers would leave such a heap several times larger than what is in use.
+        # If FSDP's freed buffers were kept, the heap would be several times what is in use.
         if not (is_gpu or layout.is_sharded):
             processor.keep_freed_memory()
         self._batches = Batches(run, layout.row_group, layout.row_groups, is_gpu)
