@@ -34,6 +34,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # Tests run side by side, so a thread that spins while it waits takes a core from another test.
 os.environ.update(GOMP_SPINCOUNT="0", OPENBLAS_THREAD_TIMEOUT="4")
+# Else torch.compile tries each vector instruction set, in a new process that imports torch.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -47,7 +49,7 @@ def shared_cache(tmp_path_factory):
     os.environ.update(PINFOLD_CACHE=str(cache), MARIN_PREFIX=str(cache / "marin"))
     # The tests' launches share their fork servers, and so import each framework once.
     os.environ[KEEP_VARIABLE] = "150"
-    os.environ["PYTHONPATH"] = str(ROOT / "tests/support/shared_bytecode")
+    os.environ["PYTHONPATH"] = str(ROOT / "tests/support/faster_imports")
     os.makedirs(os.environ.setdefault("SHARED_BYTECODE", f"{cache}-of-bytecode"), exist_ok=True)
     return cache
 

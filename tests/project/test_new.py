@@ -42,6 +42,7 @@ def test_from_a_wheel(origin, tmp_path):
     experiment = made_by(wheel, tmp_path)
     assert (experiment / source_of(experiment)["path"]).read_bytes() == wheel.read_bytes()
     wheel.unlink()
+    switch_to_numpy(experiment)  # The runbooks train the same template with Levanter.
     run = uv(experiment, *SMOKE).run
     assert (run["state"], run["dirty"]) == ("done", False)
 
@@ -62,7 +63,7 @@ def test_from_a_git_url(origin, tmp_path):
     experiment = made_by(f"git+{origin.as_uri()}#subdirectory=lib", tmp_path)
     rev = git(origin, "rev-parse", "HEAD")
     assert source_of(experiment) == {"git": origin.as_uri(), "rev": rev, "subdirectory": "lib"}
-    switch_to_numpy(experiment)  # The test above trains the same template with Levanter.
+    switch_to_numpy(experiment)
     assert uv(experiment, *SMOKE).run["state"] == "done"
 
 

@@ -8,7 +8,6 @@ import os, socket, sys, time
 
 folder = os.path.dirname(__file__)
 steps = 0
-ending = os.environ.get("HOLD_AT")
 own_names = os.environ.get("OWN_NAMES", "").split()
 
 def note(line):
@@ -21,6 +20,10 @@ def caller_with(name):
         frame = frame.f_back
     return caller
 
+def is_held_at(path, link=f"{folder}/stop-at"):
+    # A link, since opening a file here would call the hook again.
+    return os.path.islink(link) and path.endswith(os.readlink(link))
+
 def hook(event, arguments):
     global steps
     if event == "open" and str(arguments[0]).endswith("metrics.jsonl") and arguments[1] == "a":
@@ -32,7 +35,7 @@ def hook(event, arguments):
                 if caller_with("_stop")._stop.is_set():
                     open(f"{folder}/stopping-{steps}", "w").close()
                 time.sleep(0.02)
-    if ending and event in ("open", "os.rename") and str(arguments[0]).endswith(ending):
+    if event in ("open", "os.rename") and is_held_at(str(arguments[0])):
         open(f"{folder}/held", "w").close()
         time.sleep(600)
     host = None
@@ -76,9 +79,14 @@ class Hooks:
         (self.folder / f"hold-{steps}").touch()
 
     def holding_at(self, ending):
-        """Variables with which a worker stops for good where it opens or renames such a path."""
-        (self.folder / "held").unlink(missing_ok=True)
-        return self.env | {"HOLD_AT": ending}
+        """Variables with which a worker stops for good where it opens or renames such a path.
+
+        A test's launches with these variables share a fork server.
+        """
+        for name in ("held", "stop-at"):
+            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / "stop-at").symlink_to(ending)
+        return self.env | {KEEP_VARIABLE: "15"}
 
     def await_held(self):
         wait_for((self.folder / "held").exists, pause=0.05)

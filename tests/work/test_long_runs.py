@@ -42,7 +42,7 @@ HELD = 7
 def test_a_stalled_run_shows_its_stacks_and_goes_on_from_its_checkpoint(
     experiment, trained_once, framework, hooks, nodes
 ):
-    is_torch = framework == "torch"  # Under torchrun, which must not see a process end.
+    is_torch = framework == "torch"
     spread = sets({"execution.devices": nodes}) if is_torch else ["--nodes", nodes]
     path, unbroken = experiment.path(), trained_once(framework, *spread).outcome.run
     hooks.hold(HELD)

@@ -80,7 +80,7 @@ def test_a_step_that_is_not_finite_is_skipped_whole(experiment):
     assert before == skipped != after and run["final"]["eval/loss"] < 3.4
 
 
-def test_torchrun_with_fsdp_on_s3_dies_whole_and_ddp_goes_on(experiment, finished, hooks, s3):
+def test_fsdp_on_s3_dies_whole_and_ddp_goes_on(experiment, finished, hooks, s3):
     from pinfold.store.location import Location
 
     options = ["--set", "execution.devices=2", "--store", s3]
@@ -88,9 +88,9 @@ def test_torchrun_with_fsdp_on_s3_dies_whole_and_ddp_goes_on(experiment, finishe
     launcher = experiment.start(*options, env=hooks.env)
     hooks.await_held()
     started = [process.pid for process in psutil.Process(launcher.pid).children(recursive=True)]
-    (agent,) = psutil.Process(launcher.pid).children()
-    assert len(agent.children()) == 2
-    (second,) = (p for p in agent.children() if p.environ()["LOCAL_RANK"] == "1")
+    workers = psutil.Process(launcher.pid).children()
+    assert len(workers) == 2
+    (second,) = (worker for worker in workers if worker.environ()["PINFOLD_PROCESS"] == "1")
     os.kill(second.pid, signal.SIGKILL)
     assert "Rank 1 on " in finish(launcher, code=1).run["message"]
     wait_for(lambda: not any(map(is_alive, started)), seconds=30)

@@ -3,6 +3,7 @@
 import csv
 import importlib.metadata
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from pinfold.machine import canonical_name
 
 FROM_THE_STORE = "pinfold"
 """The installer that a worker's copy of a lab package names. Other copies of it are hidden."""
+_NAME_LINE = re.compile(r"(?m)^Name: *(\S+)")
 _HOME = str(Path(__file__).parents[2])
 
 
@@ -41,10 +43,10 @@ class _Finder:
         self._packages = set(hidden_packages)
         self._files: set[str] = set()
         for distribution in importlib.metadata.distributions():
-            if self._is_hidden(distribution, distribution.name):
-                root = str(distribution.locate_file(""))
+            if self._is_hidden(distribution, _name_of(distribution)):
+                root = str(distribution.locate_file("")) + os.sep
                 rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
-                self._files.update(os.path.join(root, row[0]) for row in rows if row)
+                self._files.update(root + row[0] for row in rows if row)
         # An editable install is on the search path through a .pth file, and lists no modules.
         linking = [Path(file) for file in self._files if file.endswith(".pth")]
         self.editable_folders = {
@@ -62,7 +64,7 @@ class _Finder:
     def find_distributions(self, *arguments: Any) -> Iterator[importlib.metadata.Distribution]:
         wanted = getattr(arguments[0], "name", None) if arguments else None
         for distribution in PathFinder.find_distributions(*arguments):
-            if not self._is_hidden(distribution, wanted or distribution.name):
+            if not self._is_hidden(distribution, wanted or _name_of(distribution)):
                 yield distribution
 
     def _is_hidden(self, distribution: importlib.metadata.Distribution, name: str | None) -> bool:
@@ -71,6 +73,12 @@ class _Finder:
 
     def invalidate_caches(self) -> None:
         PathFinder.invalidate_caches()
+
+
+def _name_of(distribution: importlib.metadata.Distribution) -> str | None:
+    """Return a package's name. `Distribution.name` would first parse its whole description."""
+    line = _NAME_LINE.search(distribution.read_text("METADATA") or "")
+    return line[1] if line else distribution.name
 
 
 def restrict_imports(harness_modules: Collection[str], hidden_packages: Collection[str]) -> None:

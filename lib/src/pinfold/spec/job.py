@@ -21,6 +21,8 @@ STALLED_EXIT_CODE = 77
 HANDOVER_FILE = "handover"
 """The file that a worker leaves in the job's folder when it saves near its time limit."""
 HOST_VARIABLE, RANK_VARIABLE = "PINFOLD_HOST", "PINFOLD_RANK"
+PROCESS_VARIABLE = "PINFOLD_PROCESS"
+"""A process's number on its node, where the back end starts each process itself."""
 """The environment variables into which each back end translates its own host and rank."""
 TUNING_VARIABLES = (
     "XLA_FLAGS",

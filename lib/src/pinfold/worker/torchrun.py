@@ -1,4 +1,4 @@
-"""A node with several devices: torchrun starts a worker for each."""
+"""A cluster's node with several devices: torchrun starts a worker for each."""
 
 import contextlib
 import importlib
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from pinfold.spec.job import INTERRUPTED_EXIT_CODE, RANK_VARIABLE, Job, Placement
+from pinfold.spec.job import INTERRUPTED_EXIT_CODE, PROCESS_VARIABLE, RANK_VARIABLE, Job, Placement
 from pinfold.worker.chores import repeat
 from pinfold.worker.stopping import SIGNALS
 
@@ -20,7 +20,8 @@ _AGENT_VARIABLE = "PINFOLD_TORCHRUN_PID"
 
 
 def needs_torchrun(placement: Placement) -> bool:
-    return placement.processes > 1 and _AGENT_VARIABLE not in os.environ
+    is_started = _AGENT_VARIABLE in os.environ or PROCESS_VARIABLE in os.environ
+    return placement.processes > 1 and not is_started
 
 
 def rank(placement: Placement) -> int:
@@ -28,6 +29,8 @@ def rank(placement: Placement) -> int:
     node = int(os.environ.get(RANK_VARIABLE, 0))
     if placement.processes == 1:
         return node
+    if _AGENT_VARIABLE not in os.environ:
+        return node * placement.processes + int(os.environ[PROCESS_VARIABLE])
     # torchrun starts each worker in a new session, which a kill of the node's group misses.
     agent = int(os.environ[_AGENT_VARIABLE])
     repeat(lambda: None if os.getppid() == agent else os.killpg(0, signal.SIGKILL), 0.1)

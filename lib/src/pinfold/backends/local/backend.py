@@ -15,6 +15,7 @@ from pinfold.project.locks.lock import Lock
 from pinfold.spec.cluster import Cluster
 from pinfold.spec.job import (
     BUSY_EXIT_CODE,
+    PROCESS_VARIABLE,
     RANK_VARIABLE,
     Job,
     first_error,
@@ -71,8 +72,8 @@ class LocalBackend:
 
 
 def _can_fork(job: Job) -> bool:
-    """Return whether a fork server is worth its memory, and would start the job's workers."""
-    return job.flops < _SHORT_FLOPS and job.placement.processes == 1  # Else torchrun starts them.
+    """Return whether a fork server is worth its memory."""
+    return job.flops < _SHORT_FLOPS
 
 
 class LocalJob:
@@ -112,15 +113,16 @@ class LocalJob:
 
 
 class LocalWorker:
-    """A job's processes on this machine, one for each of the job's nodes."""
+    """A job's processes on this machine, one for each rank."""
 
     def __init__(self, job: Job, server: ForkServer | None = None) -> None:
         self.job = job
         self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `close`)
-        self.ranks = [self._start(rank, server) for rank in range(job.placement.nodes)]
+        self.ranks = [self._start(rank, server) for rank in range(job.placement.ranks)]
 
     def _start(self, rank: int, server: ForkServer | None) -> Child:
-        program = worker_program(self.job, {RANK_VARIABLE: str(rank)})
+        node, process = map(str, divmod(rank, self.job.placement.processes))
+        program = worker_program(self.job, {RANK_VARIABLE: node, PROCESS_VARIABLE: process})
         output = self._errors.fileno()
         with channel_with(json.dumps(self.job.to_dict()).encode()) as channel:
             return Child(program, channel.fileno(), (output, output), server=server)

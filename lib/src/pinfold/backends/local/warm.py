@@ -32,6 +32,9 @@ def worker_program(job: Job, variables: dict[str, str] | None = None) -> Program
     # Without the hash seed, the worker would start itself again to set it.
     fixed = {HOST_VARIABLE: "127.0.0.1", "PYTHONHASHSEED": "0"}
     defaults = HUGE_PAGES if _gains_from_huge_pages(job) else {}
+    if job.placement.processes > 1:
+        # As torchrun does on a cluster. Else each process would start a thread for every core.
+        defaults = defaults | {"OMP_NUM_THREADS": "1"}
     return Program(
         ["-m", "pinfold.worker"], defaults | dict(os.environ) | fixed | (variables or {})
     )

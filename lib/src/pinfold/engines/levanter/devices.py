@@ -74,7 +74,7 @@ def keep_programs(in_our_cache: bool = True) -> None:
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         # XLA's autotuner would get the same folder. It cannot open a bucket, and races on a disk.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _check_devices(placement: Placement) -> None:

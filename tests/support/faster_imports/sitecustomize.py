@@ -1,0 +1,3 @@
+"""Python imports this as it starts."""
+
+import faster_imports  # noqa: F401
