@@ -1,16 +1,19 @@
 """The fixed cost of a job: of a function that writes one line, and of a run of a tiny model."""
 
 import itertools
+import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import mkdtemp
 
 from benchmarks.timing import EXPERIMENT, Measure, Samples, take_turns, timed, with_empty_cache
 from pinfold.machine import usable_cores
 from pinfold.tools import uv_or_fail
 
 SNAKEMAKE = "snakemake==9.15.0"
+_BARE_JOBS = Path(__file__).with_name("bare_jobs.py")
 _ROUNDS, _FUNCTIONS, _RUNS = 5, 100, 5
 _FUNCTION = 'def line(out, number: int):\n    (out / "line.txt").write_text(f"{number}\\n")\n'
 _LAUNCH = """\
@@ -62,8 +65,11 @@ def functions(scratch: Path) -> Iterator[Measure]:
             shutil.rmtree(scratch / name, ignore_errors=True)
         return _seconds(scratch, f"{peer}/bin/snakemake", "--cores", usable_cores())
 
+    def bare_jobs() -> float:
+        return _seconds(scratch, sys.executable, _BARE_JOBS, mkdtemp(dir=scratch), _FUNCTIONS)
+
     launch("--functions", 1), snakemake(True)  # Each makes its bytecode.
-    one, first, again, their_first, their_again, importing = take_turns(
+    one, first, again, their_first, their_again, importing, bare, imports = take_turns(
         _ROUNDS,
         lambda: launch("--functions", 1),
         lambda: launch("--functions", _FUNCTIONS),
@@ -71,11 +77,15 @@ def functions(scratch: Path) -> Iterator[Measure]:
         lambda: snakemake(True),
         lambda: snakemake(False),
         lambda: importing_levanter(scratch),
+        bare_jobs,
+        lambda: _seconds(scratch, sys.executable, "-c", "import pinfold.api, pinfold.cli.launcher"),
     )
     more = _each_further(one, first, _FUNCTIONS)
     yield Measure("one more function, against importing train_lm", more, importing, "s", 0.005)
     yield Measure("100 functions, against Snakemake", first, their_first, "s", 0.5)
     yield Measure("the same with nothing to do", again, their_again, "s", 0.24)
+    yield Measure("only the forks and flushes of 100 functions", bare, their_first, "s", math.inf)
+    yield Measure("only the launcher's imports", imports, their_again, "s", math.inf)
 
 
 def runs(scratch: Path) -> Iterator[Measure]:

@@ -282,6 +282,20 @@ def test_an_array_leaves_the_queue_with_its_last_function(tmp_path, slurm):
     assert control(slurm, "squeue", "--noheader") == ""
 
 
+def test_500_functions_queue_once(tmp_path, slurm):
+    body = "return [made(f'f{n}', 'split', {'raw': 'train.jsonl'}, share=n) for n in range(500)]"
+    experiment = pipeline(tmp_path / "exp", body)
+    closed = experiment.profile(f'{OWN_ENVIRONMENT}[slurm]\npartition = "closed"')
+    launched = experiment(*closed, "--detach", env=slurm).json["artifacts"]
+    try:
+        assert len(control(slurm, "squeue", "--noheader").splitlines()) == 1
+        assert len(control(slurm, "squeue", "--noheader", "--array").splitlines()) == 500
+        assert [node["state"] for node in launched] == ["running"] * 500
+    finally:
+        experiment("stop", *closed, env=slurm)
+    assert control(slurm, "squeue", "--noheader") == ""
+
+
 def test_maps_and_tokenizing_are_arrays_on_cpus_that_survive_a_killed_task(tmp_path, slurm, s3):
     (tmp_path / "cluster.toml").write_text(
         f"{OWN_ENVIRONMENT}cpus = 1\nmemory_gib = 9"

@@ -1,6 +1,5 @@
 """What the experiment's code may use in one process."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -86,7 +85,7 @@ class Policy:
         return f"{self.folder}/t"
 
     def save(self) -> None:
-        Path(self.file).write_text(json.dumps(dataclasses.asdict(self)))
+        Path(self.file).write_text(json.dumps(vars(self)))
 
     @classmethod
     def load(cls, file: str) -> "Policy":

@@ -11,10 +11,12 @@ from typing import Any
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import NODE_SCHEME
 
+_COMPONENT = re.compile(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+")
+
 
 def check_component(text: str, setting: str, example: str) -> None:
     """Raise InputError unless text is `MODULE:NAME`, for a top-level module or the harness's."""
-    if not re.fullmatch(r"(pinfold(\.\w+)+|(?!\d)\w+):(?!\d)\w+", text):
+    if not _COMPONENT.fullmatch(text):
         is_in_a_package = re.fullmatch(r"\w+(\.\w+)+:\w+", text) and not text.count(".py:")
         raise InputError(
             f"{setting} must be MODULE:NAME, as in {example}, not {brief(text)}."

@@ -7,6 +7,7 @@ from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import NODE_SCHEME
 
 _MISSING = "missing://"
+_MISTYPED_URL = re.compile(r"(s3|gs|hf|https?):/(?!/)|(s3|gs|hf):///", re.IGNORECASE)
 _HUB_REVISION = re.compile(r"hf://(datasets/)?[^/@]+/[^/@]+@[0-9a-f]{40}(/|$)")
 _URL_CREDENTIAL = re.compile(
     r"://[^/@:]*:(?!\d+/)[^@]*@"  # A password, which may hold slashes; not a port.
@@ -46,7 +47,7 @@ def check_path(path: str, label: str) -> None:
         return
     if not path.strip() or "\0" in path:
         raise InputError(f"{label} is not a path. Give a file, a folder or a URL.")
-    if typo := re.match(r"(s3|gs|hf|https?):/(?!/)|(s3|gs|hf):///", path, re.IGNORECASE):
+    if typo := _MISTYPED_URL.match(path):
         raise InputError(f"{label} starts with {typo[0]}. A URL has exactly two slashes there.")
     if _URL_CREDENTIAL.search(path):
         raise InputError(

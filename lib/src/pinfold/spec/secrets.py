@@ -29,8 +29,10 @@ def is_secret_name(name: str) -> bool:
 
 def holds_secret(name: str) -> bool:
     """Return whether a variable's name marks it as a secret. `SORT_KEY=length` is not one."""
+    if not is_secret_name(name):
+        return False
     is_word = re.fullmatch("[a-z_]{1,20}", os.environ.get(name, ""))
-    return is_secret_name(name) and not (is_word and not is_secret_name(name.lower()))
+    return not is_word or is_secret_name(name.lower())
 
 
 def secret_values(named: Iterable[str] = ()) -> dict[str, str]:

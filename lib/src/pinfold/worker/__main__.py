@@ -5,7 +5,6 @@ the worker lives only while its standard input stays open.
 """
 
 import contextlib
-import importlib
 import json
 import os
 import pkgutil
@@ -40,7 +39,7 @@ def _die_with_launcher() -> None:
 def _warm_up(channel: BinaryIO) -> None:
     """Do what the workers of a fork server have in common."""
     environment.begin(startup := Startup.from_dict(json.load(channel)))
-    modules = [importlib.import_module(name) for name in startup.modules]
+    modules = [pkgutil.resolve_name(name) for name in startup.modules]
     Spec.read_all_field_types()
     platform.python_version()  # It compiles a large regular expression.
     if startup.function:  # The module of the job's work starts the function's own fork server.

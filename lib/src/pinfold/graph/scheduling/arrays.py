@@ -1,5 +1,7 @@
 """Which functions go to a scheduler together, as one array with a task for each."""
 
+from collections.abc import Iterable, Iterator
+
 from pinfold.backends import SchedulerError
 from pinfold.backends.submitting import Request, Submission
 from pinfold.spec.cluster import Cluster
@@ -19,11 +21,14 @@ def array_room(cluster: Cluster, active: int) -> int:
     return min(_MOST_TASKS, cluster.max_runs - active) if cluster.max_runs else _MOST_TASKS
 
 
-def can_share_array(job: Job, other: Job) -> bool:
-    """Return whether two jobs ask the same of the scheduler, and of the host that they get."""
-    if job.id == other.id or job.array_needs is None or job.launcher or other.launcher:
-        return False
-    return _needs(job) == _needs(other)
+def jobs_like(job: Job, pending: Iterable[Job]) -> Iterator[Job]:
+    """Yield the other jobs that ask the same of the scheduler, and of the host that they get."""
+    if job.array_needs is None or job.launcher:
+        return
+    needs = _needs(job)
+    for other in pending:
+        if other.id != job.id and not other.launcher and _needs(other) == needs:
+            yield other
 
 
 def request_if_free(job: Job) -> Request | None:

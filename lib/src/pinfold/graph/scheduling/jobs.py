@@ -1,6 +1,5 @@
 """What the jobs of all kinds of node have in common."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Collection, Mapping
@@ -62,7 +61,7 @@ def job_fields(
         "experiment_files": sorted(os.listdir(context.project.folder)) if node.declarations else (),
         "supplies": supply_order(context, plan, closure),
         "hidden_packages": plan.imports.hidden_packages if plan.imports else (),
-        "worker_limits": plan.imports and dataclasses.asdict(plan.imports.worker_limits),
+        "worker_limits": plan.imports and vars(plan.imports.worker_limits),
     }
 
 

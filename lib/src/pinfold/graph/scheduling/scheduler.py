@@ -15,7 +15,7 @@ from pinfold.backends.scheduled import ScheduledBackend, SubmittedJob
 from pinfold.backends.submitting import Request, Submission
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
-from pinfold.graph.scheduling.arrays import array_room, can_share_array, request_if_free
+from pinfold.graph.scheduling.arrays import array_room, jobs_like, request_if_free
 from pinfold.graph.scheduling.cores import has_room, with_its_share
 from pinfold.graph.scheduling.dependencies import Awaited, is_over
 from pinfold.graph.scheduling.frontier import Frontier
@@ -161,11 +161,11 @@ class Scheduler:
         if time.monotonic() < self._start_due:
             return None
         active = [tracked.job for tracked in self._active]
-        startable = [job for job in self._pending if self._has_room_for(job, active)]
-        if not startable:
+        startable = (job for job in list(self._pending) if self._has_room_for(job, active))
+        if not (first := next(startable, None)):
             return None
         self.after = [awaited for awaited in self.after if not is_over(awaited)]
-        for job in startable:
+        for job in itertools.chain([first], startable):
             if self._is_settled(job) or (not self.after and self._take(job)):
                 self._pending.remove(job)
                 return job
@@ -174,9 +174,8 @@ class Scheduler:
         if self.after:
             self._announce(f"Waiting for {self.after[0]['label']} to end.")
         else:
-            job = startable[0]
-            self._announce(f"{job.node.label} is with another launcher; waiting.")
-            self._show(job, folder_of(job).status, False)
+            self._announce(f"{first.node.label} is with another launcher; waiting.")
+            self._show(first, folder_of(first).status, False)
         is_remote = self.after and "pid" not in self.after[0] and not self.cluster.is_this_machine
         self._start_due = time.monotonic() + (_REMOTE_POLL_SECONDS if is_remote else self._pause)
         return None
@@ -263,7 +262,7 @@ class Scheduler:
     def _companions_of(self, job: Job) -> list[Request]:
         """Return the requests of the pending jobs that can go into one array with this job."""
         room = array_room(self.cluster, len(self._active)) - 1
-        alike = (other for other in self._pending if can_share_array(job, other))
+        alike = jobs_like(job, self._pending)
         free = map(request_if_free, itertools.filterfalse(self._is_settled, alike))
         return list(itertools.islice(filter(None, free), room))
 
