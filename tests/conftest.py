@@ -48,7 +48,7 @@ def shared_cache(tmp_path_factory):
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ.update(PINFOLD_CACHE=str(cache), MARIN_PREFIX=str(cache / "marin"))
     # The tests' launches share their fork servers, and so import each framework once.
-    os.environ[KEEP_VARIABLE] = "150"
+    os.environ[KEEP_VARIABLE] = "400"
     os.environ["PYTHONPATH"] = str(ROOT / "tests/support/faster_imports")
     os.makedirs(os.environ.setdefault("SHARED_BYTECODE", f"{cache}-of-bytecode"), exist_ok=True)
     return cache

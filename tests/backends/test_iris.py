@@ -1,6 +1,7 @@
 """A real Iris controller, with real workers, on loopback."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -46,6 +47,8 @@ def test_iris_local_survives_preemption_to_the_bits_of_a_local_run(
     hooks.hold(5)
     assert experiment(*IRIS_LOCAL, "--detach", env=hooks.env).run["state"] == "running"
     hooks.await_held()
+    # Iris would spin on a closed pipe.
+    assert os.readlink(f"/proc/{record(path)['attempts'][0]['pid']}/fd/9").startswith("pipe:")
     launcher = experiment.start(*IRIS_LOCAL, env=hooks.env)
     preempt(job := submitted(path))
     wait_for(lambda: len(record(path)["attempts"]) == 2, pause=0.1)

@@ -19,6 +19,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 _compile, _execute = SourceFileLoader.source_to_code, SourceFileLoader.exec_module
+_write = SourceFileLoader.set_data
 _in_python = os.path.join(os.path.dirname(os.__file__), "shared-bytecode")
 _folder = _in_python if os.path.isdir(_in_python) else os.environ.get("SHARED_BYTECODE", "")
 
@@ -45,6 +46,12 @@ def _source_to_code(loader, source, path, **options):
     code = _cached(source, lambda: _compile(loader, source, path, **options))
     _imp._fix_co_filename(code, os.fspath(path))
     return code
+
+
+def _set_data(loader, path, data, **options):
+    # A test's own environment is soon deleted, with the thousands of files that this would add.
+    if not ("/pytest-of-" in path and "/site-packages/" in path):
+        _write(loader, path, data, **options)
 
 
 def _exec_module(loader, module):
@@ -81,6 +88,7 @@ def _execute_with_cached_scans(loader, module):
 
 if os.access(_folder, os.W_OK):
     SourceFileLoader.source_to_code = _source_to_code
+    SourceFileLoader.set_data = _set_data
     SourceFileLoader.exec_module = _exec_module
 # Importing a framework makes millions of objects, and almost no garbage.
 gc.set_threshold(200_000, 20, 20)

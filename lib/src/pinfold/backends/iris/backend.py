@@ -22,7 +22,9 @@ _EXPORT_RANK = (
     'cd "$IRIS_WORKDIR" && task="${IRIS_TASK_ID##*/}" && '
     f'export {RANK_VARIABLE}="${{task%%:*}}" {HOST_VARIABLE}="$IRIS_ADVERTISE_HOST" || exit 1\n'
 )
-_ALONE = f"exec bash {START}"
+# The worker redirects its output to its log. If nothing held the pipe open, Iris's process runtime
+# would poll its end in a busy loop, on a whole core.
+_ALONE = f"exec bash {START} 9>&1"
 # Iris restarts a gang when it sees one task preempted, but fails it if another exits before that.
 # So a rank that ends through no fault of the run waits to be restarted, unless it was told to go.
 IN_A_GANG = f"""\
