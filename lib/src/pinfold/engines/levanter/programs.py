@@ -121,15 +121,14 @@ def _load_or_compile(key: object, lower: Callable[[], Any]) -> Any:
     """Load a program from the cache, or compile and store it.
 
     The key leads to a hash of the traced program, and that hash leads to the machine code. So runs
-    with other settings trace again, but compile only the programs that differ.
+    with other settings or packages trace again, but compile only the programs that differ.
     """
     tuning = {k: text for k, text in os.environ.items() if k.startswith(TUNING_VARIABLES)}
-    compiler = [installed_versions(), processor.identity(), tuning]
-    folder, lowered, compiled = (
-        cache_folder("xla") / processor.features(),
-        functools.cache(lower),
-        [],
-    )
+    tuning.pop("JAX_COMPILATION_CACHE_DIR", None)
+    folder = cache_folder("xla") / processor.features()
+    packages = installed_versions()
+    compiler = [packages["jax"], packages["jaxlib"], processor.identity(), tuning]
+    lowered, compiled = functools.cache(lower), []
 
     def hash_traced() -> bytes:
         return digest(
@@ -141,7 +140,7 @@ def _load_or_compile(key: object, lower: Callable[[], Any]) -> Any:
             compiled.append(lowered().compile())
         return pickle.dumps(serialize_executable.serialize(compiled[0]))
 
-    traced = remembered_bytes([compiler, key], hash_traced, folder).decode()
+    traced = remembered_bytes([compiler, packages, key], hash_traced, folder).decode()
     stored = remembered_bytes([compiler, traced], compile_and_serialize, folder)
     if compiled:
         return compiled[0]
