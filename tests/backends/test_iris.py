@@ -48,7 +48,8 @@ def test_iris_local_survives_preemption_to_the_bits_of_a_local_run(
     assert experiment(*IRIS_LOCAL, "--detach", env=hooks.env).run["state"] == "running"
     hooks.await_held()
     # Iris would spin on a closed pipe.
-    assert os.readlink(f"/proc/{record(path)['attempts'][0]['pid']}/fd/9").startswith("pipe:")
+    files = f"/proc/{record(path)['attempts'][0]['pid']}/fd"
+    assert all(os.readlink(f"{files}/{number}").startswith("pipe:") for number in (8, 9))
     launcher = experiment.start(*IRIS_LOCAL, env=hooks.env)
     preempt(job := submitted(path))
     wait_for(lambda: len(record(path)["attempts"]) == 2, pause=0.1)

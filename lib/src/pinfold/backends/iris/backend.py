@@ -22,16 +22,16 @@ _EXPORT_RANK = (
     'cd "$IRIS_WORKDIR" && task="${IRIS_TASK_ID##*/}" && '
     f'export {RANK_VARIABLE}="${{task%%:*}}" {HOST_VARIABLE}="$IRIS_ADVERTISE_HOST" || exit 1\n'
 )
-# The worker redirects its output to its log. If nothing held the pipe open, Iris's process runtime
-# would poll its end in a busy loop, on a whole core.
-_ALONE = f"exec bash {START} 9>&1"
+_ALONE = f"exec bash {START}"
+_HOLD_PIPES = "exec 8>&1 9>&2\n"
+"""Keeps Iris's pipes open. Its process runtime would poll a closed one in a busy loop."""
 # Iris restarts a gang when it sees one task preempted, but fails it if another exits before that.
 # So a rank that ends through no fault of the run waits to be restarted, unless it was told to go.
 IN_A_GANG = f"""\
 bash {START} & worker=$!
 trap 'told=1; kill -TERM $worker 2>/dev/null' TERM
 while wait $worker; code=$?; kill -0 $worker 2>/dev/null; do :; done
-if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 & wait $!; fi
+if [[ $code -gt 1 && -z ${{told:-}} ]]; then sleep 180 8>&- 9>&- & wait $!; fi
 exit $code
 """
 _MOST_TASK_RETRIES = 3
@@ -66,7 +66,7 @@ class IrisBackend(ScheduledBackend[IrisCluster]):
         counts_retries = bundle.job.steps and not bundle.job.launcher
         # A local cluster's own logs would end with it.
         output = str(cache_folder("jobs") / f"{bundle.name}.log") if self._iris.local else None
-        keep = f"exec >>{shlex.quote(output)} 2>&1\n" if output else ""
+        keep = f"{_HOLD_PIPES}exec >>{shlex.quote(output)} 2>&1\n" if output else ""
         return {
             "name": bundle.name,
             "output": output,
