@@ -59,6 +59,9 @@ BENCHMARKS = {
     "full-size": large_models.faked_estimates,
     "choices": inference.choices,
     "samples": inference.samples,
+    "many-samples": inference.many_samples,
+    "log-probs": inference.log_probs,
+    "sample-memory": inference.sample_memory,
     "dpo": dpo.sweep,
     "sft": sft.sweep,
 }

@@ -1,11 +1,13 @@
 """One side of `inference.py`, in the environment that has it: `SIDE WORK FOLDER MODEL`.
 
-It prints what it found, and the seconds that took once the weights were loaded. Compiling counts.
+It prints what it found, the seconds that took once the weights were loaded, and its peak memory.
+Compiling counts.
 """
 
 import io
 import json
 import os
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from typing import Any
 import pinfold as pf
 from pinfold.data.sets.prompts import Prompt
 from pinfold.engines import processor
-from pinfold.engines.registry import RUNTIMES
+from pinfold.engines.registry import runtime_named
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded
 from pinfold.nodes.evaluate.rows import read_set
@@ -66,7 +68,7 @@ def their_choices(folder: str, order: dict[str, Any]) -> Work:
 
 def our_samples(loaded: Loaded, order: dict[str, Any]) -> Work:
     prompts, sampling = list(map(Prompt, order["prompts"])), Sampling(**order["sampling"])
-    return lambda: [own[0].text for _, own in loaded.sample(prompts, sampling)]
+    return lambda: [one.text for _, own in loaded.sample(prompts, sampling) for one in own]
 
 
 def their_samples(folder: str, order: dict[str, Any]) -> Work:
@@ -76,6 +78,7 @@ def their_samples(folder: str, order: dict[str, Any]) -> Work:
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     options = dict(order["sampling"])
     options["max_new_tokens"] = options.pop("max_tokens")
+    options["num_return_sequences"] = options.pop("count", 1)
     options |= {"do_sample": True, "top_k": 0} if "temperature" in options else {}
 
     def work() -> list[Any]:
@@ -93,12 +96,13 @@ def main(side: str, kind: str, folder: str, model: str) -> None:
     if side == "theirs":
         work = {"choices": their_choices, "samples": their_samples}[kind](order["snapshot"], order)
     else:
-        loaded = Loaded(Model(model), RUNTIMES[side])
+        loaded = Loaded(Model(model), runtime_named(side))
         loaded.runtime, loaded.model.tokenizer  # noqa: B018  (each loads)
         work = {"choices": our_choices, "samples": our_samples}[kind](loaded, order)
     started = time.perf_counter()
     found = work()
-    print(json.dumps({"seconds": time.perf_counter() - started, "found": found}))
+    seconds, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF)
+    print(json.dumps({"seconds": seconds, "peak": usage.ru_maxrss, "found": found}))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from support.pipeline import (
     states,
 )
 from support.repos import pinfold
+from support.scoring import log_of, with_sets
 from support.servers import need, slurm_cluster
 from support.surfaces import surface
 
@@ -339,6 +341,23 @@ def test_the_doctor_examines_one_node_and_trains_on_all(experiment, slurm):
     checks = pinfold(experiment.folder, "doctor", *cluster, *only, env=env).json["checks"]
     assert [one["state"] for one in checks] == ["passed"] * 3 and checks[-1]["nodes"] == 2
     assert not list(experiment.folder.glob("runs/**/record.json"))
+
+
+def test_an_evaluations_rows_are_shared_among_the_tasks_of_an_array(tmp_path, slurm):
+    body = """
+        judged = pf.Answers(source="next.jsonl", function="judge:follows", temperature=1, count=2)
+        sets = {"answers": {"next": judged.replace(max_tokens=3)}, "texts": {"news": "news.jsonl"}}
+        return [pf.Evaluate(name="scores", model=tiny, workers=2, **sets)]
+    """
+    experiment = with_sets(tmp_path / "exp", body)
+    local = nodes(experiment("--store", tmp_path / "local"))["scores"]
+    shared = nodes(experiment(*experiment.profile(f"{OWN_ENVIRONMENT}cpus = 1"), env=slurm))[
+        "scores"
+    ]
+    assert (shared["id"], shared["final"]) == (local["id"], local["final"])
+    assert "--array=0-1" in Path(shared["job"]["folder"], "batch.sh").read_text()
+    made = [int(count) for count in re.findall(r"(\d+) made,", log_of(shared))]
+    assert sum(made) == 16 + 1 and max(made) < 16
 
 
 @pytest.mark.engine

@@ -1,16 +1,25 @@
 """The torch runtime on transformers' families, each held against transformers alone."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 from test_families import saved
+from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
 from pinfold.data.sets.prompts import Prompt
 from pinfold.data.tokens.questions import Option
+from pinfold.engines.torch import families
+from pinfold.engines.torch.decoder import Decoder
+from pinfold.engines.torch.loading import spread
+from pinfold.engines.torch.paged import PagedTorch
+from pinfold.inference.model import Model
+from pinfold.inference.paging import Places, in_steps
+from pinfold.inference.sizing import PAGE, Sizing
 from pinfold.sampling import Sampler
 from pinfold.spec.sampling import Sampling
-from support import tiny
+from support import sampling, tiny
 
 
 def opened(family, folder):
@@ -37,17 +46,70 @@ def test_scores_and_greedy_text(family, tmp_path):
         assert one.tokens + [1] * one.stopped == written[0, len(prompt.tokens) :].tolist()
 
 
-def test_a_seed_gives_the_same_text_whatever_the_batch(tmp_path):
-    sampler, _ = opened("qwen2", tmp_path)
-    prompts = list(dict.fromkeys(tiny.sentences(80, seed=0)))
+@pytest.mark.parametrize("architecture", ["llama", "olmo3"])
+def test_log_probs_are_those_of_a_plain_forward_pass(architecture, tmp_path):
+    model = sampling.random_export(tmp_path, architecture)
+    sampling.check_against_the_reference(sampler := Sampler(model, engine="torch"), model)
+    assert sampler._loaded.runtime._takes_pages
 
-    def texts(chosen):
-        written = sampler.sample(chosen, max_tokens=20, temperature=1, top_p=0.9, seed=3)
-        return [one.text for one in written]
 
-    together = texts(prompts)
-    assert texts(prompts[::-1]) == together[::-1] and len(set(together)) > 60
-    assert [text for one in prompts[:8] for text in texts([one])] == together[:8]
+def test_no_bit_depends_on_the_batch_and_a_mask_is_obeyed(tmp_path):
+    sampler = Sampler(sampling.random_export(tmp_path, "qwen2"), engine="torch")
+    sampling.check_no_bit_depends_on_the_batch(sampler)
+    sampling.check_a_mask_is_obeyed(sampler)
+
+
+def test_a_mask_is_obeyed_without_pages(tmp_path):
+    sampling.check_a_mask_is_obeyed(opened("mamba", tmp_path)[0])
+
+
+def test_bfloat16(tmp_path):
+    model = sampling.random_export(tmp_path, "qwen3", spread=0.1)
+    sampling.check_bfloat16_is_near(sampler := Sampler(model, dtype="bfloat16"), model)
+    runtime = sampler._loaded.runtime
+    assert runtime._takes_pages and {p.dtype for p in runtime._inner.parameters()} == {
+        torch.bfloat16
+    }
+    assert {buffer.dtype for buffer in runtime._inner.buffers()} == {torch.float32}
+
+
+def test_hidden_states_are_those_of_transformers(tmp_path):
+    sampler, theirs = opened("qwen2", tmp_path)
+    expected = theirs(torch.tensor([text := sampling.OPENING[:20]]), output_hidden_states=True)
+    for layer, states in sampler.score([text], layers=[0, 1, -1])[0].hidden_states.items():
+        assert states == pytest.approx(expected.hidden_states[layer][0].detach().numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("gpt2", {"fan_in_fan_out": True}), ("qwen2", {"use_rslora": True, "lora_alpha": 3})],
+)
+def test_an_adapter_is_scored_as_peft_scores_it(family, settings, tmp_path):
+    base, theirs = opened(family, tmp_path)
+    adapted = peft.get_peft_model(theirs, peft.LoraConfig(init_lora_weights=False, **settings))
+    adapted.save_pretrained(tmp_path / "adapter")
+    text = sampling.OPENING[:20]
+    expected = adapted(torch.tensor([text])).logits[0].log_softmax(1)[range(19), text[1:]].tolist()
+    (scored,) = Sampler(tmp_path / "base", adapter=tmp_path / "adapter").score([text])
+    assert scored.log_probs == pytest.approx(expected, abs=1e-5)
+    assert scored.log_probs != pytest.approx(base.score([text])[0].log_probs, abs=1e-3)
+
+
+def test_blocks_on_several_gpus_pass_their_tensors_on(tmp_path):
+    """The GPUs are torch's fake ones, which compute nothing and refuse to mix devices."""
+    model = Model(str(sampling.random_export(tmp_path, "qwen2", {"model.layers": 4})))
+    inner = families.empty_model(model.shape, model.seq_len)
+    devices = [torch.device("cuda", number) for number in range(2)]
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        spread(inner, devices, torch.float32)
+        decoder = Decoder(inner, devices[0])
+        decoder.use_packed_attention()
+        paged = PagedTorch(decoder, Sizing(model.shape, "float32", "gpu", 2), devices[0], None)
+        paged.start(Places(*np.zeros((3, 2, PAGE), int)))
+        logits = paged.predict(next(in_steps([([3], [0], [0], [PAGE], [1])], (4, 1), 1)))
+    assert (logits.device, logits.shape) == (devices[0], (4, 32))
+    assert [keys.device.index for keys, _ in paged._caches] == [0, 0, 1, 1]
+    assert [block.mlp.up_proj.weight.device.index for block in inner.model.layers] == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("is_packed", [True, False])

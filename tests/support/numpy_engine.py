@@ -14,6 +14,7 @@ import numpy as np
 from pinfold.data.batching.rows import Order, read_rows, spread_rows
 from pinfold.data.sources.inputs import Input
 from pinfold.engines.engine import Pending
+from pinfold.inference.choosing import extend
 from pinfold.inference.runtime import OptionScore
 from pinfold.models.export.reference import reference_logits
 from pinfold.models.export.verify import checked_places
@@ -155,12 +156,16 @@ class NumpyRuntime:
         for option in options:
             logits = reference_logits(self.folder, option.tokens[:-1])[option.scored[1:]]
             chosen = logits[np.arange(len(logits)), option.tokens[option.scored]]
-            log_prob = (chosen - np.logaddexp.reduce(logits, 1)).sum()
-            found.append(OptionScore(float(log_prob), bool((chosen == logits.max(1)).all())))
+            log_probs = chosen - np.logaddexp.reduce(logits, 1)
+            found.append(OptionScore(log_probs.tolist(), bool((chosen == logits.max(1)).all())))
         return found
 
     def write(self, drafts):
         for draft in drafts:
             while not draft.is_done:
                 tokens = np.array(draft.prompt + draft.written)
-                draft.extend(reference_logits(self.folder, tokens)[-1].astype("f4"))
+                extend([draft], reference_logits(self.folder, tokens)[-1:].astype("f4"))
+            yield draft
+
+    def close(self):
+        self.scratch.cleanup()

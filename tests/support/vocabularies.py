@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from pinfold.inference.choosing import extend
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import Loaded, OptionScore
 
@@ -82,14 +83,15 @@ class ScriptedRuntime:
 
     def score(self, options):
         self.options += options
-        return [OptionScore(-1.0, False)] * len(options)
+        return [OptionScore([-1.0], False)] * len(options)
 
     def write(self, drafts):
         for draft in drafts:
             self.prompts.append(draft.prompt)
             for token in (*self.script, self._eos):
                 if not draft.is_done:
-                    draft.extend((np.arange(self._rows) == token).astype("f4"))
+                    extend([draft], (np.arange(self._rows) == token).astype("f4")[None])
+            yield draft
 
 
 def scripted(folder, kind, seq_len=None, **more):

@@ -42,6 +42,17 @@ def difference(ours: Weighted, theirs: Weighted) -> Estimate:
     return _estimate(a - b, [x - y for x, y in zip(first, second, strict=True)])
 
 
+def share_interval(share: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a mean of values from 0 to 1.
+
+    Unlike Student's, it stays in that range, and has a width even if every row is right.
+    """
+    weight = statistics.NormalDist().inv_cdf(0.975) ** 2 / count
+    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = ((share + weight / 2 + sign * reach) / (1 + weight) for sign in (-1, 1))
+    return max(0.0, low), min(1.0, high)
+
+
 def _mean_and_shares(rows: Weighted) -> tuple[float, list[float]]:
     """Return the weighted mean, and each row's share of the mean's error."""
     total = math.fsum(weight for _, weight in rows)

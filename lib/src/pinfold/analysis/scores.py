@@ -1,11 +1,12 @@
 """Models side by side: each one's scores, and how it differs from another on the same rows."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from pinfold.analysis.estimates import difference
+from pinfold.analysis.estimates import difference, share_interval
 from pinfold.analysis.tables import printable, table
 from pinfold.spec.errors import InputError, list_choices
 from pinfold.store.scores import Evaluation, Metric, ScoredRow
@@ -16,6 +17,7 @@ _HEADLINES = {
     "tasks": ("accuracy",),
 }
 """The headline metrics of each kind of set. For other kinds, every metric is a headline."""
+_OVER_SAMPLES = re.compile(r"eval/answers/.+/(pass_at_\d+|majority_accuracy)")
 WHAT_VARIES = (
     "± is a standard error. It and each interval cover only the choice of rows, and not how "
     "training varies from seed to seed."
@@ -29,6 +31,8 @@ class ModelScore(TypedDict):
     metric: str
     value: float | None
     stderr: float | None
+    interval: tuple[float, float] | None
+    """The 95% interval of a pass@k or a majority vote."""
     count: int
     measure: str
     """A hash of what was measured. Only scores that share it can be compared."""
@@ -101,6 +105,7 @@ def describe_scores(models: Sequence[ScoredModel]) -> list[ModelScore]:
             metric=name,
             value=metric["value"],
             stderr=metric["stderr"],
+            interval=_interval(name, metric),
             count=metric["count"],
             measure=metric["measure"],
             is_headline=is_headline(name, metric),
@@ -109,6 +114,12 @@ def describe_scores(models: Sequence[ScoredModel]) -> list[ModelScore]:
         for model in models
         for (name, _), (_, metric) in model.metrics.items()
     ]
+
+
+def _interval(name: str, metric: Metric) -> tuple[float, float] | None:
+    if metric["value"] is None or not _OVER_SAMPLES.fullmatch(name):
+        return None
+    return share_interval(metric["value"], metric["count"]) if 0 <= metric["value"] <= 1 else None
 
 
 def is_headline(name: str, metric: Mapping[str, object]) -> bool:
@@ -193,7 +204,7 @@ def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Comparison]
                 {
                     "metric": "" if number else metric.removeprefix("eval/"),
                     "model": score["model"] + version,
-                    "score": with_error(score),
+                    "score": with_error(score) + _range_text(score),
                     "rows": f"{score['count']:,}",
                     "against": pair["against"] if pair else "",
                     "difference": f"{pair['difference']:+.4f}" if pair else "",
@@ -201,6 +212,8 @@ def scores_text(models: Sequence[ScoredModel], comparisons: Sequence[Comparison]
                 }
             )
     legend = [WHAT_VARIES + (" Differences are paired by row." if comparisons else "")]
+    if any(score["interval"] for score in scores):
+        legend.append("The range after a score is its 95% interval, by Wilson's method.")
     if any(row["model"].endswith("]") for row in rows):
         legend.append("Scores with other numbers in [ ] are of other rows, settings or tokens.")
     return "\n".join([table(rows), *legend, *notes_on(models)] if rows else notes_on(models))
@@ -224,6 +237,10 @@ def with_error(score: ModelScore) -> str:
     return f"{score['value']:.4f}" + (
         "" if score["stderr"] is None else f" ± {score['stderr']:.4f}"
     )
+
+
+def _range_text(score: ModelScore) -> str:
+    return " ({:.4f} to {:.4f})".format(*score["interval"]) if score["interval"] else ""
 
 
 def interval_text(pair: Comparison) -> str:

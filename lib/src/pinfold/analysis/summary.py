@@ -73,6 +73,7 @@ class NodeSummary(TypedDict, total=False):
     network: bool
     most: MostCost
     problems: list[str]
+    note: str
 
 
 def with_fields(summary: NodeSummary, fields: Mapping[str, Any]) -> NodeSummary:

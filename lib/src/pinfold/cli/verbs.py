@@ -142,6 +142,10 @@ VERB_OPTIONS = {name: VerbOption(*fields) for name, fields in {
     "stop": (_ON_MODELS, _TEXTS, "TEXT", "a token or other text to stop at; repeatable"),
     "seed": (_ON_MODELS, Seed, "N", "of the draws; default: 0"),
     "count": (_ON_MODELS, Count, "N", "samples for each prompt"),
+    "log_probs": (_ON_MODELS, bool, "", "keep each token's log-probability"),
+    "top_log_probs": (_ON_MODELS, Count, "K", "keep the K likeliest tokens of each step"),
+    "regex": (_ON_MODELS, str, "REGEX", "that the whole text must match"),
+    "json_schema": (_ON_MODELS, str, "JSON", "that the text must follow"),
     "note": ("run prepare", str, "TEXT", "why you launch this, for `pinfold history`"),
 }.items()}
 # fmt: on

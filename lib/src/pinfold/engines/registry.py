@@ -13,6 +13,13 @@ RUNTIMES = {
     "torch": "pinfold.engines.torch.runtime:TorchRuntime",
 }
 """The class that scores and samples a trained model, by engine."""
+SERVERS = {
+    "llama.cpp": "pinfold.engines.servers.llama_cpp:LlamaCppRuntime",
+    "vllm": "pinfold.engines.servers.vllm:VllmRuntime",
+}
+"""The class that does the same through an inference server, by the server's name."""
+OWN_MODEL_RUNTIME = "pinfold.engines.levanter.own_runtime:OwnModelRuntime"
+LLAMA_CPP_PROGRAM, VLLM_ENVIRONMENT = "llama-server", "vllm"
 TASK_TRAINER = "pinfold.engines.torch.task:TaskEngine"
 
 
@@ -66,5 +73,11 @@ TRAITS = {
 
 def check_runtime(engine: str | None) -> None:
     """Refuse an unknown engine. A `MODULE:CLASS` passes, since planning turns names into those."""
-    if engine is not None and engine not in RUNTIMES and ":" not in engine:
-        raise InputError(f"engine cannot be {brief(engine)}. {list_choices(engine, RUNTIMES)}")
+    names = [*RUNTIMES, *SERVERS]
+    if engine is not None and engine not in names and ":" not in engine:
+        raise InputError(f"engine cannot be {brief(engine)}. {list_choices(engine, names)}")
+
+
+def runtime_named(engine: str) -> str:
+    """Return the `MODULE:CLASS` of an engine's or a server's runtime."""
+    return (RUNTIMES | SERVERS).get(engine, engine)

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from pinfold.data.chat.reasoning import awaited_tag
 from pinfold.data.tokens.decoding import CONTEXT_TOKENS, Decode, Detokenizer
 from pinfold.data.tokens.tokenizer import Tokenizer, tokenizer_digest
-from pinfold.engines.registry import RUNTIMES
+from pinfold.engines.registry import OWN_MODEL_RUNTIME, RUNTIMES
+from pinfold.models.description import DESCRIPTION_FOLDER, Description
 from pinfold.models.pretrained import Pretrained
 from pinfold.spec.errors import InputError, PinfoldError
+from pinfold.spec.model import Transformer
 from pinfold.store.documents import digest
 from pinfold.store.runs import NodeFolder
+from pinfold.store.supplies import Supplies
 
 if TYPE_CHECKING:  # They import NumPy, which planning does without.
     from pinfold.data.chat.formatting import Chat
@@ -31,33 +34,55 @@ def checkpoint_at(path: str) -> tuple[NodeFolder, int] | None:
 
 
 class Model:
-    def __init__(self, path: str, seq_len: int | None = None, template: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str,
+        seq_len: int | None = None,
+        template: str | None = None,
+        dtype: str | None = None,
+        supplies: Supplies | None = None,
+        tokenizer: str | None = None,
+    ) -> None:
+        """Name a model, whose `tokenizer` may lie elsewhere. Nothing is read yet.
+
+        `supplies` has the locked tool or environment of a server that is to run the model.
+        """
+        self._other_tokenizer = tokenizer
         self.path, self.weights = path, Pretrained(path)
         self._seq_len, self.template = seq_len, template
+        self.dtype, self.supplies = dtype or "float32", supplies
         self.chat = functools.cache(self._new_chat)
 
     @functools.cached_property
+    def own(self) -> Description | None:
+        """The description, if the path is a checkpoint of the experiment's own JAX model."""
+        return Description.read(self.path)
+
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.path)
-        if tokenizer.learnt_size > self._rows:
+        tokenizer = Tokenizer.load(self.tokenizer_path)
+        if tokenizer.learnt_size > self.vocab_size:
             raise InputError(
                 f"The tokenizer in {self.path} has {tokenizer.size:,} tokens, and the model only "
-                f"{self._rows:,}. Put the model's own tokenizer there."
+                f"{self.vocab_size:,}. Put the model's own tokenizer there."
             )
         tokenizer.check_plain_text()
         return tokenizer
 
     @functools.cached_property
     def seq_len(self) -> int:
-        config = self.weights.config.get("text_config") or self.weights.config
-        most = int(next(filter(None, map(config.get, _POSITIONS)), 0))
+        if self.own:
+            most = self.own.seq_len
+        else:
+            config = self.weights.config.get("text_config") or self.weights.config
+            most = int(next(filter(None, map(config.get, _POSITIONS)), 0))
         if most and (self._seq_len or 0) > most:
             raise InputError(f"{self.path} has {most:,} positions. Lower seq_len to that.")
         return self._seq_len or min(most or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
-        ids = {self.tokenizer.eos_id, *self.weights.stop_ids}
+        ids = {self.tokenizer.eos_id, *(() if self.own else self.weights.stop_ids)}
         with contextlib.suppress(InputError):
             ids |= self.chat("default").frame.closing_ids
         return frozenset(ids)
@@ -85,18 +110,28 @@ class Model:
 
     def require_known(self, number: int) -> None:
         """Refuse a token with no embedding. Gemma 3's tokenizer has one more than its model."""
-        if number >= self._rows:
+        if number >= self.vocab_size:
             raise InputError(
                 f"The text holds {self.tokenizer.backend.id_to_token(number)}, which the tokenizer "
                 f"of {self.path} has and its model lacks. Remove that from the text."
             )
 
     @functools.cached_property
-    def _rows(self) -> int:
-        return self.weights.model.vocab_size
+    def shape(self) -> Transformer:
+        return self.own.model if self.own else self.weights.model
+
+    @property
+    def vocab_size(self) -> int:
+        return self.shape.vocab_size
+
+    @property
+    def tokenizer_path(self) -> str:
+        usual = f"{self.path}/{DESCRIPTION_FOLDER}" if self.own else self.path
+        return self._other_tokenizer or usual
 
     def digest(self) -> str:
-        return digest([self.weights.digest(), tokenizer_digest(self.path)])
+        weights = self.own.to_dict() if self.own else self.weights.digest()
+        return digest([weights, tokenizer_digest(self.tokenizer_path)])
 
     def require_digest(self, expected: str) -> None:
         if self.digest() != expected:
@@ -111,6 +146,8 @@ class Model:
 
     def runtime(self, packages: Collection[str]) -> str:
         """Return the runtime that suits this model, among those that these packages allow."""
+        if self.own:
+            return OWN_MODEL_RUNTIME
         has_levanter = "marin-levanter" in packages and self.weights.model.is_native
         return RUNTIMES["levanter" if has_levanter else "torch"]
 
@@ -132,11 +169,13 @@ class Model:
 
     def encode_prompt(self, prompt: "Prompt", as_chat: bool) -> list[int]:
         """Return a prompt's token ids. As in transformers, only its template gives a chat a BOS."""
-        text, tokenizer = self.render(prompt, as_chat), self.tokenizer
-        if as_chat or not isinstance(prompt.content, str):
-            ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
+        if prompt.tokens:
+            ids = self._known_ids(prompt)
+        elif as_chat or not isinstance(prompt.content, str):
+            text = self.render(prompt, as_chat)
+            ids = self.tokenizer.backend.encode(text, add_special_tokens=False).ids
         else:
-            (ids,) = tokenizer.encode_open([text])
+            (ids,) = self.tokenizer.encode_open([prompt.content])
         if len(ids) >= self.seq_len:
             raise prompt.error(
                 f"this prompt has {len(ids):,} tokens, which leaves no room in a context of "
@@ -144,6 +183,32 @@ class Model:
             )
         self.require_known(max(ids, default=0))
         return list(ids) or [self.opening_id]
+
+    def encode_whole(self, given: object, where: str) -> list[int]:
+        """Return the ids of a text, of a chat with its last reply, or of ids, to be scored."""
+        from pinfold.data.sets.prompts import text_of
+
+        text = text_of(given, where)
+        if text.tokens:
+            ids = self._known_ids(text)
+        elif isinstance(text.content, str):
+            (ids,) = self.tokenizer.encode_open([text.content])
+        else:
+            rendered = self.chat("default").template.render(text.content, {})
+            ids = self.tokenizer.backend.encode(rendered, add_special_tokens=False).ids
+        if not 0 < len(ids) <= self.seq_len:
+            raise text.error(f"it has {len(ids):,} tokens. Give from 1 to {self.seq_len:,}.")
+        self.require_known(max(ids))
+        return list(ids)
+
+    def _known_ids(self, prompt: "Prompt") -> list[int]:
+        ids = prompt.tokens or []
+        if not prompt.content and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise prompt.error(
+                f"its token ids go from {min(ids):,} to {max(ids):,}, and the model's from 0 to "
+                f"{self.vocab_size - 1:,}. Encode it with the model's own tokenizer."
+            )
+        return ids
 
     @property
     def opening_id(self) -> int:

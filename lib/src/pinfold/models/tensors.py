@@ -68,6 +68,13 @@ class Tensors:
             )
         return tensor.dtype, content
 
+    def float32(self, name: str) -> Any:
+        """Return a tensor of any float type as a NumPy array."""
+        dtype, content = self.read(name)
+        if dtype not in _FLOATS:
+            raise InputError(f"The tensor {name} is quantized, as {dtype}. Give one of floats.")
+        return _as_float32(content, dtype).reshape(self.shapes[name])
+
     @functools.cached_property
     def has_own_head(self) -> bool:
         """Whether an output head is stored that is no copy of the embeddings."""
@@ -127,12 +134,16 @@ def read_head_rows(files: Sequence[ReadRange], ids: Sequence[int]) -> Any:
     for _, group in itertools.groupby(ids, lambda number: number // _ROWS_AT_ONCE):
         near = np.array(list(group))
         content = read(start + int(near[0]) * row_bytes, start + int(near[-1] + 1) * row_bytes)
-        if dtype == "BF16":  # NumPy lacks this type, which is the upper half of a float32.
-            values = (np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
-        else:
-            values = np.frombuffer(content, f"<f{row_bytes // width}").astype("f4")
-        blocks.append(values.reshape(-1, width)[near - near[0]])
+        blocks.append(_as_float32(content, dtype).reshape(-1, width)[near - near[0]])
     return np.concatenate(blocks)
+
+
+def _as_float32(content: bytes | bytearray, dtype: str) -> Any:
+    import numpy as np
+
+    if dtype == "BF16":  # NumPy lacks this type, which is the upper half of a float32.
+        return (np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
+    return np.frombuffer(content, f"<f{int(dtype[-2:]) // 8}").astype("f4")
 
 
 def _read_header(file: Location) -> dict[str, _Tensor]:

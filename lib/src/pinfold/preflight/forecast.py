@@ -49,3 +49,5 @@ class Forecast(Cost, RungPlan, total=False):
 
     problems: list[str]
     exact: CompiledMemory
+    note: str
+    """A line that `plan` prints below its tables."""

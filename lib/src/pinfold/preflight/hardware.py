@@ -26,7 +26,7 @@ def hardware_of(cluster: Cluster, run: Run) -> Hardware:
         devices = nodes * device.per_node
         return Hardware(device.platform, devices, usable, device.kind, device.peak_flops)
     is_by_process, wanted = run.traits.has_process_per_device, run.execution.devices
-    here = _torch_gpus(wanted) if is_by_process and cluster.is_this_machine else local_hardware()
+    here = torch_gpus(wanted) if is_by_process and cluster.is_this_machine else local_hardware()
     if cluster.is_this_machine and here.platform != "cpu":
         return here
     forced = re.search(r"host_platform_device_count=([1-9]\d*)", variables.get("XLA_FLAGS", ""))
@@ -45,7 +45,7 @@ def has_cuda(packages: Iterable[str]) -> bool:
     return any(name.startswith("nvidia-cudnn") for name in packages)
 
 
-def _torch_gpus(wanted: int | None) -> Hardware:
+def torch_gpus(wanted: int | None) -> Hardware:
     """Return the GPUs that torch will use here, or the CPU if there are none.
 
     The usual build of torch is for CUDA, so having it does not mean that a GPU is expected.

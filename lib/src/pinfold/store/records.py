@@ -141,6 +141,8 @@ class ScoredSet(TypedDict):
     """The hash of all that decides the set's scores, and their key in the store's cache."""
     measure: str
     """A hash like `key`, without the model and the harness. Comparable scores must share it."""
+    journal: NotRequired[str]
+    """The key of the journal in the store's cache that has the model's work on such sets."""
 
 
 class Outputs(TypedDict, total=False):
@@ -173,12 +175,14 @@ class KindHeader(TypedDict, total=False):
 
     kind: Literal["artifact"]
 
-    # Only evaluations and exports have these.
+    # Only evaluations, samples and exports have these.
     scored: Scored
     sets: dict[str, ScoredSet]
     run: SettingsJson
     """The run whose checkpoint is read, cut down to its model."""
     engine: str
+    checkpoint_sha256: str
+    """The hash of that checkpoint's weights."""
 
     # Only runs have the fields below.
     steps: int

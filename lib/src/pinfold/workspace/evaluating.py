@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 from pinfold.analysis.plots import check_plot_file, plot_scores
 from pinfold.analysis.tables import printable
@@ -23,6 +23,7 @@ from pinfold.spec.node import Node, split_reference
 from pinfold.spec.paths import from_here
 from pinfold.store.outputs import relocated
 from pinfold.store.runs import FINAL_STATES, RUN_ID, NodeFolder, is_artifact
+from pinfold.store.scores import ScoredRow
 from pinfold.workspace.experiment import Experiment, NoModelError
 from pinfold.workspace.result import unless_interrupted
 from pinfold.workspace.results import Results, evaluations_among, ranked_by, results_of, with_scores
@@ -62,6 +63,11 @@ class WrittenSample(TypedDict):
     text: str
     tokens: list[int]
     stopped: bool
+    # Only if log-probabilities were asked for.
+    log_probs: NotRequired[list[float]]
+    top_log_probs: NotRequired[list[list[tuple[int, float]]]]
+    stop_reason: NotRequired[str]
+    stop_log_prob: NotRequired[float | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -136,23 +142,24 @@ def sample(
         ended = _launch(picked, wanted, wanted, explains=False)
         results = _results(picked, ended, plans)
     samples = [
-        WrittenSample(
-            name=subject.name,
-            id=subject.id or evaluation.model[:16],
-            prompt=row["prompt"],
-            text=text,
-            tokens=tokens,
-            stopped=stopped,
-        )
+        _written(subject.name, subject.id or evaluation.model[:16], row, number)
         for subject, name in zip(subjects, wanted, strict=True)
         for evaluation in evaluations_among([ended.plans[name]])
         for row in evaluation.rows("samples.prompts")
-        for text, tokens, stopped in zip(row["texts"], row["tokens"], row["stopped"], strict=True)
+        for number in range(len(row["texts"]))
     ]
     is_whole = results.succeeded and not ended.is_interrupted
     text = "\n\n".join([*map(_shown, samples), *([] if is_whole else [results.text])])
     sampled = SampleResults(**vars(dataclasses.replace(results, text=text)), samples=samples)
     return unless_interrupted(sampled, ended.is_interrupted)
+
+
+def _written(name: str, model_id: str, row: ScoredRow, number: int) -> WrittenSample:
+    """Return one of a row's samples. The row has a list of each field, over its samples."""
+    keys = ("tokens", "stopped", *sorted(WrittenSample.__optional_keys__))
+    fields = {key: row[key][number] for key in keys if key in row}
+    named = {"name": name, "id": model_id, "prompt": row["prompt"], "text": row["texts"][number]}
+    return cast(WrittenSample, named | fields)
 
 
 def _shown(sample: WrittenSample) -> str:

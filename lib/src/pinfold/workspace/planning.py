@@ -141,6 +141,7 @@ def _text(graph: Graph, plans: Mapping[str, AnyPlan], results: Results) -> str:
     )
     sized = filter(None, (plan.sized for plan in plans.values()))
     parts.append("\n".join(note for node in sized for note in kind_of(node).notes(node)))
+    parts.append("\n".join(summary["note"] for summary in results.nodes if "note" in summary))
     known = zip((plan.known for plan in plans.values()), results.nodes, strict=True)
     if rungs := [(p.run, node) for p, node in known if isinstance(p, RunPlan) and p.run.rung]:
         parts.append(ladder_plan([run for run, _ in rungs], [dict(node) for _, node in rungs]))

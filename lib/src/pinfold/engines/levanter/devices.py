@@ -1,10 +1,15 @@
 """Setting JAX up, and describing what it found."""
 
+import contextlib
 import os
 import platform
+from collections.abc import Iterator
+from typing import Any
 
+import haliax as hax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from fray.device_flops import device_flops_for_jax_device
 
 from pinfold.engines import processor
@@ -75,6 +80,14 @@ def keep_programs(in_our_cache: bool = True) -> None:
         # XLA's autotuner would get the same folder. It cannot open a bucket, and races on a disk.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def computing_on(device: Any) -> Iterator[jax.sharding.Mesh]:
+    """Compute on one device, with float32 products that an accelerator does not round further."""
+    mesh = jax.sharding.Mesh(np.array([device]), ("data",))
+    with jax.set_mesh(mesh), hax.axis_mapping({}), jax.default_matmul_precision("highest"):
+        yield mesh
 
 
 def _check_devices(placement: Placement) -> None:

@@ -22,7 +22,7 @@ class Models:
 
     def random(self, key: jax.Array) -> Any:
         if self._run.jax:
-            return build_own(self._run, self.config, key)
+            return build_own(self._run.calls["jax"], self._run.model, self.config, key)
         return self.config.build(hax.Axis("vocab", self._run.model.vocab_size), key=key)
 
     @functools.cached_property

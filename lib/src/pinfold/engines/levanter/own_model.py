@@ -14,6 +14,8 @@ from pinfold.engines.levanter.arrays import compiled, whole
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.loading import load_function
+from pinfold.spec.model import Transformer
+from pinfold.spec.signature import Call
 
 _ROUNDING = 1e-5
 """A change up to this fraction of the largest hidden value counts as rounding error.
@@ -69,11 +71,11 @@ class OwnModel(LmHeadModel):
         return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))
 
 
-def build_own(run: Run, config: Any, key: jax.Array) -> Any:
-    model = load_function(run.calls["jax"])(run.model, key)
+def build_own(call: Call, shape: Transformer, config: Any, key: jax.Array) -> Any:
+    model = load_function(call)(shape, key)
     if isinstance(model, LmHeadModel):
         return model
-    wanted = (run.model.vocab_size, run.model.width)
+    wanted = (shape.vocab_size, shape.width)
     if not callable(model) or getattr(getattr(model, "head", None), "shape", None) != wanted:
         raise InputError(
             "The function must return a module that is called with tokens, segments and key, and "

@@ -1,4 +1,4 @@
-"""Levanter's layers on its paged KV cache, one compiled layer at a time.
+"""Levanter's layers on a paged key-value cache, one compiled layer at a time.
 
 Its own attention over pages is a reference for tests: it takes one token at a time, and knows no
 window. Ours takes a step of fixed shape, so that a token's bits do not depend on its neighbours.
@@ -7,85 +7,110 @@ window. Ours takes a step of fixed shape, so that a token's bits do not depend o
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from levanter.inference.page_table import PageBatchInfo, PageTableSpec
 
-PAGE = 64
-"""The number of places in a page of the cache.
+from pinfold.engines.levanter.choosing import JAX, judged
+from pinfold.engines.levanter.devices import computing_on
+from pinfold.inference.choosing import Arrays
+from pinfold.inference.paging import Places, Step
+from pinfold.inference.sizing import PAGE, Sizing, device_of_layer
 
-The first page takes the padding's keys, and no other token sees it.
-"""
+_KEY_AXES = ("position", "kv_head", "head_size")
 _MASKED_SCORE = -1e30
 """The attention score of a hidden key. It is finite, since subtracting infinities gives NaN."""
 
 
-class Places(NamedTuple):
-    """What each place in the cache holds, as pages by `PAGE`. It is a forest of prefix trees."""
+class PagedLevanter:
+    """A model whose layers are spread over devices. The first device also has its tables."""
 
-    positions: Any
-    ends: Any
-    """The place after the token's last descendant."""
+    arrays: Arrays = JAX
 
-
-class Step(NamedTuple):
-    """Rows of tokens. A token sees the places up to its own whose subtrees have not yet ended."""
-
-    tokens: Any
-    positions: Any
-    places: Any
-    pages: Any
-    """The pages that any token of each row sees, followed by zeros."""
-
-
-class PagedModel:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, sizing: Sizing) -> None:
+        """Take a model that is in the host's memory."""
+        self.sizing, self.devices = sizing, jax.local_devices()[: sizing.devices]
         layers = model.transformer.layers
         layers = layers.unstacked() if hasattr(layers, "unstacked") else layers
-        self._attention = layers[0].self_attn
-        # Flat, since a call would otherwise spend longer on the tree than on a small layer.
-        self._layers = [jax.tree.flatten(_with_inputs_first(layer)) for layer in layers]
+        self._stages: dict[Any, list[int]] = {}
+        """The numbers of the layers on each device."""
+        self._layers = []
+        for number, layer in enumerate(layers):
+            device = self.devices[device_of_layer(number, len(layers), sizing.devices)]
+            self._stages.setdefault(device, []).append(number)
+            layer = _for_few_rows(layer, pieces=2 if sizing.platform == "cpu" else 1)
+            # Flat, since a call would otherwise spend longer on the tree than on a small layer.
+            self._layers.append(jax.tree.flatten(self._placed(layer, device)))
         self._programs = functools.cache(_compiled_layer)
-        self._embeddings = model.embeddings.token_embeddings.weight.array
-        self._norm = model.transformer.norm
-        self._head = model.get_lm_head().rearrange(("vocab", "embed")).array
-        self._cache: list[Any] = []
+        self._embeddings = self._head = self._placed(model.embeddings.token_embeddings.weight.array)
+        if not sizing.shape.tie_embeddings:
+            self._head = self._placed(model.get_lm_head().rearrange(("vocab", "embed")).array)
+        self._norm = self._placed(model.transformer.norm)
+        self._cache: dict[int, Any] = {}
+        """Each layer's keys and values, as pages by heads by `PAGE` by head size."""
+        limits = list(filter(None, (device.memory_stats() for device in self.devices)))
+        self._free = min((s["bytes_limit"] - s["bytes_in_use"] for s in limits), default=None)
 
-    @property
-    def bytes_a_token(self) -> int:
-        config = self._attention.config
-        return int(8 * len(self._layers) * config.KVHeads.size * config.HeadSize.size)
+    def free_bytes(self) -> int | None:
+        return self._free
 
     def start(self, places: Places) -> None:
-        """Start on new places. The cache is not cleared, since no token sees what it held."""
-        self._places = jax.device_put(places)
+        # Copied, because a CPU device would share the arrays, which their owner goes on changing.
+        places = Places(*map(np.copy, places))
+        self._places = {device: _moved(places, device) for device in self._stages}
         pages = len(places.ends)
-        if not self._cache or self._cache[0].kv_pages.axis_size("page") != pages:
+        if not self._cache or len(self._cache[0][0]) != pages:
             self._cache.clear()
-            empty = functools.partial(self._attention.empty_page_cache, PageTableSpec(pages, PAGE))
-            self._cache += [empty(dtype=jnp.float32) for _ in self._layers]
+            shape = self.sizing.shape
+            size = (pages, shape.effective_kv_heads, PAGE, shape.effective_head_size)
+            for device, numbers in self._stages.items():
+                with computing_on(device):
+                    for number in numbers:
+                        self._cache[number] = [jnp.zeros(size, self.sizing.dtype) for _ in range(2)]
 
-    def hidden(self, step: Step) -> Any:
-        """Return each token's hidden state before the last norm, and cache its key and value."""
-        step = jax.device_put(step)
+    def read(self, step: Step) -> None:
+        self.hidden(step)
+
+    def predict(self, step: Step) -> Any:
+        return _logits(self._norm, self._head, self.hidden(step))
+
+    def hidden(self, step: Step, every_layer: list[Any] | None = None) -> Any:
+        """Return each token's state before the last norm, and cache its key and value.
+
+        `every_layer` gets the states that go into each layer. The first device must be current.
+        """
         states = _look_up(self._embeddings, step.tokens)
-        for number, (weights, structure) in enumerate(self._layers):
-            states, self._cache[number] = self._programs(structure)(
-                weights, self._cache[number], states, step, self._places
-            )
-        return states
+        for device, numbers in self._stages.items():
+            with computing_on(device):
+                states, placed = _moved((states, step), device)
+                for number in numbers:
+                    if every_layer is not None:
+                        every_layer.append(states)
+                    weights, structure = self._layers[number]
+                    states, self._cache[number] = self._programs(structure)(
+                        weights, self._cache[number], states, placed, self._places[device]
+                    )
+        return _moved(states, self.devices[0])
 
-    def logits(self, hidden: Any) -> Any:
-        return np.asarray(_logits(self._norm, self._head, hidden))
+    def normed(self, hidden: Any) -> Any:
+        return _normed(self._norm, hidden)
 
     def judge(self, hidden: Any, targets: Any) -> tuple[Any, Any]:
         """Return each target's log-probability, and whether it is the likeliest token."""
         return _judge(self._norm, self._head, hidden, targets)
+
+    def _placed(self, weights: Any, device: Any = None) -> Any:
+        cast = jax.tree.map(lambda array: np.asarray(array, self.sizing.dtype), weights)
+        return _moved(cast, device or self.devices[0])
+
+
+def _moved(tree: Any, device: Any) -> Any:
+    mesh = jax.sharding.Mesh(np.array([device]), ("data",))
+    return jax.device_put(tree, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()))
 
 
 class _InCache:
@@ -97,39 +122,58 @@ class _InCache:
 
     def __call__(self, x: Any, pos_ids: Any, **_: Any) -> Any:
         step, window = self._step, self._inner.config.sliding_window
-        # Our kernel reads the pages from the step, so only the cache's update reads this.
-        unused = hax.zeros({"seq": 1}, jnp.int32)
-        batch = PageBatchInfo(
-            slot_ids=unused,
-            page_indices=unused,
-            seq_lens=unused,
-            cu_q_lens=hax.named(jnp.array([0, step.places.size]), "seq"),
-            num_seqs=jnp.array(1),
-            new_token_dests=hax.named(step.places.ravel(), "position"),
-            page_size=PAGE,
-        )
-
-        # Levanter's `paged_decode` takes these steps too, but has no way to choose the kernel.
+        # These are the steps of Levanter's `paged_decode`, which has no way to choose the kernel.
         inner, config = self._inner, self._inner.config
         query, keys, values = inner._compute_qkv(x, key=None, pos_ids=pos_ids)
-        self.cache = self.cache.update(batch, keys, values)
+        pages, offsets = jnp.divmod(step.places.ravel(), PAGE)
+        self.cache = [
+            cached.at[pages, :, offsets].set(new.rearrange(_KEY_AXES).array.astype(cached.dtype))
+            for cached, new in zip(self.cache, (keys, values), strict=True)
+        ]
         query = query.rearrange(("position", "kv_head", "q_heads_per_group", "head_size"))
         scale = config.scaling_factor or 1.0 / math.sqrt(config.HeadSize.size)
-        mixed = _attend(query.array * scale, self.cache.kv_pages.array, step, self._places, window)
+        mixed = _attend(query.array * scale, self.cache, step, self._places, window)
         heads = hax.named(mixed, query.axes).flatten_axes(("kv_head", "q_heads_per_group"), "heads")
         return inner.o_proj(heads.astype(x.dtype))
 
 
-def _with_inputs_first(layer: Any) -> Any:
-    """Transpose a layer's attention projections once, or XLA would do so at every step."""
+class _Projection(eqx.Module):
+    """A linear layer for few rows, with its weight on the left and in pieces of its outputs.
 
-    def turned(linear: Any) -> Any:
-        weight = linear.weight.rearrange(hax.concat_axis_specs(linear.In, linear.Out))
-        return dataclasses.replace(linear, weight=weight)
+    On a CPU, XLA packs a product's right side anew at every step. It also runs several products
+    side by side better than it splits a small one.
+    """
 
-    names = ("q_proj", "k_proj", "v_proj", "o_proj")
-    projections = {name: turned(getattr(layer.self_attn, name)) for name in names}
-    return dataclasses.replace(layer, self_attn=dataclasses.replace(layer.self_attn, **projections))
+    pieces: list[Any]
+    bias: Any
+    inputs: tuple[Any, ...] = eqx.field(static=True)
+    outputs: tuple[Any, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, linear: Any, pieces: int) -> "_Projection":
+        inputs, outputs = map(hax.axis.axis_spec_to_tuple, (linear.In, linear.Out))
+        weight = np.asarray(linear.weight.rearrange((*outputs, *inputs)).array)
+        matrix = weight.reshape(math.prod(axis.size for axis in outputs), -1)
+        return cls(np.array_split(matrix, pieces), linear.bias, inputs, outputs)
+
+    def __call__(self, x: Any, key: Any = None) -> Any:
+        rows = x.rearrange(("position", *self.inputs)).array.reshape(x.axis_size("position"), -1)
+        # Without the barrier, XLA would swap the sides back.
+        products = [jax.lax.optimization_barrier(piece @ rows.T) for piece in self.pieces]
+        joined = jnp.concatenate(products).T.reshape(-1, *(axis.size for axis in self.outputs))
+        result = hax.named(joined, ("position", *self.outputs))
+        return result if self.bias is None else result + self.bias
+
+
+def _for_few_rows(layer: Any, pieces: int) -> Any:
+    def is_linear(part: Any) -> bool:
+        return isinstance(part, hax.nn.Linear)
+
+    return jax.tree.map(
+        lambda part: _Projection.of(part, pieces) if is_linear(part) else part,
+        layer,
+        is_leaf=is_linear,
+    )
 
 
 def _compiled_layer(structure: Any) -> Any:
@@ -154,17 +198,17 @@ def _attend(flat: Any, cache: Any, step: Step, places: Places, window: int | Non
     def add_page(number: Any, carried: Any) -> Any:
         mixed, total, largest = carried
         page = step.pages[:, number]
-        both = cache[page].reshape(rows, PAGE, heads, 2, size)
-        theirs, own = (page[:, None] * PAGE + jnp.arange(PAGE))[:, None], step.places[..., None]
-        is_seen = (theirs <= own) & (own < places.ends[page][:, None])
+        keys, values = (cached[page] for cached in cache)
+        own = step.orders[..., None]
+        is_seen = (places.orders[page][:, None] <= own) & (own < places.ends[page][:, None])
         if window:
             is_seen &= step.positions[..., None] - places.positions[page][:, None] < window
         is_seen = is_seen[:, None, :, None]
-        scores = jnp.einsum("rhwgd,rphd->rhwgp", query, both[:, :, :, 0])
+        scores = _product("rhwgd,rhpd->rhwgp", query, keys)
         scores = jnp.where(is_seen, scores, _MASKED_SCORE)
         new = jnp.maximum(largest, scores.max(-1, keepdims=True))
         weights, kept = jnp.where(is_seen, jnp.exp(scores - new), 0), jnp.exp(largest - new)
-        mixed = mixed * kept + jnp.einsum("rhwgp,rphd->rhwgd", weights, both[:, :, :, 1])
+        mixed = mixed * kept + _product("rhwgp,rhpd->rhwgd", weights, values)
         return mixed, total * kept + weights.sum(-1, keepdims=True), new
 
     blank = jnp.zeros((*query.shape[:-1], 1))
@@ -172,7 +216,7 @@ def _attend(flat: Any, cache: Any, step: Step, places: Places, window: int | Non
         0,
         (step.pages > 0).sum(1).max(),
         add_page,
-        (jnp.zeros_like(query), blank, blank + _MASKED_SCORE),
+        (jnp.zeros(query.shape), blank, blank + _MASKED_SCORE),
     )
     return (mixed / jnp.where(total > 0, total, 1)).transpose(0, 2, 1, 3, 4).reshape(flat.shape)
 
@@ -182,13 +226,20 @@ def _look_up(embeddings: Any, tokens: Any) -> Any:
     return embeddings[tokens.ravel()]
 
 
+def _product(axes: str, left: Any, right: Any) -> Any:
+    return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+@eqx.filter_jit
+def _normed(norm: Any, hidden: Any) -> Any:
+    return norm(hax.named(hidden, ("position", "embed"))).array
+
+
 @eqx.filter_jit
 def _logits(norm: Any, head: Any, hidden: Any) -> Any:
-    return jnp.einsum("te,ve->tv", norm(hax.named(hidden, ("position", "embed"))).array, head)
+    return _product("te,ve->tv", _normed(norm, hidden), head)
 
 
 @eqx.filter_jit
 def _judge(norm: Any, head: Any, hidden: Any, targets: Any) -> tuple[Any, Any]:
-    logits = _logits(norm, head, hidden)
-    chosen = jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
-    return chosen - jax.nn.logsumexp(logits, -1), chosen == logits.max(-1)
+    return judged(_logits(norm, head, hidden), targets)

@@ -1,4 +1,4 @@
-"""Large float32 matrix products on an x86 CPU, computed by oneDNN.
+"""Float32 matrix products on an x86 CPU, computed by oneDNN.
 
 torch sends them to MKL, which uses no AVX-512 on AMD processors and so takes twice as long there.
 torch ships oneDNN too, but has no switch that sends full-precision products to it.
@@ -20,7 +20,7 @@ def use_onednn_for_products() -> Any:
 
     They stay replaced while the returned library lives, and the cache keeps it alive.
     """
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+    if not _has_both_libraries():
         return None
     usual_mm, usual_addmm = (torch.library.get_kernel(f"aten::{n}", "CPU") for n in ("mm", "addmm"))
 
@@ -51,6 +51,31 @@ def use_onednn_for_products() -> Any:
         library.impl("mm.out", mm_out, "CPU", with_keyset=True)
         library.impl("addmm", addmm, "CPU", with_keyset=True)
     return library
+
+
+def speed_up_linear_layers(model: Any, rows: int, frees_weights: bool) -> None:
+    """Send the linear layers of a model that is not trained to oneDNN, where torch has MKL.
+
+    With `frees_weights`, each weight is replaced by a copy in the layout that is fastest for this
+    many rows. That suits only a family which reads no layer's weight from outside the layer.
+    """
+    embeddings = model.get_input_embeddings().weight
+    for module in model.modules() if _has_both_libraries() else ():
+        if type(module) is torch.nn.Linear and module.weight.dtype == torch.float32:
+            weight = module.weight.detach()
+            if frees_weights:
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+                if module.weight is not embeddings:
+                    module.weight.data = torch.zeros(()).expand(module.weight.shape)
+            module.forward = functools.partial(_linear, weight, module.bias)
+
+
+def _linear(weight: Any, bias: Any, inputs: Any) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _has_both_libraries() -> bool:
+    return bool(torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available())
 
 
 def _suits_onednn(left: Any, right: Any) -> bool:

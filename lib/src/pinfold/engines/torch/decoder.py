@@ -17,7 +17,8 @@ from pinfold.engines.torch.losses import fused_losses, token_losses
 from pinfold.engines.torch.sharing import SharedRows
 
 PACKED_ATTENTION = "pinfold"
-_rows: contextvars.ContextVar[SharedRows] = contextvars.ContextVar("rows")
+_rows: contextvars.ContextVar[Any] = contextvars.ContextVar("rows")
+"""The layout of the pass that is under way. Each layer calls its `attend`."""
 
 
 class _Mask:
@@ -172,6 +173,12 @@ class Decoder(torch.nn.Module):
             rows = rows.index_select(0, self.placed(places))
         return rows, getattr(output, "aux_loss", None) if options else None
 
+    def in_layout(self, layout: Any, tokens: Any, positions: Any, **options: Any) -> Any:
+        """Run the model on a row of tokens, whose attention is the `attend` of `layout`."""
+        _rows.set(layout)
+        ids, positions = (self.placed(tensor[None]) for tensor in (tokens, positions))
+        return self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
+
     def on_packed(
         self, tokens: Any, positions: Any, wanted: Any, is_long: Any = None, **options: Any
     ) -> tuple[Any, Any]:
@@ -179,12 +186,11 @@ class Decoder(torch.nn.Module):
         # A short and a long document have other frequencies, and so cannot share their opening.
         keys = tokens if is_long is None else 2 * tokens + is_long
         # The auxiliary loss counts tokens, and so needs all of them.
-        _rows.set(rows := SharedRows(keys, positions, not options, self._device))
+        rows = SharedRows(keys, positions, not options, self._device)
         places = rows.places[wanted]
         if self.keeps_some_logits:
             distinct, places = places.unique(return_inverse=True)
             options["logits_to_keep"] = self.placed(distinct)
-        ids, positions = (self.placed(tensor[rows.kept][None]) for tensor in (tokens, positions))
         with self.long_rope.choosing(None if is_long is None else is_long[rows.kept][None]):
-            output = self.inner(input_ids=ids, position_ids=positions, use_cache=False, **options)
+            output = self.in_layout(rows, tokens[rows.kept], positions[rows.kept], **options)
         return output, places

@@ -16,13 +16,12 @@ from pinfold.engines.torch import families
 from pinfold.engines.torch.computed import own_parameters
 from pinfold.engines.torch.configs import shape_of
 from pinfold.engines.torch.deferred import built_lazily
-from pinfold.engines.torch.filling import MakeTensor, allocate, fill, stand_in_for_parameters
+from pinfold.engines.torch.filling import MakeTensor, stand_in_for_parameters
 from pinfold.engines.torch.stored import StoredWeights
 from pinfold.models.pretrained import Pretrained
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.lora import Lora
-from pinfold.spec.model import Transformer
 from pinfold.store.documents import digest
 
 _MOST_DRAWN_IN_ORDER = 10**10
@@ -66,15 +65,6 @@ def _adapted_stand_in(run: Run, path: str) -> Any:
         model.resize_token_embeddings(run.model.vocab_size, mean_resizing=False)
     families.adapt(model, cast(Lora, run.adapter))
     return model
-
-
-def pretrained_model(shape: Transformer, seq_len: int, path: str, device: Any) -> Any:
-    """Return a whole pretrained model on one device."""
-    model, base = (families.empty_model(shape, seq_len) for _ in range(2))
-    make = functools.partial(stored_or_drawn, base, stored_weights(base, path), 0)
-    allocate(model, device)
-    fill(model, make)
-    return model.eval()
 
 
 def stored_weights(empty: Any, path: str) -> StoredWeights:

@@ -10,15 +10,15 @@ from pinfold.engines.torch.decoder import PACKED_ATTENTION, Decoder
 from pinfold.spec.errors import InputError, describe_error
 
 _PROOF_LENGTHS = (5, 9, 3)
-_TOLERANCE = 1e-3
-"""The allowed error of packed logits, relative to the largest logit.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+"""The allowed error of packed logits, relative to the largest logit, by their type.
 
 A leak between documents needs no tolerance, because it shows as a gradient.
 """
 
 
 def why_not_packed(decoder: Decoder, seq_len: int) -> str | None:
-    """Return why a model in float32 cannot take packed rows, or None if it provably can."""
+    """Return why a model cannot take packed rows, or None if it provably can."""
     inner, size = decoder.inner, decoder.inner.get_input_embeddings().weight.shape[0]
     lengths = [min(length, seq_len) for length in _PROOF_LENGTHS]
     tokens = torch.randint(size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
@@ -52,7 +52,8 @@ def _fault(decoder: Decoder, tokens: Any, positions: Any, alone: Any, last: int)
             error = (packed() - alone).abs().max() / alone.abs().max()
     except Exception as failure:  # A family may use its mask in any way.
         return f"it fails on packed rows ({describe_error(failure)[:120]})"
-    return None if error <= _TOLERANCE else "a packed document's logits are not its own"
+    is_close = error <= TOLERANCES[decoder.inner.get_input_embeddings().weight.dtype]
+    return None if is_close else "a packed document's logits are not its own"
 
 
 def _alone(decoder: Decoder, tokens: Any) -> Any:

@@ -1,6 +1,5 @@
 """Scoring and sampling with transformers, for any causal family."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import GenerationConfig
 
 from pinfold.data.batching.rows import PADDING_SEGMENT
 from pinfold.data.batching.trees import in_forests
@@ -16,27 +15,36 @@ from pinfold.data.tokens.questions import Option
 from pinfold.engines import processor
 from pinfold.engines.torch.attention import avoid_cudnn_attention
 from pinfold.engines.torch.batches import one_a_row
+from pinfold.engines.torch.cpu_products import speed_up_linear_layers
 from pinfold.engines.torch.decoder import Decoder
-from pinfold.engines.torch.first_weights import pretrained_model
-from pinfold.engines.torch.packing import why_not_packed
+from pinfold.engines.torch.loading import load_model
+from pinfold.engines.torch.packing import TOLERANCES, why_not_packed
+from pinfold.engines.torch.paged import PagedTorch
+from pinfold.inference.choosing import extend
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
+from pinfold.inference.paging import Places, in_steps, write_paged
 from pinfold.inference.runtime import OptionScore
+from pinfold.inference.sizing import PAGE, Sizing
 from pinfold.machine import usable_cores
+from pinfold.preflight.devices import GPU_MEMORY_SHARE
 
 _FOREST_TOKENS, _PASS_TOKENS = 1024, 16_384
 """The token limits of a scoring pass: with shared tokens counted once, and with all counted."""
-_ROWS, _BATCH_TOKENS = 64, 32_768
 
 
 class TorchRuntime:
     def __init__(self, model: Model) -> None:
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if self._device.type == "cpu":
+        gpus = range(min(torch.cuda.device_count(), model.shape.layers))
+        devices = [torch.device("cuda", number) for number in gpus] or [torch.device("cpu")]
+        self._device = devices[0]
+        if not gpus:
             processor.keep_freed_memory()
-            torch.set_num_threads(usable_cores())
+            # Setting the number also makes MKL start threads within attention's own threads.
+            if torch.get_num_threads() != usable_cores():
+                torch.set_num_threads(usable_cores())
         avoid_cudnn_attention()
-        self._inner = pretrained_model(model.weights.model, model.seq_len, model.path, self._device)
+        self._inner = load_model(model, devices)
         # The model's own generation config could add penalties, or force tokens.
         self._inner.generation_config = GenerationConfig()
         self._usual_attention = self._inner.config._attn_implementation
@@ -44,14 +52,17 @@ class TorchRuntime:
         if not why_not_packed(self._decoder, model.seq_len):
             self._decoder.use_packed_attention()
         self._is_packed = self._decoder.is_packed
-        self._scoring_attention = self._inner.config._attn_implementation
-        for module in self._inner.modules() if self._device.type == "cpu" else ():
-            if type(module) is torch.nn.Linear:
-                module.forward = functools.partial(_linear, module)
+        self._own_attention = self._inner.config._attn_implementation
+        sizing = Sizing(model.shape, model.dtype, "gpu" if gpus else "cpu", len(devices))
+        if not gpus:
+            speed_up_linear_layers(self._inner, sizing.rows, frees_weights=model.shape.is_native)
+        free = min((_free_bytes(number) for number in gpus), default=None)
+        self._paged = PagedTorch(self._decoder, sizing, self._device, free)
+        self._takes_pages = self._is_packed and self._pages_give_usual_logits(model)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def score(self, options: Sequence[Option]) -> list[OptionScore]:
-        self._inner.set_attn_implementation(self._scoring_attention)
+        self._inner.set_attn_implementation(self._own_attention)
         scores = {}
         for numbers in self._passes(options):
             batch = one_a_row([options[number] for number in numbers])
@@ -65,7 +76,7 @@ class TorchRuntime:
             for number, values in zip(
                 numbers, per_token.cpu().double().split(counts, 1), strict=True
             ):
-                scores[number] = OptionScore(float(values[0].sum()), bool(values[1].all()))
+                scores[number] = OptionScore(values[0].tolist(), bool(values[1].all()))
         return [scores[number] for number in range(len(options))]
 
     def _passes(self, options: Sequence[Option]) -> Iterator[Sequence[int]]:
@@ -76,62 +87,57 @@ class TorchRuntime:
             yield from itertools.batched(numbers, max(1, most // longest))
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def write(self, drafts: Sequence[Generation]) -> None:
+    def write(self, drafts: Sequence[Generation]) -> Iterator[Generation]:
+        switch = self._decoder.long_rope.short_length or math.inf
+        if self._takes_pages:
+            self._inner.set_attn_implementation(self._own_attention)
+            short = [draft for draft in drafts if len(draft.prompt) + draft.limit - 1 <= switch]
+            yield from write_paged(self._paged, short)
         self._inner.set_attn_implementation(self._usual_attention)
-        # Where LongRoPE switches, the cache is stale. So short texts are written up to there, and
-        # then start again among the long ones.
-        for most_tokens in filter(None, [self._decoder.long_rope.short_length, math.inf]):
-            self._write_up_to(
-                [draft for draft in drafts if _goes_on(draft, most_tokens)], most_tokens
-            )
+        for draft in [draft for draft in drafts if not draft.is_done]:
+            # Where LongRoPE switches, the cache is stale, and the text is read again.
+            for most_tokens in (switch, math.inf):
+                if _goes_on(draft, most_tokens):
+                    self._write_alone(draft, most_tokens)
+            yield draft
 
-    def _write_up_to(self, drafts: list[Generation], most_tokens: float) -> None:
-        """Extend each draft until it is done, or has more than this many tokens."""
-        if not self._is_packed:  # Padding might leak into such a model's state too.
-            for draft in drafts:
-                self._write_alone(draft, most_tokens)
-            return
-        waiting = sorted(drafts, key=lambda draft: -len(draft.tokens))
-        while waiting:
-            longest = len(waiting[0].tokens) + max(draft.limit for draft in waiting[:_ROWS])
-            count = min(_ROWS, max(1, _BATCH_TOKENS // longest))
-            self._write_together(waiting[:count], most_tokens)
-            del waiting[:count]
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def hidden_states(self, tokens: Sequence[int], layers: Sequence[int]) -> list[Any]:
+        states = self._alone(tokens, output_hidden_states=True).hidden_states
+        return [states[layer][0].float().cpu().numpy() for layer in layers]
 
-    def _write_together(self, drafts: list[Generation], most_tokens: float) -> None:
-        """Extend drafts as one batch. Unlike in `generate`, a row leaves as soon as it is done."""
-        rows, cache = [draft.tokens for draft in drafts], DynamicCache(config=self._inner.config)
-        width = max(map(len, rows))
-        tokens = self._placed([[0] * (width - len(row)) + row for row in rows])
-        mask = self._placed([[0] * (width - len(row)) + [1] * len(row) for row in rows])
-        alone = self._alone if self._device.type == "cpu" else None
-        while drafts:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            logits = self._last_logits(
-                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache
-            )
-            for draft, draft_logits in zip(drafts, logits, strict=True):
-                draft.extend(draft_logits, alone)
-            going = [number for number, draft in enumerate(drafts) if _goes_on(draft, most_tokens)]
-            if len(going) < len(drafts):
-                cache.reorder_cache(self._placed(going))
-                drafts, mask = [drafts[number] for number in going], mask[going]
-            tokens = self._placed([draft.written[-1:] for draft in drafts])
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+    def close(self) -> None:
+        """Do nothing, since the model runs in this process."""
 
-    def _alone(self, tokens: list[int]) -> Any:
-        return self._last_logits(self._placed([tokens]))[0]
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def _pages_give_usual_logits(self, model: Model) -> bool:
+        """Return whether the cache is all that a token needs of the earlier ones.
 
-    def _last_logits(self, tokens: Any, **state: Any) -> Any:
-        only_last = {"logits_to_keep": 1} if self._decoder.keeps_some_logits else {}
-        output = self._inner(input_ids=tokens, use_cache=bool(state), **state, **only_last)
-        return output.logits[:, -1].float().cpu().numpy()
+        It is not in a family with a convolution or another state beside its attention.
+        """
+        positions = np.arange(min(5, model.seq_len))
+        tokens = (positions * 7 + 3) % model.vocab_size
+        usual = self._alone(tokens.tolist()).logits[0, -1].float()
+        self._inner.set_attn_implementation(self._own_attention)
+        orders = np.tile(np.arange(PAGE), (2, 1))
+        self._paged.start(Places(orders, orders, np.array([[0] * PAGE, [PAGE] * PAGE])))
+        for part in (positions[:-1], positions[-1:]):
+            row = (tokens[part], part, part, PAGE + part, [1])
+            paged = self._paged.predict(next(in_steps([row], (1, len(part)), 1)))[-1]
+        error = (paged - usual).abs().max() / usual.abs().max()
+        return bool(error <= TOLERANCES[getattr(torch, model.dtype)])
+
+    def _alone(self, tokens: Sequence[int], **options: Any) -> Any:
+        self._inner.set_attn_implementation(self._usual_attention)
+        options |= {"logits_to_keep": 1} if self._decoder.keeps_some_logits else {}
+        return self._inner(input_ids=self._placed([list(tokens)]), use_cache=False, **options)
 
     def _write_alone(self, draft: Generation, most_tokens: float) -> None:
         def force(_: Any, logits: Any) -> Any:
-            draft.extend(logits[0].float().cpu().numpy())
+            if _goes_on(draft, most_tokens):  # On a GPU, `generate` may take a step too many.
+                extend([draft], logits.float(), self._paged.arrays)
             forced = torch.full_like(logits, -np.inf)
-            forced[0, (draft.written or [0])[-1]] = 0
+            forced[0, draft.steps[-1].token] = 0
             return forced
 
         tokens = self._placed([draft.tokens])
@@ -153,9 +159,7 @@ def _goes_on(draft: Generation, most_tokens: float) -> bool:
     return not draft.is_done and len(draft.prompt) + len(draft.written) <= most_tokens
 
 
-def _linear(module: Any, inputs: Any) -> Any:
-    """Apply a linear layer. For a few rows, MKL is twice as fast with the weights on the left."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if not 1 < len(rows) <= _ROWS or module.bias is not None:
-        return torch.nn.functional.linear(inputs, module.weight, module.bias)
-    return (module.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+def _free_bytes(gpu: int) -> int:
+    """Return what a GPU has left, within the share of it that `plan` counts on."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    return int(free - (1 - GPU_MEMORY_SHARE) * total)

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,12 +11,14 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from pinfold.data.chat.formatting import Chat
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.models.description import DESCRIPTION_FOLDER, Description, fingerprints_of
 from pinfold.models.export.adapter import merged, peft_config, peft_weights, split_adapter
 from pinfold.models.export.tensors import float32_bytes, picked, shapes_of, write_tensors
 from pinfold.models.pretrained import Pretrained
 from pinfold.nodes.train.spec.run import Run
 from pinfold.spec.errors import InputError
 from pinfold.spec.model import EMBEDDINGS, HEAD, Transformer
+from pinfold.store.location import Location
 
 MAX_SHARD_BYTES = 5 * 10**9
 ADAPTER, BASE = "adapter", "base"
@@ -95,7 +98,27 @@ def _write_model(
     _write_weights(folder, weights)
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", sampling | token_ids)
-    _write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)
+    write_tokenizer(folder, tokenizer, run.data.chat_template or tokenizer.chat_template, length)
+
+
+def describe_checkpoint(
+    checkpoint: Location, run: Run, weights_sha256: str, files: Iterable[str]
+) -> None:
+    """Add what sampling needs to a checkpoint of the experiment's own JAX model.
+
+    `files` are the experiment's modules in the run's id.
+    """
+    # The paths of a function's inputs are this machine's, and nothing else could supply them.
+    if not run.jax or run.jax.declares_anything:
+        return
+    tokenizer, length = Tokenizer.of(run.data), run.train.seq_len
+    with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
+        template = run.data.chat_template or tokenizer.chat_template
+        write_tokenizer(Path(scratch), tokenizer, template, length)
+        for file in Path(scratch).iterdir():
+            (checkpoint / DESCRIPTION_FOLDER / file.name).write(file.read_bytes())
+    code = fingerprints_of(file.removesuffix(".py") for file in files)
+    Description(run.model, run.jax, length, weights_sha256, code).write(checkpoint)
 
 
 def _end_of_turn(run: Run, tokenizer: Tokenizer) -> list[int]:
@@ -141,7 +164,7 @@ def model_config(model: Transformer, seq_len: int) -> dict[str, Any]:
     }
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, template: object, seq_len: int) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, template: object, seq_len: int) -> None:
     tokenizer.backend.save(str(folder / "tokenizer.json"))
     config: dict[str, Any] = {
         # The one name under which both versions load tokenizer.json just as it is.

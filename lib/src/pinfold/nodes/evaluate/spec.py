@@ -1,15 +1,24 @@
 """Scoring a trained model on sets of rows, and the benchmarks of lm-evaluation-harness."""
 
+import functools
 import re
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pinfold.engines.registry import check_runtime
+from pinfold.engines.registry import (
+    LLAMA_CPP_PROGRAM,
+    SERVERS,
+    VLLM_ENVIRONMENT,
+    check_runtime,
+    runtime_named,
+)
 from pinfold.nodes.function.spec import Artifact
 from pinfold.spec.base import Spec
 from pinfold.spec.components import check_component, check_options
 from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Count, Fraction, Index, Use
+from pinfold.spec.model import Transformer
 from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
 from pinfold.spec.signature import Call
@@ -22,6 +31,86 @@ BENCHMARK_READER = "pinfold.nodes.evaluate.work.benchmark_needs:find_needs"
 CHECKPOINT_EXPORTER = "pinfold.nodes.evaluate.work.checkpoints:export_for_scoring"
 BENCHMARK_FILE = "benchmark.json"
 COMMIT = re.compile("[0-9a-f]{40}")
+
+
+class Inference(Spec):
+    """What runs a model, and in which precision."""
+
+    engine: str | None = None
+    """`levanter`, `torch`, `llama.cpp` or `vllm`. Default: Levanter, if it is locked and has the
+    model's family, and else torch."""
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, Use.IN_ID_IF_SET] = None
+    """The type of the weights and the key-value cache. Default: float32."""
+
+    def _check(self) -> None:
+        check_runtime(self.engine)
+        if self.dtype == "float32":  # So that naming the default changes no id.
+            object.__setattr__(self, "dtype", None)
+
+    def uses(self, server: str) -> bool:
+        return runtime_named(self.engine or "") == SERVERS[server]
+
+
+class ModelNode(Inference, Artifact):
+    """A node that runs a trained model."""
+
+    uses_a_model: ClassVar[bool] = True
+
+    model: Annotated[str, Use.MODEL]
+    """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
+    step: Annotated[Index | None, Use.NOT_IN_ID] = None
+    """The step of the run's kept checkpoint that is used. Default: the last step."""
+    seq_len: Count | None = None
+    """The context length in tokens. Default: the model's positions, up to 8,192."""
+    chat_template: str | None = None
+    """A chat template as Jinja text, in place of the model's own."""
+
+    def _check(self) -> None:
+        Inference._check(self)
+        check_path(self.model, f"The model of {self.name}")
+
+    @property
+    def checkpoint_read(self) -> tuple[str, int] | None:
+        return None if self.step is None else ("model", self.step)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"settings": self}
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        """The settings of all that the model writes in this node."""
+        return []
+
+    @property
+    def second_environment(self) -> str | None:
+        return VLLM_ENVIRONMENT if self.uses("vllm") else None
+
+    def what_decides_logits(self, inputs: Mapping[str, str]) -> list[object]:
+        """Return the settings and digests, apart from code, on which the model's results rest."""
+        digests = ("model", "drift", "environment", f"tools.{LLAMA_CPP_PROGRAM}")
+        return [self.engine, self.dtype, self.seq_len, *map(inputs.get, digests)]
+
+    @functools.cached_property
+    def declarations(self) -> dict[str, Declarations]:
+        server = {"": Declarations(tools=(LLAMA_CPP_PROGRAM,))} if self.uses("llama.cpp") else {}
+        return super().declarations | server
+
+
+def check_llama_cpp_takes(shape: Transformer, seq_len: int) -> None:
+    """Refuse a model that pinfold cannot write in llama.cpp's format."""
+    family, queries = shape.architecture, shape.effective_head_size * shape.heads
+    obstacles = {
+        "its family": not shape.is_native or family == "olmo3",
+        "its sliding window": (shape.sliding_window or seq_len) < seq_len,
+        "its rope_scaling": shape.rope_scaling and family in ("qwen2", "qwen3"),
+        "its head size": family == "qwen2" and queries != shape.width,
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        raise InputError(
+            f"The engine llama.cpp cannot run this {family}, because of {obstacle}. Choose another "
+            "engine."
+        )
 
 
 class Choices(Spec):
@@ -74,6 +163,16 @@ class Answers(Sampling, Declarations):
             re.compile(self.pattern or "")
         except (re.error, RecursionError, OverflowError) as error:
             raise InputError(f"{brief(self.pattern)} is no regular expression: {error}.") from None
+
+    @property
+    def pass_ks(self) -> list[int]:
+        """The k of each pass@k: the powers of two from 2 up, and `count` itself."""
+        powers = (2**exponent for exponent in range(1, self.count.bit_length()))
+        return sorted({*powers, self.count} - {1})
+
+    @property
+    def metrics_over_samples(self) -> list[str]:
+        return [*(f"pass_at_{k}" for k in self.pass_ks), "majority_accuracy"]
 
     @property
     def call(self) -> Call:
@@ -156,17 +255,14 @@ class BenchmarkNeeds(NamedTuple):
     nltk_data: list[str]
 
 
-class Evaluate(Artifact):
+class Evaluate(ModelNode):
     """A node that scores a model on named sets. It trains nothing, and scores each set once."""
 
     kind: ClassVar[str] = "pinfold.nodes.evaluate.plan.kinds:EvaluateKind"
-    uses_a_model: ClassVar[bool] = True
+    work: ClassVar[str] = "pinfold.nodes.evaluate.work.attempt:Evaluating"
+    resumes: ClassVar[bool] = True
 
     function: str = "pinfold.nodes.evaluate.work.sets:evaluate"
-    model: Annotated[str, Use.MODEL]
-    """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
-    step: Annotated[Index | None, Use.NOT_IN_ID] = None
-    """The step of the run's kept checkpoint that is scored. Default: the last step."""
     texts: dict[str, Source] | None = None
     pairs: dict[str, Source] | None = None
     tasks: dict[str, Choices] | None = None
@@ -176,19 +272,14 @@ class Evaluate(Artifact):
     """The `Benchmark` nodes to score the model on, by name."""
     rows: Count | None = None
     """The number of rows to score from the start of each set. Default: all."""
-    seq_len: Count | None = None
-    """The context length in tokens. Default: the model's positions, up to 8,192."""
     max_unknown: Fraction = 0.01
     """The largest share of a set of texts that the model's tokenizer may not know."""
-    chat_template: str | None = None
-    """A chat template as Jinja text, in place of the model's own."""
-    engine: str | None = None
-    """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
+    workers: Annotated[Count | None, Use.NOT_IN_ID] = None
+    """The number of a cluster's jobs that share the rows, each with a copy of the model."""
 
     def _check(self) -> None:
+        Artifact._check(self)
         super()._check()
-        check_path(self.model, f"The model of {self.name}")
-        check_runtime(self.engine)
         if not self.sets:
             raise InputError(f"{self.name} has nothing to score. Give it {', '.join(SET_KINDS)}.")
         if self.inputs or self.options:
@@ -204,18 +295,14 @@ class Evaluate(Artifact):
         return (self.model,)
 
     @property
-    def checkpoint_read(self) -> tuple[str, int] | None:
-        return None if self.step is None else ("model", self.step)
+    def samplings(self) -> list[Sampling]:
+        return [settings for settings in self.sets.values() if isinstance(settings, Sampling)]
 
     @property
     def sets(self) -> dict[str, Any]:
         """Each set's settings by its split, which is the setting's path, as in `tasks.quiz`."""
         kinds = ((kind, getattr(self, kind) or {}) for kind in SET_KINDS)
         return {f"{kind}.{name}": value for kind, named in kinds for name, value in named.items()}
-
-    @property
-    def arguments(self) -> dict[str, object]:
-        return {"settings": self}
 
     @property
     def components(self) -> list[str]:

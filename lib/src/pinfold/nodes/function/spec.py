@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pinfold.spec.components import check_component, check_options, component_of, module_of
 from pinfold.spec.declarations import Declarations, check_parameters
 from pinfold.spec.errors import InputError
-from pinfold.spec.field_types import Use
+from pinfold.spec.field_types import Index, Use
 from pinfold.spec.job import FunctionStartup, Job
 from pinfold.spec.node import Node, check_name
 from pinfold.spec.resources import Resources
@@ -22,6 +22,8 @@ class Artifact(Node, Declarations):
     work: ClassVar[str] = "pinfold.nodes.function.work.attempt:Building"
     """The `MODULE:NAME` of the class that does the node's work in a worker."""
     first_parameter: ClassVar[str] = "the folder to write into"
+    resumes: ClassVar[bool] = False
+    """Whether the function keeps its finished work, and so can go on after a time limit."""
     uses_a_model: ClassVar[bool] = False
     """Whether the node has a `model`.
 
@@ -99,6 +101,8 @@ class ArtifactJob(Job):
     action: str = "build"
     artifact: Artifact
     """The artifact as it was planned, with absolute paths and canonical options."""
+    share: Index | None = None
+    """The number of the task, while a function does only that task's share of the work."""
 
     @classmethod
     def _checked(cls, name: str, value: object) -> Any:
@@ -129,7 +133,8 @@ class ArtifactJob(Job):
 
     @property
     def array_needs(self) -> object:
-        return self.artifact.resources if self.placement.platform == "cpu" else None
+        is_small = self.placement.platform == "cpu" and not self.placement.tasks
+        return self.artifact.resources if is_small else None
 
     def with_share(self, threads: int | None) -> Self:
         placement = self.placement.replace(threads=self.artifact.resources.cpus or threads)

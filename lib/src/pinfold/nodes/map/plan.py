@@ -13,10 +13,11 @@ from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import cluster_for
 from pinfold.graph.options import LaunchOptions
 from pinfold.graph.planning.hashing import InputHasher
-from pinfold.graph.planning.plans import AnyPlan, Plan, Reading, Waiting
+from pinfold.graph.planning.plans import AnyPlan, Plan, Reading
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.machine import usable_cores
-from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
+from pinfold.nodes.evaluate.plan.model_nodes import ModelNodeKind
+from pinfold.nodes.evaluate.plan.models import locate
 from pinfold.nodes.function.plan import FunctionKind
 from pinfold.nodes.map.spec import Map, Sample, ShardJob
 from pinfold.project.ids.identity import map_key
@@ -76,19 +77,19 @@ class MapKind[N: Map](FunctionKind[N]):
         )
 
 
-class SampleKind(MapKind[Sample]):
+class SampleKind(ModelNodeKind[Sample], MapKind[Sample]):
     def plan_artifact(
         self, context: LaunchContext, hasher: InputHasher, node: Sample
     ) -> Plan[Sample]:
         node, inputs = self.settle(context, hasher, node)
         model = locate(context, node)
         node = node.replace(model=model.path, engine=model.runtime)
-        inputs["model"] = model.digest
-        return self.identified(context, hasher, node, inputs, self.code_of(node))
-
-    def preview(self, resolver: Resolver, name: str, waiting: Waiting[Sample]) -> Waiting[Sample]:
-        refuse_custom_model(waiting.node, resolver.graph.nodes)
-        return super().preview(resolver, name, waiting)
+        # A repeated prompt's draws follow from all the rows before it, so a shard suits only this
+        # very source. The journal has what another source can use again.
+        inputs |= {"model": model.digest, "rows": inputs["source"]}
+        code = self.code_of(node, [*node.components, *model.components])
+        plan = self.identified(context, hasher, node, inputs, code)
+        return dataclasses.replace(plan, header=model.header)
 
     def check_inputs(self, nodes: Sequence[Sample], may_download: bool) -> None:
         from pinfold.nodes.evaluate.plan.set_checks import check_prompts  # It imports NumPy.

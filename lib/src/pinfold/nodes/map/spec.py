@@ -1,14 +1,15 @@
 """The nodes that work on a source's rows."""
 
+import dataclasses
 import re
 from typing import Annotated, ClassVar, Self
 
-from pinfold.engines.registry import check_runtime
+from pinfold.nodes.evaluate.spec import ModelNode
 from pinfold.nodes.function.spec import ArtifactJob, RowArtifact
 from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Count, Range, Use
-from pinfold.spec.paths import check_path
 from pinfold.spec.sampling import Sampling
+from pinfold.spec.signature import Call
 from pinfold.spec.sources import Source
 
 _MOST_OUTPUTS = 32
@@ -91,36 +92,33 @@ class Deduplicate(Map):
         return {"settings": self}
 
 
-class Sample(Map, Sampling):
+class Sample(ModelNode, Map, Sampling):
     """Each row of a source of prompts, with what a model writes after it."""
 
     kind: ClassVar[str] = "pinfold.nodes.map.plan:SampleKind"
-    uses_a_model: ClassVar[bool] = True
+    work: ClassVar[str] = "pinfold.nodes.map.work.sampling:Writing"
     reads_a_set: ClassVar[bool] = True
 
     function: str = "pinfold.nodes.map.work.sampling:sample"
     split: bool = True
     part_bytes: Count | None = 2**15
-    model: Annotated[str, Use.MODEL]
-    """A run, a folder in Hugging Face format, or `hf://OWNER/MODEL@COMMIT`."""
-    chat_template: str | None = None
-    """A chat template as Jinja text, in place of the model's own."""
     into: str = "completion"
     """The field of each row that gets the generated text."""
-    engine: str | None = None
-    """`levanter` or `torch`. Default: Levanter, if it is locked and has the model's family."""
 
     def _check(self) -> None:
         Map._check(self)
         Sampling._check(self)
-        check_path(self.model, f"The model of {self.name}")
-        check_runtime(self.engine)
+        ModelNode._check(self)
         if self.inputs or self.options:
             raise InputError(f"{self.name} takes no inputs or options. Use a Map for those.")
 
     @property
-    def arguments(self) -> dict[str, object]:
-        return {"settings": self}
+    def call(self) -> Call:
+        return dataclasses.replace(super().call, supplied=("settings", "loaded", "repeats"))
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        return [self]
 
     @property
     def components(self) -> list[str]:

@@ -13,6 +13,7 @@ _HIGHER_IS_BETTER: tuple[str, ...] = (
     "accuracy",
     "precision",
     "recall",
+    "pass",
     "f1",
     "margin",
     "auc",
@@ -119,7 +120,7 @@ def is_high_good(metric: str) -> bool | None:
 
     Only the last word counts: a high accuracy is good, and a high accuracy_drop is not.
     """
-    stem = re.split("_per_|_with_|_norm$", metric.lower().rpartition("/")[2])[0]
+    stem = re.split("_per_|_with_|_at_[0-9]+$|_norm$", metric.lower().rpartition("/")[2])[0]
     word = re.split("[^a-z0-9]+", stem)[-1]
     return word in _HIGHER_IS_BETTER if word in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else None
 

@@ -1,13 +1,13 @@
 """How an evaluation and a benchmark are planned."""
 
-import contextlib
 import dataclasses
 import importlib
 from collections.abc import Sequence
+from typing import Any
 
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.planning.hashing import InputHasher
-from pinfold.graph.planning.plans import Plan, Reading, Waiting
+from pinfold.graph.planning.plans import Plan, Reading
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.inference.model import checkpoint_at
 from pinfold.nodes.evaluate.plan.benchmarks import (
@@ -15,12 +15,12 @@ from pinfold.nodes.evaluate.plan.benchmarks import (
     describe_needs,
     modules_of_benchmarks,
 )
-from pinfold.nodes.evaluate.plan.models import locate, refuse_custom_model
+from pinfold.nodes.evaluate.plan.model_nodes import ModelNodeKind
+from pinfold.nodes.evaluate.plan.models import locate
 from pinfold.nodes.evaluate.plan.set_keys import plan_sets
 from pinfold.nodes.evaluate.spec import BENCHMARK_FILE, Benchmark, Evaluate
 from pinfold.nodes.function.plan import FunctionKind
 from pinfold.nodes.function.spec import Artifact
-from pinfold.nodes.train.plan.branches import check_steps_read
 from pinfold.project.ids.imports import Code
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Use
@@ -54,14 +54,14 @@ class BenchmarkKind(FunctionKind[Benchmark]):
         return [note] if (note := describe_needs(node)) else []
 
 
-class EvaluateKind(FunctionKind[Evaluate]):
+class EvaluateKind(ModelNodeKind[Evaluate]):
     def plan_artifact(
         self, context: LaunchContext, hasher: InputHasher, node: Evaluate
     ) -> Plan[Evaluate]:
         if node.benchmarks:
             _require_lm_eval(node)
         node, inputs = self.settle(context, hasher, node)
-        model = locate(context, node, reads_checkpoints=True)
+        model = locate(context, node)
         answers = {
             name: settings.replace(options=hasher.checked_options(settings.call))
             if settings.function
@@ -83,14 +83,12 @@ class EvaluateKind(FunctionKind[Evaluate]):
         header: KindHeader = {"scored": model.scored, "sets": sets, **model.header}
         return dataclasses.replace(plan, header=header)
 
-    def preview(
-        self, resolver: Resolver, name: str, waiting: Waiting[Evaluate]
-    ) -> Waiting[Evaluate]:
-        if waiting.waits_for:
-            check_steps_read(resolver, waiting.node, takes_exports=True)
-        waiting = super().preview(resolver, name, waiting)
-        refuse_custom_model(waiting.node, resolver.graph.nodes)
-        return waiting
+    def job_fields(self, context: LaunchContext, plan: Plan[Evaluate], dry: bool) -> dict[str, Any]:
+        fields, workers = super().job_fields(context, plan, dry), plan.node.workers or 1
+        # On this machine, one worker has all the cores or devices already.
+        if workers > 1 and self.cluster_for(context, plan.node).has_queue:
+            fields["placement"] = fields["placement"].replace(tasks=workers)
+        return fields
 
     def expected_metrics(self, node: Evaluate) -> list[str]:
         expected = []
@@ -102,6 +100,8 @@ class EvaluateKind(FunctionKind[Evaluate]):
             group = "/".join(scope.split("/")[:3]) if kind == "tasks" else scope
             for prefix in sorted({scope, group}):
                 expected += [f"{prefix}/{metric}" for metric in _METRICS.get(kind, ())]
+            if kind == "answers" and settings.count > 1:
+                expected += [f"{scope}/{metric}" for metric in settings.metrics_over_samples]
         return expected
 
     def output_path(self, resolver: Resolver, reading: Reading) -> str:
@@ -140,12 +140,6 @@ class EvaluateKind(FunctionKind[Evaluate]):
 
         for node in nodes:
             check_sets(node, may_download)
-
-    def protect_inputs(self, plan: Plan[Evaluate]) -> None:
-        if checkpoint := checkpoint_at(plan.node.model):
-            folder, step = checkpoint
-            with contextlib.suppress(OSError):  # A run that we cannot write to is left alone.
-                folder.checkpoints.protect(step, plan.id)
 
 
 def _require_lm_eval(node: Artifact) -> None:

@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pinfold.engines.registry import ENGINES, RUNTIMES
+from pinfold.engines.registry import ENGINES, OWN_MODEL_RUNTIME, RUNTIMES, runtime_named
 from pinfold.graph.context import LaunchContext
 from pinfold.inference.model import Model, checkpoint_at
-from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER
-from pinfold.nodes.function.spec import Artifact
+from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER, ModelNode, check_llama_cpp_takes
 from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.execution import Execution
 from pinfold.nodes.train.spec.optimizer import AdamW
@@ -41,19 +40,22 @@ class Located:
     header: KindHeader = field(default_factory=KindHeader)
 
 
-def locate(context: LaunchContext, node: Artifact, reads_checkpoints: bool = False) -> Located:
-    """Find a node's model. Without `reads_checkpoints`, a run must have exported it."""
-    path = node.get("model")
-    step = node.checkpoint_read[1] if node.checkpoint_read else None
+def locate(context: LaunchContext, node: ModelNode) -> Located:
+    """Find a node's model, and check that the lock has all that runs it."""
+    path, step = node.model, node.step
+    if any(sampling.is_constrained for sampling in node.samplings):
+        _require_extra(context, "constraints", "llguidance", f"The constraint of {node.name}")
+        if node.uses("llama.cpp"):
+            raise InputError(f"{node.name}: llama.cpp takes no constraint. Choose another engine.")
+    if node.uses("llama.cpp"):
+        _require_extra(context, "llama-cpp", "gguf", f"The engine of {node.name}")
     if why_missing(path):
         unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
         has_levanter = _LOCKED["levanter"] in _packages(context)
         return Located(path, digest(path), _runtime(context, node, has_levanter), unknown)
     if stored_run := run_at(context, path):
         folder, record, step_in_path = stored_run
-        return _of_run(
-            context, node, folder, record, step_in_path if step is None else step, reads_checkpoints
-        )
+        return _of_run(context, node, folder, record, step_in_path if step is None else step)
     if step is not None:
         raise InputError(f"{node.name} has a step, and its model {path} is no run. Unset it.")
     scored = Scored(name=model_name(path), weights_sha256=None, started_from=[])
@@ -65,17 +67,20 @@ def model_name(path: str) -> str:
     return re.sub(r"[^\w.+=-]+", "_", last).lstrip(".+=-")[:80] or "model"
 
 
-def refuse_custom_model(node: Artifact, nodes: Mapping[str, Node]) -> None:
+def refuse_custom_model(node: ModelNode, nodes: Mapping[str, Node]) -> None:
     """Refuse a model that a node cannot score or sample, before that model is trained."""
     name = split_reference(node.references.get("model", ""))[0]
     if isinstance(run := nodes.get(name), Run) and run.model.is_custom:
-        raise custom_model_error(node, name)
+        if not run.jax or run.jax.declares_anything:
+            raise custom_model_error(node, name)
+        _require_levanter_for_own_model(node)
 
 
-def custom_model_error(node: Artifact, run: str) -> InputError:
+def custom_model_error(node: ModelNode, run: str) -> InputError:
     return InputError(
-        f"{node.name}: {run} is a custom model, which has no Hugging Face format. Read its "
-        "checkpoint in an Artifact of your own."
+        f"{node.name}: {run} is a custom model, whose checkpoints do not describe it. They do "
+        "for a `jax` function that declares no inputs, env, tools or network. Train such a model, "
+        "or read this one's checkpoint in an Artifact of your own."
     )
 
 
@@ -95,15 +100,12 @@ def run_at(context: LaunchContext, path: str) -> tuple[NodeFolder, Record, int |
 
 def _of_run(
     context: LaunchContext,
-    node: Artifact,
+    node: ModelNode,
     folder: NodeFolder,
     record: Record,
     step: int | None,
-    reads_checkpoints: bool,
 ) -> Located:
     name, last = record["name"], record["steps"]
-    if record["spec"]["model"].get("architecture") == "custom":
-        raise custom_model_error(node, name)
     kept, exports = folder.checkpoints.steps(), record["exports"]
     steps = ", ".join(map(str, sorted({*kept, *(entry["step"] for entry in exports.values())})))
     if step is None and record["state"] != "done":
@@ -115,12 +117,9 @@ def _of_run(
     export = export_name(step, last)
     is_exported = export in exports and not export_faults(folder, record, export)
     # Before the last step, prefer the checkpoint, so that exporting it later changes no id.
-    reads_checkpoint = step in kept and reads_checkpoints and not (is_exported and step == last)
+    reads_checkpoint = step in kept and not (is_exported and step == last)
     if not (is_exported or reads_checkpoint):
-        fix = f"Export it, with `launch.py export --step {step}`" if step in kept else ""
-        raise InputError(
-            f"{node.name}: {name} has no model of step {step}. {fix or f'Choose from: {steps}'}."
-        )
+        raise InputError(f"{node.name}: {name} has no model of step {step}. Choose from: {steps}.")
     lineage = record.get("lineage")
     origins = [record["inputs"].get("weights"), lineage and lineage.get("weights_sha256")]
     weights = (
@@ -136,6 +135,8 @@ def _of_run(
     )
     if not reads_checkpoint:
         return _of_folder(context, node, str(folder.location / export), scored)
+    if record["spec"]["model"].get("architecture") == "custom":
+        return _of_own_model(node, str(folder.checkpoints.at(step)), scored)
     run = _only_its_model(Run.from_dict(record["spec"]), folder)
     _require_locked(context, run.engine_name, f"{node.name}: a checkpoint of {name}")
     engine = ENGINES[run.engine_name]
@@ -149,8 +150,22 @@ def _of_run(
         _runtime(context, node, run.engine_name == "levanter"),
         scored,
         (CHECKPOINT_EXPORTER, engine, run.objective_component, run.trainer),
-        {"run": run.to_dict(), "engine": engine},
+        {"run": run.to_dict(), "engine": engine, "checkpoint_sha256": weights},
     )
+
+
+def _of_own_model(node: ModelNode, checkpoint: str, scored: Scored) -> Located:
+    if not (own := (model := Model(checkpoint)).own):
+        raise custom_model_error(node, scored["name"])
+    _require_levanter_for_own_model(node)
+    return Located(checkpoint, model.digest(), OWN_MODEL_RUNTIME, scored, (own.jax.function,))
+
+
+def _require_levanter_for_own_model(node: ModelNode) -> None:
+    if node.engine not in (None, "levanter", OWN_MODEL_RUNTIME):
+        raise InputError(
+            f"{node.name}: a JAX model of your own cannot run on {node.engine}. Unset engine."
+        )
 
 
 def _only_its_model(run: Run, folder: NodeFolder) -> Run:
@@ -180,7 +195,7 @@ def _only_its_model(run: Run, folder: NodeFolder) -> Run:
     )
 
 
-def _of_folder(context: LaunchContext, node: Artifact, path: str, scored: Scored) -> Located:
+def _of_folder(context: LaunchContext, node: ModelNode, path: str, scored: Scored) -> Located:
     if checkpoint_at(path) or not (is_url(path) or Location.parse(path).exists()):
         raise InputError(
             f"{node.name}: there is no model at {path}. Give a run's folder or id, a folder that "
@@ -188,18 +203,28 @@ def _of_folder(context: LaunchContext, node: Artifact, path: str, scored: Scored
         )
     model = Model(path)
     is_native = model.weights.model.is_native
-    if not is_native and node.get("engine") in ("levanter", RUNTIMES["levanter"]):
+    if not is_native and node.engine in ("levanter", RUNTIMES["levanter"]):
         raise InputError(f'{node.name}: Levanter lacks the family of {path}. Set engine="torch".')
+    if node.uses("llama.cpp"):
+        check_llama_cpp_takes(model.shape, min(node.seq_len or model.seq_len, model.seq_len))
     has_levanter = is_native and _LOCKED["levanter"] in _packages(context)
     scored["files_sha256"] = model.weights.digest()
     return Located(path, model.digest(), _runtime(context, node, has_levanter), scored)
 
 
-def _runtime(context: LaunchContext, node: Artifact, prefers_levanter: bool) -> str:
-    engine: str = node.get("engine") or ("levanter" if prefers_levanter else "torch")
+def _runtime(context: LaunchContext, node: ModelNode, prefers_levanter: bool) -> str:
+    engine: str = node.engine or ("levanter" if prefers_levanter else "torch")
     if engine in _LOCKED:
         _require_locked(context, engine, node.name)
-    return RUNTIMES.get(engine, engine)
+    return runtime_named(engine)
+
+
+def _require_extra(context: LaunchContext, extra: str, package: str, subject: str) -> None:
+    if package not in _packages(context):
+        raise InputError(
+            f"{subject} needs {package}. Add pinfold[{extra}] to the dependencies, and run "
+            "`uv run pinfold lock`."
+        )
 
 
 def _require_locked(context: LaunchContext, engine: str, subject: str) -> None:

@@ -4,10 +4,11 @@ import collections
 
 from pinfold.data.sets.prompts import Prompt
 from pinfold.data.sources.files import size_of
+from pinfold.inference.constraints import Grammar, grammar_of
 from pinfold.inference.model import Model, checkpoint_at
 from pinfold.nodes.evaluate.plan.set_keys import is_of
 from pinfold.nodes.evaluate.rows import Posed, prompts_in, read_set
-from pinfold.nodes.evaluate.spec import Evaluate
+from pinfold.nodes.evaluate.spec import Evaluate, ModelNode
 from pinfold.nodes.map.spec import Sample
 from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.spec.sources import Source
@@ -18,14 +19,14 @@ _MOST_CHECKED_BYTES = 2**24
 
 def check_prompts(node: Sample, may_download: bool) -> None:
     """Check the prompts of a `Sample`, with its model's tokenizer if that is at hand."""
-    model = _checked_model(node, None, may_download)
+    model = _checked_model(node, may_download)
     for _, prompt in prompts_in(node.source) if _is_small(node.source) else ():
         _check_prompt(prompt, node.chat, model)
 
 
 def check_sets(node: Evaluate, may_download: bool) -> None:
     """Check the rows of an evaluation's sets, with its model's tokenizer if that is at hand."""
-    model = _checked_model(node, node.seq_len, may_download)
+    model = _checked_model(node, may_download)
     for split, settings in node.sets.items():
         sources = [source for name, source in node.sources.items() if is_of(split, name)]
         if model and split.startswith("pairs."):
@@ -39,14 +40,18 @@ def check_sets(node: Evaluate, may_download: bool) -> None:
         collections.deque(rows, maxlen=0)
 
 
-def _checked_model(
-    node: Evaluate | Sample, seq_len: int | None, may_download: bool
-) -> Model | None:
+def _checked_model(node: ModelNode, may_download: bool) -> Model | None:
+    """Check a node's constraints and its model, and return the model if it is at hand."""
+    constrained = [sampling for sampling in node.samplings if sampling.is_constrained]
+    for sampling in constrained:
+        grammar_of(sampling)
     is_remote = has_revision(node.model)
     if why_missing(node.model) or checkpoint_at(node.model) or (is_remote and not may_download):
         return None
-    model = Model(node.model, seq_len, node.chat_template)
+    model = Model(node.model, node.seq_len, node.chat_template)
     model.tokenizer, model.seq_len  # noqa: B018  (each raises what is wrong)
+    for sampling in constrained:
+        Grammar(sampling, model)
     if not is_remote:
         model.weights.check_tensors()
     return model

@@ -25,6 +25,10 @@ def plan_sets(
     takes components, and the set whose benchmark's modules are to be added.
     """
     settings, planned = deciding_settings(node), {}
+    runs_model = node.what_decides_logits(inputs)
+    models_code = context.imports.find(
+        code_of([node.function, model.runtime, *model.components], None)
+    ).inputs
     for split in node.sets:
         digests = {name.removeprefix(split): inputs[name] for name in inputs if is_of(split, name)}
         components = node.components_of(split)
@@ -40,8 +44,12 @@ def plan_sets(
             node.chat_template,
         ]
         imports = context.imports.find(code_of([*components, *model.components], split)).inputs
-        key = [measure, model.digest, node.engine, imports, inputs.get("drift")]
-        planned[split] = ScoredSet(key=digest(key)[:32], measure=digest(measure)[:16])
+        planned[split] = ScoredSet(
+            key=digest([measure, runs_model, imports])[:32],
+            measure=digest(measure)[:16],
+            # Without the set and its judge, so that a change to either keeps the model's work.
+            journal=digest([split.partition(".")[0], runs_model, models_code])[:32],
+        )
     return planned
 
 

@@ -19,10 +19,7 @@ from pinfold.worker.ranks import Ranks
 def export_for_scoring(path: str, job: ArtifactJob, scratch: Path) -> str:
     """Export a checkpoint and return the folder, or the run's own export of that step if any."""
     folder, step = checkpoint_at(path) or (None, 0)
-    if (
-        not folder
-        or folder.checkpoints.weights_sha256(step) != job.header["scored"]["weights_sha256"]
-    ):
+    if not folder or folder.checkpoints.weights_sha256(step) != job.header["checkpoint_sha256"]:
         raise PinfoldError(f"The checkpoint at {path} is not the one in the id. Launch again.")
     record = folder.record()
     name = export_name(step, record["steps"])

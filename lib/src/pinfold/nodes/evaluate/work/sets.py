@@ -15,12 +15,14 @@ from pinfold.data.shards.cached import publish, summary_of
 from pinfold.data.sources.files import require_unchanged
 from pinfold.data.sources.inputs import require_digest
 from pinfold.guard.reports import GuardReport, merged
-from pinfold.inference.model import Model, checkpoint_at
+from pinfold.inference.journal import JOURNALS, Journal
+from pinfold.inference.resumable import Resumable
 from pinfold.inference.runtime import Loaded
 from pinfold.nodes.evaluate.rows import read_set
-from pinfold.nodes.evaluate.spec import BENCHMARK_SCORER, CHECKPOINT_EXPORTER, Evaluate
+from pinfold.nodes.evaluate.spec import BENCHMARK_SCORER, Evaluate
 from pinfold.nodes.evaluate.work import generations, likelihoods
 from pinfold.nodes.evaluate.work.judge_process import judging
+from pinfold.nodes.evaluate.work.loading import open_model
 from pinfold.nodes.evaluate.work.sheet import Sheet, SheetSummary
 from pinfold.nodes.function.spec import ArtifactJob
 from pinfold.runner.calling import inner_reports
@@ -42,48 +44,50 @@ _SCORERS: dict[str, Callable[[Loaded, Any, Any, Sheet], None]] = {
 
 
 def evaluate(out: Path, settings: Evaluate, job: ArtifactJob) -> Row:
-    cache = Store.open(job.store).shared_cache / "scores"
+    """Score each set. With a `share`, only put that share of the work into the journals."""
+    cache = Store.open(job.store).shared_cache
+    share = (0, 1) if job.share is None else (job.share, job.placement.tasks or 1)
     sets: dict[str, SetSummary] = {}
     metrics: dict[str, Metric] = {}
     with contextlib.ExitStack() as stack:
-        loaded = functools.cache(lambda: _load(settings, job, stack))
+        loaded = functools.cache(lambda: open_model(settings, job, stack))
         for split, planned in job.header["sets"].items():
-            entry = cache / planned["key"]
+            entry = cache / "scores" / planned["key"]
             if (summary := cast(SheetSummary | None, summary_of(entry, math.inf))) is None:
                 print(f"Scoring {split}")
-                summary = _score(loaded(), settings, split, job, entry)
+                journal = Journal(cache / JOURNALS / planned["journal"])
+                summary = _score(Resumable(loaded(), journal, share), settings, split, job, entry)
+                print(journal.describe())
             else:
                 print(f"{split} has been scored on this model before")
+            if job.share is not None:
+                continue
             inner_reports.extend(filter(None, [summary.get("guard")]))
             rows = ArrayFile(entry / "rows", "<u1").read_bytes(0)
             (Location.parse(out) / rows_file(split)).write(rows)
             sets[split] = {"count": summary["count"], "notes": summary["notes"]}
             metrics |= _named(split, summary["metrics"], planned["measure"])
+    if job.share is not None:
+        return {}
     scores = Scores(sets=sets, metrics=metrics | _of_groups(metrics))
     write_document(Location.parse(out) / SCORES, scores)
     return flat_metrics(scores)
 
 
-def _load(settings: Evaluate, job: ArtifactJob, stack: contextlib.ExitStack) -> Loaded:
-    path = settings.model
-    if checkpoint_at(path):
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-")))
-        path = pkgutil.resolve_name(CHECKPOINT_EXPORTER)(path, job, scratch)
-    else:
-        Model(path).require_digest(job.inputs["model"])
-    return Loaded(Model(path, settings.seq_len, settings.chat_template), settings.engine or "")
-
-
 def _score(
     loaded: Loaded, settings: Evaluate, split: str, job: ArtifactJob, entry: Location
 ) -> SheetSummary:
+    """Score a set, and publish it at `entry` unless this is only one worker's share."""
     kind, set_settings = split.partition(".")[0], settings.sets[split]
     reports: list[GuardReport] = []
     with tempfile.TemporaryDirectory(prefix="pinfold-") as scratch:
         (folder := Path(scratch, "entry")).mkdir()
         with (folder / "rows").open("wb") as file:
             sheet = Sheet(file)
-            if kind == "answers" and set_settings.function:
+            if kind == "answers" and job.share is not None:  # No judge may see a blank reply.
+                prompts = (posed.prompt for posed in read_set(settings, split))
+                generations.keep_samples(loaded, prompts, set_settings, sheet)
+            elif kind == "answers" and set_settings.function:
                 with judging(set_settings, job, reports) as judge:
                     rows = read_set(settings, split)
                     generations.score_answers(loaded, rows, set_settings, sheet, judge)
@@ -104,7 +108,8 @@ def _score(
                 require_digest(split_key(Evaluate, setting)[1], path, None, job.inputs[setting])
         summary = sheet.summary()
         summary["guard"] = merged(reports)
-        publish(folder, summary, entry)
+        if job.share is None:
+            publish(folder, summary, entry)
     return summary
 
 

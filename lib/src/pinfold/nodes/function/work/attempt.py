@@ -74,14 +74,14 @@ class Building:
         given, out = Given(self._job, self._scratch), self._partial_folder()
         try:
             policy = self._policy(given, out)
-            metrics, guard = self._call(out, given, policy, attempt.stop)
+            metrics, guard = self._call(self._job, out, given, policy, attempt.stop)
             given.check()
             replace_links(out, policy)
             self._check_output(out)
             attempt.writer.claim.confirm()
             listed = self._publish(out)
         except StoppedError:
-            if attempt.stop.cause != "time limit":
+            if attempt.stop.cause != "time limit" or self._job.artifact.resumes:
                 return Ending("stopped")
             return Ending(
                 "failed",
@@ -134,10 +134,10 @@ class Building:
         return guard_policy(self._job, given.artifact, code, self._working.parent, readable, out)
 
     def _call(
-        self, out: Path, given: Given, policy: Policy | None, stop: Stop
+        self, job: ArtifactJob, out: Path, given: Given, policy: Policy | None, stop: Stop
     ) -> tuple[Row, GuardReport | None]:
         """Return the function's metrics, and the guard's report."""
-        job, call = self._job, given.artifact.call
+        call = given.artifact.call
         if given.artifact != job.artifact:
             job = job.replace(artifact=given.artifact)
         code = self._scratch / "code"

@@ -97,6 +97,10 @@ class Mapper:
             return set_rows(part, source, has_plain_text=True)
         return read_rows(part, source)
 
+    def _arguments(self, part: Part) -> dict[str, object]:
+        """Return what the function takes beside a part's rows."""
+        return self._job.arguments
+
     def _call(self, part: Part, rows: _Rows, out: IO[bytes]) -> PartFacts:
         removals, written = [Removals()], 0
         if self._code not in sys.path:  # The experiment may bring an engine.
@@ -104,7 +108,7 @@ class Mapper:
         try:
             function = load_function(self._map.call)
             seed_generators(part.key)
-            for line in mapped_lines(function(rows, **self._job.arguments), removals):
+            for line in mapped_lines(function(rows, **self._arguments(part)), removals):
                 out.write(line)
                 written += 1
         except Exception as error:

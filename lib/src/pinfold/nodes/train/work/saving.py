@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.models.export.writer import describe_checkpoint
 from pinfold.nodes.train.spec.run import Run
 from pinfold.store.attempts import RecordWriter
 from pinfold.store.cache import note_use
@@ -105,6 +106,9 @@ class Saver:
             # Publish the curve first: a checkpoint must never be ahead of it.
             self._metrics.publish()
         self._writer.claim.confirm()
+        if self._run.jax:
+            modules = self._writer.record["imports"]["experiment"]
+            describe_checkpoint(self._shelf.at(draft.step), self._run, weights_sha256, modules)
         self._shelf.commit(draft.step, weights_sha256, draft.mark, draft.is_interim)
         if draft.step in self._needed:
             self._shelf.protect(draft.step, PLANNED_READER)
