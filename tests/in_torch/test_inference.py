@@ -18,6 +18,7 @@ from pinfold.inference.model import Model
 from pinfold.inference.paging import Places, in_steps
 from pinfold.inference.sizing import PAGE, Sizing
 from pinfold.sampling import Sampler
+from pinfold.spec.errors import InputError
 from pinfold.spec.sampling import Sampling
 from support import sampling, tiny
 
@@ -93,6 +94,21 @@ def test_an_adapter_is_scored_as_peft_scores_it(family, settings, tmp_path):
     (scored,) = Sampler(tmp_path / "base", adapter=tmp_path / "adapter").score([text])
     assert scored.log_probs == pytest.approx(expected, abs=1e-5)
     assert scored.log_probs != pytest.approx(base.score([text])[0].log_probs, abs=1e-3)
+
+
+def test_an_adapter_that_unties_the_head_is_refused(tmp_path):
+    settings = peft.LoraConfig(fan_in_fan_out=True, modules_to_save=["wte"])
+    peft.get_peft_model(opened("gpt2", tmp_path)[1], settings).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="unties the embeddings from the head"):
+        Sampler(tmp_path / "base", adapter=tmp_path / "adapter")
+
+
+def test_attention_in_chunks_of_rows_changes_no_bit(tmp_path, monkeypatch):
+    sampler = Sampler(sampling.random_export(tmp_path, "qwen2"), engine="torch")
+    prompts = [sampling.OPENING[:length] for length in (3, 20, 40)]
+    whole = sampler.sample(prompts, temperature=1, count=3, max_tokens=30)
+    monkeypatch.setattr("pinfold.engines.torch.paged.GATHERED_TOKENS", 4 * PAGE)
+    assert sampler.sample(prompts, temperature=1, count=3, max_tokens=30) == whole
 
 
 def test_blocks_on_several_gpus_pass_their_tensors_on(tmp_path):

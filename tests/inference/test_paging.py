@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pinfold as pf
+from pinfold.engines.servers.vllm import ranks_for
 from pinfold.inference.choosing import NUMPY
 from pinfold.inference.generation import Generation
 from pinfold.inference.paging import write_paged
@@ -80,4 +81,17 @@ def test_the_sizes_of_llama_8b():
     assert whole.weights == 2 * 8_030_261_248
     assert whole.cache(8192 - 2 * PAGE) == 2 * halved.cache(8192 - 2 * PAGE) == GIB
     assert halved.weights == whole.weights / 2 + 2 * 128_256 * 4096
-    assert whole.batch(8192, 50 * GIB) == 43 and whole.batch(512, 50 * GIB) == 128
+    assert whole.batch(8192, 50 * GIB) == 47 and whole.batch(512, 50 * GIB) == 128
+
+
+def test_a_small_model_with_a_long_context_fits_a_small_gpu():
+    shape = LLAMA_8B.replace(layers=24, width=2048, mlp_width=8192, kv_heads=32, vocab_size=49_152)
+    sizing = Sizing(shape, "float32", "gpu")
+    assert sizing.batch(8192, 14 * GIB - sizing.weights) == 1
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "ranks"), [(32, 8, 8), (9, 3, 3), (28, 4, 4), (16, 2, 8)]
+)
+def test_vllm_takes_as_many_of_eight_gpus_as_the_heads_allow(heads, kv_heads, ranks):
+    assert ranks_for(LLAMA_8B.replace(heads=heads, kv_heads=kv_heads, width=64 * heads), 8) == ranks

@@ -67,6 +67,11 @@ def test_a_chat_is_scored_with_its_reply(tmp_path):
     assert text == "<|start|>user\nsun<|end|>\n<|start|>assistant\nset<|end|>\n"
 
 
+def test_a_vanishing_temperature_is_greedy_and_ids_are_never_a_chat(sampler):
+    usual = sampler.sample([[5, 6]], max_tokens=4)
+    assert sampler.sample([[5, 6]], max_tokens=4, temperature=1e-50, chat=True) == usual
+
+
 def test_a_repeated_prompt_goes_on_with_the_next_indices(sampler):
     drawing = {"max_tokens": 6, "temperature": 2}
     four = sampler.sample(["w1"], count=4, **drawing)
@@ -92,7 +97,11 @@ def test_a_repeated_prompt_goes_on_with_the_next_indices(sampler):
         (lambda s: s.sample([[3]], regex="(a"), "The regex '.a' cannot be used"),
         (lambda s: s.sample([[3]], json_schema="{"), "The json_schema '.' cannot be used"),
         (lambda s: s.sample([[3]], regex="a", json_schema={}), "Keep one"),
+        (lambda s: s.sample(None), "sample takes a list of prompts"),
+        (lambda s: s.sample([[]]), "the prompt must be text or a list of turns"),
         (lambda s: Sampler("any", dtype="float16"), "dtype"),
+        (lambda s: Sampler("any", seq_len=0), "seq_len"),
+        (lambda s: Sampler("run/checkpoints/step-4"), "Give the run's hf-step-4 folder"),
     ],
 )
 def test_what_it_refuses(sampler, use, message):

@@ -13,6 +13,7 @@ import pytest
 from scipy import stats
 
 from pinfold.data.sets.prompts import Prompt
+from pinfold.data.tokens.questions import Option
 from pinfold.engines.servers.server import PATIENCE_VARIABLE
 from pinfold.inference.journal import Journal
 from pinfold.inference.resumable import Resumable
@@ -124,8 +125,10 @@ def test_the_server_ends_with_a_process_that_is_killed(model):
         wait_for(lambda: not is_alive(server), seconds=30)
 
 
-def test_nodes_and_functions_use_llama_cpp_with_its_program_in_their_ids(tmp_path):
+def test_nodes_and_functions_use_llama_cpp_with_its_program_in_their_ids(tmp_path, monkeypatch):
     need("llama-server")
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     body = """
         run = tiny.override({"model.rope_scaling": None})
         answers = {"next": pf.Answers(source="next.jsonl", max_tokens=3)}
@@ -146,6 +149,7 @@ def test_nodes_and_functions_use_llama_cpp_with_its_program_in_their_ids(tmp_pat
         "        (out / 'text').write_text(sampler.sample(['w0'], max_tokens=3)[0].text)\n"
     )
     made = nodes(experiment())
+    assert not list(temporary.rglob("*.gguf"))
     assert made["served"]["final"] == pytest.approx(made["usual"]["final"], abs=1e-3)
     texts = [row["texts"][0] for row in rows_of(made["usual"], "answers/next")]
     lines = Path(made["rows"]["path"], "next.jsonl").read_text().splitlines()
@@ -170,6 +174,8 @@ def test_vllms_replies_are_read_as_its_source_writes_them(tmp_path):
     with vllm_with(model, tmp_path, script) as sampler:
         sampling.check_against_the_reference(sampler, model)
         assert len(sampler.score([[5] * 256])[0].log_probs) == 255
+        full = Option(np.full(257, 5), np.arange(257) == 256)  # As a benchmark's request is.
+        assert len(sampler._loaded.score([full])[0].log_probs) == 1
 
 
 @pytest.mark.parametrize(

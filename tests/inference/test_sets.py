@@ -25,6 +25,7 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.sampling import Sampling
 from pinfold.store.location import Location
 from support import chat, sampling
+from support.launching import wait_for
 from support.numpy_engine import NumpyRuntime
 from support.pipeline import nodes, rewrite
 from support.scoring import log_of, rows_of, with_sets
@@ -90,6 +91,18 @@ def test_other_settings_take_nothing_from_the_journal(loaded, reopened, change):
     list(reopened().sample(PROMPTS, DRAWING))
     list(reopened().sample(PROMPTS, DRAWING.replace(**change)))
     assert loaded.runtime.done == 20
+
+
+def test_other_stop_tokens_take_nothing_from_the_journal(loaded, reopened):
+    (_, (first, _)), *_ = reopened().sample(PROMPTS, DRAWING)
+    loaded.model.stop_ids |= {first.tokens[1]}
+    assert list(reopened().sample(PROMPTS, DRAWING)) == list(loaded.sample(PROMPTS, DRAWING))
+
+
+def test_a_result_is_stored_though_no_other_follows(tmp_path, monkeypatch):
+    monkeypatch.setattr("pinfold.inference.journal._FLUSH_SECONDS", 0.01)
+    Journal(folder := Location.parse(tmp_path)).add("key", [1])
+    wait_for(lambda: Journal(folder).get("key") == [1], seconds=30)
 
 
 def test_workers_share_samples_and_scores_with_no_overlap(loaded, reopened, monkeypatch):
@@ -220,10 +233,25 @@ def test_plan_counts_the_cache_and_picks_a_batch_that_fits(tmp_path):
 
     wide, narrow = forecast("H100:1"), forecast("H100:1", "bfloat16")
     assert not wide["fits"] and 'Set dtype="bfloat16"' in wide["problems"][0]
-    assert (narrow["fits"], narrow["microbatch"], narrow["problems"]) == (True, 2, [])
+    assert (narrow["fits"], narrow["microbatch"], narrow["problems"]) == (True, 4, [])
     spread = forecast("H100:4", "bfloat16")
     assert spread["memory"]["cache"] == pytest.approx(spread["microbatch"] * 0.5, rel=0.01)
     assert 71 < spread["memory_gib"] < 0.9 * 79.6
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ('engine="llama.cpp"', "cannot run this qwen3, because of its rope_scaling"),
+        ('engine="llama.cpp", regex="a"', "takes no regex"),
+        ('engine="vllm", temperature=0.005', "Set 0, or 0.01 or more"),
+    ],
+)
+def test_what_a_server_cannot_do_is_refused_before_training(tmp_path, settings, message):
+    body = f'return [pf.Sample(name="written", model=tiny, source="next.jsonl", {settings})]'
+    experiment = with_sets(tmp_path / "exp", f"        {body}")
+    assert message in experiment.text(code=2).err
+    assert not list(experiment.folder.glob("runs/*/checkpoints"))
 
 
 def test_plan_shows_the_batch_and_refuses_a_bad_constraint_before_training(tmp_path):

@@ -17,7 +17,7 @@ from pinfold.data.tokens.questions import Option
 from pinfold.engines.registry import runtime_named
 from pinfold.inference.adapters import merge_adapter
 from pinfold.inference.generation import Completion, Process
-from pinfold.inference.model import Model
+from pinfold.inference.model import Model, checkpoint_at
 from pinfold.inference.runtime import Loaded
 from pinfold.machine import installed_versions
 from pinfold.nodes.evaluate.spec import Inference
@@ -54,8 +54,15 @@ class Sampler:
         adapter: str | os.PathLike[str] | None = None,
         seq_len: int | None = None,
     ) -> None:
-        Inference(engine=engine, dtype=dtype)  # Raises what is wrong with them.
+        # This raises what is wrong with the settings.
+        Inference(engine=engine, dtype=dtype, seq_len=seq_len, chat_template=chat_template)
         files = Model(os.fspath(model), seq_len, chat_template, dtype)
+        if (checkpoint := checkpoint_at(files.path)) and not files.own:
+            raise InputError(
+                f"{files.path} is a checkpoint, and a Sampler reads exports. Give the run's "
+                f"hf-step-{checkpoint[1]} folder, which checkpoints.export_every or `launch.py "
+                "export --step` writes. A pf.Sample or pf.Evaluate with `step` needs no export."
+            )
         if adapter is not None:
             self._merged = tempfile.TemporaryDirectory(prefix="pinfold-")
             merge_adapter(files.weights, os.fspath(adapter), Path(self._merged.name))
@@ -93,12 +100,15 @@ class Sampler:
         written = self._loaded.sample(parsed, Sampling(**sampling), process)
         return [sample for _, samples in written for sample in samples]
 
-    def score(self, texts: Iterable[Any], *, layers: Iterable[int] = ()) -> list[Scored]:
+    def score(self, texts: Iterable[Any], *, layers: Iterable[int] | int = ()) -> list[Scored]:
         """Return each token's log-probability, for texts that are strings, turns or token ids.
 
         `layers` asks for hidden states: 0 is the embeddings, and -1 what the head reads.
         """
-        model, layers = self._loaded.model, list(layers)
+        model, layers = (
+            self._loaded.model,
+            list(layers) if isinstance(layers, Iterable) else [layers],
+        )
         depths = [_depth(layer, model.shape.layers) for layer in layers]
         listed = enumerate(_listed(texts, "score takes a list of texts"), 1)
         encoded = [model.encode_whole(text, f"Text {number}") for number, text in listed]
@@ -116,7 +126,8 @@ class Sampler:
 
 def _listed(given: Iterable[Any], takes: str) -> list[Any]:
     """Return a list of prompts or texts, and refuse a single one."""
-    if isinstance(given, str | dict) or any(map(_is_an_id, listed := list(given))):
+    is_a_list = isinstance(given, Iterable) and not isinstance(given, str | dict)
+    if not is_a_list or any(map(_is_an_id, listed := list(given))):
         raise InputError(f"{takes}. Put this one in brackets.")
     return listed
 

@@ -40,6 +40,13 @@ def merge_adapter(base: Pretrained, path: str, folder: Path) -> None:
     is_transposed = bool(config.get("fan_in_fan_out"))
     changed = _changed_weights(adapter, base, is_transposed, path)
 
+    whole = (shapes[name] for name, key in changed.items() if ".lora_A." not in key)
+    has_table = (base.model.vocab_size, base.model.width) in whole
+    # PEFT then trains a copy for the input alone, and the head keeps the base's table.
+    is_copied = config.get("modules_to_save") and not config.get("ensure_weight_tying")
+    if has_table and is_copied and not base.tensors.has_own_head:
+        raise _not_plain(path, "its modules_to_save unties the embeddings from the head")
+
     def merged(name: str) -> Any:
         if (key := changed.get(name)) is None:
             return base.tensors.float32(name)

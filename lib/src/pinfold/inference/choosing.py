@@ -10,6 +10,9 @@ import numpy as np
 from pinfold.inference.generation import Chosen, Generation
 from pinfold.spec.errors import InputError, PinfoldError, brief
 
+_LEAST_TEMPERATURE = 1e-30
+"""A lower one would be 0 in float32. Either takes the likeliest token."""
+
 
 class Arrays:
     """An array library, as far as choosing needs it. This one is NumPy, and engines subclass it."""
@@ -101,7 +104,8 @@ def _draw(drafts: Sequence[Generation], logits: Any, arrays: Arrays) -> Any:
     noise = np.zeros((rows, 2, math.isqrt(vocabulary - 1) + 1), np.float32)
     tokens, floors = np.zeros(rows, np.int32), np.full(rows, -np.inf, np.float32)
     waiting, attempts = np.arange(len(drafts)), itertools.count()
-    settings = {"temperature": sampling.temperature, "has_nucleus": sampling.top_p < 1}
+    temperature = max(sampling.temperature, _LEAST_TEMPERATURE)
+    settings = {"temperature": temperature, "has_nucleus": sampling.top_p < 1}
     while len(waiting):
         attempt = next(attempts)
         noise[waiting] = [drafts[row].noise(attempt, noise.shape[1:]) for row in waiting.tolist()]
@@ -148,13 +152,13 @@ def _gumbel_max(
     block = (xp.log(masses) + noise[:, 0]).argmax(-1)
     tokens = block * side + (xp.log(arrays.take(blocks, block)) + noise[:, 1]).argmax(-1)
     drawn = arrays.take(logits, tokens)
-    if not has_nucleus:  # Multiplying keeps a NaN.
+    if not has_nucleus:  # The product is 0, or NaN if any logit is, which the caller reports.
         return tokens, drawn, 0 * masses.sum(-1)
     return tokens, drawn, xp.where(logits > drawn[:, None], weights, 0).sum(-1) / weights.sum(-1)
 
 
 def _log_probs(arrays: Arrays, logits: Any, tokens: Any, count: int) -> tuple[Any, ...]:
-    """Return the tokens' log-probabilities. With a `count`, add the likeliest ones' and theirs."""
+    """Return the tokens' log-probabilities, then those and the ids of the `count` likeliest."""
     xp, largest = arrays.xp, arrays.xp.amax(logits, -1)
     log_total = xp.log(xp.exp(logits - largest[:, None]).sum(-1))
     own = arrays.take(logits, tokens) - largest - log_total

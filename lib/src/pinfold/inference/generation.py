@@ -35,6 +35,8 @@ class Completion:
     """The generated text, without the prompt and without what it stopped at."""
     tokens: list[int]
     """The generated tokens. They include those of a stop text, but not a stop token."""
+    stopped: bool
+    """Whether the text ended before `max_tokens` and before the end of the model's context."""
     stop_reason: StopReason
     reply: str
     """The text after any reasoning. It is empty if the reasoning did not end."""
@@ -46,11 +48,6 @@ class Completion:
     stop_token: int | None = None
     stop_log_prob: float | None = None
     """The log-probability of the stop token, if the text ended at one."""
-
-    @property
-    def stopped(self) -> bool:
-        """Whether the text ended before `max_tokens` and before the end of the model's context."""
-        return self.stop_reason in ("stop_token", "stop_text")
 
     def probabilities(self) -> dict[str, Any]:
         """Return the fields that a stored row has if log-probabilities were asked for."""
@@ -127,6 +124,7 @@ class Generation:
         return Completion(
             text=written.text,
             tokens=self.written,
+            stopped=self._stop_reason in ("stop_token", "stop_text"),
             stop_reason=self._stop_reason or self._at_limit,
             reply=written.reply,
             is_reasoning=written.is_reasoning,

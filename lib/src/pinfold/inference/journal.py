@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import sqlite3
-import time
+import threading
 from typing import Any
 
 from pinfold.store.location import Location
@@ -26,7 +26,8 @@ class Journal:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._waiting: dict[str, Any] = {}
-        self._flushed = time.monotonic()
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
         self._found = self._added = 0
         # With no name, SQLite spills to a temporary file, so memory does not grow with the set.
         self._index = sqlite3.connect("")
@@ -43,19 +44,30 @@ class Journal:
         return row and json.loads(row[0])
 
     def add(self, key: str, result: Any) -> None:
-        self._waiting[key] = result
-        self._added += 1
-        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
-            self.flush()
+        with self._lock:
+            self._waiting[key] = result
+            self._added += 1
+            if not self._timer:  # The next result may be minutes away, so it cannot be awaited.
+                self._timer = threading.Timer(_FLUSH_SECONDS, self._flush_if_possible)
+                self._timer.daemon = True
+                self._timer.start()
 
     def describe(self) -> str:
         return f"Samples or blocks of rows: {self._added:,} made, {self._found:,} made before"
 
     def flush(self) -> None:
-        if self._waiting:
-            content = json.dumps(self._waiting, separators=(",", ":")).encode()
-            (self._folder / _name_of(content)).write(content)
-        self._waiting, self._flushed = {}, time.monotonic()
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+            if self._waiting:
+                content = json.dumps(self._waiting, separators=(",", ":")).encode()
+                (self._folder / _name_of(content)).write(content)
+            self._waiting = {}
+
+    def _flush_if_possible(self) -> None:
+        with contextlib.suppress(OSError):  # The results stay, for the caller's own last flush.
+            self.flush()
 
     def _read(self, name: str) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError):  # `gc` may have removed it.

@@ -29,9 +29,11 @@ class Places(NamedTuple):
     """
 
     positions: Any
+    """The position of the place's token in its text."""
     orders: Any
-    """A token sees a place in its pages if its own order is from this one up to before `ends`."""
+    """The token's rank in the causal order. When writing, that is its position."""
     ends: Any
+    """A token sees a place in its pages if its own order is from `orders` up to before this."""
 
 
 class Step(NamedTuple):

@@ -18,9 +18,10 @@ therefore not give the bits of a fresh start.
 
 
 class Resumable(Loaded):
-    """With a `share`, it does only the work of one of several workers.
+    """A model that does only the work which its journal lacks.
 
-    The others' results are then blank, so that the caller can go through the whole set as usual.
+    With a `share`, it does only the work of one of several workers. The others' results are then
+    blank, so that the caller can go through the whole set as usual.
     """
 
     def __init__(self, loaded: Loaded, journal: Journal, share: tuple[int, int] = (0, 1)) -> None:
@@ -58,7 +59,8 @@ class Resumable(Loaded):
         settings = digest(drafts[0].sampling.replace(count=1, max_tokens=1).to_dict())
 
         def key_of(draft: Generation) -> str:
-            return digest([settings, draft.seed, draft.limit, draft.follows_a_chat])[:32]
+            ending = [draft.limit, sorted(draft.stop_ids), draft.follows_a_chat]
+            return digest([settings, draft.seed, ending])[:32]
 
         left = []
         for draft in filter(self._is_own, drafts):

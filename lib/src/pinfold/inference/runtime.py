@@ -99,7 +99,8 @@ class Loaded:
 
         def drafts_for(prompt: Prompt) -> list[Generation]:
             ids = model.encode_prompt(prompt, sampling.chat)
-            is_chat = sampling.chat or not isinstance(prompt.content, str)
+            is_ids = bool(prompt.tokens) and not prompt.content
+            is_chat = not is_ids and (sampling.chat or not isinstance(prompt.content, str))
             start = functools.partial(
                 Generation,
                 sampling=sampling,

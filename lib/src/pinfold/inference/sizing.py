@@ -10,6 +10,8 @@ from pinfold.spec.model import Transformer
 
 PAGE = 32
 """The number of tokens in a page of the key-value cache."""
+GATHERED_TOKENS = 2**16
+"""How many tokens' keys attention may copy out of the cache at once, unless one text has more."""
 _CPU_CACHE_BYTES = 2**31
 _COPIES_OF_LOGITS = 6
 """How many float32 arrays of the logits' size exist while tokens are chosen."""
@@ -55,7 +57,7 @@ class Sizing:
         """Return the size of a step's temporary arrays, among texts of up to this length."""
         logits = 4 * _COPIES_OF_LOGITS * self.rows * self.shape.vocab_size
         activations = 4 * 4 * math.prod(self.reading_shape) * self.shape.mlp_width
-        gathered_pages = self.rows * self._layer_cache(length)
+        gathered_pages = self._layer_cache(min(self.rows * length, max(GATHERED_TOKENS, length)))
         return logits + activations + gathered_pages + _RUNTIME_BYTES * (self.platform != "cpu")
 
     def batch(self, length: int, free: float | None) -> int:

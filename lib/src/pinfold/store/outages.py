@@ -33,17 +33,18 @@ class StoreAwayError(OSError):
 
 def patience() -> float:
     """Return the seconds for which a request is retried within `riding_out`."""
-    return _seconds(PATIENCE_VARIABLE, _USUAL_PATIENCE)
+    return seconds_in(PATIENCE_VARIABLE, _USUAL_PATIENCE)
 
 
 def deadline() -> float:
     """Return the timeout of one request in seconds, however far the request has come."""
-    if not (seconds := _seconds(DEADLINE_VARIABLE, _USUAL_DEADLINE)):
+    if not (seconds := seconds_in(DEADLINE_VARIABLE, _USUAL_DEADLINE)):
         raise InputError(f"{DEADLINE_VARIABLE} must be more than 0 seconds.")
     return seconds
 
 
-def _seconds(variable: str, usual: float) -> float:
+def seconds_in(variable: str, usual: float) -> float:
+    """Return the seconds that an environment variable sets, or else `usual`."""
     text = os.environ.get(variable) or str(usual)
     if not text.replace(".", "", 1).isdecimal():
         raise InputError(f"{variable} must be a number of seconds, not {text!r}.")

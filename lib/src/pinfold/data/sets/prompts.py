@@ -83,7 +83,7 @@ def read_prompt(record: RowRecord, column: str = "text") -> Prompt:
             "", record.where, {}, _limit(record), record.fields, (name, "max_tokens"), ids
         )
     content, used = read_asked(record, name)
-    if isinstance(content, dict):
+    if isinstance(content, dict) or content == []:
         raise record.error(f"the prompt must be text or a list of turns, not {brief(content)}.")
     variables, opening = template_variables(record), system_turn(record) + history_turns(record)
     if isinstance(content, list) or opening or variables:

@@ -130,7 +130,7 @@ def make_shards(
         "todo": todo.to_dict(),
         "processes": processes,
     }
-    total, threads = sum(sizes) or 1, max(1, workers // processes)
+    total, threads = sum(sizes) or 1, recipe.threads or max(1, workers // processes)
     with contextlib.closing(_reports(order, threads)) as reports:
         for report in reports:
             if "error" in report:
@@ -160,6 +160,7 @@ def _reports(order: _Order, threads: int) -> Generator[_Report]:
     ):
         (empty := Path(scratch, "empty")).mkdir()
         (file := Path(scratch, "order.json")).write_text(json.dumps(order | {"scratch": scratch}))
+        # The pool is killed at its end, so its temporary files go where this process removes them.
         process = subprocess.Popen(
             [
                 sys.executable,
@@ -171,7 +172,7 @@ def _reports(order: _Order, threads: int) -> Generator[_Report]:
                 str(telling),
             ],
             cwd=empty,
-            env=os.environ | variables | {"PWD": str(empty)},
+            env=os.environ | variables | {"PWD": str(empty), "TMPDIR": scratch},
             stdin=subprocess.PIPE,
             stdout=2,
             pass_fds=[telling],

@@ -121,6 +121,8 @@ class Recipe:
     """The least source bytes in a shard, since smaller shards would cost more."""
     part_bytes: int | None = None
     """The rough size of the parts that a large file is split into, if not the default."""
+    threads: int | None = None
+    """The threads of each process, if not its share of the workers."""
 
 
 @dataclass(frozen=True)

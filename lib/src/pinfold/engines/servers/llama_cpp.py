@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,6 @@ class LlamaCppRuntime(ServerRuntime):
         self._folder = tempfile.TemporaryDirectory(prefix="pinfold-")
         self._file = Path(self._folder.name, "model.gguf")
         write_gguf(model, self._file)
-
-    def write(self, drafts: Sequence[Generation]) -> Iterator[Generation]:
-        if drafts[0].sampling.is_constrained:
-            raise self._lacks("regex or json_schema here")
-        return super().write(drafts)
 
     def _start(self, length: int) -> tuple[Server, int]:
         slots = Sizing(self._model.shape, self._model.dtype, "cpu").batch(length, None)

@@ -12,6 +12,7 @@ from pinfold.inference.generation import Chosen, Generation
 from pinfold.inference.model import Model
 from pinfold.inference.paging import rounded
 from pinfold.inference.runtime import OptionScore
+from pinfold.nodes.evaluate.spec import check_server_takes
 from pinfold.spec.errors import InputError
 
 _LEAST_TOKENS = 512
@@ -50,6 +51,7 @@ class ServerRuntime(abc.ABC):
     def write(self, drafts: Sequence[Generation]) -> Iterator[Generation]:
         if drafts[0].process:
             raise self._lacks("process")
+        check_server_takes(self.name.lower(), drafts[0].sampling)
         server = self._running(max(len(draft.prompt) + draft.limit for draft in drafts))
 
         def finish(draft: Generation) -> Generation:

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import secrets
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from typing import Any
 
 from pinfold.spec.errors import PinfoldError, describe_error
 from pinfold.spec.terminal import escape_controls
+from pinfold.store.outages import seconds_in
 
 HOST = "127.0.0.1"
 PATIENCE_VARIABLE = "PINFOLD_SERVER_PATIENCE"
@@ -37,7 +37,7 @@ class Server:
     ) -> None:
         """Start `command` with exactly these variables, and wait until it is ready."""
         self._name, self._key = name, secrets.token_hex()
-        self._patience = float(os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_SECONDS)
+        self._patience = seconds_in(PATIENCE_VARIABLE, _PATIENCE_SECONDS)
         self._log = tempfile.NamedTemporaryFile(prefix="pinfold-server-")  # noqa: SIM115
         with socket.create_server((HOST, 0)) as probe:
             self._port = probe.getsockname()[1]

@@ -21,7 +21,7 @@ from pinfold.inference.model import Model
 from pinfold.inference.runtime import OptionScore
 from pinfold.models.export.writer import write_tokenizer
 from pinfold.preflight.devices import local_gpus
-from pinfold.spec.errors import InputError
+from pinfold.spec.model import Transformer
 from pinfold.spec.sampling import MOST_ALTERNATIVES
 
 _PLAIN = {
@@ -39,10 +39,24 @@ _PLAIN = {
     "return_tokens_as_token_ids": True,
 }
 """The settings of every request, in place of any defaults of the server."""
-_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST, "HF_HUB_OFFLINE": "1"}
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": HOST,
+    "HF_HUB_OFFLINE": "1",
+    # vLLM counts the token after a full context, which is scored and never read.
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+}
 _SLOTS, _SEEDS = 256, 2**63
-_LEAST_TEMPERATURE = 0.01
-"""vLLM raises any lower temperature but 0 to this."""
+
+
+def ranks_for(shape: Transformer, gpus: int) -> int:
+    """Return the most GPUs over which vLLM can split a model's heads."""
+    kv_heads = shape.effective_kv_heads
+    return max(
+        ranks
+        for ranks in range(1, gpus + 1)
+        if shape.heads % ranks == 0 and max(kv_heads, ranks) % min(kv_heads, ranks) == 0
+    )
 
 
 class VllmRuntime(ServerRuntime):
@@ -68,9 +82,9 @@ class VllmRuntime(ServerRuntime):
         options = {
             "--served-model-name": _PLAIN["model"],
             "--dtype": self._model.dtype,
-            "--max-model-len": min(length, self._model.seq_len),
+            "--max-model-len": min(length, self._model.seq_len + 1),
             "--max-num-seqs": _SLOTS,
-            "--tensor-parallel-size": local_gpus().devices or 1,
+            "--tensor-parallel-size": ranks_for(self._model.shape, local_gpus().devices or 1),
             "--generation-config": "vllm",  # And not the model's, with its penalties.
             "--logprobs-mode": "raw_logprobs",
             "--max-logprobs": MOST_ALTERNATIVES,
@@ -86,8 +100,6 @@ class VllmRuntime(ServerRuntime):
 
     def _tokens(self, server: Server, draft: Generation) -> Generator[Chosen]:
         sampling, count = draft.sampling, draft.sampling.top_log_probs or 0
-        if 0 < sampling.temperature < _LEAST_TEMPERATURE:
-            raise InputError(f"With vLLM, set a temperature of 0, or from {_LEAST_TEMPERATURE} up.")
         constraint = {"regex": sampling.regex, "json": sampling.json_schema}
         request = _PLAIN | {
             "prompt": draft.prompt,

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from pinfold.engines.torch.decoder import Decoder
 from pinfold.inference.choosing import Arrays
 from pinfold.inference.paging import Places, Step
-from pinfold.inference.sizing import PAGE, Sizing
+from pinfold.inference.sizing import GATHERED_TOKENS, PAGE, Sizing
 
 
 class TorchArrays(Arrays):
@@ -70,13 +70,15 @@ class _Pass:
 
     def __init__(self, step: Step, places: Places, caches: list[tuple[Any, Any]]) -> None:
         self._step, self._places, self._caches = step, places, caches
-        self._pages = step.pages[:, : max(1, (step.pages > 0).sum(1).max())]
+        lengths = (step.pages > 0).sum(1)
+        self._pages = step.pages[: max(1, np.count_nonzero(lengths)), : max(1, lengths.max())]
+        """The pages of the rows that are not padding. Those rows come first."""
         self._layer = 0
         self._masks: dict[Any, Any] = {}
         self._indices = functools.cache(
             lambda device: [
-                torch.tensor(array.ravel(), dtype=torch.int64, device=device)
-                for array in (step.places, self._pages)
+                torch.tensor(array, dtype=torch.int64, device=device)
+                for array in (step.places.ravel(), self._pages)
             ]
         )
 
@@ -90,25 +92,34 @@ class _Pass:
             size = (heads, len(self._places.ends) * PAGE)
             keys, values = (new.new_zeros(*size, new.shape[-1]) for new in (key, value))
             self._caches.append((keys, values))
-        seen = []
-        for cache, new in zip(self._caches[self._layer], (key, value), strict=True):
+        caches = self._caches[self._layer]
+        for cache, new in zip(caches, (key, value), strict=True):
             cache.index_copy_(1, places, new[0])
-            # With heads and pages as one axis, whole pages are copied.
-            by_page = cache.view(-1, PAGE * new.shape[-1])
-            starts = torch.arange(heads, device=pages.device)[:, None] * len(self._places.ends)
-            gathered = by_page.index_select(0, (starts + pages).flatten())
-            seen.append(gathered.view(heads, rows, -1, new.shape[-1]))
         self._layer += 1
         # The heads that share a key become further queries, so that no key is repeated.
         queries = query.reshape(heads, group, rows, width, -1).transpose(1, 2).flatten(2, 3)
         mask = self._mask(window, group, query)
-        mixed = scaled_dot_product_attention(queries, *seen, mask, scale=scale)
-        return mixed.unflatten(2, (group, width)).transpose(1, 2).reshape(*query.shape[:3], -1)
+        at_once = max(1, GATHERED_TOKENS // (pages.shape[1] * PAGE))
+        chunks = (
+            queries[:, : len(pages)].split(at_once, 1),
+            pages.split(at_once),
+            mask.split(at_once, 1),
+        )
+        mixed = [
+            scaled_dot_product_attention(
+                own, *(_gathered(cache, seen) for cache in caches), added, scale=scale
+            )
+            for own, seen, added in zip(*chunks, strict=True)
+        ]
+        padding = value.new_zeros(heads, rows - len(pages), group * width, value.shape[-1])
+        whole = torch.cat([*mixed, padding], 1)
+        return whole.unflatten(2, (group, width)).transpose(1, 2).reshape(*query.shape[:3], -1)
 
     def _mask(self, window: int | None, group: int, like: Any) -> Any:
-        """Return what is added to the scores. It is finite, since a row of padding sees nothing."""
+        """Return what is added to the scores. It is finite, since padding may see nothing."""
         if (key := (window, group, like.device, like.dtype)) not in self._masks:
-            step, rows = self._step, len(self._pages)
+            rows = len(self._pages)
+            step = Step(*(field[:rows] for field in self._step))
             positions, orders, ends = (a[self._pages].reshape(rows, 1, -1) for a in self._places)
             is_seen = (orders <= step.orders[..., None]) & (step.orders[..., None] < ends)
             if window:
@@ -116,3 +127,12 @@ class _Pass:
             added = torch.from_numpy(np.where(is_seen, np.float32(0), np.float32(-1e30)))
             self._masks[key] = added.to(like.device, like.dtype).repeat(1, group, 1)[None]
         return self._masks[key]
+
+
+def _gathered(cache: Any, pages: Any) -> Any:
+    """Return the keys or the values in each row's pages, as heads x rows x tokens x size."""
+    heads, places, size = cache.shape
+    # With heads and pages as one axis, whole pages are copied.
+    starts = torch.arange(heads, device=pages.device)[:, None] * (places // PAGE)
+    gathered = cache.view(-1, PAGE * size).index_select(0, (starts + pages.flatten()).flatten())
+    return gathered.view(heads, len(pages), -1, size)

@@ -34,20 +34,24 @@ COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class Inference(Spec):
-    """What runs a model, and in which precision."""
+    """What runs a model, in which precision, and with what context and template."""
 
     engine: str | None = None
     """`levanter`, `torch`, `llama.cpp` or `vllm`. Default: Levanter, if it is locked and has the
     model's family, and else torch."""
     dtype: Annotated[Literal["float32", "bfloat16"] | None, Use.IN_ID_IF_SET] = None
     """The type of the weights and the key-value cache. Default: float32."""
+    seq_len: Count | None = None
+    """The context length in tokens. Default: the model's positions, up to 8,192."""
+    chat_template: str | None = None
+    """A chat template as Jinja text, in place of the model's own."""
 
     def _check(self) -> None:
         check_runtime(self.engine)
         if self.dtype == "float32":  # So that naming the default changes no id.
             object.__setattr__(self, "dtype", None)
 
-    def uses(self, server: str) -> bool:
+    def uses_server(self, server: str) -> bool:
         return runtime_named(self.engine or "") == SERVERS[server]
 
 
@@ -60,14 +64,13 @@ class ModelNode(Inference, Artifact):
     """A run as a node, a path or an id; a Hugging Face folder; or `hf://OWNER/MODEL@COMMIT`."""
     step: Annotated[Index | None, Use.NOT_IN_ID] = None
     """The step of the run's kept checkpoint that is used. Default: the last step."""
-    seq_len: Count | None = None
-    """The context length in tokens. Default: the model's positions, up to 8,192."""
-    chat_template: str | None = None
-    """A chat template as Jinja text, in place of the model's own."""
 
     def _check(self) -> None:
         Inference._check(self)
         check_path(self.model, f"The model of {self.name}")
+        for server in filter(self.uses_server, SERVERS):
+            for sampling in self.samplings:
+                check_server_takes(server, sampling)
 
     @property
     def checkpoint_read(self) -> tuple[str, int] | None:
@@ -84,7 +87,7 @@ class ModelNode(Inference, Artifact):
 
     @property
     def second_environment(self) -> str | None:
-        return VLLM_ENVIRONMENT if self.uses("vllm") else None
+        return VLLM_ENVIRONMENT if self.uses_server("vllm") else None
 
     def what_decides_logits(self, inputs: Mapping[str, str]) -> list[object]:
         """Return the settings and digests, apart from code, on which the model's results rest."""
@@ -93,8 +96,18 @@ class ModelNode(Inference, Artifact):
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declarations]:
-        server = {"": Declarations(tools=(LLAMA_CPP_PROGRAM,))} if self.uses("llama.cpp") else {}
+        server = (
+            {"": Declarations(tools=(LLAMA_CPP_PROGRAM,))} if self.uses_server("llama.cpp") else {}
+        )
         return super().declarations | server
+
+
+def check_server_takes(server: str, sampling: Sampling) -> None:
+    """Refuse the settings that a server would not follow."""
+    if server == "llama.cpp" and sampling.is_constrained:
+        raise InputError("The engine llama.cpp takes no regex or json_schema. Choose another.")
+    if server == "vllm" and 0 < sampling.temperature < 0.01:
+        raise InputError("vLLM raises a temperature below 0.01 to that. Set 0, or 0.01 or more.")
 
 
 def check_llama_cpp_takes(shape: Transformer, seq_len: int) -> None:

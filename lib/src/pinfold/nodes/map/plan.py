@@ -86,7 +86,7 @@ class SampleKind(ModelNodeKind[Sample], MapKind[Sample]):
         node = node.replace(model=model.path, engine=model.runtime)
         # A repeated prompt's draws follow from all the rows before it, so a shard suits only this
         # very source. The journal has what another source can use again.
-        inputs |= {"model": model.digest, "rows": inputs["source"]}
+        inputs |= {"model": model.digest, "whole_source": inputs["source"]}
         code = self.code_of(node, [*node.components, *model.components])
         plan = self.identified(context, hasher, node, inputs, code)
         return dataclasses.replace(plan, header=model.header)
@@ -112,6 +112,8 @@ def with_shards(
     cluster, resources = cluster_for(context, plan.node), plan.node.resources
     tasks = (cluster.map_workers or _DEFAULT_ARRAY_TASKS) if cluster.has_queue else None
     workers = 1 if plan.node.wants_accelerator else _processes(cluster, resources.cpus)
+    if isinstance(plan.node, Sample) and (cluster.has_queue or not cluster.map_workers):
+        workers = 1  # An engine uses all cores, and each process would hold a copy of the model.
     listed = {} if dry else list_shards(workers * (tasks or 1))
     if listed:
         shards = max(len(source["todo"]["shards"]) for source in listed.values())

@@ -7,7 +7,7 @@ from pinfold.graph.planning.plans import Plan, Problems, Waiting
 from pinfold.graph.planning.resolver import Resolver
 from pinfold.inference.model import MAX_DEFAULT_SEQ_LEN, Model, checkpoint_at
 from pinfold.nodes.evaluate.plan.memory import forecast_memory
-from pinfold.nodes.evaluate.plan.models import refuse_custom_model
+from pinfold.nodes.evaluate.plan.models import refuse_unfit_model
 from pinfold.nodes.evaluate.spec import ModelNode
 from pinfold.nodes.function.plan import FunctionKind
 from pinfold.nodes.train.plan.branches import check_steps_read
@@ -20,7 +20,7 @@ class ModelNodeKind[N: ModelNode](FunctionKind[N]):
     def preview(self, resolver: Resolver, name: str, waiting: Waiting[N]) -> Waiting[N]:
         if waiting.waits_for:
             check_steps_read(resolver, waiting.node, takes_exports=True)
-        refuse_custom_model(waiting.node, resolver.graph.nodes)
+        refuse_unfit_model(waiting.node, resolver.graph.nodes)
         return super().preview(resolver, name, waiting)
 
     def protect_inputs(self, plan: Plan[N]) -> None:
@@ -39,7 +39,7 @@ class ModelNodeKind[N: ModelNode](FunctionKind[N]):
 
     def _memory(self, context: LaunchContext, node: N) -> Forecast:
         """Count the memory, unless the model has yet to be made or a server will manage it."""
-        if why_missing(node.model) or node.uses("vllm") or node.uses("llama.cpp"):
+        if why_missing(node.model) or node.uses_server("vllm") or node.uses_server("llama.cpp"):
             return {}
         if checkpoint := checkpoint_at(node.model):
             run = Run.from_dict(checkpoint[0].record()["spec"])

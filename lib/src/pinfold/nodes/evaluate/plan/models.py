@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pinfold.engines.registry import ENGINES, OWN_MODEL_RUNTIME, RUNTIMES, runtime_named
 from pinfold.graph.context import LaunchContext
-from pinfold.inference.model import Model, checkpoint_at
+from pinfold.inference.model import MAX_DEFAULT_SEQ_LEN, Model, checkpoint_at
 from pinfold.nodes.evaluate.spec import CHECKPOINT_EXPORTER, ModelNode, check_llama_cpp_takes
 from pinfold.nodes.train.spec.data import Data
 from pinfold.nodes.train.spec.execution import Execution
@@ -45,9 +45,7 @@ def locate(context: LaunchContext, node: ModelNode) -> Located:
     path, step = node.model, node.step
     if any(sampling.is_constrained for sampling in node.samplings):
         _require_extra(context, "constraints", "llguidance", f"The constraint of {node.name}")
-        if node.uses("llama.cpp"):
-            raise InputError(f"{node.name}: llama.cpp takes no constraint. Choose another engine.")
-    if node.uses("llama.cpp"):
+    if node.uses_server("llama.cpp"):
         _require_extra(context, "llama-cpp", "gguf", f"The engine of {node.name}")
     if why_missing(path):
         unknown = Scored(name=node.name, weights_sha256=None, started_from=[])
@@ -67,13 +65,22 @@ def model_name(path: str) -> str:
     return re.sub(r"[^\w.+=-]+", "_", last).lstrip(".+=-")[:80] or "model"
 
 
-def refuse_custom_model(node: ModelNode, nodes: Mapping[str, Node]) -> None:
+def refuse_unfit_model(node: ModelNode, nodes: Mapping[str, Node]) -> None:
     """Refuse a model that a node cannot score or sample, before that model is trained."""
     name = split_reference(node.references.get("model", ""))[0]
     if isinstance(run := nodes.get(name), Run) and run.model.is_custom:
         if not run.jax or run.jax.declares_anything:
             raise custom_model_error(node, name)
         _require_levanter_for_own_model(node)
+    elif isinstance(run, Run) and not run.model.weights:  # Given weights decide the shape later.
+        _check_server_takes_run(node, run)
+
+
+def _check_server_takes_run(node: ModelNode, run: Run) -> None:
+    if node.uses_server("llama.cpp"):
+        check_llama_cpp_takes(
+            run.model, node.seq_len or min(run.train.seq_len, MAX_DEFAULT_SEQ_LEN)
+        )
 
 
 def custom_model_error(node: ModelNode, run: str) -> InputError:
@@ -139,6 +146,7 @@ def _of_run(
         return _of_own_model(node, str(folder.checkpoints.at(step)), scored)
     run = _only_its_model(Run.from_dict(record["spec"]), folder)
     _require_locked(context, run.engine_name, f"{node.name}: a checkpoint of {name}")
+    _check_server_takes_run(node, run)
     engine = ENGINES[run.engine_name]
     deciding: list[object] = [run.model.replace(weights=None).to_dict()]
     deciding += [run.adapter and run.adapter.to_dict()]
@@ -205,8 +213,8 @@ def _of_folder(context: LaunchContext, node: ModelNode, path: str, scored: Score
     is_native = model.weights.model.is_native
     if not is_native and node.engine in ("levanter", RUNTIMES["levanter"]):
         raise InputError(f'{node.name}: Levanter lacks the family of {path}. Set engine="torch".')
-    if node.uses("llama.cpp"):
-        check_llama_cpp_takes(model.shape, min(node.seq_len or model.seq_len, model.seq_len))
+    if node.uses_server("llama.cpp"):
+        check_llama_cpp_takes(model.shape, Model(path, node.seq_len).seq_len)
     has_levanter = is_native and _LOCKED["levanter"] in _packages(context)
     scored["files_sha256"] = model.weights.digest()
     return Located(path, model.digest(), _runtime(context, node, has_levanter), scored)

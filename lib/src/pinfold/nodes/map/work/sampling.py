@@ -18,6 +18,7 @@ from pinfold.inference.journal import JOURNALS, Journal
 from pinfold.inference.model import Model
 from pinfold.inference.resumable import Resumable
 from pinfold.inference.runtime import Loaded, Repeats
+from pinfold.machine import usable_cores
 from pinfold.nodes.evaluate.work.loading import open_model
 from pinfold.nodes.map.spec import Sample
 from pinfold.nodes.map.work.mapper import Mapper
@@ -35,7 +36,8 @@ class Writing(Applying):
 
     def _recipe(self, name: str) -> Recipe:
         recipe, parts = super()._recipe(name), [part.to_list() for part in self._parts(name)]
-        return dataclasses.replace(recipe, arguments={**recipe.arguments, "parts": parts})
+        arguments = {**recipe.arguments, "parts": parts}
+        return dataclasses.replace(recipe, arguments=arguments, threads=usable_cores())
 
 
 class SampleMapper(Mapper):
