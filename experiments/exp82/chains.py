@@ -11,6 +11,7 @@ POSITIONS = 2000
 """A document numbers its residues from any start, and wraps around here."""
 MIN_SEPARATION = 6
 Pair = tuple[int, int]
+_STATEMENT = re.compile(r"<contact> <p(\d+)> <p(\d+)>")
 
 
 class Chain(NamedTuple):
@@ -37,11 +38,19 @@ def parse(entry: str, document: str) -> Chain:
 
 
 def stated_pairs(text: str, start: int, length: int) -> set[Pair]:
-    """As residues i < j. A pair that is too close, or outside the chain, does not count."""
-    pairs = set()
-    for positions in re.findall(r"<contact> <p(\d+)> <p(\d+)>", text):
-        i, j = sorted((int(at) - start) % POSITIONS for at in positions)
-        # The vocabulary has further positions, which no document uses.
-        if j - i >= MIN_SEPARATION and j < length and max(map(int, positions)) < POSITIONS:
-            pairs.add((i, j))
-    return pairs
+    return {pair for _, pair in statements_in(text, start, length)}
+
+
+def statements_in(text: str, start: int, length: int) -> Iterator[tuple[int, Pair]]:
+    """Yield the number of each statement's first word, and its pair, as residues i < j.
+
+    A pair that is too close, or outside the chain, does not count.
+    """
+    words = text.split()
+    for place in range(len(words)):
+        if stated := _STATEMENT.fullmatch(" ".join(words[place : place + 3])):
+            positions = list(map(int, stated.groups()))
+            i, j = sorted((at - start) % POSITIONS for at in positions)
+            # The vocabulary has further positions, which no document uses.
+            if j - i >= MIN_SEPARATION and j < length and max(positions) < POSITIONS:
+                yield place, (i, j)

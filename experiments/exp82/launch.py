@@ -1,6 +1,7 @@
 # A setting takes a node or a path where its type has the converted form.
 # mypy: disable-error-code="arg-type"
 import os
+from typing import Literal
 
 import pinfold as pf
 
@@ -10,12 +11,17 @@ NO_RUN = pf.missing("The full scale scores a stored run of exp108 or exp75. Pass
 
 
 def runs(
-    scale: pf.Scale, run: str | None = None, chains: int | None = None, rollouts: int | None = None
+    scale: pf.Scale,
+    run: str | None = None,
+    chains: int | None = None,
+    rollouts: int | None = None,
+    weigh: Literal["equally", "probability"] = "equally",
 ) -> list[pf.Node]:
     """Does a trained model predict a protein's contacts, better than chance and than a relative?
 
     --run scores a stored run of exp108 or exp75, by its folder, in place of a model trained here.
     --chains takes so many of the shortest validation chains, and --rollouts is for each of them.
+    --weigh probability weighs each rollout's vote by the probability that the model gave it.
     """
     count, votes = {"smoke": (1, 4), "laptop": (8, 100), "full": (42, 100)}[scale]
     held_out = choose("held-out", VALIDATION, chains or count, rollouts or votes)
@@ -40,7 +46,7 @@ def runs(
     stored = run and (run if "://" in run else os.path.abspath(os.path.expanduser(run)))
     asked = {"chains": held_out / "chains.jsonl"}
     scores = {
-        "model": predict("model", stored or (NO_RUN if scale == "full" else tiny), held_out),
+        "model": predict("model", stored or (NO_RUN if scale == "full" else tiny), held_out, weigh),
         "nearest": pf.Artifact(
             name="nearest", function="baselines:nearest", inputs=asked | {"known": TRAIN}
         ),
@@ -52,7 +58,7 @@ def runs(
         few = choose("few", TRAIN, size, draws)
         data = {"data.train": few / "documents.jsonl", "data.validation": None}
         by_heart = tiny.override(data | {"name": "by-heart", "train.steps": steps, **short})
-        scores["memorized"] = predict("memorized", by_heart, few)
+        scores["memorized"] = predict("memorized", by_heart, few, weigh)
     return [pf.Artifact(name="verdict", function="verdict:compare", inputs=scores)]
 
 
@@ -61,7 +67,7 @@ def choose(name: str, documents: str, count: int, rollouts: int) -> pf.Artifact:
     return pf.Artifact(name=name, function="prompts:choose", inputs=inputs, options=options)
 
 
-def predict(name: str, model: pf.Run | str, chains: pf.Artifact) -> pf.Artifact:
+def predict(name: str, model: pf.Run | str, chains: pf.Artifact, weigh: str) -> pf.Artifact:
     rollouts = pf.Sample(
         name=f"{name}-rollouts",
         model=model,
@@ -69,10 +75,12 @@ def predict(name: str, model: pf.Run | str, chains: pf.Artifact) -> pf.Artifact:
         temperature=1,
         top_p=0.95,
         stop=["<end>"],
+        log_probs=True,
         part_bytes=2**20,
     )
     inputs = {"chains": chains / "chains.jsonl", "rollouts": rollouts / "prompts.jsonl"}
-    return pf.Artifact(name=name, function="votes:score", inputs=inputs)
+    options = {"by_probability": weigh == "probability"}
+    return pf.Artifact(name=name, function="votes:score", inputs=inputs, options=options)
 
 
 if __name__ == "__main__":

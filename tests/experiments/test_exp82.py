@@ -1,5 +1,6 @@
 import importlib
 import json
+import math
 
 import pytest
 
@@ -28,6 +29,21 @@ def test_a_rollout_votes_once_for_a_pair_and_positions_wrap_around(module):
     stated = [(1998, 5), (5, 1998), (1998, 1999), (1998, 40), (2000, 7), (3, 9)]
     text = " ".join(f"<contact> <p{a}> <p{b}>" for a, b in stated) + " <contact> <p0> <ALA>"
     assert module("chains").stated_pairs(text, 1998, 12) == {(0, 7), (5, 11)}
+
+
+def test_probabilities_rank_pairs_that_votes_leave_tied(module, tmp_path):
+    chain = module("chains").Chain("one", ["ALA"] * 12, {(2, 9)})
+    row, document = module("prompts").draw(chain, 0)
+    (tmp_path / "chains").write_text(json.dumps({"entry": "one", "document": document}))
+    text = " <contact> <p0> <p7> <contact> <p9> <p2> <contact> <p7> <p0>"
+    log_probs = list(map(math.log, [1, 0.5, 0.1, 0.01, 0.5, 0.4, 1, 1, 1]))
+    rollout = row | {"start": 0, "completion": text, "log_probs": log_probs}
+    votes = module("votes")
+    assert votes.probabilities(rollout, 12) == pytest.approx({(0, 7): 0.05, (2, 9): 0.2})
+    (tmp_path / "rollouts").write_text(json.dumps(rollout))
+    for by_probability, expected in {False: 0, True: 1}.items():
+        found = votes.score(tmp_path, tmp_path / "chains", tmp_path / "rollouts", by_probability)
+        assert found["eval/all/r_precision"] == expected
 
 
 def test_a_drawn_document_is_the_same_chain_from_another_start(module):
