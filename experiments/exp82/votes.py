@@ -22,7 +22,8 @@ def score(out: Path, chains: Path, rollouts: Path, by_probability: bool) -> dict
 def probabilities(rollout: dict[str, Any], length: int) -> dict[Pair, float]:
     """Return for each stated pair the probability of its two positions, where it first came."""
     text, log_probs = rollout["completion"], rollout["log_probs"]
-    if len(text.split()) != len(log_probs):
+    # The text leaves out the <end> that stopped it.
+    if len(text.split()) + (rollout["stop_reason"] == "stop_text") != len(log_probs):
         raise ValueError("The model's tokens are not the words of the contacts-v1 format.")
     found: dict[Pair, float] = {}
     for place, pair in statements_in(text, rollout["start"], length):

@@ -36,8 +36,9 @@ def test_probabilities_rank_pairs_that_votes_leave_tied(module, tmp_path):
     row, document = module("prompts").draw(chain, 0)
     (tmp_path / "chains").write_text(json.dumps({"entry": "one", "document": document}))
     text = " <contact> <p0> <p7> <contact> <p9> <p2> <contact> <p7> <p0>"
-    log_probs = list(map(math.log, [1, 0.5, 0.1, 0.01, 0.5, 0.4, 1, 1, 1]))
+    log_probs = list(map(math.log, [1, 0.5, 0.1, 0.01, 0.5, 0.4, 1, 1, 1, 0.9]))
     rollout = row | {"start": 0, "completion": text, "log_probs": log_probs}
+    rollout["stop_reason"] = "stop_text"
     votes = module("votes")
     assert votes.probabilities(rollout, 12) == pytest.approx({(0, 7): 0.05, (2, 9): 0.2})
     (tmp_path / "rollouts").write_text(json.dumps(rollout))
