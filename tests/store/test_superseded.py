@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from pinfold.store.attempts import RecordWriter, new_record
+from pinfold.store.claims import Claim
 from pinfold.store.garbage import mark_published
 from pinfold.store.runs import NodeFolder
 from support.pipeline import nodes, pipeline, rewrite
@@ -16,7 +18,7 @@ STAGES = """
 
 
 def launched_on(day, experiment, times):
-    """Launch, and date the new records, since attempts are timed only to the second."""
+    """Launch, and date the new records as if they were old."""
     made = nodes(experiment("--times", times))
     for node in made.values():
         folder = NodeFolder.open(node["path"].removesuffix("/out"))
@@ -64,3 +66,14 @@ def test_the_artifacts_that_a_run_has_read_or_that_come_from_it_stay(tmp_path):
     rewrite(experiment := pipeline(tmp_path / "exp"), body)
     first, _ = launched_on(1, experiment, 1), launched_on(2, experiment, 2)
     assert freed(experiment) == {first["loud"]}
+
+
+def test_attempts_that_end_within_a_second_keep_their_order(tmp_path):
+    folder = NodeFolder.open(str(tmp_path / "node"))
+    writer = RecordWriter(folder, claim := Claim.acquire(folder.claims), new_record({}))
+    for _ in range(20):
+        writer.begin_attempt({})
+        writer.end_attempt("stopped")
+    claim.release()
+    ended = [attempt["ended"] for attempt in writer.record["attempts"]]
+    assert len(ended) == 20 and ended == sorted(set(ended))

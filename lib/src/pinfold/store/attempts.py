@@ -72,4 +72,5 @@ def record_crash(folder: NodeFolder, message: str) -> None:
 
 
 def _now() -> str:
-    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    # These times decide which of two results is current, and small nodes end in the same second.
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
