@@ -51,7 +51,7 @@ def test_scores_and_greedy_text(family, tmp_path):
 def test_log_probs_are_those_of_a_plain_forward_pass(architecture, tmp_path):
     model = sampling.random_export(tmp_path, architecture)
     sampling.check_against_the_reference(sampler := Sampler(model, engine="torch"), model)
-    assert sampler._loaded.runtime._takes_pages
+    assert sampler._loaded.runtime._writer._takes_pages
 
 
 def test_no_bit_depends_on_the_batch_and_a_mask_is_obeyed(tmp_path):
@@ -68,10 +68,10 @@ def test_bfloat16(tmp_path):
     model = sampling.random_export(tmp_path, "qwen3", spread=0.1)
     sampling.check_bfloat16_is_near(sampler := Sampler(model, dtype="bfloat16"), model)
     runtime = sampler._loaded.runtime
-    assert runtime._takes_pages and {p.dtype for p in runtime._inner.parameters()} == {
-        torch.bfloat16
-    }
-    assert {buffer.dtype for buffer in runtime._inner.buffers()} == {torch.float32}
+    assert runtime._writer._takes_pages and {
+        p.dtype for p in runtime._decoder.inner.parameters()
+    } == {torch.bfloat16}
+    assert {buffer.dtype for buffer in runtime._decoder.inner.buffers()} == {torch.float32}
 
 
 def test_hidden_states_are_those_of_transformers(tmp_path):
@@ -120,7 +120,7 @@ def test_blocks_on_several_gpus_pass_their_tensors_on(tmp_path):
         spread(inner, devices, torch.float32)
         decoder = Decoder(inner, devices[0])
         decoder.use_packed_attention()
-        paged = PagedTorch(decoder, Sizing(model.shape, "float32", "gpu", 2), devices[0], None)
+        paged = PagedTorch(decoder, Sizing(model.shape, "float32", "gpu", 2), devices[0])
         paged.start(Places(*np.zeros((3, 2, PAGE), int)))
         logits = paged.predict(next(in_steps([([3], [0], [0], [PAGE], [1])], (4, 1), 1)))
     assert (logits.device, logits.shape) == (devices[0], (4, 32))

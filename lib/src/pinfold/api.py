@@ -23,7 +23,9 @@ from pinfold.nodes.train.spec.run import Run, sweep
 from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.nodes.train.spec.task import Task, Torch
 from pinfold.nodes.train.spec.training import Init, Training
+from pinfold.objectives.distill.spec import Distill
 from pinfold.objectives.preference.spec import Dpo, PairLoss
+from pinfold.objectives.rl.spec import Reward, Rl, RlLoss, Rollout
 from pinfold.objectives.sft.spec import Sft
 from pinfold.objectives.spec import Objective
 from pinfold.spec.errors import InputError, PinfoldError
@@ -53,6 +55,7 @@ __all__ = [
     "Data",
     "Decontaminate",
     "Deduplicate",
+    "Distill",
     "Divergence",
     "Dpo",
     "Evaluate",
@@ -77,6 +80,10 @@ __all__ = [
     "PinfoldError",
     "Profiler",
     "Resources",
+    "Reward",
+    "Rl",
+    "RlLoss",
+    "Rollout",
     "RopeScaling",
     "Run",
     "Sample",
@@ -98,6 +105,7 @@ __all__ = [
     "compare",
     "ladder",
     "launch",
+    "load_rollouts",
     "load_runs",
     "missing",
     "pretrained",
@@ -146,6 +154,13 @@ def load_runs(store: str | Path) -> Any:
     from pinfold.analysis.overview import data_frame, read_store
 
     return data_frame(read_store(str(store)))
+
+
+def load_rollouts(run: str | Path) -> Any:
+    """Return a pandas data frame of the samples that the run in this folder was trained on."""
+    from pinfold.analysis.rollouts import rollout_frame
+
+    return rollout_frame(str(run))
 
 
 def launch(runs: Callable[..., Iterable[Node] | Node]) -> NoReturn:

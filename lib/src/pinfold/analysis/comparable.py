@@ -60,10 +60,12 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     read = [f"data.{s}.{name}" for s in splits for name in _DECIDING_ROWS]
     if objective:
         read += objective.scoring_settings
-    if objective and metric.endswith(("loss", "_reward")):
+    if objective and objective.reward_settings and metric.endswith("reward"):
+        read += [path for path in settings if path.startswith(objective.reward_settings)]
+    elif objective and metric.endswith(("loss", "_reward")):
         read += [path for path in settings if path.startswith(objective.loss_settings)]
     if metric.startswith("train/") and metric.endswith("loss"):
-        read += [path for path in settings if path.startswith("objective.")]
+        read += [path for path in settings if path.startswith(("objective.", "distill."))]
     if settings.get("data.packing") == "chunks" and not metric.startswith("eval/tasks/"):
         read += ["data.packing"]  # Its documents see one another, and first tokens are targets.
     if settings.get("train.eval_rows"):  # Some rows of one packing are not those of another.

@@ -20,7 +20,10 @@ from pinfold.store.documents import (
 from pinfold.store.location import Location
 from pinfold.store.runs import FINAL_STATES
 
-PLOTTED = ("train/loss", "eval/loss", "throughput/tokens_per_second")
+PLOTTED = (
+    *("train/loss", "eval/loss", "throughput/tokens_per_second"),
+    *("train/reward", "eval/reward", "train/kl", "eval/kl"),
+)
 BUCKETS = 500
 """A long curve is cut into this many ranges of steps, of which each keeps its extremes."""
 Curves = dict[str, list[list[float]]]

@@ -23,11 +23,12 @@ def describe_data(run: Run, described: Mapping[str, SplitCounts]) -> Iterator[st
         elif "rows" in counts:
             line, rows = _text(counts), counts["rows"]
         else:
-            kind = "questions" if name.startswith("tasks.") else "pairs"
+            kind = "questions" if name.startswith("tasks.") else run.objective_settings.row_noun
             line, rows = _questions(counts, kind), counts["kept"]
         if name in weights:
             share = weights[name] / sum(weights.values())
-            passes = run.train.total_steps * run.train.batch_size * share / rows
+            batches = run.train.total_steps / run.objective_settings.steps_per_batch
+            passes = batches * run.train.batch_size * share / rows
             line += f"; the run makes {passes:.3g} passes over them"
         elif (scored := run.train.eval_rows or rows) < rows:
             unit = " rows" if "rows" in counts else ""

@@ -20,6 +20,9 @@ from pinfold.store.documents import Document
 _COLORS = ["#2a6fdb", "#e8710a", "#1a9850", "#c2185b", "#7b4fd0", "#00939c", "#8d6e00", "#607080"]
 _MOST_SWEEPS = 4
 _TITLES = {
+    "train/reward": "Training reward",
+    "eval/reward": "Held-out reward",
+    "train/kl": "KL divergence from the first weights",
     "train/loss": "Training loss",
     "eval/loss": "Validation loss",
     "throughput/tokens_per_second": "Throughput",
@@ -32,9 +35,24 @@ def color(number: int) -> str:
 
 def figures(runs: Sequence[Stored], curves: Sequence[Curves]) -> list[Document]:
     *losses, speed = (_over_steps(name, runs, curves) for name in _TITLES)
-    return [
-        figure for figure in (*losses, *_sweeps(runs), *_ladders(runs), speed) if figure["data"]
-    ]
+    rewards = [_reward_over_divergence(side, runs, curves) for side in ("train", "eval")]
+    every = (*losses, *rewards, *_sweeps(runs), *_ladders(runs), speed)
+    return [figure for figure in every if figure["data"]]
+
+
+def _reward_over_divergence(
+    side: str, runs: Sequence[Stored], curves: Sequence[Curves]
+) -> Document:
+    reward, divergence, traces = f"{side}/reward", f"{side}/kl", []
+    for number, (run, run_curves) in enumerate(zip(runs, curves, strict=True)):
+        if reward in run_curves and divergence in run_curves:
+            steps, rewards = run_curves[reward]
+            # A long run's two curves are thinned to different steps.
+            x = np.interp(steps, run_curves[divergence][0], run_curves[divergence][1]).tolist()
+            labels = [f"{run.name}, step {step}" for step in steps]
+            mode = "lines+markers" if side == "eval" else "markers"
+            traces.append(trace(run.name, x, rewards, number, labels, mode=mode, showlegend=False))
+    return figure_of(f"{_TITLES[reward]} by KL divergence", traces, divergence, reward)
 
 
 def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -> Document:
@@ -61,6 +79,7 @@ def _over_steps(metric: str, runs: Sequence[Stored], curves: Sequence[Curves]) -
 
 def _sweeps(runs: Sequence[Stored]) -> Iterator[Document]:
     done = [r for r in runs if r.status.state == "done" and not r.record["spec"].get("rung")]
+    done = [run for run in done if not run.record["spec"].get("rl")]  # Its loss measures nothing.
     for group in comparable_groups(done, lambda run: facts(run.record)):
         yield from _sweeps_among(group)
 

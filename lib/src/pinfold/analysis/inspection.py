@@ -34,7 +34,7 @@ class ShownSpan(TypedDict):
 
 class ShownSequence(TypedDict):
     role: str
-    """`document`, `padding`, `chosen` or `rejected`."""
+    """`document`, `padding`, `prompt`, `chosen` or `rejected`."""
     spans: list[ShownSpan]
 
 
@@ -132,7 +132,8 @@ def _question_rows(
     in_file = split.column("row")
     for number, question in zip(numbers, split.read(numbers), strict=True):
         roles = ("chosen" if n == question.answer else "rejected" for n in itertools.count())
-        options = zip(roles, question.options, strict=False)
+        is_prompt = not question.options[0].scored.any()
+        options = zip(["prompt"] if is_prompt else roles, question.options, strict=False)
         sequences = [
             _sequence(role, option.tokens, option.scored, tokenizer) for role, option in options
         ]

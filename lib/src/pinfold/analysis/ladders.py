@@ -137,5 +137,5 @@ def _chart(run: Run) -> str:
     for column in range(columns):
         first, end = column * last // columns + 1, (column + 1) * last // columns
         steps = [first, end, *(step for step in milestones if first <= step <= end)]
-        shares.append(min(map(run.lr_at, steps)) / run.optimizer.lr)
+        shares.append(min(map(run.lr_at, steps)) / (run.optimizer.lr or 1))
     return "".join(_BLOCKS[round(min(1, share) * (len(_BLOCKS) - 1))] for share in shares)

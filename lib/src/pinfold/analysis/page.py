@@ -12,6 +12,7 @@ from pinfold.analysis.curves import Curves, curves_of
 from pinfold.analysis.drawing import draw_graph
 from pinfold.analysis.figures import color, figures
 from pinfold.analysis.overview import Stored, overview
+from pinfold.analysis.rollouts import first_and_last_rollouts
 from pinfold.analysis.samples import samples_side_by_side
 from pinfold.analysis.scores import (
     WHAT_VARIES,
@@ -80,6 +81,7 @@ def page(
         what_varies=WHAT_VARIES,
         score_notes=notes_on(models),
         samples=samples_side_by_side(models, _MOST_SAMPLES),
+        rollouts=first_and_last_rollouts(runs, notes),
         growing=growing,
         figures=[*search_figures(growing), *figures(runs, curves)],
         runs=[run for run in runs if run.record],

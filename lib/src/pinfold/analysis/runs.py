@@ -67,7 +67,13 @@ def results_table(
         final, export = run["final"], run["exports"].get("hf")
         job = run["job"] if run["state"] != "done" else None
         is_queued = bool(job and job["state"] == "queued")
-        losses = ("train/loss", "eval/loss", "eval/loss_with_padding", *headline_metrics())
+        losses: tuple[str, ...] = (
+            "train/loss",
+            "eval/loss",
+            "eval/loss_with_padding",
+            "train/reward",
+        )
+        losses += (*headline_metrics(),)
         return {
             "name": run["name"] or "",
             "id": run["id"],

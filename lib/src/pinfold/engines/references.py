@@ -50,7 +50,7 @@ class ReferenceScores:
         if not run.objective_settings.has_reference or _is_live(run, examples):
             return None
         if run.benchmark:  # A benchmark times steps that look their scores up; any values will do.
-            return np.zeros((examples, run.objective_settings.group_size), np.float32)
+            return np.zeros((examples, run.objective_settings.replies_per_example), np.float32)
         return self.of(data, "train", range(examples))
 
     def of(self, data: Prepared, split: str, rows: Sequence[int]) -> Any:
@@ -63,7 +63,7 @@ class ReferenceScores:
             return compute()
         if split not in self._looked_up:
             key = _reference_key(run, data, split, rows) | dict(self._rounding())
-            shape = (len(rows), run.objective_settings.group_size)
+            shape = (len(rows), run.objective_settings.replies_per_example)
             self._looked_up[split] = _cached(key, shape, compute, self._rank, self._from_first_rank)
             if self._looked_up.keys() >= {"train", "validation"} & data.questions.keys():
                 self._release()

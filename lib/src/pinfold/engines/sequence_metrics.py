@@ -7,19 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.data.tokens.questions import Question
-from pinfold.objectives.arrays import Ops, Sequences
+from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.base import SequenceObjective
-
-_NUMPY_OPS = Ops(
-    exp=np.exp,
-    log=np.log,
-    sigmoid=lambda values: np.exp(-np.logaddexp(0, -values)),
-    log_sigmoid=lambda values: -np.logaddexp(0, -values),
-    softplus=lambda values: np.logaddexp(0, values),
-    where=np.where,
-    clip=np.clip,
-    stop_gradient=lambda values: values,
-)
+from pinfold.objectives.numpy_ops import NUMPY_OPS
 
 
 def reply_lengths(examples: Iterable[Question]) -> NDArray[np.float32]:
@@ -37,5 +27,5 @@ def mean_metrics(
         for values in (policy, reference, lengths)
     )
     with np.errstate(invalid="ignore"):
-        metrics = objective.sequence_metrics(Sequences(policy, reference, lengths, {}, _NUMPY_OPS))
+        metrics = objective.sequence_metrics(Sequences(policy, reference, lengths, {}, NUMPY_OPS))
         return {f"{prefix}/{name}": float(values.mean()) for name, values in metrics.items()}

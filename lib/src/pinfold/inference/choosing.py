@@ -61,6 +61,8 @@ def extend(drafts: Sequence[Generation], logits: Any, arrays: Arrays = NUMPY) ->
     columns = [tokens.tolist()]
     if sampling.keeps_log_probs:
         count = min(sampling.top_log_probs or 0, logits.shape[1])
+        if drafts[0].tempers_log_probs and sampling.temperature != 1:
+            logits = arrays.run(_tempered, logits, temperature=sampling.temperature)
         own, *top = map(arrays.to_host, arrays.run(_log_probs, logits, tokens, count=count))
         columns.append(own.tolist())
         if top:
@@ -127,6 +129,10 @@ def _require_finite(values: Any, draft: Generation | None = None) -> None:
 
 def _masked(arrays: Arrays, logits: Any, allowed: Any) -> Any:
     return arrays.xp.where(allowed, logits, -math.inf)
+
+
+def _tempered(arrays: Arrays, logits: Any, temperature: float) -> Any:
+    return logits / temperature
 
 
 def _likeliest(arrays: Arrays, logits: Any) -> tuple[Any, Any]:

@@ -71,11 +71,14 @@ class Generation:
         awaited_tag: str | None = None,
         process: Process | None = None,
         constraint: Constraint | None = None,
+        tempers_log_probs: bool = False,
     ) -> None:
         """Start a text. `decode` gives the text of the tokens that follow the prompt.
 
-        `awaited_tag` closes any reasoning that the prompt has opened.
+        `awaited_tag` closes any reasoning that the prompt has opened. With `tempers_log_probs`,
+        log-probabilities are taken at the sampling temperature.
         """
+        self.tempers_log_probs = tempers_log_probs
         self.prompt, self.sampling, self.stop_ids = list(prompt), sampling, stop_ids
         self.process, self.constraint, self.follows_a_chat = process, constraint, follows_a_chat
         self.limit = min(max_tokens, seq_len - len(prompt))

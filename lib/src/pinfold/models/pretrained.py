@@ -264,6 +264,7 @@ def _differing(config: dict[str, Any], usual: dict[str, Any]) -> list[str]:
 def pretrained_in(run: Run) -> dict[str, Pretrained]:
     """Return the pretrained models that a run reads, by their names among its inputs."""
     paths = {"weights": run.model.weights, "reference": run.objective_settings.reference_weights}
+    paths["teacher"] = run.distill.teacher if run.distill else None
     return {name: Pretrained(path) for name, path in paths.items() if path}
 
 
@@ -280,7 +281,9 @@ def check_weights(run: Run) -> None:
 
 def check_shapes(run: Run) -> None:
     wanted = run.model.resolved().replace(weights=None).to_dict()
-    for pretrained in pretrained_in(run).values():
+    for name, pretrained in pretrained_in(run).items():
+        if name == "teacher":  # It may have any shape.
+            continue
         stored = pretrained.model.replace(weights=None).resolved().to_dict()
         stored["vocab_size"] = max(stored["vocab_size"], wanted["vocab_size"])  # It can grow.
         if run.model.is_foreign and pretrained.model.is_native:

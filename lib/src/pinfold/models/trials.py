@@ -103,6 +103,16 @@ def check_schedule(run: Run) -> None:
     _remembered(["schedule", run.schedule.to_dict(), run.train.total_steps], run, ask)
 
 
+def check_functions(run: Run, trial: str, deciding: object, subject: str) -> None:
+    """Call a trial with a run under its guard, unless it has passed with the same `deciding`."""
+
+    def ask() -> Document:
+        local = with_local_inputs(run)
+        return _in_another_process(trial, {"run": local.to_dict()}, subject, local)
+
+    _remembered([trial, deciding], run, ask)
+
+
 def _of_run(run: Run, question: str, component: str, deciding: str) -> Any:
     def ask() -> Document:
         local = with_local_inputs(run)

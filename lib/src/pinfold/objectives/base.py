@@ -152,10 +152,25 @@ class BaseObjective(abc.ABC):
     def metrics(self) -> list[str]:
         """Return the names of the run's final metrics, other than those of its texts and tasks."""
         scored = ["eval/loss", "eval/loss_with_padding"] if self.run.data.validation else []
-        return ["train/loss", "train/grad_norm", *scored]
+        distilled = ["train/text_loss"] if self.run.distill else []
+        return ["train/loss", "train/grad_norm", *distilled, *scored]
 
-    def check_going_on(self, parent: Record, has_same_base: bool) -> None:  # noqa: B027
+    def check_going_on(self, parent: Record, has_same_base: bool) -> None:
         """Raise InputError if the run cannot continue from the whole state of this parent run."""
+        lineage = parent.get("lineage")
+        began_with_weights = lineage and lineage.get("load") == "weights"
+        has_own_reference = "reference" in parent["inputs"] or began_with_weights
+        had_reference = Run.from_dict(parent["spec"]).objective_settings.has_reference
+        had_same_reference = has_same_base and had_reference and not has_own_reference
+        settings = self.run.objective_settings
+        if settings.has_reference and not (settings.reference_weights or had_same_reference):
+            raise InputError(
+                f"train.init.load=state would go on from {parent['name']} with a reference that it "
+                "did not have. Load only the weights, which then become the reference."
+            )
+
+    def try_functions(self, digests: Mapping[str, str]) -> None:  # noqa: B027
+        """Call the experiment's functions on a little data, and raise InputError if one fails."""
 
     def _require(self, *settings: str) -> None:
         for setting in settings:

@@ -12,12 +12,12 @@ from pinfold.spec.field_types import Range
 from pinfold.spec.lora import Lora
 from pinfold.spec.signature import Call
 
-Layout = Literal["rows", "chats", "sequences"]
+Layout = Literal["rows", "chats", "sequences", "tokenwise"]
 """How an objective's examples reach the model. Each engine has one trainer for each layout.
 
 `rows` are packed rows with a weight for each token. `chats` are such rows in which documents are
 scored only in part, and often open alike. `sequences` are groups of replies to one prompt, each
-scored as a whole.
+scored as a whole. `tokenwise` sequences are made as the run goes, by a `Procedure`.
 """
 
 
@@ -30,7 +30,11 @@ class ObjectiveSettings(Spec):
     objective: ClassVar[str]
     """The name in `OBJECTIVES` of the objective that this section selects."""
     layout: ClassVar[Layout] = "rows"
-    group_size: ClassVar[int] = 0
+    row_noun: ClassVar[str] = "rows"
+    """What the rows of the objective's data are called, in the plural."""
+    has_falling_loss: ClassVar[bool] = True
+    """Whether the loss falls as the model learns, so that a rise means that it has diverged."""
+    replies_per_example: ClassVar[int] = 0
     """The number of replies in one example, in the `sequences` layout."""
     headline_metric: ClassVar[str | None] = None
     """A metric that ranks runs ahead of their loss. Its highest value is the best."""
@@ -40,6 +44,8 @@ class ObjectiveSettings(Spec):
     """The settings of a run in which two runs must agree for their metrics to be compared."""
     loss_settings: ClassVar[tuple[str, ...]] = ()
     """The further settings in which two runs must agree for losses and rewards to be compared."""
+    reward_settings: ClassVar[tuple[str, ...]] = ()
+    """If there are any, the settings in which runs must agree for rewards, in place of those."""
 
     lora: Lora | None = None
     """The LoRA adapter to train. None trains every weight."""
@@ -50,6 +56,10 @@ class ObjectiveSettings(Spec):
     def has_reference(self) -> bool:
         """Whether examples are also scored by a second, frozen model."""
         return False
+
+    @property
+    def steps_per_batch(self) -> int:
+        return 1
 
     @property
     def reference_weights(self) -> str | None:

@@ -48,8 +48,7 @@ def loss_kernel(run: Run, platform: str) -> str:
 def suits_fa4(run: Run) -> bool:
     """Return whether fa4 supports a run's shapes and precision. It cannot take a tree's mask."""
     is_shaped = run.model.effective_head_size in (64, 128) and run.train.seq_len % FA4_BLOCK == 0
-    has_trees = run.objective_settings.group_size
-    return is_shaped and run.train.compute_type == "bfloat16" and not has_trees
+    return is_shaped and run.train.compute_type == "bfloat16" and not run.takes_trees
 
 
 def kernel_problem(run: Run, platform: str) -> str | None:
@@ -61,6 +60,6 @@ def kernel_problem(run: Run, platform: str) -> str | None:
     if kernel == "fa4" and not suits_fa4(run):
         return (
             f"The attention kernel fa4 needs bfloat16, heads of 64 or 128, a multiple of "
-            f"{FA4_BLOCK} as train.seq_len, and no preference pairs. {others}"
+            f"{FA4_BLOCK} as train.seq_len, and none of dpo, rl and distill. {others}"
         )
     return None

@@ -8,12 +8,14 @@ import functools
 import re
 
 from pinfold.models import trials
+from pinfold.models.pretrained import Pretrained
 from pinfold.nodes.train.spec.optimizer import Muon, Optimizer
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB
 from pinfold.preflight.kernels import attention_kernel, loss_kernel
 from pinfold.spec.accelerators import Platform
 from pinfold.spec.inventory import size_of
+from pinfold.spec.paths import why_missing
 
 FLOAT32_BYTES = 4
 _VOCABULARY_BLOCK = 8192
@@ -26,6 +28,8 @@ _FUSED_LOGITS = 2**27
 """torch's fused loss holds this many logits at once."""
 STAGED_BYTES = 16 * GIB
 """The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
+_TREE_TOKENS = 768
+"""How long a row may grow from short sequences. Its attention costs the square of its length."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 
 
@@ -36,9 +40,15 @@ def flash_block(run: Run, platform: str) -> int:
     """
     seq_len = run.train.seq_len
     # Trees are as long as they need to be, and would be padded to a small block's multiple.
-    if run.objective_settings.group_size and not run.data.texts:
+    has_rows = run.data.texts or run.objective_settings.layout in ("rows", "chats")
+    if run.takes_trees and not has_rows:
         return max(_FLASH_BLOCK.values())
     return max(n for n in range(1, _FLASH_BLOCK[platform] + 1) if seq_len % n == 0)
+
+
+def tree_tokens(run: Run, microbatch: int) -> int:
+    """Return the most tokens in a row of Levanter's RL or distillation."""
+    return max(run.train.seq_len, min(microbatch * run.train.seq_len, _TREE_TOKENS))
 
 
 def fused_tokens(run: Run) -> int:
@@ -49,15 +59,40 @@ def memory_by_part(
     run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
 ) -> dict[str, float]:
     """Return one device's GiB by part, for `rows` rows at once and these fsdp and tensor sizes."""
-    if run.engine_name == "torch":
-        return _with_torch(run, rows, accumulates, shards, tensor, platform)
+    estimate = _with_torch if run.engine_name == "torch" else _with_levanter
+    # A procedure's step takes as many passes as its tokens need.
+    parts = estimate(run, rows, accumulates or bool(run.procedure), shards, tensor, platform)
+    return parts | _beside_the_trainer(run, is_sharded=shards * tensor > 1)
+
+
+def _beside_the_trainer(run: Run, is_sharded: bool) -> dict[str, float]:
+    """Return the GiB of the whole models that RL and distillation hold on each rank.
+
+    The key-value cache is counted for one text, since it takes only the memory that is free.
+    """
+    model, parts = run.model, {}
+    value_bytes = 2 if run.train.compute_type == "bfloat16" else FLOAT32_BYTES
+    if run.rl:
+        is_copied = is_sharded or run.engine_name != "torch" or value_bytes != FLOAT32_BYTES
+        cache = 2 * model.layers * model.effective_kv_heads * model.effective_head_size
+        parts["sampler"] = value_bytes * (is_copied * run.parameters + cache * run.train.seq_len)
+    if run.distill and not why_missing(run.distill.teacher):
+        parts["teacher"] = value_bytes * Pretrained(run.distill.teacher).model.parameters
+    return {name: size / GIB for name, size in parts.items()}
+
+
+def _with_levanter(
+    run: Run, rows: int, accumulates: bool, shards: int, tensor: int, platform: Platform
+) -> dict[str, float]:
     if run.jax:
         shards = 1  # Only arrays with named axes are sharded, and it may have none.
     model, length, lora = run.model, run.train.seq_len, run.adapter
     objective = run.objective_settings
-    if options := objective.group_size:
+    if options := objective.replies_per_example:
         # However many trees a device takes, its row is at most the transcripts of one.
         rows, length, accumulates = 1, options * length, True
+    elif run.procedure:
+        rows, length = 1, tree_tokens(run, rows)
     tokens = rows * length
     is_narrow = run.train.compute_type == "bfloat16"
     # Peculiar to the CPU: it widens bfloat16 to compute with it, and keeps the wide copy.
@@ -80,7 +115,7 @@ def memory_by_part(
     logits = 2.3 * FLOAT32_BYTES * _logits_at_once(run, tokens, platform)
     if run.loss:
         logits += 4 * FLOAT32_BYTES * tokens * model.vocab_size
-    if options:
+    if run.takes_trees:
         logits = 3 * FLOAT32_BYTES * min(tokens, LOGITS_AT_ONCE) * model.vocab_size
         working += length**2  # The mask of its tree.
     if run.execution.overlap and shards > 1 and platform == "gpu":
@@ -165,7 +200,7 @@ def _with_torch(
     The peak comes in the backward pass: at the loss, in the last block, or at its very end.
     """
     model, execution, objective = run.model, run.execution, run.objective_settings
-    tokens = rows * run.train.seq_len * (objective.group_size or 1)
+    tokens = rows * run.train.seq_len * (objective.replies_per_example or 1)
     is_sharded = shards * tensor > 1
     compute = 2 if run.train.compute_type == "bfloat16" else FLOAT32_BYTES
     # Only FSDP narrows the weights themselves, and with them the residual stream.

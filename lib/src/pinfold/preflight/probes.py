@@ -54,7 +54,7 @@ class Probe:
 def applies(axis: str, run: Run) -> bool:
     is_xla = run.traits.compiler == "xla"
     only_if = {"attention": run.traits.has_attention_kernels, "xla": is_xla, "compile": not is_xla}
-    takes_trees = is_xla and run.objective_settings.layout == "sequences"
+    takes_trees = is_xla and run.takes_trees
     only_if["loss"] = not (run.torch or takes_trees or run.needs_all_logits)
     only_if["reduce"] = not takes_trees
     return only_if.get(axis, True)

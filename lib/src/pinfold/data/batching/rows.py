@@ -93,6 +93,14 @@ def joined(documents: Sequence[Option], length: int, pad_id: int) -> Row:
     return Row(tokens, segments, weights)
 
 
+def documents_in(row: Row) -> Iterator[Option]:
+    """Yield a row's documents, each with the tokens that the row scores. This undoes `joined`."""
+    scored = np.roll(row.targets(), 1)
+    for segment in range(row.segments.max() + 1):
+        in_segment = row.segments == segment
+        yield Option(row.tokens[in_segment], scored[in_segment])
+
+
 def _read_row(packing: Packed, number: int, pad_id: int) -> Row:
     if isinstance(packing, Transcripts):
         return joined(packing.in_row(number), packing.seq_len, pad_id)

@@ -43,6 +43,7 @@ from pinfold.models.export.verify import checked_places
 from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.kernels import loss_kernel
 from pinfold.store.records import EngineSetup
+from pinfold.store.runs import NodeFolder
 
 
 def _logits(model: LmHeadModel, ids: hax.NamedArray, places: Any) -> Any:
@@ -80,6 +81,7 @@ class LevanterEngine(abc.ABC):
         self._zeros = self._sharded(lambda trained: jax.tree.map(jnp.zeros_like, trained))
         self._update = programs.carrying("update", self._sharded(_updated, donate_args=(True,)))
         self.state: Any = None
+        self.run_folder: str | None = None
 
     @abc.abstractmethod
     def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]: ...
@@ -175,6 +177,17 @@ class LevanterEngine(abc.ABC):
     def _frozen(self) -> Any:
         """The frozen base weights under an adapter, or None if the run has no adapter."""
         return self._base_model(self.trainer.mp.compute_dtype) if self._run.adapter else None
+
+    @functools.cached_property
+    def _reference_model(self) -> Any:
+        """The policy before its first step: with a new adapter, the frozen weights as they are."""
+        init = self._run.train.init
+        if weights := self._run.objective_settings.reference_weights:
+            return self._base_model(jnp.float32, weights)
+        if init and init.load == "weights":
+            with NodeFolder.open(init.run).checkpoints.loading(init.step or 0) as source:
+                return self._models.joined(self._load_trained(source), self._frozen)
+        return self._models.joined(self._first_trained(), self._frozen)
 
     def _first_trained(self) -> Any:
         """Return the initial trained weights of a run that has no `train.init`."""

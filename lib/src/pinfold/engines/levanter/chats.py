@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinfold.data.batching.prepare import Prepared
-from pinfold.data.batching.rows import Row, spread_rows
+from pinfold.data.batching.rows import documents_in, spread_rows
 from pinfold.data.batching.trees import Pass, Tree
-from pinfold.data.tokens.questions import Option, Question
+from pinfold.data.tokens.questions import Question
 from pinfold.engines.engine import Pending
 from pinfold.engines.levanter.adapters import with_narrow_gradients
 from pinfold.engines.levanter.examples import TrainingExamples
@@ -55,7 +55,8 @@ class ChatEngine(LanguageEngine):
         accumulate = self.programs.carrying("chat_gradient", add)
 
         def passes(step: int) -> list[Pass]:
-            return layout.passes([chat for row in examples.rows_of(step) for chat in _chats(row)])
+            chats = (chat for row in examples.rows_of(step) for chat in documents_in(row))
+            return layout.passes([Question([chat]) for chat in chats])
 
         steps = range(run.train.total_steps)
         pad = self._scorer.sizer(itertools.chain.from_iterable(map(passes, steps)))
@@ -85,10 +86,3 @@ class ChatEngine(LanguageEngine):
 
 def _metrics(loss: Any, read_update: Callable[[], dict[str, float]]) -> dict[str, float]:
     return {"train/loss": float(loss)} | read_update()
-
-
-def _chats(row: Row) -> Iterator[Question]:
-    scored = np.roll(row.targets(), 1)
-    for segment in range(row.segments.max() + 1):
-        in_segment = row.segments == segment
-        yield Question([Option(row.tokens[in_segment], scored[in_segment])])

@@ -54,4 +54,5 @@ def open_levanter(run: Run, rank_info: RankInfo) -> Iterator[LevanterEngine]:
     ):
         engine: LevanterEngine = pkgutil.resolve_name(run.trainer)(run, trainer, kernel, models)
         engine.programs.share(rank_info.code)
+        engine.run_folder = rank_info.folder
         yield engine

@@ -14,6 +14,7 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from levanter.adaptor.lora import LoraLinear
 
 from pinfold.engines.levanter.choosing import JAX, judged
 from pinfold.engines.levanter.devices import computing_on
@@ -31,27 +32,37 @@ class PagedLevanter:
 
     arrays: Arrays = JAX
 
-    def __init__(self, model: Any, sizing: Sizing) -> None:
-        """Take a model that is in the host's memory."""
+    def __init__(self, sizing: Sizing) -> None:
+        """Set up a model that has no weights until `load` is called."""
         self.sizing, self.devices = sizing, jax.local_devices()[: sizing.devices]
-        layers = model.transformer.layers
-        layers = layers.unstacked() if hasattr(layers, "unstacked") else layers
+        self._programs = functools.cache(_compiled_layer)
+        self._free: int | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Free the weights and the cache. The compiled programs stay."""
         self._stages: dict[Any, list[int]] = {}
         """The numbers of the layers on each device."""
-        self._layers = []
+        self._layers: list[Any] = []
+        self._cache: dict[int, Any] = {}
+        """Each layer's keys and values, as pages by heads by `PAGE` by head size."""
+        self._embeddings = self._head = self._norm = None
+
+    def load(self, model: Any) -> None:
+        """Take the weights of a model that is in the host's memory."""
+        self.release()
+        sizing, layers = self.sizing, model.transformer.layers
+        layers = layers.unstacked() if hasattr(layers, "unstacked") else layers
         for number, layer in enumerate(layers):
             device = self.devices[device_of_layer(number, len(layers), sizing.devices)]
             self._stages.setdefault(device, []).append(number)
             layer = _for_few_rows(layer, pieces=2 if sizing.platform == "cpu" else 1)
             # Flat, since a call would otherwise spend longer on the tree than on a small layer.
             self._layers.append(jax.tree.flatten(self._placed(layer, device)))
-        self._programs = functools.cache(_compiled_layer)
         self._embeddings = self._head = self._placed(model.embeddings.token_embeddings.weight.array)
         if not sizing.shape.tie_embeddings:
             self._head = self._placed(model.get_lm_head().rearrange(("vocab", "embed")).array)
         self._norm = self._placed(model.transformer.norm)
-        self._cache: dict[int, Any] = {}
-        """Each layer's keys and values, as pages by heads by `PAGE` by head size."""
         limits = list(filter(None, (device.memory_stats() for device in self.devices)))
         self._free = min((s["bytes_limit"] - s["bytes_in_use"] for s in limits), default=None)
 
@@ -102,6 +113,10 @@ class PagedLevanter:
     def judge(self, hidden: Any, targets: Any) -> tuple[Any, Any]:
         """Return each target's log-probability, and whether it is the likeliest token."""
         return _judge(self._norm, self._head, hidden, targets)
+
+    def likeliest(self, hidden: Any, count: int, vocab_size: int) -> tuple[Any, Any]:
+        """Return the highest log-probabilities among the first `vocab_size` ids, and those ids."""
+        return _likeliest(self._norm, self._head, hidden, count, vocab_size)
 
     def _placed(self, weights: Any, device: Any = None) -> Any:
         cast = jax.tree.map(lambda array: np.asarray(array, self.sizing.dtype), weights)
@@ -165,14 +180,27 @@ class _Projection(eqx.Module):
         return result if self.bias is None else result + self.bias
 
 
+class _Adapted(eqx.Module):
+    """A projection with a LoRA adapter. Merged, a small change would be lost to bfloat16."""
+
+    base: _Projection
+    down: _Projection
+    up: _Projection
+    scale: float = eqx.field(static=True)
+
+    def __call__(self, x: Any, key: Any = None) -> Any:
+        return self.base(x) + self.up(self.down(x)) * self.scale
+
+
 def _for_few_rows(layer: Any, pieces: int) -> Any:
-    def is_linear(part: Any) -> bool:
-        return isinstance(part, hax.nn.Linear)
+    def convert(part: Any) -> Any:
+        if isinstance(part, LoraLinear):
+            sides = (_Projection.of(side, 1) for side in (part.lora.lora_A, part.lora.lora_B))
+            return _Adapted(convert(part.wrapped), next(sides), next(sides), part.lora.scale)
+        return _Projection.of(part, pieces) if isinstance(part, hax.nn.Linear) else part
 
     return jax.tree.map(
-        lambda part: _Projection.of(part, pieces) if is_linear(part) else part,
-        layer,
-        is_leaf=is_linear,
+        convert, layer, is_leaf=lambda part: isinstance(part, hax.nn.Linear | LoraLinear)
     )
 
 
@@ -243,3 +271,10 @@ def _logits(norm: Any, head: Any, hidden: Any) -> Any:
 @eqx.filter_jit
 def _judge(norm: Any, head: Any, hidden: Any, targets: Any) -> tuple[Any, Any]:
     return judged(_logits(norm, head, hidden), targets)
+
+
+@eqx.filter_jit
+def _likeliest(norm: Any, head: Any, hidden: Any, count: int, vocab_size: int) -> tuple[Any, Any]:
+    logits = _logits(norm, head, hidden)
+    values, ids = jax.lax.top_k(logits[:, :vocab_size], count)
+    return values - jax.nn.logsumexp(logits, -1, keepdims=True), ids

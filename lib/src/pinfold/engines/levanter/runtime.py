@@ -1,6 +1,6 @@
 """Scoring and sampling with Levanter, for its own families."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +24,7 @@ from pinfold.inference.sizing import PAGE, Sizing
 
 _TARGETS_AT_ONCE = 256
 _LEAST_TREE = 4096
+_FromStates = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class LevanterRuntime:
@@ -38,16 +39,19 @@ class LevanterRuntime:
             vocabulary = hax.Axis("vocab", shape.vocab_size)
             empty = eqx.filter_eval_shape(config.build, vocabulary, key=jax.random.PRNGKey(0))
             on_host = from_hugging_face(empty, model.path, jnp.dtype(model.dtype), {})
-            self._model = PagedLevanter(on_host, sizing)
+            self._model = PagedLevanter(sizing)
+            self._model.load(on_host)
 
     def score(self, options: Sequence[Option]) -> list[OptionScore]:
-        room = rounded(max(_LEAST_TREE, *(len(option.tokens) for option in options)))
-        scores: dict[int, OptionScore] = {}
-        with computing_on(self._model.devices[0]):
-            for numbers in in_forests(options, room):
-                scored = self._score_forest([options[number] for number in numbers], room)
-                scores |= dict(zip(numbers, scored, strict=True))
-        return [scores[number] for number in range(len(options))]
+        judged = self._by_option(options, self._model.judge)
+        return [OptionScore(own.tolist(), bool(were_top.all())) for own, were_top in judged]
+
+    def likeliest(
+        self, options: Sequence[Option], count: int, vocab_size: int
+    ) -> list[tuple[Any, Any]]:
+        return self._by_option(
+            options, lambda hidden, _: self._model.likeliest(hidden, count, vocab_size)
+        )
 
     def write(self, drafts: Sequence[Generation]) -> Iterator[Generation]:
         with computing_on(self._model.devices[0]):
@@ -67,7 +71,19 @@ class LevanterRuntime:
     def close(self) -> None:
         """Do nothing, since the model runs in this process."""
 
-    def _score_forest(self, options: Sequence[Option], room: int) -> list[OptionScore]:
+    def _by_option(self, options: Sequence[Option], function: _FromStates) -> list[tuple[Any, Any]]:
+        """Return each option's part of `function(states, targets)`, as NumPy arrays."""
+        room = rounded(max(_LEAST_TREE, *(len(option.tokens) for option in options)))
+        results: dict[int, tuple[Any, Any]] = {}
+        with computing_on(self._model.devices[0]):
+            for numbers in in_forests(options, room):
+                parts = self._in_forest([options[number] for number in numbers], room, function)
+                results |= dict(zip(numbers, parts, strict=True))
+        return [results[number] for number in range(len(options))]
+
+    def _in_forest(
+        self, options: Sequence[Option], room: int, function: _FromStates
+    ) -> Iterator[tuple[Any, Any]]:
         tree = grow(options, shares=True)
         hidden = np.concatenate([self._model.hidden(step) for step in self._start(tree, room)])
         spare = (0, -len(tree.targets) % _TARGETS_AT_ONCE)
@@ -75,15 +91,12 @@ class LevanterRuntime:
             np.pad(array, spare).reshape(-1, _TARGETS_AT_ONCE)
             for array in (tree.sources, tree.targets)
         )
-        judged = map(self._model.judge, (hidden[block] for block in sources), targets)
+        results = map(function, (hidden[block] for block in sources), targets)
         ends = np.cumsum([option.scored.sum() for option in options])
-        log_probs, is_top = (
-            np.split(np.concatenate(blocks), ends)[:-1] for blocks in zip(*judged, strict=True)
+        first, second = (
+            np.split(np.concatenate(blocks), ends)[:-1] for blocks in zip(*results, strict=True)
         )
-        return [
-            OptionScore(own.tolist(), bool(were_top.all()))
-            for own, were_top in zip(log_probs, is_top, strict=True)
-        ]
+        return zip(first, second, strict=True)
 
     def _start(self, tree: Tree, room: int) -> Iterator[Step]:
         """Lay a prefix tree out in the cache, depth first, and return the steps that read it."""

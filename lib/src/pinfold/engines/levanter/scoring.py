@@ -90,6 +90,13 @@ class Scorer:
 
     def token_log_probs(self, model: Any, rows: Tree, key: Any = None) -> jax.Array:
         """Return the log-probability of each scored token, computing logits only for those."""
+        log_probs: jax.Array = from_logits(
+            _chosen, *self.head_inputs(model, rows, key), rows.targets
+        )
+        return log_probs
+
+    def head_inputs(self, model: Any, rows: Tree, key: Any = None) -> tuple[jax.Array, jax.Array]:
+        """Return the state that predicts each scored token, and the head's matrix."""
         model = self._trainer.mp.cast_to_compute(model)
         tokens, positions, ends = (
             hax.auto_sharded(hax.named(array, ("batch", "position")))
@@ -104,23 +111,33 @@ class Scorer:
         hidden = hidden.rearrange(("batch", "position", "embed")).array
         predicting = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
         head = model.get_lm_head().rearrange(("vocab", "embed")).array
-        return _token_log_probs(predicting, head, rows.targets)
+        return predicting, head
 
 
-def _token_log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
-    def block(part: tuple[jax.Array, jax.Array]) -> jax.Array:
+def from_logits(
+    function: Callable[[jax.Array, jax.Array], Any], hidden: jax.Array, head: jax.Array, ids: Any
+) -> Any:
+    """Return `function(logits, ids)`, with the logits of only some tokens of each row at a time."""
+
+    def block(part: tuple[jax.Array, jax.Array]) -> Any:
         logits = jnp.einsum("bte,ve->btv", part[0], head, preferred_element_type=jnp.float32)
-        chosen = jnp.take_along_axis(logits, part[1][..., None], axis=-1)[..., 0]
-        return chosen - jax.nn.logsumexp(logits, axis=-1)
+        return function(logits, part[1])
 
-    rows, count = targets.shape
+    rows, count = ids.shape[:2]
     blocks = -(-count // LOGITS_AT_ONCE)
     if blocks == 1:
-        return block((hidden, targets))
+        return block((hidden, ids))
 
     def split(array: jax.Array) -> jax.Array:
         padding = [(0, 0), (0, -count % blocks)] + [(0, 0)] * (array.ndim - 2)
         return jnp.pad(array, padding).reshape(rows, blocks, -1, *array.shape[2:]).swapaxes(0, 1)
 
-    log_probs: jax.Array = jax.lax.map(jax.checkpoint(block), (split(hidden), split(targets)))
-    return log_probs.swapaxes(0, 1).reshape(rows, -1)[:, :count]
+    def join(array: jax.Array) -> jax.Array:
+        return array.swapaxes(0, 1).reshape(rows, -1, *array.shape[3:])[:, :count]
+
+    return jax.tree.map(join, jax.lax.map(jax.checkpoint(block), (split(hidden), split(ids))))
+
+
+def _chosen(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)

@@ -35,14 +35,13 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.base import SequenceObjective, objective_of
 from pinfold.objectives.terms import TERM
-from pinfold.store.runs import NodeFolder
 
 
 class SequenceEngine(LevanterEngine):
     def __init__(self, run: Run, trainer: Trainer, kernel: str, models: Models) -> None:
         super().__init__(run, trainer, kernel, models)
         self._objective = cast(SequenceObjective, objective_of(run))
-        self._group_size = run.objective_settings.group_size
+        self._group_size = run.objective_settings.replies_per_example
         self._layout = dataclasses.replace(
             self._scorer.layout, row_questions=trainer.config.per_device_parallelism
         )
@@ -202,17 +201,6 @@ class SequenceEngine(LevanterEngine):
         return np.array(
             [[*row, *[-1] * (self._layout.row_questions - len(row))] for row in members]
         )
-
-    @functools.cached_property
-    def _reference_model(self) -> Any:
-        """The policy before its first step: with a new adapter, the frozen weights as they are."""
-        init = self._run.train.init
-        if weights := self._run.objective_settings.reference_weights:
-            return self._base_model(jnp.float32, weights)
-        if init and init.load == "weights":
-            with NodeFolder.open(init.run).checkpoints.loading(init.step or 0) as source:
-                return self._models.joined(self._load_trained(source), self._frozen)
-        return self._models.joined(self._first_trained(), self._frozen)
 
 
 def _from_first_rank(value: Any) -> Any:

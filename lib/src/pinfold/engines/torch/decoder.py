@@ -100,6 +100,23 @@ class Decoder(torch.nn.Module):
         if not self._fused:
             logits, targets, aux = self.predict(batch, with_aux)
             return *token_losses(logits, targets), aux
+        hidden, aux = self._head_inputs(batch, with_aux)
+        return *self._fused(self.inner.get_output_embeddings(), hidden, self.targets(batch)), aux
+
+    def from_logits(
+        self, function: Callable[..., tuple[Any, Any]], batch: Batch, ids: Any, with_aux: bool
+    ) -> tuple[Any, Any, Any]:
+        """Return `function(logits, ids)` at the weighted places, and the auxiliary loss.
+
+        If the loss is fused, the function gets a block of those places at a time.
+        """
+        if not self._fused:
+            logits, _, aux = self.predict(batch, with_aux)
+            return *function(logits, ids), aux
+        hidden, aux = self._head_inputs(batch, with_aux)
+        return *self._fused(self.inner.get_output_embeddings(), hidden, ids, function=function), aux
+
+    def _head_inputs(self, batch: Batch, with_aux: bool) -> tuple[Any, Any]:
         head, taken = self.inner.get_output_embeddings(), []
 
         def take(module: Any, inputs: tuple[Any, ...]) -> Any:
@@ -107,8 +124,7 @@ class Decoder(torch.nn.Module):
             return inputs[0][:, :0]
 
         with head.register_forward_pre_hook(take):
-            hidden, aux = self._outputs(batch, with_aux, lambda _: taken[0])
-        return *self._fused(head, hidden, self.targets(batch)), aux
+            return self._outputs(batch, with_aux, lambda _: taken[0])
 
     def has_plain_head(self) -> bool:
         """Return whether the logits are just the head's product, and not, say, capped after it."""

@@ -172,6 +172,14 @@ def from_first_rank(value: Any) -> Any:
     return carried[0]
 
 
+def from_every_rank[T](value: T) -> list[T]:
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def largest(count: int) -> int:
     """Return the largest of all ranks' counts."""
     most = torch.tensor(count)

@@ -270,7 +270,7 @@ class TorchEngine(abc.ABC):
 
     def _capture(self, step: int, parts: list[Batch]) -> None:
         """Save a step's tensors from an extra pass over one row, which leaves the run unchanged."""
-        rows = self._run.objective_settings.group_size or 1
+        rows = self._run.objective_settings.replies_per_example or 1
         row = {name: values[:rows] for name, values in parts[0].items()}
         watched = self.model if self._rank_info.rank == 0 else torch.nn.Identity()
         with torch.compiler.set_stance("force_eager"), probes.capturing(watched) as tensors:

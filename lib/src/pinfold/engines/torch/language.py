@@ -165,12 +165,15 @@ class LanguageEngine(TorchEngine):
 
     def _gradients(self, step: int, parts: list[Batch], weight: float) -> dict[str, Any]:
         sums = super()._gradients(step, parts, weight)
+        self._join_split_gradients()
+        return sums
+
+    def _join_split_gradients(self) -> None:
         if self._layout.tensor > 1:
             if not self._has_checked_split:
                 check_gradients_agree(self.model.inner, self._layout.tensor_mesh)
                 self._has_checked_split = True
             average_whole_gradients(self.model.inner, self._layout.tensor_mesh)
-        return sums
 
     def _trainable(self) -> dict[str, Trained]:
         inner, trained = self.model.inner, {}

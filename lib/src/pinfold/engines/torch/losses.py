@@ -28,13 +28,21 @@ def token_losses(logits: Any, targets: Any) -> tuple[Any, Any]:
 
 
 def fused_losses(
-    head: Any, hidden: Any, targets: Any, tokens_at_once: int, is_compiled: bool
+    head: Any,
+    hidden: Any,
+    targets: Any,
+    tokens_at_once: int,
+    is_compiled: bool,
+    function: Callable[[Any, Any], tuple[Any, Any]] = token_losses,
 ) -> tuple[Any, Any]:
-    """Compute `token_losses` from the head's inputs, one block of tokens at a time.
+    """Compute a function of the logits from the head's inputs, one block of tokens at a time.
 
     The backward pass computes each block's logits again.
     """
-    block = _compiled() if is_compiled else _block
+    is_usual = function is token_losses
+    block = (
+        _compiled() if is_compiled and is_usual else functools.partial(_block, function=function)
+    )
     if len(targets) <= tokens_at_once:
         return block(head.weight, head.bias, hidden, targets)
     parts = zip(hidden.split(tokens_at_once), targets.split(tokens_at_once), strict=True)
@@ -45,8 +53,14 @@ def fused_losses(
     return losses, totals
 
 
-def _block(weight: Any, bias: Any, hidden: Any, targets: Any) -> tuple[Any, Any]:
-    return token_losses(torch.nn.functional.linear(hidden, weight, bias).float(), targets)
+def _block(
+    weight: Any,
+    bias: Any,
+    hidden: Any,
+    targets: Any,
+    function: Callable[[Any, Any], tuple[Any, Any]] = token_losses,
+) -> tuple[Any, Any]:
+    return function(torch.nn.functional.linear(hidden, weight, bias).float(), targets)
 
 
 @functools.cache

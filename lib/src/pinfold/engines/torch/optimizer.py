@@ -89,11 +89,12 @@ def _step_unless(is_skipped: Any, optimizer: Any) -> None:
 
 def _own(run: Run, settings: Optimizer, trained: Mapping[str, Trained]) -> Any:
     parameters = Parameters({name: param.tensor for name, param in trained.items()})
-    optimizer = load_function(run.calls["optimizer"])(parameters, settings.lr)
+    peak = settings.lr or 1.0  # Only each group's share of this is kept.
+    optimizer = load_function(run.calls["optimizer"])(parameters, peak)
     treatments = {param.tensor: settings.treatment(name) for name, param in trained.items()}
     groups = []
     for group in optimizer.param_groups:
-        share = float(group["lr"]) / settings.lr
+        share = float(group["lr"]) / peak
         if not settings.groups:
             group["lr_scale"] = share
             groups.append(group)

@@ -38,14 +38,20 @@ class TorchArrays(Arrays):
 class PagedTorch:
     """A decoder that takes packed rows, with a cache for each of its calls of attention."""
 
-    def __init__(self, decoder: Decoder, sizing: Sizing, device: Any, free: int | None) -> None:
+    def __init__(self, decoder: Decoder, sizing: Sizing, device: Any) -> None:
         self.arrays: Arrays = TorchArrays(device)
-        self.sizing, self._decoder, self._free = sizing, decoder, free
+        self.sizing, self._decoder = sizing, decoder
+        self.free: int | None = None
+        """The bytes that the fullest accelerator has left for the cache. None on a CPU."""
         self._caches: list[tuple[Any, Any]] = []
         self._places = Places((), (), ())
 
     def free_bytes(self) -> int | None:
-        return self._free
+        return self.free
+
+    def release(self) -> None:
+        """Free the cache."""
+        self._caches.clear()
 
     def start(self, places: Places) -> None:
         if len(places.ends) != len(self._places.ends):

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
 
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.batching.rows import PADDING_SEGMENT, row_at, spread_rows
@@ -21,20 +20,18 @@ from pinfold.engines.sequence_metrics import mean_metrics, reply_lengths
 from pinfold.engines.torch import devices
 from pinfold.engines.torch.batches import Batch, one_a_row
 from pinfold.engines.torch.decoder import Decoder
-from pinfold.engines.torch.language import Gathered, LanguageEngine
+from pinfold.engines.torch.language import Gathered
 from pinfold.engines.torch.losses import TORCH_OPS
-from pinfold.engines.torch.spreading import spread
-from pinfold.engines.torch.storage import checkpoint_errors
+from pinfold.engines.torch.reference import ReferenceEngine
 from pinfold.objectives.arrays import Sequences
 from pinfold.objectives.terms import TERM
 from pinfold.store.records import EngineSetup
-from pinfold.store.runs import NodeFolder
 
 
-class SequenceEngine(LanguageEngine):
+class SequenceEngine(ReferenceEngine):
     @property
     def _group_size(self) -> int:
-        return self._run.objective_settings.group_size
+        return self._run.objective_settings.replies_per_example
 
     def evaluate(self, data: Prepared) -> dict[str, float]:
         if not (examples := data.questions.get("validation")):
@@ -134,26 +131,3 @@ class SequenceEngine(LanguageEngine):
             rank=self._rank_info.rank,
             from_first_rank=devices.from_first_rank,
         )
-
-    def _resume_training(self, model: Any) -> None:
-        """Return to training mode, with dropout only in the adapters.
-
-        With its own dropout on, the model would differ from its reference from the first step.
-        """
-        model.train()
-        for name, module in model.inner.named_modules():
-            module.training = ".lora_dropout" in name
-
-    @functools.cached_property
-    def _reference_model(self) -> Decoder:
-        """The policy before its first step."""
-        run, init = self._run, self._run.train.init
-        weights = run.objective_settings.reference_weights
-        model: Decoder = self._build().requires_grad_(False)
-        spread(model, run, self._layout)
-        self._place(model, weights or run.model.weights)
-        if init and init.load == "weights" and not weights:
-            shelf = NodeFolder.open(init.run).checkpoints
-            with shelf.loading(init.step or 0) as source, checkpoint_errors():
-                dcp.load({"model": self._weights(model)}, checkpoint_id=source)
-        return model

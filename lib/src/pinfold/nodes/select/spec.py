@@ -8,7 +8,7 @@ from pinfold.spec.errors import InputError, brief
 from pinfold.spec.field_types import Use, as_path
 from pinfold.spec.node import Derived, Node, Reference, check_name, needs_of
 
-_LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter")
+_LOWER_IS_BETTER = ("loss", "error", "perplexity", "bits", "ter", "kl")
 _HIGHER_IS_BETTER: tuple[str, ...] = (
     "accuracy",
     "precision",
@@ -18,6 +18,7 @@ _HIGHER_IS_BETTER: tuple[str, ...] = (
     "margin",
     "auc",
     "parsed",
+    "reward",
 )
 _HIGHER_IS_BETTER += ("acc", "match", "em", "mcc", "bleu", "chrf")  # lm-evaluation-harness's.
 

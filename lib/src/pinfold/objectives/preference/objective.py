@@ -7,7 +7,6 @@ from typing import ClassVar, cast
 
 from pinfold.data.batching.prepare import Prepared, check_vocabulary, prepare
 from pinfold.data.formats.records import read_records
-from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.arrays import Array, Sequences
 from pinfold.objectives.base import SequenceObjective
 from pinfold.objectives.preference.losses import Pairs, dpo
@@ -18,7 +17,6 @@ from pinfold.spec.errors import InputError, brief
 from pinfold.spec.loading import load_function
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import why_missing
-from pinfold.store.records import Record
 
 _DEFAULT_EVALUATIONS = 5
 _METRICS = ("accuracy", "margin_policy", "chosen_reward", "rejected_reward")
@@ -91,18 +89,6 @@ class Preferences(SequenceObjective):
         sides = ("train", "eval") if is_scored else ("train",)
         return ["train/grad_norm", *(f"{side}/{name}" for side in sides for name in names)]
 
-    def check_going_on(self, parent: Record, has_same_base: bool) -> None:
-        lineage = parent.get("lineage")
-        began_with_weights = lineage and lineage.get("load") == "weights"
-        has_own_reference = "reference" in parent["inputs"] or began_with_weights
-        had_reference = Run.from_dict(parent["spec"]).objective_settings.has_reference
-        had_same_reference = has_same_base and had_reference and not has_own_reference
-        if self.settings.has_reference and not (self.settings.reference or had_same_reference):
-            raise InputError(
-                f"train.init.load=state would go on from {parent['name']} with a reference that it "
-                "did not have. Load only the weights, which then become the reference."
-            )
-
     @functools.cached_property
     def _named_loss(self) -> Callable[[Pairs], Array]:
         return load_function(self.settings.calls["dpo.loss"])
@@ -134,7 +120,7 @@ class Preferences(SequenceObjective):
         from pinfold.objectives.preference.batches import training_pairs
 
         run, source = self.run, self.run.data.train
-        most = self.settings.group_size * run.train.seq_len
+        most = self.settings.replies_per_example * run.train.seq_len
         if source.is_large or self.cache.is_filled_by_a_job:
             return trained_on(source.pairs or 0, self.settings.holdout), most
         self._require("data.train.path")

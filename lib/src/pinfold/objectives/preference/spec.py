@@ -54,7 +54,8 @@ class Dpo(ObjectiveSettings):
     section = "dpo"
     objective: ClassVar[str] = "dpo"
     layout: ClassVar[Layout] = "sequences"
-    group_size: ClassVar[int] = 2
+    replies_per_example: ClassVar[int] = 2
+    row_noun = "pairs"
     headline_metric = "eval/dpo_accuracy"
     metric_prefix = "dpo_"
     scoring_settings = (

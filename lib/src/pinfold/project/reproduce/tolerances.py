@@ -7,7 +7,7 @@ from pinfold.store.records import Row
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
 """The relative tolerance of a loss, by precision. Other metrics' tolerances derive from it."""
 _SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
-_LEAST_SIZES = {"_margin_": 10, "_reward": 1, "_error": 1e-3}
+_LEAST_SIZES = {"_margin_": 10, "_reward": 1, "_error": 1e-3, "/reward": 1, "_gap": 100, "kl": 1}
 """The smallest denominator of a relative error, for metrics that can be near zero.
 
 These metrics subtract large sums, or measure rounding.

@@ -32,6 +32,7 @@ from pinfold.nodes.train.plan.refusals import (
 )
 from pinfold.nodes.train.plan.reuse import advice_after_change, reuse, with_stand_in
 from pinfold.nodes.train.plan.starting import check_resumable, prepare_data
+from pinfold.nodes.train.plan.teacher import check_coming_teacher
 from pinfold.nodes.train.plan.tokenizing import TokensPlan
 from pinfold.nodes.train.plan.winners import check_goes_on
 from pinfold.nodes.train.spec.job import RunJob
@@ -48,7 +49,7 @@ from pinfold.spec.cluster import Cluster
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Use
 from pinfold.spec.job import Job
-from pinfold.spec.node import split_reference
+from pinfold.spec.node import needs_of, split_reference
 from pinfold.spec.paths import is_url
 from pinfold.store.damage import export_faults
 from pinfold.store.objects import put_object
@@ -93,6 +94,11 @@ class RunKind(JobKind[Run]):
         if waiting.waits_for:
             check_steps_read(resolver, run)
             check_goes_on(resolver, name, is_early=True)
+        if run.distill:
+            runs = {
+                n: resolver.hasher.anchored(r) for n, r in graph.nodes.items() if n in needs_of(run)
+            }
+            check_coming_teacher(resolver.hasher.anchored(run), runs)
         preview = resolver.previews[name] = _planner(resolver).preview(run)
         is_unknown = graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved()
         if is_unknown or lacks_inputs(run, "jax", "optimizer"):
@@ -128,6 +134,11 @@ class RunKind(JobKind[Run]):
         if exact and plan.node.traits.compiler != "xla":
             raise InputError(
                 "--exact asks XLA, which torch does not use. `benchmark` measures memory."
+            )
+        if exact and plan.node.procedure:
+            raise InputError(
+                "--exact compiles one step, and those of RL and distillation have no fixed shape. "
+                "`benchmark` measures memory."
             )
         if not plan.sized:
             return unknown_cost()

@@ -12,6 +12,7 @@ from pinfold.models.pretrained import Pretrained, pretrained_in
 from pinfold.nodes.train.plan.lineage import find_parent
 from pinfold.nodes.train.plan.placement import deciding_placement
 from pinfold.nodes.train.plan.plans import RunPlan, large_sources_of
+from pinfold.nodes.train.plan.teacher import check_teacher
 from pinfold.nodes.train.plan.tokenizing import TokensPlan, plan_tokenizing, token_cache
 from pinfold.nodes.train.plan.vocabulary import with_room_for_new_tokens
 from pinfold.nodes.train.spec.job import TRAINING
@@ -112,6 +113,7 @@ class RunPlanner:
         }
         if run.torch:
             run.torch.load().check(run)
+        check_teacher(run)
         is_lacking = any(map(why_missing, run.locations.values()))
         return imports, inputs, None in digests.values() or is_lacking
 
@@ -122,7 +124,8 @@ def code_of(run: Run) -> Code:
     # The probe is started as a program, so no import names it.
     export = "pinfold.models.export.transformers_probe"
     computing = (*engine, export, run.objective_component, *run.components)
-    return Code(computing, TRAINING, includes_worker=True, uses_accelerator=True)
+    procedure = [run.procedure] if run.procedure else []
+    return Code((*computing, *procedure), TRAINING, includes_worker=True, uses_accelerator=True)
 
 
 def _weights_digest(path: str) -> str:

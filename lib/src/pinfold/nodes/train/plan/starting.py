@@ -68,6 +68,7 @@ def prepare_data(context: LaunchContext, plans: Sequence[RunPlan], options: Laun
         else:
             data = objective_of(plan.run, token_cache(context)).prepare(plan.inputs)
             described = data.describe(None)
+        objective_of(plan.run).try_functions(plan.inputs)
         if plan.run.adapter:
             _check_tokens_are_learnable(context, plan)
         if all(map(is_trained_on, described)) and plan.run.label not in options.scored:

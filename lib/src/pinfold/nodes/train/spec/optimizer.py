@@ -52,8 +52,8 @@ class Stepping(Spec):
 
     section = "optimizer"
 
-    lr: Positive
-    """The peak learning rate."""
+    lr: NonNegative
+    """The peak learning rate. At 0 the weights stay as they are, which makes a run a control."""
     clip: Positive | None = 1.0
     """The largest global gradient norm."""
     skip_nonfinite: bool = False
@@ -123,6 +123,10 @@ class Muon(Stepping):
     beta2: Beta = 0.95
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
+
+    def _check(self) -> None:
+        if self.adam_lr and not self.lr:
+            raise InputError("At an optimizer.lr of 0 nothing is trained. Unset optimizer.adam_lr.")
 
     @property
     def adam_share(self) -> float:

@@ -18,9 +18,11 @@ from pinfold.nodes.train.spec.schedule import Schedule
 from pinfold.nodes.train.spec.sections import check_sections
 from pinfold.nodes.train.spec.task import Torch
 from pinfold.nodes.train.spec.training import Training
+from pinfold.objectives.distill.spec import Distill
 from pinfold.objectives.lm.spec import Text
 from pinfold.objectives.preference.spec import Dpo
-from pinfold.objectives.registry import OBJECTIVES
+from pinfold.objectives.registry import OBJECTIVES, PROCEDURES
+from pinfold.objectives.rl.spec import Rl
 from pinfold.objectives.sft.spec import Sft
 from pinfold.objectives.spec import Objective, ObjectiveSettings
 from pinfold.spec.base import Spec
@@ -61,9 +63,11 @@ class Run(Node):
     data: Data
     train: Training
     objective: Objective | None = None
-    """The run's objective. Default: that of `sft` or `dpo` if set, or else language modelling."""
+    """The run's objective. Default: that of `sft`, `dpo` or `rl`, or else language modelling."""
     sft: Sft | None = None
     dpo: Dpo | None = None
+    rl: Annotated[Rl | None, Use.IN_ID_IF_SET] = None
+    distill: Annotated[Distill | None, Use.IN_ID_IF_SET] = None
     lora: Lora | None = None
     """An adapter for any objective. It may also be set in the objective's own section."""
     loss: Loss | None = None
@@ -140,7 +144,18 @@ class Run(Node):
     @property
     def trainer(self) -> str:
         """The `MODULE:CLASS` of the engine's class that takes this run's steps."""
-        return TASK_TRAINER if self.torch else self.traits.trainers[self.objective_settings.layout]
+        layout = "tokenwise" if self.procedure else self.objective_settings.layout
+        return TASK_TRAINER if self.torch else self.traits.trainers[layout]
+
+    @property
+    def procedure(self) -> str | None:
+        """The `MODULE:CLASS` that makes the run's batches as it goes, for RL or distillation."""
+        return next((PROCEDURES[name] for name in PROCEDURES if getattr(self, name)), None)
+
+    @property
+    def takes_trees(self) -> bool:
+        """Whether Levanter lays the run's batches out as prefix trees, on every platform."""
+        return bool(self.procedure or self.objective_settings.replies_per_example)
 
     @property
     def needs_all_logits(self) -> bool:

@@ -51,6 +51,25 @@ def _check_objective(run: Any) -> None:
             f"Give only one of data.validation and {settings.section}.holdout; set one to none."
         )
     settings.check_run(run)
+    if run.distill:
+        run.distill.check_run(run)
+    if run.procedure:
+        _check_procedure(run)
+
+
+def _check_procedure(run: Any) -> None:
+    name = "rl" if run.rl else "distill"
+    if run.torch or run.jax:
+        raise InputError(
+            f"{name} needs a built-in model or one of transformers, and not a model of your own. "
+            f"Unset {name}, or {'torch' if run.torch else 'jax'}."
+        )
+    if run.adapter and run.adapter.dropout:
+        raise InputError(f"{name} trains without dropout. Unset {run.adapter_setting}.dropout.")
+    if run.train.precision == "float8":
+        raise InputError(
+            f"float8 is for next-token training, and not for {name}. Set train.precision=bfloat16."
+        )
 
 
 def _check_adapter(run: Any) -> None:
@@ -102,6 +121,14 @@ def _check_unused(run: Any) -> None:
 def _unused(run: Any) -> Iterator[tuple[str, str]]:
     """Yield reasons, each with the settings of the run that must keep their defaults."""
     yield from run.objective_settings.unused_settings(run)
+    if run.distill:
+        yield from run.distill.unused_settings(run)
+    if run.procedure:
+        why = f"does not apply to {'RL' if run.rl else 'distillation'}"
+        yield why, "objective loss data.transform train.z_loss train.count_padding"
+        yield why, "execution.loader_workers execution.capture_step"
+        if run.engine_name != "torch":
+            yield f"{why} on Levanter", "execution.reduce_once execution.loss_kernel"
     if run.engine_name == "torch":
         yield "does not apply to torch", "jax train.count_padding execution.attention"
     else:

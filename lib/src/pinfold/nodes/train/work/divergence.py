@@ -18,7 +18,7 @@ class DivergenceGuard:
     """A detector of divergence that reads only the curve, so a resumed run decides the same."""
 
     def __init__(self, run: Run, first_step: int) -> None:
-        self._margin = run.divergence.margin
+        self._margin = run.divergence.margin if run.objective_settings.has_falling_loss else None
         self._patience = run.divergence.patience_for(run.train.total_steps)
         self._skips = run.optimizer.skip_nonfinite
         self._recent: collections.deque[float] = collections.deque(maxlen=self._patience)

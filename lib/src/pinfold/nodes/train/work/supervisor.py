@@ -23,6 +23,7 @@ from pinfold.store.metrics import (
     steady_speed,
 )
 from pinfold.store.records import CurveMark, EngineSetup, FinalFields, Row, State
+from pinfold.store.rollouts import RolloutShelf
 from pinfold.store.runs import NodeFolder, first_steps
 from pinfold.worker.chores import Background
 from pinfold.worker.leader import Ending
@@ -56,8 +57,7 @@ class Supervisor:
         self._cache_entries = [f for split in data.splits.values() for f in split.folders]
         self._last_step = job.run.train.total_steps
         # A tree's shared tokens are computed once, so their count says little of its FLOPs.
-        has_trees = job.run.objective_settings.group_size
-        full_flops = None if has_trees else job.header.get("flops_per_token")
+        full_flops = None if job.run.takes_trees else job.header.get("flops_per_token")
         self._flops_per_token = full_flops and job.run.without_frozen_gradients(full_flops)
         self._milestones = job.run.milestones
         self._evaluation_steps = job.run.train.evaluation_steps()
@@ -99,6 +99,8 @@ class Supervisor:
         record["caches"] = ["/".join(entry.path.split("/")[-2:]) for entry in self._cache_entries]
         self._drop_exports_past(step)
         self._shelf.rewind(step)
+        if self._run.rl:
+            RolloutShelf(self._folder.location).rewind(step)
         entries = [Path(entry.path) for entry in self._cache_entries]
         self.saver = Saver(self._run, self.writer, self._metrics, entries, self._clock)
         self.saver.keep(self._job.needed_steps)

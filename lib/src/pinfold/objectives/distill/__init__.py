@@ -1,0 +1,1 @@
+"""Distillation: training a model to predict what a teacher predicts."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning: making the samples that earn a high reward likelier."""
