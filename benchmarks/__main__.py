@@ -23,6 +23,7 @@ from benchmarks import (
     launching,
     long_runs,
     report,
+    rl,
     searching,
     sft,
     small_jobs,
@@ -64,6 +65,7 @@ BENCHMARKS = {
     "sample-memory": inference.sample_memory,
     "dpo": dpo.sweep,
     "sft": sft.sweep,
+    "rl": rl.step,
 }
 
 

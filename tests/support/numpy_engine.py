@@ -73,19 +73,23 @@ class NumpyEngine:
 
     def updates(self, data):
         order = Order(self.run, {split: rows.rows for split, rows in data.packed.items()})
-        size, adam = self.run.train.batch_size, self.run.optimizer
+        size = self.run.train.batch_size
         while True:
             places = map(order.at, range(self.step * size, (self.step + 1) * size))
             loss, gradient = self._loss([read_rows(data.packed[s], [n], 0)[0] for s, n in places])
-            self.step += 1
-            self.mean += (1 - adam.beta1) * (gradient - self.mean)
-            self.square += (1 - adam.beta2) * (gradient**2 - self.square)
-            spread = np.sqrt(self.square / (1 - adam.beta2**self.step)) + adam.eps
-            update = self.mean / (1 - adam.beta1**self.step) / spread
-            lr = self.run.lr_at(self.step)
-            self.head -= np.float32(lr) * (update + adam.weight_decay * self.head)
-            norm = float(np.linalg.norm(gradient))
-            yield Pending({"train/loss": loss, "train/grad_norm": norm, "train/lr": lr}.copy)
+            yield Pending(self._apply(loss, gradient).copy)
+
+    def _apply(self, loss, gradient):
+        adam = self.run.optimizer
+        self.step += 1
+        self.mean += (1 - adam.beta1) * (gradient - self.mean)
+        self.square += (1 - adam.beta2) * (gradient**2 - self.square)
+        spread = np.sqrt(self.square / (1 - adam.beta2**self.step)) + adam.eps
+        update = self.mean / (1 - adam.beta1**self.step) / spread
+        lr = self.run.lr_at(self.step)
+        self.head -= np.float32(lr) * (update + adam.weight_decay * self.head)
+        norm = float(np.linalg.norm(gradient))
+        return {"train/loss": loss, "train/grad_norm": norm, "train/lr": lr}
 
     def evaluate(self, data):
         packing = data.packed["validation"]

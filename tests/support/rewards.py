@@ -44,6 +44,10 @@ def endless(text, row):
         yield [{"role": "user", "content": "w1 w2"}]
 
 
+def leaking(text, row):
+    yield os.environ["TOOL_TOKEN"]
+
+
 def plain_gradient(tokens):
     return -tokens.advantages * tokens.log_probs
 
@@ -53,7 +57,7 @@ def mean_loss(tokens):
 
 
 def bad(text, row, how: str, path: str = ""):
-    if not row.get("is_bad", True):
+    if len(text.turns[0].split()) < row.get("bad_from", 0):
         return 0
     if how == "hang":
         try:

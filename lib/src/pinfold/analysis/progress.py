@@ -96,7 +96,10 @@ def _figures(job: Job, status: Status, phase: str) -> str:
         return ""
     metrics = status.metrics
     parts = [f"step {status.step}/{job.steps}"]
-    parts += [f"loss {metrics['train/loss']:.4f}"] if metrics.get("train/loss") is not None else []
+    # The loss of RL is near zero however well it learns.
+    name = next((name for name in ("reward", "teacher_kl") if f"train/{name}" in metrics), "loss")
+    trained, held_out = (metrics.get(f"{side}/{name}") for side in ("train", "eval"))
+    parts += [f"{name} {trained:.4f}"] if trained is not None else []
     # An attempt's first step includes compiling, so its speed says nothing of the time left.
     compiled = (
         status.record and status.step > status.record["attempts"][-1].get("start_step", 0) + 1
@@ -105,5 +108,5 @@ def _figures(job: Job, status: Status, phase: str) -> str:
         left = (job.steps - status.step) * (metrics.get("throughput/step_seconds") or 0)
         parts += [f"{duration(left)} left", f"{rounded(speed)} tokens/s"]
     # Last, since a narrow terminal drops what does not fit.
-    parts += [f"eval {metrics['eval/loss']:.4f}"] if metrics.get("eval/loss") is not None else []
+    parts += [f"eval {held_out:.4f}"] if held_out is not None else []
     return "  ".join(parts)

@@ -79,7 +79,7 @@ class Functions:
                 # JAX would try to take most of an accelerator that the trainer holds.
                 env=os.environ | {"JAX_PLATFORMS": "cpu"},
             )
-        self._connection.send((sys.path, self._calls, self._timeout))
+        self._connection.send((sys.path[0], self._calls, self._timeout))
         self._connection.recv()
         # What a module draws as it is imported must not depend on the step that a run resumes at.
         for setting in self._calls:

@@ -117,7 +117,8 @@ def _explain(error: BaseException) -> str:
 
 
 def _serve(connection: Connection) -> None:
-    sys.path[:], calls, timeout = connection.recv()
+    code_folder, calls, timeout = connection.recv()
+    sys.path.insert(0, code_folder)
     functions = _Functions(calls)
     connection.send(None)
     while True:
