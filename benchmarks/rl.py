@@ -20,6 +20,7 @@ from benchmarks.inference import passages
 from benchmarks.sft import ROOT, SMOLLM
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
+from pinfold.backends.local.warm import HUGE_PAGES
 from pinfold.data.batching.rows import batch_rows
 from pinfold.tools import uv_or_fail
 
@@ -37,11 +38,11 @@ def _run(folder: Path, prompts: list[str], kl: float) -> pf.Run:
     (folder / "prompts.jsonl").write_text(
         "".join(json.dumps({"prompt": p}) + "\n" for p in prompts)
     )
-    sizes = {"group_size": _SAMPLES, "max_tokens": _TOKENS}
+    rl = pf.Rl(reward=pf.Reward(function="mine:letters"), group_size=_SAMPLES, max_tokens=_TOKENS)
     return pf.Run(
         name="rl",
         model=pf.pretrained(SMOLLM),
-        rl=pf.Rl(reward="mine:letters", chat=True, kl=kl, log_kl=bool(kl), **sizes),
+        rl=rl.replace(chat=True, kl=kl, log_kl=bool(kl)),
         optimizer=pf.AdamW(lr=1e-6, weight_decay=0),
         data=pf.Data(train=pf.Source(path=str(folder / "prompts.jsonl")), tokenizer=SMOLLM),
         train=pf.Training(steps=_STEPS, batch_size=_PROMPTS, seq_len=128),
@@ -56,7 +57,8 @@ def with_pinfold(folder: Path, prompts: list[str], kl: float, engine: str) -> di
     # Ahead of the experiment's pin, so that both engines run the working copy.
     working_copy = [] if home == ROOT else ["--with-editable", str(ROOT / "lib")]
     command = ["run", "--project", str(home), *working_copy, "python", "-P", _SCRIPT, engine]
-    uv_or_fail(folder, "run one side", *command)
+    with mock.patch.dict(os.environ, HUGE_PAGES):  # As a launcher starts its worker.
+        uv_or_fail(folder, "run one side", *command)
     return _result(folder, engine)
 
 

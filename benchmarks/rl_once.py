@@ -3,6 +3,7 @@
 It writes each step's seconds, the samples' mean length and the peak memory to `result.json`.
 """
 
+import itertools
 import json
 import resource
 import sys
@@ -79,7 +80,7 @@ if __name__ == "__main__":
     take_steps = with_trl if sys.argv[1] == "trl" else with_pinfold
     ends, lengths, other_bytes = take_steps(json.loads(Path("order.json").read_text()))
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + other_bytes
-    seconds = [end - start for start, end in zip(ends, ends[1:], strict=False)]
+    seconds = [end - start for start, end in itertools.pairwise(ends)]
     Path("result.json").write_text(
         json.dumps({"seconds": seconds, "lengths": lengths, "peak": peak})
     )

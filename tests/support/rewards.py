@@ -44,6 +44,11 @@ def endless(text, row):
         yield [{"role": "user", "content": "w1 w2"}]
 
 
+def retrying(text, row):
+    while True:
+        yield []
+
+
 def leaking(text, row):
     yield os.environ["TOOL_TOKEN"]
 

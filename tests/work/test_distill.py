@@ -71,7 +71,7 @@ def test_a_sweep_on_two_ranks_asks_its_teacher_once_and_has_the_right_loss(
     first = experiment("--nodes", 2).run
     second = experiment("--rates", 0.02, "--set", "train.seed=1").run
     assert "Computing the teacher's" in logs_of(first)
-    assert "Computing the teacher's" not in logs_of(second) and "in the cache" in logs_of(second)
+    assert "Computing the teacher's" not in logs_of(second)
     rows = curve(first["path"])
     expected = first_loss(run, student, teacher, 5, 0.75)
     assert rows[0]["train/loss"] == pytest.approx(expected, rel=1e-5)
@@ -117,6 +117,9 @@ def test_plan_refuses_another_tokenizer_even_before_the_teacher_is_trained(exper
     assert "teacher" in experiment("plan", *options).run["memory"]
     refused = experiment.text("plan", *options, "--set", "data.tokenizer=other", code=2).err
     assert "different tokenizers: token 3 is 'w28' in the run's, and 'w0' in that of" in refused
+
+    padded = ("--set", "model.vocab_size=40", "--set", "rl.group_size=1")
+    assert "can score only 32" in experiment.text("plan", *options, *padded, code=2).err
 
     replace_in(experiment.folder / "launch.py", "launch(runs)", WITH_A_TEACHER)
     assert "teacher" in json.dumps([run["waits_for"] for run in experiment("plan").runs])

@@ -98,6 +98,15 @@ def test_split_tensors_in_bfloat16_sample_what_they_train(tmp_path):
 
 
 @pytest.mark.engine
+def test_a_family_that_only_transformers_has_is_sampled_as_it_is_trained(tmp_path):
+    sizes = {"layers": 2, "width": 16, "mlp_width": 32, "heads": 2, "vocab_size": 32}
+    changes = {"engine": "torch", "model": pf.Transformer(architecture="gpt2", **sizes)}
+    changes |= {"train.steps": 3, "lora": pf.Lora(rank=2, embeddings=True)}
+    final = rl_experiment(tmp_path / "exp", "transformers", **changes)().run["final"]
+    assert final["train/sampler_gap"] < 1e-5 < final["train/kl"]
+
+
+@pytest.mark.engine
 def test_a_reward_may_use_another_model(tmp_path):
     run = rl_run(tmp_path / "exp", **{"train.steps": 2, "data.validation": None})
     model = tiny.write_model(run.replace(rl=None), tmp_path / "model")
@@ -165,6 +174,7 @@ def test_a_reward_that_fails_stops_the_run_and_shows_the_sample(tmp_path, how, m
         (bad_reward("raise"), "mine.py, line "),
         (bad_reward("read", path=__file__), "inputs"),
         ({"rl.reward": pf.Reward(function="mine:length", per="token")}, "for each of the 1 tokens"),
+        (bad_reward("nan") | {"rl.rollout": "mine:retrying"}, "It returned nan"),
         ({"rl.rollout": "mine:low_words"}, "It is not a generator"),
     ],
 )
@@ -237,6 +247,11 @@ def test_a_control_at_a_rate_of_zero_is_compared_and_reported(tmp_path):
     page = Path(experiment("report").json["output"]).read_text()
     assert "Held-out reward by KL divergence" in page and "Rollouts of control" in page
     assert "&lt;unk&gt;" in page or "&lt;pad&gt;" in page
+
+
+def test_a_sweep_is_ranked_by_its_held_out_reward(tmp_path):
+    launched = rl_experiment(tmp_path, **QUICK_TO_LEARN)("--rates", "0,0.1").json
+    assert [recipe["name"] for recipe in launched["ranking"]] == ["tiny-lr0.1", "tiny-lr0.0"]
 
 
 def test_prompts_as_text_chats_or_ids_and_what_inspect_shows(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pinfold as pf
+from pinfold.analysis.comparable import unlike
 from pinfold.data.tokens.questions import Option
 from pinfold.engines.tokenwise import in_passes
 from pinfold.objectives.base import objective_of
@@ -20,6 +21,8 @@ from pinfold.objectives.rl.functions import Functions
 from pinfold.objectives.rl.prompts import EncodedPrompt, RunPrompter
 from pinfold.objectives.rl.rewards import advantages_of
 from pinfold.objectives.tokenwise import Turn
+from pinfold.project.ids.differences import facts
+from pinfold.project.reproduce.tolerances import scaled_error
 from pinfold.store.rollouts import RolloutShelf
 from support import ROOT
 from support.rl import rl_run
@@ -166,3 +169,26 @@ def test_every_sequence_is_in_one_pass_and_no_row_is_too_long(lengths, devices, 
 def test_the_batches_allowances_add_up_to_no_more_than_the_limit(batches, mib, group_tokens):
     allowed = [RolloutShelf.allowance(n, batches, mib, group_tokens) for n in range(batches)]
     assert mib * 2**20 - batches <= sum(allowed) <= mib * 2**20 and allowed[-1] == max(allowed)
+
+
+def test_rewards_compare_only_under_the_same_functions_and_files(tmp_path):
+    run = rl_run(tmp_path, **{"rl.reward": None, "rl.rewards": {"right": "a:b", "short": "a:c"}})
+
+    def differ(metric, changes, inputs=()):
+        usual = {"lock": "", "harness": "", "validation": "", "teacher": "1"}
+        sides = [(run, usual), (run.override(changes), usual | dict(inputs))]
+        known = (facts({"spec": one.to_dict(), "inputs": hashes}) for one, hashes in sides)
+        return bool(unlike(*known, metric))
+
+    reweighted = {"rl.rewards.short.weight": 2, "rl.rewards.right.weight": 3}
+    assert differ("eval/reward", reweighted) and not differ("eval/right_reward", reweighted)
+    assert not differ("eval/reward", {"rl.loss": "gspo", "rl.kl": 0.1})
+    assert differ("eval/reward", {"rl.temperature": 0.5})
+    assert differ("eval/right_reward", {}, {"rl.rewards.right.inputs.judge": "other"})
+    assert differ("eval/teacher_kl", {}, {"teacher": "2"})
+
+
+def test_a_loss_that_is_zero_but_for_rounding_reproduces():
+    before, after = ({"train/loss": loss, "train/sampler_gap": 0} for loss in (3e-9, -2e-9))
+    assert scaled_error("train/loss", before, after, 1e-4) < 1e-4
+    assert scaled_error("train/loss", before, after | {"train/loss": 0.01}, 1e-4) > 1e-4

@@ -60,11 +60,13 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     read = [f"data.{s}.{name}" for s in splits for name in _DECIDING_ROWS]
     if objective:
         read += objective.scoring_settings
-    if objective and objective.reward_settings and metric.endswith("reward"):
-        read += [path for path in settings if path.startswith(objective.reward_settings)]
+    judges = ["teacher"] if metric.endswith(("teacher_kl", "train/loss")) else []
+    if objective and objective.has_rewards and metric.endswith("reward"):
+        read += [path for path in settings if objective.decides_reward(path, metric)]
+        judges += sorted(name for name in data if objective.decides_reward(name, metric))
     elif objective and metric.endswith(("loss", "_reward")):
         read += [path for path in settings if path.startswith(objective.loss_settings)]
-    if metric.startswith("train/") and metric.endswith("loss"):
+    if metric.startswith("train/") and metric.endswith("loss") and metric != "train/text_loss":
         read += [path for path in settings if path.startswith(("objective.", "distill."))]
     if settings.get("data.packing") == "chunks" and not metric.startswith("eval/tasks/"):
         read += ["data.packing"]  # Its documents see one another, and first tokens are targets.
@@ -73,7 +75,7 @@ def _measure(facts: Facts, metric: str) -> dict[str, object]:
     tokenizer = (data.get("tokenizer"), settings.get("data.special_tokens"))
     purpose = (objective, settings.get("torch.task"))
     rows = (
-        [data[name] for name in splits],
+        [data[name] for name in (*splits, *judges) if name in data],
         # A source's settings count whatever its split is called.
         {
             re.sub(r"^data\..+\.", "", path): settings[path]

@@ -10,19 +10,18 @@ from typing import Literal, TypedDict, cast
 
 from pinfold.analysis.comparable import (
     comparable_groups,
-    headline_metrics,
+    objective_in,
     unlike,
     whatever_the_loss,
 )
 from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import table
 from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.project.ids.differences import Facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Range
 
-_METRICS = dict.fromkeys(headline_metrics(), True) | {"eval/loss": False}
-"""The default metrics to rank by, each with whether its highest value is the best."""
 _DERIVED = (
     "train.steps",
     "schedule.restarts",
@@ -81,16 +80,25 @@ def ranking(
     By default they rank by loss. An objective with a headline metric ranks by that first, and its
     runs are then one group even where their losses cannot be compared.
     """
-    metrics, ranked = by or _METRICS, []
-    *_, main = metrics
-    candidates = (run for run in runs if by or not run["rung"])
 
     def facts_of(run: RunWithFacts) -> Facts:
         return run["facts"] if by else whatever_the_loss(run["facts"])
 
-    groups = comparable_groups(candidates, facts_of, main)
-    groups = [group for group in groups if any(_has_a_result(run, main) for run in group)]
+    def metrics_of(run: RunWithFacts) -> Mapping[str, bool]:
+        return by or _usual_metrics(run)
+
+    by_main_metric: dict[str, list[RunWithFacts]] = {}
+    for run in (run for run in runs if by or not run["rung"]):
+        by_main_metric.setdefault([*metrics_of(run)][-1], []).append(run)
+    groups = [
+        group
+        for main, candidates in by_main_metric.items()
+        for group in comparable_groups(candidates, facts_of, main)
+        if any(_has_a_result(run, main) for run in group)
+    ]
+    ranked = []
     for number, group in enumerate(groups, 1):
+        *_, main = metrics = metrics_of(group[0])
         apart = {why: 1 for g in groups for why in unlike(facts_of(group[0]), facts_of(g[0]), main)}
         recipes = _sorted(group, metrics)
         for place, recipe in enumerate(recipes, 1):
@@ -109,6 +117,13 @@ def ranking(
                 )
             )
     return ranked
+
+
+def _usual_metrics(run: RunWithFacts) -> dict[str, bool]:
+    """Return the metrics to rank a run by, each with whether its highest value is the best."""
+    objective = objective_in(run["facts"]["settings"]) or ObjectiveSettings
+    headline = {objective.headline_metric: True} if objective.headline_metric else {}
+    return headline | ({"eval/loss": False} if objective.has_falling_loss else {})
 
 
 def ranking_text(ranked: Sequence[RankedRecipe]) -> str:

@@ -52,6 +52,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def return_freed_memory() -> None:
+    """Give the heap's free pages back to the kernel, whatever `keep_freed_memory` has set."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _name() -> str:
     return f"{_cpu_info('model name') or platform.processor()} ({platform.machine()})"
 

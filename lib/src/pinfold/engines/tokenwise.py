@@ -15,6 +15,8 @@ from pinfold.data.batching.prepare import Prepared
 from pinfold.data.batching.trees import in_forests
 from pinfold.data.tokens.prompter import Prompter
 from pinfold.data.tokens.questions import Option
+from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.engines import processor
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import OptionScore
@@ -36,7 +38,8 @@ class TeacherRuntime(Protocol):
     ) -> list[tuple[Any, Any]]:
         """Return each option's `count` highest log-probabilities and their ids, by scored token.
 
-        Only ids below `vocab_size` are chosen, since a teacher's vocabulary may be padded further.
+        Only ids below `vocab_size` are chosen, since a student may lack the ids that only pad
+        a teacher's vocabulary.
         """
 
 
@@ -47,19 +50,16 @@ class LocalTeacher:
         self._model = Model(
             run.get("distill.teacher"), run.train.seq_len, dtype=run.train.compute_type
         )
-        self._load, self._vocab_size = load, run.model.vocab_size
+        self._load, self._vocab_size = load, Tokenizer.of(run.data).size
         self.rounding: object = [hardware, run.engine_name, run.train.compute_type]
 
     def log_probs(self, sequences: Sequence[Option]) -> Any:
-        for sequence in sequences:
-            self._model.require_known(int(sequence.tokens.max()))
         scores = self._runtime.score(sequences) if sequences else []
         return np.array([value for score in scores for value in score.log_probs], np.float32)
 
     def likeliest(self, sequences: Sequence[Option], count: int) -> tuple[Any, Any]:
-        known = min(count, self._model.vocab_size)
-        parts = self._runtime.likeliest(sequences, known, self._vocab_size) if sequences else []
-        empty = (np.zeros((0, known), np.float32), np.zeros((0, known), np.int32))
+        parts = self._runtime.likeliest(sequences, count, self._vocab_size) if sequences else []
+        empty = (np.zeros((0, count), np.float32), np.zeros((0, count), np.int32))
         log_probs, ids = map(np.concatenate, zip(empty, *parts, strict=True))
         return log_probs, ids.astype(np.int32)
 
@@ -97,7 +97,10 @@ class Tokenwise(abc.ABC):
     def _steps(self, data: Prepared, done: int) -> Iterator[Mapping[str, float]]:
         with contextlib.closing(self.procedure):
             for step in range(done + 1, self._run.train.total_steps + 1):
-                yield self.procedure.take_step(step, data)
+                metrics = self.procedure.take_step(step, data)
+                # Every step has other shapes, so its freed buffers would pile up unused.
+                processor.return_freed_memory()
+                yield metrics
 
     def _with_procedure(self, target: str, await_files: Callable[[], object]) -> Callable[[], None]:
         """Add the procedure's state to a checkpoint that is being written."""

@@ -44,13 +44,23 @@ class ObjectiveSettings(Spec):
     """The settings of a run in which two runs must agree for their metrics to be compared."""
     loss_settings: ClassVar[tuple[str, ...]] = ()
     """The further settings in which two runs must agree for losses and rewards to be compared."""
-    reward_settings: ClassVar[tuple[str, ...]] = ()
-    """If there are any, the settings in which runs must agree for rewards, in place of those."""
+    has_rewards: ClassVar[bool] = False
+    """Whether rewards come from functions, so that `decides_reward` says when they compare."""
 
     lora: Lora | None = None
     """The LoRA adapter to train. None trains every weight."""
     holdout: Annotated[float, Range(above=0, below=1)] | None = None
     """The share of `data.train`, taken from its end, that is held out for validation."""
+
+    @classmethod
+    def decides_reward(cls, setting: str, metric: str) -> bool:
+        """Return whether a setting or an input changes what a logged reward measures."""
+        return False
+
+    @property
+    def most_rows_per_example(self) -> int:
+        """The most rows of `seq_len` tokens that planning counts for each row of a batch."""
+        return 1
 
     @property
     def has_reference(self) -> bool:

@@ -14,7 +14,7 @@ from pinfold.nodes.train.spec.run import Run
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.memory import FLOAT32_BYTES, STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
-from pinfold.spec.paths import has_revision, is_url
+from pinfold.spec.paths import has_revision, is_url, why_missing
 from pinfold.store.location import SHARDED_SCHEMES
 
 _PROCESS_GIB = {"cpu": 1.5, "gpu": 3.0, "tpu": 3.0}
@@ -48,6 +48,7 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
         # Levanter reads a pretrained model whole, and TensorStore encodes a copy of staged state.
         loading = 2 * weights * bool(run.model.weights)
         saving = 2 * min(state / nodes, STAGED_BYTES)
+        saving += 2 * weights * bool(run.rl)  # Its sampler's weights pass through the host.
     is_exported_here = run.is_exported and not run.is_exported_on_cpu
     # An export for a remote store is built in the temporary folder, as are some checkpoints.
     # A CPU node that exports gets the same disk as the others.
@@ -57,7 +58,7 @@ def host_needs(run: Run, cluster: Cluster, hardware: Hardware, store: str) -> Ne
     in_memory = (built * is_exported_here + staged) * (hardware.platform == "tpu")
     exporting = export_bytes(run) + in_memory if is_exported_here else in_memory
     packages = max(_PACKAGES_GIB[hardware.platform], _TORCH_PACKAGES_GIB * is_torch)
-    downloads = _download_bytes(run)
+    downloads = _download_bytes(run) + _teacher_download_bytes(run) + _target_bytes(run)
     process_gib = _TORCH_CPU_GIB if is_torch and hardware.platform == "cpu" else None
     return Needs(
         round(
@@ -90,6 +91,23 @@ def _download_bytes(run: Run) -> float:
     config = Pretrained(path).config
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
     return run.parameters * (2 if is_narrow else FLOAT32_BYTES)
+
+
+def _teacher_download_bytes(run: Run) -> float:
+    if not (run.distill and is_url(path := run.distill.teacher)) or why_missing(path):
+        return 0
+    return FLOAT32_BYTES * Pretrained(path).model.parameters
+
+
+def _target_bytes(run: Run) -> float:
+    """Return the size of a teacher's likeliest tokens for the corpus.
+
+    As with the tokens themselves, only a declared size counts. A run that sees less than half of
+    its corpus keeps none.
+    """
+    seen = (run.train.steps or 0) * run.train.tokens_per_step
+    declared = sum(source.tokens or 0 for source in run.data.sources.values())
+    return 8 * run.distill.top_k * declared if run.distill and 2 * seen >= declared else 0
 
 
 def export_bytes(run: Run) -> float:
@@ -125,7 +143,8 @@ def _stored_bytes(run: Run, weights: float, state: float) -> float:
     exports = run.is_exported * (1 + steps // policy.export_every if policy.export_every else 1)
     sources = run.data.sources.values()
     tokens = sum(s.tokens or 0 for s in sources) * (2 if run.model.vocab_size <= 2**16 else 4)
-    return checkpoints * state + exports * weights + tokens
+    rollouts = run.rl.stored_mib * 2**20 if run.rl else 0
+    return checkpoints * state + exports * weights + tokens + rollouts + _target_bytes(run)
 
 
 def node_problems(needs: Needs, cluster: Cluster) -> Iterator[str]:

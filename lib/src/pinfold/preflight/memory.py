@@ -78,6 +78,8 @@ def _beside_the_trainer(run: Run, is_sharded: bool) -> dict[str, float]:
         parts["sampler"] = value_bytes * (is_copied * run.parameters + cache * run.train.seq_len)
     if run.distill and not why_missing(run.distill.teacher):
         parts["teacher"] = value_bytes * Pretrained(run.distill.teacher).model.parameters
+        at_once = max(run.train.seq_len, LOGITS_AT_ONCE) if run.engine_name == "torch" else 256
+        parts["teacher"] += 2 * FLOAT32_BYTES * at_once * model.vocab_size
     return {name: size / GIB for name, size in parts.items()}
 
 

@@ -70,6 +70,13 @@ def speed_up_linear_layers(model: Any, rows: int, frees_weights: bool) -> None:
             module.forward = functools.partial(_linear, weight, module.bias)
 
 
+def restore_linear_layers(model: Any) -> None:
+    """Let go of the weights that `speed_up_linear_layers` has bound."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            vars(module).pop("forward", None)
+
+
 def _linear(weight: Any, bias: Any, inputs: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 

@@ -29,12 +29,16 @@ class Writer:
         self._takes_pages = False
         self.paged = PagedTorch(decoder, sizing, device)
 
-    def choose_attention(self, is_packed: bool) -> None:
-        """Use the paged cache, if the model takes packed rows and gives its usual logits on it."""
+    def choose_attention(self, is_packed: bool, is_proved: bool = False) -> bool:
+        """Use the paged cache, if the model takes packed rows and gives its usual logits on it.
+
+        `is_proved` says that it is known to give them. Return whether the cache is used.
+        """
         if is_packed:
             self._decoder.use_packed_attention()
             self._own_attention = self._inner.config._attn_implementation
-            self._takes_pages = self._pages_give_usual_logits()
+            self._takes_pages = is_proved or self._pages_give_usual_logits()
+        return self._takes_pages
 
     def use_own_attention(self) -> None:
         """Switch to packed attention if the model takes it, as scoring needs."""
@@ -71,7 +75,7 @@ class Writer:
             row = (tokens[part], part, part, PAGE + part, [1])
             paged = self.paged.predict(next(in_steps([row], (1, len(part)), 1)))[-1]
         error = (paged - usual).abs().max() / usual.abs().max()
-        return bool(error <= TOLERANCES[getattr(torch, self.paged.sizing.dtype)])
+        return bool(error <= TOLERANCES[self._inner.get_input_embeddings().weight.dtype])
 
     def alone(self, tokens: Sequence[int], **options: Any) -> Any:
         """Run the model on one text, with its usual attention."""

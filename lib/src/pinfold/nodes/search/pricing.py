@@ -38,7 +38,7 @@ class Prices:
 def _nominal_hours(run: Run) -> float:
     """Return a run's hours by its settings, in which an epoch stands in for its unknown tokens."""
     length = run.train.epochs or run.train.total_steps * run.train.tokens_per_step
-    return _hours(run, run.flops_per_token, length)
+    return _hours(run, run.flops_per_token, length * run.objective_settings.most_rows_per_example)
 
 
 def _hours(run: Run, flops_per_token: int, tokens: float) -> float:

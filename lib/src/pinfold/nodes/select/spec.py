@@ -123,6 +123,8 @@ def is_high_good(metric: str) -> bool | None:
     """
     stem = re.split("_per_|_with_|_at_[0-9]+$|_norm$", metric.lower().rpartition("/")[2])[0]
     word = re.split("[^a-z0-9]+", stem)[-1]
+    if word == "reward" and stem.startswith("dpo_"):  # It only says how far a reply has moved.
+        return None
     return word in _HIGHER_IS_BETTER if word in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else None
 
 

@@ -79,8 +79,13 @@ class Functions:
                 # JAX would try to take most of an accelerator that the trainer holds.
                 env=os.environ | {"JAX_PLATFORMS": "cpu"},
             )
-        self._connection.send((sys.path[0], self._calls, self._timeout))
-        self._connection.recv()
+        try:
+            self._connection.send((sys.path[0], self._calls, self._timeout))
+            self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise PinfoldError(
+                "The process for the rewards could not start. The log says why."
+            ) from None
         # What a module draws as it is imported must not depend on the step that a run resumes at.
         for setting in self._calls:
             self.call(setting, "", None, "load", setting)

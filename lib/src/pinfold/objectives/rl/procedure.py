@@ -47,9 +47,7 @@ class Reinforcing(Procedure):
 
     def take_step(self, step: int, data: Prepared) -> dict[str, float]:
         rl, number = self._rl, (step - 1) // self._rl.updates
-        # A run that goes on from another's state takes its batch only under the same settings.
-        settings = [settings_in_id(Rl, rl.to_dict()), self.run.train.batch_size, self.run.data.seed]
-        key = digest([number, settings, data.inputs["train"], data.inputs.get("teacher")])
+        key = self._batch_key(number, data)
         batch = self._unfinished if self._unfinished and self._unfinished.key == key else None
         is_new = batch is None
         batch = batch or self._new_batch(step, number, key, data)
@@ -110,6 +108,16 @@ class Reinforcing(Procedure):
 
     def close(self) -> None:
         self._functions.close()
+
+    def _batch_key(self, number: int, data: Prepared) -> str:
+        """Return a digest of what decides a batch, beside the weights.
+
+        A run that goes on from another's state takes that run's batch only if this is the same.
+        """
+        paths = ("train.batch_size", "train.seed", "train.seq_len", "data.seed")
+        settings = list(map(self.run.get, (*paths, "data.chat_template", "distill.weight")))
+        inputs = {name: value for name, value in data.inputs.items() if name != "init"}
+        return digest([number, settings_in_id(Rl, self._rl.to_dict()), settings, inputs])
 
     def _new_batch(self, step: int, number: int, key: str, data: Prepared) -> SampledBatch:
         run, rl, prompts = self.run, self._rl, cast(Prompts, data.questions["train"])

@@ -89,7 +89,7 @@ class Rl(ObjectiveSettings):
         *("rl.holdout", "rl.max_tokens", "rl.temperature", "rl.stop", "rl.chat"),
         *("data.chat_template", "train.seq_len"),
     )
-    reward_settings = ("rl.reward", "rl.rollout")
+    has_rewards = True
     loss_settings = ("rl.loss", "rl.kl", "rl.clip", "rl.average", "rl.scale_rewards")
 
     reward: Reward | None = None
@@ -163,6 +163,19 @@ class Rl(ObjectiveSettings):
                 "A reward counts against the mean of its group, so one sample learns nothing. "
                 "Set rl.group_size to 2 or more."
             )
+
+    @classmethod
+    def decides_reward(cls, setting: str, metric: str) -> bool:
+        name, is_named, _ = metric.partition("/")[2].rpartition("_reward")
+        if not is_named:
+            return setting.startswith(("rl.reward", "rl.rollout"))
+        # One of several rewards is logged before its weight.
+        own = f"rl.rewards.{name}."
+        return setting.startswith((own, "rl.rollout")) and setting != f"{own}weight"
+
+    @property
+    def most_rows_per_example(self) -> int:
+        return self.group_size
 
     @property
     def named_rewards(self) -> dict[str, Reward]:

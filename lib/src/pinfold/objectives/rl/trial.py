@@ -42,7 +42,7 @@ def try_functions(run: SettingsJson) -> None:
             try:
                 with contextlib.suppress(_EnoughTurns):
                     roller.roll_out(group, _MadeUpModel(prompter))
-                    judge.score(group)
+                judge.score(group)
             except PinfoldError as error:
                 raise PinfoldError(f"{error}. This sample was made up, to try the run.") from None
 

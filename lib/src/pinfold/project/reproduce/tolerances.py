@@ -7,7 +7,15 @@ from pinfold.store.records import Row
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-3, "float8": 5e-2}
 """The relative tolerance of a loss, by precision. Other metrics' tolerances derive from it."""
 _SET_BY_SETTINGS = ("tokens", "train/lr", "train/skipped")
-_LEAST_SIZES = {"_margin_": 10, "_reward": 1, "_error": 1e-3, "/reward": 1, "_gap": 100, "kl": 1}
+_LEAST_SIZES = {
+    "_margin_": 10,
+    "_reward": 1,
+    "_error": 1e-3,
+    "/reward": 1,
+    "_gap": 100,
+    "/kl": 1,
+    "_kl": 1,
+}
 """The smallest denominator of a relative error, for metrics that can be near zero.
 
 These metrics subtract large sums, or measure rounding.
@@ -31,6 +39,9 @@ def scaled_error(metric: str, before: Row, after: Row, tolerance: float) -> floa
         counted = [share for share in ties if share is not None]
         allowed = max(counted) + 1e-9 if counted else min(0.1, 100 * tolerance)
         return tolerance * abs(then - now) / allowed
+    if metric == "train/loss" and "train/sampler_gap" in before:
+        # The loss of RL is often zero but for rounding.
+        return abs(then - now) / max(abs(then), abs(now), 1)
     allowed = tolerance
     if metric in _SET_BY_SETTINGS:
         allowed = min(tolerance, 1e-6)

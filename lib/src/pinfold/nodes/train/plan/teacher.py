@@ -24,6 +24,11 @@ def check_teacher(run: Run) -> None:
     Model(path, run.train.seq_len).seq_len  # noqa: B018  (raises if it has fewer positions)
     if not why_missing(run.data.tokenizer):
         _check_tokens(run, path, None)
+    if run.rl and (theirs := teacher.vocab_size) < run.model.vocab_size:
+        raise InputError(
+            f"{run.label} can write {run.model.vocab_size:,} token ids, and its teacher {path} can "
+            f"score only {theirs:,}. Lower model.vocab_size, or distill on a corpus."
+        )
 
 
 def check_coming_teacher(run: Run, nodes: Mapping[str, Node]) -> None:

@@ -91,7 +91,9 @@ class _Loop:
             contextlib.closing(self._updates()) as updates,
         ):
             for step in range(self._step + 1, self._run.train.total_steps + 1):
-                with self._watching("step", step) as watch:
+                # A step that draws a batch may take far longer than one that uses it again.
+                reuses = (step - 1) % self._run.objective_settings.steps_per_batch
+                with self._watching("further update" if reuses else "step", step) as watch:
                     update, is_pending = next(updates)
                     if behind and not self._observe(behind):
                         return "diverged"
