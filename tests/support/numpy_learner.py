@@ -32,18 +32,8 @@ class NumpyLearner(Tokenwise, NumpyEngine):
         self.head += self.embeddings[::-1] / 10
         self._first_head = self.head.copy()
 
-    def updates(self, data):
-        return self._steps(data, self.step)
-
     def evaluate(self, data):
         return self.procedure.validate(data)
-
-    def save(self, target):
-        return self._with_procedure(target, super().save(target))
-
-    def load(self, source, what):
-        super().load(source, what)
-        self._restore_procedure(source)
 
     def gather(self, value):
         return [value]

@@ -17,9 +17,10 @@ from support.rl import rl_run
 WITH_A_TEACHER = """
 import pinfold as pf
 
-def with_a_teacher(scale: str, tokenizer: str = "tokenizer"):
+def with_a_teacher(scale: str, tokenizer: str = "tokenizer", length: int = 32):
     students = runs(scale)
-    teacher = students[0].override({"name": "teacher", "data.tokenizer": tokenizer})
+    changes = {"name": "teacher", "data.tokenizer": tokenizer, "train.seq_len": length}
+    teacher = students[0].override(changes)
     return [student.replace(distill=teacher) for student in students]
 
 launch(with_a_teacher)
@@ -123,4 +124,5 @@ def test_plan_refuses_another_tokenizer_even_before_the_teacher_is_trained(exper
 
     replace_in(experiment.folder / "launch.py", "launch(runs)", WITH_A_TEACHER)
     assert "teacher" in json.dumps([run["waits_for"] for run in experiment("plan").runs])
+    assert "teacher, has 16 positions" in experiment.text("plan", "--length", 16, code=2).err
     assert "different tokenizers" in experiment.text("plan", "--tokenizer", "other", code=2).err

@@ -85,6 +85,9 @@ def test_two_ranks_with_lora_and_tool_calls_agree_with_one_and_resume(tmp_path, 
     together = experiment("--nodes", 2).run
     for one, other in zip(*(curve(run["path"]) for run in (alone, together)), strict=True):
         assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
+    stored = pf.load_rollouts(together["path"])
+    assert all("w20 w21" in whole for whole in stored.transcript) and set(stored.turns) == {3}
+    assert all(len(text.split()) <= 4 for text in stored.text)
     assert together["final"]["train/tool_reward"] == 3 and together["final"]["train/kl"] > 1e-6
 
 
@@ -172,6 +175,7 @@ def test_a_reward_that_fails_stops_the_run_and_shows_the_sample(tmp_path, how, m
     ("changes", "message"),
     [
         (bad_reward("raise"), "mine.py, line "),
+        ({"rl.reward": "mine:tool_was_used"}, "KeyError: 'calls'. The row has the fields prompt"),
         (bad_reward("read", path=__file__), "inputs"),
         ({"rl.reward": pf.Reward(function="mine:length", per="token")}, "for each of the 1 tokens"),
         (bad_reward("nan") | {"rl.rollout": "mine:retrying"}, "It returned nan"),

@@ -49,6 +49,7 @@ def episode(length, reward, is_cut=False):
         ({"rl.rewards": {"a": "mine:a"}}, "only one of rl.reward and rl.rewards"),
         ({"rl.loss": "ppo"}, "rl.loss cannot be 'ppo'"),
         ({"rl.loss": "cispo", "rl.clip_high": 0.2}, "the limit on the ratio itself"),
+        ({"rl.top_k": 5}, "truncated distribution bias the gradient"),
         ({"rl.temperature": 0}, "rl.temperature must be at least 0.01"),
         ({"rl.kl": 0.1, "rl.log_kl": False}, "Unset rl.log_kl"),
         ({"lora": pf.Lora(dropout=0.1)}, "rl trains without dropout"),

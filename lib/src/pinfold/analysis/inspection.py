@@ -89,6 +89,8 @@ def inspection_text(splits: dict[str, InspectedSplit]) -> str:
         if lengths := split.get("lengths"):
             unit = "a document" if "documents" in split["counts"] else "a chat"
             unit = unit if "rows" in split["counts"] else "a row, with all its options"
+            roles = {one["role"] for row in split.get("rows", ()) for one in row["sequences"]}
+            unit = "a prompt" if roles == {"prompt"} else unit
             lines.append(
                 f"  Tokens in {unit}: " + ", ".join(f"{k} {n:,}" for k, n in lengths.items())
             )

@@ -73,7 +73,7 @@ def results_table(
             "eval/loss_with_padding",
             "train/reward",
         )
-        losses += (*headline_metrics(),)
+        losses += (*headline_metrics(), "eval/teacher_kl")
         return {
             "name": run["name"] or "",
             "id": run["id"],

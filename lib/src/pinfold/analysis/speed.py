@@ -66,7 +66,8 @@ def timing(folder: NodeFolder, whole: Run) -> Timing:
         for name in ("step_seconds", "tokens_per_second", "mfu", "data_seconds", "peak_memory_gib")
     )
     *_, attempt = (attempt for attempt in folder.attempts() if "hardware" in attempt)
-    mean, samples = statistics.fmean(seconds), whole.train.batch_size
+    mean = statistics.fmean(seconds)
+    samples = whole.train.batch_size * whole.objective_settings.most_rows_per_example
     return {
         "step_seconds": mean,
         "step_seconds_std": statistics.pstdev(seconds),

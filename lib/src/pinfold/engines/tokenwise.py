@@ -7,7 +7,7 @@ import functools
 import itertools
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from pinfold.data.tokens.prompter import Prompter
 from pinfold.data.tokens.questions import Option
 from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.engines import processor
+from pinfold.engines.engine import Engine, Loaded
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import OptionScore
@@ -72,7 +73,10 @@ class LocalTeacher:
 
 
 class Tokenwise(abc.ABC):
-    """The part of an engine that hands its steps to the run's procedure."""
+    """The part of an engine that hands its steps to the run's procedure.
+
+    It comes first among an engine's base classes, since it adds to their methods.
+    """
 
     _run: Run
 
@@ -94,16 +98,17 @@ class Tokenwise(abc.ABC):
         with self._sampling() as extend:
             yield functools.partial(_write, extend, prompter, sampling)
 
-    def _steps(self, data: Prepared, done: int) -> Iterator[Mapping[str, float]]:
+    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
         with contextlib.closing(self.procedure):
-            for step in range(done + 1, self._run.train.total_steps + 1):
+            for step in range(cast(Engine, self).step + 1, self._run.train.total_steps + 1):
                 metrics = self.procedure.take_step(step, data)
                 # Every step has other shapes, so its freed buffers would pile up unused.
                 processor.return_freed_memory()
                 yield metrics
 
-    def _with_procedure(self, target: str, await_files: Callable[[], object]) -> Callable[[], None]:
-        """Add the procedure's state to a checkpoint that is being written."""
+    def save(self, target: str) -> Callable[[], object]:
+        """Start a checkpoint that also has the procedure's state."""
+        await_files = cast(Engine, super()).save(target)
         saved = self.procedure.saved() if self.rank == 0 else None
 
         def finish() -> None:
@@ -113,8 +118,9 @@ class Tokenwise(abc.ABC):
 
         return finish
 
-    def _restore_procedure(self, source: str) -> None:
-        if (file := Location.parse(source) / _UNFINISHED_BATCH).exists():
+    def load(self, source: str, what: Loaded) -> None:
+        cast(Engine, super()).load(source, what)
+        if what == "state" and (file := Location.parse(source) / _UNFINISHED_BATCH).exists():
             self.procedure.restore(file.read())
 
 

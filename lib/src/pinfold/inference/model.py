@@ -61,12 +61,16 @@ class Model(Prompter):
         return tokenizer
 
     @functools.cached_property
-    def seq_len(self) -> int:
+    def positions(self) -> int:
+        """The most tokens that the model takes, or 0 if its config does not say."""
         if self.own:
-            most = self.own.seq_len
-        else:
-            config = self.weights.config.get("text_config") or self.weights.config
-            most = int(next(filter(None, map(config.get, _POSITIONS)), 0))
+            return self.own.seq_len
+        config = self.weights.config.get("text_config") or self.weights.config
+        return int(next(filter(None, map(config.get, _POSITIONS)), 0))
+
+    @functools.cached_property
+    def seq_len(self) -> int:
+        most = self.positions
         if most and (self._seq_len or 0) > most:
             raise InputError(f"{self.path} has {most:,} positions. Lower seq_len to that.")
         return self._seq_len or min(most or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)

@@ -19,6 +19,8 @@ class Spec:
     """The field that bare text stands for, as in `data.train="corpus/"`."""
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """Groups of fields in which replacing the first field clears the rest."""
+    left_out: ClassVar[Mapping[str, str]] = {}
+    """Settings that users know from elsewhere, each with the reason that it is not offered."""
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
@@ -188,6 +190,7 @@ class Spec:
             if not issubclass(owner, Spec):
                 raise InputError(f"{walked[:-1]} is one value: it has no setting {brief(name)}.")
             if name not in owner.field_types():
+                owner._require_offered(name)
                 elsewhere = [p for p in cls.paths() if p.endswith(f".{path.split('.')[-1]}")]
                 hint = f" Elsewhere there is {' and '.join(elsewhere)}." if elsewhere else ""
                 choices = list_choices(walked + name, (walked + n for n in owner.field_types()))
@@ -264,7 +267,14 @@ class Spec:
         return kind.check(value, cls._label(name))
 
     @classmethod
+    def _require_offered(cls, name: str) -> None:
+        if why := cls.left_out.get(name):
+            raise InputError(f"There is no setting {cls._label(name)!r}. {why}")
+
+    @classmethod
     def _require_known(cls, values: Mapping[str, object]) -> None:
+        for name in values.keys() & cls.left_out.keys():
+            cls._require_offered(name)
         problems = [
             f"There is no setting {cls._label(name)!r}. {list_choices(name, cls.field_types())}"
             for name in values

@@ -24,7 +24,9 @@ class RolloutRow(TypedDict):
     """The number of the prompt's row in its source, counted from 1."""
     prompt: str
     text: str
-    """All that follows the prompt, including what the experiment's rollout put between turns."""
+    """The model's last turn, which is what the rewards got."""
+    transcript: str | None
+    """If there were several turns, all that follows the prompt, with its special tokens."""
     tokens: list[int]
     """The ids that the model wrote, which are those that it is trained on."""
     turns: int

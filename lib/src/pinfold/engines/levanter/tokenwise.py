@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import haliax as hax
@@ -15,7 +15,6 @@ from levanter.trainer import Trainer
 
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.batching.trees import Pass, Tree, grow
-from pinfold.engines.engine import Loaded
 from pinfold.engines.levanter import devices
 from pinfold.engines.levanter.adapters import with_narrow_gradients
 from pinfold.engines.levanter.arrays import compiled, whole
@@ -64,17 +63,6 @@ class TokenwiseEngine(Tokenwise, LevanterEngine):
     @functools.cached_property
     def teacher(self) -> LocalTeacher:
         return LocalTeacher(self._run, LevanterRuntime, devices.identity() | {"devices": None})
-
-    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
-        return self._steps(data, self.step)
-
-    def save(self, target: str) -> Callable[[], object]:
-        return self._with_procedure(target, super().save(target))
-
-    def load(self, source: str, what: Loaded) -> None:
-        super().load(source, what)
-        if what == "state":
-            self._restore_procedure(source)
 
     def gather[T](self, value: T) -> list[T]:
         if self.ranks == 1:

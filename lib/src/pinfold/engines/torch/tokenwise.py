@@ -5,14 +5,12 @@ A batch has one row for each sequence. It is told from a batch of plain text by 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from pinfold.data.batching.prepare import Prepared
-from pinfold.engines.engine import Loaded
 from pinfold.engines.tokenwise import Extend, LocalTeacher, Tokenwise, in_passes
 from pinfold.engines.torch import devices, probes
 from pinfold.engines.torch.batches import Batch, one_a_row
@@ -47,22 +45,11 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
         hardware = self.describe()["hardware"] | {"peak_flops": None, "devices": None}
         return LocalTeacher(self._run, lambda model: TorchRuntime(model, self._device), hardware)
 
-    def updates(self, data: Prepared) -> Iterator[Mapping[str, float]]:
-        return self._steps(data, self.step)
-
     def evaluate(self, data: Prepared) -> dict[str, float]:
         return self.procedure.validate(data) | super().evaluate(data)
 
     def probe(self, data: Prepared) -> dict[str, float]:
         return {}
-
-    def save(self, target: str) -> Callable[[], object]:
-        return self._with_procedure(target, super().save(target))
-
-    def load(self, source: str, what: Loaded) -> None:
-        super().load(source, what)
-        if what == "state":
-            self._restore_procedure(source)
 
     def gather[T](self, value: T) -> list[T]:
         return devices.from_every_rank(value)

@@ -41,7 +41,7 @@ class Reinforcement(BaseObjective):
             rows = [digests["train"], digests["tokenizer"], data.train.layout, data.chat_template]
             deciding = [rl.to_dict(), rows, self.run.train.seq_len]
             trial = "pinfold.objectives.rl.trial:try_functions"
-            trials.check_functions(self.run, trial, deciding, f"The rl of {self.run.label}")
+            trials.check_functions(self.run, trial, deciding, f"The run {self.run.label}")
 
     @property
     def has_known_length(self) -> bool:

@@ -64,7 +64,12 @@ class _Functions:
     def reward(self, setting: str, sample: Any, row: dict[str, Any]) -> Any:
         is_group = isinstance(sample, list)
         given = list(map(SampleText.of, sample)) if is_group else SampleText.of(sample)
-        return self._function(setting)(given, row)
+        try:
+            return self._function(setting)(given, row)
+        except KeyError as error:
+            if type(error) is KeyError:  # And not the guard's, about an environment variable.
+                error.add_note(f"The row has the fields {', '.join(row)}")
+            raise
 
     def go_on(self, index: int, sample: SampleFields, row: dict[str, Any]) -> tuple[bool, Any]:
         """Give a turn to a sample's rollout. Return whether it has ended, and what it gave."""
@@ -113,7 +118,8 @@ def _explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if os.path.dirname(frame.filename) == sys.path[0]]
     where = f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}: " if own else ""
-    return where + (guarding.advice_for(error) or describe_error(error))
+    notes = getattr(error, "__notes__", ())
+    return where + ". ".join([guarding.advice_for(error) or describe_error(error), *notes])
 
 
 def _serve(connection: Connection) -> None:

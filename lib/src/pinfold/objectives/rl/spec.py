@@ -1,6 +1,6 @@
 """The settings of reinforcement learning: GRPO (Shao et al. 2024) and its variants."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pinfold.objectives.spec import Layout, ObjectiveSettings
@@ -90,6 +90,10 @@ class Rl(ObjectiveSettings):
         *("data.chat_template", "train.seq_len"),
     )
     has_rewards = True
+    left_out = dict.fromkeys(
+        ("top_p", "top_k", "min_p"),
+        "Samples from a truncated distribution bias the gradient. Lower rl.temperature instead.",
+    )
     loss_settings = ("rl.loss", "rl.kl", "rl.clip", "rl.average", "rl.scale_rewards")
 
     reward: Reward | None = None
@@ -134,15 +138,6 @@ class Rl(ObjectiveSettings):
     """The most seconds for one call of a reward, or one turn of the experiment's rollout."""
     stored_mib: Annotated[NonNegative, Use.NOT_IN_ID] = 256.0
     """The limit on the size of the rollouts that the run's folder keeps."""
-
-    @classmethod
-    def _require_known(cls, values: Mapping[str, object]) -> None:
-        for name in values.keys() & {"top_p", "top_k", "min_p"}:
-            raise InputError(
-                f"rl has no {name}: samples from a truncated distribution bias the gradient. "
-                "Lower rl.temperature instead."
-            )
-        super()._require_known(values)
 
     def _check(self) -> None:
         if self.reward and self.rewards:

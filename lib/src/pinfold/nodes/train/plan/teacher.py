@@ -16,12 +16,19 @@ def check_teacher(run: Run) -> None:
     if not run.distill or why_missing(path := run.distill.teacher):
         return
     teacher = Model(path)
+    try:
+        teacher.shape  # noqa: B018  (raises if this is no model)
+    except InputError as error:
+        raise InputError(
+            f"distill.teacher of {run.label}: {error} For a run, give its node in launch.py, or "
+            "its hf folder."
+        ) from None
     if teacher.own or (teacher.shape.is_foreign and run.engine_name != "torch"):
         fix = "Choose one in Hugging Face format" if teacher.own else 'Set engine="torch"'
         raise InputError(
             f"The engine {run.engine_name} cannot run the teacher of {run.label}, {path}. {fix}."
         )
-    Model(path, run.train.seq_len).seq_len  # noqa: B018  (raises if it has fewer positions)
+    _check_positions(run, path, teacher.positions)
     if not why_missing(run.data.tokenizer):
         _check_tokens(run, path, None)
     if run.rl and (theirs := teacher.vocab_size) < run.model.vocab_size:
@@ -32,17 +39,27 @@ def check_teacher(run: Run) -> None:
 
 
 def check_coming_teacher(run: Run, nodes: Mapping[str, Node]) -> None:
-    """Check the tokenizer of a teacher that is itself a run, before that has been trained.
+    """Check a teacher that is itself a run, before that has been trained.
 
     The paths of the run and of the nodes must be absolute.
     """
     if not (run.distill and is_reference(run.distill.teacher)):
         return
     teacher = nodes.get(split_reference(run.distill.teacher)[0])
-    if isinstance(teacher, Run) and not any(
-        why_missing(side.data.tokenizer) for side in (run, teacher)
-    ):
+    if not isinstance(teacher, Run):
+        return
+    if teacher.model.is_native and not teacher.model.weights:  # Else it keeps its own positions.
+        _check_positions(run, teacher.label, teacher.train.seq_len)
+    if not any(why_missing(side.data.tokenizer) for side in (run, teacher)):
         _check_tokens(run, teacher.data.tokenizer, teacher.data.special_tokens)
+
+
+def _check_positions(run: Run, teacher: str, positions: int) -> None:
+    if 0 < positions < run.train.seq_len:
+        raise InputError(
+            f"The teacher of {run.label}, {teacher}, has {positions:,} positions. Lower the "
+            f"student's train.seq_len from {run.train.seq_len:,} to that."
+        )
 
 
 def _check_tokens(run: Run, path: str, added: tuple[str, ...] | None) -> None:
