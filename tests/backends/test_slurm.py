@@ -31,6 +31,7 @@ from support.pipeline import (
     states,
 )
 from support.repos import pinfold
+from support.rl import rl_experiment
 from support.scoring import log_of, with_sets
 from support.servers import need, slurm_cluster
 from support.surfaces import surface
@@ -131,6 +132,24 @@ def test_a_time_limit_and_a_requeue_resume_to_the_same_bits(experiment, finished
     assert [one.get("interrupted_by") for one in attempts] == ["time limit", "signal", None]
     assert {one["job"]["id"] for one in attempts} == {job}
     assert finish(follower).run["log"].count("Starting after step") == 3
+
+
+def test_rl_that_is_requeued_inside_a_batch_gives_this_machines_bits(tmp_path, slurm, hooks):
+    experiment = rl_experiment(tmp_path / "exp", **{"rl.updates": 3, "rl.reward": "mine:noisy"})
+    here = experiment("--store", "here").run
+    cluster, env = experiment.profile(f"{OWN_ENVIRONMENT}retries = 0"), slurm | hooks.env
+    hooks.hold(4)
+    job = experiment(*cluster, "--detach", env=env).run["job"]["id"]
+    hooks.await_held()
+    control(slurm, "scontrol", "requeue", job)
+    hooks.await_stop(4)
+    hooks.release()
+    run = experiment(*cluster, env=env).run
+    assert [attempt["start_step"] for attempt in record(run["path"])["attempts"]] == [0, 4]
+    assert (run["weights_sha256"], curve(run["path"])) == (
+        here["weights_sha256"],
+        curve(here["path"]),
+    )
 
 
 def test_a_queued_job_is_shown_awaited_limited_and_stopped(experiment, slurm):

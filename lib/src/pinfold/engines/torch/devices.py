@@ -52,7 +52,9 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
     else:
         use_onednn_for_products()
         neighbours = placement.ranks if on_loopback else placement.processes
-        use_threads(max(1, usable_cores() // neighbours))
+        # Set even if it is right already: setting it also changes how MKL uses its threads, and a
+        # resumed run must not depend on OMP_NUM_THREADS.
+        torch.set_num_threads(max(1, usable_cores() // neighbours))
     if rank_info.coordinator:
         host, _, port = rank_info.coordinator.rpartition(":")
         store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, rank_info.rank == 0)
@@ -70,12 +72,6 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
             timeout=COLLECTIVE_TIMEOUT,
         )
     return device
-
-
-def use_threads(count: int) -> None:
-    # Setting the number also makes MKL start threads within attention's own threads.
-    if torch.get_num_threads() != count:
-        torch.set_num_threads(count)
 
 
 def require_compiler(device: Any) -> None:

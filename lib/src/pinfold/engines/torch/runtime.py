@@ -15,7 +15,6 @@ from pinfold.engines.torch.attention import avoid_cudnn_attention
 from pinfold.engines.torch.batches import one_a_row
 from pinfold.engines.torch.cpu_products import speed_up_linear_layers
 from pinfold.engines.torch.decoder import Decoder
-from pinfold.engines.torch.devices import use_threads
 from pinfold.engines.torch.loading import load_model
 from pinfold.engines.torch.packing import why_not_packed
 from pinfold.engines.torch.writing import Writer, free_bytes
@@ -38,7 +37,9 @@ class TorchRuntime:
         is_cpu = devices[0].type == "cpu"
         if is_cpu and not device:
             processor.keep_freed_memory()
-            use_threads(usable_cores())
+            # Setting the number also makes MKL start threads within attention's own threads.
+            if torch.get_num_threads() != usable_cores():
+                torch.set_num_threads(usable_cores())
         avoid_cudnn_attention()
         inner = load_model(model, devices)
         self._decoder = Decoder(inner, devices[0]).eval()
