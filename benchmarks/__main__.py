@@ -1,6 +1,6 @@
 """Every speed target, as a ratio in one run. Exits 1 if one is missed.
 
-Leave the machine idle. It takes about 100 minutes on two cores, half of it for `dpo` and `sft`.
+Leave the machine idle. It takes about 115 minutes on two cores, most of it beside TRL.
 """
 
 import argparse
