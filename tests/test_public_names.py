@@ -13,6 +13,7 @@ Group Jax Loss Muon Sft Transform
 Answers Benchmark Choices Evaluate Sample Samples
 Objective PairLoss Selection
 Finished Geometric Linear Loop
+Distill Reward Rl RlLoss Rollout
 """
 
 FUNCTIONS = {
@@ -20,6 +21,7 @@ FUNCTIONS = {
     "compare": "baseline candidate metric seeds highest name",
     "ladder": "base sizes rules",
     "launch": "runs",
+    "load_rollouts": "run",
     "load_runs": "store",
     "missing": "reason",
     "pretrained": "path",

@@ -43,7 +43,7 @@ def locked(name):
     ("file", "old", "new", "moved"),
     [
         ("src/pinfold/cli/verbs.py", "# fmt: on", "# fmt: on\nNEW = 1", []),
-        ("src/pinfold/analysis/ranking.py", "\n_METRICS =", "\nNEW = 1\n_METRICS =", []),
+        ("src/pinfold/analysis/ranking.py", "\n_DERIVED =", "\nNEW = 1\n_DERIVED =", []),
         ("src/pinfold/spec/cluster.py", "\n_VARIABLE =", "\nNEW = 1\n_VARIABLE =", []),
         ("src/pinfold/backends/slurm/backend.py", "\n_TOOLS =", "\nNEW = 1\n_TOOLS =", []),
         ("src/pinfold/engines/levanter/engine.py", '"""', '# A note.\n"""More words. ', []),

@@ -31,12 +31,14 @@ BY_CONTENT = (
     ".tokenizer",
     ".weights",
     ".reference",
+    ".teacher",
     ".run",
     ".inputs",
     ".env",
     ".tools",
 )
 PLACEMENT = ("name", "derived.", "data.max_dropped", "rung.", "checkpoints.", "execution.")
+PLACEMENT += ("rl.max_gap", "rl.timeout", "rl.stored_mib")
 
 
 def nested(settings):
