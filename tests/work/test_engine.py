@@ -123,6 +123,22 @@ SHOWN_ELSEWHERE = {
         )
         for name in ("inputs", "env", "tools", "network")
     ),
+    "work/test_rl.py": "rl.holdout rl.group_size rl.max_tokens rl.temperature rl.stop rl.chat "
+    "rl.log_kl rl.updates rl.max_gap rl.timeout rl.stored_mib "
+    + " ".join(
+        f"rl.{at}.{name}"
+        for at, section in {
+            "lora": pf.Lora,
+            "reward": pf.Reward,
+            "rewards.NAME": pf.Reward,
+            "rollout": pf.Rollout,
+            "loss": pf.RlLoss,
+        }.items()
+        for name in section.field_types()
+    ),
+    "work/test_rl_beside_trl.py": "rl.clip rl.clip_high rl.mask_cut rl.kl",
+    "work/test_rl_parts.py": "rl.average rl.scale_rewards",
+    "work/test_distill.py": "distill.teacher distill.weight distill.top_k",
     "graph/test_winners.py": "derived.best derived.changed",
     "cli/": "name suffix train.epochs train.eval_every checkpoints.every checkpoints.keep",
 }

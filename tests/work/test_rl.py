@@ -77,7 +77,7 @@ def test_it_gives_the_same_bits_when_stopped_or_killed_inside_a_batch(tmp_path, 
 def test_two_ranks_with_lora_and_tool_calls_agree_with_one_and_resume(tmp_path, framework):
     rewards = {"low": "mine:low_words", "tool": pf.Reward(function="mine:tool_was_used", weight=0)}
     changes = {"rl.reward": None, "rl.rewards": rewards, "rl.rollout": "mine:two_calls"}
-    changes |= {"rl.max_tokens": 4, "rl.updates": 2, "lora": pf.Lora(rank=2), "train.steps": 4}
+    changes |= {"rl.max_tokens": 4, "rl.updates": 2, "rl.lora": pf.Lora(rank=2), "train.steps": 4}
     changes |= {"rl.loss": "gspo", "rl.clip": 0.2, "rl.clip_high": 0.2, "execution.microbatch": 1}
     experiment = rl_experiment(tmp_path / "exp", framework, **changes)
     alone = experiment("--store", "alone").run
@@ -272,6 +272,20 @@ def test_prompts_as_text_chats_or_ids_and_what_inspect_shows(tmp_path):
     assert experiment("plan").run["steps"] == 2 * 3
     table = pf.load_rollouts(experiment().run["path"])
     assert np.max(list(map(len, table[table.row == 3].tokens))) == 2
+
+
+def test_a_chat_a_stop_text_a_holdout_and_no_reference(tmp_path):
+    changes = {"rl.chat": True, "rl.stop": ["w7"], "rl.holdout": 0.25, "rl.log_kl": False}
+    run = rl_run(tmp_path, **changes, **{"data.validation": None, "rl.max_tokens": 12})
+    splits = tiny.prepared(run).questions
+    assert (splits["train"].rows, splits["validation"].rows) == (15, 5)
+    assert splits["train"].encoded([0])[0].tokens[-2:] == [31, 29]
+    done = rl_experiment(tmp_path, run=run)().run
+    table = pf.load_rollouts(done["path"])
+    stopped = table[[10 in tokens for tokens in table.tokens]]
+    assert len(stopped) and all(tokens.index(10) == len(tokens) - 1 for tokens in stopped.tokens)
+    assert not stopped.is_cut.any() and not stopped.text.str.contains("w7").any()
+    assert "eval/reward" in done["final"] and "train/kl" not in done["final"]
 
 
 def test_a_held_out_prompt_that_is_trained_on_is_refused(tmp_path):

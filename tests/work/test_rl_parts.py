@@ -89,6 +89,9 @@ def test_advantages_and_the_three_averages():
         assert loss_weights(group, rl.replace(loss=loss)) == pytest.approx(
             np.repeat(weights, [1, 3, 4])
         )
+    changed = rl.replace(average="fixed", scale_rewards=False)
+    assert loss_weights(group, changed) == pytest.approx(1 / 30)
+    assert np.concatenate(advantages_of(group, changed)) == pytest.approx(scaled)
     masked = loss_weights(group, rl.replace(mask_cut=True))
     assert masked == pytest.approx(np.repeat([1 / 5, 0, 1 / 5], [1, 3, 4]))
 
