@@ -30,7 +30,7 @@ _ENGINES = {
     "torch": (ROOT / "experiments/exp46", {"engine": "torch", "execution.compile": False}, 0.5),
     "levanter": (ROOT, {}, 0.75),
 }
-"""Each with the project whose environment it runs in, its settings, and its target."""
+"""Each engine maps to the project whose environment it runs in, its settings and its target."""
 
 
 def _run(folder: Path, prompts: list[str], kl: float) -> pf.Run:

@@ -34,7 +34,8 @@ REUSING = {
     "rl.temperature": 0.8,
     "train.eval_every": 12,
 }
-"""With a checkpoint every 3 steps, most checkpoints fall inside a batch."""
+"""These settings take several steps on each sampled batch, so that a run which saves a checkpoint
+every 3 steps usually has to resume in the middle of one."""
 QUICK_TO_LEARN = {"rl.group_size": 16, "train.evaluations": 2}
 
 

@@ -34,7 +34,7 @@ CASES = {
         _GSPO | {"epsilon": 0.3, "epsilon_high": 0.4},
     ),
 }
-"""Our settings, and TRL's for the same loss."""
+"""Each case pairs pinfold's settings for a loss with the settings that give it in TRL."""
 ENGINES = {"levanter": {}, "torch": {"engine": "torch", "execution.compile": False}}
 
 

@@ -96,7 +96,7 @@ def _figures(job: Job, status: Status, phase: str) -> str:
         return ""
     metrics = status.metrics
     parts = [f"step {status.step}/{job.steps}"]
-    # The loss of RL is near zero however well it learns.
+    # The loss of RL does not show how well it learns.
     name = next((name for name in ("reward", "teacher_kl") if f"train/{name}" in metrics), "loss")
     trained, held_out = (metrics.get(f"{side}/{name}") for side in ("train", "eval"))
     parts += [f"{name} {trained:.4f}"] if trained is not None else []

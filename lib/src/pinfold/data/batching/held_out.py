@@ -27,13 +27,7 @@ def read_split(
         run.data.sources[split],
         tokenize_questions(run, split, digests[split], cache),
     )
-    tokens = int(questions.column("tokens").sum()) if questions.unknown_tokens else 0
-    if questions.unknown_tokens > run.data.max_unknown * tokens:
-        raise InputError(
-            f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
-            f"{questions.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
-            "data.tokenizer to the right one, or raise data.max_unknown."
-        )
+    require_known_tokens(run, split, questions)
     why = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in questions.counts.items())
     fix = "".join(text for what, text in _BIASED_DROPS.items() if what in questions.counts)
     if not questions.rows:
@@ -45,6 +39,18 @@ def read_split(
             "train on the rest, raise data.max_dropped."
         )
     return questions
+
+
+def require_known_tokens(run: Run, split: str, questions: Questions) -> None:
+    """Refuse a split in which the share of unknown tokens exceeds `data.max_unknown`."""
+    path = run.data.sources[split].path
+    tokens = int(questions.column("tokens").sum()) if questions.unknown_tokens else 0
+    if questions.unknown_tokens > run.data.max_unknown * tokens:
+        raise InputError(
+            f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({path}): "
+            f"{questions.unknown_tokens / tokens:.1%} of the tokens are unknown to it. Set "
+            "data.tokenizer to the right one, or raise data.max_unknown."
+        )
 
 
 def hold_out(run: Run, every: Questions, share: float, noun: str) -> tuple[Questions, Questions]:

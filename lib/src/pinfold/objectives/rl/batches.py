@@ -21,7 +21,7 @@ class SampledBatch:
     """A batch that the next steps may use again."""
 
     key: str
-    """A digest of the batch's first step, and of the settings under which it was sampled."""
+    """A digest of the batch's number, and of the settings under which it was sampled."""
     tokens: TokenBatch
     metrics: dict[str, float]
     """The metrics that are the same for all of its steps."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pinfold.data.batching.held_out import hold_out, require_apart
+from pinfold.data.batching.held_out import hold_out, require_apart, require_known_tokens
 from pinfold.data.formats.records import RowRecord, read_records
 from pinfold.data.formats.writing import as_line
 from pinfold.data.sets.prompts import read_prompt
@@ -134,12 +134,7 @@ def _read_split(run: Run, split: str, source_digest: str) -> Prompts:
     prompts = cast(Prompts, Prompts.at(*build_once("questions", key, build)))
     if not prompts.rows:
         raise InputError(f"data.{split} ({source.path}) is empty: it holds no prompt.")
-    if (share := prompts.unknown_tokens / prompts.column("tokens").sum()) > run.data.max_unknown:
-        raise InputError(
-            f"The tokenizer {run.data.tokenizer} does not suit data.{split} ({source.path}): "
-            f"{share:.1%} of the tokens are unknown to it. Set data.tokenizer to the right one, or "
-            "raise data.max_unknown."
-        )
+    require_known_tokens(run, split, prompts)
     return prompts
 
 

@@ -17,7 +17,7 @@ Group = Sequence[Episode]
 _LEAST_DEVIATION = 1e-4
 """What is added to a group's deviation before dividing by it, as in TRL."""
 _LARGEST_REWARD = 1e15
-"""Past this, the square of a gradient could overflow float32."""
+"""A larger reward is refused, because the square of its gradient could overflow float32."""
 
 
 class Judge:

@@ -95,9 +95,8 @@ class RunKind(JobKind[Run]):
             check_steps_read(resolver, run)
             check_goes_on(resolver, name, is_early=True)
         if run.distill:
-            runs = {
-                n: resolver.hasher.anchored(r) for n, r in graph.nodes.items() if n in needs_of(run)
-            }
+            needs = needs_of(run)
+            runs = {n: resolver.hasher.anchored(r) for n, r in graph.nodes.items() if n in needs}
             check_coming_teacher(resolver.hasher.anchored(run), runs)
         preview = resolver.previews[name] = _planner(resolver).preview(run)
         is_unknown = graph.assumed_shapes.get(name) == UNKNOWN_SHAPE.resolved()
