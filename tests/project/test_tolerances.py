@@ -25,11 +25,13 @@ ROW = {
     "train/dpo_chosen_reward": 0.5,
     "eval/tasks/quiz/accuracy": 0.5,
 }
-RUN = {"name": "a", "id": "a", "state": "done", "facts": {}, "placements": []}
+RUN = {"name": "a", "id": "a", "state": "done", "placements": []}
+DPO, RL, TEXT = {"dpo.beta": 0.1}, {"dpo": None, "rl.kl": 0}, {"dpo": None}
 
 
-def verdict_after(changes, precision):
-    old = RUN | {"curve": [ROW | {"step": step} for step in range(1, 21)]}
+def verdict_after(changes, precision, row=ROW, settings=DPO):
+    curve = [row | {"step": step} for step in range(1, 21)]
+    old = RUN | {"curve": curve, "facts": {"settings": settings}}
     new = copy.deepcopy(old)
     new["curve"][9].update(changes)
     return compare(old, new, TOLERANCES[precision]).verdict
@@ -46,6 +48,28 @@ def test_every_metric_has_a_tolerance_that_one_wrong_step_fails(metric, precisio
 def test_dpo_accuracy_may_move_by_the_pairs_that_are_nearly_tied(ties, verdict):
     changes = {"train/dpo_accuracy": 0.75, "train/dpo_near_ties": ties}
     assert verdict_after(changes, "float32") == verdict
+
+
+@pytest.mark.parametrize(
+    "metric",
+    ["train/loss", "train/sampler_gap", "eval/kl", "train/teacher_kl", "eval/right_reward"],
+)
+def test_only_in_rl_may_a_metric_be_zero_but_for_rounding(metric):
+    def verdict(value, settings):
+        return verdict_after({metric: value}, "float32", {metric: 3e-9}, settings)
+
+    assert verdict(-2e-9, RL) == "within tolerance"
+    assert verdict(0.02, RL) == verdict(-2e-9, TEXT) == verdict(-2e-9, DPO) == "different"
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "name", ["spectral_gap", "kl", "aux_kl", "reward", "my_reward", "my_margin_", "near_ties"]
+)
+def test_a_metric_of_the_experiment_is_not_loosened_by_its_name(name, precision):
+    row, factor = {f"train/{name}": 0.01, "train/loss": 1.0}, 1 + 2 * TOLERANCES[precision]
+    for metric in row:
+        assert verdict_after({metric: row[metric] * factor}, precision, row, TEXT) == "different"
 
 
 PLANTED = """

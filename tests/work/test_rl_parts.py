@@ -22,7 +22,6 @@ from pinfold.objectives.rl.prompts import EncodedPrompt, RunPrompter
 from pinfold.objectives.rl.rewards import advantages_of
 from pinfold.objectives.tokenwise import Turn
 from pinfold.project.ids.differences import facts
-from pinfold.project.reproduce.tolerances import scaled_error
 from pinfold.store.rollouts import RolloutShelf
 from support import ROOT
 from support.rl import rl_run
@@ -190,9 +189,3 @@ def test_rewards_compare_only_under_the_same_functions_and_files(tmp_path):
     assert differ("eval/reward", {"rl.temperature": 0.5})
     assert differ("eval/right_reward", {}, {"rl.rewards.right.inputs.judge": "other"})
     assert differ("eval/teacher_kl", {}, {"teacher": "2"})
-
-
-def test_a_loss_that_is_zero_but_for_rounding_reproduces():
-    before, after = ({"train/loss": loss, "train/sampler_gap": 0} for loss in (3e-9, -2e-9))
-    assert scaled_error("train/loss", before, after, 1e-4) < 1e-4
-    assert scaled_error("train/loss", before, after | {"train/loss": 0.01}, 1e-4) > 1e-4

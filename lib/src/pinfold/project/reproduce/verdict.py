@@ -76,8 +76,9 @@ def compare(
     """
     steps = sum(step_of(row) > 0 for row in old["curve"])
     verdict = Verdict(old["name"], old["id"], "identical", steps, tolerance)
+    sections = {path.split(".")[0] for path in old["facts"].get("settings", {}) if "." in path}
     for metric, before, after in _unequal(old["curve"], new["curve"]):
-        error = tolerances.scaled_error(metric, before, after, tolerance)
+        error = tolerances.scaled_error(metric, before, after, tolerance, sections)
         if error > tolerance:
             step = verdict.first_different_step = step_of(before or after)
             then, now = (row.get(metric, "missing") for row in (before, after))
@@ -108,9 +109,8 @@ def compare_scores(old: Outcome, new: Outcome, tolerance: float) -> Verdict:
         after: Any = new_scores.get(metric, "missing")
         if before == after or metric.endswith("_stderr"):
             continue
-        error = tolerances.relative_error(
-            "_margin_" if metric.endswith("margin") else "", before, after
-        )
+        least_size = tolerances.LEAST_MARGIN if metric.endswith("/margin") else 0
+        error = tolerances.relative_error(before, after, least_size)
         errors = (side.get(f"{metric}_stderr") or 0 for side in (old_scores, new_scores))
         is_noise = math.isfinite(error) and abs(before - after) <= max(errors) * (1 + 1e-9)
         if error <= tolerance:
