@@ -13,7 +13,7 @@ from pinfold.preflight.fitting import fit, memory_problem
 from pinfold.preflight.hardware import hardware_of
 from pinfold.preflight.hosts import host_needs, node_problems
 from pinfold.store.runs import Store
-from support import ROOT
+from support import ROOT, tiny
 from support.launching import sets
 
 PROFILES = ROOT / "shared/clusters"
@@ -240,3 +240,21 @@ def test_a_profiles_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(pf.InputError) as raised:
         load_cluster(str(tmp_path / "mine.toml"), tmp_path)
     assert message in str(raised.value) and "mine.toml" in str(raised.value)
+
+
+def test_a_teachers_targets_take_room_only_if_they_are_cached(run, tmp_path):
+    teacher = tiny.write_model(run, tmp_path / "teacher")
+
+    def added_gib(run):
+        needs = [
+            host_needs(one, H100S, hardware_of(H100S, one), "runs").store_gib
+            for one in (run, run.override({"distill.teacher": str(teacher)}))
+        ]
+        return needs[1] - needs[0]
+
+    corpus = pf.Source(path=run.data.train.path, tokens=2**22)
+    long = run.override({"data.train": corpus, "train.steps": 2**22 // run.train.tokens_per_step})
+    assert added_gib(long) == pytest.approx(1, abs=0.002)
+    assert added_gib(long.override({"train.steps": 1})) == 0
+    only_scored = {"data.train": run.data.train, "data.texts": {"held_out": corpus}}
+    assert added_gib(long.override(only_scored)) == 0

@@ -50,7 +50,7 @@ class NumpyLearner(Tokenwise, NumpyEngine):
     def observe(self, batch, by_reference):
         return self._predict(batch, self._first_head if by_reference else self.head)[0]
 
-    def add_gradient(self, step, batch):
+    def add_gradient(self, batch):
         observed, hidden, slopes = self._predict(batch, self.head)
         # A tiny imaginary step gives the derivative of the loss, exact to rounding.
         ops = dataclasses.replace(NUMPY_OPS, stop_gradient=np.real)

@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import re
+import socket
 import subprocess
 from pathlib import Path
 
@@ -55,6 +56,25 @@ def leaking(text, row):
 
 def plain_gradient(tokens):
     return -tokens.advantages * tokens.log_probs
+
+
+def declaring_rollout(text, row, times: int, words: Path):
+    yield " ".join([_through_cat(words), os.environ["WORD"]] * times)
+
+
+def declaring_loss(tokens, times: int, factor: Path):
+    return (
+        times * float(_through_cat(factor)) * float(os.environ["FACTOR"]) * plain_gradient(tokens)
+    )
+
+
+def declaring_reward(text, row):
+    socket.create_connection(("127.0.0.1", int(os.environ["PORT"]))).close()
+    return low_words(text, row)
+
+
+def _through_cat(file):
+    return subprocess.run(["cat", file], text=True, capture_output=True, check=True).stdout
 
 
 def mean_loss(tokens):

@@ -3,6 +3,7 @@
 Its arguments are a JSON file of runs by name, and the folder to fill for `trl_replay.py`.
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -32,16 +33,17 @@ def take_steps(run, folder):
     with open_engine(run) as engine:
         engine.initialize()
         add_gradient, sample = engine.add_gradient, engine.procedure._sample
-        episodes = []
+        episodes, steps = [], itertools.count(1)
 
         def sampling(*arguments):
             groups = sample(*arguments)
             episodes.extend(episode for group in groups for episode in group)
             return groups
 
-        def adding(step, batch):
+        def adding(batch):
+            step = next(steps)
             save(engine.hugging_face_weights(), folder / f"weights-{step}.safetensors")
-            observed = add_gradient(step, batch)
+            observed = add_gradient(batch)
             save(gradient_of(engine, run), folder / f"gradient-{step}.safetensors")
             return observed
 

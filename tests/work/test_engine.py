@@ -103,7 +103,10 @@ SHOWN_ELSEWHERE = {
     "data/test_conversations.py": "sft.replies sft.holdout sft.long_transcripts "
     "data.special_tokens data.max_dropped",
     "work/test_sft.py": " ".join(
-        f"{at}.{name}" for at in ("lora", "sft.lora", "dpo.lora") for name in pf.Lora.field_types()
+        f"{at}.{name}"
+        # All four are read as `Run.adapter`.
+        for at in ("lora", "sft.lora", "dpo.lora", "rl.lora")
+        for name in pf.Lora.field_types()
     ),
     "in_torch/test_families.py": "engine model.config",
     "work/test_fast_steps.py": "execution.loss_kernel execution.recompute execution.reduce_once "
@@ -128,7 +131,6 @@ SHOWN_ELSEWHERE = {
     + " ".join(
         f"rl.{at}.{name}"
         for at, section in {
-            "lora": pf.Lora,
             "reward": pf.Reward,
             "rewards.NAME": pf.Reward,
             "rollout": pf.Rollout,

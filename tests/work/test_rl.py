@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,39 @@ def test_the_experiments_own_loss(tmp_path):
     assert own["train/loss"] != pytest.approx(usual["train/loss"])
     failed = experiment("--set", "rl.loss=mine:mean_loss", code=1).run
     assert "Return one loss for each token" in failed["message"]
+
+
+def test_a_rollout_and_a_loss_get_what_they_declare(tmp_path, monkeypatch):
+    (words := tmp_path / "words.txt").write_text("w20")
+    (factor := tmp_path / "factor.txt").write_text("3")
+    monkeypatch.setenv("WORD", "w21")
+    monkeypatch.setenv("FACTOR", "5")
+    declared = {"options": {"times": 2}, "tools": ["cat"]}
+    rollout = pf.Rollout(
+        function="mine:declaring_rollout", inputs={"words": words}, env=["WORD"], **declared
+    )
+    loss = pf.RlLoss(
+        function="mine:declaring_loss", inputs={"factor": factor}, env=["FACTOR"], **declared
+    )
+    changes = {"rl.rollout": rollout, "rl.max_tokens": 4, "train.steps": 1, "data.validation": None}
+    usual = rl_experiment(tmp_path / "usual", **changes)().run
+    scaled = rl_experiment(tmp_path / "scaled", **changes, **{"rl.loss": loss})().run
+    assert all("w20 w21 w20 w21" in whole for whole in pf.load_rollouts(usual["path"]).transcript)
+    norms = [run["final"]["train/grad_norm"] for run in (usual, scaled)]
+    assert norms[1] == pytest.approx(2 * 3 * 5 * norms[0], rel=1e-5) and norms[0] > 0
+
+
+@pytest.mark.parametrize("section", ["rl.reward", "rl.rewards.low", "rl.rollout", "rl.loss"])
+def test_the_network_is_open_only_if_a_function_declares_it(tmp_path, monkeypatch, section):
+    reward = pf.Reward(function="mine:declaring_reward", env=["PORT"])
+    changes = {"rl.reward": reward, "rl.rollout": "mine:two_calls", "rl.max_tokens": 4}
+    if section == "rl.rewards.low":
+        changes |= {"rl.reward": None, "rl.rewards": {"low": reward}}
+    experiment = rl_experiment(tmp_path, **changes, **{"train.steps": 1, "data.validation": None})
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as server:
+        monkeypatch.setenv("PORT", str(server.getsockname()[1]))
+        assert "network=True" in experiment(code=2).json["error"]
+        assert experiment("--set", f"{section}.network=true").run["state"] == "done"
 
 
 def test_rollouts_stay_within_their_size_and_keep_the_last_batch(tmp_path):

@@ -13,10 +13,9 @@ from pinfold.data.shards.blocks import ArrayFile
 from pinfold.data.shards.cached import build_once
 from pinfold.data.tokens.questions import Questions
 from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.spec import is_worth_caching
 from pinfold.store.documents import digest
 
-_WORTH_CACHING = 0.5
-"""A run that sees a smaller share of the training pairs scores only those, as it goes."""
 _log = logging.getLogger(__name__)
 
 
@@ -73,7 +72,7 @@ class ReferenceScores:
 def _is_live(run: Run, pairs: int) -> bool:
     """Return whether the reference model runs beside each batch, instead of being cached."""
     seen = run.train.batch_size * run.train.total_steps
-    return run.execution.live_reference or (seen < _WORTH_CACHING * pairs and not run.benchmark)
+    return run.execution.live_reference or not (is_worth_caching(seen, pairs) or run.benchmark)
 
 
 def _reference_key(run: Run, data: Prepared, split: str, rows: Sequence[int]) -> dict[str, object]:

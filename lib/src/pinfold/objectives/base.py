@@ -140,6 +140,8 @@ class BaseObjective(abc.ABC):
         """Return overrides that spell out the objective's defaults, so that a run has one id."""
         run, settings = self.run, self.run.objective_settings
         changes: dict[str, object] = {}
+        if settings.default_evaluations and not (run.train.eval_every or run.train.evaluations):
+            changes["train.evaluations"] = settings.default_evaluations
         if run.adapter:
             setting = f"{settings.section}.lora" if settings.section else "lora"
             changes |= {"lora": None, setting: run.adapter.resolved()}

@@ -21,6 +21,14 @@ scored as a whole. `tokenwise` sequences are made as the run goes, by a `Procedu
 """
 
 
+def is_worth_caching(seen: float, total: float) -> bool:
+    """Return whether a frozen model should score all the data once, given how much a run sees.
+
+    Otherwise it scores only what the run sees, as the run goes.
+    """
+    return seen >= total / 2
+
+
 class ObjectiveSettings(Spec):
     """The section of a run that says what its data is, and how it is trained on.
 
@@ -44,6 +52,8 @@ class ObjectiveSettings(Spec):
     """The settings of a run in which two runs must agree for their metrics to be compared."""
     loss_settings: ClassVar[tuple[str, ...]] = ()
     """The further settings in which two runs must agree for losses and rewards to be compared."""
+    default_evaluations: ClassVar[int | None] = None
+    """The value of `train.evaluations` for a run that does not say when to evaluate."""
     has_rewards: ClassVar[bool] = False
     """Whether rewards come from functions, so that `decides_reward` says when they compare."""
 
@@ -93,6 +103,12 @@ class ObjectiveSettings(Spec):
 
     def check_run(self, run: Any) -> None:
         """Raise InputError if the rest of a run does not suit this section."""
+
+    def _refuse_text_settings(self, run: Any, advice: str) -> None:
+        """Raise InputError if a run that has no plain text says how to pack or cut it."""
+        for name in () if run.data.texts else ("packing", "long_documents"):
+            if run.data.get(name) != getattr(type(run.data), name):
+                raise InputError(f"data.{name} is for text, and not for {self.row_noun}. {advice}")
 
     def unused_settings(self, run: Any) -> Iterator[tuple[str, str]]:
         """Yield reasons, each with the settings of a run that must keep their defaults."""

@@ -137,7 +137,7 @@ class Learner(Protocol):
     def observe(self, batch: TokenBatch, by_reference: bool) -> Observed:
         """Run the model, or the one that the run started with, without training it."""
 
-    def add_gradient(self, step: int, batch: TokenBatch) -> Observed: ...
+    def add_gradient(self, batch: TokenBatch) -> Observed: ...
 
     def update(self, step: int) -> dict[str, float]:
         """Apply the gradient, and return `train/loss` and the optimizer's metrics."""

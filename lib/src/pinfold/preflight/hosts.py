@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.models.pretrained import Pretrained
+from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
+from pinfold.objectives.spec import is_worth_caching
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.memory import FLOAT32_BYTES, STAGED_BYTES, state_bytes
 from pinfold.spec.cluster import Cluster
@@ -102,12 +104,14 @@ def _teacher_download_bytes(run: Run) -> float:
 def _target_bytes(run: Run) -> float:
     """Return the size of a teacher's likeliest tokens for the corpus.
 
-    As with the tokens themselves, only a declared size counts. A run that sees less than half of
-    its corpus keeps none.
+    As with the tokens themselves, only a declared size counts.
     """
     seen = (run.train.steps or 0) * run.train.tokens_per_step
-    declared = sum(source.tokens or 0 for source in run.data.sources.values())
-    return 8 * run.distill.top_k * declared if run.distill and 2 * seen >= declared else 0
+    sources = run.data.sources.items()
+    declared = sum(source.tokens or 0 for split, source in sources if is_trained_on(split))
+    return (
+        8 * run.distill.top_k * declared if run.distill and is_worth_caching(seen, declared) else 0
+    )
 
 
 def export_bytes(run: Run) -> float:

@@ -27,7 +27,7 @@ from pinfold.engines.levanter.runtime import LevanterRuntime
 from pinfold.engines.levanter.scoring import from_logits
 from pinfold.engines.tokenwise import Extend, LocalTeacher, Tokenwise, in_passes
 from pinfold.inference.generation import Generation
-from pinfold.inference.paging import write_paged
+from pinfold.inference.paging import rounded, write_paged
 from pinfold.inference.sizing import Sizing
 from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.tokenwise import CANDIDATES, WEIGHTS, Observed, Predictions, TokenBatch
@@ -78,7 +78,7 @@ class TokenwiseEngine(Tokenwise, LevanterEngine):
         passes = self._passes(TokenBatch(batch.sequences, {}))
         return _joined(batch, [(rows, self._observed(model, tree)) for rows, tree, _ in passes])
 
-    def add_gradient(self, step: int, batch: TokenBatch) -> Observed:
+    def add_gradient(self, batch: TokenBatch) -> Observed:
         gradient, loss, seen = self._zeros(self.state.model), jnp.zeros(()), []
         for rows, tree, columns in self._passes(batch):
             arguments = (self.state.model, self._frozen, tree, columns)
@@ -201,5 +201,5 @@ def _padded(values: Any, length: int) -> Any:
 
 def _padded_size(size: int) -> int:
     """Round up to 2 or 3 times a power of two, since each size needs its own compilation."""
-    power = 1 << (max(size, _LEAST_SIZE) - 1).bit_length()
+    power = rounded(max(size, _LEAST_SIZE))
     return 3 * power // 4 if _LEAST_SIZE < size <= 3 * power // 4 else power

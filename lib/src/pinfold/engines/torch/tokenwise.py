@@ -61,7 +61,7 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
                 seen.append((rows, model(self._placed(piece))["observed"]))
         return self._joined(batch, seen)
 
-    def add_gradient(self, step: int, batch: TokenBatch) -> Observed:
+    def add_gradient(self, batch: TokenBatch) -> Observed:
         passes, seen, self._sums = self._passes(batch), [], {}
         for number, (rows, piece) in enumerate(passes, 1):
             with accumulating(self._caller, self._run, is_last=number == len(passes)):

@@ -48,7 +48,7 @@ class Writer:
     def write(self, drafts: Sequence[Generation]) -> Iterator[Generation]:
         switch = self._decoder.long_rope.short_length or math.inf
         if self._takes_pages:
-            self._inner.set_attn_implementation(self._own_attention)
+            self.use_own_attention()
             short = [draft for draft in drafts if len(draft.prompt) + draft.limit - 1 <= switch]
             yield from write_paged(self.paged, short)
         self._inner.set_attn_implementation(self._usual_attention)
@@ -68,7 +68,7 @@ class Writer:
         positions = np.arange(min(5, self._seq_len))
         tokens = (positions * 7 + 3) % self.paged.sizing.shape.vocab_size
         usual = self.alone(tokens.tolist()).logits[0, -1].float()
-        self._inner.set_attn_implementation(self._own_attention)
+        self.use_own_attention()
         orders = np.tile(np.arange(PAGE), (2, 1))
         self.paged.start(Places(orders, orders, np.array([[0] * PAGE, [PAGE] * PAGE])))
         for part in (positions[:-1], positions[-1:]):

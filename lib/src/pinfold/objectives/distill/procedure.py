@@ -32,7 +32,7 @@ class Distilling(Procedure):
 
     def take_step(self, step: int, data: Prepared) -> dict[str, float]:
         batch = self._batch(data, self._addresses(step, data))
-        log_probs = self.learner.add_gradient(step, batch).log_probs
+        log_probs = self.learner.add_gradient(batch).log_probs
         cross_entropy = -float(log_probs.sum(dtype=np.float64)) / max(1, len(log_probs))
         return self.learner.update(step) | {"train/text_loss": cross_entropy}
 

@@ -18,11 +18,10 @@ from pinfold.data.tokens.tokenizer import Tokenizer
 from pinfold.nodes.train.spec.data import is_trained_on
 from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.distill.spec import Distill
+from pinfold.objectives.spec import is_worth_caching
 from pinfold.objectives.tokenwise import Learner
 from pinfold.store.location import Location
 
-_WORTH_CACHING = 0.5
-"""A run that sees a smaller share of the corpus has the teacher score only that, as it goes."""
 _CHUNK_TOKENS = 2**14
 """About how many tokens a rank scores at a time. Rounding depends on this, and not on the ranks."""
 _BLOCK_TOKENS, _MOST_BLOCKS = 2**18, 256
@@ -46,7 +45,7 @@ class TeacherTargets:
             shape = (sum(document.scored.sum() for document in documents), self._count)
             return documents, np.full(shape, -10, np.float32), np.zeros(shape, np.int32)
         rows = {split: packed.rows for split, packed in data.packed.items() if is_trained_on(split)}
-        if run.train.total_steps * run.train.batch_size < _WORTH_CACHING * sum(rows.values()):
+        if not is_worth_caching(run.train.total_steps * run.train.batch_size, sum(rows.values())):
             own = np.array_split(np.arange(len(documents)), learner.ranks)[learner.rank].tolist()
             scored = learner.teacher.likeliest([documents[number] for number in own], self._count)
             parts = learner.gather(scored)

@@ -18,7 +18,6 @@ from pinfold.spec.loading import load_function
 from pinfold.spec.node import is_reference
 from pinfold.spec.paths import why_missing
 
-_DEFAULT_EVALUATIONS = 5
 _METRICS = ("accuracy", "margin_policy", "chosen_reward", "rejected_reward")
 _REFERENCE_METRICS = ("loss", "margin_ref")
 
@@ -74,9 +73,7 @@ class Preferences(SequenceObjective):
         return self.run.train.steps_for_pairs(rows)
 
     def defaults(self) -> dict[str, object]:
-        train, changes = self.run.train, super().defaults()
-        if not (train.eval_every or train.evaluations):
-            changes["train.evaluations"] = _DEFAULT_EVALUATIONS
+        changes = super().defaults()
         if loss := self.settings.loss:
             spelled_out = loss.replace(reference_free=not loss.uses_reference or None)
             changes["dpo.loss"] = None if loss.function == "dpo" else spelled_out

@@ -57,6 +57,7 @@ class Dpo(ObjectiveSettings):
     replies_per_example: ClassVar[int] = 2
     row_noun = "pairs"
     headline_metric = "eval/dpo_accuracy"
+    default_evaluations = 5
     metric_prefix = "dpo_"
     scoring_settings = (
         *("dpo.holdout", "dpo.one_per_prompt", "dpo.loss.reference_free"),
@@ -117,9 +118,7 @@ class Dpo(ObjectiveSettings):
             raise InputError(
                 "float8 is for next-token training, and not for DPO. Set train.precision=bfloat16."
             )
-        for name in () if run.data.texts else ("packing", "long_documents"):
-            if run.data.get(name) != getattr(type(run.data), name):
-                raise InputError(f"data.{name} is for text, and not for pairs: see dpo.long_pairs.")
+        self._refuse_text_settings(run, "See dpo.long_pairs.")
 
     def unused_settings(self, run: Any) -> Iterator[tuple[str, str]]:
         yield from super().unused_settings(run)

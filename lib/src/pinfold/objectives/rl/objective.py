@@ -11,7 +11,6 @@ from pinfold.objectives.rl.spec import Rl
 from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.spec.node import is_reference
 
-_DEFAULT_EVALUATIONS = 5
 _TRAINING_METRICS = ("loss", "grad_norm", "entropy", "clipped", "sampler_gap")
 
 
@@ -48,9 +47,7 @@ class Reinforcement(BaseObjective):
         return not (self.run.train.epochs and is_reference(self.run.data.train.path))
 
     def defaults(self) -> dict[str, object]:
-        train, changes = self.run.train, super().defaults()
-        if not (train.eval_every or train.evaluations):
-            changes["train.evaluations"] = _DEFAULT_EVALUATIONS
+        changes = super().defaults()
         # A setting that repeats its loss's own is left out, so that the run has one id.
         unset = dict.fromkeys(self.settings.variant._fields)
         usual = self.settings.replace(**unset).variant._asdict()

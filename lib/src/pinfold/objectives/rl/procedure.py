@@ -51,7 +51,7 @@ class Reinforcing(Procedure):
         batch = self._unfinished if self._unfinished and self._unfinished.key == key else None
         is_new = batch is None
         batch = batch or self._new_batch(step, number, key, data)
-        observed = self.learner.add_gradient(step, batch.tokens)
+        observed = self.learner.add_gradient(batch.tokens)
         if is_new:
             batch = self._with_old_log_probs(step, batch, observed.log_probs)
         self._unfinished = batch if step % rl.updates else None

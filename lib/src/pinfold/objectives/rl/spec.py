@@ -29,8 +29,6 @@ VARIANTS = {
     "gspo": Variant(3e-4, 4e-4, "sample", True),
 }
 """The losses that a run can name. A loss of the experiment has DAPO's settings."""
-_LOSS_FUNCTIONS = {"cispo": "cispo", "gspo": "gspo"}
-"""The variants that have a function of their own in `losses.py`. The others use `clipped`."""
 
 
 class Reward(Function):
@@ -73,7 +71,8 @@ class RlLoss(Function):
     def component(self) -> str:
         if self.function not in VARIANTS:
             return self.function
-        return f"pinfold.objectives.rl.losses:{_LOSS_FUNCTIONS.get(self.function, 'clipped')}"
+        name = self.function if self.function in ("cispo", "gspo") else "clipped"
+        return f"pinfold.objectives.rl.losses:{name}"
 
 
 class Rl(ObjectiveSettings):
@@ -85,6 +84,7 @@ class Rl(ObjectiveSettings):
     row_noun = "prompts"
     has_falling_loss = False
     headline_metric = "eval/reward"
+    default_evaluations = 5
     scoring_settings = (
         *("rl.holdout", "rl.max_tokens", "rl.temperature", "rl.stop", "rl.chat"),
         *("data.chat_template", "train.seq_len"),
@@ -214,9 +214,7 @@ class Rl(ObjectiveSettings):
             raise InputError(
                 "A student is held against its teacher at a temperature of 1. Unset rl.temperature."
             )
-        for name in () if run.data.texts else ("packing", "long_documents"):
-            if run.data.get(name) != getattr(type(run.data), name):
-                raise InputError(f"data.{name} is for text, and not for prompts. Unset it.")
+        self._refuse_text_settings(run, "Unset it.")
 
     def unused_settings(self, run: Any) -> Iterator[tuple[str, str]]:
         why = "does not apply to RL"
