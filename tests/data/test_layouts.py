@@ -169,6 +169,7 @@ def test_answers_in_their_published_layouts(tmp_path, content, name, settings):
     [
         ({"turns": ["Name one.", "Another."]}, "Name one."),
         ({"turns": [{"content": "Name one."}]}, "Name one."),
+        ({"turns": 3, "input": "Name one."}, "Name one."),
         ({"instruction": "Name one.", "context": "Birds."}, "Name one.\n\nBirds."),
         ({"question": "Name one.", "passage": "Birds."}, "Birds.\nName one."),
         ({"question": "Birds. Name one.", "passage": "Birds."}, "Birds. Name one."),
@@ -181,6 +182,12 @@ def test_sampling_and_training_read_the_same_prompt(tmp_path, row, prompt):
         read_conversation, read_records(source(tmp_path, [row | {"completion": "Tern."}]))
     )
     assert [turn["content"] for turn in chat.turns] == [prompt, "Tern."] and not chat.losses
+
+
+@pytest.mark.parametrize("count", [3, "3"])
+def test_a_count_of_turns_is_no_prompt(tmp_path, count):
+    (prompt,) = read("samples", source(tmp_path, [{"turns": count, "text": "Name one."}]))
+    assert prompt.content == "Name one."
 
 
 def parts(*texts, kind="text"):

@@ -1,5 +1,6 @@
 """What a row of any kind of set asks, with the passage or the input that goes with it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pinfold.data.formats.fields import squeezed
@@ -8,6 +9,12 @@ from pinfold.data.formats.set_rows import PASSAGES, ROLE_KEYS
 
 QUESTIONS = ("question", "instruction", "query", "problem", "turns")
 """The question fields that a passage may go with. A `prompt` field is taken to be complete."""
+
+
+def asking_field(record: RowRecord, names: Iterable[str]) -> str | None:
+    """Return the first of these fields that a row has. A `turns` that is no list is a count."""
+    has_turns = isinstance(record.fields.get("turns"), list)
+    return record.named(name for name in names if name != "turns" or has_turns)
 
 
 def read_asked(

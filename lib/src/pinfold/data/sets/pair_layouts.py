@@ -16,7 +16,7 @@ from pinfold.data.chat.turns import (
 )
 from pinfold.data.formats.fields import squeezed, unread_fields
 from pinfold.data.formats.records import RowRecord
-from pinfold.data.sets.asking import QUESTIONS, has_roles, read_asked
+from pinfold.data.sets.asking import QUESTIONS, asking_field, has_roles, read_asked
 
 _SIDES = (
     ("chosen", "chosen_response", "response_chosen", "chosen_messages"),
@@ -89,7 +89,7 @@ def is_among(turns: list[Message], record: RowRecord, name: str) -> bool:
         all_text = squeezed(turns)
         return all(squeezed(text) in all_text for text in _HH_TURN.split(value)[::2])
     if name == "turns" and isinstance(value, list) and not has_roles(value):
-        return record.named(PROMPTS) == name  # Its first message is the prompt.
+        return asking_field(record, PROMPTS) == name  # Its first message is the prompt.
     if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
         field_turns = history_turns(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
@@ -131,7 +131,7 @@ def _from_hh(record: RowRecord, chosen: str, rejected: str) -> Pair:
 
 def prompt_in(record: RowRecord) -> Any:
     """Return the text or the turns that a row's replies answer, or None if it has neither."""
-    name = record.named(PROMPTS)
+    name = asking_field(record, PROMPTS)
     return read_asked(record, name)[0] if name else None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pinfold.data.chat.turns import Message, read_turns, template_variables
 from pinfold.data.formats.fields import refuse_media
 from pinfold.data.formats.records import RowRecord
-from pinfold.data.sets.asking import QUESTIONS, read_asked
+from pinfold.data.sets.asking import QUESTIONS, asking_field, read_asked
 from pinfold.data.sets.pair_layouts import history_turns, system_turn
 from pinfold.data.tokens.decoding import Decode
 from pinfold.spec.errors import InputError, brief
@@ -75,7 +75,7 @@ def read_prompt(record: RowRecord, column: str = "text") -> Prompt:
     `text` and `input` are tried last, and token ids after them.
     """
     names = (*_FIELDS, "text", "input", *_TOKEN_FIELDS) if column == "text" else (column.lower(),)
-    if not (name := record.named(names)):
+    if not (name := asking_field(record, names) if column == "text" else record.named(names)):
         raise record.lacking(f"a prompt is in one of the fields {', '.join(names)}", "prompt")
     refuse_media(record)
     if ids := _token_ids(record, name):
