@@ -122,7 +122,7 @@ DECLARED = """
     inputs = {"number": "../outside/number.txt"}
     return [own("declared", inputs=inputs, **uses), own("online", network=True)]
 """
-READS = 'It may not read {0}/number.txt, which is not in its id. Declare it: inputs={{"number": "{0}/number.txt"}}'  # noqa: E501
+READS = 'It may not read {0}/number.txt, which is not in its id. Declare it: inputs={{"number": "{0}/number.txt"}}, and open the path that the function gets for it'  # noqa: E501
 ADVICE = {
     **dict.fromkeys(["by_path", "by_climbing", "by_link", "by_database", "by_argument"], READS),
     **dict.fromkeys(["by_python", "by_spawning", "by_native_link"], READS),

@@ -47,7 +47,8 @@ class Denial:
         elif self.action == "variable":
             line = f"env=[{quoted}]"
         else:
-            line = f'inputs={{"{_parameter_for(self.target)}": {quoted}}}'
+            name = _parameter_for(self.target)
+            line = f'inputs={{"{name}": {quoted}}}, and open the path that the function gets for it'
         return f"It may not {self}, which is not in its id. Declare it: {line}"
 
 
