@@ -198,6 +198,23 @@ def test_a_stored_graph_opens_whole_and_its_program_makes_it_again(lab, shapes):
     assert {file: file.read_bytes() for file in files} == files
 
 
+def test_plan_does_not_take_a_releases_fingerprints_for_an_edit(lab):
+    experiment = experiment_of(lab / "torch")
+    said = experiment.text("plan")
+    assert " and is now " in said.out and "the experiment's code" not in said.out
+    with (lab / "torch/linear.py").open("a") as module:
+        module.write("\nEDITED = True\n")
+    assert "the experiment's code changed (linear.py)" in experiment.text("plan").out
+
+
+def test_a_built_in_node_that_a_release_saved_opens_as_todays():
+    saved = {"name": "bpe", "source": {"path": "train.jsonl"}, "vocab_size": 300}
+    old = pf.TrainTokenizer.from_dict(
+        saved | {"function": "pinfold.work.corpus.bpe:train_tokenizer"}
+    )
+    assert old == pf.TrainTokenizer(name="bpe", source="train.jsonl", vocab_size=300)
+
+
 def test_the_fixtures_name_no_machine(lab):
     for file in lab.glob("*/runs/**/record.json"):
         assert {attempt["host"] for attempt in record(file.parent)["attempts"]} == {"example"}

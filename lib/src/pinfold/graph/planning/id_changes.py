@@ -7,6 +7,7 @@ from pinfold.analysis.tables import listed
 from pinfold.graph.context import LaunchContext
 from pinfold.graph.kind import job_kind_of
 from pinfold.graph.planning.plans import AnyPlan
+from pinfold.project.ids.closure import with_todays_fingerprints
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.spec.declarations import split_key
 from pinfold.store.records import Record
@@ -62,7 +63,9 @@ class History:
         ]
         if not candidates:
             return []
-        changes, old = min(candidates, key=lambda candidate: len(candidate[0]))
+        _, old = min(candidates, key=lambda candidate: len(candidate[0]))
+        old = with_todays_fingerprints(old, self._context.store)
+        changes = differences(facts(old), new_facts)
         causes = "; ".join(dict.fromkeys(_cause(change, old, plan) for change in changes))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]
         return lines + kind.advice(self._context, plan, old, changes)

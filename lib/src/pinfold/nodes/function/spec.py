@@ -55,6 +55,13 @@ class Artifact(Node, Declarations):
                 "environment. Unset its environment."
             )
 
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        # A built-in node that ecb8800 saved names its function by where that release kept it.
+        if str(values.get("function")).startswith("pinfold.work."):
+            values = {name: value for name, value in values.items() if name != "function"}
+        return super().from_dict(values)
+
     @property
     def second_environment(self) -> str | None:
         return self.environment

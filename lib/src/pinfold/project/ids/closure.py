@@ -7,19 +7,22 @@ from pathlib import Path
 from pinfold.data.sources.files import DataFile, list_files, relative_names
 from pinfold.data.sources.inputs import Input, stored_names
 from pinfold.project.audit.secrets import refuse_credentials, refuse_hidden_credentials, refuse_keys
+from pinfold.project.ids.imports import digest_of_code
 from pinfold.project.ids.lab_code import LabModules
 from pinfold.project.ids.modules import Modules
 from pinfold.project.lab.wheels import SOURCE_FILE, unpacked
 from pinfold.project.pins import harness
 from pinfold.project.project import Project
 from pinfold.spec.declarations import key_of
+from pinfold.spec.errors import PinfoldError
 from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url
+from pinfold.spec.python_source import fingerprints
 from pinfold.spec.secrets import refuse_secrets, without_words
 from pinfold.spec.sources import Source
-from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object
+from pinfold.store.objects import MAX_STORED_DATA_BYTES, put_files, put_object, read_object
 from pinfold.store.outputs import StoredPath
-from pinfold.store.records import Closure
+from pinfold.store.records import Closure, Record
 from pinfold.store.runs import Store
 
 
@@ -44,6 +47,22 @@ def store_code(
     if code := {name: experiment[name] for name in imported}:
         closure["code"] = code
     return closure
+
+
+def with_todays_fingerprints(record: Record, store: Store) -> Record:
+    """Return a record as if this harness had taken the fingerprints of the experiment's code.
+
+    Another harness may give the same file another fingerprint, which would look like an edit.
+    """
+    if not (stored := record["closure"].get("code")):
+        return record
+    try:
+        files = {name: read_object(store, key) for name, key in stored.items()}
+    except PinfoldError:  # Without the stored code, the recorded fingerprints are all there is.
+        return record
+    imports = record.get("imports", {}) | {"experiment": fingerprints(files)}
+    code = digest_of_code(imports["experiment"], imports.get("lab", {}))
+    return record | {"imports": imports, "inputs": record["inputs"] | {"code": code}}
 
 
 def store_lab_packages(store: Store | None, lab: LabModules, secrets: dict[str, str]) -> Closure:

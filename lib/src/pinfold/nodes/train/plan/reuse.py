@@ -8,14 +8,12 @@ from collections.abc import Sequence
 
 from pinfold.nodes.train.plan.plans import RunPlan
 from pinfold.nodes.train.spec.run import Run
+from pinfold.project.ids.closure import with_todays_fingerprints
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.project.ids.identity import deciding_settings
-from pinfold.project.ids.imports import digest_of_code
 from pinfold.project.pins import harness
 from pinfold.spec.errors import InputError
-from pinfold.spec.python_source import fingerprints
 from pinfold.store.documents import digest, read_document, write_document
-from pinfold.store.objects import read_object
 from pinfold.store.records import Record
 from pinfold.store.runs import FINAL_STATES, Store
 
@@ -38,15 +36,10 @@ def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
         return False
     # Compare as JSON, in which 1 is not true, and a missing option is not a false one.
     is_same = digest([settings, then]) == digest([deciding_settings(plan.run), now])
-    return is_same and _own_code(old, plan.folder.store) == plan.inputs.get("code")
-
-
-def _own_code(old: Record, store: Store) -> str | None:
-    """Return the digest that today's harness gives a run's own modules."""
-    if not (stored := old["closure"].get("code")):
-        return old["inputs"].get("code")
-    modules = fingerprints({name: read_object(store, key) for name, key in stored.items()})
-    return digest_of_code(modules, old.get("imports", {}).get("lab", {}))
+    if not is_same:
+        return False
+    old_code = with_todays_fingerprints(old, plan.folder.store)["inputs"].get("code")
+    return old_code == plan.inputs.get("code")
 
 
 def advice_after_change(
