@@ -100,7 +100,9 @@ def test_on_its_own_samples_a_tokens_advantage_is_the_teachers_gain(tmp_path, fr
     changes = {"data.tokenizer": str(folder / "tokenizer"), "distill": teacher, "rl.reward": None}
     run = rl_run(folder, **changes, **{"rl.group_size": 32, "train.evaluations": 2})
     student = tiny.write_model(run.replace(rl=None, distill=None), tmp_path / "student")
-    done = Experiment.create(folder, run.replace(model=pf.pretrained(student)), framework)().run
+    launched = Experiment.create(folder, run.replace(model=pf.pretrained(student)), framework)()
+    done, (ranked,) = launched.run, launched.json["ranking"]
+    assert ranked["eval/teacher_kl"]["mean"] == done["final"]["eval/teacher_kl"]
     first = pf.load_rollouts(done["path"]).iloc[0]
     prompt = [3 + tiny.WORDS.index(word) for word in first.prompt.split()]
     tokens = np.array([*prompt, *first.tokens])

@@ -24,7 +24,7 @@ from support.launching import (
     sets,
     wait_for,
 )
-from support.repos import replace_in
+from support.repos import pinfold, replace_in
 from support.rl import rl_experiment, rl_run
 
 on_every_engine = pytest.mark.parametrize("framework", ["numpy", LEVANTER, TRANSFORMERS])
@@ -291,6 +291,9 @@ def test_a_control_at_a_rate_of_zero_is_compared_and_reported(tmp_path):
 def test_a_sweep_is_ranked_by_its_held_out_reward(tmp_path):
     launched = rl_experiment(tmp_path, **QUICK_TO_LEARN)("--rates", "0,0.1").json
     assert [recipe["name"] for recipe in launched["ranking"]] == ["tiny-lr0.1", "tiny-lr0.0"]
+    best = launched["ranking"][0]["eval/reward"]["mean"]
+    history = json.dumps(pinfold(tmp_path, "history").json)
+    assert f"tiny-lr0.1 has eval/reward {best:.4f}, the highest of 2." in history
 
 
 def test_prompts_as_text_chats_or_ids_and_what_inspect_shows(tmp_path):

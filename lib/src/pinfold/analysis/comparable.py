@@ -34,6 +34,11 @@ def objective_in(settings: SettingsJson) -> type[ObjectiveSettings] | None:
     return next((cls for cls in Run.objective_classes() if cls.section in sections), None)
 
 
+def usual_metrics(facts: Facts) -> dict[str, bool]:
+    """Return the metrics to rank a run by, each with whether its highest value is the best."""
+    return (objective_in(facts["settings"]) or ObjectiveSettings).ranked_by(facts["settings"])
+
+
 def headline_metrics() -> list[str]:
     """Return the metrics by which some objectives rank their runs ahead of the loss."""
     return [cls.headline_metric for cls in Run.objective_classes() if cls.headline_metric]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypedDict
 
-from pinfold.analysis.comparable import comparable_groups
+from pinfold.analysis.comparable import comparable_groups, usual_metrics
 from pinfold.analysis.tables import cell, counted, listed, printable
 from pinfold.project.ids.differences import differences, facts
 from pinfold.spec.durations import duration
@@ -227,15 +227,28 @@ def _result(nodes: Sequence[LaunchedNode], records: Mapping[str, Record]) -> str
     if conclusions:
         return " ".join([*sentences, *conclusions])
     done = [node for node in jobs if node["state"] == "done" and node["id"] in records]
-    scored = [n for n in done if n["kind"] == "run" and n["final"].get("eval/loss") is not None]
-    for group in comparable_groups(scored, lambda node: facts(records[node["id"]]))[:_MOST_LISTED]:
-        best = min(group, key=lambda node: node["final"]["eval/loss"] or 0.0)
-        among = f", the lowest of {len(group)}" if len(group) > 1 else ""
-        sentences.append(f"{best['name']} has eval/loss {best['final']['eval/loss']:.4f}{among}.")
-    if not scored and (last := next((node for node in reversed(done) if node["final"]), None)):
+    best = list(_best_runs([node for node in done if node["kind"] == "run"], records))
+    sentences += best[:_MOST_LISTED]
+    if not best and (last := next((node for node in reversed(done) if node["final"]), None)):
         metrics = [f"{name} {cell(value) or 'not finite'}" for name, value in last["final"].items()]
         sentences.append(f"{last['name']} has {listed(metrics, _MOST_LISTED)}.")
     return " ".join(sentences)
+
+
+def _best_runs(runs: Sequence[LaunchedNode], records: Mapping[str, Record]) -> Iterator[str]:
+    """Yield a sentence on the best of each group of runs that can be compared."""
+    facts_by_id = {run["id"]: facts(records[run["id"]]) for run in runs}
+    by_metric: dict[tuple[str, bool], list[LaunchedNode]] = {}
+    for run in runs:
+        *_, (metric, is_highest_best) = usual_metrics(facts_by_id[run["id"]]).items()
+        if run["final"].get(metric) is not None:
+            by_metric.setdefault((metric, is_highest_best), []).append(run)
+    for (metric, is_highest_best), scored in by_metric.items():
+        choose, word = (max, "highest") if is_highest_best else (min, "lowest")
+        for group in comparable_groups(scored, lambda run: facts_by_id[run["id"]], metric):
+            best = choose(group, key=lambda run: run["final"][metric] or 0.0)
+            among = f", the {word} of {len(group)}" if len(group) > 1 else ""
+            yield f"{best['name']} has {metric} {best['final'][metric]:.4f}{among}."
 
 
 def _cost(attempts: Sequence[tuple[Record, Attempt]], statuses: Mapping[str, Status]) -> LaunchCost:

@@ -10,14 +10,13 @@ from typing import Literal, TypedDict, cast
 
 from pinfold.analysis.comparable import (
     comparable_groups,
-    objective_in,
     unlike,
+    usual_metrics,
     whatever_the_loss,
 )
 from pinfold.analysis.summary import NodeSummary
 from pinfold.analysis.tables import table
 from pinfold.nodes.train.spec.run import Run
-from pinfold.objectives.spec import ObjectiveSettings
 from pinfold.project.ids.differences import Facts, shown
 from pinfold.spec.errors import InputError
 from pinfold.spec.field_types import Range
@@ -85,7 +84,7 @@ def ranking(
         return run["facts"] if by else whatever_the_loss(run["facts"])
 
     def metrics_of(run: RunWithFacts) -> Mapping[str, bool]:
-        return by or _usual_metrics(run)
+        return by or usual_metrics(run["facts"])
 
     by_main_metric: dict[str, list[RunWithFacts]] = {}
     for run in (run for run in runs if by or not run["rung"]):
@@ -117,13 +116,6 @@ def ranking(
                 )
             )
     return ranked
-
-
-def _usual_metrics(run: RunWithFacts) -> dict[str, bool]:
-    """Return the metrics to rank a run by, each with whether its highest value is the best."""
-    objective = objective_in(run["facts"]["settings"]) or ObjectiveSettings
-    headline = {objective.headline_metric: True} if objective.headline_metric else {}
-    return headline | ({"eval/loss": False} if objective.has_falling_loss else {})
 
 
 def ranking_text(ranked: Sequence[RankedRecipe]) -> str:

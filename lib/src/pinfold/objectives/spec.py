@@ -1,6 +1,6 @@
 """What the settings of all objectives share, and the section that names an objective."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pinfold.objectives.registry import OBJECTIVES
@@ -61,6 +61,15 @@ class ObjectiveSettings(Spec):
     """The LoRA adapter to train. None trains every weight."""
     holdout: Annotated[float, Range(above=0, below=1)] | None = None
     """The share of `data.train`, taken from its end, that is held out for validation."""
+
+    @classmethod
+    def ranked_by(cls, settings: Mapping[str, Any]) -> dict[str, bool]:
+        """Return the metrics that rank a run with these flat settings.
+
+        Each maps to whether its highest value is the best. The last one is the main one.
+        """
+        headline = {cls.headline_metric: True} if cls.headline_metric else {}
+        return headline | ({"eval/loss": False} if cls.has_falling_loss else {})
 
     @classmethod
     def decides_reward(cls, setting: str, metric: str) -> bool:

@@ -1,6 +1,6 @@
 """The settings of reinforcement learning: GRPO (Shao et al. 2024) and its variants."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pinfold.objectives.spec import Layout, ObjectiveSettings
@@ -158,6 +158,11 @@ class Rl(ObjectiveSettings):
                 "A reward counts against the mean of its group, so one sample learns nothing. "
                 "Set rl.group_size to 2 or more."
             )
+
+    @classmethod
+    def ranked_by(cls, settings: Mapping[str, Any]) -> dict[str, bool]:
+        has_reward = any(path.startswith(("rl.reward.", "rl.rewards.")) for path in settings)
+        return super().ranked_by(settings) if has_reward else {"eval/teacher_kl": False}
 
     @classmethod
     def decides_reward(cls, setting: str, metric: str) -> bool:
