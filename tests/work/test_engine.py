@@ -66,7 +66,11 @@ REACHES_CONFIG = {
         lambda c: c.model.attention_config().attn_backend,
         "vanilla",
     ),
-    "execution.gradient_checkpointing": (False, lambda c: c.model.gradient_checkpointing, False),
+    "execution.gradient_checkpointing": (
+        False,
+        lambda c: c.model.gradient_checkpointing is True,
+        False,
+    ),
     "execution.microbatch": (2, lambda c: c.trainer.per_device_parallelism, 2),
 }
 # The settings that pinfold acts on itself, by the test that shows their effect.
@@ -148,6 +152,22 @@ SHOWN_ELSEWHERE = {
 
 def test_no_setting_is_left_without_a_test():
     assert set(pf.Run.paths()) == {*REACHES_CONFIG, *" ".join(SHOWN_ELSEWHERE.values()).split()}
+
+
+def test_without_recomputation_no_product_is_repeated_and_no_weight_is_copied(run):
+    def scans(run):
+        model_config = config.model_config(run, "cpu", "vanilla")
+        model = eqx.filter_eval_shape(
+            model_config.build, hax.Axis("vocab", 8), key=jax.random.key(0)
+        )
+        ids = hax.named(np.zeros((1, 5), np.int32), ("batch", "position"))
+        gradient = jax.grad(lambda model: model.activations(ids, None).array.sum())
+        return [eqn for eqn in jax.make_jaxpr(gradient)(model).eqns if eqn.primitive.name == "scan"]
+
+    forward, backward = scans(run.override({"execution.gradient_checkpointing": False}))
+    assert str(backward).count("dot_general") == 2 * str(forward).count("dot_general")
+    # An activation has an axis for the five tokens, and a weight has none.
+    assert all(5 in kept.aval.shape for kept in forward.outvars)
 
 
 @pytest.mark.parametrize("path", REACHES_CONFIG)

@@ -22,9 +22,27 @@ _KERNELS = ("cutlass", "ffi_call", "pallas_call", "fused_attn")
 
 def checkpoint_policy(run: Run) -> Any:
     execution = run.execution
+    if not execution.gradient_checkpointing:
+        return _KeepActivations()
     if execution.recompute == "all":
-        return execution.gradient_checkpointing
+        return True
     return _Selective(save_block_internals=_KEPT[execution.recompute])
+
+
+@dataclasses.dataclass(frozen=True)
+class _KeepActivations(ScanCheckpointPolicy):
+    """A policy that keeps a layer's activations for the backward pass, but no copy of its weights.
+
+    Haliax names each weight and multiplies it by a scale, which is 1 here. With no policy, JAX
+    takes the result for an activation, and stores it again for every layer in every pass.
+    """
+
+    def checkpoint(self, carry_name: str, input_name: str, layer: Any) -> Any:
+        def is_kept(primitive: Any, *operands: Any, **_: Any) -> bool:
+            is_scaling = primitive.name == "mul" and any(not operand.ndim for operand in operands)
+            return not (is_scaling or primitive.name == "name")
+
+        return eqx.filter_checkpoint(layer, policy=is_kept, prevent_cse=False)
 
 
 @dataclasses.dataclass(frozen=True)

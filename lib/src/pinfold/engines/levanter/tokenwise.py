@@ -15,6 +15,7 @@ from levanter.trainer import Trainer
 
 from pinfold.data.batching.prepare import Prepared
 from pinfold.data.batching.trees import Pass, Tree, grow
+from pinfold.engines import processor
 from pinfold.engines.levanter import devices
 from pinfold.engines.levanter.adapters import with_narrow_gradients
 from pinfold.engines.levanter.arrays import compiled, whole
@@ -79,14 +80,18 @@ class TokenwiseEngine(Tokenwise, LevanterEngine):
         return _joined(batch, [(rows, self._observed(model, tree)) for rows, tree, _ in passes])
 
     def add_gradient(self, batch: TokenBatch) -> Observed:
+        # A pass takes one large block of the heap. Freed pages on either side of it would count
+        # towards the peak, although nothing uses them.
+        processor.return_freed_memory()
         gradient, loss, seen = self._zeros(self.state.model), jnp.zeros(()), []
         for rows, tree, columns in self._passes(batch):
             arguments = (self.state.model, self._frozen, tree, columns)
             gradient, part, observed = self._accumulate(gradient, *arguments)
             loss += part
             seen.append((rows, observed))
-        self._pending = gradient, loss
-        return _joined(batch, seen)
+        self._pending, joined = (gradient, loss), _joined(batch, seen)
+        processor.return_freed_memory()
+        return joined
 
     def update(self, step: int) -> dict[str, float]:
         assert self._pending, "add_gradient comes first"
