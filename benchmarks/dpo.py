@@ -18,16 +18,16 @@ from safetensors.numpy import load_file
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import EXPERIMENT, Measure, with_empty_cache
 from pinfold import Run
-from pinfold.backends.local.warm import HUGE_PAGES
 from pinfold.data.batching.rows import batch_rows
 from pinfold.data.chat.formatting import Chat
 from pinfold.data.tokens.tokenizer import Tokenizer
+from pinfold.machine import TUNED_HEAP
 from pinfold.models.export.verify import TRANSFORMERS, run_with_torch
 from pinfold.project.reproduce.contracts import launch
 from pinfold.store.documents import Document
 
 TRL = "trl==1.20.0"
-TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)} | HUGE_PAGES
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)} | TUNED_HEAP
 """The settings of glibc that pinfold's worker gives itself, for TRL to have them too."""
 
 

@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 
 import pinfold as pf
 from benchmarks.timing import EXPERIMENT, Measure, take_turns, with_empty_cache
-from pinfold.backends.local.warm import HUGE_PAGES
 from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.doctor.models import small_run, write_data
+from pinfold.machine import TUNED_HEAP
 from pinfold.models.export.writer import model_config
 from pinfold.preflight.devices import GIB, Hardware
 from pinfold.preflight.fitting import fit
@@ -136,7 +136,7 @@ def _measured(measure: str, run: pf.Run, ranks: int, folder: Path) -> float:
     command = [_HOME / ".venv/bin/python", "-P", script, folder, measure, str(ranks)]
     variables = os.environ | {"PYTHONPATH": str(Path(pf.__file__).parents[1])}
     if measure not in ("plain_step", "faked_memory"):
-        variables |= HUGE_PAGES  # As a launcher starts a worker of this size.
+        variables |= TUNED_HEAP  # As a launcher starts a worker of this size.
     processes = [
         subprocess.Popen([*map(str, command), str(rank)], env=variables, stdout=subprocess.PIPE)
         for rank in range(1 if measure == "faked_memory" else ranks)

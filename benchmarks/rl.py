@@ -20,8 +20,8 @@ from benchmarks.inference import passages
 from benchmarks.sft import ROOT, SMOLLM
 from benchmarks.snapshots import snapshot
 from benchmarks.timing import Measure, with_empty_cache
-from pinfold.backends.local.warm import HUGE_PAGES
 from pinfold.data.batching.rows import batch_rows
+from pinfold.machine import TUNED_HEAP
 from pinfold.tools import uv_or_fail
 
 _STEPS, _PROMPTS, _SAMPLES, _TOKENS = 6, 4, 8, 32
@@ -57,7 +57,7 @@ def with_pinfold(folder: Path, prompts: list[str], kl: float, engine: str) -> di
     # Ahead of the experiment's pin, so that both engines run the working copy.
     working_copy = [] if home == ROOT else ["--with-editable", str(ROOT / "lib")]
     command = ["run", "--project", str(home), *working_copy, "python", "-P", _SCRIPT, engine]
-    with mock.patch.dict(os.environ, HUGE_PAGES):  # As a launcher starts its worker.
+    with mock.patch.dict(os.environ, TUNED_HEAP):  # As a launcher starts its worker.
         uv_or_fail(folder, "run one side", *command)
     return _result(folder, engine)
 

@@ -13,12 +13,15 @@ import pinfold as pf
 from pinfold.backends.slurm.profile import SlurmCluster
 from pinfold.data.sources import files
 from pinfold.nodes.train.plan.placement import sized_for
+from pinfold.nodes.train.spec.job import RunJob
 from pinfold.preflight.checks import software_problems
 from pinfold.preflight.hardware import hardware_of
 from pinfold.project.ids.modules import Modules
 from pinfold.project.locks.lock import Lock
 from pinfold.project.reproduce.verdict import usual_tolerance
 from pinfold.spec.accelerators import peak_flops_of
+from pinfold.spec.job import Placement
+from pinfold.spec.startup import Startup
 from support import tiny
 from support.launching import (
     assert_same_but_for_rounding,
@@ -57,6 +60,16 @@ def test_accumulation_weighs_by_tokens_and_a_capture_and_a_trace_change_nothing(
     (trace,) = Path(run["path"], "profile").iterdir()
     names = [event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]]
     assert sorted(name for name in names if name.startswith("step ")) == ["step 4", "step 5"]
+
+
+def test_a_runs_threads_do_not_follow_the_environment(run):
+    def variables(engine, **placement):
+        fields = {"run": run.replace(engine=engine), "placement": Placement(**placement)}
+        return Startup.of(RunJob(id="a", store="/s", header={"inputs": {}}, **fields)).variables
+
+    assert variables("torch", platform="cpu")["OMP_NUM_THREADS"] is None
+    assert variables("torch")["MKL_NUM_THREADS"] is None
+    assert "OMP_NUM_THREADS" not in variables("torch", platform="gpu") | variables("levanter")
 
 
 def test_both_frameworks_see_the_same_rows_and_rates(finished, trained_once):

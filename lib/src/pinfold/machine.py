@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 
 CPU_COMPILER = "clang++" if sys.platform == "darwin" else "g++"
 """The compiler that `torch.compile` calls for a CPU, unless `CXX` names another."""
+TUNED_HEAP = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+}
+"""The settings of glibc for a process that trains on a CPU. They are read as it starts.
+
+The heap gets huge pages, and no cache of small freed chunks. Aligning a tensor leaves such chunks
+on both sides of it, and while they are cached, freed tensors cannot merge and the heap grows.
+"""
 
 
 def canonical_name(name: str) -> str:

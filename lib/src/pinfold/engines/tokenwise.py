@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, cast
@@ -21,6 +22,7 @@ from pinfold.engines.engine import Engine, Loaded
 from pinfold.inference.generation import Generation
 from pinfold.inference.model import Model
 from pinfold.inference.runtime import OptionScore
+from pinfold.machine import TUNED_HEAP
 from pinfold.nodes.train.spec.run import Run
 from pinfold.objectives.tokenwise import Procedure, Request, Turn, Write
 from pinfold.spec.sampling import Sampling
@@ -102,8 +104,9 @@ class Tokenwise(abc.ABC):
         with contextlib.closing(self.procedure):
             for step in range(cast(Engine, self).step + 1, self._run.train.total_steps + 1):
                 metrics = self.procedure.take_step(step, data)
-                # Every step has other shapes, so its freed buffers would pile up unused.
-                processor.return_freed_memory()
+                # Every step has other shapes, so in a usual heap its freed buffers would pile up.
+                if not TUNED_HEAP.items() <= os.environ.items():
+                    processor.return_freed_memory()
                 yield metrics
 
     def save(self, target: str) -> Callable[[], object]:

@@ -146,6 +146,11 @@ class Job(Spec):
         return ImportLimits(**self.worker_limits or {})
 
     @property
+    def ignored_variables(self) -> tuple[str, ...]:
+        """The environment variables that the worker does not inherit, as they could move bits."""
+        return ()
+
+    @property
     def worker_modules(self) -> list[str]:
         """The modules that a fork server may import ahead for the worker."""
         return [module_of(self.work)]

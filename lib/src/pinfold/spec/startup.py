@@ -37,7 +37,7 @@ class Startup:
     @classmethod
     def of(cls, job: Job) -> "Startup":
         placement = job.placement
-        variables = dict(placement.environment or {})
+        variables = dict.fromkeys(job.ignored_variables) | dict(placement.environment or {})
         if placement.platform:
             variables |= dict.fromkeys(NEVER_FORWARDED)
         if placement.platform == "cpu":

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from pinfold.machine import installed_versions
+from pinfold.machine import TUNED_HEAP, installed_versions
 from pinfold.preflight.devices import local_hardware
 from pinfold.processes.starting import ForkServer, Program
 from pinfold.spec.errors import InputError, brief
@@ -20,8 +20,6 @@ KEEP_VARIABLE = "PINFOLD_KEEP_WARM_SECONDS"
 """The variable for how long a fork server awaits another launch once its launcher has ended."""
 _MOST_SERVERS = 4
 """The most fork servers that a launcher keeps. One with a framework holds 500 to 800 MB."""
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""The setting with which glibc backs its heap with huge pages. It is read as a process starts."""
 _HUGE_PAGE_FLOPS = 1e12
 """The FLOPs from which a run's faster steps outweigh the time that clearing huge pages takes."""
 _SHELL_VARIABLES = ("_", "PWD", "OLDPWD", "SHLVL")
@@ -31,7 +29,7 @@ _INHERITED_STATUS = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|Cap|NoNewPrivs|Secc
 def worker_program(job: Job, variables: dict[str, str] | None = None) -> Program:
     # Without the hash seed, the worker would start itself again to set it.
     fixed = {HOST_VARIABLE: "127.0.0.1", "PYTHONHASHSEED": "0"}
-    defaults = HUGE_PAGES if _gains_from_huge_pages(job) else {}
+    defaults = TUNED_HEAP if _gains_from_huge_pages(job) else {}
     if job.placement.processes > 1:
         # As torchrun does on a cluster. Else each process would start a thread for every core.
         defaults = defaults | {"OMP_NUM_THREADS": "1"}

@@ -52,9 +52,12 @@ def start_torch(rank_info: RankInfo, is_deterministic: bool = False) -> Any:
     else:
         use_onednn_for_products()
         neighbours = placement.ranks if on_loopback else placement.processes
-        # Set even if it is right already: setting it also changes how MKL uses its threads, and a
-        # resumed run must not depend on OMP_NUM_THREADS.
-        torch.set_num_threads(max(1, usable_cores() // neighbours))
+        threads = max(1, usable_cores() // neighbours)
+        # Setting the number also makes MKL split the small products within attention, which is
+        # slower and may round otherwise. So whether it is set must not depend on the environment,
+        # and only a single process starts without the variables that decide torch's default.
+        if placement.processes > 1 or torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
     if rank_info.coordinator:
         host, _, port = rank_info.coordinator.rpartition(":")
         store = dist.TCPStore(host.strip("[]"), int(port), placement.ranks, rank_info.rank == 0)

@@ -7,6 +7,8 @@ from pinfold.spec.field_types import Count, Index
 from pinfold.spec.job import Job
 
 TRAINING = "pinfold.nodes.train.work.attempt:Training"
+_TORCH_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MKL_DOMAIN_NUM_THREADS", "MKL_DYNAMIC")
+"""The environment variables from which torch takes its threads as it is imported."""
 
 
 class RunJob(Job):
@@ -35,6 +37,11 @@ class RunJob(Job):
     @property
     def work(self) -> str:
         return TRAINING
+
+    @property
+    def ignored_variables(self) -> tuple[str, ...]:
+        has_all_cores = self.placement.platform != "gpu" and self.placement.processes == 1
+        return _TORCH_THREADS if self.run.engine_name == "torch" and has_all_cores else ()
 
     @property
     def worker_modules(self) -> list[str]:
