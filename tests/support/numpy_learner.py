@@ -47,8 +47,8 @@ class NumpyLearner(Tokenwise, NumpyEngine):
 
         yield write
 
-    def observe(self, batch, by_reference):
-        return self._predict(batch, self._first_head if by_reference else self.head)[0]
+    def log_probs_of(self, batch, by_reference):
+        return self._predict(batch, self._first_head if by_reference else self.head)[0].log_probs
 
     def add_gradient(self, batch):
         observed, hidden, slopes = self._predict(batch, self.head)

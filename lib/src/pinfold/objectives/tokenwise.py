@@ -134,8 +134,8 @@ class Learner(Protocol):
     ) -> contextlib.AbstractContextManager[Write]:
         """Sample with the current weights. Within the block, each rank may write what it likes."""
 
-    def observe(self, batch: TokenBatch, by_reference: bool) -> Observed:
-        """Run the model, or the one that the run started with, without training it."""
+    def log_probs_of(self, batch: TokenBatch, by_reference: bool) -> Any:
+        """Score a batch's tokens with the model, or with the one that the run started with."""
 
     def add_gradient(self, batch: TokenBatch) -> Observed: ...
 

@@ -28,7 +28,7 @@ _FUSED_LOGITS = 2**27
 """torch's fused loss holds this many logits at once."""
 STAGED_BYTES = 16 * GIB
 """The most of a checkpoint that a Levanter host copies at once. Past it, training waits."""
-_TREE_TOKENS = 768
+_TREE_TOKENS = 384
 """How long a row may grow from short sequences. Its attention costs the square of its length."""
 _FLASH_BLOCK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 

@@ -74,10 +74,11 @@ class TokenwiseEngine(Tokenwise, LevanterEngine):
         padded = np.pad(content, (0, _padded_size(int(sizes.max())) - len(content)))
         return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
-    def observe(self, batch: TokenBatch, by_reference: bool) -> Observed:
+    def log_probs_of(self, batch: TokenBatch, by_reference: bool) -> Any:
         model = self._reference_model if by_reference else self.model
         passes = self._passes(TokenBatch(batch.sequences, {}))
-        return _joined(batch, [(rows, self._observed(model, tree)) for rows, tree, _ in passes])
+        seen = [(rows, self._observed(model, tree)) for rows, tree, _ in passes]
+        return _joined(batch, seen).log_probs
 
     def add_gradient(self, batch: TokenBatch) -> Observed:
         # A pass takes one large block of the heap. Freed pages on either side of it would count

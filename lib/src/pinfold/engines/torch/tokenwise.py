@@ -54,12 +54,12 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
     def gather[T](self, value: T) -> list[T]:
         return devices.from_every_rank(value)
 
-    def observe(self, batch: TokenBatch, by_reference: bool) -> Observed:
+    def log_probs_of(self, batch: TokenBatch, by_reference: bool) -> Any:
         model, seen = self._reference_model if by_reference else self.model, []
         with self._evaluating(model), self._precision():
             for rows, piece in self._passes(TokenBatch(batch.sequences, {})):
                 seen.append((rows, model(self._placed(piece))["observed"]))
-        return self._joined(batch, seen)
+        return self._joined(batch, seen)[0]
 
     def add_gradient(self, batch: TokenBatch) -> Observed:
         passes, seen, self._sums = self._passes(batch), [], {}
@@ -72,7 +72,7 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
             seen.append((rows, outputs.pop("observed")))
             self._sums = {n: self._sums.get(n, 0) + value.detach() for n, value in outputs.items()}
         self._join_split_gradients()
-        return self._joined(batch, seen)
+        return Observed(*self._joined(batch, seen))
 
     def update(self, step: int) -> dict[str, float]:
         # Ranks that split tensors have all counted the same rows.
@@ -105,13 +105,14 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
             passes.append((rows[:0] if is_idle else rows, piece))
         return passes
 
-    def _joined(self, batch: TokenBatch, seen: list[tuple[Any, Any]]) -> Observed:
+    def _joined(self, batch: TokenBatch, seen: list[tuple[Any, Any]]) -> Any:
+        """Return what all ranks' passes have observed, with a column for each scored token."""
         own = [(rows, values.cpu().numpy()[:, : len(rows)]) for rows, values in seen]
-        joined = np.zeros((2, batch.lengths.sum()), np.float32)
+        joined = np.zeros((len(own[0][1]), batch.lengths.sum()), np.float32)
         for parts in self.gather(own)[:: self._layout.tensor]:
             for rows, values in parts:
                 joined[:, rows] = values
-        return Observed(*joined)
+        return joined
 
     def _loss(self, model: Decoder, batch: Batch) -> Batch:
         if "columns" not in batch:  # A batch of plain text, in an evaluation.
@@ -120,11 +121,13 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
         ids = model.targets(batch)[:, None]
         if CANDIDATES in columns:
             ids = torch.cat([ids, columns[CANDIDATES].long()], 1)
-        look_up = functools.partial(_look_up, temperature=self.procedure.temperature)
+        look_up = functools.partial(
+            _look_up, temperature=self.procedure.temperature, with_entropy=bool(columns)
+        )
         log_probs, entropies, aux = model.from_logits(look_up, batch, ids, with_aux=bool(columns))
-        outputs = {"observed": torch.stack([log_probs[:, 0].detach(), entropies])}
         if not columns:
-            return outputs
+            return {"observed": log_probs.T}
+        outputs = {"observed": torch.stack([log_probs[:, 0].detach(), entropies])}
         sample_mean = functools.partial(_sample_mean, model, batch["lengths"])
         candidates = log_probs[:, 1:] if CANDIDATES in columns else None
         losses = self.procedure.token_losses(
@@ -137,11 +140,12 @@ class TokenwiseEngine(Tokenwise, ReferenceEngine):
         return outputs
 
 
-def _look_up(logits: Any, ids: Any, temperature: float) -> tuple[Any, Any]:
-    """Return the log-probabilities of some ids in each row of logits, and each row's entropy."""
+def _look_up(logits: Any, ids: Any, temperature: float, with_entropy: bool) -> tuple[Any, Any]:
+    """Return the log-probabilities of some ids in each row of logits, and any rows' entropies."""
     log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(1)
     with torch.no_grad():
-        entropies = -log_probs.exp().mul_(log_probs).nansum(1)
+        rows = log_probs if with_entropy else log_probs[:0]
+        entropies = -rows.exp().mul_(rows).nansum(1)
     return log_probs.gather(1, ids), entropies
 
 

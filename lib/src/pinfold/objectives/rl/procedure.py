@@ -91,7 +91,7 @@ class Reinforcing(Procedure):
             batch, groups = self._scored_batch(sampled), groups + sampled
             columns = dict(batch.columns)
             if self._rl.has_reference:
-                columns["policy"] = self.learner.observe(batch, by_reference=False).log_probs
+                columns["policy"] = self.learner.log_probs_of(batch, by_reference=False)
             for name, column in columns.items():
                 by_token.setdefault(name, []).append(column)
         columns = {name: np.concatenate(parts) for name, parts in by_token.items()}
@@ -173,7 +173,7 @@ class Reinforcing(Procedure):
         batch = TokenBatch([episode.sequence() for episode in episodes], {})
         columns = {"sampler": sampler}
         if self._rl.has_reference:
-            columns["reference"] = learner.observe(batch, by_reference=True).log_probs
+            columns["reference"] = learner.log_probs_of(batch, by_reference=True)
         if self.run.distill:
             own = np.array_split(np.arange(len(episodes)), learner.ranks)[learner.rank]
             scores = learner.teacher.log_probs([batch.sequences[number] for number in own.tolist()])
