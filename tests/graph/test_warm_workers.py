@@ -150,7 +150,8 @@ def test_only_a_run_of_some_size_on_a_cpu_gets_huge_pages(run, monkeypatch):
         return worker_program(job).environment.get("GLIBC_TUNABLES")
 
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
-    assert {"glibc.malloc.hugetlb=1", "glibc.malloc.tcache_count=0"} < {*tunables(10**7).split(":")}
+    tuned = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    assert tunables(10**7) == tuned
     assert tunables(10**5) is None and tunables(10**7, "gpu") is None
     monkeypatch.setenv("GLIBC_TUNABLES", "the user's")
     assert tunables(10**7) == "the user's"

@@ -106,12 +106,12 @@ def _target_bytes(run: Run) -> float:
 
     As with the tokens themselves, only a declared size counts.
     """
+    if not run.distill:
+        return 0
     seen = (run.train.steps or 0) * run.train.tokens_per_step
     sources = run.data.sources.items()
     declared = sum(source.tokens or 0 for split, source in sources if is_trained_on(split))
-    return (
-        8 * run.distill.top_k * declared if run.distill and is_worth_caching(seen, declared) else 0
-    )
+    return 8 * run.distill.top_k * declared if is_worth_caching(seen, declared) else 0
 
 
 def export_bytes(run: Run) -> float:

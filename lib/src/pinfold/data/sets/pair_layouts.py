@@ -89,7 +89,7 @@ def is_among(turns: list[Message], record: RowRecord, name: str) -> bool:
         all_text = squeezed(turns)
         return all(squeezed(text) in all_text for text in _HH_TURN.split(value)[::2])
     if name == "turns" and isinstance(value, list) and not has_roles(value):
-        return asking_field(record, PROMPTS) == name  # Its first message is the prompt.
+        return record.named(PROMPTS) == name  # Its first message is the prompt.
     if name == "history" and isinstance(value, list) and all(isinstance(v, list) for v in value):
         field_turns = history_turns(record)
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
