@@ -45,6 +45,17 @@ def test_reuse_crosses_only_the_harness_and_the_packages(tmp_path):
     assert curve(experiment("--reuse").run["path"])[-1]["train/lr"] == 0.0025
 
 
+def test_reuse_takes_no_run_whose_stored_code_is_missing(tmp_path):
+    body = "return [tiny.replace(schedule=pf.Schedule(function='mine:share'))]"
+    experiment = with_module(tmp_path, SCHEDULE, body)
+    first = experiment().run
+    (tmp_path / "runs/objects").rename(tmp_path / "objects")
+    experiment.opening += PRETEND_BUMP
+    rewrite(experiment, body)
+    assert f"was {first['id']} and is now" in experiment.text("plan").out
+    assert "Copy a run with its store's objects/" in experiment("--reuse", code=1).err
+
+
 def test_the_placement_of_a_run_with_dropout_is_in_its_id(tmp_path):
     experiment = Experiment.create(tmp_path, chat.dpo_run(tmp_path))
     two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}

@@ -1,5 +1,6 @@
 """Explaining why a node that was made before is about to be made again."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ from pinfold.graph.planning.plans import AnyPlan
 from pinfold.project.ids.closure import with_todays_fingerprints
 from pinfold.project.ids.differences import Difference, differences, facts
 from pinfold.spec.declarations import split_key
+from pinfold.spec.errors import PinfoldError
 from pinfold.store.records import Record
 from pinfold.store.runs import Store
 
@@ -64,7 +66,9 @@ class History:
         if not candidates:
             return []
         _, old = min(candidates, key=lambda candidate: len(candidate[0]))
-        old = with_todays_fingerprints(old, self._context.store)
+        # An explanation must not stop a launch, so the recorded fingerprints will do.
+        with contextlib.suppress(PinfoldError, OSError):
+            old = with_todays_fingerprints(old, self._context.store)
         changes = differences(facts(old), new_facts)
         causes = "; ".join(dict.fromkeys(_cause(change, old, plan) for change in changes))
         lines = [f"{plan.node.label} was {old['id']} and is now {plan.id}: {causes}."]

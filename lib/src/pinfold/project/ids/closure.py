@@ -56,10 +56,7 @@ def with_todays_fingerprints(record: Record, store: Store) -> Record:
     """
     if not (stored := record["closure"].get("code")):
         return record
-    try:
-        files = {name: read_object(store, key) for name, key in stored.items()}
-    except (PinfoldError, OSError):
-        return record  # Without the stored code, the recorded fingerprints are all there is.
+    files = {name: read_object(store, key) for name, key in stored.items()}
     imports = record.get("imports", {}) | {"experiment": fingerprints(files)}
     code = digest_of_code(imports["experiment"], imports.get("lab", {}))
     return record | {"imports": imports, "inputs": record["inputs"] | {"code": code}}

@@ -23,8 +23,7 @@ _RESUMABLE = ("code", "placement")
 _log = logging.getLogger(__name__)
 
 
-def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
-    """Return whether an earlier run has exactly this run's settings, data and own code."""
+def _has_same_settings_and_data(old: Record, plan: RunPlan) -> bool:
     then, now = (
         {key: value for key, value in inputs.items() if key not in (*_CROSSED, "code")}
         for inputs in (old["inputs"], plan.inputs)
@@ -35,11 +34,12 @@ def differs_only_in_harness(old: Record, plan: RunPlan) -> bool:
     except InputError:
         return False
     # Compare as JSON, in which 1 is not true, and a missing option is not a false one.
-    is_same = digest([settings, then]) == digest([deciding_settings(plan.run), now])
-    if not is_same:
-        return False
-    old_code = with_todays_fingerprints(old, plan.folder.store)["inputs"].get("code")
-    return old_code == plan.inputs.get("code")
+    return digest([settings, then]) == digest([deciding_settings(plan.run), now])
+
+
+def _has_same_code(old: Record, plan: RunPlan) -> bool:
+    """Return whether the experiment's own code is the same. `old` has today's fingerprints."""
+    return old["inputs"].get("code") == plan.inputs.get("code")
 
 
 def advice_after_change(
@@ -48,7 +48,8 @@ def advice_after_change(
     """Return how an earlier run of this name could be taken or continued, if it can."""
     if earlier["state"] in FINAL_STATES:
         advice = "  Its settings, data and own code are the same, so --reuse would take that run."
-        return [advice] if differs_only_in_harness(earlier, plan) else []
+        is_same = _has_same_settings_and_data(earlier, plan) and _has_same_code(earlier, plan)
+        return [advice] if is_same else []
     for change in changes:
         if change.section not in ("packages", "harness") and change.name not in _RESUMABLE:
             return []
@@ -72,7 +73,9 @@ def reuse(plan: RunPlan, records: Sequence[Record]) -> bool:
     for old in sorted(
         ended, key=lambda record: record["attempts"][-1].get("ended", ""), reverse=True
     ):
-        if differs_only_in_harness(old, plan):
+        if not _has_same_settings_and_data(old, plan):
+            continue
+        if _has_same_code(with_todays_fingerprints(old, plan.folder.store), plan):
             moved = differences(facts(old), now)
             note = {
                 "id": old["id"],
