@@ -135,8 +135,9 @@ def _measured(measure: str, run: pf.Run, ranks: int, folder: Path) -> float:
     script = Path(__file__).with_name("ranks_once.py")
     command = [_HOME / ".venv/bin/python", "-P", script, folder, measure, str(ranks)]
     variables = os.environ | {"PYTHONPATH": str(Path(pf.__file__).parents[1])}
-    if measure not in ("plain_step", "faked_memory"):
-        variables |= TUNED_HEAP  # As a launcher starts a worker of this size.
+    if measure != "faked_memory":
+        # A launcher starts a worker of this size so, and a careful user would tune the plain loop.
+        variables |= TUNED_HEAP
     processes = [
         subprocess.Popen([*map(str, command), str(rank)], env=variables, stdout=subprocess.PIPE)
         for rank in range(1 if measure == "faked_memory" else ranks)
