@@ -14,7 +14,6 @@ from pinfold.project.lab.wheels import SOURCE_FILE, unpacked
 from pinfold.project.pins import harness
 from pinfold.project.project import Project
 from pinfold.spec.declarations import key_of
-from pinfold.spec.errors import PinfoldError
 from pinfold.spec.node import Node
 from pinfold.spec.paths import is_url
 from pinfold.spec.python_source import fingerprints
