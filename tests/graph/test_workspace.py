@@ -1,12 +1,15 @@
 """The graph from Python, as in a notebook."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import pinfold as pf
+from pinfold.graph.scheduling import background
 from support import tiny
 from support.launching import Experiment, call, wait_for
 from support.pipeline import held, nodes, pipeline
@@ -50,6 +53,19 @@ def test_start_wait_and_stop(tmp_path):
     workspace.run(counted, wait=False)
     gate.unlink()
     assert workspace.wait(counted, timeout=60)[counted]["state"] == "done"
+
+
+def test_starting_returns_although_the_first_job_ended_between_two_polls(tmp_path, monkeypatch):
+    pipeline(tmp_path / "exp")
+    (gate := tmp_path / "gate").touch()
+    clock = mock.Mock(wraps=time)
+    clock.sleep.side_effect = lambda _: wait_for(lambda: held(gate))
+    monkeypatch.setattr(background, "time", clock)
+    workspace, (_, counted) = pf.Workspace(tmp_path / "exp"), stages(hold=str(gate))
+    workspace.run(counted, wait=False)
+    gate.unlink()
+    assert workspace.wait(counted, timeout=60)[counted]["state"] == "done"
+    assert clock.sleep.call_count == 1
 
 
 def test_an_objective_is_read_afresh_after_an_edit_and_keeps_its_text(tmp_path):

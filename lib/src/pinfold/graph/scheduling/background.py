@@ -66,6 +66,7 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> BackgroundLauncher:
     }
     log = cache_folder("launchers") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
+    earlier_attempts = [_count_attempts(folder_of(job).status()) for job in jobs]
     with log.open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -78,18 +79,28 @@ def start(scheduler: Scheduler, jobs: Sequence[Job]) -> BackgroundLauncher:
         with process.stdin:
             process.stdin.write(json.dumps(order).encode())
     _log.info("Process %d goes on with the scheduler. Its log is %s.", process.pid, log)
-    # Wait, so that a `status` straight after this finds the nodes waiting or the first one running.
+    # Wait, so that a `status` straight after this finds the nodes waiting or the first one started.
     deadline = time.monotonic() + _FIRST_START_SECONDS
     last = _unstarted(scheduler, jobs)[-1]
     while process.poll() is None and time.monotonic() < deadline:
         if scheduler.after and waiter(last):
             break
-        if any(live_status(folder_of(job)).state == "running" for job in jobs):
+        if any(map(_has_started, jobs, earlier_attempts)):
             break
         time.sleep(0.25)
     if process.poll():
         raise PinfoldError(f"The background launcher has failed. Its log is {log}.")
     return {"pid": process.pid, "log": str(log)}
+
+
+def _count_attempts(status: Status) -> int:
+    return len(status.record["attempts"]) if status.record else 0
+
+
+def _has_started(job: Job, earlier_attempts: int) -> bool:
+    """Return whether a job is running, or has made a new attempt that is already over."""
+    status = live_status(folder_of(job))
+    return status.state == "running" or _count_attempts(status) > earlier_attempts
 
 
 def _unstarted(scheduler: Scheduler, jobs: Sequence[Job]) -> list[NodeFolder]:
