@@ -172,3 +172,7 @@ def test_no_run_overlaps_that_is_large_limited_or_goes_on_from_the_exported_one(
     assert not overlap(run, ThisMachine(max_runs=1))
     assert not overlap(large, ThisMachine())
     assert not overlap(run, ThisMachine(), shorter_runs=("a",))
+
+    long_check = run.override({"model.width": 512, "model.mlp_width": 4096, "train.seq_len": 1024})
+    assert not overlap(long_check, ThisMachine())
+    assert overlap(long_check, ThisMachine(), placement=Placement(platform="gpu"))
