@@ -175,4 +175,7 @@ def test_no_run_overlaps_that_is_large_limited_or_goes_on_from_the_exported_one(
 
     long_check = run.override({"model.width": 512, "model.mlp_width": 4096, "train.seq_len": 1024})
     assert not overlap(long_check, ThisMachine())
-    assert overlap(long_check, ThisMachine(), placement=Placement(platform="gpu"))
+    # Beside a run on a GPU the check's length does not count, so only memory refuses `large`.
+    on_gpu = Placement(platform="gpu")
+    assert overlap(long_check, ThisMachine(), placement=on_gpu)
+    assert not overlap(large, ThisMachine(), placement=on_gpu)
